@@ -1,0 +1,10 @@
+# One program per file; those in CUDA need the GPU back end.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+if(NOT TOKENMILL_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "\\.cu$")
+endif()
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE tokenmill_core)
+endforeach()

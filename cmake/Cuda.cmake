@@ -1,0 +1,47 @@
+# Sets TOKENMILL_WITH_CUDA and, if it is on, the compiler's flags and TOKENMILL_CUDA_DEFINITIONS.
+set(TOKENMILL_WITH_CUDA OFF)
+if(NOT TOKENMILL_CUDA)
+  return()
+endif()
+find_program(TOKENMILL_NVCC NAMES $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin)
+if(NOT TOKENMILL_NVCC)
+  if(NOT TOKENMILL_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "TOKENMILL_CUDA is on and nvcc was not found: set CUDACXX to its path")
+  endif()
+  message(STATUS "nvcc was not found: building for the CPU only")
+  return()
+endif()
+
+set(TOKENMILL_WITH_CUDA ON)
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${TOKENMILL_NVCC})
+endif()
+# Older CMake knows neither "90a" nor C++20 for CUDA, so those flags are spelled out.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+find_package(CUDAToolkit 12.0 REQUIRED)
+string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr -Xfatbin=-compress-all")
+string(APPEND CMAKE_CUDA_FLAGS " -Xptxas=--warn-on-spills")
+
+foreach(architecture IN LISTS TOKENMILL_CUDA_ARCHITECTURES)
+  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_${architecture},code=sm_${architecture}")
+  if(architecture MATCHES "^[0-9]+$")
+    set(newest_portable ${architecture})
+  endif()
+endforeach()
+if(newest_portable)  # PTX, for cards newer than those listed
+  string(APPEND CMAKE_CUDA_FLAGS
+         " -gencode=arch=compute_${newest_portable},code=compute_${newest_portable}")
+endif()
+
+string(REGEX MATCH "^[0-9]+" least_capability "${TOKENMILL_CUDA_ARCHITECTURES}")
+set(hopper_kernels false)
+if("90a" IN_LIST TOKENMILL_CUDA_ARCHITECTURES)
+  set(hopper_kernels true)
+endif()
+set(TOKENMILL_CUDA_DEFINITIONS
+    TOKENMILL_LEAST_CAPABILITY=${least_capability} TOKENMILL_HOPPER_KERNELS=${hopper_kernels})

@@ -1,0 +1,21 @@
+# tokenmill_core is the whole engine as a static archive, for the tests, the benchmarks and the
+# Python module. tokenmill is the shared library that is installed, and exports only the public API.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp kernels/*.cpp kernels/*.cu)
+if(NOT TOKENMILL_WITH_CUDA)
+  file(GLOB_RECURSE cuda_sources src/device/cuda/* kernels/cuda/*)
+  list(REMOVE_ITEM sources ${cuda_sources})
+endif()
+
+add_library(tokenmill_core STATIC ${sources})
+target_include_directories(tokenmill_core PUBLIC include src .)
+target_link_libraries(tokenmill_core PUBLIC tokenmill_headers Threads::Threads ${CMAKE_DL_LIBS})
+set_property(SOURCE src/engine/engine.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+             TOKENMILL_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE src/base/format.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+if(TOKENMILL_WITH_CUDA)
+  target_compile_definitions(tokenmill_core PUBLIC TOKENMILL_CUDA)
+  set_property(SOURCE src/device/cuda/cuda_device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+               ${TOKENMILL_CUDA_DEFINITIONS})
+  target_link_libraries(tokenmill_core PUBLIC CUDA::cudart_static)
+endif()
+include(cmake/CpuKernels.cmake OPTIONAL)

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tokenmill/config.h"
+#include "tokenmill/error.h"
+#include "tokenmill/export.h"
+#include "tokenmill/request.h"
+#include "tokenmill/response.h"
+#include "tokenmill/statistics.h"
+
+namespace tokenmill {
+
+/// Unset waits for as long as it takes.
+using Timeout = std::optional<std::chrono::milliseconds>;
+
+/// A model and the thread that generates with it. Every method may be called from any thread.
+class TOKENMILL_API Engine {
+ public:
+  /// Loads the model and returns once it is ready.
+  explicit Engine(const EngineConfig& config);
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  const EngineInfo& info() const;
+
+  /// Throws `InvalidArgument` for a request that is wrong or could never fit, `QueueFull`, or
+  /// `EngineStopped`.
+  RequestId submit(Request request);
+  /// Accepts all of them, together, or none.
+  std::vector<RequestId> submit(std::vector<Request> requests);
+
+  /// Takes the responses that are ready, waiting for the first. Returns none on a timeout. Throws
+  /// `EngineStopped` once the engine has stopped and every response has been taken.
+  std::vector<Response> await_responses(Timeout timeout = std::nullopt);
+  /// The same for one request. Throws `InvalidArgument` if its final response was already taken.
+  std::vector<Response> await_responses(RequestId request, Timeout timeout = std::nullopt);
+
+  /// Ends a request, or one of its choices, as cancelled. Does nothing if it has ended.
+  void cancel(RequestId request, std::optional<int> choice = std::nullopt);
+
+  Statistics statistics() const;
+  /// These two take what was recorded, waiting for the first. They return none once stopped.
+  std::vector<IterationStats> take_iteration_stats(Timeout timeout);
+  std::vector<KvCacheEvent> take_kv_cache_events(Timeout timeout);
+  /// Under `profile_kernels`, the times since the last call.
+  std::vector<KernelTime> take_kernel_times();
+
+  /// Why the engine died, if it did.
+  std::optional<std::string> failure() const;
+
+  /// Cancels open requests, stops the thread and frees all memory. Responses can still be taken.
+  void shutdown();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
+
+/// The least level that is written to standard error. It starts as TOKENMILL_LOG_LEVEL says, or at
+/// `kInfo`.
+TOKENMILL_API void set_log_level(LogLevel level);
+
+TOKENMILL_API const char* version();
+
+}  // namespace tokenmill

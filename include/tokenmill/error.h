@@ -1,0 +1,44 @@
+#pragma once
+
+#include <stdexcept>
+
+#include "tokenmill/export.h"
+
+namespace tokenmill {
+
+/// The base of everything that tokenmill throws.
+struct TOKENMILL_API Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// A setting or a request is wrong. Nothing was changed.
+struct TOKENMILL_API InvalidArgument : Error {
+  using Error::Error;
+};
+
+/// A model's files are missing, damaged, inconsistent or of a kind that is not supported.
+struct TOKENMILL_API CheckpointError : Error {
+  using Error::Error;
+};
+
+/// The model, its cache or a buffer does not fit in memory.
+struct TOKENMILL_API OutOfMemory : Error {
+  using Error::Error;
+};
+
+/// `SchedulerConfig::max_queued_requests` requests already wait. Try again later.
+struct TOKENMILL_API QueueFull : Error {
+  using Error::Error;
+};
+
+/// The device is absent or has reported a fault.
+struct TOKENMILL_API DeviceError : Error {
+  using Error::Error;
+};
+
+/// The engine was shut down or has died; the message says which, and why.
+struct TOKENMILL_API EngineStopped : Error {
+  using Error::Error;
+};
+
+}  // namespace tokenmill

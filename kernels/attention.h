@@ -1,0 +1,52 @@
+#pragma once
+
+#include "kernels/batch.h"
+#include "kernels/kv_cache.h"
+#include "kernels/op.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+// Cuts a step's attention into work for the device, once for all layers of one shape and kind of
+// state. No length reaches the host, so a captured launch serves every batch of its bucket.
+struct PlanAttention {
+  static constexpr const char* kName = "plan_attention";
+  Batch batch{};
+  AttentionShape shape{};
+  KvCache cache{};            // of any of those layers
+  void* workspace = nullptr;  // `attention_workspace_bytes`, in any state
+
+  static Cost cost() { return {}; }
+};
+
+// Causal attention over paged KV for any mix of prompt, decode and draft spans. The spans' own keys
+// and values are already in the cache.
+struct PagedAttention {
+  static constexpr const char* kName = "attention";
+  Batch batch{};
+  AttentionShape shape{};
+  Matrix queries{};  // [rows, heads * head_dim]
+  KvCache cache{};
+  float softmax_scale = 1;
+  void* workspace = nullptr;  // as `PlanAttention` or an earlier layer left it
+  // [rows, heads * head_dim], of the queries' type or FP8 with a static scale. Inert rows may be
+  // left unwritten.
+  Operand out{};
+
+  Cost cost() const {
+    return {batch.context_tokens * static_cast<double>(kv_bytes_per_token(shape, cache.dtype)) +
+                static_cast<double>(queries.bytes() + out.values.bytes()),
+            4 * batch.attended_pairs * shape.heads * shape.head_dim};
+  }
+};
+
+// Uses only the batch's counts, and never shrinks as they grow.
+std::int64_t attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
+                                       Stream& stream);
+
+void run_cpu(const PlanAttention& op, ThreadPool& pool);
+void run_cuda(const PlanAttention& op, CudaStream& stream);
+void run_cpu(const PagedAttention& op, ThreadPool& pool);
+void run_cuda(const PagedAttention& op, CudaStream& stream);
+
+}  // namespace tokenmill

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "device/cuda/cuda_stream.h"
+
+namespace tokenmill {
+
+struct LaunchShape {
+  dim3 blocks;
+  int threads = 0;
+  int shared = 0;   // dynamic bytes
+  int cluster = 1;  // blocks along x; Hopper only
+  // Lets the kernel start before the one ahead of it has ended. It must then call
+  // `wait_for_previous_kernel` before it touches anything that earlier kernels read or write.
+  bool dependent = false;
+};
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this or ended, a dependent kernel may start.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& stream,
+            const Args&... args) {
+  if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
+  if (shape.shared > 32 * 1024) {  // static shared memory counts towards the default 48 KiB too
+    check_cuda(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
+        "raising a kernel's shared memory");
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.dependent && stream.gpu().hopper) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = shape.blocks;
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared;
+  config.stream = stream.handle();
+  config.attrs = attributes;
+  config.numAttrs = count;
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+}
+
+// Calls `body(T{})` with the GPU's 16-bit type for `dtype`.
+template <class Body>
+void with_half_type(DType dtype, const char* op, const Body& body) {
+  if (dtype == DType::kBF16) return body(__nv_bfloat16{});
+  require(dtype == DType::kF16, "{}: the GPU runs bfloat16 and float16, not {}", op,
+          name_of(dtype));
+  body(__half{});
+}
+
+}  // namespace tokenmill

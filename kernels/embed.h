@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/op.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+// out[i] = table[ids[i]]
+struct Embed {
+  static constexpr const char* kName = "embed";
+  Matrix table{};                     // [vocab, hidden]
+  const std::int32_t* ids = nullptr;  // [rows]
+  Matrix out{};                       // [rows, hidden]
+
+  Cost cost() const { return {2.0 * static_cast<double>(out.bytes()), 0}; }
+};
+
+void run_cpu(const Embed& op, ThreadPool& pool);
+void run_cuda(const Embed& op, CudaStream& stream);
+
+}  // namespace tokenmill

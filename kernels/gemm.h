@@ -1,0 +1,38 @@
+#pragma once
+
+#include "kernels/op.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+enum class Epilogue : std::uint8_t {
+  kStore,
+  kSwiGlu,  // the weight is gate rows, then up rows; out = silu(gate) * up, [rows, outputs / 2]
+};
+
+// out = x * weight^T + bias, summed in FP32. `inputs` is a multiple of 8, and of 16 for FP8; rows
+// of every matrix start at multiples of 16 bytes. FP8 pairs (x, weight): (kTensor, kTensor),
+// (kTensor, kRow), (kRow, kTensor), (kRow, kRow), (kGroup, kBlock).
+struct Gemm {
+  static constexpr const char* kName = "gemm";
+  Operand x{};       // [rows, inputs]
+  Operand weight{};  // [outputs, inputs], of x's type; constant once the model is loaded
+  Matrix bias{};     // [1, outputs] of out's type, or absent
+  // [rows, outputs], 16-bit or FP32. Under kSwiGlu it may be FP8 with a static scale.
+  Operand out{};
+  Epilogue epilogue = Epilogue::kStore;
+
+  Cost cost() const {
+    return {static_cast<double>(x.values.bytes() + weight.values.bytes() + out.values.bytes()),
+            2.0 * static_cast<double>(x.values.rows * weight.values.rows * weight.values.cols)};
+  }
+};
+
+// Whether a kernel has this op's epilogue built in. `kStore` always is. It looks at no pointer's
+// target, and is false wherever the unfused ops are faster.
+bool can_fuse(const Gemm& op, Stream& stream);
+
+void run_cpu(const Gemm& op, ThreadPool& pool);
+void run_cuda(const Gemm& op, CudaStream& stream);
+
+}  // namespace tokenmill

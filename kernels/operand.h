@@ -1,0 +1,44 @@
+#pragma once
+
+#include "base/matrix.h"
+
+namespace tokenmill {
+
+constexpr int kScaleBlock = 128;
+
+// Which values of an FP8 matrix share a scale. A scale multiplies the stored value.
+enum class Scaling : std::uint8_t {
+  kNone,    // not FP8
+  kTensor,  // all: one static scale, which ops read and never write
+  kRow,     // a row: [rows]
+  kGroup,   // 128 columns of a row, for activations: [ceil(cols / 128), round_up(rows, 4)]
+  kBlock,   // 128 x 128, for weights: [ceil(rows / 128), round_up(ceil(cols / 128), 4)]
+};
+
+// An input of a GEMM. An op that writes one with `kRow` or `kGroup` also writes its scales, as the
+// largest magnitude over 448.
+struct Operand {
+  Matrix values{};
+  Scaling scaling = Scaling::kNone;
+  float* scales = nullptr;
+};
+
+TM_PORTABLE std::int64_t scale_count(Scaling scaling, std::int64_t rows, std::int64_t cols) {
+  const std::int64_t groups = ceil_div(cols, kScaleBlock);
+  if (scaling == Scaling::kBlock) return ceil_div(rows, kScaleBlock) * round_up(groups, 4);
+  if (scaling == Scaling::kGroup) return groups * round_up(rows, 4);
+  if (scaling == Scaling::kRow) return rows;
+  return scaling == Scaling::kTensor ? 1 : 0;
+}
+
+// Where in `scales` the scale of one value is.
+TM_PORTABLE std::int64_t scale_index(const Operand& operand, std::int64_t row, std::int64_t col) {
+  const std::int64_t group = col / kScaleBlock;
+  if (operand.scaling == Scaling::kBlock) {
+    return row / kScaleBlock * round_up(ceil_div(operand.values.cols, kScaleBlock), 4) + group;
+  }
+  if (operand.scaling == Scaling::kGroup) return group * round_up(operand.values.rows, 4) + row;
+  return operand.scaling == Scaling::kRow ? row : 0;
+}
+
+}  // namespace tokenmill

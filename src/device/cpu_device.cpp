@@ -1,0 +1,128 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <limits>
+
+#include "base/error.h"
+#include "device/cpu_features.h"
+#include "device/cpu_stream.h"
+#include "device/device.h"
+
+namespace tokenmill {
+namespace {
+
+struct CpuEvent final : Event {
+  bool reached() override { return true; }
+  void synchronize() override {}
+  double seconds_since(const Event& earlier) const override {
+    return std::chrono::duration<double>(time - static_cast<const CpuEvent&>(earlier).time).count();
+  }
+  std::chrono::steady_clock::time_point time;
+};
+
+struct CpuGraph final : Graph {
+  std::vector<std::function<void()>> work;
+};
+
+// The number after `key` in a file of "key number ..." lines, or -1.
+std::int64_t read_counter(const char* path, const std::string& key) {
+  std::ifstream file(path);
+  for (std::string word; file >> word;) {
+    std::int64_t value = 0;
+    if (word == key && file >> value) return value;
+  }
+  return -1;
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : pool_(threads > 0 ? threads : ThreadPool::available_cores()) {}
+
+  DeviceKind kind() const override { return DeviceKind::kCpu; }
+  std::string name() const override {
+    return text("CPU, {} thread{}, {}", pool_.size(), pool_.size() == 1 ? "" : "s",
+                name_of(cpu_level()));
+  }
+  bool has_fp8() const override { return false; }
+
+  std::int64_t free_bytes() const override {
+    const std::int64_t kibibytes = read_counter("/proc/meminfo", "MemAvailable:");
+    std::int64_t free = kibibytes < 0 ? std::numeric_limits<std::int64_t>::max() : kibibytes * 1024;
+    std::int64_t limit = 0;
+    if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
+      const std::int64_t used = read_counter("/sys/fs/cgroup/memory.stat", "anon");
+      free = std::min(free, limit - std::max<std::int64_t>(used, 0));
+    }
+    return free;
+  }
+
+  Buffer allocate(std::int64_t bytes, const char* purpose) override {
+    return map_host_memory(bytes, purpose);
+  }
+  Buffer allocate_host(std::int64_t bytes, const char* purpose) override {
+    return map_host_memory(bytes, purpose);
+  }
+  bool pins_host_memory() const override { return false; }
+  std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(pool_); }
+  std::unique_ptr<Event> make_event(bool /*timed*/) override {
+    return std::make_unique<CpuEvent>();
+  }
+  void bind_thread() override {}
+
+ private:
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+void CpuStream::copy(void* destination, const void* source, std::int64_t bytes) {
+  if (bytes > 0) enqueue([=] { std::memcpy(destination, source, bytes); });
+}
+
+void CpuStream::fill(void* destination, std::uint8_t value, std::int64_t bytes) {
+  if (bytes > 0) enqueue([=] { std::memset(destination, value, bytes); });
+}
+
+void CpuStream::record(Event& event) {
+  static_cast<CpuEvent&>(event).time = std::chrono::steady_clock::now();
+}
+
+std::unique_ptr<Graph> CpuStream::capture(const std::function<void()>& body) {
+  auto graph = std::make_unique<CpuGraph>();
+  recording_ = &graph->work;
+  try {
+    body();
+  } catch (...) {
+    recording_ = nullptr;
+    throw;
+  }
+  recording_ = nullptr;
+  return graph;
+}
+
+void CpuStream::replay(const Graph& graph) {
+  for (const auto& work : static_cast<const CpuGraph&>(graph).work) work();
+}
+
+Buffer map_host_memory(std::int64_t bytes, const char* purpose) {
+  if (bytes == 0) return {};
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require<OutOfMemory>(data != MAP_FAILED, "cannot allocate {} of host memory for {}",
+                       byte_size(bytes), purpose);
+  return {data, bytes, [bytes](void* memory) { munmap(memory, bytes); }};
+}
+
+std::unique_ptr<Device> open_cpu_device(int threads) {
+  return std::make_unique<CpuDevice>(threads);
+}
+
+#ifndef TOKENMILL_CUDA
+std::unique_ptr<Device> open_cuda_device() {
+  fail<DeviceError>("this build has no CUDA support; install the CUDA toolkit and build again");
+}
+#endif
+
+}  // namespace tokenmill

@@ -1,0 +1,88 @@
+#include "device/thread_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/portable.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kSpinsBeforeSleep = 1 << 13;
+
+// Yields now and then, so that more threads than cores still make progress.
+void relax(int spins) {
+  if (spins % 256 == 255) {
+    std::this_thread::yield();
+    return;
+  }
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  for (int thread = 1; thread < threads; ++thread) {
+    workers_.emplace_back([this, thread] { work(thread); });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  ++job_;
+  job_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+int ThreadPool::available_cores() {
+  cpu_set_t allowed;
+  auto cores = static_cast<std::int64_t>(std::thread::hardware_concurrency());
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) cores = CPU_COUNT(&allowed);
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
+    cores = std::min(cores, ceil_div(quota, period));
+  }
+  return static_cast<int>(std::max<std::int64_t>(cores, 1));
+}
+
+void ThreadPool::run(std::int64_t tasks, const void* context, Call call) {
+  if (tasks <= 1 || workers_.empty()) {
+    for (std::int64_t task = 0; task < tasks; ++task) call(context, task, 0);
+    return;
+  }
+  context_ = context;
+  call_ = call;
+  tasks_ = tasks;
+  unfinished_ = tasks;
+  untaken_ = tasks;
+  ++job_;
+  job_.notify_all();
+  drain(0);
+  for (unsigned spins = 0; unfinished_ != 0; ++spins) relax(static_cast<int>(spins % 256));
+}
+
+void ThreadPool::drain(int thread) {
+  std::int64_t left = untaken_;
+  while (left > 0) {
+    if (!untaken_.compare_exchange_weak(left, left - 1)) continue;
+    call_(context_, tasks_ - left, thread);
+    --unfinished_;
+    left = untaken_;
+  }
+}
+
+void ThreadPool::work(int thread) {
+  for (std::uint32_t seen = 0; !stopping_;) {
+    for (int spins = 0; job_ == seen && spins < kSpinsBeforeSleep; ++spins) relax(spins);
+    job_.wait(seen);
+    seen = job_;
+    drain(thread);
+  }
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "base/matrix.h"
+#include "device/profiler.h"
+#include "kernels/batch.h"
+#include "kernels/op.h"
+#include "parallel/communicator.h"
+
+namespace tokenmill {
+
+// A step's activations: two stacks that grow towards each other in one fixed buffer. The same
+// shapes get the same addresses, which is what lets a graph replay.
+class Arena {
+ public:
+  Arena(std::byte* memory, std::int64_t bytes) : memory_(memory), bytes_(bytes) {}
+
+  void* push_scratch(std::int64_t bytes);
+  void* push_kept(std::int64_t bytes);
+  std::int64_t scratch_mark() const { return scratch_; }
+  void pop_scratch(std::int64_t mark) { scratch_ = mark; }
+  std::int64_t peak_bytes() const { return peak_; }
+
+ private:
+  void check();
+
+  std::byte* memory_;
+  std::int64_t bytes_;
+  std::int64_t scratch_ = 0;
+  std::int64_t kept_ = 0;
+  std::int64_t peak_ = 0;
+};
+
+// What layers see of the step that is being launched or captured. The arena is sized by a rehearsal
+// of the largest step, so a smaller one must not take more from it.
+class Step {
+ public:
+  struct Context {
+    Stream& stream;
+    Communicator& ranks;
+    Profiler* profiler = nullptr;
+    bool rehearsal = false;  // only the arena's use counts: nothing runs, no pointer is real
+  };
+
+  // Frees, when it ends, the scratch taken while it lived.
+  class Frame {
+   public:
+    explicit Frame(Step& step) : arena_(step.arena_), mark_(arena_.scratch_mark()) {}
+    Frame(const Frame&) = delete;
+    ~Frame() { arena_.pop_scratch(mark_); }
+
+   private:
+    Arena& arena_;
+    std::int64_t mark_;
+  };
+
+  Step(const Context& context, const Batch& batch, const Arena& arena)
+      : context_(context), batch_(batch), arena_(arena) {}
+
+  const Batch& batch() const { return batch_; }
+  Stream& stream() const { return context_.stream; }
+  const Arena& arena() const { return arena_; }
+
+  // `label` names the call in profiles.
+  template <class Op>
+  void run(const Op& op, const char* label = Op::kName) {
+    if (context_.rehearsal) return;
+    tokenmill::run(op, context_.stream);
+    if (context_.profiler != nullptr) {
+      const Cost cost = op.cost();
+      context_.profiler->mark(label, cost.bytes, cost.flops);
+    }
+  }
+  void all_reduce(const Matrix& values) {
+    if (!context_.rehearsal) context_.ranks.all_reduce(values, context_.stream);
+  }
+
+  // Uninitialised, with rows at multiples of 16 bytes. Scratch lasts until its frame ends, kept
+  // memory until the step does.
+  Matrix scratch(std::int64_t rows, std::int64_t cols, DType dtype);
+  Matrix keep(std::int64_t rows, std::int64_t cols, DType dtype);
+  void* keep_bytes(std::int64_t bytes) { return arena_.push_kept(bytes); }
+
+  // What layers share, such as RoPE's angles: `make` returns kept memory, and runs only for the
+  // first to ask under `key` in this step.
+  template <class Make>
+  void* once(const void* key, const Make& make) {
+    for (const auto& [known, value] : shared_) {
+      if (known == key) return value;
+    }
+    void* value = make();
+    shared_.emplace_back(key, value);
+    return value;
+  }
+
+ private:
+  Context context_;
+  Batch batch_;
+  Arena arena_;
+  std::vector<std::pair<const void*, void*>> shared_;
+};
+
+}  // namespace tokenmill

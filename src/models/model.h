@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/state_layout.h"
+#include "device/device.h"
+#include "layers/residual.h"
+#include "layers/step.h"
+#include "tokenmill/config.h"
+
+namespace tokenmill {
+
+struct ModelInfo {
+  std::string architecture{};
+  int vocab_size = 0;
+  int layers = 0;
+  int max_positions = 0;
+  std::vector<Token> end_tokens{};  // of config.json and generation_config.json together
+  DType dtype = DType::kBF16;
+  DType kv_dtype = DType::kBF16;
+  std::string quantization{};
+  std::int64_t weight_bytes = 0;
+};
+
+// The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its
+// weights.
+class Model {
+ public:
+  virtual ~Model() = default;
+  virtual const ModelInfo& info() const = 0;
+
+  virtual Residual embed(Step& step) const = 0;
+  virtual void run_layers(Step& step, Residual& x, int first, int end) const = 0;
+  // logits[i], FP32, is made from row `rows[i]` of x; -1 marks padding.
+  virtual void head(Step& step, const Residual& x, const std::int32_t* rows,
+                    const Matrix& logits) const = 0;
+};
+
+// Where a model is loaded to. Its layers declare their state in `state`.
+struct ModelTarget {
+  Device& device;
+  Stream& stream;
+  Communicator& ranks;
+  StateLayout& state;
+};
+
+// Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype` and
+// `kv_cache.max_attention_window`. The stream is idle on return.
+std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
+
+}  // namespace tokenmill

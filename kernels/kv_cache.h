@@ -5,6 +5,8 @@
 
 namespace tokenmill {
 
+constexpr int kMaxHeadDim = 256;
+
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;  // divides `heads`
@@ -24,5 +26,14 @@ struct KvCache {
 inline std::int64_t kv_bytes_per_token(const AttentionShape& shape, DType dtype) {
   return std::int64_t{2} * shape.kv_heads * shape.head_dim * size_of(dtype);
 }
+
+// The oldest position that the token at `position` attends to.
+TM_PORTABLE int first_visible(int position, int window) {
+  return window > 0 && position >= window ? position - window + 1 : 0;
+}
+
+// Throws, naming `op`, unless the kernels can run this shape with these types.
+void check_kv_cache(const char* op, const AttentionShape& shape, const KvCache& cache,
+                    DType activations);
 
 }  // namespace tokenmill

@@ -21,7 +21,14 @@ struct LogitRow {
 // Order: bias, penalties, bans and the mask, temperature, min-p, top-k, renormalise, top-p. Filters
 // only find a threshold, and ties with it stay; the draw is the Gumbel argmax above it, with noise
 // keyed by (seed, choice, position, token id). Greedy ties go to the lowest id. NaN counts as
-// -infinity, and the token is always inside the vocabulary.
+// -infinity and +infinity as the largest float, so the token is always inside the vocabulary.
+//
+// A rank is 1 + the number of strictly likelier tokens. Top entries are the likeliest first, then
+// the lowest id, and leave out tokens that cannot be drawn. Greedy's processed log-probabilities
+// follow penalties and bans, at temperature 1.
+//
+// If bans and the mask leave nothing, the row takes the largest raw logit and reports raw
+// log-probabilities. If the raw logits hold nothing either, that is token 0, at -infinity.
 struct Sample {
   static constexpr const char* kName = "sample";
   Batch batch{};
@@ -36,6 +43,7 @@ struct Sample {
   Cost cost() const { return {static_cast<double>(logits.bytes()), 0}; }
 };
 
+// Serves every call of up to `max_rows` rows.
 std::int64_t sample_workspace_bytes(int max_rows, int vocab, DeviceKind device);
 void run_cpu(const Sample& op, ThreadPool& pool);
 void run_cuda(const Sample& op, CudaStream& stream);

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "device/device.h"
+
+namespace tokenmill {
+
+// The one door through which results leave the device, used by one thread. Copies run on a stream
+// of their own, so they hold up no later compute work. Where a copy blocks its caller, as it does
+// to memory that is not pinned, `use_worker` moves it to a thread that sleeps between copies.
+class Readback {
+ public:
+  // Tickets are in [0, depth). The device and the stream must outlive this.
+  Readback(Device& device, Stream& compute, int depth, bool use_worker);
+  // Finishes every copy that was started, so their memory must still exist.
+  ~Readback();
+  Readback(const Readback&) = delete;
+  Readback& operator=(const Readback&) = delete;
+
+  // Orders a copy after what is on `compute` now, without blocking. The ticket and both sides of
+  // the copy are in use until `wait`.
+  void start(int ticket, void* host, const void* device_memory, std::int64_t bytes);
+  // Returns once the ticket's copy has arrived, or throws what made it fail. Either way the ticket
+  // is free again. For a free ticket it returns at once.
+  void wait(int ticket);
+
+ private:
+  struct Transfer {
+    std::unique_ptr<Event> computed;
+    std::unique_ptr<Event> copied;  // without the worker
+    bool started = false;
+    void* host = nullptr;
+    const void* device_memory = nullptr;
+    std::int64_t bytes = 0;
+    bool finished = false;  // with the worker, under the mutex, like `error`
+    std::exception_ptr error;
+  };
+
+  Transfer& transfer_of(int ticket);
+  void work();
+
+  Device& device_;
+  Stream& compute_;
+  std::vector<Transfer> transfers_;
+  std::unique_ptr<Stream> copies_;  // the worker's alone, if there is one
+
+  std::mutex mutex_;
+  std::condition_variable queued_;
+  std::condition_variable finished_;
+  std::deque<Transfer*> queue_;
+  bool stopping_ = false;
+  std::thread worker_;
+};
+
+}  // namespace tokenmill

@@ -15,6 +15,7 @@ struct Convert {
   Cost cost() const { return {static_cast<double>(in.values.bytes() + out.values.bytes()), 0}; }
 };
 
+void validate(const Convert& op);
 void run_cpu(const Convert& op, ThreadPool& pool);
 void run_cuda(const Convert& op, CudaStream& stream);
 

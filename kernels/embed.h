@@ -15,6 +15,7 @@ struct Embed {
   Cost cost() const { return {2.0 * static_cast<double>(out.bytes()), 0}; }
 };
 
+void validate(const Embed& op);
 void run_cpu(const Embed& op, ThreadPool& pool);
 void run_cuda(const Embed& op, CudaStream& stream);
 

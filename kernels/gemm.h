@@ -31,7 +31,12 @@ struct Gemm {
 // Whether a kernel has this op's epilogue built in. `kStore` always is. It looks at no pointer's
 // target, and is false wherever the unfused ops are faster.
 bool can_fuse(const Gemm& op, Stream& stream);
+bool can_fuse_cuda(const Gemm& op, CudaStream& stream);
 
+// Throws `DeviceError` with the reason if cuBLASLt, which GEMMs on a GPU need, cannot be loaded.
+void require_gemm_library();
+
+void validate(const Gemm& op);
 void run_cpu(const Gemm& op, ThreadPool& pool);
 void run_cuda(const Gemm& op, CudaStream& stream);
 

@@ -16,7 +16,8 @@ enum class Scaling : std::uint8_t {
 };
 
 // An input of a GEMM. An op that writes one with `kRow` or `kGroup` also writes its scales, as the
-// largest magnitude over 448.
+// largest magnitude over 448. An op with a 16-bit input rounds its result to that type before it
+// quantises, so that it gives the same bits as the same op followed by `Convert`.
 struct Operand {
   Matrix values{};
   Scaling scaling = Scaling::kNone;
@@ -40,5 +41,12 @@ TM_PORTABLE std::int64_t scale_index(const Operand& operand, std::int64_t row, s
   if (operand.scaling == Scaling::kGroup) return group * round_up(operand.values.rows, 4) + row;
   return operand.scaling == Scaling::kRow ? row : 0;
 }
+
+// What a value is multiplied by before it is rounded to FP8.
+TM_PORTABLE float inverse_scale(float scale) { return scale > 1e-37F ? 1 / scale : 0; }
+
+// Throws unless the operand is [rows, cols], and has scales exactly if it is FP8.
+void require_operand(const Operand& operand, std::int64_t rows, std::int64_t cols, const char* op,
+                     const char* name);
 
 }  // namespace tokenmill

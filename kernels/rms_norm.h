@@ -25,6 +25,7 @@ struct RmsNormOp {
   }
 };
 
+void validate(const RmsNormOp& op);
 void run_cpu(const RmsNormOp& op, ThreadPool& pool);
 void run_cuda(const RmsNormOp& op, CudaStream& stream);
 

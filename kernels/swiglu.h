@@ -14,6 +14,7 @@ struct SwiGlu {
   Cost cost() const { return {static_cast<double>(gate_up.bytes() + out.values.bytes()), 0}; }
 };
 
+void validate(const SwiGlu& op);
 void run_cpu(const SwiGlu& op, ThreadPool& pool);
 void run_cuda(const SwiGlu& op, CudaStream& stream);
 

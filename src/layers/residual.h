@@ -9,6 +9,9 @@ namespace tokenmill {
 struct Residual {
   Matrix sum{};
   Matrix pending{};  // absent if nothing waits
+
+  // A norm must have read the stream since the last addition.
+  void operator+=(const Matrix& update) { pending = update; }
 };
 
 }  // namespace tokenmill

@@ -1,0 +1,55 @@
+#include "checkpoint/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace tokenmill {
+
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+File::File(std::string path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) {
+    fail<CheckpointError>("cannot open {}: {}; check the folder, or download the model again",
+                          path_, std::generic_category().message(errno));
+  }
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    fail<CheckpointError>("{} is not a regular file", path_);
+  }
+  size_ = status.st_size;
+}
+
+File::~File() { close(descriptor_); }
+
+void File::read(void* destination, std::int64_t offset, std::int64_t bytes) const {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
+    if (count < 0) {
+      if (errno == EINTR) continue;
+      fail<CheckpointError>("cannot read {}: {}", path_, std::generic_category().message(errno));
+    }
+    require<CheckpointError>(count > 0, "{} is truncated at byte {}; download it again", path_,
+                             offset + done);
+    done += count;
+  }
+}
+
+bool path_exists(const std::string& path) {
+  struct stat status {};
+  return lstat(path.c_str(), &status) == 0;
+}
+
+bool is_folder(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/weight_loader.h"
+
+namespace tokenmill {
+
+// Dummy activations stay below this, so static scales made from it fit them.
+constexpr float kDummyActivationScale = 16 / kFp8Max;
+
+struct LinearPart {
+  std::string module{};  // such as "model.layers.0.self_attn.q_proj"
+  Slice outputs{};
+};
+
+// Stored layers that read the same input, fused by stacking their rows.
+struct LinearSpec {
+  std::vector<LinearPart> parts{};
+  Slice inputs{};
+  bool bias = false;
+  bool keep_wide = false;  // quantised only if it is stored so
+  float dummy_gain = 1;    // the deviation of its dummy outputs, for inputs of deviation 1
+};
+
+// A linear layer as this device will multiply it.
+struct LinearWeights {
+  Operand weight{};  // [outputs, inputs]
+  Matrix bias{};     // [1, outputs]; of ranks that split the inputs, only the first has it
+  Scaling input_scaling = Scaling::kNone;
+  float* input_scale = nullptr;  // for kTensor
+};
+
+// FP8 stays FP8 where the device and the shapes allow, and is otherwise widened to `dtype`.
+LinearWeights load_linear_weights(const LinearSpec& spec, DType dtype, WeightLoader& loader);
+
+}  // namespace tokenmill

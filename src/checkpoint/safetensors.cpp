@@ -1,0 +1,189 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace tokenmill {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr std::int64_t kMaxTensorBytes = std::int64_t{1} << 48;
+constexpr std::size_t kMaxTensorRank = 8;
+
+// 0 for a type that is not known: such a tensor is an error only if the model needs it.
+int stored_element_bytes(const std::string& type) {
+  if (type == "F64" || type == "I64" || type == "U64") return 8;
+  if (type == "F32" || type == "I32" || type == "U32") return 4;
+  if (type == "F16" || type == "BF16" || type == "I16" || type == "U16") return 2;
+  return type == "BOOL" || type == "I8" || type == "U8" || type.starts_with("F8_") ? 1 : 0;
+}
+
+std::string shape_text(const Shape& shape) {
+  std::string sizes;
+  for (const std::int64_t size : shape) sizes += text("{}{}", sizes.empty() ? "" : ", ", size);
+  return "[" + sizes + "]";
+}
+
+// The offset is still relative to the end of the header.
+StoredTensor parse_tensor_entry(const std::string& name, const Json& entry) {
+  StoredTensor tensor{.name = name, .type = entry["dtype"].string()};
+  const Json shape = entry["shape"];
+  const std::vector<Json> sizes = shape.items();
+  if (!shape.present() || sizes.size() > kMaxTensorRank) {
+    shape.refuse(text("it must be a list of at most {} sizes", kMaxTensorRank));
+  }
+  const int element = stored_element_bytes(tensor.type);
+  std::int64_t bytes = element;
+  for (const Json& size : sizes) {
+    tensor.shape.push_back(size.integer(0, kMaxTensorBytes));
+    if (__builtin_mul_overflow(bytes, tensor.shape.back(), &bytes)) shape.refuse("it is too large");
+  }
+  const Json offsets = entry["data_offsets"];
+  const std::vector<Json> ends = offsets.items();
+  if (ends.size() != 2) offsets.refuse("it must be a start and an end");
+  tensor.offset = ends[0].integer(0, kMaxTensorBytes);
+  tensor.bytes = ends[1].integer(tensor.offset, kMaxTensorBytes) - tensor.offset;
+  if (element != 0 && tensor.bytes != bytes) {
+    offsets.refuse(
+        text("the tensor's shape and type need {} bytes, so the file is damaged", bytes));
+  }
+  return tensor;
+}
+
+// The format has its tensors fill the file, without gaps or overlaps.
+void check_tensors_tile(const TensorIndex& tensors, const File& file, std::int64_t start) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> ranges;
+  for (const auto& [name, tensor] : tensors) ranges.emplace_back(tensor.offset, tensor.bytes);
+  std::sort(ranges.begin(), ranges.end());
+  std::int64_t end = start;
+  for (const auto& [offset, bytes] : ranges) {
+    require<CheckpointError>(offset == end,
+                             "{} is damaged: its tensors {} at byte {}; download it again",
+                             file.path(), offset < end ? "overlap" : "leave a gap", end);
+    end += bytes;
+  }
+  require<CheckpointError>(
+      end == file.size(),
+      "{} is {}: it has {} bytes, and its header describes {}; download it again", file.path(),
+      end > file.size() ? "truncated" : "damaged", file.size(), end);
+}
+
+std::int64_t read_header_length(const File& file) {
+  std::uint64_t length = 0;
+  file.read(&length, 0, sizeof length);
+  require<CheckpointError>(
+      std::bit_cast<std::uint64_t>(std::array{'v', 'e', 'r', 's', 'i', 'o', 'n', ' '}) != length,
+      "{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", file.path());
+  require<CheckpointError>(length <= Json::kMaxBytes,
+                           "{} is not a safetensors file, or its header is over the limit of {}; "
+                           "download it again",
+                           file.path(), byte_size(Json::kMaxBytes));
+  require<CheckpointError>(length <= file.size() - sizeof length,
+                           "{} is truncated inside its header; download it again", file.path());
+  return static_cast<std::int64_t>(length);
+}
+
+bool stays_in_folder(const std::string& name) {
+  return !name.empty() && name.front() != '/' && name.find('\0') == std::string::npos &&
+         ("/" + name + "/").find("/../") == std::string::npos;
+}
+
+TensorIndex read_shards(const std::string& folder, const Json& weight_map) {
+  if (!weight_map.present()) weight_map.refuse("it must give each tensor's file");
+  std::map<std::string, TensorIndex> shards;
+  TensorIndex tensors;
+  for (const std::string& name : weight_map.keys()) {
+    const Json entry = weight_map[name];
+    const std::string file = entry.string();
+    if (!stays_in_folder(file)) entry.refuse("a shard must be a file inside the model's folder");
+    const auto [shard, unread] = shards.try_emplace(file);
+    if (unread) shard->second = read_safetensors(text("{}/{}", folder, file));
+    auto tensor = shard->second.extract(name);
+    if (tensor.empty()) entry.refuse("that file has no such tensor, so download the model again");
+    tensors.insert(std::move(tensor));
+  }
+  // transformers also takes what the index leaves out.
+  for (auto& [file, rest] : shards) tensors.merge(rest);
+  return tensors;
+}
+
+}  // namespace
+
+DType StoredTensor::dtype() const {
+  if (type == "F32") return DType::kF32;
+  if (type == "F16") return DType::kF16;
+  if (type == "BF16") return DType::kBF16;
+  if (type == "F8_E4M3") return DType::kFp8;
+  fail<CheckpointError>("{}: {} has type {:.20}; use a checkpoint in F32, F16, BF16 or F8_E4M3",
+                        file->path(), name, type);
+}
+
+void StoredTensor::require_shape(const Shape& expected) const {
+  if (shape == expected) return;
+  fail<CheckpointError>(
+      "{}: {} has shape {}, and the config implies {}; check that config.json and any overrides "
+      "belong to these weights",
+      file->path(), name, shape_text(shape), shape_text(expected));
+}
+
+std::vector<float> StoredTensor::read_floats() const {
+  const std::int64_t count = bytes / size_of(dtype());
+  std::vector<float> raw(count);
+  file->read(raw.data(), offset, bytes);
+  std::vector<float> values(count);
+  widen(raw.data(), dtype(), values.data(), count);
+  return values;
+}
+
+bool StoredTensor::same_values(const StoredTensor& other) const {
+  if (type != other.type || shape != other.shape || bytes != other.bytes) return false;
+  constexpr std::int64_t kPiece = 1 << 18;
+  std::string ours;
+  std::string theirs;
+  for (std::int64_t done = 0; done < bytes && ours == theirs; done += kPiece) {
+    const std::int64_t count = std::min(kPiece, bytes - done);
+    ours.resize(count);
+    theirs.resize(count);
+    file->read(ours.data(), offset + done, count);
+    other.file->read(theirs.data(), other.offset + done, count);
+  }
+  return ours == theirs;
+}
+
+TensorIndex read_safetensors(const std::string& path) {
+  const auto file = std::make_shared<const File>(path);
+  const std::int64_t length = read_header_length(*file);
+  const std::int64_t start = 8 + length;
+  std::string document(length, '\0');
+  file->read(document.data(), start - length, length);
+  const Json header = Json::parse(document, "the header of " + path);
+  TensorIndex tensors;
+  for (const std::string& name : header.keys()) {
+    if (name == "__metadata__") continue;
+    StoredTensor tensor = parse_tensor_entry(name, header[name]);
+    tensor.file = file;
+    tensor.offset += start;
+    tensors.emplace(name, std::move(tensor));
+  }
+  check_tensors_tile(tensors, *file, start);
+  return tensors;
+}
+
+TensorIndex read_checkpoint(const std::string& folder) {
+  const std::string single = folder + "/model.safetensors";
+  if (path_exists(single)) return read_safetensors(single);
+  const std::string index = single + ".index.json";
+  require<CheckpointError>(path_exists(index),
+                           "{} has neither model.safetensors nor model.safetensors.index.json; "
+                           "save the weights in that format with transformers, or choose "
+                           "load_format \"dummy\" for random ones",
+                           folder);
+  return read_shards(folder, Json::read(index)["weight_map"]);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "checkpoint/file.h"
+
+namespace tokenmill {
+
+using Shape = std::vector<std::int64_t>;
+
+// Where a tensor's bytes are. They lie inside the file, and match the shape if the type is known.
+struct StoredTensor {
+  std::string name{};
+  std::string type{};  // as the file spells it
+  Shape shape{};
+  std::shared_ptr<const File> file{};
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+
+  DType dtype() const;  // throws for a type that no op takes
+  void require_shape(const Shape& expected) const;
+  std::vector<float> read_floats() const;  // for scales and the like
+  bool same_values(const StoredTensor& other) const;
+};
+
+using TensorIndex = std::map<std::string, StoredTensor>;
+
+// These read only headers, each at most `Json::kMaxBytes` long.
+TensorIndex read_safetensors(const std::string& path);
+// model.safetensors, or else the shards that model.safetensors.index.json names.
+TensorIndex read_checkpoint(const std::string& folder);
+
+}  // namespace tokenmill

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+#include "device/device.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+// The part of one dimension of a tensor that this rank holds.
+struct Slice {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t total = 0;
+
+  static Slice whole(std::int64_t total) { return {0, total, total}; }
+  bool is_whole() const { return count == total; }
+};
+
+// A rectangle of a stored matrix, and where it goes on the device.
+struct Transfer {
+  const StoredTensor* tensor = nullptr;
+  Slice rows{};
+  Slice cols{};
+  // [rows.count, cols.count]. Values of the stored type are copied, and others converted.
+  Operand out{};
+  // The rectangle's scales on the device, for widening FP8.
+  Scaling scaling = Scaling::kNone;
+  float* scales = nullptr;
+  bool round_to_fp8 = false;  // quantise each row and widen it again
+};
+
+constexpr std::int64_t kStagingBytes = 8 << 20;
+
+// Streams the rectangles to the device: each of a few threads reads into a staging buffer of its
+// own. The stream is idle afterwards, even after an error.
+void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
+                   std::int64_t staging_bytes = kStagingBytes);
+
+}  // namespace tokenmill

@@ -1,0 +1,154 @@
+#include "checkpoint/weight_loader.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kWeightAlignment = 256;
+
+// Ranks that hold the same part of a tensor draw the same values.
+std::uint64_t dummy_seed(const std::string& name, const Transfer& transfer) {
+  std::uint64_t seed = mix_bits(transfer.rows.first) + transfer.cols.first;
+  for (const char c : name) seed = mix_bits(seed + static_cast<unsigned char>(c));
+  return seed;
+}
+
+}  // namespace
+
+WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, Device& device)
+    : options_(options),
+      device_(device),
+      folder_(config.folder()),
+      scheme_(read_quantization(config)),
+      tensors_(options.dummy ? TensorIndex{} : read_checkpoint(folder_)) {}
+
+const StoredTensor* WeightLoader::find(const std::string& name) {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) return nullptr;
+  used_.insert(name);
+  return &found->second;
+}
+
+const StoredTensor& WeightLoader::get(const std::string& name) {
+  if (const StoredTensor* tensor = find(name)) return *tensor;
+  const std::string module = name.substr(0, name.rfind('.'));
+  require<CheckpointError>(!tensors_.contains(module + ".qweight"),
+                           "{} holds {}.qweight: GPTQ and AWQ weights are not supported. Use the "
+                           "unquantised model or an FP8 one",
+                           folder_, module);
+  fail<CheckpointError>(
+      "the checkpoint in {} has no tensor {}; check that config.json and any overrides belong to "
+      "these weights, or download the model again",
+      folder_, name);
+}
+
+bool WeightLoader::duplicates(const std::string& name, const std::string& other) {
+  const auto [answer, unknown] = duplicates_.try_emplace({name, other}, false);
+  if (unknown && find(name) != nullptr && find(other) != nullptr) {
+    answer->second = get(name).same_values(get(other));
+  }
+  return answer->second;
+}
+
+float WeightLoader::read_scale(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    const StoredTensor* tensor = find(name);
+    if (tensor == nullptr) continue;
+    if (tensor->bytes != size_of(tensor->dtype())) tensor->require_shape({1});
+    const float scale = tensor->read_floats()[0];
+    require<CheckpointError>(std::isnormal(scale) && scale > 0,
+                             "{}: {} is {}, and a scale must be positive; quantise the model again",
+                             tensor->file->path(), name, scale);
+    return scale;
+  }
+  return 0;
+}
+
+Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype) {
+  void* place = surveying_ ? static_cast<void*>(this) : memory_.data() + bytes_;
+  const Matrix matrix{place, dtype, rows, cols};
+  bytes_ += round_up(matrix.bytes(), kWeightAlignment);
+  require<CheckpointError>(surveying_ || bytes_ <= memory_.bytes(),
+                           "the files in {} changed while they were being loaded", folder_);
+  return matrix;
+}
+
+float* WeightLoader::upload(std::vector<float> values) {
+  auto* place = allocate(1, std::ssize(values), DType::kF32).at<float>(0);
+  if (!surveying_) uploads_.emplace_back(place, std::move(values));
+  return place;
+}
+
+void WeightLoader::fill(const std::string& name, Transfer transfer, const DummyValues& dummy) {
+  add(name, {transfer.rows.total, transfer.cols.total}, transfer, dummy);
+}
+
+void WeightLoader::fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
+                               const DummyValues& dummy) {
+  add(name, {slice.total}, {.rows = Slice::whole(1), .cols = slice, .out = {out}}, dummy);
+}
+
+void WeightLoader::add(const std::string& name, const Shape& shape, Transfer transfer,
+                       const DummyValues& dummy) {
+  const bool to_fp8 = transfer.out.values.dtype == DType::kFp8;
+  if (options_.dummy) {
+    if (surveying_) return;
+    fills_.push_back({.out = transfer.out.values,
+                      .seed = dummy_seed(name, transfer),
+                      .mean = dummy.mean,
+                      .spread = to_fp8 ? kFp8Max : dummy.deviation * std::numbers::sqrt3_v<float>});
+    return;
+  }
+  transfer.tensor = &get(name);
+  require<CheckpointError>(
+      transfer.tensor->dtype() != DType::kFp8 || to_fp8 || transfer.scaling != Scaling::kNone,
+      "{}: {} is FP8, which only the weights of linear layers may be; use another checkpoint",
+      transfer.tensor->file->path(), name);
+  transfer.tensor->require_shape(shape);
+  if (!surveying_) transfers_.push_back(transfer);
+}
+
+void WeightLoader::reserve() {
+  const std::int64_t free = device_.free_bytes();
+  require<OutOfMemory>(bytes_ <= free,
+                       "the model's weights need {}, and {} has {} free; use a smaller model, a "
+                       "narrower dtype or a device with more memory{}",
+                       byte_size(bytes_), device_.name(), byte_size(free),
+                       device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
+  report_unused();
+  if (widened_layers_ > 0) {
+    log_line(Severity::kWarning, "{} FP8 layers run widened, which saves no memory or time: {}",
+             widened_layers_,
+             device_.has_fp8() ? "no FP8 kernel takes their shapes or unquantised activations"
+                               : "this device cannot multiply FP8");
+  }
+  memory_ = device_.allocate(bytes_, "the model's weights");
+  bytes_ = 0;
+  surveying_ = false;
+}
+
+void WeightLoader::report_unused() const {
+  std::vector<std::string> unused;
+  for (const auto& [name, tensor] : tensors_) {
+    if (!used_.contains(name) && !name.ends_with(".inv_freq")) unused.push_back(name);
+  }
+  if (unused.empty()) return;
+  log_line(Severity::kWarning, "the config has no use for {} stored tensors, such as {:.200}",
+           unused.size(), unused.front());
+}
+
+Buffer WeightLoader::finish(Stream& stream) {
+  for (const auto& [place, values] : uploads_) {
+    stream.copy(place, values.data(), std::ssize(values) * size_of(DType::kF32));
+  }
+  for (const FillRandom& fill : fills_) run(fill, stream);
+  run_transfers(transfers_, device_, stream);
+  return std::move(memory_);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+#include "checkpoint/transfer.h"
+#include "kernels/fill_random.h"
+
+namespace tokenmill {
+
+// What a dummy tensor is drawn from.
+struct DummyValues {
+  float mean = 0;
+  float deviation = 0;
+};
+
+// Gives layers their weights, from a checkpoint or at random. A model is built twice over it. The
+// first time is a survey: every tensor is checked and the memory is counted, and no pointer is
+// real. After `reserve`, the second build gets its places in one allocation, which `finish` fills.
+class WeightLoader {
+ public:
+  struct Options {
+    bool dummy = false;
+    bool quantize = false;  // to FP8 with a scale per row, if the checkpoint is not quantised
+  };
+
+  WeightLoader(const ModelConfig& config, const Options& options, Device& device);
+
+  bool dummy() const { return options_.dummy; }
+  bool quantizes() const { return options_.quantize && scheme_.weights == Scaling::kNone; }
+  bool device_has_fp8() const { return device_.has_fp8(); }
+  const QuantizationScheme& scheme() const { return scheme_; }
+
+  // Null if the checkpoint lacks it, and always for dummy weights.
+  const StoredTensor* find(const std::string& name);
+  const StoredTensor& get(const std::string& name);
+  // Whether the checkpoint has both, with the same values.
+  bool duplicates(const std::string& name, const std::string& other);
+  // The first of `names` that is stored, as one positive number; 0 if none is.
+  float read_scale(const std::vector<std::string>& names);
+
+  Matrix allocate(std::int64_t rows, std::int64_t cols, DType dtype);
+  float* upload(std::vector<float> values);
+  // Fills `transfer.out` from the named matrix. Dummy FP8 values span the type's whole range.
+  void fill(const std::string& name, Transfer transfer, const DummyValues& dummy);
+  // Fills one row from a slice of the named vector.
+  void fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
+                   const DummyValues& dummy);
+
+  // Counts a quantised layer by how it will run.
+  void count_fp8_layer(bool widened) { ++(widened ? widened_layers_ : fp8_layers_); }
+
+  std::int64_t bytes() const { return bytes_; }
+  // Ends the survey, with `OutOfMemory` if the weights do not fit.
+  void reserve();
+  // Fills the weights and hands over their memory. The stream is idle afterwards.
+  Buffer finish(Stream& stream);
+
+ private:
+  void add(const std::string& name, const Shape& shape, Transfer transfer,
+           const DummyValues& dummy);
+  void report_unused() const;
+
+  Options options_;
+  Device& device_;
+  std::string folder_;
+  QuantizationScheme scheme_;
+  TensorIndex tensors_;
+  std::set<std::string> used_;
+  std::map<std::pair<std::string, std::string>, bool> duplicates_;
+
+  bool surveying_ = true;
+  std::int64_t bytes_ = 0;
+  int fp8_layers_ = 0;
+  int widened_layers_ = 0;
+  Buffer memory_;
+  std::vector<std::pair<float*, std::vector<float>>> uploads_;
+  std::vector<FillRandom> fills_;
+  std::vector<Transfer> transfers_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kernels/kv_cache.h"
+#include "layers/norm.h"
+#include "layers/rotary.h"
+
+namespace tokenmill {
+
+struct AttentionConfig {
+  int hidden = 0;
+  AttentionShape shape{};  // over all ranks
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool head_norms = false;  // RMS norms on each query and key head
+  float epsilon = 0;
+};
+
+// Causal grouped-query attention with rotary positions. It declares its pages of keys and values.
+class Attention {
+ public:
+  Attention(const Scope& scope, const AttentionConfig& config, const Rotary& rotary, int layer);
+
+  Matrix operator()(Step& step, const Normed& x) const;
+
+ private:
+  void* planned_workspace(Step& step) const;
+
+  AttentionShape shape_;  // this rank's
+  Rotary rotary_;
+  Linear qkv_;
+  Linear output_;
+  Matrix query_norm_;
+  Matrix key_norm_;
+  float epsilon_;
+  KvCache cache_;
+  const void* plan_key_;
+};
+
+}  // namespace tokenmill

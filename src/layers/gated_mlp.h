@@ -1,0 +1,28 @@
+#pragma once
+
+#include "layers/norm.h"
+
+namespace tokenmill {
+
+struct MlpConfig {
+  int hidden = 0;
+  int intermediate = 0;
+  bool bias = false;
+};
+
+// down(silu(gate(x)) * up(x))
+class GatedMlp {
+ public:
+  GatedMlp(const Scope& scope, const MlpConfig& config)
+      : GatedMlp(scope, config, scope.share(config.intermediate)) {}
+
+  Matrix operator()(Step& step, const Normed& x) const;
+
+ private:
+  GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& width);
+
+  Linear gate_up_;
+  Linear down_;
+};
+
+}  // namespace tokenmill

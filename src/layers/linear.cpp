@@ -1,0 +1,71 @@
+#include "layers/linear.h"
+
+#include "kernels/convert.h"
+#include "kernels/swiglu.h"
+
+namespace tokenmill {
+namespace {
+
+bool scaled_at_run_time(Scaling scaling) {
+  return scaling == Scaling::kRow || scaling == Scaling::kGroup;
+}
+
+}  // namespace
+
+Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
+    : weights_(load_linear_weights(spec, scope.context().dtype, scope.context().weights)),
+      dtype_(scope.context().dtype),
+      sums_ranks_(!spec.inputs.is_whole()),
+      label_(label) {}
+
+Linear::Linear(const Matrix& weight, const char* label)
+    : weights_{.weight = {weight}}, dtype_(weight.dtype), label_(label) {}
+
+Operand Linear::input(Step& step, std::int64_t rows) const {
+  const Matrix& weight = weights_.weight.values;
+  Operand x{step.scratch(rows, weight.cols, weight.dtype), weights_.input_scaling,
+            weights_.input_scale};
+  if (scaled_at_run_time(x.scaling)) {
+    const Matrix scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32);
+    x.scales = static_cast<float*>(scales.data);
+  }
+  return x;
+}
+
+Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
+  if (!scaled_at_run_time(weights_.input_scaling)) return input(step, rows);
+  return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
+}
+
+Gemm Linear::gemm(Step& step, const Operand& x, const Operand& out) const {
+  Gemm op{.x = x, .weight = weights_.weight, .bias = weights_.bias, .out = out};
+  if (x.scaling != weights_.input_scaling) {
+    op.x = input(step, x.values.rows);
+    step.run(Convert{.in = x, .out = op.x});
+  }
+  return op;
+}
+
+void Linear::operator()(Step& step, const Operand& x, const Matrix& out) const {
+  const Step::Frame frame(step);
+  step.run(gemm(step, x, {out}), label_);
+  if (sums_ranks_) step.all_reduce(out);
+}
+
+void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {
+  const Step::Frame frame(step);
+  // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
+  const Matrix gate_up = step.scratch(x.values.rows, outputs(), dtype_);
+  const Gemm plain = gemm(step, x, {gate_up});
+  Gemm fused = plain;
+  fused.out = out;
+  fused.epilogue = Epilogue::kSwiGlu;
+  if (!scaled_at_run_time(out.scaling) && can_fuse(fused, step.stream())) {
+    step.run(fused, label_);
+  } else {
+    step.run(plain, label_);
+    step.run(SwiGlu{.gate_up = gate_up, .out = out});
+  }
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "checkpoint/linear_weights.h"
+#include "kernels/gemm.h"
+#include "layers/scope.h"
+#include "layers/step.h"
+
+namespace tokenmill {
+
+// y = x * weight^T + bias. Quantisation and sharding end here: callers ask for a place to write the
+// input, and ranks that split the inputs sum their outputs.
+class Linear {
+ public:
+  // `label` names its GEMM in profiles.
+  Linear(const LinearSpec& spec, const Scope& scope, const char* label);
+  // Over another layer's matrix.
+  Linear(const Matrix& weight, const char* label);
+
+  std::int64_t outputs() const { return weights_.weight.values.rows; }
+
+  // Scratch in the form that this layer multiplies, so that the op which fills it also quantises.
+  Operand input(Step& step, std::int64_t rows) const;
+  // The same for an op that sees only part of a row at a time, and so cannot find its scale.
+  Operand piecewise_input(Step& step, std::int64_t rows) const;
+
+  void operator()(Step& step, const Operand& x, const Matrix& out) const;
+  // out = silu(gate) * up, for a layer whose parts are those two.
+  void swiglu(Step& step, const Operand& x, const Operand& out) const;
+
+ private:
+  Gemm gemm(Step& step, const Operand& x, const Operand& out) const;
+
+  LinearWeights weights_;
+  DType dtype_;
+  bool sums_ranks_ = false;
+  const char* label_;
+};
+
+}  // namespace tokenmill

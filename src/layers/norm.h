@@ -1,0 +1,47 @@
+#pragma once
+
+#include "layers/linear.h"
+#include "layers/residual.h"
+
+namespace tokenmill {
+
+struct NormConfig {
+  int size = 0;
+  float epsilon = 0;
+};
+
+// The norm of the residual stream, not computed yet: the layer that reads it knows in which form.
+class Normed {
+ public:
+  Normed(const Matrix& weight, float epsilon, Residual& x)
+      : weight_(weight), epsilon_(epsilon), x_(x) {}
+
+  // Makes the pending addition, and writes the norm as scratch for `reader`.
+  Operand input_of(const Linear& reader, Step& step) const;
+  // The norm of `count` chosen rows (-1 gives zeros), which leaves the stream as it is.
+  Operand gathered_for(const Linear& reader, Step& step, const std::int32_t* rows,
+                       std::int64_t count) const;
+  // Where the reader's result goes, to be added to the stream. All layers take turns with it.
+  Matrix update(Step& step) const;
+
+ private:
+  Matrix weight_;
+  float epsilon_;
+  Residual& x_;
+};
+
+class RmsNorm {
+ public:
+  static constexpr DummyValues kDummyWeight{.mean = 1, .deviation = 0.1F};
+
+  RmsNorm(const Scope& scope, const NormConfig& config, const DummyValues& dummy = kDummyWeight)
+      : weight_(scope.vector(config.size, dummy)), epsilon_(config.epsilon) {}
+
+  Normed operator()(Residual& x) const { return {weight_, epsilon_, x}; }
+
+ private:
+  Matrix weight_;
+  float epsilon_;
+};
+
+}  // namespace tokenmill

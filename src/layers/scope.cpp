@@ -1,0 +1,49 @@
+#include "layers/scope.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tokenmill {
+
+Scope Scope::operator/(const std::string& child) const {
+  Scope scope = *this;
+  scope.path_ += path_.empty() ? child : "." + child;
+  return scope;
+}
+
+Matrix Scope::vector(std::int64_t size, const DummyValues& dummy) const {
+  const Matrix values = context_->weights.allocate(1, size, context_->dtype);
+  context_->weights.fill_vector(path_ + ".weight", Slice::whole(size), values, dummy);
+  return values;
+}
+
+Slice Scope::share(std::int64_t width) const {
+  const int rank = context_->ranks.rank();
+  const int ranks = context_->ranks.size();
+  // The coarsest cut first: it keeps blocks of scales whole, then FP8 rows aligned.
+  for (const int unit : {kScaleBlock, 16, 8}) {
+    const std::int64_t units = ceil_div(width, unit);
+    if (units < ranks) continue;
+    const std::int64_t first = units * rank / ranks * unit;
+    const std::int64_t end = std::min(width, units * (rank + 1) / ranks * unit);
+    return {first, end - first, width};
+  }
+  fail("{} is {} wide, too narrow for {} ranks; use fewer", path_, width, ranks);
+}
+
+Slice Scope::share_heads(int heads, int head_dim) const {
+  const int ranks = context_->ranks.size();
+  require(heads % ranks == 0 || ranks % heads == 0,
+          "{} has {} heads, which {} ranks cannot share; use a number that divides them", path_,
+          heads, ranks);
+  const std::int64_t first = heads * context_->ranks.rank() / ranks;
+  const std::int64_t count = std::max(1, heads / ranks);
+  return {first * head_dim, count * head_dim, std::int64_t{heads} * head_dim};
+}
+
+const void* Scope::step_key(const std::string& description) const {
+  return &*context_->step_keys.insert(description).first;
+}
+
+}  // namespace tokenmill

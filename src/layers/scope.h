@@ -1,0 +1,50 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/state_layout.h"
+#include "checkpoint/weight_loader.h"
+#include "parallel/communicator.h"
+
+namespace tokenmill {
+
+// What the layers of one model share while they are built.
+struct BuildContext {
+  WeightLoader& weights;
+  StateLayout& state;
+  const Communicator& ranks;
+  std::set<std::string>& step_keys;  // lives as long as the layers
+  DType dtype = DType::kBF16;
+  DType kv_dtype = DType::kBF16;
+  bool kv_dtype_demanded = false;    // otherwise a layer that cannot take it sets it to `dtype`
+  std::vector<int> window_limits{};  // cycled over the layers
+};
+
+// A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".
+class Scope {
+ public:
+  explicit Scope(BuildContext& context) : context_(&context) {}
+
+  Scope operator/(const std::string& child) const;
+  Scope operator/(int index) const { return *this / std::to_string(index); }
+
+  const std::string& path() const { return path_; }
+  BuildContext& context() const { return *context_; }
+
+  // The whole of this module's `weight`, [1, size].
+  Matrix vector(std::int64_t size, const DummyValues& dummy) const;
+  // This rank's share of a width that may be cut anywhere that GEMMs allow.
+  Slice share(std::int64_t width) const;
+  // This rank's heads, as a slice of their channels. Fewer heads than ranks are repeated.
+  Slice share_heads(int heads, int head_dim) const;
+  // For `Step::once`: the same address for every layer that gives the same description.
+  const void* step_key(const std::string& description) const;
+
+ private:
+  BuildContext* context_;
+  std::string path_;
+};
+
+}  // namespace tokenmill

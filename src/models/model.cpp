@@ -1,0 +1,148 @@
+#include "models/model.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "models/network.h"
+
+namespace tokenmill {
+namespace {
+
+struct ModelFamily {
+  const char* model_type;
+  const char* architecture;
+  Network (*build)(const ModelConfig&, const Scope&);
+};
+
+constexpr std::array kModelFamilies{
+    ModelFamily{"llama", "LlamaForCausalLM", build_llama},
+    ModelFamily{"mistral", "MistralForCausalLM", build_mistral},
+    ModelFamily{"ministral", "MinistralForCausalLM", build_mistral},
+    ModelFamily{"qwen2", "Qwen2ForCausalLM", build_qwen2},
+    ModelFamily{"qwen3", "Qwen3ForCausalLM", build_qwen3},
+};
+
+// As in transformers, `model_type` decides; `architectures` must be a model that generates text.
+const ModelFamily& find_family(const ModelConfig& config) {
+  std::string advice = "the architectures that are supported are";
+  for (const ModelFamily& family : kModelFamilies) {
+    advice += text("{} {}", &family == kModelFamilies.data() ? "" : ",", family.architecture);
+  }
+  const auto find = [&](const Json& name, const char* ModelFamily::*field) -> const ModelFamily& {
+    for (const ModelFamily& family : kModelFamilies) {
+      if (name.string_or("") == family.*field) return family;
+    }
+    name.refuse(advice);
+  };
+  const std::vector<Json> architectures = config["architectures"].items();
+  const ModelFamily* family = nullptr;
+  if (!architectures.empty()) family = &find(architectures[0], &ModelFamily::architecture);
+  if (family == nullptr || config["model_type"].present()) {
+    family = &find(config["model_type"], &ModelFamily::model_type);
+  }
+  if (config["draft_vocab_size"].present()) {
+    config["draft_vocab_size"].refuse("this is an Eagle3 draft, so load the model it drafts for");
+  }
+  return *family;
+}
+
+DType checkpoint_dtype(const ModelConfig& config, WeightLoader& weights) {
+  const Json stated = config["dtype"];
+  if (!stated.present()) {
+    const StoredTensor* norm = weights.find("model.norm.weight");
+    return norm == nullptr || norm->dtype() == DType::kFp8 ? DType::kBF16 : norm->dtype();
+  }
+  if (stated.string() == "bfloat16") return DType::kBF16;
+  if (stated.string() == "float16") return DType::kF16;
+  if (stated.string() == "float32") return DType::kF32;
+  stated.refuse("choose the dtype bfloat16, float16 or float32 yourself");
+}
+
+DType choose_dtype(Precision precision, const ModelConfig& config, WeightLoader& weights,
+                   const Device& device) {
+  const bool on_cpu = device.kind() == DeviceKind::kCpu;
+  if (precision == Precision::kBFloat16) return DType::kBF16;
+  if (precision == Precision::kFloat16) return DType::kF16;
+  if (precision == Precision::kFloat32) {
+    require(on_cpu, "dtype float32 runs only on the CPU; choose bfloat16 or float16 for a GPU");
+    return DType::kF32;
+  }
+  const DType stored = checkpoint_dtype(config, weights);
+  return stored == DType::kF32 && !on_cpu ? DType::kBF16 : stored;
+}
+
+class LoadedModel final : public Model {
+ public:
+  LoadedModel(ModelInfo info, Network network, Buffer weights, std::set<std::string> step_keys)
+      : info_(std::move(info)),
+        network_(std::move(network)),
+        weights_(std::move(weights)),
+        step_keys_(std::move(step_keys)) {}
+
+  const ModelInfo& info() const override { return info_; }
+  Residual embed(Step& step) const override { return network_.vocabulary.embed(step); }
+  void run_layers(Step& step, Residual& x, int first, int end) const override {
+    for (int layer = first; layer < end; ++layer) (*network_.blocks[layer])(step, x);
+  }
+  void head(Step& step, const Residual& x, const std::int32_t* rows,
+            const Matrix& logits) const override {
+    network_.vocabulary.head(step, x, rows, logits);
+  }
+
+ private:
+  ModelInfo info_;
+  Network network_;
+  Buffer weights_;
+  std::set<std::string> step_keys_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target) {
+  for (const int window : config.kv_cache.max_attention_window) {
+    require(window > 0, "max_attention_window holds {}; each window must be positive", window);
+  }
+  const ModelConfig model(config.model, config.config_overrides);
+  const ModelFamily& family = find_family(model);
+  WeightLoader weights(model,
+                       {.dummy = config.load_format == LoadFormat::kDummy,
+                        .quantize = config.quantization == Quantization::kFp8},
+                       target.device);
+  const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
+  const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
+  const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.has_fp8());
+  const bool quantised = weights.quantizes() || weights.scheme().weights != Scaling::kNone;
+  ModelInfo info{.architecture = family.architecture,
+                 .dtype = dtype,
+                 .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
+                 .quantization = quantised ? "fp8" : ""};
+
+  std::set<std::string> step_keys;
+  const auto build = [&](StateLayout& state) {
+    BuildContext context{.weights = weights,
+                         .state = state,
+                         .ranks = target.ranks,
+                         .step_keys = step_keys,
+                         .dtype = dtype,
+                         .kv_dtype = info.kv_dtype,
+                         .kv_dtype_demanded = fp8_kv_demanded,
+                         .window_limits = config.kv_cache.max_attention_window};
+    Network network = family.build(model, Scope(context));
+    info.kv_dtype = context.kv_dtype;
+    return network;
+  };
+  StateLayout trial_state = target.state;
+  const Network survey = build(trial_state);
+  info.vocab_size = survey.vocabulary.size();
+  info.layers = static_cast<int>(survey.blocks.size());
+  info.max_positions = survey.max_positions;
+  info.end_tokens = model.end_tokens(info.vocab_size);
+  info.weight_bytes = weights.bytes();
+
+  weights.reserve();
+  Network network = build(target.state);
+  return std::make_unique<LoadedModel>(std::move(info), std::move(network),
+                                       weights.finish(target.stream), std::move(step_keys));
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "checkpoint/model_config.h"
+#include "layers/vocabulary.h"
+
+namespace tokenmill {
+
+// One layer of a model: whatever it adds to the residual stream.
+class Block {
+ public:
+  virtual ~Block() = default;
+  virtual void operator()(Step& step, Residual& x) const = 0;
+};
+
+// What a family builds from its config. Building must have no effect but through the scope, because
+// it is done twice: see `WeightLoader`.
+struct Network {
+  Vocabulary vocabulary;
+  std::vector<std::unique_ptr<Block>> blocks{};
+  int max_positions = 0;
+};
+
+Network build_llama(const ModelConfig& config, const Scope& root);
+Network build_mistral(const ModelConfig& config, const Scope& root);
+Network build_qwen2(const ModelConfig& config, const Scope& root);
+Network build_qwen3(const ModelConfig& config, const Scope& root);
+
+}  // namespace tokenmill

@@ -1,0 +1,221 @@
+// tokenmill._core: the engine for Python. Every call into the engine releases the GIL, because the
+// engine's thread takes it to run logits processors.
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "from_python.h"
+#include "to_python.h"
+#include "tokenmill/engine.h"
+
+namespace tokenmill::bindings {
+namespace {
+
+// Takes the GIL back outside a destructor: an interpreter that is exiting ends a daemon thread
+// right there, by unwinding it, and that must not meet a `noexcept`.
+template <class Call>
+void without_gil(Call call) {
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    call();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
+
+// Python edits copies of the logits, so an array that it keeps stays valid.
+void run_processor(const py::object& process, std::span<const LogitsView> views, bool batched) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::list rows = to_list(views, [](const LogitsView& view) {
+      return py::make_tuple(view.request, to_tokens(view.tokens), to_buffer(view.logits));
+    });
+    process(rows, batched);
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      const py::object edited = rows[i].cast<py::tuple>()[2];
+      std::memcpy(views[i].logits.data(), PyByteArray_AsString(edited.ptr()),
+                  views[i].logits.size_bytes());
+    }
+  } catch (const py::error_already_set& error) {
+    throw Error(std::string(py::str(error.type().attr("__name__"))) + ": " +
+                std::string(py::str(error.value())));
+  }
+}
+
+class PythonEngine {
+ public:
+  PythonEngine(const py::dict& settings, py::object process) : process_(std::move(process)) {
+    const Fields fields(settings);
+    EngineConfig config = read_engine_config(fields);
+    bool batched = false;
+    fields.read("batched_logits_processor", batched);
+    if (batched) {
+      config.batched_logits_processor = [this](std::span<const LogitsView> views) {
+        run_processor(process_, views, true);
+      };
+    }
+    without_gil([&] { engine_ = std::make_unique<Engine>(config); });
+  }
+  PythonEngine(const PythonEngine&) = delete;
+  PythonEngine& operator=(const PythonEngine&) = delete;
+
+  ~PythonEngine() {
+    if (forked()) {  // There is no thread to join, and the device is the parent's.
+      [[maybe_unused]] const Engine* abandoned = engine_.release();
+      return;
+    }
+    PyThreadState* state = PyEval_SaveThread();
+    engine_.reset();
+    PyEval_RestoreThread(state);
+  }
+
+  py::object info() const { return to_info(engine().info()); }
+
+  // The ids go into a list of the caller's, where a KeyboardInterrupt on return cannot lose them.
+  void submit(const py::list& prompts, const py::list& settings, py::list& ids) {
+    std::vector<Request> requests;
+    requests.reserve(prompts.size());
+    py::object shared_by;  // Neighbours usually have the same settings, which are read once.
+    Request shared;
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      try {
+        if (const py::object entry = settings[i]; !entry.is(shared_by)) {
+          shared = read_request(Fields(entry));
+          shared_by = entry;
+        }
+        requests.emplace_back(shared).prompt = read_prompt(prompts[i].cast<py::list>());
+      } catch (const InvalidArgument& error) {
+        throw InvalidArgument("request " + std::to_string(i) + ": " + error.what());
+      }
+    }
+    std::vector<RequestId> accepted;
+    without_gil([&] { accepted = engine().submit(std::move(requests)); });
+    for (const RequestId id : accepted) ids.append(id);
+  }
+
+  py::list await_responses() {
+    std::vector<Response> responses;
+    without_gil([&] { responses = engine().await_responses(); });
+    return to_list(responses, to_response);
+  }
+
+  void cancel(const std::vector<RequestId>& requests, std::optional<int> choice) {
+    without_gil([&] {
+      for (const RequestId request : requests) engine().cancel(request, choice);
+    });
+  }
+
+  py::object statistics() const {
+    Statistics totals;
+    without_gil([&] { totals = engine().statistics(); });
+    return to_statistics(totals);
+  }
+
+  py::list take_iteration_stats(int milliseconds) {
+    std::vector<IterationStats> steps;
+    without_gil([&] { steps = engine().take_iteration_stats(Timeout(milliseconds)); });
+    return to_list(steps, to_iteration_stats);
+  }
+
+  py::list take_kv_cache_events(int milliseconds) {
+    std::vector<KvCacheEvent> events;
+    without_gil([&] { events = engine().take_kv_cache_events(Timeout(milliseconds)); });
+    return to_list(events, to_event);
+  }
+
+  py::list take_kernel_times() {
+    std::vector<KernelTime> times;
+    without_gil([&] { times = engine().take_kernel_times(); });
+    return to_list(times, to_kernel_time);
+  }
+
+  void shutdown() {
+    if (!forked()) without_gil([&] { engine_->shutdown(); });
+  }
+
+ private:
+  bool forked() const { return getpid() != process_id_; }
+
+  Engine& engine() const {
+    if (forked()) {
+      throw EngineStopped("an LLM does not survive fork(): create it in the process that uses it");
+    }
+    return *engine_;
+  }
+
+  Request read_request(const Fields& fields) {
+    Request request = read_request_settings(fields);
+    bool processed = false;
+    fields.read("logits_processor", processed);
+    if (processed) {
+      request.logits_processor = [this](const LogitsView& view) {
+        run_processor(process_, {&view, 1}, false);
+      };
+    }
+    return request;
+  }
+
+  // The one Python object that the engine reaches, so it never needs the GIL to drop a request.
+  py::object process_;
+  pid_t process_id_ = getpid();
+  std::unique_ptr<Engine> engine_;
+};
+
+void set_python_error(const char* module, const char* type, const Error& error) {
+  PyErr_SetObject(py::module_::import(module).attr(type).ptr(), to_text(error.what()).ptr());
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+void translate_error(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const InvalidArgument& error) {
+    set_python_error("builtins", "ValueError", error);
+  } catch (const CheckpointError& error) {
+    set_python_error("tokenmill.errors", "CheckpointError", error);
+  } catch (const OutOfMemory& error) {
+    set_python_error("tokenmill.errors", "OutOfMemoryError", error);
+  } catch (const QueueFull& error) {
+    set_python_error("tokenmill.errors", "QueueFullError", error);
+  } catch (const DeviceError& error) {
+    set_python_error("tokenmill.errors", "DeviceError", error);
+  } catch (const EngineStopped& error) {
+    set_python_error("tokenmill.errors", "EngineStoppedError", error);
+  } catch (const Error& error) {
+    set_python_error("tokenmill.errors", "Error", error);
+  }
+}
+
+void define_module(py::module_& module) {
+  py::register_local_exception_translator(translate_error);
+  module.attr("VERSION") = version();
+  module.attr("RUNNING") = static_cast<int>(FinishReason::kNone);
+  module.attr("END_TOKEN") = static_cast<int>(FinishReason::kEndToken);
+  module.attr("STOP_TOKEN") = static_cast<int>(FinishReason::kStopToken);
+  module.attr("LENGTH") = static_cast<int>(FinishReason::kLength);
+  module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
+  module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
+  py::class_<PythonEngine>(module, "Engine", py::module_local())
+      .def(py::init<const py::dict&, py::object>())
+      .def("info", &PythonEngine::info)
+      .def("submit", &PythonEngine::submit)
+      .def("await_responses", &PythonEngine::await_responses)
+      .def("cancel", &PythonEngine::cancel)
+      .def("statistics", &PythonEngine::statistics)
+      .def("take_iteration_stats", &PythonEngine::take_iteration_stats)
+      .def("take_kv_cache_events", &PythonEngine::take_kv_cache_events)
+      .def("take_kernel_times", &PythonEngine::take_kernel_times)
+      .def("shutdown", &PythonEngine::shutdown);
+}
+
+}  // namespace
+}  // namespace tokenmill::bindings
+
+PYBIND11_MODULE(_core, module) { tokenmill::bindings::define_module(module); }

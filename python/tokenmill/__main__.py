@@ -1,0 +1,3 @@
+from tokenmill._cli.main import main
+
+main()

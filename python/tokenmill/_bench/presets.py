@@ -1,0 +1,102 @@
+"""Shapes of well-known models, to measure on random weights without downloading anything."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def _shape(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "hidden_act": "silu",
+        "torch_dtype": "bfloat16",
+        "tie_word_embeddings": False,
+    }
+
+
+def _llama3(rope_factor: float) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "eos_token_id": 128001,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    }
+
+
+_TIED = {"tie_word_embeddings": True}
+_QWEN = {"eos_token_id": 151645, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
+_QWEN2 = _QWEN | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+}
+_QWEN3 = _QWEN | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "head_dim": 128,
+}
+_SMOLLM2 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "eos_token_id": 2,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000.0,
+}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": _shape(4096, 14336, 32, 32, 8) | _llama3(8.0),
+    "llama-3.1-70b": _shape(8192, 28672, 80, 64, 8) | _llama3(8.0),
+    "llama-3.2-1b": _shape(2048, 8192, 16, 32, 8) | _llama3(32.0) | _TIED,
+    "llama-3.2-3b": _shape(3072, 8192, 28, 24, 8) | _llama3(32.0) | _TIED,
+    "qwen2.5-7b": _shape(3584, 18944, 28, 28, 4) | _QWEN2,
+    "qwen3-0.6b": _shape(1024, 3072, 28, 16, 8) | _QWEN3 | _TIED,
+    "qwen3-8b": _shape(4096, 12288, 36, 32, 8) | _QWEN3,
+    "smollm2-135m": _shape(576, 1536, 30, 9, 3) | _SMOLLM2 | _TIED,
+}
+# As ModelOpt exports it: static per-tensor scales, an FP8 KV cache and a BF16 output head.
+_FP8 = {
+    "producer": {"name": "modelopt"},
+    "quantization": {
+        "quant_algo": "FP8",
+        "kv_cache_quant_algo": "FP8",
+        "exclude_modules": ["lm_head"],
+    },
+}
+
+
+def is_preset(name: str) -> bool:
+    """A folder of the same name comes first."""
+    return name.lower().removesuffix("-fp8") in CONFIGS and not Path(name).exists()
+
+
+@contextlib.contextmanager
+def preset_folder(name: str) -> Iterator[Path]:
+    """A checkpoint without weights, for `load_format="dummy"`. Any name can end in -fp8."""
+    name = name.lower()
+    with tempfile.TemporaryDirectory(prefix="tokenmill-") as temporary:
+        folder = Path(temporary)
+        (folder / "config.json").write_text(json.dumps(CONFIGS[name.removesuffix("-fp8")]))
+        if name.endswith("-fp8"):
+            (folder / "hf_quant_config.json").write_text(json.dumps(_FP8))
+        yield folder

@@ -1,0 +1,169 @@
+"""One choice, from the core's tokens to what the user sees."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from tokenmill import _core
+from tokenmill._text import Detokenizer, StopMatcher, decode_whole
+from tokenmill.executor.result import CompletionOutput, Logprob
+
+if TYPE_CHECKING:
+    from tokenmill._recipe import Recipe
+
+_REASONS: dict[int, Literal["stop", "length", "cancelled"]] = {
+    _core.END_TOKEN: "stop",
+    _core.STOP_TOKEN: "stop",
+    _core.LENGTH: "length",
+    _core.CANCELLED: "cancelled",
+}
+
+
+class Progress(NamedTuple):
+    """How far a choice may be shown after one response."""
+
+    new_text: str
+    tokens: int  # in all
+    finish_reason: Literal["stop", "length", "cancelled"] | None
+    stop_reason: int | str | None
+
+
+class Choice:
+    """`read` takes in the core's news and `show` passes it on, later and maybe on another thread.
+
+    They share only what is appended to, so `output` never changes under a user who is reading it.
+    """
+
+    def __init__(self, index: int, recipe: Recipe, prompt: list[int]) -> None:
+        params, tokenizer = recipe.params, recipe.model.tokenizer
+        self.output = CompletionOutput(index)
+        self.ended = False
+        self._recipe = recipe
+        self._echo = [] if params.exclude_input_from_output else prompt
+        self._tokens: list[int] = []
+        self._positions: list[_core.Position] = []
+        self._logits = FloatRows(recipe.model.vocab_size)
+        self._cumulative_logprob: float | None = None
+        self._shown = 0
+
+        self._tokenizer = tokenizer if params.detokenize or recipe.stops else None
+        self._detokenizer: Detokenizer | None = None
+        self._matcher: StopMatcher | None = None
+        self._echo_text = ""
+        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo):
+            self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens)
+            self._echo_text = "".join(map(self._detokenizer.add, self._echo))
+        if recipe.stops:
+            self._matcher = StopMatcher(
+                recipe.stops, params.include_stop_str_in_output, params.min_tokens or 0
+            )
+
+    def read(self, news: _core.Choice) -> Progress:
+        _, tokens, positions, logits, self._cumulative_logprob, reason = news
+        params = self._recipe.params
+        self._tokens += tokens
+        self._positions += positions
+        if logits is not None:
+            self._logits.append(logits)
+        self.ended = reason != _core.RUNNING
+
+        kept = len(self._tokens)
+        stop_reason: int | str | None = None
+        if reason == _core.STOP_TOKEN:
+            stop_reason = tokens[-1]
+            if not params.include_stop_str_in_output:
+                tokens, kept = tokens[:-1], kept - 1
+        elif reason == _core.END_TOKEN and params.skip_special_tokens:
+            tokens = tokens[:-1]  # Special by its role, whatever the tokenizer calls it.
+
+        text, self._echo_text = self._echo_text + self._text(tokens), ""
+        finish_reason = _REASONS.get(reason)
+        if self._matcher and self._matcher.matched:
+            self.ended, finish_reason, stop_reason = True, "stop", self._matcher.matched
+            kept = self._matcher.shown_tokens
+        elif self._matcher and not self.ended:
+            kept = self._matcher.shown_tokens
+        return Progress(text if params.detokenize else "", kept, finish_reason, stop_reason)
+
+    def _text(self, tokens: list[int]) -> str:
+        detokenizer, matcher = self._detokenizer, self._matcher
+        if self._tokenizer is None:
+            return ""
+        if detokenizer is None:
+            return decode_whole(self._tokenizer, tokens, self._recipe.params.skip_special_tokens)
+        if matcher is None:
+            text = "".join(map(detokenizer.add, tokens))
+            return text + detokenizer.flush() if self.ended else text
+        text = ""
+        for token in tokens:
+            text += matcher.add(detokenizer.add(token))
+            if matcher.matched:
+                return text
+        if self.ended:
+            text += matcher.add(detokenizer.flush(), is_token=False)
+            if not matcher.matched:
+                text += matcher.flush()
+        return text
+
+    def mark_seen(self) -> None:
+        output = self.output
+        output._seen = (len(output.text), len(output.token_ids), len(output.logprobs))
+
+    def show(self, progress: Progress, prompt_logprobs: list[Any]) -> None:
+        output, params = self.output, self._recipe.params
+        new = slice(self._shown, progress.tokens)
+        self._shown = progress.tokens
+        output.text += progress.new_text
+        output.token_ids += self._echo + self._tokens[new]
+        self._echo = []
+        output.finish_reason, output.stop_reason = progress.finish_reason, progress.stop_reason
+
+        positions = self._positions[new]
+        if params.logprobs is not None:
+            simple = params.logprobs_simple_format
+            output.logprobs += [logprob_entry(at, params.logprobs, simple) for at in positions]
+        if params.logprobs is not None or self._recipe.selects:
+            total = output.cumulative_logprob or 0.0
+            for (_, logprob, _), _ in positions:
+                total += logprob
+            output.cumulative_logprob = total
+        elif (params.best_of or 0) > params.n:
+            output.cumulative_logprob = self._cumulative_logprob
+        if params.prompt_logprobs is not None and self._positions and not output.prompt_logprobs:
+            simple = params.prompt_logprobs_simple_format
+            last = logprob_entry(self._positions[0], params.prompt_logprobs, simple)
+            output.prompt_logprobs = [*prompt_logprobs, last]
+        if params.return_generation_logits:
+            output.generation_logits = self._logits.first(progress.tokens)
+
+
+def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:
+    chosen, top = position
+    if simple:
+        return chosen[1]
+    return {token: Logprob(logprob, rank) for token, logprob, rank in (*top[:count], chosen)}
+
+
+class FloatRows:
+    """A float32 matrix that grows by rows in amortised constant time."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._rows: Any = None
+        self._count = 0
+
+    def append(self, values: bytearray) -> None:
+        import numpy as np
+
+        new = np.frombuffer(values, np.float32).reshape(-1, self._width)
+        end = self._count + len(new)
+        if self._rows is None:
+            self._rows = new
+        else:
+            if end > len(self._rows):
+                self._rows = np.resize(self._rows, (2 * end, self._width))
+            self._rows[self._count : end] = new
+        self._count = end
+
+    def first(self, count: int | None = None) -> Any:
+        return None if self._rows is None else self._rows[:count]

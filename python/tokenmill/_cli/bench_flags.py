@@ -1,0 +1,182 @@
+"""The groups of flags that `tokenmill bench` commands share."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from tokenmill import SamplingParams
+from tokenmill._bench import presets
+from tokenmill._bench.dataset import Task, random_tasks, read_tasks
+from tokenmill._cli.options import LogLevel, read_yaml, set_log_level
+from tokenmill._files import find_model, read_model_json
+from tokenmill._settings import say_no_effect
+from tokenmill._tokenizer import Tokenizer, load_tokenizer
+from tokenmill.errors import CheckpointError
+
+_SHAPES = ", ".join(presets.CONFIGS)
+
+
+@dataclass
+class Model:
+    name: str  # for reports
+    source: str | Path  # for LLM
+    revision: str | None
+    is_preset: bool
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return find_model(self.source, self.revision, weights=False)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if not (self._folder / "tokenizer.json").exists():
+            raise ValueError(f"text needs a tokenizer, and {self.name} has none")
+        return load_tokenizer(self._folder, None)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def vocab_size(self, overrides: Any = None) -> int:
+        config = read_model_json(self._folder / "config.json")
+        size = (config | (overrides if isinstance(overrides, dict) else {})).get("vocab_size")
+        if not isinstance(size, int) or size < 1:
+            raise CheckpointError(f"{self._folder / 'config.json'} is missing or has no vocab_size")
+        return size
+
+
+@dataclass
+class ModelFlags:
+    """They may come before the command, as in trtllm-bench, or after it."""
+
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            "-m",
+            help=f"A folder, a Hub id, or a shape to fill with random weights: {_SHAPES}; each "
+            "also with -fp8 after it.",
+        ),
+    ] = None
+    model_path: Annotated[
+        str | None, Option(help="The checkpoint's folder, if --model is only its name.")
+    ] = None
+    revision: Annotated[str | None, Option(help="The Hub's branch, tag or commit.")] = None
+    workspace: Annotated[str | None, Option("--workspace", "-w", hidden=True)] = None
+    log_level: LogLevel = None
+
+    @contextlib.contextmanager
+    def open(self, context: typer.Context) -> Iterator[Model]:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        flags = dataclasses.replace(context.find_object(ModelFlags) or self, **given)
+        set_log_level(flags.log_level)
+        if flags.workspace is not None:
+            say_no_effect("--workspace")
+        source = flags.model_path or flags.model
+        if source is None:
+            raise ValueError(f"give --model: a folder, a Hub id or one of {_SHAPES}")
+        if presets.is_preset(source):
+            with presets.preset_folder(source) as folder:
+                yield Model(source, folder, flags.revision, is_preset=True)
+        elif "/" not in source and not Path(source).exists():
+            raise ValueError(
+                f"{source!r} is not a folder, a Hub id (owner/name) or one of {_SHAPES}"
+            )
+        else:
+            yield Model(flags.model or source, source, flags.revision, is_preset=False)
+
+
+@dataclass
+class WorkloadFlags:
+    dataset: Annotated[Path | None, Option(help="JSON lines, as prepare-dataset writes them.")] = (
+        None
+    )
+    isl: Annotated[
+        int | None, Option(min=1, help="Without --dataset: random prompts this long. Default: 128.")
+    ] = None
+    osl: Annotated[
+        int | None,
+        Option(min=1, help="Without --dataset: tokens to generate. Default: 128; latency, 256."),
+    ] = None
+    random_seed: Annotated[int, Option(min=0, help="For prompts and arrival times.")] = 420
+    warmup: Annotated[int, Option(min=0, help="Short requests to run first, untimed.")] = 2
+    eos_id: Annotated[int, Option(help="The end token; -1 ignores end tokens.")] = -1
+    sampler_options: Annotated[
+        Path | None, Option(help="A YAML file of SamplingParams. Default: greedy.")
+    ] = None
+
+    def tasks(
+        self, model: Model, vocab_size: int, count: int, default_count: int, default_osl: int
+    ) -> list[Task]:
+        """A `count` of 0 is the whole dataset."""
+        if self.dataset is None:
+            lengths = (self.isl or 128, self.osl or default_osl)
+            return random_tasks([lengths] * (count or default_count), vocab_size, self.random_seed)
+        if self.isl or self.osl:
+            raise ValueError("give either --dataset or --isl and --osl")
+        return read_tasks(self.dataset, vocab_size, model.encode, count or None)
+
+    def params(self) -> SamplingParams:
+        options = read_yaml(self.sampler_options) if self.sampler_options else {}
+        if "max_tokens" in options:
+            raise ValueError(f"{self.sampler_options}: max_tokens comes from --osl or --dataset")
+        defaults = {"end_id": self.eos_id, "detokenize": False, "max_tokens": None}
+        return SamplingParams._from_mapping(defaults | options)
+
+
+@dataclass
+class SchedulingFlags:
+    """trtllm-bench's remaining engine flags."""
+
+    scheduler_policy: Annotated[
+        Literal["guaranteed_no_evict", "max_utilization", "static_batch"] | None,
+        Option(help="Default: guaranteed_no_evict."),
+    ] = None
+    chunked_context: Annotated[
+        bool | None,
+        Option("--enable-chunked-context/--disable-chunked-context", help="Default: on."),
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "dummy"] | None, Option(help="dummy: random weights of the model's shape.")
+    ] = None
+    backend: Annotated[str | None, Option(hidden=True)] = None
+    beam_width: Annotated[int | None, Option(hidden=True)] = None
+    tp: Annotated[int | None, Option(hidden=True)] = None
+    pp: Annotated[int | None, Option(hidden=True)] = None
+    ep: Annotated[int | None, Option(hidden=True)] = None
+
+    def typed(self) -> dict[str, Any]:
+        return {
+            "scheduler_config": {"capacity_scheduler_policy": self.scheduler_policy},
+            "enable_chunked_prefill": self.chunked_context,
+            "load_format": self.load_format,
+            "backend": self.backend,
+            "max_beam_width": self.beam_width,
+            "tensor_parallel_size": self.tp,
+            "pipeline_parallel_size": self.pp,
+            "moe_expert_parallel_size": self.ep,
+        }
+
+
+@dataclass
+class ReportFlags:
+    report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None
+    request_json: Annotated[Path | None, Option(help="Write each request's times here.")] = None
+    output_json: Annotated[Path | None, Option(help="Write each request's tokens here.")] = None
+    iteration_log: Annotated[Path | None, Option(help="Write a JSON line for each step.")] = None
+
+
+def check_can_write(*paths: Path | None) -> None:
+    """Before a long run, not after it."""
+    for path in filter(None, paths):
+        existed = path.exists()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+        if not existed:
+            path.unlink()

@@ -1,0 +1,167 @@
+"""Flags that several commands share, and their merging with a YAML file."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from tokenmill import LLM, _log
+from tokenmill._files import read_text
+
+LogLevel = Annotated[
+    Literal["debug", "verbose", "info", "warning", "error", "off"] | None,
+    Option(help="The least level that is logged."),
+]
+
+
+def set_log_level(level: str | None) -> None:
+    if level is not None:
+        _log.set_level("debug" if level == "verbose" else level)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each dataclass parameter of a command as its fields."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(kind := parameter.annotation, type) and dataclasses.is_dataclass(kind):
+            groups[name] = kind
+            parameters += inspect.signature(kind).parameters.values()
+        else:
+            parameters.append(parameter)
+    parameters = [part.replace(kind=inspect.Parameter.KEYWORD_ONLY) for part in parameters]
+
+    @functools.wraps(command)
+    def flattened(**values: Any) -> None:
+        made = {
+            name: group(**{part.name: values.pop(part.name) for part in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**made, **values)
+
+    vars(flattened)["__signature__"] = inspect.Signature(parameters)
+    flattened.__annotations__ = {part.name: part.annotation for part in parameters}
+    return flattened
+
+
+@dataclass
+class EngineFlags:
+    """Each is None unless it was typed."""
+
+    config: Annotated[
+        Path | None,
+        Option("--config", "--extra-llm-api-options", help="A YAML file of LLM arguments."),
+    ] = None
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"] | None, Option(help="Default: a GPU if one can be used.")
+    ] = None
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"] | None,
+        Option(help="Default: the checkpoint's."),
+    ] = None
+    quantization: Annotated[
+        Literal["fp8"] | None, Option(help="Quantise the weights while loading.")
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"] | None, Option(help="Default: the checkpoint's.")
+    ] = None
+    kv_cache_fraction: Annotated[
+        float | None,
+        Option(
+            "--kv-cache-free-gpu-mem-fraction",
+            "--free-gpu-memory-fraction",
+            help="The KV cache's share of free memory. Default: 0.9.",
+        ),
+    ] = None
+    max_batch_size: Annotated[int | None, Option(help="Sequences that run at once.")] = None
+    max_num_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None
+    max_seq_len: Annotated[int | None, Option(help="Prompt and output together.")] = None
+    cpu_threads: Annotated[int | None, Option(help="Default: every core.")] = None
+
+    def typed(self) -> dict[str, Any]:
+        """As `LLM` arguments."""
+        same = ["device", "dtype", "quantization", "cpu_threads"]
+        same += ["max_batch_size", "max_num_tokens", "max_seq_len"]
+        return {name: getattr(self, name) for name in same} | {
+            "kv_cache_config": {
+                "dtype": self.kv_cache_dtype,
+                "free_gpu_memory_fraction": self.kv_cache_fraction,
+            }
+        }
+
+    def llm_arguments(self, defaults: dict[str, Any], **also_typed: Any) -> dict[str, Any]:
+        """A typed flag outranks the YAML file, which outranks the command's defaults."""
+        from_file = read_yaml(self.config) if self.config else {}
+        if "model" in from_file:
+            raise ValueError(f"{self.config}: give the model with --model, not in this file")
+        typed = _without_none(self.typed() | also_typed)
+        return _merge(defaults, _merge(from_file, typed, overridden=self.config))
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        name: _without_none(value) if isinstance(value, dict) else value
+        for name, value in values.items()
+    }
+    return {name: value for name, value in kept.items() if value not in (None, {})}
+
+
+def _merge(
+    lower: dict[str, Any], higher: dict[str, Any], overridden: Path | None = None
+) -> dict[str, Any]:
+    merged = dict(lower)
+    for name, value in higher.items():
+        old = merged.get(name)
+        if isinstance(old, dict) and (value is None or isinstance(value, dict)):
+            value = _merge(old, value or {}, overridden)
+        elif overridden and old not in (None, value):
+            _log.warning(f"{name} is {old} in {overridden}; using {value} from the command line")
+        merged[name] = value
+    return merged
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    # PyYAML follows YAML 1.1, where 1e-6 is text.
+    exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, "-+0123456789")
+    try:
+        values = yaml.load(read_text(path), Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{where}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if values is not None and not isinstance(values, dict):
+        raise ValueError(f"{path} must hold lines of the form 'name: value'")
+    return {str(name): value for name, value in (values or {}).items()}
+
+
+def load(model: str | Path, arguments: dict[str, Any], kind: type[LLM] = LLM) -> LLM:
+    """While the model loads, Ctrl-C ends the process: Python would wait for the load to finish."""
+    if threading.current_thread() is not threading.main_thread():
+        return kind(model, **arguments)
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return kind(model, **arguments)
+    finally:
+        signal.signal(signal.SIGINT, handler)

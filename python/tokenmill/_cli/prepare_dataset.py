@@ -1,0 +1,156 @@
+"""`tokenmill bench prepare-dataset`."""
+
+import math
+import random
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from tokenmill._bench.dataset import Task, format_tasks, json_lines, random_tasks
+from tokenmill._cli.bench_flags import ModelFlags, check_can_write
+from tokenmill._cli.options import with_flag_groups
+from tokenmill._settings import refuse
+
+app = typer.Typer(rich_markup_mode=None)
+Count = Annotated[int, Option(min=1, help="How many requests.")]
+Length = Annotated[int, Option(min=1, help="Tokens.")]
+Spread = Annotated[float, Option(min=0, help="Tokens.")]
+
+
+@dataclass
+class _Job:
+    model: ModelFlags
+    output: Path | None
+    seed: int
+
+    def write_random(self, context: typer.Context, lengths: list[tuple[int, int]]) -> None:
+        with self.model.open(context) as model:
+            self.write(random_tasks(lengths, model.vocab_size(), self.seed))
+
+    def write(self, tasks: list[Task]) -> None:
+        if self.output is None:
+            sys.stdout.writelines(format_tasks(tasks))
+            return
+        with self.output.open("w") as file:
+            file.writelines(format_tasks(tasks))
+        print(f"Wrote {len(tasks):,} requests to {self.output}")
+
+
+@app.callback()
+@with_flag_groups
+def _prepare(
+    *,
+    context: typer.Context,
+    model_flags: ModelFlags,
+    output: Annotated[Path | None, Option(help="Default: standard output.")] = None,
+    stdout: Annotated[bool, Option("--stdout", hidden=True)] = False,
+    random_seed: Annotated[int, Option(min=0, help="For lengths and token ids.")] = 420,
+    task_id: Annotated[int, Option(hidden=True)] = -1,
+    rand_task_id: Annotated[tuple[int, int] | None, Option(hidden=True)] = None,
+    lora_dir: Annotated[str | None, Option(hidden=True)] = None,
+) -> None:
+    """Write a workload for --dataset."""
+    if task_id != -1 or rand_task_id or lora_dir:
+        refuse("LoRA (--task-id, --rand-task-id, --lora-dir)")
+    if stdout and output:
+        raise ValueError("give either --output or --stdout")
+    check_can_write(output)
+    context.obj = _Job(model_flags, output, random_seed)
+
+
+def _normal(source: random.Random, mean: float, stdev: float) -> int:
+    if not math.isfinite(mean + stdev):
+        raise ValueError(f"lengths cannot have mean {mean} and standard deviation {stdev}")
+    return max(1, round(source.gauss(mean, stdev)))
+
+
+@app.command()
+def token_norm_dist(
+    context: typer.Context,
+    num_requests: Count,
+    input_mean: Length,
+    output_mean: Length,
+    input_stdev: Spread = 0,
+    output_stdev: Spread = 0,
+) -> None:
+    """Random token ids, with normally distributed lengths."""
+    source = random.Random(context.obj.seed)
+    lengths = [
+        (_normal(source, input_mean, input_stdev), _normal(source, output_mean, output_stdev))
+        for _ in range(num_requests)
+    ]
+    context.obj.write_random(context, lengths)
+
+
+@app.command()
+def token_unif_dist(
+    context: typer.Context,
+    num_requests: Count,
+    input_min: Length,
+    input_max: Length,
+    output_min: Length,
+    output_max: Length,
+) -> None:
+    """Random token ids, with uniformly distributed lengths."""
+    for name, low, high in (("input", input_min, input_max), ("output", output_min, output_max)):
+        if low > high:
+            raise ValueError(f"--{name}-min ({low}) is above --{name}-max ({high})")
+    draw = random.Random(context.obj.seed).randint
+    lengths = [
+        (draw(input_min, input_max), draw(output_min, output_max)) for _ in range(num_requests)
+    ]
+    context.obj.write_random(context, lengths)
+
+
+@app.command()
+def real_dataset(
+    context: typer.Context,
+    dataset_name: Annotated[Path, Option(help="A file of JSON lines.")],
+    dataset_input_key: Annotated[str, Option(help="The field that holds the prompt.")],
+    dataset_output_key: Annotated[
+        str | None, Option(help="The field whose length is the output's.")
+    ] = None,
+    output_len_dist: Annotated[
+        str | None, Option(help="MEAN,STDEV of output lengths, instead of that field.")
+    ] = None,
+    dataset_prompt: Annotated[str | None, Option(help="Text to put before each prompt.")] = None,
+    num_requests: Annotated[int | None, Option(min=1, help="Default: all.")] = None,
+    max_input_len: Annotated[int | None, Option(min=1, help="Skip longer prompts.")] = None,
+) -> None:
+    """Real text, tokenised with the model's tokenizer."""
+    if (dataset_output_key is None) == (output_len_dist is None):
+        raise ValueError("give either --dataset-output-key or --output-len-dist")
+    try:
+        mean, stdev = map(float, (output_len_dist or "0,0").split(","))
+    except ValueError:
+        raise ValueError(f"--output-len-dist takes MEAN,STDEV, not {output_len_dist!r}") from None
+    job: _Job = context.obj
+    source = random.Random(job.seed)
+    tasks: list[Task] = []
+    with job.model.open(context) as model:
+        for where, entry in json_lines(dataset_name):
+            text = _text_field(entry, dataset_input_key, where)
+            ids = model.encode(f"{dataset_prompt} {text}" if dataset_prompt else text)
+            if dataset_output_key is None:
+                length = _normal(source, mean, stdev)
+            else:
+                answer = _text_field(entry, dataset_output_key, where)
+                length = len(model.encode(answer, add_special_tokens=False))
+            if len(ids) <= (max_input_len or len(ids)):
+                tasks.append(Task(len(tasks), ids, length))
+            if len(tasks) == num_requests:
+                break
+    if not tasks:
+        raise ValueError(f"{dataset_name} holds no prompt that can be used")
+    job.write(tasks)
+
+
+def _text_field(entry: dict[str, Any], key: str, where: str) -> str:
+    value = entry.get(key)
+    if not (isinstance(value, str) and value):
+        raise ValueError(f"{where}: no text in {key!r}; the fields are {', '.join(entry)}")
+    return value

@@ -1,0 +1,162 @@
+"""`tokenmill generate` and `tokenmill chat`."""
+
+import contextlib
+import io
+import sys
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenmill import LLM, RequestOutput, SamplingParams, _log
+from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Messages = list[dict[str, str]]
+System = Annotated[str | None, Option(help="The system message.")]
+
+
+@dataclass
+class ModelFlags:
+    model: Annotated[str, Option("--model", "-m", help="A folder or a Hub id.")] = DEFAULT_MODEL
+    revision: Annotated[str | None, Option(help="The Hub's branch, tag or commit.")] = None
+    log_level: LogLevel = None
+
+    def load(self, engine: EngineFlags, sequences: int) -> LLM:
+        set_log_level(self.log_level)
+        defaults = {"max_batch_size": min(sequences, 256)}
+        return load(self.model, engine.llm_arguments(defaults, revision=self.revision))
+
+
+@dataclass
+class SamplingFlags:
+    max_tokens: Annotated[int, Option(help="The longest reply.")] = 512
+    temperature: Annotated[float | None, Option(help="Default: greedy decoding.")] = None
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the top.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 curbs repeats.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None
+
+    def params(self) -> SamplingParams:
+        return SamplingParams(**vars(self))
+
+
+@with_flag_groups
+def generate(
+    *,
+    prompts: Annotated[
+        list[str] | None, Argument(help="One or more prompts. Default: standard input.")
+    ] = None,
+    model: ModelFlags,
+    chat: Annotated[
+        bool, Option("--chat", help="Answer each prompt through the model's chat template.")
+    ] = False,
+    system: System = None,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+) -> None:
+    """Continue a prompt, or answer it with --chat."""
+    if system is not None and not chat:
+        raise ValueError("--system needs --chat")
+    if not prompts and sys.stdin.isatty():
+        raise ValueError('give a prompt: tokenmill generate --chat "Why is the sky blue?"')
+    prompts = prompts or [_as_typed(sys.stdin.read())]
+    if "" in prompts:
+        raise ValueError("a prompt is empty")
+    params = sampling.params()
+    with model.load(engine, len(prompts)) as llm:
+        inputs = [_render(llm, _turn(_opening(system), text)) if chat else text for text in prompts]
+        streams = [llm.generate_async(prompt, params, streaming=True) for prompt in inputs]
+        for index, stream in enumerate(streams):
+            if index:
+                print()
+            _print_stream(stream)
+
+
+@with_flag_groups
+def chat(
+    *, model: ModelFlags, system: System = None, sampling: SamplingFlags, engine: EngineFlags
+) -> None:
+    """Talk with a model. /reset forgets the conversation; /exit or Ctrl-D leaves."""
+    params = sampling.params()
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Gives input() editing and history.
+    with model.load(engine, 1) as llm:
+        history = _opening(system)
+        _render(llm, _turn(history, "Hello"))  # A model that cannot chat says so before any typing.
+        if interactive:
+            print("/reset forgets the conversation, Ctrl-C stops a reply, Ctrl-D leaves.")
+        while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
+            if line == "/reset":
+                history = _opening(system)
+            elif line:
+                try:
+                    history = _reply(llm, _turn(history, line), params, interactive)
+                except ValueError as error:
+                    if not interactive:
+                        raise
+                    print(f"tokenmill: error: {error}", file=sys.stderr)
+
+
+def _as_typed(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
+
+
+def _read_line(interactive: bool) -> str | None:
+    try:
+        return _as_typed(input("\n> " if interactive else "")).strip()
+    except EOFError:
+        if interactive:
+            print()
+        return None
+
+
+def _opening(system: str | None) -> Messages:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _turn(history: Messages, text: str) -> Messages:
+    return [*history, {"role": "user", "content": text}]
+
+
+def _render(llm: LLM, messages: Messages) -> list[int]:
+    tokenizer = llm._model.need_tokenizer("chat")
+    ids: list[int] = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    return ids
+
+
+def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bool) -> Messages:
+    """Prints the answer and returns the conversation with it, less old turns that do not fit."""
+    limit = llm.info["max_seq_len"]
+    room = limit - min(params.max_tokens or limit, limit // 2)
+    first = 1 if messages[0]["role"] == "system" else 0
+    while len(prompt := _render(llm, messages)) > room and len(messages) > first + 1:
+        _log.warning(f"the model holds {limit} tokens: forgetting the oldest exchange")
+        del messages[first : first + 2]
+    stream = llm.generate_async(prompt, params, streaming=True)
+    try:
+        _print_stream(stream)
+    except KeyboardInterrupt:
+        stream.abort()
+        if not interactive:
+            raise
+    return [*messages, {"role": "assistant", "content": stream.outputs[0].text}]
+
+
+def _print_stream(stream: RequestOutput) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A terminal may lack some of the characters.
+    try:
+        for news in stream:
+            print(news.outputs[0].text_diff, end="", flush=True)
+    finally:
+        print(flush=True)
+    output = stream.outputs[0]
+    if output.finish_reason == "length":
+        by_flag = output.length == stream.sampling_params.max_tokens
+        limit = "--max-tokens" if by_flag else "the longest sequence"
+        _log.info(f"stopped after {output.length} tokens, at {limit}")

@@ -1,0 +1,48 @@
+"""The C++ engine. Dictionaries are keyed by the member names in include/tokenmill."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+VERSION: str
+# Why a choice ended.
+RUNNING: int
+END_TOKEN: int
+STOP_TOKEN: int
+LENGTH: int
+CANCELLED: int
+
+# token, log-probability, rank
+TokenLogprob: TypeAlias = tuple[int, float, int]
+# the chosen token, the likeliest tokens
+Position: TypeAlias = tuple[TokenLogprob, list[TokenLogprob]]
+# index, new tokens, their positions, their float32 logits, cumulative log-probability, reason
+Choice: TypeAlias = tuple[int, list[int], list[Position], bytearray | None, float | None, int]
+# On time.monotonic()'s clock: arrived, first scheduled, first token, last token.
+# Then cached tokens, generated tokens, generation steps, drafted tokens, accepted drafts.
+Metrics: TypeAlias = tuple[float, float | None, float | None, float | None, int, int, int, int, int]
+# request, is final, error, choices with news, prompt positions, float32 context logits, metrics
+Response: TypeAlias = tuple[
+    int, bool, str | None, list[Choice], list[Position], bytearray | None, Metrics
+]
+# request, the prompt and the output so far, float32 logits to edit in place
+LogitsRow: TypeAlias = tuple[int, list[int], bytearray]
+
+def set_log_level(level: int, /) -> None: ...
+
+class Engine:
+    def __init__(
+        self, config: dict[str, Any], process: Callable[[list[LogitsRow], bool], None], /
+    ) -> None:
+        """`process(rows, batched)` runs on the engine's thread."""
+    def info(self) -> dict[str, Any]: ...
+    def submit(
+        self, prompts: list[list[int]], settings: list[dict[str, Any]], ids: list[int], /
+    ) -> None:
+        """Accepts all the requests or none, and appends their ids to `ids`."""
+    def await_responses(self) -> list[Response]: ...
+    def cancel(self, requests: list[int], choice: int | None, /) -> None: ...
+    def statistics(self) -> dict[str, int]: ...
+    def take_iteration_stats(self, milliseconds: int, /) -> list[dict[str, Any]]: ...
+    def take_kv_cache_events(self, milliseconds: int, /) -> list[dict[str, Any]]: ...
+    def take_kernel_times(self) -> list[dict[str, Any]]: ...
+    def shutdown(self) -> None: ...

@@ -1,0 +1,168 @@
+"""The core's engine, and the thread that hands its responses to their requests."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tokenmill import _core
+from tokenmill.errors import EngineStoppedError
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from tokenmill._request_output import RequestOutput
+
+Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
+
+
+class _OpenRequests:
+    """The requests by id. The engine holds this, so it must not lead back to the engine."""
+
+    def __init__(self, batched_processor: Callable[..., Any] | None) -> None:
+        self.by_id: dict[int, RequestOutput] = {}
+        # Held from submitting a request to entering it, so nobody meets an id that is not known.
+        self.lock = threading.Lock()
+        self.batched_processor = batched_processor
+        self.processing_thread: int | None = None
+
+    def process_logits(self, rows: list[_core.LogitsRow], batched: bool) -> None:
+        """Runs on the engine's thread."""
+        import numpy as np
+
+        with self.lock:
+            requests = [self.by_id.get(row[0]) for row in rows]
+        ids = [row[0] for row in rows]
+        tokens = [[row[1]] for row in rows]
+        logits = [np.frombuffer(row[2], np.float32).reshape(1, 1, -1) for row in rows]
+        self.processing_thread = threading.get_ident()
+        try:
+            if batched and self.batched_processor is not None:
+                self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
+            elif request := requests[0]:
+                for processor in request._recipe.processors:
+                    returned = processor(ids[0], logits[0], tokens[0], None, None)
+                    _check_edited_in_place(returned, logits[0])
+        except BaseException as error:
+            for request in filter(None, requests):
+                request._cause = error
+            raise
+        finally:
+            self.processing_thread = None
+
+
+def _check_edited_in_place(returned: Any, logits: Any) -> None:
+    """A processor that returns new logits, as those of transformers do, would be ignored."""
+    import numpy as np
+
+    if hasattr(returned, "__dlpack__") and not np.may_share_memory(np.asarray(returned), logits):
+        raise TypeError("a logits processor must edit the logits in place, not return new ones")
+
+
+class Dispatcher:
+    def __init__(
+        self, config: dict[str, Any], batched_processor: Callable[..., Any] | None
+    ) -> None:
+        self._open = _OpenRequests(batched_processor)
+        # Loaded on another thread, so that Ctrl-C can interrupt this one.
+        loader = ThreadPoolExecutor(1, "tokenmill-load")
+        try:
+            self.engine = loader.submit(_core.Engine, config, self._open.process_logits).result()
+        finally:
+            loader.shutdown(wait=False)
+        self.stopped = False
+        # A daemon, because Python waits for other threads before it runs the exit handler that
+        # stops this one.
+        self._thread = threading.Thread(target=self._run, name="tokenmill-responses", daemon=True)
+        self._thread.start()
+
+    def submit(
+        self,
+        requests: list[RequestOutput],
+        llm: object,
+        on_end: Callable[[RequestOutput], None] | None,
+    ) -> None:
+        """All of them or none. `on_end` runs on the dispatcher's thread."""
+        prompts = [request.prompt_token_ids for request in requests]
+        settings = [request._recipe.core for request in requests]
+        ids: list[int] = []
+        try:
+            with self._open.lock:
+                self.engine.submit(prompts, settings, ids)
+                for request_id, request in zip(ids, requests, strict=True):
+                    request.request_id = request_id
+                    request._dispatcher, request._llm, request._on_end = self, llm, on_end
+                    self._open.by_id[request_id] = request
+        except KeyboardInterrupt:
+            self.engine.cancel(ids, None)
+            raise
+
+    def refuse_in_processor(self, action: str) -> None:
+        if self._open.processing_thread == threading.get_ident():
+            raise RuntimeError(f"a logits processor cannot {action}: the engine is waiting for it")
+
+    def shutdown(self) -> None:
+        self.engine.shutdown()
+        self.stopped = True
+        self._open.batched_processor = None
+        # The last reference to an LLM can be a request, which ends on that very thread.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._deliver(self.engine.await_responses())
+        except EngineStoppedError as error:
+            self._fail_all(str(error))
+        except BaseException as error:
+            self.engine.shutdown()
+            self._fail_all(f"handling a response failed: {error!r}")
+            raise
+
+    def _deliver(self, responses: list[_core.Response]) -> None:
+        by_id = self._open.by_id
+        with self._open.lock:
+            requests = [by_id.get(response[0]) for response in responses]
+        waiters: list[Waiter] = []
+        try:
+            for response, request in zip(responses, requests, strict=True):
+                if request is None:  # Its submission was interrupted.
+                    continue
+                request._deliver(response, self.engine)
+                if response[1]:
+                    del by_id[response[0]]
+                waiters += request._waiters
+        finally:
+            _wake(waiters)
+
+    def _fail_all(self, message: str) -> None:
+        self.stopped = True
+        with self._open.lock:
+            requests = list(self._open.by_id.values())
+            self._open.by_id.clear()
+        for request in requests:
+            request._end(message)
+            _wake(list(request._waiters))
+
+
+def _wake(waiters: list[Waiter]) -> None:
+    """Each event loop is woken once, however many of its streams have news."""
+    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for waiter in waiters:
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        else:
+            futures.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, waiting in futures.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(_resolve, waiting)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

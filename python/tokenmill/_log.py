@@ -1,0 +1,28 @@
+"""Log lines on standard error, in the C++ core's format and under the same level."""
+
+import os
+import sys
+
+from tokenmill import _core
+
+_LEVELS = ("debug", "info", "warning", "error", "off")
+_least = os.environ.get("TOKENMILL_LOG_LEVEL", "").lower()
+
+
+def set_level(level: str) -> None:
+    global _least
+    _core.set_log_level(_LEVELS.index(level))
+    _least = level
+
+
+def info(message: str) -> None:
+    _write("info", message)
+
+
+def warning(message: str) -> None:
+    _write("warning", message)
+
+
+def _write(level: str, message: str) -> None:
+    if _LEVELS.index(level) >= _LEVELS.index(_least if _least in _LEVELS else "info"):
+        print(f"[tokenmill] {level}: {message}", file=sys.stderr)

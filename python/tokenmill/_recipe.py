@@ -1,0 +1,205 @@
+"""A request's settings, checked and split into the core's part and Python's."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from tokenmill._settings import INT32_MAX
+from tokenmill._thinking import ThinkingBudget
+from tokenmill._tokenizer import Tokenizer, check_text
+from tokenmill.llmapi.llm_args import KvCacheRetentionConfig
+from tokenmill.sampling_params import LogprobMode, SamplingParams
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What requests need to know of the model and the LLM."""
+
+    tokenizer: Tokenizer | None
+    why_no_tokenizer: str
+    vocab_size: int
+    tokens_per_block: int
+    sampling_defaults: Mapping[str, Any]
+    return_perf_metrics: bool
+
+    def need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{what} needs a tokenizer, and {self.why_no_tokenizer}")
+        return self.tokenizer
+
+
+class Recipe:
+    """Shared by all the requests of one call that have the same settings; never changed."""
+
+    def __init__(
+        self,
+        model: ModelFacts,
+        params: SamplingParams | None,
+        retention: KvCacheRetentionConfig | None,
+        salt: str | None,
+        priority: float,
+        *,
+        streaming: bool,
+    ) -> None:
+        self.model = model
+        self.params = params = _resolve(params, model.sampling_defaults)
+        self.streaming = streaming
+        self.stops = _as_list(params.stop)
+        if self.stops:
+            model.need_tokenizer("stop")
+        self.processors: list[Callable[..., Any]] = _as_list(params.logits_processor)
+        if params.thinking_token_budget not in (None, -1):
+            tokenizer = model.need_tokenizer("thinking_token_budget")
+            self.processors.append(ThinkingBudget(tokenizer, params.thinking_token_budget or 0))
+
+        best_of = params.best_of or params.n
+        if streaming and best_of > params.n:
+            raise ValueError("best_of above n cannot stream: the best are known only at the end")
+        # The core cannot rank choices whose ends Python cuts off.
+        self.selects = best_of > params.n and bool(self.stops or params.stop_token_ids)
+        self.choices = best_of if self.selects else params.n
+        if not isinstance(priority, numbers.Real) or not 0 <= priority <= 1:
+            raise ValueError(f"priority must be a number from 0 to 1, not {priority!r}")
+        self.core: dict[str, Any] = {
+            "n": self.choices,
+            "best_of": best_of,
+            "priority": priority,
+            "sampling": _sampling(params, model),
+            "stop": _stop(params, model),
+            "output": self._output(),
+            "cache": _cache(retention, salt),
+            "logits_processor": bool(self.processors),
+            "use_batched_logits_processor": params.apply_batched_logits_processor,
+        }
+
+    def _output(self) -> dict[str, Any]:
+        params = self.params
+        # The last prompt log-probability is that of the first generated token.
+        counts = [params.logprobs, params.prompt_logprobs, 0 if self.selects else None]
+        return {
+            "streaming": self.streaming or bool(self.stops),
+            "logprobs": max((count for count in counts if count is not None), default=None),
+            "processed_logprobs": params.logprobs is not None
+            and params.logprobs_mode is LogprobMode.PROCESSED,
+            "prompt_logprobs": params.prompt_logprobs,
+            "context_logits": params.return_context_logits,
+            "generation_logits": params.return_generation_logits,
+        }
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> SamplingParams:
+    if given is not None and not isinstance(given, SamplingParams):
+        raise TypeError(f"sampling_params must be a SamplingParams, not {type(given).__name__}")
+    params = SamplingParams() if given is None else copy.copy(given)
+    for name, value in defaults.items():
+        if getattr(params, name) is None:
+            setattr(params, name, value)
+    params._check()
+    return params
+
+
+def _sampling(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
+    banned = [[token] for token in params.bad_token_ids or ()]
+    for text in _as_list(params.bad):
+        banned.append(model.need_tokenizer("bad").encode(text, add_special_tokens=False))
+    settings = {
+        "seed": None if params.seed is None else params.seed % 2**64,
+        "repetition_penalty": params.repetition_penalty,
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "prompt_ignore_length": params.prompt_ignore_length,
+        "no_repeat_ngram_size": params.no_repeat_ngram_size,
+        "bad_sequences": banned,
+        "bias": _bias(params.embedding_bias, model.vocab_size),
+    }
+    if params._greedy:
+        return settings
+    return settings | {
+        "temperature": params.temperature or 1.0,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "min_p": params.min_p,
+        "top_p_decay": params.top_p_decay,
+        "top_p_min": params.top_p_min,
+        "top_p_reset_token": None if params.top_p_reset_ids == -1 else params.top_p_reset_ids,
+    }
+
+
+def _bias(bias: Any, vocab_size: int) -> list[tuple[int, float]]:
+    if bias is None:
+        return []
+    import numpy as np
+
+    wanted = f"embedding_bias must be {vocab_size} numbers, one for each token"
+    try:
+        values = np.asarray(bias.tolist() if hasattr(bias, "detach") else bias, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise ValueError(f"{wanted}, not {type(bias).__name__}") from None
+    if values.shape != (vocab_size,):
+        raise ValueError(f"{wanted}, not of shape {list(values.shape)}")
+    if not (values < math.inf).all():
+        raise ValueError("embedding_bias must not hold NaN or +infinity")
+    tokens = np.flatnonzero(values)
+    return list(zip(tokens.tolist(), values[tokens].tolist(), strict=True))
+
+
+def _stop(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
+    end = params.end_id
+    if end is None and model.tokenizer is not None:
+        own = model.tokenizer.eos_token_id
+        end = own if own is not None and own < model.vocab_size else None
+    return {
+        "max_tokens": min(params.max_tokens or INT32_MAX, INT32_MAX),
+        "min_tokens": params.min_tokens,
+        "ignore_eos": params.ignore_eos or end == -1,
+        "end_tokens": [] if end in (None, -1) else [end],
+        "stop_tokens": params.stop_token_ids,
+    }
+
+
+def _cache(retention: KvCacheRetentionConfig | None, salt: str | None) -> dict[str, Any]:
+    if salt is not None:
+        if not isinstance(salt, str):
+            raise TypeError(f"cache_salt must be text, not {type(salt).__name__}")
+        check_text(salt)
+        if not 0 < len(salt.encode()) <= 256:
+            raise ValueError(f"cache_salt must be 1 to 256 bytes, not {len(salt.encode())}")
+    if retention is None:
+        return {"salt": salt}
+    if isinstance(retention, Mapping):
+        retention = KvCacheRetentionConfig._from_mapping(retention)
+    if not isinstance(retention, KvCacheRetentionConfig):
+        raise TypeError(
+            "kv_cache_retention_config must be a KvCacheRetentionConfig, not "
+            f"{type(retention).__name__}"
+        )
+    retention._check()
+    return {
+        "salt": salt,
+        "prompt_retention": [
+            {"begin": part.token_start, "end": part.token_end}
+            | _retention(part.priority, part.duration_ms)
+            for part in retention.token_range_retention_configs
+        ],
+        "output_retention": _retention(
+            retention.decode_retention_priority, retention.decode_duration_ms
+        ),
+    }
+
+
+def _retention(priority: int, duration: timedelta | float | None) -> dict[str, Any]:
+    if isinstance(duration, timedelta):
+        duration = duration / timedelta(milliseconds=1)
+    return {"priority": priority, "duration": None if duration is None else math.ceil(duration)}

@@ -1,0 +1,305 @@
+"""A request's future and stream."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from tokenmill._choice import Choice, FloatRows, Progress, logprob_entry
+from tokenmill.errors import RequestError
+from tokenmill.executor import result
+from tokenmill.executor.result import CompletionOutput
+
+if TYPE_CHECKING:
+    from tokenmill import _core
+    from tokenmill._dispatcher import Dispatcher, Waiter
+    from tokenmill._recipe import Recipe
+
+
+class RequestOutput:
+    """A request, from its submission on: wait for it, await it, or iterate over its stream.
+
+    The dispatcher's thread only queues responses here, and looks for stop strings. Whoever reads
+    the request turns them into text and outputs.
+    """
+
+    def __init__(self, prompt: str | None, prompt_token_ids: list[int], recipe: Recipe) -> None:
+        self.request_id = 0
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self._recipe = recipe
+        self._aborted = False
+        self._cause: BaseException | None = None  # what a logits processor raised
+
+        # The dispatcher's side. It lets go of the first three when the request ends.
+        self._dispatcher: Dispatcher | None = None
+        self._llm: object = None  # An open request keeps its LLM alive.
+        self._on_end: Callable[[RequestOutput], None] | None = None
+        self._ended = False
+        self._error: str | None = None
+        self._waiters: list[Waiter] = []
+        self._inbox: Any = collections.deque() if recipe.streaming else []
+        self._choices: list[Choice] = self._make_choices() if recipe.stops else []
+
+        # The reader's side, under the lock.
+        self._lock = threading.Lock()
+        self._outputs: list[CompletionOutput] = []
+        self._shown_all = False
+        self._iterated = False
+        self._metrics: _core.Metrics | None = None
+        self._prompt_logprobs: list[Any] = []
+        self._context_logits: Any = None
+
+    @property
+    def outputs(self) -> list[CompletionOutput]:
+        """The `n` choices; the likeliest first under `best_of`."""
+        self._catch_up()
+        return self._outputs
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has ended; for a stream that is being iterated, whether its end was read."""
+        return self._shown_all if self._iterated else self._ended
+
+    @property
+    def error(self) -> str | None:
+        return self._error
+
+    @property
+    def context_logits(self) -> Any:
+        """float32 [prompt, vocab] under `return_context_logits`."""
+        self._catch_up()
+        return self._context_logits
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many prompt tokens the prefix cache supplied."""
+        self._catch_up()
+        return self._metrics[4] if self._metrics else 0
+
+    @property
+    def avg_decoded_tokens_per_iter(self) -> float | None:
+        self._catch_up()
+        return self._metrics[5] / self._metrics[6] if self._metrics and self._metrics[6] else None
+
+    @property
+    def id(self) -> int:
+        return self.request_id
+
+    @property
+    def sampling_params(self) -> Any:
+        return self._recipe.params
+
+    def abort(self) -> None:
+        """Ends the request soon, with `finish_reason` "cancelled" unless it has ended already."""
+        self._aborted = True
+        if dispatcher := self._dispatcher:
+            dispatcher.engine.cancel([self.request_id], None)
+
+    def aborted(self) -> bool:
+        return self._aborted
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Waits for the end. A TimeoutError leaves the request running."""
+        self._wait(lambda: self._ended, timeout)
+        return self._finish()
+
+    async def aresult(self) -> RequestOutput:
+        await self._wait_async(lambda: self._ended)
+        return self._finish()
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        return self
+
+    def __next__(self) -> RequestOutput:
+        self._wait(self._can_step, None)
+        if not self._step():
+            raise StopIteration
+        return self
+
+    def __aiter__(self) -> RequestOutput:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        await self._wait_async(self._can_step)
+        if not self._step():
+            raise StopAsyncIteration
+        return self
+
+    def __repr__(self) -> str:
+        return (
+            f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, "
+            f"prompt_token_ids={self.prompt_token_ids}, outputs={self.outputs}, "
+            f"finished={self.finished})"
+        )
+
+    # The dispatcher's side.
+
+    def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
+        progress = None
+        if self._recipe.stops:
+            progress = self._read(response)
+            for index, step in progress:
+                if isinstance(step.stop_reason, str):
+                    engine.cancel([self.request_id], index)
+        if progress != [] or response[1]:
+            self._inbox.append((response, progress))
+        if response[1]:
+            self._end(response[2])
+
+    def _end(self, error: str | None) -> None:
+        on_end = self._on_end
+        self._dispatcher = self._llm = self._on_end = None
+        self._error = error
+        self._ended = True
+        if on_end:
+            on_end(self)
+
+    def _make_choices(self) -> list[Choice]:
+        recipe = self._recipe
+        return [Choice(index, recipe, self.prompt_token_ids) for index in range(recipe.choices)]
+
+    def _read(self, response: _core.Response) -> list[tuple[int, Progress]]:
+        # The core runs a little past a stop string before it is cancelled.
+        choices = [(self._choices[news[0]], news) for news in response[3]]
+        return [(news[0], choice.read(news)) for choice, news in choices if not choice.ended]
+
+    # The reader's side.
+
+    def _can_step(self) -> bool:
+        return self._ended or (self._recipe.streaming and bool(self._inbox))
+
+    def _wait(self, ready: Callable[[], bool], timeout: float | None) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not ready():
+            if self._dispatcher:
+                self._dispatcher.refuse_in_processor("wait for a request")
+            waiter = threading.Event()
+            self._waiters.append(waiter)
+            try:
+                left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+                if not ready() and not waiter.wait(left):
+                    raise TimeoutError(f"request {self.request_id} did not end in {timeout} s")
+            except KeyboardInterrupt:
+                self.abort()
+                raise
+            finally:
+                self._forget(waiter)
+
+    async def _wait_async(self, ready: Callable[[], bool]) -> None:
+        import asyncio
+
+        while not ready():
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+            try:
+                if not ready():
+                    await waiter
+            except asyncio.CancelledError:
+                self.abort()
+                raise
+            finally:
+                self._forget(waiter)
+
+    def _forget(self, waiter: Waiter) -> None:
+        with contextlib.suppress(ValueError):
+            self._waiters.remove(waiter)
+
+    def _raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise RequestError(self._error) from self._cause
+
+    def _finish(self) -> RequestOutput:
+        if self._iterated:
+            self._show(everything=True)
+        self._raise_if_failed()
+        return self
+
+    def _step(self) -> bool:
+        """Shows one more response; false at the end."""
+        if self._iterated and self._shown_all:
+            self._raise_if_failed()
+            return False
+        self._iterated = True
+        self._show(everything=not self._recipe.streaming)
+        if self._shown_all:
+            self._raise_if_failed()
+        return True
+
+    def _catch_up(self) -> None:
+        if self._ended and not self._iterated:
+            self._show(everything=True)
+        elif not self._outputs:
+            with self._lock:
+                self._make_outputs()
+
+    def _make_outputs(self) -> None:
+        if not self._outputs:
+            self._choices = self._choices or self._make_choices()
+            self._outputs = [choice.output for choice in self._choices[: self._recipe.params.n]]
+
+    def _show(self, *, everything: bool) -> None:
+        with self._lock:
+            if self._shown_all:
+                return
+            self._make_outputs()
+            for choice in self._choices:
+                choice.mark_seen()
+            if everything:
+                entries = list(self._inbox)
+                self._inbox.clear()
+            else:
+                entries = [self._inbox.popleft()] if self._inbox else []
+            for response, progress in entries:
+                self._apply(response, self._read(response) if progress is None else progress)
+            if everything or (entries[-1][0][1] if entries else self._ended):
+                self._conclude()
+
+    def _apply(self, response: _core.Response, progress: list[tuple[int, Progress]]) -> None:
+        params, model = self._recipe.params, self._recipe.model
+        *_, prompt_positions, context_logits, self._metrics = response
+        if prompt_positions:
+            count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
+            self._prompt_logprobs = [logprob_entry(at, count, simple) for at in prompt_positions]
+        if context_logits is not None:
+            rows = FloatRows(model.vocab_size)
+            rows.append(context_logits)
+            self._context_logits = rows.first()
+        for index, step in progress:
+            self._choices[index].show(step, self._prompt_logprobs)
+        if params.return_perf_metrics or model.return_perf_metrics:
+            prompt = len(self.prompt_token_ids)
+            metrics = _perf_metrics(self._metrics, prompt, model.tokens_per_block)
+            for choice in self._choices:
+                choice.output.request_perf_metrics = metrics
+
+    def _conclude(self) -> None:
+        if self._recipe.selects:
+            ranked = [choice.output for choice in self._choices]
+            ranked.sort(key=lambda output: -(output.cumulative_logprob or 0))
+            self._outputs = ranked[: self._recipe.params.n]
+        for index, output in enumerate(self._outputs):
+            output.index = index
+            output.finish_reason = output.finish_reason or "cancelled"
+        self._choices = []
+        self._shown_all = True
+
+
+def _perf_metrics(metrics: _core.Metrics, prompt: int, block: int) -> result.RequestPerfMetrics:
+    arrived, scheduled, first, last, cached, _, _, drafted, accepted = metrics
+    later = (None if at is None else timedelta(seconds=at) for at in (scheduled, first, last))
+    blocks, reused = math.ceil(prompt / block), math.ceil(cached / block)
+    return result.RequestPerfMetrics(
+        result.TimingMetrics(timedelta(seconds=arrived), *later),
+        result.KvCacheMetrics(reused, blocks - reused, reused / blocks),
+        result.SpeculativeDecodingMetrics(accepted / max(drafted, 1), accepted, drafted),
+    )

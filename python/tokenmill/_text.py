@@ -1,0 +1,110 @@
+"""Tokens to text, one token at a time, so that no result depends on how they were grouped."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+
+from tokenmill._tokenizer import Tokenizer
+
+_BROKEN = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a character
+_LONGEST_WAIT = 16  # A longer run of those is no character, and waiting would be quadratic.
+
+
+class Detokenizer:
+    """A token's text depends on the one before it, so each is decoded after some context."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._context: list[int] = []
+        self._context_text = ""
+        self._open: list[int] = []  # tokens since the text last ended on a whole character
+        self._open_text = ""
+        self._given = 0  # characters of `_open_text` already returned
+
+    def add(self, token: int) -> str:
+        """The whole characters that the token completes."""
+        if self._tokenizer._is_silent(token, self._skip_special_tokens):
+            return ""
+        self._open.append(token)
+        text = self._tokenizer.decode(self._context + self._open)
+        if text.startswith(self._context_text):
+            self._open_text = text[len(self._context_text) :]
+        else:  # Byte fallback spoils a whole run of bytes for one that is incomplete.
+            self._open_text = self._tokenizer.decode(self._open)
+        whole = len(self._open_text.rstrip(_BROKEN))
+        if not 0 < len(self._open_text) - whole < _LONGEST_WAIT:
+            return self.flush()
+        piece = self._open_text[self._given : whole]
+        self._given = max(self._given, whole)
+        return piece
+
+    def flush(self) -> str:
+        """What is held back, an unfinished character included."""
+        piece = self._open_text[self._given :]
+        if self._open:
+            self._context, self._context_text = self._open, self._tokenizer.decode(self._open)
+        self._open, self._open_text, self._given = [], "", 0
+        return piece
+
+
+def decode_whole(tokenizer: Tokenizer, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+    """What a `Detokenizer` gives for these tokens, in one call unless some bytes are broken."""
+    text = tokenizer.decode(tokens, skip_special_tokens)
+    if _BROKEN not in text:
+        return text
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+    return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+
+
+class StopMatcher:
+    """Cuts growing text at a stop string, holding back only what could still become one."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool, min_tokens: int) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._include_stop = include_stop
+        self._min_tokens = min_tokens
+        self._starts: list[int] = []  # where each token's text begins
+        self._settled = 0  # characters that can be no part of a stop string
+        self._tail = ""  # the text after those
+
+    def add(self, piece: str, *, is_token: bool = True) -> str:
+        """Takes one token's text, or text left over at the end. Returns what can be shown."""
+        if is_token:
+            self._starts.append(self._settled + len(self._tail))
+        held = len(self._tail)
+        text = self._tail + piece
+        cut = end = len(text)
+        if len(self._starts) > self._min_tokens:
+            found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+            if found:
+                end, cut = min(found)
+                self.matched = text[cut:end]
+            else:
+                cut = min(_partial_match(text, stop) for stop in self._stops)
+        self._settled += cut
+        self._tail = text[cut:]
+        return text[held:end] if self._include_stop else text[:cut]
+
+    def flush(self) -> str:
+        """Ends the text without a match."""
+        tail, self._tail = self._tail, ""
+        return "" if self._include_stop else tail
+
+    @property
+    def shown_tokens(self) -> int:
+        """How many tokens began in the text that was shown."""
+        if self._include_stop:
+            return len(self._starts)
+        least = min(self._min_tokens, len(self._starts))
+        return bisect.bisect_left(self._starts, self._settled, lo=least)
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; the length if there is none."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

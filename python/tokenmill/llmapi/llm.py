@@ -1,0 +1,306 @@
+"""The `LLM` class."""
+
+from __future__ import annotations
+
+import copy
+import os
+import queue
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenmill import _log
+from tokenmill._dispatcher import Dispatcher
+from tokenmill._engine_config import engine_config
+from tokenmill._files import find_model, read_model_json
+from tokenmill._progress import progress_bar
+from tokenmill._prompts import per_prompt, read_prompt, split_inputs
+from tokenmill._recipe import ModelFacts, Recipe
+from tokenmill._records import Recorder, Records
+from tokenmill._request_output import RequestOutput
+from tokenmill._settings import refuse
+from tokenmill._tokenizer import Conversation, Tokenizer, check_text, load_tokenizer
+from tokenmill.errors import RequestError
+from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
+from tokenmill.inputs import PromptInputs
+from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
+from tokenmill.sampling_params import SamplingParams
+
+__all__ = ["LLM", "RequestOutput"]
+
+_NOT_BUILT_OPTIONS = ("prompt_adapter_request", "disaggregated_params", "scheduling_params")
+
+
+class LLM:
+    """A loaded model. Any thread or event loop may use it.
+
+    `model` is a folder in Hugging Face's layout or a Hub id. The keywords are `LlmArgs`' fields.
+    """
+
+    _profile_kernels = False
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
+        self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
+        folder = find_model(args.model, args.revision, weights=args.load_format != "dummy")
+        loaded, why_no_tokenizer = _find_tokenizer(args, folder)
+        defaults = _sampling_defaults(folder) if args.generation_config == "auto" else {}
+        config = engine_config(args, folder) | {"profile_kernels": self._profile_kernels}
+
+        self._dispatcher = Dispatcher(config, args.batched_logits_processor)
+        # Also runs at exit, while Python can still finish a logits processor that is under way.
+        self._finalizer = weakref.finalize(self, self._dispatcher.shutdown)
+        self._info = info = self._dispatcher.engine.info()
+        self._recorder = Recorder(self._dispatcher, config, info["max_seq_len"])
+        self._model = ModelFacts(
+            tokenizer=loaded,
+            why_no_tokenizer=why_no_tokenizer,
+            vocab_size=info["vocab_size"],
+            tokens_per_block=(args.kv_cache_config or KvCacheConfig()).tokens_per_block,
+            sampling_defaults=defaults,
+            return_perf_metrics=args.return_perf_metrics,
+        )
+        if loaded is None and not args.skip_tokenizer_init and args.load_format != "dummy":
+            _log.warning(f"{why_no_tokenizer}: prompts must be token ids, and outputs have no text")
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._model.tokenizer
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What the engine settled on: device, types, limits, memory and start-up times."""
+        return copy.deepcopy(self._info)
+
+    def generate(
+        self,
+        inputs: PromptInputs | Sequence[PromptInputs],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        *,
+        kv_cache_retention_config: KvCacheRetentionConfig
+        | Sequence[KvCacheRetentionConfig | None]
+        | None = None,
+        cache_salt: str | Sequence[str | None] | None = None,
+        priority: float | Sequence[float] = DEFAULT_REQUEST_PRIORITY,
+        **not_built: None,
+    ) -> Any:
+        """One `RequestOutput` for one prompt, or a list of them, in order, for a list.
+
+        Each option is one value for all prompts or a list with one for each.
+        """
+        _refuse_options(lora_request, not_built)
+        self._dispatcher.refuse_in_processor("call generate")
+        prompts, is_list = split_inputs(inputs)
+        options = (sampling_params, kv_cache_retention_config, cache_salt, priority)
+        requests = self._prepare(prompts, *options, name_index=is_list)
+        ended: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        try:
+            self._submit(requests, ended.put, name_index=is_list)
+            with progress_bar("Generating", len(requests), show=use_tqdm) as count:
+                for _ in requests:
+                    if (request := ended.get()).error is not None:
+                        where = f"prompt {requests.index(request)}: " if is_list else ""
+                        raise RequestError(f"{where}{request.error}") from request._cause
+                    count()
+        except BaseException:
+            self._abort(requests)
+            raise
+        return requests if is_list else requests[0]
+
+    def generate_async(
+        self,
+        inputs: PromptInputs,
+        sampling_params: SamplingParams | None = None,
+        lora_request: None = None,
+        *,
+        streaming: bool = False,
+        kv_cache_retention_config: KvCacheRetentionConfig | None = None,
+        cache_salt: str | None = None,
+        priority: float = DEFAULT_REQUEST_PRIORITY,
+        **not_built: None,
+    ) -> RequestOutput:
+        """Submits one prompt and returns at once."""
+        _refuse_options(lora_request, not_built)
+        prompts, is_list = split_inputs(inputs)
+        if is_list and prompts:
+            raise TypeError("generate_async takes one prompt: call it for each, or use generate")
+        options = (sampling_params, kv_cache_retention_config, cache_salt, priority)
+        requests = self._prepare(prompts or [[]], *options, streaming=streaming)
+        self._submit(requests)
+        return requests[0]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`generate` for a conversation, or a list of them, through the model's chat template."""
+        tokenizer = self._model.need_tokenizer("chat")
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+
+        def render(conversation: Any) -> Any:
+            text = tokenizer.apply_chat_template(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **(chat_template_kwargs or {}),
+            )
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            return {"prompt": text, "prompt_token_ids": ids}
+
+        if not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple)):
+            return self.generate(render(messages), sampling_params, use_tqdm, **options)
+        prompts = []
+        for index, conversation in enumerate(messages):
+            try:
+                prompts.append(render(conversation))
+            except ValueError as error:
+                raise ValueError(f"conversation {index}: {error}") from error.__cause__
+        return self.generate(prompts, sampling_params, use_tqdm, **options)
+
+    def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """One record for each step since the last call, waiting for the first."""
+        return self._recorder.stats(timeout).get_results()
+
+    def get_stats_async(self, timeout: float | None = 2) -> Records:
+        return self._recorder.stats(timeout)
+
+    def get_kv_cache_events(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """The changes to the reusable blocks since the last call, waiting for the first."""
+        return self._recorder.events(timeout).get_results()
+
+    def get_kv_cache_events_async(self, timeout: float | None = 2) -> Records:
+        return self._recorder.events(timeout)
+
+    def collective_rpc(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("collective_rpc")
+
+    _collective_rpc = collective_rpc
+
+    def shutdown(self) -> None:
+        """Cancels open requests and frees the model. Results stay readable."""
+        self._dispatcher.refuse_in_processor("shut the LLM down")
+        self._dispatcher.shutdown()
+        self._finalizer.detach()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _prepare(
+        self,
+        prompts: list[Any],
+        params: Any,
+        retention: Any = None,
+        salt: Any = None,
+        priority: Any = DEFAULT_REQUEST_PRIORITY,
+        *,
+        streaming: bool = False,
+        name_index: bool = False,
+    ) -> list[RequestOutput]:
+        """Checks and tokenises. Options that prompts share are checked once."""
+        columns = zip(
+            per_prompt("sampling_params", params, len(prompts)),
+            per_prompt("kv_cache_retention_config", retention, len(prompts)),
+            per_prompt("cache_salt", salt, len(prompts)),
+            per_prompt("priority", priority, len(prompts)),
+            strict=True,
+        )
+        recipes: dict[tuple[int, ...], Recipe] = {}
+        requests: list[RequestOutput] = []
+        untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
+        try:
+            for prompt, options in zip(prompts, columns, strict=True):
+                key = tuple(map(id, options))
+                if (recipe := recipes.get(key)) is None:
+                    recipe = recipes[key] = Recipe(self._model, *options, streaming=streaming)
+                text, ids = read_prompt(prompt)
+                request = RequestOutput(text, ids or [], recipe)
+                if text is not None and ids is None:
+                    self._model.need_tokenizer("a text prompt")
+                    check_text(text)
+                    if not text:
+                        raise ValueError("the prompt is empty")
+                    untokenised.setdefault(recipe.params.add_special_tokens, []).append(request)
+                requests.append(request)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            if name_index:
+                error.args = (f"prompt {len(requests)}: {error}",)
+            raise
+        for add_special_tokens, group in untokenised.items():
+            texts = [request.prompt or "" for request in group]
+            encoded = self._model.need_tokenizer("text")._encode_all(texts, add_special_tokens)
+            for request, tokens in zip(group, encoded, strict=True):
+                request.prompt_token_ids += tokens
+        for request in requests:
+            if keep := request._recipe.params.truncate_prompt_tokens:
+                del request.prompt_token_ids[:-keep]
+        return requests
+
+    def _submit(
+        self,
+        requests: list[RequestOutput],
+        on_end: Callable[[RequestOutput], None] | None = None,
+        *,
+        name_index: bool = False,
+    ) -> None:
+        try:
+            self._dispatcher.submit(requests, self, on_end)
+        except ValueError as error:
+            found = re.fullmatch(r"(?:request (\d+): )?(.*)", str(error), re.DOTALL)
+            index, message = found.groups() if found else (None, error)
+            where = f"prompt {index or 0}: " if name_index else ""
+            raise ValueError(f"{where}{message}") from None
+
+    def _abort(self, requests: list[RequestOutput]) -> None:
+        if ids := [request.request_id for request in requests if request._dispatcher]:
+            self._dispatcher.engine.cancel(ids, None)
+
+
+def _refuse_options(lora_request: Any, others: Mapping[str, Any]) -> None:
+    for name in others:
+        if name not in _NOT_BUILT_OPTIONS:
+            known = name in SamplingParams.__dataclass_fields__
+            hint = f"; pass SamplingParams({name}=...)" if known else ""
+            raise TypeError(f"unexpected keyword argument {name!r}{hint}")
+    for name, value in {"lora_request": lora_request, **others}.items():
+        if any(item is not None for item in (value if isinstance(value, list) else [value])):
+            refuse(name)
+
+
+def _find_tokenizer(args: LlmArgs, folder: Path) -> tuple[Tokenizer | None, str]:
+    """The tokenizer, or why there is none."""
+    if args.skip_tokenizer_init:
+        return None, "skip_tokenizer_init is set"
+    if args.tokenizer is not None or args.tokenizer_revision is not None:
+        source = args.model if args.tokenizer is None else args.tokenizer
+        return load_tokenizer(source, args.tokenizer_revision), ""
+    if (folder / "tokenizer.json").exists():
+        return load_tokenizer(folder, None), ""
+    return None, f"{folder} has no tokenizer.json"
+
+
+def _sampling_defaults(folder: Path) -> dict[str, Any]:
+    stated = read_model_json(folder / "generation_config.json")
+    defaults = {"temperature": 1.0} if stated.get("do_sample") else {}
+    names = ["repetition_penalty", "no_repeat_ngram_size"]
+    if stated.get("do_sample") is not False:
+        names += ["temperature", "top_k", "top_p", "min_p"]
+    return defaults | {name: stated[name] for name in names if stated.get(name) is not None}

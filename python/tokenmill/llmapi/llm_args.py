@@ -1,0 +1,233 @@
+"""The arguments of `LLM`. docs/tensorrt-llm.md says what each does."""
+
+import enum
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Literal
+
+from tokenmill._settings import NotBuilt, Settings, no_effect, not_built, refuse, within
+
+_INT64_MAX = 2**63 - 1
+
+
+class CapacitySchedulerPolicy(str, enum.Enum):
+    GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"
+    MAX_UTILIZATION = "MAX_UTILIZATION"
+    STATIC_BATCH = "STATIC_BATCH"
+
+
+class ContextChunkingPolicy(str, enum.Enum):
+    FIRST_COME_FIRST_SERVED = "FIRST_COME_FIRST_SERVED"
+    EQUAL_PROGRESS = "EQUAL_PROGRESS"
+    FORCE_CHUNK = "FORCE_CHUNK"
+
+
+class WaitingQueuePolicy(str, enum.Enum):
+    FCFS = "fcfs"
+    PRIORITY = "priority"
+
+
+class DynamicBatchConfig(NotBuilt):
+    """Dynamic batch tuning is not built."""
+
+
+class MoeConfig(NotBuilt):
+    """Mixtures of experts are not built."""
+
+
+class PeftCacheConfig(NotBuilt):
+    """LoRA is not built."""
+
+
+class DraftTargetDecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class Eagle3DecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class EagleDecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class MTPDecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class NGramDecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class SADecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+class UserProvidedDecodingConfig(NotBuilt):
+    """Speculative decoding is not built."""
+
+
+@dataclass(kw_only=True)
+class KvCacheConfig(Settings):
+    """The pool takes the least of its three limits."""
+
+    free_gpu_memory_fraction: float | None = within(0.9, 0, 1, above=True)
+    max_tokens: int | None = within(None, 1, _INT64_MAX)
+    max_gpu_total_bytes: int = within(0, 0, _INT64_MAX)
+    tokens_per_block: int = within(64, 4, 256)
+    dtype: Literal["auto", "fp8", "nvfp4"] = "auto"
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    copy_on_partial_reuse: bool = True
+    host_cache_size: int | None = within(None, 0, _INT64_MAX)
+    secondary_offload_min_priority: int | None = within(None, 0, 100)
+    max_attention_window: list[int] | None = within(None, 1)
+    event_buffer_max_size: int = within(0, 0)
+
+    sink_token_length: int | None = no_effect(None)
+    onboard_blocks: bool = no_effect(True)
+    use_uvm: bool = no_effect(False)
+
+    cross_kv_cache_fraction: float | None = not_built(None)
+    mamba_ssm_cache_dtype: str = not_built("auto")
+    mamba_ssm_stochastic_rounding: bool = not_built(False)
+    mamba_state_config: Any = not_built(None)
+
+    def _check_together(self) -> None:
+        if self.dtype == "nvfp4":
+            refuse("KvCacheConfig.dtype='nvfp4'")
+
+
+@dataclass(kw_only=True)
+class SchedulerConfig(Settings):
+    capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
+    context_chunking_policy: ContextChunkingPolicy | None = None
+    waiting_queue_policy: WaitingQueuePolicy = WaitingQueuePolicy.FCFS
+    max_queued_requests: int = within(2**20, 1, _INT64_MAX)
+
+    dynamic_batch_config: DynamicBatchConfig | None = not_built(None)
+
+
+@dataclass(kw_only=True)
+class CudaGraphConfig(Settings):
+    """Sizes count the tokens of a step, which is its batch size when it only decodes."""
+
+    batch_sizes: list[int] | None = within(None, 1)
+    max_batch_size: int = within(0, 0)
+    enable_padding: bool = True
+
+    def _check_together(self) -> None:
+        if self.batch_sizes and self.max_batch_size not in (0, max(self.batch_sizes)):
+            raise ValueError(
+                f"CudaGraphConfig.max_batch_size ({self.max_batch_size}) must be the largest of "
+                f"batch_sizes ({max(self.batch_sizes)}), or be left out"
+            )
+
+
+@dataclass
+class TokenRangeRetentionConfig(Settings):
+    """Prompt positions [token_start, token_end); None is the prompt's end."""
+
+    token_start: int = within(0, 0)
+    token_end: int | None = within(None, 1)
+    priority: int = within(35, 0, 100)
+    duration_ms: timedelta | float | None = None
+
+
+_TokenRange = TokenRangeRetentionConfig  # The class below takes the name for its attribute.
+
+
+@dataclass
+class KvCacheRetentionConfig(Settings):
+    """Priorities from 0 to 100 for a request's cached blocks; the lowest are evicted first."""
+
+    TokenRangeRetentionConfig = _TokenRange
+
+    token_range_retention_configs: list[_TokenRange] = field(default_factory=list)
+    decode_retention_priority: int = within(35, 0, 100)
+    decode_duration_ms: timedelta | float | None = None
+
+    transfer_mode: Any = not_built(None)
+    directory: str | None = not_built(None, "")
+
+
+@dataclass(kw_only=True)
+class LlmArgs(Settings):
+    model: str | os.PathLike[str]
+    tokenizer: Any = None
+    skip_tokenizer_init: bool = False
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    model_kwargs: dict[str, Any] | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    cpu_threads: int | None = within(None, 1)
+
+    max_batch_size: int | None = within(2048, 1)
+    max_num_tokens: int | None = within(8192, 1)
+    max_seq_len: int | None = within(None, 1)
+    max_input_len: int | None = within(None, 1)
+    fail_fast_on_attention_window_too_large: bool = False
+    enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool = False
+    stream_interval: int = within(1, 1)
+    kv_cache_config: KvCacheConfig | None = field(default_factory=KvCacheConfig)
+    scheduler_config: SchedulerConfig | None = field(default_factory=SchedulerConfig)
+    cuda_graph_config: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)
+
+    generation_config: Literal["trtllm", "auto"] = "trtllm"
+    batched_logits_processor: Callable[..., Any] | None = None
+    sampler_force_async_worker: bool = False
+    enable_iter_perf_stats: bool = False
+    enable_iter_req_stats: bool = False
+    return_perf_metrics: bool = False
+    max_stats_len: int = within(1000, 1)
+
+    tokenizer_mode: Literal["auto", "slow"] = no_effect("auto")
+    trust_remote_code: bool = no_effect(False)
+    backend: str | None = no_effect("pytorch")
+    attn_backend: str = no_effect("TRTLLM")
+    sampler_type: str = no_effect("auto")
+    enable_autotuner: bool = no_effect(True)
+    num_postprocess_workers: int = no_effect(0)
+    postprocess_tokenizer_dir: str | None = no_effect(None)
+    torch_compile_config: Any = no_effect(None)
+    allreduce_strategy: str | None = no_effect("AUTO")
+    batch_wait_timeout_ms: float = no_effect(0)
+    garbage_collection_gen0_threshold: int = no_effect(20000)
+    gather_generation_logits: bool = no_effect(False)
+    print_iter_log: bool = no_effect(False)
+
+    deterministic: bool = not_built(False)
+    max_beam_width: int | None = not_built(1, None)
+    tensor_parallel_size: int = not_built(1)
+    pipeline_parallel_size: int = not_built(1)
+    context_parallel_size: int = not_built(1)
+    moe_expert_parallel_size: int | None = not_built(None, 1, -1)
+    moe_tensor_parallel_size: int | None = not_built(None, 1, -1)
+    moe_cluster_parallel_size: int | None = not_built(None, 1, -1)
+    enable_attention_dp: bool = not_built(False)
+    gpus_per_node: int | None = not_built(None, 1)
+    orchestrator_type: str | None = not_built(None, "mpi")
+    ray_worker_extension_cls: str | None = not_built(None)
+    moe_config: MoeConfig | None = not_built(None)
+    speculative_config: Any = not_built(None)
+    enable_lora: bool = not_built(False)
+    lora_config: Any = not_built(None)
+    peft_cache_config: PeftCacheConfig | None = not_built(None)
+    guided_decoding_backend: str | None = not_built(None)
+    cache_transceiver_config: Any = not_built(None)
+    sparse_attention_config: Any = not_built(None)
+
+    def _check(self) -> None:
+        # torch.bfloat16 and its kind name a type too.
+        name = str(self.dtype).removeprefix("torch.")
+        vars(self)["dtype"] = {"half": "float16", "float": "float32"}.get(name, name)
+        super()._check()
+
+
+TorchLlmArgs = LlmArgs

@@ -1,0 +1,7 @@
+from tokenmill._settings import NotBuilt
+
+__all__ = ["LoraConfig"]
+
+
+class LoraConfig(NotBuilt):
+    """LoRA is not built."""

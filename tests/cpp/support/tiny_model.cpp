@@ -21,6 +21,7 @@ TemporaryFolder::~TemporaryFolder() {
 
 std::string TemporaryFolder::write(const std::string& name, const std::string& bytes) const {
   std::string file = path_ + "/" + name;
+  std::filesystem::remove(file);  // truncating it instead would wait for the disk
   require((std::ofstream(file, std::ios::binary) << bytes).flush().good(), "cannot write {}", file);
   return file;
 }

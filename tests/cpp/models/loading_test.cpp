@@ -1,0 +1,182 @@
+#include "base/format.h"
+#include "checkpoint/file.h"
+#include "models/harness.h"
+#include "support/bad_input.h"
+
+namespace tokenmill {
+namespace {
+
+class Loading : public testing::Test {
+ protected:
+  std::unique_ptr<ModelHarness> load(const EngineConfig& config) {
+    return std::make_unique<ModelHarness>(config, device_);
+  }
+  std::vector<int> windows(const std::string& settings, const std::vector<int>& limits = {}) {
+    const TinyModel model(settings);
+    EngineConfig config = model.config();
+    config.kv_cache.max_attention_window = limits;
+    const auto harness = load(config);
+    // One entry per layer: a layer's part of a page is 16 tokens of 2 x 2 x 16 floats.
+    std::vector<int> windows;
+    for (const StateKind& kind : harness->state().kinds()) {
+      windows.insert(windows.end(), kind.page_bytes / (16 * 256), kind.window);
+    }
+    return windows;
+  }
+
+  std::unique_ptr<Device> cpu_ = open_cpu_device(1);
+  PretendDevice device_{*cpu_, false};
+};
+
+TEST_F(Loading, DescribesTheModel) {
+  const TinyModel model(R"({"model_type": "qwen3", "eos_token_id": [5, 3], "dtype": "float16",
+      "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}})");
+  const ModelInfo info = load(model.config())->info();
+  EXPECT_EQ(info.architecture, "Qwen3ForCausalLM");
+  EXPECT_EQ(info.vocab_size, TinyModel::kVocabSize);
+  EXPECT_EQ(info.layers, 2);
+  EXPECT_EQ(info.max_positions, 4096);
+  EXPECT_EQ(info.end_tokens, (std::vector<Token>{3, 5}));
+  EXPECT_EQ(info.dtype, DType::kF16);
+  EXPECT_EQ(info.kv_dtype, DType::kF16);
+  EXPECT_EQ(info.quantization, "");
+}
+
+TEST_F(Loading, WindowsFollowTheConfigAndTheCallersLimits) {
+  using Windows = std::vector<int>;
+  EXPECT_EQ(windows(R"({"sliding_window": 9})"), (Windows{0, 0}));
+  EXPECT_EQ(windows(R"({"model_type": "mistral", "sliding_window": 9})"), (Windows{9, 9}));
+  EXPECT_EQ(windows(R"({"model_type": "mistral", "sliding_window": null})"), (Windows{0, 0}));
+  EXPECT_EQ(windows(R"({"model_type": "mistral", "max_position_embeddings": 9000})"),
+            (Windows{4096, 4096}));
+  const std::string qwen = R"({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1)";
+  EXPECT_EQ(windows(qwen + "}"), (Windows{0, 0}));
+  EXPECT_EQ(windows(qwen + R"(, "use_sliding_window": true})"), (Windows{0, 9}));
+  EXPECT_EQ(windows(qwen + R"(, "use_sliding_window": true})", {20}), (Windows{20, 9}));
+  EXPECT_EQ(windows(R"({"num_hidden_layers": 3})", {7, 2048}), (Windows{0, 7, 7}));
+  EXPECT_TRUE(refuses<InvalidArgument>("max_attention_window", [&] { windows("{}", {0}); }));
+}
+
+TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("architectures": ["GraniteForCausalLM"])", "GraniteForCausalLM\"; the architectures"},
+      {R"("architectures": ["LlamaForSequenceClassification"])", "SequenceClassification"},
+      {R"("model_type": "gemma3")", "model_type is \"gemma3\""},
+      {R"("draft_vocab_size": 100)", "Eagle3"},
+      {R"("hidden_act": "gelu")", "hidden_act is \"gelu\""},
+      {R"("is_causal": false)", "is_causal"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
+      {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
+      {R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling.type is \"dynamic\""},
+      {R"("rope_scaling": {"factor": 2})", "rope_scaling.type is missing"},
+      {R"("rope_scaling": {"rope_type": "llama3", "factor": 2})", "low_freq_factor is missing"},
+      {R"("layer_types": ["full_attention", "linear_attention"])", "layer_types[1]"},
+      {R"("layer_types": ["full_attention"])", "all 2 layers"},
+      {R"("head_dim": 20)", "multiples of 8"},
+      {R"("hidden_size": 100)", "hidden_size is 100"},
+      {R"("num_key_value_heads": 4)", "divide the 6"},
+      {R"("vocab_size": null)", "vocab_size is null"},
+      {R"("dtype": "float64")", "dtype is \"float64\""},
+      {R"("quantization_config": {"quant_method": "awq", "bits": 4})", "\"awq\""},
+      {R"("quantization_config": {"load_in_4bit": true})", "quant_method is missing"},
+      {R"("quantization_config": {"quant_algo": "NVFP4"})", "NVFP4"},
+      {R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]})",
+       "[64,64]"},
+      {R"("quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"})",
+       "pack-quantized"},
+      {R"("quantization": {"bits": 4})", "quantization is"},
+  };
+  for (const auto& [setting, words] : cases) {
+    const TinyModel model(text("{{{}}}", setting));
+    EXPECT_TRUE(refuses(words, [&] { load(model.config()); })) << setting;
+  }
+  EXPECT_TRUE(refuses("is not a folder", [&] { load({.model = "no/such/model"}); }));
+  EXPECT_EQ(device_.allocations, 0);
+}
+
+TEST_F(Loading, NamesABadTensorBeforeAllocatingAnything) {
+  RandomCheckpoint checkpoint(Storage::kFp8Tensor, 1, 16);
+  const TestTensors good = checkpoint.tensors;
+  const auto with = [&](const std::string& name, const TestTensor& tensor) {
+    checkpoint.tensors = good;
+    checkpoint.tensors[name] = tensor;
+    if (tensor.values.empty()) checkpoint.tensors.erase(name);
+    checkpoint.save();
+    return [&] { load({.model = checkpoint.stored.path()}); };
+  };
+  const std::string down = "model.layers.1.mlp.down_proj.";
+  for (const std::string& name : {down + "weight", down + "bias", down + "weight_scale",
+                                  down + "input_scale", std::string("lm_head.weight")}) {
+    EXPECT_TRUE(refuses("has no tensor " + name, with(name, {})));
+  }
+  const TestTensor pair{{2}, DType::kF32, {1, 1}};
+  EXPECT_TRUE(
+      refuses("has shape [2], and the config implies [144]", with("model.norm.weight", pair)));
+  EXPECT_TRUE(refuses("weight_scale has shape [2]", with(down + "weight_scale", pair)));
+  EXPECT_TRUE(refuses("input_scale has shape [2]", with(down + "input_scale", pair)));
+  EXPECT_TRUE(refuses("must be positive", with(down + "input_scale", {{}, DType::kF32, {0}})));
+  EXPECT_TRUE(refuses("holds the scale -1", with(down + "weight_scale", {{}, DType::kF32, {-1}})));
+  EXPECT_TRUE(refuses("is FP8", with("model.norm.weight", {{2}, DType::kFp8, {1, 1}})));
+  EXPECT_TRUE(refuses("how it was quantised", [&] {
+    with("extra", pair);
+    load({.model = checkpoint.stored.path(),
+          .config_overrides = R"({"quantization_config": null})"});
+  }));
+  EXPECT_EQ(device_.allocations, 0);
+}
+
+TEST_F(Loading, AModelThatDoesNotFitIsRefusedWithBothSizes) {
+  const TinyModel model;
+  const std::int64_t bytes = load(model.config())->info().weight_bytes;
+  EXPECT_LE(device_.allocations, 2);
+  device_.allocations = 0;
+  device_.free = 1024;
+  EXPECT_TRUE(refuses<OutOfMemory>("need " + byte_size(bytes), [&] { load(model.config()); }));
+  EXPECT_TRUE(refuses<OutOfMemory>("1.00 KiB free", [&] { load(model.config()); }));
+  EXPECT_EQ(device_.allocations, 0);
+}
+
+TEST_F(Loading, ATiedHeadThatIsStoredTwiceIsHeldOnce) {
+  RandomCheckpoint checkpoint(Storage::kWide, 1, 16);
+  const EngineConfig config{.model = checkpoint.stored.path(),
+                            .config_overrides = R"({"tie_word_embeddings": true})"};
+  const std::int64_t distinct = load(config)->info().weight_bytes;
+  const TestTensor& table = checkpoint.tensors["model.embed_tokens.weight"];
+  checkpoint.tensors["lm_head.weight"] = table;
+  checkpoint.save();
+  EXPECT_EQ(load(config)->info().weight_bytes,
+            distinct - round_up(4 * std::ssize(table.values), 256));
+}
+
+TEST_F(Loading, FuzzedConfigsAreRefusedOrLoad) {
+  const TinyModel model(text(R"({{"model_type": "qwen3", "use_sliding_window": true,
+      "sliding_window": 9, "max_window_layers": 1, "eos_token_id": [1, 2], "rms_norm_eps": 0.001,
+      "vocab_size": 9, "hidden_size": 16, "intermediate_size": 16,
+      "rope_parameters": {{"rope_type": "yarn", "rope_theta": 100, "factor": 4, "beta_fast": 8,
+      "original_max_position_embeddings": 64}}, {}}})",
+                             quantization_config(Storage::kFp8Channel)));
+  const File file(model.path() + "/config.json");
+  std::string config(file.size(), ' ');
+  file.read(config.data(), 0, file.size());
+  device_.free = 1 << 20;
+  std::mt19937 random(1);
+  int loaded = 0;
+  int refused = 0;
+  testing::internal::CaptureStderr();  // each load warns that its FP8 layers are widened
+  for (int round = 0; round < 600; ++round) {
+    model.write("config.json", mutated(config, config.size(), random));
+    try {
+      load(model.config())->logits({0, 0});
+      ++loaded;
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  testing::internal::GetCapturedStderr();
+  EXPECT_GT(loaded, 30);
+  EXPECT_GT(refused, 300);
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -23,3 +23,10 @@ foreach(folder IN LISTS folders)
     set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
   endif()
 endforeach()
+
+# Stands in for the driver's NVML.
+add_library(tokenmill_fake_nvml MODULE readback/fake_nvml/fake_nvml.cpp)
+target_link_options(tokenmill_fake_nvml PRIVATE -Wl,-soname,libnvidia-ml.so.1)
+add_dependencies(test_readback tokenmill_fake_nvml)
+set_property(SOURCE readback/pinning_test.cpp PROPERTY COMPILE_DEFINITIONS
+             TOKENMILL_FAKE_NVML="$<TARGET_FILE:tokenmill_fake_nvml>")

@@ -66,7 +66,8 @@ TEST(ConfidentialCompute, IsOffWhenNvmlFailsOrIsAbsent) {
 }
 
 TEST(PinningDeathTest, IsDecidedOncePerProcess) {
-  testing::GTEST_FLAG(death_test_style) = "threadsafe";  // a fresh process, which has not decided yet
+  testing::GTEST_FLAG(death_test_style) =
+      "threadsafe";  // a fresh process, which has not decided yet
   EXPECT_EXIT(exit_with_pinning_decisions(0), testing::ExitedWithCode(110), "");
   EXPECT_EXIT(exit_with_pinning_decisions(1), testing::ExitedWithCode(0), "");
 }

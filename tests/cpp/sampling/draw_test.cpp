@@ -35,7 +35,8 @@ std::vector<std::pair<int, double>> sorted_survivors(const SampleCase& one) {
   if (settings.top_k > 0 && settings.top_k < kept) cut_below(scaled(settings.top_k - 1));
   if (settings.top_p < 1) {
     int last = 0;
-    for (double needed = settings.top_p * mass() - 1; needed > 0;) needed -= std::exp(scaled(++last));
+    for (double needed = settings.top_p * mass() - 1; needed > 0;)
+      needed -= std::exp(scaled(++last));
     cut_below(scaled(last));
   }
   const double log_total = std::log(mass());
@@ -54,8 +55,9 @@ void expect_like_sorting(const SampleCase& one, const SampleOutcome& outcome) {
                                         [&](auto a, auto b) { return score(a) < score(b); });
   EXPECT_EQ(outcome.token, winner.first);
   EXPECT_NEAR(outcome.logprob, winner.second, 1e-5);
-  EXPECT_EQ(outcome.rank, 1 + std::count_if(survivors.begin(), survivors.end(),
-                                            [&](auto entry) { return entry.second > winner.second; }));
+  EXPECT_EQ(outcome.rank, 1 + std::count_if(survivors.begin(), survivors.end(), [&](auto entry) {
+                            return entry.second > winner.second;
+                          }));
   for (int i = 0; i < one.format.top; ++i) {
     ASSERT_EQ(outcome.top_tokens[i], i < std::ssize(survivors) ? survivors[i].first : -1) << i;
   }
@@ -99,10 +101,10 @@ SampleCase random_sample_case(int vocab, std::mt19937& random) {
 
 TEST_P(SampleTest, WholeVocabulariesMatchSorting) {
   constexpr int kVocab = 20011;
-  std::vector<std::vector<float>> shapes = {random_values(kVocab, 1), random_values(kVocab, 2, 4),
-                                            random_values(kVocab, 3, 1e-4),
-                                            random_values(kVocab, 4, 2, DType::kFp8),
-                                            std::vector<float>(kVocab, 3), random_values(kVocab, 5)};
+  std::vector<std::vector<float>> shapes = {
+      random_values(kVocab, 1),       random_values(kVocab, 2, 4),
+      random_values(kVocab, 3, 1e-4), random_values(kVocab, 4, 2, DType::kFp8),
+      std::vector<float>(kVocab, 3),  random_values(kVocab, 5)};
   shapes.back()[kVocab - 1] = 90;  // the rest are far below, and still ordered
   const std::vector<SamplingSettings> filters = {
       {.temperature = 1},
@@ -174,7 +176,8 @@ TEST_P(SampleTest, DrawsFollowTheDistributionOverSeedsChoicesAndPositions) {
     EXPECT_EQ(counts[2], 0);
     double chi_square = 0;
     for (const int token : {0, 1, 3, 4}) {
-      chi_square += std::pow(counts[token] - kDraws * expected[token], 2) / kDraws / expected[token];
+      chi_square +=
+          std::pow(counts[token] - kDraws * expected[token], 2) / kDraws / expected[token];
     }
     EXPECT_LT(chi_square, 16.27) << varied;  // three degrees of freedom, p = 0.001
   }

@@ -133,9 +133,9 @@ TEST_P(SampleTest, BansAndMasksRemoveTokens) {
               proportional_to({1, 1, 1, 0, 1}));
   EXPECT_THAT(probabilities({even, {.no_repeat_ngram = 20}, history}),
               proportional_to({1, 1, 1, 1, 1}));
-  EXPECT_THAT(
-      probabilities({.logits = even, .bias = {{0, 9}}, .allowed = {false, true, false, true, true}}),
-      proportional_to({0, 1, 0, 1, 1}));
+  EXPECT_THAT(probabilities(
+                  {.logits = even, .bias = {{0, 9}}, .allowed = {false, true, false, true, true}}),
+              proportional_to({0, 1, 0, 1, 1}));
 }
 
 TEST_P(SampleTest, RawLogprobsIgnoreEverySetting) {
@@ -170,8 +170,8 @@ TEST_P(SampleTest, ReturnedLogitsAreTheRawBits) {
 }
 
 TEST_P(SampleTest, InertRowsWriteNothing) {
-  const std::vector<SampleOutcome> outcomes =
-      sample_all({{.logits = {NAN, 1}, .format = {.top = 2, .logits = 1}, .inert = true}, {{0, 1}}});
+  const std::vector<SampleOutcome> outcomes = sample_all(
+      {{.logits = {NAN, 1}, .format = {.top = 2, .logits = 1}, .inert = true}, {{0, 1}}});
   EXPECT_THAT(outcomes[0].words, Each(-1));
   EXPECT_EQ(outcomes[1].token, 1);
 }
@@ -186,9 +186,10 @@ TEST_P(SampleTest, ExtremeNumbersGiveNoNaN) {
   }
   EXPECT_THAT(probabilities({{1, NAN, 50}, {.temperature = kEndless, .top_p = 0.99}}),
               proportional_to({1, 0, 1}));
-  const SampleOutcome cold = sample_one({.logits = {1, 30, 2},
-                                         .settings = {.temperature = 1e-40F, .processed_logprobs = 1},
-                                         .format = {.top = 3}});
+  const SampleOutcome cold =
+      sample_one({.logits = {1, 30, 2},
+                  .settings = {.temperature = 1e-40F, .processed_logprobs = 1},
+                  .format = {.top = 3}});
   EXPECT_THAT(cold.top_tokens, ElementsAre(1, 2, 0));
   for (const float logprob : cold.top_logprobs) EXPECT_TRUE(std::isfinite(logprob));
 }

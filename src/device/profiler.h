@@ -9,6 +9,9 @@
 
 namespace tokenmill {
 
+// Adds `time` to the entry of its name.
+void add_kernel_time(std::vector<KernelTime>& times, const KernelTime& time);
+
 // Times the ops of one stream with an event after each.
 class Profiler {
  public:

@@ -41,7 +41,7 @@ class Step {
     Stream& stream;
     Communicator& ranks;
     Profiler* profiler = nullptr;
-    bool rehearsal = false;  // only the arena's use counts: nothing runs, no pointer is real
+    bool rehearsal = false;  // nothing runs: only the arena is used, and it may have no memory
   };
 
   // Frees, when it ends, the scratch taken while it lived.
@@ -62,6 +62,7 @@ class Step {
   const Batch& batch() const { return batch_; }
   Stream& stream() const { return context_.stream; }
   const Arena& arena() const { return arena_; }
+  void set_rehearsal(bool rehearsal) { context_.rehearsal = rehearsal; }
 
   // `label` names the call in profiles.
   template <class Op>

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <span>
+
+#include "cache/page_store.h"
+
+namespace tokenmill {
+
+// What a sequence tells the cache when it takes a slot.
+struct CacheClient {
+  std::string scope{};  // empty: it neither reuses nor publishes
+  const CacheParams* params = nullptr;  // outlives the slot
+  int prompt_length = 0;
+  int max_positions = 0;  // the most it will ever compute
+};
+
+// How much of a sequence is cached. It is valid until the cache next changes.
+struct PrefixMatch {
+  int tokens = 0;  // the longest position from which every kind of state can resume
+  int branch = 0;  // whole blocks' worth that are paged in the cache, snapshot or not
+  bool promised = false;  // a running sequence is about to publish more of it
+  std::vector<PrefixNode*> blocks{};  // those that `tokens` reaches into
+};
+
+// What a slot is still to take from the pool, and what it would give back, in page costs.
+struct Claim {
+  std::int64_t soon = 0;  // for its known tokens, its windows and its fixed state
+  int rounds = 0;         // after that, the blocks of unwindowed state that generating adds
+  std::int64_t own = 0;
+};
+
+// The state of the running sequences, by slot: which pages they use, reuse and publish. It sees only
+// bytes. Calls that take pages have a `budget`, in page costs, and reduce it by what they took.
+class StateCache {
+ public:
+  StateCache(const SlabLayout& layout, const KvCacheConfig& config, const PoolSizes& sizes,
+             int slots);
+
+  PageStore& store() { return store_; }
+  const PageStore& store() const { return store_; }
+
+  // Looks for at most `limit` positions, which is below the number of tokens.
+  PrefixMatch find(const std::string& scope, std::span<const Token> tokens, int limit) const;
+  // Holds the match. This takes no new page, and `close` undoes it.
+  void open(int slot, const CacheClient& client, std::span<const Token> tokens,
+            const PrefixMatch& match);
+  // Makes an opened slot's stay final: applies its retention, counts its hit, and promises the
+  // blocks that it will compute, so that others wait for them.
+  void confirm(int slot, std::span<const Token> tokens);
+  void close(int slot);
+
+  // Brings the match to the device and gives the slot its own copy of what it will write to.
+  // Returns true once its spans can run; they may be in the same plan.
+  bool resume(int slot, std::int64_t& budget, StepPlan& plan);
+  void finish_copy(const PageCopy& copy);
+
+  // How many positions the slot has pages for. `grow` tries to reach `positions` first.
+  int covered(int slot) const { return holdings_[slot].covered; }
+  int grow(int slot, int positions, std::int64_t& budget);
+  // The first position in (start, end] at which the slot wants a snapshot, or 0.
+  int snapshot_position(int slot, int start, int end) const;
+  bool reserve_snapshot(int slot, int position, std::int64_t& budget);
+  int table_entries(int slot) const;
+  void write_tables(int slot, Span& span, StepPlan& plan) const;
+
+  // Publishes the whole blocks below `computed`, and lets go of those behind a window.
+  void advance(int slot, std::span<const Token> tokens, int computed);
+  // Publishes the last, partial block of a sequence that will compute no more.
+  void publish_tail(int slot, std::span<const Token> tokens, int computed);
+
+  Claim claim(int slot) const;
+  // The cost of one of a claim's rounds.
+  std::int64_t round_cost() const { return round_cost_; }
+  std::int64_t block_cost() const { return layout_.block_cost(); }
+  KvCacheStats stats() const;
+  void audit() const;
+
+ private:
+  struct Table {
+    int first = 0;  // blocks before it are behind the window
+    std::vector<PageId> pages;
+    std::vector<CachedPage*> cached;  // null where the page is private
+    CachedPage* source = nullptr;     // held until it has been copied to the first private page
+  };
+  struct Snapshot {
+    int position = 0;
+    int kind = 0;
+    PageId page = kNoPage;
+  };
+  struct Holding {
+    int covered = 0;
+    int published = 0;           // blocks
+    PrefixNode* last = nullptr;  // pinned: the last of those, or the root; null if it shares nothing
+    std::vector<Table> tables;   // per kind; empty while the slot is free
+    CacheClient client;
+    int known = 0;  // tokens when it was opened
+    int hit = 0;
+    int branch = 0;
+    bool resumed = false;
+    PrefixNode* promised = nullptr;  // pinned: the last block that it has promised
+    int promised_blocks = 0;
+    std::vector<Snapshot> snapshots;  // private until their steps commit
+  };
+
+  int first_block_read(int kind, int position) const;
+  std::span<const Token> key_of(std::span<const Token> tokens, int block, int length) const;
+  bool append_page(int slot, int kind, int missing, std::int64_t& budget);
+  void publish_block(int slot, PrefixNode& node, int block);
+  void release_block(int slot, int kind, int block);
+  void move_pin(PrefixNode*& pinned, PrefixNode* node);
+
+  const SlabLayout& layout_;
+  int page_tokens_;
+  int lookahead_;
+  bool partial_reuse_;
+  bool copy_held_pages_;
+  int fixed_kind_ = -1;
+  std::int64_t round_cost_ = 0;
+  bool has_windows_ = false;
+  PageStore store_;
+  std::vector<Holding> holdings_;
+  std::int64_t reused_blocks_ = 0;
+  std::int64_t missed_blocks_ = 0;
+};
+
+}  // namespace tokenmill

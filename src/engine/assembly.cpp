@@ -1,0 +1,169 @@
+#include "engine/assembly.h"
+
+#include <chrono>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "kernels/gemm.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr std::int64_t kDefaultCpuPoolBytes = std::int64_t{2} << 30;
+// Left free on a GPU for what is loaded on first use: kernels, graphs and library workspaces.
+constexpr std::int64_t kGpuReserveBytes = std::int64_t{512} << 20;
+
+class PhaseClock {
+ public:
+  explicit PhaseClock(std::vector<EngineInfo::Phase>& phases) : phases_(phases) {}
+  void end(const char* name) {
+    const TimePoint begun = std::exchange(last_, std::chrono::steady_clock::now());
+    phases_.push_back({name, std::chrono::duration<double>(last_ - begun).count()});
+  }
+
+ private:
+  std::vector<EngineInfo::Phase>& phases_;
+  TimePoint last_ = std::chrono::steady_clock::now();
+};
+
+std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
+  if (config.device != DeviceChoice::kCpu) {
+    try {
+      std::unique_ptr<Device> gpu = open_cuda_device();
+      require<DeviceError>(config.dtype != Precision::kFloat32,
+                           "float32 runs only on the CPU; use bfloat16 or float16 on a GPU");
+      if constexpr (kHasCuda) require_gemm_library();
+      return gpu;
+    } catch (const DeviceError& error) {
+      if (config.device == DeviceChoice::kCuda) throw;
+      note = error.what();
+    }
+  }
+  return open_cpu_device(config.cpu_threads.value_or(0));
+}
+
+std::int64_t device_slabs(const KvCacheConfig& config, const SlabLayout& layout, Device& device,
+                          int slots) {
+  const bool on_gpu = device.kind() == DeviceKind::kCuda;
+  const std::int64_t free = device.free_bytes();
+  auto bytes = static_cast<std::int64_t>(static_cast<double>(free) * config.free_memory_fraction);
+  if (on_gpu) bytes = std::min(bytes, free - kGpuReserveBytes);
+  if (config.max_bytes) {
+    bytes = std::min(bytes, *config.max_bytes);
+  } else if (!on_gpu && !config.max_tokens) {
+    bytes = std::min(bytes, kDefaultCpuPoolBytes);
+  }
+  std::int64_t slabs = std::min(bytes / layout.slab_bytes(), layout.max_slabs());
+  if (config.max_tokens) slabs = std::min(slabs, layout.slabs_for(*config.max_tokens, slots));
+  if (slabs < layout.least_slabs(1)) {
+    fail<OutOfMemory>(
+        "the KV cache needs at least {} and may take {}, with {} free after loading the model; "
+        "raise the cache's limits, lower max_num_tokens or max_batch_size, or use a smaller model",
+        byte_size(layout.least_slabs(1) * layout.slab_bytes()),
+        byte_size(std::max<std::int64_t>(bytes, 0)), byte_size(free));
+  }
+  return slabs;
+}
+
+std::int64_t host_slabs(const KvCacheConfig& config, const SlabLayout& layout) {
+  if (config.host_cache_bytes == 0) return 0;
+  require(config.host_cache_bytes >= layout.slab_bytes(),
+          "the host cache's size is {} bytes, less than one page of this model, {}",
+          config.host_cache_bytes, byte_size(layout.slab_bytes()));
+  return std::min(config.host_cache_bytes / layout.slab_bytes(), layout.max_slabs());
+}
+
+// The longest sequence, up to `wanted`, that the pool can hold. Its last token takes no room.
+int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::int64_t slabs,
+                     int wanted) {
+  int longest = 2;
+  for (int too_long = wanted + 1; too_long - longest > 1;) {
+    const int middle = longest + (too_long - longest) / 2;
+    (layout.least_slabs(middle - 1) <= slabs ? longest : too_long) = middle;
+  }
+  if (longest >= wanted) return wanted;
+  const std::string shortage = text("the KV cache holds a sequence of {} tokens, not max_seq_len {}",
+                                    longest, wanted);
+  require<OutOfMemory>(!config.fail_if_sequence_does_not_fit,
+                       "{}; give it more memory or lower max_seq_len", shortage);
+  log_line(Severity::kWarning, "{}; sequences are limited to that", shortage);
+  return longest;
+}
+
+}  // namespace
+
+Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
+  validate(config);
+  PhaseClock clock(info.startup);
+  device = seams.open_device ? seams.open_device() : choose_device(config, info.device_note);
+  stream = device->make_stream();
+  const bool on_gpu = device->kind() == DeviceKind::kCuda;
+  clock.end("device");
+
+  StateLayout state(config.kv_cache.tokens_per_block);
+  const ModelTarget target{*device, *stream, ranks, state};
+  model = seams.load_model ? seams.load_model(config, target) : load_model(config, target);
+  if (seams.make_drafter) drafter = seams.make_drafter(target);
+  layout = std::make_unique<SlabLayout>(state);
+  const ModelInfo& about = model->info();
+  const int wanted_length = config.max_seq_len.value_or(about.max_positions);
+  require(wanted_length <= about.max_positions,
+          "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
+          "max_position_embeddings",
+          wanted_length, about.max_positions);
+  clock.end("weights");
+
+  RunnerSetup setup{
+      .limits = StepLimits::derive(about.vocab_size, config.max_batch_size, config.max_num_tokens,
+                                   wanted_length, *layout),
+      .graphs = config.graphs,
+      .depth = config.steps_in_flight.value_or(on_gpu ? 2 : 1),
+      .readback_worker = config.force_async_readback || (on_gpu && !device->pins_host_memory()),
+      .profile = config.profile_kernels,
+      .poison = seams.poison};
+  setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
+  runner = std::make_unique<Runner>(
+      RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get()}, setup);
+  const PoolSizes pools{device_slabs(config.kv_cache, *layout, *device, setup.limits.slots),
+                        host_slabs(config.kv_cache, *layout)};
+  const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
+  runner->allocate_pools(pools.device_slabs, pools.host_slabs);
+  scheduler = std::make_unique<Scheduler>(
+      *layout, SchedulerSetup{.limits = setup.limits,
+                              .pools = pools,
+                              .policies = config.scheduler,
+                              .cache = config.kv_cache,
+                              .chunked_prefill = config.chunked_prefill,
+                              .drafts = drafter != nullptr ? drafter->max_drafts() : 0,
+                              .stream_interval = config.stream_interval});
+  clock.end("buffers");
+  if (on_gpu) runner->warm_up();
+  clock.end("warm-up");
+
+  request_limits = {.vocab = about.vocab_size,
+                    .max_seq_len = max_seq_len,
+                    .wanted_seq_len = wanted_length,
+                    .max_input_len = config.max_input_len,
+                    .priorities = config.scheduler.queue == QueuePolicy::kPriority,
+                    .batched_processor = config.batched_logits_processor != nullptr};
+  if (!config.chunked_prefill) request_limits.unchunked_tokens = config.max_num_tokens;
+  info.architecture = about.architecture;
+  info.device = on_gpu ? "cuda" : "cpu";
+  info.device_name = device->name();
+  info.dtype = name_of(about.dtype);
+  info.kv_cache_dtype = name_of(about.kv_dtype);
+  info.quantization = about.quantization;
+  info.vocab_size = about.vocab_size;
+  info.max_seq_len = max_seq_len;
+  info.end_tokens = about.end_tokens;
+  std::erase_if(info.end_tokens, [&](Token token) { return token < 0 || token >= about.vocab_size; });
+  info.steps_in_flight = setup.depth;
+  info.graphs = setup.graphs.enabled;
+  info.pinned_memory = device->pins_host_memory();
+  info.async_readback = setup.readback_worker;
+  info.weight_bytes = about.weight_bytes;
+  info.kv_cache_bytes = pools.device_slabs * layout->slab_bytes();
+  info.kv_cache_tokens = info.kv_cache_bytes / layout->block_cost() * layout->page_tokens();
+}
+
+}  // namespace tokenmill

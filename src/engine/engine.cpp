@@ -1,0 +1,62 @@
+#include "tokenmill/engine.h"
+
+#include "base/log.h"
+#include "engine/engine_core.h"
+
+namespace tokenmill {
+
+class Engine::Impl : public EngineCore {
+ public:
+  using EngineCore::EngineCore;
+};
+
+Engine::Engine(const EngineConfig& config) : impl_(std::make_unique<Impl>(config)) {}
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+const EngineInfo& Engine::info() const { return impl_->info(); }
+
+RequestId Engine::submit(Request request) {
+  std::vector<Request> requests;
+  requests.push_back(std::move(request));
+  return impl_->submit(std::move(requests)).front();
+}
+
+std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
+  return impl_->submit(std::move(requests));
+}
+
+std::vector<Response> Engine::await_responses(Timeout timeout) {
+  return impl_->mailbox().await(std::nullopt, timeout);
+}
+
+std::vector<Response> Engine::await_responses(RequestId request, Timeout timeout) {
+  return impl_->mailbox().await(request, timeout);
+}
+
+void Engine::cancel(RequestId request, std::optional<int> choice) {
+  impl_->mailbox().cancel({request, choice});
+}
+
+Statistics Engine::statistics() const { return impl_->mailbox().statistics(); }
+
+std::vector<IterationStats> Engine::take_iteration_stats(Timeout timeout) {
+  return impl_->mailbox().take_iteration_stats(timeout);
+}
+
+std::vector<KvCacheEvent> Engine::take_kv_cache_events(Timeout timeout) {
+  return impl_->mailbox().take_events(timeout);
+}
+
+std::vector<KernelTime> Engine::take_kernel_times() { return impl_->mailbox().take_kernel_times(); }
+
+std::optional<std::string> Engine::failure() const { return impl_->mailbox().failure(); }
+
+void Engine::shutdown() { impl_->shutdown(); }
+
+void set_log_level(LogLevel level) { set_least_severity(static_cast<Severity>(level)); }
+
+const char* version() { return TOKENMILL_VERSION; }
+
+}  // namespace tokenmill

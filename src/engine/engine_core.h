@@ -1,0 +1,33 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "engine/assembly.h"
+#include "engine/mailbox.h"
+
+namespace tokenmill {
+
+// An engine without its public face: the mailbox, and the thread that owns everything else.
+class EngineCore {
+ public:
+  explicit EngineCore(const EngineConfig& config, const EngineSeams& seams = {});
+  EngineCore(const EngineCore&) = delete;
+  ~EngineCore();
+
+  const EngineInfo& info() const { return info_; }
+  Mailbox& mailbox() { return mailbox_; }
+
+  // Checks and prepares the requests on the caller's thread.
+  std::vector<RequestId> submit(std::vector<Request> requests);
+  void shutdown();
+
+ private:
+  Mailbox mailbox_;
+  EngineInfo info_;
+  RequestLimits limits_;
+  std::mutex joining_;
+  std::thread thread_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <unordered_set>
+
+#include "scheduler/job.h"
+#include "tokenmill/engine.h"
+
+namespace tokenmill {
+
+// All that crosses between callers' threads and the engine's. No user's code runs under its lock:
+// callbacks are neither called nor destroyed here.
+class Mailbox {
+ public:
+  struct Cancellation {
+    RequestId request = 0;
+    std::optional<int> choice{};
+  };
+  struct Inbox {
+    std::vector<std::unique_ptr<Job>> jobs{};
+    std::vector<Cancellation> cancellations{};
+    bool stop = false;
+  };
+  struct Outbox {
+    std::vector<Response> responses{};
+    Statistics statistics{};
+    std::optional<IterationStats> iteration{};
+    std::vector<KvCacheEvent> events{};
+    std::vector<KernelTime> kernel_times{};
+  };
+
+  explicit Mailbox(const EngineConfig& config);
+
+  // For callers. `post` numbers the jobs, and leaves them with the caller if it throws.
+  std::vector<RequestId> post(std::vector<std::unique_ptr<Job>>& jobs);
+  void cancel(const Cancellation& cancellation);
+  void request_stop();
+  std::vector<Response> await(std::optional<RequestId> request, Timeout timeout);
+  Statistics statistics() const;
+  std::vector<IterationStats> take_iteration_stats(Timeout timeout);
+  std::vector<KvCacheEvent> take_events(Timeout timeout);
+  std::vector<KernelTime> take_kernel_times();
+  std::optional<std::string> failure() const;
+
+  // For the engine's thread.
+  Inbox collect(bool wait);
+  void deliver(Outbox outbox);
+  // Refuses all further requests.
+  void close(const std::optional<std::string>& failure);
+  // Ends, with the failure, whatever has had no final response, and wakes everyone.
+  void finish();
+
+ private:
+  template <class Ready>
+  void wait_for_mail(std::unique_lock<std::mutex>& lock, Timeout timeout, const Ready& ready);
+  [[noreturn]] void throw_stopped() const;
+  std::int64_t queued() const;
+
+  std::int64_t max_queued_;
+  std::size_t max_iterations_;
+  std::size_t max_events_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable has_mail_;
+  Inbox inbox_;
+  RequestId last_id_ = 0;
+  std::unordered_set<RequestId> open_;  // without a final response
+  std::multimap<RequestId, Response> responses_;
+  Statistics statistics_;
+  std::deque<IterationStats> iterations_;
+  std::deque<KvCacheEvent> events_;
+  std::vector<KernelTime> kernel_times_;
+  std::optional<std::string> failure_;
+  bool closed_ = false;
+  bool finished_ = false;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,132 @@
+#include "engine/step_loop.h"
+
+#include "base/log.h"
+#include "device/trace.h"
+
+namespace tokenmill {
+
+StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox& mailbox)
+    : seams_(seams),
+      mailbox_(mailbox),
+      iteration_stats_(config.iteration_stats_size > 0),
+      request_stats_(config.request_stats),
+      parts_(config, seams),
+      scheduler_(*parts_.scheduler),
+      runner_(*parts_.runner),
+      host_work_(scheduler_, runner_, parts_.info.vocab_size, config.batched_logits_processor) {
+  deliver();
+}
+
+void StepLoop::run() {
+  std::optional<std::string> failure;
+  try {
+    parts_.device->bind_thread();
+    while (take_mail(/*wait=*/scheduler_.idle())) {
+      StepPlan plan = [&] {
+        const TraceRange range("plan");
+        return scheduler_.plan(std::chrono::steady_clock::now());
+      }();
+      const bool planned = !plan.empty();
+      if (planned) launch(std::move(plan));
+      deliver();
+      if (std::ssize(flights_) >= (planned ? parts_.info.steps_in_flight : 1)) commit_oldest();
+    }
+  } catch (const std::exception& error) {
+    failure = error.what();
+    log_line(Severity::kError, "the engine has died: {}", *failure);
+  }
+  mailbox_.close(failure);
+  try {
+    take_mail(/*wait=*/false);
+    scheduler_.end_all(failure);
+    deliver();
+  } catch (const std::exception& error) {  // the mailbox ends the rest
+    log_line(Severity::kError, "while ending the open requests: {}", error.what());
+  }
+}
+
+// Returns whether to go on.
+bool StepLoop::take_mail(bool wait) {
+  Mailbox::Inbox inbox = mailbox_.collect(wait);
+  for (std::unique_ptr<Job>& job : inbox.jobs) scheduler_.submit(std::move(job));
+  for (const auto& [request, choice] : inbox.cancellations) scheduler_.cancel(request, choice);
+  return !inbox.stop;
+}
+
+void StepLoop::launch(StepPlan plan) {
+  const TraceRange range("launch");
+  const TimePoint now = std::chrono::steady_clock::now();
+  const int ticket = std::exchange(next_ticket_, (next_ticket_ + 1) % parts_.info.steps_in_flight);
+  std::optional<StepPlan> delivered;
+  if (seams_.deliver_plan) delivered = seams_.deliver_plan(plan);
+  const StepPlan& to_run = delivered ? *delivered : plan;
+  runner_.begin(to_run, ticket);
+  if (plan.totals.host_work == 0) {
+    runner_.launch(Runner::kAllStages);
+  } else {
+    // The forward pass needs nothing from the host; the host needs the steps before it.
+    runner_.launch(Runner::kForward);
+    while (!flights_.empty()) commit_oldest();
+    host_work_.run(plan);
+    runner_.launch(Runner::kSample | Runner::kDraft);
+  }
+  runner_.end(to_run, ticket);
+  flights_.push_back({std::move(plan), ticket, now, runner_.in_graph()});
+}
+
+void StepLoop::commit_oldest() {
+  const Flight& flight = flights_.front();
+  const std::int32_t* results = [&] {
+    const TraceRange range("wait");
+    return runner_.wait(flight.ticket);
+  }();
+  const TraceRange range("commit");
+  const TimePoint now = std::chrono::steady_clock::now();
+  std::optional<IterationStats> iteration;
+  if (iteration_stats_ && !flight.plan.spans.empty()) iteration = describe(flight, now);
+  scheduler_.commit(flight.plan, results, now);
+  if (flight.in_graph) ++graph_steps_;
+  last_commit_ = now;
+  flights_.pop_front();
+  if (seams_.after_commit) seams_.after_commit(scheduler_);
+  deliver(std::move(iteration));
+}
+
+// Before the commit, while the plan's slots still have their sequences. `deliver` completes it.
+IterationStats StepLoop::describe(const Flight& flight, TimePoint now) const {
+  const Statistics before = scheduler_.statistics();
+  IterationStats stats{
+      .iteration = before.steps,
+      .finished = now,
+      .seconds = std::chrono::duration<double>(now - std::max(flight.launched, last_commit_)).count(),
+      .totals = before};
+  for (const Span& span : flight.plan.spans) {
+    const Sequence& sequence = scheduler_.sequence_in(span.slot);
+    if (sequence.stage == Sequence::Stage::kEnded) continue;
+    const bool generating = span.start == Span::kOnDevice;
+    ++(generating ? stats.generating_sequences : stats.prompt_sequences);
+    if (!generating) stats.prompt_tokens += span.tokens;
+    if (!request_stats_) continue;
+    const int generated = static_cast<int>(sequence.tokens.size()) - sequence.job->prompt_length();
+    stats.requests.push_back({sequence.job->id, sequence.news.index, generating, span.tokens,
+                              sequence.computed, generated});
+  }
+  return stats;
+}
+
+void StepLoop::deliver(std::optional<IterationStats> iteration) {
+  Mailbox::Outbox outbox{.responses = scheduler_.take_responses(),
+                         .statistics = scheduler_.statistics(),
+                         .iteration = std::move(iteration),
+                         .events = scheduler_.take_events()};
+  outbox.statistics.graph_steps = graph_steps_;
+  if (outbox.iteration) {
+    const Statistics before = std::exchange(outbox.iteration->totals, outbox.statistics);
+    outbox.iteration->generated_tokens =
+        static_cast<int>(outbox.statistics.generated_tokens - before.generated_tokens);
+  }
+  runner_.collect_kernel_times(outbox.kernel_times);
+  mailbox_.deliver(std::move(outbox));
+}
+
+}  // namespace tokenmill

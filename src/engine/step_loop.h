@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deque>
+
+#include "engine/assembly.h"
+#include "engine/host_work.h"
+#include "engine/mailbox.h"
+
+namespace tokenmill {
+
+// The engine's thread: plan, launch, and commit the oldest step once enough are in flight. Overlap is
+// only this loop with a depth above one.
+class StepLoop {
+ public:
+  StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox& mailbox);
+
+  const Assembly& parts() const { return parts_; }
+
+  // Returns when it is told to stop or has died, with every request ended.
+  void run();
+
+ private:
+  struct Flight {
+    StepPlan plan;
+    int ticket = 0;
+    TimePoint launched{};
+    bool in_graph = false;
+  };
+
+  bool take_mail(bool wait);
+  void launch(StepPlan plan);
+  void commit_oldest();
+  IterationStats describe(const Flight& flight, TimePoint now) const;
+  void deliver(std::optional<IterationStats> iteration = std::nullopt);
+
+  EngineSeams seams_;
+  Mailbox& mailbox_;
+  bool iteration_stats_;
+  bool request_stats_;
+  Assembly parts_;
+  Scheduler& scheduler_;
+  Runner& runner_;
+  HostWork host_work_;
+  std::deque<Flight> flights_;
+  int next_ticket_ = 0;
+  std::int64_t graph_steps_ = 0;
+  TimePoint last_commit_{};
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "tokenmill/config.h"
+#include "tokenmill/request.h"
+
+namespace tokenmill {
+
+// What a running engine can take.
+struct RequestLimits {
+  int vocab = 0;
+  int max_seq_len = 0;
+  int wanted_seq_len = 0;  // above `max_seq_len` if the KV cache cut that short
+  std::optional<int> max_input_len{};
+  std::optional<int> unchunked_tokens{};  // the longest prompt, if prompts are not chunked
+  bool priorities = false;
+  bool batched_processor = false;
+};
+
+// These throw `InvalidArgument`, naming the setting and its value.
+void validate(const EngineConfig& config);
+void validate(const Request& request, const RequestLimits& limits);
+
+}  // namespace tokenmill

@@ -1,0 +1,213 @@
+#include "runner/runner.h"
+
+#include <bit>
+
+#include "base/error.h"
+#include "runner/staging.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr std::int64_t kWordBytes = sizeof(std::int32_t);
+constexpr std::int64_t kRehearsalBytes = std::int64_t{1} << 44;
+
+}  // namespace
+
+template <class T>
+T* Runner::allocate(std::int64_t count, const char* purpose) {
+  return buffers_.emplace_back(parts_.device.allocate(count * sizeof(T), purpose))
+      .template data<T>();
+}
+
+Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
+    : parts_(parts),
+      setup_(setup),
+      buckets_(setup.graphs, setup.limits),
+      pages_(parts.device, parts.layout, setup.depth),
+      readback_(parts.device, parts.stream, setup.depth, setup.readback_worker) {
+  const StepLimits& limits = setup.limits;
+  const char* const purpose = "a step's buffers (lower max_batch_size or max_num_tokens)";
+  const std::int64_t result_words = std::int64_t{limits.result_words()} * setup.depth;
+  memory_ = {.staged = allocate<std::int32_t>(staging_words(limits), purpose),
+             .slots = allocate<Slot>(limits.slots, purpose),
+             .lists = allocate<std::int32_t>(limits.heap_words, purpose),
+             .spans = allocate<BatchSpan>(limits.slots, purpose),
+             .token_ids = allocate<std::int32_t>(limits.rows, purpose),
+             .positions = allocate<std::int32_t>(limits.rows, purpose),
+             .row_spans = allocate<std::int32_t>(limits.rows, purpose),
+             .logit_rows = allocate<LogitRow>(limits.logit_rows, purpose),
+             .logit_sources = allocate<std::int32_t>(limits.logit_rows, purpose),
+             .results = allocate<std::int32_t>(result_words, purpose),
+             .vocab = limits.vocab};
+  const std::int64_t stride = round_up(limits.vocab, 8);
+  logits_ = {allocate<float>(limits.logit_rows * stride, purpose), DType::kF32, limits.logit_rows,
+             limits.vocab, stride};
+  masks_ = allocate<std::uint32_t>(std::int64_t{limits.logit_rows} * ceil_div(limits.vocab, 32),
+                                   purpose);
+  sampler_workspace_ = allocate<std::byte>(
+      sample_workspace_bytes(limits.logit_rows, limits.vocab, parts.device.kind()), purpose);
+  host_staging_ =
+      parts.device.allocate_host(staging_words(limits) * kWordBytes * setup.depth, purpose);
+  host_results_ = parts.device.allocate_host(result_words * kWordBytes, purpose);
+
+  // The rehearsal's addresses only have to be non-null: nothing runs.
+  const StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows};
+  const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
+  activations_ = parts.device.allocate(record(largest, 0, rehearsal), purpose);
+  if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
+}
+
+Runner::~Runner() {
+  try {
+    parts_.stream.synchronize();
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): reported when it happened
+  }
+}
+
+void Runner::allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) {
+  pages_.allocate(device_slabs, host_slabs);
+  if (setup_.poison) parts_.stream.fill(pages_.pool().data(), 0xff, pages_.pool().bytes());
+}
+
+void Runner::warm_up() {
+  const StepLimits& limits = setup_.limits;
+  const StepPlan nothing;
+  begin(nothing, 0);
+  const auto run_shape = [&](const StepShape& shape) {
+    choose_shape(shape);
+    launch(kAllStages);
+  };
+  // cuBLASLt changes kernels with the number of rows, and loads each on first use.
+  for (int rows = 1; rows < 2 * limits.rows; rows *= 2) {
+    const int tokens = std::min(rows, limits.rows);
+    if (tokens <= limits.slots) run_shape({tokens, tokens, tokens, 1});
+    if (tokens > 1) run_shape({tokens, 1, 1, tokens});
+  }
+  parts_.stream.synchronize();
+  std::vector<KernelTime> discarded;
+  collect_kernel_times(discarded);
+}
+
+Batch Runner::batch_of(const StepShape& shape) const {
+  return {.rows = shape.rows,
+          .span_count = shape.spans,
+          .max_span_tokens = shape.max_span_tokens,
+          .page_shift = std::countr_zero(static_cast<unsigned>(parts_.layout.page_tokens())),
+          .spans = memory_.spans,
+          .token_ids = memory_.token_ids,
+          .positions = memory_.positions,
+          .row_spans = memory_.row_spans,
+          .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.staged),
+          .pool = pages_.pool().data(),
+          .pool_bytes = pages_.pool().bytes(),
+          .context_tokens = static_cast<double>(totals_.context_tokens),
+          .attended_pairs = static_cast<double>(totals_.attended_pairs)};
+}
+
+// The one forward path. Stages that are not asked for are rehearsed, which gives those after them
+// the addresses of what they left. Returns the arena's peak.
+std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena) {
+  const Model& model = parts_.model;
+  const Batch batch = batch_of(shape);
+  const Matrix logits = logits_.row_range(0, shape.logit_rows);
+  Step step({parts_.stream, parts_.ranks, profiler_.get()}, batch, arena);
+  if (profiler_ != nullptr && stages != 0) profiler_->mark(nullptr);
+
+  step.set_rehearsal((stages & kForward) == 0);
+  step.run(PrepareStep{memory_, batch, shape.logit_rows});
+  Residual x = model.embed(step);
+  model.run_layers(step, x, 0, model.info().layers);
+  if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
+
+  step.set_rehearsal((stages & kSample) == 0);
+  if (shape.logit_rows > 0) {
+    step.run(Sample{.batch = batch,
+                    .logits = logits,
+                    .rows = memory_.logit_rows,
+                    .slots = memory_.slots,
+                    .lists = memory_.lists,
+                    .masks = masks_,
+                    .results = memory_.results,
+                    .workspace = sampler_workspace_});
+  }
+  step.run(AcceptTokens{memory_, batch});
+
+  step.set_rehearsal((stages & kDraft) == 0);
+  if (parts_.drafter != nullptr) {
+    parts_.drafter->propose(step, memory_, x);
+    step.run(ReportDrafts{memory_, batch});
+  }
+  return step.arena().peak_bytes();
+}
+
+void Runner::choose_shape(const StepShape& exact) {
+  const std::optional<StepShape> bucket = buckets_.bucket(exact);
+  in_graph_ = bucket && exact.spans > 0;
+  shape_ = in_graph_ ? *bucket : exact;
+}
+
+void Runner::begin(const StepPlan& plan, int ticket) {
+  Stream& stream = parts_.stream;
+  std::int32_t* staging = host_staging_.data<std::int32_t>() + ticket * staging_words(setup_.limits);
+  const std::int64_t words =
+      stage_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), staging);
+  stream.copy(memory_.staged, staging, words * kWordBytes);
+  pages_.copy_pages(plan, stream);
+  if (setup_.poison) {
+    stream.fill(activations_.data(), 0xff, activations_.bytes());
+    stream.fill(logits_.data, 0xff, logits_.bytes());
+  }
+  totals_ = plan.totals;
+  choose_shape(exact_shape(plan));
+}
+
+void Runner::launch(unsigned stages) {
+  if (shape_.spans == 0) return;
+  const auto run_stages = [&] {
+    record(shape_, stages, Arena(activations_.data(), activations_.bytes()));
+  };
+  if (!in_graph_) return run_stages();
+  std::unique_ptr<Graph>& graph = graphs_[{shape_, stages}];
+  if (graph == nullptr) graph = parts_.stream.capture(run_stages);
+  parts_.stream.replay(*graph);
+}
+
+void Runner::end(const StepPlan& plan, int ticket) {
+  const std::int64_t block = std::int64_t{ticket} * setup_.limits.result_words();
+  // Never nothing: waiting for it is also how a plan without spans is known to have run.
+  readback_.start(ticket, host_results_.data<std::int32_t>() + block, memory_.results + block,
+                  std::max(plan.totals.result_words, 1) * kWordBytes);
+  pages_.start_transfers(plan, ticket);
+}
+
+const std::int32_t* Runner::wait(int ticket) {
+  readback_.wait(ticket);
+  pages_.wait(ticket);
+  return host_results_.data<std::int32_t>() + std::int64_t{ticket} * setup_.limits.result_words();
+}
+
+void Runner::read_logits(std::span<const int> rows, float* logits) {
+  for (const int row : rows) {
+    parts_.stream.copy(logits, logits_.at(row), logits_.cols * kWordBytes);
+    logits += logits_.cols;
+  }
+  parts_.stream.synchronize();
+}
+
+void Runner::write_logits(std::span<const int> rows, const float* logits) {
+  for (const int row : rows) {
+    parts_.stream.copy(logits_.at(row), logits, logits_.cols * kWordBytes);
+    logits += logits_.cols;
+  }
+}
+
+// A copy from pageable memory has taken its bytes by the time it returns.
+void Runner::write_masks(std::span<const std::uint32_t> masks) {
+  parts_.stream.copy(masks_, masks.data(), static_cast<std::int64_t>(masks.size_bytes()));
+}
+
+void Runner::collect_kernel_times(std::vector<KernelTime>& times) {
+  if (profiler_ != nullptr) profiler_->collect(times);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,196 @@
+#include "scheduler/job.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <map>
+#include <random>
+#include <utility>
+
+namespace tokenmill {
+namespace {
+
+std::uint64_t fresh_seed() {
+  thread_local std::mt19937_64 seeds = [] {
+    std::random_device entropy;
+    std::seed_seq words{entropy(), entropy(), entropy(), entropy()};
+    return std::mt19937_64(words);
+  }();
+  return seeds();
+}
+
+SamplingSettings settings_of(const Request& request, int max_seq_len) {
+  const SamplingParams& sampling = request.sampling;
+  const auto prompt_length = static_cast<int>(request.prompt.size());
+  const int room = max_seq_len - prompt_length;
+  return {.seed = sampling.seed ? *sampling.seed : fresh_seed(),
+          .temperature = sampling.temperature,
+          .top_k = sampling.top_k,
+          .top_p = sampling.top_p,
+          .min_p = sampling.min_p,
+          .top_p_decay = sampling.top_p_decay,
+          .top_p_min = sampling.top_p_min,
+          .top_p_reset_token = sampling.top_p_reset_token.value_or(-1),
+          .repetition_penalty = sampling.repetition_penalty,
+          .presence_penalty = sampling.presence_penalty,
+          .frequency_penalty = sampling.frequency_penalty,
+          .penalty_start = std::min(sampling.prompt_ignore_length, prompt_length),
+          .no_repeat_ngram = sampling.no_repeat_ngram_size,
+          .prompt_length = prompt_length,
+          .min_length = prompt_length + std::min(request.stop.min_tokens, room),
+          .max_length = prompt_length + std::min(request.stop.max_tokens, room),
+          .processed_logprobs = request.output.processed_logprobs ? 1 : 0};
+}
+
+std::vector<std::int32_t> lists_of(const Request& request, SamplingSettings& settings) {
+  std::vector<std::int32_t> words = request.stop.stop_tokens;
+  int taken = 0;
+  const auto close_list = [&] {
+    const int first = std::exchange(taken, static_cast<int>(words.size()));
+    return ListRef{first, taken - first};
+  };
+  if (!request.stop.ignore_eos) {
+    words.insert(words.end(), request.stop.end_tokens.begin(), request.stop.end_tokens.end());
+  }
+  settings.stop_tokens = close_list();
+  for (const std::vector<Token>& bad : request.sampling.bad_sequences) {
+    words.push_back(static_cast<int>(bad.size()));
+    words.insert(words.end(), bad.begin(), bad.end());
+  }
+  settings.bad_sequences = close_list();
+  std::map<Token, float> bias;
+  for (const auto& [token, value] : request.sampling.bias) bias[token] += value;
+  for (const auto& [token, value] : bias) {
+    words.insert(words.end(), {token, std::bit_cast<std::int32_t>(value)});
+  }
+  settings.bias = close_list();
+  return words;
+}
+
+PositionLogprobs read_logprobs(const std::int32_t* record, int top) {
+  PositionLogprobs logprobs{.chosen = {record[0], std::bit_cast<float>(record[1]), record[2]}};
+  const std::int32_t* entry = record + RowFormat::kHeaderWords;
+  for (int rank = 1; rank <= top && entry[0] >= 0; ++rank, entry += 2) {
+    logprobs.top.push_back({entry[0], std::bit_cast<float>(entry[1]), rank});
+    if (entry[0] == logprobs.chosen.token) logprobs.chosen.rank = rank;  // it may tie with others
+  }
+  return logprobs;
+}
+
+void append_logits(std::vector<float>& logits, const std::int32_t* words, int vocab) {
+  logits.resize(logits.size() + vocab);
+  std::memcpy(&logits[logits.size() - vocab], words, vocab * sizeof(float));
+}
+
+bool has_token(const std::vector<Token>& tokens, Token token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+}  // namespace
+
+Job::Job(Request valid, int max_seq_len)
+    : request(std::move(valid)),
+      settings(settings_of(request, max_seq_len)),
+      lists(lists_of(request, settings)),
+      sequences(request.best_of.value_or(request.n)),
+      open(static_cast<int>(sequences.size())) {
+  request.sampling.bias = {};
+  request.sampling.bad_sequences = {};
+  for (int choice = 0; choice < open; ++choice) {
+    Sequence& sequence = sequences[choice];
+    sequence.job = this;
+    sequence.max_length = settings.max_length;
+    sequence.news.index = choice;
+    if (request.output.logprobs || open > request.n) sequence.news.cumulative_logprob = 0;
+  }
+}
+
+bool Job::ends_on(Token token) const {
+  return has_token(request.stop.stop_tokens, token) ||
+         (!request.stop.ignore_eos && has_token(request.stop.end_tokens, token));
+}
+
+bool Job::scores(const Sequence& sequence) const {
+  return (request.output.prompt_logprobs || request.output.context_logits) &&
+         sequence.news.index == 0 && scored < prompt_length() - 1;
+}
+
+RowFormat Job::scored_format() const {
+  return {static_cast<std::int16_t>(request.output.prompt_logprobs.value_or(-1)),
+          static_cast<std::int16_t>(request.output.context_logits)};
+}
+
+RowFormat Job::sampled_format(const Sequence& sequence) const {
+  const OutputParams& output = request.output;
+  // The row that gives the first token is also the last row of the prompt's logits.
+  const bool ends_context =
+      output.context_logits && sequence.news.index == 0 && sequence.planned_least < prompt_length();
+  return {static_cast<std::int16_t>(
+              sequence.news.cumulative_logprob ? output.logprobs.value_or(0) : -1),
+          static_cast<std::int16_t>(output.generation_logits || ends_context)};
+}
+
+void Job::add_score(const std::int32_t* record, int vocab) {
+  const RowFormat format = scored_format();
+  if (format.top >= 0) prompt_logprobs.push_back(read_logprobs(record, format.top));
+  if (format.logits != 0) append_logits(context_logits, record + format.logits_offset(), vocab);
+  ++scored;
+}
+
+FinishReason Job::add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
+                            int vocab) {
+  const Token token = record[0];
+  ChoiceOutput& news = sequence.news;
+  sequence.tokens.push_back(token);
+  news.tokens.push_back(token);
+  const std::span output = std::span(sequence.tokens).subspan(prompt_length());
+  if (news.cumulative_logprob) *news.cumulative_logprob += std::bit_cast<float>(record[1]);
+  if (request.output.logprobs) news.logprobs.push_back(read_logprobs(record, format.top));
+  const std::int32_t* logits = record + format.logits_offset();
+  if (request.output.generation_logits) append_logits(news.logits, logits, vocab);
+  if (request.output.context_logits && news.index == 0 && output.size() == 1) {
+    append_logits(context_logits, logits, vocab);
+  }
+
+  const StopParams& stop = request.stop;
+  if (std::ssize(output) > stop.min_tokens && ends_on(token)) {
+    return has_token(stop.stop_tokens, token) ? FinishReason::kStopToken : FinishReason::kEndToken;
+  }
+  for (std::size_t i = 0; i < stop.stop_sequences.size(); ++i) {
+    const std::vector<Token>& ending = stop.stop_sequences[i];
+    if (std::ssize(output) > stop.min_tokens && ending.size() <= output.size() &&
+        std::ranges::equal(ending, output.last(ending.size()))) {
+      news.stop_sequence = static_cast<int>(i);
+      return FinishReason::kStopSequence;
+    }
+  }
+  return std::ssize(sequence.tokens) >= sequence.max_length ? FinishReason::kLength
+                                                            : FinishReason::kNone;
+}
+
+Response Job::take_response() {
+  Response response{.request = id, .is_final = open == 0, .error = error, .metrics = metrics};
+  if (std::ssize(sequences[0].tokens) > prompt_length()) {
+    response.prompt_logprobs = std::exchange(prompt_logprobs, {});
+    response.context_logits = std::exchange(context_logits, {});
+  }
+  for (Sequence& sequence : sequences) {
+    ChoiceOutput& news = sequence.news;
+    if (news.tokens.empty() && news.finish_reason == FinishReason::kNone) continue;
+    response.choices.push_back(std::exchange(
+        news, {.index = news.index, .cumulative_logprob = news.cumulative_logprob}));
+  }
+  if (std::ssize(response.choices) > request.n) {
+    // A choice that was cut short has not earned its high sum.
+    std::ranges::stable_sort(response.choices, std::greater{}, [](const ChoiceOutput& choice) {
+      return std::pair(choice.finish_reason != FinishReason::kCancelled, choice.cumulative_logprob);
+    });
+    response.choices.resize(request.n);
+    for (int i = 0; i < request.n; ++i) response.choices[i].index = i;
+  }
+  unreported_steps = 0;
+  report_due = false;
+  return response;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/plan.h"
+#include "tokenmill/response.h"
+
+namespace tokenmill {
+
+struct Job;
+
+// One choice of a request. The host knows what has been committed, and bounds on what the steps in
+// flight will add.
+struct Sequence {
+  enum class Stage : std::uint8_t {
+    kWaiting,    // for a slot
+    kRunning,
+    kPreempted,  // gives up its slot once its steps in flight have committed
+    kEnded,      // likewise, if it still has one
+  };
+
+  Job* job = nullptr;
+  Stage stage = Stage::kWaiting;
+  bool needs_setup = false;
+  bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
+  bool batched = false;  // it waits for its prefix as part of the running static batch
+  int slot = -1;
+  int in_flight = 0;      // spans and copies that are planned and not committed
+  int computed = 0;       // positions whose state is committed
+  int planned_least = 0;  // and will be, once the steps in flight are
+  int planned_most = 0;
+  int fed = 0;  // the host supplies the tokens below this position; then the device continues
+  int max_length = 0;
+  std::vector<Token> tokens;  // the prompt and the committed output
+  std::vector<Token> drafts;  // the device's guesses after the last of those
+  ListRef heap;
+
+  ChoiceOutput news;  // since the last response
+  std::unique_ptr<Constraint> constraint;
+  int constrained = 0;  // output tokens that the constraint has moved past
+  int dead_end = -1;    // the row of the span in flight at which it allows no token, if any
+
+  bool feeding() const { return planned_least < fed; }
+};
+
+// An accepted request: its sequences, and what they have produced.
+struct Job {
+  // The request's end tokens include the checkpoint's.
+  Job(Request valid, int max_seq_len);
+  Job(const Job&) = delete;
+
+  int prompt_length() const { return static_cast<int>(request.prompt.size()); }
+  bool has_processor() const {
+    return request.logits_processor != nullptr || request.use_batched_logits_processor;
+  }
+  bool ends_on(Token token) const;
+  // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
+  bool scores(const Sequence& sequence) const;
+  RowFormat scored_format() const;
+  RowFormat sampled_format(const Sequence& sequence) const;
+
+  // These take one row's record. `add_token` returns why the sequence ends there, if it does.
+  void add_score(const std::int32_t* record, int vocab);
+  FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
+                         int vocab);
+  // Moves all that is new into a response, the final one if no choice is open.
+  Response take_response();
+
+  RequestId id = 0;
+  Request request;
+  SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
+  std::vector<std::int32_t> lists;
+  std::vector<Sequence> sequences;
+  int open;        // sequences that have not ended
+  int slots = 0;   // that its sequences hold
+  int scored = 0;  // prompt positions whose rows are committed
+  int unreported_steps = 0;
+  bool report_due = false;
+  RequestMetrics metrics;
+  std::optional<std::string> error;
+  std::vector<PositionLogprobs> prompt_logprobs;
+  std::vector<float> context_logits;
+};
+
+}  // namespace tokenmill

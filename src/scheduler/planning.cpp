@@ -1,0 +1,217 @@
+// The scheduler's choices: who is admitted, who gets how many tokens, and who is preempted.
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/portable.h"
+#include "scheduler/scheduler.h"
+
+namespace tokenmill {
+namespace {
+
+bool is_running(const Sequence* sequence) { return sequence->stage == Sequence::Stage::kRunning; }
+
+}  // namespace
+
+StepPlan Scheduler::plan(TimePoint now) {
+  for (;;) {
+    StepPlan plan;
+    const bool freed = fill(plan, now);
+    if (!plan.empty()) ++in_flight_;
+    if (in_flight_ > 0 || jobs_.empty()) return plan;
+    if (!freed) unblock();
+  }
+}
+
+// Returns whether it freed pages too late for this plan to use them.
+bool Scheduler::fill(StepPlan& plan, TimePoint now) {
+  const StepLimits& limits = setup_.limits;
+  const bool guarantee = setup_.policies.capacity != CapacityPolicy::kMaxUtilization;
+  cache_.store().begin_plan(now);
+  Capacity capacity(cache_, holders_, guarantee);
+  StepBuilder builder(limits, cache_, capacity, plan);
+  plan.spans.reserve(holders_.size());
+
+  // Drafts take only the rows that are left when every sequence has had one.
+  const int holders = std::max(static_cast<int>(holders_.size()), 1);
+  const int drafts = std::min(setup_.drafts, limits.logit_rows / holders - 1);
+  int demand = 0;
+  for (Sequence* sequence : holders_) {
+    if (!is_running(sequence)) continue;
+    if (sequence->feeding()) {
+      demand += demand_of(*sequence);
+    } else {
+      builder.add_generation(*sequence, drafts);
+    }
+  }
+  const std::size_t before = holders_.size();
+  if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
+  if (demand > 0 || holders_.size() > before) add_chunks(builder);
+
+  const std::int64_t preemptions = totals_.preemptions;
+  if (!guarantee && !builder.starved().empty()) preempt_for(builder.starved());
+  // With a host tier, keep two steps' worth of pages free, so that no step waits for an eviction.
+  const std::int64_t headroom =
+      std::min(cache_.store().capacity() / 8,
+               cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
+  return cache_.store().make_room(headroom, plan) || totals_.preemptions > preemptions;
+}
+
+// The rows of a step that a prompt should be able to count on.
+int Scheduler::demand_of(const Sequence& sequence) const {
+  const bool whole = !setup_.chunked_prefill ||
+                     setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
+  return std::min(sequence.fed - sequence.planned_least, whole ? setup_.limits.rows : page_tokens_);
+}
+
+// Admits in order, until `rows` are spoken for or one does not fit. Only a sequence that waits for
+// another to compute its prefix is passed over.
+void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
+  const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
+  const bool takes_new = !batched || holders_.empty();
+  for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
+    if (crowded_ && !holders_.empty()) return;
+    if (next == next_.end()) {
+      if (!takes_new || queue_.empty() || next_.size() >= free_slots_.size()) return;
+      std::list<Sequence*> choices;
+      Job& job = queue_.pop();
+      for (Sequence& sequence : job.sequences) {
+        if (sequence.stage == Sequence::Stage::kEnded) continue;
+        sequence.tokens = job.request.prompt;
+        choices.push_back(&sequence);
+      }
+      next = choices.begin();
+      next_.splice(next_.end(), choices);
+    }
+    Sequence& sequence = **next;
+    if (!takes_new && !sequence.batched) {
+      ++next;
+      continue;
+    }
+    const Admission admission = try_admit(sequence, capacity, now);
+    if (admission == Admission::kNoRoom) return;
+    if (admission == Admission::kAwaitsPrefix) {
+      sequence.batched = true;
+      ++next;
+    } else {
+      rows -= demand_of(sequence);
+      next = next_.erase(next);
+    }
+  }
+}
+
+// The choices of a request share its prompt through the prefix cache, under a scope of their own if
+// reuse is off.
+std::string Scheduler::scope_of(const Job& job) const {
+  if (setup_.cache.block_reuse) return "salt " + job.request.cache.salt;
+  return job.sequences.size() > 1 ? text("request {}", job.id) : "";
+}
+
+Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
+  Job& job = *sequence.job;
+  const CacheClient client{.scope = sequence.unshared ? "" : scope_of(job),
+                           .params = &job.request.cache,
+                           .prompt_length = job.prompt_length(),
+                           .max_positions = sequence.max_length - 1};
+  const auto known = static_cast<int>(sequence.tokens.size());
+  PrefixMatch match =
+      cache_.find(client.scope, sequence.tokens, job.scores(sequence) ? job.scored : known - 1);
+  if (match.promised) return Admission::kAwaitsPrefix;
+  const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(job.lists.size()));
+  if (!lists) return Admission::kNoRoom;
+
+  const int slot = free_slots_.back();
+  for (;;) {
+    cache_.open(slot, client, sequence.tokens, match);
+    if (capacity.admit(slot) || (holders_.empty() && match.tokens == 0)) break;
+    cache_.close(slot);
+    if (!holders_.empty()) {
+      heap_.free(*lists);
+      return Admission::kNoRoom;
+    }
+    // Alone it fits, but not beside the page that it would copy from: take less of the match.
+    const int whole_blocks = match.tokens / page_tokens_ * page_tokens_;
+    match = cache_.find(client.scope, sequence.tokens,
+                        whole_blocks < match.tokens ? whole_blocks : 0);
+  }
+  cache_.confirm(slot, sequence.tokens);
+  free_slots_.pop_back();
+  holders_.push_back(&sequence);
+  by_slot_[slot] = &sequence;
+  ++job.slots;
+  sequence.stage = Sequence::Stage::kRunning;
+  sequence.slot = slot;
+  sequence.heap = *lists;
+  sequence.needs_setup = true;
+  sequence.fed = known;
+  sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;
+  if (!job.metrics.first_scheduled) {
+    job.metrics.first_scheduled = now;
+    job.metrics.cached_tokens = match.tokens;
+    totals_.cached_tokens += match.tokens;
+    --totals_.queued_requests;
+    ++totals_.active_requests;
+  }
+  return Admission::kAdmitted;
+}
+
+void Scheduler::add_chunks(StepBuilder& builder) {
+  std::vector<Sequence*> prompts;
+  for (Sequence* sequence : holders_) {
+    if (is_running(sequence) && sequence->feeding()) prompts.push_back(sequence);
+  }
+  const auto left = [](const Sequence* sequence) { return sequence->fed - sequence->planned_least; };
+  const ChunkingPolicy policy =
+      setup_.chunked_prefill ? setup_.policies.chunking : ChunkingPolicy::kFirstComeFirstServed;
+  // Shortest first, so that what they leave of their shares goes to the others.
+  if (policy == ChunkingPolicy::kEqualProgress) std::ranges::stable_sort(prompts, {}, left);
+  auto sharers = static_cast<int>(prompts.size());
+  for (Sequence* sequence : prompts) {
+    int tokens = builder.rows_left();
+    if (policy == ChunkingPolicy::kEqualProgress) tokens = ceil_div(tokens, sharers--);
+    if (policy == ChunkingPolicy::kForceChunk) tokens = page_tokens_;
+    // Unchunked, it waits for a step with room. Only a recomputed sequence can outgrow every step.
+    if (!setup_.chunked_prefill && left(sequence) > tokens && left(sequence) <= setup_.limits.rows) {
+      return;
+    }
+    builder.add_chunk(*sequence, tokens);
+  }
+}
+
+// The youngest make room for those before them. What is already on its way out counts first.
+void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
+  const std::set<const Sequence*> needy(starved.begin(), starved.end());
+  auto waiting = static_cast<std::int64_t>(needy.size());
+  std::int64_t room = cache_.store().available();
+  for (const Sequence* sequence : holders_) {
+    if (!is_running(sequence)) room += cache_.claim(sequence->slot).own;
+  }
+  for (auto victim = holders_.rbegin(); victim != holders_.rend(); ++victim) {
+    if (needy.contains(*victim)) --waiting;
+    if (room >= waiting * cache_.block_cost()) break;
+    if (!is_running(*victim)) continue;
+    room += cache_.claim((*victim)->slot).own;
+    (*victim)->stage = Sequence::Stage::kPreempted;
+    ++leaving_;
+  }
+  settle();
+}
+
+// Nothing runs and nothing can. Page costs do not see slabs that several kinds of state have left
+// half empty, so under any policy the last resort is to preempt. After that no one joins the
+// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool and keeps its pages
+// to itself, which is known to fit.
+void Scheduler::unblock() {
+  require<Error>(!holders_.empty(), "the scheduler can admit nothing into an empty pool");
+  Sequence& victim = *holders_.back();
+  victim.stage = Sequence::Stage::kPreempted;
+  ++leaving_;
+  settle();
+  crowded_ = true;
+  if (!holders_.empty()) return;
+  victim.unshared = true;
+  next_.remove(&victim);
+  next_.push_front(&victim);
+  cache_.store().drop_unheld();
+}
+
+}  // namespace tokenmill

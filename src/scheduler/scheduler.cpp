@@ -1,0 +1,205 @@
+// The lifecycle of requests: submission, commit, ending and responses.
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace tokenmill {
+
+Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
+    : setup_(setup),
+      page_tokens_(layout.page_tokens()),
+      cache_(layout, setup.cache, setup.pools, setup.limits.slots),
+      heap_(setup.limits.heap_words),
+      by_slot_(setup.limits.slots),
+      free_slots_(setup.limits.slots) {
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void Scheduler::submit(std::unique_ptr<Job> job) {
+  queue_.push(*job);
+  ++totals_.queued_requests;
+  const RequestId id = job->id;
+  jobs_.emplace(id, std::move(job));
+}
+
+void Scheduler::cancel(RequestId request, std::optional<int> choice) {
+  const auto found = jobs_.find(request);
+  if (found == jobs_.end()) return;
+  Job& job = *found->second;
+  if (!choice) {
+    end_job(job, std::nullopt);
+  } else if (*choice >= 0 && *choice < std::ssize(job.sequences)) {
+    end(job.sequences[*choice], FinishReason::kCancelled);
+  }
+  settle();
+}
+
+void Scheduler::fail(RequestId request, const std::string& error) {
+  const auto found = jobs_.find(request);
+  if (found == jobs_.end()) return;
+  end_job(*found->second, error);
+  settle();
+}
+
+void Scheduler::end_all(const std::optional<std::string>& error) {
+  for (const auto& [id, job] : jobs_) end_job(*job, error);
+  settle();
+}
+
+void Scheduler::end_job(Job& job, const std::optional<std::string>& error) {
+  if (job.open == 0) return;
+  job.error = error;
+  for (Sequence& sequence : job.sequences) end(sequence, FinishReason::kCancelled);
+}
+
+void Scheduler::end(Sequence& sequence, FinishReason reason) {
+  const Sequence::Stage stage = std::exchange(sequence.stage, Sequence::Stage::kEnded);
+  if (stage == Sequence::Stage::kEnded) return;
+  if (stage == Sequence::Stage::kRunning) ++leaving_;
+  if (stage != Sequence::Stage::kWaiting) {
+    cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
+  } else if (!sequence.tokens.empty()) {
+    next_.remove(&sequence);
+  }
+  sequence.news.finish_reason = reason;
+  Job& job = *sequence.job;
+  if (--job.open == 0) {
+    if (!job.metrics.first_scheduled) queue_.erase(job);
+    --(job.metrics.first_scheduled ? totals_.active_requests : totals_.queued_requests);
+    ++totals_.finished_requests;
+  }
+  if (job.open == 0 || job.request.output.streaming) report(job);
+}
+
+void Scheduler::report(Job& job) {
+  if (!std::exchange(job.report_due, true)) due_.push_back(&job);
+}
+
+void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePoint now) {
+  --in_flight_;
+  cache_.store().finish_transfers(plan);
+  for (const PageCopy& copy : plan.copies) {
+    cache_.finish_copy(copy);
+    --by_slot_[copy.slot]->in_flight;
+  }
+  for (const Span& span : plan.spans) commit_span(span, results, now);
+  if (!plan.spans.empty()) ++totals_.steps;
+  settle();
+}
+
+void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimePoint now) {
+  Sequence& sequence = *by_slot_[span.slot];
+  --sequence.in_flight;
+  if (sequence.stage == Sequence::Stage::kEnded) return;
+  Job& job = *sequence.job;
+  const int vocab = setup_.limits.vocab;
+  const auto& record = *reinterpret_cast<const SpanRecord*>(results + span.record);
+  for (int row = 0; row < span.scored; ++row) {
+    job.add_score(results + span.row_record(row, vocab), vocab);
+  }
+  // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
+  FinishReason reason = FinishReason::kNone;
+  int added = 0;
+  while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
+    if (added == sequence.dead_end) return end_job(job, "the constraint allows no token");
+    reason = job.add_token(sequence, results + span.row_record(span.scored + added++, vocab),
+                           span.sampled_format, vocab);
+  }
+  if (span.start == Span::kOnDevice) {
+    sequence.computed += added;
+    sequence.planned_least += added - 1;
+    sequence.planned_most -= span.tokens - added;
+    const int drafted = std::min(span.tokens - 1, static_cast<int>(sequence.drafts.size()));
+    job.metrics.drafted_tokens += drafted;
+    job.metrics.accepted_drafts += added - 1;
+    totals_.drafted_tokens += drafted;
+    totals_.accepted_drafts += added - 1;
+  } else {
+    sequence.computed += span.tokens;
+    totals_.prompt_tokens += span.tokens;
+  }
+  cache_.advance(span.slot, sequence.tokens, sequence.computed);
+  if (span.sampled == 0) return;
+
+  if (setup_.drafts > 0) sequence.drafts.assign(record.drafts, record.drafts + record.draft_count);
+  totals_.generated_tokens += added;
+  job.metrics.generated_tokens += added;
+  ++job.metrics.generation_steps;
+  job.metrics.last_token = now;
+  const bool first = !job.metrics.first_token;
+  if (first) job.metrics.first_token = now;
+  if (job.request.output.streaming &&
+      (first || ++job.unreported_steps >= std::int64_t{setup_.stream_interval} * job.open ||
+       setup_.stream_interval == 1)) {
+    report(job);
+  }
+  if (reason != FinishReason::kNone) end(sequence, reason);
+}
+
+// Writes the responses that are due, and frees whatever no step in flight can touch any more.
+void Scheduler::settle() {
+  std::vector<Job*> spent;
+  for (Job* job : std::exchange(due_, {})) {
+    responses_.push_back(job->take_response());
+    if (job->open == 0 && job->slots == 0) spent.push_back(job);
+  }
+  const auto leaves = [&](Sequence* sequence) {
+    if (sequence->stage == Sequence::Stage::kRunning || sequence->in_flight > 0) return false;
+    const int slot = std::exchange(sequence->slot, -1);
+    cache_.close(slot);
+    heap_.free(sequence->heap);
+    by_slot_[slot] = nullptr;
+    free_slots_.push_back(slot);
+    --leaving_;
+    Job& job = *sequence->job;
+    if (--job.slots == 0 && job.open == 0) spent.push_back(&job);
+    if (sequence->stage == Sequence::Stage::kPreempted) {
+      sequence->stage = Sequence::Stage::kWaiting;
+      const auto younger = [&](const Sequence* other) { return other->job->id > job.id; };
+      next_.insert(std::ranges::find_if(next_, younger), sequence);
+      ++job.metrics.preemptions;
+      ++totals_.preemptions;
+    } else {
+      crowded_ = false;
+    }
+    return true;
+  };
+  if (leaving_ > 0) std::erase_if(holders_, leaves);
+  for (const Job* job : spent) {
+    if (!setup_.cache.block_reuse && job->sequences.size() > 1) {
+      PrefixNode* root = cache_.store().tree().find_root(scope_of(*job));
+      if (root != nullptr) cache_.store().drop_unheld(root);
+    }
+    jobs_.erase(RequestId{job->id});
+  }
+}
+
+std::vector<Response> Scheduler::take_responses() { return std::exchange(responses_, {}); }
+
+Statistics Scheduler::statistics() const {
+  Statistics statistics = totals_;
+  statistics.kv_cache = cache_.stats();
+  return statistics;
+}
+
+void Scheduler::audit() const {
+  cache_.audit();
+  int heap_words = heap_.free_words();
+  for (const Sequence* sequence : holders_) {
+    require<Error>(by_slot_[sequence->slot] == sequence, "audit: a slot has two sequences");
+    heap_words += sequence->heap.words;
+  }
+  require<Error>(heap_words == setup_.limits.heap_words, "audit: lists leaked");
+  require<Error>(std::ssize(holders_) + std::ssize(free_slots_) == setup_.limits.slots,
+                 "audit: slots leaked");
+  if (!idle()) return;
+  require<Error>(holders_.empty() && next_.empty() && queue_.empty() &&
+                     totals_.queued_requests == 0 && totals_.active_requests == 0,
+                 "audit: sequences outlived their requests");
+  require<Error>(cache_.store().available() == cache_.store().capacity(), "audit: pages leaked");
+}
+
+}  // namespace tokenmill

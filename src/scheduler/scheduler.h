@@ -1,0 +1,92 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <unordered_map>
+
+#include "cache/state_cache.h"
+#include "scheduler/job.h"
+#include "scheduler/list_heap.h"
+#include "scheduler/step_builder.h"
+#include "scheduler/waiting_queue.h"
+
+namespace tokenmill {
+
+struct SchedulerSetup {
+  StepLimits limits{};
+  PoolSizes pools{};
+  SchedulerConfig policies{};
+  KvCacheConfig cache{};
+  bool chunked_prefill = true;
+  int drafts = 0;  // the most that a generating span checks
+  int stream_interval = 1;
+};
+
+// Turns requests into plans, and results into responses. It knows no tensor and no device. Plans are
+// committed in the order they were made, and any number may be in flight; a sequence keeps its slot
+// and its pages until the last plan that can touch them has committed.
+class Scheduler {
+ public:
+  Scheduler(const SlabLayout& layout, const SchedulerSetup& setup);
+
+  // Ids ascend. One sequence of the job, alone, fits the pool.
+  void submit(std::unique_ptr<Job> job);
+  // These do nothing to what has already ended.
+  void cancel(RequestId request, std::optional<int> choice = std::nullopt);
+  void fail(RequestId request, const std::string& error);
+  void end_all(const std::optional<std::string>& error);
+
+  // An empty plan is not committed. Unless the scheduler is idle, one comes only while another is in
+  // flight.
+  StepPlan plan(TimePoint now);
+  // `results` holds the plan's records.
+  void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
+
+  bool idle() const { return jobs_.empty() && in_flight_ == 0; }
+  // For a slot named in a plan in flight.
+  Sequence& sequence_in(int slot) const { return *by_slot_[slot]; }
+  std::vector<Response> take_responses();
+  std::vector<KvCacheEvent> take_events() { return cache_.store().take_events(); }
+  Statistics statistics() const;
+  // Throws unless every page, slot and list is accounted for.
+  void audit() const;
+
+ private:
+  enum class Admission { kAdmitted, kAwaitsPrefix, kNoRoom };
+
+  // planning.cpp
+  bool fill(StepPlan& plan, TimePoint now);
+  void admit(Capacity& capacity, int rows, TimePoint now);
+  Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
+  int demand_of(const Sequence& sequence) const;
+  void add_chunks(StepBuilder& builder);
+  void preempt_for(const std::vector<Sequence*>& starved);
+  void unblock();
+  std::string scope_of(const Job& job) const;
+
+  // scheduler.cpp
+  void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
+  void end(Sequence& sequence, FinishReason reason);
+  void end_job(Job& job, const std::optional<std::string>& error);
+  void report(Job& job);
+  void settle();
+
+  SchedulerSetup setup_;
+  int page_tokens_;
+  StateCache cache_;
+  ListHeap heap_;
+  std::unordered_map<RequestId, std::unique_ptr<Job>> jobs_;
+  WaitingQueue queue_;
+  std::list<Sequence*> next_;       // out of the queue, or preempted, and waiting for a slot
+  std::vector<Sequence*> holders_;  // of slots, in the order of admission
+  std::vector<Sequence*> by_slot_;
+  std::vector<int> free_slots_;
+  int leaving_ = 0;  // holders that have ended or been preempted
+  int in_flight_ = 0;
+  bool crowded_ = false;  // see `unblock`
+  std::vector<Job*> due_;  // for a response
+  std::vector<Response> responses_;
+  Statistics totals_;
+};
+
+}  // namespace tokenmill

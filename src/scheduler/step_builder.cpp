@@ -1,0 +1,132 @@
+#include "scheduler/step_builder.h"
+
+#include <algorithm>
+
+namespace tokenmill {
+
+// Returns how many positions have pages: at least `positions` if it could get them.
+int StepBuilder::reserve(Sequence& sequence, int positions) {
+  const int covered = cache_.covered(sequence.slot);
+  if (covered >= positions) return covered;
+  std::int64_t budget = capacity_.allowance(sequence);
+  return cache_.grow(sequence.slot, positions, budget);
+}
+
+bool StepBuilder::resume(Sequence& sequence) {
+  if (cache_.covered(sequence.slot) > 0) return true;
+  std::int64_t budget = capacity_.allowance(sequence);
+  const std::size_t copies = plan_.copies.size();
+  if (!cache_.resume(sequence.slot, budget, plan_)) return false;
+  sequence.in_flight += static_cast<int>(plan_.copies.size() - copies);
+  return true;
+}
+
+// With pages available, it is only waiting for them to move.
+void StepBuilder::note_if_starved(Sequence& sequence) {
+  if (cache_.store().available() < cache_.block_cost()) starved_.push_back(&sequence);
+}
+
+int StepBuilder::logit_room(RowFormat format) const {
+  const int room = limits_.logit_rows - plan_.totals.logit_rows;
+  return format.logits != 0 ? std::min(room, limits_.returned_rows - returned_rows_) : room;
+}
+
+bool StepBuilder::has_table_room(const Sequence& sequence) const {
+  return table_entries_ + cache_.table_entries(sequence.slot) <= limits_.table_entries;
+}
+
+void StepBuilder::add_generation(Sequence& sequence, int drafts) {
+  // The last token is never computed, and the device keeps a span short of it.
+  const int last = sequence.max_length - 1;
+  if (sequence.planned_least >= last) return;
+  const Job& job = *sequence.job;
+  const RowFormat format = job.sampled_format(sequence);
+  int width = std::min({drafts > 0 && !job.has_processor() ? 1 + drafts : 1,
+                        last - sequence.planned_least, rows_left(), logit_room(format)});
+  if (width <= 0) return;
+  const int covered = reserve(sequence, std::min(sequence.planned_most + width, last));
+  if (covered < last) width = std::min(width, covered - sequence.planned_most);
+  if (width <= 0) return note_if_starved(sequence);
+  if (!has_table_room(sequence)) return;
+  append(sequence, {.tokens = width, .sampled = width, .sampled_format = format});
+  sequence.planned_least += 1;
+}
+
+void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
+  if (!resume(sequence)) return note_if_starved(sequence);
+  const Job& job = *sequence.job;
+  if (sequence.needs_setup &&
+      std::ssize(plan_.lists) + std::ssize(job.lists) > limits_.staged_list_words) {
+    return;
+  }
+  Span span{.start = sequence.planned_least,
+            .scored_format = job.scored_format(),
+            .sampled_format = job.sampled_format(sequence)};
+  int end = std::min(sequence.fed, span.start + std::min(tokens, rows_left()));
+  // Rows from here on need logits.
+  const bool scores = job.scores(sequence);
+  const int first_logit = std::max(span.start, scores ? job.scored : sequence.fed - 1);
+  const RowFormat widest{.logits = static_cast<std::int16_t>(
+                             span.sampled_format.logits | (scores ? span.scored_format.logits : 0))};
+  end = std::min(end, first_logit + logit_room(widest));
+  if (end <= span.start) return;
+  end = std::min(end, reserve(sequence, end));
+  if (end <= span.start) return note_if_starved(sequence);
+  if (!has_table_room(sequence)) return;
+
+  if (const int position = cache_.snapshot_position(sequence.slot, span.start, end)) {
+    std::int64_t budget = capacity_.allowance(sequence);
+    if (cache_.reserve_snapshot(sequence.slot, position, budget)) span.snapshot_at = position;
+    // A span takes one snapshot.
+    if (cache_.snapshot_position(sequence.slot, position, end) > 0) end = position;
+  }
+  span.tokens = end - span.start;
+  span.sampled = end == sequence.fed ? 1 : 0;
+  span.scored = std::max(end - span.sampled - first_logit, 0);
+  span.input = static_cast<int>(plan_.tokens.size());
+  plan_.tokens.insert(plan_.tokens.end(), sequence.tokens.begin() + span.start,
+                      sequence.tokens.begin() + end + 1 - span.sampled);
+  append(sequence, span);
+  sequence.planned_least = end;
+}
+
+void StepBuilder::append(Sequence& sequence, Span span) {
+  const Job& job = *sequence.job;
+  StepTotals& totals = plan_.totals;
+  if (std::exchange(sequence.needs_setup, false)) {
+    SlotSetup setup{.settings = job.settings,
+                    .staged = {static_cast<int>(plan_.lists.size()), sequence.heap.words},
+                    .heap = sequence.heap};
+    setup.settings.choice = sequence.news.index;
+    for (ListRef* list :
+         {&setup.settings.stop_tokens, &setup.settings.bad_sequences, &setup.settings.bias}) {
+      list->first += sequence.heap.first;
+    }
+    span.setup = static_cast<int>(plan_.setups.size());
+    plan_.setups.push_back(setup);
+    plan_.lists.insert(plan_.lists.end(), job.lists.begin(), job.lists.end());
+  }
+  span.slot = sequence.slot;
+  span.first_row = std::exchange(totals.rows, totals.rows + span.tokens);
+  span.first_logit = totals.logit_rows;
+  totals.logit_rows += span.scored + span.sampled;
+  span.record = totals.result_words;
+  totals.result_words = span.row_record(span.scored + span.sampled, limits_.vocab);
+  if (span.sampled > 0 && job.request.make_constraint) {
+    span.first_mask = std::exchange(totals.mask_rows, totals.mask_rows + span.sampled);
+  }
+  if (span.first_mask >= 0 || (span.sampled > 0 && job.has_processor())) ++totals.host_work;
+  returned_rows_ += span.scored * span.scored_format.logits + span.sampled * span.sampled_format.logits;
+  table_entries_ += cache_.table_entries(span.slot);
+  cache_.write_tables(span.slot, span, plan_);
+
+  totals.max_span_tokens = std::max(totals.max_span_tokens, span.tokens);
+  totals.context_tokens += sequence.planned_most + span.tokens;
+  totals.attended_pairs +=
+      std::int64_t{span.tokens} * (2 * sequence.planned_most + span.tokens + 1) / 2;
+  sequence.planned_most += span.tokens;
+  ++sequence.in_flight;
+  plan_.spans.push_back(span);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "cache/state_cache.h"
+#include "scheduler/capacity.h"
+#include "scheduler/job.h"
+
+namespace tokenmill {
+
+// Fills one plan with spans, within the step's limits and the pages that can be had. A sequence that
+// does not fit is left out, or given fewer tokens.
+class StepBuilder {
+ public:
+  StepBuilder(const StepLimits& limits, StateCache& cache, Capacity& capacity, StepPlan& plan)
+      : limits_(limits), cache_(cache), capacity_(capacity), plan_(plan) {}
+
+  int rows_left() const { return limits_.rows - plan_.totals.rows; }
+
+  // The device's newest token, and up to `drafts` of its drafts.
+  void add_generation(Sequence& sequence, int drafts);
+  // Up to `tokens` of those that the host knows.
+  void add_chunk(Sequence& sequence, int tokens);
+
+  // The sequences that were left out because the pool is full, in the order they were tried.
+  const std::vector<Sequence*>& starved() const { return starved_; }
+
+ private:
+  int reserve(Sequence& sequence, int positions);
+  bool resume(Sequence& sequence);
+  void note_if_starved(Sequence& sequence);
+  int logit_room(RowFormat format) const;
+  bool has_table_room(const Sequence& sequence) const;
+  void append(Sequence& sequence, Span span);
+
+  const StepLimits& limits_;
+  StateCache& cache_;
+  Capacity& capacity_;
+  StepPlan& plan_;
+  int returned_rows_ = 0;
+  int table_entries_ = 0;
+  std::vector<Sequence*> starved_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,166 @@
+"""FP8 checkpoints of each format, against transformers on their dequantised weights."""
+
+import json
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from checkpoints import (
+    BLOCK,
+    largest_over_448,
+    make_config,
+    make_tensors,
+    spread,
+    to_fp8,
+    write_checkpoint,
+)
+from reference import (
+    assert_at_most_twice_the_error,
+    assert_matches_in_fp32,
+    load_reference,
+    run_tiny,
+)
+
+CONFIG = make_config(head_dim=64, num_hidden_layers=2, attention_bias=True, intermediate_size=272)
+IGNORED = ["lm_head", "model.layers.1.mlp.down_proj"]
+INPUT_SCALE, KEY_SCALE, VALUE_SCALE = 0.07, 0.03, 0.4
+FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
+
+
+@dataclass
+class Format:
+    weights: str  # what shares a scale: "tensor", "channel" or "block"
+    activations: str | None  # "static", "token" or "group"
+    config: dict | None = None  # quantization_config
+    exported: dict | None = None  # hf_quant_config.json
+    scale_name: str = "weight_scale"
+    scale_dtype: torch.dtype = torch.float32
+    kv_scales: dict = field(default_factory=dict)
+
+
+def compressed(weights, activations, **more):
+    inputs = {
+        "static": FLOAT8 | {"strategy": "tensor", "dynamic": False},
+        "token": FLOAT8 | {"strategy": "token", "dynamic": True},
+        "group": FLOAT8 | {"strategy": "group", "group_size": BLOCK, "dynamic": True},
+    }
+    blocks = [BLOCK, BLOCK] if weights == "block" else None
+    group = {
+        "targets": ["Linear"],
+        "weights": FLOAT8 | {"strategy": weights, "block_structure": blocks},
+        "input_activations": inputs.get(activations),
+    }
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": IGNORED,
+        "kv_cache_scheme": FLOAT8 | {"strategy": "tensor"} if more else None,
+    }
+    return Format(weights, activations, config, scale_dtype=torch.bfloat16, **more)
+
+
+FORMATS = {
+    "modelopt": Format(
+        "tensor",
+        "static",
+        exported={"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": IGNORED},
+        kv_scales={"k_proj.k_scale": KEY_SCALE, "v_proj.v_scale": VALUE_SCALE},
+    ),
+    "modelopt_in_config": Format("tensor", "static", {"quant_algo": "FP8", "ignore": IGNORED}),
+    "compressed_static": compressed(
+        "tensor", "static", kv_scales={"k_scale": KEY_SCALE, "v_scale": VALUE_SCALE}
+    ),
+    "compressed_channel_static": compressed("channel", "static"),
+    "compressed_tensor_dynamic": compressed("tensor", "token"),
+    "compressed_dynamic": compressed("channel", "token"),
+    "compressed_block": compressed("block", "group"),
+    "compressed_weights_only": compressed("channel", None),
+    "block": Format(
+        "block",
+        "group",
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        scale_name="weight_scale_inv",
+    ),
+}
+
+
+def is_quantised(module):
+    return module.endswith("_proj") and module not in IGNORED
+
+
+def write_pair(folder, form):
+    """Writes the checkpoint and its dequantised twin, and returns their folders."""
+    wide = make_tensors(CONFIG)
+    stored = dict(wide)
+    random = torch.Generator().manual_seed(3)
+    for module in filter(is_quantised, [name.removesuffix(".weight") for name in wide]):
+        weight = wide[f"{module}.weight"]
+        tiles = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": (BLOCK, BLOCK)}
+        tile = tiles[form.weights]
+        scales = largest_over_448(weight, *tile)
+        # Far apart, so that one tile's scale cannot pass for another's.
+        scales = (scales * (1 + 7 * torch.rand(scales.shape, generator=random))).to(
+            form.scale_dtype
+        )
+        each = spread(scales, *tile, like=weight)
+        stored[f"{module}.weight"] = to_fp8(weight, each)
+        wide[f"{module}.weight"] = stored[f"{module}.weight"].float() * each
+        scalar = form.weights == "tensor"
+        stored[f"{module}.{form.scale_name}"] = scales.reshape(()) if scalar else scales
+        if form.activations == "static":
+            stored[f"{module}.input_scale"] = torch.tensor([INPUT_SCALE])
+    for layer in range(CONFIG["num_hidden_layers"]):
+        for name, scale in form.kv_scales.items():
+            stored[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(scale)
+    config = CONFIG | ({"quantization_config": form.config} if form.config else {})
+    quantised = write_checkpoint(folder / "fp8", config, stored, shards=2)
+    if form.exported:
+        (quantised / "hf_quant_config.json").write_text(json.dumps({"quantization": form.exported}))
+    return quantised, write_checkpoint(folder / "wide", CONFIG, wide)
+
+
+def rounded(values, scale):
+    return (to_fp8(values.float(), scale).float() * scale).to(values.dtype)
+
+
+def attend_to_rounded_kv(module, query, key, value, *rest, **options):
+    key, value = rounded(key, KEY_SCALE), rounded(value, VALUE_SCALE)
+    return sdpa_attention_forward(module, query, key, value, *rest, **options)
+
+
+def load_imitation(folder, dtype, activations, fp8_kv):
+    """transformers, rounding to FP8 what the format says is rounded."""
+
+    def round_input(_module, arguments):
+        x = arguments[0][0]
+        tile = (1, BLOCK if activations == "group" else x.shape[1])
+        dynamic = spread(largest_over_448(x.float(), *tile), *tile, like=x)
+        return rounded(x, INPUT_SCALE if activations == "static" else dynamic)[None]
+
+    AttentionInterface.register("rounded_kv", attend_to_rounded_kv)
+    model = load_reference(folder, dtype, attn_implementation="rounded_kv" if fp8_kv else "sdpa")
+    for name, module in model.named_modules():
+        if activations and is_quantised(name):
+            module.register_forward_pre_hook(round_input)
+    return model
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_widened_fp8_matches_the_dequantised_weights(tmp_path, name):
+    quantised, wide = write_pair(tmp_path, FORMATS[name])
+    assert_matches_in_fp32(run_tiny(quantised, "cpu", "float32"), load_reference(wide))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_fp8_error_is_at_most_twice_that_of_its_roundings(tmp_path, device, name):
+    form = FORMATS[name]
+    quantised, wide = write_pair(tmp_path, form)
+    cache = {"dtype": "fp8" if form.kv_scales else "auto"}
+    runs = run_tiny(quantised, device, "bfloat16", kv_cache_config=cache)
+    activations = form.activations if device == "cuda" else None
+    peer = load_imitation(wide, "bfloat16", activations, fp8_kv=bool(form.kv_scales))
+    assert_at_most_twice_the_error(runs, load_reference(wide), peer)

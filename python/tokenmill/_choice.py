@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tokenmill import _core
@@ -109,7 +110,7 @@ class Choice:
         output = self.output
         output._seen = (len(output.text), len(output.token_ids), len(output.logprobs))
 
-    def show(self, progress: Progress, prompt_logprobs: list[Any]) -> None:
+    def show(self, progress: Progress, prompt_logprobs: Sequence[Any]) -> None:
         output, params = self.output, self._recipe.params
         new = slice(self._shown, progress.tokens)
         self._shown = progress.tokens

@@ -1,12 +1,62 @@
-"""The forms of a prompt, turned into token ids."""
+"""The forms of a prompt, turned into requests."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from tokenmill._recipe import ModelFacts, Recipe
+from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
+from tokenmill._tokenizer import check_text
+from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
+
+
+class Options(NamedTuple):
+    """Each is one value for all prompts, or a list with one for each."""
+
+    sampling_params: Any
+    kv_cache_retention_config: Any = None
+    cache_salt: Any = None
+    priority: Any = DEFAULT_REQUEST_PRIORITY
+
+
+def make_requests(
+    model: ModelFacts, prompts: list[Any], options: Options, streaming: bool
+) -> list[RequestOutput]:
+    """Checks and tokenises. An error starts with "request <index>: ", as the core's do."""
+    columns = [_per_prompt(name, value, len(prompts)) for name, value in options._asdict().items()]
+    recipes: dict[tuple[int, ...], Recipe] = {}  # Options that prompts share are checked once.
+    requests: list[RequestOutput] = []
+    untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
+    try:
+        for prompt, params, retention, salt, priority in zip(prompts, *columns, strict=True):
+            key = (id(params), id(retention), id(salt), id(priority))
+            if (recipe := recipes.get(key)) is None:
+                recipe = Recipe(model, params, retention, salt, priority, streaming=streaming)
+                recipes[key] = recipe
+            text, ids = _read_prompt(prompt)
+            request = RequestOutput(text, ids or [], recipe)
+            if text is not None and ids is None:
+                model.need_tokenizer("a text prompt")
+                check_text(text)
+                if not text:
+                    raise ValueError("the prompt is empty")
+                untokenised.setdefault(recipe.params.add_special_tokens, []).append(request)
+            requests.append(request)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        error.args = (f"request {len(requests)}: {error}",)
+        raise
+    for add_special_tokens, group in untokenised.items():
+        texts = [request.prompt or "" for request in group]
+        encoded = model.need_tokenizer("a text prompt")._encode_all(texts, add_special_tokens)
+        for request, tokens in zip(group, encoded, strict=True):
+            request.prompt_token_ids = tokens
+    for request in requests:
+        if keep := request._recipe.params.truncate_prompt_tokens:
+            del request.prompt_token_ids[:-keep]
+    return requests
 
 
 def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
@@ -21,7 +71,7 @@ def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
     return items, True
 
 
-def read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
+def _read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
     """A prompt's text and a copy of its ids; at least one is there."""
     if type(prompt) is list:
         return None, prompt.copy()
@@ -51,8 +101,7 @@ def _token_ids(value: Any) -> list[int]:
     return list(ids)
 
 
-def per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
-    """An option that is either one for all prompts or a list with one for each."""
+def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -102,7 +101,8 @@ def _as_list(value: Any) -> list[Any]:
 def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> SamplingParams:
     if given is not None and not isinstance(given, SamplingParams):
         raise TypeError(f"sampling_params must be a SamplingParams, not {type(given).__name__}")
-    params = SamplingParams() if given is None else copy.copy(given)
+    params = object.__new__(SamplingParams)  # a copy, checked below
+    vars(params).update(vars(given or SamplingParams()))
     for name, value in defaults.items():
         if getattr(params, name) is None:
             setattr(params, name, value)

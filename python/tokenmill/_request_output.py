@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -29,38 +29,41 @@ class RequestOutput:
     the request turns them into text and outputs.
     """
 
+    # Defaults live on the class, because requests are made by the ten thousand.
+    request_id = 0
+    _aborted = False
+    _cause: BaseException | None = None  # what a logits processor raised
+
+    # The dispatcher's side. It lets go of the first three when the request ends.
+    _dispatcher: Dispatcher | None = None
+    _llm: object = None  # An open request keeps its LLM alive.
+    _on_end: Callable[[RequestOutput], None] | None = None
+    _ended = False
+    _error: str | None = None
+
+    # The reader's side, under the lock.
+    _choices: Sequence[Choice] = ()
+    _outputs: list[CompletionOutput] | None = None
+    _shown_all = False
+    _iterated = False
+    _metrics: _core.Metrics | None = None
+    _prompt_logprobs: Sequence[Any] = ()
+    _context_logits: Any = None
+
     def __init__(self, prompt: str | None, prompt_token_ids: list[int], recipe: Recipe) -> None:
-        self.request_id = 0
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self._recipe = recipe
-        self._aborted = False
-        self._cause: BaseException | None = None  # what a logits processor raised
-
-        # The dispatcher's side. It lets go of the first three when the request ends.
-        self._dispatcher: Dispatcher | None = None
-        self._llm: object = None  # An open request keeps its LLM alive.
-        self._on_end: Callable[[RequestOutput], None] | None = None
-        self._ended = False
-        self._error: str | None = None
-        self._waiters: list[Waiter] = []
-        self._inbox: Any = collections.deque() if recipe.streaming else []
-        self._choices: list[Choice] = self._make_choices() if recipe.stops else []
-
-        # The reader's side, under the lock.
         self._lock = threading.Lock()
-        self._outputs: list[CompletionOutput] = []
-        self._shown_all = False
-        self._iterated = False
-        self._metrics: _core.Metrics | None = None
-        self._prompt_logprobs: list[Any] = []
-        self._context_logits: Any = None
+        self._waiters: list[Waiter] = []
+        # Responses, each with the progress of its choices if the dispatcher has read it.
+        self._inbox: Any = collections.deque() if recipe.streaming else []
 
     @property
     def outputs(self) -> list[CompletionOutput]:
         """The `n` choices; the likeliest first under `best_of`."""
         self._catch_up()
-        return self._outputs
+        return self._outputs or []
 
     @property
     def finished(self) -> bool:
@@ -91,10 +94,6 @@ class RequestOutput:
     @property
     def id(self) -> int:
         return self.request_id
-
-    @property
-    def sampling_params(self) -> Any:
-        return self._recipe.params
 
     def abort(self) -> None:
         """Ends the request soon, with `finish_reason` "cancelled" unless it has ended already."""
@@ -142,11 +141,22 @@ class RequestOutput:
             f"finished={self.finished})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A finished request can be pickled and copied."""
+        if not self._ended:
+            raise TypeError(f"request {self.request_id} is still running: call result() first")
+        self._show(everything=True)
+        dropped = ("_recipe", "_lock", "_waiters", "_inbox", "_cause")
+        return {name: value for name, value in vars(self).items() if name not in dropped}
+
     # The dispatcher's side.
 
     def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
         progress = None
         if self._recipe.stops:
+            if not self._choices:
+                with self._lock:
+                    self._make_outputs()
             progress = self._read(response)
             for index, step in progress:
                 if isinstance(step.stop_reason, str):
@@ -163,10 +173,6 @@ class RequestOutput:
         self._ended = True
         if on_end:
             on_end(self)
-
-    def _make_choices(self) -> list[Choice]:
-        recipe = self._recipe
-        return [Choice(index, recipe, self.prompt_token_ids) for index in range(recipe.choices)]
 
     def _read(self, response: _core.Response) -> list[tuple[int, Progress]]:
         # The core runs a little past a stop string before it is cancelled.
@@ -230,7 +236,8 @@ class RequestOutput:
             self._raise_if_failed()
             return False
         self._iterated = True
-        self._show(everything=not self._recipe.streaming)
+        if not self._shown_all:
+            self._show(everything=not self._recipe.streaming)
         if self._shown_all:
             self._raise_if_failed()
         return True
@@ -244,10 +251,13 @@ class RequestOutput:
 
     def _make_outputs(self) -> None:
         if not self._outputs:
-            self._choices = self._choices or self._make_choices()
-            self._outputs = [choice.output for choice in self._choices[: self._recipe.params.n]]
+            recipe, prompt = self._recipe, self.prompt_token_ids
+            self._choices = [Choice(index, recipe, prompt) for index in range(recipe.choices)]
+            self._outputs = [choice.output for choice in self._choices[: recipe.params.n]]
 
     def _show(self, *, everything: bool) -> None:
+        if self._shown_all:
+            return
         with self._lock:
             if self._shown_all:
                 return
@@ -287,10 +297,10 @@ class RequestOutput:
             ranked = [choice.output for choice in self._choices]
             ranked.sort(key=lambda output: -(output.cumulative_logprob or 0))
             self._outputs = ranked[: self._recipe.params.n]
-        for index, output in enumerate(self._outputs):
+        for index, output in enumerate(self._outputs or ()):
             output.index = index
             output.finish_reason = output.finish_reason or "cancelled"
-        self._choices = []
+        self._choices = ()
         self._shown_all = True
 
 

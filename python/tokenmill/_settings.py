@@ -16,11 +16,13 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from tokenmill import _log
 
 INT32_MAX = 2**31 - 1
+_INTEGERS = (int, numbers.Integral)  # The first is quick to test, and the second covers numpy.
+_REALS = (float, numbers.Real)
 SettingsT = TypeVar("SettingsT", bound="Settings")
 
 
@@ -50,21 +52,23 @@ class NotBuilt:
         refuse(type(self).__name__)
 
 
-@dataclasses.dataclass(eq=False)
 class Settings:
+    """The base of the dataclasses."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
     def __post_init__(self) -> None:
         self._check()
 
     def _check(self) -> None:
         """Checks and normalises every field. Fields can be assigned, so it runs again on use."""
         values = vars(self)
-        fields = _fields(type(self))
-        for name, value in values.items():
+        kind: type = type(self)
+        fields, defaults = _fields(kind), _defaults(kind)
+        for name in [name for name in values if values[name] is not defaults.get(name, _MISMATCH)]:
             if name not in fields:
-                raise _unknown(type(self), name)
-            field, annotation = fields[name]
-            if value is not field.default:
-                values[name] = _checked(f"{_prefix(type(self))}{name}", value, field, annotation)
+                raise _unknown(kind, name)
+            values[name] = _checked(f"{_prefix(kind)}{name}", values[name], *fields[name])
         self._check_together()
 
     def _check_together(self) -> None:
@@ -73,22 +77,27 @@ class Settings:
     @classmethod
     def _from_mapping(cls: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
         for name in values:
-            if name not in _fields(cls):
+            if name not in cls.__dataclass_fields__:
                 raise _unknown(cls, name)
         return cls(**values)
 
 
 @functools.cache
-def _fields(cls: type[Settings]) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+def _fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
     annotations = typing.get_type_hints(cls)
     return {field.name: (field, annotations[field.name]) for field in dataclasses.fields(cls)}
+
+
+@functools.cache
+def _defaults(cls: type) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(cls)}
 
 
 def _prefix(cls: type) -> str:
     return f"{cls.__name__}." if cls.__name__.endswith("Config") else ""
 
 
-def _unknown(cls: type[Settings], name: object) -> ValueError:
+def _unknown(cls: type, name: object) -> ValueError:
     close = difflib.get_close_matches(str(name), _fields(cls), n=1)
     hint = f"; did you mean {close[0]!r}?" if close else ""
     return ValueError(f"{cls.__name__} has no setting {name!r}{hint}")
@@ -136,7 +145,7 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
     if origin is list:
         return functools.partial(_as_list, _converter(arguments[0]))
     if annotation is int:
-        return lambda value: int(value) if isinstance(value, numbers.Integral) else _MISMATCH
+        return lambda value: int(value) if isinstance(value, _INTEGERS) else _MISMATCH
     if annotation is float:
         return _as_float
     kind = origin or annotation
@@ -162,7 +171,7 @@ def _as_list(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _as_float(value: Any) -> Any:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_number = isinstance(value, _REALS) and not isinstance(value, bool)
     return float(value) if is_number and math.isfinite(value) else _MISMATCH
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.dataset import Task
 from tokenmill._progress import progress_bar
+from tokenmill._prompts import Options
 
 _WARMUP_TOKENS = 16
 
@@ -118,14 +119,13 @@ class _Sender:
             self._run.iterations += _take_iterations(self._llm)
 
     def _submit(self, tasks: list[Task], params: dict[int, SamplingParams]) -> None:
-        """The two steps of `LLM.generate`, without its wait."""
+        """`LLM.generate` without its wait."""
         sent = time.monotonic()
-        requests = self._llm._prepare(
+        requests = self._llm._start(
             [task.input_ids for task in tasks],
-            [params[task.output_tokens] for task in tasks],
+            Options([params[task.output_tokens] for task in tasks]),
             streaming=self._run.load.streaming,
         )
-        self._llm._submit(requests)
         for task, request in zip(tasks, requests, strict=True):
             follower = asyncio.create_task(self._follow(task, request, sent))
             follower.add_done_callback(self._ended.put_nowait)

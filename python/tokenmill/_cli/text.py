@@ -72,7 +72,7 @@ def generate(
         for index, stream in enumerate(streams):
             if index:
                 print()
-            _print_stream(stream)
+            _print_stream(stream, params)
 
 
 @with_flag_groups
@@ -139,7 +139,7 @@ def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bo
         del messages[first : first + 2]
     stream = llm.generate_async(prompt, params, streaming=True)
     try:
-        _print_stream(stream)
+        _print_stream(stream, params)
     except KeyboardInterrupt:
         stream.abort()
         if not interactive:
@@ -147,7 +147,7 @@ def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bo
     return [*messages, {"role": "assistant", "content": stream.outputs[0].text}]
 
 
-def _print_stream(stream: RequestOutput) -> None:
+def _print_stream(stream: RequestOutput, params: SamplingParams) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack some of the characters.
     try:
@@ -157,6 +157,5 @@ def _print_stream(stream: RequestOutput) -> None:
         print(flush=True)
     output = stream.outputs[0]
     if output.finish_reason == "length":
-        by_flag = output.length == stream.sampling_params.max_tokens
-        limit = "--max-tokens" if by_flag else "the longest sequence"
+        limit = "--max-tokens" if output.length == params.max_tokens else "the longest sequence"
         _log.info(f"stopped after {output.length} tokens, at {limit}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import os
 import queue
 import re
@@ -16,12 +17,12 @@ from tokenmill._dispatcher import Dispatcher
 from tokenmill._engine_config import engine_config
 from tokenmill._files import find_model, read_model_json
 from tokenmill._progress import progress_bar
-from tokenmill._prompts import per_prompt, read_prompt, split_inputs
-from tokenmill._recipe import ModelFacts, Recipe
+from tokenmill._prompts import Options, make_requests, split_inputs
+from tokenmill._recipe import ModelFacts
 from tokenmill._records import Recorder, Records
 from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
-from tokenmill._tokenizer import Conversation, Tokenizer, check_text, load_tokenizer
+from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer
 from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
 from tokenmill.inputs import PromptInputs
@@ -61,6 +62,9 @@ class LLM:
             sampling_defaults=defaults,
             return_perf_metrics=args.return_perf_metrics,
         )
+        if args.device == "auto":
+            note = f" ({info['device_note']})" if info["device_note"] else ""
+            _log.info(f"running on {info['device_name']} in {info['dtype']}{note}")
         if loaded is None and not args.skip_tokenizer_init and args.load_format != "dummy":
             _log.warning(f"{why_no_tokenizer}: prompts must be token ids, and outputs have no text")
 
@@ -94,11 +98,10 @@ class LLM:
         _refuse_options(lora_request, not_built)
         self._dispatcher.refuse_in_processor("call generate")
         prompts, is_list = split_inputs(inputs)
-        options = (sampling_params, kv_cache_retention_config, cache_salt, priority)
-        requests = self._prepare(prompts, *options, name_index=is_list)
+        options = Options(sampling_params, kv_cache_retention_config, cache_salt, priority)
         ended: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        requests = self._start(prompts, options, on_end=ended.put, name_index=is_list)
         try:
-            self._submit(requests, ended.put, name_index=is_list)
             with progress_bar("Generating", len(requests), show=use_tqdm) as count:
                 for _ in requests:
                     if (request := ended.get()).error is not None:
@@ -127,10 +130,8 @@ class LLM:
         prompts, is_list = split_inputs(inputs)
         if is_list and prompts:
             raise TypeError("generate_async takes one prompt: call it for each, or use generate")
-        options = (sampling_params, kv_cache_retention_config, cache_salt, priority)
-        requests = self._prepare(prompts or [[]], *options, streaming=streaming)
-        self._submit(requests)
-        return requests[0]
+        options = Options(sampling_params, kv_cache_retention_config, cache_salt, priority)
+        return self._start(prompts or [[]], options, streaming=streaming)[0]
 
     def chat(
         self,
@@ -204,70 +205,33 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _prepare(
+    def _start(
         self,
         prompts: list[Any],
-        params: Any,
-        retention: Any = None,
-        salt: Any = None,
-        priority: Any = DEFAULT_REQUEST_PRIORITY,
+        options: Options,
         *,
         streaming: bool = False,
+        on_end: Callable[[RequestOutput], None] | None = None,
         name_index: bool = False,
     ) -> list[RequestOutput]:
-        """Checks and tokenises. Options that prompts share are checked once."""
-        columns = zip(
-            per_prompt("sampling_params", params, len(prompts)),
-            per_prompt("kv_cache_retention_config", retention, len(prompts)),
-            per_prompt("cache_salt", salt, len(prompts)),
-            per_prompt("priority", priority, len(prompts)),
-            strict=True,
-        )
-        recipes: dict[tuple[int, ...], Recipe] = {}
-        requests: list[RequestOutput] = []
-        untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
+        """Submits all the prompts or none."""
+        # The garbage collector would walk a long list's tokens again and again, and take most of
+        # the time.
+        pause = len(prompts) > 1000 and gc.isenabled()
         try:
-            for prompt, options in zip(prompts, columns, strict=True):
-                key = tuple(map(id, options))
-                if (recipe := recipes.get(key)) is None:
-                    recipe = recipes[key] = Recipe(self._model, *options, streaming=streaming)
-                text, ids = read_prompt(prompt)
-                request = RequestOutput(text, ids or [], recipe)
-                if text is not None and ids is None:
-                    self._model.need_tokenizer("a text prompt")
-                    check_text(text)
-                    if not text:
-                        raise ValueError("the prompt is empty")
-                    untokenised.setdefault(recipe.params.add_special_tokens, []).append(request)
-                requests.append(request)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            if name_index:
-                error.args = (f"prompt {len(requests)}: {error}",)
-            raise
-        for add_special_tokens, group in untokenised.items():
-            texts = [request.prompt or "" for request in group]
-            encoded = self._model.need_tokenizer("text")._encode_all(texts, add_special_tokens)
-            for request, tokens in zip(group, encoded, strict=True):
-                request.prompt_token_ids += tokens
-        for request in requests:
-            if keep := request._recipe.params.truncate_prompt_tokens:
-                del request.prompt_token_ids[:-keep]
-        return requests
-
-    def _submit(
-        self,
-        requests: list[RequestOutput],
-        on_end: Callable[[RequestOutput], None] | None = None,
-        *,
-        name_index: bool = False,
-    ) -> None:
-        try:
+            if pause:
+                gc.disable()
+            requests = make_requests(self._model, prompts, options, streaming)
             self._dispatcher.submit(requests, self, on_end)
-        except ValueError as error:
-            found = re.fullmatch(r"(?:request (\d+): )?(.*)", str(error), re.DOTALL)
-            index, message = found.groups() if found else (None, error)
-            where = f"prompt {index or 0}: " if name_index else ""
-            raise ValueError(f"{where}{message}") from None
+        except (ValueError, TypeError, NotImplementedError) as error:
+            if found := re.match(r"request (\d+): ", str(error)):
+                where = f"prompt {found[1]}: " if name_index else ""
+                error.args = (where + str(error)[found.end() :],)
+            raise
+        finally:
+            if pause:
+                gc.enable()
+        return requests
 
     def _abort(self, requests: list[RequestOutput]) -> None:
         if ids := [request.request_id for request in requests if request._dispatcher]:

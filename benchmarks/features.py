@@ -1,0 +1,201 @@
+"""What features cost or save, through the public API, on random weights.
+
+    python benchmarks/features.py [prefix] [sampling] [readback] [memory] [--model llama-3.1-8b]
+
+prefix    time to the first token of a long prompt: cold, cached, and from the host tier
+sampling  a decode step with top-k, top-p and penalties, against a greedy one
+readback  a decode step with no pinned memory and the read-back worker, against the default
+memory    resident memory over many requests, on a tiny model
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from tokenmill import LLM, SamplingParams
+from tokenmill._bench.presets import preset_folder
+
+BLOCK = 64
+GREEDY = {}
+SAMPLED = {
+    "temperature": 0.8,
+    "top_k": 50,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.2,
+    "frequency_penalty": 0.2,
+}
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "vocab_size": 256,
+    "eos_token_id": 0,
+}
+random = np.random.default_rng(0)
+
+
+@contextlib.contextmanager
+def open_llm(options, **arguments):
+    with (
+        preset_folder(options.model) as folder,
+        LLM(folder, load_format="dummy", device=options.device, **arguments) as llm,
+    ):
+        yield llm
+
+
+def random_prompts(llm, count, length):
+    return random.integers(llm.info["vocab_size"], size=(count, length)).tolist()
+
+
+def prefix(options):
+    """The pool holds little more than one prompt, so the other sends it to the host."""
+    length = options.prompt_tokens
+    pool = length + max(length // 64, 2 * BLOCK)
+    cache = {"max_tokens": pool, "host_cache_size": options.host_cache_size}
+    one_token = SamplingParams(max_tokens=1, detokenize=False)
+    with open_llm(options, max_seq_len=length + 1, max_batch_size=1, kv_cache_config=cache) as llm:
+
+        def first_token_ms(prompt, *, cached):
+            time.sleep(0.05)  # lets the copies of the request before finish
+            start = time.perf_counter()
+            result = llm.generate(prompt, one_token, use_tqdm=False)
+            elapsed = 1000 * (time.perf_counter() - start)
+            assert (result.cached_tokens >= length - BLOCK) == cached, result.cached_tokens
+            return elapsed
+
+        rounds = []
+        for _ in range(1 + options.repeats):
+            prompt, other = random_prompts(llm, 2, length)
+            cold = first_token_ms(prompt, cached=False)
+            cached = first_token_ms(prompt, cached=True)
+            first_token_ms(other, cached=False)
+            rounds.append((cold, cached, first_token_ms(prompt, cached=True)))
+    cold, cached, host = map(statistics.median, zip(*rounds[1:], strict=True))
+    print(
+        f"first token of {length:,}: cold {cold:.1f} ms; cached {cached:.1f} ms "
+        f"({cold / cached:.1f} times sooner); host tier {host:.1f} ms ({cold / host:.1f} times)"
+    )
+
+
+def open_for_steps(options, **arguments):
+    longest = options.context + 1 + options.steps
+    return open_llm(
+        options,
+        max_batch_size=options.batch,
+        max_seq_len=longest,
+        kv_cache_config={"max_tokens": options.batch * (longest + 3 * BLOCK)},
+        enable_iter_perf_stats=True,
+        max_stats_len=2**16,
+        **arguments,
+    )
+
+
+def step_ms(llm, options, variants):
+    """The mean decode step of the whole batch under each variant, run in turns.
+
+    The contexts are computed once and then come from the prefix cache.
+    """
+    prompts = random_prompts(llm, options.batch, options.context + 1)
+    llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
+    means = [[] for _ in variants]
+    for _ in range(1 + options.repeats):  # The first turn captures the graphs.
+        for variant, samples in zip(variants, means, strict=True):
+            params = SamplingParams(max_tokens=options.steps, ignore_eos=True, **variant)
+            llm.get_stats(timeout=0)
+            llm.generate(prompts, params, use_tqdm=False)
+            full = [
+                step["iterLatencyMS"]
+                for step in llm.get_stats()
+                if step["inflightBatchingStats"]["numGenRequests"] == options.batch
+            ]
+            assert len(full) >= options.steps // 2, "the requests did not run as one batch"
+            samples.append(statistics.mean(full))
+    return [statistics.median(samples[1:]) for samples in means]
+
+
+def compare(options, label, base, other):
+    print(
+        f"step at batch {options.batch}, context {options.context}: {base:.3f} ms; "
+        f"{label} {other:.3f} ms ({other / base - 1:+.1%})"
+    )
+
+
+def sampling(options):
+    with open_for_steps(options) as llm:
+        greedy, sampled = step_ms(llm, options, [GREEDY, SAMPLED])
+    compare(options, "with top-k, top-p and penalties", greedy, sampled)
+
+
+def readback(options):
+    with open_for_steps(options) as llm:
+        [default] = step_ms(llm, options, [GREEDY])
+    with (
+        mock.patch.dict(os.environ, TOKENMILL_NO_PINNED_MEMORY="1"),
+        open_for_steps(options, sampler_force_async_worker=True) as llm,
+    ):
+        assert llm.info["async_readback"]
+        assert not llm.info["pinned_memory"]
+        [unpinned] = step_ms(llm, options, [GREEDY])
+    compare(options, "unpinned, with the worker", default, unpinned)
+
+
+def resident_mib():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def memory(options):
+    kinds = [GREEDY, SAMPLED, {"logprobs": 2}, {"n": 2, "temperature": 1}]
+    params = [SamplingParams(max_tokens=4, **kind) for kind in kinds] * 125
+    cache = {"max_tokens": 16384, "tokens_per_block": 8}
+    levels = []
+    with open_llm(
+        options, model_kwargs=TINY, max_seq_len=64, max_batch_size=256, kv_cache_config=cache
+    ) as llm:
+        for _ in range(options.requests // len(params)):
+            results = llm.generate(random_prompts(llm, len(params), 9), params, use_tqdm=False)
+            assert all(result.outputs[0].finish_reason for result in results)
+            levels.append(resident_mib())
+    tenth = max(len(levels) // 10, 1)
+    early, peak = levels[tenth - 1], max(levels[tenth - 1 :])
+    print(
+        f"resident memory: {early:.1f} MiB after {tenth * len(params):,} requests; at most "
+        f"{peak:.1f} MiB up to {len(levels) * len(params):,} ({peak / early - 1:+.1%})"
+    )
+
+
+def main():
+    measures = {measure.__name__: measure for measure in (prefix, sampling, readback, memory)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measures", nargs="*", help="default: all")
+    parser.add_argument("--model", default="llama-3.1-8b", help="a shape of tokenmill bench")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--repeats", type=int, default=3, help="figures are medians")
+    parser.add_argument("--prompt-tokens", type=int, default=8192)
+    parser.add_argument("--host-cache-size", type=int, default=3 << 30, help="bytes")
+    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--requests", type=int, default=100_000)
+    options = parser.parse_args()
+    if unknown := set(options.measures) - set(measures):
+        parser.error(f"{', '.join(unknown)}: choose among {', '.join(measures)}")
+    print(f"{options.model}, random weights")
+    for name in options.measures or measures:
+        measures[name](options)
+
+
+if __name__ == "__main__":
+    main()

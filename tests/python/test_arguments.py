@@ -1,0 +1,139 @@
+"""The table in docs/tensorrt-llm.md is complete and true."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from tiny import exactly
+from tokenmill import LLM, LlmArgs, SamplingParams, _settings, llmapi
+
+DOCS = Path(__file__).parents[2] / "docs"
+CLASSES = {
+    "LLM": LlmArgs,
+    "SamplingParams": SamplingParams,
+    "KvCacheConfig": llmapi.KvCacheConfig,
+    "SchedulerConfig": llmapi.SchedulerConfig,
+    "CudaGraphConfig": llmapi.CudaGraphConfig,
+    "KvCacheRetentionConfig": llmapi.KvCacheRetentionConfig,
+    "TokenRangeRetentionConfig": llmapi.KvCacheRetentionConfig.TokenRangeRetentionConfig,
+}
+
+
+def read_table():
+    """(owner, name, class) for each name of each row."""
+    pattern = r"^\| `?([\w ]+)`? \| (.*?) \| (works|no effect|not built) \|"
+    rows = re.findall(pattern, (DOCS / "tensorrt-llm.md").read_text(), re.MULTILINE)
+    return [
+        (owner, name, kind) for owner, names, kind in rows for name in re.findall("`(.+?)`", names)
+    ]
+
+
+TABLE = read_table()
+
+
+def listed(kind, owners):
+    return [(owner, name) for owner, name, its in TABLE if its == kind and owner in owners]
+
+
+def another_value(owner, name):
+    default = CLASSES[owner].__dataclass_fields__[name].default
+    if isinstance(default, bool):
+        return not default
+    return {"tokenizer_mode": "slow", "postprocess_tokenizer_dir": "."}.get(
+        name, "other" if isinstance(default, str) else 2
+    )
+
+
+def construct(owner, **values):
+    return CLASSES[owner](**({"model": "."} if owner == "LLM" else {}), **values)
+
+
+@pytest.mark.parametrize("owner", CLASSES)
+def test_every_field_is_listed_once_in_its_class(owner):
+    def kind(field):
+        marks = [mark for mark in ("no_effect", "not_built") if mark in field.metadata]
+        return marks[0].replace("_", " ") if marks else "works"
+
+    fields = [(owner, field.name, kind(field)) for field in dataclasses.fields(CLASSES[owner])]
+    assert sorted(row for row in TABLE if row[0] == owner) == sorted(fields)
+
+
+def test_every_option_of_generate_is_listed():
+    options = {*inspect.signature(LLM.generate).parameters}
+    options |= {*inspect.signature(LLM.generate_async).parameters}
+    assert options - {"self", "not_built"} <= {row[1] for row in TABLE if row[0] == "generate"}
+
+
+def test_whatever_works_is_read_somewhere():
+    package = Path(inspect.getfile(LLM)).parents[1]
+    source = "".join(
+        path.read_text() for path in [*package.glob("_*.py"), package / "llmapi/llm.py"]
+    )
+    assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
+
+
+@pytest.mark.parametrize(("owner", "name"), listed("no effect", CLASSES))
+def test_what_has_no_effect_says_so_once(owner, name, capfd):
+    _settings.say_no_effect.cache_clear()
+    for _ in range(2):
+        construct(owner, **{name: another_value(owner, name)})
+    assert len(re.findall(f"{name} .* has no effect", capfd.readouterr().err)) == 1
+
+
+@pytest.mark.parametrize(("owner", "name"), listed("not built", CLASSES))
+def test_what_is_not_built_raises_by_name(owner, name):
+    with pytest.raises(NotImplementedError, match=name):
+        construct(owner, **{name: another_value(owner, name)})
+
+
+@pytest.mark.parametrize(("owner", "name"), listed("not built", ["generate", "method", "class"]))
+def test_options_methods_and_classes_that_are_not_built_raise_by_name(cpu_llm, owner, name):
+    module, _, attribute = name.rpartition(".")
+    uses = {
+        "generate": lambda: cpu_llm.generate([7], **{name: object()}),
+        "method": lambda: getattr(cpu_llm, name)("method"),
+        "class": lambda: getattr(
+            importlib.import_module(f"tokenmill.{module or 'llmapi'}"), attribute
+        )(),
+    }
+    with pytest.raises(NotImplementedError, match=attribute.lstrip("_")):
+        uses[owner]()
+
+
+def test_every_class_that_is_not_built_is_listed():
+    names = {name.rpartition(".")[2] for _, name in listed("not built", ["class"])}
+    assert {kind.__name__ for kind in _settings.NotBuilt.__subclasses__()} == names
+
+
+def test_arguments_without_effect_change_no_result(make_llm, cpu_llm):
+    def others(owner):
+        return {name: another_value(owner, name) for _, name in listed("no effect", [owner])}
+
+    llm = make_llm(kv_cache_config=others("KvCacheConfig"), **others("LLM"))
+    result = llm.generate("red", exactly(8, **others("SamplingParams")))
+    assert result.outputs == cpu_llm.generate("red", exactly(8)).outputs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"max_batchsize": 4}, ValueError, "no setting 'max_batchsize'; did you mean 'max_batch_s"),
+        ({"kv_cache_config": {"fraction": 1}}, ValueError, "KvCacheConfig has no setting"),
+        ({"kv_cache_config": {"max_tokens": "9"}}, ValueError, "KvCacheConfig.max_tokens must be"),
+        ({"kv_cache_config": {"tokens_per_block": 24}}, ValueError, "tokens_per_block"),
+        ({"kv_cache_config": {"dtype": "nvfp4"}}, NotImplementedError, "nvfp4"),
+        ({"cuda_graph_config": {"batch_sizes": [4], "max_batch_size": 8}}, ValueError, "largest"),
+        ({"scheduler_config": {"waiting_queue_policy": "x"}}, ValueError, "'fcfs' or 'priority'"),
+        ({"device": "gpu"}, ValueError, "device must be 'auto' or 'cuda' or 'cpu'"),
+        ({"max_seq_len": 2**40}, ValueError, "max_seq_len must be at most"),
+        ({"model_kwargs": {"a": {1}}}, ValueError, "model_kwargs"),
+        ({"revision": "main"}, ValueError, "needs a Hub id"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(tiny_folder, arguments, error, message):
+    with pytest.raises(error, match=message):
+        LLM(tiny_folder, load_format="dummy", **arguments)

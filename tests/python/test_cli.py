@@ -1,0 +1,292 @@
+"""The command line, run in this process."""
+
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+from tiny import VOCAB, exactly
+from tokenmill import SamplingParams, __version__
+from tokenmill._bench import presets
+from tokenmill._cli.main import run
+
+STARTED_IN = Path.cwd()  # PYTHONPATH may be relative to it.
+SMALL = "load_format: dummy\ndevice: cpu\ndtype: float32\ncpu_threads: 1\n"
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, tiny_folder, monkeypatch):
+    """Runs words in a scratch folder, where TINY stands for the flags of the tiny model."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small.yaml").write_text(SMALL)
+    meanings = {
+        "TINY": ["-m", str(tiny_folder), "--config", "small.yaml"],
+        "DIR": [str(tiny_folder)],
+    }
+
+    def command(words, *more, stdin="", status=0):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capfd.readouterr()
+        found = run(
+            [part for word in words.split() for part in meanings.get(word, [word])] + [*more]
+        )
+        captured = capfd.readouterr()
+        assert found == status, captured.err
+        return captured
+
+    return command
+
+
+def read_json(name):
+    return json.loads(Path(name).read_text())
+
+
+def test_the_module_runs_and_help_names_the_commands(cli):
+    command = [sys.executable, "-m", "tokenmill", "--version"]
+    assert (
+        subprocess.check_output(command, text=True, cwd=STARTED_IN) == f"tokenmill {__version__}\n"
+    )
+    assert all(name in cli("").out for name in ("generate", "chat", "bench"))
+    for name in ("throughput", "latency", "sweep", "layers", "prepare-dataset"):
+        assert name in cli("bench").out
+        assert "--model" in cli(f"bench {name} --help").out
+
+
+def test_generate_prints_what_the_library_gives(cli, cpu_llm):
+    params = SamplingParams(max_tokens=9, temperature=0.8, seed=3)
+    flags = "generate TINY --max-tokens 9 --temperature 0.8 --seed 3"
+    red, pie = (one.outputs[0].text for one in cpu_llm.generate(["[red] a_b", "pie"], params))
+    assert cli(flags, "[red] a_b").out == f"{red}\n"
+    assert cli(flags, stdin="\ufeffpie\r\n").out == f"{pie}\n"
+    assert cli(flags, "[red] a_b", "pie").out == f"{red}\n\n{pie}\n"
+    messages = [{"role": "system", "content": "be"}, {"role": "user", "content": "red"}]
+    answer = cpu_llm.chat(messages, params).outputs[0].text
+    assert cli(f"{flags} --chat red --system be").out == f"{answer}\n"
+
+
+def test_chat_remembers_until_it_is_reset(cli, cpu_llm):
+    params = SamplingParams(max_tokens=5)
+    history = [{"role": "user", "content": "red"}]
+    first = cpu_llm.chat(history, params).outputs[0].text
+    history += [{"role": "assistant", "content": first}, {"role": "user", "content": "pie"}]
+    second = cpu_llm.chat(history, params).outputs[0].text
+    typed = "red\n\npie\n/reset\nred\n/exit\nunread\n"
+    assert cli("chat TINY --max-tokens 5", stdin=typed).out == f"{first}\n{second}\n{first}\n"
+
+
+def test_a_long_chat_forgets_its_oldest_turns(cli):
+    said = cli("chat TINY --max-tokens 4 --max-seq-len 80", stdin="red\n" * 6)
+    assert "forgetting the oldest exchange" in said.err
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("generat", 2, "No such command"),
+        ("generate TINY --max-tokens many red", 2, "--max-tokens"),
+        ("generate TINY --top-p 7 red", 1, "top_p must be at most 1"),
+        ("generate TINY", 1, "prompt is empty"),
+        ("generate TINY --system be red", 1, "--system needs --chat"),
+        ("generate TINY --max-seq-len 2 apples", 1, "max_seq_len"),
+        ("generate -m ./absent red", 1, "there is no folder absent"),
+        ("generate -m DIR --config absent.yaml red", 1, "absent.yaml: No such file"),
+        ("bench throughput", 1, "give --model"),
+        ("bench -m llama-9 latency", 1, "one of llama-3.1-8b"),
+        ("bench throughput TINY --tp 2", 1, "tensor_parallel_size=2 is not built"),
+        ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
+        ("bench throughput TINY --request-rate nan", 1, "--request-rate must be above 0"),
+        ("bench throughput TINY --dataset a --isl 3", 1, "either --dataset or --isl"),
+        ("bench throughput TINY --max-seq-len 100", 1, "takes 256 tokens"),
+        ("bench throughput TINY --report-json .", 1, "Is a directory"),
+        ("bench sweep TINY --concurrency 1,x", 1, "levels such as"),
+        ("bench sweep TINY --plot a.gif", 1, ".png"),
+        ("bench -m DIR prepare-dataset --lora-dir a token-norm-dist", 1, "not built"),
+    ],
+)
+def test_a_mistake_takes_one_line(cli, words, status, message):
+    said = cli(words, status=status)
+    [line] = [line for line in said.err.splitlines() if not line.startswith("[tokenmill]")]
+    assert line.startswith("tokenmill: error: ")
+    assert message in line
+    assert said.out == ""
+
+
+def test_throughput_reports_consistent_figures(cli, cpu_llm, tmp_path):
+    prompts = [tiny.prompt_of(5 + index, index) for index in range(6)]
+    lines = [
+        {"task_id": index, "input_ids": ids, "output_tokens": 4}
+        for index, ids in enumerate(prompts)
+    ]
+    (tmp_path / "data.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    said = cli(
+        "bench --model DIR throughput --extra_llm_api_options small.yaml --dataset data.jsonl "
+        "--backend pytorch --max_batch_size 4 --report_json out/report.json --request_json "
+        "requests.json --output_json tokens.json --iteration_log steps.log"
+    )
+    report = read_json("out/report.json")
+    speed, seconds = report["performance"], report["performance"]["total_latency_ms"] / 1000
+    assert speed["system_output_throughput_tok_s"] * seconds == pytest.approx(24)
+    assert speed["system_total_throughput_tok_s"] * seconds == pytest.approx(24 + 45)
+    assert f"{speed['system_output_throughput_tok_s']:,.1f}" in said.out
+    assert "random weights" in said.out
+    assert report["world_info"]["max_batch_size"] == 4
+    assert report["decoding_stats"]["prompt_tokens"] == 45
+    assert report["startup"]["first_token_s"] > report["startup"]["load_s"] > 0
+    assert all(0 < one["ttft_ms"] <= one["latency_ms"] for one in read_json("requests.json"))
+    expected = [[one.outputs[0].token_ids] for one in cpu_llm.generate(prompts, exactly(4))]
+    found = {one["task_id"]: one["output_ids"] for one in read_json("tokens.json")}
+    assert found == dict(enumerate(expected))
+    steps = [json.loads(line) for line in (tmp_path / "steps.log").read_text().splitlines()]
+    assert len(steps) == report["decoding_stats"]["steps"] == 8
+
+
+def test_concurrency_rate_and_duration_limit_what_is_sent(cli):
+    def sent(flags):
+        cli(f"bench throughput TINY --isl 4 --osl 3 --num-requests 9 --request-json r {flags}")
+        return [(one["sent_ms"], one["sent_ms"] + one["latency_ms"]) for one in read_json("r")]
+
+    spans = sent("--concurrency 2 --streaming")
+    assert len(spans) == 9
+    assert max(sum(begin <= at < end for begin, end in spans) for at, _ in spans) == 2
+    assert len({begin for begin, _ in sent("")}) == 1
+    assert len({begin for begin, _ in sent("--request-rate 20")}) > 1
+    assert len(sent("--concurrency 2 --duration 0")) == 2
+
+
+def test_latency_streams_one_request_at_a_time(cli, device, tmp_path):
+    (tmp_path / "sampler.yaml").write_text("top_k: 5\ntop_p_min: 1e-3\n")
+    cli(
+        f"bench latency -m DIR --load-format dummy --device {device} --isl 8 --osl 6 --warmup 0 "
+        "--free-gpu-memory-fraction 0.05 --sampler-options sampler.yaml --report-json r"
+    )
+    report = read_json("r")
+    assert (report["engine"]["device"], report["world_info"]["max_batch_size"]) == (device, 1)
+    assert report["request_info"]["avg_output_length"] == 6
+    stream = report["streaming_metrics"]
+    assert stream["token_output_speed_tok_s"] * stream["avg_tpot_ms"] == pytest.approx(1000)
+
+
+def test_a_sweep_has_a_row_for_each_level(cli):
+    said = cli("bench sweep TINY --isl 4 --osl 3 --concurrency 4,1 --report-json r")
+    assert [level["request_info"]["num_requests"] for level in read_json("r")["levels"]] == [2, 8]
+    assert [line.split()[0] for line in said.out.splitlines()[-2:]] == ["1", "4"]
+
+
+def test_a_sweep_is_plotted(cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    cli("bench sweep TINY --isl 4 --osl 3 --concurrency 1,2 --plot curve.png")
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("phase", "rows"), [("decode", 3), ("prompt", 3 * 64)])
+def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
+    said = cli(
+        f"bench layers -m DIR --load-format dummy --device {device} --phase {phase} --batch-size 3 "
+        "--context 64 --free-gpu-memory-fraction 0.05 --bandwidth 1 --tflops 2 --report-json r"
+    )
+    kernels = read_json("r")["kernels"]
+    weights = 2 * 128 * (128 + 2 * 64 + 128 + 3 * 192)
+    least = 2 * (rows * weights + 3 * 128 * VOCAB)
+    assert least <= sum(kernel["flops"] for kernel in kernels) < 1.5 * least
+    for kernel in kernels:
+        floor = max(kernel["bytes"] / 1e6, kernel["flops"] / 2e6)
+        assert (kernel["floor_us"] or 0) == pytest.approx(floor)
+        assert kernel["name"] in said.out
+
+
+@pytest.mark.parametrize("name", [*presets.CONFIGS, "llama-3.1-8b-fp8"])
+def test_every_named_shape_runs_when_shrunk(cli, tmp_path, name):
+    shrunk = {"num_hidden_layers": 1, "intermediate_size": 128, "hidden_size": 128}
+    shrunk |= {"vocab_size": 256, "head_dim": 16, "eos_token_id": 1}
+    (tmp_path / "c.yaml").write_text(json.dumps({"model_kwargs": shrunk, "device": "cpu"}))
+    cli(f"bench -m {name} latency --config c.yaml --isl 2 --osl 2 --warmup 0 --report-json r")
+    engine = read_json("r")["engine"]
+    assert engine["random_weights"]
+    assert bool(engine["quantization"]) == ("fp8" in name)
+
+
+def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
+    text = f"{SMALL}max_batch_size: 3\nmax_num_tokens: 50\nkv_cache_config:\n  max_tokens: 640\n"
+    (tmp_path / "small.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    said = cli(
+        "bench latency TINY --osl 2 --max_batch_size 5 --kv_cache_free_gpu_mem_fraction 0.5 "
+        "--report-json r"
+    )
+    report = read_json("r")
+    world = report["world_info"]
+    assert (world["max_batch_size"], world["max_num_tokens"]) == (5, 50)
+    assert (world["kv_cache_percentage"], report["engine"]["kv_cache_tokens"]) == (0.5, 640)
+    assert "max_batch_size is 3 in small.yaml; using 5" in said.err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\n\tb: 2\n", "line 2"),
+        ("dtype: auto\ndtype: float16\n", "line 2: dtype is given twice"),
+        ("- a\n", "name: value"),
+        ("max_batch: 2\n", "did you mean 'max_batch_size'"),
+        ("kv_cache_config: 2\n", "kv_cache_config must be"),
+    ],
+)
+def test_a_bad_yaml_file_is_explained(cli, tmp_path, text, message):
+    (tmp_path / "small.yaml").write_text(text)
+    assert message in cli("bench latency TINY", status=1).err
+
+
+def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
+    lines = [
+        '{"task_id": 0, "input_ids": [7, 8.0], "output_tokens": 2.0}',
+        " ",
+        '{"logits": [7], "output_tokens": 3, "note": "ignored"}',
+        '{"task_id": "c", "prompt": "red\u2028", "input_ids": null, "output_tokens": 1}',
+    ]
+    (tmp_path / "d").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    cli("bench throughput TINY --dataset d --request-json r")
+    found = {one["task_id"]: (one["input_tokens"], one["output_tokens"]) for one in read_json("r")}
+    assert found == {0: (2, 2), 1: (1, 3), "c": (5, 1)}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"input_ids": [7], "output_tokens": 2', "one JSON object a line"),
+        ("[7]", "one JSON object a line"),
+        ('{"input_ids": [7]}', '"output_tokens" is missing'),
+        ('{"input_ids": [7], "output_tokens": 0}', "above 0"),
+        ('{"input_ids": [], "output_tokens": 2}', 'needs "input_ids"'),
+        (f'{{"input_ids": [{VOCAB}], "output_tokens": 2}}', f"{VOCAB} is not a token id"),
+        ('{"input_ids": ["7"], "output_tokens": 2}', "'7' is not a token id"),
+        ('{"input_ids": [7], "output_tokens": 2, "lora_request": {"a": 1}}', "not built"),
+    ],
+)
+def test_a_bad_dataset_line_is_named_by_its_number(cli, tmp_path, line, message):
+    (tmp_path / "d").write_text(f'{{"input_ids": [7], "output_tokens": 2}}\n\n{line}\n')
+    said = cli("bench throughput TINY --dataset d", status=1).err
+    assert "d, line 3: " in said
+    assert message in said
+
+
+def test_prepared_datasets_have_the_lengths_asked_for(cli, tmp_path):
+    def lengths(words):
+        lines = map(json.loads, cli(f"bench -m DIR prepare-dataset {words}").out.splitlines())
+        return [(len(line["input_ids"]), line["output_tokens"]) for line in lines]
+
+    normal = "token-norm-dist --num-requests 200 --input-mean 20 --output-mean 3 --input-stdev 4"
+    inputs, outputs = zip(*lengths(normal), strict=True)
+    assert (round(sum(inputs) / 200), set(outputs)) == (20, {3})
+    assert len(set(inputs)) > 10
+    assert lengths(normal) == lengths(normal) != lengths(f"--random-seed 1 {normal}")
+    uniform = "token-unif-dist --num-requests 50 --input-min 2 --input-max 3 --output-min 1"
+    assert set(lengths(f"{uniform} --output-max 2")) == {(2, 1), (2, 2), (3, 1), (3, 2)}
+    (tmp_path / "qa").write_text('{"q": "red apple", "a": "red"}\n{"q": "too long", "a": "red"}\n')
+    real = "real-dataset --dataset-name qa --dataset-input-key q --dataset-output-key a"
+    assert lengths(f"{real} --max-input-len 3") == [(3, 1)]
+
+    cli(f"bench -m DIR prepare-dataset --output d {normal}")
+    cli("bench throughput TINY --dataset d --num_requests 7 --report-json r")
+    assert read_json("r")["request_info"]["avg_input_length"] == sum(inputs[:7]) / 7

@@ -1,0 +1,53 @@
+"""A real model, used as the manual shows."""
+
+import asyncio
+import re
+from pathlib import Path
+
+import pytest
+
+from conftest import SMOLLM2
+from tokenmill import LLM, SamplingParams
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def real(smollm2, device):
+    with LLM(smollm2, device=device, kv_cache_config={"max_tokens": 8192}) as llm:
+        yield llm
+
+
+def test_chat_answers_and_ends_by_itself(real, smollm2):
+    from transformers import AutoTokenizer
+
+    result = real.chat(QUESTION)
+    assert result.prompt_token_ids == AutoTokenizer.from_pretrained(smollm2).apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_dict=False
+    )
+    output = result.outputs[0]
+    assert (output.text, output.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+def test_a_stream_stops_at_a_stop_string(real):
+    async def read():
+        stream = real.generate_async("1, 2, 3, 4,", SamplingParams(stop=", 8"), streaming=True)
+        return [news.outputs[0].text_diff async for news in stream]
+
+    assert "".join(asyncio.run(read())) == " 5, 6, 7"
+
+
+def test_the_automatic_device_is_announced(make_llm, capfd):
+    llm = make_llm("auto")
+    said = capfd.readouterr().err
+    assert said.count(llm.info["device_name"]) == 1
+    assert llm.info["device_note"] in said
+
+
+def test_the_manuals_examples_run(smollm2, capfd):
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    names = {}
+    exec(code.replace(f'"{SMOLLM2}"', f'{str(smollm2)!r}, device="cpu"'), names)
+    names["llm"].shutdown()
+    assert "The capital of France is  Paris" in capfd.readouterr().out

@@ -1,0 +1,159 @@
+"""The assembled stream equals the unstreamed reply, however tokens are grouped."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from conftest import open_tiny
+from tiny import EOS, THINK, VOCAB, say
+from tokenmill import SamplingParams
+
+PROMPT = [7, 8, 9]
+GROUPINGS = (1, 2, 3, 100)
+
+
+@pytest.fixture(scope="module", params=[tiny.byte_level_tokenizer, tiny.byte_fallback_tokenizer])
+def engines(request, tmp_path_factory):
+    """One for each grouping of tokens into responses."""
+    folder = tiny.write_model(tmp_path_factory.mktemp("text"), request.param())
+    opened = [open_tiny(folder, "cpu", stream_interval=size) for size in GROUPINGS]
+    yield opened
+    for llm in opened:
+        llm.shutdown()
+
+
+def encode(engines, text):
+    return engines[0].tokenizer.encode(text, add_special_tokens=False)
+
+
+def reply(engines, tokens, **options):
+    """The output for scripted tokens, after checking that every way to get it gives the same."""
+    defaults = {"max_tokens": 200, "logprobs": 0, "logits_processor": say(PROMPT, tokens)}
+    params = SamplingParams(**(defaults | options))
+    whole = engines[0].generate(PROMPT, params).outputs[0]
+    assert [next(iter(position)) for position in whole.logprobs] == whole.token_ids
+    for llm in engines:
+        text, ids, logprobs = "", [], []
+        stream = llm.generate_async(PROMPT, params, streaming=True)
+        for news in stream:
+            output = news.outputs[0]
+            text += output.text_diff
+            ids += output.token_ids_diff
+            logprobs += output.logprobs_diff
+            assert (output.text, output.token_ids) == (text, ids)
+        assert (text, ids, logprobs) == (whole.text, whole.token_ids, whole.logprobs)
+        assert stream.outputs[0] == whole
+        assert llm.generate(PROMPT, params).outputs[0] == whole
+    return whole
+
+
+def chunks(llm, tokens, **options):
+    params = SamplingParams(max_tokens=200, logits_processor=say(PROMPT, tokens), **options)
+    stream = llm.generate_async(PROMPT, params, streaming=True)
+    return [news.outputs[0].text_diff for news in stream]
+
+
+def test_characters_made_of_byte_tokens_arrive_whole(engines):
+    tokens = encode(engines, "\U0001fae0\u9f9c")
+    assert len(tokens) >= 7
+    assert reply(engines, tokens).text == "\U0001fae0\u9f9c"
+    assert [chunk for chunk in chunks(engines[0], tokens) if chunk] == ["\U0001fae0", "\u9f9c"]
+
+
+def test_max_tokens_inside_a_character_spoils_only_that_character(engines):
+    tokens = encode(engines, "\U0001fae0\u9f9c")
+    output = reply(engines, tokens, max_tokens=len(tokens) - 2)
+    assert (output.text, output.finish_reason) == ("\U0001fae0\ufffd", "length")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason", "kept"),
+    [
+        ("ple p", "red ap", "ple p", "red apple"),
+        (" apple", "red", " apple", "red"),
+        ("pier", "red apple pie", None, "red apple pie</s>"),
+        (["pie", "d a"], "re", "d a", "red"),
+        (["apple pie", "le"], "red app", "le", "red apple"),
+    ],
+)
+def test_stop_strings_match_on_text(engines, stop, text, reason, kept):
+    output = reply(engines, encode(engines, "red apple pie"), stop=stop)
+    assert (output.text, output.finish_reason, output.stop_reason) == (text, "stop", reason)
+    assert engines[0].tokenizer.decode(output.token_ids) == kept
+
+
+def test_a_stop_string_can_be_kept(engines):
+    tokens = encode(engines, "red apple pie red")
+    output = reply(engines, tokens, stop="ple p", include_stop_str_in_output=True)
+    assert (output.text, output.token_ids) == ("red apple p", encode(engines, "red apple pie"))
+
+
+def test_only_what_could_become_a_stop_string_is_held_back(engines):
+    pieces = chunks(engines[0], encode(engines, "red apple pie"), stop="ple x")
+    assert [piece for piece in pieces if piece] == ["red", " ap", "ple pie"]
+
+
+def test_a_stop_string_on_the_last_allowed_token_is_a_stop(engines):
+    tokens = encode(engines, "red apple")
+    output = reply(engines, tokens, stop="le", max_tokens=len(tokens))
+    assert (output.text, output.finish_reason) == ("red app", "stop")
+
+
+def test_stop_strings_wait_for_min_tokens(engines):
+    least = len(encode(engines, "red apple"))
+    output = reply(engines, encode(engines, "red apple pie apple"), stop="apple", min_tokens=least)
+    assert output.text == "red apple pie "
+
+
+def test_stop_strings_work_without_text(engines):
+    output = reply(engines, encode(engines, "red apple pie"), stop=" pie", detokenize=False)
+    assert (output.text, output.token_ids) == ("", encode(engines, "red apple"))
+
+
+@pytest.mark.parametrize(("include", "text"), [(False, "red"), (True, "red apple")])
+def test_a_stop_token_is_cut_like_a_stop_string(engines, include, text):
+    apple = encode(engines, "red apple")[-1]
+    tokens = encode(engines, "red apple pie")
+    output = reply(engines, tokens, stop_token_ids=[apple], include_stop_str_in_output=include)
+    assert (output.text, output.stop_reason) == (text, apple)
+    assert output.token_ids == encode(engines, text)
+
+
+def test_special_tokens_are_skipped_unless_asked_for(engines):
+    *red, apple = encode(engines, "red apple")
+    tokens = [*red, tiny.END_OF_TURN, VOCAB - 1, apple, THINK]
+    assert reply(engines, tokens).text == "red apple<think>"
+    assert reply(engines, tokens).token_ids == [*tokens, EOS]
+    assert reply(engines, tokens, skip_special_tokens=False).text == "red<|eot|> apple<think></s>"
+
+
+def test_the_prompt_can_be_part_of_the_output(engines):
+    prompt, whole = encode(engines, "red"), encode(engines, "red apple pie")
+    params = SamplingParams(
+        logits_processor=say(prompt, whole[len(prompt) :]),
+        exclude_input_from_output=False,
+        stop=["red", " pie"],
+    )
+    output = engines[0].generate(prompt, params).outputs[0]
+    assert (output.text, output.token_ids) == ("red apple", whole[:-1])
+
+
+@settings(max_examples=25)
+@given(tokens=st.lists(st.integers(2, VOCAB - 1), max_size=24), stop=st.sampled_from([None, "p"]))
+def test_any_tokens_stream_as_they_decode(engines, tokens, stop):
+    output = reply(engines, tokens, stop=stop)
+    plain = engines[0].tokenizer.decode(tokens, skip_special_tokens=True)
+    if "\ufffd" not in plain:
+        assert output.text == (plain.split(stop)[0] if stop else plain)
+
+
+@settings(max_examples=25)
+@given(
+    text=st.text("ax龜é", min_size=1, max_size=12),
+    stop=st.text("ax龜é", min_size=1, max_size=3),
+)
+def test_text_ends_before_the_first_stop_string(engines, text, stop):
+    output = reply(engines, encode(engines, text), stop=stop)
+    assert output.text == text.split(stop)[0]
+    assert output.stop_reason == (stop if stop in text else None)

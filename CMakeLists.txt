@@ -20,6 +20,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most of a file's compile time is the headers that all share, so one-off builds join files.
+option(CMAKE_UNITY_BUILD "Compile several source files at a time" ${SKBUILD})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16 CACHE STRING "How many; 0 is all of a target's")
 
 find_program(TOKENMILL_CCACHE ccache)
 if(TOKENMILL_CCACHE)
@@ -41,6 +44,7 @@ endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Library.cmake)
+include(cmake/Install.cmake)
 
 if(TOKENMILL_PYTHON)
   add_subdirectory(bindings)

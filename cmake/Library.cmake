@@ -1,5 +1,5 @@
 # tokenmill_core is the whole engine as a static archive, for the tests, the benchmarks and the
-# Python module. tokenmill is the shared library that is installed, and exports only the public API.
+# Python module.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp kernels/*.cpp kernels/*.cu)
 if(NOT TOKENMILL_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources src/device/cuda/* kernels/cuda/*)
@@ -13,6 +13,8 @@ set_property(SOURCE src/engine/engine.cpp APPEND PROPERTY COMPILE_DEFINITIONS
              TOKENMILL_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE src/base/format.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 if(TOKENMILL_WITH_CUDA)
+  list(FILTER sources INCLUDE REGEX "\\.cu$")
+  set_property(SOURCE ${sources} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(tokenmill_core PUBLIC TOKENMILL_CUDA)
   set_property(SOURCE src/device/cuda/cuda_device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
                ${TOKENMILL_CUDA_DEFINITIONS})

@@ -5,7 +5,7 @@
 
 namespace tokenmill {
 
-class Engine::Impl : public EngineCore {
+class __attribute__((visibility("hidden"))) Engine::Impl : public EngineCore {
  public:
   using EngineCore::EngineCore;
 };

@@ -1,4 +1,7 @@
 # One program per folder. Tests of a `DeviceTest` run on the CPU and on the GPU, if there is one.
+set(TOKENMILL_TEST_FLAGS -O1 CACHE STRING "Flags for the tests alone, which are slow to optimise")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${TOKENMILL_TEST_FLAGS}>")
+
 function(tokenmill_test_sources variable folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.cu)
   if(NOT TOKENMILL_WITH_CUDA)
@@ -28,5 +31,5 @@ endforeach()
 add_library(tokenmill_fake_nvml MODULE readback/fake_nvml/fake_nvml.cpp)
 target_link_options(tokenmill_fake_nvml PRIVATE -Wl,-soname,libnvidia-ml.so.1)
 add_dependencies(test_readback tokenmill_fake_nvml)
-set_property(SOURCE readback/pinning_test.cpp PROPERTY COMPILE_DEFINITIONS
-             TOKENMILL_FAKE_NVML="$<TARGET_FILE:tokenmill_fake_nvml>")
+target_compile_definitions(test_readback
+                           PRIVATE TOKENMILL_FAKE_NVML="$<TARGET_FILE:tokenmill_fake_nvml>")

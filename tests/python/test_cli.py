@@ -227,6 +227,7 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
     ("text", "message"),
     [
         ("a: 1\n\tb: 2\n", "line 2"),
+        ("a:\xa01\nb: 2\n", "no-break spaces"),
         ("dtype: auto\ndtype: float16\n", "line 2: dtype is given twice"),
         ("- a\n", "name: value"),
         ("max_batch: 2\n", "did you mean 'max_batch_size'"),
@@ -234,7 +235,7 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
     ],
 )
 def test_a_bad_yaml_file_is_explained(cli, tmp_path, text, message):
-    (tmp_path / "small.yaml").write_text(text)
+    (tmp_path / "small.yaml").write_text(text, encoding="utf-8")
     assert message in cli("bench latency TINY", status=1).err
 
 

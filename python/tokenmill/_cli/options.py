@@ -144,11 +144,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     # PyYAML follows YAML 1.1, where 1e-6 is text.
     exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, "-+0123456789")
+    text = read_text(path)
     try:
-        values = yaml.load(read_text(path), Loader)
+        values = yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{where}: {error.problem}") from None
+        unseen = "\t" in text or "\xa0" in text
+        hint = "; use plain spaces, not tabs or no-break spaces" if unseen else ""
+        raise ValueError(f"{path}{where}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path}: {error}") from None
     if values is not None and not isinstance(values, dict):

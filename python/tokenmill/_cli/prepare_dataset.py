@@ -40,7 +40,7 @@ class _Job:
         print(f"Wrote {len(tasks):,} requests to {self.output}")
 
 
-@app.callback()
+@app.callback(invoke_without_command=True)
 @with_flag_groups
 def _prepare(
     *,
@@ -58,6 +58,8 @@ def _prepare(
         refuse("LoRA (--task-id, --rand-task-id, --lora-dir)")
     if stdout and output:
         raise ValueError("give either --output or --stdout")
+    if context.invoked_subcommand is None:
+        raise ValueError("name a kind of dataset: token-norm-dist, token-unif-dist or real-dataset")
     check_can_write(output)
     context.obj = _Job(model_flags, output, random_seed)
 

@@ -7,8 +7,9 @@
 
 namespace tokenmill {
 
-// Hands out page ids. A slab goes to the kind that needs it, and comes back when its last page does.
-// Freed slabs are reused before untouched ones, so memory is touched only as far as it is needed.
+// Hands out page ids. A slab goes to the kind that needs it, and comes back when its last page
+// does. Freed slabs are reused before untouched ones, so memory is touched only as far as it is
+// needed.
 class PagePool {
  public:
   PagePool(const SlabLayout& layout, std::int64_t slabs);

@@ -53,7 +53,8 @@ PrefixNode& PrefixTree::make_child(PrefixNode& parent, std::span<const Token> ke
   node->parent = &parent;
   node->key.assign(key.begin(), key.end());
   node->hash = chain_hash(parent.hash, key);
-  for (int kind = 0; kind < kinds_; ++kind) node->pages.push_back({.node = node.get(), .kind = kind});
+  for (int kind = 0; kind < kinds_; ++kind)
+    node->pages.push_back({.node = node.get(), .kind = kind});
   return **parent.children.insert(next, std::move(node));
 }
 

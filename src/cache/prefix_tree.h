@@ -17,8 +17,8 @@ namespace tokenmill {
 
 struct PrefixNode;
 
-// A block's published page of one kind; for fixed state, a snapshot at the block's end. It is on the
-// device or on the host, and on both only while it moves.
+// A block's published page of one kind; for fixed state, a snapshot at the block's end. It is on
+// the device or on the host, and on both only while it moves.
 struct CachedPage {
   enum class Move : std::uint8_t { kNone, kToHost, kToDevice };
 
@@ -57,7 +57,7 @@ struct PrefixNode {
   int promises = 0;                 // running sequences that are yet to compute it
   int priority = 0;
   std::optional<std::multimap<TimePoint, PrefixNode*>::iterator> expiry{};
-  std::uint64_t hash = 0;             // names it in events
+  std::uint64_t hash = 0;              // names it in events
   const std::string* scope = nullptr;  // of a root
 
   bool has_pages() const { return std::ranges::any_of(pages, &CachedPage::present); }

@@ -51,7 +51,8 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
   const auto resumes = [&](const PrefixNode& node, int position) {
     for (int kind = 0; kind < layout_.kind_count(); ++kind) {
       if (!node.pages[kind].present()) return false;
-      if (kind != fixed_kind_ && first_block_read(kind, position) < present_from[kind]) return false;
+      if (kind != fixed_kind_ && first_block_read(kind, position) < present_from[kind])
+        return false;
     }
     return true;
   };
@@ -59,8 +60,9 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
   for (int block = 0; parent != nullptr && block * page_tokens_ < limit; ++block) {
     const int begin = block * page_tokens_;
     const int end = begin + page_tokens_;
-    PrefixNode* node =
-        end <= limit ? PrefixTree::find_child(*parent, key_of(tokens, block, page_tokens_)) : nullptr;
+    PrefixNode* node = end <= limit
+                           ? PrefixTree::find_child(*parent, key_of(tokens, block, page_tokens_))
+                           : nullptr;
     if (node != nullptr && node->promises > 0) promised_to = end;
     if (node == nullptr || !node->pages[0].present()) {
       const auto [closest, shared] = PrefixTree::closest_child(*parent, tokens.subspan(begin));
@@ -166,7 +168,8 @@ void StateCache::close(int slot) {
       if (block >= table.first && block < std::ssize(table.pages)) release_block(slot, kind, block);
     }
   }
-  for (const Snapshot& snapshot : holding.snapshots) store_.free(slot, snapshot.kind, snapshot.page);
+  for (const Snapshot& snapshot : holding.snapshots)
+    store_.free(slot, snapshot.kind, snapshot.page);
   PrefixNode* node = holding.promised;
   for (int block = holding.promised_blocks; block > holding.published; --block) {
     --node->promises;
@@ -340,7 +343,8 @@ Claim StateCache::claim(int slot) const {
     } else {
       // Only its own pages come back to it as the window moves on.
       const int recycled = store_.own_pages(slot, kind) - (table.source != nullptr ? 1 : 0);
-      pages = std::min(least - std::max(recycled, 0), ceil_div(last_position, page_tokens_) - blocks);
+      pages =
+          std::min(least - std::max(recycled, 0), ceil_div(last_position, page_tokens_) - blocks);
     }
     pages = std::max(pages, 0);
     if (!holding.resumed) {

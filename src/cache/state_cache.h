@@ -8,7 +8,7 @@ namespace tokenmill {
 
 // What a sequence tells the cache when it takes a slot.
 struct CacheClient {
-  std::string scope{};  // empty: it neither reuses nor publishes
+  std::string scope{};                  // empty: it neither reuses nor publishes
   const CacheParams* params = nullptr;  // outlives the slot
   int prompt_length = 0;
   int max_positions = 0;  // the most it will ever compute
@@ -16,8 +16,8 @@ struct CacheClient {
 
 // How much of a sequence is cached. It is valid until the cache next changes.
 struct PrefixMatch {
-  int tokens = 0;  // the longest position from which every kind of state can resume
-  int branch = 0;  // whole blocks' worth that are paged in the cache, snapshot or not
+  int tokens = 0;         // the longest position from which every kind of state can resume
+  int branch = 0;         // whole blocks' worth that are paged in the cache, snapshot or not
   bool promised = false;  // a running sequence is about to publish more of it
   std::vector<PrefixNode*> blocks{};  // those that `tokens` reaches into
 };
@@ -29,8 +29,9 @@ struct Claim {
   std::int64_t own = 0;
 };
 
-// The state of the running sequences, by slot: which pages they use, reuse and publish. It sees only
-// bytes. Calls that take pages have a `budget`, in page costs, and reduce it by what they took.
+// The state of the running sequences, by slot: which pages they use, reuse and publish. It sees
+// only bytes. Calls that take pages have a `budget`, in page costs, and reduce it by what they
+// took.
 class StateCache {
  public:
   StateCache(const SlabLayout& layout, const KvCacheConfig& config, const PoolSizes& sizes,
@@ -89,9 +90,10 @@ class StateCache {
   };
   struct Holding {
     int covered = 0;
-    int published = 0;           // blocks
-    PrefixNode* last = nullptr;  // pinned: the last of those, or the root; null if it shares nothing
-    std::vector<Table> tables;   // per kind; empty while the slot is free
+    int published = 0;  // blocks
+    PrefixNode* last =
+        nullptr;                // pinned: the last of those, or the root; null if it shares nothing
+    std::vector<Table> tables;  // per kind; empty while the slot is free
     CacheClient client;
     int known = 0;  // tokens when it was opened
     int hit = 0;

@@ -82,8 +82,8 @@ int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::
     (layout.least_slabs(middle - 1) <= slabs ? longest : too_long) = middle;
   }
   if (longest >= wanted) return wanted;
-  const std::string shortage = text("the KV cache holds a sequence of {} tokens, not max_seq_len {}",
-                                    longest, wanted);
+  const std::string shortage =
+      text("the KV cache holds a sequence of {} tokens, not max_seq_len {}", longest, wanted);
   require<OutOfMemory>(!config.fail_if_sequence_does_not_fit,
                        "{}; give it more memory or lower max_seq_len", shortage);
   log_line(Severity::kWarning, "{}; sequences are limited to that", shortage);
@@ -156,7 +156,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   info.vocab_size = about.vocab_size;
   info.max_seq_len = max_seq_len;
   info.end_tokens = about.end_tokens;
-  std::erase_if(info.end_tokens, [&](Token token) { return token < 0 || token >= about.vocab_size; });
+  std::erase_if(info.end_tokens,
+                [&](Token token) { return token < 0 || token >= about.vocab_size; });
   info.steps_in_flight = setup.depth;
   info.graphs = setup.graphs.enabled;
   info.pinned_memory = device->pins_host_memory();

@@ -42,7 +42,8 @@ void HostWork::make_masks(const StepPlan& plan) {
   for (const Span& span : plan.spans) {
     Sequence& sequence = scheduler_.sequence_in(span.slot);
     if (span.first_mask < 0 || has_ended(sequence)) continue;
-    const std::span masks = std::span(masks_).subspan(span.first_mask * words, span.sampled * words);
+    const std::span masks =
+        std::span(masks_).subspan(span.first_mask * words, span.sampled * words);
     const RequestId id = sequence.job->id;
     guard({&id, 1}, "the constraint", [&] { make_span_masks(sequence, span, masks); });
   }

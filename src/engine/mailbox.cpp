@@ -11,7 +11,8 @@ namespace {
 
 template <class T>
 std::vector<T> take_all(std::deque<T>& items) {
-  std::vector<T> taken(std::make_move_iterator(items.begin()), std::make_move_iterator(items.end()));
+  std::vector<T> taken(std::make_move_iterator(items.begin()),
+                       std::make_move_iterator(items.end()));
   items.clear();
   return taken;
 }

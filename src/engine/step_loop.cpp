@@ -98,7 +98,8 @@ IterationStats StepLoop::describe(const Flight& flight, TimePoint now) const {
   IterationStats stats{
       .iteration = before.steps,
       .finished = now,
-      .seconds = std::chrono::duration<double>(now - std::max(flight.launched, last_commit_)).count(),
+      .seconds =
+          std::chrono::duration<double>(now - std::max(flight.launched, last_commit_)).count(),
       .totals = before};
   for (const Span& span : flight.plan.spans) {
     const Sequence& sequence = scheduler_.sequence_in(span.slot);

@@ -8,8 +8,8 @@
 
 namespace tokenmill {
 
-// The engine's thread: plan, launch, and commit the oldest step once enough are in flight. Overlap is
-// only this loop with a depth above one.
+// The engine's thread: plan, launch, and commit the oldest step once enough are in flight. Overlap
+// is only this loop with a depth above one.
 class StepLoop {
  public:
   StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox& mailbox);

@@ -93,7 +93,8 @@ void check_sampling(const SamplingParams& sampling, int vocab) {
   for (const auto& [token, value] : sampling.bias) {
     check_range("a token id in the bias", token, 0, vocab - 1);
     require(value < std::numeric_limits<float>::infinity(),
-            "the bias of token {} is {}; it must be finite, or -inf to ban the token", token, value);
+            "the bias of token {} is {}; it must be finite, or -inf to ban the token", token,
+            value);
   }
 }
 
@@ -118,9 +119,10 @@ void check_output(const Request& request, const RequestLimits& limits) {
   check_range("n", request.n, 1, kMaxChoices);
   const int choices = request.best_of.value_or(request.n);
   check_range("best_of", choices, request.n, kMaxChoices);
-  require(choices == request.n || !output.streaming,
-          "best_of {} is above n {}, so the best choices are known only at the end: it cannot stream",
-          choices, request.n);
+  require(
+      choices == request.n || !output.streaming,
+      "best_of {} is above n {}, so the best choices are known only at the end: it cannot stream",
+      choices, request.n);
   const std::int64_t prompt = std::ssize(request.prompt);
   std::int64_t rows = output.context_logits ? prompt : 0;
   if (output.generation_logits) {
@@ -169,9 +171,9 @@ void validate(const EngineConfig& config) {
   require(!config.request_stats || config.iteration_stats_size > 0,
           "request_stats needs iteration statistics to be on");
   check_least("max_queued_requests", config.scheduler.max_queued_requests, 1);
-  require(config.chunked_prefill ||
-              config.scheduler.chunking == ChunkingPolicy::kFirstComeFirstServed,
-          "a chunking policy needs chunked prefill to be on");
+  require(
+      config.chunked_prefill || config.scheduler.chunking == ChunkingPolicy::kFirstComeFirstServed,
+      "a chunking policy needs chunked prefill to be on");
   check_least("the graphs' max_tokens", config.graphs.max_tokens, 1);
   for (const int size : config.graphs.sizes) check_least("a graph size", size, 1);
 
@@ -183,12 +185,14 @@ void validate(const EngineConfig& config) {
   check_least("the KV cache's limit in bytes", cache.max_bytes.value_or(1), 1);
   require(cache.tokens_per_block >= 4 && cache.tokens_per_block <= 256 &&
               std::has_single_bit(static_cast<unsigned>(cache.tokens_per_block)),
-          "tokens_per_block is {}; it must be a power of two from 4 to 256", cache.tokens_per_block);
+          "tokens_per_block is {}; it must be a power of two from 4 to 256",
+          cache.tokens_per_block);
   check_least("the host cache's size", cache.host_cache_bytes, 0);
   require(cache.host_cache_bytes == 0 || cache.block_reuse,
           "a host cache keeps pages for reuse, so it needs block reuse to be on");
   check_range("the least priority to offload", cache.offload_min_priority, 0, 100);
-  for (const int window : cache.max_attention_window) check_least("max_attention_window", window, 1);
+  for (const int window : cache.max_attention_window)
+    check_least("max_attention_window", window, 1);
   check_least("the KV cache's event buffer size", cache.event_buffer_size, 0);
 }
 

@@ -148,7 +148,8 @@ void Runner::choose_shape(const StepShape& exact) {
 
 void Runner::begin(const StepPlan& plan, int ticket) {
   Stream& stream = parts_.stream;
-  std::int32_t* staging = host_staging_.data<std::int32_t>() + ticket * staging_words(setup_.limits);
+  std::int32_t* staging =
+      host_staging_.data<std::int32_t>() + ticket * staging_words(setup_.limits);
   const std::int64_t words =
       stage_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), staging);
   stream.copy(memory_.staged, staging, words * kWordBytes);

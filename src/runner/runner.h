@@ -31,8 +31,9 @@ struct RunnerParts {
   const Drafter* drafter = nullptr;
 };
 
-// Runs plans on the device, in order. Each step in flight has a ticket below `depth`, which owns its
-// staging and result buffers. Inside a step nothing is allocated and nothing is read by the host.
+// Runs plans on the device, in order. Each step in flight has a ticket below `depth`, which owns
+// its staging and result buffers. Inside a step nothing is allocated and nothing is read by the
+// host.
 class Runner {
  public:
   // The parts of a step, which can be launched together or one after another.
@@ -47,8 +48,8 @@ class Runner {
   // Runs steps of nothing but padding, so that the first request finds kernels loaded.
   void warm_up();
 
-  // A step is `begin`, `launch` of each stage, `end`, and at any time after that `wait`. Only `wait`
-  // waits for the device. Its records stay valid until the ticket is used again.
+  // A step is `begin`, `launch` of each stage, `end`, and at any time after that `wait`. Only
+  // `wait` waits for the device. Its records stay valid until the ticket is used again.
   void begin(const StepPlan& plan, int ticket);
   void launch(unsigned stages);
   void end(const StepPlan& plan, int ticket);

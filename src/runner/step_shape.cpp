@@ -10,7 +10,8 @@ namespace {
 // kept to a small share.
 int next_graph_size(int size) {
   if (size < 8) return size * 2;
-  return size + (size < 128 ? 8 : static_cast<int>(std::bit_floor(static_cast<unsigned>(size))) / 8);
+  return size +
+         (size < 128 ? 8 : static_cast<int>(std::bit_floor(static_cast<unsigned>(size))) / 8);
 }
 
 }  // namespace
@@ -45,8 +46,8 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
     sequences = std::min(static_cast<int>(std::bit_ceil(most)), rows);
     width = rows;
   }
-  return StepShape{rows, std::min(sequences, limits_.slots), std::min(sequences, limits_.logit_rows),
-                   width};
+  return StepShape{rows, std::min(sequences, limits_.slots),
+                   std::min(sequences, limits_.logit_rows), width};
 }
 
 }  // namespace tokenmill

@@ -125,8 +125,8 @@ RowFormat Job::sampled_format(const Sequence& sequence) const {
   // The row that gives the first token is also the last row of the prompt's logits.
   const bool ends_context =
       output.context_logits && sequence.news.index == 0 && sequence.planned_least < prompt_length();
-  return {static_cast<std::int16_t>(
-              sequence.news.cumulative_logprob ? output.logprobs.value_or(0) : -1),
+  return {static_cast<std::int16_t>(sequence.news.cumulative_logprob ? output.logprobs.value_or(0)
+                                                                     : -1),
           static_cast<std::int16_t>(output.generation_logits || ends_context)};
 }
 
@@ -177,8 +177,8 @@ Response Job::take_response() {
   for (Sequence& sequence : sequences) {
     ChoiceOutput& news = sequence.news;
     if (news.tokens.empty() && news.finish_reason == FinishReason::kNone) continue;
-    response.choices.push_back(std::exchange(
-        news, {.index = news.index, .cumulative_logprob = news.cumulative_logprob}));
+    response.choices.push_back(
+        std::exchange(news, {.index = news.index, .cumulative_logprob = news.cumulative_logprob}));
   }
   if (std::ssize(response.choices) > request.n) {
     // A choice that was cut short has not earned its high sum.

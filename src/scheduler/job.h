@@ -15,7 +15,7 @@ struct Job;
 // flight will add.
 struct Sequence {
   enum class Stage : std::uint8_t {
-    kWaiting,    // for a slot
+    kWaiting,  // for a slot
     kRunning,
     kPreempted,  // gives up its slot once its steps in flight have committed
     kEnded,      // likewise, if it still has one
@@ -25,7 +25,7 @@ struct Sequence {
   Stage stage = Stage::kWaiting;
   bool needs_setup = false;
   bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
-  bool batched = false;  // it waits for its prefix as part of the running static batch
+  bool batched = false;   // it waits for its prefix as part of the running static batch
   int slot = -1;
   int in_flight = 0;      // spans and copies that are planned and not committed
   int computed = 0;       // positions whose state is committed

@@ -50,16 +50,15 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::int64_t preemptions = totals_.preemptions;
   if (!guarantee && !builder.starved().empty()) preempt_for(builder.starved());
   // With a host tier, keep two steps' worth of pages free, so that no step waits for an eviction.
-  const std::int64_t headroom =
-      std::min(cache_.store().capacity() / 8,
-               cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
+  const std::int64_t headroom = std::min(
+      cache_.store().capacity() / 8, cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
   return cache_.store().make_room(headroom, plan) || totals_.preemptions > preemptions;
 }
 
 // The rows of a step that a prompt should be able to count on.
 int Scheduler::demand_of(const Sequence& sequence) const {
-  const bool whole = !setup_.chunked_prefill ||
-                     setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
+  const bool whole =
+      !setup_.chunked_prefill || setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
   return std::min(sequence.fed - sequence.planned_least, whole ? setup_.limits.rows : page_tokens_);
 }
 
@@ -130,8 +129,8 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
     }
     // Alone it fits, but not beside the page that it would copy from: take less of the match.
     const int whole_blocks = match.tokens / page_tokens_ * page_tokens_;
-    match = cache_.find(client.scope, sequence.tokens,
-                        whole_blocks < match.tokens ? whole_blocks : 0);
+    match =
+        cache_.find(client.scope, sequence.tokens, whole_blocks < match.tokens ? whole_blocks : 0);
   }
   cache_.confirm(slot, sequence.tokens);
   free_slots_.pop_back();
@@ -159,7 +158,9 @@ void Scheduler::add_chunks(StepBuilder& builder) {
   for (Sequence* sequence : holders_) {
     if (is_running(sequence) && sequence->feeding()) prompts.push_back(sequence);
   }
-  const auto left = [](const Sequence* sequence) { return sequence->fed - sequence->planned_least; };
+  const auto left = [](const Sequence* sequence) {
+    return sequence->fed - sequence->planned_least;
+  };
   const ChunkingPolicy policy =
       setup_.chunked_prefill ? setup_.policies.chunking : ChunkingPolicy::kFirstComeFirstServed;
   // Shortest first, so that what they leave of their shares goes to the others.
@@ -170,7 +171,8 @@ void Scheduler::add_chunks(StepBuilder& builder) {
     if (policy == ChunkingPolicy::kEqualProgress) tokens = ceil_div(tokens, sharers--);
     if (policy == ChunkingPolicy::kForceChunk) tokens = page_tokens_;
     // Unchunked, it waits for a step with room. Only a recomputed sequence can outgrow every step.
-    if (!setup_.chunked_prefill && left(sequence) > tokens && left(sequence) <= setup_.limits.rows) {
+    if (!setup_.chunked_prefill && left(sequence) > tokens &&
+        left(sequence) <= setup_.limits.rows) {
       return;
     }
     builder.add_chunk(*sequence, tokens);
@@ -198,8 +200,8 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
 
 // Nothing runs and nothing can. Page costs do not see slabs that several kinds of state have left
 // half empty, so under any policy the last resort is to preempt. After that no one joins the
-// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool and keeps its pages
-// to itself, which is known to fit.
+// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool
+// and keeps its pages to itself, which is known to fit.
 void Scheduler::unblock() {
   require<Error>(!holders_.empty(), "the scheduler can admit nothing into an empty pool");
   Sequence& victim = *holders_.back();

@@ -22,9 +22,9 @@ struct SchedulerSetup {
   int stream_interval = 1;
 };
 
-// Turns requests into plans, and results into responses. It knows no tensor and no device. Plans are
-// committed in the order they were made, and any number may be in flight; a sequence keeps its slot
-// and its pages until the last plan that can touch them has committed.
+// Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
+// are committed in the order they were made, and any number may be in flight; a sequence keeps its
+// slot and its pages until the last plan that can touch them has committed.
 class Scheduler {
  public:
   Scheduler(const SlabLayout& layout, const SchedulerSetup& setup);
@@ -36,8 +36,8 @@ class Scheduler {
   void fail(RequestId request, const std::string& error);
   void end_all(const std::optional<std::string>& error);
 
-  // An empty plan is not committed. Unless the scheduler is idle, one comes only while another is in
-  // flight.
+  // An empty plan is not committed. Unless the scheduler is idle, one comes only while another is
+  // in flight.
   StepPlan plan(TimePoint now);
   // `results` holds the plan's records.
   void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
@@ -83,7 +83,7 @@ class Scheduler {
   std::vector<int> free_slots_;
   int leaving_ = 0;  // holders that have ended or been preempted
   int in_flight_ = 0;
-  bool crowded_ = false;  // see `unblock`
+  bool crowded_ = false;   // see `unblock`
   std::vector<Job*> due_;  // for a response
   std::vector<Response> responses_;
   Statistics totals_;

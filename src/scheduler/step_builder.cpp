@@ -66,8 +66,9 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   // Rows from here on need logits.
   const bool scores = job.scores(sequence);
   const int first_logit = std::max(span.start, scores ? job.scored : sequence.fed - 1);
-  const RowFormat widest{.logits = static_cast<std::int16_t>(
-                             span.sampled_format.logits | (scores ? span.scored_format.logits : 0))};
+  const RowFormat widest{.logits =
+                             static_cast<std::int16_t>(span.sampled_format.logits |
+                                                       (scores ? span.scored_format.logits : 0))};
   end = std::min(end, first_logit + logit_room(widest));
   if (end <= span.start) return;
   end = std::min(end, reserve(sequence, end));
@@ -116,7 +117,8 @@ void StepBuilder::append(Sequence& sequence, Span span) {
     span.first_mask = std::exchange(totals.mask_rows, totals.mask_rows + span.sampled);
   }
   if (span.first_mask >= 0 || (span.sampled > 0 && job.has_processor())) ++totals.host_work;
-  returned_rows_ += span.scored * span.scored_format.logits + span.sampled * span.sampled_format.logits;
+  returned_rows_ +=
+      span.scored * span.scored_format.logits + span.sampled * span.sampled_format.logits;
   table_entries_ += cache_.table_entries(span.slot);
   cache_.write_tables(span.slot, span, plan_);
 

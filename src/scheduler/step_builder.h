@@ -6,8 +6,8 @@
 
 namespace tokenmill {
 
-// Fills one plan with spans, within the step's limits and the pages that can be had. A sequence that
-// does not fit is left out, or given fewer tokens.
+// Fills one plan with spans, within the step's limits and the pages that can be had. A sequence
+// that does not fit is left out, or given fewer tokens.
 class StepBuilder {
  public:
   StepBuilder(const StepLimits& limits, StateCache& cache, Capacity& capacity, StepPlan& plan)

@@ -29,7 +29,8 @@ LaunchShape thread_per_span(const Batch& batch) {
 
 void run_cuda(const PrepareStep& op, CudaStream& stream) {
   const int threads = op.batch.max_span_tokens > 32 || op.batch.span_count < 64 ? 256 : 32;
-  launch(prepare_step_kernel, {.blocks = dim3(op.batch.span_count), .threads = threads}, stream, op);
+  launch(prepare_step_kernel, {.blocks = dim3(op.batch.span_count), .threads = threads}, stream,
+         op);
 }
 
 void run_cuda(const AcceptTokens& op, CudaStream& stream) {

@@ -1,0 +1,145 @@
+#include "engine_fixture.h"
+
+#include "base/error.h"
+#include "stand_in_ops.h"
+
+namespace tokenmill {
+namespace {
+
+class RecurrentModel final : public Model {
+ public:
+  RecurrentModel(const EngineConfig& config, const ModelTarget& target)
+      : inner_(load_model(config, target)), state_(target.state.declare_fixed(5000)) {}
+
+  const ModelInfo& info() const override { return inner_->info(); }
+  Residual embed(Step& step) const override {
+    step.run(StirTokens{step.batch(), state_, kTinyVocab});
+    return inner_->embed(step);
+  }
+  void run_layers(Step& step, Residual& x, int first, int end) const override {
+    inner_->run_layers(step, x, first, end);
+  }
+  void head(Step& step, const Residual& x, const std::int32_t* rows,
+            const Matrix& logits) const override {
+    inner_->head(step, x, rows, logits);
+  }
+
+ private:
+  std::unique_ptr<Model> inner_;
+  StateRef state_;
+};
+
+class ScriptedDrafter final : public Drafter {
+ public:
+  ScriptedDrafter(const ModelTarget& target, const std::vector<Token>& script, int drafts)
+      : script_(target.device.allocate(FollowScript::kEntries * sizeof(Token), "a script")),
+        drafts_(drafts) {
+    target.stream.copy(script_.data(), script.data(), script_.bytes());
+    target.stream.synchronize();
+  }
+
+  int max_drafts() const override { return drafts_; }
+  void propose(Step& step, const StepMemory& memory, const Residual& /*x*/) const override {
+    step.run(FollowScript{step.batch(), memory, script_.data<Token>(), drafts_});
+  }
+
+ private:
+  Buffer script_;
+  int drafts_;
+};
+
+template <class T>
+void extend(std::vector<T>& whole, const std::vector<T>& part) {
+  whole.insert(whole.end(), part.begin(), part.end());
+}
+
+}  // namespace
+
+void Answer::add(const Response& response) {
+  EXPECT_FALSE(ended) << "a response came after the final one";
+  for (const ChoiceOutput& news : response.choices) {
+    ChoiceOutput& choice = choices[news.index];
+    EXPECT_EQ(choice.finish_reason, FinishReason::kNone);
+    extend(choice.tokens, news.tokens);
+    extend(choice.logprobs, news.logprobs);
+    extend(choice.logits, news.logits);
+    choice.cumulative_logprob = news.cumulative_logprob;
+    choice.finish_reason = news.finish_reason;
+  }
+  extend(prompt_logprobs, response.prompt_logprobs);
+  extend(context_logits, response.context_logits);
+  error = response.error;
+  metrics = response.metrics;
+  ended = response.is_final;
+  ++responses;
+}
+
+Answer await_answer(EngineCore& engine, RequestId request) {
+  Answer answer;
+  while (!answer.ended) {
+    const std::vector<Response> responses = engine.mailbox().await(request, kDeadline);
+    require<Error>(!responses.empty(), "request {} hangs", request);
+    for (const Response& response : responses) answer.add(response);
+  }
+  return answer;
+}
+
+Answer answer_of(EngineCore& engine, Request request) {
+  return await_answer(engine, engine.submit({std::move(request)}).front());
+}
+
+std::vector<Token> tiny_prompt(int length, int seed) {
+  std::vector<Token> tokens(length);
+  for (int i = 0; i < length; ++i) {
+    tokens[i] = static_cast<Token>(mix_bits(seed * 1000 + i + 1) % kTinyVocab);
+  }
+  return tokens;
+}
+
+void add_recurrent_layer(EngineSeams& seams) {
+  seams.load_model = [](const EngineConfig& config, const ModelTarget& target) {
+    return std::make_unique<RecurrentModel>(config, target);
+  };
+}
+
+void add_scripted_drafter(EngineSeams& seams, std::vector<Token> script, int drafts,
+                          int lookahead) {
+  script.resize(FollowScript::kEntries, -1);
+  seams.make_drafter = [=, script = std::move(script)](const ModelTarget& target) {
+    target.state.declare_lookahead(lookahead);
+    return std::make_unique<ScriptedDrafter>(target, script, drafts);
+  };
+}
+
+void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
+                   const std::vector<Token>& output, int wrong_every) {
+  script.resize(FollowScript::kEntries, -1);
+  for (int i = 1; i < std::ssize(output); ++i) {
+    const int position = static_cast<int>(prompt.size()) + i - 1;
+    const Token draft = (output[i] + (i % wrong_every == 0 ? 3 : 0)) % kTinyVocab;
+    script[FollowScript::entry(position, output[i - 1])] = draft;
+    // The chain goes on after a wrong draft, too.
+    if (draft != output[i]) script[FollowScript::entry(position + 1, draft)] = draft;
+  }
+}
+
+void ThirdsConstraint::allow(std::span<std::uint32_t> mask) {
+  for (Token token = 0; token < kTinyVocab; ++token) {
+    if (allows(sums_.back(), token)) mask[token / 32] |= 1U << token % 32;
+  }
+}
+
+EngineConfig EngineFixture::small_config() const {
+  EngineConfig config = model_.config(on_gpu() ? DeviceChoice::kCuda : DeviceChoice::kCpu);
+  config.dtype = on_gpu() ? Precision::kFloat16 : Precision::kFloat32;
+  config.max_batch_size = 8;
+  config.max_num_tokens = 128;
+  config.max_seq_len = 128;
+  config.steps_in_flight = 2;
+  config.cpu_threads = 1;
+  config.kv_cache.max_tokens = 1024;
+  config.kv_cache.tokens_per_block = 8;
+  return config;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+
+#include "engine/engine_core.h"
+#include "support/device_test.h"
+#include "support/tiny_model.h"
+
+namespace tokenmill {
+
+constexpr int kTinyVocab = TinyModel::kVocabSize;
+constexpr std::chrono::seconds kDeadline(60);
+
+// All of a request's responses, put together.
+struct Answer {
+  std::map<int, ChoiceOutput> choices;
+  std::vector<PositionLogprobs> prompt_logprobs;
+  std::vector<float> context_logits;
+  std::optional<std::string> error;
+  RequestMetrics metrics;
+  int responses = 0;
+  bool ended = false;
+
+  void add(const Response& response);
+  const std::vector<Token>& tokens(int choice = 0) const { return choices.at(choice).tokens; }
+};
+
+Answer await_answer(EngineCore& engine, RequestId request);
+Answer answer_of(EngineCore& engine, Request request);
+std::vector<Token> tiny_prompt(int length, int seed = 0);
+
+// Seams that add the stand-in layer to a model, and a drafter that follows `script`.
+void add_recurrent_layer(EngineSeams& seams);
+void add_scripted_drafter(EngineSeams& seams, std::vector<Token> script, int drafts, int lookahead);
+// Teaches a script the sequence's output, except that every `wrong_every`th token is wrong.
+void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
+                   const std::vector<Token>& output, int wrong_every);
+
+// Allows a third of the vocabulary; which third depends on all the tokens so far.
+class ThirdsConstraint final : public Constraint {
+ public:
+  static bool allows(int sum, Token token) { return (sum + token) % 3 == 0; }
+  void allow(std::span<std::uint32_t> mask) override;
+  void advance(Token token) override { sums_.push_back(sums_.back() + token / 3 + 1); }
+  void roll_back(int count) override { sums_.resize(sums_.size() - count); }
+
+ private:
+  std::vector<int> sums_{0};
+};
+
+class EngineFixture : public DeviceTest {
+ protected:
+  // Small enough to start at once. The GPU runs FP16, whose rounding hides the least.
+  EngineConfig small_config() const;
+
+ private:
+  TinyModel model_;
+};
+
+}  // namespace tokenmill

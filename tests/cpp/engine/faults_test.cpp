@@ -1,0 +1,215 @@
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "engine_fixture.h"
+#include "support/hooked_device.h"
+
+namespace tokenmill {
+namespace {
+
+class FaultsTest : public EngineFixture {};
+TM_TEST_ON_EACH_DEVICE(FaultsTest);
+
+// Those that hook the device.
+class CpuFaultsTest : public EngineFixture {
+ protected:
+  static EngineSeams hooked(const std::function<void(HookedDevice&)>& hook) {
+    return {.open_device = [hook] {
+      auto device = std::make_unique<HookedDevice>();
+      device->plain_streams = 1;
+      hook(*device);
+      return device;
+    }};
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, CpuFaultsTest, testing::Values(DeviceKind::kCpu), device_test_name);
+
+// Holds the engine's thread inside a logits processor until it is opened.
+class Gate {
+ public:
+  Request request() {
+    return {
+        .prompt = {1}, .stop = {.max_tokens = 100}, .logits_processor = [this](const auto& view) {
+          if (view.tokens.size() == 1 && view.choice == 0) entered_.set_value();
+          opened_.wait_for(kDeadline);
+        }};
+  }
+  void await_entry() { entered_.get_future().wait(); }
+  void open() { opener_.set_value(); }
+
+ private:
+  std::promise<void> entered_;
+  std::promise<void> opener_;
+  std::shared_future<void> opened_ = opener_.get_future();
+};
+
+struct ClosedConstraint final : Constraint {
+  void allow(std::span<std::uint32_t> /*mask*/) override {}
+  void advance(Token /*token*/) override {}
+  void roll_back(int /*count*/) override {}
+};
+
+TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
+  EngineConfig config = small_config();
+  config.batched_logits_processor = [](auto /*views*/) { throw 7; };
+  EngineCore engine(config,
+                    {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }});
+  std::vector<Request> requests(5, {.prompt = tiny_prompt(9), .stop = {.max_tokens = 8}});
+  requests[1].logits_processor = [](const LogitsView& view) {
+    if (view.tokens.size() == 12) throw std::runtime_error("out of ideas");
+  };
+  requests[2].use_batched_logits_processor = true;
+  requests[3].make_constraint = [] { return nullptr; };
+  requests[4].make_constraint = [] { return std::make_unique<ClosedConstraint>(); };
+  engine.submit(requests);
+  const Answer good = await_answer(engine, 1);
+  EXPECT_EQ(good.error, std::nullopt);
+  EXPECT_EQ(good.tokens().size(), 8);
+  const Answer failed = await_answer(engine, 2);
+  EXPECT_EQ(failed.error, "the logits processor failed: out of ideas");
+  EXPECT_EQ(failed.tokens().size(), 3);
+  EXPECT_THAT(await_answer(engine, 3).error.value_or(""), testing::HasSubstr("batched"));
+  EXPECT_THAT(await_answer(engine, 4).error.value_or(""), testing::HasSubstr("returned null"));
+  EXPECT_EQ(await_answer(engine, 5).error, "the constraint allows no token");
+}
+
+TEST_P(FaultsTest, AFullQueueRefusesAtOnceAndShutdownCancelsTheRest) {
+  EngineConfig config = small_config();
+  config.max_batch_size = 1;
+  config.scheduler.max_queued_requests = 2;
+  Gate gate;
+  EngineCore engine(config);
+  engine.submit({gate.request()});
+  gate.await_entry();
+  engine.submit({Request{.prompt = {2}}, Request{.prompt = {3}}});
+  EXPECT_THROW(engine.submit({Request{.prompt = {4}}}), QueueFull);
+  EXPECT_EQ(engine.mailbox().statistics().queued_requests, 2);
+  engine.mailbox().request_stop();
+  gate.open();
+  engine.shutdown();
+  for (const RequestId id : {1, 2, 3}) {
+    EXPECT_EQ(await_answer(engine, id).choices.at(0).finish_reason, FinishReason::kCancelled);
+  }
+  EXPECT_THROW(engine.submit({Request{.prompt = {4}}}), EngineStopped);
+  EXPECT_THROW(engine.mailbox().await(std::nullopt, std::nullopt), EngineStopped);
+}
+
+TEST_P(FaultsTest, CancellingOneChoiceLeavesTheOthers) {
+  Gate gate;
+  EngineCore engine(small_config());
+  Request request = gate.request();
+  request.n = 3;
+  engine.submit({request});
+  gate.await_entry();
+  engine.mailbox().cancel({1, 0});
+  gate.open();
+  const Answer answer = await_answer(engine, 1);
+  EXPECT_EQ(answer.choices.at(0).finish_reason, FinishReason::kCancelled);
+  EXPECT_EQ(answer.tokens(1).size(), 100);
+  EXPECT_EQ(answer.tokens(2).size(), 100);
+}
+
+TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
+  std::promise<void> second_step;
+  const std::shared_future<void> launched = second_step.get_future();
+  EngineSeams seams = hooked([&](HookedDevice& device) {
+    device.before_copy = [&] {
+      EXPECT_EQ(launched.wait_for(kDeadline), std::future_status::ready);
+    };
+  });
+  // The model runs as it is launched, so this is reached from inside the second step.
+  struct Witness final : Drafter {
+    explicit Witness(std::promise<void>& reached) : second(reached) {}
+    int max_drafts() const override { return 0; }
+    void propose(Step& step, const StepMemory& /*memory*/, const Residual& /*x*/) const override {
+      if (step.batch().rows == 1) second.set_value();
+    }
+    std::promise<void>& second;
+  };
+  seams.make_drafter = [&](const ModelTarget&) { return std::make_unique<Witness>(second_step); };
+  EngineConfig config = small_config();
+  config.force_async_readback = true;
+  EngineCore engine(config, seams);
+  EXPECT_TRUE(engine.info().async_readback);
+  EXPECT_EQ(answer_of(engine, {.prompt = {1, 2}, .stop = {.max_tokens = 2}}).tokens().size(), 2);
+}
+
+TEST_P(CpuFaultsTest, ADeviceErrorOrAFailedAllocationEndsEveryRequestAndLaterCallsThrow) {
+  for (const bool worker : {false, true}) {
+    int copies = 0;
+    EngineConfig config = small_config();
+    config.max_batch_size = 2;
+    config.force_async_readback = worker;
+    EngineCore engine(config, hooked([&](HookedDevice& device) {
+                        device.before_copy = [&] {
+                          if (++copies < 3) return;
+                          if (worker) throw std::bad_alloc();
+                          throw DeviceError("the card fell off the bus");
+                        };
+                      }));
+    for (const RequestId id : engine.submit(std::vector<Request>(4, {.prompt = {1, 2}}))) {
+      EXPECT_THAT(await_answer(engine, id).error.value_or(""),
+                  testing::HasSubstr(worker ? "alloc" : "fell off"));
+    }
+    EXPECT_TRUE(engine.mailbox().failure());
+    EXPECT_THAT([&] { engine.submit({Request{.prompt = {1}}}); },
+                testing::ThrowsMessage<EngineStopped>(testing::HasSubstr("died")));
+  }
+}
+
+TEST_P(CpuFaultsTest, AnyAllocationMayFailWhileStartingAndNoneHappensLater) {
+  for (int allowed = 0;; ++allowed) {
+    int left = allowed;
+    try {
+      EngineCore engine(small_config(), hooked([&](HookedDevice& device) {
+                          device.before_allocate = [&] {
+                            if (left-- == 0) throw OutOfMemory("no more");
+                          };
+                        }));
+      EXPECT_GT(allowed, 10);
+      EXPECT_EQ(answer_of(engine, {.prompt = tiny_prompt(90)}).error, std::nullopt);
+      return;
+    } catch (const OutOfMemory&) {
+      ASSERT_LT(allowed, 200);
+    }
+  }
+}
+
+TEST_P(FaultsTest, APoolTooSmallForTheLongestSequenceShortensItOrFails) {
+  EngineConfig config = small_config();
+  config.kv_cache.max_tokens = 64;
+  EXPECT_EQ(Engine(config).info().max_seq_len, 65);
+  config.fail_if_sequence_does_not_fit = true;
+  EXPECT_THROW(Engine{config}, OutOfMemory);
+  config = small_config();
+  config.kv_cache.max_bytes = 100;
+  EXPECT_THROW(Engine{config}, OutOfMemory);
+  config.kv_cache.max_bytes = 100000;
+  EXPECT_THAT(Engine(config).info().kv_cache_bytes,
+              testing::AllOf(testing::Gt(90000), testing::Le(100000)));
+}
+
+TEST(Startup, BadSettingsAreRefusedByName) {
+  const TinyModel model;
+  const auto refusal = [&](const std::function<void(EngineConfig&)>& change) -> std::string {
+    EngineConfig config = model.config();
+    change(config);
+    try {
+      const Engine engine(config);
+    } catch (const InvalidArgument& error) {
+      return error.what();
+    }
+    return "";
+  };
+  using testing::HasSubstr;
+  EXPECT_THAT(refusal([](auto& c) { c.max_batch_size = 0; }), HasSubstr("max_batch_size"));
+  EXPECT_THAT(refusal([](auto& c) { c.max_seq_len = 4096; }), HasSubstr("2048 positions"));
+  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.tokens_per_block = 48; }),
+              HasSubstr("power of two"));
+  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.host_cache_bytes = 9; }), HasSubstr("one page"));
+  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.free_memory_fraction = 2; }), HasSubstr("fraction"));
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,252 @@
+// Random workloads over random combinations of every feature. Each request must equal its run alone
+// on a cold engine with every speed feature off: exactly on the CPU, and on the GPU by its
+// log-probabilities under teacher forcing.
+#include <cmath>
+#include <random>
+
+#include "engine_fixture.h"
+
+namespace tokenmill {
+namespace {
+
+// FP16 rounding moves the tiny model's log-probabilities by thousandths; a wrong context, by
+// tenths.
+constexpr float kGpuBound = 0.03F;
+
+class Dice {
+ public:
+  explicit Dice(int seed) : random_(seed) {}
+  int between(int least, int most) {
+    return least + static_cast<int>(random_() % (most - least + 1));
+  }
+  bool one_in(int count) { return between(1, count) == 1; }
+
+ private:
+  std::mt19937 random_;
+};
+
+Request random_request(Dice& dice) {
+  Request request{.prompt = tiny_prompt(dice.between(1, 40), dice.between(0, 2))};
+  for (int i = dice.between(0, 6); i > 0; --i) request.prompt.push_back(dice.between(0, 5));
+  request.stop.max_tokens = dice.between(1, 24);
+  request.output = {.streaming = dice.one_in(2), .logprobs = dice.between(0, 3)};
+  request.priority = static_cast<float>(dice.between(0, 2)) / 2;
+  if (dice.one_in(6)) request.cache.salt = "another user";
+  SamplingParams& sampling = request.sampling;
+  if (dice.one_in(2)) {
+    sampling = {.temperature = 0.9F, .top_k = dice.between(0, 1) * 20, .seed = dice.between(0, 99)};
+    if (dice.one_in(3)) sampling.top_p = sampling.top_p_decay = 0.9F;
+    if (dice.one_in(4)) sampling.min_p = 0.05F;
+    if (dice.one_in(3)) request.n = dice.between(2, 3);
+  }
+  if (dice.one_in(4)) {
+    sampling.repetition_penalty = 1.3F;
+    sampling.presence_penalty = sampling.frequency_penalty = 0.4F;
+  }
+  if (dice.one_in(6)) sampling.no_repeat_ngram_size = 1;
+  if (dice.one_in(6)) sampling.bias = {{7, 4.0F}, {9, 3.0F}};
+  if (dice.one_in(6)) sampling.bad_sequences = {{7, 7}, {11}};
+  if (dice.one_in(3)) {
+    request.stop.stop_tokens = tiny_prompt(20, dice.between(5, 9));
+    request.stop.min_tokens = dice.between(0, request.stop.max_tokens / 2);
+  }
+  if (dice.one_in(6)) request.stop.stop_sequences = {{7, 9}, {dice.between(0, kTinyVocab - 1)}};
+  if (dice.one_in(7)) request.output.prompt_logprobs = 1;
+  if (dice.one_in(10)) request.output.context_logits = true;
+  if (dice.one_in(10)) request.output.generation_logits = true;
+  if (dice.one_in(7)) request.make_constraint = [] { return std::make_unique<ThirdsConstraint>(); };
+  if (dice.one_in(12)) {
+    request.logits_processor = [](const LogitsView& view) {
+      view.logits[(view.tokens.back() + view.tokens.size()) % kTinyVocab] += 3;
+    };
+  }
+  return request;
+}
+
+void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round, Dice& dice) {
+  config.steps_in_flight = 1 + round % 4;
+  config.max_batch_size = dice.between(2, 9);
+  config.max_num_tokens = dice.between(5, 70);
+  config.stream_interval = dice.between(1, 3);
+  config.force_async_readback = dice.one_in(3);
+  config.graphs = {.enabled = !dice.one_in(4), .max_tokens = dice.between(4, 64)};
+  config.scheduler = {.capacity = static_cast<CapacityPolicy>(round % 5 % 3),
+                      .chunking = static_cast<ChunkingPolicy>(dice.between(0, 2)),
+                      .queue = QueuePolicy::kPriority};
+  KvCacheConfig& cache = config.kv_cache;
+  cache.tokens_per_block = 4 << dice.between(0, 2);
+  cache.max_tokens = dice.between(80, 160);
+  cache.block_reuse = !dice.one_in(6);
+  cache.partial_reuse = !dice.one_in(4);
+  if (cache.block_reuse && dice.one_in(2)) cache.host_cache_bytes = dice.between(40, 400) * 1024;
+  seams.graphs_on_cpu = true;
+  seams.poison = true;
+  seams.deliver_plan = [](const StepPlan& plan) { return plan_from_bytes(to_bytes(plan)); };
+  seams.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); };
+}
+
+std::vector<float> flatten(const std::vector<PositionLogprobs>& positions) {
+  std::vector<float> numbers;
+  for (const PositionLogprobs& position : positions) {
+    numbers.insert(numbers.end(),
+                   {position.chosen.logprob, static_cast<float>(position.chosen.rank)});
+    for (const TokenLogprob& top : position.top) {
+      numbers.insert(numbers.end(), {top.logprob, static_cast<float>(top.token)});
+    }
+  }
+  return numbers;
+}
+
+template <class T>
+void expect_same(const std::vector<T>& actual, std::vector<T> expected, bool cut_short) {
+  if (cut_short && actual.size() < expected.size()) expected.resize(actual.size());
+  EXPECT_EQ(actual, expected);
+}
+
+void expect_exact(const Answer& actual, const Answer& alone) {
+  for (const auto& [index, choice] : actual.choices) {
+    const ChoiceOutput& expected = alone.choices.at(index);
+    const bool cancelled = choice.finish_reason == FinishReason::kCancelled;
+    expect_same(choice.tokens, expected.tokens, cancelled);
+    expect_same(flatten(choice.logprobs), flatten(expected.logprobs), cancelled);
+    expect_same(choice.logits, expected.logits, cancelled);
+    EXPECT_TRUE(cancelled || choice.finish_reason == expected.finish_reason);
+  }
+  const bool unanswered = actual.tokens().empty();
+  expect_same(flatten(actual.prompt_logprobs), flatten(alone.prompt_logprobs), unanswered);
+  expect_same(actual.context_logits, alone.context_logits, unanswered);
+}
+
+// Returns how many tokens it checked.
+int expect_close(const Answer& actual, const Request& request, EngineCore& cold) {
+  int checked = 0;
+  for (const auto& [index, choice] : actual.choices) {
+    if (choice.tokens.empty()) continue;
+    Request forced{.prompt = request.prompt,
+                   .stop = {.max_tokens = 1},
+                   .output = {.prompt_logprobs = 0, .context_logits = true}};
+    forced.prompt.insert(forced.prompt.end(), choice.tokens.begin(), choice.tokens.end());
+    const Answer teacher = answer_of(cold, forced);
+    for (std::size_t i = 0; i < actual.prompt_logprobs.size(); ++i) {
+      EXPECT_NEAR(actual.prompt_logprobs[i].chosen.logprob,
+                  teacher.prompt_logprobs[i].chosen.logprob, kGpuBound);
+    }
+    for (std::size_t i = 0; i < choice.tokens.size(); ++i, ++checked) {
+      const std::size_t position = request.prompt.size() + i;
+      const auto row = teacher.context_logits.begin() + std::ptrdiff_t(position - 1) * kTinyVocab;
+      std::vector<float> logits(row, row + kTinyVocab);
+      if (request.logits_processor) {
+        request.logits_processor({0, index, std::span(forced.prompt).first(position), logits});
+      }
+      double mass = 0;
+      for (const float logit : logits) mass += std::exp(logit);
+      EXPECT_NEAR(choice.logprobs[i].chosen.logprob, logits[choice.tokens[i]] - std::log(mass),
+                  kGpuBound);
+    }
+  }
+  return checked;
+}
+
+class MixTest : public EngineFixture {
+ protected:
+  void run_round(int round);
+
+  Statistics seen_;
+  int cancelled_ = 0;
+  int tokens_checked_ = 0;
+  int choices_ = 0;
+  int choices_as_alone_ = 0;
+};
+TM_TEST_ON_EACH_DEVICE(MixTest);
+
+void MixTest::run_round(int round) {
+  Dice dice(round);
+  EngineConfig config = small_config();
+  EngineSeams seams;
+  if (!on_gpu() && dice.one_in(4)) config.dtype = Precision::kBFloat16;
+  if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
+  if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
+  if (round % 3 == 0) add_recurrent_layer(seams);
+  config.scheduler.queue = QueuePolicy::kPriority;
+  EngineConfig plain = config;
+  plain.max_batch_size = 1;
+  plain.steps_in_flight = 1;
+  plain.graphs.enabled = false;
+  plain.kv_cache.block_reuse = false;
+  EngineCore cold(plain, seams);
+
+  std::vector<Request> requests;
+  std::vector<Answer> alone;
+  std::vector<Token> script;
+  for (int i = 0; i < 16; ++i) {
+    const Request& request = requests.emplace_back(random_request(dice));
+    add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
+  }
+  turn_on_speed_features(config, seams, round, dice);
+  if (dice.one_in(2)) add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+  EngineCore engine(config, seams);
+
+  std::vector<Answer> answers(requests.size());
+  std::size_t submitted = 0;
+  for (std::size_t ended = 0; ended < requests.size();) {
+    if (submitted < requests.size() && (submitted == ended || dice.one_in(2))) {
+      const std::size_t last = std::min(submitted + dice.between(1, 6), requests.size());
+      engine.submit({&requests[submitted], &requests[last - 1] + 1});
+      submitted = last;
+      if (dice.one_in(2)) engine.mailbox().cancel({RequestId(dice.between(1, int(submitted)))});
+    }
+    const std::vector<Response> responses = engine.mailbox().await(std::nullopt, kDeadline);
+    ASSERT_FALSE(responses.empty());
+    for (const Response& response : responses) {
+      answers[response.request - 1].add(response);
+      ended += response.is_final ? 1 : 0;
+    }
+  }
+
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    SCOPED_TRACE(testing::Message() << "request " << i);
+    ASSERT_EQ(answers[i].error, std::nullopt);
+    ASSERT_EQ(answers[i].choices.size(), requests[i].n);
+    if (on_gpu()) {
+      tokens_checked_ += expect_close(answers[i], requests[i], cold);
+    } else {
+      expect_exact(answers[i], alone[i]);
+      tokens_checked_ += answers[i].metrics.generated_tokens;
+    }
+    for (const auto& [index, choice] : answers[i].choices) {
+      ++(choice.finish_reason == FinishReason::kCancelled ? cancelled_ : choices_);
+      if (choice.tokens == alone[i].tokens(index)) ++choices_as_alone_;
+    }
+  }
+  const Statistics stats = engine.mailbox().statistics();
+  seen_.steps += stats.steps;
+  seen_.graph_steps += stats.graph_steps;
+  seen_.cached_tokens += stats.cached_tokens;
+  seen_.preemptions += stats.preemptions;
+  seen_.drafted_tokens += stats.drafted_tokens;
+  seen_.accepted_drafts += stats.accepted_drafts;
+  seen_.kv_cache.evicted_blocks += stats.kv_cache.evicted_blocks;
+  seen_.kv_cache.onboarded_blocks += stats.kv_cache.onboarded_blocks;
+}
+
+TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
+  for (int round = 0; round < 30 && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    run_round(round);
+  }
+  EXPECT_GT(tokens_checked_, 3000);
+  // Log-probabilities cannot show a wrong draw. On a GPU a near-tie may change a few.
+  EXPECT_GE(choices_as_alone_, choices_ * 9 / 10);
+  EXPECT_GT(cancelled_, 0);
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_LT(seen_.graph_steps, seen_.steps);
+  EXPECT_GT(seen_.cached_tokens, 0);
+  EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_GT(seen_.accepted_drafts, 0);
+  EXPECT_LT(seen_.accepted_drafts, seen_.drafted_tokens);
+  EXPECT_GT(seen_.kv_cache.evicted_blocks, 0);
+  EXPECT_GT(seen_.kv_cache.onboarded_blocks, 0);
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,210 @@
+#include <gtest/gtest.h>
+
+#include "simulation.h"
+
+namespace tokenmill {
+namespace {
+
+using Ints = std::vector<int>;
+
+Ints widths(const StepPlan* plan) {
+  Ints tokens;
+  if (plan == nullptr) return tokens;
+  for (const Span& span : plan->spans) tokens.push_back(span.tokens);
+  return tokens;
+}
+
+TEST(Scheduler, MixesPromptChunksWithDecodes) {
+  Simulation sim({.rows = 8});
+  sim.submit(token_range(0, 3), 9);
+  sim.submit(token_range(10, 14), 9);
+  for (const Ints& step : {Ints{3, 5}, Ints{1, 7}, Ints{1, 2}, Ints{1, 1}}) {
+    EXPECT_EQ(widths(sim.launch()), step);
+    sim.commit();
+  }
+}
+
+TEST(Scheduler, ChunkingPoliciesShareTheStep) {
+  const auto first_step = [](ChunkingPolicy policy, bool chunked = true) {
+    Simulation sim({.rows = 16, .policies = {.chunking = policy}, .chunked_prefill = chunked});
+    sim.submit(token_range(0, 12), 1);
+    sim.submit(token_range(20, 12), 1);
+    sim.submit(token_range(40, 2), 1);
+    return widths(sim.launch());
+  };
+  EXPECT_EQ(first_step(ChunkingPolicy::kFirstComeFirstServed), (Ints{12, 4}));
+  EXPECT_EQ(first_step(ChunkingPolicy::kEqualProgress), (Ints{2, 7, 7}));
+  EXPECT_EQ(first_step(ChunkingPolicy::kForceChunk), (Ints{4, 4, 2}));
+  EXPECT_EQ(first_step(ChunkingPolicy::kFirstComeFirstServed, false), (Ints{12}));
+}
+
+TEST(Scheduler, CancelledRequestKeepsItsPagesWhileAStepCanWriteThem) {
+  Simulation sim({.pages = 2});
+  const RequestId first = sim.submit(token_range(0, 6), 2);
+  sim.submit(token_range(20, 7), 2);
+  EXPECT_EQ(widths(sim.launch()), Ints{6});
+  sim.scheduler().cancel(first);
+  EXPECT_EQ(sim.outcome(first).reasons.at(0), FinishReason::kCancelled);
+  EXPECT_EQ(sim.launch(), nullptr);
+  sim.commit();
+  EXPECT_EQ(widths(sim.launch()), Ints{7});
+  sim.commit();
+  sim.finish();
+}
+
+TEST(Scheduler, ThreeRequestsGrowingToFourPagesFinishInSix) {
+  for (const auto policy : {CapacityPolicy::kGuaranteedNoEvict, CapacityPolicy::kMaxUtilization}) {
+    Simulation sim({.pages = 6, .depth = 2, .policies = {.capacity = policy}});
+    for (int i = 0; i < 3; ++i) sim.submit(token_range(10 * i, 3), 14);
+    sim.finish();
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_EQ(sim.outcome(i + 1).tokens.at(0), Simulation::expected(token_range(10 * i, 3), 14));
+    }
+    EXPECT_EQ(sim.scheduler().statistics().preemptions > 0,
+              policy == CapacityPolicy::kMaxUtilization);
+  }
+}
+
+TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
+  Simulation sim({.pages = 10});
+  sim.submit(token_range(0, 4), 29);   // grows to 8 pages
+  sim.submit(token_range(10, 4), 13);  // is gone, with its 4, when the first has 4
+  sim.submit(token_range(20, 4), 13);  // would make that peak 12
+  EXPECT_EQ(widths(sim.launch()), (Ints{4, 4}));
+  sim.commit();
+  sim.finish();
+  EXPECT_EQ(sim.scheduler().statistics().preemptions, 0);
+}
+
+TEST(Scheduler, StaticBatchWaitsForTheWholeBatch) {
+  Simulation sim({.slots = 2, .policies = {.capacity = CapacityPolicy::kStaticBatch}});
+  sim.submit(token_range(0, 3), 1);
+  const RequestId slow = sim.submit(token_range(10, 3), 6);
+  const RequestId next = sim.submit(token_range(20, 3), 1);
+  sim.finish();
+  EXPECT_EQ(sim.outcome(next).finished_at, sim.outcome(slow).finished_at + 1);
+}
+
+TEST(Scheduler, PriorityGoesFirstAndNothingStarves) {
+  Simulation sim({.slots = 1, .policies = {.queue = QueuePolicy::kPriority}});
+  const auto submit = [&](float priority) {
+    return sim.submit({.prompt = {1}, .stop = {.max_tokens = 1}, .priority = priority});
+  };
+  const RequestId low = submit(0);
+  const RequestId middle = submit(0.5F);
+  const RequestId high = submit(1);
+  for (int step = 0; step < 100; ++step) {
+    sim.step();
+    if (step > 0) submit(1);
+  }
+  EXPECT_EQ(sim.outcome(high).finished_at, 1);
+  EXPECT_EQ(sim.outcome(middle).finished_at, 2);
+  EXPECT_EQ(sim.outcome(low).finished_at, WaitingQueue::kMostOvertakes + 1);
+}
+
+TEST(Scheduler, ALargeRequestIsNotStarvedBySmallOnes) {
+  Simulation sim({.pages = 8});
+  sim.submit(token_range(0, 3), 6);
+  sim.step();
+  const RequestId large = sim.submit(token_range(5, 30), 3);
+  for (int step = 0; step < 20; ++step) {
+    sim.submit(token_range(step, 2), 6);
+    sim.step();
+  }
+  EXPECT_GT(sim.outcome(large).finished_at, 0);
+}
+
+TEST(Scheduler, StopsInsideAcceptedDrafts) {
+  const std::vector<Token> prompt = token_range(0, 5);
+  const std::vector<Token> output = Simulation::expected(prompt, 12);
+  for (int stop = 2; stop < 12; ++stop) {
+    Simulation sim({.depth = 2, .drafts = 5});
+    const RequestId id = sim.submit(
+        {.prompt = prompt,
+         .stop = {.max_tokens = 7, .stop_sequences = {{output[stop - 1], output[stop]}}}});
+    sim.finish();
+    EXPECT_EQ(sim.outcome(id).tokens.at(0), Simulation::expected(prompt, std::min(stop + 1, 7)));
+    EXPECT_EQ(sim.outcome(id).reasons.at(0),
+              stop < 7 ? FinishReason::kStopSequence : FinishReason::kLength);
+  }
+}
+
+SimulationSetup random_simulation(std::mt19937& random) {
+  const auto pick = [&](int least, int most) { return least + int(random() % (most - least + 1)); };
+  SimulationSetup setup{.pages = pick(10, 30),
+                        .host_pages = pick(0, 1) * pick(1, 40),
+                        .slots = pick(1, 8),
+                        .rows = pick(1, 40),
+                        .depth = pick(1, 4),
+                        .drafts = pick(0, 1) * pick(1, 6),
+                        .recurrent = pick(0, 3) == 0,
+                        .lookahead = pick(0, 1)};
+  if (pick(0, 3) == 0) setup.windows = {pick(1, 12)};
+  if (pick(0, 3) == 0) setup.windows = {0, pick(1, 12), 0};
+  setup.policies = {.capacity = CapacityPolicy(pick(0, 2)),
+                    .chunking = ChunkingPolicy(pick(0, 2)),
+                    .queue = QueuePolicy::kPriority};
+  setup.cache = {.block_reuse = pick(0, 4) > 0,
+                 .partial_reuse = pick(0, 4) > 0,
+                 .copy_on_partial_reuse = pick(0, 4) > 0,
+                 .event_buffer_size = 1};
+  return setup;
+}
+
+TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
+  Statistics seen;
+  for (int seed = 0; seed < 600; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+    const SimulationSetup setup = random_simulation(random);
+    Simulation sim(setup);
+    std::vector<Request> requests;
+    std::set<RequestId> cancelled;
+    for (int i = 1; i <= 24; ++i) {
+      Request request{.prompt = token_range(below(2), 1 + below(22)),
+                      .stop = {.max_tokens = 1 + below(16), .stop_tokens = Ints(below(3), -1)},
+                      .output = {.streaming = below(2) == 0},
+                      .n = below(4) == 0 ? 3 : 1,
+                      .priority = static_cast<float>(below(3)) / 2,
+                      .cache = {.salt = below(5) == 0 ? "other" : ""}};
+      request.prompt[below(int(request.prompt.size()))] += below(2);
+      if (below(8) == 0) request.output.prompt_logprobs = 0;
+      if (below(4) == 0) {
+        request.cache.prompt_retention = {
+            {below(8), {}, {below(101), std::chrono::milliseconds(below(20))}}};
+      }
+      sim.submit(requests.emplace_back(request));
+      for (int steps = below(2) * below(12); steps > 0; --steps) {
+        sim.step();
+        sim.now += std::chrono::milliseconds(1);
+      }
+      if (below(8) == 0) sim.scheduler().cancel(*cancelled.insert(1 + below(i)).first);
+      sim.scheduler().audit();
+    }
+    sim.finish();
+    for (RequestId id = 1; id <= requests.size(); ++id) {
+      const Request& request = requests[id - 1];
+      ASSERT_GE(sim.outcome(id).finished_at, 0);
+      ASSERT_EQ(sim.outcome(id).tokens.size(), request.n);
+      for (const auto& [choice, tokens] : sim.outcome(id).tokens) {
+        const int length = cancelled.contains(id) ? int(tokens.size()) : request.stop.max_tokens;
+        ASSERT_EQ(tokens, Simulation::expected(request.prompt, length));
+      }
+    }
+    const Statistics stats = sim.scheduler().statistics();
+    if (setup.policies.capacity != CapacityPolicy::kMaxUtilization && setup.windows == Ints{0} &&
+        !setup.recurrent) {
+      ASSERT_EQ(stats.preemptions, 0);
+    }
+    seen.preemptions += stats.preemptions;
+    seen.cached_tokens += stats.cached_tokens;
+    seen.kv_cache.onboarded_blocks += stats.kv_cache.onboarded_blocks;
+  }
+  EXPECT_GT(seen.preemptions, 100);
+  EXPECT_GT(seen.cached_tokens, 10000);
+  EXPECT_GT(seen.kv_cache.onboarded_blocks, 100);
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <random>
+
+#include "scheduler/scheduler.h"
+
+namespace tokenmill {
+
+struct SimulationSetup {
+  int pages = 64;  // of every paged kind
+  int host_pages = 0;
+  int page_tokens = 4;
+  int slots = 8;
+  int rows = 16;
+  int depth = 1;
+  int drafts = 0;
+  std::vector<int> windows{0};  // a layer for each
+  bool recurrent = false;
+  int lookahead = 0;
+  SchedulerConfig policies{};
+  KvCacheConfig cache{};
+  bool chunked_prefill = true;
+};
+
+// A scheduler, and in place of a device a "model" whose state at a position is a hash of the tokens
+// up to there. It keeps that state at the pages' real addresses and checks all that it reads, so a
+// page that is stale, shared wrongly or freed early fails the test.
+class Simulation {
+ public:
+  static constexpr int kVocab = 50;
+
+  struct Outcome {
+    std::map<int, std::vector<Token>> tokens;  // by choice
+    std::map<int, FinishReason> reasons;
+    RequestMetrics metrics;
+    int responses = 0;
+    int finished_at = -1;  // the number of steps before its final response
+  };
+
+  explicit Simulation(const SimulationSetup& setup);
+
+  Scheduler& scheduler() { return *scheduler_; }
+  RequestId submit(Request request);
+  RequestId submit(std::vector<Token> prompt, int max_tokens);
+  // What any choice of that prompt must produce.
+  static std::vector<Token> expected(std::vector<Token> prompt, int max_tokens);
+
+  // Null if the plan is empty.
+  const StepPlan* launch();
+  void commit();
+  void step();
+  void finish();
+  // Submits, finishes, and returns the tokens that came from the cache.
+  int cached_tokens(Request request);
+
+  const Outcome& outcome(RequestId id);
+  TimePoint now{};
+
+ private:
+  struct SlotState {
+    int position = 0;
+    Token newest = 0;
+    int max_length = 0;
+  };
+  struct Flight {
+    StepPlan plan;
+    std::vector<std::int32_t> results;
+  };
+
+  std::uint64_t& cell(const StepPlan& plan, const Span& span, StateRef state, int position);
+  void transfer(const StepPlan& plan);
+  void run_span(const StepPlan& plan, const Span& span, std::vector<std::int32_t>& results);
+
+  SimulationSetup setup_;
+  std::vector<StateRef> layers_;
+  StateRef recurrent_;
+  std::unique_ptr<SlabLayout> layout_;
+  std::unique_ptr<Scheduler> scheduler_;
+  std::vector<std::uint64_t> device_;
+  std::vector<std::uint64_t> host_;
+  std::vector<SlotState> slots_;
+  std::deque<Flight> flights_;
+  std::map<RequestId, Outcome> outcomes_;
+  RequestId last_id_ = 0;
+  int steps_ = 0;
+  std::mt19937 random_{1};
+};
+
+// first, first + 1, ..., wrapped into the vocabulary.
+std::vector<Token> token_range(int first, int count);
+
+}  // namespace tokenmill

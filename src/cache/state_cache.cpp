@@ -103,7 +103,6 @@ void StateCache::open(int slot, const CacheClient& client, std::span<const Token
   holding.hit = match.tokens;
   holding.branch = match.branch;
   holding.published = match.tokens / page_tokens_;
-  holding.tables.resize(layout_.kind_count());
   if (client.scope.empty()) return;
   move_pin(holding.last, holding.published > 0 ? match.blocks[holding.published - 1]
                                                : &store_.tree().make_root(client.scope));
@@ -187,6 +186,7 @@ bool StateCache::append_page(int slot, int kind, int missing, std::int64_t& budg
       store_.allocate(slot, kind, static_cast<int>(std::min<std::int64_t>(missing, budget / cost)));
   if (page == kNoPage) return false;
   budget -= cost;
+  holdings_[slot].claim.reset();
   holdings_[slot].tables[kind].pages.push_back(page);
   holdings_[slot].tables[kind].cached.push_back(nullptr);
   return true;
@@ -261,7 +261,7 @@ bool StateCache::reserve_snapshot(int slot, int position, std::int64_t& budget) 
 
 int StateCache::table_entries(int slot) const {
   int entries = fixed_kind_ < 0 ? 0 : 1;
-  for (const Table& table : holdings_[slot].tables) {
+  for (const Table& table : std::span(holdings_[slot].tables).first(layout_.kind_count())) {
     entries += static_cast<int>(table.pages.size()) - table.first;
   }
   return entries;
@@ -327,6 +327,16 @@ void StateCache::publish_tail(int slot, std::span<const Token> tokens, int compu
 
 Claim StateCache::claim(int slot) const {
   const Holding& holding = holdings_[slot];
+  Claim claim = holding.claim ? *holding.claim : needs_of(slot);
+  if (!holding.claim && holding.resumed && !has_windows_) holding.claim = claim;
+  for (int kind = 0; kind < layout_.kind_count(); ++kind) {
+    claim.own += store_.own_pages(slot, kind) * layout_.page_cost(kind);
+  }
+  return claim;
+}
+
+Claim StateCache::needs_of(int slot) const {
+  const Holding& holding = holdings_[slot];
   const int last_position = holding.client.max_positions;
   Claim claim;
   claim.rounds = ceil_div(last_position, page_tokens_);
@@ -355,7 +365,6 @@ Claim StateCache::claim(int slot) const {
       pages += on_host(table.source) ? 1 : 0;
     }
     claim.soon += pages * layout_.page_cost(kind);
-    claim.own += store_.own_pages(slot, kind) * layout_.page_cost(kind);
   }
   return claim;
 }
@@ -377,7 +386,7 @@ void StateCache::audit() const {
   std::int64_t pins = 0;
   std::int64_t promises = 0;
   for (const Holding& holding : holdings_) {
-    for (int kind = 0; kind < std::ssize(holding.tables); ++kind) {
+    for (int kind = 0; kind < layout_.kind_count(); ++kind) {
       const Table& table = holding.tables[kind];
       if (table.source != nullptr) ++holders[table.source];
       for (std::size_t block = table.first; block < table.pages.size(); ++block) {

@@ -69,6 +69,15 @@ class StateCache {
   // Publishes the last, partial block of a sequence that will compute no more.
   void publish_tail(int slot, std::span<const Token> tokens, int computed);
 
+  // Hints that a slot is about to be used; the second is worth giving some time after the first.
+  void prefetch(int slot) const {
+    __builtin_prefetch(&holdings_[slot]);
+    __builtin_prefetch(&holdings_[slot].tables[0].pages);
+  }
+  void prefetch_tables(int slot) const {
+    __builtin_prefetch(holdings_[slot].tables[0].pages.data());
+  }
+
   Claim claim(int slot) const;
   // The cost of one of a claim's rounds.
   std::int64_t round_cost() const { return round_cost_; }
@@ -88,12 +97,14 @@ class StateCache {
     int kind = 0;
     PageId page = kNoPage;
   };
-  struct Holding {
+  // What every step reads is in the first cache line.
+  struct alignas(64) Holding {
     int covered = 0;
     int published = 0;  // blocks
-    PrefixNode* last =
-        nullptr;                // pinned: the last of those, or the root; null if it shares nothing
-    std::vector<Table> tables;  // per kind; empty while the slot is free
+    // Pinned: the last of those, or the root; null if it shares nothing.
+    PrefixNode* last = nullptr;
+    mutable std::optional<Claim> claim;  // remembered, apart from `own`, while its tables stand
+    std::array<Table, kMaxStateKinds> tables;
     CacheClient client;
     int known = 0;  // tokens when it was opened
     int hit = 0;
@@ -106,6 +117,7 @@ class StateCache {
 
   int first_block_read(int kind, int position) const;
   std::span<const Token> key_of(std::span<const Token> tokens, int block, int length) const;
+  Claim needs_of(int slot) const;
   bool append_page(int slot, int kind, int missing, std::int64_t& budget);
   void publish_block(int slot, PrefixNode& node, int block);
   void release_block(int slot, int kind, int block);

@@ -86,7 +86,7 @@ void HostWork::process_logits(const StepPlan& plan) {
   std::vector<const Sequence*> sequences;
   for (const Span& span : plan.spans) {
     const Sequence& sequence = scheduler_.sequence_in(span.slot);
-    if (span.sampled == 0 || !sequence.job->has_processor() || has_ended(sequence)) continue;
+    if (span.sampled == 0 || !sequence.processed || has_ended(sequence)) continue;
     rows.push_back(span.first_logit + span.scored);
     sequences.push_back(&sequence);
   }

@@ -27,8 +27,8 @@ void StepLoop::run() {
         return scheduler_.plan(std::chrono::steady_clock::now());
       }();
       const bool planned = !plan.empty();
-      if (planned) launch(std::move(plan));
       deliver();
+      if (planned) launch(std::move(plan));
       if (std::ssize(flights_) >= (planned ? parts_.info.steps_in_flight : 1)) commit_oldest();
     }
   } catch (const std::exception& error) {

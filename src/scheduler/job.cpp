@@ -86,22 +86,33 @@ bool has_token(const std::vector<Token>& tokens, Token token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
+std::uint64_t filter_bit(Token token) { return std::uint64_t{1} << (token & 63); }
+
 }  // namespace
 
 Job::Job(Request valid, int max_seq_len)
-    : request(std::move(valid)),
+    : streaming(valid.output.streaming),
+      request(std::move(valid)),
       settings(settings_of(request, max_seq_len)),
       lists(lists_of(request, settings)),
       sequences(request.best_of.value_or(request.n)),
       open(static_cast<int>(sequences.size())) {
   request.sampling.bias = {};
   request.sampling.bad_sequences = {};
+  for (int i = 0; i < settings.stop_tokens.words; ++i) stop_filter |= filter_bit(lists[i]);
+  for (const auto& ending : request.stop.stop_sequences) stop_filter |= filter_bit(ending.back());
+  const OutputParams& output = request.output;
+  const bool sums_logprobs = output.logprobs || open > request.n;
   for (int choice = 0; choice < open; ++choice) {
     Sequence& sequence = sequences[choice];
     sequence.job = this;
     sequence.max_length = settings.max_length;
     sequence.news.index = choice;
-    if (request.output.logprobs || open > request.n) sequence.news.cumulative_logprob = 0;
+    sequence.masked = request.make_constraint != nullptr;
+    sequence.processed = request.logits_processor || request.use_batched_logits_processor;
+    sequence.format = {static_cast<std::int16_t>(sums_logprobs ? output.logprobs.value_or(0) : -1),
+                       static_cast<std::int16_t>(output.generation_logits)};
+    if (sums_logprobs) sequence.news.cumulative_logprob = 0;
   }
 }
 
@@ -120,14 +131,11 @@ RowFormat Job::scored_format() const {
           static_cast<std::int16_t>(request.output.context_logits)};
 }
 
-RowFormat Job::sampled_format(const Sequence& sequence) const {
-  const OutputParams& output = request.output;
-  // The row that gives the first token is also the last row of the prompt's logits.
-  const bool ends_context =
-      output.context_logits && sequence.news.index == 0 && sequence.planned_least < prompt_length();
-  return {static_cast<std::int16_t>(sequence.news.cumulative_logprob ? output.logprobs.value_or(0)
-                                                                     : -1),
-          static_cast<std::int16_t>(output.generation_logits || ends_context)};
+// The row that gives the first token is also the last row of the prompt's logits.
+RowFormat Job::first_format(const Sequence& sequence) const {
+  RowFormat format = sequence.format;
+  if (request.output.context_logits && sequence.news.index == 0) format.logits = 1;
+  return format;
 }
 
 void Job::add_score(const std::int32_t* record, int vocab) {
@@ -137,31 +145,41 @@ void Job::add_score(const std::int32_t* record, int vocab) {
   ++scored;
 }
 
-FinishReason Job::add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
-                            int vocab) {
-  const Token token = record[0];
+void Job::add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab) {
   ChoiceOutput& news = sequence.news;
-  sequence.tokens.push_back(token);
-  news.tokens.push_back(token);
-  const std::span output = std::span(sequence.tokens).subspan(prompt_length());
   if (news.cumulative_logprob) *news.cumulative_logprob += std::bit_cast<float>(record[1]);
   if (request.output.logprobs) news.logprobs.push_back(read_logprobs(record, format.top));
   const std::int32_t* logits = record + format.logits_offset();
   if (request.output.generation_logits) append_logits(news.logits, logits, vocab);
-  if (request.output.context_logits && news.index == 0 && output.size() == 1) {
+  if (request.output.context_logits && news.index == 0 &&
+      std::ssize(sequence.tokens) == prompt_length() + 1) {
     append_logits(context_logits, logits, vocab);
   }
+}
 
+FinishReason Job::stop_reason(Sequence& sequence) const {
   const StopParams& stop = request.stop;
-  if (std::ssize(output) > stop.min_tokens && ends_on(token)) {
-    return has_token(stop.stop_tokens, token) ? FinishReason::kStopToken : FinishReason::kEndToken;
-  }
+  const std::span output = std::span(sequence.tokens).subspan(prompt_length());
+  if (std::ssize(output) <= stop.min_tokens) return FinishReason::kNone;
+  if (has_token(stop.stop_tokens, output.back())) return FinishReason::kStopToken;
+  if (ends_on(output.back())) return FinishReason::kEndToken;
   for (std::size_t i = 0; i < stop.stop_sequences.size(); ++i) {
     const std::vector<Token>& ending = stop.stop_sequences[i];
-    if (std::ssize(output) > stop.min_tokens && ending.size() <= output.size() &&
-        std::ranges::equal(ending, output.last(ending.size()))) {
-      news.stop_sequence = static_cast<int>(i);
+    if (ending.size() <= output.size() && std::ranges::equal(ending, output.last(ending.size()))) {
+      sequence.news.stop_sequence = static_cast<int>(i);
       return FinishReason::kStopSequence;
+    }
+  }
+  return FinishReason::kNone;
+}
+
+FinishReason Job::add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
+                            int vocab) {
+  sequence.tokens.push_back(record[0]);
+  if (format.top >= 0 || format.logits != 0) add_details(sequence, record, format, vocab);
+  if ((stop_filter & filter_bit(record[0])) != 0) {
+    if (const FinishReason reason = stop_reason(sequence); reason != FinishReason::kNone) {
+      return reason;
     }
   }
   return std::ssize(sequence.tokens) >= sequence.max_length ? FinishReason::kLength
@@ -176,6 +194,11 @@ Response Job::take_response() {
   }
   for (Sequence& sequence : sequences) {
     ChoiceOutput& news = sequence.news;
+    const int told = prompt_length() + sequence.reported;
+    if (told < std::ssize(sequence.tokens)) {
+      news.tokens.assign(sequence.tokens.begin() + told, sequence.tokens.end());
+      sequence.reported += static_cast<int>(news.tokens.size());
+    }
     if (news.tokens.empty() && news.finish_reason == FinishReason::kNone) continue;
     response.choices.push_back(
         std::exchange(news, {.index = news.index, .cumulative_logprob = news.cumulative_logprob}));

@@ -12,8 +12,9 @@ namespace tokenmill {
 struct Job;
 
 // One choice of a request. The host knows what has been committed, and bounds on what the steps in
-// flight will add.
-struct Sequence {
+// flight will add. A step of thousands of sequences costs what its cache misses do, so all that
+// planning and committing a plain token touch is at the start, here and in `Job`.
+struct alignas(64) Sequence {
   enum class Stage : std::uint8_t {
     kWaiting,  // for a slot
     kRunning,
@@ -24,8 +25,9 @@ struct Sequence {
   Job* job = nullptr;
   Stage stage = Stage::kWaiting;
   bool needs_setup = false;
-  bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
-  bool batched = false;   // it waits for its prefix as part of the running static batch
+  bool masked = false;     // it has a constraint
+  bool processed = false;  // it has a logits processor
+  RowFormat format{};      // of its generated tokens
   int slot = -1;
   int in_flight = 0;      // spans and copies that are planned and not committed
   int computed = 0;       // positions whose state is committed
@@ -33,14 +35,17 @@ struct Sequence {
   int planned_most = 0;
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
+  int dead_end = -1;  // the row of the span in flight at which its constraint allows no token
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
-  ListRef heap;
 
-  ChoiceOutput news;  // since the last response
+  bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
+  bool batched = false;   // it waits for its prefix as part of the running static batch
+  ListRef heap;
+  int reported = 0;   // output tokens that responses have carried
+  ChoiceOutput news;  // all else since the last response
   std::unique_ptr<Constraint> constraint;
   int constrained = 0;  // output tokens that the constraint has moved past
-  int dead_end = -1;    // the row of the span in flight at which it allows no token, if any
 
   bool feeding() const { return planned_least < fed; }
 };
@@ -52,14 +57,12 @@ struct Job {
   Job(const Job&) = delete;
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
-  bool has_processor() const {
-    return request.logits_processor != nullptr || request.use_batched_logits_processor;
-  }
   bool ends_on(Token token) const;
   // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
   bool scores(const Sequence& sequence) const;
   RowFormat scored_format() const;
-  RowFormat sampled_format(const Sequence& sequence) const;
+  // Of the row that a span of tokens from the host samples.
+  RowFormat first_format(const Sequence& sequence) const;
 
   // These take one row's record. `add_token` returns why the sequence ends there, if it does.
   void add_score(const std::int32_t* record, int vocab);
@@ -67,6 +70,12 @@ struct Job {
                          int vocab);
   // Moves all that is new into a response, the final one if no choice is open.
   Response take_response();
+
+  std::uint64_t stop_filter = 0;  // bit t % 64 is set if an output that ends in t may have to stop
+  bool streaming = false;
+  bool report_due = false;
+  int unreported_steps = 0;
+  RequestMetrics metrics;
 
   RequestId id = 0;
   Request request;
@@ -76,12 +85,13 @@ struct Job {
   int open;        // sequences that have not ended
   int slots = 0;   // that its sequences hold
   int scored = 0;  // prompt positions whose rows are committed
-  int unreported_steps = 0;
-  bool report_due = false;
-  RequestMetrics metrics;
   std::optional<std::string> error;
   std::vector<PositionLogprobs> prompt_logprobs;
   std::vector<float> context_logits;
+
+ private:
+  void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab);
+  FinishReason stop_reason(Sequence& sequence) const;
 };
 
 }  // namespace tokenmill

@@ -29,13 +29,18 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   cache_.store().begin_plan(now);
   Capacity capacity(cache_, holders_, guarantee);
   StepBuilder builder(limits, cache_, capacity, plan);
-  plan.spans.reserve(holders_.size());
+  plan.spans.reserve(std::min<std::size_t>(limits.slots, holders_.size() + 64));
 
   // Drafts take only the rows that are left when every sequence has had one.
   const int holders = std::max(static_cast<int>(holders_.size()), 1);
   const int drafts = std::min(setup_.drafts, limits.logit_rows / holders - 1);
   int demand = 0;
-  for (Sequence* sequence : holders_) {
+  const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
+  for (std::size_t i = 0; i < holders_.size(); ++i) {
+    __builtin_prefetch(ahead(i + 3 * kPrefetchDistance));
+    cache_.prefetch(ahead(i + 2 * kPrefetchDistance)->slot);
+    cache_.prefetch_tables(ahead(i + kPrefetchDistance)->slot);
+    Sequence* sequence = holders_[i];
     if (!is_running(sequence)) continue;
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
@@ -75,6 +80,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       Job& job = queue_.pop();
       for (Sequence& sequence : job.sequences) {
         if (sequence.stage == Sequence::Stage::kEnded) continue;
+        sequence.tokens.reserve(std::min(sequence.max_length, job.prompt_length() + 256));
         sequence.tokens = job.request.prompt;
         choices.push_back(&sequence);
       }

@@ -71,7 +71,7 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
     --(job.metrics.first_scheduled ? totals_.active_requests : totals_.queued_requests);
     ++totals_.finished_requests;
   }
-  if (job.open == 0 || job.request.output.streaming) report(job);
+  if (job.open == 0 || job.streaming) report(job);
 }
 
 void Scheduler::report(Job& job) {
@@ -85,7 +85,17 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
     cache_.finish_copy(copy);
     --by_slot_[copy.slot]->in_flight;
   }
-  for (const Span& span : plan.spans) commit_span(span, results, now);
+  const auto sequence_of = [&](std::size_t i) {
+    return by_slot_[plan.spans[std::min(i, plan.spans.size() - 1)].slot];
+  };
+  for (std::size_t i = 0; i < plan.spans.size(); ++i) {
+    prefetch_start(sequence_of(i + 2 * kPrefetchDistance));
+    const Sequence& soon = *sequence_of(i + kPrefetchDistance);
+    prefetch_start(soon.job);
+    __builtin_prefetch(soon.tokens.data() + soon.tokens.size());
+    cache_.prefetch(soon.slot);
+    commit_span(plan.spans[i], results, now);
+  }
   if (!plan.spans.empty()) ++totals_.steps;
   settle();
 }
@@ -131,7 +141,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   job.metrics.last_token = now;
   const bool first = !job.metrics.first_token;
   if (first) job.metrics.first_token = now;
-  if (job.request.output.streaming &&
+  if (job.streaming &&
       (first || ++job.unreported_steps >= std::int64_t{setup_.stream_interval} * job.open ||
        setup_.stream_interval == 1)) {
     report(job);

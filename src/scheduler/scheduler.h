@@ -54,6 +54,13 @@ class Scheduler {
  private:
   enum class Admission { kAdmitted, kAwaitsPrefix, kNoRoom };
 
+  // The loops over all sequences ask for memory this many ahead.
+  static constexpr std::size_t kPrefetchDistance = 6;
+  static void prefetch_start(const void* object) {
+    __builtin_prefetch(object);
+    __builtin_prefetch(static_cast<const char*>(object) + 64);
+  }
+
   // planning.cpp
   bool fill(StepPlan& plan, TimePoint now);
   void admit(Capacity& capacity, int rows, TimePoint now);

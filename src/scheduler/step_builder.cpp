@@ -39,9 +39,8 @@ void StepBuilder::add_generation(Sequence& sequence, int drafts) {
   // The last token is never computed, and the device keeps a span short of it.
   const int last = sequence.max_length - 1;
   if (sequence.planned_least >= last) return;
-  const Job& job = *sequence.job;
-  const RowFormat format = job.sampled_format(sequence);
-  int width = std::min({drafts > 0 && !job.has_processor() ? 1 + drafts : 1,
+  const RowFormat format = sequence.format;
+  int width = std::min({drafts > 0 && !sequence.processed ? 1 + drafts : 1,
                         last - sequence.planned_least, rows_left(), logit_room(format)});
   if (width <= 0) return;
   const int covered = reserve(sequence, std::min(sequence.planned_most + width, last));
@@ -61,7 +60,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   }
   Span span{.start = sequence.planned_least,
             .scored_format = job.scored_format(),
-            .sampled_format = job.sampled_format(sequence)};
+            .sampled_format = job.first_format(sequence)};
   int end = std::min(sequence.fed, span.start + std::min(tokens, rows_left()));
   // Rows from here on need logits.
   const bool scores = job.scores(sequence);
@@ -113,10 +112,10 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   totals.logit_rows += span.scored + span.sampled;
   span.record = totals.result_words;
   totals.result_words = span.row_record(span.scored + span.sampled, limits_.vocab);
-  if (span.sampled > 0 && job.request.make_constraint) {
+  if (span.sampled > 0 && sequence.masked) {
     span.first_mask = std::exchange(totals.mask_rows, totals.mask_rows + span.sampled);
   }
-  if (span.first_mask >= 0 || (span.sampled > 0 && job.has_processor())) ++totals.host_work;
+  if (span.first_mask >= 0 || (span.sampled > 0 && sequence.processed)) ++totals.host_work;
   returned_rows_ +=
       span.scored * span.scored_format.logits + span.sampled * span.sampled_format.logits;
   table_entries_ += cache_.table_entries(span.slot);

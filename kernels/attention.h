@@ -43,6 +43,11 @@ struct PagedAttention {
 // Uses only the batch's counts, and never shrinks as they grow.
 std::int64_t attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
                                        Stream& stream);
+std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
+                                            CudaStream& stream);
+
+// Throws unless the kernels can run these shapes and types.
+void check_attention(const PagedAttention& op);
 
 void run_cpu(const PlanAttention& op, ThreadPool& pool);
 void run_cuda(const PlanAttention& op, CudaStream& stream);

@@ -15,6 +15,9 @@ void check_kv_cache(const char* op, const AttentionShape& shape, const KvCache& 
     require(shape.head_dim % 16 == 0,
             "{}: an FP8 KV cache needs a head size that is a multiple of 16, not {}", op,
             shape.head_dim);
+    require(cache.key_scale > 0 && cache.value_scale > 0,
+            "{}: the scales of an FP8 KV cache must be positive, not {} and {}", op,
+            cache.key_scale, cache.value_scale);
   } else {
     require(cache.dtype == activations, "{}: a {} KV cache cannot serve {} activations", op,
             name_of(cache.dtype), name_of(activations));

@@ -2,12 +2,14 @@
 
 #include <cmath>
 
+#include "kernels/cpu/simd.h"
+
 namespace tokenmill {
 namespace {
 
 void normalise_head(float* head, const Matrix& weights, int size, float epsilon) {
   float gains[kMaxHeadDim];
-  widen(weights.data, weights.dtype, gains, size);
+  simd::widen(weights.data, weights.dtype, gains, size);
   float squares = 0;
   for (int i = 0; i < size; ++i) squares += head[i] * head[i];
   const float scale = 1 / std::sqrt(squares / static_cast<float>(size) + epsilon);
@@ -34,7 +36,7 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
   for (int index = 0; index < heads + 2 * op.shape.kv_heads; ++index) {
     void* source = op.qkv.at(row, std::int64_t{index} * size);
     float head[kMaxHeadDim];
-    widen(source, op.qkv.dtype, head, size);
+    simd::widen(source, op.qkv.dtype, head, size);
     const bool is_value = index >= heads + op.shape.kv_heads;
     if (!is_value) {
       const Matrix& norm = index < heads ? op.query_norm : op.key_norm;
@@ -42,7 +44,7 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
       rotate_head(head, op.angles.at<float>(row), size / 2);
     }
     if (index < heads) {
-      narrow(head, source, op.qkv.dtype, size);
+      simd::narrow(head, source, op.qkv.dtype, size);
       continue;
     }
     if (op.cache.dtype == DType::kFp8) {
@@ -51,7 +53,7 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
     }
     const std::int64_t line =
         (std::int64_t{index - heads} << batch.page_shift) + (position & (batch.page_tokens() - 1));
-    narrow(head, page + line * size * size_of(op.cache.dtype), op.cache.dtype, size);
+    simd::narrow(head, page + line * size * size_of(op.cache.dtype), op.cache.dtype, size);
   }
 }
 

@@ -1,0 +1,313 @@
+// Times paged attention as a step runs it: one graph over all layers of a pool with shuffled pages,
+// so that no layer finds its KV in L2. Sampled rows are checked against double precision.
+//
+//   bench_attention [word...]    runs the cases whose names hold any of the words
+//
+// attention_cudnn.py times cuDNN on the same prompts.
+
+#include "kernels/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+#include "kernels/rope.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kLayers = 32;
+constexpr int kPageShift = 6;
+constexpr int kRotations = 4;  // of the queries and outputs
+constexpr float kFp8Scale = 1.0F / 64;
+
+// `count` spans of `tokens` tokens, which start evenly from `start` to `start + spread`.
+struct SpanGroup {
+  int count;
+  int start;
+  int tokens;
+  int spread = 0;
+};
+
+struct Workload {
+  std::string name;
+  std::vector<SpanGroup> groups;
+  AttentionShape shape{32, 8, 128};  // Llama-3.1-8B
+};
+
+// Device memory that repeats a table of normal values, which the host can look up.
+class RandomArray {
+ public:
+  RandomArray(Device& device, Stream& stream, std::int64_t count, DType dtype)
+      : buffer_(device.allocate(count * size_of(dtype), "the benchmark")), values_(kPeriod) {
+    const float unit = dtype == DType::kFp8 ? kFp8Scale : 1;
+    std::mt19937 random(count);
+    std::normal_distribution<float> normal(0, 1 / unit);
+    for (float& value : values_) value = normal(random);
+    std::vector<std::byte> codes(kPeriod * size_of(dtype));
+    narrow(values_.data(), codes.data(), dtype, kPeriod);
+    widen(codes.data(), dtype, values_.data(), kPeriod);
+    for (float& value : values_) value *= unit;
+    std::int64_t filled = std::min(std::ssize(codes), buffer_.bytes());
+    stream.copy(data(), codes.data(), filled);
+    for (; filled < buffer_.bytes(); filled *= 2) {
+      stream.copy(data() + filled, data(), std::min(filled, buffer_.bytes() - filled));
+    }
+    stream.synchronize();
+  }
+
+  std::byte* data() const { return buffer_.data(); }
+  double operator[](std::int64_t index) const { return values_[index % kPeriod]; }
+
+ private:
+  static constexpr std::int64_t kPeriod = std::int64_t{16} * 16381;
+
+  Buffer buffer_;
+  std::vector<float> values_;
+};
+
+// A workload's batch on the host.
+struct Layout {
+  Layout(const Workload& workload, DType cache)
+      : part_bytes(kv_bytes_per_token(workload.shape, cache) << kPageShift) {
+    int pages = 0;
+    for (const SpanGroup& group : workload.groups) {
+      for (int i = 0; i < group.count; ++i) {
+        const int start = group.start + group.spread * i / group.count;
+        for (int at = start; at < start + group.tokens; ++at) {
+          positions.push_back(at);
+          row_spans.push_back(batch.span_count);
+          batch.attended_pairs += at + 1;
+        }
+        spans.push_back({.first_row = batch.rows, .tokens = group.tokens, .start = start});
+        spans.back().table[0] = pages;
+        pages += ceil_div(start + group.tokens, 1 << kPageShift);
+        batch.rows += group.tokens;
+        batch.span_count += 1;
+        batch.context_tokens += start + group.tokens;
+      }
+      batch.max_span_tokens = std::max(batch.max_span_tokens, group.tokens);
+    }
+    const std::int64_t page_bytes = kLayers * part_bytes + kStateAlignment;
+    for (int page = 0; page < pages; ++page) tables.push_back(page * page_bytes / kStateAlignment);
+    std::shuffle(tables.begin(), tables.end(), std::mt19937(pages));
+    batch.page_shift = kPageShift;
+    batch.pool_bytes = pages * page_bytes;
+  }
+
+  std::int64_t part_bytes;
+  Batch batch;
+  std::vector<BatchSpan> spans;
+  std::vector<std::int32_t> positions;
+  std::vector<std::int32_t> row_spans;
+  std::vector<std::uint32_t> tables;
+};
+
+class Benchmark {
+ public:
+  Benchmark(Device& device, Stream& stream, const Workload& workload, DType cache)
+      : device_(device),
+        stream_(stream),
+        shape_(workload.shape),
+        cache_(cache),
+        layout_(workload, cache),
+        batch_(layout_.batch),
+        pool_(device, stream, batch_.pool_bytes / size_of(cache), cache),
+        qkv_(device, stream, kRotations * qkv_width() * batch_.rows, DType::kBF16),
+        out_(device.allocate(2 * query_width() * batch_.rows * kRotations, "the outputs")),
+        workspace_(device.allocate(attention_workspace_bytes(batch_, shape_, stream), "the plan")) {
+    batch_.spans = upload(layout_.spans);
+    batch_.positions = upload(layout_.positions);
+    batch_.row_spans = upload(layout_.row_spans);
+    batch_.page_tables = upload(layout_.tables);
+    batch_.pool = pool_.data();
+  }
+
+  // Prints a line of the table, and returns whether the outputs were right.
+  bool report(const std::string& name) {
+    const double plan = seconds_per_layer([&](int /*layer*/) {
+      run(PlanAttention{batch_, shape_, attention(0).cache, workspace_.data()}, stream_);
+    });
+    const double alone = seconds_per_layer([&](int layer) { run(attention(layer), stream_); });
+    const double error = sampled_error(kLayers - 1);
+
+    const Matrix angles{upload(std::vector<float>(std::size_t{1} * batch_.rows * shape_.head_dim)),
+                        DType::kF32, batch_.rows, shape_.head_dim};
+    run(RopeAngles{batch_, upload(std::vector(shape_.head_dim / 2, 0.1F)), 1, angles}, stream_);
+    const double with_rope = seconds_per_layer([&](int layer) {
+      const PagedAttention op = attention(layer);
+      run(RopeAndCache{batch_, shape_, qkv(layer), angles, {}, {}, 0, op.cache}, stream_);
+      run(op, stream_);
+    });
+
+    const double kv_bytes =
+        batch_.context_tokens * static_cast<double>(kv_bytes_per_token(shape_, cache_));
+    std::printf("%-24s %-9s %9.2f %8.3f %8.1f %10.2f %8.1f %8.1e\n", name.c_str(), name_of(cache_),
+                alone * 1e6, kv_bytes / alone / 1e12, attention(0).cost().flops / alone / 1e12,
+                with_rope * 1e6, plan * 1e6, error);
+    std::fflush(stdout);
+    return error < 1.0 / 128;
+  }
+
+ private:
+  std::int64_t query_width() const { return std::int64_t{shape_.heads} * shape_.head_dim; }
+  std::int64_t qkv_width() const {
+    return query_width() + std::int64_t{2} * shape_.kv_heads * shape_.head_dim;
+  }
+  Matrix rotation(std::byte* memory, std::int64_t width, int layer) const {
+    return Matrix{memory, DType::kBF16, 0, width}.row_range(
+        std::int64_t{batch_.rows} * (layer % kRotations), batch_.rows);
+  }
+  Matrix qkv(int layer) const { return rotation(qkv_.data(), qkv_width(), layer); }
+
+  PagedAttention attention(int layer) const {
+    const float unit = cache_ == DType::kFp8 ? kFp8Scale : 1;
+    return {batch_,
+            shape_,
+            qkv(layer).col_range(0, query_width()),
+            {{0, kStateAlignment + layer * layout_.part_bytes}, cache_, unit, unit},
+            1 / std::sqrt(static_cast<float>(shape_.head_dim)),
+            workspace_.data(),
+            {rotation(out_.data(), query_width(), layer)}};
+  }
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    const std::int64_t bytes = std::ssize(values) * sizeof(T);
+    T* memory = uploads_.emplace_back(device_.allocate(bytes, "the batch")).template data<T>();
+    stream_.copy(memory, values.data(), bytes);
+    stream_.synchronize();
+    return memory;
+  }
+
+  // The median of five replays, after one to warm up.
+  template <class Layer>
+  double seconds_per_layer(const Layer& layer) {
+    const auto graph = stream_.capture([&] {
+      for (int index = 0; index < kLayers; ++index) layer(index);
+    });
+    std::vector<std::unique_ptr<Event>> events(6);
+    for (auto& event : events) event = device_.make_event(true);
+    for (auto& event : events) {
+      stream_.replay(*graph);
+      stream_.record(*event);
+    }
+    stream_.synchronize();
+    std::vector<double> seconds;
+    for (std::size_t i = 1; i < events.size(); ++i) {
+      seconds.push_back(events[i]->seconds_since(*events[i - 1]));
+    }
+    std::ranges::sort(seconds);
+    return seconds[seconds.size() / 2] / kLayers;
+  }
+
+  // The largest relative error among some heads of some rows.
+  double sampled_error(int layer) {
+    const PagedAttention op = attention(layer);
+    const std::int64_t size = shape_.head_dim;
+    double worst = 0;
+    for (int sample = 0; sample < 24; ++sample) {
+      const auto row = static_cast<int>(mix_bits(sample) % batch_.rows);
+      const int head = sample * 7 % shape_.heads;
+      const std::int64_t query = op.queries.at<std::uint16_t>(row, head * size) -
+                                 reinterpret_cast<std::uint16_t*>(qkv_.data());
+      const int table = layout_.spans[layout_.row_spans[row]].table[0];
+      const int page_tokens = batch_.page_tokens();
+      std::vector<double> sums(size);
+      double total = 0;
+      for (int at = 0; at <= layout_.positions[row]; ++at) {
+        const std::int64_t page =
+            std::int64_t{layout_.tables[table + at / page_tokens]} * kStateAlignment +
+            op.cache.state.offset;
+        const int line = head / (shape_.heads / shape_.kv_heads) * page_tokens + at % page_tokens;
+        const std::int64_t key = page / size_of(cache_) + line * size;
+        const std::int64_t value = key + size * shape_.kv_heads * page_tokens;
+        double score = 0;
+        for (int i = 0; i < size; ++i) score += qkv_[query + i] * pool_[key + i];
+        const double weight = std::exp(score * op.softmax_scale);
+        total += weight;
+        for (int i = 0; i < size; ++i) sums[i] += weight * pool_[value + i];
+      }
+      std::vector<std::uint16_t> codes(size);
+      stream_.copy(codes.data(), op.out.values.at(row, head * size), 2 * size);
+      stream_.synchronize();
+      std::vector<float> actual(size);
+      widen(codes.data(), DType::kBF16, actual.data(), size);
+      double difference = 0;
+      for (int i = 0; i < size; ++i) difference += std::pow(actual[i] * total - sums[i], 2);
+      const double error =
+          std::sqrt(difference / std::inner_product(sums.begin(), sums.end(), sums.begin(), 0.0));
+      worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+    }
+    return worst;
+  }
+
+  Device& device_;
+  Stream& stream_;
+  AttentionShape shape_;
+  DType cache_;
+  Layout layout_;
+  Batch batch_;
+  RandomArray pool_;
+  RandomArray qkv_;
+  Buffer out_;
+  Buffer workspace_;
+  std::vector<Buffer> uploads_;
+};
+
+bool run_workloads(const std::vector<std::string>& words) {
+  constexpr AttentionShape kLlama1B{32, 8, 64};
+  const std::vector<Workload> workloads = {
+      {"prompt-1x2048", {{1, 0, 2048}}},
+      {"prompt-4x2048", {{4, 0, 2048}}},
+      {"prompt-1x8192", {{1, 0, 8192}}},
+      {"prompt-16x128", {{16, 0, 128}}},
+      {"prompt-4x2048-head64", {{4, 0, 2048}}, kLlama1B},
+      {"decode-128x2048", {{128, 2047, 1}}},
+      {"decode-1024x128..256", {{1024, 128, 1, 128}}},
+      {"decode-32x256", {{32, 255, 1}}},
+      {"draft-32x2048", {{32, 2044, 4}}},
+      {"mixed-1024+8x128", {{1024, 128, 1, 128}, {8, 0, 128}}},
+      {"stream-128", {{1, 127, 1}}},
+      {"stream-256", {{1, 255, 1}}},
+      {"stream-384", {{1, 383, 1}}},
+      {"stream-512", {{1, 511, 1}}},
+      {"stream-2048", {{1, 2047, 1}}},
+      {"stream-32768", {{1, 32767, 1}}},
+      {"stream-256-head64", {{1, 255, 1}}, kLlama1B},
+  };
+  const auto device = open_cuda_device();
+  const auto stream = device->make_stream();
+  std::printf("%s; microseconds per layer, and per step for the plan\n", device->name().c_str());
+  std::printf("%-24s %-9s %9s %8s %8s %10s %8s %8s\n", "case", "cache", "time", "KV TB/s",
+              "TFLOP/s", "with RoPE", "plan", "error");
+  bool right = true;
+  for (const Workload& workload : workloads) {
+    const auto named = [&](const std::string& word) {
+      return workload.name.find(word) != std::string::npos;
+    };
+    if (!words.empty() && std::ranges::none_of(words, named)) continue;
+    for (const DType cache : {DType::kBF16, DType::kFp8}) {
+      right &= Benchmark(*device, *stream, workload, cache).report(workload.name);
+    }
+  }
+  return right;
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+int main(int count, char** arguments) {
+  try {
+    if (tokenmill::run_workloads({arguments + 1, arguments + count})) return 0;
+    std::fputs("an error is above its bound\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,222 @@
+#pragma once
+
+// The instructions that the attention kernels need and CUDA C++ does not spell. Shared memory is
+// addressed by 32-bit offsets throughout.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "base/dtype.h"
+
+namespace tokenmill::attention {
+
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Waits until `threads` threads, whole warps, have met or passed the named barrier `id`.
+__device__ inline void meet(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ inline void pass(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A barrier in shared memory whose phases alternate between parity 0 and 1. Waiting for parity 1 of
+// a new barrier returns at once.
+class Barrier {
+ public:
+  __device__ std::uint32_t address() const { return shared_address(&state_); }
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(address()) : "memory");
+  }
+  // Arrives once this thread's earlier calls of `copy_16` have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+#if __CUDA_ARCH__ >= 900
+  // Arrives, and holds the phase open until bulk copies have brought this many bytes.
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+#endif
+  // Unbounded: with a trap here, ptxas gives every role of a kernel the same register limit.
+  __device__ void wait(int parity) {
+    while (!passed(parity)) {
+    }
+  }
+
+ private:
+  __device__ bool passed(int parity) {
+    int done = 0;
+    asm volatile(
+#if __CUDA_ARCH__ >= 900
+        "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+#else
+        "{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+#endif
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  std::uint64_t state_;
+};
+
+// A place in a ring of buffers, and the parity of the lap.
+struct RingCursor {
+  int slot = 0;
+  int parity = 0;
+
+  __device__ void advance(int slots) {
+    if (++slot == slots) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+// Starts a copy of 16 bytes to shared memory; of zeros, with nothing read, unless `real`.
+__device__ inline void copy_16(std::uint32_t to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPendingGroups>
+__device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+// Orders ordinary accesses to shared memory before those of wgmma and the copy engine.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// `read_once` lets the lines leave L2 before any others.
+__device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes, Barrier& landed,
+                                 bool read_once) {
+  std::uint64_t first = 0;
+  std::uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(landed.address()), "l"(read_once ? first : normal)
+      : "memory");
+}
+
+__device__ inline void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+#endif
+
+__device__ inline float fast_exp2(float x) {
+  float y = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Over the four lanes that share a row of a tensor-core fragment.
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Two values in one word, the first in its low bits.
+template <class T>
+__device__ std::uint32_t pack(float low, float high) {
+  std::uint32_t word = 0;
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    word = __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+  }
+  return word;
+}
+
+__device__ inline float2 unpack(std::uint32_t word, DType dtype) {
+  if (dtype == DType::kBF16) return {__uint_as_float(word << 16), __uint_as_float(word & ~0xffffU)};
+  return {__half2float(__ushort_as_half(word & 0xffff)),
+          __half2float(__ushort_as_half(word >> 16))};
+}
+
+// Stores four values as elements `index` to `index + 3` of an array of `dtype`.
+__device__ inline void store_4(void* array, std::int64_t index, DType dtype, float4 x) {
+  if (dtype == DType::kFp8) {
+    static_cast<std::uint32_t*>(array)[index >> 2] =
+        pack<__nv_fp8_e4m3>(x.x, x.y) | pack<__nv_fp8_e4m3>(x.z, x.w) << 16;
+  } else {
+    static_cast<uint2*>(array)[index >> 2] =
+        dtype == DType::kBF16 ? uint2{pack<__nv_bfloat16>(x.x, x.y), pack<__nv_bfloat16>(x.z, x.w)}
+                              : uint2{pack<__half>(x.x, x.y), pack<__half>(x.z, x.w)};
+  }
+}
+
+// Four FP8 values as FP16, exactly.
+__device__ inline uint2 widen_fp8(std::uint32_t word) {
+  uint2 out{};
+#if __CUDA_ARCH__ >= 890
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(out.x), "=r"(out.y)
+      : "r"(word));
+#else
+  // Moved into FP16's fields, a code is its value over 256.
+  const auto widen = [](std::uint32_t codes) {
+    std::uint32_t pair = (codes & 0x80008000U) | (codes >> 1 & 0x3f803f80U);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+    return pair;
+  };
+  out = {widen(__byte_perm(word, 0, 0x1404)), widen(__byte_perm(word, 0, 0x3424))};
+#endif
+  return out;
+}
+
+// Eight BF16 values as FP16, saturated.
+__device__ inline uint4 bf16_to_fp16(uint4 words) {
+  const auto convert = [](std::uint32_t word) {
+    const float2 pair = unpack(word, DType::kBF16);
+    const auto clamp = [](float x) { return fabsf(x) > 65504.0F ? copysignf(65504.0F, x) : x; };
+    return pack<__half>(clamp(pair.x), clamp(pair.y));
+  };
+  return {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
+}
+
+// c[16, 8] += a[16, 16] b[16, 8], in the fragments of mma.m16n8k16.
+template <class T>
+__device__ void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
+                    std::uint32_t b1) {
+#define TM_ATTENTION_MMA(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    TM_ATTENTION_MMA("f16");
+  } else {
+    TM_ATTENTION_MMA("bf16");
+  }
+#undef TM_ATTENTION_MMA
+}
+
+}  // namespace tokenmill::attention

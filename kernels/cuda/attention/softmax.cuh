@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cmath>
+
+#include "kernels/cuda/attention/ptx.cuh"
+
+namespace tokenmill::attention {
+
+// An FP8 cache is widened to FP16, whatever the activations are: that takes one instruction.
+template <class Stored>
+using MathType = std::conditional_t<sizeof(Stored) == 1, __half, Stored>;
+
+// Finite, so that a row that has seen only masked scores has weights of 0 and not NaN.
+constexpr float kNoPeak = -1e30F;
+
+// The online softmax of the two rows that a lane has in a tensor-core fragment, in base 2.
+struct RunningSoftmax {
+  // Weights may reach 2 to this power before the peak moves, so outputs are seldom rescaled.
+  static constexpr float kHeadroom = 8;
+
+  float peak[2] = {kNoPeak, kNoPeak};
+  float total[2] = {};  // this lane's columns only
+  float decay[2] = {};
+
+  // Turns scores, in fragments of eight columns, into weights. Returns, alike for the whole warp,
+  // whether the outputs so far need `rescale`.
+  template <int kFragments>
+  __device__ bool weigh(float (&scores)[kFragments][4], float scale) {
+    float top[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float even = scores[0][2 * row];
+      float odd = scores[0][2 * row + 1];
+#pragma unroll
+      for (int i = 1; i < kFragments; ++i) {
+        even = fmaxf(even, scores[i][2 * row]);
+        odd = fmaxf(odd, scores[i][2 * row + 1]);
+      }
+      top[row] = fmaxf(even, odd) * scale;
+    }
+    const bool moved =
+        __any_sync(kAllLanes, top[0] > peak[0] + kHeadroom || top[1] > peak[1] + kHeadroom);
+    if (moved) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float higher = fmaxf(peak[row], quad_max(top[row]));
+        decay[row] = fast_exp2(peak[row] - higher);
+        total[row] *= decay[row];
+        peak[row] = higher;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        scores[i][j] = fast_exp2(fmaf(scores[i][j], scale, -peak[j / 2]));
+        total[j / 2] += scores[i][j];
+      }
+    }
+    return moved;
+  }
+
+  template <int kFragments>
+  __device__ void rescale(float (&outputs)[kFragments][4]) const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) outputs[i][j] *= decay[j / 2];
+    }
+  }
+};
+
+// Four outputs of a row, not yet normalised, over some of its keys.
+struct PartialOutput {
+  float4 values{};
+  float peak = kNoPeak;
+  float total = 0;
+
+  __device__ void absorb(const PartialOutput& other) {
+    const float higher = fmaxf(peak, other.peak);
+    const float mine = fast_exp2(peak - higher);
+    const float theirs = fast_exp2(other.peak - higher);
+    values = {values.x * mine + other.values.x * theirs, values.y * mine + other.values.y * theirs,
+              values.z * mine + other.values.z * theirs, values.w * mine + other.values.w * theirs};
+    total = total * mine + other.total * theirs;
+    peak = higher;
+  }
+
+  __device__ float4 finish(float scale) const {
+    const float factor = __fdividef(scale, total);
+    return {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
+  }
+};
+
+}  // namespace tokenmill::attention

@@ -1,0 +1,358 @@
+// Attention for any span, on sm_80 and later. One warp streams KV into shared memory and runs ahead
+// across segments; four warps multiply. A warp takes 16 rows and 16 of a tile's tokens at a time,
+// so with few rows the warps share out the tokens, and with many they share out the rows.
+
+#include <algorithm>
+
+#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/attention/streaming_producer.cuh"
+
+namespace tokenmill::attention {
+namespace {
+
+constexpr int kStreamThreads = 32 * kStreamWarps;
+
+// In a fragment, lane 4 * line + quarter has rows `line` and `line + 8`. The order of dimensions in
+// a dot product and of tokens in a sum is free, so both are chosen to make every read of KV wide
+// and free of bank conflicts.
+template <class Stored, int kDim>
+class StreamingConsumer {
+ public:
+  __device__ StreamingConsumer(const Problem& problem, StreamingShared<kDim>& shared)
+      : problem_(problem), shared_(shared) {}
+
+  __device__ void run(int stages) {
+    if (threadIdx.x == 0) {
+      const float* scale = problem_.out_scale;
+      shared_.out_scale = scale != nullptr ? problem_.value_scale / *scale : problem_.value_scale;
+    }
+    RingCursor ring;
+    for (int parity = 0;; parity ^= 1) {
+      shared_.segment_full.wait(parity);
+      segment_ = &shared_.segments[parity];
+      if (segment_->rows.count == 0) return;
+      begin_segment();
+      release(shared_.segment_empty);
+      for (int from = segment_->begin & -kTileTokens; from < segment_->end; from += kTileTokens) {
+        shared_.full[ring.slot].wait(ring.parity);
+        const std::byte* stage =
+            reinterpret_cast<const std::byte*>(&shared_ + 1) + ring.slot * Stage::kBytes;
+#pragma unroll 1
+        for (int slice = warp() >> row_shift_; slice < 4; slice += 4 >> row_shift_) {
+          attend(stage, from, slice);
+        }
+        release(shared_.empty[ring.slot]);
+        ring.advance(stages);
+      }
+      combine_warps<0>();
+      if (segment_->rows.count > 8) combine_warps<1>();
+      if (segment_->parts > 1) combine_blocks();
+    }
+  }
+
+ private:
+  using Math = MathType<Stored>;
+  using Stage = StreamingStage<Stored, kDim>;
+  static constexpr bool kFp8 = sizeof(Stored) == 1;
+  static constexpr int kQuads = kDim / 4;
+
+  static __device__ int warp() { return threadIdx.x / 32; }
+  static __device__ int line() { return threadIdx.x % 32 / 4; }
+  static __device__ int quarter() { return threadIdx.x % 4; }
+
+  // The token of a tile that is the `index`th of four with some quarter, in one of four slices.
+  static __device__ int token_of(int slice, int quarter, int index) {
+    return 16 * (quarter ^ 2 * (index % 2)) + 4 * slice + 2 * (index % 2) + index / 2;
+  }
+  __device__ int row_bytes() const { return problem_.shape.head_dim * sizeof(Stored); }
+  __device__ int offset_of(int token) const {
+    return (token >> 4) * Stage::kPieceBytes + (token & 15) * row_bytes();
+  }
+
+  static __device__ void release(Barrier& barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier.arrive();
+  }
+
+  __device__ void begin_segment() {
+    const RowRange& rows = segment_->rows;
+    row_shift_ = rows.count > 32 ? 2 : (rows.count > 16 ? 1 : 0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = 16 * (warp() & ((1 << row_shift_) - 1)) + 8 * half + line();
+      const int position = rows.start + problem_.group.token(rows.first + row);
+      oldest_[half] = max(first_visible(position, problem_.shape.window), segment_->begin);
+      visible_[half] = max(min(position + 1, segment_->end) - oldest_[half], 0);
+#pragma unroll
+      for (int i = 0; i < kDim / 32; ++i) {
+        const int chunk = kFp8 ? 2 * quarter() + 8 * (i / 2) + i % 2 : quarter() + 4 * i;
+        uint4 words{};
+        if (row < rows.count) {
+          words = *reinterpret_cast<const uint4*>(&shared_.queries[row][8 * chunk]);
+          if (kFp8 && problem_.queries.dtype == DType::kBF16) words = bf16_to_fp16(words);
+        }
+        queries_[2 * i][half] = words.x;
+        queries_[2 * i][half + 2] = words.y;
+        queries_[2 * i + 1][half] = words.z;
+        queries_[2 * i + 1][half + 2] = words.w;
+      }
+    }
+    softmax_ = {};
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] = 0;
+  }
+
+  __device__ void attend(const std::byte* stage, int tile_begin, int slice) {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < kDim * static_cast<int>(sizeof(Stored)) / 64; ++i) {
+      // Past a short head the queries are 0, and any finite keys will do.
+      const int column = min(16 * quarter() + 64 * i, row_bytes() - 16);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        const uint4 keys = *reinterpret_cast<const uint4*>(
+            stage + offset_of(token_of(slice, line() / 2, 2 * n + line() % 2)) + column);
+        if constexpr (kFp8) {
+          const std::uint32_t words[4] = {keys.x, keys.y, keys.z, keys.w};
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            const uint2 wide = widen_fp8(words[j]);
+            mma<Math>(scores[n], queries_[4 * i + j], wide.x, wide.y);
+          }
+        } else {
+          mma<Math>(scores[n], queries_[2 * i], keys.x, keys.y);
+          mma<Math>(scores[n], queries_[2 * i + 1], keys.z, keys.w);
+        }
+      }
+    }
+
+    const std::byte* values[4];
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int position = tile_begin + token_of(slice, quarter(), index);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (static_cast<unsigned>(position - oldest_[half]) >= visible_[half]) {
+          scores[index / 2][2 * half + index % 2] = -INFINITY;
+        }
+      }
+      // A row that was not loaded may be NaN, which a weight of 0 would not remove.
+      const int loaded = min(max(position, segment_->begin), segment_->end - 1);
+      values[index] =
+          stage + Stage::kValues + offset_of(loaded - tile_begin) + 8 * sizeof(Stored) * line();
+    }
+    if (softmax_.weigh(scores, problem_.score_scale)) softmax_.rescale(outputs_);
+    const std::uint32_t weights[4] = {
+        pack<Math>(scores[0][0], scores[0][1]), pack<Math>(scores[0][2], scores[0][3]),
+        pack<Math>(scores[1][0], scores[1][1]), pack<Math>(scores[1][2], scores[1][3])};
+#pragma unroll
+    for (int block = 0; block < kDim / 64; ++block) add_values(weights, values, block);
+  }
+
+  // Column c of output fragment 8 * block + i is dimension 64 * block + 8 * c + i.
+  __device__ __forceinline__ void add_values(const std::uint32_t (&weights)[4],
+                                             const std::byte* const (&values)[4], int block) {
+    std::uint32_t pairs[2][8];  // one dimension of two tokens
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      using Words = std::conditional_t<kFp8, uint2, uint4>;
+      const Words a = reinterpret_cast<const Words*>(values[2 * n])[8 * block];
+      const Words b = reinterpret_cast<const Words*>(values[2 * n + 1])[8 * block];
+      const auto interleave = [&](int word, std::uint32_t first, std::uint32_t second) {
+        if constexpr (kFp8) {
+          const uint2 low = widen_fp8(__byte_perm(first, second, 0x5140));
+          const uint2 high = widen_fp8(__byte_perm(first, second, 0x7362));
+          pairs[n][4 * word] = low.x;
+          pairs[n][4 * word + 1] = low.y;
+          pairs[n][4 * word + 2] = high.x;
+          pairs[n][4 * word + 3] = high.y;
+        } else {
+          pairs[n][2 * word] = __byte_perm(first, second, 0x5410);
+          pairs[n][2 * word + 1] = __byte_perm(first, second, 0x7632);
+        }
+      };
+      interleave(0, a.x, b.x);
+      interleave(1, a.y, b.y);
+      if constexpr (!kFp8) {
+        interleave(2, a.z, b.z);
+        interleave(3, a.w, b.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      mma<Math>(outputs_[8 * block + i], weights, pairs[0][i], pairs[1][i]);
+    }
+  }
+
+  __device__ float* partial_row(int block, int row) const {
+    const int slot = 2 * block + (block == segment_->first_block ? 1 : 0);
+    return problem_.plan.partials +
+           (slot * problem_.plan.partial_rows + row) * (problem_.shape.head_dim + 4);
+  }
+
+  __device__ void write(int row, int col, const PartialOutput& output) const {
+    store_4(problem_.out.data,
+            problem_.element(problem_.out, segment_->rows, row, segment_->kv_head) + col,
+            problem_.out.dtype, output.finish(shared_.out_scale));
+  }
+
+  // Finishes the upper or the lower eight rows of every warp.
+  template <int kHalf>
+  __device__ void combine_warps() {
+    const float total = quad_sum(softmax_.total[kHalf]);
+    float* own = shared_.outputs[warp()][line()];
+    meet(1, kStreamThreads);
+    if (line() < segment_->rows.count) {
+#pragma unroll
+      for (int i = 0; i < kDim / 8; i += 4) {
+#pragma unroll
+        for (int c = 0; c < 2; ++c) {
+          const int j = 2 * kHalf + c;
+          *reinterpret_cast<float4*>(own + i / 8 * 64 + 16 * quarter() + 8 * c + i % 8) = {
+              outputs_[i][j], outputs_[i + 1][j], outputs_[i + 2][j], outputs_[i + 3][j]};
+        }
+      }
+      if (quarter() == 0) *reinterpret_cast<float2*>(own + kDim) = {softmax_.peak[kHalf], total};
+    }
+    meet(1, kStreamThreads);
+    const int col = threadIdx.x % kQuads * 4;
+    if (col >= problem_.shape.head_dim) return;
+#pragma unroll 1
+    for (int index = threadIdx.x / kQuads;; index += kStreamThreads / kQuads) {
+      const int row = index / 8 * 16 + 8 * kHalf + index % 8;
+      if (row >= segment_->rows.count) break;
+      PartialOutput sum;
+#pragma unroll
+      for (int i = 0; i < kStreamWarps; ++i) {
+        const int from = index / 8 + (i << row_shift_);
+        if (from < kStreamWarps) {
+          const float* source = shared_.outputs[from][index % 8];
+          sum.absorb(
+              {*reinterpret_cast<const float4*>(source + col), source[kDim], source[kDim + 1]});
+        }
+      }
+      if (segment_->parts == 1) {
+        write(row, col, sum);
+        continue;
+      }
+      float* partial = partial_row(blockIdx.x, row);
+      *reinterpret_cast<float4*>(partial + col) = sum.values;
+      if (col == 0) {
+        *reinterpret_cast<float2*>(partial + problem_.shape.head_dim) = {sum.peak, sum.total};
+      }
+    }
+  }
+
+  // The last block to finish its part merges all of them, in the order of their positions.
+  __device__ void combine_blocks() {
+    constexpr int kInFlight = 8;
+    meet(1, kStreamThreads);
+    if (threadIdx.x == 0) {
+      int earlier = 0;
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(earlier)
+                   : "l"(problem_.plan.arrivals + segment_->first_block), "r"(segment_->parts - 1)
+                   : "memory");
+      shared_.merges = earlier == segment_->parts - 1;
+    }
+    meet(1, kStreamThreads);
+    const int col = threadIdx.x % kQuads * 4;
+    if (shared_.merges == 0 || col >= problem_.shape.head_dim) return;
+#pragma unroll 1
+    for (int row = threadIdx.x / kQuads; row < segment_->rows.count;
+         row += kStreamThreads / kQuads) {
+      PartialOutput sum;
+#pragma unroll 1
+      for (int first = 0; first < segment_->parts; first += kInFlight) {
+        PartialOutput parts[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (first + i >= segment_->parts) continue;
+          const float* source = partial_row(segment_->first_block + first + i, row);
+          const float2 scales =
+              __ldcg(reinterpret_cast<const float2*>(source + problem_.shape.head_dim));
+          parts[i] = {__ldcg(reinterpret_cast<const float4*>(source + col)), scales.x, scales.y};
+        }
+#pragma unroll
+        for (const PartialOutput& part : parts) sum.absorb(part);
+      }
+      write(row, col, sum);
+    }
+  }
+
+  const Problem& problem_;
+  StreamingShared<kDim>& shared_;
+  const Segment* segment_;
+  int row_shift_;  // 1 << row_shift_ warps have different rows
+  int oldest_[2];
+  unsigned visible_[2];  // positions from `oldest_` on
+  std::uint32_t queries_[kDim / 16][4];
+  float outputs_[kDim / 8][4];
+  RunningSoftmax softmax_;
+};
+
+// `kDim` is the head size, rounded up.
+template <class Stored, int kDim>
+__global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
+    streaming_kernel(const __grid_constant__ Problem problem,
+                     const __grid_constant__ StreamingOptions options) {
+  extern __shared__ __align__(128) std::byte streaming_memory[];
+  auto& shared = *reinterpret_cast<StreamingShared<kDim>*>(streaming_memory);
+  const int first_job = problem.plan.first_jobs[blockIdx.x];
+  if (first_job >= 0) {
+    if (threadIdx.x < options.stages) {
+      shared.full[threadIdx.x].init(options.bulk_copies ? 1 : 32);
+      shared.empty[threadIdx.x].init(kStreamWarps);
+      if (threadIdx.x == 0) {
+        shared.segment_full.init(32 + 1);
+        shared.segment_empty.init(kStreamWarps);
+      }
+#if __CUDA_ARCH__ >= 900
+      fence_async_proxy();
+#endif
+    }
+    __syncthreads();
+    if (threadIdx.x >= kStreamThreads) {
+      StreamingProducer<Stored, kDim>(problem, options, shared).run(problem.plan.jobs + first_job);
+    } else {
+      if (!options.follows_prompts) wait_for_previous_kernel();
+      release_next_kernel();
+      StreamingConsumer<Stored, kDim>(problem, shared).run(options.stages);
+    }
+  }
+  // The end of this kernel must imply the end of the one ahead.
+  if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+template <class Stored, int kDim>
+void launch_streaming_as(const Problem& problem, CudaStream& stream) {
+  constexpr int kFixed = sizeof(StreamingShared<kDim>);
+  constexpr int kStage = StreamingStage<Stored, kDim>::kBytes;
+  const GpuTraits& gpu = stream.gpu();
+  // Two blocks share an SM if each still gets two stages.
+  int stages = ((gpu.max_shared_bytes - 1024) / 2 - kFixed) / kStage;
+  if (stages < 2) stages = (gpu.max_shared_bytes - kFixed) / kStage;
+  require(stages > 0, "attention: this GPU has too little shared memory for heads of {}",
+          problem.shape.head_dim);
+  stages = std::min(stages, kMaxStreamStages);
+  launch(streaming_kernel<Stored, kDim>,
+         {.blocks = static_cast<unsigned>(problem.plan.blocks),
+          .threads = kStreamThreads + 32,
+          .shared = kFixed + stages * kStage,
+          .dependent = true},
+         stream, problem, StreamingOptions{stages, gpu.hopper, problem.plan.prompt_blocks > 0});
+}
+
+}  // namespace
+
+void launch_streaming(const Problem& problem, DType cache, CudaStream& stream) {
+  const auto launch_for = [&]<class Stored>(Stored /*type*/) {
+    if (problem.shape.head_dim <= 64) return launch_streaming_as<Stored, 64>(problem, stream);
+    if (problem.shape.head_dim <= 128) return launch_streaming_as<Stored, 128>(problem, stream);
+    launch_streaming_as<Stored, 256>(problem, stream);
+  };
+  if (cache == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
+  with_half_type(cache, PagedAttention::kName, launch_for);
+}
+
+}  // namespace tokenmill::attention

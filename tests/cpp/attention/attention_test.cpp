@@ -1,0 +1,346 @@
+#include "kernels/attention.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "scene.h"
+#include "tokenmill/error.h"
+
+namespace tokenmill {
+namespace {
+
+// A head's queries, keys or values at a position are a stretch of one table, so they depend on the
+// sequence and not on the batch.
+class HeadTable {
+ public:
+  HeadTable(float deviation, DType dtype)
+      : values_(random_values(kStarts + kMaxHeadDim, 1, deviation, dtype)) {}
+
+  const float* at(int sequence, int head, int position) const {
+    return &values_[mix_bits((std::uint64_t{1} * sequence * 1024 + head) << 32 | position) %
+                    kStarts];
+  }
+
+ private:
+  static constexpr int kStarts = 8191;
+  std::vector<float> values_;
+};
+
+struct AttentionCase : SceneSettings {
+  bool fp8_out = false;
+  float query_deviation = 2;
+};
+
+constexpr float kOutScale = 0.01F;
+
+// A scene with its cache filled, and the answer in double precision.
+class AttentionScene : public Scene {
+ public:
+  AttentionScene(const AttentionCase& test, const std::vector<TestSpan>& test_spans)
+      : Scene(test, test_spans),
+        queries_(test.query_deviation, test.dtype),
+        kv_(test.fp8_cache ? 40 : 1, cache.dtype) {
+    for (int span = 0; span < counts.span_count; ++span) {
+      if (spans[span].tokens == 0) continue;
+      const int first = first_visible(spans[span].start, test.shape.window) & -counts.page_tokens();
+      for (int at = first; at < spans[span].start + spans[span].tokens; ++at) {
+        for (int part = 0; part < 2 * test.shape.kv_heads; ++part) {
+          narrow(kv_.at(sequences[span], part, at), &pool[offset(span, part, at)], cache.dtype,
+                 test.shape.head_dim);
+        }
+      }
+    }
+  }
+
+  int width() const { return settings.shape.heads * settings.shape.head_dim; }
+  float softmax_scale() const { return 1 / std::sqrt(static_cast<float>(settings.shape.head_dim)); }
+
+  // [rows, width() + 8], NaN where there is no query.
+  std::vector<float> queries(int rows) const {
+    const std::int64_t size = settings.shape.head_dim;
+    const std::int64_t stride = width() + 8;
+    std::vector<float> values(rows * stride, NAN);
+    for (int row = 0; row < counts.rows; ++row) {
+      for (int head = 0; head < settings.shape.heads && positions[row] >= 0; ++head) {
+        std::copy_n(query(row, head), size, &values[row * stride + head * size]);
+      }
+    }
+    return values;
+  }
+
+  // The largest relative error of a row. Past a budget, rows are sampled; all must be finite.
+  double worst_error(const std::vector<float>& out, double budget) const {
+    double work = 0;
+    for (const int position : positions) {
+      work += 1.0 * width() * (position + 1 - first_visible(position, settings.shape.window));
+    }
+    const auto every = static_cast<std::uint64_t>(work / budget) + 1;
+    double worst = 0;
+    int checked = 0;
+    for (int row = 0; row < counts.rows; ++row) {
+      if (positions[row] < 0) continue;
+      const auto first = out.begin() + std::int64_t{row} * width();
+      const std::vector<float> actual(first, first + width());
+      const bool sampled = checked++ == 0 || mix_bits(row) % every == 0;
+      worst = std::max(worst, relative_error(actual, sampled ? expected(row) : actual));
+    }
+    return worst;
+  }
+
+ private:
+  const float* query(int row, int head) const {
+    return queries_.at(sequences[row_spans[row]], 512 + head, positions[row]);
+  }
+
+  std::vector<float> expected(int row) const {
+    const AttentionShape& shape = settings.shape;
+    const int sequence = sequences[row_spans[row]];
+    const int first = first_visible(positions[row], shape.window);
+    std::vector<float> out;
+    for (int head = 0; head < shape.heads; ++head) {
+      const int kv_head = head / (shape.heads / shape.kv_heads);
+      const float* own = query(row, head);
+      std::vector<double> sums(shape.head_dim);
+      double total = 0;
+      for (int at = first; at <= positions[row]; ++at) {
+        const float* key = kv_.at(sequence, kv_head, at);
+        const float* value = kv_.at(sequence, shape.kv_heads + kv_head, at);
+        double score = 0;
+        for (int i = 0; i < shape.head_dim; ++i) score += double{own[i]} * key[i];
+        const double weight = std::exp(score * softmax_scale() * cache.key_scale);
+        total += weight;
+        for (int i = 0; i < shape.head_dim; ++i) sums[i] += weight * value[i];
+      }
+      for (const double sum : sums) {
+        out.push_back(static_cast<float>(sum * cache.value_scale / total));
+      }
+    }
+    return out;
+  }
+
+  HeadTable queries_;
+  HeadTable kv_;
+};
+
+class AttentionTest : public SceneTest {
+ protected:
+  PagedAttention prepare(const AttentionCase& test, const AttentionScene& scene) {
+    const Batch batch = place(scene);
+    Operand out{poisoned(batch.rows, scene.width(), test.fp8_out ? DType::kFp8 : test.dtype)};
+    if (test.fp8_out) out = {out.values, Scaling::kTensor, upload(std::vector{kOutScale})};
+    return {batch,
+            test.shape,
+            upload(scene.queries(batch.rows), batch.rows, test.dtype).col_range(0, scene.width()),
+            scene.cache,
+            scene.softmax_scale(),
+            poisoned(attention_workspace_bytes(batch, test.shape, stream())),
+            out};
+  }
+
+  // As two layers do: the second finds the workspace as the first left it.
+  void launch(const PagedAttention& op) {
+    run(PlanAttention{op.batch, op.shape, op.cache, op.workspace}, stream());
+    for (int layer = on_gpu() ? 0 : 1; layer < 2; ++layer) {
+      if (layer == 1) {
+        const Matrix& out = op.out.values;
+        stream().fill(out.data, 0xff, out.rows * out.stride * size_of(out.dtype));
+      }
+      run(op, stream());
+    }
+  }
+
+  double error_of(const PagedAttention& op, const AttentionScene& scene) {
+    std::vector<float> out = download(op.out.values);
+    if (op.out.scaling == Scaling::kTensor) {
+      for (float& value : out) value *= kOutScale;
+    }
+    return scene.worst_error(out, on_gpu() ? 1e8 : 2e6);
+  }
+
+  double error_of(const AttentionCase& test, const std::vector<TestSpan>& spans) {
+    const AttentionScene scene(test, spans);
+    const PagedAttention op = prepare(test, scene);
+    launch(op);
+    return error_of(op, scene);
+  }
+
+  // Twice the worst rounding of one value: the GPU rounds the softmax's weights as well.
+  static double tolerance(const AttentionCase& test) {
+    if (test.fp8_out) return 1.0 / 16;
+    if (test.dtype == DType::kF32) return 2e-5;
+    return test.dtype == DType::kBF16 ? 1.0 / 128 : 1.0 / 1024;
+  }
+
+  void check(const AttentionCase& test, const std::vector<TestSpan>& spans) {
+    const AttentionShape& shape = test.shape;
+    EXPECT_LT(error_of(test, spans), tolerance(test))
+        << shape.heads << "/" << shape.kv_heads << " heads of " << shape.head_dim << ", window "
+        << shape.window << ", pages of " << (1 << test.page_shift) << ", " << name_of(test.dtype)
+        << (test.fp8_cache ? ", FP8 cache" : "") << (test.fp8_out ? ", FP8 out" : "");
+  }
+
+  // Decodes, drafts, an ended sequence, a fresh prompt and later chunks, short and long.
+  static std::vector<TestSpan> mixed() {
+    return {{0, 1},   {63, 1},  {64, 1},  {700, 1},  {90, 0},  {126, 4},
+            {451, 7}, {0, 150}, {77, 13}, {190, 70}, {600, 20}};
+  }
+};
+
+TEST_P(AttentionTest, DecodesOneToken) {
+  for (const int position : {0, 5, 200, 1500}) check({{.shape = {8, 2, 128}}}, {{position, 1}});
+}
+
+TEST_P(AttentionTest, ReadsOnePrompt) {
+  for (const bool fp8 : {false, true}) {
+    for (const int size : {64, 128}) {
+      for (const int tokens : {17, 128, 333}) {
+        check({{.shape = {4, 1, size}, .fp8_cache = fp8}}, {{0, tokens}});
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, TakesEveryType) {
+  for (const DType dtype : activation_types()) {
+    for (const int size : {64, 128}) {
+      for (const bool fp8_cache : {false, true}) {
+        for (const bool fp8_out : {false, true}) {
+          check({{{4, 1, size}, dtype, fp8_cache}, fp8_out}, mixed());
+        }
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, TakesEveryGroupSize) {
+  for (const int group : {1, 2, 3, 7, 8, 12}) check({{.shape = {2 * group, 2, 64}}}, mixed());
+  check({{.shape = {71, 1, 64}}}, {{500, 1}, {0, 9}, {600, 2}});
+}
+
+TEST_P(AttentionTest, TakesEveryHeadSize) {
+  for (const int size : {8, 16, 24, 40, 80, 96, 136, 192, 256}) {
+    check({{.shape = {4, 2, size}}}, mixed());
+    if (size % 16 == 0) check({{.shape = {4, 2, size}, .fp8_cache = true}, true}, mixed());
+  }
+}
+
+TEST_P(AttentionTest, TakesEveryPageSizeAndWindow) {
+  for (int shift = 2; shift <= 8; ++shift) {
+    for (const int window : {0, 1, 37, 450}) {
+      const bool fp8 = (shift + window) % 2 == 1;
+      check({{{4, 1, shift % 3 == 0 ? 128 : 64, window}, DType::kBF16, fp8, shift}}, mixed());
+    }
+  }
+}
+
+TEST_P(AttentionTest, FollowsScoresThatKeepRising) {
+  for (const bool fp8 : {false, true}) {
+    check({{{4, 1, 128}, DType::kF16, fp8}, false, 12}, mixed());
+  }
+}
+
+TEST_P(AttentionTest, AddressesPastFourGigabytes) {
+  for (const bool fp8 : {false, true}) {
+    check({{{4, 1, 128}, DType::kBF16, fp8, 6, (std::int64_t{1} << 32) - 65536}}, mixed());
+  }
+}
+
+TEST_P(AttentionTest, LeavesAnEmptyBatchAlone) {
+  const AttentionScene scene({}, {{5, 0}, {0, 0}});
+  PagedAttention op = prepare({}, scene);
+  op.batch.max_span_tokens = 1;
+  launch(op);
+  EXPECT_THAT(download(op.out.values), testing::Each(testing::IsNan()));
+}
+
+TEST_P(AttentionTest, ReplaysAGraphWithOtherLengths) {
+  const AttentionCase test{{.shape = {6, 2, 64}}};
+  const PagedAttention op = prepare(test, {test, {{2000, 1}, {300, 90}, {900, 3}, {5, 1}}});
+  const auto graph = stream().capture([&] { launch(op); });
+  for (const std::vector<TestSpan>& spans : std::vector<std::vector<TestSpan>>{
+           {{3, 1}}, {{0, 60}, {1100, 30}}, {{10, 0}, {800, 1}, {1500, 2}}}) {
+    const AttentionScene scene(test, spans);
+    replace(op.batch, scene);
+    const Matrix queries = upload(scene.queries(op.batch.rows), op.batch.rows, test.dtype);
+    stream().copy(op.queries.data, queries.data, queries.bytes());
+    stream().replay(*graph);
+    EXPECT_LT(error_of(op, scene), tolerance(test));
+  }
+}
+
+TEST_P(AttentionTest, HandlesRandomBatches) {
+  std::mt19937 random(7);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  for (int round = 0; round < (on_gpu() ? 24 : 6); ++round) {
+    const int kv_heads = 1 + below(4);
+    const AttentionShape shape{kv_heads * (1 + below(5)), kv_heads, 64 << below(2),
+                               below(3) == 0 ? 1 + below(900) : 0};
+    std::vector<TestSpan> spans(1 + below(on_gpu() ? 30 : 4));
+    for (TestSpan& span : spans) span = {below(2 << below(11)), below(2 << below(8))};
+    check({{shape, below(2) == 0 ? DType::kBF16 : DType::kF16, below(2) == 0, 2 + below(7)}},
+          spans);
+  }
+}
+
+// More spans than the planner has threads, and more work than the GPU has blocks.
+TEST_P(AttentionTest, HandlesLargeBatches) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no limit to pass";
+  std::vector<TestSpan> spans(1100);
+  for (int i = 0; i < std::ssize(spans); ++i) {
+    spans[i] = i % 100 == 7 ? TestSpan{i, 300} : TestSpan{i * 37 % 500, 1};
+  }
+  for (const bool fp8 : {false, true}) {
+    check({{.shape = {8, 2, 64}, .fp8_cache = fp8}}, spans);
+    check({{.shape = {16, 4, 128}, .fp8_cache = fp8}}, {{0, 1500}, {9000, 600}, {3000, 1}});
+  }
+}
+
+TEST_P(AttentionTest, Fp8StaysAccurateOverLongContexts) {
+  const AttentionCase test{{{4, 1, 64}, DType::kF16, true}, false, 1};
+  for (const int tokens : {1, on_gpu() ? 1600 : 2}) {
+    const double at_2k = error_of(test, {{2048 - tokens, tokens}});
+    EXPECT_LT(at_2k, tolerance(test));
+    EXPECT_LT(error_of(test, {{65536 - tokens, tokens}}), 2 * at_2k) << tokens << " tokens";
+  }
+}
+
+TEST_P(AttentionTest, GivesTheSameBitsHoweverAPromptIsCut) {
+  if (on_gpu()) GTEST_SKIP() << "the GPU splits work by the batch";
+  for (const int window : {0, 50}) {
+    const auto live_rows = [&](int page_shift, const std::vector<TestSpan>& spans) {
+      const AttentionCase test{{{6, 2, 40, window}, DType::kF32, false, page_shift}};
+      const AttentionScene scene(test, spans);
+      const PagedAttention op = prepare(test, scene);
+      launch(op);
+      std::vector<float> out = download(op.out.values);
+      std::erase_if(out, [](float value) { return std::isnan(value); });
+      return out;
+    };
+    const std::vector<float> whole = live_rows(6, {{0, 200, 0}});
+    ASSERT_EQ(whole.size(), 200 * 6 * 40);
+    EXPECT_EQ(whole, live_rows(2, {{0, 1, 0}, {1, 70, 0}, {71, 1, 0}, {72, 3, 0}, {75, 125, 0}}));
+  }
+}
+
+TEST_P(AttentionTest, RefusesWhatItCannotRun) {
+  const PagedAttention good = prepare({}, {{}, {{0, 1}}});
+  const auto refuses = [&](const char* words, const auto& spoil) {
+    PagedAttention op = good;
+    spoil(op);
+    EXPECT_THAT([&] { run(op, stream()); },
+                testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr(words)));
+  };
+  refuses("3 KV heads", [](PagedAttention& op) { op.shape.kv_heads = 3; });
+  refuses("head size is 60", [](PagedAttention& op) { op.shape.head_dim = 60; });
+  refuses("float16 KV cache", [](PagedAttention& op) { op.cache.dtype = DType::kF16; });
+  refuses("static scale", [](PagedAttention& op) { op.out.values.dtype = DType::kFp8; });
+  refuses("softmax scale", [](PagedAttention& op) { op.softmax_scale = 0; });
+}
+
+TM_TEST_ON_EACH_DEVICE(AttentionTest);
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,119 @@
+#include "kernels/rope.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "scene.h"
+
+namespace tokenmill {
+namespace {
+
+class RopeTest : public SceneTest {
+ protected:
+  static constexpr float kFactor = 1.25F;
+  static constexpr float kEpsilon = 0.1F;
+
+  static std::vector<float> frequencies_for(int size) {
+    std::vector<float> frequencies(size / 2);
+    for (int i = 0; i < size / 2; ++i) {
+      frequencies[i] = static_cast<float>(std::pow(500000.0, -2.0 * i / size));
+    }
+    return frequencies;
+  }
+
+  static void rotate(std::vector<float>& head, int position, const std::vector<float>& gains,
+                     const std::vector<float>& frequencies) {
+    double squares = 0;
+    for (const float value : head) squares += double{value} * value;
+    const double scale = 1 / std::sqrt(squares / static_cast<double>(head.size()) + kEpsilon);
+    const auto normal = [&](std::size_t i) {
+      return gains.empty() ? head[i] : head[i] * scale * gains[i];
+    };
+    const std::size_t half = frequencies.size();
+    for (std::size_t i = 0; i < half; ++i) {
+      const double angle = static_cast<float>(position) * frequencies[i];
+      const double low = normal(i) * kFactor;
+      const double high = normal(i + half) * kFactor;
+      head[i] = static_cast<float>(low * std::cos(angle) - high * std::sin(angle));
+      head[i + half] = static_cast<float>(high * std::cos(angle) + low * std::sin(angle));
+    }
+  }
+
+  static double rounding_of(DType dtype) {
+    if (dtype == DType::kF32) return 1e-6;
+    if (dtype == DType::kFp8) return 1.0 / 16;
+    return dtype == DType::kBF16 ? 1.0 / 256 : 1.0 / 2048;
+  }
+
+  void check(SceneSettings settings, bool normalise) {
+    settings.shape.window = 4;  // so that far positions take few pages
+    const AttentionShape& shape = settings.shape;
+    SCOPED_TRACE(testing::Message() << "heads of " << shape.head_dim << ", "
+                                    << name_of(settings.dtype) << ", FP8 " << settings.fp8_cache);
+    const Scene scene(settings, {{0, 9}, {61, 6}, {7, 0}, {130001, 2}});
+    const Batch batch = place(scene);
+    const int size = shape.head_dim;
+    const int heads = shape.heads + 2 * shape.kv_heads;
+    const auto qkv = random_values(std::int64_t{batch.rows} * heads * size, 1, 1, settings.dtype);
+    const std::vector<float> frequencies = frequencies_for(size);
+    const std::vector<float> gains[2] = {random_values(normalise ? size : 0, 2, 1, settings.dtype),
+                                         random_values(normalise ? size : 0, 3, 1, settings.dtype)};
+    const RopeAndCache op{batch,
+                          shape,
+                          upload(qkv, batch.rows, settings.dtype),
+                          poisoned(batch.rows, size, DType::kF32),
+                          normalise ? upload(gains[0], 1, settings.dtype) : Matrix{},
+                          normalise ? upload(gains[1], 1, settings.dtype) : Matrix{},
+                          kEpsilon,
+                          scene.cache};
+    run(RopeAngles{batch, upload(frequencies), kFactor, op.angles}, stream());
+    run(op, stream());
+
+    const std::vector<float> rotated = download(op.qkv);
+    std::vector<std::byte> pool =
+        download(batch.pool + settings.unused_bytes, std::ssize(scene.pool));
+    for (int index = 0; index < batch.rows * heads; ++index) {
+      const int row = index / heads;
+      const int part = index % heads - shape.heads;
+      const int position = scene.positions[row];
+      if (position < 0) continue;
+      const std::int64_t first = std::int64_t{index} * size;
+      std::vector<float> expected(qkv.begin() + first, qkv.begin() + first + size);
+      std::vector<float> actual(rotated.begin() + first, rotated.begin() + first + size);
+      if (part < shape.kv_heads) rotate(expected, position, gains[part < 0 ? 0 : 1], frequencies);
+      if (part >= 0) {
+        std::byte* stored = &pool[scene.offset(scene.row_spans[row], part, position)];
+        widen(stored, scene.cache.dtype, actual.data(), size);
+        std::fill_n(stored, scene.row_bytes(), std::byte{0xff});
+        for (float& value : actual) {
+          value *= part < shape.kv_heads ? scene.cache.key_scale : scene.cache.value_scale;
+        }
+      }
+      ASSERT_LT(relative_error(actual, expected),
+                rounding_of(part < 0 ? settings.dtype : scene.cache.dtype))
+          << "row " << row << ", head " << index % heads;
+    }
+    EXPECT_TRUE(pool == scene.pool) << "something else in the cache changed";
+  }
+};
+
+TEST_P(RopeTest, RotatesAndCachesEveryType) {
+  for (const DType dtype : activation_types()) {
+    for (const bool fp8 : {false, true}) check({{21, 3, 128}, dtype, fp8}, false);
+  }
+}
+
+TEST_P(RopeTest, NormalisesEveryHeadSize) {
+  for (const int size : {8, 24, 64, 80, 128, 256}) {
+    check({{6, 2, size}, DType::kF16, false, 2}, true);
+  }
+}
+
+TEST_P(RopeTest, AddressesPastFourGigabytes) {
+  check({{4, 2, 64}, DType::kBF16, false, 8, std::int64_t{1} << 32}, false);
+}
+
+TM_TEST_ON_EACH_DEVICE(RopeTest);
+
+}  // namespace
+}  // namespace tokenmill

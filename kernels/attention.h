@@ -20,7 +20,7 @@ struct PlanAttention {
 };
 
 // Causal attention over paged KV for any mix of prompt, decode and draft spans. The spans' own keys
-// and values are already in the cache.
+// and values are already in the cache, and earlier ones were before `PlanAttention` ran.
 struct PagedAttention {
   static constexpr const char* kName = "attention";
   Batch batch{};

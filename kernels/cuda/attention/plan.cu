@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     };
     const auto tiles_of = [&](const RowRange& rows) {
       return ((rows.end(group) - 1) >> kTileShift) -
-             (rows.begin(group, shape.window) >> kTileShift) + 1;
+             (rows.begin(group, shape.window) >> kTileShift) + 1 + gap_tiles(rows);
     };
 
     // Few rows over a long history would leave most of the GPU idle unless they are split.
@@ -115,7 +115,9 @@ __global__ void __launch_bounds__(kPlanThreads)
   }
   if (threadIdx.x == 0) {
     plan.jobs[total.jobs] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
-    *plan.header = {quota, total.prompt_jobs * shape.kv_heads, 0};
+    const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim;
+    *plan.header = {quota, total.tiles * tile_bytes <= kL2Share, total.prompt_jobs * shape.kv_heads,
+                    0};
   }
   __threadfence();
 }

@@ -48,6 +48,10 @@ struct alignas(16) RowRange {
   }
 };
 
+// Tiles of the line that follow each unit of a job and stand for the cost of starting and ending
+// it.
+TM_PORTABLE int gap_tiles(const RowRange& rows) { return rows.count > 16 ? 1 : 0; }
+
 struct Job {
   RowRange rows{};
   std::int64_t first_tile = 0;  // its place in the line; the greatest value ends the list
@@ -65,6 +69,7 @@ struct PromptJob {
 
 struct PlanHeader {
   std::int64_t quota = 0;  // tiles per block
+  bool fits_l2 = false;    // all the streaming kernel's KV
   int prompt_items = 0;    // prompt jobs times KV heads
   // The counters here and in `Plan::arrivals` wrap to 0 with their last use, for the next layer.
   unsigned next_prompt_item = 0;

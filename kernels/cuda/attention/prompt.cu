@@ -56,7 +56,8 @@ class PromptConsumer {
         auto* words =
             reinterpret_cast<uint4*>(queries() + i / 4 * kPanelBytes + first_row() * 128) +
             i % 4 * 32 + lane();
-        *words = bf16_to_fp16(*words);
+        const uint4 x = *words;
+        *words = {bf16_to_fp16(x.x), bf16_to_fp16(x.y), bf16_to_fp16(x.z), bf16_to_fp16(x.w)};
       }
     }
     fence_async_proxy();
@@ -80,7 +81,7 @@ class PromptConsumer {
     pin(scores_);
     release(shared_.empty[0][ring_.slot]);
     if (position < plain_from || position > plain_to) mask(position);
-    softmax_.weigh(scores_, problem_.score_scale);
+    softmax_.weigh(scores_, problem_.score_scale, [] {});
     pack_weights();
 
 #pragma unroll 1
@@ -98,7 +99,8 @@ class PromptConsumer {
       pin(scores_);
       release(shared_.empty[0][ring_.slot]);
       if (position < plain_from || position > plain_to) mask(position);
-      const bool moved = softmax_.weigh(scores_, problem_.score_scale);
+      bool moved = false;
+      softmax_.weigh(scores_, problem_.score_scale, [&] { moved = true; });
       pin(scores_);
       wait_for_products<0>();
       pin(outputs_);
@@ -252,9 +254,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 #endif
 }
 
-// Any run of up to a box of rows can be read through this map, with zeros after it: lines and rows
-// both step by one row of KV, and line 0 lies one box before the layer's first byte, which no copy
-// reads.
+// The pool as [line, row of a box, column], in which lines and rows both step by one row of KV. So
+// a box can start anywhere and stop after any number of rows.
 CUtensorMap map_pool(const Problem& problem, const PagedAttention& op) {
   static const auto encode = [] {
     void* function = nullptr;
@@ -271,16 +272,14 @@ CUtensorMap map_pool(const Problem& problem, const PagedAttention& op) {
   }();
   const cuuint32_t box_rows = 1U << box_shift(problem.page_shift);
   const cuuint64_t row_bytes = 2 * static_cast<cuuint64_t>(op.shape.head_dim);
-  const cuuint64_t sizes[3] = {row_bytes / 2, box_rows,
-                               op.batch.pool_bytes / row_bytes + box_rows + 1};
+  const cuuint64_t sizes[3] = {row_bytes / 2, box_rows, op.batch.pool_bytes / row_bytes};
   const cuuint64_t strides[2] = {row_bytes, row_bytes};
   const cuuint32_t box[3] = {64, box_rows, 1};
   const cuuint32_t steps[3] = {1, 1, 1};
   CUtensorMap map{};
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-             const_cast<std::byte*>(problem.layer) - box_rows * row_bytes, sizes, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<std::byte*>(problem.layer), sizes,
+             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(result == CUDA_SUCCESS, "CUDA could not map the KV cache: error {}",
                        static_cast<int>(result));

@@ -135,7 +135,7 @@ class PromptProducer {
     }
   }
 
-  // `kHalf` is 0 for keys and 1 for values. Positions past the item's end arrive as zeros.
+  // `kHalf` is 0 for keys and 1 for values. Values past the item's end arrive as zeros.
   template <int kHalf>
   __device__ void load(const PromptItem& item, int tile) {
     RingCursor& ring = rings_[kHalf];
@@ -147,21 +147,23 @@ class PromptProducer {
     ring.advance(Shared::kStages);
   }
 
-  // The pool's map is [line, row of a box, column] with one stride for both lines and rows (see
-  // `map_pool`). Starting a box part of the way through the rows cuts it off at their bound.
+  // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
+  // after it (see `map_pool`). Only values need that: stale keys give scores that the mask
+  // replaces.
   __device__ void copy_boxes(const PromptItem& item, int half, int tile, const RingCursor& ring) {
     constexpr int kPanels = kDim / 64;
     const int shift = box_shift(problem_.page_shift);
     const int panel = threadIdx.x % kPanels;
     const int token = threadIdx.x / kPanels << shift;
     const int position = item.begin + tile * kPromptTileTokens + token;
-    const int rows = token < kPromptTileTokens ? min(max(item.end - position, 0), 1 << shift) : 0;
+    const bool real = token < kPromptTileTokens && position < item.end;
+    int cut = 1 << shift;
     int line = 0;
-    if (rows > 0) {
+    if (real) {
       const int part = half * problem_.shape.kv_heads + item.kv_head;
-      line = static_cast<int>(
-          static_cast<std::uint64_t>(problem_.kv_offset(item.table, part, position, kRowBytes)) /
-          kRowBytes);
+      const std::uint64_t offset = problem_.kv_offset(item.table, part, position, kRowBytes);
+      cut = half == 0 ? 0 : max(position + cut - item.end, 0);
+      line = static_cast<int>(offset / kRowBytes) - cut;
     }
     Barrier& full = shared_.full[half][ring.slot];
     shared_.empty[half][ring.slot].wait(ring.parity ^ 1);
@@ -172,8 +174,7 @@ class PromptProducer {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared_.tiles[half][ring.slot]) +
                                                  panel * kPanelBytes + token * 128),
-        "l"(&pool_), "r"(64 * panel), "r"((1 << shift) - rows), "r"(line + rows),
-        "r"(full.address())
+        "l"(&pool_), "r"(64 * panel), "r"(cut), "r"(line), "r"(full.address())
         : "memory");
   }
 

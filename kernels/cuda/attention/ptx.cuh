@@ -192,14 +192,13 @@ __device__ inline uint2 widen_fp8(std::uint32_t word) {
   return out;
 }
 
-// Eight BF16 values as FP16, saturated.
-__device__ inline uint4 bf16_to_fp16(uint4 words) {
-  const auto convert = [](std::uint32_t word) {
-    const float2 pair = unpack(word, DType::kBF16);
-    const auto clamp = [](float x) { return fabsf(x) > 65504.0F ? copysignf(65504.0F, x) : x; };
-    return pack<__half>(clamp(pair.x), clamp(pair.y));
-  };
-  return {convert(words.x), convert(words.y), convert(words.z), convert(words.w)};
+// Two BF16 values as FP16, saturated.
+__device__ inline std::uint32_t bf16_to_fp16(std::uint32_t word) {
+  const float2 pair = unpack(word, DType::kBF16);
+  word = pack<__half>(pair.x, pair.y);
+  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0x7bff7bffU));
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0xfbfffbffU));
+  return word;
 }
 
 // c[16, 8] += a[16, 16] b[16, 8], in the fragments of mma.m16n8k16.

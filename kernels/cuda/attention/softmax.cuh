@@ -22,10 +22,10 @@ struct RunningSoftmax {
   float total[2] = {};  // this lane's columns only
   float decay[2] = {};
 
-  // Turns scores, in fragments of eight columns, into weights. Returns, alike for the whole warp,
-  // whether the outputs so far need `rescale`.
-  template <int kFragments>
-  __device__ bool weigh(float (&scores)[kFragments][4], float scale) {
+  // Turns scores, in fragments of eight columns, into weights. The whole warp calls `on_move` if
+  // the outputs so far need `rescale`.
+  template <int kFragments, class OnMove>
+  __device__ void weigh(float (&scores)[kFragments][4], float scale, const OnMove& on_move) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -38,9 +38,7 @@ struct RunningSoftmax {
       }
       top[row] = fmaxf(even, odd) * scale;
     }
-    const bool moved =
-        __any_sync(kAllLanes, top[0] > peak[0] + kHeadroom || top[1] > peak[1] + kHeadroom);
-    if (moved) {
+    if (__any_sync(kAllLanes, top[0] > peak[0] + kHeadroom || top[1] > peak[1] + kHeadroom)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float higher = fmaxf(peak[row], quad_max(top[row]));
@@ -48,6 +46,7 @@ struct RunningSoftmax {
         total[row] *= decay[row];
         peak[row] = higher;
       }
+      on_move();
     }
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -57,7 +56,6 @@ struct RunningSoftmax {
         total[j / 2] += scores[i][j];
       }
     }
-    return moved;
   }
 
   template <int kFragments>
@@ -70,26 +68,36 @@ struct RunningSoftmax {
   }
 };
 
+__device__ inline float4 scaled(float4 x, float factor) {
+  return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+}
+
 // Four outputs of a row, not yet normalised, over some of its keys.
 struct PartialOutput {
   float4 values{};
   float peak = kNoPeak;
   float total = 0;
 
-  __device__ void absorb(const PartialOutput& other) {
-    const float higher = fmaxf(peak, other.peak);
-    const float mine = fast_exp2(peak - higher);
-    const float theirs = fast_exp2(other.peak - higher);
-    values = {values.x * mine + other.values.x * theirs, values.y * mine + other.values.y * theirs,
-              values.z * mine + other.values.z * theirs, values.w * mine + other.values.w * theirs};
-    total = total * mine + other.total * theirs;
+  // A part whose peak is minus infinity adds nothing.
+  template <int kParts>
+  __device__ void absorb(const PartialOutput (&parts)[kParts]) {
+    float higher = peak;
+#pragma unroll
+    for (const PartialOutput& part : parts) higher = fmaxf(higher, part.peak);
+    const float decay = fast_exp2(peak - higher);
+    values = scaled(values, decay);
+    total *= decay;
     peak = higher;
+#pragma unroll
+    for (const PartialOutput& part : parts) {
+      const float weight = fast_exp2(part.peak - higher);
+      values = {fmaf(part.values.x, weight, values.x), fmaf(part.values.y, weight, values.y),
+                fmaf(part.values.z, weight, values.z), fmaf(part.values.w, weight, values.w)};
+      total = fmaf(part.total, weight, total);
+    }
   }
 
-  __device__ float4 finish(float scale) const {
-    const float factor = __fdividef(scale, total);
-    return {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
-  }
+  __device__ float4 finish(float scale) const { return scaled(values, __fdividef(scale, total)); }
 };
 
 }  // namespace tokenmill::attention

@@ -18,13 +18,14 @@ constexpr int kStreamThreads = 32 * kStreamWarps;
 template <class Stored, int kDim>
 class StreamingConsumer {
  public:
-  __device__ StreamingConsumer(const Problem& problem, StreamingShared<kDim>& shared)
-      : problem_(problem), shared_(shared) {}
+  __device__ StreamingConsumer(const Problem& problem, StreamingShared<kDim>& shared, int warp)
+      : problem_(problem), shared_(shared), warp_(warp) {}
 
   __device__ void run(int stages) {
-    if (threadIdx.x == 0) {
+    if (threadIdx.x % 32 == 0) {
       const float* scale = problem_.out_scale;
-      shared_.out_scale = scale != nullptr ? problem_.value_scale / *scale : problem_.value_scale;
+      shared_.out_scales[warp_] =
+          scale != nullptr ? __fdividef(problem_.value_scale, *scale) : problem_.value_scale;
     }
     RingCursor ring;
     for (int parity = 0;; parity ^= 1) {
@@ -38,11 +39,20 @@ class StreamingConsumer {
         const std::byte* stage =
             reinterpret_cast<const std::byte*>(&shared_ + 1) + ring.slot * Stage::kBytes;
 #pragma unroll 1
-        for (int slice = warp() >> row_shift_; slice < 4; slice += 4 >> row_shift_) {
-          attend(stage, from, slice);
+        for (int slice = warp_ >> row_shift_; slice < 4; slice += 4 >> row_shift_) {
+          if (from < plain_from_ || from > plain_to_) {
+            attend<true>(stage, from, slice);
+          } else {
+            attend<false>(stage, from, slice);
+          }
         }
         release(shared_.empty[ring.slot]);
         ring.advance(stages);
+      }
+      if (segment_->parts == 1 && row_shift_ == 2) {
+        write_own_rows<0>();
+        write_own_rows<1>();
+        continue;
       }
       combine_warps<0>();
       if (segment_->rows.count > 8) combine_warps<1>();
@@ -56,7 +66,6 @@ class StreamingConsumer {
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr int kQuads = kDim / 4;
 
-  static __device__ int warp() { return threadIdx.x / 32; }
   static __device__ int line() { return threadIdx.x % 32 / 4; }
   static __device__ int quarter() { return threadIdx.x % 4; }
 
@@ -64,9 +73,11 @@ class StreamingConsumer {
   static __device__ int token_of(int slice, int quarter, int index) {
     return 16 * (quarter ^ 2 * (index % 2)) + 4 * slice + 2 * (index % 2) + index / 2;
   }
-  __device__ int row_bytes() const { return problem_.shape.head_dim * sizeof(Stored); }
-  __device__ int offset_of(int token) const {
-    return (token >> 4) * Stage::kPieceBytes + (token & 15) * row_bytes();
+  static __device__ int value_offset(int token) {
+    return Stage::kValues + Stage::offset_of(token) + 8 * sizeof(Stored) * line();
+  }
+  __device__ int own_row(int half) const {
+    return 16 * (warp_ & ((1 << row_shift_) - 1)) + 8 * half + line();
   }
 
   static __device__ void release(Barrier& barrier) {
@@ -77,24 +88,27 @@ class StreamingConsumer {
   __device__ void begin_segment() {
     const RowRange& rows = segment_->rows;
     row_shift_ = rows.count > 32 ? 2 : (rows.count > 16 ? 1 : 0);
+    plain_from_ =
+        max(first_visible(rows.end(problem_.group) - 1, problem_.shape.window), segment_->begin);
+    plain_to_ = min(rows.start + problem_.group.token(rows.first) + 1, segment_->end) - kTileTokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = 16 * (warp() & ((1 << row_shift_) - 1)) + 8 * half + line();
-      const int position = rows.start + problem_.group.token(rows.first + row);
-      oldest_[half] = max(first_visible(position, problem_.shape.window), segment_->begin);
-      visible_[half] = max(min(position + 1, segment_->end) - oldest_[half], 0);
+      // Word by word: from wider loads, ptxas would move each fragment together at every use.
+      const volatile auto* words =
+          reinterpret_cast<const std::uint32_t*>(shared_.queries[own_row(half)]) +
+          (kFp8 ? 8 : 4) * quarter();
+      const bool real = own_row(half) < rows.count;
 #pragma unroll
-      for (int i = 0; i < kDim / 32; ++i) {
-        const int chunk = kFp8 ? 2 * quarter() + 8 * (i / 2) + i % 2 : quarter() + 4 * i;
-        uint4 words{};
-        if (row < rows.count) {
-          words = *reinterpret_cast<const uint4*>(&shared_.queries[row][8 * chunk]);
-          if (kFp8 && problem_.queries.dtype == DType::kBF16) words = bf16_to_fp16(words);
+      for (int i = 0; i < kDim / 8; ++i) {
+        constexpr int kRun = kFp8 ? 8 : 4;
+        queries_[i / 2][half + i % 2 * 2] = real ? words[i / kRun * 4 * kRun + i % kRun] : 0;
+      }
+      if (kFp8 && problem_.queries.dtype == DType::kBF16 && rows.count > 8 * half) {
+#pragma unroll
+        for (int i = 0; i < kDim / 8; ++i) {
+          std::uint32_t& word = queries_[i / 2][half + i % 2 * 2];
+          word = bf16_to_fp16(word);
         }
-        queries_[2 * i][half] = words.x;
-        queries_[2 * i][half + 2] = words.y;
-        queries_[2 * i + 1][half] = words.z;
-        queries_[2 * i + 1][half + 2] = words.w;
       }
     }
     softmax_ = {};
@@ -102,16 +116,16 @@ class StreamingConsumer {
     for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] = 0;
   }
 
+  template <bool kMasked>
   __device__ void attend(const std::byte* stage, int tile_begin, int slice) {
     float scores[2][4] = {};
+    const std::byte* slice_rows = stage + 4 * slice * Stage::kRowBytes;
 #pragma unroll
-    for (int i = 0; i < kDim * static_cast<int>(sizeof(Stored)) / 64; ++i) {
-      // Past a short head the queries are 0, and any finite keys will do.
-      const int column = min(16 * quarter() + 64 * i, row_bytes() - 16);
+    for (int i = 0; i < Stage::kRowBytes / 64; ++i) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
-        const uint4 keys = *reinterpret_cast<const uint4*>(
-            stage + offset_of(token_of(slice, line() / 2, 2 * n + line() % 2)) + column);
+        const uint4 keys = *reinterpret_cast<const uint4*>(slice_rows + key_offset_ +
+                                                           n * Stage::kRowBytes + 64 * i);
         if constexpr (kFp8) {
           const std::uint32_t words[4] = {keys.x, keys.y, keys.z, keys.w};
 #pragma unroll
@@ -129,24 +143,39 @@ class StreamingConsumer {
     const std::byte* values[4];
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const int position = tile_begin + token_of(slice, quarter(), index);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (static_cast<unsigned>(position - oldest_[half]) >= visible_[half]) {
-          scores[index / 2][2 * half + index % 2] = -INFINITY;
-        }
-      }
-      // A row that was not loaded may be NaN, which a weight of 0 would not remove.
-      const int loaded = min(max(position, segment_->begin), segment_->end - 1);
-      values[index] =
-          stage + Stage::kValues + offset_of(loaded - tile_begin) + 8 * sizeof(Stored) * line();
+      values[index] = slice_rows + value_offsets_[index % 2] + index / 2 * Stage::kRowBytes;
     }
-    if (softmax_.weigh(scores, problem_.score_scale)) softmax_.rescale(outputs_);
+    if constexpr (kMasked) {
+      mask(scores, tile_begin, slice);
+      // A row that was not loaded may be NaN, which a weight of 0 would not remove.
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const int token = min(max(token_of(slice, quarter(), index), segment_->begin - tile_begin),
+                              segment_->end - 1 - tile_begin);
+        values[index] = stage + value_offset(token);
+      }
+    }
+    softmax_.weigh(scores, problem_.score_scale, [&] { softmax_.rescale(outputs_); });
     const std::uint32_t weights[4] = {
         pack<Math>(scores[0][0], scores[0][1]), pack<Math>(scores[0][2], scores[0][3]),
         pack<Math>(scores[1][0], scores[1][1]), pack<Math>(scores[1][2], scores[1][3])};
 #pragma unroll
     for (int block = 0; block < kDim / 64; ++block) add_values(weights, values, block);
+  }
+
+  __device__ void mask(float (&scores)[2][4], int tile_begin, int slice) const {
+    const RowRange rows = segment_->rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = rows.start + problem_.group.token(rows.first + own_row(half));
+      const int first = max(first_visible(position, problem_.shape.window), segment_->begin);
+      const int last = min(position, segment_->end - 1);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const int at = tile_begin + token_of(slice, quarter(), index);
+        if (at < first || at > last) scores[index / 2][2 * half + index % 2] = -INFINITY;
+      }
+    }
   }
 
   // Column c of output fragment 8 * block + i is dimension 64 * block + 8 * c + i.
@@ -184,8 +213,8 @@ class StreamingConsumer {
     }
   }
 
-  __device__ float* partial_row(int block, int row) const {
-    const int slot = 2 * block + (block == segment_->first_block ? 1 : 0);
+  __device__ float* partial_row(int block, bool begins_unit, int row) const {
+    const int slot = 2 * block + (begins_unit ? 1 : 0);
     return problem_.plan.partials +
            (slot * problem_.plan.partial_rows + row) * (problem_.shape.head_dim + 4);
   }
@@ -193,24 +222,45 @@ class StreamingConsumer {
   __device__ void write(int row, int col, const PartialOutput& output) const {
     store_4(problem_.out.data,
             problem_.element(problem_.out, segment_->rows, row, segment_->kv_head) + col,
-            problem_.out.dtype, output.finish(shared_.out_scale));
+            problem_.out.dtype, output.finish(shared_.out_scales[warp_]));
+  }
+
+  template <int kHalf>
+  __device__ float4 own_outputs(int quad) const {
+    const int i = quad / 4 * 8 + quad % 2 * 4;
+    const int j = 2 * kHalf + quad / 2 % 2;
+    return {outputs_[i][j], outputs_[i + 1][j], outputs_[i + 2][j], outputs_[i + 3][j]};
+  }
+  static __device__ int own_column(int quad) {
+    return quad / 4 * 64 + 16 * quarter() + quad % 4 * 4;
+  }
+
+  // For a warp that has seen all of its rows' keys.
+  template <int kHalf>
+  __device__ void write_own_rows() const {
+    const float total = quad_sum(softmax_.total[kHalf]);
+    if (own_row(kHalf) >= segment_->rows.count) return;
+    const std::int64_t row =
+        problem_.element(problem_.out, segment_->rows, own_row(kHalf), segment_->kv_head);
+    const float factor = __fdividef(shared_.out_scales[warp_], total);
+#pragma unroll
+    for (int quad = 0; quad < kDim / 16; ++quad) {
+      if (own_column(quad) >= problem_.shape.head_dim) break;
+      store_4(problem_.out.data, row + own_column(quad), problem_.out.dtype,
+              scaled(own_outputs<kHalf>(quad), factor));
+    }
   }
 
   // Finishes the upper or the lower eight rows of every warp.
   template <int kHalf>
   __device__ void combine_warps() {
     const float total = quad_sum(softmax_.total[kHalf]);
-    float* own = shared_.outputs[warp()][line()];
+    float* own = shared_.outputs[warp_][line()];
     meet(1, kStreamThreads);
     if (line() < segment_->rows.count) {
 #pragma unroll
-      for (int i = 0; i < kDim / 8; i += 4) {
-#pragma unroll
-        for (int c = 0; c < 2; ++c) {
-          const int j = 2 * kHalf + c;
-          *reinterpret_cast<float4*>(own + i / 8 * 64 + 16 * quarter() + 8 * c + i % 8) = {
-              outputs_[i][j], outputs_[i + 1][j], outputs_[i + 2][j], outputs_[i + 3][j]};
-        }
+      for (int quad = 0; quad < kDim / 16; ++quad) {
+        *reinterpret_cast<float4*>(own + own_column(quad)) = own_outputs<kHalf>(quad);
       }
       if (quarter() == 0) *reinterpret_cast<float2*>(own + kDim) = {softmax_.peak[kHalf], total};
     }
@@ -221,21 +271,21 @@ class StreamingConsumer {
     for (int index = threadIdx.x / kQuads;; index += kStreamThreads / kQuads) {
       const int row = index / 8 * 16 + 8 * kHalf + index % 8;
       if (row >= segment_->rows.count) break;
-      PartialOutput sum;
+      PartialOutput parts[kStreamWarps];
 #pragma unroll
       for (int i = 0; i < kStreamWarps; ++i) {
         const int from = index / 8 + (i << row_shift_);
-        if (from < kStreamWarps) {
-          const float* source = shared_.outputs[from][index % 8];
-          sum.absorb(
-              {*reinterpret_cast<const float4*>(source + col), source[kDim], source[kDim + 1]});
-        }
+        const float* source = shared_.outputs[from & (kStreamWarps - 1)][index % 8];
+        parts[i] = {*reinterpret_cast<const float4*>(source + col),
+                    from < kStreamWarps ? source[kDim] : -INFINITY, source[kDim + 1]};
       }
+      PartialOutput sum;
+      sum.absorb(parts);
       if (segment_->parts == 1) {
         write(row, col, sum);
         continue;
       }
-      float* partial = partial_row(blockIdx.x, row);
+      float* partial = partial_row(blockIdx.x, blockIdx.x == segment_->first_block, row);
       *reinterpret_cast<float4*>(partial + col) = sum.values;
       if (col == 0) {
         *reinterpret_cast<float2*>(partial + problem_.shape.head_dim) = {sum.peak, sum.total};
@@ -258,23 +308,25 @@ class StreamingConsumer {
     meet(1, kStreamThreads);
     const int col = threadIdx.x % kQuads * 4;
     if (shared_.merges == 0 || col >= problem_.shape.head_dim) return;
+    const int count = segment_->parts;
+    const int first_block = segment_->first_block;
 #pragma unroll 1
     for (int row = threadIdx.x / kQuads; row < segment_->rows.count;
          row += kStreamThreads / kQuads) {
       PartialOutput sum;
 #pragma unroll 1
-      for (int first = 0; first < segment_->parts; first += kInFlight) {
+      for (int first = 0; first < count; first += kInFlight) {
         PartialOutput parts[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          if (first + i >= segment_->parts) continue;
-          const float* source = partial_row(segment_->first_block + first + i, row);
+          const int part = min(first + i, count - 1);
+          const float* source = partial_row(first_block + part, part == 0, row);
           const float2 scales =
               __ldcg(reinterpret_cast<const float2*>(source + problem_.shape.head_dim));
-          parts[i] = {__ldcg(reinterpret_cast<const float4*>(source + col)), scales.x, scales.y};
+          parts[i] = {__ldcg(reinterpret_cast<const float4*>(source + col)),
+                      part == first + i ? scales.x : -INFINITY, scales.y};
         }
-#pragma unroll
-        for (const PartialOutput& part : parts) sum.absorb(part);
+        sum.absorb(parts);
       }
       write(row, col, sum);
     }
@@ -282,10 +334,16 @@ class StreamingConsumer {
 
   const Problem& problem_;
   StreamingShared<kDim>& shared_;
+  int warp_;
   const Segment* segment_;
   int row_shift_;  // 1 << row_shift_ warps have different rows
-  int oldest_[2];
-  unsigned visible_[2];  // positions from `oldest_` on
+  // Tiles that start within these bounds need no mask.
+  int plain_from_;
+  int plain_to_;
+  // Within a stage, for the first slice.
+  int key_offset_ = Stage::offset_of(token_of(0, line() / 2, line() % 2)) + 16 * quarter();
+  int value_offsets_[2] = {value_offset(token_of(0, quarter(), 0)),
+                           value_offset(token_of(0, quarter(), 1))};
   std::uint32_t queries_[kDim / 16][4];
   float outputs_[kDim / 8][4];
   RunningSoftmax softmax_;
@@ -312,12 +370,14 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
 #endif
     }
     __syncthreads();
-    if (threadIdx.x >= kStreamThreads) {
+    // Through a shuffle, so that the compiler keeps what follows from it in uniform registers.
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    if (warp == kStreamWarps) {
       StreamingProducer<Stored, kDim>(problem, options, shared).run(problem.plan.jobs + first_job);
     } else {
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
-      StreamingConsumer<Stored, kDim>(problem, shared).run(options.stages);
+      StreamingConsumer<Stored, kDim>(problem, shared, warp).run(options.stages);
     }
   }
   // The end of this kernel must imply the end of the one ahead.
@@ -340,7 +400,9 @@ void launch_streaming_as(const Problem& problem, CudaStream& stream) {
           .threads = kStreamThreads + 32,
           .shared = kFixed + stages * kStage,
           .dependent = true},
-         stream, problem, StreamingOptions{stages, gpu.hopper, problem.plan.prompt_blocks > 0});
+         stream, problem,
+         StreamingOptions{stages, gpu.hopper && problem.shape.head_dim == kDim,
+                          problem.plan.prompt_blocks > 0});
 }
 
 }  // namespace

@@ -32,17 +32,21 @@ struct alignas(128) StreamingShared {
   Barrier segment_empty;
   Barrier full[kMaxStreamStages];
   Barrier empty[kMaxStreamStages];
-  float out_scale;
-  int merges;  // this block finished the last part of the unit
+  float out_scales[kStreamWarps];  // all alike, and kept here for want of registers
+  int merges;                      // this block finished the last part of the unit
 };
 
-// Rows lie as they do in a page, so that plain bulk copies can bring them. In place of a swizzle,
-// each piece of 16 tokens starts 32 bytes further round the banks than the one before.
+// Rows are padded with zeros to `kDim` and otherwise lie as they do in a page, so that plain bulk
+// copies can bring them. In place of a swizzle, each piece of 16 tokens starts 32 bytes further
+// round the banks than the one before.
 template <class Stored, int kDim>
 struct StreamingStage {
-  static constexpr int kPieceBytes = 16 * kDim * sizeof(Stored) + 32;
+  static constexpr int kRowBytes = kDim * sizeof(Stored);
+  static constexpr int kPieceBytes = 16 * kRowBytes + 32;
   static constexpr int kValues = 4 * kPieceBytes;
   static constexpr int kBytes = 2 * kValues;
+
+  static __device__ int offset_of(unsigned token) { return token * kRowBytes + token / 16 * 32; }
 };
 
 struct StreamingOptions {
@@ -62,7 +66,8 @@ class StreamingProducer {
   __device__ void run(const Job* next) {
     const std::int64_t quota = problem_.plan.header->quota;
     const std::int64_t line_begin = blockIdx.x * quota;
-    bool waited = options_.follows_prompts;
+    waited_ = options_.follows_prompts;
+    fits_l2_ = problem_.plan.header->fits_l2;
     for (Job job = *next; job.first_tile < line_begin + quota;) {
       const Job following = *++next;
       const int begin = job.rows.begin(problem_.group, problem_.shape.window);
@@ -70,7 +75,8 @@ class StreamingProducer {
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;
       std::int64_t at = job.first_tile - line_begin;  // the unit's place in this block's stretch
-      for (int head = 0; head < problem_.shape.kv_heads && at < quota; ++head, at += tiles) {
+      for (int head = 0; head < problem_.shape.kv_heads && at < quota;
+           ++head, at += tiles + gap_tiles(job.rows)) {
         if (at + tiles <= 0 || (tiles <= kWholeTiles && at < 0)) continue;
         Segment segment{job.rows, head, begin, end, static_cast<int>(blockIdx.x), 1};
         if (tiles > kWholeTiles && at < 0) {
@@ -82,15 +88,7 @@ class StreamingProducer {
           segment.end = (tile + static_cast<int>(quota - at)) << kTileShift;
           segment.parts += ceil_div(static_cast<int>(at + tiles - quota), clamped(quota));
         }
-        if (!waited) {
-          prefetch(segment, job);
-          wait_for_previous_kernel();
-          waited = true;
-        }
-        announce(segment);
-        for (int from = segment.begin & -kTileTokens; from < segment.end; from += kTileTokens) {
-          load_tile(segment, job, from);
-        }
+        load_segment(segment, job);
       }
       job = following;
     }
@@ -105,7 +103,7 @@ class StreamingProducer {
   struct Run {
     const std::byte* from = nullptr;
     int to = 0;  // within the stage
-    int bytes = 0;
+    int rows = 0;
   };
 
   static __device__ int clamped(std::int64_t quota) {
@@ -124,35 +122,51 @@ class StreamingProducer {
     const int part = half * problem_.shape.kv_heads + segment.kv_head;
     const int token = begin - tile_begin;
     return {problem_.layer + problem_.kv_offset(job.table, part, begin, row_bytes()),
-            half * Stage::kValues + token / 16 * Stage::kPieceBytes + token % 16 * row_bytes(),
-            (end - begin) * row_bytes()};
+            half * Stage::kValues + Stage::offset_of(token), end - begin};
+  }
+
+  // While the kernel ahead still runs, the ring is filled from positions before the span.
+  __device__ void load_segment(const Segment& segment, const Job& job) {
+    const int old_end = min(segment.rows.start, segment.end - 1);
+    bool announced = false;
+#pragma unroll 1
+    for (int from = segment.begin & -kTileTokens; from < segment.end; from += kTileTokens) {
+      const Run run = run_of(segment, job, from);
+      if (!waited_ && (ring_.parity != 0 || from + kTileTokens > old_end)) {
+        prefetch(segment, job, from);
+        wait_for_previous_kernel();
+        waited_ = true;
+      }
+      if (waited_ && !announced) announce(segment);
+      announced = waited_;
+      load_tile(run, min(segment.end, from + kTileTokens) - max(segment.begin, from),
+                job.sole != 0);
+    }
   }
 
   // L2 is coherent, so this is safe while the kernel ahead still writes the newest rows.
-  __device__ void prefetch(const Segment& segment, const Job& job) const {
+  __device__ void prefetch(const Segment& segment, const Job& job, int from) const {
 #if __CUDA_ARCH__ >= 900
-    if (!options_.bulk_copies) return;
-    const int first = segment.begin & -kTileTokens;
-    const int end = min(segment.end, first + kWholeTiles * kTileTokens);
-    for (int from = first; from < end; from += kTileTokens) {
+#pragma unroll 1
+    for (; fits_l2_ && options_.bulk_copies && from < segment.end; from += kTileTokens) {
       const Run run = run_of(segment, job, from);
-      if (run.bytes > 0) prefetch_bulk(run.from, run.bytes);
+      if (run.rows > 0) prefetch_bulk(run.from, run.rows * Stage::kRowBytes);
     }
 #endif
   }
 
   __device__ void announce(const Segment& segment) {
-    constexpr int kChunks = kDim / 8;
     shared_.segment_empty.wait(segment_parity_ ^= 1);
-    const auto* queries = static_cast<const std::uint16_t*>(problem_.queries.data);
-    for (int index = lane(); index < segment.rows.count * kChunks; index += 32) {
-      const int row = index / kChunks;
-      const int col = index % kChunks * 8;
-      const bool real = col < problem_.shape.head_dim;
-      copy_16(shared_address(&shared_.queries[row][col]),
-              queries + problem_.element(problem_.queries, segment.rows, row, segment.kv_head) +
-                  (real ? col : 0),
-              real);
+#pragma unroll 1
+    for (int row = lane() / 4; row < segment.rows.count; row += 8) {
+      const auto* from = static_cast<const std::uint16_t*>(problem_.queries.data) +
+                         problem_.element(problem_.queries, segment.rows, row, segment.kv_head);
+#pragma unroll
+      for (int base = 0; base < kDim; base += 32) {
+        const int col = base + lane() % 4 * 8;
+        const bool real = col < problem_.shape.head_dim;
+        copy_16(shared_address(&shared_.queries[row][col]), from + (real ? col : 0), real);
+      }
     }
     shared_.segment_full.arrive_after_copies();
     if (lane() == 0) {
@@ -161,32 +175,38 @@ class StreamingProducer {
     }
   }
 
-  __device__ void load_tile(const Segment& segment, const Job& job, int tile_begin) {
-    const Run run = run_of(segment, job, tile_begin);
+  __device__ void load_tile(const Run& run, int tile_rows, bool read_once) {
     const std::uint32_t stage = shared_address(&shared_ + 1) + ring_.slot * Stage::kBytes;
     Barrier& full = shared_.full[ring_.slot];
     shared_.empty[ring_.slot].wait(ring_.parity ^ 1);
     ring_.advance(options_.stages);
 #if __CUDA_ARCH__ >= 900
     if (options_.bulk_copies) {
-      const int rows = min(segment.end, tile_begin + kTileTokens) - max(segment.begin, tile_begin);
-      if (lane() == 0) full.arrive_expecting(2 * rows * row_bytes());
+      if (lane() == 0) full.arrive_expecting(2 * tile_rows * Stage::kRowBytes);
       __syncwarp();
-      if (run.bytes > 0) copy_bulk(stage + run.to, run.from, run.bytes, full, job.sole != 0);
+      if (run.rows > 0) {
+        copy_bulk(stage + run.to, run.from, run.rows * Stage::kRowBytes, full, read_once);
+      }
       return;
     }
 #endif
-    for (unsigned owners = __ballot_sync(kAllLanes, run.bytes > 0); owners != 0;
+    constexpr int kChunks = Stage::kRowBytes / 16;
+    const int row = lane() / kChunks;
+    const int column = lane() % kChunks * 16;
+    const bool real = column < row_bytes();
+    for (unsigned owners = __ballot_sync(kAllLanes, run.rows > 0); owners != 0;
          owners &= owners - 1) {
       const int owner = __ffs(static_cast<int>(owners)) - 1;
       const auto* from = reinterpret_cast<const std::byte*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(run.from), owner));
       const std::uint32_t to = stage + __shfl_sync(kAllLanes, run.to, owner);
-      const int bytes = __shfl_sync(kAllLanes, run.bytes, owner);
+      const int rows = __shfl_sync(kAllLanes, run.rows, owner);
+      from += row * row_bytes() + (real ? column : 0);
 #pragma unroll
-      for (int base = 0; base < Stage::kPieceBytes - 32; base += 512) {
-        const int at = base + 16 * lane();
-        if (at < bytes) copy_16(to + at, from + at);
+      for (int base = 0; base < 16; base += 32 / kChunks) {
+        if (base + row < rows) {
+          copy_16(to + base * Stage::kRowBytes + 16 * lane(), from + base * row_bytes(), real);
+        }
       }
     }
     full.arrive_after_copies();
@@ -197,6 +217,8 @@ class StreamingProducer {
   StreamingShared<kDim>& shared_;
   RingCursor ring_;
   int segment_parity_ = 0;
+  bool waited_;
+  bool fits_l2_;
 };
 
 }  // namespace tokenmill::attention

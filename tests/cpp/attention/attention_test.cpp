@@ -16,8 +16,8 @@ namespace {
 // sequence and not on the batch.
 class HeadTable {
  public:
-  HeadTable(float deviation, DType dtype)
-      : values_(random_values(kStarts + kMaxHeadDim, 1, deviation, dtype)) {}
+  HeadTable(std::uint64_t seed, float deviation, DType dtype)
+      : values_(random_values(kStarts + kMaxHeadDim, seed, deviation, dtype)) {}
 
   const float* at(int sequence, int head, int position) const {
     return &values_[mix_bits((std::uint64_t{1} * sequence * 1024 + head) << 32 | position) %
@@ -41,8 +41,8 @@ class AttentionScene : public Scene {
  public:
   AttentionScene(const AttentionCase& test, const std::vector<TestSpan>& test_spans)
       : Scene(test, test_spans),
-        queries_(test.query_deviation, test.dtype),
-        kv_(test.fp8_cache ? 40 : 1, cache.dtype) {
+        queries_(1, test.query_deviation, test.dtype),
+        kv_(2, test.fp8_cache ? 40 : 1, cache.dtype) {
     for (int span = 0; span < counts.span_count; ++span) {
       if (spans[span].tokens == 0) continue;
       const int first = first_visible(spans[span].start, test.shape.window) & -counts.page_tokens();

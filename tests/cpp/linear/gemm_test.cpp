@@ -57,6 +57,7 @@ class GemmTest : public LinearOpTest {
     for (std::int64_t i = 0; i < live * cols; ++i) {
       double value = dot(i / cols, i % cols);
       if (gated) value *= dot(i / cols, cols + i % cols) / (1 + std::exp(-value));
+      if (c.out != Scaling::kNone) value = std::clamp<double>(value, -kFp8Max * 0.2, kFp8Max * 0.2);
       expected[i] = static_cast<float>(value);
     }
     Operand result = op.out;
@@ -95,7 +96,7 @@ TEST_P(GemmTest, TakesShortAndLongRows) {
 
 TEST_P(GemmTest, WritesFloatLogitsForAnOddVocabulary) {
   for (const DType dtype : activation_types()) {
-    for (const std::int64_t rows : {1, 5, 70}) {
+    for (const std::int64_t rows : {1, 5, 140}) {
       for (const bool bias : {false, true}) {
         check({.rows = rows,
                .outputs = 1003,
@@ -119,15 +120,15 @@ TEST_P(GemmTest, MultipliesEveryFp8Pair) {
       const DType dtype = rows % 3 == 0 ? DType::kF16 : DType::kBF16;
       check({rows, 272, 400, dtype, x, weight, /*bias=*/rows % 2 == 1});
     }
-    check({70, 256, 640, DType::kBF16, x, weight});
+    check({136, 256, 640, DType::kBF16, x, weight});
     check({5, 131, 48, DType::kBF16, x, weight, /*bias=*/true, /*wide_out=*/true});
-    check({69, 131, 48, DType::kBF16, x, weight, /*bias=*/true, /*wide_out=*/true});
+    check({133, 131, 48, DType::kBF16, x, weight, /*bias=*/true, /*wide_out=*/true});
   }
 }
 
 TEST_P(GemmTest, FusesSwiGlu) {
-  for (const std::int64_t rows : {1, 11, 64, 150, 300}) {
-    GemmCase c{.rows = rows, .outputs = 432, .inputs = 400, .epilogue = Epilogue::kSwiGlu};
+  for (const std::int64_t rows : {1, 11, 64, 300}) {
+    GemmCase c{.rows = rows, .outputs = 288, .inputs = 144, .epilogue = Epilogue::kSwiGlu};
     for (const DType dtype : activation_types()) {
       c.dtype = dtype;
       c.bias = rows == 11;

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "device/cuda/cuda_stream.h"
+#include "kernels/gemm.h"
+
+// The ways to run a GEMM on a GPU. gemm.cpp chooses among them; benchmarks compare them.
+
+namespace tokenmill::linear {
+
+// cuBLASLt, for `kStore`. Returns false, having run nothing, if it has no kernel for the op.
+bool try_library_gemm(const Gemm& op, CudaStream& stream);
+
+// Any FP8 op with `kStore`, on any GPU, at a fraction of the speed of the others.
+void run_portable_fp8_gemm(const Gemm& op, CudaStream& stream);
+// out = sums * the row scales of x and of the weight + bias, where `sums` is FP32.
+void run_scale_sums(const Gemm& op, const Matrix& sums, CudaStream& stream);
+void run_broadcast(const float* value, float* copies, std::int64_t count, CudaStream& stream);
+
+// Hopper, any op: streams the weights once per 128 rows, and is meant for few rows.
+struct StreamingPlan {
+  int tokens = 0;    // rows of x in a tile: 8, 16, 32, 64 or 128
+  int groups = 0;    // a tile has 64 rows of the weight for each
+  int splits = 0;    // blocks that share a tile's inputs, as a cluster: 1, 2, 4 or 8
+  int clusters = 0;  // as many as there are tiles if `splits` is above 1
+  int slices = 0;    // 128-byte slices of the inputs in a stage
+  int stages = 0;
+  int ahead = 0;  // further stages fetched into the L2 cache before the previous kernel ends
+  int release = 0;
+  int promotion = 0;
+  int evict = 0;
+};
+StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu);
+int streaming_stage_bytes(const StreamingPlan& plan);
+void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);
+
+// Hopper, for many rows: tiles of 128 x 256. It takes no bias, block scales or FP32 output.
+struct TiledTuning {
+  int band = 8;
+  int skew = 0;
+  int promotion = 2;
+  int balance = 0;
+};
+bool suits_tiled_gemm(const Gemm& op);
+void run_tiled_gemm(const Gemm& op, CudaStream& stream, TiledTuning tuning = {});
+
+}  // namespace tokenmill::linear

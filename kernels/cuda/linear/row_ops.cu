@@ -1,0 +1,349 @@
+// The ops that treat each row alone. A thread holds a few chunks of 8 values, a block's width
+// apart.
+
+#include <algorithm>
+
+#include "kernels/convert.h"
+#include "kernels/cuda/linear/values.cuh"
+#include "kernels/embed.h"
+#include "kernels/fill_random.h"
+#include "kernels/rms_norm.h"
+#include "kernels/swiglu.h"
+
+namespace tokenmill {
+namespace linear {
+namespace {
+
+constexpr int kChunk = 8;
+constexpr int kMostRowThreads = 1024;
+using Chunk = float[kChunk];
+
+// Every thread gets the result. `slots` is shared memory that nothing else uses.
+template <class Combine>
+__device__ float reduce_block(float value, float (&slots)[32], const Combine& combine) {
+  const auto reduce_warp = [&] {
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2)
+      value = combine(value, __shfl_xor_sync(~0U, value, step));
+  };
+  reduce_warp();
+  if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = threadIdx.x % 32 < blockDim.x / 32 ? slots[threadIdx.x % 32] : 0;
+  reduce_warp();
+  return value;
+}
+
+__device__ float largest_magnitude(const Chunk& values, float largest) {
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  return largest;
+}
+
+// Writes one row of an operand with its scales. All threads of the block make the same calls, with
+// zeros for columns past the end.
+class RowWriter {
+ public:
+  // A static scale is constant, so this may come before the wait for the previous kernel.
+  __device__ explicit RowWriter(const Operand& out)
+      : out_(out), inverse_(out.scaling == Scaling::kTensor ? inverse_scale(*out.scales) : 1) {}
+
+  __device__ bool needs_row_scale() const { return out_.scaling == Scaling::kRow; }
+
+  __device__ void set_row_scale(float thread_largest) {
+    __shared__ float slots[32];
+    const float scale =
+        reduce_block(thread_largest, slots, [](float a, float b) { return fmaxf(a, b); }) / kFp8Max;
+    if (threadIdx.x == 0) out_.scales[blockIdx.x] = scale;
+    inverse_ = inverse_scale(scale);
+  }
+
+  __device__ void write(Chunk& values, int col) {
+    const bool inside = col < out_.values.cols;
+    if (out_.scaling == Scaling::kGroup) {
+      float largest = largest_magnitude(values, 0);
+#pragma unroll
+      for (int step = kScaleBlock / kChunk / 2; step > 0; step /= 2) {
+        largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, step));
+      }
+      const float scale = largest / kFp8Max;
+      if (inside && col % kScaleBlock == 0) out_.scales[scale_index(out_, blockIdx.x, col)] = scale;
+      inverse_ = inverse_scale(scale);
+    }
+#pragma unroll
+    for (float& value : values) value *= inverse_;
+    if (inside) store_values(values, out_.values, blockIdx.x, col);
+  }
+
+ private:
+  const Operand& out_;
+  float inverse_;
+};
+
+constexpr int kMostNormThreads = 512;
+
+template <class T, int kHeld>
+__global__ void __launch_bounds__(kMostNormThreads, kHeld == 2 ? 2 : 1)
+    rms_norm_kernel(const __grid_constant__ RmsNormOp op) {
+  const int hidden = static_cast<int>(op.residual.cols);
+  const auto col_of = [](int i) { return static_cast<int>(i * blockDim.x + threadIdx.x) * kChunk; };
+  const auto chunk_at = [&](const Matrix& matrix, std::int64_t row, int i) {
+    return static_cast<T*>(matrix.data) + row * matrix.stride + col_of(i);
+  };
+  release_next_kernel();
+  Packed<T, kChunk> gains[kHeld] = {};
+  const auto load_gains = [&] {
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (col_of(i) < hidden) gains[i] = read_packed<kChunk>(chunk_at(op.weight, 0, i));
+  }
+  };
+  if constexpr (kHeld == 2) load_gains();  // early, where there are registers for them
+  RowWriter writer(op.out);
+  wait_for_previous_kernel();
+
+  const std::int64_t row = op.gather != nullptr ? op.gather[blockIdx.x] : std::int64_t{blockIdx.x};
+  Packed<T, kChunk> held[kHeld] = {};
+  Packed<T, kChunk> deltas[kHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (row < 0 || col_of(i) >= hidden) continue;
+    held[i] = read_packed<kChunk>(chunk_at(op.residual, row, i));
+    if (op.delta.present()) deltas[i] = read_packed<kChunk>(chunk_at(op.delta, row, i));
+  }
+  float squares = 0;
+  Chunk values;
+  Chunk other;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (op.delta.present()) {
+      unpack(held[i], values);
+      unpack(deltas[i], other);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) values[j] += other[j];
+      held[i] = pack<T>(values);
+      if (op.gather == nullptr && col_of(i) < hidden) {
+        write_packed(held[i], chunk_at(op.residual, row, i));
+      }
+    }
+    unpack(held[i], values);
+#pragma unroll
+    for (const float value : values) squares += value * value;
+  }
+  __shared__ float slots[32];
+  squares = reduce_block(squares, slots, [](float a, float b) { return a + b; });
+  if constexpr (kHeld != 2) load_gains();
+  const float factor = row < 0 ? 0 : rsqrtf(squares / static_cast<float>(hidden) + op.epsilon);
+
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    unpack(held[i], values);
+    unpack(gains[i], other);
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) values[j] = values[j] * factor * other[j];
+    held[i] = pack<T>(values);
+  }
+  if (writer.needs_row_scale()) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      unpack(held[i], values);
+      largest = largest_magnitude(values, largest);
+    }
+    writer.set_row_scale(largest);
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    unpack(held[i], values);
+    writer.write(values, col_of(i));
+  }
+}
+
+// A source gives a chunk in two steps, so that a thread's loads are all on their way at once.
+template <class T>
+struct SwiGluSource {
+  Matrix gate_up;
+
+  struct Loaded {
+    Packed<T, kChunk> gate;
+    Packed<T, kChunk> up;
+  };
+  __device__ Loaded load(std::int64_t row, int col) const {
+    const T* gate = static_cast<const T*>(gate_up.data) + row * gate_up.stride + col;
+    return {read_packed<kChunk>(gate), read_packed<kChunk>(gate + gate_up.cols / 2)};
+  }
+  __device__ static void compute(const Loaded& loaded, Chunk& values) {
+    Chunk up;
+    unpack(loaded.gate, values);
+    unpack(loaded.up, up);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = swiglu(values[i], up[i]);
+    unpack(pack<T>(values), values);
+  }
+};
+
+struct ConvertSource {
+  Operand in;
+
+  struct Loaded {
+    Chunk values;
+    float scale;
+  };
+  __device__ Loaded load(std::int64_t row, int col) const {
+    Loaded loaded;
+    loaded.scale = in.scaling == Scaling::kNone ? 1 : in.scales[scale_index(in, row, col)];
+    load_values(in.values, row, col, loaded.values);
+    return loaded;
+  }
+  __device__ static void compute(const Loaded& loaded, Chunk& values) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = loaded.values[i] * loaded.scale;
+  }
+};
+
+constexpr int kMapHeld = 2;
+
+// The blocks along y share a row. A row scale needs one block per row, which computes twice
+// whatever it cannot hold.
+template <class Source>
+__global__ void __launch_bounds__(kMostRowThreads)
+    map_rows_kernel(const __grid_constant__ Source source, const __grid_constant__ Operand out) {
+  const int cols = static_cast<int>(out.values.cols);
+  const int step = static_cast<int>(blockDim.x) * kChunk;
+  const int first = static_cast<int>(blockIdx.y * kMapHeld * step + threadIdx.x * kChunk);
+  release_next_kernel();
+  RowWriter writer(out);
+  wait_for_previous_kernel();
+
+  typename Source::Loaded loaded[kMapHeld] = {};
+  Chunk held[kMapHeld];
+#pragma unroll
+  for (int i = 0; i < kMapHeld; ++i) {
+    if (first + i * step < cols) loaded[i] = source.load(blockIdx.x, first + i * step);
+  }
+#pragma unroll
+  for (int i = 0; i < kMapHeld; ++i) Source::compute(loaded[i], held[i]);
+  if (writer.needs_row_scale()) {
+    float largest = 0;
+#pragma unroll
+    for (const Chunk& values : held) largest = largest_magnitude(values, largest);
+    Chunk values;
+#pragma unroll 1
+    for (int col = first + kMapHeld * step; col < cols; col += step) {
+      Source::compute(source.load(blockIdx.x, col), values);
+      largest = largest_magnitude(values, largest);
+    }
+    writer.set_row_scale(largest);
+#pragma unroll 1
+    for (int col = first + kMapHeld * step; col < cols; col += step) {
+      Source::compute(source.load(blockIdx.x, col), values);
+      writer.write(values, col);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kMapHeld; ++i) writer.write(held[i], first + i * step);
+}
+
+__global__ void embed_kernel(const Embed op) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const auto* source = op.table.at<const uint4>(op.ids[blockIdx.x]);
+  auto* destination = op.out.at<uint4>(blockIdx.x);
+  const std::int64_t count = op.out.cols * size_of(op.out.dtype) / sizeof(uint4);
+  for (std::int64_t i = threadIdx.x; i < count; i += blockDim.x) destination[i] = source[i];
+}
+
+__global__ void fill_random_kernel(const FillRandom op) {
+  const std::uint64_t key = op.row_key(blockIdx.x);
+  for (std::int64_t chunk = std::int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
+       chunk * kChunk < op.out.cols; chunk += std::int64_t{gridDim.y} * blockDim.x) {
+    Chunk values;
+    FillRandom::draw(key, 2 * chunk, values);
+    FillRandom::draw(key, 2 * chunk + 1, values + 4);
+#pragma unroll
+    for (float& value : values) value = __fadd_rn(__fmul_rn(value, op.spread), op.mean);
+    store_values(values, op.out, blockIdx.x, chunk * kChunk);
+  }
+}
+
+int threads_for_row(std::int64_t cols, int held, int most) {
+  return static_cast<int>(
+      std::clamp<std::int64_t>(round_up(ceil_div(cols, kChunk * held), 32), 32, most));
+}
+
+void require_whole_chunks(const Matrix& matrix, const char* op) {
+  const int size = size_of(matrix.dtype);
+  require(
+      (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.stride * size | matrix.cols * size) %
+              16 ==
+          0,
+      "{}: rows of {} values do not start and end at multiples of 16 bytes", op, matrix.cols);
+}
+
+template <class Source>
+void map_rows(const Source& source, const Operand& out, CudaStream& stream) {
+  const Matrix& shape = out.values;
+  require(shape.cols < (1 << 27), "a row of {} values is too long for the GPU", shape.cols);
+  const bool whole_rows = out.scaling == Scaling::kRow;
+  const int threads = threads_for_row(shape.cols, kMapHeld, whole_rows ? kMostRowThreads : 128);
+  const dim3 blocks(shape.rows, whole_rows ? 1 : ceil_div(shape.cols, threads * kMapHeld * kChunk));
+  launch(map_rows_kernel<Source>, {.blocks = blocks, .threads = threads, .dependent = true}, stream,
+         source, out);
+}
+
+}  // namespace
+}  // namespace linear
+
+void run_cuda(const RmsNormOp& op, CudaStream& stream) {
+  using namespace linear;
+  validate(op);
+  for (const Matrix& matrix : {op.residual, op.delta, op.weight}) {
+    require_whole_chunks(matrix, RmsNormOp::kName);
+  }
+  const std::int64_t hidden = op.residual.cols;
+  constexpr int kWidest = 6 * kChunk * kMostNormThreads;
+  require(hidden <= kWidest, "rms_norm: the GPU takes up to {} columns, not {}", kWidest, hidden);
+  const int held = hidden <= kWidest / 3 ? 2 : 6;
+  with_half_type(op.residual.dtype, RmsNormOp::kName, [&]<class T>(T) {
+    launch(held == 2 ? rms_norm_kernel<T, 2> : rms_norm_kernel<T, 6>,
+           {.blocks = dim3(op.out.values.rows),
+            .threads = threads_for_row(hidden, held, kMostNormThreads),
+            .dependent = true},
+           stream, op);
+  });
+}
+
+void run_cuda(const SwiGlu& op, CudaStream& stream) {
+  validate(op);
+  linear::require_whole_chunks(op.gate_up.col_range(0, op.out.values.cols), SwiGlu::kName);
+  with_half_type(op.gate_up.dtype, SwiGlu::kName, [&]<class T>(T) {
+    linear::map_rows(linear::SwiGluSource<T>{op.gate_up}, op.out, stream);
+  });
+}
+
+void run_cuda(const Convert& op, CudaStream& stream) {
+  validate(op);
+  linear::map_rows(linear::ConvertSource{op.in}, op.out, stream);
+}
+
+void run_cuda(const Embed& op, CudaStream& stream) {
+  validate(op);
+  linear::require_whole_chunks(op.table, Embed::kName);
+  linear::require_whole_chunks(op.out, Embed::kName);
+  launch(linear::embed_kernel,
+         {.blocks = dim3(op.out.rows),
+          .threads = linear::threads_for_row(op.out.cols, 1, 512),
+          .dependent = true},
+         stream, op);
+}
+
+void run_cuda(const FillRandom& op, CudaStream& stream) {
+  constexpr int kPerThread = 4;
+  const int threads = linear::threads_for_row(op.out.cols, kPerThread, 256);
+  const std::int64_t across = ceil_div(op.out.cols, threads * kPerThread * linear::kChunk);
+  launch(linear::fill_random_kernel,
+         {.blocks = dim3(op.out.rows, std::min<std::int64_t>(across, 1024)), .threads = threads},
+         stream, op);
+}
+
+}  // namespace tokenmill

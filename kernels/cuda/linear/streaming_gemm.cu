@@ -1,0 +1,410 @@
+// Hopper's GEMM for few rows, whose time is that of reading the weight once. The weight takes
+// wgmma's 64-row side and the rows of x ("tokens") its narrow side. One warp feeds a ring of stages
+// with the copy engine, and starts on the weight while the previous kernel still runs: a block
+// takes under half an SM's shared memory so that two kernels fit side by side. Where tiles are too
+// few for the SMs, a cluster splits the inputs and adds its sums in the order of its ranks.
+
+#include <algorithm>
+
+#include "kernels/cuda/linear/gemm_routes.h"
+#include "kernels/cuda/linear/hopper.cuh"
+
+namespace tokenmill::linear {
+namespace {
+
+constexpr int kMostStreamingStages = 32;
+
+// A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows.
+struct StreamingShape {
+  int tokens;
+  int groups;
+
+  TM_PORTABLE constexpr int weight_rows() const { return 64 * groups; }
+  TM_PORTABLE constexpr int weight_bytes() const { return weight_rows() * kSliceBytes; }
+  TM_PORTABLE constexpr int slice_bytes() const { return weight_bytes() + tokens * kSliceBytes; }
+  TM_PORTABLE constexpr int sums_stride() const { return weight_rows() + 4; }
+  // After the stages: the barriers, a scale per token, and a tile of sums. Block scales add a scale
+  // per token for each stage.
+  TM_PORTABLE constexpr int fixed_bytes() const {
+    return 16 * kMostStreamingStages + 4 * tokens * (1 + sums_stride());
+  }
+  TM_PORTABLE int tile_cols(const Gemm& op) const {
+    return op.epilogue == Epilogue::kSwiGlu ? weight_rows() / 2 : weight_rows();
+  }
+  TM_PORTABLE int token_tiles(const Gemm& op) const {
+    return ceil_div(static_cast<int>(op.x.values.rows), tokens);
+  }
+  TM_PORTABLE int tiles(const Gemm& op) const {
+    return ceil_div(static_cast<int>(op.out.values.cols), tile_cols(op)) * token_tiles(op);
+  }
+};
+
+TM_PORTABLE int input_slices(const Gemm& op) {
+  return ceil_div(static_cast<int>(op.x.values.cols) * size_of(op.x.values.dtype), kSliceBytes);
+}
+
+struct StreamingArgs {
+  CUtensorMap weight;
+  CUtensorMap x;
+  Gemm op;
+  StreamingPlan plan;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, int kTokens, int kGroups>
+class StreamingBlock {
+  static constexpr StreamingShape kShape{kTokens, kGroups};
+  static constexpr int kHalfRows = kShape.weight_rows() / 2;
+  static constexpr int kWeightBytes = kShape.weight_bytes();
+  static constexpr int kSliceStride = kShape.slice_bytes();
+  static constexpr int kSumsStride = kShape.sums_stride();
+  static constexpr int kConsumers = 128 * kGroups;
+  static constexpr bool kFp8 = std::is_same_v<T, Fp8>;
+  using Sums = float[kTokens / 2];
+
+  struct Tile {
+    int token;
+    int col;  // of the output, and the first row of the weight's first half
+  };
+
+ public:
+  __device__ StreamingBlock(const StreamingArgs& args, std::byte* shared)
+      : args_(args), op_(args.op), plan_(args.plan), stages_(shared_address(shared)) {
+    const StreamingShape shape{kTokens, kGroups};
+    const int ring_bytes = plan_.stages * plan_.slices * kSliceStride;
+    ring_ = {stages_ + ring_bytes, plan_.stages};
+    token_scales_ = reinterpret_cast<float*>(shared + ring_bytes + 16 * kMostStreamingStages);
+    split_shift_ = __ffs(plan_.splits) - 1;
+    rank_ = static_cast<int>(blockIdx.x) & (plan_.splits - 1);
+    const int steps = ceil_div(input_slices(op_), plan_.slices);
+    first_step_ = steps * rank_ >> split_shift_;
+    steps_ = (steps * (rank_ + 1) >> split_shift_) - first_step_;
+    tile_cols_ = shape.tile_cols(op_);
+    token_tiles_ = shape.token_tiles(op_);
+    tiles_ = shape.tiles(op_);
+  }
+
+  __device__ void run() {
+    if (threadIdx.x == kConsumers) {
+      prefetch_map(args_.weight);
+      prefetch_map(args_.x);
+      ring_.init_all(kConsumers / 32);
+    }
+    __syncthreads();
+    if (plan_.release == 0) release_next_kernel();
+    // A block's shared memory may be written by others only once it has started.
+    if (plan_.splits > 1) cluster_arrive();
+    if (threadIdx.x < kConsumers) {
+      wait_for_previous_kernel();
+      if (plan_.release == 1) release_next_kernel();
+      for (int index = first_tile(); index < tiles_; index += plan_.clusters)
+        consume(tile_at(index));
+      return;
+    }
+    if (threadIdx.x == kConsumers) produce();
+    __syncwarp();
+    if (plan_.release == 2) release_next_kernel();
+    if (plan_.splits > 1) {
+      cluster_wait();
+      cluster_arrive();
+      cluster_wait();
+    }
+  }
+
+ private:
+  // A place in this block's sequence of loads.
+  struct Position {
+    int number;  // of the tile
+    int step;
+    Tile tile;
+  };
+
+  __device__ bool gated() const { return op_.epilogue == Epilogue::kSwiGlu; }
+  __device__ bool block_scaled() const { return kFp8 && op_.x.scaling == Scaling::kGroup; }
+  __device__ int second_half() const {
+    return gated() ? static_cast<int>(op_.out.values.cols) : kHalfRows;
+  }
+  __device__ int first_tile() const { return static_cast<int>(blockIdx.x) >> split_shift_; }
+  __device__ Tile tile_at(int index) const {
+    return {index % token_tiles_ * kTokens, index / token_tiles_ * tile_cols_};
+  }
+  __device__ float* sums_tile() const { return token_scales_ + kTokens; }
+  __device__ float* group_scales(int stage) const {
+    return sums_tile() + kTokens * (kSumsStride + stage);
+  }
+  __device__ SharedAddress slice_at(const RingCursor& ring, int slice) const {
+    return stages_ + (ring.stage * plan_.slices + slice) * kSliceStride;
+  }
+  __device__ void advance(Position& at) const {
+    if (++at.step < steps_) return;
+    at.number += plan_.clusters;
+    at.step = 0;
+    at.tile = tile_at(at.number);
+  }
+  __device__ Box weight_box(const Position& at, int slice, int half) const {
+    return {args_.weight, (first_step_ + at.step) * plan_.slices + slice,
+            at.tile.col + half * second_half()};
+  }
+  __device__ int group_scale_bytes(const Tile& tile) const {
+    if (!block_scaled()) return 0;
+    return 4 * min(kTokens, round_up(static_cast<int>(op_.x.values.rows), 4) - tile.token);
+  }
+
+  __device__ void load_weights(const Position& at, const RingCursor& ring) const {
+    const CachePolicy policy =
+        token_tiles_ == 1 && plan_.evict ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    ring.filled().arrive_expecting(plan_.slices * kSliceStride + group_scale_bytes(at.tile));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll 1
+      for (int slice = 0; slice < plan_.slices; ++slice) {
+        weight_box(at, slice, half)
+            .load(slice_at(ring, slice) + half * kWeightBytes / 2, ring.filled(), policy);
+      }
+    }
+  }
+
+  __device__ void load_tokens(const Position& at, const RingCursor& ring) const {
+    const int first = (first_step_ + at.step) * plan_.slices;
+#pragma unroll 1
+    for (int slice = 0; slice < plan_.slices; ++slice) {
+      Box{args_.x, first + slice, at.tile.token}.load(slice_at(ring, slice) + kWeightBytes,
+                                                      ring.filled());
+    }
+    if (block_scaled()) {
+      load_bytes(shared_address(group_scales(ring.stage)),
+                 op_.x.scales + scale_index(op_.x, at.tile.token, first * kScaleBlock),
+                 group_scale_bytes(at.tile), ring.filled());
+    }
+  }
+
+  __device__ void produce() const {
+    const Position start{first_tile(), 0, tile_at(first_tile())};
+    Position at = start;
+    for (RingCursor ring = ring_; ring.parity == 0 && at.number < tiles_; ring.advance()) {
+      load_weights(at, ring);
+      advance(at);
+    }
+#pragma unroll 1
+    for (int i = 0; i < plan_.ahead && at.number < tiles_; ++i, advance(at)) {
+#pragma unroll 1
+      for (int box = 0; box < 2 * plan_.slices; ++box) weight_box(at, box / 2, box % 2).prefetch();
+    }
+    wait_for_previous_kernel();
+    at = start;
+    RingCursor ring = ring_;
+    for (; ring.parity == 0 && at.number < tiles_; ring.advance(), advance(at))
+      load_tokens(at, ring);
+    for (; at.number < tiles_; ring.advance(), advance(at)) {
+      ring.read().wait(ring.parity ^ 1);
+      load_weights(at, ring);
+      load_tokens(at, ring);
+    }
+  }
+
+  // This thread's first row of a tile's weights; its other is 8 further on.
+  __device__ static int thread_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+  __device__ static int token_of(int sum) { return sum / 4 * 8 + threadIdx.x % 4 * 2 + sum % 2; }
+
+  __device__ void multiply(Sums& totals, const int (&weight_rows)[2]) {
+    const float* block_scales[2] = {};
+    if (block_scaled()) {
+      block_scales[0] = op_.weight.scales + scale_index(op_.weight, weight_rows[0], 0);
+      block_scales[1] = op_.weight.scales + scale_index(op_.weight, weight_rows[1], 0);
+    }
+    const int group_offset = static_cast<int>(threadIdx.x) / 128 * 64 * kSliceBytes;
+    for (int step = first_step_; step < first_step_ + steps_; ++step, ring_.advance()) {
+      float scales[2] = {};
+      if (block_scaled()) {
+        scales[0] = block_scales[0][step];
+        scales[1] = block_scales[1][step];
+      }
+      // FP8 tensor cores drop the low bits of a long sum, so each stage starts one afresh.
+      Sums fresh;
+      Sums& sums = kFp8 ? fresh : totals;
+      ring_.filled().wait(ring_.parity);
+      int slice = 0;
+#pragma unroll 1
+      do {
+        const SharedAddress tile = slice_at(ring_, slice);
+        multiply_slice<T>(sums, tile + group_offset, tile + kWeightBytes, !kFp8 || slice > 0);
+      } while (++slice < plan_.slices);
+      wait_for_slices<0>(sums);
+      if (block_scaled()) {
+        const float* token_scales = group_scales(ring_.stage);
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) {
+          totals[i] += sums[i] * (scales[i / 2 % 2] * token_scales[token_of(i)]);
+        }
+        __syncwarp();
+      } else if constexpr (kFp8) {
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) totals[i] += sums[i];
+      }
+      if (threadIdx.x % 32 == 0) ring_.read().arrive();
+    }
+  }
+
+  __device__ void consume(const Tile tile) {
+    const int live_tokens = min(kTokens, static_cast<int>(op_.x.values.rows) - tile.token);
+    // Whatever the end needs from memory is asked for first.
+    int weight_rows[2];
+    float weight_scales[2];
+    float bias[2] = {};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = thread_row() + 8 * h;
+      weight_rows[h] = min(tile.col + row / kHalfRows * second_half() + row % kHalfRows,
+                           static_cast<int>(op_.weight.values.rows) - 1);
+      weight_scales[h] = kFp8 ? row_scale(op_.weight, weight_rows[h]) : 1;
+      if (op_.bias.present() && rank_ == 0) bias[h] = load_value(op_.bias, 0, weight_rows[h]);
+    }
+    const float token_scale =
+        kFp8 && threadIdx.x < live_tokens ? row_scale(op_.x, tile.token + threadIdx.x) : 1;
+    const float out_scale = row_scale(op_.out, 0);
+
+    Sums totals = {};
+    multiply(totals, weight_rows);
+
+    if (kFp8 && threadIdx.x < kTokens) token_scales_[threadIdx.x] = token_scale;
+    sync_threads(1, kConsumers);  // also: the last tile's sums have been read
+    if (plan_.splits > 1) cluster_wait();
+    // Token t is finished by rank t % splits, whose tile of sums is [rank, t / splits, weight row].
+    const SharedAddress first_sum = shared_address(
+        sums_tile() + rank_ * (kTokens >> split_shift_) * kSumsStride + thread_row());
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) {
+      const int token = token_of(i);
+      const int h = i / 2 % 2;
+      if (token >= live_tokens) continue;
+      const float scale = kFp8 ? weight_scales[h] * token_scales_[token] : 1;
+      const SharedAddress to = in_block(first_sum, token & (plan_.splits - 1)) +
+                               4 * ((token >> split_shift_) * kSumsStride + 8 * h);
+      asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(to), "f"(totals[i] * scale + bias[h]));
+    }
+    if (plan_.splits > 1) {
+      cluster_arrive();
+      cluster_wait();
+    } else {
+      sync_threads(1, kConsumers);
+    }
+    finish(tile, live_tokens, inverse_scale(out_scale));
+  }
+
+  __device__ void add_splits(int slot, int row, float (&values)[4]) const {
+#pragma unroll 2
+    for (int rank = 0; rank < plan_.splits; ++rank) {
+      const float4 part = *reinterpret_cast<const float4*>(
+          sums_tile() + (rank * (kTokens >> split_shift_) + slot) * kSumsStride + row);
+      values[0] += part.x;
+      values[1] += part.y;
+      values[2] += part.z;
+      values[3] += part.w;
+    }
+  }
+
+  __device__ void finish(const Tile& tile, int live_tokens, float out_inverse) const {
+    const int quad_shift = __ffs(tile_cols_ / 4) - 1;
+    const int col = (static_cast<int>(threadIdx.x) * 4) & (tile_cols_ - 1);
+#pragma unroll 1
+    for (int slot = static_cast<int>(threadIdx.x) >> quad_shift;;
+         slot += kConsumers >> quad_shift) {
+      const int token = (slot << split_shift_) + rank_;
+      if (token >= live_tokens) return;
+      float values[4] = {};
+      add_splits(slot, col, values);
+      if (gated()) {
+        float up[4] = {};
+        add_splits(slot, col + kHalfRows, up);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[i] = swiglu(values[i], up[i]) * out_inverse;
+      }
+      store_values(values, op_.out.values, tile.token + token, tile.col + col);
+    }
+  }
+
+  const StreamingArgs& args_;
+  const Gemm& op_;
+  const StreamingPlan& plan_;
+  SharedAddress stages_;
+  RingCursor ring_;
+  float* token_scales_;
+  int split_shift_;
+  int rank_;
+  int first_step_;
+  int steps_;  // stages per tile, in this block
+  int tile_cols_;
+  int token_tiles_;
+  int tiles_;
+};
+
+#endif
+
+template <class T, int kTokens, int kGroups>
+__global__ void __launch_bounds__(128 * kGroups + 32, kTokens < 128 ? 2 : 1)
+    streaming_gemm_kernel(const __grid_constant__ StreamingArgs args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) std::byte streaming_shared[];
+  StreamingBlock<T, kTokens, kGroups>(args, streaming_shared).run();
+#endif
+}
+
+template <class T>
+auto streaming_kernel_for(const StreamingPlan& plan) {
+  if (plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1>;
+  if (plan.tokens == 16) return streaming_gemm_kernel<T, 16, 1>;
+  if (plan.tokens == 32 && plan.groups == 1) return streaming_gemm_kernel<T, 32, 1>;
+  if (plan.tokens == 64 && plan.groups == 1) return streaming_gemm_kernel<T, 64, 1>;
+  if (plan.tokens == 32) return streaming_gemm_kernel<T, 32, 2>;
+  if (plan.tokens == 64) return streaming_gemm_kernel<T, 64, 2>;
+  return streaming_gemm_kernel<T, 128, 2>;
+}
+
+}  // namespace
+
+int streaming_stage_bytes(const StreamingPlan& plan) {
+  return plan.slices * StreamingShape{plan.tokens, plan.groups}.slice_bytes();
+}
+
+StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
+  StreamingPlan plan{.tokens = 8, .splits = 1, .release = 1, .promotion = 2, .evict = 1};
+  while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
+  plan.groups = plan.tokens <= 32 ? 1 : 2;
+  const bool block_scaled = op.x.scaling == Scaling::kGroup;
+  plan.slices = block_scaled || plan.tokens > 32 ? 1 : 2;
+  const StreamingShape shape{plan.tokens, plan.groups};
+
+  const int tiles = shape.tiles(op);
+  const int steps = ceil_div(input_slices(op), plan.slices);
+  while (plan.splits < 8 && 2 * plan.splits * tiles <= gpu.sm_count && 4 * plan.splits <= steps) {
+    plan.splits *= 2;
+  }
+  // The fewest blocks that need no extra round, so that all of them end together.
+  plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sm_count));
+
+  const int budget = plan.tokens < 64 ? 110 * 1024 : gpu.max_shared_bytes;
+  plan.stages = std::min(kMostStreamingStages,
+                         (budget - shape.fixed_bytes()) /
+                             (streaming_stage_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));
+  return plan;
+}
+
+void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream) {
+  const StreamingShape shape{plan.tokens, plan.groups};
+  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2, plan.promotion),
+                           slice_map(op.x.values, plan.tokens), op, plan};
+  const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
+  with_operand_type(op.x.values.dtype, [&]<class T>(T) {
+    launch(
+        streaming_kernel_for<T>(plan),
+        {.blocks = dim3(plan.clusters * plan.splits),
+         .threads = 128 * plan.groups + 32,
+         .shared = plan.stages * (streaming_stage_bytes(plan) + scale_bytes) + shape.fixed_bytes(),
+         .cluster = plan.splits,
+         .dependent = true},
+        stream, args);
+  });
+}
+
+}  // namespace tokenmill::linear

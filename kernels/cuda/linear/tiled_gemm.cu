@@ -168,36 +168,41 @@ class TiledBlock {
     multiply(sums);
     if constexpr (std::is_same_v<T, Fp8>) {
       weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
-      apply_scales(sums, weight_scales, token_scales);
+      share_weight_scales(weight_scales);
     }
-    if constexpr (kGated) {
-#pragma unroll
-      for (int i = 0; i < kTiledRows / 2; ++i) sums[i] = swiglu(sums[i], sums[kTiledRows / 2 + i]);
-    }
+    const auto result = [&](int pair) {
+      const float2 first = scaled_pair(sums, pair, token_scales);
+      if constexpr (!kGated) return first;
+      const float2 up = scaled_pair(sums, (pair + kTiledRows / 4) % (kTiledRows / 2), token_scales);
+      return float2{swiglu(first.x, up.x), swiglu(first.y, up.y)};
+    };
+    const auto codes = [&](int pair) {
+      const float2 values = result(pair);
+      return narrow_pair<Out>(values.x, values.y);
+    };
     if constexpr (std::is_same_v<Out, Fp8>) {
-      store_fp8(sums, warp_row, tile.col);
+      store_fp8(codes, warp_row, tile.col);
     } else {
-      store_halves(sums, warp_row, tile.col);
+      store_halves(codes, warp_row, tile.col);
     }
   }
 
-  __device__ void apply_scales(Sums& sums, const float (&weight_scales)[2],
-                               const float (&token_scales)[2]) const {
+  __device__ void share_weight_scales(const float (&weight_scales)[2]) const {
     const int group = threadIdx.x / 128;
     float* all = shared_.weight_scales[group];
     sync_threads(1 + group, 128);
     all[threadIdx.x % 128] = weight_scales[0];
     all[kTiledRows + threadIdx.x % 128] = weight_scales[1];
     sync_threads(1 + group, 128);
-#pragma unroll
-    for (int j = 0; j < kTiledRows / 4; ++j) {
-      if (j % 8 == 0) __syncwarp();  // or all loads are hoisted, and spill
-      const float2 pair = reinterpret_cast<const float2*>(all)[4 * j + threadIdx.x % 4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[4 * j + i] *= token_scales[i / 2] * (i % 2 == 0 ? pair.x : pair.y);
-      }
-    }
+  }
+
+  // Sums 2 * pair and 2 * pair + 1, which are two outputs of one token.
+  __device__ float2 scaled_pair(const Sums& sums, int pair, const float (&token_scales)[2]) const {
+    if constexpr (!std::is_same_v<T, Fp8>) return {sums[2 * pair], sums[2 * pair + 1]};
+    const auto* all = reinterpret_cast<const float2*>(shared_.weight_scales[threadIdx.x / 128]);
+    const float2 scales = all[pair / 2 * 4 + threadIdx.x % 4];
+    return {sums[2 * pair] * token_scales[pair % 2] * scales.x,
+            sums[2 * pair + 1] * token_scales[pair % 2] * scales.y};
   }
 
   // `fill(buffer)` writes the warp's 16 rows of one slice, swizzled, for the copy engine to store.
@@ -213,26 +218,27 @@ class TiledBlock {
     if (threadIdx.x % 32 == 0) Box{args_.out, slice, row}.store(buffer);
   }
 
-  __device__ void store_halves(const Sums& sums, int row, int col) {
+  template <class Codes>
+  __device__ void store_halves(const Codes& codes, int row, int col) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int box = 0; box < (kGated ? 2 : 4); ++box) {
       store_box(col / 64 + box, row, [&](SharedAddress buffer) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float* eight = sums + 32 * box + 8 * i;
+          const int pair = 16 * box + 4 * i;
           const int unit = (2 * i + lane / 16) ^ (lane % 8);
           asm volatile(
               "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                   buffer + lane % 16 * kSliceBytes + 16 * unit),
-              "r"(narrow_pair<Out>(eight[0], eight[1])), "r"(narrow_pair<Out>(eight[2], eight[3])),
-              "r"(narrow_pair<Out>(eight[4], eight[5])), "r"(narrow_pair<Out>(eight[6], eight[7])));
+              "r"(codes(pair)), "r"(codes(pair + 1)), "r"(codes(pair + 2)), "r"(codes(pair + 3)));
         }
       });
     }
   }
 
-  __device__ void store_fp8(const Sums& sums, int row, int col) {
+  template <class Codes>
+  __device__ void store_fp8(const Codes& codes, int row, int col) {
     const int lane = threadIdx.x % 32;
     store_box(col / kSliceBytes, row, [&](SharedAddress buffer) {
 #pragma unroll
@@ -242,7 +248,7 @@ class TiledBlock {
         const SharedAddress to =
             buffer + (lane / 4 + i % 2 * 8) * kSliceBytes + 16 * unit + j % 2 * 8 + lane % 4 * 2;
         asm volatile("st.shared.b16 [%0], %1;" ::"r"(to),
-                     "h"(narrow_pair<Fp8>(sums[2 * i], sums[2 * i + 1])));
+                     "h"(codes(i)));
       }
     });
   }

@@ -2,10 +2,10 @@
 //
 //   bench_gemm [cpu] 8b|1b|135m bf16|fp8|fp8-rows ROWS...
 //
-// `fp8` has static scales, one for each checkpoint tensor, so the joined q/k/v and gate/up weights
-// have a scale per row; `fp8-rows` has scales per token and per channel. Each figure is
-// microseconds per layer in a graph that visits distinct weights. "chain" is the layer without
-// attention: norm, qkv, a conversion in attention's place, o, norm, gate_up with SwiGLU, down.
+// `fp8` has one static scale per matrix, and `fp8-rows` scales per token and per channel. Each
+// figure is microseconds per layer in a graph that visits distinct weights. "chain" is the layer
+// without attention: qkv, a conversion in attention's place, o, norm, gate_up with SwiGLU, down,
+// norm.
 
 #include <algorithm>
 #include <cmath>
@@ -53,14 +53,13 @@ class LayerBench {
             format);
     const Scaling fp8 = format == "fp8" ? Scaling::kTensor : Scaling::kRow;
     const Scaling scaling = format == "bf16" ? Scaling::kNone : fp8;
-    const Scaling joined = format == "bf16" ? Scaling::kNone : Scaling::kRow;
     const auto weight = [&](std::int64_t outputs, std::int64_t inputs, Scaling kind) {
       return random(outputs, inputs, kind, std::sqrt(3 / static_cast<float>(inputs)));
     };
     for (int layer = 0; layer < shape.layers; ++layer) {
-      weights_.push_back(weight(shape.qkv, shape.hidden, joined));
+      weights_.push_back(weight(shape.qkv, shape.hidden, scaling));
       weights_.push_back(weight(shape.hidden, shape.hidden, scaling));
-      weights_.push_back(weight(2 * shape.mlp, shape.hidden, joined));
+      weights_.push_back(weight(2 * shape.mlp, shape.hidden, scaling));
       weights_.push_back(weight(shape.hidden, shape.mlp, scaling));
     }
     gains_ = random(2 * std::int64_t{shape.layers}, shape.hidden, Scaling::kNone, 1.7F).values;
@@ -95,17 +94,20 @@ class LayerBench {
   }
 
   void chain(int layer, const GemmRunner& runner) {
-    const auto norm = [&](std::int64_t index) {
-      run(RmsNormOp{residual_.values, delta_.values, gains_.row_range(index, 1), 1e-5F, x_},
-          *stream_);
+    const auto add_and_norm = [&](int projection, std::int64_t gain) {
+      Gemm adding = gemm(layer, projection);
+      adding.out = residual_;
+      adding.epilogue = Epilogue::kAdd;
+      const bool added = runner(adding);
+      if (!added) project(layer, projection, runner);
+      const Matrix delta = added ? Matrix{} : delta_.values;
+      run(RmsNormOp{residual_.values, delta, gains_.row_range(gain, 1), 1e-5F, x_}, *stream_);
     };
-    norm(2 * std::int64_t{layer});
     project(layer, kQkv, runner);
     run(Convert{{qkv_.values.col_range(0, shape_.hidden)}, x_}, *stream_);
-    project(layer, kO, runner);
-    norm(2 * std::int64_t{layer} + 1);
+    add_and_norm(kO, 2 * std::int64_t{layer});
     project(layer, kGateUp, runner);
-    project(layer, kDown, runner);
+    add_and_norm(kDown, 2 * std::int64_t{layer} + 1);
   }
 
   // The median time of `body(layer)`. Many rows take fewer layers, which still exceed the caches.

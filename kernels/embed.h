@@ -5,12 +5,12 @@
 
 namespace tokenmill {
 
-// out[i] = table[ids[i]]
+// out[i] = table[ids[i]], or zeros for an id of -1.
 struct Embed {
   static constexpr const char* kName = "embed";
   Matrix table{};                     // [vocab, hidden]
   const std::int32_t* ids = nullptr;  // [rows]
-  Matrix out{};                       // [rows, hidden]
+  Matrix out{};                       // [rows, hidden]; no row of the table
 
   Cost cost() const { return {2.0 * static_cast<double>(out.bytes()), 0}; }
 };

@@ -7,6 +7,7 @@ namespace tokenmill {
 
 enum class Epilogue : std::uint8_t {
   kStore,
+  kAdd,     // out += the result
   kSwiGlu,  // the weight is gate rows, then up rows; out = silu(gate) * up, [rows, outputs / 2]
 };
 

@@ -104,18 +104,17 @@ Matrix Attention::operator()(Step& step, const Normed& x) const {
   const Batch& batch = step.batch();
   void* workspace = planned_workspace(step);
   const Matrix angles = rotary_.angles(step);
-  const Matrix out = x.update(step);
 
-  const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), out.dtype);
-  qkv_(step, x.input_of(qkv_, step), qkv);
-  step.run(RopeAndCache{.batch = batch,
-                        .shape = shape_,
-                        .qkv = qkv,
-                        .angles = angles,
-                        .query_norm = query_norm_,
-                        .key_norm = key_norm_,
-                        .epsilon = epsilon_,
-                        .cache = cache_});
+  const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
+  qkv_.rope_and_cache(step, x.input_of(qkv_, step),
+                      {.batch = batch,
+                       .shape = shape_,
+                       .qkv = qkv,
+                       .angles = angles,
+                       .query_norm = query_norm_,
+                       .key_norm = key_norm_,
+                       .epsilon = epsilon_,
+                       .cache = cache_});
   const Operand mixed = output_.piecewise_input(step, batch.rows);
   step.run(PagedAttention{.batch = batch,
                           .shape = shape_,
@@ -124,8 +123,7 @@ Matrix Attention::operator()(Step& step, const Normed& x) const {
                           .softmax_scale = 1 / std::sqrt(static_cast<float>(shape_.head_dim)),
                           .workspace = workspace,
                           .out = mixed});
-  output_(step, mixed, out);
-  return out;
+  return x.finish(step, output_, x.narrow(step, mixed));
 }
 
 }  // namespace tokenmill

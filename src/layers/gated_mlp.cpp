@@ -15,11 +15,10 @@ GatedMlp::GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& wid
 
 Matrix GatedMlp::operator()(Step& step, const Normed& x) const {
   const Step::Frame frame(step);
-  const Matrix out = x.update(step);
-  const Operand gated = down_.input(step, out.rows);
-  gate_up_.swiglu(step, x.input_of(gate_up_, step), gated);
-  down_(step, gated, out);
-  return out;
+  const Operand in = x.input_of(gate_up_, step);
+  const Operand gated = down_.input(step, in.values.rows);
+  gate_up_.swiglu(step, in, gated);
+  return x.finish(step, down_, gated);
 }
 
 }  // namespace tokenmill

@@ -52,6 +52,25 @@ void Linear::operator()(Step& step, const Operand& x, const Matrix& out) const {
   if (sums_ranks_) step.all_reduce(out);
 }
 
+bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
+  const Step::Frame frame(step);
+  const Operand converted{x.values, weights_.input_scaling};
+  Gemm op{converted, weights_.weight, weights_.bias, {sum}, Epilogue::kAdd};
+  op.x.values.dtype = weights_.weight.values.dtype;
+  if (sums_ranks_ || !can_fuse(op, step.stream())) return false;
+  op.x = gemm(step, x, op.out).x;
+  step.run(op, label_);
+  return true;
+}
+
+void Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const {
+  const Step::Frame frame(step);
+  const GemmAndRope both{gemm(step, x, {rope.qkv}), rope};
+  if (can_fuse(both, step.stream())) return step.run(both, label_);
+  step.run(both.gemm, label_);
+  step.run(rope);
+}
+
 void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/linear_weights.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm_rope.h"
 #include "layers/scope.h"
 #include "layers/step.h"
 
@@ -24,6 +24,10 @@ class Linear {
   Operand piecewise_input(Step& step, std::int64_t rows) const;
 
   void operator()(Step& step, const Operand& x, const Matrix& out) const;
+  // sum += the result, if one kernel can do that. Otherwise nothing runs.
+  bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
+  // Writes `rope.qkv` and runs `rope`.
+  void rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const;
   // out = silu(gate) * up, for a layer whose parts are those two.
   void swiglu(Step& step, const Operand& x, const Operand& out) const;
 

@@ -1,5 +1,6 @@
 #include "layers/norm.h"
 
+#include "kernels/embed.h"
 #include "kernels/rms_norm.h"
 
 namespace tokenmill {
@@ -23,9 +24,30 @@ Operand Normed::gathered_for(const Linear& reader, Step& step, const std::int32_
 }
 
 Matrix Normed::update(Step& step) const {
-  const Matrix& sum = x_.sum;
-  void* memory = step.once(sum.data, [&] { return step.keep_bytes(sum.bytes()); });
-  return {memory, sum.dtype, sum.rows, sum.cols};
+  if (!x_.spare.present()) x_.spare = step.keep(x_.sum.rows, x_.sum.cols, x_.sum.dtype);
+  return x_.spare;
+}
+
+Matrix Normed::finish(Step& step, const Linear& writer, const Operand& in) const {
+  const Matrix out = update(step);
+  if (writer.try_add(step, in, x_.sum)) return {};
+  writer(step, in, out);
+  return out;
+}
+
+Operand Normed::narrow(Step& step, const Operand& in) const {
+  if (!x_.may_narrow) return in;
+  const auto [rows, count] = x_.wanted;
+  // Taken even if it goes unused: the step that sizes the arena may not narrow.
+  const Matrix kept =
+      step.scratch(in.values.rows, in.values.cols, in.values.dtype).row_range(0, count);
+  if (4 * count > 3 * x_.sum.rows) return in;
+  const Matrix whole = std::exchange(x_.sum, update(step).row_range(0, count));
+  step.run(Embed{in.values, rows, kept}, "gather rows");
+  step.run(Embed{whole, rows, x_.sum}, "gather rows");
+  x_.spare = whole.row_range(0, count);
+  x_.narrowed = true;
+  return {kept, in.scaling, in.scales};
 }
 
 }  // namespace tokenmill

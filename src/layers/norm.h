@@ -23,6 +23,10 @@ class Normed {
                        std::int64_t count) const;
   // Where the reader's result goes, to be added to the stream. All layers take turns with it.
   Matrix update(Step& step) const;
+  // Adds `writer(in)` to the stream, or writes it as the update. Returns what is left to add.
+  Matrix finish(Step& step, const Linear& writer, const Operand& in) const;
+  // Cuts the stream and `in` down to the wanted rows, where that is allowed and pays.
+  Operand narrow(Step& step, const Operand& in) const;
 
  private:
   Matrix weight_;

@@ -64,7 +64,7 @@ Residual Vocabulary::embed(Step& step) const {
 void Vocabulary::head(Step& step, Residual x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
-  head_(step, norm_(x).gathered_for(head_, step, rows, logits.rows), logits);
+  head_(step, norm_(x).gathered_for(head_, step, x.narrowed ? nullptr : rows, logits.rows), logits);
 }
 
 }  // namespace tokenmill

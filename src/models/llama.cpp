@@ -17,6 +17,7 @@ struct LlamaBlock final : Block {
     x += attention(step, attention_norm(x));
     x += mlp(step, mlp_norm(x));
   }
+  bool can_narrow() const override { return true; }
 
   RmsNorm attention_norm;
   Attention attention;

@@ -82,7 +82,11 @@ class LoadedModel final : public Model {
   const ModelInfo& info() const override { return info_; }
   Residual embed(Step& step) const override { return network_.vocabulary.embed(step); }
   void run_layers(Step& step, Residual& x, int first, int end) const override {
-    for (int layer = first; layer < end; ++layer) (*network_.blocks[layer])(step, x);
+    for (int layer = first; layer < end; ++layer) {
+      const Block& block = *network_.blocks[layer];
+      x.may_narrow = layer + 1 == info_.layers && x.wanted.rows != nullptr && block.can_narrow();
+      block(step, x);
+    }
   }
   void head(Step& step, const Residual& x, const std::int32_t* rows,
             const Matrix& logits) const override {

@@ -13,6 +13,8 @@ class Block {
  public:
   virtual ~Block() = default;
   virtual void operator()(Step& step, Residual& x) const = 0;
+  // Whether all that follows its attention treats rows alike, wherever they are in the batch.
+  virtual bool can_narrow() const { return false; }
 };
 
 // What a family builds from its config. Building must have no effect but through the scope, because

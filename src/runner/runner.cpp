@@ -116,6 +116,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   step.set_rehearsal((stages & kForward) == 0);
   step.run(PrepareStep{memory_, batch, shape.logit_rows});
   Residual x = model.embed(step);
+  if (parts_.drafter == nullptr) x.wanted = {memory_.logit_sources, shape.logit_rows};
   model.run_layers(step, x, 0, model.info().layers);
   if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
 

@@ -189,8 +189,9 @@ def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
         "--context 64 --free-gpu-memory-fraction 0.05 --bandwidth 1 --tflops 2 --report-json r"
     )
     kernels = read_json("r")["kernels"]
-    weights = 2 * 128 * (128 + 2 * 64 + 128 + 3 * 192)
-    least = 2 * (rows * weights + 3 * 128 * VOCAB)
+    # After the second layer's attention, only the three rows that need logits go on.
+    qkv, rest = 128 * (128 + 2 * 64), 128 * (128 + 3 * 192)
+    least = 2 * (rows * (2 * qkv + rest) + 3 * (rest + 128 * VOCAB))
     assert least <= sum(kernel["flops"] for kernel in kernels) < 1.5 * least
     for kernel in kernels:
         floor = max(kernel["bytes"] / 1e6, kernel["flops"] / 2e6)

@@ -45,8 +45,10 @@ def test_greedy_tokens_equal_transformers_in_fp32(smollm2, prompts, exact):
 
 
 def test_bf16_error_is_at_most_twice_transformers(smollm2, device, prompts, exact):
-    """Graphs are on by default."""
-    with open_llm(smollm2, device, "bfloat16", steps_in_flight=2) as llm:
+    with open_llm(smollm2, device, "bfloat16") as llm:
+        if device == "cuda":
+            assert llm.info["graphs"]
+            assert llm.info["steps_in_flight"] == 2
         runs = generate(llm, prompts, max_tokens=16)
     assert_at_most_twice_the_error(runs, exact, load_reference(smollm2, "bfloat16"))
 

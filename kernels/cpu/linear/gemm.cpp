@@ -120,6 +120,11 @@ class CpuGemm {
       for (int r = 0; r < done; ++r) {
         if (parts == 2) apply_swiglu(sums[0][r], sums[1][r], count);
         const Operand columns{out.col_range(col, count), op_.out.scaling, op_.out.scales};
+        if (op_.epilogue == Epilogue::kAdd) {
+          round_values(sums[0][r], count, out.dtype);
+          load_row(columns, row + r, sums[1][r]);
+          for (int i = 0; i < count; ++i) sums[0][r][i] += sums[1][r][i];
+        }
         store_row(sums[0][r], columns, row + r, DType::kF32);
       }
       row += done;

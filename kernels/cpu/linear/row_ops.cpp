@@ -102,8 +102,13 @@ void run_cpu(const Convert& op, ThreadPool& pool) {
 
 void run_cpu(const Embed& op, ThreadPool& /*pool*/) {
   validate(op);
+  const std::int64_t bytes = op.out.cols * size_of(op.out.dtype);
   for (std::int64_t row = 0; row < op.out.rows; ++row) {
-    std::memcpy(op.out.at(row), op.table.at(op.ids[row]), op.out.cols * size_of(op.out.dtype));
+    if (op.ids[row] < 0) {
+      std::memset(op.out.at(row), 0, bytes);
+    } else {
+      std::memcpy(op.out.at(row), op.table.at(op.ids[row]), bytes);
+    }
   }
 }
 

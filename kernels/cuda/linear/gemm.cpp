@@ -8,12 +8,17 @@ namespace {
 
 enum class GemmRoute : std::uint8_t { kLibrary, kStreaming, kTiled };
 
+// Below this, cuBLASLt's choice of tile sizes gains more than our epilogues do.
+constexpr double kLeastTiledOccupancy = 0.8;
+
 GemmRoute fastest_gemm_route(const Gemm& op, const GpuTraits& gpu) {
   if (!gpu.hopper) return GemmRoute::kLibrary;
-  if (op.x.values.rows <= 128) return GemmRoute::kStreaming;
+  if (op.x.values.rows <= 64) return GemmRoute::kStreaming;
+  const bool gated = op.epilogue == Epilogue::kSwiGlu;
   if (!linear::suits_tiled_gemm(op)) return GemmRoute::kLibrary;
-  if (op.epilogue == Epilogue::kSwiGlu) return GemmRoute::kTiled;
-  return op.weight.scaling == Scaling::kRow ? GemmRoute::kTiled : GemmRoute::kLibrary;
+  return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
+             ? GemmRoute::kTiled
+             : GemmRoute::kLibrary;
 }
 
 void require_gpu_layout(const Gemm& op) {
@@ -30,7 +35,23 @@ void require_gpu_layout(const Gemm& op) {
 }  // namespace
 
 bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
-  return fastest_gemm_route(op, stream.gpu()) != GemmRoute::kLibrary;
+  const GemmRoute route = fastest_gemm_route(op, stream.gpu());
+  // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
+  if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && route != GemmRoute::kStreaming;
+  return route != GemmRoute::kLibrary;
+}
+
+bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
+  return fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
+         linear::suits_tiled_gemm(op);
+}
+
+void run_cuda(const GemmAndRope& op, CudaStream& stream) {
+  validate(op.gemm);
+  require_gpu_layout(op.gemm);
+  check_kv_cache(GemmAndRope::kName, op.rope.shape, op.rope.cache, op.rope.qkv.dtype);
+  require(can_fuse_cuda(op, stream), "gemm: no kernel for this shape has RoPE built in");
+  linear::run_tiled_gemm(op, stream);
 }
 
 void run_cuda(const Gemm& op, CudaStream& stream) {
@@ -39,12 +60,13 @@ void run_cuda(const Gemm& op, CudaStream& stream) {
   if (op.out.values.rows == 0 || op.out.values.cols == 0) return;
   const GemmRoute route = fastest_gemm_route(op, stream.gpu());
   if (route == GemmRoute::kTiled) return linear::run_tiled_gemm(op, stream);
-  const bool plain = op.epilogue == Epilogue::kStore;
-  if (route == GemmRoute::kLibrary && plain && linear::try_library_gemm(op, stream)) return;
+  require(op.epilogue == Epilogue::kStore || stream.gpu().hopper,
+          "gemm: no kernel for this GPU has that epilogue built in");
+  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  if (route == GemmRoute::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
   if (stream.gpu().hopper) {
     return linear::run_streaming_gemm(op, linear::plan_streaming_gemm(op, stream.gpu()), stream);
   }
-  require(plain, "gemm: no kernel for this GPU has SwiGLU built in");
   require<DeviceError>(op.x.values.dtype == DType::kFp8,
                        "cuBLASLt cannot multiply [{}, {}] by {} outputs in {}", op.x.values.rows,
                        op.x.values.cols, op.weight.values.rows, name_of(op.x.values.dtype));

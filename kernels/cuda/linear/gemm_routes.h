@@ -1,13 +1,14 @@
 #pragma once
 
 #include "device/cuda/cuda_stream.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm_rope.h"
 
 // The ways to run a GEMM on a GPU. gemm.cpp chooses among them; benchmarks compare them.
 
 namespace tokenmill::linear {
 
-// cuBLASLt, for `kStore`. Returns false, having run nothing, if it has no kernel for the op.
+// cuBLASLt, for `kStore` and `kAdd`. Returns false, having run nothing, if it has no kernel for the
+// op.
 bool try_library_gemm(const Gemm& op, CudaStream& stream);
 
 // Any FP8 op with `kStore`, on any GPU, at a fraction of the speed of the others.
@@ -24,23 +25,17 @@ struct StreamingPlan {
   int clusters = 0;  // as many as there are tiles if `splits` is above 1
   int slices = 0;    // 128-byte slices of the inputs in a stage
   int stages = 0;
-  int ahead = 0;  // further stages fetched into the L2 cache before the previous kernel ends
-  int release = 0;
-  int promotion = 0;
-  int evict = 0;
 };
 StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu);
-int streaming_stage_bytes(const StreamingPlan& plan);
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);
 
-// Hopper, for many rows: tiles of 128 x 256. It takes no bias, block scales or FP32 output.
-struct TiledTuning {
-  int band = 8;
-  int skew = 0;
-  int promotion = 2;
-  int balance = 0;
-};
+// Hopper, for many rows: tiles of 128 x 256. It takes no bias, block scales or FP32 output, and
+// rotates only heads of 128 that have no norm.
 bool suits_tiled_gemm(const Gemm& op);
-void run_tiled_gemm(const Gemm& op, CudaStream& stream, TiledTuning tuning = {});
+bool suits_tiled_gemm(const GemmAndRope& op);
+// The share of the SMs' time that the tiles fill, counting the last round as a whole one.
+double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu);
+void run_tiled_gemm(const Gemm& op, CudaStream& stream);
+void run_tiled_gemm(const GemmAndRope& op, CudaStream& stream);
 
 }  // namespace tokenmill::linear

@@ -56,14 +56,13 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
-  // Returns once the phase of this parity has ended; at once for parity 1 of a new barrier. A
-  // wait that lasts for seconds ends the kernel with an error.
+  // Returns once the phase of this parity has ended; at once for parity 1 of a new barrier.
+  // Unbounded: with a trap here, ptxas gives every role of a kernel the same register limit.
   __device__ void wait(int parity) const {
     asm volatile(
-        "{\n.reg .pred p;\n.reg .u32 tries;\nmov.u32 tries, 0;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n@p bra ended;\n"
-        "add.u32 tries, tries, 1;\nsetp.lt.u32 p, tries, 0x10000000;\n@p bra again;\n"
-        "trap;\nended:\n}" ::"r"(address),
+        "{\n.reg .pred p;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n@!p bra again;\n}" ::"r"(
+            address),
         "r"(parity)
         : "memory");
   }
@@ -119,15 +118,18 @@ struct Box {
         "l"(&map), "r"(slice * kSliceBytes), "r"(row), "r"(filled.address), "h"(std::uint16_t{3})
         : "memory");
   }
-  __device__ void prefetch() const {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 "r"(slice * kSliceBytes), "r"(row));
-  }
   __device__ void store(SharedAddress from) const {
     asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-        "cp.async.bulk.commit_group;" ::"l"(&map),
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
         "r"(slice * kSliceBytes), "r"(row), "r"(from)
+        : "memory");
+  }
+  // For a `typed_slice_map`.
+  __device__ void add(SharedAddress from) const {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
+            "l"(&map),
+        "r"(slice * kSliceBytes / 2), "r"(row), "r"(from)
         : "memory");
   }
 };

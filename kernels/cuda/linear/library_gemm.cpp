@@ -132,10 +132,10 @@ class LtState {
     LtPlan& found = plan(op);
     found.point_at(op);
     const float one = 1;
-    const float zero = 0;
+    const float kept = op.epilogue == Epilogue::kAdd ? 1 : 0;
     void* out = op.out.values.data;
     check_lt(lt_.matmul(handle_, &found.operation, &one, op.weight.values.data, &found.weight,
-                        op.x.values.data, &found.x, &zero, out, &found.out, out, &found.out,
+                        op.x.values.data, &found.x, &kept, out, &found.out, out, &found.out,
                         &found.algorithm, memory_.data(), kWorkspaceBytes, stream_),
              "multiplying");
   }

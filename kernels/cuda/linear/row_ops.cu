@@ -94,9 +94,9 @@ __global__ void __launch_bounds__(kMostNormThreads, kHeld == 2 ? 2 : 1)
   Packed<T, kChunk> gains[kHeld] = {};
   const auto load_gains = [&] {
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (col_of(i) < hidden) gains[i] = read_packed<kChunk>(chunk_at(op.weight, 0, i));
-  }
+    for (int i = 0; i < kHeld; ++i) {
+      if (col_of(i) < hidden) gains[i] = read_packed<kChunk>(chunk_at(op.weight, 0, i));
+    }
   };
   if constexpr (kHeld == 2) load_gains();  // early, where there are registers for them
   RowWriter writer(op.out);
@@ -247,10 +247,12 @@ __global__ void __launch_bounds__(kMostRowThreads)
 __global__ void embed_kernel(const Embed op) {
   release_next_kernel();
   wait_for_previous_kernel();
-  const auto* source = op.table.at<const uint4>(op.ids[blockIdx.x]);
+  const int id = op.ids[blockIdx.x];
+  const auto* source = op.table.at<const uint4>(id);
   auto* destination = op.out.at<uint4>(blockIdx.x);
   const std::int64_t count = op.out.cols * size_of(op.out.dtype) / sizeof(uint4);
-  for (std::int64_t i = threadIdx.x; i < count; i += blockDim.x) destination[i] = source[i];
+  for (std::int64_t i = threadIdx.x; i < count; i += blockDim.x)
+    destination[i] = id < 0 ? uint4{} : source[i];
 }
 
 __global__ void fill_random_kernel(const FillRandom op) {

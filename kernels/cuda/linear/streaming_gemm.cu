@@ -1,8 +1,8 @@
 // Hopper's GEMM for few rows, whose time is that of reading the weight once. The weight takes
 // wgmma's 64-row side and the rows of x ("tokens") its narrow side. One warp feeds a ring of stages
-// with the copy engine, and starts on the weight while the previous kernel still runs: a block
-// takes under half an SM's shared memory so that two kernels fit side by side. Where tiles are too
-// few for the SMs, a cluster splits the inputs and adds its sums in the order of its ranks.
+// with the copy engine, and fills it with weights while the kernels ahead still run, which hides
+// norms and attention. Where tiles are too few for the SMs, a cluster splits the inputs and adds
+// its sums in the order of its ranks.
 
 #include <algorithm>
 
@@ -13,6 +13,7 @@ namespace tokenmill::linear {
 namespace {
 
 constexpr int kMostStreamingStages = 32;
+constexpr std::int64_t kWholeSmWeightBytes = 16 << 20;
 
 // A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows.
 struct StreamingShape {
@@ -92,19 +93,17 @@ class StreamingBlock {
       ring_.init_all(kConsumers / 32);
     }
     __syncthreads();
-    if (plan_.release == 0) release_next_kernel();
+    release_next_kernel();
     // A block's shared memory may be written by others only once it has started.
     if (plan_.splits > 1) cluster_arrive();
     if (threadIdx.x < kConsumers) {
       wait_for_previous_kernel();
-      if (plan_.release == 1) release_next_kernel();
       for (int index = first_tile(); index < tiles_; index += plan_.clusters)
         consume(tile_at(index));
       return;
     }
     if (threadIdx.x == kConsumers) produce();
     __syncwarp();
-    if (plan_.release == 2) release_next_kernel();
     if (plan_.splits > 1) {
       cluster_wait();
       cluster_arrive();
@@ -152,8 +151,7 @@ class StreamingBlock {
   }
 
   __device__ void load_weights(const Position& at, const RingCursor& ring) const {
-    const CachePolicy policy =
-        token_tiles_ == 1 && plan_.evict ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    const CachePolicy policy = token_tiles_ == 1 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     ring.filled().arrive_expecting(plan_.slices * kSliceStride + group_scale_bytes(at.tile));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -185,11 +183,6 @@ class StreamingBlock {
     for (RingCursor ring = ring_; ring.parity == 0 && at.number < tiles_; ring.advance()) {
       load_weights(at, ring);
       advance(at);
-    }
-#pragma unroll 1
-    for (int i = 0; i < plan_.ahead && at.number < tiles_; ++i, advance(at)) {
-#pragma unroll 1
-      for (int box = 0; box < 2 * plan_.slices; ++box) weight_box(at, box / 2, box % 2).prefetch();
     }
     wait_for_previous_kernel();
     at = start;
@@ -320,6 +313,12 @@ class StreamingBlock {
 #pragma unroll
         for (int i = 0; i < 4; ++i) values[i] = swiglu(values[i], up[i]) * out_inverse;
       }
+      if (op_.epilogue == Epilogue::kAdd) {
+        float earlier[4];
+        load_values(op_.out.values, tile.token + token, tile.col + col, earlier);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[i] += earlier[i];
+      }
       store_values(values, op_.out.values, tile.token + token, tile.col + col);
     }
   }
@@ -342,7 +341,7 @@ class StreamingBlock {
 #endif
 
 template <class T, int kTokens, int kGroups>
-__global__ void __launch_bounds__(128 * kGroups + 32, kTokens < 128 ? 2 : 1)
+__global__ void __launch_bounds__(128 * kGroups + 32, kGroups == 1 ? 2 : 1)
     streaming_gemm_kernel(const __grid_constant__ StreamingArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte streaming_shared[];
@@ -354,36 +353,43 @@ template <class T>
 auto streaming_kernel_for(const StreamingPlan& plan) {
   if (plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1>;
   if (plan.tokens == 16) return streaming_gemm_kernel<T, 16, 1>;
-  if (plan.tokens == 32 && plan.groups == 1) return streaming_gemm_kernel<T, 32, 1>;
+  if (plan.tokens == 32) return streaming_gemm_kernel<T, 32, 1>;
   if (plan.tokens == 64 && plan.groups == 1) return streaming_gemm_kernel<T, 64, 1>;
-  if (plan.tokens == 32) return streaming_gemm_kernel<T, 32, 2>;
   if (plan.tokens == 64) return streaming_gemm_kernel<T, 64, 2>;
   return streaming_gemm_kernel<T, 128, 2>;
 }
-
-}  // namespace
 
 int streaming_stage_bytes(const StreamingPlan& plan) {
   return plan.slices * StreamingShape{plan.tokens, plan.groups}.slice_bytes();
 }
 
+}  // namespace
+
 StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
-  StreamingPlan plan{.tokens = 8, .splits = 1, .release = 1, .promotion = 2, .evict = 1};
+  StreamingPlan plan{.tokens = 8, .splits = 1};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
-  plan.groups = plan.tokens <= 32 ? 1 : 2;
+  const bool many_tiles = StreamingShape{plan.tokens, 1}.tiles(op) > gpu.sm_count;
+  plan.groups = plan.tokens > 64 || (plan.tokens == 64 && many_tiles) ? 2 : 1;
+  // Blocks that could share an SM get placed unevenly, which costs a large weight more than its
+  // earlier start gains.
+  const bool whole_sm = plan.tokens >= 64 || op.weight.values.bytes() >= kWholeSmWeightBytes;
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
-  plan.slices = block_scaled || plan.tokens > 32 ? 1 : 2;
+  plan.slices = block_scaled ? 1 : (whole_sm && plan.groups == 1 ? 4 : 2);
   const StreamingShape shape{plan.tokens, plan.groups};
 
   const int tiles = shape.tiles(op);
   const int steps = ceil_div(input_slices(op), plan.slices);
-  while (plan.splits < 8 && 2 * plan.splits * tiles <= gpu.sm_count && 4 * plan.splits <= steps) {
+  // Clusters of four whole SMs would leave some SMs of each GPC unused, and need a second round.
+  const int most_splits = whole_sm ? 2 : 8;
+  const int most_blocks = whole_sm ? gpu.sm_count : gpu.sm_count * 3 / 2;
+  while (plan.splits < most_splits && 2 * plan.splits * tiles <= most_blocks &&
+         4 * plan.splits <= steps) {
     plan.splits *= 2;
   }
   // The fewest blocks that need no extra round, so that all of them end together.
   plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sm_count));
 
-  const int budget = plan.tokens < 64 ? 110 * 1024 : gpu.max_shared_bytes;
+  const int budget = whole_sm ? gpu.max_shared_bytes : 110 * 1024;
   plan.stages = std::min(kMostStreamingStages,
                          (budget - shape.fixed_bytes()) /
                              (streaming_stage_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));
@@ -392,7 +398,7 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
 
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream) {
   const StreamingShape shape{plan.tokens, plan.groups};
-  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2, plan.promotion),
+  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2),
                            slice_map(op.x.values, plan.tokens), op, plan};
   const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
   with_operand_type(op.x.values.dtype, [&]<class T>(T) {

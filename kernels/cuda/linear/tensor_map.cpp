@@ -19,24 +19,36 @@ decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-}  // namespace
-
-CUtensorMap slice_map(const Matrix& matrix, int box_rows, int promotion) {
+CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataType type, int unit) {
   static const auto encode = find_map_encoder();
   const int size = size_of(matrix.dtype);
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.cols * size),
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.cols * size / unit),
                                 static_cast<cuuint64_t>(matrix.rows)};
   const auto stride = static_cast<cuuint64_t>(matrix.stride * size);
-  const cuuint32_t box[] = {kSliceBytes, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(kSliceBytes / unit),
+                            static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, extents, &stride, box, steps,
+      encode(&map, type, 2, matrix.data, extents, &stride, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             static_cast<CUtensorMapL2promotion>(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(status == CUDA_SUCCESS, "the driver refused a [{}, {}] matrix: error {}",
                        matrix.rows, matrix.cols, static_cast<int>(status));
   return map;
+}
+
+}  // namespace
+
+CUtensorMap slice_map(const Matrix& matrix, int box_rows) {
+  return encode_slices(matrix, box_rows, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1);
+}
+
+CUtensorMap typed_slice_map(const Matrix& matrix, int box_rows) {
+  const bool half = matrix.dtype == DType::kF16;
+  return encode_slices(matrix, box_rows,
+                       half ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                       2);
 }
 
 }  // namespace tokenmill::linear

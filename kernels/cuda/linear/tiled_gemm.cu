@@ -1,12 +1,12 @@
 // Hopper's GEMM for many rows. A resident block per SM takes tiles of 128 rows of x by 256 of the
 // weight: one warp feeds a ring of stages, and two warpgroups multiply 64 rows each. The two blocks
-// of a cluster take the same weights, and each loads half of them for both. Scales, SwiGLU and
-// quantisation are applied in registers.
+// of a cluster take the same weights, and each loads half of them for both. Scales, SwiGLU, RoPE
+// and quantisation are applied in registers.
 
 #include <algorithm>
 
 #include "kernels/cuda/linear/gemm_routes.h"
-#include "kernels/cuda/linear/hopper.cuh"
+#include "kernels/cuda/linear/warp_output.cuh"
 
 namespace tokenmill::linear {
 namespace {
@@ -14,11 +14,13 @@ namespace {
 constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under SwiGLU
 constexpr int kTiledStages = 4;
 constexpr int kTiledBoxBytes = kTiledRows * kSliceBytes;
-constexpr int kTiledOutBytes = 16 * kSliceBytes;
+constexpr int kTiledBandPairs = 8;
+
+enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a half is a head
 
 struct TiledShared {
   std::byte stages[kTiledStages][3][kTiledBoxBytes];  // x, then the two halves
-  std::byte out[8][2][kTiledOutBytes];                // two boxes for each warp
+  std::byte out[8][2][kWarpBoxBytes];                 // two boxes for each warp
   float weight_scales[2][2 * kTiledRows];             // for each warpgroup
   std::uint64_t barriers[kTiledStages][2];
 };
@@ -30,17 +32,18 @@ struct TiledArgs {
   CUtensorMap weight;
   CUtensorMap out;
   Gemm op;
+  RopeAndCache rope;
   int slices;
   int col_tiles;
   int row_pairs;
   int jobs;
-  TiledTuning tuning;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class T, class Out, bool kGated>
+template <class T, class Out, TiledMode kMode>
 class TiledBlock {
+  static constexpr bool kGated = kMode == TiledMode::kGated;
   using Sums = float[kTiledRows];
 
   struct Tile {
@@ -54,7 +57,8 @@ class TiledBlock {
       : args_(args),
         op_(args.op),
         shared_(shared),
-        ring_{shared_address(shared.barriers), kTiledStages} {}
+        ring_{shared_address(shared.barriers), kTiledStages},
+        output_(shared_address(shared.out[threadIdx.x / 32])) {}
 
   __device__ void run() {
     if (threadIdx.x == 0) {
@@ -68,18 +72,12 @@ class TiledBlock {
     wait_for_previous_kernel();
     release_next_kernel();
     if (threadIdx.x >= 256) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
       if (threadIdx.x == 256) produce();
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      if (threadIdx.x >= 128 && args_.tuning.skew > 0) {
-        ring_.filled().wait(0);
-        const long long start = clock64();
-        while (clock64() - start < args_.tuning.skew) {
-        }
-      }
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
       for (int job = blockIdx.x / 2; job < args_.jobs; job += gridDim.x / 2) consume(tile_of(job));
-      if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+      output_.drain();
     }
   }
 
@@ -97,9 +95,8 @@ class TiledBlock {
     if (unshared >= 0) {
       return {2 * args_.row_pairs * kTiledRows, (2 * unshared + rank) * tile_cols, false};
     }
-    const int band_pairs = args_.tuning.band;
-    const int first_pair = job / (band_pairs * args_.col_tiles) * band_pairs;
-    const int pairs = min(band_pairs, args_.row_pairs - first_pair);
+    const int first_pair = job / (kTiledBandPairs * args_.col_tiles) * kTiledBandPairs;
+    const int pairs = min(kTiledBandPairs, args_.row_pairs - first_pair);
     const int in_band = job - first_pair * args_.col_tiles;
     return {(2 * (first_pair + in_band % pairs) + rank) * kTiledRows, in_band / pairs * tile_cols,
             true};
@@ -164,26 +161,41 @@ class TiledBlock {
       }
       out_scale = row_scale(op_.out, 0);
     }
+    RopeRows rope_rows;
+    if constexpr (kMode == TiledMode::kRope)
+      rope_rows.load(args_.rope, warp_row, tile.col / kTiledRows);
     Sums sums;
     multiply(sums);
     if constexpr (std::is_same_v<T, Fp8>) {
       weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
       share_weight_scales(weight_scales);
     }
-    const auto result = [&](int pair) {
-      const float2 first = scaled_pair(sums, pair, token_scales);
-      if constexpr (!kGated) return first;
-      const float2 up = scaled_pair(sums, (pair + kTiledRows / 4) % (kTiledRows / 2), token_scales);
-      return float2{swiglu(first.x, up.x), swiglu(first.y, up.y)};
-    };
-    const auto codes = [&](int pair) {
-      const float2 values = result(pair);
-      return narrow_pair<Out>(values.x, values.y);
-    };
-    if constexpr (std::is_same_v<Out, Fp8>) {
-      store_fp8(codes, warp_row, tile.col);
+    const auto scaled = [&](int pair) { return scaled_pair(sums, pair, token_scales); };
+    if constexpr (kMode == TiledMode::kRope) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        rope_rows.write_head<Out>(args_.rope, output_, {args_.out, 0, warp_row},
+                                  tile.col / kTiledRows + half,
+                                  [&](int pair) { return scaled(half * kTiledRows / 4 + pair); });
+      }
     } else {
-      store_halves(codes, warp_row, tile.col);
+      write(tile.col, warp_row, [&](int pair) {
+        const float2 first = scaled(pair);
+        if constexpr (!kGated) return first;
+        const float2 up = scaled((pair + kTiledRows / 4) % (kTiledRows / 2));
+        return float2{swiglu(first.x, up.x), swiglu(first.y, up.y)};
+      });
+    }
+  }
+
+  template <class Pairs>
+  __device__ void write(int col, int row, const Pairs& pairs) {
+    constexpr int kBoxCols = kSliceBytes / sizeof(Out);
+#pragma unroll
+    for (int box = 0; box < (kGated ? 1 : 2) * kTiledRows / kBoxCols; ++box) {
+      output_.stage<Out>([&](int pair) { return pairs(box * kBoxCols / 4 + pair); });
+      output_.send({args_.out, col / kBoxCols + box, row},
+                   !kGated && op_.epilogue == Epilogue::kAdd);
     }
   }
 
@@ -200,89 +212,88 @@ class TiledBlock {
   __device__ float2 scaled_pair(const Sums& sums, int pair, const float (&token_scales)[2]) const {
     if constexpr (!std::is_same_v<T, Fp8>) return {sums[2 * pair], sums[2 * pair + 1]};
     const auto* all = reinterpret_cast<const float2*>(shared_.weight_scales[threadIdx.x / 128]);
-    const float2 scales = all[pair / 2 * 4 + threadIdx.x % 4];
-    return {sums[2 * pair] * token_scales[pair % 2] * scales.x,
-            sums[2 * pair + 1] * token_scales[pair % 2] * scales.y};
-  }
-
-  // `fill(buffer)` writes the warp's 16 rows of one slice, swizzled, for the copy engine to store.
-  template <class Fill>
-  __device__ void store_box(int slice, int row, const Fill& fill) {
-    const SharedAddress buffer = shared_address(shared_.out[threadIdx.x / 32][out_buffer_]);
-    out_buffer_ ^= 1;
-    if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-    __syncwarp();
-    fill(buffer);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Box{args_.out, slice, row}.store(buffer);
-  }
-
-  template <class Codes>
-  __device__ void store_halves(const Codes& codes, int row, int col) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int box = 0; box < (kGated ? 2 : 4); ++box) {
-      store_box(col / 64 + box, row, [&](SharedAddress buffer) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int pair = 16 * box + 4 * i;
-          const int unit = (2 * i + lane / 16) ^ (lane % 8);
-          asm volatile(
-              "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                  buffer + lane % 16 * kSliceBytes + 16 * unit),
-              "r"(codes(pair)), "r"(codes(pair + 1)), "r"(codes(pair + 2)), "r"(codes(pair + 3)));
-        }
-      });
+    const float2* own = all + pair / 2 * 4 + threadIdx.x % 4;
+    float2 scales;
+    if constexpr (kMode ==
+                  TiledMode::kRope) {  // read at each use: no register is left to keep them
+      asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+                   : "=f"(scales.x), "=f"(scales.y)
+                   : "r"(shared_address(own)));
+    } else {
+      scales = *own;
     }
-  }
-
-  template <class Codes>
-  __device__ void store_fp8(const Codes& codes, int row, int col) {
-    const int lane = threadIdx.x % 32;
-    store_box(col / kSliceBytes, row, [&](SharedAddress buffer) {
-#pragma unroll
-      for (int i = 0; i < kTiledRows / 4; ++i) {
-        const int j = i / 2;
-        const int unit = (j / 2) ^ (lane / 4);
-        const SharedAddress to =
-            buffer + (lane / 4 + i % 2 * 8) * kSliceBytes + 16 * unit + j % 2 * 8 + lane % 4 * 2;
-        asm volatile("st.shared.b16 [%0], %1;" ::"r"(to),
-                     "h"(codes(i)));
-      }
-    });
+    return {sums[2 * pair] * (token_scales[pair % 2] * scales.x),
+            sums[2 * pair + 1] * (token_scales[pair % 2] * scales.y)};
   }
 
   const TiledArgs& args_;
   const Gemm& op_;
   TiledShared& shared_;
   RingCursor ring_;
-  int out_buffer_ = 0;
+  WarpOutput output_;
 };
 
 #endif
 
-template <class T, class Out, bool kGated>
+template <class T, class Out, TiledMode kMode>
 __global__ void __launch_bounds__(384, 1)
     tiled_gemm_kernel(const __grid_constant__ TiledArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte tiled_shared[];
-  TiledBlock<T, Out, kGated>(args, *reinterpret_cast<TiledShared*>(tiled_shared)).run();
+  TiledBlock<T, Out, kMode>(args, *reinterpret_cast<TiledShared*>(tiled_shared)).run();
 #endif
 }
 
 template <class T>
-auto tiled_kernel_for(const Gemm& op) {
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+auto tiled_kernel_for(const Gemm& op, bool rotates) {
+  using enum TiledMode;
   const auto writing = [&]<class Out>(Out) {
-    return gated ? tiled_gemm_kernel<T, Out, true> : tiled_gemm_kernel<T, Out, false>;
+    if (rotates) return tiled_gemm_kernel<T, Out, kRope>;
+    return op.epilogue == Epilogue::kSwiGlu ? tiled_gemm_kernel<T, Out, kGated>
+                                            : tiled_gemm_kernel<T, Out, kPlain>;
   };
   if constexpr (std::is_same_v<T, Fp8>) {
-    if (op.out.values.dtype == DType::kFp8) return tiled_gemm_kernel<T, Fp8, true>;
+    if (op.out.values.dtype == DType::kFp8) return tiled_gemm_kernel<T, Fp8, kGated>;
     return op.out.values.dtype == DType::kF16 ? writing(__half{}) : writing(__nv_bfloat16{});
   } else {
     return writing(T{});
   }
+}
+
+int tiled_row_tiles(const Gemm& op) {
+  return static_cast<int>(ceil_div(op.x.values.rows, kTiledRows));
+}
+int tiled_col_tiles(const Gemm& op) {
+  return static_cast<int>(ceil_div(op.weight.values.rows, 2 * kTiledRows));
+}
+int tiled_jobs(const Gemm& op) {
+  return tiled_row_tiles(op) / 2 * tiled_col_tiles(op) +
+         tiled_row_tiles(op) % 2 * ceil_div(tiled_col_tiles(op), 2);
+}
+
+// `rope` has no `qkv` unless it is to be done.
+void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) {
+  const Matrix& x = op.x.values;
+  const auto out_map = op.epilogue == Epilogue::kAdd ? typed_slice_map : slice_map;
+  const TiledArgs args{.x = slice_map(x, kTiledRows),
+                       .weight = slice_map(op.weight.values, kTiledRows),
+                       .out = out_map(op.out.values, kWarpBoxRows),
+                       .op = op,
+                       .rope = rope,
+                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
+                       .col_tiles = tiled_col_tiles(op),
+                       .row_pairs = tiled_row_tiles(op) / 2,
+                       .jobs = tiled_jobs(op)};
+  const int clusters = std::min(args.jobs, stream.gpu().sm_count / 2);
+  with_operand_type(x.dtype, [&]<class T>(T) {
+    launch(tiled_kernel_for<T>(op, rope.qkv.present()),
+           {.blocks = dim3(2 * clusters),
+            .threads = 384,
+            .shared = sizeof(TiledShared),
+            .cluster = 2,
+            .dependent = true},
+           stream, args);
+  });
 }
 
 }  // namespace
@@ -295,30 +306,18 @@ bool suits_tiled_gemm(const Gemm& op) {
          out.cols * size_of(out.dtype) % 16 == 0;
 }
 
-void run_tiled_gemm(const Gemm& op, CudaStream& stream, TiledTuning tuning) {
-  const Matrix& x = op.x.values;
-  const int row_tiles = static_cast<int>(ceil_div(x.rows, kTiledRows));
-  const int col_tiles = static_cast<int>(ceil_div(op.weight.values.rows, 2 * kTiledRows));
-  const TiledArgs args{.x = slice_map(x, kTiledRows, tuning.promotion),
-                       .weight = slice_map(op.weight.values, kTiledRows, tuning.promotion),
-                       .out = slice_map(op.out.values, 16),
-                       .op = op,
-                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
-                       .col_tiles = col_tiles,
-                       .row_pairs = row_tiles / 2,
-                       .jobs = row_tiles / 2 * col_tiles + row_tiles % 2 * ceil_div(col_tiles, 2),
-                       .tuning = tuning};
-  int clusters = std::min(args.jobs, stream.gpu().sm_count / 2);
-  if (tuning.balance) clusters = ceil_div(args.jobs, ceil_div(args.jobs, clusters));
-  with_operand_type(x.dtype, [&]<class T>(T) {
-    launch(tiled_kernel_for<T>(op),
-           {.blocks = dim3(2 * clusters),
-            .threads = 384,
-            .shared = sizeof(TiledShared),
-            .cluster = 2,
-            .dependent = true},
-           stream, args);
-  });
+bool suits_tiled_gemm(const GemmAndRope& op) {
+  return suits_tiled_gemm(op.gemm) && op.rope.shape.head_dim == kTiledRows &&
+         !op.rope.query_norm.present() && !op.rope.key_norm.present();
+}
+
+double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu) {
+  return static_cast<double>(tiled_jobs(op)) / round_up(tiled_jobs(op), gpu.sm_count / 2);
+}
+
+void run_tiled_gemm(const Gemm& op, CudaStream& stream) { launch_tiled(op, {}, stream); }
+void run_tiled_gemm(const GemmAndRope& op, CudaStream& stream) {
+  launch_tiled(op.gemm, op.rope, stream);
 }
 
 }  // namespace tokenmill::linear

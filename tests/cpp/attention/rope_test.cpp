@@ -1,4 +1,4 @@
-#include "kernels/rope.h"
+#include "kernels/gemm_rope.h"
 
 #include <algorithm>
 #include <cmath>
@@ -45,16 +45,38 @@ class RopeTest : public SceneTest {
     return dtype == DType::kBF16 ? 1.0 / 256 : 1.0 / 2048;
   }
 
-  void check(SceneSettings settings, bool normalise) {
+  // A GEMM whose result is exactly `qkv`: each row of x picks out one column of the weight.
+  Gemm gemm_giving(std::vector<float>& qkv, const Matrix& out, DType operands) {
+    constexpr int kInputs = 48;
+    const std::vector<float> weight = random_values(out.cols * kInputs, 4, 1, operands);
+    std::vector<float> x(out.rows * kInputs);
+    for (std::int64_t row = 0; row < out.rows; ++row) {
+      const std::int64_t input = row * 7 % kInputs;
+      x[row * kInputs + input] = 1;
+      for (int col = 0; col < out.cols; ++col)
+        qkv[row * out.cols + col] = weight[col * kInputs + input];
+    }
+    Gemm gemm{.x = {upload(x, out.rows, operands)},
+              .weight = {upload(weight, out.cols, operands)},
+              .out = {out}};
+    if (operands != DType::kFp8) return gemm;
+    gemm.x = {gemm.x.values, Scaling::kTensor, upload(std::vector<float>{4})};
+    gemm.weight = {gemm.weight.values, Scaling::kTensor, upload(std::vector<float>{0.25F})};
+    return gemm;
+  }
+
+  // With `operands`, as the epilogue of a GEMM of that type, large enough to fill an H100.
+  void check(SceneSettings settings, bool normalise, std::optional<DType> operands = {}) {
     settings.shape.window = 4;  // so that far positions take few pages
     const AttentionShape& shape = settings.shape;
     SCOPED_TRACE(testing::Message() << "heads of " << shape.head_dim << ", "
                                     << name_of(settings.dtype) << ", FP8 " << settings.fp8_cache);
-    const Scene scene(settings, {{0, 9}, {61, 6}, {7, 0}, {130001, 2}});
+    const Scene scene(settings,
+                      {{0, 9}, {61, 6}, {7, 0}, {130001, operands && on_gpu() ? 1100 : 2}});
     const Batch batch = place(scene);
     const int size = shape.head_dim;
     const int heads = shape.heads + 2 * shape.kv_heads;
-    const auto qkv = random_values(std::int64_t{batch.rows} * heads * size, 1, 1, settings.dtype);
+    auto qkv = random_values(std::int64_t{batch.rows} * heads * size, 1, 1, settings.dtype);
     const std::vector<float> frequencies = frequencies_for(size);
     const std::vector<float> gains[2] = {random_values(normalise ? size : 0, 2, 1, settings.dtype),
                                          random_values(normalise ? size : 0, 3, 1, settings.dtype)};
@@ -67,7 +89,13 @@ class RopeTest : public SceneTest {
                           kEpsilon,
                           scene.cache};
     run(RopeAngles{batch, upload(frequencies), kFactor, op.angles}, stream());
-    run(op, stream());
+    if (operands) {
+      const GemmAndRope both{gemm_giving(qkv, op.qkv, *operands), op};
+      if (on_gpu() && !can_fuse(both, stream())) GTEST_SKIP() << "no fused kernel on this GPU";
+      run(both, stream());
+    } else {
+      run(op, stream());
+    }
 
     const std::vector<float> rotated = download(op.qkv);
     std::vector<std::byte> pool =
@@ -100,6 +128,14 @@ class RopeTest : public SceneTest {
 TEST_P(RopeTest, RotatesAndCachesEveryType) {
   for (const DType dtype : activation_types()) {
     for (const bool fp8 : {false, true}) check({{21, 3, 128}, dtype, fp8}, false);
+  }
+}
+
+TEST_P(RopeTest, FusesIntoTheGemm) {
+  for (const DType dtype : activation_types()) {
+    const bool fp8_cache = dtype == DType::kF16;
+    check({{21, 3, 128}, dtype, fp8_cache, 4}, false, dtype);
+    check({{21, 3, 128}, dtype, !fp8_cache}, false, DType::kFp8);
   }
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/gemm.h"
 
+#include "kernels/convert.h"
 #include "kernels/swiglu.h"
 #include "linear/linear_test.h"
 #include "tokenmill/error.h"
@@ -44,6 +45,12 @@ class GemmTest : public LinearOpTest {
     Gemm op{x.operand, weight.operand, bias.operand.values, guarded, c.epilogue};
     op.out.values = guarded.values.row_range(0, c.rows).col_range(0, cols);
     if (on_gpu() && !can_fuse(op, stream())) return;
+    const bool adds = c.epilogue == Epilogue::kAdd;
+    KnownOperand earlier;
+    if (adds) {
+      earlier = random_operand(c.rows, cols, out_type, Scaling::kNone);
+      run(Convert{earlier.operand, op.out}, stream());
+    }
     stream().replay(*stream().capture([&] { run(op, stream()); }));
 
     const auto dot = [&](std::int64_t row, std::int64_t col) {
@@ -57,13 +64,14 @@ class GemmTest : public LinearOpTest {
     for (std::int64_t i = 0; i < live * cols; ++i) {
       double value = dot(i / cols, i % cols);
       if (gated) value *= dot(i / cols, cols + i % cols) / (1 + std::exp(-value));
+      if (adds) value += earlier.values[i];
       if (c.out != Scaling::kNone) value = std::clamp<double>(value, -kFp8Max * 0.2, kFp8Max * 0.2);
       expected[i] = static_cast<float>(value);
     }
     Operand result = op.out;
     result.values.rows = live;
-    // SwiGLU may round gate and up too. FP8 tensor cores keep 14 bits of a running sum.
-    const double allowed = rounding(result.values.dtype) + (gated ? 2 * rounding(out_type) : 0) +
+    // Epilogues may round the products first. FP8 tensor cores keep 14 bits of a running sum.
+    const double allowed = rounding(result.values.dtype) + (gated ? 2 : adds) * rounding(out_type) +
                            (on_gpu() && c.x != Scaling::kNone ? 1.5e-3 : 0);
     EXPECT_LT(relative_error(scaled_values(result), expected), allowed);
     for (const Matrix& guard :
@@ -143,6 +151,38 @@ TEST_P(GemmTest, FusesSwiGlu) {
       c.out = x == Scaling::kTensor ? Scaling::kTensor : Scaling::kNone;
       check(c);
     }
+  }
+}
+
+TEST_P(GemmTest, AddsToItsOutput) {
+  for (const std::int64_t rows : {3, 70, 300}) {
+    GemmCase c{.rows = rows, .outputs = 200, .inputs = 144, .epilogue = Epilogue::kAdd};
+    for (const DType dtype : activation_types()) {
+      c.dtype = dtype;
+      c.bias = rows == 70;
+      check(c);
+    }
+    if (!device().has_fp8() && on_gpu()) continue;
+    c.dtype = DType::kBF16;
+    for (const auto& [x, weight] : kFp8Pairs) {
+      c.x = x;
+      c.weight = weight;
+      check(c);
+    }
+  }
+}
+
+// Enough tiles for two rounds on every SM of an H100, with an odd row tile and ragged edges.
+TEST_P(GemmTest, FillsTheGpu) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
+  for (const Epilogue epilogue : {Epilogue::kStore, Epilogue::kAdd}) {
+    GemmCase c{.rows = 1100, .outputs = 6800, .inputs = 16, .epilogue = epilogue};
+    c.dtype = epilogue == Epilogue::kAdd ? DType::kF16 : DType::kBF16;
+    check(c);
+    if (!device().has_fp8()) continue;
+    c.dtype = DType::kBF16;
+    c.x = c.weight = Scaling::kRow;
+    check(c);
   }
 }
 

@@ -172,15 +172,16 @@ TEST_P(RowOpTest, ConvertQuantisesByTheLargestMagnitude) {
 }
 
 TEST_P(RowOpTest, EmbedCopiesRows) {
-  const std::vector<std::int32_t> ids = {36, 0, 5, 5};
+  const std::vector<std::int32_t> ids = {36, 0, 5, 5, -1};
   for (const DType dtype : activation_types()) {
     const KnownOperand table = random_operand(37, 2568, dtype, Scaling::kNone);
-    const Matrix out = poisoned(4, 2568, dtype);
+    const Matrix out = poisoned(5, 2568, dtype);
     run(Embed{table.operand.values, upload(ids), out}, stream());
     for (std::int64_t row = 0; row < 4; ++row) {
       const auto first = table.values.begin() + std::int64_t{2568} * ids[row];
       EXPECT_TRUE(download(out.row_range(row, 1)) == std::vector<float>(first, first + 2568));
     }
+    EXPECT_TRUE(download(out.row_range(4, 1)) == std::vector<float>(2568));
   }
 }
 

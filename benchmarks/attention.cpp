@@ -8,11 +8,13 @@
 #include "kernels/attention.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "device/device.h"
@@ -130,6 +132,8 @@ class Benchmark {
 
   // Prints a line of the table, and returns whether the outputs were right.
   bool report(const std::string& name) {
+    // The driver clears the last case's memory in the background, which takes bandwidth.
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
     const double plan = seconds_per_layer([&](int /*layer*/) {
       run(PlanAttention{batch_, shape_, attention(0).cache, workspace_.data()}, stream_);
     });

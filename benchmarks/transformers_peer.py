@@ -56,6 +56,8 @@ def random_model(name, device):
 
 
 def on_gpu(options):
+    # cuDNN's attention builds a plan for each new length, which would halve the peer's speed.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = random_model(options.model, options.device)
     card = torch.cuda.get_device_name() if options.device == "cuda" else options.device
     print(f"transformers, {options.model} BF16, random weights, {card}")

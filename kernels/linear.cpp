@@ -4,6 +4,7 @@
 #include "kernels/convert.h"
 #include "kernels/embed.h"
 #include "kernels/gemm.h"
+#include "kernels/quantise_weights.h"
 #include "kernels/rms_norm.h"
 #include "kernels/swiglu.h"
 
@@ -81,6 +82,11 @@ void validate(const Convert& op) {
   require_operand(op.in, op.in.values.rows, op.in.values.cols, Convert::kName, "in");
   require_operand(op.out, op.in.values.rows, op.in.values.cols, Convert::kName, "out");
   require(op.out.scaling != Scaling::kBlock, "convert: out cannot have block scales");
+}
+
+void validate(const QuantiseWeights& op) {
+  require_activation(op.out, op.in.rows, op.in.cols, op.in.dtype, QuantiseWeights::kName);
+  require(op.out.scaling == Scaling::kRow, "quantise_weights: out must have a scale per row");
 }
 
 void validate(const Embed& op) {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "kernels/convert.h"
+#include "kernels/quantise_weights.h"
 
 namespace tokenmill {
 namespace {
@@ -106,8 +107,11 @@ class TransferRun {
       const Operand fp8{{scratch_.data() + slot_bytes_, DType::kFp8, out.rows, out.cols},
                         Scaling::kRow,
                         reinterpret_cast<float*>(scratch_.data() + 2 * slot_bytes_)};
-      tokenmill::run(Convert{.in = in, .out = fp8}, stream_);
+      tokenmill::run(QuantiseWeights{in.values, fp8}, stream_);
       in = fp8;
+    }
+    if (out.dtype == DType::kFp8 && host.dtype != DType::kFp8) {
+      return tokenmill::run(QuantiseWeights{in.values, piece.out}, stream_);
     }
     tokenmill::run(Convert{.in = in, .out = piece.out}, stream_);
   }

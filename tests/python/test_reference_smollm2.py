@@ -1,7 +1,10 @@
 """Real weights: SmolLM2-135M-Instruct against transformers."""
 
+import itertools
 import math
+import statistics
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from transformers import AutoTokenizer
@@ -56,17 +59,33 @@ def test_bf16_error_is_at_most_twice_transformers(smollm2, device, prompts, exac
 def test_fp8_perplexity_is_within_3_percent_of_bf16(smollm2, device, tokenizer):
     if device == "cpu":
         pytest.skip("the CPU does not multiply in FP8")
-    tokens = tokenizer.encode((Path(__file__).parent / "public_domain.txt").read_text("utf-8"))
+    # Over a thousand tokens the rounding's luck alone moves the ratio by a percent.
+    here = Path(__file__).parent
+    texts = {"literature": (here / "public_domain.txt").read_text("utf-8")}
+    prose = {"licence": (here.parents[1] / "LICENSE").read_text("utf-8")}
+    prose |= {name: topics[name] for name in ("compound", "import", "specialnames", "types")}
+    texts |= {name: " ".join(text.split()[:1536]) for name, text in prose.items()}
+    prompts = [tokenizer.encode(text)[:1536] for text in texts.values()]
 
-    def perplexity(**arguments):
+    def losses(**arguments):
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         with open_llm(smollm2, device, "bfloat16", max_num_tokens=512, **arguments) as llm:
-            entries = llm.generate(tokens, params, use_tqdm=False).outputs[0].prompt_logprobs
-        scores = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=False)]
-        return math.exp(-sum(scores) / (len(tokens) - 1))
+            results = [llm.generate(prompt, params, use_tqdm=False) for prompt in prompts]
+        return [
+            [
+                -result.outputs[0].prompt_logprobs[i][token].logprob
+                for i, token in enumerate(ids[1:])
+            ]
+            for result, ids in zip(results, prompts, strict=True)
+        ]
 
-    wide = perplexity()
-    fp8 = perplexity(quantization="fp8", kv_cache_config={"dtype": "fp8"})
-    print(f"perplexity of {len(tokens)} tokens: BF16 {wide:.3f}, FP8 {fp8:.3f}")
+    def perplexity(*parts):
+        return math.exp(statistics.mean(itertools.chain(*parts)))
+
+    both = losses(), losses(quantization="fp8", kv_cache_config={"dtype": "fp8"})
+    for name, wide, fp8 in zip(texts, *both, strict=True):
+        print(f"{name}, {len(wide)} tokens: BF16 {perplexity(wide):.3f}, FP8 {perplexity(fp8):.3f}")
+    wide, fp8 = (perplexity(*parts) for parts in both)
+    print(f"all: BF16 {wide:.3f}, FP8 {fp8:.3f}")
     assert fp8 != wide
     assert fp8 == pytest.approx(wide, rel=0.03)

@@ -1,6 +1,7 @@
 // The CPU twins of the ops that treat each row alone.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -9,6 +10,7 @@
 #include "kernels/cpu/simd.h"
 #include "kernels/embed.h"
 #include "kernels/fill_random.h"
+#include "kernels/quantise_weights.h"
 #include "kernels/rms_norm.h"
 #include "kernels/swiglu.h"
 
@@ -56,6 +58,20 @@ void normalise_values(float* values, const float* gains, std::int64_t count, flo
   });
 }
 
+float squared_fp8_error(const float* values, std::int64_t count, float scale) {
+  return simd::dispatch([=]<class V>() {
+    const V inverse = V::splat(inverse_scale(scale));
+    V squares;
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const V value = simd::load_first<V>(values + i, count - i) * inverse;
+      const V split = value * V::splat(QuantiseWeights::kSplitter);
+      const V error = split - (split - value) - value;
+      squares = fma(error, error, squares);
+    }
+    return sum(squares) * scale * scale;
+  });
+}
+
 }  // namespace
 
 void run_cpu(const RmsNormOp& op, ThreadPool& pool) {
@@ -97,6 +113,22 @@ void run_cpu(const Convert& op, ThreadPool& pool) {
   for_each_matrix_row(op.out.values, pool, [&](std::int64_t row, float* values) {
     load_row(op.in, row, values);
     store_row(values, op.out, row, DType::kF32);
+  });
+}
+
+void run_cpu(const QuantiseWeights& op, ThreadPool& pool) {
+  validate(op);
+  for_each_matrix_row(op.in, pool, [&](std::int64_t row, float* values) {
+    load_row({op.in}, row, values);
+    float largest = 0;
+    for (std::int64_t i = 0; i < op.in.cols; ++i) largest = std::max(largest, std::abs(values[i]));
+    std::array<float, QuantiseWeights::kCandidates> errors{};
+    for (int i = 0; i < QuantiseWeights::kCandidates; ++i) {
+      errors[i] = squared_fp8_error(values, op.in.cols, QuantiseWeights::candidate(largest, i));
+    }
+    const auto best = static_cast<int>(std::ranges::min_element(errors) - errors.begin());
+    op.out.scales[row] = QuantiseWeights::candidate(largest, best);
+    store_row(values, {op.out.values, Scaling::kTensor, op.out.scales + row}, row, DType::kF32);
   });
 }
 

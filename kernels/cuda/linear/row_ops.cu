@@ -7,6 +7,7 @@
 #include "kernels/cuda/linear/values.cuh"
 #include "kernels/embed.h"
 #include "kernels/fill_random.h"
+#include "kernels/quantise_weights.h"
 #include "kernels/rms_norm.h"
 #include "kernels/swiglu.h"
 
@@ -244,6 +245,56 @@ __global__ void __launch_bounds__(kMostRowThreads)
   for (int i = 0; i < kMapHeld; ++i) writer.write(held[i], first + i * step);
 }
 
+constexpr int kQuantiseWarps = 8;
+
+// A block per row. In the search, a lane has a candidate and a warp has a share of the row.
+__global__ void quantise_weights_kernel(const __grid_constant__ QuantiseWeights op) {
+  static_assert(QuantiseWeights::kCandidates == 32);
+  __shared__ float slots[32];
+  __shared__ float errors[kQuantiseWarps][32];
+  const auto for_chunks = [&](std::int64_t first, int step, const auto& body) {
+    for (std::int64_t col = first * kChunk; col < op.in.cols; col += step * kChunk) {
+      Chunk values;
+      load_values(op.in, blockIdx.x, col, values);
+      body(values, col);
+    }
+  };
+  float largest = 0;
+  for_chunks(threadIdx.x, blockDim.x, [&](const Chunk& values, std::int64_t) {
+    largest = largest_magnitude(values, largest);
+  });
+  largest = reduce_block(largest, slots, [](float a, float b) { return fmaxf(a, b); });
+
+  const int lane = threadIdx.x % 32;
+  float scale = QuantiseWeights::candidate(largest, lane);
+  float inverse = inverse_scale(scale);
+  float squares = 0;
+  for_chunks(threadIdx.x / 32, kQuantiseWarps, [&](const Chunk& values, std::int64_t) {
+#pragma unroll
+    for (const float stored : values) {
+      const float value = __fmul_rn(stored, inverse);
+      const float split = __fmul_rn(value, QuantiseWeights::kSplitter);
+      const float error = split - (split - value) - value;
+      squares += error * error;
+    }
+  });
+  errors[threadIdx.x / 32][lane] = squares * scale * scale;
+  __syncthreads();
+  squares = 0;
+  for (const auto& of_warp : errors) squares += of_warp[lane];
+  const unsigned bits = __float_as_uint(squares);  // not negative, so they order as integers
+  scale =
+      __shfl_sync(~0U, scale, __ffs(__ballot_sync(~0U, bits == __reduce_min_sync(~0U, bits))) - 1);
+
+  if (threadIdx.x == 0) op.out.scales[blockIdx.x] = scale;
+  inverse = inverse_scale(scale);
+  for_chunks(threadIdx.x, blockDim.x, [&](Chunk& values, std::int64_t col) {
+#pragma unroll
+    for (float& value : values) value *= inverse;
+    store_values(values, op.out.values, blockIdx.x, col);
+  });
+}
+
 __global__ void embed_kernel(const Embed op) {
   release_next_kernel();
   wait_for_previous_kernel();
@@ -326,6 +377,12 @@ void run_cuda(const SwiGlu& op, CudaStream& stream) {
 void run_cuda(const Convert& op, CudaStream& stream) {
   validate(op);
   linear::map_rows(linear::ConvertSource{op.in}, op.out, stream);
+}
+
+void run_cuda(const QuantiseWeights& op, CudaStream& stream) {
+  validate(op);
+  launch(linear::quantise_weights_kernel,
+         {.blocks = dim3(op.in.rows), .threads = 32 * linear::kQuantiseWarps}, stream, op);
 }
 
 void run_cuda(const Embed& op, CudaStream& stream) {

@@ -4,6 +4,7 @@
 #include "kernels/convert.h"
 #include "kernels/embed.h"
 #include "kernels/fill_random.h"
+#include "kernels/quantise_weights.h"
 #include "kernels/rms_norm.h"
 #include "kernels/swiglu.h"
 #include "linear/linear_test.h"
@@ -167,6 +168,28 @@ TEST_P(RowOpTest, ConvertQuantisesByTheLargestMagnitude) {
         for (std::int64_t i = 0; i < kRows * cols; ++i) expected[i] *= scale(i);
         EXPECT_TRUE(scaled_values(out) == expected);
       }
+    }
+  }
+}
+
+TEST_P(RowOpTest, QuantisingWeightsBeatsTheLeastScaleInEveryRow) {
+  constexpr std::int64_t kRows = 40;
+  for (const std::int64_t cols : {203, 4112}) {
+    KnownOperand in = random_operand(kRows, cols, DType::kBF16, Scaling::kNone, 0.02F);
+    stream().fill(in.operand.values.data, 0, in.operand.values.row_range(0, 1).bytes());
+    std::fill_n(in.values.begin(), cols, 0.0F);
+    const Operand searched = output(kRows, cols, DType::kFp8, Scaling::kRow);
+    const Operand plain = output(kRows, cols, DType::kFp8, Scaling::kRow);
+    run(QuantiseWeights{in.operand.values, searched}, stream());
+    run(Convert{in.operand, plain}, stream());
+    const std::vector<float> results[] = {scaled_values(searched), scaled_values(plain)};
+    EXPECT_LT(relative_error(results[0], in.values), 0.99 * relative_error(results[1], in.values));
+    for (std::int64_t first = 0; first < kRows * cols; first += cols) {
+      const auto row = [&](const std::vector<float>& all) {
+        return std::vector(all.begin() + first, all.begin() + first + cols);
+      };
+      EXPECT_LE(relative_error(row(results[0]), row(in.values)),
+                1.0001 * relative_error(row(results[1]), row(in.values)));
     }
   }
 }

@@ -10,7 +10,7 @@ endif()
 Python_add_library(_core MODULE WITH_SOABI module.cpp)
 target_include_directories(_core SYSTEM PRIVATE ${pybind11_include})
 target_compile_options(_core PRIVATE -O1)
-target_link_libraries(_core PRIVATE tokenmill_core)
+target_link_libraries(_core PRIVATE tokenmill_core ${CMAKE_DL_LIBS})
 # The CUDA runtime inside must not meet the one that torch loads.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "from_python.h"
+#include "grammar.h"
 #include "to_python.h"
 #include "tokenmill/engine.h"
 
@@ -159,6 +160,9 @@ class PythonEngine {
         run_processor(process_, {&view, 1}, false);
       };
     }
+    std::shared_ptr<Grammar> grammar;
+    fields.read("grammar", grammar);
+    if (grammar) request.make_constraint = [grammar] { return grammar->clone(); };
     return request;
   }
 
@@ -202,6 +206,11 @@ void define_module(py::module_& module) {
   module.attr("LENGTH") = static_cast<int>(FinishReason::kLength);
   module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
   module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
+  py::class_<Grammar, std::shared_ptr<Grammar>>(module, "Grammar", py::module_local())
+      .def(py::init([](const py::int_& library, const py::int_& matcher) {
+        return std::make_shared<Grammar>(PyLong_AsVoidPtr(library.ptr()),
+                                         PyLong_AsVoidPtr(matcher.ptr()));
+      }));
   py::class_<PythonEngine>(module, "Engine", py::module_local())
       .def(py::init<const py::dict&, py::object>())
       .def("info", &PythonEngine::info)

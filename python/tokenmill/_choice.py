@@ -51,8 +51,11 @@ class Choice:
         self._detokenizer: Detokenizer | None = None
         self._matcher: StopMatcher | None = None
         self._echo_text = ""
-        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo):
-            self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens)
+        shown, follows = recipe.extras.shown_tokens, recipe.extras.continues_prompt
+        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo or shown or follows):
+            self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens, shown)
+            if follows:
+                self._detokenizer.follow(prompt)
             self._echo_text = "".join(map(self._detokenizer.add, self._echo))
         if recipe.stops:
             self._matcher = StopMatcher(

@@ -29,6 +29,10 @@ LogitsRow: TypeAlias = tuple[int, list[int], bytearray]
 
 def set_log_level(level: int, /) -> None: ...
 
+class Grammar:
+    def __init__(self, library: int, matcher: int, /) -> None:
+        """Takes llguidance's handle from dlopen, and ownership of one of its matchers."""
+
 class Engine:
     def __init__(
         self, config: dict[str, Any], process: Callable[[list[LogitsRow], bool], None], /

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from tokenmill._guided import grammars
+from tokenmill._guided.compiler import Compiler
 from tokenmill._settings import INT32_MAX
 from tokenmill._thinking import ThinkingBudget
 from tokenmill._tokenizer import Tokenizer, check_text
@@ -26,11 +28,26 @@ class ModelFacts:
     tokens_per_block: int
     sampling_defaults: Mapping[str, Any]
     return_perf_metrics: bool
+    compiler: Compiler | None  # None without a tokenizer
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"{what} needs a tokenizer, and {self.why_no_tokenizer}")
         return self.tokenizer
+
+    def need_compiler(self, what: str) -> Compiler:
+        if self.compiler is None:
+            raise ValueError(f"{what} needs a tokenizer, and {self.why_no_tokenizer}")
+        return self.compiler
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the server asks for beyond `SamplingParams`."""
+
+    grammar: grammars.Grammars | None = None  # in place of `guided_decoding`
+    shown_tokens: frozenset[int] = frozenset()  # special, and in the text all the same
+    continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
 
 
 class Recipe:
@@ -45,8 +62,10 @@ class Recipe:
         priority: float,
         *,
         streaming: bool,
+        extras: Extras = Extras(),
     ) -> None:
         self.model = model
+        self.extras = extras
         self.params = params = _resolve(params, model.sampling_defaults)
         self.streaming = streaming
         self.stops = _as_list(params.stop)
@@ -76,6 +95,18 @@ class Recipe:
             "logits_processor": bool(self.processors),
             "use_batched_logits_processor": params.apply_batched_logits_processor,
         }
+        guide = params.guided_decoding
+        if grammar := extras.grammar or (guide and grammars.from_params(guide)):
+            self._constrain(grammar)
+
+    def _constrain(self, grammar: grammars.Grammars) -> None:
+        stop = self.core["stop"]
+        for name in ("ignore_eos", "min_tokens"):
+            if stop[name]:
+                raise ValueError(f"{name} cannot go with guided decoding, which decides the end")
+        compiler = self.model.need_compiler("guided decoding")
+        self.core["grammar"] = compiler.compile(grammar)
+        stop["end_tokens"] += compiler.end_tokens
 
     def _output(self) -> dict[str, Any]:
         params = self.params
@@ -101,8 +132,9 @@ def _as_list(value: Any) -> list[Any]:
 def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> SamplingParams:
     if given is not None and not isinstance(given, SamplingParams):
         raise TypeError(f"sampling_params must be a SamplingParams, not {type(given).__name__}")
-    params = object.__new__(SamplingParams)  # a copy, checked below
-    vars(params).update(vars(given or SamplingParams()))
+    given = given or SamplingParams()
+    params = object.__new__(type(given))  # a copy, checked below
+    vars(params).update(vars(given))
     for name, value in defaults.items():
         if getattr(params, name) is None:
             setattr(params, name, value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenmill._tokenizer import Tokenizer
 
@@ -14,8 +14,12 @@ _LONGEST_WAIT = 16  # A longer run of those is no character, and waiting would b
 class Detokenizer:
     """A token's text depends on the one before it, so each is decoded after some context."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special_tokens: bool, shown: Collection[int] = ()
+    ) -> None:
+        """The special tokens in `shown` are never skipped."""
         self._tokenizer = tokenizer
+        self._shown = shown
         self._skip_special_tokens = skip_special_tokens
         self._context: list[int] = []
         self._context_text = ""
@@ -23,9 +27,17 @@ class Detokenizer:
         self._open_text = ""
         self._given = 0  # characters of `_open_text` already returned
 
+    def follow(self, prompt: Sequence[int]) -> None:
+        """Continues the prompt's text, where a decoder would drop a space that comes first."""
+        if prompt and not self._tokenizer._is_silent(prompt[-1], True):
+            self._context = [prompt[-1]]
+            self._context_text = self._tokenizer.decode(self._context)
+
     def add(self, token: int) -> str:
         """The whole characters that the token completes."""
-        if self._tokenizer._is_silent(token, self._skip_special_tokens):
+        if self._tokenizer._is_silent(
+            token, self._skip_special_tokens and token not in self._shown
+        ):
             return ""
         self._open.append(token)
         text = self._tokenizer.decode(self._context + self._open)
@@ -83,7 +95,7 @@ class StopMatcher:
                 end, cut = min(found)
                 self.matched = text[cut:end]
             else:
-                cut = min(_partial_match(text, stop) for stop in self._stops)
+                cut = min(partial_match(text, stop) for stop in self._stops)
         self._settled += cut
         self._tail = text[cut:]
         return text[held:end] if self._include_stop else text[:cut]
@@ -102,7 +114,7 @@ class StopMatcher:
         return bisect.bisect_left(self._starts, self._settled, lo=least)
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts; the length if there is none."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenmill._files import find_model, read_model_json, read_text
+from tokenmill._token_bytes import token_bytes
 from tokenmill.errors import CheckpointError
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -90,6 +92,10 @@ class Tokenizer:
                 raise ValueError("the chat template drops the message that is to be continued")
             text = text if rest.startswith(" ") else text.rstrip()
         return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    @functools.cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return token_bytes(self._backend)
 
     def _choose_template(self, given: str | None, has_tools: bool) -> str:
         own = self.chat_template

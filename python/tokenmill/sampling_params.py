@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill._settings import INT32_MAX, NotBuilt, Settings, no_effect, not_built, within
+from tokenmill._settings import INT32_MAX, Settings, no_effect, not_built, within
 
 __all__ = [
     "BatchedLogitsProcessor",
@@ -23,8 +23,25 @@ class LogprobMode(str, enum.Enum):
     PROCESSED = "processed"
 
 
-class GuidedDecodingParams(NotBuilt):
-    """Guided decoding is not built."""
+@dataclass
+class GuidedDecodingParams(Settings):
+    """What the reply must match. At most one field is set."""
+
+    json: Any = None  # a schema: JSON text, a dict or a pydantic model
+    regex: str | None = None
+    grammar: str | None = None  # EBNF (GBNF) or Lark
+    json_object: bool = False
+
+    structural_tag: str | None = not_built(None)
+
+    @property
+    def _given(self) -> list[str]:
+        names = [name for name in ("json", "regex", "grammar") if getattr(self, name) is not None]
+        return names + ["json_object"] * self.json_object
+
+    def _check_together(self) -> None:
+        if len(self._given) > 1:
+            raise ValueError(f"guided decoding takes one guide, not {' and '.join(self._given)}")
 
 
 class LogitsProcessor(abc.ABC):
@@ -89,6 +106,7 @@ class SamplingParams(Settings):
     logits_processor: Callable[..., Any] | list[Callable[..., Any]] | None = None
     apply_batched_logits_processor: bool = False
     thinking_token_budget: int | None = within(None, -1)
+    guided_decoding: GuidedDecodingParams | None = None
 
     end_id: int | None = within(None, -1)
     ignore_eos: bool = False
@@ -119,7 +137,6 @@ class SamplingParams(Settings):
     early_stopping: int | None = not_built(None, 1)
     beam_search_diversity_rate: float | None = not_built(None, 0)
     beam_width_array: list[int] | None = not_built(None)
-    guided_decoding: GuidedDecodingParams | None = not_built(None)
     additional_model_outputs: list[str] | None = not_built(None, [])
     return_encoder_output: bool = not_built(False)
     return_routed_experts: bool = not_built(False)
@@ -140,6 +157,9 @@ class SamplingParams(Settings):
         filters = (self.temperature, self.top_k, self.top_p, self.min_p)
         return all(value is None for value in filters) and self.top_p_decay in (None, 1)
 
+    def _allows_equal_choices(self) -> bool:
+        return bool(os.environ.get("TLLM_ALLOW_N_GREEDY_DECODING"))
+
     def _check(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
             if isinstance(value := getattr(self, name), bool):
@@ -150,7 +170,7 @@ class SamplingParams(Settings):
         choices = self.best_of or self.n
         if choices < self.n:
             raise ValueError(f"best_of ({choices}) must be at least n ({self.n})")
-        if choices > 1 and self._greedy and not os.environ.get("TLLM_ALLOW_N_GREEDY_DECODING"):
+        if choices > 1 and self._greedy and not self._allows_equal_choices():
             raise ValueError(
                 f"greedy decoding would give {choices} equal choices: set a temperature above 0, "
                 "or leave n and best_of at 1"

@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 CLASSES = {
     "LLM": LlmArgs,
     "SamplingParams": SamplingParams,
+    "GuidedDecodingParams": llmapi.GuidedDecodingParams,
     "KvCacheConfig": llmapi.KvCacheConfig,
     "SchedulerConfig": llmapi.SchedulerConfig,
     "CudaGraphConfig": llmapi.CudaGraphConfig,
@@ -71,7 +72,12 @@ def test_every_option_of_generate_is_listed():
 def test_whatever_works_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
     source = "".join(
-        path.read_text() for path in [*package.glob("_*.py"), package / "llmapi/llm.py"]
+        path.read_text()
+        for path in [
+            *package.glob("_*.py"),
+            *package.glob("_guided/*.py"),
+            package / "llmapi/llm.py",
+        ]
     )
     assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
 

@@ -16,6 +16,7 @@ from tokenmill import _log
 from tokenmill._dispatcher import Dispatcher
 from tokenmill._engine_config import engine_config
 from tokenmill._files import find_model, read_model_json
+from tokenmill._guided.compiler import Compiler
 from tokenmill._progress import progress_bar
 from tokenmill._prompts import Options, make_requests, split_inputs
 from tokenmill._recipe import ModelFacts
@@ -61,7 +62,12 @@ class LLM:
             tokens_per_block=(args.kv_cache_config or KvCacheConfig()).tokens_per_block,
             sampling_defaults=defaults,
             return_perf_metrics=args.return_perf_metrics,
+            compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
         )
+        if args.guided_decoding_backend is not None:
+            self._model.need_compiler("guided_decoding_backend").prepare()
+        if args.guided_decoding_backend == "xgrammar":
+            _log.info("guided_decoding_backend is 'xgrammar': llguidance stands in for it")
         if args.device == "auto":
             note = f" ({info['device_note']})" if info["device_note"] else ""
             _log.info(f"running on {info['device_name']} in {info['dtype']}{note}")

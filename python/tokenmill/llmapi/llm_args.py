@@ -181,6 +181,7 @@ class LlmArgs(Settings):
 
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     batched_logits_processor: Callable[..., Any] | None = None
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None
     sampler_force_async_worker: bool = False
     enable_iter_perf_stats: bool = False
     enable_iter_req_stats: bool = False
@@ -219,7 +220,6 @@ class LlmArgs(Settings):
     enable_lora: bool = not_built(False)
     lora_config: Any = not_built(None)
     peft_cache_config: PeftCacheConfig | None = not_built(None)
-    guided_decoding_backend: str | None = not_built(None)
     cache_transceiver_config: Any = not_built(None)
     sparse_attention_config: Any = not_built(None)
 

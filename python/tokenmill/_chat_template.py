@@ -52,6 +52,13 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
+def check(source: str, where: str) -> None:
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{where}, line {error.lineno}: {error.message}") from None
+
+
 def render(source: str, variables: dict[str, Any]) -> str:
     try:
         return _compile(source).render(variables)

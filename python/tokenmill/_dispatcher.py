@@ -74,6 +74,7 @@ class Dispatcher:
         finally:
             loader.shutdown(wait=False)
         self.stopped = False
+        self.why_stopped = "the engine has been shut down"
         # A daemon, because Python waits for other threads before it runs the exit handler that
         # stops this one.
         self._thread = threading.Thread(target=self._run, name="tokenmill-responses", daemon=True)
@@ -140,6 +141,7 @@ class Dispatcher:
             _wake(waiters)
 
     def _fail_all(self, message: str) -> None:
+        self.why_stopped = message
         self.stopped = True
         with self._open.lock:
             requests = list(self._open.by_id.values())

@@ -23,6 +23,10 @@ def warning(message: str) -> None:
     _write("warning", message)
 
 
+def error(message: str) -> None:
+    _write("error", message)
+
+
 def _write(level: str, message: str) -> None:
     if _LEVELS.index(level) >= _LEVELS.index(_least if _least in _LEVELS else "info"):
         print(f"[tokenmill] {level}: {message}", file=sys.stderr)

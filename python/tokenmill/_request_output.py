@@ -230,14 +230,14 @@ class RequestOutput:
         self._raise_if_failed()
         return self
 
-    def _step(self) -> bool:
-        """Shows one more response; false at the end."""
+    def _step(self, count: int = 1) -> bool:
+        """Shows `count` more responses, if there are so many; false at the end."""
         if self._iterated and self._shown_all:
             self._raise_if_failed()
             return False
         self._iterated = True
         if not self._shown_all:
-            self._show(everything=not self._recipe.streaming)
+            self._show(everything=not self._recipe.streaming, count=count)
         if self._shown_all:
             self._raise_if_failed()
         return True
@@ -255,7 +255,7 @@ class RequestOutput:
             self._choices = [Choice(index, recipe, prompt) for index in range(recipe.choices)]
             self._outputs = [choice.output for choice in self._choices[: recipe.params.n]]
 
-    def _show(self, *, everything: bool) -> None:
+    def _show(self, *, everything: bool, count: int = 1) -> None:
         if self._shown_all:
             return
         with self._lock:
@@ -268,7 +268,7 @@ class RequestOutput:
                 entries = list(self._inbox)
                 self._inbox.clear()
             else:
-                entries = [self._inbox.popleft()] if self._inbox else []
+                entries = [self._inbox.popleft() for _ in range(min(count, len(self._inbox)))]
             for response, progress in entries:
                 self._apply(response, self._read(response) if progress is None else progress)
             if everything or (entries[-1][0][1] if entries else self._ended):

@@ -11,7 +11,7 @@ from typer import Option
 
 from tokenmill import LlmArgs
 from tokenmill._bench.dataset import Task
-from tokenmill._cli import prepare_dataset
+from tokenmill._cli import bench_serve, prepare_dataset
 from tokenmill._cli.bench_flags import (
     Model,
     ModelFlags,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(rich_markup_mode=None)
 app.add_typer(prepare_dataset.app, name="prepare-dataset")
+app.command("serve")(bench_serve.serve)
 Duration = Annotated[float | None, Option(min=0, help="Send no more after this many seconds.")]
 
 

@@ -78,6 +78,7 @@ class EngineFlags:
         Option(
             "--kv-cache-free-gpu-mem-fraction",
             "--free-gpu-memory-fraction",
+            "--kv-cache-free-gpu-memory-fraction",
             help="The KV cache's share of free memory. Default: 0.9.",
         ),
     ] = None
@@ -101,7 +102,7 @@ class EngineFlags:
         """A typed flag outranks the YAML file, which outranks the command's defaults."""
         from_file = read_yaml(self.config) if self.config else {}
         if "model" in from_file:
-            raise ValueError(f"{self.config}: give the model with --model, not in this file")
+            raise ValueError(f"{self.config}: give the model on the command line, not in this file")
         typed = _without_none(self.typed() | also_typed)
         return _merge(defaults, _merge(from_file, typed, overridden=self.config))
 

@@ -1,0 +1,240 @@
+"""The bodies of requests. A field that is not here is refused, and null is a field's default."""
+
+import codecs
+import difflib
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import pydantic
+import pydantic_core
+from pydantic import Field
+
+from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.settings import MAX_NESTING, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+
+_T = TypeVar("_T")
+List = Annotated[list[_T], Field(fail_fast=True)]  # A million bad items make one error.
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+class Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    # Fields that other servers have, with the values that leave them off.
+    not_built: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name, value in given.items():
+            if value is None or name in known or value in cls.not_built.get(name, ()):
+                continue
+            if name in cls.not_built:
+                raise _field_error(name, "is not supported by this server")
+            close = difflib.get_close_matches(name[:100], known, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise _field_error(name[:100], f"is not a known field{hint}")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def _field_error(name: str, problem: str) -> Exception:
+    return pydantic_core.PydanticCustomError("field", "", {"name": name, "problem": problem})
+
+
+class StreamOptions(Part):
+    not_built: ClassVar = {"include_obfuscation": (False,)}
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Part):
+    name: str = ""
+    description: str = ""
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = True  # A schema is enforced either way.
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
+    json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    regex: str | None = None
+    ebnf: str | None = None
+
+
+class Body(Part):
+    model: str | None = None
+
+
+class GenerationBody(Body):
+    not_built: ClassVar = {
+        "lora_request": (),
+        "disaggregated_params": (),
+        "use_beam_search": (False,),
+        "length_penalty": (0, 1),
+        "early_stopping": (False,),
+    }
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    n: int = Field(1, ge=1)
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: Annotated[List[Stop], Field(max_length=MAX_STOPS)] | Stop | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: Annotated[List[TokenId], Field(max_length=MAX_STOPS)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    priority: float = 0.5
+
+
+class CompletionBody(GenerationBody):
+    not_built: ClassVar = GenerationBody.not_built | {"suffix": ("",)}
+    prompt: str | List[Any]
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    add_special_tokens: bool = True
+
+
+class Function(Part):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedFunction(Part):
+    name: str
+
+
+class NamedToolChoice(Part):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class ChatBody(GenerationBody):
+    not_built: ClassVar = GenerationBody.not_built | {
+        "audio": (),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": (),
+        "functions": (),
+        "modalities": (["text"],),
+        "prediction": (),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+        "web_search_options": (),
+    }
+    messages: Annotated[List[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: NamedToolChoice | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    # The template sees tools as they were sent, with their keys in that order.
+    _sent_tools: list[dict[str, Any]] | None = None
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _keep_tools(cls, given: Any, validate: Any) -> Any:
+        body = validate(given)
+        body._sent_tools = given.get("tools") or None
+        return body
+
+
+class TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: List[TokenId]
+    skip_special_tokens: bool = False
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def read_json(data: bytes) -> dict[str, Any]:
+    too_deep = ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")
+    try:
+        value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise too_deep from None
+        raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        parts = (outer.values() if type(outer) is dict else outer for outer in level)
+        if not (level := [one for part in parts for one in part if type(one) in (dict, list)]):
+            return value
+    raise too_deep
+
+
+def check(kind: type[BodyT], value: dict[str, Any]) -> BodyT:
+    try:
+        return kind.model_validate(value)
+    except pydantic.ValidationError as error:
+        # A union fails once for each member: the one that got furthest into the value tells most.
+        faults = error.errors(include_url=False, include_input=False)
+        first = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
+        fault = max(first, key=lambda one: (len(one["loc"]), not one["type"].endswith("_type")))
+        raise _describe(fault, value) from None
+
+
+def _describe(fault: pydantic_core.ErrorDetails, value: Any) -> ApiError:
+    path: list[int | str] = []
+    for step in fault["loc"]:  # Leaves out the steps that name a union's member.
+        if step in value if isinstance(value, dict) else isinstance(step, int):
+            path.append(step)
+            value = value[step]
+    if fault["type"] == "field":
+        path.append(fault["ctx"]["name"])
+        problem = fault["ctx"]["problem"]
+    elif fault["type"] == "missing":
+        path.append(fault["loc"][-1])
+        problem = "is required"
+    elif fault["type"] == "model_type":
+        problem = "is invalid: it is not one of the forms that this field takes"
+    else:
+        problem = f"is invalid: {fault['msg'][0].lower()}{fault['msg'][1:]}"
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return invalid(name[1:], problem)

@@ -1,0 +1,146 @@
+"""One HTTP request's generation: the engine's requests, and the JSON that reports on them."""
+
+import abc
+import asyncio
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
+
+from tokenmill._recipe import Recipe
+from tokenmill._request_output import RequestOutput
+from tokenmill._server.bodies import GenerationBody, StreamOptions
+from tokenmill._server.errors import ApiError, invalid
+from tokenmill._settings import INT32_MAX
+from tokenmill.executor.result import CompletionOutput
+
+Json = dict[str, Any]
+
+
+class Job(abc.ABC):
+    """Made on a worker thread, since that tokenises and compiles. It holds nothing until sent."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self, body: GenerationBody, model: str, recipe: Recipe, prompts: list[list[int]]
+    ) -> None:
+        if body.stream_options and not body.stream:
+            raise invalid("stream_options", "needs stream: true")
+        keep = recipe.params.truncate_prompt_tokens
+        self.requests = [RequestOutput(None, ids[-(keep or 0) :], recipe) for ids in prompts]
+        self.streams = body.stream
+        self.failure: ApiError | None = None  # why the server has cancelled it
+        self._params = recipe.params
+        self._options = body.stream_options or StreamOptions()
+        self._open = dict(enumerate(self.requests))
+        self._closed_choices: set[int] = set()
+        self._head = {
+            "id": self.id_prefix + secrets.token_hex(16),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._event_head = b"data: " + to_json(self._head)[:-1] + b',"choices":['
+
+    @abc.abstractmethod
+    def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
+        """What is new in a choice, which is all of it unless the job streams."""
+
+    def _generated(self, output: CompletionOutput) -> int:
+        return output.length
+
+    @property
+    def done(self) -> bool:
+        """Whether a stream has reported everything."""
+        return not self._open
+
+    @property
+    def has_news(self) -> bool:
+        return any(map(RequestOutput._can_step, self._open.values()))
+
+    @property
+    def is_wordy(self) -> bool:
+        """Whether the whole answer can take long to write."""
+        return self._params.logprobs is not None
+
+    def cancel(self, failure: ApiError | None = None) -> None:
+        self.failure = self.failure or failure
+        for request in self.requests:
+            request.abort()
+
+    async def wait_for_end(self) -> None:
+        for request in self.requests:
+            await request
+
+    async def wait_for_news(self) -> None:
+        requests = self._open.values()
+        while not self.has_news:
+            waiter = asyncio.get_running_loop().create_future()
+            for request in requests:
+                request._waiters.append(waiter)
+            try:
+                if not self.has_news:
+                    await waiter
+            finally:
+                for request in requests:
+                    request._forget(waiter)
+
+    def whole(self) -> bytes:
+        choices = [
+            choice
+            for number, request in enumerate(self.requests)
+            for choice in self._news(number, request)
+        ]
+        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+
+    def events(self) -> bytes:
+        """All the news at once, so that a server under load sends fewer and larger chunks."""
+        events = b""
+        for number, request in list(self._open.items()):
+            if not request._can_step():
+                continue
+            request._step(INT32_MAX)
+            for choice in self._news(number, request):
+                events += self._event(to_json(choice), self._options.continuous_usage_stats)
+            if request.finished:
+                del self._open[number]
+        if self.done:
+            if self._options.include_usage:
+                events += self._event(b"", with_usage=True)
+            events += b"data: [DONE]\n\n"
+        return events
+
+    def _event(self, choice: bytes, with_usage: bool) -> bytes:
+        usage = b',"usage":null' if self._options.include_usage else b""
+        if with_usage:
+            usage = b',"usage":' + to_json(self._usage())
+        return b"%b%b]%b}\n\n" % (self._event_head, choice, usage)
+
+    def _news(self, number: int, request: RequestOutput) -> Iterator[Json]:
+        for output in request.outputs:
+            index = number * self._params.n + output.index
+            if index in self._closed_choices:
+                continue
+            if output.finish_reason == "cancelled":
+                raise self.failure or ApiError(503, "the engine has stopped", code="engine_stopped")
+            if output.finish_reason:
+                self._closed_choices.add(index)
+            if choice := self._choice(index, request, output):
+                yield choice
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.prompt_token_ids) for request in self.requests)
+        outputs = [output for request in self.requests for output in request.outputs]
+        generated = sum(map(self._generated, outputs))
+        cached = sum(request.cached_tokens for request in self.requests)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

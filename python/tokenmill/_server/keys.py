@@ -1,0 +1,46 @@
+"""Who may call, and whose cached prefixes they share."""
+
+import hashlib
+from typing import NamedTuple
+
+from tokenmill._server.errors import ApiError
+from tokenmill._server.settings import ServerSettings
+
+
+class Caller(NamedTuple):
+    identity: bytes  # the digest of a key; empty without one
+    is_operator: bool
+
+    def salt(self, own: str | None) -> str | None:
+        """No choice of `own` gives another caller's salt."""
+        if not self.identity and own is None:
+            return None
+        scope = self.identity or bytes(32)
+        return hashlib.sha256(scope + (own or "").encode()).hexdigest()
+
+
+class Keys:
+    """Keys are compared by digest, so the time that takes says nothing about them."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._users = {_digest(key) for key in settings.api_keys}
+        self._operator = settings.operator_key and _digest(settings.operator_key)
+
+    def identify(self, authorization: str | None) -> Caller:
+        scheme, _, key = (authorization or "").partition(" ")
+        digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
+        if digest == self._operator or digest in self._users:
+            return Caller(digest, digest == self._operator)
+        if not self._users:
+            return Caller(b"", is_operator=False)
+        problem = "the API key is wrong" if key else "send an API key: 'Authorization: Bearer KEY'"
+        raise ApiError(401, problem, code="invalid_api_key")
+
+    def require_operator(self, authorization: str | None) -> None:
+        if not self.identify(authorization).is_operator:
+            hint = "" if self._operator else ", and the server was started without --operator-key"
+            raise ApiError(403, f"this route needs the operator's key{hint}")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,74 @@
+"""Log-probabilities in the shapes of the two routes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill._tokenizer import Tokenizer
+from tokenmill.executor.result import Logprob
+
+Position = dict[int, Logprob]
+_LEAST = -9999.0  # JSON has no infinity.
+
+
+def chat_logprobs(
+    tokenizer: Tokenizer, tokens: Sequence[int], positions: Sequence[Position], top: int
+) -> dict[str, Any]:
+    def entry(token: int, position: Position) -> dict[str, Any]:
+        data = _spelling(tokenizer, token)
+        return {"token": _name(data), "logprob": _value(position[token]), "bytes": list(data)}
+
+    content = [
+        entry(token, position)
+        | {"top_logprobs": [entry(other, position) for other in list(position)[:top]]}
+        for token, position in zip(tokens, positions, strict=True)
+    ]
+    return {"content": content, "refusal": None}
+
+
+class CompletionLogprobs:
+    """For one choice, whose offsets count on from chunk to chunk."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._offset = 0
+
+    def describe(
+        self, tokens: Sequence[int], positions: Sequence[Position | None], skip_special: bool
+    ) -> dict[str, Any]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            if not self._tokenizer._is_silent(token, skip_special):
+                data = _spelling(self._tokenizer, token)
+                self._offset += sum(byte & 0xC0 != 0x80 for byte in data)  # characters begun
+        return {
+            "tokens": [_name(_spelling(self._tokenizer, token)) for token in tokens],
+            "token_logprobs": [
+                position and _value(position[token])
+                for token, position in zip(tokens, positions, strict=True)
+            ],
+            "top_logprobs": [position and self._by_name(position) for position in positions],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, position: Position) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, entry in position.items():  # Of two that are spelled alike, the likelier stays.
+            named.setdefault(_name(_spelling(self._tokenizer, token)), _value(entry))
+        return named
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
+    known = tokenizer._token_bytes
+    return known[token] if token < len(known) else b""
+
+
+def _name(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _value(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > _LEAST else _LEAST

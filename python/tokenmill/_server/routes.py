@@ -1,0 +1,159 @@
+"""The routes."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+import tokenmill
+from tokenmill import SamplingParams
+from tokenmill._server import bodies
+from tokenmill._server.chat_job import ChatJob
+from tokenmill._server.completion_job import CompletionJob
+from tokenmill._server.errors import ApiError, ClientLeftError, invalid
+from tokenmill._server.job import Json
+from tokenmill._server.keys import Caller
+from tokenmill._server.responses import JobResponse, error_response, json_response
+from tokenmill._server.service import Service
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+class _Routes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._model = service.model
+        self._started = int(time.time())
+
+    def _caller(self, request: Request) -> Caller:
+        return self._service.keys.identify(request.headers.get("authorization"))
+
+    def _require_operator(self, request: Request) -> None:
+        self._service.keys.require_operator(request.headers.get("authorization"))
+
+    async def health(self, request: Request) -> Response:
+        self._service.check_health()
+        return Response()
+
+    async def health_generate(self, request: Request) -> Response:
+        self._caller(request)
+        self._service.check_health()
+        await self._service.llm.generate_async([0], SamplingParams(max_tokens=1))
+        self._service.check_health()
+        return Response()
+
+    async def version(self, request: Request) -> Response:
+        return json_response({"version": tokenmill.__version__})
+
+    async def models(self, request: Request) -> Response:
+        self._caller(request)
+        name = request.path_params.get("name")
+        self._model.check_name(name)
+        card = {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "tokenmill",
+            "max_model_len": self._model.max_seq_len,
+        }
+        return json_response({"object": "list", "data": [card]} if name is None else card)
+
+    async def generate(self, kind: type[ChatJob | CompletionJob], request: Request) -> Response:
+        caller = self._caller(request)
+        job = await self._service.read(request, lambda sent: kind(self._model, sent, caller))
+        return JobResponse(self._service, job)
+
+    async def tokenize(self, request: Request) -> Response:
+        def answer(sent: Json) -> Response:
+            body = bodies.check(bodies.TokenizeBody, sent)
+            self._model.check(body)
+            tokens = self._model.encode(body.prompt, body.add_special_tokens)
+            limit = self._model.max_seq_len
+            return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
+
+        self._caller(request)
+        return await self._service.read(request, answer)
+
+    async def detokenize(self, request: Request) -> Response:
+        def answer(sent: Json) -> Response:
+            body = bodies.check(bodies.DetokenizeBody, sent)
+            self._model.check(body)
+            if (top := max(body.tokens, default=0)) >= (size := self._model.facts.vocab_size):
+                raise invalid("tokens", f"has {top}: ids go from 0 to {size - 1}")
+            if len(body.tokens) > (limit := self._model.max_seq_len):
+                raise invalid("tokens", f"has {len(body.tokens)} ids, and the limit is {limit}")
+            text = self._model.tokenizer.decode(body.tokens, body.skip_special_tokens)
+            return json_response({"prompt": text})
+
+        self._caller(request)
+        return await self._service.read(request, answer)
+
+    async def iterations(self, request: Request) -> Response:
+        self._caller(request)
+        llm = self._service.llm
+        if not (llm.args.enable_iter_perf_stats or llm.args.enable_iter_req_stats):
+            raise ApiError(404, "/metrics is off: enable_iter_perf_stats is false")
+        return await self._service.in_thread(lambda: json_response(llm.get_stats(0)), slow=True)
+
+    async def prometheus(self, request: Request) -> Response:
+        self._caller(request)
+        return Response(self._service.metrics.text(), media_type="text/plain; version=0.0.4")
+
+    async def cache_events(self, request: Request) -> Response:
+        self._require_operator(request)
+        llm = self._service.llm
+        if not (llm.args.kv_cache_config and llm.args.kv_cache_config.event_buffer_max_size):
+            raise ApiError(404, "/kv_cache_events needs kv_cache_config.event_buffer_max_size")
+        return await self._service.in_thread(
+            lambda: json_response(llm.get_kv_cache_events(0)), slow=True
+        )
+
+
+def make_app(service: Service) -> FastAPI:
+    routes = _Routes(service)
+    table: list[tuple[str, str, Handler]] = [
+        ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatJob)),
+        ("POST", "/v1/completions", functools.partial(routes.generate, CompletionJob)),
+        ("GET", "/v1/models", routes.models),
+        ("GET", "/v1/models/{name:path}", routes.models),
+        ("POST", "/tokenize", routes.tokenize),
+        ("POST", "/detokenize", routes.detokenize),
+        ("GET", "/health", routes.health),
+        ("GET", "/health_generate", routes.health_generate),
+        ("GET", "/version", routes.version),
+        ("GET", "/metrics", routes.iterations),
+        ("GET", "/prometheus/metrics", routes.prometheus),
+        ("POST", "/kv_cache_events", routes.cache_events),
+    ]
+
+    def guarded(handle: Handler) -> Handler:
+        async def endpoint(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except ClientLeftError:
+                return Response(status_code=400)
+            except Exception as error:
+                return error_response(service, error)
+
+        return endpoint
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        status = error.status_code if isinstance(error, HTTPException) else 404
+        path = request.scope["path"][:200]
+        message = f"there is no route {request.method} {path}"
+        if "lora" in path:
+            message += ": LoRA adapters are not built in tokenmill"
+        elif f"/v1{path}" in [route[1] for route in table]:
+            message += "; a client's base URL ends in /v1"
+        response = error_response(service, ApiError(status, message))
+        response.headers.update(getattr(error, "headers", None) or {})
+        return response
+
+    # FastAPI's own pages would load scripts from elsewhere, and a redirect would trust Host.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_exception_handler(HTTPException, no_route)
+    for method, path, handle in table:
+        app.add_route(path, guarded(handle), [method])
+    return app

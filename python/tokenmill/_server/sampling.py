@@ -1,0 +1,69 @@
+"""A body's settings as the engine's, with OpenAI's meanings."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenmill._guided import grammars
+from tokenmill._recipe import ModelFacts
+from tokenmill._server.bodies import GenerationBody, ResponseFormat
+from tokenmill._server.errors import invalid
+from tokenmill._settings import INT32_MAX
+from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
+
+_SAME_NAME = (
+    *("n", "best_of", "temperature", "top_p", "min_p", "seed", "min_tokens", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "thinking_token_budget"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
+    "truncate_prompt_tokens",
+)
+
+
+class _ServedParams(SamplingParams):
+    def _allows_equal_choices(self) -> bool:
+        return True
+
+
+def sampling_params(body: GenerationBody, model: ModelFacts, **others: Any) -> SamplingParams:
+    settings = {name: getattr(body, name) for name in _SAME_NAME}
+    if body.temperature is None:
+        settings["temperature"] = model.sampling_defaults.get("temperature", 1.0)
+    return _ServedParams(
+        **settings,
+        top_k=0 if body.top_k == -1 else body.top_k,
+        prompt_ignore_length=INT32_MAX,
+        embedding_bias=_bias(body.logit_bias, model.vocab_size) if body.logit_bias else None,
+        **others,
+    )
+
+
+def _bias(by_token: dict[str, float], vocab_size: int) -> Any:
+    bias = np.zeros(vocab_size, np.float32)
+    for key, value in by_token.items():
+        if not (key.isdecimal() and len(key) < 12 and int(key) < vocab_size):
+            raise invalid("logit_bias", f"has {key[:20]!r}: ids go from 0 to {vocab_size - 1}")
+        bias[int(key)] = value
+    return bias
+
+
+def format_grammar(wanted: ResponseFormat | None) -> grammars.Grammars | None:
+    if wanted is None:
+        return None
+    fields = {
+        "json_schema": wanted.json_schema and wanted.json_schema.schema_,
+        "schema": wanted.schema_,
+        "regex": wanted.regex,
+        "ebnf": wanted.ebnf,
+    }
+    needed = "schema" if wanted.type == "json" else wanted.type
+    for name, value in fields.items():
+        if (value is None) == (name == needed):
+            problem = "is required with" if value is None else "does not go with"
+            raise invalid(f"response_format.{name}", f"{problem} type {wanted.type!r}")
+    guide = GuidedDecodingParams(
+        json=fields[needed] if needed.endswith("schema") else None,
+        regex=wanted.regex,
+        grammar=wanted.ebnf,
+        json_object=wanted.type == "json_object",
+    )
+    return grammars.from_params(guide)

@@ -1,0 +1,57 @@
+"""The model as requests see it."""
+
+from tokenmill import LLM
+from tokenmill._server.bodies import Body, GenerationBody
+from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.settings import ServerSettings
+from tokenmill._tokenizer import Tokenizer
+
+
+class ServedModel:
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+        self.facts = llm._model
+        self.settings = settings
+        self.name = settings.model_names[0]
+        self.max_seq_len: int = llm.info["max_seq_len"]
+        self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")
+        self._longest_token = max(map(len, self.tokenizer._token_bytes))
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name not in self.settings.model_names:
+            message = f"there is no model {name[:200]!r}: this server has {self.name!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check(self, body: Body, prompts: int = 1) -> None:
+        self.check_name(body.model)
+        if isinstance(body, GenerationBody):
+            choices, limit = prompts * max(body.n, body.best_of or 0), self.settings.max_choices
+            if choices > limit:
+                name = "best_of" if (body.best_of or 0) > body.n else "n"
+                raise invalid(name, f"times the prompts is {choices}, and the limit is {limit}")
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Through the one call of the library that releases the GIL."""
+        backend = self.tokenizer._backend
+        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def prompt(
+        self, given: str | list[int], add_special_tokens: bool, keep: int | None
+    ) -> list[int]:
+        """Refuses one that does not fit, by the code that OpenAI's clients know."""
+        if isinstance(given, str):
+            # Spares a text that cannot fit the tokenising.
+            if keep is None and (least := len(given) // self._longest_token) >= self.max_seq_len:
+                raise self._too_long(f"at least {least}")
+            given = self.encode(given, add_special_tokens)
+        if (length := min(len(given), keep or len(given))) >= self.max_seq_len:
+            raise self._too_long(str(length))
+        return given
+
+    def _too_long(self, tokens: str) -> ApiError:
+        message = (
+            f"the prompt has {tokens} tokens, and the maximum context length is {self.max_seq_len} "
+            "for the prompt and the reply together"
+        )
+        return ApiError(400, message, code="context_length_exceeded")

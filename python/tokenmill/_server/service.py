@@ -1,0 +1,110 @@
+"""Takes a request from its first byte to the engine, within the server's limits."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from tokenmill import LLM, _log
+from tokenmill._server import bodies
+from tokenmill._server.errors import ApiError, ClientLeftError
+from tokenmill._server.job import Job, Json
+from tokenmill._server.keys import Keys
+from tokenmill._server.metrics import Metrics
+from tokenmill._server.served_model import ServedModel
+from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
+
+_T = TypeVar("_T")
+_LARGE_BODY = 256 * 1024
+
+
+class Service:
+    """Used only on the event loop."""
+
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+        self.llm = llm
+        self.settings = settings
+        self.model = ServedModel(llm, settings)
+        self.keys = Keys(settings)
+        self.metrics = Metrics(llm._dispatcher.engine.statistics)
+        self._jobs: set[Job] = set()
+        self._closed = False
+        self._body_bytes = 0
+        # Grammars and long texts have threads of their own, so ordinary requests pass them.
+        self._quick = ThreadPoolExecutor(4, "tokenmill-request")
+        self._slow = ThreadPoolExecutor(4, "tokenmill-slow-request")
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine no longer runs."""
+        dispatcher = self.llm._dispatcher
+        return dispatcher.why_stopped if dispatcher.stopped else None
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise ApiError(503, self.failure, code="engine_stopped")
+        if self._closed:
+            raise _shutting_down()
+
+    async def read(self, request: Request, use: Callable[[Json], _T]) -> _T:
+        """Gives the request's JSON to `use`, on a worker thread."""
+        data = bytearray()
+        try:
+            try:
+                await asyncio.wait_for(self._receive(request, data), self.settings.client_timeout)
+            except asyncio.TimeoutError:
+                seconds = self.settings.client_timeout
+                raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
+            except ClientDisconnect:
+                raise ClientLeftError from None
+            slow = len(data) > _LARGE_BODY or b'"response_format"' in data or b'"tools"' in data
+            return await self.in_thread(lambda: use(bodies.read_json(bytes(data))), slow=slow)
+        finally:
+            self._body_bytes -= len(data)
+
+    async def _receive(self, request: Request, data: bytearray) -> None:
+        limit = self.settings.max_body_bytes
+        too_large = f"the body is larger than the limit of {limit} bytes"
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(413, too_large)
+        async for piece in request.stream():
+            if len(data) + len(piece) > limit:
+                raise ApiError(413, too_large)
+            if self._body_bytes + len(piece) > BODIES_AT_ONCE * limit:
+                raise ApiError(503, "too many requests are being read", code="queue_full")
+            self._body_bytes += len(piece)
+            data += piece
+
+    async def in_thread(self, work: Callable[[], _T], *, slow: bool) -> _T:
+        pool = self._slow if slow else self._quick
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    def begin(self, job: Job) -> None:
+        self.check_health()
+        self.llm._dispatcher.submit(job.requests, self.llm, None)
+        self._jobs.add(job)
+        self.metrics.accepted.inc()
+
+    def end(self, job: Job, outcome: str) -> None:
+        job.cancel()
+        self._jobs.remove(job)
+        self.metrics.record_end(job, outcome)
+
+    def close(self) -> None:
+        """Fails the open requests, and all later ones."""
+        self._closed = True
+        for job in self._jobs:
+            job.cancel(_shutting_down())
+        if self._jobs:
+            _log.warning(f"cancelling {len(self._jobs)} open requests")
+
+    def stop_threads(self) -> None:
+        for pool in (self._quick, self._slow):
+            pool.shutdown(cancel_futures=True)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", code="shutting_down")

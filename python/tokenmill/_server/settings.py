@@ -1,0 +1,24 @@
+"""What the operator decides."""
+
+from dataclasses import dataclass, field
+
+MAX_NESTING = 100  # levels of JSON in a body
+MAX_HEADER_BYTES = 64 * 1024
+BODIES_AT_ONCE = 32  # Bodies that are being read or checked take at most this many of the largest.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOOLS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    model_names: tuple[str, ...]  # The first is listed; all are accepted.
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    operator_key: str | None = field(default=None, repr=False)
+    chat_template: str | None = None
+    tool_parser: str | None = None  # None: what the chat template suggests
+    reasoning_parser: str | None = None
+    max_body_bytes: int = 8 * 2**20
+    max_choices: int = 128  # of one request, over all its prompts
+    client_timeout: float = 30
+    drain_timeout: float = 30

@@ -1,0 +1,118 @@
+"""Tool calls and reasoning give the same message wherever a reply is cut."""
+
+import json
+
+import pytest
+
+from tokenmill._server.reasoning import ReasoningParser, Thinking
+from tokenmill._server.tool_formats import TOOL_FORMATS, suggested_by
+from tokenmill._server.tool_parser import ToolParser
+
+A = r'{"city": "K\u00f6ln } </tool_call> \" \\", "at": {"é": [1, {}]}}'
+CALLS = [("weather", A), ("now", "{}")]
+
+
+def deepseek(text):
+    return text.replace("<|", "<\uff5c").replace("|>", "\uff5c>").replace("~", "\u2581")
+
+
+def as_json(name, arguments, key="arguments"):
+    return f'{{"name": "{name}", "{key}": {arguments}}}'
+
+
+HERMES = "\n".join(f"<tool_call>\n{as_json(*call)}\n</tool_call>" for call in CALLS)
+LLAMA = "; ".join(as_json(*call, "parameters") for call in CALLS)
+V3 = "\n".join(
+    f"<|tool~call~begin|>function<|tool~sep|>{name}\n```json\n{arguments}\n```<|tool~call~end|>"
+    for name, arguments in CALLS
+)
+V31 = "".join(
+    f"<|tool~call~begin|>{name}<|tool~sep|>{arguments}<|tool~call~end|>"
+    for name, arguments in CALLS
+)
+# As each family writes CALLS.
+WRITTEN = [
+    ("hermes", HERMES),
+    ("llama3", LLAMA),
+    ("llama3", f"<|python_tag|>{LLAMA}"),
+    ("mistral", f"[TOOL_CALLS] [{', '.join(as_json(*call) for call in CALLS)}]"),
+    ("mistral", f"[TOOL_CALLS]weather[ARGS]{A}[TOOL_CALLS]now[ARGS]{{}}"),
+    ("deepseek_v3", deepseek(f"<|tool~calls~begin|>{V3}<|tool~calls~end|>")),
+    ("deepseek_v31", deepseek(f"<|tool~calls~begin|>{V31}<|tool~calls~end|>")),
+]
+
+
+def cuts(text):
+    """Whole, in two at every place, and by characters. The end comes with the last piece."""
+    for pieces in [[text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
+        yield [(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+
+
+def read_calls(parser_name, pieces):
+    parser = ToolParser(TOOL_FORMATS[parser_name], {"weather", "now"})
+    content, calls, ids = "", [], set()
+    for piece in pieces:
+        text, deltas = parser.feed(*piece)
+        content += text
+        for delta in deltas:
+            assert (
+                ("id" in delta) == ("name" in delta["function"]) == (delta["index"] == len(calls))
+            )
+            if "id" in delta:
+                ids.add(delta["id"])
+                calls.append((delta["function"]["name"], ""))
+            name, arguments = calls[delta["index"]]
+            calls[delta["index"]] = (name, arguments + delta["function"]["arguments"])
+    assert len(ids) == len(calls)
+    return content, calls
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "content", "calls"),
+    [
+        *((parser, text, "", CALLS) for parser, text in WRITTEN),
+        ("hermes", f"Let me see.\n\n{HERMES}\nDone.", "Let me see.Done.", CALLS),
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "now"}', "", [("now", '{"a": 1}')]),
+        ("hermes", '<tool_call>{"name": "now"}</tool_call>', "", [("now", "{}")]),
+        ("hermes", '<tool_call>{"name": "now", "arguments": {"a', "", [("now", '{"a')]),
+        ("mistral", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a"}]', "", CALLS[1:]),
+        ("hermes", " a <tool b \n", None, []),
+        ("hermes", "<tool_call> is a tag" + " and so on" * 30, None, []),
+        ("hermes", "<tool_call>{oops}</tool_call>", None, []),
+        ("llama3", ' {"name": "Ann", "parameters": {}} is JSON', None, []),
+        ("llama3", f"Write {LLAMA}", None, []),
+        ("llama3", "<|python_tag|>print(1)", None, []),
+    ],
+)
+def test_tool_calls_at_every_cut(parser, text, content, calls):
+    for pieces in cuts(text):
+        assert read_calls(parser, pieces) == (text if content is None else content, calls)
+
+
+def test_arguments_stream_before_their_call_ends():
+    start = HERMES[: HERMES.index('"at"')]
+    assert read_calls("hermes", [(start, False)]) == ("", [("weather", A[: A.index('"at"')])])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        (Thinking.YES, "a < b\n</think>\n\nc </think> ", ("a < b", "c </think> ")),
+        (Thinking.YES, "<think>\na\n</think>b", ("a", "b")),
+        (Thinking.YES, "cut off </thi", ("cut off </thi", "")),
+        (Thinking.IF_OPENED, "\n<think>\n\n</think>\n\nb", ("", "b")),
+        (Thinking.IF_OPENED, " <thin a <think>", ("", " <thin a <think>")),
+    ],
+)
+def test_reasoning_at_every_cut(thinking, text, expected):
+    for pieces in cuts(text):
+        parser = ReasoningParser(thinking)
+        fields = zip(*(parser.feed(*piece) for piece in pieces), strict=True)
+        assert tuple(map("".join, fields)) == expected
+
+
+@pytest.mark.parametrize(("parser", "text"), WRITTEN)
+def test_a_template_that_writes_calls_suggests_their_format(parser, text):
+    template = "<|start_header_id|>" * (parser == "llama3") + text.replace(A, json.dumps({}))
+    assert suggested_by(template) is TOOL_FORMATS[parser]
+    assert suggested_by("<tool_call><function=now>") is None

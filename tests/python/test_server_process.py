@@ -28,12 +28,12 @@ TINY = "--load-format dummy --device cpu --cpu-threads 1 --served_model_name tin
 STEERED = """
 import sys
 from tokenmill._cli.main import main
-from tokenmill._dispatcher import Dispatcher
+from tokenmill._request_output import RequestOutput
 from tokenmill._server.server import Server
 
 def step(*unused):
     if sys.stdin.readline() == "die\\n":
-        Dispatcher._deliver = lambda *unused: 1 / 0
+        RequestOutput._deliver = lambda *unused: 1 / 0
 
 def steered(self, original=Server.serve_until_stopped):
     self._service.llm._model.sampling_defaults["logits_processor"] = step

@@ -8,6 +8,13 @@ from ctypes import c_bool, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from tokenmill import _core
 
 SPECIAL = b"\xff"  # begins a token that no text matches
+# Sets of tokens that a mask takes whole where it can. llguidance's own have fewer lengths, which
+# leaves most of the vocabulary to be walked near the end of a string with a maxLength.
+_SLICES = [
+    rb"[\x20\x0A\x0D\x09]+",
+    *(rb'[^"\\\x00-\x1F\x7F]{1,%d}' % length for length in (3, 5, 7, 10, 16, 30)),
+    rb'[^"\\\x00-\x1F\x7F]+',
+]
 
 
 class _TokenizerInit(ctypes.Structure):
@@ -24,7 +31,7 @@ class _TokenizerInit(ctypes.Structure):
         ("tokenize_fn", c_void_p),
         ("use_approximate_greedy_tokenize_fn", c_bool),
         ("tokenize_user_data", c_void_p),
-        ("slices", c_void_p),
+        ("slices", ctypes.POINTER(c_char_p)),
         ("tok_eos_extra", ctypes.POINTER(c_uint32)),
         ("tok_eos_extra_count", c_uint32),
     )
@@ -87,6 +94,7 @@ def new_vocabulary(tokens: Sequence[bytes], end_tokens: Sequence[int]) -> int:
         token_bytes=b"".join(tokens),
         # Masks then allow every tokenisation of a text, and need no call back into Python.
         use_approximate_greedy_tokenize_fn=True,
+        slices=(c_char_p * (len(_SLICES) + 1))(*_SLICES),
         tok_eos_extra=(c_uint32 * len(others))(*others),
         tok_eos_extra_count=len(others),
     )

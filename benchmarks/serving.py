@@ -1,0 +1,93 @@
+"""What HTTP and grammars cost, on random weights and a generated tokenizer.
+
+    python benchmarks/serving.py [streams] [guided] [--model llama-3.1-8b-fp8]
+
+streams  streaming clients in other processes, against the same concurrency in process
+guided   replies under a JSON schema, against free ones of the same length
+"""
+
+import argparse
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from local_server import TOKENMILL, serving, write_tokenizer
+
+from tokenmill._bench.presets import preset_folder
+
+# No reply can finish it, so all have the length that is asked for. Its fields are bounded, because
+# random weights would stay in the first string, where masks are cheapest.
+_RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["reader", "writer", "owner"]},
+    "active": {"type": "boolean"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 30}, "maxItems": 3},
+}
+_ITEM = {"type": "object", "properties": _RECORD, "required": list(_RECORD)}
+SCHEMA = {"type": "array", "minItems": 10_000, "items": _ITEM | {"additionalProperties": False}}
+
+
+def bench(folder: Path, command: str, *more: str) -> tuple[float, float]:
+    """Output tokens a second, and their mean number."""
+    report = folder / "report.json"
+    words = [*TOKENMILL, "bench", *command.split(), *more, "--report-json", str(report)]
+    subprocess.run(words, check=True)
+    print(flush=True)
+    figures = json.loads(report.read_text())
+    speed = figures["performance"]["system_output_throughput_tok_s"]
+    return speed, figures["dataset"]["osl_stats"]["average"]
+
+
+def compare(what: str, measured: tuple[float, float], baseline: tuple[float, float]) -> str:
+    if measured[1] != baseline[1]:
+        raise SystemExit(
+            f"{what}: outputs of {measured[1]} and {baseline[1]} tokens do not compare"
+        )
+    share = measured[0] / baseline[0]
+    return f"{what}: {measured[0]:,.0f} against {baseline[0]:,.0f} tokens/s, {share:.1%}"
+
+
+def workload(options: Any, concurrency: int, isl: int) -> str:
+    count = options.rounds * concurrency
+    return f"--isl {isl} --osl {options.osl} --concurrency {concurrency} --num-requests {count}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="streams, guided; default: both")
+    parser.add_argument("--model", default="llama-3.1-8b-fp8")
+    parser.add_argument("--isl", type=int, default=1000, help="for streams; guided takes 128")
+    parser.add_argument("--osl", type=int, default=1000)
+    parser.add_argument("--clients", type=int, default=256)
+    parser.add_argument("--guided-clients", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=2, help="requests for each client")
+    options = parser.parse_args()
+    parts = options.parts or ["streams", "guided"]
+    if not set(parts) <= {"streams", "guided"}:
+        parser.error("the parts are streams and guided")
+
+    results = []
+    with preset_folder(options.model) as folder:
+        ids = f"--vocab-size {write_tokenizer(folder)}"
+        longest = f"--max-seq-len={max(options.isl, 128) + options.osl}"
+        streams = workload(options, options.clients, options.isl)
+        if "streams" in parts:
+            direct = bench(folder, f"-m {options.model} throughput {streams} {longest}")
+        with serving(folder, longest) as address:
+            client = f"serve --base-url {address}/v1 {ids}"
+            if "streams" in parts:
+                results.append(compare("HTTP", bench(folder, f"{client} {streams}"), direct))
+            if "guided" in parts:
+                client += f" {workload(options, options.guided_clients, 128)} --extra-body"
+                fields: dict[str, Any] = {"temperature": 1}
+                free = bench(folder, client, json.dumps(fields))
+                fields["response_format"] = {"type": "json", "schema": SCHEMA}
+                guided = bench(folder, client, json.dumps(fields), "--no-ignore-eos")
+                results.append(compare("JSON schema", guided, free))
+    print(*results, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -25,7 +25,7 @@ def check(source: str, tokens: Sequence[bytes], end_tokens: Sequence[int]) -> No
     # Only these tokens decide whether a grammar compiles, and they are quick to index.
     few = [token if len(token) == 1 or token[:1] == library.SPECIAL else b"" for token in tokens]
     ended = subprocess.run(
-        [sys.executable, "-I", "-c", _PROGRAM, *sys.path],
+        [sys.executable, "-c", _PROGRAM, *sys.path],
         input=marshal.dumps((source, few, list(end_tokens), SECONDS)),
         capture_output=True,
         start_new_session=True,  # Ctrl-C is for the parent.

@@ -57,7 +57,7 @@ class ChatJob(Job):
             streaming=body.stream,
             extras=Extras(grammar, frozenset(special.values()), body.continue_final_message),
         )
-        super().__init__(body, model.name, recipe, [prompt])
+        super().__init__(body, model, recipe, [prompt])
         self._replies: dict[int, _Reply] = {}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:

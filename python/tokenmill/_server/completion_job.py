@@ -41,7 +41,7 @@ class CompletionJob(Job):
             streaming=body.stream,
             extras=Extras(grammar, continues_prompt=grammar is None),
         )
-        super().__init__(body, model.name, recipe, prompts)
+        super().__init__(body, model, recipe, prompts)
         self._tokenizer = model.tokenizer
         self._echo = body.echo
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]

@@ -13,6 +13,8 @@ from tokenmill._recipe import Recipe
 from tokenmill._request_output import RequestOutput
 from tokenmill._server.bodies import GenerationBody, StreamOptions
 from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.served_model import ServedModel
+from tokenmill._server.settings import MAX_LOGPROBS
 from tokenmill._settings import INT32_MAX
 from tokenmill.executor.result import CompletionOutput
 
@@ -27,7 +29,7 @@ class Job(abc.ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, body: GenerationBody, model: str, recipe: Recipe, prompts: list[list[int]]
+        self, body: GenerationBody, model: ServedModel, recipe: Recipe, prompts: list[list[int]]
     ) -> None:
         if body.stream_options and not body.stream:
             raise invalid("stream_options", "needs stream: true")
@@ -36,6 +38,7 @@ class Job(abc.ABC):
         self.streams = body.stream
         self.failure: ApiError | None = None  # why the server has cancelled it
         self._params = recipe.params
+        self._check_logprobs(model.max_seq_len)
         self._options = body.stream_options or StreamOptions()
         self._open = dict(enumerate(self.requests))
         self._closed_choices: set[int] = set()
@@ -43,9 +46,25 @@ class Job(abc.ABC):
             "id": self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": model.name,
         }
         self._event_head = b"data: " + to_json(self._head)[:-1] + b',"choices":['
+
+    def _check_logprobs(self, max_seq_len: int) -> None:
+        params, positions = self._params, 0
+        if params.logprobs is None:
+            return
+        for request in self.requests:
+            prompt = len(request.prompt_token_ids)
+            positions += min(params.max_tokens or max_seq_len, max_seq_len - prompt)
+            positions += prompt if self.scores_prompts else 0
+        if (
+            count := positions * (params.best_of or params.n) * (params.logprobs + 1)
+        ) > MAX_LOGPROBS:
+            raise invalid(
+                "logprobs",
+                f"could give {count} values, and the limit is {MAX_LOGPROBS}: lower max_tokens",
+            )
 
     @abc.abstractmethod
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
@@ -67,6 +86,10 @@ class Job(abc.ABC):
     def is_wordy(self) -> bool:
         """Whether the whole answer can take long to write."""
         return self._params.logprobs is not None
+
+    @property
+    def scores_prompts(self) -> bool:
+        return self._params.prompt_logprobs is not None
 
     def cancel(self, failure: ApiError | None = None) -> None:
         self.failure = self.failure or failure

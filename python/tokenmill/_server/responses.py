@@ -84,7 +84,11 @@ class JobResponse(Response):
         await send(_STREAM_START)
         while not job.done:
             await job.wait_for_news()
-            if events := job.events():
+            if job.scores_prompts:  # A chunk can then be as long as a prompt.
+                events = await self._service.in_thread(job.events, slow=True)
+            else:
+                events = job.events()
+            if events:
                 await send(
                     {"type": "http.response.body", "body": events, "more_body": not job.done}
                 )

@@ -8,6 +8,7 @@ BODIES_AT_ONCE = 32  # Bodies that are being read or checked take at most this m
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOOLS = 256
+MAX_LOGPROBS = 2**22  # that one answer could hold
 
 
 @dataclass(frozen=True, kw_only=True)

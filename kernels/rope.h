@@ -12,15 +12,16 @@ namespace tokenmill {
 struct RopeAngles {
   static constexpr const char* kName = "rope_angles";
   Batch batch{};
-  const float* frequencies = nullptr;  // [head_dim / 2]
+  const float* frequencies = nullptr;  // [rotated / 2]
   float factor = 1;                    // multiplies cosines and sines
-  Matrix out{};                        // [rows, head_dim] FP32: cosines, then sines
+  Matrix out{};                        // [rows, rotated] FP32: cosines, then sines
 
   Cost cost() const { return {static_cast<double>(out.bytes()), 0}; }
 };
 
-// Normalises each query and key head if there are weights for that, rotates them (element i pairs
-// with i + head_dim / 2), leaves the queries in place and writes keys and values to the cache.
+// Normalises each query and key head if there are weights for that, rotates their first
+// `angles.cols` elements (a multiple of 8; i pairs with i + angles.cols / 2), leaves the queries in
+// place and writes keys and values to the cache.
 struct RopeAndCache {
   static constexpr const char* kName = "rope_and_cache";
   Batch batch{};

@@ -41,7 +41,7 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
     if (!is_value) {
       const Matrix& norm = index < heads ? op.query_norm : op.key_norm;
       if (norm.present()) normalise_head(head, norm, size, op.epsilon);
-      rotate_head(head, op.angles.at<float>(row), size / 2);
+      rotate_head(head, op.angles.at<float>(row), static_cast<int>(op.angles.cols / 2));
     }
     if (index < heads) {
       simd::narrow(head, source, op.qkv.dtype, size);

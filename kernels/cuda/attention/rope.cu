@@ -61,6 +61,10 @@ __global__ void __launch_bounds__(kRopeThreads)
   const int size = op.shape.head_dim;
   const int half = size / 2;
   const int col = 4 * (threadIdx.x & ((1 << lane_shift) - 1));
+  // Lanes beyond the rotated pairs share out the rest of the head.
+  const int pairs = static_cast<int>(op.angles.cols / 2);
+  const bool rotates = col < pairs;
+  const int cols[2] = {rotates ? col : col + pairs, col + (rotates ? pairs : half)};
   const int first_value = op.shape.heads + op.shape.kv_heads;
   const int head_count = col < half ? first_value + op.shape.kv_heads : 0;
   const auto head_of = [&](int i) -> int {
@@ -71,12 +75,12 @@ __global__ void __launch_bounds__(kRopeThreads)
 #pragma unroll
   for (int i = 0; i < kRopeHeadsPerThread; ++i) {
     if (head_of(i) >= head_count) continue;
-    words[i][0] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + col);
-    words[i][1] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + col + half);
+    words[i][0] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + cols[0]);
+    words[i][1] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + cols[1]);
   }
-  const float* angles = op.angles.at<float>(row, min(col, half - 4));
+  const float* angles = op.angles.at<float>(row, min(col, pairs - 4));
   const float4 cos4 = *reinterpret_cast<const float4*>(angles);
-  const float4 sin4 = *reinterpret_cast<const float4*>(angles + half);
+  const float4 sin4 = *reinterpret_cast<const float4*>(angles + pairs);
   const float cosines[4] = {cos4.x, cos4.y, cos4.z, cos4.w};
   const float sines[4] = {sin4.x, sin4.y, sin4.z, sin4.w};
 
@@ -98,12 +102,12 @@ __global__ void __launch_bounds__(kRopeThreads)
         const float scale = rsqrtf(squares / static_cast<float>(size) + op.epsilon);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
-          x[j / 4][j % 4] *= scale * norm_gain(weights, j / 4 * half + col + j % 4);
+          x[j / 4][j % 4] *= scale * norm_gain(weights, cols[j / 4] + j % 4);
         }
       }
     }
     if (head >= head_count) continue;
-    if (head < first_value) {
+    if (head < first_value && rotates) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float low = x[0][j];
@@ -122,7 +126,7 @@ __global__ void __launch_bounds__(kRopeThreads)
     }
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      store_4(cached ? static_cast<void*>(page) : qkv, line * size + j * half + col, dtype,
+      store_4(cached ? static_cast<void*>(page) : qkv, line * size + cols[j], dtype,
               {x[j][0] * scale, x[j][1] * scale, x[j][2] * scale, x[j][3] * scale});
     }
   }

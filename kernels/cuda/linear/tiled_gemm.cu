@@ -308,7 +308,8 @@ bool suits_tiled_gemm(const Gemm& op) {
 
 bool suits_tiled_gemm(const GemmAndRope& op) {
   return suits_tiled_gemm(op.gemm) && op.rope.shape.head_dim == kTiledRows &&
-         !op.rope.query_norm.present() && !op.rope.key_norm.present();
+         op.rope.angles.cols == kTiledRows && !op.rope.query_norm.present() &&
+         !op.rope.key_norm.present();
 }
 
 double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu) {

@@ -37,6 +37,7 @@ class RopeTest : public SceneTest {
       head[i] = static_cast<float>(low * std::cos(angle) - high * std::sin(angle));
       head[i + half] = static_cast<float>(high * std::cos(angle) + low * std::sin(angle));
     }
+    for (std::size_t i = 2 * half; i < head.size(); ++i) head[i] = static_cast<float>(normal(i));
   }
 
   static double rounding_of(DType dtype) {
@@ -66,7 +67,8 @@ class RopeTest : public SceneTest {
   }
 
   // With `operands`, as the epilogue of a GEMM of that type, large enough to fill an H100.
-  void check(SceneSettings settings, bool normalise, std::optional<DType> operands = {}) {
+  void check(SceneSettings settings, bool normalise, std::optional<DType> operands = {},
+             int unrotated = 0) {
     settings.shape.window = 4;  // so that far positions take few pages
     const AttentionShape& shape = settings.shape;
     SCOPED_TRACE(testing::Message() << "heads of " << shape.head_dim << ", "
@@ -77,13 +79,13 @@ class RopeTest : public SceneTest {
     const int size = shape.head_dim;
     const int heads = shape.heads + 2 * shape.kv_heads;
     auto qkv = random_values(std::int64_t{batch.rows} * heads * size, 1, 1, settings.dtype);
-    const std::vector<float> frequencies = frequencies_for(size);
+    const std::vector<float> frequencies = frequencies_for(size - unrotated);
     const std::vector<float> gains[2] = {random_values(normalise ? size : 0, 2, 1, settings.dtype),
                                          random_values(normalise ? size : 0, 3, 1, settings.dtype)};
     const RopeAndCache op{batch,
                           shape,
                           upload(qkv, batch.rows, settings.dtype),
-                          poisoned(batch.rows, size, DType::kF32),
+                          poisoned(batch.rows, size - unrotated, DType::kF32),
                           normalise ? upload(gains[0], 1, settings.dtype) : Matrix{},
                           normalise ? upload(gains[1], 1, settings.dtype) : Matrix{},
                           kEpsilon,
@@ -143,6 +145,10 @@ TEST_P(RopeTest, NormalisesEveryHeadSize) {
   for (const int size : {8, 24, 64, 80, 128, 256}) {
     check({{6, 2, size}, DType::kF16, false, 2}, true);
   }
+}
+
+TEST_P(RopeTest, RotatesPartOfAHead) {
+  for (const int unrotated : {8, 40, 72}) check({{6, 2, 80}, DType::kF16}, true, {}, unrotated);
 }
 
 TEST_P(RopeTest, AddressesPastFourGigabytes) {

@@ -1,0 +1,223 @@
+// A warp chooses a row's experts. Then each block counts all the pairs, which tells it where its
+// own share of them goes without a word to the other blocks. A small step does both in one block.
+
+#include <algorithm>
+#include <cfloat>
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/experts.h"
+
+namespace tokenmill {
+namespace experts {
+namespace {
+
+constexpr int kRouteThreads = kMaxExperts;  // a thread per expert
+constexpr int kRouteWarps = kRouteThreads / 32;
+constexpr int kPairsPerBlock = 4096;
+constexpr int kMostPlacingBlocks = 32;
+constexpr unsigned kWarp = ~0U;
+
+// Unsigned numbers in the order of the floats.
+__device__ unsigned ordered(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ float warp_sum(float value) {
+  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(kWarp, value, step);
+  return value;
+}
+
+// Lane g judges group g.
+__device__ void rule_out_groups(const RouterRule& rule, float* keys) {
+  const int lane = threadIdx.x % 32;
+  const int size = rule.experts / rule.groups;
+  float best = -INFINITY;
+  float second = -INFINITY;
+  for (int i = 0; i < size && lane < rule.groups; ++i) {
+    const float key = keys[lane * size + i];
+    second = fmaxf(second, fminf(best, key));
+    best = fmaxf(best, key);
+  }
+  const float merit = rule.group_top == 2 && size > 1 ? best + second : best;
+  int ahead = 0;
+  for (int other = 0; other < rule.groups; ++other) {
+    const float theirs = __shfl_sync(kWarp, merit, other);
+    if (theirs > merit || (theirs == merit && other < lane)) ++ahead;
+  }
+  const unsigned kept = __ballot_sync(kWarp, ahead < rule.kept_groups);
+  __syncwarp();
+  for (int e = lane; e < rule.experts; e += 32) {
+    if ((kept >> (e / size) & 1) == 0) keys[e] = -INFINITY;
+  }
+}
+
+// Lane l owns experts l, l + 32 and so on, and ends with choice l.
+__device__ void choose_experts(const RouteTokens& op, int row) {
+  __shared__ float all_keys[kRouteWarps][kMaxExperts];
+  float* keys = all_keys[threadIdx.x / 32];
+  const RouterRule& rule = op.rule;
+  const int lane = threadIdx.x % 32;
+  const int pair = row * rule.choices + lane;
+  const float* logits = op.logits.at<float>(row);
+  const int position = op.batch.positions[row];
+  std::int16_t* entry = nullptr;
+  if (position >= 0 && op.log.layers > 0) {
+    entry = op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], position);
+  }
+  // The look-ups above need only the batch, which is final before any layer starts.
+  asm volatile("" : "+l"(entry));
+  wait_for_previous_kernel();
+  if (position < 0) {
+    if (lane < rule.choices) {
+      op.routes.chosen[pair] = -1;
+      op.routes.weights[pair] = 0;
+    }
+    return;
+  }
+
+  float largest = -INFINITY;
+#pragma unroll 4
+  for (int e = lane; e < rule.experts; e += 32) largest = fmaxf(largest, keys[e] = logits[e]);
+  float mass = 0;
+  if (!rule.sigmoid) {
+    for (int step = 16; step > 0; step /= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kWarp, largest, step));
+    }
+    for (int e = lane; e < rule.experts; e += 32) mass += expf(keys[e] - largest);
+    mass = warp_sum(mass);
+  }
+  const auto score = [&](float logit) {
+    return rule.sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest) / mass;
+  };
+  for (int e = lane; e < rule.experts; e += 32) {
+    // NaN becomes the least number, so that even then a row's experts exist and differ.
+    keys[e] = fmaxf(score(keys[e]) + (op.bias != nullptr ? op.bias[e] : 0), -FLT_MAX);
+  }
+  if (rule.kept_groups < rule.groups) {
+    __syncwarp();
+    rule_out_groups(rule, keys);
+  }
+
+  int own = 0;
+  for (int choice = 0; choice < rule.choices; ++choice) {
+    unsigned best_key = 0;
+    int best = kMaxExperts;
+    for (int e = lane; e < rule.experts; e += 32) {
+      if (const unsigned key = ordered(keys[e]); key > best_key) {
+        best_key = key;
+        best = e;
+      }
+    }
+    const unsigned winning_key = __reduce_max_sync(kWarp, best_key);
+    const int winner = __reduce_min_sync(kWarp, best_key == winning_key ? best : kMaxExperts);
+    if (winner % 32 == lane) keys[winner] = -INFINITY;
+    if (choice == lane) own = winner;
+  }
+  const float weight = lane < rule.choices ? score(logits[own]) : 0;
+  const float sum = warp_sum(weight);
+  if (lane >= rule.choices) return;
+  op.routes.chosen[pair] = own;
+  op.routes.weights[pair] = weight * (rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale);
+  if (entry != nullptr) entry[op.log_layer * rule.choices + lane] = static_cast<std::int16_t>(own);
+}
+
+// The sum of `value` over the threads before this one, and in `total` over all. Call it once.
+__device__ std::int64_t exclusive_sum(std::int64_t value, std::int64_t& total) {
+  __shared__ std::int64_t warp_totals[kRouteWarps];
+  const int lane = threadIdx.x % 32;
+  std::int64_t sum = value;
+  for (int step = 1; step < 32; step *= 2) {
+    const std::int64_t before = __shfl_up_sync(kWarp, sum, step);
+    if (lane >= step) sum += before;
+  }
+  if (lane == 31) warp_totals[threadIdx.x / 32] = sum;
+  __syncthreads();
+  total = 0;
+  for (int warp = 0; warp < kRouteWarps; ++warp) {
+    if (warp == threadIdx.x / 32) sum += total;
+    total += warp_totals[warp];
+  }
+  return sum - value;
+}
+
+// Starts with a barrier, so it may follow the block's own writes to `routes.chosen`.
+__device__ void place_pairs(const Routes& routes) {
+  __shared__ int earlier[kMaxExperts];  // pairs before this block's share; then the next place
+  __shared__ int later[kMaxExperts];
+  const int thread = threadIdx.x;
+  const int share = ceil_div(routes.pairs(), static_cast<int>(gridDim.x));
+  const int first = static_cast<int>(blockIdx.x) * share;
+  const auto held_expert = [&](int pair) {
+    const int expert = pair < routes.pairs() ? routes.chosen[pair] - routes.first_expert : -1;
+    return expert < routes.held_experts ? expert : -1;
+  };
+  earlier[thread] = later[thread] = 0;
+  __syncthreads();
+  constexpr int kLoads = 8;  // on their way at once
+  for (int base = thread; base < routes.pairs(); base += kLoads * kRouteThreads) {
+    int experts[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) experts[i] = held_expert(base + i * kRouteThreads);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (experts[i] < 0) continue;
+      atomicAdd(base + i * kRouteThreads < first ? &earlier[experts[i]] : &later[experts[i]], 1);
+    }
+  }
+  __syncthreads();
+
+  // One sum serves both: tiles in the high half, places in the low.
+  const int places = earlier[thread] + later[thread];
+  const int tiles = ceil_div(places, routes.tile_rows());
+  std::int64_t total = 0;
+  const std::int64_t before = exclusive_sum(std::int64_t{tiles} << 32 | places, total);
+  const ExpertTile tile{thread, static_cast<int>(before >> 32), static_cast<int>(before), places};
+  earlier[thread] += tile.first_place;
+  if (blockIdx.x == 0) {
+    for (int i = 0; i < tiles; ++i) routes.tiles[tile.first_tile + i] = tile;
+    for (int i = static_cast<int>(total >> 32) + thread; i < routes.most_tiles();
+         i += kRouteThreads) {
+      routes.tiles[i] = {};
+    }
+  }
+  __syncthreads();
+  for (int pair = first + thread; pair < min(first + share, routes.pairs());
+       pair += kRouteThreads) {
+    const int expert = held_expert(pair);
+    const int place = expert < 0 ? -1 : atomicAdd(&earlier[expert], 1);
+    routes.places[pair] = place;
+    if (place >= 0) routes.sources[place] = pair / routes.choices;
+  }
+}
+
+__global__ void __launch_bounds__(kRouteThreads)
+    route_kernel(const __grid_constant__ RouteTokens op, bool chooses, bool places) {
+  release_next_kernel();
+  const int row = static_cast<int>(blockIdx.x * kRouteWarps + threadIdx.x / 32);
+  if (chooses && row < op.routes.rows) {
+    choose_experts(op, row);
+  } else {
+    wait_for_previous_kernel();
+  }
+  if (places) place_pairs(op.routes);
+}
+
+}  // namespace
+}  // namespace experts
+
+void run_cuda(const RouteTokens& op, CudaStream& stream) {
+  using namespace experts;
+  validate(op);
+  const auto run_phases = [&](int blocks, bool chooses, bool places) {
+    launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .dependent = true},
+           stream, op, chooses, places);
+  };
+  const int blocks = ceil_div(op.routes.rows, kRouteWarps);
+  run_phases(blocks, true, blocks == 1);
+  if (blocks <= 1) return;
+  run_phases(std::min(ceil_div(op.routes.pairs(), kPairsPerBlock), kMostPlacingBlocks), false,
+             true);
+}
+
+}  // namespace tokenmill

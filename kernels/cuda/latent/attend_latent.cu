@@ -1,0 +1,315 @@
+// A block takes 16 heads of one row, and all of its context or one part. Lines come 32 at a time,
+// and are read from memory once for all those heads, as keys and as values. The warps share the
+// work by columns: each has a quarter of every score, and after they have added those up, a quarter
+// of the output. Narrower lines are padded with zeros.
+
+#include <algorithm>
+
+#include "kernels/cuda/fragments.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/latent.h"
+
+namespace tokenmill {
+namespace latent {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kHeads = 16;
+constexpr int kLines = 32;
+constexpr int kLineValues = kMaxLatentRank + kMaxLatentRopeDim;
+constexpr int kLineStride =
+    2 * kLineValues + 16;  // bytes; the padding spreads lines over the banks
+constexpr int kKeyCols = kLineValues / kWarps;
+constexpr int kValueCols = kMaxLatentRank / kWarps;
+constexpr int kLeastPart = 2 * kLines;
+constexpr int kMostParts = 64;
+
+struct AttendShared {
+  std::byte lines[2][kLines][kLineStride];
+  float4 scores[kWarps][kLines / 8][32];
+};
+
+// How a row's context is cut into at most `most` parts.
+struct Parts {
+  int first;  // position
+  int size;
+  int count;
+
+  __device__ Parts(int position, int window, int most)
+      : first(first_visible(position, window)),
+        size(max(round_up(ceil_div(position + 1 - first, most), kLines), kLeastPart)),
+        count(ceil_div(position + 1 - first, size)) {}
+};
+
+// A part's unscaled sums, then its largest score and its mass.
+__device__ float* partial_of(const AttendLatent& op, int row, int head, int part, int most_parts) {
+  return op.partials.at<float>((row * op.shape.heads + head) * most_parts + part);
+}
+
+// A lane holds heads lane / 4 and 8 more. Scores are in powers of 2.
+template <class T>
+class AttendBlock {
+ public:
+  __device__ AttendBlock(const AttendLatent& op, AttendShared& shared, int row, int first_head)
+      : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
+
+  __device__ void attend(int first, int end) {
+    const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
+    load_lines(span, first, end, 0);
+    load_queries();
+#pragma unroll 1
+    for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
+      attention::wait_for_copies<0>();
+      __syncthreads();  // these lines have landed, and every warp has done with the last
+      if (position + kLines < end) load_lines(span, position + kLines, end, stage ^ 1);
+      const std::uint32_t lines = attention::shared_address(shared_.lines[stage]);
+      float scores[kLines / 8][4];
+      score(lines, scores);
+      soften(scores, end - position);
+      add_values(lines, scores);
+    }
+    for (float& mass : mass_) mass = attention::quad_sum(mass);
+  }
+
+  // To the output if the row has one part.
+  __device__ void store(bool whole, int most_parts) const {
+    const LatentShape& shape = op_.shape;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int head = first_head_ + lane() / 4 + 8 * h;
+      if (head >= shape.heads) continue;
+      float* partial = whole ? nullptr : partial_of(op_, row_, head, blockIdx.y, most_parts);
+      T* out = op_.out.template at<T>(row_, head * shape.rank);
+      const float inverse = 1 / mass_[h];
+#pragma unroll
+      for (int j = 0; j < kValueCols / 8; ++j) {
+        const int col = warp() * kValueCols + 8 * j + lane() % 4 * 2;
+        const float2 pair{sums_[j][2 * h], sums_[j][2 * h + 1]};
+        if (col >= shape.rank) continue;
+        if (whole) {
+          *reinterpret_cast<std::uint32_t*>(out + col) =
+              attention::pack<T>(pair.x * inverse, pair.y * inverse);
+        } else {
+          *reinterpret_cast<float2*>(partial + col) = pair;
+        }
+      }
+      if (!whole && warp() == 0 && lane() % 4 == 0) {
+        *reinterpret_cast<float2*>(partial + shape.rank) = {largest_[h], mass_[h]};
+      }
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int warp() { return threadIdx.x / 32; }
+
+  // Eight lanes copy a line. Those from `end` on are zeros, whatever the cache holds.
+  __device__ void load_lines(const BatchSpan& span, int first, int end, int stage) const {
+    const int width = op_.shape.line();
+#pragma unroll
+    for (int i = 0; i < kLines; i += kThreads / 8) {
+      const int line = i + threadIdx.x / 8;
+      const T* from =
+          latent_line<const T>(op_.batch, span, op_.cache, width, min(first + line, end - 1));
+      const std::uint32_t to = attention::shared_address(shared_.lines[stage][line]);
+#pragma unroll
+      for (int j = 0; j < kLineValues; j += 64) {
+        const int col = j + threadIdx.x % 8 * 8;
+        const bool real = col < width && first + line < end;
+        attention::copy_16(to + 2 * col, from + (real ? col : 0), real);
+      }
+    }
+    attention::commit_copies();
+  }
+
+  __device__ void load_queries() {
+    const int width = op_.shape.line();
+    const T* queries = op_.queries.template at<T>(row_);
+#pragma unroll
+    for (int k = 0; k < kKeyCols / 16; ++k) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int head = first_head_ + lane() / 4 + i % 2 * 8;
+        const int col = warp() * kKeyCols + 16 * k + i / 2 * 8 + lane() % 4 * 2;
+        queries_[k][i] = head < op_.shape.heads && col < width
+                             ? *reinterpret_cast<const std::uint32_t*>(queries + head * width + col)
+                             : 0;
+      }
+    }
+  }
+
+  // Every warp ends with the same bits.
+  __device__ void score(std::uint32_t lines, float (&scores)[kLines / 8][4]) const {
+    float own[kLines / 8][4] = {};
+#pragma unroll
+    for (int k = 0; k < kKeyCols / 16; ++k) {
+#pragma unroll
+      for (int n = 0; n < kLines; n += 16) {
+        std::uint32_t keys[4];
+        load_fragments(keys, lines + (n + lane() / 16 * 8 + lane() % 8) * kLineStride +
+                                 2 * (warp() * kKeyCols + 16 * k + lane() / 8 % 2 * 8));
+        attention::mma<T>(own[n / 8], queries_[k], keys[0], keys[1]);
+        attention::mma<T>(own[n / 8 + 1], queries_[k], keys[2], keys[3]);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kLines / 8; ++j) {
+      shared_.scores[warp()][j][lane()] = {own[j][0], own[j][1], own[j][2], own[j][3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kLines / 8; ++j) {
+      scores[j][0] = scores[j][1] = scores[j][2] = scores[j][3] = 0;
+#pragma unroll
+      for (int other = 0; other < kWarps; ++other) {
+        const float4 part = shared_.scores[other][j][lane()];
+        scores[j][0] += part.x;
+        scores[j][1] += part.y;
+        scores[j][2] += part.z;
+        scores[j][3] += part.w;
+      }
+    }
+  }
+
+  // Turns the first `real` scores into weights and the rest into zeros, and rescales the past.
+  __device__ void soften(float (&scores)[kLines / 8][4], int real) {
+    const float scale = op_.softmax_scale * 1.44269504F;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float largest = largest_[h];
+#pragma unroll
+      for (int i = 0; i < kLines / 4; ++i) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        score = i / 2 * 8 + lane() % 4 * 2 + i % 2 < real ? score * scale : -INFINITY;
+        largest = fmaxf(largest, score);
+      }
+      largest = attention::quad_max(largest);
+      const float fade = attention::fast_exp2(largest_[h] - largest);
+      largest_[h] = largest;
+      mass_[h] *= fade;
+#pragma unroll
+      for (int i = 0; i < kLines / 4; ++i) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        score = attention::fast_exp2(score - largest);
+        mass_[h] += score;
+      }
+#pragma unroll
+      for (auto& sums : sums_) {
+        sums[2 * h] *= fade;
+        sums[2 * h + 1] *= fade;
+      }
+    }
+  }
+
+  __device__ void add_values(std::uint32_t lines, const float (&weights)[kLines / 8][4]) {
+#pragma unroll
+    for (int k = 0; k < kLines; k += 16) {
+      std::uint32_t a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float(&four)[4] = weights[k / 8 + i / 2];
+        a[i] = attention::pack<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int n = 0; n < kValueCols; n += 16) {
+        std::uint32_t values[4];
+        load_fragments<true>(values, lines + (k + lane() % 16) * kLineStride +
+                                         2 * (warp() * kValueCols + n + lane() / 16 * 8));
+        attention::mma<T>(sums_[n / 8], a, values[0], values[1]);
+        attention::mma<T>(sums_[n / 8 + 1], a, values[2], values[3]);
+      }
+    }
+  }
+
+  const AttendLatent& op_;
+  AttendShared& shared_;
+  int row_;
+  int first_head_;
+  std::uint32_t queries_[kKeyCols / 16][4];
+  float sums_[kValueCols / 8][4] = {};
+  float largest_[2] = {-INFINITY, -INFINITY};
+  float mass_[2] = {};  // until the end, only this lane's share
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    attend_latent_kernel(const __grid_constant__ AttendLatent op) {
+  extern __shared__ __align__(16) std::byte attend_shared[];
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const int head_tiles = ceil_div(op.shape.heads, kHeads);
+  const int row = blockIdx.x / head_tiles;
+  const int position = op.batch.positions[row];
+  if (position < 0) return;
+  const Parts parts(position, op.shape.window, gridDim.y);
+  if (blockIdx.y >= parts.count) return;
+  const int first = parts.first + blockIdx.y * parts.size;
+  AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
+                       blockIdx.x % head_tiles * kHeads);
+  block.attend(first, min(first + parts.size, position + 1));
+  block.store(parts.count == 1, gridDim.y);
+}
+
+// A block per row and head; a thread sums four columns over the parts, in their order.
+__global__ void __launch_bounds__(kThreads)
+    merge_parts_kernel(const __grid_constant__ AttendLatent op, int most_parts) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int row = blockIdx.x;
+  const int head = blockIdx.y;
+  const int rank = op.shape.rank;
+  const int position = op.batch.positions[row];
+  if (position < 0) return;
+  const int count = Parts(position, op.shape.window, most_parts).count;
+  if (count == 1) return;
+  __shared__ float2 totals[kMostParts];
+  if (threadIdx.x < count) {
+    totals[threadIdx.x] =
+        *reinterpret_cast<const float2*>(partial_of(op, row, head, threadIdx.x, most_parts) + rank);
+  }
+  __syncthreads();
+  const int col = 4 * threadIdx.x;
+  if (col >= rank) return;
+  float largest = -INFINITY;
+  for (int part = 0; part < count; ++part) largest = fmaxf(largest, totals[part].x);
+  float mass = 0;
+  float4 sums{};
+#pragma unroll 8
+  for (int part = 0; part < count; ++part) {
+    const float fade = attention::fast_exp2(totals[part].x - largest);
+    const float4 own =
+        *reinterpret_cast<const float4*>(partial_of(op, row, head, part, most_parts) + col);
+    mass += fade * totals[part].y;
+    sums = {sums.x + fade * own.x, sums.y + fade * own.y, sums.z + fade * own.z,
+            sums.w + fade * own.w};
+  }
+  attention::store_4(op.out.at(row, head * rank), col, op.out.dtype,
+                     {sums.x / mass, sums.y / mass, sums.z / mass, sums.w / mass});
+}
+
+}  // namespace
+}  // namespace latent
+
+void run_cuda(const AttendLatent& op, CudaStream& stream) {
+  using namespace latent;
+  validate(op);
+  if (op.batch.rows == 0) return;
+  const int blocks = op.batch.rows * ceil_div(op.shape.heads, kHeads);
+  const int resident = std::min(2 * stream.gpu().sm_count, AttendLatent::kPartialRows / kHeads);
+  const int parts = std::clamp(resident / blocks, 1, kMostParts);
+  with_half_type(op.out.dtype, AttendLatent::kName, [&]<class T>(T) {
+    launch(attend_latent_kernel<T>,
+           {.blocks = dim3(blocks, parts),
+            .threads = kThreads,
+            .shared = sizeof(AttendShared),
+            .dependent = true},
+           stream, op);
+  });
+  if (parts == 1) return;
+  launch(merge_parts_kernel,
+         {.blocks = dim3(op.batch.rows, op.shape.heads), .threads = kThreads, .dependent = true},
+         stream, op, parts);
+}
+
+}  // namespace tokenmill

@@ -36,7 +36,7 @@ class LinearLoad {
                              return part.scaling != Scaling::kNone;
                            });
     const bool fp8 = quantised && runs_in_fp8();
-    if (quantised) loader_.count_fp8_layer(!fp8);
+    if (quantised && !spec_.always_widen) loader_.count_fp8_layer(!fp8);
     LinearWeights layer;
     layer.weight.values =
         loader_.allocate(outputs_, spec_.inputs.count, fp8 ? DType::kFp8 : dtype_);
@@ -118,13 +118,12 @@ class LinearLoad {
 
   bool runs_in_fp8() const {
     if (!loader_.device_has_fp8() || activations_ == Scaling::kNone) return false;
-    if (spec_.inputs.count % 16 != 0) return false;
+    if (spec_.always_widen || spec_.inputs.count % 16 != 0) return false;
     for (std::size_t i = 0; i < scales_.size(); ++i) {
       if (scales_[i].scaling == Scaling::kNone && !quantize_) return false;
       const bool ends_inside_block = spec_.parts[i].outputs.count % kScaleBlock != 0;
-      if (scales_[i].scaling == Scaling::kBlock && ends_inside_block && i + 1 < scales_.size()) {
-        return false;
-      }
+      const bool must_fill = spec_.whole_blocks || i + 1 < scales_.size();
+      if (scales_[i].scaling == Scaling::kBlock && ends_inside_block && must_fill) return false;
     }
     return true;
   }

@@ -20,8 +20,10 @@ struct LinearSpec {
   std::vector<LinearPart> parts{};
   Slice inputs{};
   bool bias = false;
-  bool keep_wide = false;  // quantised only if it is stored so
-  float dummy_gain = 1;    // the deviation of its dummy outputs, for inputs of deviation 1
+  bool keep_wide = false;     // quantised only if it is stored so
+  bool always_widen = false;  // even if it is stored as FP8
+  bool whole_blocks = false;  // widened if even its last part ends inside a block of scales
+  float dummy_gain = 1;       // the deviation of its dummy outputs, for inputs of deviation 1
 };
 
 // A linear layer as this device will multiply it.

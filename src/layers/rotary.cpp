@@ -66,11 +66,21 @@ void scale_as_yarn(RopeConfig& rope, const Json& scaling, int original, double t
   extend_positions(rope, original * factor);
 }
 
-void refuse_other_rotations(const ModelConfig& config) {
-  const char* advice = "only plain rotation of whole heads is supported, so use another model";
-  if (config["partial_rotary_factor"].positive_or(1) != 1) {
-    config["partial_rotary_factor"].refuse(advice);
+int read_rotated_width(const ModelConfig& config, int head_dim, double default_share) {
+  const Json stated = config["partial_rotary_factor"];
+  const double share = stated.positive_or(default_share);
+  if (default_share == 1 && share != 1) {
+    stated.refuse("this family rotates whole heads, so use another model");
   }
+  const int rotated = share <= 1 ? static_cast<int>(head_dim * share) : 0;
+  if (rotated == 0 || rotated % 8 != 0) {
+    stated.refuse("the rotated part of a head must be a multiple of 8, up to the whole");
+  }
+  return rotated;
+}
+
+void refuse_other_rotations(const ModelConfig& config) {
+  const char* advice = "only plain rotation is supported, so use another model";
   for (const char* key : {"use_mrope", "rope_interleaved"}) {
     if (config[key].flag_or(false)) config[key].refuse(advice);
   }
@@ -81,15 +91,17 @@ void refuse_other_rotations(const ModelConfig& config) {
 
 }  // namespace
 
-RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions) {
+RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions,
+                     const RopeDefaults& defaults) {
+  const int rotated = read_rotated_width(config, head_dim, defaults.rotated_share);
   refuse_other_rotations(config);
-  const double theta = config["rope_theta"].positive_or(10000);
+  const double theta = config["rope_theta"].positive_or(defaults.theta);
   if (theta <= 1) config["rope_theta"].refuse("it must be above 1");
   RopeConfig rope;
   rope.max_positions =
       config["max_position_embeddings"].integer_or(trained_positions, 1, kMaxPositions);
-  for (int channel = 0; channel < head_dim; channel += 2) {
-    const double exponent = static_cast<float>(channel) / static_cast<float>(head_dim);
+  for (int channel = 0; channel < rotated; channel += 2) {
+    const double exponent = static_cast<float>(channel) / static_cast<float>(rotated);
     rope.frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
   }
 
@@ -115,12 +127,12 @@ RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positi
 
 Rotary::Rotary(const Scope& scope, const RopeConfig& config)
     : frequencies_(scope.context().weights.upload(config.frequencies)),
-      head_dim_(2 * std::ssize(config.frequencies)),
+      rotated_(2 * std::ssize(config.frequencies)),
       factor_(config.factor),
       max_positions_(config.max_positions) {}
 
 Matrix Rotary::angles(Step& step) const {
-  Matrix angles{nullptr, DType::kF32, step.batch().rows, head_dim_};
+  Matrix angles{nullptr, DType::kF32, step.batch().rows, rotated_};
   angles.data = step.once(frequencies_, [&] {
     angles.data = step.keep_bytes(angles.bytes());
     step.run(RopeAngles{

@@ -11,14 +11,21 @@ namespace tokenmill {
 constexpr int kMaxPositions = 1 << 30;
 
 struct RopeConfig {
-  std::vector<float> frequencies{};  // [head_dim / 2], in radians per position
+  std::vector<float> frequencies{};  // one per rotated pair, in radians per position
   float factor = 1;                  // multiplies cosines and sines
   int max_positions = 0;             // the config's, or more where the scaling extends it
 };
 
+// What a family's class in transformers assumes.
+struct RopeDefaults {
+  double theta = 10000;
+  double rotated_share = 1;  // of a head. A family with 1 takes no other value.
+};
+
 // Default, linear, llama3 or YaRN, with transformers' roundings. `trained_positions` stands in for
 // a missing max_position_embeddings.
-RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions);
+RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions,
+                     const RopeDefaults& defaults);
 
 // Rotary positions. Copies share their frequencies, and their angles within a step.
 class Rotary {
@@ -30,7 +37,7 @@ class Rotary {
 
  private:
   const float* frequencies_;
-  std::int64_t head_dim_;
+  std::int64_t rotated_;
   float factor_;
   int max_positions_;
 };

@@ -7,15 +7,7 @@ namespace {
 
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxHeads = 1024;
-constexpr int kMaxHeadDim = 256;
-constexpr int kMaxWidth = 1 << 18;
 constexpr int kMaxVocabulary = 1 << 22;
-
-int read_gemm_width(const ModelConfig& config, const char* key) {
-  const int width = config.size(key, kMaxWidth);
-  if (width % 8 != 0) config[key].refuse("it must be a multiple of 8");
-  return width;
-}
 
 AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefaults& defaults,
                                     int hidden) {
@@ -26,7 +18,7 @@ AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefa
   if (shape.heads % shape.kv_heads != 0) {
     kv_heads.refuse(text("it must divide the {} attention heads", shape.heads));
   }
-  const Json head_dim = config["head_dim"];
+  const Json head_dim = config[defaults.head_dim_key];
   shape.head_dim = head_dim.integer_or(
       defaults.head_dim > 0 ? defaults.head_dim : hidden / shape.heads, 1, kMaxWidth);
   if (shape.head_dim == 0 || shape.head_dim % 8 != 0 || shape.head_dim > kMaxHeadDim) {
@@ -38,10 +30,16 @@ AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefa
 
 }  // namespace
 
+int read_gemm_width(const ModelConfig& config, const char* key, int most) {
+  const int width = config.size(key, most);
+  if (width % 8 != 0) config[key].refuse("it must be a multiple of 8");
+  return width;
+}
+
 DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults)
     : layers(config.size("num_hidden_layers", kMaxLayers)),
       norm{.size = read_gemm_width(config, "hidden_size"),
-           .epsilon = static_cast<float>(config["rms_norm_eps"].positive_or(1e-6))},
+           .epsilon = static_cast<float>(config["rms_norm_eps"].positive_or(defaults.epsilon))},
       vocabulary{.size = config.size("vocab_size", kMaxVocabulary),
                  .norm = norm,
                  .tied = config["tie_word_embeddings"].flag_or(false)},
@@ -49,7 +47,7 @@ DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& d
                 .shape = read_attention_shape(config, defaults, norm.size),
                 .epsilon = norm.epsilon},
       mlp{.hidden = norm.size, .intermediate = read_gemm_width(config, "intermediate_size")},
-      rope(read_rope(config, attention.shape.head_dim, defaults.max_positions)),
+      rope(read_rope(config, attention.shape.head_dim, defaults.max_positions, defaults.rope)),
       windows(layers, 0) {
   const std::string activation = config["hidden_act"].string_or("silu");
   if (activation != "silu" && activation != "swish") {

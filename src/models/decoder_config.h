@@ -14,7 +14,15 @@ struct DecoderDefaults {
   int kv_heads = 0;  // 0: as many as query heads
   int head_dim = 0;  // 0: the hidden size over the heads
   int max_positions = 0;
+  double epsilon = 1e-6;
+  RopeDefaults rope{};
+  const char* head_dim_key = "head_dim";
 };
+
+constexpr int kMaxWidth = 1 << 18;
+
+// A size that must be stated, and be a multiple of 8.
+int read_gemm_width(const ModelConfig& config, const char* key, int most = kMaxWidth);
 
 // The keys that Llama and its descendants share, checked against what the ops take.
 struct DecoderConfig {

@@ -20,6 +20,12 @@ constexpr std::array kModelFamilies{
     ModelFamily{"ministral", "MinistralForCausalLM", build_mistral},
     ModelFamily{"qwen2", "Qwen2ForCausalLM", build_qwen2},
     ModelFamily{"qwen3", "Qwen3ForCausalLM", build_qwen3},
+    ModelFamily{"mixtral", "MixtralForCausalLM", build_mixtral},
+    ModelFamily{"qwen2_moe", "Qwen2MoeForCausalLM", build_qwen2_moe},
+    ModelFamily{"qwen3_moe", "Qwen3MoeForCausalLM", build_qwen3_moe},
+    ModelFamily{"glm4_moe", "Glm4MoeForCausalLM", build_glm4_moe},
+    ModelFamily{"deepseek_v2", "DeepseekV2ForCausalLM", build_deepseek_v2},
+    ModelFamily{"deepseek_v3", "DeepseekV3ForCausalLM", build_deepseek_v3},
 };
 
 // As in transformers, `model_type` decides; `architectures` must be a model that generates text.
@@ -145,6 +151,7 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
 
   weights.reserve();
   Network network = build(target.state);
+  info.routes = network.routes;
   return std::make_unique<LoadedModel>(std::move(info), std::move(network),
                                        weights.finish(target.stream), std::move(step_keys));
 }

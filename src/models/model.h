@@ -6,6 +6,7 @@
 
 #include "base/state_layout.h"
 #include "device/device.h"
+#include "kernels/route_log.h"
 #include "layers/residual.h"
 #include "layers/step.h"
 #include "tokenmill/config.h"
@@ -22,6 +23,7 @@ struct ModelInfo {
   DType kv_dtype = DType::kBF16;
   std::string quantization{};
   std::int64_t weight_bytes = 0;
+  RouteLog routes{};
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its

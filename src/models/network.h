@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
+#include "kernels/route_log.h"
 #include "layers/vocabulary.h"
 
 namespace tokenmill {
@@ -23,11 +24,18 @@ struct Network {
   Vocabulary vocabulary;
   std::vector<std::unique_ptr<Block>> blocks{};
   int max_positions = 0;
+  RouteLog routes{};
 };
 
+Network build_deepseek_v2(const ModelConfig& config, const Scope& root);
+Network build_deepseek_v3(const ModelConfig& config, const Scope& root);
+Network build_glm4_moe(const ModelConfig& config, const Scope& root);
 Network build_llama(const ModelConfig& config, const Scope& root);
 Network build_mistral(const ModelConfig& config, const Scope& root);
+Network build_mixtral(const ModelConfig& config, const Scope& root);
 Network build_qwen2(const ModelConfig& config, const Scope& root);
+Network build_qwen2_moe(const ModelConfig& config, const Scope& root);
 Network build_qwen3(const ModelConfig& config, const Scope& root);
+Network build_qwen3_moe(const ModelConfig& config, const Scope& root);
 
 }  // namespace tokenmill

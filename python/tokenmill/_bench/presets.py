@@ -64,14 +64,60 @@ _SMOLLM2 = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 100000.0,
 }
+_MIXTRAL = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "vocab_size": 32000,
+    "eos_token_id": 2,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_QWEN3_MOE = _QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+_DEEPSEEK_V2_LITE = {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "vocab_size": 102400,
+    "eos_token_id": 100001,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 40.0,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.707,
+        "original_max_position_embeddings": 4096,
+    },
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _shape(4096, 14336, 32, 32, 8) | _llama3(8.0),
     "llama-3.1-70b": _shape(8192, 28672, 80, 64, 8) | _llama3(8.0),
     "llama-3.2-1b": _shape(2048, 8192, 16, 32, 8) | _llama3(32.0) | _TIED,
     "llama-3.2-3b": _shape(3072, 8192, 28, 24, 8) | _llama3(32.0) | _TIED,
+    "mixtral-8x7b": _shape(4096, 14336, 32, 32, 8) | _MIXTRAL,
+    "deepseek-v2-lite": _shape(2048, 10944, 27, 16, 16) | _DEEPSEEK_V2_LITE,
     "qwen2.5-7b": _shape(3584, 18944, 28, 28, 4) | _QWEN2,
     "qwen3-0.6b": _shape(1024, 3072, 28, 16, 8) | _QWEN3 | _TIED,
     "qwen3-8b": _shape(4096, 12288, 36, 32, 8) | _QWEN3,
+    "qwen3-30b-a3b": _shape(2048, 6144, 48, 32, 4) | _QWEN3_MOE,
     "smollm2-135m": _shape(576, 1536, 30, 9, 3) | _SMOLLM2 | _TIED,
 }
 # As ModelOpt exports it: static per-tensor scales, an FP8 KV cache and a BF16 output head.

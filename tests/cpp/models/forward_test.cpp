@@ -8,6 +8,7 @@
 #include "base/format.h"
 #include "layers/linear.h"
 #include "models/harness.h"
+#include "models/sparse_checkpoint.h"
 #include "support/bad_input.h"
 #include "support/device_test.h"
 
@@ -211,6 +212,25 @@ TEST_P(Forward, DummyFp8WeightsAreTheWideOnesRounded) {
   }
 }
 
+// Every expert is taken, so that rounding cannot change a route.
+TEST_P(Forward, DummyFp8ExpertsAndLatentsAreTheWideOnesRounded) {
+  if (!can_run_fp8()) GTEST_SKIP();
+  PretendDevice fp8(device(), true);
+  const std::string shape = R"("model_type": "deepseek_v2", "hidden_size": 128,
+      "num_key_value_heads": 6, "q_lora_rank": 128, "kv_lora_rank": 48, "qk_nope_head_dim": 16,
+      "qk_rope_head_dim": 16, "v_head_dim": 32, "moe_intermediate_size": 128,
+      "n_routed_experts": 3, "num_experts_per_tok": 3, "routed_scaling_factor": 3)";
+  const TinyModel wide("{" + shape + "}");
+  ModelHarness wide_harness(wide.config(), fp8);
+  const Logits expected = wide_harness.logits(tokens_);
+  for (const Storage storage : kFp8Storages) {
+    const TinyModel model(text("{{{}, {}}}", shape, quantization_config(storage)));
+    ModelHarness harness(model.config(), fp8);
+    EXPECT_LT(relative_error(harness.logits(tokens_), expected), 0.3);
+    EXPECT_LT(harness.info().weight_bytes, wide_harness.info().weight_bytes * 2 / 3);
+  }
+}
+
 // Ranks as threads, which sum FP32 through shared memory.
 class ThreadRank final : public Communicator {
  public:
@@ -277,6 +297,20 @@ TEST(Ranks, ShareTheWeightsAndAgreeWithOneRank) {
   for (const Storage storage : kFp8Storages) {
     for (const bool has_fp8 : {false, true}) expect_ranks_match_one(storage, 2, 2, has_fp8);
   }
+}
+
+TEST(Ranks, ShareExpertsAndLatentHeads) {
+  const SparseCheckpoint checkpoint;
+  const std::vector<Token> tokens = random_tokens(9, 3);
+  const auto logits_on = [&](Communicator* rank) {
+    const std::unique_ptr<Device> cpu = open_cpu_device(1);
+    return ModelHarness({.model = checkpoint.path()}, *cpu, rank).logits(tokens);
+  };
+  ThreadRank::Group group(2);
+  ThreadRank first(group, 0);
+  ThreadRank second(group, 1);
+  std::jthread other([&] { logits_on(&second); });
+  EXPECT_LT(relative_error(logits_on(&first), logits_on(nullptr)), 1e-5);
 }
 
 TEST(Ranks, MustDivideTheHeads) {

@@ -1,0 +1,157 @@
+#include "layers/mixture.h"
+
+#include "base/error.h"
+#include "kernels/convert.h"
+
+namespace tokenmill {
+namespace {
+
+Slice held_experts(const Scope& scope, int experts) {
+  const Communicator& ranks = scope.context().ranks;
+  require(ranks.size() <= experts, "{} has {} experts, too few for {} ranks; use fewer",
+          scope.path(), experts, ranks.size());
+  const int first = experts * ranks.rank() / ranks.size();
+  return {first, experts * (ranks.rank() + 1) / ranks.size() - first, experts};
+}
+
+LinearSpec router_spec(const Scope& scope, const MixtureConfig& config) {
+  LinearSpec spec{.parts = {{(scope / "gate").path(), Slice::whole(config.router.experts)}},
+                  .inputs = Slice::whole(config.hidden),
+                  .keep_wide = true,
+                  .always_widen = true};
+  if (config.shared_gate) {
+    spec.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
+  }
+  return spec;
+}
+
+// The named layers of each held expert in turn, as one matrix.
+LinearWeights load_experts(const Scope& scope, const Slice& held,
+                           std::initializer_list<const char*> layers, int outputs, int inputs) {
+  LinearSpec spec{.inputs = Slice::whole(inputs)};
+  for (auto expert = static_cast<int>(held.first); expert < held.first + held.count; ++expert) {
+    for (const char* layer : layers) {
+      spec.parts.push_back({(scope / "experts" / expert / layer).path(), Slice::whole(outputs)});
+    }
+  }
+  spec.whole_blocks = true;
+  return load_linear_weights(spec, scope.context().dtype, scope.context().weights);
+}
+
+// Scratch for `rows` inputs of a layer, in the form that it multiplies.
+Operand expert_input(Step& step, const LinearWeights& layer, std::int64_t rows) {
+  const Matrix& weight = layer.weight.values;
+  Operand x{step.scratch(rows, weight.cols, weight.dtype), layer.input_scaling, layer.input_scale};
+  if (x.scaling == Scaling::kRow || x.scaling == Scaling::kGroup) {
+    x.scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32).at<float>(0);
+  }
+  return x;
+}
+
+Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x) {
+  if (x.scaling == layer.input_scaling) return x;
+  const Operand converted = expert_input(step, layer, x.values.rows);
+  step.run(Convert{.in = x, .out = converted});
+  return converted;
+}
+
+}  // namespace
+
+Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log,
+                 int log_layer)
+    : rule_(config.router),
+      held_(held_experts(scope, rule_.experts)),
+      router_(router_spec(scope, config), scope, "gemm router"),
+      gate_up_(load_experts(scope, held_, {config.names.gate, config.names.up}, config.width,
+                            config.hidden)),
+      down_(load_experts(scope, held_, {config.names.down}, config.hidden, config.width)),
+      log_(log),
+      log_layer_(log_layer) {
+  if (config.router_bias) {
+    WeightLoader& weights = scope.context().weights;
+    const Matrix bias = weights.allocate(1, rule_.experts, DType::kF32);
+    weights.fill_vector((scope / "gate" / "e_score_correction_bias").path(),
+                        Slice::whole(rule_.experts), bias, {.deviation = 0.01F});
+    router_bias_ = bias.at<float>(0);
+  }
+  if (config.shared_width == 0) return;
+  const Scope shared = scope / config.shared_name;
+  const Slice width = shared.share(config.shared_width);
+  const Slice hidden = Slice::whole(config.hidden);
+  shared_ = SharedExpert{
+      {{.parts = {{(shared / "gate_proj").path(), width}, {(shared / "up_proj").path(), width}},
+        .inputs = hidden},
+       shared,
+       "gemm shared gate_up"},
+      {{.parts = {{(shared / "down_proj").path(), hidden}}, .inputs = width},
+       shared,
+       "gemm shared down"}};
+}
+
+Routes Mixture::route(Step& step, const Matrix& logits) const {
+  Routes routes{.rows = step.batch().rows,
+                .choices = rule_.choices,
+                .experts = rule_.experts,
+                .first_expert = static_cast<int>(held_.first),
+                .held_experts = static_cast<int>(held_.count)};
+  routes.place_at(step.scratch(1, routes.bytes(), DType::kFp8).data);
+  step.run(RouteTokens{.batch = step.batch(),
+                       .rule = rule_,
+                       .logits = logits,
+                       .bias = router_bias_,
+                       .routes = routes,
+                       .log = log_,
+                       .log_layer = log_layer_});
+  return routes;
+}
+
+Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) const {
+  const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
+  const Step::Frame frame(step);
+  // A static scale lets the first GEMM quantise; any other depends on more than one tile of a row.
+  const Operand gated =
+      down_.input_scaling == Scaling::kTensor
+          ? expert_input(step, down_, routes.pairs())
+          : Operand{step.scratch(routes.pairs(), down_.weight.values.cols, x.dtype)};
+  step.run(ExpertGemm{.routes = routes,
+                      .x = converted_for(step, gate_up_, {x}),
+                      .gather = true,
+                      .weight = gate_up_.weight,
+                      .out = gated,
+                      .epilogue = Epilogue::kSwiGlu},
+           "experts gate_up");
+  step.run(ExpertGemm{.routes = routes,
+                      .x = converted_for(step, down_, gated),
+                      .weight = down_.weight,
+                      .out = {out}},
+           "experts down");
+  return out;
+}
+
+Matrix Mixture::run_shared(Step& step, const Matrix& x) const {
+  if (!shared_) return {};
+  const Matrix out = step.scratch(x.rows, x.cols, x.dtype);
+  const Step::Frame frame(step);
+  const Operand gated = shared_->down.input(step, x.rows);
+  shared_->gate_up.swiglu(step, {x}, gated);
+  shared_->down(step, gated, out);
+  return out;
+}
+
+Matrix Mixture::operator()(Step& step, const Normed& x) const {
+  const Step::Frame frame(step);
+  const Matrix out = x.update(step);
+  const Matrix input = x.input_of(router_, step).values;
+  const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
+  router_(step, {input}, logits);
+  CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts)), .out = out};
+  combine.values = run_experts(step, combine.routes, input);
+  // Every rank gets the shared expert's whole result, so only the first adds it.
+  if (const Matrix shared = run_shared(step, input); held_.first == 0) combine.shared = shared;
+  if (logits.cols > rule_.experts) combine.shared_gate = logits.col_range(rule_.experts, 1);
+  step.run(combine);
+  if (!held_.is_whole()) step.all_reduce(out);
+  return out;
+}
+
+}  // namespace tokenmill

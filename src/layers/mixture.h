@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/experts.h"
+#include "layers/norm.h"
+
+namespace tokenmill {
+
+// The names of an expert's three layers in a checkpoint.
+struct ExpertNames {
+  const char* gate = "gate_proj";
+  const char* up = "up_proj";
+  const char* down = "down_proj";
+};
+
+struct MixtureConfig {
+  int hidden = 0;
+  int width = 0;  // of one routed expert
+  RouterRule router{};
+  bool router_bias = false;
+  ExpertNames names{};
+  int shared_width = 0;  // 0: no shared expert
+  const char* shared_name = "shared_experts";
+  bool shared_gate = false;  // a sigmoid of the input scales the shared expert
+};
+
+// Each row goes through the few gated MLPs that a router picks for it, and through the shared one.
+// A rank holds a range of whole experts, sees every row, and adds its part to the other ranks'.
+class Mixture {
+ public:
+  // It writes its choices to layer `log_layer` of `log`.
+  Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log, int log_layer);
+
+  Matrix operator()(Step& step, const Normed& x) const;
+
+ private:
+  struct SharedExpert {
+    Linear gate_up;
+    Linear down;
+  };
+
+  Routes route(Step& step, const Matrix& logits) const;
+  Matrix run_experts(Step& step, const Routes& routes, const Matrix& x) const;
+  Matrix run_shared(Step& step, const Matrix& x) const;
+
+  RouterRule rule_;
+  Slice held_;
+  Linear router_;  // the shared expert's gate is its last output
+  const float* router_bias_ = nullptr;
+  LinearWeights gate_up_;  // of all held experts, stacked
+  LinearWeights down_;
+  std::optional<SharedExpert> shared_;
+  RouteLog log_;
+  int log_layer_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,75 @@
+#include "models/sparse_decoder.h"
+
+#include "base/error.h"
+
+namespace tokenmill {
+namespace {
+
+int read_expert_count(const ModelConfig& config) {
+  int experts = 0;
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    const int stated = config[key].integer_or(experts, 1, kMaxExperts);
+    if (experts > 0 && stated != experts) {
+      config[key].refuse(text("another key gives {} experts, so make them agree", experts));
+    }
+    experts = stated;
+  }
+  return experts > 0 ? experts : config.size("num_experts", kMaxExperts);
+}
+
+}  // namespace
+
+SparseConfig::SparseConfig(const ModelConfig& config, const DecoderConfig& decoder,
+                           const char* width_key)
+    : mixture{.hidden = decoder.norm.size, .width = read_gemm_width(config, width_key)},
+      sparse(decoder.layers, true) {
+  RouterRule& router = mixture.router;
+  router.experts = read_expert_count(config);
+  router.choices = config.size("num_experts_per_tok", std::min(router.experts, kMaxExpertChoices));
+}
+
+void SparseConfig::read_groups(const ModelConfig& config, int groups, int kept_groups) {
+  RouterRule& router = mixture.router;
+  router.groups = config["n_group"].integer_or(groups, 1, kMaxExpertGroups);
+  if (router.experts % router.groups != 0) {
+    config["n_group"].refuse(text("it must divide the {} experts", router.experts));
+  }
+  router.kept_groups = config["topk_group"].integer_or(kept_groups, 1, router.groups);
+  if (router.kept_groups > router.groups ||
+      router.kept_groups * (router.experts / router.groups) < router.choices) {
+    config["topk_group"].refuse(
+        text("it must be at most n_group, and hold the {} experts of a token", router.choices));
+  }
+}
+
+void SparseConfig::read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared,
+                                      double scale) {
+  if (config["moe_layer_freq"].integer_or(1, 1, kMaxPositions) != 1) {
+    config["moe_layer_freq"].refuse("only leading layers can be dense, so use another model");
+  }
+  const int dense = config["first_k_dense_replace"].integer_or(dense_layers, 0, kMaxPositions);
+  std::fill_n(sparse.begin(), std::min<std::size_t>(dense, sparse.size()), false);
+  mixture.shared_width = mixture.width * config["n_shared_experts"].integer_or(shared, 0, 64);
+  mixture.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(scale));
+}
+
+void SparseConfig::read_biased_router(const ModelConfig& config, int groups, int kept_groups) {
+  for (const auto& [key, only] :
+       {std::pair{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}}) {
+    if (config[key].string_or(only) != only)
+      config[key].refuse(text("this family has only {}", only));
+  }
+  read_groups(config, groups, kept_groups);
+  const Json normalise = config["norm_topk_prob"];
+  mixture.router.normalise = normalise.flag_or(!normalise.stated());
+  mixture.router.sigmoid = mixture.router_bias = true;
+  mixture.router.group_top = 2;
+}
+
+Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root) {
+  return sparse_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
+    return Attention(s, c.attention_of(layer), rotary, layer);
+  });
+}
+
+}  // namespace tokenmill

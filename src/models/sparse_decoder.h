@@ -1,0 +1,80 @@
+#pragma once
+
+#include <algorithm>
+
+#include "layers/mixture.h"
+#include "models/decoder_config.h"
+#include "models/network.h"
+
+// What the families with mixtures of experts share.
+
+namespace tokenmill {
+
+struct SparseConfig {
+  // Reads the number of experts, under any of its names, and how many of them a token takes. Every
+  // layer is sparse, and routes by a plain softmax.
+  SparseConfig(const ModelConfig& config, const DecoderConfig& decoder, const char* width_key);
+
+  // Reads `n_group` and `topk_group`, with these defaults.
+  void read_groups(const ModelConfig& config, int groups, int kept_groups);
+  // Reads the keys that DeepSeek introduced, with these defaults: leading dense layers, shared
+  // experts and a scale.
+  void read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared, double scale);
+  // DeepSeek-V3's rule: sigmoids, with a bias that only steers the choice.
+  void read_biased_router(const ModelConfig& config, int groups, int kept_groups);
+
+  MixtureConfig mixture;
+  const char* module = "mlp";
+  std::vector<bool> sparse;  // per layer; the others have a gated MLP
+};
+
+template <class Mixer, class Mlp>
+struct DecoderBlock final : Block {
+  DecoderBlock(const DecoderConfig& c, const Scope& s, Mixer mixer, Mlp feed_forward)
+      : attention_norm(s / "input_layernorm", c.norm),
+        attention(std::move(mixer)),
+        mlp_norm(s / "post_attention_layernorm", c.norm),
+        mlp(std::move(feed_forward)) {}
+
+  void operator()(Step& step, Residual& x) const override {
+    x += attention(step, attention_norm(x));
+    x += mlp(step, mlp_norm(x));
+  }
+
+  RmsNorm attention_norm;
+  Mixer attention;
+  RmsNorm mlp_norm;
+  Mlp mlp;
+};
+
+// `make_attention(scope, rotary, layer)` builds one layer's attention.
+template <class MakeAttention>
+Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root,
+                       const MakeAttention& make_attention) {
+  const Scope s = root / "model";
+  const Rotary rotary(s, c.rope);
+  Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
+                  .max_positions = c.rope.max_positions};
+  RouteLog& log = network.routes;
+  log.layers = static_cast<int>(std::ranges::count(experts.sparse, true));
+  log.choices = experts.mixture.router.choices;
+  log.state = root.context().state.declare_paged(log.words() * std::int64_t{sizeof(std::int32_t)});
+  for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
+    const Scope block = s / "layers" / layer;
+    const auto attention = make_attention(block / "self_attn", rotary, layer);
+    const auto add = [&](const auto& mlp) {
+      network.blocks.emplace_back(new DecoderBlock(c, block, attention, mlp));
+    };
+    if (experts.sparse[layer]) {
+      add(Mixture(block / experts.module, experts.mixture, log, log_layer++));
+    } else {
+      add(GatedMlp(block / "mlp", c.mlp));
+    }
+  }
+  return network;
+}
+
+// With grouped-query attention.
+Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root);
+
+}  // namespace tokenmill

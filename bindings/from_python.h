@@ -190,6 +190,7 @@ inline Request read_request_settings(const Fields& from) {
   output.read("prompt_logprobs", to.output.prompt_logprobs);
   output.read("context_logits", to.output.context_logits);
   output.read("generation_logits", to.output.generation_logits);
+  output.read("routed_experts", to.output.routed_experts);
   return to;
 }
 

@@ -30,9 +30,11 @@ inline py::object to_seconds(std::optional<TimePoint> time) {
 }
 
 // A copy that Python owns; None if there are no values.
-inline py::object to_buffer(std::span<const float> values) {
+template <class Values>
+py::object to_buffer(const Values& values) {
   if (values.empty()) return py::none();
-  return py::bytearray(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  return py::bytearray(reinterpret_cast<const char*>(values.data()),
+                       std::span(values).size_bytes());
 }
 
 template <class Items, class Convert>
@@ -60,7 +62,8 @@ inline py::tuple to_position(const PositionLogprobs& position) {
 inline py::tuple to_choice(const ChoiceOutput& choice) {
   return py::make_tuple(choice.index, to_tokens(choice.tokens),
                         to_list(choice.logprobs, to_position), to_buffer(choice.logits),
-                        choice.cumulative_logprob, static_cast<int>(choice.finish_reason));
+                        choice.cumulative_logprob, static_cast<int>(choice.finish_reason),
+                        to_buffer(choice.routed_experts));
 }
 
 inline py::tuple to_response(const Response& response) {
@@ -103,6 +106,8 @@ inline py::object to_info(const EngineInfo& info) {
                   {"quantization", info.quantization},
                   {"vocab_size", info.vocab_size},
                   {"max_seq_len", info.max_seq_len},
+                  {"expert_layers", info.expert_layers},
+                  {"experts_per_token", info.experts_per_token},
                   {"end_tokens", info.end_tokens},
                   {"steps_in_flight", info.steps_in_flight},
                   {"graphs", info.graphs},

@@ -57,6 +57,7 @@ struct OutputParams {
   std::optional<int> prompt_logprobs{};
   bool context_logits = false;
   bool generation_logits = false;
+  bool routed_experts = false;  ///< Only for a model with mixtures of experts.
 };
 
 /// One position of one choice, about to be sampled. Valid only during the call.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,6 +42,9 @@ struct ChoiceOutput {
   std::optional<double> cumulative_logprob{};
   FinishReason finish_reason = FinishReason::kNone;  ///< Set once, in the choice's last output.
   int stop_sequence = -1;                            ///< Under `kStopSequence`, which one matched.
+  /// [positions, `expert_layers`, `experts_per_token`], best first, if asked for. A choice's
+  /// outputs together cover its prompt and all its tokens but the last.
+  std::vector<std::int16_t> routed_experts{};
 };
 
 /// A request's totals so far. A time is unset until it has happened.

@@ -43,7 +43,9 @@ class Choice:
         self._echo = [] if params.exclude_input_from_output else prompt
         self._tokens: list[int] = []
         self._positions: list[_core.Position] = []
-        self._logits = FloatRows(recipe.model.vocab_size)
+        self._logits = Rows("float32", recipe.model.vocab_size)
+        self._routes = Rows("int16", *recipe.model.routes_shape)
+        self._prompt_length = len(prompt)
         self._cumulative_logprob: float | None = None
         self._shown = 0
 
@@ -63,12 +65,14 @@ class Choice:
             )
 
     def read(self, news: _core.Choice) -> Progress:
-        _, tokens, positions, logits, self._cumulative_logprob, reason = news
+        _, tokens, positions, logits, self._cumulative_logprob, reason, routes = news
         params = self._recipe.params
         self._tokens += tokens
         self._positions += positions
         if logits is not None:
             self._logits.append(logits)
+        if routes is not None:
+            self._routes.append(routes)
         self.ended = reason != _core.RUNNING
 
         kept = len(self._tokens)
@@ -139,6 +143,9 @@ class Choice:
             output.prompt_logprobs = [*prompt_logprobs, last]
         if params.return_generation_logits:
             output.generation_logits = self._logits.first(progress.tokens)
+        if params.return_routed_experts:
+            positions_run = self._prompt_length + max(progress.tokens - 1, 0)
+            output.routed_experts = self._routes.first(positions_run)
 
 
 def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:
@@ -148,24 +155,25 @@ def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[in
     return {token: Logprob(logprob, rank) for token, logprob, rank in (*top[:count], chosen)}
 
 
-class FloatRows:
-    """A float32 matrix that grows by rows in amortised constant time."""
+class Rows:
+    """An array that grows by rows in amortised constant time."""
 
-    def __init__(self, width: int) -> None:
-        self._width = width
+    def __init__(self, dtype: str, *row_shape: int) -> None:
+        self._dtype = dtype
+        self._row_shape = row_shape
         self._rows: Any = None
         self._count = 0
 
     def append(self, values: bytearray) -> None:
         import numpy as np
 
-        new = np.frombuffer(values, np.float32).reshape(-1, self._width)
+        new = np.frombuffer(values, self._dtype).reshape(-1, *self._row_shape)
         end = self._count + len(new)
         if self._rows is None:
             self._rows = new
         else:
             if end > len(self._rows):
-                self._rows = np.resize(self._rows, (2 * end, self._width))
+                self._rows = np.resize(self._rows, (2 * end, *self._row_shape))
             self._rows[self._count : end] = new
         self._count = end
 

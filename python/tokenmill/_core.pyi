@@ -15,8 +15,11 @@ CANCELLED: int
 TokenLogprob: TypeAlias = tuple[int, float, int]
 # the chosen token, the likeliest tokens
 Position: TypeAlias = tuple[TokenLogprob, list[TokenLogprob]]
-# index, new tokens, their positions, their float32 logits, cumulative log-probability, reason
-Choice: TypeAlias = tuple[int, list[int], list[Position], bytearray | None, float | None, int]
+# index, new tokens, their positions, their float32 logits, cumulative log-probability, reason,
+# int16 routed experts
+Choice: TypeAlias = tuple[
+    int, list[int], list[Position], bytearray | None, float | None, int, bytearray | None
+]
 # On time.monotonic()'s clock: arrived, first scheduled, first token, last token.
 # Then cached tokens, generated tokens, generation steps, drafted tokens, accepted drafts.
 Metrics: TypeAlias = tuple[float, float | None, float | None, float | None, int, int, int, int, int]

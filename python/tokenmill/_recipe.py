@@ -25,6 +25,7 @@ class ModelFacts:
     tokenizer: Tokenizer | None
     why_no_tokenizer: str
     vocab_size: int
+    routes_shape: tuple[int, int]  # layers with experts, experts per token
     tokens_per_block: int
     sampling_defaults: Mapping[str, Any]
     return_perf_metrics: bool
@@ -120,6 +121,7 @@ class Recipe:
             "prompt_logprobs": params.prompt_logprobs,
             "context_logits": params.return_context_logits,
             "generation_logits": params.return_generation_logits,
+            "routed_experts": params.return_routed_experts,
         }
 
 

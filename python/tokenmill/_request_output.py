@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from tokenmill._choice import Choice, FloatRows, Progress, logprob_entry
+from tokenmill._choice import Choice, Progress, Rows, logprob_entry
 from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput
@@ -281,7 +281,7 @@ class RequestOutput:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
             self._prompt_logprobs = [logprob_entry(at, count, simple) for at in prompt_positions]
         if context_logits is not None:
-            rows = FloatRows(model.vocab_size)
+            rows = Rows("float32", model.vocab_size)
             rows.append(context_logits)
             self._context_logits = rows.first()
         for index, step in progress:

@@ -121,6 +121,7 @@ class SamplingParams(Settings):
     prompt_logprobs_simple_format: bool = False
     return_context_logits: bool = False
     return_generation_logits: bool = False
+    return_routed_experts: bool = False
     return_perf_metrics: bool = False
     exclude_input_from_output: bool = True
 
@@ -139,7 +140,6 @@ class SamplingParams(Settings):
     beam_width_array: list[int] | None = not_built(None)
     additional_model_outputs: list[str] | None = not_built(None, [])
     return_encoder_output: bool = not_built(False)
-    return_routed_experts: bool = not_built(False)
 
     def __repr__(self) -> str:
         fields = self.__dataclass_fields__

@@ -78,9 +78,15 @@ StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
   return limits;
 }
 
+void StepLimits::allow_routes(int ids, int longest) {
+  constexpr int kBacklogWords = 1 << 22;  // 16 MiB per step
+  route_ids = ids;
+  route_backlog = ids > 0 ? std::min(longest, kBacklogWords / route_words()) : 0;
+}
+
 int StepLimits::result_words() const {
   return slots * SpanRecord::kWords + logit_rows * RowFormat{.top = kMaxTopLogprobs}.words(vocab) +
-         returned_rows * vocab;
+         returned_rows * vocab + (rows + route_backlog) * route_words();
 }
 
 }  // namespace tokenmill

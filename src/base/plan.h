@@ -31,10 +31,14 @@ struct Span {
   std::int32_t first_logit = 0;
   std::int32_t first_mask = -1;  // one mask per sampled row, if it is constrained
   std::int32_t record = 0;
+  // Unless negative, its record ends with the routed experts of this many positions before its own,
+  // and of its own.
+  std::int32_t route_backlog = -1;
   // Per kind, the index in `StepPlan::pages` that block 0 would have.
   std::int32_t table[kMaxStateKinds] = {};
 
   constexpr int row_record(int row, int vocab) const;
+  constexpr int route_record(int vocab) const { return row_record(scored + sampled, vocab); }
 };
 
 struct SpanRecord {
@@ -113,9 +117,13 @@ struct StepLimits {
   int table_entries = 0;
   int staged_list_words = 0;
   int heap_words = 0;
+  int route_ids = 0;      // routed experts per position; two share a word
+  int route_backlog = 0;  // of all spans together
 
   // `longest` is the most tokens in a sequence.
   static StepLimits derive(int vocab, int slots, int rows, int longest, const SlabLayout& layout);
+  void allow_routes(int ids, int longest);
+  int route_words() const { return (route_ids + 1) / 2; }
   int result_words() const;
 };
 

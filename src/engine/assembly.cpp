@@ -121,6 +121,7 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
       .readback_worker = config.force_async_readback || (on_gpu && !device->pins_host_memory()),
       .profile = config.profile_kernels,
       .poison = seams.poison};
+  setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
   setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
   runner = std::make_unique<Runner>(
       RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get()}, setup);
@@ -145,7 +146,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
                     .wanted_seq_len = wanted_length,
                     .max_input_len = config.max_input_len,
                     .priorities = config.scheduler.queue == QueuePolicy::kPriority,
-                    .batched_processor = config.batched_logits_processor != nullptr};
+                    .batched_processor = config.batched_logits_processor != nullptr,
+                    .experts = about.routes.layers > 0};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = config.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
@@ -155,6 +157,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   info.quantization = about.quantization;
   info.vocab_size = about.vocab_size;
   info.max_seq_len = max_seq_len;
+  info.expert_layers = about.routes.layers;
+  info.experts_per_token = about.routes.choices;
   info.end_tokens = about.end_tokens;
   std::erase_if(info.end_tokens,
                 [&](Token token) { return token < 0 || token >= about.vocab_size; });

@@ -116,6 +116,8 @@ void check_output(const Request& request, const RequestLimits& limits) {
   const OutputParams& output = request.output;
   check_range("logprobs", output.logprobs.value_or(0), 0, kMaxTopLogprobs);
   check_range("prompt_logprobs", output.prompt_logprobs.value_or(0), 0, kMaxTopLogprobs);
+  require(!output.routed_experts || limits.experts,
+          "routed experts were asked for, and this model has no mixture of experts");
   check_range("n", request.n, 1, kMaxChoices);
   const int choices = request.best_of.value_or(request.n);
   check_range("best_of", choices, request.n, kMaxChoices);

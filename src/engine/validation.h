@@ -14,6 +14,7 @@ struct RequestLimits {
   std::optional<int> unchunked_tokens{};  // the longest prompt, if prompts are not chunked
   bool priorities = false;
   bool batched_processor = false;
+  bool experts = false;
 };
 
 // These throw `InvalidArgument`, naming the setting and its value.

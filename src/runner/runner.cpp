@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/error.h"
+#include "kernels/report_routes.h"
 #include "runner/staging.h"
 
 namespace tokenmill {
@@ -132,6 +133,9 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
                     .workspace = sampler_workspace_});
   }
   step.run(AcceptTokens{memory_, batch});
+  if (const RouteLog& log = model.info().routes; log.layers > 0) {
+    step.run(ReportRoutes{memory_, batch, log});
+  }
 
   step.set_rehearsal((stages & kDraft) == 0);
   if (parts_.drafter != nullptr) {

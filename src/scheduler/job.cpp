@@ -90,6 +90,16 @@ std::uint64_t filter_bit(Token token) { return std::uint64_t{1} << (token & 63);
 
 }  // namespace
 
+void Sequence::add_routes(const std::int32_t* record, int first, const StepLimits& limits) {
+  std::vector<std::int16_t>& ids = news.routed_experts;
+  for (; routed < computed; ++routed) {
+    ids.resize(ids.size() + limits.route_ids);
+    std::memcpy(&ids[ids.size() - limits.route_ids],
+                record + (routed - first) * limits.route_words(),
+                limits.route_ids * sizeof(std::int16_t));
+  }
+}
+
 Job::Job(Request valid, int max_seq_len)
     : streaming(valid.output.streaming),
       request(std::move(valid)),
@@ -112,6 +122,7 @@ Job::Job(Request valid, int max_seq_len)
     sequence.processed = request.logits_processor || request.use_batched_logits_processor;
     sequence.format = {static_cast<std::int16_t>(sums_logprobs ? output.logprobs.value_or(0) : -1),
                        static_cast<std::int16_t>(output.generation_logits)};
+    if (output.routed_experts) sequence.route_backlog = 0;
     if (sums_logprobs) sequence.news.cumulative_logprob = 0;
   }
 }

@@ -36,6 +36,8 @@ struct alignas(64) Sequence {
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
   int dead_end = -1;  // the row of the span in flight at which its constraint allows no token
+  // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
+  int route_backlog = -1;
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
@@ -43,11 +45,14 @@ struct alignas(64) Sequence {
   bool batched = false;   // it waits for its prefix as part of the running static batch
   ListRef heap;
   int reported = 0;   // output tokens that responses have carried
+  int routed = 0;     // positions whose experts it has reported, or holds as news
   ChoiceOutput news;  // all else since the last response
   std::unique_ptr<Constraint> constraint;
   int constrained = 0;  // output tokens that the constraint has moved past
 
   bool feeding() const { return planned_least < fed; }
+  // Takes what is new of a record that starts at position `first` and is valid up to `computed`.
+  void add_routes(const std::int32_t* record, int first, const StepLimits& limits);
 };
 
 // An accepted request: its sequences, and what they have produced.

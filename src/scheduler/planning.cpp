@@ -118,8 +118,10 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
                            .prompt_length = job.prompt_length(),
                            .max_positions = sequence.max_length - 1};
   const auto known = static_cast<int>(sequence.tokens.size());
-  PrefixMatch match =
-      cache_.find(client.scope, sequence.tokens, job.scores(sequence) ? job.scored : known - 1);
+  int reusable = job.scores(sequence) ? job.scored : known - 1;
+  const bool reports_routes = sequence.route_backlog >= 0;
+  if (reports_routes) reusable = std::min(reusable, sequence.routed + setup_.limits.route_backlog);
+  PrefixMatch match = cache_.find(client.scope, sequence.tokens, reusable);
   if (match.promised) return Admission::kAwaitsPrefix;
   const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(job.lists.size()));
   if (!lists) return Admission::kNoRoom;
@@ -149,6 +151,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   sequence.needs_setup = true;
   sequence.fed = known;
   sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;
+  if (reports_routes) sequence.route_backlog = std::max(match.tokens - sequence.routed, 0);
   if (!job.metrics.first_scheduled) {
     job.metrics.first_scheduled = now;
     job.metrics.cached_tokens = match.tokens;

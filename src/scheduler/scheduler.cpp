@@ -118,6 +118,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     reason = job.add_token(sequence, results + span.row_record(span.scored + added++, vocab),
                            span.sampled_format, vocab);
   }
+  const int start = sequence.computed;
   if (span.start == Span::kOnDevice) {
     sequence.computed += added;
     sequence.planned_least += added - 1;
@@ -130,6 +131,10 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   } else {
     sequence.computed += span.tokens;
     totals_.prompt_tokens += span.tokens;
+  }
+  if (span.route_backlog >= 0) {
+    sequence.add_routes(results + span.route_record(vocab), start - span.route_backlog,
+                        setup_.limits);
   }
   cache_.advance(span.slot, sequence.tokens, sequence.computed);
   if (span.sampled == 0) return;

@@ -58,6 +58,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
       std::ssize(plan_.lists) + std::ssize(job.lists) > limits_.staged_list_words) {
     return;
   }
+  if (route_backlog_ + sequence.route_backlog > limits_.route_backlog) return;
   Span span{.start = sequence.planned_least,
             .scored_format = job.scored_format(),
             .sampled_format = job.first_format(sequence)};
@@ -111,7 +112,12 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   span.first_logit = totals.logit_rows;
   totals.logit_rows += span.scored + span.sampled;
   span.record = totals.result_words;
-  totals.result_words = span.row_record(span.scored + span.sampled, limits_.vocab);
+  totals.result_words = span.route_record(limits_.vocab);
+  if (sequence.route_backlog >= 0) {
+    span.route_backlog = std::exchange(sequence.route_backlog, 0);
+    route_backlog_ += span.route_backlog;
+    totals.result_words += (span.route_backlog + span.tokens) * limits_.route_words();
+  }
   if (span.sampled > 0 && sequence.masked) {
     span.first_mask = std::exchange(totals.mask_rows, totals.mask_rows + span.sampled);
   }

@@ -37,6 +37,7 @@ class StepBuilder {
   StepPlan& plan_;
   int returned_rows_ = 0;
   int table_entries_ = 0;
+  int route_backlog_ = 0;
   std::vector<Sequence*> starved_;
 };
 

@@ -59,6 +59,7 @@ class LLM:
             tokenizer=loaded,
             why_no_tokenizer=why_no_tokenizer,
             vocab_size=info["vocab_size"],
+            routes_shape=(info["expert_layers"], info["experts_per_token"]),
             tokens_per_block=(args.kv_cache_config or KvCacheConfig()).tokens_per_block,
             sampling_defaults=defaults,
             return_perf_metrics=args.return_perf_metrics,

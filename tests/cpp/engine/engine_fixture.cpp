@@ -63,6 +63,7 @@ void Answer::add(const Response& response) {
     extend(choice.tokens, news.tokens);
     extend(choice.logprobs, news.logprobs);
     extend(choice.logits, news.logits);
+    extend(choice.routed_experts, news.routed_experts);
     choice.cumulative_logprob = news.cumulative_logprob;
     choice.finish_reason = news.finish_reason;
   }

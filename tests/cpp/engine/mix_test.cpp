@@ -4,6 +4,7 @@
 #include <cmath>
 #include <random>
 
+#include "base/format.h"
 #include "engine_fixture.h"
 
 namespace tokenmill {
@@ -63,6 +64,19 @@ Request random_request(Dice& dice) {
   return request;
 }
 
+// Overrides that give the tiny model experts, and perhaps latent attention. On a GPU a near-tie
+// could send a token elsewhere and move its log-probabilities by any amount, so there it takes them
+// all.
+std::string with_experts(bool latent, bool on_gpu) {
+  const char* family = latent ? R"("model_type": "deepseek_v3", "num_key_value_heads": 6,
+      "q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+      "v_head_dim": 16, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
+      "routed_scaling_factor": 1)"
+                              : R"("model_type": "qwen3_moe", "norm_topk_prob": true)";
+  return text(R"({{{}, "moe_intermediate_size": 24, "num_experts": 6, "num_experts_per_tok": {}}})",
+              family, on_gpu ? 6 : 3);
+}
+
 void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round, Dice& dice) {
   config.steps_in_flight = 1 + round % 4;
   config.max_batch_size = dice.between(2, 9);
@@ -110,6 +124,7 @@ void expect_exact(const Answer& actual, const Answer& alone) {
     expect_same(choice.tokens, expected.tokens, cancelled);
     expect_same(flatten(choice.logprobs), flatten(expected.logprobs), cancelled);
     expect_same(choice.logits, expected.logits, cancelled);
+    expect_same(choice.routed_experts, expected.routed_experts, cancelled);
     EXPECT_TRUE(cancelled || choice.finish_reason == expected.finish_reason);
   }
   const bool unanswered = actual.tokens().empty();
@@ -154,6 +169,8 @@ class MixTest : public EngineFixture {
   Statistics seen_;
   int cancelled_ = 0;
   int tokens_checked_ = 0;
+  int routed_after_a_hit_ = 0;
+  int routed_after_a_preemption_ = 0;
   int choices_ = 0;
   int choices_as_alone_ = 0;
 };
@@ -167,6 +184,8 @@ void MixTest::run_round(int round) {
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(seams);
+  const bool experts = round % 7 >= 4;
+  if (experts) config.config_overrides = with_experts(/*latent=*/round % 2 == 0, on_gpu());
   config.scheduler.queue = QueuePolicy::kPriority;
   EngineConfig plain = config;
   plain.max_batch_size = 1;
@@ -179,7 +198,8 @@ void MixTest::run_round(int round) {
   std::vector<Answer> alone;
   std::vector<Token> script;
   for (int i = 0; i < 16; ++i) {
-    const Request& request = requests.emplace_back(random_request(dice));
+    Request& request = requests.emplace_back(random_request(dice));
+    request.output.routed_experts = experts && i % 4 != 0;
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, seams, round, dice);
@@ -216,6 +236,12 @@ void MixTest::run_round(int round) {
     for (const auto& [index, choice] : answers[i].choices) {
       ++(choice.finish_reason == FinishReason::kCancelled ? cancelled_ : choices_);
       if (choice.tokens == alone[i].tokens(index)) ++choices_as_alone_;
+      if (!requests[i].output.routed_experts || choice.tokens.empty()) continue;
+      EXPECT_EQ(choice.routed_experts.size(),
+                (requests[i].prompt.size() + choice.tokens.size() - 1) *
+                    engine.info().expert_layers * engine.info().experts_per_token);
+      routed_after_a_hit_ += answers[i].metrics.cached_tokens > 0 ? 1 : 0;
+      routed_after_a_preemption_ += answers[i].metrics.preemptions;
     }
   }
   const Statistics stats = engine.mailbox().statistics();
@@ -242,6 +268,8 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
   EXPECT_LT(seen_.graph_steps, seen_.steps);
   EXPECT_GT(seen_.cached_tokens, 0);
   EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_GT(routed_after_a_hit_, 0);
+  EXPECT_GT(routed_after_a_preemption_, 0);
   EXPECT_GT(seen_.accepted_drafts, 0);
   EXPECT_LT(seen_.accepted_drafts, seen_.drafted_tokens);
   EXPECT_GT(seen_.kv_cache.evicted_blocks, 0);

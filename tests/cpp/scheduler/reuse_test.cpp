@@ -36,6 +36,20 @@ TEST(Reuse, APrefixMayEndInsideAPage) {
   EXPECT_EQ(hit({.cache = {.block_reuse = false}}), 0);
 }
 
+TEST(Reuse, RoutedExpertsOfHitsShareABudgetPerStep) {
+  Simulation sim({.rows = 64, .depth = 2, .drafts = 2, .route_backlog = 13});
+  const std::vector<Token> prompt = token_range(0, 30);
+  sim.cached_tokens(probe(prompt));
+  const Request request{
+      .prompt = prompt, .stop = {.max_tokens = 9}, .output = {.routed_experts = true}};
+  const std::vector ids{sim.submit(request), sim.submit(request), sim.submit(request)};
+  sim.finish();
+  for (const RequestId id : ids) {
+    EXPECT_EQ(sim.outcome(id).metrics.cached_tokens, 13);
+    EXPECT_EQ(sim.outcome(id).routes, joined(prompt, Simulation::expected(prompt, 8)));
+  }
+}
+
 TEST(Reuse, TheNextTurnResumesAfterTheReply) {
   Simulation sim({.depth = 2});
   const std::vector<Token> prompt = token_range(0, 5);

@@ -36,14 +36,15 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
           : layout_->slabs_for(std::int64_t{setup.host_pages} * setup.page_tokens, 2)};
   device_.resize(pools.device_slabs * layout_->slab_bytes() / 8);
   host_.resize(pools.host_slabs * layout_->slab_bytes() / 8);
-  scheduler_ = std::make_unique<Scheduler>(
-      *layout_, SchedulerSetup{.limits = StepLimits::derive(kVocab, setup.slots, setup.rows,
-                                                            kSimulatedLength, *layout_),
-                               .pools = pools,
-                               .policies = setup.policies,
-                               .cache = setup.cache,
-                               .chunked_prefill = setup.chunked_prefill,
-                               .drafts = setup.drafts});
+  auto limits = StepLimits::derive(kVocab, setup.slots, setup.rows, kSimulatedLength, *layout_);
+  limits.allow_routes(1, setup.route_backlog);
+  scheduler_ =
+      std::make_unique<Scheduler>(*layout_, SchedulerSetup{.limits = limits,
+                                                           .pools = pools,
+                                                           .policies = setup.policies,
+                                                           .cache = setup.cache,
+                                                           .chunked_prefill = setup.chunked_prefill,
+                                                           .drafts = setup.drafts});
 }
 
 RequestId Simulation::submit(Request request) {
@@ -115,6 +116,10 @@ void Simulation::run_span(const StepPlan& plan, const Span& span,
     slot.position = start + i + 1;
     results[span.record] = row + 1;
   }
+  for (int i = 0; span.route_backlog >= 0 && i < span.route_backlog + tokens; ++i) {
+    results.at(span.route_record(kVocab) + i) =
+        static_cast<Token>(cell(plan, span, StateLayout::kHistory, start - span.route_backlog + i));
+  }
 }
 
 void Simulation::transfer(const StepPlan& plan) {
@@ -133,6 +138,9 @@ const StepPlan* Simulation::launch() {
   StepPlan plan = scheduler_->plan(now);
   if (plan.empty()) return nullptr;
   require<Error>(plan.totals.rows <= setup_.rows, "a step has {} rows", plan.totals.rows);
+  int backlog = 0;
+  for (const Span& span : plan.spans) backlog += std::max(span.route_backlog, 0);
+  require<Error>(backlog <= setup_.route_backlog, "a step fetches {} cached routes", backlog);
   return &flights_.emplace_back(Flight{plan_from_bytes(to_bytes(plan)), {}}).plan;
 }
 
@@ -187,6 +195,9 @@ const Simulation::Outcome& Simulation::outcome(RequestId id) {
       std::vector<Token>& tokens = outcome.tokens[choice.index];
       tokens.insert(tokens.end(), choice.tokens.begin(), choice.tokens.end());
       outcome.reasons[choice.index] = choice.finish_reason;
+      if (choice.index > 0) continue;
+      outcome.routes.insert(outcome.routes.end(), choice.routed_experts.begin(),
+                            choice.routed_experts.end());
     }
   }
   return outcomes_[id];

@@ -22,6 +22,7 @@ struct SimulationSetup {
   SchedulerConfig policies{};
   KvCacheConfig cache{};
   bool chunked_prefill = true;
+  int route_backlog = 0;  // a position has one routed expert, which is its token
 };
 
 // A scheduler, and in place of a device a "model" whose state at a position is a hash of the tokens
@@ -34,6 +35,7 @@ class Simulation {
   struct Outcome {
     std::map<int, std::vector<Token>> tokens;  // by choice
     std::map<int, FinishReason> reasons;
+    std::vector<Token> routes;  // of choice 0
     RequestMetrics metrics;
     int responses = 0;
     int finished_at = -1;  // the number of steps before its final response

@@ -16,6 +16,7 @@ class Run:
     prompt: list[int]
     generated: list[int]
     logprobs: torch.Tensor  # [prompt + generated - 1, vocab]: of the token after each position
+    routes: torch.Tensor | None = None  # [the same, layers with experts, experts per token]
 
     @property
     def inputs(self):
@@ -44,6 +45,7 @@ def generate(llm, prompts, max_tokens=12):
         ignore_eos=True,
         return_context_logits=True,
         return_generation_logits=True,
+        return_routed_experts=llm.info["expert_layers"] > 0,
     )
     runs = []
     for prompt, output in zip(prompts, llm.generate(prompts, params, use_tqdm=False), strict=True):
@@ -51,6 +53,8 @@ def generate(llm, prompts, max_tokens=12):
         rows = [output.context_logits[: len(prompt) - 1], choice.generation_logits]
         logits = torch.cat([torch.tensor(part) for part in rows])
         runs.append(Run(prompt, list(choice.token_ids), logits.log_softmax(-1)))
+        if choice.routed_experts is not None:
+            runs[-1].routes = torch.tensor(choice.routed_experts).long()
     return runs
 
 

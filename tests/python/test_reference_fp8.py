@@ -89,12 +89,14 @@ FORMATS = {
 
 
 def is_quantised(module):
-    return module.endswith("_proj") and module not in IGNORED
+    return (
+        module.endswith(("_proj", "_proj_with_mqa", ".w1", ".w2", ".w3")) and module not in IGNORED
+    )
 
 
-def write_pair(folder, form):
+def write_pair(folder, form, model=CONFIG, make=make_tensors):
     """Writes the checkpoint and its dequantised twin, and returns their folders."""
-    wide = make_tensors(CONFIG)
+    wide = make(model)
     stored = dict(wide)
     random = torch.Generator().manual_seed(3)
     for module in filter(is_quantised, [name.removesuffix(".weight") for name in wide]):
@@ -113,14 +115,14 @@ def write_pair(folder, form):
         stored[f"{module}.{form.scale_name}"] = scales.reshape(()) if scalar else scales
         if form.activations == "static":
             stored[f"{module}.input_scale"] = torch.tensor([INPUT_SCALE])
-    for layer in range(CONFIG["num_hidden_layers"]):
+    for layer in range(model["num_hidden_layers"]):
         for name, scale in form.kv_scales.items():
             stored[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(scale)
-    config = CONFIG | ({"quantization_config": form.config} if form.config else {})
+    config = model | ({"quantization_config": form.config} if form.config else {})
     quantised = write_checkpoint(folder / "fp8", config, stored, shards=2)
     if form.exported:
         (quantised / "hf_quant_config.json").write_text(json.dumps({"quantization": form.exported}))
-    return quantised, write_checkpoint(folder / "wide", CONFIG, wide)
+    return quantised, write_checkpoint(folder / "wide", model, wide)
 
 
 def rounded(values, scale):
@@ -132,19 +134,23 @@ def attend_to_rounded_kv(module, query, key, value, *rest, **options):
     return sdpa_attention_forward(module, query, key, value, *rest, **options)
 
 
+def rounded_input(values, activations):
+    x = values.flatten(0, -2)
+    tile = (1, BLOCK if activations == "group" else x.shape[1])
+    dynamic = spread(largest_over_448(x.float(), *tile), *tile, like=x)
+    return rounded(x, INPUT_SCALE if activations == "static" else dynamic).view_as(values)
+
+
 def load_imitation(folder, dtype, activations, fp8_kv):
     """transformers, rounding to FP8 what the format says is rounded."""
 
     def round_input(_module, arguments):
-        x = arguments[0][0]
-        tile = (1, BLOCK if activations == "group" else x.shape[1])
-        dynamic = spread(largest_over_448(x.float(), *tile), *tile, like=x)
-        return rounded(x, INPUT_SCALE if activations == "static" else dynamic)[None]
+        return rounded_input(arguments[0], activations)
 
     AttentionInterface.register("rounded_kv", attend_to_rounded_kv)
     model = load_reference(folder, dtype, attn_implementation="rounded_kv" if fp8_kv else "sdpa")
     for name, module in model.named_modules():
-        if activations and is_quantised(name):
+        if activations and is_quantised(name) and not name.endswith("kv_b_proj"):
             module.register_forward_pre_hook(round_input)
     return model
 

@@ -1,0 +1,276 @@
+// Times a mixture of experts from router to combine, and latent attention, as a step runs them: one
+// graph over several layers, so that none finds its weights or its cache in L2. Rows are random,
+// and a random router chooses their experts.
+//
+//   bench_experts [word...]    runs the cases whose names hold any of the words
+
+#include "kernels/experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "device/device.h"
+#include "kernels/convert.h"
+#include "kernels/fill_random.h"
+#include "kernels/latent.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kTimedLayers = 4;
+
+// Memory for one case, and its clock.
+class Rig {
+ public:
+  explicit Rig(Device& device) : device_(device), stream_(device.make_stream()) {}
+
+  Stream& stream() const { return *stream_; }
+  void* bytes(std::int64_t count) {
+    return buffers_.emplace_back(device_.allocate(count, "the benchmark")).data();
+  }
+  Matrix random(std::int64_t rows, std::int64_t cols, DType dtype, float deviation = 1) {
+    const Matrix matrix{bytes(rows * cols * size_of(dtype)), dtype, rows, cols};
+    run(FillRandom{matrix, buffers_.size(), 0, deviation * std::sqrt(3.0F)}, stream());
+    return matrix;
+  }
+  // FP8 values fill their range, and `headroom` multiplies their scales.
+  Operand operand(std::int64_t rows, std::int64_t cols, Scaling scaling, float deviation,
+                  float headroom = 1) {
+    if (scaling == Scaling::kNone) return {random(rows, cols, DType::kBF16, deviation)};
+    const float stored = kFp8Max / std::sqrt(3.0F);
+    return {random(rows, cols, DType::kFp8, stored), scaling,
+            upload(std::vector(scale_count(scaling, rows, cols), headroom * deviation / stored))};
+  }
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    void* memory = bytes(values.size() * sizeof(T));
+    stream_->copy(memory, values.data(), values.size() * sizeof(T));
+    stream_->synchronize();
+    return static_cast<T*>(memory);
+  }
+
+  // The median over replays, per layer.
+  double seconds(const std::function<void(int)>& layer) {
+    constexpr int kRounds = 4;
+    layer(0);
+    const auto graph = stream_->capture([&] {
+      for (int index = 0; index < kRounds * kTimedLayers; ++index) layer(index % kTimedLayers);
+    });
+    std::vector<std::unique_ptr<Event>> events(6);
+    for (auto& event : events) event = device_.make_event(true);
+    for (auto& event : events) {
+      stream_->replay(*graph);
+      stream_->record(*event);
+    }
+    stream_->synchronize();
+    std::vector<double> times;
+    for (std::size_t i = 1; i < events.size(); ++i) {
+      times.push_back(events[i]->seconds_since(*events[i - 1]));
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2] / (kRounds * kTimedLayers);
+  }
+
+ private:
+  Device& device_;
+  std::vector<Buffer> buffers_;
+  std::unique_ptr<Stream> stream_;
+};
+
+struct MixtureShape {
+  const char* name;
+  int hidden;
+  int width;
+  int experts;
+  int choices;
+};
+
+struct NumberFormat {
+  const char* name;
+  Scaling inputs;
+  Scaling weights;
+};
+
+// One layer's ops, in the order that `Mixture` runs them.
+struct TimedMixture {
+  TimedMixture(Rig& rig, const MixtureShape& shape, const NumberFormat& format, int rows) {
+    Routes routes{rows, shape.choices, shape.experts, 0, shape.experts};
+    routes.place_at(rig.bytes(routes.bytes()));
+    const auto weight = [&](std::int64_t outputs, int inputs, Scaling scaling) {
+      return rig.operand(outputs, inputs, scaling, 1 / std::sqrt(static_cast<float>(inputs)));
+    };
+    router = {.x = {rig.random(rows, shape.hidden, DType::kBF16)},
+              .weight = weight(shape.experts, shape.hidden, Scaling::kNone),
+              .out = {rig.random(rows, shape.experts, DType::kF32)}};
+    route = {.batch = {.rows = rows, .positions = rig.upload(std::vector<std::int32_t>(rows))},
+             .rule = {.experts = shape.experts, .choices = shape.choices, .normalise = true},
+             .logits = router.out.values,
+             .routes = routes};
+    const auto input = [&](int count, int cols, Scaling scaling) {
+      return rig.operand(count, cols, scaling, 1, /*headroom=*/8);
+    };
+    down = {.routes = routes,
+            .x = input(routes.pairs(), shape.width, format.inputs),
+            .weight = weight(shape.experts * shape.hidden, shape.width, format.weights),
+            .out = input(routes.pairs(), shape.hidden, Scaling::kNone)};
+    const bool converts = format.inputs == Scaling::kGroup;
+    gate_up = {
+        routes,
+        format.inputs == Scaling::kNone ? router.x : input(rows, shape.hidden, format.inputs),
+        /*gather=*/true,
+        weight(2 * shape.experts * shape.width, shape.hidden, format.weights),
+        converts ? input(routes.pairs(), shape.width, Scaling::kNone) : down.x,
+        Epilogue::kSwiGlu};
+    combine = {.routes = routes,
+               .values = down.out.values,
+               .out = rig.random(rows, shape.hidden, DType::kBF16)};
+  }
+
+  void run_all(Stream& stream) const {
+    run(router, stream);
+    run(route, stream);
+    if (gate_up.x.scaling != Scaling::kNone) run(Convert{router.x, gate_up.x}, stream);
+    run(gate_up, stream);
+    if (gate_up.out.scaling != down.x.scaling) run(Convert{gate_up.out, down.x}, stream);
+    run(down, stream);
+    run(combine, stream);
+  }
+
+  std::size_t distinct_experts(Stream& stream) const {
+    std::vector<std::int32_t> chosen(route.routes.pairs());
+    stream.copy(chosen.data(), route.routes.chosen, std::ssize(chosen) * 4);
+    stream.synchronize();
+    return std::set(chosen.begin(), chosen.end()).size();
+  }
+
+  Gemm router;
+  RouteTokens route;
+  ExpertGemm gate_up;
+  ExpertGemm down;
+  CombineExperts combine;
+};
+
+std::string time_mixture(Rig& rig, const MixtureShape& shape, const NumberFormat& format,
+                         int rows) {
+  std::vector<TimedMixture> layers;
+  layers.reserve(kTimedLayers);
+  for (int i = 0; i < kTimedLayers; ++i) layers.emplace_back(rig, shape, format, rows);
+  const double seconds = rig.seconds([&](int i) { layers[i].run_all(rig.stream()); });
+  const auto microseconds = [&](auto op) {
+    return 1e6 * rig.seconds([&](int i) { run(layers[i].*op, rig.stream()); });
+  };
+  double distinct = 0;
+  for (const TimedMixture& layer : layers) {
+    distinct += static_cast<double>(layer.distinct_experts(rig.stream())) / kTimedLayers;
+  }
+  const double values = 3.0 * shape.hidden * shape.width;  // of one expert
+  return text(
+      "{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s of weights, {:5.1f} experts; alone: router {:.1f}, "
+      "route {:.1f}, gate_up {:.1f}, down {:.1f}, combine {:.1f} us",
+      1e6 * seconds, 2 * values * rows * shape.choices / seconds / 1e12,
+      distinct * values * size_of(layers[0].down.weight.values.dtype) / seconds / 1e12, distinct,
+      microseconds(&TimedMixture::router), microseconds(&TimedMixture::route),
+      microseconds(&TimedMixture::gate_up), microseconds(&TimedMixture::down),
+      microseconds(&TimedMixture::combine));
+}
+
+// `sequences` spans of `tokens` tokens, which end at `length`.
+struct LatentCase {
+  int heads;
+  int sequences;
+  int tokens;
+  int length;
+};
+
+std::string time_latent(Rig& rig, const LatentCase& c) {
+  constexpr int kPageShift = 6;
+  const LatentShape shape{c.heads, kMaxLatentRank, kMaxLatentRopeDim};
+  const int pages = ceil_div(c.length, 1 << kPageShift);
+  const std::int64_t part_bytes = std::int64_t{2} * shape.line() << kPageShift;
+  std::vector<std::uint32_t> tables(c.sequences * pages);
+  std::iota(tables.begin(), tables.end(), 0);
+  std::shuffle(tables.begin(), tables.end(), std::mt19937(tables.size()));
+  for (std::uint32_t& page : tables) page *= kTimedLayers * part_bytes / kStateAlignment;
+  Batch batch{.rows = c.sequences * c.tokens, .span_count = c.sequences, .page_shift = kPageShift};
+  std::vector<BatchSpan> spans;
+  std::vector<std::int32_t> positions;
+  std::vector<std::int32_t> row_spans;
+  for (int index = 0; index < c.sequences; ++index) {
+    spans.push_back({index * c.tokens, c.tokens, c.length - c.tokens});
+    spans.back().table[0] = index * pages;
+    batch.context_tokens += c.length;
+    for (int at = c.length - c.tokens; at < c.length; ++at) {
+      positions.push_back(at);
+      row_spans.push_back(index);
+      batch.attended_pairs += at + 1;
+    }
+  }
+  batch.spans = rig.upload(spans);
+  batch.positions = rig.upload(positions);
+  batch.row_spans = rig.upload(row_spans);
+  batch.page_tables = rig.upload(tables);
+  batch.pool =
+      rig.random(std::ssize(tables) * kTimedLayers, part_bytes / 2, DType::kBF16).at<std::byte>(0);
+  AttendLatent op{.batch = batch,
+                  .shape = shape,
+                  .queries = rig.random(batch.rows, c.heads * shape.line(), DType::kBF16),
+                  .softmax_scale = 0.07F,
+                  .partials = rig.random(AttendLatent::kPartialRows,
+                                         shape.rank + AttendLatent::kPartialExtra, DType::kF32),
+                  .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16)};
+  const double seconds = rig.seconds([&](int layer) {
+    op.cache.offset = layer * part_bytes;
+    run(op, rig.stream());
+  });
+  return text("{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s", 1e6 * seconds,
+              op.cost().flops / seconds / 1e12, op.cost().bytes / seconds / 1e12);
+}
+
+void run_cases(const std::vector<std::string>& words) {
+  const std::unique_ptr<Device> device = open_cuda_device();
+  std::printf("%s\n", device->name().c_str());
+  const auto run_case = [&](const std::string& name, const std::function<std::string(Rig&)>& time) {
+    const auto named = [&](const std::string& word) {
+      return name.find(word) != std::string::npos;
+    };
+    if (!words.empty() && std::ranges::none_of(words, named)) return;
+    Rig rig(*device);
+    std::printf("%-36s %s\n", name.c_str(), time(rig).c_str());
+  };
+  for (const MixtureShape& shape :
+       {MixtureShape{"qwen3-30b-a3b", 2048, 768, 128, 8}, {"mixtral-8x7b", 4096, 14336, 8, 2}}) {
+    for (const NumberFormat& format : {NumberFormat{"bf16", Scaling::kNone, Scaling::kNone},
+                                       {"fp8", Scaling::kTensor, Scaling::kRow},
+                                       {"fp8-block", Scaling::kGroup, Scaling::kBlock}}) {
+      for (const int rows : {1, 32, 512, 8192}) {
+        run_case(text("{} {} rows={}", shape.name, format.name, rows),
+                 [&](Rig& rig) { return time_mixture(rig, shape, format, rows); });
+      }
+    }
+  }
+  for (const LatentCase& c :
+       {LatentCase{16, 128, 1, 4096}, {16, 1, 1, 4096}, {128, 32, 1, 4096}, {16, 1, 2048, 2048}}) {
+    run_case(text("latent heads={} {}x{} at {}", c.heads, c.sequences, c.tokens, c.length),
+             [&](Rig& rig) { return time_latent(rig, c); });
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill
+
+int main(int argc, char** argv) {
+  try {
+    tokenmill::run_cases({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}

@@ -66,6 +66,7 @@ class TransferRun {
   void run() {
     {
       std::vector<std::jthread> threads;
+      threads.reserve(readers());
       for (int reader = 0; reader < readers(); ++reader) {
         threads.emplace_back([this, reader] { read(host_.data() + reader * slot_bytes_); });
       }

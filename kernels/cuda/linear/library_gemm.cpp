@@ -38,8 +38,10 @@ struct CublasLt {
     return function;
   }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is being declared
 #define TM_LT_FUNCTION(member, name) \
   decltype(&(name)) member = reinterpret_cast<decltype(&(name))>(find(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
   TM_LT_FUNCTION(create, cublasLtCreate);
   TM_LT_FUNCTION(destroy, cublasLtDestroy);
   TM_LT_FUNCTION(describe_status, cublasLtGetStatusString);

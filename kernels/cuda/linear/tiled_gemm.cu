@@ -14,7 +14,6 @@ namespace {
 constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under SwiGLU
 constexpr int kTiledStages = 4;
 constexpr int kTiledBoxBytes = kTiledRows * kSliceBytes;
-constexpr int kTiledBandPairs = 8;
 
 enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a half is a head
 
@@ -44,6 +43,7 @@ struct TiledArgs {
 template <class T, class Out, TiledMode kMode>
 class TiledBlock {
   static constexpr bool kGated = kMode == TiledMode::kGated;
+  static constexpr int kBandPairs = 8;
   using Sums = float[kTiledRows];
 
   struct Tile {
@@ -95,8 +95,8 @@ class TiledBlock {
     if (unshared >= 0) {
       return {2 * args_.row_pairs * kTiledRows, (2 * unshared + rank) * tile_cols, false};
     }
-    const int first_pair = job / (kTiledBandPairs * args_.col_tiles) * kTiledBandPairs;
-    const int pairs = min(kTiledBandPairs, args_.row_pairs - first_pair);
+    const int first_pair = job / (kBandPairs * args_.col_tiles) * kBandPairs;
+    const int pairs = min(kBandPairs, args_.row_pairs - first_pair);
     const int in_band = job - first_pair * args_.col_tiles;
     return {(2 * (first_pair + in_band % pairs) + rank) * kTiledRows, in_band / pairs * tile_cols,
             true};

@@ -3,6 +3,7 @@
 // Asynchronous copies gather the tokens, in slices of 128 bytes of each row. Two or three blocks
 // share an SM, and one multiplies while another starts or stores.
 
+#include "kernels/cuda/experts/wide_expert_gemm.h"
 #include "kernels/cuda/fragments.cuh"
 #include "kernels/cuda/linear/hopper.cuh"
 #include "kernels/experts.h"
@@ -357,6 +358,7 @@ void run_cuda(const ExpertGemm& op, CudaStream& stream) {
             "expert_gemm: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes",
             matrix.rows, matrix.cols);
   }
+  if (stream.gpu().hopper && suits_wide_gemm(op)) return run_wide_gemm(op, stream);
   if (op.weight.scaling == Scaling::kBlock) return launch_for_routes<Fp8, true>(op, stream);
   linear::with_operand_type(op.weight.values.dtype,
                             [&]<class T>(T) { launch_for_routes<T, false>(op, stream); });

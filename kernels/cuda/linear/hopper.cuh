@@ -82,9 +82,9 @@ struct RingCursor {
     stage = 0;
     parity ^= 1;
   }
-  __device__ void init_all(int readers) const {
+  __device__ void init_all(int readers, int writers = 1) const {
     for (RingCursor at = *this; at.parity == 0; at.advance()) {
-      at.filled().init(1);
+      at.filled().init(writers);
       at.read().init(readers);
     }
     Barrier::publish();

@@ -6,23 +6,12 @@
 #include <algorithm>
 
 #include "kernels/cuda/linear/gemm_routes.h"
-#include "kernels/cuda/linear/warp_output.cuh"
+#include "kernels/cuda/linear/wide_tile.cuh"
 
 namespace tokenmill::linear {
 namespace {
 
-constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under SwiGLU
-constexpr int kTiledStages = 4;
-constexpr int kTiledBoxBytes = kTiledRows * kSliceBytes;
-
 enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a half is a head
-
-struct TiledShared {
-  std::byte stages[kTiledStages][3][kTiledBoxBytes];  // x, then the two halves
-  std::byte out[8][2][kWarpBoxBytes];                 // two boxes for each warp
-  float weight_scales[2][2 * kTiledRows];             // for each warpgroup
-  std::uint64_t barriers[kTiledStages][2];
-};
 
 // A job is two tiles, one for each block of a cluster. Most are two row tiles under one column
 // tile; an odd row tile at the end is taken two column tiles at a time, with nothing shared.
@@ -168,9 +157,11 @@ class TiledBlock {
     multiply(sums);
     if constexpr (std::is_same_v<T, Fp8>) {
       weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
-      share_weight_scales(weight_scales);
+      share_weight_scales(shared_, weight_scales);
     }
-    const auto scaled = [&](int pair) { return scaled_pair(sums, pair, token_scales); };
+    const auto scaled = [&](int pair) {  // RoPE's angles leave no registers for scales
+      return scaled_pair<T, kMode == TiledMode::kRope>(shared_, sums, pair, token_scales);
+    };
     if constexpr (kMode == TiledMode::kRope) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -179,12 +170,7 @@ class TiledBlock {
                                   [&](int pair) { return scaled(half * kTiledRows / 4 + pair); });
       }
     } else {
-      write(tile.col, warp_row, [&](int pair) {
-        const float2 first = scaled(pair);
-        if constexpr (!kGated) return first;
-        const float2 up = scaled((pair + kTiledRows / 4) % (kTiledRows / 2));
-        return float2{swiglu(first.x, up.x), swiglu(first.y, up.y)};
-      });
+      write(tile.col, warp_row, [&](int pair) { return output_pair<kGated>(scaled, pair); });
     }
   }
 
@@ -197,33 +183,6 @@ class TiledBlock {
       output_.send({args_.out, col / kBoxCols + box, row},
                    !kGated && op_.epilogue == Epilogue::kAdd);
     }
-  }
-
-  __device__ void share_weight_scales(const float (&weight_scales)[2]) const {
-    const int group = threadIdx.x / 128;
-    float* all = shared_.weight_scales[group];
-    sync_threads(1 + group, 128);
-    all[threadIdx.x % 128] = weight_scales[0];
-    all[kTiledRows + threadIdx.x % 128] = weight_scales[1];
-    sync_threads(1 + group, 128);
-  }
-
-  // Sums 2 * pair and 2 * pair + 1, which are two outputs of one token.
-  __device__ float2 scaled_pair(const Sums& sums, int pair, const float (&token_scales)[2]) const {
-    if constexpr (!std::is_same_v<T, Fp8>) return {sums[2 * pair], sums[2 * pair + 1]};
-    const auto* all = reinterpret_cast<const float2*>(shared_.weight_scales[threadIdx.x / 128]);
-    const float2* own = all + pair / 2 * 4 + threadIdx.x % 4;
-    float2 scales;
-    if constexpr (kMode ==
-                  TiledMode::kRope) {  // read at each use: no register is left to keep them
-      asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
-                   : "=f"(scales.x), "=f"(scales.y)
-                   : "r"(shared_address(own)));
-    } else {
-      scales = *own;
-    }
-    return {sums[2 * pair] * (token_scales[pair % 2] * scales.x),
-            sums[2 * pair + 1] * (token_scales[pair % 2] * scales.y)};
   }
 
   const TiledArgs& args_;

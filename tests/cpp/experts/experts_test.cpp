@@ -222,6 +222,22 @@ TEST_P(ExpertsTest, MultipliesEveryWideType) {
   }
 }
 
+// Outputs that fill Hopper's wide tiles; with 1,500 rows a block takes several.
+TEST_P(ExpertsTest, MultipliesWideTiles) {
+  using enum Scaling;
+  for (const int rows : {170, 1500}) {
+    if (!on_gpu() && rows > 170) break;
+    const Routes routes = uneven_routes(rows);
+    const int cols = rows > 170 ? 1024 : 128;
+    const int inputs = rows > 170 ? 144 : 656;
+    check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, inputs, cols, true});
+    check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, 72, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kTensor, kRow, kTensor, inputs, cols, true});
+    check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 48, cols, true});
+    check_gemm(routes, {DType::kBF16, kRow, kTensor, kNone, 48, 2 * cols});
+  }
+}
+
 TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
   using enum Scaling;
   for (const int rows : {30, 170}) {

@@ -1,0 +1,277 @@
+// A resident block per SM takes tiles of 128 of an expert's tokens by 256 rows of its weight, which
+// asks a quarter less of L2 than square tiles do. One warpgroup loads: the copy engine brings the
+// weights, and the tokens too unless they must be gathered. Two multiply.
+
+#include "kernels/cuda/experts/wide_expert_gemm.h"
+
+#include "kernels/cuda/attention/ptx.cuh"
+#include "kernels/cuda/linear/wide_tile.cuh"
+
+namespace tokenmill::experts {
+namespace {
+
+using namespace linear;
+
+static_assert(Routes::kTallTile == kTiledRows);
+
+struct WideArgs {
+  CUtensorMap x;
+  CUtensorMap weight;
+  CUtensorMap out;
+  ExpertGemm op;
+  int slices;
+  int col_tiles;
+  int most_jobs;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, class Out, bool kGated>
+class WideExpertBlock {
+  static constexpr int kConsumers = 256;
+  static constexpr int kProducers = 128;
+  static constexpr int kTileCols = kGated ? kTiledRows : 2 * kTiledRows;
+
+  struct Tile {
+    int place;
+    int tokens;
+    int col;         // of the output
+    int weight_row;  // the first of the first half
+  };
+
+ public:
+  __device__ WideExpertBlock(const WideArgs& args, TiledShared& shared)
+      : args_(args),
+        op_(args.op),
+        shared_(shared),
+        ring_{shared_address(shared.barriers), kTiledStages},
+        output_(shared_address(shared.out[threadIdx.x / 32 % 8])) {}
+
+  __device__ void run() {
+    if (threadIdx.x == 0) {
+      prefetch_map(args_.x);
+      prefetch_map(args_.weight);
+      prefetch_map(args_.out);
+      ring_.init_all(kConsumers / 32, op_.gather ? 1 + kProducers : 1);
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if (threadIdx.x >= kConsumers) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+      if (op_.gather || threadIdx.x == kConsumers) {
+        for_each_tile([&](const Tile& tile) { produce(tile); });
+      }
+      asm volatile("cp.async.wait_all;" ::: "memory");
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+      for_each_tile([&](const Tile& tile) { consume(tile); });
+      output_.drain();
+    }
+  }
+
+ private:
+  __device__ int second_half() const {
+    return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
+  }
+  __device__ ExpertTile entry_of(int job) const {
+    return job < args_.most_jobs ? op_.routes.tiles[job / args_.col_tiles] : ExpertTile{};
+  }
+
+  // An expert's jobs go through its tokens before they move to its next weights, so that each
+  // weight comes from memory once. The next job's entry is read a job ahead.
+  template <class Body>
+  __device__ void for_each_tile(const Body& body) const {
+    ExpertTile next = entry_of(blockIdx.x);
+#pragma unroll 1
+    for (int job = blockIdx.x; next.places > 0; job += gridDim.x) {
+      const ExpertTile entry = next;
+      next = entry_of(job + gridDim.x);
+      const int index = job - entry.first_tile * args_.col_tiles;
+      const int token_tiles = ceil_div(entry.places, kTiledRows);
+      const int skipped = index % token_tiles * kTiledRows;
+      const int col = index / token_tiles * kTileCols;
+      body(Tile{entry.first_place + skipped, min(entry.places - skipped, kTiledRows), col,
+                entry.expert * args_.col_tiles * 2 * kTiledRows + col});
+    }
+  }
+
+  __device__ SharedAddress box_at(int box) const {
+    return shared_address(shared_.stages[ring_.stage][box]);
+  }
+
+  // Tokens past the tile's last repeat it, and their sums are dropped.
+  __device__ int row_of(const Tile& tile, int token) const {
+    const int place = tile.place + min(token, tile.tokens - 1);
+    return op_.gather ? op_.routes.sources[place] : place;
+  }
+
+  __device__ void produce(const Tile& tile) {
+    constexpr int kRowsPerCopy = kProducers / 8;  // eight lanes copy a row's slice
+    const int first = threadIdx.x % kProducers / 8;
+    const int chunk = threadIdx.x % 8;
+    const std::byte* rows[kTiledRows / kRowsPerCopy];
+#pragma unroll
+    for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
+      rows[i] = op_.x.values.template at<std::byte>(row_of(tile, first + i * kRowsPerCopy));
+    }
+#pragma unroll 1
+    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+      const Barrier filled = ring_.filled();
+      ring_.read().wait(ring_.parity ^ 1);
+      if (threadIdx.x == kConsumers) {
+        filled.arrive_expecting((op_.gather ? 2 : 3) * kTiledBoxBytes);
+        Box{args_.weight, slice, tile.weight_row}.load(box_at(1), filled);
+        Box{args_.weight, slice, tile.weight_row + second_half()}.load(box_at(2), filled);
+        if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
+      }
+      if (!op_.gather) continue;
+      const int offset = slice * kSliceBytes + 16 * chunk;
+      const bool inside = offset < op_.x.values.cols * sizeof(T);
+      const SharedAddress to = box_at(0) + first * kSliceBytes + 16 * (chunk ^ (first % 8));
+#pragma unroll
+      for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
+        attention::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
+                           inside && first + i * kRowsPerCopy < tile.tokens);
+      }
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled.address)
+                   : "memory");
+    }
+  }
+
+  __device__ void release(Barrier read) const {
+    if (threadIdx.x % 32 == 0) read.arrive();
+  }
+
+  __device__ void multiply(float (&sums)[kTiledRows]) {
+    const int group_offset = threadIdx.x / 128 * 64 * kSliceBytes;
+    Barrier previous{};
+#pragma unroll 1
+    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+      ring_.filled().wait(ring_.parity);
+      if (op_.gather) attention::fence_async_proxy();
+      multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1), slice > 0);
+      wait_for_slices<1>(sums);
+      if (slice > 0) release(previous);
+      previous = ring_.read();
+    }
+    wait_for_slices<0>(sums);
+    release(previous);
+  }
+
+  // For a warpgroup with no tokens, which leaves the tensor cores to the other.
+  __device__ void pass_over_slices() {
+#pragma unroll 1
+    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+      ring_.filled().wait(ring_.parity);
+      __syncwarp();
+      release(ring_.read());
+    }
+  }
+
+  __device__ void consume(const Tile& tile) {
+    // Through a shuffle, so that the compiler knows that the warp takes one side.
+    const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= tile.tokens;
+    if (__shfl_sync(~0U, idle, 0)) return pass_over_slices();
+    const int first_token = threadIdx.x / 32 * 16;
+    const int lane = threadIdx.x % 32;
+    float weight_scales[2] = {};
+    float token_scales[2] = {};
+    float out_scale = 1;
+    if constexpr (std::is_same_v<T, Fp8>) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        weight_scales[h] =
+            row_scale(op_.weight, tile.weight_row + h * second_half() + threadIdx.x % 128);
+        const bool per_row = op_.x.scaling == Scaling::kRow;
+        token_scales[h] = op_.x.scales[per_row ? row_of(tile, first_token + lane / 4 + 8 * h) : 0];
+      }
+      out_scale = row_scale(op_.out, 0);
+    }
+    float sums[kTiledRows];
+    multiply(sums);
+    if constexpr (std::is_same_v<T, Fp8>) {
+      weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
+      share_weight_scales(shared_, weight_scales);
+    }
+    if (first_token >= tile.tokens) return;
+
+    const auto scaled = [&](int pair) { return scaled_pair<T>(shared_, sums, pair, token_scales); };
+    const int token = first_token + lane % kWarpBoxRows;
+    std::byte* row = token < tile.tokens
+                         ? op_.out.values.template at<std::byte>(tile.place + token, tile.col)
+                         : nullptr;
+    constexpr int kBoxCols = kSliceBytes / sizeof(Out);
+#pragma unroll
+    for (int box = 0; box < kTileCols / kBoxCols; ++box) {
+      output_.stage<Out>(
+          [&](int pair) { return output_pair<kGated>(scaled, box * kBoxCols / 4 + pair); });
+      // The places after the tile's last are another's.
+      if (first_token + kWarpBoxRows <= tile.tokens) {
+        output_.send({args_.out, tile.col / kBoxCols + box, tile.place + first_token}, false);
+      } else {
+        output_.scatter(row, box * kSliceBytes);
+      }
+    }
+  }
+
+  const WideArgs& args_;
+  const ExpertGemm& op_;
+  TiledShared& shared_;
+  RingCursor ring_;
+  WarpOutput output_;
+};
+
+#endif
+
+template <class T, class Out, bool kGated>
+__global__ void __launch_bounds__(384, 1)
+    wide_expert_kernel(const __grid_constant__ WideArgs args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) std::byte wide_shared[];
+  WideExpertBlock<T, Out, kGated>(args, *reinterpret_cast<TiledShared*>(wide_shared)).run();
+#endif
+}
+
+auto wide_kernel_for(const ExpertGemm& op) {
+  using Wide = __nv_bfloat16;
+  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  if (op.out.values.dtype == DType::kFp8) return wide_expert_kernel<Fp8, Fp8, true>;
+  if (op.x.values.dtype == DType::kFp8) {
+    return gated ? wide_expert_kernel<Fp8, Wide, true> : wide_expert_kernel<Fp8, Wide, false>;
+  }
+  return gated ? wide_expert_kernel<Wide, Wide, true> : wide_expert_kernel<Wide, Wide, false>;
+}
+
+}  // namespace
+
+bool suits_wide_gemm(const ExpertGemm& op) {
+  const Matrix& out = op.out.values;
+  const bool fp8 = op.x.values.dtype == DType::kFp8;
+  const bool types = out.dtype == DType::kBF16 ? fp8 || op.x.values.dtype == DType::kBF16
+                                               : fp8 && out.dtype == DType::kFp8;
+  const auto stride = static_cast<std::uintptr_t>(out.stride * size_of(out.dtype));
+  return types && op.routes.tile_rows() == Routes::kTallTile &&
+         op.weight.scaling != Scaling::kBlock && op.outputs() % (2 * kTiledRows) == 0 &&
+         (reinterpret_cast<std::uintptr_t>(out.data) | stride) % 16 == 0;
+}
+
+void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
+  const Matrix& x = op.x.values;
+  const auto col_tiles = static_cast<int>(op.outputs() / (2 * kTiledRows));
+  const WideArgs args{.x = slice_map(x, kTiledRows),
+                      .weight = slice_map(op.weight.values, kTiledRows),
+                      .out = slice_map(op.out.values, kWarpBoxRows),
+                      .op = op,
+                      .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
+                      .col_tiles = col_tiles,
+                      .most_jobs = op.routes.most_tiles() * col_tiles};
+  launch(wide_kernel_for(op),
+         {.blocks = dim3(std::min(args.most_jobs, stream.gpu().sm_count)),
+          .threads = 384,
+          .shared = sizeof(TiledShared),
+          .dependent = true},
+         stream, args);
+}
+
+}  // namespace tokenmill::experts

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "kernels/cuda/attention/ptx.cuh"
+#include "kernels/cuda/launch.cuh"
+
+// 16-bit values whose type is known only at run time, which halves the number of kernels.
+
+namespace tokenmill::recurrent {
+
+using attention::kAllLanes;
+
+__device__ inline float4 widen_4(uint2 words, DType dtype) {
+  const float2 low = attention::unpack(words.x, dtype);
+  const float2 high = attention::unpack(words.y, dtype);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline void widen_8(uint4 words, DType dtype, float (&values)[8]) {
+  const std::uint32_t pairs[4] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = attention::unpack(pairs[i], dtype);
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+__device__ inline std::uint32_t narrow_2(float low, float high, DType dtype) {
+  return dtype == DType::kBF16 ? attention::pack<__nv_bfloat16>(low, high)
+                               : attention::pack<__half>(low, high);
+}
+
+__device__ inline uint4 narrow_8(const float (&values)[8], DType dtype) {
+  return {narrow_2(values[0], values[1], dtype), narrow_2(values[2], values[3], dtype),
+          narrow_2(values[4], values[5], dtype), narrow_2(values[6], values[7], dtype)};
+}
+
+// Over each `kLanes` consecutive lanes. The whole warp must call it.
+template <int kLanes = 32>
+__device__ float lane_sum(float x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+__device__ inline float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+inline void require_half_type(DType dtype, const char* op) {
+  with_half_type(dtype, op, [](auto /*type*/) {});
+}
+
+}  // namespace tokenmill::recurrent

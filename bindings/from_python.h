@@ -72,6 +72,7 @@ inline KvCacheConfig read_kv_cache_config(const Fields& from) {
   from.read("max_bytes", to.max_bytes);
   from.read("tokens_per_block", to.tokens_per_block);
   from.choose("dtype", to.dtype, {"auto", "fp8"});
+  from.choose("recurrent_dtype", to.recurrent_dtype, {"auto", "float32", "float16", "bfloat16"});
   from.read("block_reuse", to.block_reuse);
   from.read("partial_reuse", to.partial_reuse);
   from.read("copy_on_partial_reuse", to.copy_on_partial_reuse);

@@ -37,6 +37,8 @@ struct KvCacheConfig {
   std::optional<std::int64_t> max_bytes{};  ///< On the CPU 2 GiB, if `max_tokens` is unset too.
   int tokens_per_block = 64;                ///< A power of two, from 4 to 256.
   KvCacheType dtype = KvCacheType::kAuto;
+  /// Of Mamba and gated-delta state. `kAuto` is the checkpoint's choice, or else FP32.
+  Precision recurrent_dtype = Precision::kAuto;
   bool block_reuse = true;
   bool partial_reuse = true;          ///< A prefix may end inside a page, which is then copied.
   bool copy_on_partial_reuse = true;  ///< If false, only pages that no request holds are copied.

@@ -50,6 +50,7 @@ def _kv_cache(config: KvCacheConfig) -> dict[str, Any]:
         "max_bytes": config.max_gpu_total_bytes or None,
         "tokens_per_block": config.tokens_per_block,
         "dtype": config.dtype,
+        "recurrent_dtype": config.mamba_ssm_cache_dtype,
         "block_reuse": config.enable_block_reuse,
         "partial_reuse": config.enable_partial_reuse,
         "copy_on_partial_reuse": config.copy_on_partial_reuse,

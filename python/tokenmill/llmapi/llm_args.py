@@ -78,6 +78,7 @@ class KvCacheConfig(Settings):
     max_gpu_total_bytes: int = within(0, 0, _INT64_MAX)
     tokens_per_block: int = within(64, 4, 256)
     dtype: Literal["auto", "fp8", "nvfp4"] = "auto"
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     copy_on_partial_reuse: bool = True
@@ -91,7 +92,6 @@ class KvCacheConfig(Settings):
     use_uvm: bool = no_effect(False)
 
     cross_kv_cache_fraction: float | None = not_built(None)
-    mamba_ssm_cache_dtype: str = not_built("auto")
     mamba_ssm_stochastic_rounding: bool = not_built(False)
     mamba_state_config: Any = not_built(None)
 

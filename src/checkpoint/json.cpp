@@ -137,6 +137,13 @@ double Json::positive() const {
   refuse("it must be a positive number");
 }
 
+double Json::bound() const {
+  if (is_object()) return (*this)["__float__"].bound();
+  if (is_string() && string() == "Infinity") return std::numeric_limits<double>::infinity();
+  if (stated() && value_->is_number() && value_->get<double>() >= 0) return value_->get<double>();
+  refuse("it must be zero, a positive number or Infinity");
+}
+
 std::string Json::string() const {
   if (!is_string()) refuse("it must be a string");
   return value_->get<std::string>();

@@ -34,6 +34,7 @@ class Json {
 
   std::int64_t integer(std::int64_t least, std::int64_t most) const;
   double positive() const;  // within FP32's range
+  double bound() const;     // zero, positive, or infinity as Python or transformers writes it
   std::string string() const;
 
   // These give `fallback` for a value that is not present.

@@ -64,8 +64,12 @@ class LinearLoad {
   }
 
   PartScales stored_scales(const LinearPart& part) const {
-    const StoredTensor& weight = loader_.get(part.module + ".weight");
+    const StoredTensor& weight = loader_.get(part.module + part.suffix);
     if (weight.dtype() != DType::kFp8) return {};
+    require<CheckpointError>(part.stacked == 0,
+                             "{}: {} holds FP8 experts in one tensor, which is not supported; use "
+                             "the unquantised model",
+                             weight.file->path(), weight.name);
     weight.require_shape({part.outputs.total, spec_.inputs.total});
     require<CheckpointError>(loader_.scheme().weights != Scaling::kNone,
                              "{}: {} is FP8, and neither config.json nor hf_quant_config.json says "
@@ -172,7 +176,9 @@ class LinearLoad {
       transfer.scaling = scales.scaling;
       if (scales.scaling != Scaling::kNone) transfer.scales = loader_.upload(scales.weight);
     }
-    loader_.fill(part.module + ".weight", transfer, dummy_);
+    Shape shape{part.outputs.total, spec_.inputs.total};
+    if (part.stacked > 0) shape = {part.stacked, shape[0] / part.stacked, shape[1]};
+    loader_.fill(part.module + part.suffix, shape, transfer, dummy_);
     if (spec_.bias) {
       loader_.fill_vector(part.module + ".bias", part.outputs, layer.bias.col_range(row, rows),
                           {.deviation = 0.1F});

@@ -13,6 +13,8 @@ constexpr float kDummyActivationScale = 16 / kFp8Max;
 struct LinearPart {
   std::string module{};  // such as "model.layers.0.self_attn.q_proj"
   Slice outputs{};
+  int stacked = 0;  // if positive, it is stored as [stacked, outputs / stacked, inputs]
+  const char* suffix = ".weight";  // from the module's name to the tensor's
 };
 
 // Stored layers that read the same input, fused by stacking their rows.

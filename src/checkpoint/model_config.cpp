@@ -41,6 +41,13 @@ void ModelConfig::apply(const Json& settings) {
     alias(key, settings["rope_parameters"][key]);
     alias(key, settings["rope_scaling"][key]);
   }
+  if (!settings["text_config"].is_object()) return;
+  // The outer names say which family this is.
+  const Json type = (*this)["model_type"];
+  const Json architectures = (*this)["architectures"];
+  apply(settings["text_config"]);
+  alias("model_type", type);
+  alias("architectures", architectures);
 }
 
 Json ModelConfig::operator[](const std::string& key) const {

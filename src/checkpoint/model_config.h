@@ -11,6 +11,7 @@ namespace tokenmill {
 
 // config.json with the caller's overrides. Where transformers has two spellings, each is found
 // under one of them (`dtype`, `rope_theta`, `rope_scaling`), so an override in either takes effect.
+// The keys of a `text_config` are found as if they stood outside it.
 class ModelConfig {
  public:
   ModelConfig(std::string folder, const std::string& overrides);

@@ -79,22 +79,37 @@ Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype)
 }
 
 float* WeightLoader::upload(std::vector<float> values) {
-  auto* place = allocate(1, std::ssize(values), DType::kF32).at<float>(0);
+  const Matrix place = allocate(1, std::ssize(values), DType::kF32);
   if (!surveying_) uploads_.emplace_back(place, std::move(values));
-  return place;
+  return place.at<float>(0);
 }
 
 void WeightLoader::fill(const std::string& name, Transfer transfer, const DummyValues& dummy) {
-  add(name, {transfer.rows.total, transfer.cols.total}, transfer, dummy);
+  fill(name, {transfer.rows.total, transfer.cols.total}, transfer, dummy);
 }
 
 void WeightLoader::fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
                                const DummyValues& dummy) {
-  add(name, {slice.total}, {.rows = Slice::whole(1), .cols = slice, .out = {out}}, dummy);
+  fill(name, {slice.total}, {.rows = Slice::whole(1), .cols = slice, .out = {out}}, dummy);
 }
 
-void WeightLoader::add(const std::string& name, const Shape& shape, Transfer transfer,
-                       const DummyValues& dummy) {
+void WeightLoader::fill_one_plus(const std::string& name, const Matrix& out,
+                                 const DummyValues& dummy) {
+  if (options_.dummy) return fill_vector(name, Slice::whole(out.cols), out, dummy);
+  const StoredTensor& tensor = get(name);
+  tensor.require_shape({out.cols});
+  require<CheckpointError>(
+      tensor.dtype() != DType::kFp8,
+      "{}: {} is FP8, which a norm's weight may not be; use another checkpoint",
+      tensor.file->path(), name);
+  if (surveying_) return;
+  std::vector<float> values = tensor.read_floats();
+  for (float& value : values) value += 1;
+  uploads_.emplace_back(out, std::move(values));
+}
+
+void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer transfer,
+                        const DummyValues& dummy) {
   const bool to_fp8 = transfer.out.values.dtype == DType::kFp8;
   if (options_.dummy) {
     if (surveying_) return;
@@ -143,8 +158,12 @@ void WeightLoader::report_unused() const {
 }
 
 Buffer WeightLoader::finish(Stream& stream) {
-  for (const auto& [place, values] : uploads_) {
-    stream.copy(place, values.data(), std::ssize(values) * size_of(DType::kF32));
+  for (auto& [place, values] : uploads_) {
+    if (place.dtype != DType::kF32) {
+      const std::vector<float> wide = values;
+      narrow(wide.data(), values.data(), place.dtype, place.cols);
+    }
+    stream.copy(place.data, values.data(), place.bytes());
   }
   for (const FillRandom& fill : fills_) run(fill, stream);
   run_transfers(transfers_, device_, stream);

@@ -45,6 +45,11 @@ class WeightLoader {
   float* upload(std::vector<float> values);
   // Fills `transfer.out` from the named matrix. Dummy FP8 values span the type's whole range.
   void fill(const std::string& name, Transfer transfer, const DummyValues& dummy);
+  // The same for a tensor of more dimensions, all but the last of which make the matrix's rows.
+  void fill(const std::string& name, const Shape& shape, Transfer transfer,
+            const DummyValues& dummy);
+  // Fills `out`, one row, with 1 + the named vector, which is how `dummy` describes it too.
+  void fill_one_plus(const std::string& name, const Matrix& out, const DummyValues& dummy);
   // Fills one row from a slice of the named vector.
   void fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
                    const DummyValues& dummy);
@@ -59,8 +64,6 @@ class WeightLoader {
   Buffer finish(Stream& stream);
 
  private:
-  void add(const std::string& name, const Shape& shape, Transfer transfer,
-           const DummyValues& dummy);
   void report_unused() const;
 
   Options options_;
@@ -76,7 +79,7 @@ class WeightLoader {
   int fp8_layers_ = 0;
   int widened_layers_ = 0;
   Buffer memory_;
-  std::vector<std::pair<float*, std::vector<float>>> uploads_;
+  std::vector<std::pair<Matrix, std::vector<float>>> uploads_;
   std::vector<FillRandom> fills_;
   std::vector<Transfer> transfers_;
 };

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/attention.h"
+#include "kernels/pointwise.h"
 #include "kernels/rope.h"
 
 namespace tokenmill {
@@ -31,12 +32,25 @@ AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole, in
 LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
   const AttentionShape& shape = config.shape;
   const Slice kv = scope.share_heads(shape.kv_heads, shape.head_dim);
-  return {.parts = {{(scope / "q_proj").path(), scope.share_heads(shape.heads, shape.head_dim)},
-                    {(scope / "k_proj").path(), kv},
-                    {(scope / "v_proj").path(), kv}},
-          .inputs = Slice::whole(config.hidden),
-          .bias = config.qkv_bias,
-          .dummy_gain = kDummyQkvGain};
+  LinearSpec spec{
+      .parts = {{(scope / "q_proj").path(), scope.share_heads(shape.heads, shape.head_dim)},
+                {(scope / "k_proj").path(), kv},
+                {(scope / "v_proj").path(), kv}},
+      .inputs = Slice::whole(config.hidden),
+      .bias = config.qkv_bias,
+      .dummy_gain = kDummyQkvGain};
+  if (!config.gated) return spec;
+  // The gates move from between the queries to after the values.
+  const LinearPart both = spec.parts.front();
+  const Slice& own = both.outputs;
+  std::vector<LinearPart> queries;
+  for (std::int64_t row = 2 * own.first; row < 2 * (own.first + own.count);
+       row += 2 * shape.head_dim) {
+    queries.push_back({both.module, {row, shape.head_dim, 2 * own.total}});
+    spec.parts.push_back({both.module, {row + shape.head_dim, shape.head_dim, 2 * own.total}});
+  }
+  spec.parts.insert(spec.parts.erase(spec.parts.begin()), queries.begin(), queries.end());
+  return spec;
 }
 
 // `kind` is 'k' or 'v'. The names are ModelOpt's, compressed-tensors' and an older one for both.
@@ -80,12 +94,16 @@ Attention::Attention(const Scope& scope, const AttentionConfig& config, const Ro
                .bias = config.output_bias},
               scope, "gemm output"),
       epsilon_(config.epsilon),
+      gated_(config.gated),
+      softmax_scale_(config.softmax_scale > 0 ? config.softmax_scale
+                                              : 1 / std::sqrt(static_cast<float>(shape_.head_dim))),
       cache_(declare_kv_cache(scope, shape_)),
       plan_key_(scope.step_key(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads,
                                     shape_.head_dim, cache_.state.kind, name_of(cache_.dtype)))) {
   if (config.head_norms) {
-    query_norm_ = (scope / "q_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F});
-    key_norm_ = (scope / "k_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F});
+    query_norm_ =
+        (scope / "q_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
+    key_norm_ = (scope / "k_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
   }
 }
 
@@ -106,23 +124,36 @@ Matrix Attention::operator()(Step& step, const Normed& x) const {
   const Matrix angles = rotary_.angles(step);
 
   const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
-  qkv_.rope_and_cache(step, x.input_of(qkv_, step),
-                      {.batch = batch,
-                       .shape = shape_,
-                       .qkv = qkv,
-                       .angles = angles,
-                       .query_norm = query_norm_,
-                       .key_norm = key_norm_,
-                       .epsilon = epsilon_,
-                       .cache = cache_});
-  const Operand mixed = output_.piecewise_input(step, batch.rows);
+  const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
+  const RopeAndCache rope{.batch = batch,
+                          .shape = shape_,
+                          .qkv = qkv.col_range(0, qkv.cols - (gated_ ? width : 0)),
+                          .angles = angles,
+                          .query_norm = query_norm_,
+                          .key_norm = key_norm_,
+                          .epsilon = epsilon_,
+                          .cache = cache_};
+  if (gated_) {
+    qkv_(step, x.input_of(qkv_, step), qkv);
+    step.run(rope);
+  } else {
+    qkv_.rope_and_cache(step, x.input_of(qkv_, step), rope);
+  }
+  const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
+                               : output_.piecewise_input(step, batch.rows);
   step.run(PagedAttention{.batch = batch,
                           .shape = shape_,
-                          .queries = qkv.col_range(0, mixed.values.cols),
+                          .queries = qkv.col_range(0, width),
                           .cache = cache_,
-                          .softmax_scale = 1 / std::sqrt(static_cast<float>(shape_.head_dim)),
+                          .softmax_scale = softmax_scale_,
                           .workspace = workspace,
                           .out = mixed});
+  if (gated_) {
+    step.run(Pointwise{.formula = Formula::kSigmoidGate,
+                       .in = mixed.values,
+                       .other = qkv.col_range(rope.qkv.cols, width),
+                       .out = mixed.values});
+  }
   return x.finish(step, output_, x.narrow(step, mixed));
 }
 

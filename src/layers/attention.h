@@ -13,6 +13,9 @@ struct AttentionConfig {
   bool output_bias = false;
   bool head_norms = false;  // RMS norms on each query and key head
   float epsilon = 0;
+  bool one_plus = false;    // those norms multiply by 1 + their stored weights
+  bool gated = false;       // each head of q_proj ends in a gate, whose sigmoid scales its output
+  float softmax_scale = 0;  // 0: one over the root of the head size
 };
 
 // Causal grouped-query attention with rotary positions. It declares its pages of keys and values.
@@ -32,6 +35,8 @@ class Attention {
   Matrix query_norm_;
   Matrix key_norm_;
   float epsilon_;
+  bool gated_;
+  float softmax_scale_;
   KvCache cache_;
   const void* plan_key_;
 };

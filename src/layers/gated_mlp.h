@@ -8,6 +8,7 @@ struct MlpConfig {
   int hidden = 0;
   int intermediate = 0;
   bool bias = false;
+  bool fused = false;  // stored as input_linear, the gate's rows and then up's, and output_linear
 };
 
 // down(silu(gate(x)) * up(x))
@@ -17,6 +18,7 @@ class GatedMlp {
       : GatedMlp(scope, config, scope.share(config.intermediate)) {}
 
   Matrix operator()(Step& step, const Normed& x) const;
+  void operator()(Step& step, const Matrix& x, const Matrix& out) const;
 
  private:
   GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& width);

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "kernels/convert.h"
+#include "kernels/pointwise.h"
+#include "layers/relu_mlp.h"
 
 namespace tokenmill {
 namespace {
@@ -15,10 +17,11 @@ Slice held_experts(const Scope& scope, int experts) {
 }
 
 LinearSpec router_spec(const Scope& scope, const MixtureConfig& config) {
-  LinearSpec spec{.parts = {{(scope / "gate").path(), Slice::whole(config.router.experts)}},
-                  .inputs = Slice::whole(config.hidden),
-                  .keep_wide = true,
-                  .always_widen = true};
+  LinearSpec spec{
+      .parts = {{(scope / config.names.router).path(), Slice::whole(config.router.experts)}},
+      .inputs = Slice::whole(config.hidden),
+      .keep_wide = true,
+      .always_widen = true};
   if (config.shared_gate) {
     spec.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
   }
@@ -36,6 +39,27 @@ LinearWeights load_experts(const Scope& scope, const Slice& held,
   }
   spec.whole_blocks = true;
   return load_linear_weights(spec, scope.context().dtype, scope.context().weights);
+}
+
+// The held experts' rows of a tensor that has all of them.
+LinearWeights load_stacked_experts(const Scope& tensor, const Slice& held, int outputs,
+                                   int inputs) {
+  const LinearPart part{
+      .module = tensor.path(),
+      .outputs = {held.first * outputs, held.count * outputs, held.total * outputs},
+      .stacked = static_cast<int>(held.total),
+      .suffix = ""};
+  const BuildContext& context = tensor.context();
+  // Stacked FP8 is refused when it is stored, so dummy weights do not get block scales either.
+  const bool blocks = context.weights.scheme().weights == Scaling::kBlock;
+  return load_linear_weights({.parts = {part}, .inputs = Slice::whole(inputs), .keep_wide = blocks},
+                             context.dtype, context.weights);
+}
+
+bool has_stacked_experts(const Scope& scope, const MixtureConfig& config) {
+  if (config.stacked) return true;
+  return !config.squared_relu &&
+         scope.context().weights.find((scope / config.names.stacked_gate_up).path()) != nullptr;
 }
 
 // Scratch for `rows` inputs of a layer, in the form that it multiplies.
@@ -62,11 +86,29 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
     : rule_(config.router),
       held_(held_experts(scope, rule_.experts)),
       router_(router_spec(scope, config), scope, "gemm router"),
-      gate_up_(load_experts(scope, held_, {config.names.gate, config.names.up}, config.width,
-                            config.hidden)),
-      down_(load_experts(scope, held_, {config.names.down}, config.hidden, config.width)),
+      squared_relu_(config.squared_relu),
       log_(log),
       log_layer_(log_layer) {
+  const ExpertNames& names = config.names;
+  const int inputs = config.latent > 0 ? config.latent : config.hidden;
+  if (has_stacked_experts(scope, config)) {
+    gate_up_ = load_stacked_experts(scope / names.stacked_gate_up, held_, 2 * config.width, inputs);
+    down_ = load_stacked_experts(scope / names.stacked_down, held_, inputs, config.width);
+  } else {
+    gate_up_ = squared_relu_
+                   ? load_experts(scope, held_, {names.up}, config.width, inputs)
+                   : load_experts(scope, held_, {names.gate, names.up}, config.width, inputs);
+    down_ = load_experts(scope, held_, {names.down}, inputs, config.width);
+  }
+  if (config.latent > 0) {
+    const auto projection = [&](const char* name, int to, int from) {
+      return Linear(
+          {.parts = {{(scope / name).path(), Slice::whole(to)}}, .inputs = Slice::whole(from)},
+          scope, "gemm expert latent");
+    };
+    latent_ = Latent{projection("fc1_latent_proj", inputs, config.hidden),
+                     projection("fc2_latent_proj", config.hidden, inputs)};
+  }
   if (config.router_bias) {
     WeightLoader& weights = scope.context().weights;
     const Matrix bias = weights.allocate(1, rule_.experts, DType::kF32);
@@ -76,16 +118,13 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   }
   if (config.shared_width == 0) return;
   const Scope shared = scope / config.shared_name;
-  const Slice width = shared.share(config.shared_width);
-  const Slice hidden = Slice::whole(config.hidden);
-  shared_ = SharedExpert{
-      {{.parts = {{(shared / "gate_proj").path(), width}, {(shared / "up_proj").path(), width}},
-        .inputs = hidden},
-       shared,
-       "gemm shared gate_up"},
-      {{.parts = {{(shared / "down_proj").path(), hidden}}, .inputs = width},
-       shared,
-       "gemm shared down"}};
+  const MlpConfig mlp{
+      .hidden = config.hidden, .intermediate = config.shared_width, .fused = config.shared_fused};
+  if (squared_relu_) {
+    shared_ = ReluMlp(shared, mlp);
+  } else {
+    shared_ = GatedMlp(shared, mlp);
+  }
 }
 
 Routes Mixture::route(Step& step, const Matrix& logits) const {
@@ -110,7 +149,7 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) c
   const Step::Frame frame(step);
   // A static scale lets the first GEMM quantise; any other depends on more than one tile of a row.
   const Operand gated =
-      down_.input_scaling == Scaling::kTensor
+      down_.input_scaling == Scaling::kTensor && !squared_relu_
           ? expert_input(step, down_, routes.pairs())
           : Operand{step.scratch(routes.pairs(), down_.weight.values.cols, x.dtype)};
   step.run(ExpertGemm{.routes = routes,
@@ -118,8 +157,11 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) c
                       .gather = true,
                       .weight = gate_up_.weight,
                       .out = gated,
-                      .epilogue = Epilogue::kSwiGlu},
+                      .epilogue = squared_relu_ ? Epilogue::kStore : Epilogue::kSwiGlu},
            "experts gate_up");
+  if (squared_relu_) {
+    step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = gated.values, .out = gated.values});
+  }
   step.run(ExpertGemm{.routes = routes,
                       .x = converted_for(step, down_, gated),
                       .weight = down_.weight,
@@ -131,11 +173,21 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) c
 Matrix Mixture::run_shared(Step& step, const Matrix& x) const {
   if (!shared_) return {};
   const Matrix out = step.scratch(x.rows, x.cols, x.dtype);
-  const Step::Frame frame(step);
-  const Operand gated = shared_->down.input(step, x.rows);
-  shared_->gate_up.swiglu(step, {x}, gated);
-  shared_->down(step, gated, out);
+  shared_(step, x, out);
   return out;
+}
+
+void Mixture::run_latent(Step& step, const Routes& routes, const Matrix& x,
+                         const Matrix& out) const {
+  const Matrix narrow = step.scratch(x.rows, latent_->in.outputs(), x.dtype);
+  latent_->in(step, {x}, narrow);
+  step.run(
+      CombineExperts{.routes = routes, .values = run_experts(step, routes, narrow), .out = narrow});
+  if (!held_.is_whole()) step.all_reduce(narrow);
+  latent_->out(step, {narrow}, out);
+  if (!shared_) return;
+  step.run(
+      Pointwise{.formula = Formula::kAdd, .in = out, .other = run_shared(step, x), .out = out});
 }
 
 Matrix Mixture::operator()(Step& step, const Normed& x) const {
@@ -145,6 +197,10 @@ Matrix Mixture::operator()(Step& step, const Normed& x) const {
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
   router_(step, {input}, logits);
   CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts)), .out = out};
+  if (latent_) {
+    run_latent(step, combine.routes, input, out);
+    return out;
+  }
   combine.values = run_experts(step, combine.routes, input);
   // Every rank gets the shared expert's whole result, so only the first adds it.
   if (const Matrix shared = run_shared(step, input); held_.first == 0) combine.shared = shared;

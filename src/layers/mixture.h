@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "kernels/experts.h"
@@ -7,11 +8,16 @@
 
 namespace tokenmill {
 
-// The names of an expert's three layers in a checkpoint.
+// The names of a mixture's layers in a checkpoint.
 struct ExpertNames {
   const char* gate = "gate_proj";
   const char* up = "up_proj";
   const char* down = "down_proj";
+  const char* router = "gate";
+  // The tensors that hold all experts, if they are stored so: [experts, 2 * width, hidden] with the
+  // gate's rows first, and [experts, hidden, width].
+  const char* stacked_gate_up = "experts.gate_up_proj";
+  const char* stacked_down = "experts.down_proj";
 };
 
 struct MixtureConfig {
@@ -20,9 +26,13 @@ struct MixtureConfig {
   RouterRule router{};
   bool router_bias = false;
   ExpertNames names{};
+  bool stacked = false;       // always, and not only if the checkpoint has those tensors
+  bool squared_relu = false;  // every expert is a `ReluMlp`, and has no gate
+  int latent = 0;  // if positive, routed experts work on a projection of the input to this width
   int shared_width = 0;  // 0: no shared expert
   const char* shared_name = "shared_experts";
-  bool shared_gate = false;  // a sigmoid of the input scales the shared expert
+  bool shared_fused = false;  // see `MlpConfig`
+  bool shared_gate = false;   // a sigmoid of the input scales the shared expert
 };
 
 // Each row goes through the few gated MLPs that a router picks for it, and through the shared one.
@@ -35,14 +45,15 @@ class Mixture {
   Matrix operator()(Step& step, const Normed& x) const;
 
  private:
-  struct SharedExpert {
-    Linear gate_up;
-    Linear down;
+  struct Latent {
+    Linear in;
+    Linear out;
   };
 
   Routes route(Step& step, const Matrix& logits) const;
   Matrix run_experts(Step& step, const Routes& routes, const Matrix& x) const;
   Matrix run_shared(Step& step, const Matrix& x) const;
+  void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 
   RouterRule rule_;
   Slice held_;
@@ -50,7 +61,9 @@ class Mixture {
   const float* router_bias_ = nullptr;
   LinearWeights gate_up_;  // of all held experts, stacked
   LinearWeights down_;
-  std::optional<SharedExpert> shared_;
+  bool squared_relu_;
+  std::optional<Latent> latent_;
+  std::function<void(Step&, const Matrix&, const Matrix&)> shared_;  // may be empty
   RouteLog log_;
   int log_layer_;
 };

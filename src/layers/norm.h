@@ -8,6 +8,7 @@ namespace tokenmill {
 struct NormConfig {
   int size = 0;
   float epsilon = 0;
+  bool one_plus = false;  // it multiplies by 1 + the stored weight
 };
 
 // The norm of the residual stream, not computed yet: the layer that reads it knows in which form.
@@ -39,7 +40,7 @@ class RmsNorm {
   static constexpr DummyValues kDummyWeight{.mean = 1, .deviation = 0.1F};
 
   RmsNorm(const Scope& scope, const NormConfig& config, const DummyValues& dummy = kDummyWeight)
-      : weight_(scope.vector(config.size, dummy)), epsilon_(config.epsilon) {}
+      : weight_(scope.vector(config.size, dummy, config.one_plus)), epsilon_(config.epsilon) {}
 
   Normed operator()(Residual& x) const { return {weight_, epsilon_, x}; }
 

@@ -79,12 +79,13 @@ int read_rotated_width(const ModelConfig& config, int head_dim, double default_s
   return rotated;
 }
 
-void refuse_other_rotations(const ModelConfig& config) {
+void refuse_other_rotations(const ModelConfig& config, bool sections) {
   const char* advice = "only plain rotation is supported, so use another model";
   for (const char* key : {"use_mrope", "rope_interleaved"}) {
     if (config[key].flag_or(false)) config[key].refuse(advice);
   }
   for (const char* key : {"mrope_section", "full_attention", "sliding_attention"}) {
+    if (sections && key == std::string_view("mrope_section")) continue;
     if (config["rope_scaling"][key].present()) config["rope_scaling"][key].refuse(advice);
   }
 }
@@ -94,7 +95,7 @@ void refuse_other_rotations(const ModelConfig& config) {
 RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions,
                      const RopeDefaults& defaults) {
   const int rotated = read_rotated_width(config, head_dim, defaults.rotated_share);
-  refuse_other_rotations(config);
+  refuse_other_rotations(config, defaults.sections);
   const double theta = config["rope_theta"].positive_or(defaults.theta);
   if (theta <= 1) config["rope_theta"].refuse("it must be above 1");
   RopeConfig rope;
@@ -123,6 +124,12 @@ RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positi
     type.refuse("the RoPE types that are supported are default, linear, llama3 and yarn");
   }
   return rope;
+}
+
+RopeConfig no_rope(const ModelConfig& config, int head_dim, int trained_positions) {
+  return {.frequencies = std::vector<float>(head_dim / 2),
+          .max_positions =
+              config["max_position_embeddings"].integer_or(trained_positions, 1, kMaxPositions)};
 }
 
 Rotary::Rotary(const Scope& scope, const RopeConfig& config)

@@ -20,12 +20,16 @@ struct RopeConfig {
 struct RopeDefaults {
   double theta = 10000;
   double rotated_share = 1;  // of a head. A family with 1 takes no other value.
+  bool sections = false;     // it may share its pairs among an image's axes, which agree for text
 };
 
 // Default, linear, llama3 or YaRN, with transformers' roundings. `trained_positions` stands in for
 // a missing max_position_embeddings.
 RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions,
                      const RopeDefaults& defaults);
+
+// For attention without positions: every angle is zero.
+RopeConfig no_rope(const ModelConfig& config, int head_dim, int trained_positions);
 
 // Rotary positions. Copies share their frequencies, and their angles within a step.
 class Rotary {

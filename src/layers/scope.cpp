@@ -12,9 +12,13 @@ Scope Scope::operator/(const std::string& child) const {
   return scope;
 }
 
-Matrix Scope::vector(std::int64_t size, const DummyValues& dummy) const {
+Matrix Scope::vector(std::int64_t size, const DummyValues& dummy, bool one_plus) const {
   const Matrix values = context_->weights.allocate(1, size, context_->dtype);
-  context_->weights.fill_vector(path_ + ".weight", Slice::whole(size), values, dummy);
+  if (one_plus) {
+    context_->weights.fill_one_plus(path_ + ".weight", values, dummy);
+  } else {
+    context_->weights.fill_vector(path_ + ".weight", Slice::whole(size), values, dummy);
+  }
   return values;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -20,6 +21,8 @@ struct BuildContext {
   DType kv_dtype = DType::kBF16;
   bool kv_dtype_demanded = false;    // otherwise a layer that cannot take it sets it to `dtype`
   std::vector<int> window_limits{};  // cycled over the layers
+  std::optional<DType> recurrent_dtype{};  // if the caller chose one
+  int max_drafts = 0;                      // in one span
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".
@@ -33,8 +36,8 @@ class Scope {
   const std::string& path() const { return path_; }
   BuildContext& context() const { return *context_; }
 
-  // The whole of this module's `weight`, [1, size].
-  Matrix vector(std::int64_t size, const DummyValues& dummy) const;
+  // The whole of this module's `weight`, [1, size], or 1 + that.
+  Matrix vector(std::int64_t size, const DummyValues& dummy, bool one_plus = false) const;
   // This rank's share of a width that may be cut anywhere that GEMMs allow.
   Slice share(std::int64_t width) const;
   // This rank's heads, as a slice of their channels. Fewer heads than ranks are repeated.

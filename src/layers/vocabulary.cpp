@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/embed.h"
+#include "kernels/pointwise.h"
 
 namespace tokenmill {
 namespace {
@@ -47,17 +48,24 @@ Linear load_head(const Scope& scope, const VocabularyConfig& config) {
           "gemm head"};
 }
 
+void scale_in_place(Step& step, const Matrix& values, float factor) {
+  if (factor != 1) step.run(Pointwise{.in = values, .factor = factor, .out = values});
+}
+
 }  // namespace
 
 Vocabulary::Vocabulary(const Scopes& scopes, const VocabularyConfig& config)
     : table_(load_embedding_table(scopes, config)),
       norm_(scopes.norm, config.norm, dummy_final_norm(config)),
       head_(config.tied && shares_one_matrix(scopes) ? Linear(table_, "gemm head")
-                                                     : load_head(scopes.head, config)) {}
+                                                     : load_head(scopes.head, config)),
+      embedding_scale_(config.embedding_scale),
+      logit_scale_(config.logit_scale) {}
 
 Residual Vocabulary::embed(Step& step) const {
   const Residual x{.sum = step.keep(step.batch().rows, table_.cols, table_.dtype)};
   step.run(Embed{.table = table_, .ids = step.batch().token_ids, .out = x.sum});
+  scale_in_place(step, x.sum, embedding_scale_);
   return x;
 }
 
@@ -65,6 +73,7 @@ void Vocabulary::head(Step& step, Residual x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
   head_(step, norm_(x).gathered_for(head_, step, x.narrowed ? nullptr : rows, logits.rows), logits);
+  scale_in_place(step, logits, logit_scale_);
 }
 
 }  // namespace tokenmill

@@ -8,6 +8,8 @@ struct VocabularyConfig {
   int size = 0;
   NormConfig norm{};  // its size is the hidden size
   bool tied = false;
+  float embedding_scale = 1;
+  float logit_scale = 1;
 };
 
 // The two ends of a model: tokens to the residual stream, and that to logits. Every rank holds both
@@ -31,6 +33,8 @@ class Vocabulary {
   Matrix table_;
   RmsNorm norm_;
   Linear head_;
+  float embedding_scale_;
+  float logit_scale_;
 };
 
 }  // namespace tokenmill

@@ -5,9 +5,7 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kMaxLayers = 1024;
 constexpr int kMaxHeads = 1024;
-constexpr int kMaxVocabulary = 1 << 22;
 
 AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefaults& defaults,
                                     int hidden) {
@@ -37,17 +35,20 @@ int read_gemm_width(const ModelConfig& config, const char* key, int most) {
 }
 
 DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults)
-    : layers(config.size("num_hidden_layers", kMaxLayers)),
+    : layers(defaults.layers > 0 ? defaults.layers : config.size("num_hidden_layers", kMaxLayers)),
       norm{.size = read_gemm_width(config, "hidden_size"),
-           .epsilon = static_cast<float>(config["rms_norm_eps"].positive_or(defaults.epsilon))},
+           .epsilon =
+               static_cast<float>(config[defaults.epsilon_key].positive_or(defaults.epsilon))},
       vocabulary{.size = config.size("vocab_size", kMaxVocabulary),
                  .norm = norm,
                  .tied = config["tie_word_embeddings"].flag_or(false)},
       attention{.hidden = norm.size,
                 .shape = read_attention_shape(config, defaults, norm.size),
                 .epsilon = norm.epsilon},
-      mlp{.hidden = norm.size, .intermediate = read_gemm_width(config, "intermediate_size")},
-      rope(read_rope(config, attention.shape.head_dim, defaults.max_positions, defaults.rope)),
+      mlp{.hidden = norm.size, .intermediate = read_gemm_width(config, defaults.mlp_key)},
+      rope(defaults.rotary
+               ? read_rope(config, attention.shape.head_dim, defaults.max_positions, defaults.rope)
+               : no_rope(config, attention.shape.head_dim, defaults.max_positions)),
       windows(layers, 0) {
   const std::string activation = config["hidden_act"].string_or("silu");
   if (activation != "silu" && activation != "swish") {

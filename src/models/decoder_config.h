@@ -17,9 +17,15 @@ struct DecoderDefaults {
   double epsilon = 1e-6;
   RopeDefaults rope{};
   const char* head_dim_key = "head_dim";
+  const char* epsilon_key = "rms_norm_eps";
+  const char* mlp_key = "intermediate_size";
+  int layers = 0;  // if positive, `num_hidden_layers` is not read
+  bool rotary = true;
 };
 
 constexpr int kMaxWidth = 1 << 18;
+constexpr int kMaxLayers = 1024;
+constexpr int kMaxVocabulary = 1 << 22;
 
 // A size that must be stated, and be a multiple of 8.
 int read_gemm_width(const ModelConfig& config, const char* key, int most = kMaxWidth);

@@ -26,6 +26,14 @@ constexpr std::array kModelFamilies{
     ModelFamily{"glm4_moe", "Glm4MoeForCausalLM", build_glm4_moe},
     ModelFamily{"deepseek_v2", "DeepseekV2ForCausalLM", build_deepseek_v2},
     ModelFamily{"deepseek_v3", "DeepseekV3ForCausalLM", build_deepseek_v3},
+    ModelFamily{"mamba2", "Mamba2ForCausalLM", build_mamba2},
+    ModelFamily{"nemotron_h", "NemotronHForCausalLM", build_nemotron_h},
+    ModelFamily{"granitemoehybrid", "GraniteMoeHybridForCausalLM", build_granite_hybrid},
+    ModelFamily{"qwen3_next", "Qwen3NextForCausalLM", build_qwen3_next},
+    ModelFamily{"qwen3_5", "Qwen3_5ForConditionalGeneration", build_qwen3_5},
+    ModelFamily{"qwen3_5_text", "Qwen3_5ForCausalLM", build_qwen3_5},
+    ModelFamily{"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe},
+    ModelFamily{"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", build_qwen3_5_moe},
 };
 
 // As in transformers, `model_type` decides; `architectures` must be a model that generates text.
@@ -56,6 +64,7 @@ DType checkpoint_dtype(const ModelConfig& config, WeightLoader& weights) {
   const Json stated = config["dtype"];
   if (!stated.present()) {
     const StoredTensor* norm = weights.find("model.norm.weight");
+    if (norm == nullptr) norm = weights.find("backbone.norm_f.weight");
     return norm == nullptr || norm->dtype() == DType::kFp8 ? DType::kBF16 : norm->dtype();
   }
   if (stated.string() == "bfloat16") return DType::kBF16;
@@ -64,15 +73,18 @@ DType checkpoint_dtype(const ModelConfig& config, WeightLoader& weights) {
   stated.refuse("choose the dtype bfloat16, float16 or float32 yourself");
 }
 
+std::optional<DType> dtype_of(Precision precision) {
+  if (precision == Precision::kAuto) return std::nullopt;
+  if (precision == Precision::kFloat32) return DType::kF32;
+  return precision == Precision::kFloat16 ? DType::kF16 : DType::kBF16;
+}
+
 DType choose_dtype(Precision precision, const ModelConfig& config, WeightLoader& weights,
                    const Device& device) {
   const bool on_cpu = device.kind() == DeviceKind::kCpu;
-  if (precision == Precision::kBFloat16) return DType::kBF16;
-  if (precision == Precision::kFloat16) return DType::kF16;
-  if (precision == Precision::kFloat32) {
-    require(on_cpu, "dtype float32 runs only on the CPU; choose bfloat16 or float16 for a GPU");
-    return DType::kF32;
-  }
+  require(on_cpu || precision != Precision::kFloat32,
+          "dtype float32 runs only on the CPU; choose bfloat16 or float16 for a GPU");
+  if (const std::optional<DType> chosen = dtype_of(precision)) return *chosen;
   const DType stored = checkpoint_dtype(config, weights);
   return stored == DType::kF32 && !on_cpu ? DType::kBF16 : stored;
 }
@@ -136,7 +148,9 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
                          .dtype = dtype,
                          .kv_dtype = info.kv_dtype,
                          .kv_dtype_demanded = fp8_kv_demanded,
-                         .window_limits = config.kv_cache.max_attention_window};
+                         .window_limits = config.kv_cache.max_attention_window,
+                         .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
+                         .max_drafts = target.max_drafts};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
     return network;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/sampling_settings.h"
 #include "base/state_layout.h"
 #include "device/device.h"
 #include "kernels/route_log.h"
@@ -46,10 +47,11 @@ struct ModelTarget {
   Stream& stream;
   Communicator& ranks;
   StateLayout& state;
+  int max_drafts = kMaxDrafts;  // in one span; recurrent layers keep room for them
 };
 
-// Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype` and
-// `kv_cache.max_attention_window`. The stream is idle on return.
+// Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype`,
+// `kv_cache.recurrent_dtype` and `kv_cache.max_attention_window`. The stream is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
 }  // namespace tokenmill

@@ -30,12 +30,18 @@ struct Network {
 Network build_deepseek_v2(const ModelConfig& config, const Scope& root);
 Network build_deepseek_v3(const ModelConfig& config, const Scope& root);
 Network build_glm4_moe(const ModelConfig& config, const Scope& root);
+Network build_granite_hybrid(const ModelConfig& config, const Scope& root);
 Network build_llama(const ModelConfig& config, const Scope& root);
+Network build_mamba2(const ModelConfig& config, const Scope& root);
 Network build_mistral(const ModelConfig& config, const Scope& root);
 Network build_mixtral(const ModelConfig& config, const Scope& root);
+Network build_nemotron_h(const ModelConfig& config, const Scope& root);
 Network build_qwen2(const ModelConfig& config, const Scope& root);
 Network build_qwen2_moe(const ModelConfig& config, const Scope& root);
 Network build_qwen3(const ModelConfig& config, const Scope& root);
 Network build_qwen3_moe(const ModelConfig& config, const Scope& root);
+Network build_qwen3_next(const ModelConfig& config, const Scope& root);
+Network build_qwen3_5(const ModelConfig& config, const Scope& root);
+Network build_qwen3_5_moe(const ModelConfig& config, const Scope& root);
 
 }  // namespace tokenmill

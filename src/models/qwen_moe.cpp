@@ -8,12 +8,7 @@ namespace {
 SparseConfig qwen_experts(const ModelConfig& config, const DecoderConfig& c) {
   SparseConfig experts(config, c, "moe_intermediate_size");
   experts.mixture.router.normalise = config["norm_topk_prob"].flag_or(false);
-  const int step = config["decoder_sparse_step"].integer_or(1, 1, kMaxPositions);
-  for (int layer = 0; layer < c.layers; ++layer) experts.sparse[layer] = (layer + 1) % step == 0;
-  for (const Json& item : config["mlp_only_layers"].items()) {
-    const std::int64_t layer = item.integer(0, kMaxPositions);
-    if (layer < c.layers) experts.sparse[layer] = false;
-  }
+  experts.read_qwen_layers(config);
   return experts;
 }
 
@@ -31,9 +26,7 @@ Network build_qwen2_moe(const ModelConfig& config, const Scope& root) {
     }
   }
   SparseConfig experts = qwen_experts(config, c);
-  experts.mixture.shared_width = read_gemm_width(config, "shared_expert_intermediate_size");
-  experts.mixture.shared_name = "shared_expert";
-  experts.mixture.shared_gate = true;
+  experts.read_gated_shared_expert(config);
   return sparse_network(c, experts, root);
 }
 

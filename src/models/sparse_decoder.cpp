@@ -66,6 +66,29 @@ void SparseConfig::read_biased_router(const ModelConfig& config, int groups, int
   mixture.router.group_top = 2;
 }
 
+void SparseConfig::read_qwen_layers(const ModelConfig& config) {
+  const int step = config["decoder_sparse_step"].integer_or(1, 1, kMaxPositions);
+  for (int layer = 0; layer < std::ssize(sparse); ++layer) sparse[layer] = (layer + 1) % step == 0;
+  for (const Json& item : config["mlp_only_layers"].items()) {
+    const std::int64_t layer = item.integer(0, kMaxPositions);
+    if (layer < std::ssize(sparse)) sparse[layer] = false;
+  }
+}
+
+void SparseConfig::read_gated_shared_expert(const ModelConfig& config) {
+  mixture.shared_width = read_gemm_width(config, "shared_expert_intermediate_size");
+  mixture.shared_name = "shared_expert";
+  mixture.shared_gate = true;
+}
+
+RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& mixture) {
+  RouteLog log;
+  log.layers = layers;
+  log.choices = mixture.router.choices;
+  log.state = scope.context().state.declare_paged(log.words() * std::int64_t{sizeof(std::int32_t)});
+  return log;
+}
+
 Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root) {
   return sparse_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
     return Attention(s, c.attention_of(layer), rotary, layer);

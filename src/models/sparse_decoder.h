@@ -22,11 +22,17 @@ struct SparseConfig {
   void read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared, double scale);
   // DeepSeek-V3's rule: sigmoids, with a bias that only steers the choice.
   void read_biased_router(const ModelConfig& config, int groups, int kept_groups);
+  // Reads `decoder_sparse_step` and `mlp_only_layers`.
+  void read_qwen_layers(const ModelConfig& config);
+  void read_gated_shared_expert(const ModelConfig& config);
 
   MixtureConfig mixture;
   const char* module = "mlp";
   std::vector<bool> sparse;  // per layer; the others have a gated MLP
 };
+
+// The pages in which this many layers note their routes.
+RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& mixture);
 
 template <class Mixer, class Mlp>
 struct DecoderBlock final : Block {
@@ -55,10 +61,8 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
   const Rotary rotary(s, c.rope);
   Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
                   .max_positions = c.rope.max_positions};
-  RouteLog& log = network.routes;
-  log.layers = static_cast<int>(std::ranges::count(experts.sparse, true));
-  log.choices = experts.mixture.router.choices;
-  log.state = root.context().state.declare_paged(log.words() * std::int64_t{sizeof(std::int32_t)});
+  const RouteLog log = network.routes = declare_route_log(
+      root, static_cast<int>(std::ranges::count(experts.sparse, true)), experts.mixture);
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
     const Scope block = s / "layers" / layer;
     const auto attention = make_attention(block / "self_attn", rotary, layer);

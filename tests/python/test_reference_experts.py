@@ -69,8 +69,11 @@ class Follower:
         self.routes = {len(run.inputs): run.routes for run in runs}
         self.own = []  # per call of a router, the experts that it chose, in ascending order
         self.followed = []
-        self.family = model.config.model_type
-        routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+        self.always_normalises = model.config.model_type.startswith(
+            ("mixtral", "granite", "qwen3_5")
+        )
+        names = (".gate", ".router")
+        routers = [module for name, module in model.named_modules() if name.endswith(names)]
         for layer, router in enumerate(routers):
             router.register_forward_hook(functools.partial(self.reroute, layer))
 
@@ -82,7 +85,7 @@ class Follower:
         biased = hasattr(router, "e_score_correction_bias")
         scores = logits.float().sigmoid() if biased else logits.float().softmax(-1)
         weights = scores.gather(1, chosen)
-        if getattr(router, "norm_topk_prob", self.family == "mixtral"):
+        if getattr(router, "norm_topk_prob", self.always_normalises):
             weights /= weights.sum(-1, keepdim=True)
         weights *= getattr(router, "routed_scaling_factor", 1)
         return logits, weights.to(own_weights.dtype), chosen

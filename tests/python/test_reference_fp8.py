@@ -89,9 +89,8 @@ FORMATS = {
 
 
 def is_quantised(module):
-    return (
-        module.endswith(("_proj", "_proj_with_mqa", ".w1", ".w2", ".w3")) and module not in IGNORED
-    )
+    endings = ("_proj", "_proj_with_mqa", "_proj_qkvz", ".w1", ".w2", ".w3")
+    return module.endswith(endings) and module not in IGNORED
 
 
 def write_pair(folder, form, model=CONFIG, make=make_tensors):

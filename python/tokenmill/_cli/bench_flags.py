@@ -45,7 +45,10 @@ class Model:
 
     def vocab_size(self, overrides: Any = None) -> int:
         config = read_model_json(self._folder / "config.json")
-        size = (config | (overrides if isinstance(overrides, dict) else {})).get("vocab_size")
+        size = None
+        for settings in (config, overrides):
+            for level in (settings, isinstance(settings, dict) and settings.get("text_config")):
+                size = level.get("vocab_size", size) if isinstance(level, dict) else size
         if not isinstance(size, int) or size < 1:
             raise CheckpointError(f"{self._folder / 'config.json'} is missing or has no vocab_size")
         return size

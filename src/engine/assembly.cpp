@@ -101,9 +101,11 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   clock.end("device");
 
   StateLayout state(config.kv_cache.tokens_per_block);
-  const ModelTarget target{*device, *stream, ranks, state};
+  const ModelTarget target{*device, *stream, ranks, state, seams.make_drafter ? kMaxDrafts : 0};
   model = seams.load_model ? seams.load_model(config, target) : load_model(config, target);
   if (seams.make_drafter) drafter = seams.make_drafter(target);
+  require<Error>(drafter == nullptr || drafter->max_drafts() <= target.max_drafts,
+                 "the model was loaded with room for {} drafts, too few", target.max_drafts);
   layout = std::make_unique<SlabLayout>(state);
   const ModelInfo& about = model->info();
   const int wanted_length = config.max_seq_len.value_or(about.max_positions);

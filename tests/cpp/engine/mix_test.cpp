@@ -77,6 +77,17 @@ std::string with_experts(bool latent, bool on_gpu) {
               family, on_gpu ? 6 : 3);
 }
 
+// Overrides that give the tiny model a Mamba-2 or a gated delta layer before its attention.
+std::string with_recurrence(bool delta) {
+  if (delta) {
+    return R"({"model_type": "qwen3_5_text", "full_attention_interval": 2,
+        "partial_rotary_factor": 0.5, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16, "linear_value_head_dim": 16})";
+  }
+  return R"({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 8,
+      "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8})";
+}
+
 void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round, Dice& dice) {
   config.steps_in_flight = 1 + round % 4;
   config.max_batch_size = dice.between(2, 9);
@@ -167,6 +178,7 @@ class MixTest : public EngineFixture {
   void run_round(int round);
 
   Statistics seen_;
+  Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
   int tokens_checked_ = 0;
   int routed_after_a_hit_ = 0;
@@ -186,6 +198,9 @@ void MixTest::run_round(int round) {
   if (round % 3 == 0) add_recurrent_layer(seams);
   const bool experts = round % 7 >= 4;
   if (experts) config.config_overrides = with_experts(/*latent=*/round % 2 == 0, on_gpu());
+  const bool hybrid = round % 7 == 1 || round % 7 == 2;
+  if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
+  if (hybrid && !on_gpu() && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
   config.scheduler.queue = QueuePolicy::kPriority;
   EngineConfig plain = config;
   plain.max_batch_size = 1;
@@ -203,7 +218,8 @@ void MixTest::run_round(int round) {
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, seams, round, dice);
-  if (dice.one_in(2)) add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+  const bool drafts = dice.one_in(2) || (hybrid && round < 14);
+  if (drafts) add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
   EngineCore engine(config, seams);
 
   std::vector<Answer> answers(requests.size());
@@ -253,6 +269,10 @@ void MixTest::run_round(int round) {
   seen_.accepted_drafts += stats.accepted_drafts;
   seen_.kv_cache.evicted_blocks += stats.kv_cache.evicted_blocks;
   seen_.kv_cache.onboarded_blocks += stats.kv_cache.onboarded_blocks;
+  if (!hybrid) return;
+  Statistics& own = hybrids_[round % 7 - 1];
+  own.cached_tokens += stats.cached_tokens;
+  own.accepted_drafts += stats.accepted_drafts;
 }
 
 TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
@@ -274,6 +294,10 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
   EXPECT_LT(seen_.accepted_drafts, seen_.drafted_tokens);
   EXPECT_GT(seen_.kv_cache.evicted_blocks, 0);
   EXPECT_GT(seen_.kv_cache.onboarded_blocks, 0);
+  for (const Statistics& hybrid : hybrids_) {
+    EXPECT_GT(hybrid.cached_tokens, 0);
+    EXPECT_GT(hybrid.accepted_drafts, 0);
+  }
 }
 
 }  // namespace

@@ -202,7 +202,8 @@ def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
 @pytest.mark.parametrize("name", [*presets.CONFIGS, "llama-3.1-8b-fp8"])
 def test_every_named_shape_runs_when_shrunk(cli, tmp_path, name):
     shrunk = {"num_hidden_layers": 1, "intermediate_size": 128, "hidden_size": 128}
-    shrunk |= {"vocab_size": 256, "head_dim": 16, "eos_token_id": 1}
+    shrunk |= {"vocab_size": 256, "head_dim": 32, "eos_token_id": 1}
+    shrunk |= {"hybrid_override_pattern": "M"}
     (tmp_path / "c.yaml").write_text(json.dumps({"model_kwargs": shrunk, "device": "cpu"}))
     cli(f"bench -m {name} latency --config c.yaml --isl 2 --osl 2 --warmup 0 --report-json r")
     engine = read_json("r")["engine"]

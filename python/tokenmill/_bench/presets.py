@@ -107,6 +107,33 @@ _DEEPSEEK_V2_LITE = {
     "n_shared_experts": 2,
     "num_experts_per_tok": 6,
 }
+_NEMOTRON_NANO = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "vocab_size": 131072,
+    "eos_token_id": 2,
+    "max_position_embeddings": 131072,
+    "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+    "head_dim": 128,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 80,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+}
+_QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "eos_token_id": 248044,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _shape(4096, 14336, 32, 32, 8) | _llama3(8.0),
     "llama-3.1-70b": _shape(8192, 28672, 80, 64, 8) | _llama3(8.0),
@@ -114,10 +141,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "llama-3.2-3b": _shape(3072, 8192, 28, 24, 8) | _llama3(32.0) | _TIED,
     "mixtral-8x7b": _shape(4096, 14336, 32, 32, 8) | _MIXTRAL,
     "deepseek-v2-lite": _shape(2048, 10944, 27, 16, 16) | _DEEPSEEK_V2_LITE,
+    "nemotron-nano-9b-v2": _shape(4480, 15680, 56, 40, 8) | _NEMOTRON_NANO,
     "qwen2.5-7b": _shape(3584, 18944, 28, 28, 4) | _QWEN2,
     "qwen3-0.6b": _shape(1024, 3072, 28, 16, 8) | _QWEN3 | _TIED,
     "qwen3-8b": _shape(4096, 12288, 36, 32, 8) | _QWEN3,
     "qwen3-30b-a3b": _shape(2048, 6144, 48, 32, 4) | _QWEN3_MOE,
+    "qwen3.5-27b": _shape(5120, 17408, 64, 24, 4) | _QWEN3_5,
     "smollm2-135m": _shape(576, 1536, 30, 9, 3) | _SMOLLM2 | _TIED,
 }
 # As ModelOpt exports it: static per-tensor scales, an FP8 KV cache and a BF16 output head.

@@ -42,7 +42,9 @@ FP8_CASES = {
 
 
 def write_hybrid(folder, config):
-    return write_checkpoint(folder, config, make_hybrid_tensors(config))
+    """In BF16, as published, so that what is kept in FP32 is converted while it loads."""
+    tensors = {name: values.bfloat16() for name, values in make_hybrid_tensors(config).items()}
+    return write_checkpoint(folder, config, tensors)
 
 
 def assert_close(folder, runs, dtype):

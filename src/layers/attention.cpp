@@ -36,7 +36,7 @@ LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
       .parts = {{(scope / "q_proj").path(), scope.share_heads(shape.heads, shape.head_dim)},
                 {(scope / "k_proj").path(), kv},
                 {(scope / "v_proj").path(), kv}},
-      .inputs = Slice::whole(config.hidden),
+      .inputs = Slice::whole(config.inputs > 0 ? config.inputs : config.hidden),
       .bias = config.qkv_bias,
       .dummy_gain = kDummyQkvGain};
   if (!config.gated) return spec;
@@ -117,28 +117,37 @@ void* Attention::planned_workspace(Step& step) const {
   });
 }
 
-Matrix Attention::operator()(Step& step, const Normed& x) const {
+void Attention::project(Step& step, const Operand& input, const Matrix& angles,
+                        const Matrix& qkv) const {
+  const std::int64_t gates = gated_ ? std::int64_t{shape_.heads} * shape_.head_dim : 0;
+  const RopeAndCache rope{.batch = step.batch(),
+                          .shape = shape_,
+                          .qkv = qkv.col_range(0, qkv.cols - gates),
+                          .angles = angles,
+                          .query_norm = query_norm_,
+                          .key_norm = key_norm_,
+                          .epsilon = epsilon_,
+                          .cache = cache_};
+  if (!gated_) return qkv_.rope_and_cache(step, input, rope);
+  qkv_(step, input, qkv);
+  step.run(rope);
+}
+
+void Attention::cache(Step& step, const Matrix& input) const {
+  const Step::Frame frame(step);
+  const Matrix angles = rotary_.angles(step);
+  project(step, {input}, angles, step.scratch(input.rows, qkv_.outputs(), input.dtype));
+}
+
+Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) const {
   const Step::Frame frame(step);
   const Batch& batch = step.batch();
   void* workspace = planned_workspace(step);
   const Matrix angles = rotary_.angles(step);
 
   const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
+  project(step, input.present() ? Operand{input} : x.input_of(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
-  const RopeAndCache rope{.batch = batch,
-                          .shape = shape_,
-                          .qkv = qkv.col_range(0, qkv.cols - (gated_ ? width : 0)),
-                          .angles = angles,
-                          .query_norm = query_norm_,
-                          .key_norm = key_norm_,
-                          .epsilon = epsilon_,
-                          .cache = cache_};
-  if (gated_) {
-    qkv_(step, x.input_of(qkv_, step), qkv);
-    step.run(rope);
-  } else {
-    qkv_.rope_and_cache(step, x.input_of(qkv_, step), rope);
-  }
   const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
                                : output_.piecewise_input(step, batch.rows);
   step.run(PagedAttention{.batch = batch,
@@ -151,7 +160,7 @@ Matrix Attention::operator()(Step& step, const Normed& x) const {
   if (gated_) {
     step.run(Pointwise{.formula = Formula::kSigmoidGate,
                        .in = mixed.values,
-                       .other = qkv.col_range(rope.qkv.cols, width),
+                       .other = qkv.col_range(qkv.cols - width, width),
                        .out = mixed.values});
   }
   return x.finish(step, output_, x.narrow(step, mixed));

@@ -16,6 +16,7 @@ struct AttentionConfig {
   bool one_plus = false;    // those norms multiply by 1 + their stored weights
   bool gated = false;       // each head of q_proj ends in a gate, whose sigmoid scales its output
   float softmax_scale = 0;  // 0: one over the root of the head size
+  int inputs = 0;           // of the queries, keys and values; 0 is `hidden`
 };
 
 // Causal grouped-query attention with rotary positions. It declares its pages of keys and values.
@@ -23,10 +24,14 @@ class Attention {
  public:
   Attention(const Scope& scope, const AttentionConfig& config, const Rotary& rotary, int layer);
 
-  Matrix operator()(Step& step, const Normed& x) const;
+  // If `input` is present, [rows, inputs], it is read in place of the norm.
+  Matrix operator()(Step& step, const Normed& x, const Matrix& input = {}) const;
+  // Only writes the keys and values.
+  void cache(Step& step, const Matrix& input) const;
 
  private:
   void* planned_workspace(Step& step) const;
+  void project(Step& step, const Operand& input, const Matrix& angles, const Matrix& qkv) const;
 
   AttentionShape shape_;  // this rank's
   Rotary rotary_;

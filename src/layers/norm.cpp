@@ -50,4 +50,9 @@ Operand Normed::narrow(Step& step, const Operand& in) const {
   return {kept, in.scaling, in.scales};
 }
 
+void RmsNorm::write(Step& step, const Residual& x, const Matrix& out) const {
+  step.run(RmsNormOp{
+      .residual = x.sum, .delta = x.pending, .weight = weight_, .epsilon = epsilon_, .out = {out}});
+}
+
 }  // namespace tokenmill

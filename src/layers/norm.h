@@ -43,6 +43,8 @@ class RmsNorm {
       : weight_(scope.vector(config.size, dummy, config.one_plus)), epsilon_(config.epsilon) {}
 
   Normed operator()(Residual& x) const { return {weight_, epsilon_, x}; }
+  // Makes the pending addition, and writes the norm to `out`, unquantised.
+  void write(Step& step, const Residual& x, const Matrix& out) const;
 
  private:
   Matrix weight_;

@@ -23,6 +23,7 @@ struct BuildContext {
   std::vector<int> window_limits{};  // cycled over the layers
   std::optional<DType> recurrent_dtype{};  // if the caller chose one
   int max_drafts = 0;                      // in one span
+  bool wants_mtp = false;
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".

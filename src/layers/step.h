@@ -21,6 +21,11 @@ class Arena {
   void* push_kept(std::int64_t bytes);
   std::int64_t scratch_mark() const { return scratch_; }
   void pop_scratch(std::int64_t mark) { scratch_ = mark; }
+  // Frees all that was taken since it was `earlier`.
+  void rewind(const Arena& earlier) {
+    scratch_ = earlier.scratch_;
+    kept_ = earlier.kept_;
+  }
   std::int64_t peak_bytes() const { return peak_; }
 
  private:
@@ -54,6 +59,29 @@ class Step {
    private:
     Arena& arena_;
     std::int64_t mark_;
+  };
+
+  // While it lives, layers run over another batch and share nothing with those before them. All
+  // memory that they take, kept or not, is freed when it ends.
+  class Pass {
+   public:
+    Pass(Step& step, const Batch& batch)
+        : step_(step),
+          batch_(std::exchange(step.batch_, batch)),
+          arena_(step.arena_),
+          shared_(std::exchange(step.shared_, {})) {}
+    Pass(const Pass&) = delete;
+    ~Pass() {
+      step_.batch_ = batch_;
+      step_.arena_.rewind(arena_);
+      step_.shared_ = std::move(shared_);
+    }
+
+   private:
+    Step& step_;
+    Batch batch_;
+    Arena arena_;
+    std::vector<std::pair<const void*, void*>> shared_;
   };
 
   Step(const Context& context, const Batch& batch, const Arena& arena)

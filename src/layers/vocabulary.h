@@ -26,6 +26,9 @@ class Vocabulary {
   Vocabulary(const Scopes& scopes, const VocabularyConfig& config);
 
   int size() const { return static_cast<int>(table_.rows); }
+  int hidden() const { return static_cast<int>(table_.cols); }
+  const RmsNorm& norm() const { return norm_; }
+  const Linear& output() const { return head_; }
   Residual embed(Step& step) const;
   void head(Step& step, Residual x, const std::int32_t* rows, const Matrix& logits) const;
 

@@ -18,6 +18,8 @@ class ModelConfig {
 
   const std::string& folder() const { return folder_; }
   Json operator[](const std::string& key) const;
+  // Lifts the keys of a nested object to the top.
+  void lift(const std::string& key) { apply((*this)[key]); }
   // A size that must be stated.
   int size(const std::string& key, int most) const;
 

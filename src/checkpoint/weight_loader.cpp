@@ -25,7 +25,7 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       device_(device),
       folder_(config.folder()),
       scheme_(read_quantization(config)),
-      tensors_(options.dummy ? TensorIndex{} : read_checkpoint(folder_)) {}
+      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {}
 
 const StoredTensor* WeightLoader::find(const std::string& name) {
   const auto found = tensors_.find(name);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tokenmill/request.h"
+#include "tokenmill/speculation.h"
 
 namespace tokenmill {
 
@@ -100,6 +101,7 @@ struct EngineConfig {
   KvCacheConfig kv_cache{};
   SchedulerConfig scheduler{};
   GraphConfig graphs{};
+  SpeculationConfig speculation{};
 
   /// Read results back on a worker thread, as under confidential compute.
   bool force_async_readback = false;

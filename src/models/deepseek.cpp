@@ -78,6 +78,7 @@ Network build_deepseek_v3(const ModelConfig& config, const Scope& root) {
   SparseConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/3, /*shared=*/1, /*scale=*/2.5);
   experts.read_biased_router(config, /*groups=*/8, /*kept_groups=*/4);
+  experts.read_mtp(config);
   const Json interleaved = config["rope_interleave"];
   return deepseek_network(config, c, experts, root, interleaved.flag_or(!interleaved.stated()));
 }

@@ -14,6 +14,7 @@ Network build_glm4_moe(const ModelConfig& config, const Scope& root) {
   SparseConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/1, /*shared=*/1, /*scale=*/1);
   experts.read_biased_router(config, /*groups=*/1, /*kept_groups=*/1);
+  experts.read_mtp(config);
   return sparse_network(c, experts, root);
 }
 

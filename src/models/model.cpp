@@ -98,6 +98,7 @@ class LoadedModel final : public Model {
         step_keys_(std::move(step_keys)) {}
 
   const ModelInfo& info() const override { return info_; }
+  const Network& network() const override { return network_; }
   Residual embed(Step& step) const override { return network_.vocabulary.embed(step); }
   void run_layers(Step& step, Residual& x, int first, int end) const override {
     for (int layer = first; layer < end; ++layer) {
@@ -150,7 +151,8 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
                          .kv_dtype_demanded = fp8_kv_demanded,
                          .window_limits = config.kv_cache.max_attention_window,
                          .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
-                         .max_drafts = target.max_drafts};
+                         .max_drafts = target.max_drafts,
+                         .wants_mtp = config.speculation.method == DraftMethod::kMtp};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
     return network;

@@ -14,6 +14,8 @@
 
 namespace tokenmill {
 
+struct Network;
+
 struct ModelInfo {
   std::string architecture{};
   int vocab_size = 0;
@@ -33,6 +35,7 @@ class Model {
  public:
   virtual ~Model() = default;
   virtual const ModelInfo& info() const = 0;
+  virtual const Network& network() const = 0;  // for drafters, which share parts of it
 
   virtual Residual embed(Step& step) const = 0;
   virtual void run_layers(Step& step, Residual& x, int first, int end) const = 0;
@@ -51,7 +54,8 @@ struct ModelTarget {
 };
 
 // Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype`,
-// `kv_cache.recurrent_dtype` and `kv_cache.max_attention_window`. The stream is idle on return.
+// `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window` and `speculation.method`. The stream
+// is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
 }  // namespace tokenmill

@@ -18,6 +18,16 @@ class Block {
   virtual bool can_narrow() const { return false; }
 };
 
+// A checkpoint's multi-token prediction module. From the model's normed output at one position and
+// the token after it, it predicts the token after that.
+struct MtpModule {
+  RmsNorm token_norm;
+  RmsNorm state_norm;
+  Linear projection;  // of both norms side by side, the token's first
+  std::unique_ptr<Block> block;
+  RmsNorm output_norm;
+};
+
 // What a family builds from its config. Building must have no effect but through the scope, because
 // it is done twice: see `WeightLoader`.
 struct Network {
@@ -25,6 +35,7 @@ struct Network {
   std::vector<std::unique_ptr<Block>> blocks{};
   int max_positions = 0;
   RouteLog routes{};
+  std::unique_ptr<MtpModule> mtp{};  // if it has one, and `BuildContext::wants_mtp`
 };
 
 Network build_deepseek_v2(const ModelConfig& config, const Scope& root);

@@ -89,6 +89,27 @@ RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& 
   return log;
 }
 
+void SparseConfig::read_mtp(const ModelConfig& config) {
+  const int modules = config["num_nextn_predict_layers"].integer_or(1, 0, kMaxPositions);
+  has_mtp = config["num_mtp_layers"].integer_or(modules, 0, kMaxPositions) > 0;
+}
+
+std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope& s,
+                                             std::unique_ptr<Block> block) {
+  // Copies of the model's own, which the module uses instead.
+  for (const char* copy : {"embed_tokens.weight", "shared_head.head.weight"}) {
+    s.context().weights.find((s / copy).path());
+  }
+  const LinearSpec projection{.parts = {{(s / "eh_proj").path(), Slice::whole(c.norm.size)}},
+                              .inputs = Slice::whole(2 * c.norm.size),
+                              .keep_wide = true};
+  return std::make_unique<MtpModule>(MtpModule{.token_norm = {s / "enorm", c.norm},
+                                               .state_norm = {s / "hnorm", c.norm},
+                                               .projection = {projection, s, "gemm draft input"},
+                                               .block = std::move(block),
+                                               .output_norm = {s / "shared_head.norm", c.norm}});
+}
+
 Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root) {
   return sparse_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
     return Attention(s, c.attention_of(layer), rotary, layer);

@@ -25,9 +25,11 @@ struct SparseConfig {
   // Reads `decoder_sparse_step` and `mlp_only_layers`.
   void read_qwen_layers(const ModelConfig& config);
   void read_gated_shared_expert(const ModelConfig& config);
+  void read_mtp(const ModelConfig& config);
 
   MixtureConfig mixture;
   const char* module = "mlp";
+  bool has_mtp = false;      // as DeepSeek-V3 stores it: one more layer after the last
   std::vector<bool> sparse;  // per layer; the others have a gated MLP
 };
 
@@ -53,6 +55,9 @@ struct DecoderBlock final : Block {
   Mlp mlp;
 };
 
+std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope& s,
+                                             std::unique_ptr<Block> block);
+
 // `make_attention(scope, rotary, layer)` builds one layer's attention.
 template <class MakeAttention>
 Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root,
@@ -74,6 +79,13 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
     } else {
       add(GatedMlp(block / "mlp", c.mlp));
     }
+  }
+  if (experts.has_mtp && root.context().wants_mtp) {
+    const Scope extra = s / "layers" / c.layers;
+    const auto attention = make_attention(extra / "self_attn", rotary, c.layers - 1);
+    const Mixture mlp(extra / experts.module, experts.mixture, {}, 0);
+    network.mtp = load_deepseek_mtp(
+        c, extra, std::unique_ptr<Block>(new DecoderBlock(c, extra, attention, mlp)));
   }
   return network;
 }

@@ -12,6 +12,7 @@ class RecurrentModel final : public Model {
       : inner_(load_model(config, target)), state_(target.state.declare_fixed(5000)) {}
 
   const ModelInfo& info() const override { return inner_->info(); }
+  const Network& network() const override { return inner_->network(); }
   Residual embed(Step& step) const override {
     step.run(StirTokens{step.batch(), state_, kTinyVocab});
     return inner_->embed(step);

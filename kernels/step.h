@@ -10,6 +10,12 @@
 
 namespace tokenmill {
 
+// One of `count` threads that share a piece of work.
+struct Lane {
+  int index = 0;
+  int count = 1;
+};
+
 // The first words of a staged plan. Its other parts follow, packed, at these word offsets.
 struct StagedHeader {
   std::int32_t span_count = 0;
@@ -21,6 +27,7 @@ struct StagedHeader {
   std::int32_t lists = 0;
   std::int32_t tables[kMaxStateKinds] = {};
   std::int32_t records = 0;  // where this step's records start in the results
+  PoolUpdate pool{};
 };
 
 // Device memory that every step uses at the same addresses.
@@ -45,6 +52,11 @@ struct StepMemory {
   }
   TM_PORTABLE SpanRecord& record(const Span& span) const {
     return *reinterpret_cast<SpanRecord*>(results + header().records + span.record);
+  }
+  // After `AcceptTokens`: whether the span's sequence has a new token, and will take another step.
+  TM_PORTABLE bool goes_on(int index) const {
+    if (index >= header().span_count) return false;
+    return record(planned(index)).accepted > 0 && slots[planned(index).slot].done == 0;
   }
 };
 

@@ -6,12 +6,6 @@
 
 namespace tokenmill {
 
-// One of `count` threads that share a piece of work.
-struct Lane {
-  int index = 0;
-  int count = 1;
-};
-
 TM_PORTABLE void set_up_slot(const StepMemory& memory, const Span& planned, Lane lane) {
   const StagedHeader& header = memory.header();
   const SlotSetup& setup =

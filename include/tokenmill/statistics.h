@@ -65,6 +65,7 @@ struct Statistics {
   std::int64_t generated_tokens = 0;
   std::int64_t drafted_tokens = 0;
   std::int64_t accepted_drafts = 0;
+  std::int64_t draft_checks = 0;  ///< Times that a sequence had drafts in a step.
   std::int64_t preemptions = 0;
   KvCacheStats kv_cache{};
 };
@@ -77,6 +78,7 @@ struct SequenceStats {
   int step_tokens = 0;
   int computed_tokens = 0;
   int generated_tokens = 0;
+  std::vector<Token> drafts{};  ///< That the step checked.
 };
 
 struct IterationStats {
@@ -87,6 +89,9 @@ struct IterationStats {
   int generating_sequences = 0;
   int prompt_tokens = 0;
   int generated_tokens = 0;
+  int drafted_tokens = 0;
+  int accepted_drafts = 0;
+  int draft_checks = 0;
   Statistics totals{};  ///< After this step.
   std::vector<SequenceStats> requests{};
 };

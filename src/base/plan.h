@@ -34,6 +34,7 @@ struct Span {
   // Unless negative, its record ends with the routed experts of this many positions before its own,
   // and of its own.
   std::int32_t route_backlog = -1;
+  std::int32_t draft_end = 0;  // a drafter may write its own state at positions below this
   // Per kind, the index in `StepPlan::pages` that block 0 would have.
   std::int32_t table[kMaxStateKinds] = {};
 
@@ -76,13 +77,28 @@ struct PageTransfer {
   PageId host = kNoPage;
 };
 
+// The draft pool is a ring on the device that holds the tokens of recently ended sequences.
+struct PoolEntry {
+  static constexpr int kCapacity = 1 << 16;
+  std::int32_t token = -1;
+  std::int32_t scope = -1;  // as in `SamplingSettings`; -1 parts one sequence from the next
+};
+
+struct PoolUpdate {
+  ListRef added{};  // entries, in `StepPlan::lists`
+  // All entries so far, those included. Once the ring is full, whole turns of it may be left out.
+  std::int32_t written = 0;
+};
+
 struct StepTotals {
   std::int32_t rows = 0;
   std::int32_t logit_rows = 0;
   std::int32_t mask_rows = 0;
   std::int32_t max_span_tokens = 0;
   std::int32_t result_words = 0;
-  std::int32_t host_work = 0;       // spans that the host must see to before they are sampled
+  std::int32_t host_work = 0;  // spans that the host must see to before they are sampled
+  std::int32_t drafts = 0;     // the most that each sequence proposes for its next step
+  PoolUpdate pool{};
   std::int64_t context_tokens = 0;  // see `Batch`
   std::int64_t attended_pairs = 0;
 };

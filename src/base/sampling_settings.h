@@ -5,6 +5,7 @@
 namespace tokenmill {
 
 constexpr int kMaxDrafts = 15;
+constexpr int kMaxNGram = 32;
 constexpr int kMaxTopLogprobs = 100;
 
 // A run of 32-bit words in the list heap, where slots keep their settings of variable length.
@@ -39,7 +40,8 @@ struct SamplingSettings {
   ListRef stop_tokens{};
   ListRef bad_sequences{};  // each is its length, then its tokens; prefixes may lie in the prompt
   ListRef bias{};           // (token, float bits) pairs, each token once
-  std::int32_t unused = 0;  // leaves no padding, so equal plans are equal bytes
+  // Its part of the draft pool. It also leaves no padding, so equal plans are equal bytes.
+  std::int32_t pool_scope = 0;
 };
 
 // What a row of logits reports. Its record in the step's results is these words:

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "kernels/gemm.h"
+#include "speculation/drafters.h"
 
 namespace tokenmill {
 namespace {
@@ -12,6 +13,9 @@ namespace {
 constexpr std::int64_t kDefaultCpuPoolBytes = std::int64_t{2} << 30;
 // Left free on a GPU for what is loaded on first use: kernels, graphs and library workspaces.
 constexpr std::int64_t kGpuReserveBytes = std::int64_t{512} << 20;
+// See `StepCosts`: roughly the ratio of arithmetic to memory bandwidth.
+constexpr double kGpuBalanceRows = 200;
+constexpr double kCpuBalanceRows = 3;
 
 class PhaseClock {
  public:
@@ -90,6 +94,28 @@ int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::
   return longest;
 }
 
+// A user's drafter has no part on the device.
+DrafterTraits host_traits(const SpeculationConfig& config) {
+  if (config.method != DraftMethod::kUser) return {};
+  return {.max_drafts = config.max_drafts, .cost = 0.01};
+}
+
+// Logits take too much memory to keep rows for every slot's drafts, unless a schedule asks for it.
+void make_room_for_drafts(StepLimits& limits, const SpeculationConfig& config) {
+  for (const auto& [sequences, drafts] : config.schedule) {
+    const int rows = std::min(sequences, limits.slots) * (1 + drafts);
+    limits.logit_rows = std::clamp(rows, limits.logit_rows, limits.rows);
+  }
+}
+
+DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& drafter,
+                     const ModelInfo& model, bool on_gpu) {
+  if (config.method == DraftMethod::kNone || !config.schedule.empty()) return {config.schedule};
+  return {.costs = StepCosts{.balance_rows = on_gpu ? kGpuBalanceRows : kCpuBalanceRows,
+                             .has_experts = model.routes.layers > 0,
+                             .draft = drafter.cost}};
+}
+
 }  // namespace
 
 Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
@@ -101,11 +127,14 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   clock.end("device");
 
   StateLayout state(config.kv_cache.tokens_per_block);
-  const ModelTarget target{*device, *stream, ranks, state, seams.make_drafter ? kMaxDrafts : 0};
+  const bool speculates = config.speculation.method != DraftMethod::kNone;
+  const int most_drafts = speculates ? config.speculation.max_drafts : 0;
+  const ModelTarget target{*device, *stream, ranks, state,
+                           seams.make_drafter ? kMaxDrafts : most_drafts};
   model = seams.load_model ? seams.load_model(config, target) : load_model(config, target);
-  if (seams.make_drafter) drafter = seams.make_drafter(target);
-  require<Error>(drafter == nullptr || drafter->max_drafts() <= target.max_drafts,
-                 "the model was loaded with room for {} drafts, too few", target.max_drafts);
+  drafter = seams.make_drafter ? seams.make_drafter(target) : make_drafter(config, *model, target);
+  const DrafterTraits drafting =
+      drafter != nullptr ? drafter->traits() : host_traits(config.speculation);
   layout = std::make_unique<SlabLayout>(state);
   const ModelInfo& about = model->info();
   const int wanted_length = config.max_seq_len.value_or(about.max_positions);
@@ -124,6 +153,7 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
       .profile = config.profile_kernels,
       .poison = seams.poison};
   setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
+  make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
   runner = std::make_unique<Runner>(
       RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get()}, setup);
@@ -137,8 +167,11 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
                               .policies = config.scheduler,
                               .cache = config.kv_cache,
                               .chunked_prefill = config.chunked_prefill,
-                              .drafts = drafter != nullptr ? drafter->max_drafts() : 0,
-                              .stream_interval = config.stream_interval});
+                              .drafts = drafting.max_drafts,
+                              .stream_interval = config.stream_interval,
+                              .draft_rule = draft_rule(config.speculation, drafting, about, on_gpu),
+                              .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
+                              .draft_pool = drafting.has_pool});
   clock.end("buffers");
   if (on_gpu) runner->warm_up();
   clock.end("warm-up");
@@ -168,7 +201,7 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   info.graphs = setup.graphs.enabled;
   info.pinned_memory = device->pins_host_memory();
   info.async_readback = setup.readback_worker;
-  info.weight_bytes = about.weight_bytes;
+  info.weight_bytes = about.weight_bytes + drafting.weight_bytes;
   info.kv_cache_bytes = pools.device_slabs * layout->slab_bytes();
   info.kv_cache_tokens = info.kv_cache_bytes / layout->block_cost() * layout->page_tokens();
 }

@@ -12,6 +12,8 @@ namespace {
 
 bool has_ended(const Sequence& sequence) { return sequence.stage == Sequence::Stage::kEnded; }
 
+bool checks_drafts(const Span& span) { return span.start == Span::kOnDevice && span.tokens > 1; }
+
 }  // namespace
 
 template <class Callback>
@@ -34,6 +36,40 @@ void HostWork::run(const StepPlan& plan) {
   const TraceRange range("host work");
   if (plan.totals.mask_rows > 0) make_masks(plan);  // first: this needs nothing from the device
   process_logits(plan);
+}
+
+bool HostWork::drafts_for(const StepPlan& plan) const {
+  return drafter_ != nullptr && std::ranges::any_of(plan.spans, checks_drafts);
+}
+
+void HostWork::draft(const StepPlan& plan) {
+  const TraceRange range("draft");
+  std::vector<DraftView> views;
+  std::vector<RequestId> requests;
+  std::vector<const Span*> spans;
+  for (const Span& span : plan.spans) {
+    const Sequence& sequence = scheduler_.sequence_in(span.slot);
+    if (!checks_drafts(span) || has_ended(sequence)) continue;
+    views.push_back({sequence.job->id, sequence.news.index, sequence.tokens, span.tokens - 1});
+    requests.push_back(sequence.job->id);
+    spans.push_back(&span);
+  }
+  if (!views.empty()) guard(requests, "the drafter", [&] { drafter_(views); });
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    Sequence& sequence = scheduler_.sequence_in(spans[i]->slot);
+    std::vector<Token>& drafts = views[i].drafts;
+    drafts.resize(std::min<std::size_t>(drafts.size(), spans[i]->tokens - 1));
+    guard({&requests[i], 1}, "the drafter", [&] {
+      for (const Token token : drafts) {
+        require(token >= 0 && token < vocab_,
+                "it gave token id {}; the model's vocabulary has ids from 0 to {}", token,
+                vocab_ - 1);
+      }
+    });
+    if (has_ended(sequence) || drafts.empty()) continue;
+    runner_.write_drafts(sequence.slot, drafts);
+    sequence.drafts = std::move(drafts);
+  }
 }
 
 void HostWork::make_masks(const StepPlan& plan) {

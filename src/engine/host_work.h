@@ -5,17 +5,25 @@
 
 namespace tokenmill {
 
-// Users' code between a step's forward pass and its sampling: constraints and logits processors.
+// Users' code in a step: a drafter before the forward pass; constraints and logits processors
+// between that and the sampling.
 // Code that throws fails its own request; the step goes on, and that request's row is ignored.
 class HostWork {
  public:
-  using BatchedProcessor = std::function<void(std::span<const LogitsView>)>;
-
-  HostWork(Scheduler& scheduler, Runner& runner, int vocab, BatchedProcessor batched)
-      : scheduler_(scheduler), runner_(runner), vocab_(vocab), batched_(std::move(batched)) {}
+  HostWork(Scheduler& scheduler, Runner& runner, int vocab, const EngineConfig& config)
+      : scheduler_(scheduler),
+        runner_(runner),
+        vocab_(vocab),
+        batched_(config.batched_logits_processor),
+        drafter_(config.speculation.drafter) {}
 
   // Every earlier plan has committed, so the sequences' tokens and drafts are the device's.
   void run(const StepPlan& plan);
+
+  // Whether the user's drafter must fill rows of the plan. `draft` does that, before the step
+  // begins and once every earlier plan has committed.
+  bool drafts_for(const StepPlan& plan) const;
+  void draft(const StepPlan& plan);
 
  private:
   template <class Callback>
@@ -27,7 +35,8 @@ class HostWork {
   Scheduler& scheduler_;
   Runner& runner_;
   int vocab_;
-  BatchedProcessor batched_;
+  std::function<void(std::span<const LogitsView>)> batched_;
+  std::function<void(std::span<DraftView>)> drafter_;
   std::vector<std::uint32_t> masks_;
   std::vector<float> logits_;
 };

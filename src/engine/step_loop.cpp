@@ -13,7 +13,7 @@ StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox
       parts_(config, seams),
       scheduler_(*parts_.scheduler),
       runner_(*parts_.runner),
-      host_work_(scheduler_, runner_, parts_.info.vocab_size, config.batched_logits_processor) {
+      host_work_(scheduler_, runner_, parts_.info.vocab_size, config) {
   deliver();
 }
 
@@ -60,6 +60,10 @@ void StepLoop::launch(StepPlan plan) {
   std::optional<StepPlan> delivered;
   if (seams_.deliver_plan) delivered = seams_.deliver_plan(plan);
   const StepPlan& to_run = delivered ? *delivered : plan;
+  if (host_work_.drafts_for(plan)) {
+    while (!flights_.empty()) commit_oldest();
+    host_work_.draft(plan);
+  }
   runner_.begin(to_run, ticket);
   if (plan.totals.host_work == 0) {
     runner_.launch(Runner::kAllStages);
@@ -111,6 +115,8 @@ IterationStats StepLoop::describe(const Flight& flight, TimePoint now) const {
     const int generated = static_cast<int>(sequence.tokens.size()) - sequence.job->prompt_length();
     stats.requests.push_back({sequence.job->id, sequence.news.index, generating, span.tokens,
                               sequence.computed, generated});
+    const int drafts = generating ? std::min<int>(span.tokens - 1, sequence.drafts.size()) : 0;
+    stats.requests.back().drafts.assign(sequence.drafts.begin(), sequence.drafts.begin() + drafts);
   }
   return stats;
 }
@@ -123,8 +129,13 @@ void StepLoop::deliver(std::optional<IterationStats> iteration) {
   outbox.statistics.graph_steps = graph_steps_;
   if (outbox.iteration) {
     const Statistics before = std::exchange(outbox.iteration->totals, outbox.statistics);
-    outbox.iteration->generated_tokens =
-        static_cast<int>(outbox.statistics.generated_tokens - before.generated_tokens);
+    const auto growth = [&](std::int64_t Statistics::*count) {
+      return static_cast<int>(outbox.statistics.*count - before.*count);
+    };
+    outbox.iteration->generated_tokens = growth(&Statistics::generated_tokens);
+    outbox.iteration->drafted_tokens = growth(&Statistics::drafted_tokens);
+    outbox.iteration->accepted_drafts = growth(&Statistics::accepted_drafts);
+    outbox.iteration->draft_checks = growth(&Statistics::draft_checks);
   }
   runner_.collect_kernel_times(outbox.kernel_times);
   mailbox_.deliver(std::move(outbox));

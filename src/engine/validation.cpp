@@ -158,6 +158,25 @@ void check_cache(const CacheParams& cache) {
   }
 }
 
+void check_speculation(const SpeculationConfig& config) {
+  const DraftMethod method = config.method;
+  const bool loads = method == DraftMethod::kEagle3 || method == DraftMethod::kDraftModel;
+  require(loads || config.model.empty(), "only Eagle3 and a draft model take a speculative model");
+  require(!loads || !config.model.empty(), "the speculative model is empty; name its folder");
+  require((method == DraftMethod::kUser) == (config.drafter != nullptr),
+          "a drafter of your own goes with DraftMethod::kUser, and neither works alone");
+  require(method == DraftMethod::kEagle3 || config.eagle3_layers.empty(),
+          "eagle3_layers needs the draft method to be Eagle3");
+  require(method != DraftMethod::kNone || config.schedule.empty(),
+          "a draft length schedule needs a draft method");
+  check_range("max_drafts", config.max_drafts, 1, kMaxDrafts);
+  check_range("the n-grams' max_size", config.ngram.max_size, 1, kMaxNGram);
+  for (const auto& [sequences, drafts] : config.schedule) {
+    check_least("a batch size in the draft length schedule", sequences, 1);
+    check_range("a length in the draft length schedule", drafts, 0, config.max_drafts);
+  }
+}
+
 }  // namespace
 
 void validate(const EngineConfig& config) {
@@ -178,6 +197,7 @@ void validate(const EngineConfig& config) {
       "a chunking policy needs chunked prefill to be on");
   check_least("the graphs' max_tokens", config.graphs.max_tokens, 1);
   for (const int size : config.graphs.sizes) check_least("a graph size", size, 1);
+  check_speculation(config.speculation);
 
   const KvCacheConfig& cache = config.kv_cache;
   require(cache.free_memory_fraction > 0 && cache.free_memory_fraction <= 1,

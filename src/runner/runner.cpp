@@ -1,10 +1,14 @@
 #include "runner/runner.h"
 
+#include <algorithm>
+#include <array>
 #include <bit>
+#include <cstddef>
 
 #include "base/error.h"
 #include "kernels/report_routes.h"
 #include "runner/staging.h"
+#include "speculation/taps.h"
 
 namespace tokenmill {
 namespace {
@@ -52,7 +56,7 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   host_results_ = parts.device.allocate_host(result_words * kWordBytes, purpose);
 
   // The rehearsal's addresses only have to be non-null: nothing runs.
-  const StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows};
+  const StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
   const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
   activations_ = parts.device.allocate(record(largest, 0, rehearsal), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
@@ -74,7 +78,8 @@ void Runner::warm_up() {
   const StepLimits& limits = setup_.limits;
   const StepPlan nothing;
   begin(nothing, 0);
-  const auto run_shape = [&](const StepShape& shape) {
+  const auto run_shape = [&](StepShape shape) {
+    shape.drafts = most_drafts();
     choose_shape(shape);
     launch(kAllStages);
   };
@@ -105,6 +110,10 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .attended_pairs = static_cast<double>(totals_.attended_pairs)};
 }
 
+int Runner::most_drafts() const {
+  return parts_.drafter != nullptr ? parts_.drafter->traits().max_drafts : 0;
+}
+
 // The one forward path. Stages that are not asked for are rehearsed, which gives those after them
 // the addresses of what they left. Returns the arena's peak.
 std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena) {
@@ -117,8 +126,13 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   step.set_rehearsal((stages & kForward) == 0);
   step.run(PrepareStep{memory_, batch, shape.logit_rows});
   Residual x = model.embed(step);
-  if (parts_.drafter == nullptr) x.wanted = {memory_.logit_sources, shape.logit_rows};
-  model.run_layers(step, x, 0, model.info().layers);
+  x.wanted = {memory_.logit_sources, shape.logit_rows};
+  Matrix features;
+  if (parts_.drafter == nullptr || parts_.drafter->traits().taps.empty()) {
+    model.run_layers(step, x, 0, model.info().layers);
+  } else {
+    features = run_tapped_layers(model, step, x, parts_.drafter->traits().taps);
+  }
   if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
 
   step.set_rehearsal((stages & kSample) == 0);
@@ -139,8 +153,8 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
 
   step.set_rehearsal((stages & kDraft) == 0);
   if (parts_.drafter != nullptr) {
-    parts_.drafter->propose(step, memory_, x);
-    step.run(ReportDrafts{memory_, batch});
+    parts_.drafter->propose(step, {memory_, features, logits_, shape.drafts});
+    if (shape.drafts > 0) step.run(ReportDrafts{memory_, batch});
   }
   return step.arena().peak_bytes();
 }
@@ -210,6 +224,13 @@ void Runner::write_logits(std::span<const int> rows, const float* logits) {
 // A copy from pageable memory has taken its bytes by the time it returns.
 void Runner::write_masks(std::span<const std::uint32_t> masks) {
   parts_.stream.copy(masks_, masks.data(), static_cast<std::int64_t>(masks.size_bytes()));
+}
+
+void Runner::write_drafts(int slot, std::span<const Token> drafts) {
+  static_assert(offsetof(Slot, drafts) == offsetof(Slot, draft_count) + kWordBytes);
+  std::array<std::int32_t, 1 + kMaxDrafts> words{static_cast<std::int32_t>(drafts.size())};
+  std::ranges::copy(drafts, words.begin() + 1);
+  parts_.stream.copy(&memory_.slots[slot].draft_count, words.data(), sizeof(words));
 }
 
 void Runner::collect_kernel_times(std::vector<KernelTime>& times) {

@@ -60,6 +60,9 @@ class Runner {
   void write_logits(std::span<const int> rows, const float* logits);
   void write_masks(std::span<const std::uint32_t> masks);
 
+  // Before `begin`, with no step in flight: the drafts that the slot's next span will check.
+  void write_drafts(int slot, std::span<const Token> drafts);
+
   bool in_graph() const { return in_graph_; }
   void collect_kernel_times(std::vector<KernelTime>& times);
 
@@ -67,6 +70,7 @@ class Runner {
   template <class T>
   T* allocate(std::int64_t count, const char* purpose);
   Batch batch_of(const StepShape& shape) const;
+  int most_drafts() const;
   std::int64_t record(const StepShape& shape, unsigned stages, Arena arena);
   void choose_shape(const StepShape& exact);
 

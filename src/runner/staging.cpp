@@ -30,7 +30,8 @@ std::int64_t stage_plan(const StepPlan& plan, const SlabLayout& layout, int reco
   StagedHeader header{.span_count = static_cast<int>(plan.spans.size()),
                       .rows = plan.totals.rows,
                       .logit_rows = plan.totals.logit_rows,
-                      .records = records};
+                      .records = records,
+                      .pool = plan.totals.pool};
   header.setups = append(plan.setups);  // first, because it holds 64-bit seeds
   header.spans = append(plan.spans);
   header.tokens = append(plan.tokens);

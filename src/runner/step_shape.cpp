@@ -18,7 +18,7 @@ int next_graph_size(int size) {
 
 StepShape exact_shape(const StepPlan& plan) {
   return {plan.totals.rows, static_cast<int>(plan.spans.size()), plan.totals.logit_rows,
-          plan.totals.max_span_tokens};
+          plan.totals.max_span_tokens, plan.totals.drafts};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
@@ -47,7 +47,7 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
     width = rows;
   }
   return StepShape{rows, std::min(sequences, limits_.slots),
-                   std::min(sequences, limits_.logit_rows), width};
+                   std::min(sequences, limits_.logit_rows), width, exact.drafts};
 }
 
 }  // namespace tokenmill

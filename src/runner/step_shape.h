@@ -15,6 +15,7 @@ struct StepShape {
   int spans = 0;
   int logit_rows = 0;
   int max_span_tokens = 0;
+  int drafts = 0;  // to propose
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

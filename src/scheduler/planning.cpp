@@ -28,12 +28,10 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const bool guarantee = setup_.policies.capacity != CapacityPolicy::kMaxUtilization;
   cache_.store().begin_plan(now);
   Capacity capacity(cache_, holders_, guarantee);
-  StepBuilder builder(limits, cache_, capacity, plan);
+  StepBuilder builder(limits, cache_, capacity, plan, setup_.draft_reach);
   plan.spans.reserve(std::min<std::size_t>(limits.slots, holders_.size() + 64));
 
-  // Drafts take only the rows that are left when every sequence has had one.
-  const int holders = std::max(static_cast<int>(holders_.size()), 1);
-  const int drafts = std::min(setup_.drafts, limits.logit_rows / holders - 1);
+  const int drafts = std::min(proposed_, draft_room());
   int demand = 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
   for (std::size_t i = 0; i < holders_.size(); ++i) {
@@ -51,6 +49,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   if (demand > 0 || holders_.size() > before) add_chunks(builder);
+  if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
 
   const std::int64_t preemptions = totals_.preemptions;
   if (!guarantee && !builder.starved().empty()) preempt_for(builder.starved());
@@ -58,6 +57,17 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::int64_t headroom = std::min(
       cache_.store().capacity() / 8, cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
   return cache_.store().make_room(headroom, plan) || totals_.preemptions > preemptions;
+}
+
+// Drafts take only the rows that are left when every sequence has had one.
+int Scheduler::draft_room() const {
+  return setup_.limits.logit_rows / std::max(static_cast<int>(holders_.size()), 1) - 1;
+}
+
+void Scheduler::plan_drafting(StepPlan& plan) {
+  proposed_ = draft_policy_.next_length(static_cast<int>(holders_.size()) - leaving_, draft_room());
+  plan.totals.drafts = proposed_;
+  if (setup_.draft_pool) draft_pool_.send(plan, setup_.limits.staged_list_words);
 }
 
 // The rows of a step that a prompt should be able to count on.

@@ -14,11 +14,13 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       cache_(layout, setup.cache, setup.pools, setup.limits.slots),
       heap_(setup.limits.heap_words),
       by_slot_(setup.limits.slots),
-      free_slots_(setup.limits.slots) {
+      free_slots_(setup.limits.slots),
+      draft_policy_(setup.drafts, setup.draft_rule) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::submit(std::unique_ptr<Job> job) {
+  if (setup_.draft_pool) job->settings.pool_scope = draft_pool_.scope_of(job->request.cache.salt);
   queue_.push(*job);
   ++totals_.queued_requests;
   const RequestId id = job->id;
@@ -61,6 +63,7 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
   if (stage == Sequence::Stage::kRunning) ++leaving_;
   if (stage != Sequence::Stage::kWaiting) {
     cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
+    if (setup_.draft_pool) draft_pool_.add(sequence.job->settings.pool_scope, sequence.tokens);
   } else if (!sequence.tokens.empty()) {
     next_.remove(&sequence);
   }
@@ -123,11 +126,8 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     sequence.computed += added;
     sequence.planned_least += added - 1;
     sequence.planned_most -= span.tokens - added;
-    const int drafted = std::min(span.tokens - 1, static_cast<int>(sequence.drafts.size()));
-    job.metrics.drafted_tokens += drafted;
-    job.metrics.accepted_drafts += added - 1;
-    totals_.drafted_tokens += drafted;
-    totals_.accepted_drafts += added - 1;
+    if (span.tokens > 1)
+      count_drafts(sequence, span.tokens - 1, added - 1, reason != FinishReason::kNone);
   } else {
     sequence.computed += span.tokens;
     totals_.prompt_tokens += span.tokens;
@@ -152,6 +152,17 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     report(job);
   }
   if (reason != FinishReason::kNone) end(sequence, reason);
+}
+
+// For a span that had rows for `room` drafts.
+void Scheduler::count_drafts(Sequence& sequence, int room, int accepted, bool ended) {
+  const int drafted = std::min(room, static_cast<int>(sequence.drafts.size()));
+  sequence.job->metrics.drafted_tokens += drafted;
+  sequence.job->metrics.accepted_drafts += accepted;
+  totals_.drafted_tokens += drafted;
+  totals_.accepted_drafts += accepted;
+  if (drafted > 0) ++totals_.draft_checks;
+  draft_policy_.observe(ended ? accepted : room, accepted);
 }
 
 // Writes the responses that are due, and frees whatever no step in flight can touch any more.

@@ -5,6 +5,8 @@
 #include <unordered_map>
 
 #include "cache/state_cache.h"
+#include "scheduler/draft_policy.h"
+#include "scheduler/draft_pool.h"
 #include "scheduler/job.h"
 #include "scheduler/list_heap.h"
 #include "scheduler/step_builder.h"
@@ -20,6 +22,9 @@ struct SchedulerSetup {
   bool chunked_prefill = true;
   int drafts = 0;  // the most that a generating span checks
   int stream_interval = 1;
+  DraftRule draft_rule{};
+  int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state
+  bool draft_pool = false;
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -66,6 +71,8 @@ class Scheduler {
   void admit(Capacity& capacity, int rows, TimePoint now);
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   int demand_of(const Sequence& sequence) const;
+  int draft_room() const;
+  void plan_drafting(StepPlan& plan);
   void add_chunks(StepBuilder& builder);
   void preempt_for(const std::vector<Sequence*>& starved);
   void unblock();
@@ -73,6 +80,7 @@ class Scheduler {
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
+  void count_drafts(Sequence& sequence, int room, int accepted, bool ended);
   void end(Sequence& sequence, FinishReason reason);
   void end_job(Job& job, const std::optional<std::string>& error);
   void report(Job& job);
@@ -94,6 +102,9 @@ class Scheduler {
   std::vector<Job*> due_;  // for a response
   std::vector<Response> responses_;
   Statistics totals_;
+  DraftPolicy draft_policy_;
+  DraftPool draft_pool_;
+  int proposed_ = 0;  // the drafts that the last plan with spans asked for
 };
 
 }  // namespace tokenmill

@@ -12,6 +12,13 @@ int StepBuilder::reserve(Sequence& sequence, int positions) {
   return cache_.grow(sequence.slot, positions, budget);
 }
 
+// Returns the span's `draft_end`. Where pages are short, the drafter stops early.
+int StepBuilder::reserve_for_drafter(Sequence& sequence, int span_end) {
+  if (sequence.processed) return 0;
+  const int wanted = std::min(span_end + draft_reach_, sequence.max_length - 1);
+  return std::min(wanted, reserve(sequence, wanted));
+}
+
 bool StepBuilder::resume(Sequence& sequence) {
   if (cache_.covered(sequence.slot) > 0) return true;
   std::int64_t budget = capacity_.allowance(sequence);
@@ -46,8 +53,11 @@ void StepBuilder::add_generation(Sequence& sequence, int drafts) {
   const int covered = reserve(sequence, std::min(sequence.planned_most + width, last));
   if (covered < last) width = std::min(width, covered - sequence.planned_most);
   if (width <= 0) return note_if_starved(sequence);
+  const int draft_end =
+      draft_reach_ > 0 ? reserve_for_drafter(sequence, sequence.planned_most + width) : 0;
   if (!has_table_room(sequence)) return;
-  append(sequence, {.tokens = width, .sampled = width, .sampled_format = format});
+  append(sequence,
+         {.tokens = width, .sampled = width, .sampled_format = format, .draft_end = draft_end});
   sequence.planned_least += 1;
 }
 
@@ -73,6 +83,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   if (end <= span.start) return;
   end = std::min(end, reserve(sequence, end));
   if (end <= span.start) return note_if_starved(sequence);
+  if (draft_reach_ > 0 && end == sequence.fed) span.draft_end = reserve_for_drafter(sequence, end);
   if (!has_table_room(sequence)) return;
 
   if (const int position = cache_.snapshot_position(sequence.slot, span.start, end)) {

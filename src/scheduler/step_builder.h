@@ -10,8 +10,13 @@ namespace tokenmill {
 // that does not fit is left out, or given fewer tokens.
 class StepBuilder {
  public:
-  StepBuilder(const StepLimits& limits, StateCache& cache, Capacity& capacity, StepPlan& plan)
-      : limits_(limits), cache_(cache), capacity_(capacity), plan_(plan) {}
+  StepBuilder(const StepLimits& limits, StateCache& cache, Capacity& capacity, StepPlan& plan,
+              int draft_reach)
+      : limits_(limits),
+        cache_(cache),
+        capacity_(capacity),
+        plan_(plan),
+        draft_reach_(draft_reach) {}
 
   int rows_left() const { return limits_.rows - plan_.totals.rows; }
 
@@ -25,6 +30,7 @@ class StepBuilder {
 
  private:
   int reserve(Sequence& sequence, int positions);
+  int reserve_for_drafter(Sequence& sequence, int span_end);
   bool resume(Sequence& sequence);
   void note_if_starved(Sequence& sequence);
   int logit_room(RowFormat format) const;
@@ -35,6 +41,7 @@ class StepBuilder {
   StateCache& cache_;
   Capacity& capacity_;
   StepPlan& plan_;
+  int draft_reach_;
   int returned_rows_ = 0;
   int table_entries_ = 0;
   int route_backlog_ = 0;

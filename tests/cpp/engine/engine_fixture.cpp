@@ -33,20 +33,18 @@ class RecurrentModel final : public Model {
 class ScriptedDrafter final : public Drafter {
  public:
   ScriptedDrafter(const ModelTarget& target, const std::vector<Token>& script, int drafts)
-      : script_(target.device.allocate(FollowScript::kEntries * sizeof(Token), "a script")),
-        drafts_(drafts) {
+      : Drafter({.max_drafts = drafts}),
+        script_(target.device.allocate(FollowScript::kEntries * sizeof(Token), "a script")) {
     target.stream.copy(script_.data(), script.data(), script_.bytes());
     target.stream.synchronize();
   }
 
-  int max_drafts() const override { return drafts_; }
-  void propose(Step& step, const StepMemory& memory, const Residual& /*x*/) const override {
-    step.run(FollowScript{step.batch(), memory, script_.data<Token>(), drafts_});
+  void propose(Step& step, const DraftInputs& in) const override {
+    step.run(FollowScript{step.batch(), in.memory, script_.data<Token>(), in.drafts});
   }
 
  private:
   Buffer script_;
-  int drafts_;
 };
 
 template <class T>

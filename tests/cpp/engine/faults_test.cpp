@@ -120,9 +120,8 @@ TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
   });
   // The model runs as it is launched, so this is reached from inside the second step.
   struct Witness final : Drafter {
-    explicit Witness(std::promise<void>& reached) : second(reached) {}
-    int max_drafts() const override { return 0; }
-    void propose(Step& step, const StepMemory& /*memory*/, const Residual& /*x*/) const override {
+    explicit Witness(std::promise<void>& reached) : Drafter({}), second(reached) {}
+    void propose(Step& step, const DraftInputs& /*in*/) const override {
       if (step.batch().rows == 1) second.set_value();
     }
     std::promise<void>& second;

@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "engine_fixture.h"
+#include "stand_in_ops.h"
 
 namespace tokenmill {
 namespace {
@@ -175,8 +176,12 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
 
 class MixTest : public EngineFixture {
  protected:
-  void run_round(int round);
+  // Without a method, half the rounds have the scripted drafter.
+  void run_round(int round, DraftMethod method = DraftMethod::kNone);
+  SpeculationConfig random_speculation(DraftMethod method, const std::vector<Token>& script,
+                                       Dice& dice) const;
 
+  TinyModel head_{R"({"num_hidden_layers": 1, "draft_vocab_size": 150})"};
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
@@ -188,7 +193,31 @@ class MixTest : public EngineFixture {
 };
 TM_TEST_ON_EACH_DEVICE(MixTest);
 
-void MixTest::run_round(int round) {
+// Random heads guess right only now and then, through the noise that they share with the target.
+SpeculationConfig MixTest::random_speculation(DraftMethod method, const std::vector<Token>& script,
+                                              Dice& dice) const {
+  SpeculationConfig config{.method = method, .max_drafts = dice.between(1, 5)};
+  if (!dice.one_in(5)) config.schedule = {{3, config.max_drafts}, {dice.between(4, 9), 1}};
+  config.ngram = {.max_size = dice.between(1, 4), .oldest = dice.one_in(2)};
+  if (method == DraftMethod::kDraftModel) config.model = small_config().model;
+  if (method == DraftMethod::kEagle3) {
+    config.model = head_.path();
+    config.eagle3_layers = {0, dice.between(0, 1)};
+  }
+  if (method != DraftMethod::kUser) return config;
+  config.drafter = [script](std::span<DraftView> views) {
+    for (DraftView& view : views) {
+      Token token = view.tokens.back();
+      for (int i = 0; i < view.max_drafts && token >= 0; ++i) {
+        token = script[FollowScript::entry(static_cast<int>(view.tokens.size()) - 1 + i, token)];
+        if (token >= 0) view.drafts.push_back(token);
+      }
+    }
+  };
+  return config;
+}
+
+void MixTest::run_round(int round, DraftMethod method) {
   Dice dice(round);
   EngineConfig config = small_config();
   EngineSeams seams;
@@ -196,9 +225,10 @@ void MixTest::run_round(int round) {
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(seams);
-  const bool experts = round % 7 >= 4;
-  if (experts) config.config_overrides = with_experts(/*latent=*/round % 2 == 0, on_gpu());
-  const bool hybrid = round % 7 == 1 || round % 7 == 2;
+  const bool experts = round % 7 >= 4 || method == DraftMethod::kMtp;
+  const bool latent = round % 2 == 0 || method == DraftMethod::kMtp;
+  if (experts) config.config_overrides = with_experts(latent, on_gpu());
+  const bool hybrid = !experts && (round % 7 == 1 || round % 7 == 2);
   if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
   if (hybrid && !on_gpu() && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
   config.scheduler.queue = QueuePolicy::kPriority;
@@ -218,8 +248,11 @@ void MixTest::run_round(int round) {
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, seams, round, dice);
-  const bool drafts = dice.one_in(2) || (hybrid && round < 14);
-  if (drafts) add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+  if (method != DraftMethod::kNone) {
+    config.speculation = random_speculation(method, script, dice);
+  } else if (dice.one_in(2) || (hybrid && round < 14)) {
+    add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+  }
   EngineCore engine(config, seams);
 
   std::vector<Answer> answers(requests.size());
@@ -298,6 +331,25 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
     EXPECT_GT(hybrid.cached_tokens, 0);
     EXPECT_GT(hybrid.accepted_drafts, 0);
   }
+}
+
+TEST_P(MixTest, NoDrafterChangesAnAnswer) {
+  int round = 100;
+  for (const DraftMethod method : {DraftMethod::kNGram, DraftMethod::kEagle3, DraftMethod::kMtp,
+                                   DraftMethod::kDraftModel, DraftMethod::kUser}) {
+    SCOPED_TRACE(testing::Message() << "method " << static_cast<int>(method));
+    seen_ = {.preemptions = seen_.preemptions};  // too few rounds have any to expect them of each
+    for (const int end = round + (on_gpu() ? 5 : 10); round < end && !HasFailure(); ++round) {
+      SCOPED_TRACE(testing::Message() << "round " << round);
+      run_round(round, method);
+    }
+    EXPECT_GT(seen_.accepted_drafts, 0);
+    EXPECT_LT(seen_.accepted_drafts, seen_.drafted_tokens);
+    EXPECT_GT(seen_.cached_tokens, 0);
+    EXPECT_GT(seen_.graph_steps, 0);
+  }
+  EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_GE(choices_as_alone_, choices_ * 9 / 10);
 }
 
 }  // namespace

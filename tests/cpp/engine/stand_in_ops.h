@@ -60,9 +60,8 @@ struct FollowScript {
   }
 
   TM_PORTABLE void run_span(int index) const {
-    if (index >= memory.header().span_count) return;
+    if (!memory.goes_on(index)) return;
     Slot& slot = memory.slots[batch.spans[index].slot];
-    if (memory.record(memory.planned(index)).accepted == 0 || slot.done != 0) return;
     for (int token = slot.newest; slot.draft_count < drafts;) {
       token = script[entry(slot.position + slot.draft_count, token)];
       if (token < 0) break;

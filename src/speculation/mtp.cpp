@@ -1,0 +1,60 @@
+// The checkpoint's own multi-token prediction module, run again on its output for each further
+// draft.
+
+#include "base/error.h"
+#include "models/network.h"
+#include "speculation/drafters.h"
+#include "speculation/head.h"
+
+namespace tokenmill {
+namespace {
+
+class MtpDrafter final : public HeadDrafter {
+ public:
+  MtpDrafter(DrafterTraits traits, const Network& network)
+      : HeadDrafter(std::move(traits)), vocabulary_(network.vocabulary), module_(*network.mtp) {}
+
+ private:
+  Output output() const override {
+    return {module_.output_norm, vocabulary_.output(), vocabulary_.hidden(),
+            /*feeds_norm_back=*/true};
+  }
+
+  Matrix first_state(Step& step, const Matrix& features) const override {
+    const Matrix state = step.keep(features.rows, features.cols, features.dtype);
+    vocabulary_.norm().write(step, {features}, state);
+    return state;
+  }
+
+  Residual run_layers(Step& step, const Matrix& state) const override {
+    Residual x = vocabulary_.embed(step);
+    module_.projection(
+        step, {join_norms(step, module_.token_norm, x.sum, module_.state_norm, state)}, x.sum);
+    (*module_.block)(step, x);
+    return x;
+  }
+
+  const Vocabulary& vocabulary_;
+  const MtpModule& module_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const Model& model,
+                                          StateLayout& state) {
+  const ModelInfo& about = model.info();
+  require<CheckpointError>(
+      model.network().mtp != nullptr,
+      "MTP needs a DeepSeek-V3 or GLM-4.5 checkpoint whose num_nextn_predict_layers is above 0, "
+      "and this is a {} without one; use another draft method",
+      about.architecture);
+  state.declare_lookahead(1);
+  // A draft takes a layer, and the vocabulary's head, which costs about as much again.
+  return std::make_unique<MtpDrafter>(DrafterTraits{.max_drafts = config.max_drafts,
+                                                    .cost = 2.0 / about.layers,
+                                                    .taps = {about.layers},
+                                                    .has_state = true},
+                                      model.network());
+}
+
+}  // namespace tokenmill

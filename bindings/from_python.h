@@ -83,6 +83,21 @@ inline KvCacheConfig read_kv_cache_config(const Fields& from) {
   return to;
 }
 
+// Everything but the user's drafter.
+inline SpeculationConfig read_speculation_config(const Fields& from) {
+  SpeculationConfig to;
+  from.choose("method", to.method, {"none", "ngram", "eagle3", "mtp", "draft_model", "user"});
+  from.read("max_drafts", to.max_drafts);
+  from.read("schedule", to.schedule);
+  from.read("model", to.model);
+  from.read("eagle3_layers", to.eagle3_layers);
+  const Fields ngram = from.section("ngram");
+  ngram.read("max_size", to.ngram.max_size);
+  ngram.read("oldest", to.ngram.oldest);
+  ngram.read("shared", to.ngram.shared);
+  return to;
+}
+
 inline EngineConfig read_engine_config(const Fields& from) {
   EngineConfig to;
   from.read("model", to.model);
@@ -105,6 +120,7 @@ inline EngineConfig read_engine_config(const Fields& from) {
   from.read("request_stats", to.request_stats);
   from.read("profile_kernels", to.profile_kernels);
   to.kv_cache = read_kv_cache_config(from.section("kv_cache"));
+  to.speculation = read_speculation_config(from.section("speculation"));
 
   const Fields scheduler = from.section("scheduler");
   scheduler.choose("capacity", to.scheduler.capacity,

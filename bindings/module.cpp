@@ -1,5 +1,5 @@
 // tokenmill._core: the engine for Python. Every call into the engine releases the GIL, because the
-// engine's thread takes it to run logits processors.
+// engine's thread takes it to run logits processors and drafters.
 
 #include <pybind11/pybind11.h>
 #include <unistd.h>
@@ -31,6 +31,11 @@ void without_gil(Call call) {
   if (error) std::rethrow_exception(error);
 }
 
+std::string describe(const py::error_already_set& error) {
+  return std::string(py::str(error.type().attr("__name__"))) + ": " +
+         std::string(py::str(error.value()));
+}
+
 // Python edits copies of the logits, so an array that it keeps stays valid.
 void run_processor(const py::object& process, std::span<const LogitsView> views, bool batched) {
   const py::gil_scoped_acquire gil;
@@ -45,14 +50,28 @@ void run_processor(const py::object& process, std::span<const LogitsView> views,
                   views[i].logits.size_bytes());
     }
   } catch (const py::error_already_set& error) {
-    throw Error(std::string(py::str(error.type().attr("__name__"))) + ": " +
-                std::string(py::str(error.value())));
+    throw Error(describe(error));
+  }
+}
+
+void run_drafter(const py::object& draft, std::span<DraftView> views) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::list drafts = draft(to_list(views, [](const DraftView& view) {
+      return py::make_tuple(view.request, view.choice, to_tokens(view.tokens), view.max_drafts);
+    }));
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      views[i].drafts = drafts[i].cast<std::vector<Token>>();
+    }
+  } catch (const py::error_already_set& error) {
+    throw Error(describe(error));
   }
 }
 
 class PythonEngine {
  public:
-  PythonEngine(const py::dict& settings, py::object process) : process_(std::move(process)) {
+  PythonEngine(const py::dict& settings, py::object process, py::object draft)
+      : process_(std::move(process)), draft_(std::move(draft)) {
     const Fields fields(settings);
     EngineConfig config = read_engine_config(fields);
     bool batched = false;
@@ -60,6 +79,11 @@ class PythonEngine {
     if (batched) {
       config.batched_logits_processor = [this](std::span<const LogitsView> views) {
         run_processor(process_, views, true);
+      };
+    }
+    if (config.speculation.method == DraftMethod::kUser) {
+      config.speculation.drafter = [this](std::span<DraftView> views) {
+        run_drafter(draft_, views);
       };
     }
     without_gil([&] { engine_ = std::make_unique<Engine>(config); });
@@ -166,8 +190,9 @@ class PythonEngine {
     return request;
   }
 
-  // The one Python object that the engine reaches, so it never needs the GIL to drop a request.
+  // The only Python objects that the engine reaches, so it never needs the GIL to drop a request.
   py::object process_;
+  py::object draft_;
   pid_t process_id_ = getpid();
   std::unique_ptr<Engine> engine_;
 };
@@ -212,7 +237,7 @@ void define_module(py::module_& module) {
                                          PyLong_AsVoidPtr(matcher.ptr()));
       }));
   py::class_<PythonEngine>(module, "Engine", py::module_local())
-      .def(py::init<const py::dict&, py::object>())
+      .def(py::init<const py::dict&, py::object, py::object>())
       .def("info", &PythonEngine::info)
       .def("submit", &PythonEngine::submit)
       .def("await_responses", &PythonEngine::await_responses)

@@ -129,6 +129,9 @@ inline py::object to_statistics(const Statistics& totals) {
                   {"prompt_tokens", totals.prompt_tokens},
                   {"cached_tokens", totals.cached_tokens},
                   {"generated_tokens", totals.generated_tokens},
+                  {"drafted_tokens", totals.drafted_tokens},
+                  {"accepted_drafts", totals.accepted_drafts},
+                  {"draft_checks", totals.draft_checks},
                   {"preemptions", totals.preemptions},
                   {"tokens_per_block", cache.tokens_per_block},
                   {"max_blocks", cache.max_blocks},
@@ -149,7 +152,8 @@ inline py::object to_sequence_stats(const SequenceStats& sequence) {
                   {"generating", sequence.generating},
                   {"step_tokens", sequence.step_tokens},
                   {"computed_tokens", sequence.computed_tokens},
-                  {"generated_tokens", sequence.generated_tokens}});
+                  {"generated_tokens", sequence.generated_tokens},
+                  {"drafts", sequence.drafts}});
 }
 
 inline py::object to_iteration_stats(const IterationStats& step) {
@@ -160,6 +164,9 @@ inline py::object to_iteration_stats(const IterationStats& step) {
                   {"generating_sequences", step.generating_sequences},
                   {"prompt_tokens", step.prompt_tokens},
                   {"generated_tokens", step.generated_tokens},
+                  {"drafted_tokens", step.drafted_tokens},
+                  {"accepted_drafts", step.accepted_drafts},
+                  {"draft_checks", step.draft_checks},
                   {"totals", to_statistics(step.totals)},
                   {"requests", to_list(step.requests, to_sequence_stats)}});
 }

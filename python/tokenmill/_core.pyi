@@ -29,6 +29,8 @@ Response: TypeAlias = tuple[
 ]
 # request, the prompt and the output so far, float32 logits to edit in place
 LogitsRow: TypeAlias = tuple[int, list[int], bytearray]
+# request, choice, the prompt and the output so far, the most drafts to give
+DraftRow: TypeAlias = tuple[int, int, list[int], int]
 
 def set_log_level(level: int, /) -> None: ...
 
@@ -38,9 +40,13 @@ class Grammar:
 
 class Engine:
     def __init__(
-        self, config: dict[str, Any], process: Callable[[list[LogitsRow], bool], None], /
+        self,
+        config: dict[str, Any],
+        process: Callable[[list[LogitsRow], bool], None],
+        draft: Callable[[list[DraftRow]], list[list[int]]],
+        /,
     ) -> None:
-        """`process(rows, batched)` runs on the engine's thread."""
+        """`process(rows, batched)` and `draft(rows)` run on the engine's thread."""
     def info(self) -> dict[str, Any]: ...
     def submit(
         self, prompts: list[list[int]], settings: list[dict[str, Any]], ids: list[int], /

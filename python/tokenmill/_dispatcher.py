@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tokenmill import _core
+from tokenmill._speculation import ask_drafter
 from tokenmill.errors import EngineStoppedError
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
 class _OpenRequests:
     """The requests by id. The engine holds this, so it must not lead back to the engine."""
 
-    def __init__(self, batched_processor: Callable[..., Any] | None) -> None:
+    def __init__(self, batched_processor: Callable[..., Any] | None, drafter: Any) -> None:
         self.by_id: dict[int, RequestOutput] = {}
         # Held from submitting a request to entering it, so nobody meets an id that is not known.
         self.lock = threading.Lock()
         self.batched_processor = batched_processor
+        self.drafter = drafter
         self.processing_thread: int | None = None
 
     def process_logits(self, rows: list[_core.LogitsRow], batched: bool) -> None:
@@ -53,6 +55,19 @@ class _OpenRequests:
         finally:
             self.processing_thread = None
 
+    def draft(self, rows: list[_core.DraftRow]) -> list[list[int]]:
+        """Runs on the engine's thread."""
+        self.processing_thread = threading.get_ident()
+        try:
+            return ask_drafter(self.drafter, rows)
+        except BaseException as error:
+            with self.lock:
+                for request in filter(None, [self.by_id.get(row[0]) for row in rows]):
+                    request._cause = error
+            raise
+        finally:
+            self.processing_thread = None
+
 
 def _check_edited_in_place(returned: Any, logits: Any) -> None:
     """A processor that returns new logits, as those of transformers do, would be ignored."""
@@ -64,13 +79,14 @@ def _check_edited_in_place(returned: Any, logits: Any) -> None:
 
 class Dispatcher:
     def __init__(
-        self, config: dict[str, Any], batched_processor: Callable[..., Any] | None
+        self, config: dict[str, Any], batched_processor: Callable[..., Any] | None, drafter: Any
     ) -> None:
-        self._open = _OpenRequests(batched_processor)
+        self._open = _OpenRequests(batched_processor, drafter)
         # Loaded on another thread, so that Ctrl-C can interrupt this one.
         loader = ThreadPoolExecutor(1, "tokenmill-load")
         try:
-            self.engine = loader.submit(_core.Engine, config, self._open.process_logits).result()
+            callbacks = self._open.process_logits, self._open.draft
+            self.engine = loader.submit(_core.Engine, config, *callbacks).result()
         finally:
             loader.shutdown(wait=False)
         self.stopped = False
@@ -103,12 +119,14 @@ class Dispatcher:
 
     def refuse_in_processor(self, action: str) -> None:
         if self._open.processing_thread == threading.get_ident():
-            raise RuntimeError(f"a logits processor cannot {action}: the engine is waiting for it")
+            raise RuntimeError(
+                f"a drafter or a logits processor cannot {action}: the engine is waiting for it"
+            )
 
     def shutdown(self) -> None:
         self.engine.shutdown()
         self.stopped = True
-        self._open.batched_processor = None
+        self._open.batched_processor = self._open.drafter = None
         # The last reference to an LLM can be a request, which ends on that very thread.
         if threading.current_thread() is not self._thread:
             self._thread.join()

@@ -10,6 +10,7 @@ from tokenmill.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja"]
 _WEIGHTS = ["model*.safetensors"]
+_HEAD_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]
 
 
 def read_text(path: Path) -> str:
@@ -37,8 +38,13 @@ def read_model_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def find_model(name: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
-    """The folder `name`, or a copy of the Hub repository `name`."""
+def find_model(
+    name: str | os.PathLike[str], revision: str | None, *, weights: bool, is_head: bool = False
+) -> Path:
+    """The folder `name`, or a copy of the Hub repository `name`.
+
+    A drafter's head has no tokenizer, and its weights may be pickled.
+    """
     if name == "":
         raise ValueError("the model's name is empty: give a folder or a Hugging Face Hub id")
     path = Path(name).expanduser()
@@ -50,21 +56,22 @@ def find_model(name: str | os.PathLike[str], revision: str | None, *, weights: b
         raise CheckpointError(f"{path} is a file: give the model's folder")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {path}")
-    return _from_hub(name, revision, weights)
+    return _from_hub(name, revision, weights, is_head)
 
 
-def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
+def _from_hub(repository: str, revision: str | None, weights: bool, is_head: bool) -> Path:
     import huggingface_hub  # Slow to import, and of no use for a folder.
 
     try:
         if revision is None:  # A whole copy in the cache starts without the network.
             config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-            if isinstance(config, str) and _is_whole(Path(config).parent, weights):
+            if isinstance(config, str) and _is_whole(Path(config).parent, weights, is_head):
                 return Path(config).parent
         folder = huggingface_hub.snapshot_download(
             repository,
             revision=revision,
-            allow_patterns=_SMALL_FILES + (_WEIGHTS if weights else []),
+            allow_patterns=_SMALL_FILES
+            + ((_HEAD_WEIGHTS if is_head else _WEIGHTS) if weights else []),
             ignore_patterns=["*/*"],
         )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
@@ -87,7 +94,9 @@ def _hub_failure(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
+def _is_whole(folder: Path, weights: bool, is_head: bool) -> bool:
+    if is_head:
+        return not weights or any((folder / name).exists() for name in _HEAD_WEIGHTS)
     needed = {"tokenizer.json", "tokenizer_config.json"}
     if weights:
         shards = read_model_json(folder / "model.safetensors.index.json").get("weight_map")

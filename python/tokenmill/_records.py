@@ -108,9 +108,22 @@ class Recorder:
             },
             "kvCacheStats": _kv_cache_stats(totals),
         }
+        if self._config["speculation"]:
+            record["specDecodingStats"] = {
+                "numDraftTokens": step["drafted_tokens"],
+                "numAcceptedTokens": step["accepted_drafts"],
+                "numRequestsWithDraftTokens": step["draft_checks"],
+                "acceptanceLength": acceptance_length(step),
+            }
         if self._config["request_stats"]:
             record["requestStats"] = [_request_stats(part) for part in step["requests"]]
         return record
+
+
+def acceptance_length(counts: Record) -> float:
+    """The tokens that a sequence gained from a step in which it had drafts; 0 if none had any."""
+    checks: int = counts["draft_checks"]
+    return 1 + counts["accepted_drafts"] / checks if checks else 0.0
 
 
 def _none(method: str, setting: str) -> Records:
@@ -147,6 +160,7 @@ def _request_stats(part: Record) -> Record:
         "numScheduledTokens": part["step_tokens"],
         "numComputedTokens": part["computed_tokens"],
         "numGeneratedTokens": part["generated_tokens"],
+        "draftTokens": part["drafts"],
     }
 
 

@@ -184,7 +184,7 @@ def _as_settings(kind: type[Settings], value: Any) -> Any:
     if isinstance(value, Mapping):
         return kind._from_mapping(value)
     # A checked copy, so that later changes to the caller's object do not show.
-    return kind._from_mapping(vars(value)) if isinstance(value, kind) else _MISMATCH
+    return type(value)._from_mapping(vars(value)) if isinstance(value, kind) else _MISMATCH
 
 
 def _describe(annotation: Any) -> str:

@@ -10,6 +10,7 @@ import pytest
 
 from tiny import exactly
 from tokenmill import LLM, LlmArgs, SamplingParams, _settings, llmapi
+from tokenmill.llmapi.llm_args import DecodingBaseConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 CLASSES = {
@@ -21,7 +22,10 @@ CLASSES = {
     "CudaGraphConfig": llmapi.CudaGraphConfig,
     "KvCacheRetentionConfig": llmapi.KvCacheRetentionConfig,
     "TokenRangeRetentionConfig": llmapi.KvCacheRetentionConfig.TokenRangeRetentionConfig,
+    "DecodingBaseConfig": DecodingBaseConfig,
+    **{kind.__name__: kind for kind in DecodingBaseConfig.__subclasses__()},
 }
+REQUIRED = {"LLM": {"model": "."}, "Eagle3DecodingConfig": {"speculative_model": "."}}
 
 
 def read_table():
@@ -50,7 +54,7 @@ def another_value(owner, name):
 
 
 def construct(owner, **values):
-    return CLASSES[owner](**({"model": "."} if owner == "LLM" else {}), **values)
+    return CLASSES[owner](**REQUIRED.get(owner, {}), **values)
 
 
 @pytest.mark.parametrize("owner", CLASSES)
@@ -59,7 +63,12 @@ def test_every_field_is_listed_once_in_its_class(owner):
         marks = [mark for mark in ("no_effect", "not_built") if mark in field.metadata]
         return marks[0].replace("_", " ") if marks else "works"
 
-    fields = [(owner, field.name, kind(field)) for field in dataclasses.fields(CLASSES[owner])]
+    own = inspect.get_annotations(CLASSES[owner])
+    fields = [
+        (owner, field.name, kind(field))
+        for field in dataclasses.fields(CLASSES[owner])
+        if field.name in own
+    ]
     assert sorted(row for row in TABLE if row[0] == owner) == sorted(fields)
 
 
@@ -79,6 +88,9 @@ def test_whatever_works_is_read_somewhere():
             package / "llmapi/llm.py",
         ]
     )
+    # An alias is read by moving it to the field that it stands for.
+    aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llmapi.llm_args))
+    source += "".join(f".{alias}" for alias in aliases)
     assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
 
 

@@ -144,6 +144,17 @@ def test_throughput_reports_consistent_figures(cli, cpu_llm, tmp_path):
     assert len(steps) == report["decoding_stats"]["steps"] == 8
 
 
+def test_bench_reports_acceptance(cli, tmp_path, tiny_folder):
+    drafter = f"decoding_type: Draft_Target, speculative_model: {tiny_folder}, max_concurrency: 1"
+    (tmp_path / "small.yaml").write_text(f"{SMALL}speculative_config: {{{drafter}}}\n")
+    said = cli("bench latency TINY --isl 4 --osl 9 --num-requests 2 --report-json r").out
+    counts = read_json("r")["decoding_stats"]
+    assert counts["drafted_tokens"] == counts["accepted_drafts"] == 12
+    assert (counts["acceptance_rate"], counts["acceptance_length"]) == (1, 4)
+    assert "Draft_Target drafts" in said
+    assert "Acceptance length 4.00" in " ".join(said.split())
+
+
 def test_concurrency_rate_and_duration_limit_what_is_sent(cli):
     def sent(flags):
         cli(f"bench throughput TINY --isl 4 --osl 3 --num-requests 9 --request-json r {flags}")

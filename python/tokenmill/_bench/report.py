@@ -10,6 +10,7 @@ import numpy as np
 import tokenmill
 from tokenmill import LLM
 from tokenmill._bench.driver import Run
+from tokenmill._records import acceptance_length
 from tokenmill.llmapi import SchedulerConfig
 
 Report = dict[str, Any]
@@ -39,6 +40,7 @@ def describe_engine(llm: LLM, model: str) -> Report:
             "version": tokenmill.__version__,
             "random_weights": args.load_format == "dummy",
             "quantization": info["quantization"] or None,
+            "speculation": args.speculative_config and args.speculative_config.decoding_type,
             **{name: info[name] for name in settled},
         },
         "world_info": {
@@ -96,7 +98,17 @@ def summarise(run: Run, dataset: str) -> Report:
             "ttft_percentiles": percentiles(first_tokens),
             "tpot_percentiles": percentiles(per_token),
         },
-        "decoding_stats": {name: run.totals[name] for name in counters},
+        "decoding_stats": {name: run.totals[name] for name in counters} | _drafts(run.totals),
+    }
+
+
+def _drafts(totals: dict[str, int]) -> Report:
+    drafted, accepted = totals["drafted_tokens"], totals["accepted_drafts"]
+    return {
+        "drafted_tokens": drafted,
+        "accepted_drafts": accepted,
+        "acceptance_rate": accepted / drafted if drafted else None,
+        "acceptance_length": acceptance_length(totals) or None,
     }
 
 
@@ -139,6 +151,7 @@ def figure(value: float | None, decimals: int = 1) -> str:
 def format_engine(report: Report) -> str:
     engine = report["engine"]
     traits = [engine["dtype"], engine["quantization"], f"{engine['kv_cache_dtype']} KV cache"]
+    traits.append(engine["speculation"] and f"{engine['speculation']} drafts")
     traits.append("random weights" if engine["random_weights"] else None)
     return f"{engine['model']} ({', '.join(filter(None, traits))}) on {engine['device_name']}"
 
@@ -159,6 +172,12 @@ def format_run(report: Report) -> str:
         ("Total time, s", figure(speed["total_latency_ms"] / 1000, 2)),
         ("Start-up to first token, s", figure(startup["first_token_s"], 2)),
     ]
+    if report["engine"]["speculation"]:
+        figures += [
+            ("Draft tokens", f"{steps['drafted_tokens']:,}"),
+            ("Acceptance rate", figure(steps["acceptance_rate"], 2)),
+            ("Acceptance length", figure(steps["acceptance_length"], 2)),
+        ]
     columns = ("average", "p50", "p90", "p99", "maximum")
     spreads = {
         "Time to first token": stream["ttft_percentiles"],

@@ -23,6 +23,9 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens computed.",
     "cached_tokens": "Prompt tokens that the cache supplied.",
     "generated_tokens": "Tokens generated.",
+    "drafted_tokens": "Draft tokens checked.",
+    "accepted_drafts": "Draft tokens accepted.",
+    "draft_checks": "Times that a sequence had drafts in a step.",
     "preemptions": "Sequences paused for lack of blocks.",
     "evicted_blocks": "Cached blocks dropped.",
 }

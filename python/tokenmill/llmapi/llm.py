@@ -23,6 +23,7 @@ from tokenmill._recipe import ModelFacts
 from tokenmill._records import Recorder, Records
 from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
+from tokenmill._speculation import user_drafter
 from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer
 from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
@@ -50,7 +51,7 @@ class LLM:
         defaults = _sampling_defaults(folder) if args.generation_config == "auto" else {}
         config = engine_config(args, folder) | {"profile_kernels": self._profile_kernels}
 
-        self._dispatcher = Dispatcher(config, args.batched_logits_processor)
+        self._dispatcher = Dispatcher(config, args.batched_logits_processor, user_drafter(args))
         # Also runs at exit, while Python can still finish a logits processor that is under way.
         self._finalizer = weakref.finalize(self, self._dispatcher.shutdown)
         self._info = info = self._dispatcher.engine.info()

@@ -2,14 +2,17 @@
 
 import enum
 import os
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from tokenmill._settings import NotBuilt, Settings, no_effect, not_built, refuse, within
+from tokenmill._settings import INT32_MAX, NotBuilt, Settings, no_effect, not_built, refuse, within
 
 _INT64_MAX = 2**63 - 1
+_MAX_DRAFT_LEN = 15
+_MAX_NGRAM_SIZE = 32
 
 
 class CapacitySchedulerPolicy(str, enum.Enum):
@@ -41,32 +44,161 @@ class PeftCacheConfig(NotBuilt):
     """LoRA is not built."""
 
 
-class DraftTargetDecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class DecodingBaseConfig(Settings):
+    """What every kind of speculative decoding takes. In a dict, `decoding_type` names the kind."""
+
+    decoding_type: ClassVar[str] = ""
+    _loads_model: ClassVar[bool] = False
+
+    max_draft_len: int | None = within(None, 1, _MAX_DRAFT_LEN)
+    draft_len_schedule: dict[int, int] | None = None
+    max_concurrency: int | None = within(None, 1)
+    speculative_model: str | os.PathLike[str] | None = None
+    speculative_model_dir: str | os.PathLike[str] | None = None
+
+    enable_penalty: bool = no_effect(False)
+
+    acceptance_rate_window_size: int | None = not_built(None)
+    acceptance_rate_threshold: float | None = not_built(None)
+    use_rejection_sampling: bool = not_built(False)
+    use_dynamic_tree: bool | None = not_built(False, None)
+    dynamic_tree_max_topK: int | None = not_built(None)
+    max_total_draft_tokens: int | None = not_built(None)
+    eagle_choices: Any = not_built(None)
+    sa_config: Any = not_built(None)
+
+    @classmethod
+    def _from_mapping(cls, values: Mapping[str, Any]) -> Any:
+        if cls.decoding_type:
+            return super()._from_mapping(values)
+        kinds = {kind.decoding_type: kind for kind in DecodingBaseConfig.__subclasses__()}
+        kinds["Eagle"] = Eagle3DecodingConfig
+        rest = dict(values)
+        name = rest.pop("decoding_type", None)
+        for known, kind in kinds.items():
+            if known.replace("_", "").lower() == str(name).replace("_", "").lower():
+                return kind._from_mapping(rest)
+        raise ValueError(
+            f"speculative_config's decoding_type must be one of {', '.join(kinds)}, not {name!r}"
+        )
+
+    def _check_together(self) -> None:
+        name = type(self).__name__
+        self._take_alias("speculative_model", "speculative_model_dir")
+        if self._loads_model != (self.speculative_model is not None):
+            wrong = "needs a" if self._loads_model else "takes no"
+            raise ValueError(f"{name} {wrong} speculative_model")
+        if (schedule := self.draft_len_schedule) is None:
+            return
+        if self.max_concurrency is not None:
+            raise ValueError(f"{name} takes max_concurrency or draft_len_schedule, not both")
+        most = self.max_draft_len or _MAX_DRAFT_LEN
+        if not schedule or not all(
+            type(batch) is type(length) is int and 1 <= batch <= INT32_MAX and 0 <= length <= most
+            for batch, length in schedule.items()
+        ):
+            raise ValueError(
+                f"{name}.draft_len_schedule must map batch sizes of 1 or more to lengths from 0 "
+                f"to {most}, not {reprlib.repr(schedule)}"
+            )
+        self.draft_len_schedule = dict(schedule)
+
+    def _take_alias(self, name: str, alias: str) -> None:
+        """Moves the alias's value to the field that it stands for."""
+        values = vars(self)
+        if values[alias] is None:
+            return
+        if values[name] not in (None, values[alias]):
+            raise ValueError(f"{type(self).__name__}.{alias} is another name for {name}: give one")
+        values[name], values[alias] = values[alias], None
 
 
-class Eagle3DecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class NGramDecodingConfig(DecodingBaseConfig):
+    """Drafts what followed an earlier occurrence of the last few tokens."""
+
+    decoding_type: ClassVar[str] = "NGram"
+
+    max_matching_ngram_size: int = within(2, 1, _MAX_NGRAM_SIZE)
+    is_use_oldest: bool = True
+    is_public_pool: bool = True
+
+    is_keep_all: bool = no_effect(True)
 
 
-class EagleDecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class SADecodingConfig(DecodingBaseConfig):
+    """NGram with other defaults. A size of -1 is the largest."""
+
+    decoding_type: ClassVar[str] = "SA"
+
+    max_matching_ngram_size: int = within(-1, -1, _MAX_NGRAM_SIZE)
+    enable_global_pool: bool = False
+
+    def _check_together(self) -> None:
+        if self.max_matching_ngram_size == 0:
+            raise ValueError("SADecodingConfig.max_matching_ngram_size must be -1 or above 0")
+        super()._check_together()
 
 
-class MTPDecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class Eagle3DecodingConfig(DecodingBaseConfig):
+    """`speculative_model` is a head that was trained for the model."""
+
+    decoding_type: ClassVar[str] = "Eagle3"
+    _loads_model: ClassVar[bool] = True
+
+    eagle3_layers_to_capture: list[int] | None = within(None, 0)
+
+    eagle3_one_model: bool | None = no_effect(True)
 
 
-class NGramDecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+EagleDecodingConfig = Eagle3DecodingConfig
 
 
-class SADecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class MTPDecodingConfig(DecodingBaseConfig):
+    """Drafts with the checkpoint's own multi-token prediction module."""
+
+    decoding_type: ClassVar[str] = "MTP"
+
+    num_nextn_predict_layers: int | None = within(None, 1, _MAX_DRAFT_LEN)
+
+    use_mtp_vanilla: bool = not_built(False)
+    use_relaxed_acceptance_for_thinking: bool = not_built(False)
+    relaxed_topk: int = not_built(1)
+    relaxed_delta: float = not_built(0)
+
+    def _check_together(self) -> None:
+        self._take_alias("max_draft_len", "num_nextn_predict_layers")
+        super()._check_together()
 
 
-class UserProvidedDecodingConfig(NotBuilt):
-    """Speculative decoding is not built."""
+@dataclass(kw_only=True)
+class DraftTargetDecodingConfig(DecodingBaseConfig):
+    """`speculative_model` is a smaller model with the same vocabulary."""
+
+    decoding_type: ClassVar[str] = "Draft_Target"
+    _loads_model: ClassVar[bool] = True
+
+
+@dataclass(kw_only=True)
+class UserProvidedDecodingConfig(DecodingBaseConfig):
+    """`drafter.prepare_draft_tokens(scheduled_requests, resource_manager)` runs before a step."""
+
+    decoding_type: ClassVar[str] = "User_Provided"
+
+    drafter: Any = None
+
+    resource_manager: Any = not_built(None)
+
+    def _check_together(self) -> None:
+        if not callable(getattr(self.drafter, "prepare_draft_tokens", None)):
+            raise ValueError(
+                "UserProvidedDecodingConfig.drafter must have a method prepare_draft_tokens"
+            )
+        super()._check_together()
 
 
 @dataclass(kw_only=True)
@@ -178,6 +310,7 @@ class LlmArgs(Settings):
     kv_cache_config: KvCacheConfig | None = field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig | None = field(default_factory=SchedulerConfig)
     cuda_graph_config: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)
+    speculative_config: DecodingBaseConfig | None = None
 
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     batched_logits_processor: Callable[..., Any] | None = None
@@ -216,7 +349,6 @@ class LlmArgs(Settings):
     orchestrator_type: str | None = not_built(None, "mpi")
     ray_worker_extension_cls: str | None = not_built(None)
     moe_config: MoeConfig | None = not_built(None)
-    speculative_config: Any = not_built(None)
     enable_lora: bool = not_built(False)
     lora_config: Any = not_built(None)
     peft_cache_config: PeftCacheConfig | None = not_built(None)

@@ -1,0 +1,129 @@
+"""Draft heads in PyTorch: Eagle3 from its formulas, and MTP from transformers' layer.
+
+A head has `first_states(target's outputs)`, and maps (next tokens, states) to (logits, the states
+that it feeds back). `tokens` gives the target's id for each logit.
+"""
+
+import torch
+from torch.nn import functional
+from transformers.modeling_layers import MtpLayer
+
+from sparse_checkpoints import Tensors
+
+
+def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_embedding=False):
+    """`sizes` is a flat config. Tokens outside the draft vocabulary are spread at random."""
+    tensors, hidden = Tensors(), sizes["hidden_size"]
+    kv = hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
+    tensors.linear("fc", hidden, taps * target_hidden)
+    if sizes.get("norm_before_fc"):
+        tensors.norm("input_norm", taps * target_hidden)
+    for tap in range(taps if sizes.get("fc_norm") else 0):
+        tensors.norm(f"fc_norm.{tap}", target_hidden)
+    tensors.norm(f"{first}.hidden_norm", hidden)
+    for index in range(sizes["num_hidden_layers"]):
+        layer, inputs = (f"layers.{index}", hidden) if index else (first, 2 * hidden)
+        tensors.norm(f"{layer}.input_layernorm", hidden)
+        tensors.norm(f"{layer}.post_attention_layernorm", hidden)
+        for name, outputs in [("q", hidden), ("k", kv), ("v", kv)]:
+            tensors.linear(f"{layer}.self_attn.{name}_proj", outputs, inputs)
+        tensors.linear(f"{layer}.self_attn.o_proj", hidden, hidden)
+        tensors.mlp(f"{layer}.mlp", hidden, sizes["intermediate_size"])
+    tensors.norm("norm", hidden)
+    vocab, choices = sizes["vocab_size"], sizes["draft_vocab_size"]
+    tensors.linear("lm_head", choices, hidden)
+    if own_embedding:
+        tensors.add("embed_tokens.weight", (vocab, hidden), 0, 0.2)
+    if choices < vocab:
+        kept = torch.randperm(vocab, generator=tensors.random)[:choices].sort().values
+        tensors["d2t"] = kept - torch.arange(choices)
+        tensors["t2d"] = torch.isin(torch.arange(vocab), kept)
+    return dict(tensors)
+
+
+class Eagle3:
+    def __init__(self, target, sizes, tensors, taps):
+        """`taps` are the layers whose inputs it reads."""
+        self.sizes, self.taps = sizes, taps
+        self.tensors = {name.replace("midlayer", "layers.0"): it for name, it in tensors.items()}
+        self.embedding = tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)
+        self.tokens = torch.arange(sizes["draft_vocab_size"]) + tensors.get("d2t", 0)
+
+    def linear(self, name, x):
+        return x @ self.tensors[f"{name}.weight"].T
+
+    def norm(self, name, x):
+        scale = (x.square().mean(-1, keepdim=True) + self.sizes["rms_norm_eps"]).rsqrt()
+        return x * scale * self.tensors[f"{name}.weight"]
+
+    def attention(self, name, x):
+        size = self.sizes["hidden_size"] // self.sizes["num_attention_heads"]
+        frequencies = self.sizes.get("rope_theta", 1e4) ** (-torch.arange(0, size, 2) / size)
+        angles = (torch.arange(x.shape[1])[:, None] * frequencies).repeat(1, 2)
+        q, k, v = (
+            self.linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, size)).transpose(1, 2)
+            for part in "qkv"
+        )
+
+        def rotated(heads):
+            low, high = heads.chunk(2, -1)
+            return heads * angles.cos() + torch.cat([-high, low], -1) * angles.sin()
+
+        mixed = functional.scaled_dot_product_attention(
+            rotated(q), rotated(k), v, is_causal=True, enable_gqa=True
+        )
+        return self.linear(f"{name}.o_proj", mixed.transpose(1, 2).flatten(2))
+
+    def add_mlp(self, layer, x):
+        y = self.norm(f"{layer}.post_attention_layernorm", x)
+        gate, up = (self.linear(f"{layer}.mlp.{name}_proj", y) for name in ("gate", "up"))
+        return x + self.linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
+
+    def first_states(self, outputs):
+        parts = [outputs.hidden_states[tap] for tap in self.taps]
+        if self.sizes.get("fc_norm"):
+            parts = [self.norm(f"fc_norm.{tap}", part) for tap, part in enumerate(parts)]
+        features = torch.cat(parts, -1)
+        if self.sizes.get("norm_before_fc"):
+            features = self.norm("input_norm", features)
+        return self.linear("fc", features)
+
+    def __call__(self, tokens, states):
+        normed = self.norm("layers.0.hidden_norm", states)
+        both = torch.cat(
+            [self.norm("layers.0.input_layernorm", self.embedding[tokens]), normed], -1
+        )
+        x = normed if self.sizes.get("norm_before_residual") else states
+        x = self.add_mlp("layers.0", x + self.attention("layers.0.self_attn", both))
+        for layer in (f"layers.{index}" for index in range(1, self.sizes["num_hidden_layers"])):
+            x = x + self.attention(f"{layer}.self_attn", self.norm(f"{layer}.input_layernorm", x))
+            x = self.add_mlp(layer, x)
+        y = self.norm("norm", x)
+        return self.linear("lm_head", y), y if self.sizes.get("norm_output") else x
+
+
+class Mtp:
+    def __init__(self, target):
+        """Takes the last layer out of a model that has one too many, as the module's block."""
+        self.target, config = target, target.config
+        block = target.model.layers.pop(-1)
+        config.num_hidden_layers -= 1
+        norm = type(target.model.norm)
+        self.layer = MtpLayer(config, lambda *_: block, norm, config.num_hidden_layers)
+        self.tokens = torch.arange(config.vocab_size)
+
+    def tensors(self):
+        """Those of its own, under their published names."""
+        layer, prefix = self.layer, f"model.layers.{self.target.config.num_hidden_layers}"
+        modules = {"enorm": layer.enorm, "hnorm": layer.hnorm, "eh_proj": layer.eh_proj}
+        modules["shared_head.norm"] = layer.post_norm
+        return {f"{prefix}.{name}.weight": module.weight.data for name, module in modules.items()}
+
+    def first_states(self, outputs):
+        return outputs.last_hidden_state
+
+    def __call__(self, tokens, states):
+        model, positions = self.target.model, torch.arange(1, tokens.shape[1] + 1)[None]
+        angles = model.rotary_emb(states, positions)
+        y = self.layer(model.embed_tokens(tokens), states, angles, None, positions, None)
+        return self.target.lm_head(y), y

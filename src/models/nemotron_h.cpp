@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "layers/relu_mlp.h"
 #include "models/hybrid.h"
+#include "models/mtp.h"
 
 namespace tokenmill {
 namespace {
@@ -60,6 +61,24 @@ MixtureConfig nemotron_experts(const ModelConfig& config, const DecoderConfig& c
   return mixture;
 }
 
+std::unique_ptr<MtpModule> load_nemotron_mtp(const ModelConfig& config, const DecoderConfig& c,
+                                             const Scope& s, const Rotary& rotary) {
+  const char* const advice = "MTP is supported only as attention and then experts";
+  const Json pattern = config["mtp_hybrid_override_pattern"];
+  if (pattern.string_or("*E") != "*E") pattern.refuse(advice);
+  if (const Json list = config["mtp_layers_block_type"]; list.present()) {
+    const std::vector<Json> types = list.items();
+    const bool attends = !types.empty() && (types[0].string() == "attention" ||
+                                            types[0].string() == "full_attention");
+    if (!attends || types.size() != 2 || types[1].string() != "moe") list.refuse(advice);
+  }
+  auto block = std::make_unique<HybridBlock>();
+  block->add(s / "0.norm", c.norm, Attention(s / "0.mixer", c.attention, rotary, c.layers - 1));
+  block->add(s / "1.norm", c.norm, Mixture(s / "1.mixer", nemotron_experts(config, c), {}, 0));
+  return load_mtp({s / "0.enorm", s / "0.hnorm", s / "0.eh_proj", s / "1.final_layernorm"}, c.norm,
+                  std::move(block));
+}
+
 }  // namespace
 
 Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
@@ -101,6 +120,9 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
     if (pattern[layer] == '-') chosen = ReluMlp(mixer, c.mlp);
     if (pattern[layer] == 'E') chosen = Mixture(mixer, mixture, network.routes, log_layer++);
     HybridBlock::append_to(network).add(block / "norm", c.norm, std::move(chosen));
+  }
+  if (root.context().wants_mtp && states_mtp(config, "num_nextn_predict_layers", 0)) {
+    network.mtp = load_nemotron_mtp(config, c, root / "mtp.layers", rotary);
   }
   return network;
 }

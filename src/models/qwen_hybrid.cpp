@@ -1,6 +1,7 @@
 // Qwen3-Next and the text model of Qwen3.5: gated delta layers, with gated attention among them.
 
 #include "models/hybrid.h"
+#include "models/mtp.h"
 
 namespace tokenmill {
 namespace {
@@ -18,6 +19,20 @@ DecoderConfig qwen_hybrid_config(const ModelConfig& config, int kv_heads, const 
   c.attention.head_norms = c.attention.gated = true;
   c.norm.one_plus = c.vocabulary.norm.one_plus = c.attention.one_plus = true;
   return c;
+}
+
+// Its layer always has attention.
+std::unique_ptr<MtpModule> load_qwen_mtp(const DecoderConfig& c, const SparseConfig* experts,
+                                         const Scope& s, const Rotary& rotary) {
+  const Scope own = s / "layers" / 0;
+  auto block = std::make_unique<HybridBlock>();
+  block->add(own / "input_layernorm", c.norm,
+             Attention(own / "self_attn", c.attention, rotary, c.layers - 1));
+  block->add(own / "post_attention_layernorm", c.norm,
+             experts != nullptr ? HybridBlock::Layer(Mixture(own / "mlp", experts->mixture, {}, 0))
+                                : GatedMlp(own / "mlp", c.mlp));
+  return load_mtp({s / "pre_fc_norm_embedding", s / "pre_fc_norm_hidden", s / "fc", s / "norm"},
+                  c.norm, std::move(block));
 }
 
 // `experts` is null for a dense model.
@@ -55,6 +70,12 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
               experts != nullptr && experts->sparse[layer]
                   ? Layer(Mixture(own / "mlp", experts->mixture, network.routes, log_layer++))
                   : GatedMlp(own / "mlp", c.mlp));
+  }
+  if (root.context().wants_mtp && states_mtp(config, "mtp_num_hidden_layers", 1)) {
+    if (const Json own = config["mtp_use_dedicated_embeddings"]; own.flag_or(false)) {
+      own.refuse("MTP is supported only with the model's embeddings, so use another draft method");
+    }
+    network.mtp = load_qwen_mtp(c, experts, root / "mtp", rotary);
   }
   return network;
 }

@@ -1,6 +1,7 @@
 #include "models/sparse_decoder.h"
 
 #include "base/error.h"
+#include "models/mtp.h"
 
 namespace tokenmill {
 namespace {
@@ -90,8 +91,7 @@ RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& 
 }
 
 void SparseConfig::read_mtp(const ModelConfig& config) {
-  const int modules = config["num_nextn_predict_layers"].integer_or(1, 0, kMaxPositions);
-  has_mtp = config["num_mtp_layers"].integer_or(modules, 0, kMaxPositions) > 0;
+  has_mtp = states_mtp(config, "num_nextn_predict_layers", 1);
 }
 
 std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope& s,
@@ -100,14 +100,8 @@ std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope
   for (const char* copy : {"embed_tokens.weight", "shared_head.head.weight"}) {
     s.context().weights.find((s / copy).path());
   }
-  const LinearSpec projection{.parts = {{(s / "eh_proj").path(), Slice::whole(c.norm.size)}},
-                              .inputs = Slice::whole(2 * c.norm.size),
-                              .keep_wide = true};
-  return std::make_unique<MtpModule>(MtpModule{.token_norm = {s / "enorm", c.norm},
-                                               .state_norm = {s / "hnorm", c.norm},
-                                               .projection = {projection, s, "gemm draft input"},
-                                               .block = std::move(block),
-                                               .output_norm = {s / "shared_head.norm", c.norm}});
+  return load_mtp({s / "enorm", s / "hnorm", s / "eh_proj", s / "shared_head.norm"}, c.norm,
+                  std::move(block));
 }
 
 Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root) {

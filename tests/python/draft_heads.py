@@ -4,6 +4,8 @@ A head has `first_states(target's outputs)`, and maps (next tokens, states) to (
 that it feeds back). `tokens` gives the target's id for each logit.
 """
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn import functional
 from transformers.modeling_layers import MtpLayer
@@ -103,27 +105,35 @@ class Eagle3:
 
 
 class Mtp:
-    def __init__(self, target):
-        """Takes the last layer out of a model that has one too many, as the module's block."""
+    def __init__(self, target, layers=1):
+        """Takes the last layers out of a model that has that many too many, as the block."""
         self.target, config = target, target.config
-        block = target.model.layers.pop(-1)
-        config.num_hidden_layers -= 1
-        norm = type(target.model.norm)
-        self.layer = MtpLayer(config, lambda *_: block, norm, config.num_hidden_layers)
+        self.block = target.model.layers[-layers:]
+        del target.model.layers[-layers:]
+        norm = next(type(it) for name, it in self.block.named_modules() if name.endswith("norm"))
+        epsilon = getattr(config, "layer_norm_epsilon", None) or config.rms_norm_eps
+        sizes = SimpleNamespace(hidden_size=config.hidden_size, rms_norm_eps=epsilon)
+        self.layer = MtpLayer(sizes, lambda *_: self.run_block, norm, 0)
         self.tokens = torch.arange(config.vocab_size)
 
-    def tensors(self):
-        """Those of its own, under their published names."""
-        layer, prefix = self.layer, f"model.layers.{self.target.config.num_hidden_layers}"
-        modules = {"enorm": layer.enorm, "hnorm": layer.hnorm, "eh_proj": layer.eh_proj}
-        modules["shared_head.norm"] = layer.post_norm
-        return {f"{prefix}.{name}.weight": module.weight.data for name, module in modules.items()}
+    def run_block(self, x, **arguments):
+        for layer in self.block:
+            x = layer(x, **arguments)
+        return x
+
+    def tensors(self, prefix, names=("enorm", "hnorm", "eh_proj", "shared_head.norm")):
+        """Those outside the block, under a family's names."""
+        modules = self.layer.enorm, self.layer.hnorm, self.layer.eh_proj, self.layer.post_norm
+        return {
+            f"{prefix}.{name}.weight": it.weight.data
+            for name, it in zip(names, modules, strict=True)
+        }
 
     def first_states(self, outputs):
         return outputs.last_hidden_state
 
     def __call__(self, tokens, states):
         model, positions = self.target.model, torch.arange(1, tokens.shape[1] + 1)[None]
-        angles = model.rotary_emb(states, positions)
-        y = self.layer(model.embed_tokens(tokens), states, angles, None, positions, None)
+        angles = model.rotary_emb(states, positions) if hasattr(model, "rotary_emb") else None
+        y = self.layer(model.get_input_embeddings()(tokens), states, angles, None, positions, None)
         return self.target.lm_head(y), y

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import hybrid_checkpoints as hybrid
 from checkpoints import VOCAB, make_config, write_checkpoint
 from draft_heads import Eagle3, Mtp, make_eagle3_tensors
 from reference import FP32_BOUND, load_reference, open_llm, random_prompts
@@ -132,14 +133,14 @@ def shortfalls(model, head, tokens, drafts, params):
     return found
 
 
-def check_drafts(llm, model, head):
+def check_drafts(llm, model, head, hits=(49, 31, 20)):
     """Cold; after a prefix hit; where a hit would end at a block whose next token differs; and
     after steps without drafts. Heat makes a random head right often enough to test roll-back."""
     [prompt] = random_prompts(53)
     runs = [
         (prompt, exactly(12), 0),
-        ([*prompt[:40], 7, 8], exactly(12), 39),
-        ([*prompt[:32], 9, 9], exactly(24, temperature=3, seed=5), 31),
+        ([*prompt[:50], 7, 8], exactly(12), hits[0]),
+        ([*prompt[:32], 9, 9], exactly(24, temperature=3, seed=5), hits[1]),
     ]
     found = []
     for tokens, params, cached in runs:
@@ -152,7 +153,7 @@ def check_drafts(llm, model, head):
     earlier = llm.generate(pair, exactly(12), use_tqdm=False)[0]
     tokens = pair[0] + earlier.outputs[0].token_ids
     result, drafts = run_with_drafts(llm, tokens, exactly(8))
-    assert result.cached_tokens >= 19
+    assert result.cached_tokens == hits[2]
     found += shortfalls(model, head, tokens + result.outputs[0].token_ids, drafts, exactly(8))
     assert len(found) > 80
     assert max(found) < (FP32_BOUND if llm.info["device"] == "cpu" else FP16_BOUND)
@@ -174,18 +175,63 @@ def with_every_expert(config):
     return config | {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
 
 
+def draw_mtp_tensors(head, *naming):
+    """Random values for the module's own tensors, which the head takes too."""
+    drawn = Tensors()
+    for name, weight in head.tensors(*naming).items():
+        drawn.add(name, weight.shape, *((weight, 0.3) if weight.dim() == 1 else (0, 0.08)))
+        weight.copy_(drawn[name])
+    return drawn
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_mtp_drafts_match_transformers(family, device, tmp_path):
     config = FAMILIES[family] if device == "cpu" else with_every_expert(FAMILIES[family])
     tensors = make_sparse_tensors(config)
     model = load_reference(write_checkpoint(tmp_path / "whole", config, tensors))
-    head, own = Mtp(model), Tensors()
-    for name, weight in head.tensors().items():
-        own.add(name, weight.shape, *((1, 0.3) if weight.dim() == 1 else (0, 0.08)))
-        weight.copy_(own[name])
-    folder = write_checkpoint(tmp_path / "mtp", config | {"num_hidden_layers": 2}, tensors | own)
+    head = Mtp(model)
+    tensors |= draw_mtp_tensors(head, "model.layers.2")
+    folder = write_checkpoint(tmp_path / "mtp", config | {"num_hidden_layers": 2}, tensors)
     with open_drafting(folder, device, MTPDecodingConfig()) as llm:
         check_drafts(llm, model, head)
+
+
+QWEN_LAYERS = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+QWEN_MTP = (
+    {"num_hidden_layers": 2},
+    {"model.layers.2.": "mtp.layers.0."},
+    ("mtp", ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]),
+)
+# A model whose last layers become the module's block, its config without them, their new names,
+# and the names of the module's other tensors.
+HYBRID_MTP = {
+    "qwen3_next": (
+        make_config("qwen3_next", **hybrid.QWEN_EXPERTS) | QWEN_LAYERS | {"num_experts": 3},
+        *QWEN_MTP,
+    ),
+    "qwen3_5": (make_config("qwen3_5_text", **hybrid.QWEN) | QWEN_LAYERS, *QWEN_MTP),
+    "nemotron_3": (
+        with_every_expert(hybrid.FAMILIES["nemotron_3"]),
+        {"num_hidden_layers": 2, "hybrid_override_pattern": "ME", "num_nextn_predict_layers": 1},
+        {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.3.": "mtp.layers.1."},
+        ("mtp.layers", ["0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"]),
+    ),
+}
+
+
+@pytest.mark.parametrize("family", HYBRID_MTP)
+def test_a_hybrids_mtp_drafts_match_transformers_layers(family, device, tmp_path):
+    config, shorter, renamed, naming = HYBRID_MTP[family]
+    tensors = hybrid.make_hybrid_tensors(config)
+    model = load_reference(write_checkpoint(tmp_path / "whole", config, tensors))
+    head = Mtp(model, len(renamed))
+    for old, new in renamed.items():
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    folder = write_checkpoint(
+        tmp_path / "mtp", config | shorter, tensors | draw_mtp_tensors(head, *naming)
+    )
+    with open_drafting(folder, device, MTPDecodingConfig()) as llm:
+        check_drafts(llm, model, head, hits=(48, 0, 0))
 
 
 def write_pickled(folder, contents):
@@ -278,7 +324,8 @@ def test_trained_heads_are_accepted(tmp_path):
         1,
     )
     optimiser = torch.optim.Adam(
-        [*model.parameters(), *mtp.layer.parameters(), *tensors.values()], 0.01
+        [*model.parameters(), *mtp.layer.parameters(), *mtp.block.parameters(), *tensors.values()],
+        0.01,
     )
     for _ in range(30):
         outputs = model.model(text[:, :-3], output_hidden_states=True, use_cache=False)
@@ -292,10 +339,11 @@ def test_trained_heads_are_accepted(tmp_path):
         ).backward()
         optimiser.step()
 
-    model.model.layers.append(mtp.layer.mtp_block)
+    model.model.layers.extend(mtp.block)
+    model.config.num_hidden_layers = 2
     model.save_pretrained(tmp_path)
     weights = tmp_path / "model.safetensors"
-    save_file(load_file(weights) | mtp.tensors(), tmp_path / "with_mtp")
+    save_file(load_file(weights) | mtp.tensors("model.layers.2"), tmp_path / "with_mtp")
     (tmp_path / "with_mtp").replace(weights)
     head_folder = write_checkpoint(
         tmp_path / "eagle3", flat, {name: it.data for name, it in tensors.items()}

@@ -225,8 +225,9 @@ void MixTest::run_round(int round, DraftMethod method) {
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(seams);
-  const bool experts = round % 7 >= 4 || method == DraftMethod::kMtp;
-  const bool latent = round % 2 == 0 || method == DraftMethod::kMtp;
+  const bool mtp = method == DraftMethod::kMtp;  // which DeepSeek-V3 and Qwen3.5 have
+  const bool experts = round % 7 >= 4 || (mtp && round % 7 != 2);
+  const bool latent = round % 2 == 0 || mtp;
   if (experts) config.config_overrides = with_experts(latent, on_gpu());
   const bool hybrid = !experts && (round % 7 == 1 || round % 7 == 2);
   if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
@@ -334,12 +335,12 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
 }
 
 TEST_P(MixTest, NoDrafterChangesAnAnswer) {
-  int round = 100;
   for (const DraftMethod method : {DraftMethod::kNGram, DraftMethod::kEagle3, DraftMethod::kMtp,
                                    DraftMethod::kDraftModel, DraftMethod::kUser}) {
     SCOPED_TRACE(testing::Message() << "method " << static_cast<int>(method));
     seen_ = {.preemptions = seen_.preemptions};  // too few rounds have any to expect them of each
-    for (const int end = round + (on_gpu() ? 5 : 10); round < end && !HasFailure(); ++round) {
+    const int first = 100 * static_cast<int>(method);
+    for (int round = first; round < first + (on_gpu() ? 5 : 10) && !HasFailure(); ++round) {
       SCOPED_TRACE(testing::Message() << "round " << round);
       run_round(round, method);
     }

@@ -245,6 +245,7 @@ void MixTest::run_round(int round, DraftMethod method) {
   std::vector<Token> script;
   for (int i = 0; i < 16; ++i) {
     Request& request = requests.emplace_back(random_request(dice));
+    if (method == DraftMethod::kNGram && i >= 11) request = requests[i - 11];  // for its pool
     request.output.routed_experts = experts && i % 4 != 0;
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }

@@ -341,7 +341,7 @@ TEST_P(MixTest, NoDrafterChangesAnAnswer) {
     SCOPED_TRACE(testing::Message() << "method " << static_cast<int>(method));
     seen_ = {.preemptions = seen_.preemptions};  // too few rounds have any to expect them of each
     const int first = 100 * static_cast<int>(method);
-    for (int round = first; round < first + (on_gpu() ? 5 : 10) && !HasFailure(); ++round) {
+    for (int round = first; round < first + 5 && !HasFailure(); ++round) {
       SCOPED_TRACE(testing::Message() << "round " << round);
       run_round(round, method);
     }

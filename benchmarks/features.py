@@ -1,7 +1,8 @@
 """What features cost or save, through the public API, on random weights.
 
-    python benchmarks/features.py [prefix] [sampling] [readback] [memory] [--model llama-3.1-8b]
+    python benchmarks/features.py [MEASURE...] [--model llama-3.1-8b]
 
+startup   time to the first token, and the first request against the tenth
 prefix    time to the first token of a long prompt: cold, cached, and from the host tier
 sampling  a decode step with top-k, top-p and penalties, against a greedy one
 readback  a decode step with no pinned memory and the read-back worker, against the default
@@ -55,6 +56,22 @@ def open_llm(options, **arguments):
 
 def random_prompts(llm, count, length):
     return random.integers(llm.info["vocab_size"], size=(count, length)).tolist()
+
+
+def startup(options):
+    params = SamplingParams(max_tokens=16, ignore_eos=True, detokenize=False)
+    begun = time.perf_counter()
+    with open_llm(options) as llm:
+        loaded = time.perf_counter() - begun
+        times = []
+        for prompt in random_prompts(llm, 10, 128):
+            start = time.perf_counter()
+            stream = llm.generate_async(prompt, params, streaming=True)
+            times.append([time.perf_counter() - start for _ in stream])
+    print(
+        f"LLM(...) to the first token: {loaded + times[0][0]:.2f} s; a request of 128/16: "
+        f"the first {1000 * times[0][-1]:.1f} ms, the tenth {1000 * times[-1][-1]:.1f} ms"
+    )
 
 
 def prefix(options):
@@ -175,7 +192,7 @@ def memory(options):
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (prefix, sampling, readback, memory)}
+    measures = {one.__name__: one for one in (startup, prefix, sampling, readback, memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

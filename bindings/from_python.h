@@ -188,6 +188,13 @@ inline Request read_request_settings(const Fields& from) {
   Request to;
   to.sampling = read_sampling(from.section("sampling"));
   to.cache = read_cache_params(from.section("cache"));
+  if (from.find("thinking_budget")) {
+    const Fields thinking = from.section("thinking_budget");
+    ThinkingBudget& budget = to.sampling.thinking_budget.emplace();
+    thinking.read("tokens", budget.tokens);
+    thinking.read("open", budget.open);
+    thinking.read("close", budget.close);
+  }
   from.read("n", to.n);
   from.read("best_of", to.best_of);
   from.read("priority", to.priority);

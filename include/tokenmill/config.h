@@ -87,8 +87,10 @@ struct EngineConfig {
   LoadFormat load_format = LoadFormat::kSafetensors;
   Quantization quantization = Quantization::kNone;
 
-  int max_batch_size = 2048;         ///< Sequences that run at once.
-  int max_num_tokens = 8192;         ///< Tokens in one step.
+  int max_batch_size = 2048;  ///< Sequences that run at once.
+  /// Tokens in one step. Unset: 8192, or on the CPU with chunked prefill 512, because cancelling
+  /// waits for the step.
+  std::optional<int> max_num_tokens{};
   std::optional<int> max_seq_len{};  ///< Prompt and output together; unset is the model's.
   std::optional<int> max_input_len{};
   /// If the pool cannot hold one sequence of `max_seq_len`: throw, or shorten it and warn.

@@ -15,6 +15,14 @@ namespace tokenmill {
 using Token = std::int32_t;
 using RequestId = std::uint64_t;
 
+/// Once `tokens` have been generated inside an open block, `close` is the next. It runs as a logits
+/// processor, after the request's own.
+struct ThinkingBudget {
+  int tokens = 0;
+  Token open = 0;
+  Token close = 0;
+};
+
 /// How tokens are chosen. The order is: bias, penalties, bans, temperature, min-p, top-k,
 /// renormalise, top-p. The defaults are greedy.
 struct SamplingParams {
@@ -37,6 +45,7 @@ struct SamplingParams {
   int no_repeat_ngram_size = 0;
   std::vector<std::vector<Token>> bad_sequences{};  ///< None of these is ever completed.
   std::vector<std::pair<Token, float>> bias{};      ///< Added to logits; -infinity bans.
+  std::optional<ThinkingBudget> thinking_budget{};
 };
 
 /// When a choice ends. The tokens that end it are part of its output.
@@ -53,7 +62,7 @@ struct StopParams {
 struct OutputParams {
   bool streaming = false;           ///< Otherwise there is one response, the final one.
   std::optional<int> logprobs{};    ///< 0: the chosen token. K, at most 100: the top K as well.
-  bool processed_logprobs = false;  ///< After penalties and filters, not of the model's logits.
+  bool processed_logprobs = false;  ///< After penalties and filters, not just after processors.
   std::optional<int> prompt_logprobs{};
   bool context_logits = false;
   bool generation_logits = false;

@@ -21,6 +21,7 @@ struct EngineInfo {
   std::string quantization{};  ///< Empty for none.
   int vocab_size = 0;
   int max_seq_len = 0;
+  int max_num_tokens = 0;
   int expert_layers = 0;  ///< Layers with a mixture of experts.
   int experts_per_token = 0;
   std::vector<Token> end_tokens{};

@@ -78,7 +78,7 @@ class Choice:
         kept = len(self._tokens)
         stop_reason: int | str | None = None
         if reason == _core.STOP_TOKEN:
-            stop_reason = tokens[-1]
+            stop_reason = self._recipe.special_stops.get(tokens[-1], tokens[-1])
             if not params.include_stop_str_in_output:
                 tokens, kept = tokens[:-1], kept - 1
         elif reason == _core.END_TOKEN and params.skip_special_tokens:
@@ -117,7 +117,7 @@ class Choice:
         output = self.output
         output._seen = (len(output.text), len(output.token_ids), len(output.logprobs))
 
-    def show(self, progress: Progress, prompt_logprobs: Sequence[Any]) -> None:
+    def show(self, progress: Progress) -> None:
         output, params = self.output, self._recipe.params
         new = slice(self._shown, progress.tokens)
         self._shown = progress.tokens
@@ -137,15 +137,22 @@ class Choice:
             output.cumulative_logprob = total
         elif (params.best_of or 0) > params.n:
             output.cumulative_logprob = self._cumulative_logprob
-        if params.prompt_logprobs is not None and self._positions and not output.prompt_logprobs:
-            simple = params.prompt_logprobs_simple_format
-            last = logprob_entry(self._positions[0], params.prompt_logprobs, simple)
-            output.prompt_logprobs = [*prompt_logprobs, last]
         if params.return_generation_logits:
             output.generation_logits = self._logits.first(progress.tokens)
         if params.return_routed_experts:
             positions_run = self._prompt_length + max(progress.tokens - 1, 0)
             output.routed_experts = self._routes.first(positions_run)
+
+    def show_prompt_logprobs(self, entries: Sequence[Any]) -> None:
+        """The prompt's entries come with choice 0's first token, which may follow this choice's."""
+        params = self._recipe.params
+        whole = len(entries) == self._prompt_length - 1
+        if whole and self._positions and not self.output.prompt_logprobs:
+            count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
+            self.output.prompt_logprobs = [
+                *entries,
+                logprob_entry(self._positions[0], count, simple),
+            ]
 
 
 def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:

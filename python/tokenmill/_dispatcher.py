@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +44,10 @@ class _OpenRequests:
         self.processing_thread = threading.get_ident()
         try:
             if batched and self.batched_processor is not None:
-                self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
+                returned = self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
+                parts = returned if isinstance(returned, list | tuple) else [returned]
+                for part, row_logits in zip(parts, logits, strict=False):
+                    _check_edited_in_place(part, row_logits)
             elif request := requests[0]:
                 for processor in request._recipe.processors:
                     returned = processor(ids[0], logits[0], tokens[0], None, None)
@@ -73,6 +77,9 @@ def _check_edited_in_place(returned: Any, logits: Any) -> None:
     """A processor that returns new logits, as those of transformers do, would be ignored."""
     import numpy as np
 
+    if inspect.iscoroutine(returned):
+        returned.close()
+        raise TypeError("a logits processor must be a plain function, not an async one")
     if hasattr(returned, "__dlpack__") and not np.may_share_memory(np.asarray(returned), logits):
         raise TypeError("a logits processor must edit the logits in place, not return new ones")
 

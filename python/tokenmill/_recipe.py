@@ -12,7 +12,6 @@ from typing import Any
 from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
 from tokenmill._settings import INT32_MAX
-from tokenmill._thinking import ThinkingBudget
 from tokenmill._tokenizer import Tokenizer, check_text
 from tokenmill.llmapi.llm_args import KvCacheRetentionConfig
 from tokenmill.sampling_params import LogprobMode, SamplingParams
@@ -70,12 +69,15 @@ class Recipe:
         self.params = params = _resolve(params, model.sampling_defaults)
         self.streaming = streaming
         self.stops = _as_list(params.stop)
+        # Special tokens are left out of the text, so a stop string that names one matches by id.
+        self.special_stops: dict[int, str] = {}
         if self.stops:
-            model.need_tokenizer("stop")
+            tokenizer = model.need_tokenizer("stop")
+            for text in self.stops:
+                token = tokenizer._special_id_of(text)
+                if params.skip_special_tokens and token is not None and token < model.vocab_size:
+                    self.special_stops[token] = text
         self.processors: list[Callable[..., Any]] = _as_list(params.logits_processor)
-        if params.thinking_token_budget not in (None, -1):
-            tokenizer = model.need_tokenizer("thinking_token_budget")
-            self.processors.append(ThinkingBudget(tokenizer, params.thinking_token_budget or 0))
 
         best_of = params.best_of or params.n
         if streaming and best_of > params.n:
@@ -90,7 +92,8 @@ class Recipe:
             "best_of": best_of,
             "priority": priority,
             "sampling": _sampling(params, model),
-            "stop": _stop(params, model),
+            "thinking_budget": _thinking_budget(params, model),
+            "stop": _stop(params, model, list(self.special_stops)),
             "output": self._output(),
             "cache": _cache(retention, salt),
             "logits_processor": bool(self.processors),
@@ -189,7 +192,17 @@ def _bias(bias: Any, vocab_size: int) -> list[tuple[int, float]]:
     return list(zip(tokens.tolist(), values[tokens].tolist(), strict=True))
 
 
-def _stop(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
+def _thinking_budget(params: SamplingParams, model: ModelFacts) -> dict[str, Any] | None:
+    if params.thinking_token_budget in (None, -1):
+        return None
+    tokenizer = model.need_tokenizer("thinking_token_budget")
+    marks = [tokenizer.encode(tag, add_special_tokens=False) for tag in ("<think>", "</think>")]
+    if any(len(mark) != 1 for mark in marks):
+        raise ValueError("thinking_token_budget needs a model with <think> and </think> tokens")
+    return {"tokens": params.thinking_token_budget, "open": marks[0][0], "close": marks[1][0]}
+
+
+def _stop(params: SamplingParams, model: ModelFacts, special_stops: list[int]) -> dict[str, Any]:
     end = params.end_id
     if end is None and model.tokenizer is not None:
         own = model.tokenizer.eos_token_id
@@ -199,7 +212,7 @@ def _stop(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
         "min_tokens": params.min_tokens,
         "ignore_eos": params.ignore_eos or end == -1,
         "end_tokens": [] if end in (None, -1) else [end],
-        "stop_tokens": params.stop_token_ids,
+        "stop_tokens": [*(params.stop_token_ids or ()), *special_stops],
     }
 
 

@@ -46,6 +46,7 @@ class RequestOutput:
     _outputs: list[CompletionOutput] | None = None
     _shown_all = False
     _iterated = False
+    _yielded_end = False
     _metrics: _core.Metrics | None = None
     _prompt_logprobs: Sequence[Any] = ()
     _context_logits: Any = None
@@ -67,8 +68,8 @@ class RequestOutput:
 
     @property
     def finished(self) -> bool:
-        """Whether it has ended; for a stream that is being iterated, whether its end was read."""
-        return self._shown_all if self._iterated else self._ended
+        """Whether it has ended; for a stream, whether its end was read."""
+        return self._shown_all or (self._ended and not self._recipe.streaming)
 
     @property
     def error(self) -> str | None:
@@ -225,20 +226,21 @@ class RequestOutput:
             raise RequestError(self._error) from self._cause
 
     def _finish(self) -> RequestOutput:
-        if self._iterated:
+        if not self._shown_all and (self._iterated or self._recipe.streaming):
             self._show(everything=True)
         self._raise_if_failed()
         return self
 
     def _step(self, count: int = 1) -> bool:
         """Shows `count` more responses, if there are so many; false at the end."""
-        if self._iterated and self._shown_all:
+        if self._yielded_end:
             self._raise_if_failed()
             return False
         self._iterated = True
         if not self._shown_all:
             self._show(everything=not self._recipe.streaming, count=count)
-        if self._shown_all:
+        if self._shown_all:  # maybe by `result`, and then the diffs hold all that was left
+            self._yielded_end = True
             self._raise_if_failed()
         return True
 
@@ -285,7 +287,10 @@ class RequestOutput:
             rows.append(context_logits)
             self._context_logits = rows.first()
         for index, step in progress:
-            self._choices[index].show(step, self._prompt_logprobs)
+            self._choices[index].show(step)
+        if params.prompt_logprobs is not None:
+            for choice in self._choices:
+                choice.show_prompt_logprobs(self._prompt_logprobs)
         if params.return_perf_metrics or model.return_perf_metrics:
             prompt = len(self.prompt_token_ids)
             metrics = _perf_metrics(self._metrics, prompt, model.tokens_per_block)

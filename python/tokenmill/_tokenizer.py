@@ -113,6 +113,11 @@ class Tokenizer:
     def _id_of(self, token: str | None) -> int | None:
         return None if token is None else self._backend.token_to_id(token)
 
+    def _special_id_of(self, text: str) -> int | None:
+        check_text(text)
+        token = self._id_of(text)
+        return token if token in self._special_ids else None
+
     def _encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if len(texts) == 1:  # Leaves the library's thread pool unstarted.
             return [self.encode(texts[0], add_special_tokens)]

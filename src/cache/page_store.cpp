@@ -80,11 +80,11 @@ PageId PageStore::take_device_page(int kind, int missing) {
   }
 }
 
-PageId PageStore::take_host_page(int kind) {
+PageId PageStore::take_host_page(const CachedPage& coming) {
   for (;;) {
-    const PageId page = host_.allocate(kind);
+    const PageId page = host_.allocate(coming.kind);
     CachedPage* victim = page == kNoPage ? next_victim(host_queues_) : nullptr;
-    if (victim == nullptr) return page;
+    if (victim == nullptr || victim->node->priority > coming.node->priority) return page;
     drop(*victim);
   }
 }
@@ -105,10 +105,17 @@ void PageStore::free(int slot, int kind, PageId page) {
 }
 
 void PageStore::publish(int slot, CachedPage& cached, PageId page) {
+  const bool replaces = cached.present();
+  const int old_level = level_of(cached);
+  if (replaces) free_copies(cached);
   cached.device = page;
   cached.holders = 1;
   cached.holder_sum = slot;
-  report(KvCacheEvent::Kind::kStored, cached, 0, 0);
+  if (!replaces) {
+    report(KvCacheEvent::Kind::kStored, cached, 0, 0);
+  } else if (old_level != 0) {
+    report(KvCacheEvent::Kind::kUpdated, cached, old_level, cached.node->priority);
+  }
 }
 
 void PageStore::hold(int slot, CachedPage& cached) {
@@ -126,13 +133,17 @@ void PageStore::release(int slot, CachedPage& cached) {
   });
 }
 
-void PageStore::drop(CachedPage& cached) {
-  report(KvCacheEvent::Kind::kRemoved, cached, 0, 0);
-  if (cached.kind == main_kind_) ++totals_.evicted_blocks;
+void PageStore::free_copies(CachedPage& cached) {
   update(cached, [&] {
     if (cached.device != kNoPage) device_.free(cached.kind, std::exchange(cached.device, kNoPage));
     if (cached.host != kNoPage) host_.free(cached.kind, std::exchange(cached.host, kNoPage));
   });
+}
+
+void PageStore::drop(CachedPage& cached) {
+  report(KvCacheEvent::Kind::kRemoved, cached, 0, 0);
+  if (cached.kind == main_kind_) ++totals_.evicted_blocks;
+  free_copies(cached);
   if (cached.node->has_pages()) return;
   set_priority(*cached.node, 0, std::nullopt);
   tree_.prune(cached.node);
@@ -203,7 +214,7 @@ bool PageStore::make_room(std::int64_t headroom, StepPlan& plan) {
          device_.capacity() - device_.used() + leaving_cost_ < headroom) {
     CachedPage* victim = next_victim(device_queues_);
     if (victim == nullptr) break;
-    const PageId page = goes_to_host(*victim) ? take_host_page(victim->kind) : kNoPage;
+    const PageId page = goes_to_host(*victim) ? take_host_page(*victim) : kNoPage;
     if (page != kNoPage) {
       update(*victim, [&] {
         victim->host = page;

@@ -32,7 +32,8 @@ class PageStore {
   // host: then `missing` pages of the kind are noted as wanted, for `make_room`.
   PageId allocate(int slot, int kind, int missing = 1);
   void free(int slot, int kind, PageId page);
-  // Turns a slot's private page into `cached`, which is absent. The slot still holds it.
+  // Turns a slot's private page into `cached`, which is absent or evictable: that copy is freed.
+  // The slot still holds it.
   void publish(int slot, CachedPage& cached, PageId page);
   void hold(int slot, CachedPage& cached);
   void release(int slot, CachedPage& cached);
@@ -73,8 +74,9 @@ class PageStore {
   void update(CachedPage& cached, const Change& change);
   void count(const CachedPage& cached, int sign);
   PageId take_device_page(int kind, int missing);
-  PageId take_host_page(int kind);
+  PageId take_host_page(const CachedPage& coming);
   bool goes_to_host(const CachedPage& cached) const;
+  void free_copies(CachedPage& cached);
   void drop(CachedPage& cached);
   void set_priority(PrefixNode& node, int priority, std::optional<TimePoint> expiry);
   void report(KvCacheEvent::Kind kind, const CachedPage& cached, int old_level, int old_priority);

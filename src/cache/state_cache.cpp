@@ -278,7 +278,8 @@ void StateCache::write_tables(int slot, Span& span, StepPlan& plan) const {
   if (span.snapshot_at > 0) plan.pages[fixed_kind_].push_back(holding.snapshots.back().page);
 }
 
-// Where another sequence has published the block first, this one's pages just stay private.
+// This sequence's pages replace a copy that nobody uses, which could be evicted from under the
+// blocks that follow. Where another sequence holds the block, they just stay private.
 void StateCache::publish_block(int slot, PrefixNode& node, int block) {
   Holding& holding = holdings_[slot];
   const int begin = block * page_tokens_;
@@ -287,7 +288,8 @@ void StateCache::publish_block(int slot, PrefixNode& node, int block) {
                 retention_of(*holding.client.params, holding.client.prompt_length, begin, end));
   for (int kind = 0; kind < layout_.kind_count(); ++kind) {
     Table& table = holding.tables[kind];
-    if (kind == fixed_kind_ || block < table.first || node.pages[kind].present()) continue;
+    if (kind == fixed_kind_ || block < table.first) continue;
+    if (node.pages[kind].present() && node.pages[kind].queue == nullptr) continue;
     store_.publish(slot, node.pages[kind], table.pages[block]);
     table.cached[block] = &node.pages[kind];
   }

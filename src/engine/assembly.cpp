@@ -124,6 +124,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   device = seams.open_device ? seams.open_device() : choose_device(config, info.device_note);
   stream = device->make_stream();
   const bool on_gpu = device->kind() == DeviceKind::kCuda;
+  info.max_num_tokens =
+      config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("device");
 
   StateLayout state(config.kv_cache.tokens_per_block);
@@ -145,7 +147,7 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   clock.end("weights");
 
   RunnerSetup setup{
-      .limits = StepLimits::derive(about.vocab_size, config.max_batch_size, config.max_num_tokens,
+      .limits = StepLimits::derive(about.vocab_size, config.max_batch_size, info.max_num_tokens,
                                    wanted_length, *layout),
       .graphs = config.graphs,
       .depth = config.steps_in_flight.value_or(on_gpu ? 2 : 1),
@@ -183,7 +185,7 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
                     .priorities = config.scheduler.queue == QueuePolicy::kPriority,
                     .batched_processor = config.batched_logits_processor != nullptr,
                     .experts = about.routes.layers > 0};
-  if (!config.chunked_prefill) request_limits.unchunked_tokens = config.max_num_tokens;
+  if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
   info.device_name = device->name();

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "engine/step_loop.h"
+#include "engine/thinking_budget.h"
 
 namespace tokenmill {
 namespace {
@@ -40,6 +41,7 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       if (requests.size() == 1) throw;
       fail("request {}: {}", jobs.size(), error.what());
     }
+    enforce_thinking_budget(request);
     jobs.push_back(std::make_unique<Job>(std::move(request), limits_.max_seq_len));
     jobs.back()->metrics.arrived = now;
   }

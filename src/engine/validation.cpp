@@ -182,7 +182,7 @@ void check_speculation(const SpeculationConfig& config) {
 void validate(const EngineConfig& config) {
   require(!config.model.empty(), "model is empty; name a folder in Hugging Face's layout");
   check_range("max_batch_size", config.max_batch_size, 1, 1 << 16);
-  check_range("max_num_tokens", config.max_num_tokens, 1, 1 << 20);
+  check_range("max_num_tokens", config.max_num_tokens.value_or(1), 1, 1 << 20);
   check_range("max_seq_len", config.max_seq_len.value_or(2), 2, 1 << 28);
   check_least("max_input_len", config.max_input_len.value_or(1), 1);
   check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1, 8);
@@ -221,6 +221,10 @@ void validate(const EngineConfig& config) {
 void validate(const Request& request, const RequestLimits& limits) {
   check_prompt(request, limits);
   check_sampling(request.sampling, limits.vocab);
+  if (const std::optional<ThinkingBudget>& budget = request.sampling.thinking_budget) {
+    check_least("the thinking budget", budget->tokens, 0);
+    check_tokens("the thinking budget", std::vector{budget->open, budget->close}, limits.vocab);
+  }
   check_stops(request, limits.vocab);
   check_output(request, limits);
   check_cache(request.cache);

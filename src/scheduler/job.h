@@ -87,9 +87,10 @@ struct Job {
   SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
   std::vector<std::int32_t> lists;
   std::vector<Sequence> sequences;
-  int open;        // sequences that have not ended
-  int slots = 0;   // that its sequences hold
-  int scored = 0;  // prompt positions whose rows are committed
+  int open;           // sequences that have not ended
+  int slots = 0;      // that its sequences hold
+  int overtaken = 0;  // times, by requests of a higher priority
+  int scored = 0;     // prompt positions whose rows are committed
   std::optional<std::string> error;
   std::vector<PositionLogprobs> prompt_logprobs;
   std::vector<float> context_logits;

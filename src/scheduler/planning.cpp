@@ -84,8 +84,17 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool takes_new = !batched || holders_.empty();
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
     if (crowded_ && !holders_.empty()) return;
-    if (next == next_.end()) {
-      if (!takes_new || queue_.empty() || next_.size() >= free_slots_.size()) return;
+    const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
+    if (overtakes) {
+      const Job* last = nullptr;  // a job's sequences are together
+      for (Sequence* passed : next_) {
+        if (std::exchange(last, passed->job) != passed->job) ++passed->job->overtaken;
+      }
+    } else if (next == next_.end() &&
+               (!takes_new || queue_.empty() || next_.size() >= free_slots_.size())) {
+      return;
+    }
+    if (overtakes || next == next_.end()) {
       std::list<Sequence*> choices;
       Job& job = queue_.pop();
       for (Sequence& sequence : job.sequences) {
@@ -94,8 +103,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
         sequence.tokens = job.request.prompt;
         choices.push_back(&sequence);
       }
-      next = choices.begin();
-      next_.splice(next_.end(), choices);
+      next_.splice(std::exchange(next, choices.begin()), choices);
     }
     Sequence& sequence = **next;
     if (!takes_new && !sequence.batched) {
@@ -112,6 +120,17 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       next = next_.erase(next);
     }
   }
+}
+
+// A request that left the queue and found no room still gives way to a higher priority.
+bool Scheduler::may_overtake_next() const {
+  if (next_.empty() || queue_.empty()) return false;
+  const float priority = queue_.front().request.priority;
+  return std::ranges::all_of(next_, [&](const Sequence* sequence) {
+    const Job& job = *sequence->job;
+    return job.request.priority < priority && !job.metrics.first_scheduled &&
+           job.overtaken < WaitingQueue::kMostOvertakes;
+  });
 }
 
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if

@@ -69,6 +69,7 @@ class Scheduler {
   // planning.cpp
   bool fill(StepPlan& plan, TimePoint now);
   void admit(Capacity& capacity, int rows, TimePoint now);
+  bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   int demand_of(const Sequence& sequence) const;
   int draft_room() const;

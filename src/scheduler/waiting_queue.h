@@ -2,6 +2,7 @@
 
 #include <map>
 #include <set>
+#include <utility>
 
 #include "scheduler/job.h"
 
@@ -25,15 +26,18 @@ class WaitingQueue {
     by_priority_.erase({-job.request.priority, job.id});
   }
 
+  Job& front() const {
+    return *(overtakes_ < kMostOvertakes ? by_age_.at(by_priority_.begin()->second)
+                                         : by_age_.begin()->second);
+  }
+
   Job& pop() {
-    auto next = by_age_.begin();
-    const RequestId preferred = by_priority_.begin()->second;
-    if (preferred != next->first && overtakes_++ < kMostOvertakes) {
-      next = by_age_.find(preferred);
+    Job& job = front();
+    if (&job == by_age_.begin()->second) {
+      job.overtaken = std::exchange(overtakes_, 0);
     } else {
-      overtakes_ = 0;
+      ++overtakes_;
     }
-    Job& job = *next->second;
     erase(job);
     return job;
   }

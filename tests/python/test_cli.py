@@ -304,3 +304,18 @@ def test_prepared_datasets_have_the_lengths_asked_for(cli, tmp_path):
     cli(f"bench -m DIR prepare-dataset --output d {normal}")
     cli("bench throughput TINY --dataset d --num_requests 7 --report-json r")
     assert read_json("r")["request_info"]["avg_input_length"] == sum(inputs[:7]) / 7
+
+
+def test_bench_names_what_it_cannot_do(cli):
+    Path("long").write_text('\n{"input_ids": [5], "output_tokens": 5000}\n')
+    assert "long, line 2" in cli("bench throughput TINY --dataset long", status=1).err
+    assert "--concurrency" in cli("bench throughput TINY --duration 1", status=1).err
+    Path("echo").write_text("exclude_input_from_output: false")
+    assert "exclude_input" in cli("bench throughput TINY --sampler-options echo", status=1).err
+
+
+def test_bench_turns_on_what_its_other_settings_need(cli):
+    text = f"{SMALL}enable_iter_perf_stats: false\nkv_cache_config:\n  host_cache_size: 1000000\n"
+    Path("host.yaml").write_text(text)
+    cli("bench throughput -m DIR --config host.yaml --num-requests 2 --osl 2 --iteration-log log")
+    assert Path("log").read_text().count("iterLatencyMS") >= 2

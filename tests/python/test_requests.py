@@ -212,3 +212,29 @@ def test_a_finished_request_can_be_pickled(cpu_llm):
             pickle.dumps(request)
     copy = pickle.loads(pickle.dumps(request.result()))
     assert (repr(copy.result()), list(copy)) == (repr(request), [copy])
+
+
+def test_a_stream_loses_nothing_to_a_wait_for_its_result(llm):
+    prompt, params, tokens = scripted(10)
+    stream = llm.generate_async(prompt, params, streaming=True)
+    seen = list(next(stream).outputs[0].token_ids_diff)
+    stream.result()
+    for news in stream:
+        seen += news.outputs[0].token_ids_diff
+    assert seen == tokens
+
+
+def test_a_stream_is_not_finished_until_it_has_been_read(llm):
+    prompt, params, tokens = scripted(10)
+    stream = llm.generate_async(prompt, params, streaming=True)
+    llm.generate(prompt, exactly(2 * len(tokens)))  # It ends after the stream has.
+    seen = []
+    while not stream.finished:
+        seen += next(stream).outputs[0].token_ids_diff
+    assert seen == tokens
+
+
+def test_steps_on_the_cpu_are_short_unless_prompts_must_be_whole(make_llm):
+    assert make_llm(max_num_tokens=None).info["max_num_tokens"] == 512
+    whole = make_llm(max_num_tokens=None, enable_chunked_prefill=False)
+    assert whole.info["max_num_tokens"] == 8192

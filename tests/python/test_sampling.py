@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tiny
-from tiny import END_THINK, EOS, THINK, VOCAB, exactly, fix_logits, prompt_of
+from tiny import END_OF_TURN, END_THINK, EOS, THINK, VOCAB, exactly, fix_logits, prompt_of, say
 from tokenmill import SamplingParams
 from tokenmill.llmapi import RequestError
 
@@ -123,7 +123,33 @@ def test_bias(llm):
 def test_the_thinking_budget_closes_the_block(llm):
     params = exactly(6, thinking_token_budget=3, logits_processor=FOUR)
     assert ids(llm, params, [7, THINK]) == [10, 10, 10, END_THINK, 10, 10]
-    assert ids(llm, params, [7]) == [10] * 6
+    assert ids(llm, params, [THINK, 7, 7, 7, 7]) == [10, 10, 10, END_THINK, 10, 10]
+    assert ids(llm, params, [THINK, END_THINK]) == ids(llm, params, [7]) == [10] * 6
+
+
+def test_processors_whose_work_would_be_lost_are_refused(make_llm):
+    async def never_awaited(*arguments):
+        pass
+
+    llm = make_llm(batched_logits_processor=lambda ids, logits, *rest: [row * 0 for row in logits])
+    with pytest.raises(RequestError, match="in place"):
+        ids(llm, exactly(2, apply_batched_logits_processor=True))
+    with pytest.raises(RequestError, match="async"):
+        ids(llm, exactly(2, logits_processor=never_awaited))
+
+
+def test_choices_that_answer_before_the_prompt_is_scored_get_all_its_logprobs(make_llm):
+    llm = make_llm(scheduler_config={"context_chunking_policy": "FORCE_CHUNK"})
+    prompt = list(range(5, 205))
+    llm.generate(prompt)
+    result = llm.generate(prompt, exactly(4, n=3, temperature=1, prompt_logprobs=0, stop="zzz"))
+    assert [len(output.prompt_logprobs) for output in result.outputs] == [200] * 3
+
+
+def test_a_stop_string_that_is_a_special_token_matches_it(llm):
+    script = say([7], [10, END_OF_TURN, 11])
+    [output] = llm.generate([7], exactly(3, stop="<|eot|>", logits_processor=script)).outputs
+    assert (output.token_ids, output.finish_reason, output.stop_reason) == ([10], "stop", "<|eot|>")
 
 
 def test_each_row_of_a_mixed_batch_draws_what_it_draws_alone(llm):

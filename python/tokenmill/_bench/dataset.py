@@ -17,6 +17,7 @@ class Task:
     task_id: Any
     input_ids: list[int]
     output_tokens: int
+    source: str = "a request"  # the words that name it in an error
 
 
 def random_tasks(lengths: Iterable[tuple[int, int]], vocab_size: int, seed: int) -> list[Task]:
@@ -52,6 +53,7 @@ def read_tasks(path: Path, vocab_size: int, encode: Encode, limit: int | None) -
     for where, entry in json_lines(path):
         try:
             tasks.append(_task(entry, len(tasks), vocab_size, encode))
+            tasks[-1].source = where
         except (ValueError, NotImplementedError) as error:
             raise ValueError(f"{where}: {error}") from None
         if len(tasks) == limit:

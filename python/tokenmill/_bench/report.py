@@ -49,7 +49,7 @@ def describe_engine(llm: LLM, model: str) -> Report:
             "ep_size": None,
             "world_size": 1,
             "max_batch_size": args.max_batch_size,
-            "max_num_tokens": args.max_num_tokens,
+            "max_num_tokens": info["max_num_tokens"],
             "scheduling_policy": scheduler.capacity_scheduler_policy.value,
             "kv_cache_percentage": args.kv_cache_config
             and args.kv_cache_config.free_gpu_memory_fraction,

@@ -42,14 +42,22 @@ def _bench(context: typer.Context, model: ModelFlags) -> None:
 
 
 def _llm_arguments(
-    model: Model, engine: EngineFlags, scheduling: SchedulingFlags, **defaults: Any
+    model: Model,
+    engine: EngineFlags,
+    scheduling: SchedulingFlags,
+    files: ReportFlags | None = None,
+    **defaults: Any,
 ) -> dict[str, Any]:
-    common = {
+    common: dict[str, Any] = {
         "load_format": "dummy" if model.is_preset else "auto",
-        "kv_cache_config": {"enable_block_reuse": False},
+        "kv_cache_config": {},
         "skip_tokenizer_init": True,
     }
-    return engine.llm_arguments(common | defaults, revision=model.revision, **scheduling.typed())
+    typed = {"revision": model.revision, **scheduling.typed(), **(_logging(files) if files else {})}
+    arguments = engine.llm_arguments(common | defaults, **typed)
+    if isinstance(cache := arguments["kv_cache_config"], dict):
+        cache.setdefault("enable_block_reuse", bool(cache.get("host_cache_size")))
+    return arguments
 
 
 class _Session:
@@ -68,11 +76,16 @@ class _Session:
         needed = len(longest.input_ids) + longest.output_tokens
 
         started = time.monotonic()
-        self.llm = load(model.source, {"max_seq_len": needed} | arguments)
+        try:
+            self.llm = load(model.source, {"max_seq_len": needed} | arguments)
+        except ValueError as error:
+            if "max_seq_len" in arguments or "max_seq_len is" not in str(error):
+                raise
+            raise ValueError(f"{longest.source} takes {needed} tokens: {error}") from None
         self._load_seconds = time.monotonic() - started
         if (limit := self.llm.info["max_seq_len"]) < needed:
             raise ValueError(
-                f"task {longest.task_id} takes {needed} tokens, and a sequence can have {limit}"
+                f"{longest.source} takes {needed} tokens, and a sequence can have {limit}"
             )
         first_token = driver.warm_up(self.llm, tasks, params, workload.warmup)
         self._first_token_seconds = first_token and first_token - started
@@ -142,6 +155,8 @@ def throughput(
 
     if concurrency == 0 or not request_rate > 0:
         raise ValueError(f"--{'request-rate' if concurrency else 'concurrency'} must be above 0")
+    if duration is not None and concurrency < 0 and request_rate == math.inf:
+        raise ValueError("--duration needs --concurrency or --request-rate: all are sent at once")
     sending = Load(
         concurrency=None if concurrency < 0 else concurrency,
         request_rate=None if request_rate == math.inf else request_rate,
@@ -150,7 +165,7 @@ def throughput(
         seed=workload.random_seed,
     )
     with model_flags.open(context) as model:
-        arguments = _llm_arguments(model, engine, scheduling, **_logging(files))
+        arguments = _llm_arguments(model, engine, scheduling, files)
         vocab_size = model.vocab_size(arguments.get("model_kwargs"))
         tasks = workload.tasks(model, vocab_size, num_requests, default_count=256, default_osl=128)
         _Session(model, arguments, workload, tasks).run_and_report(tasks, sending, files)
@@ -179,9 +194,7 @@ def latency(
     with model_flags.open(context) as model:
         params = workload.params()
         batch = concurrency * (params.best_of or params.n)
-        arguments = _llm_arguments(
-            model, engine, scheduling, max_batch_size=batch, **_logging(files)
-        )
+        arguments = _llm_arguments(model, engine, scheduling, files, max_batch_size=batch)
         vocab_size = model.vocab_size(arguments.get("model_kwargs"))
         tasks = workload.tasks(
             model, vocab_size, num_requests, default_count=3 * concurrency, default_osl=256

@@ -129,6 +129,11 @@ class WorkloadFlags:
         options = read_yaml(self.sampler_options) if self.sampler_options else {}
         if "max_tokens" in options:
             raise ValueError(f"{self.sampler_options}: max_tokens comes from --osl or --dataset")
+        if options.get("exclude_input_from_output") is False:
+            raise ValueError(
+                f"{self.sampler_options}: exclude_input_from_output must stay on, or prompts would "
+                "count as output"
+            )
         defaults = {"end_id": self.eos_id, "detokenize": False, "max_tokens": None}
         return SamplingParams._from_mapping(defaults | options)
 

@@ -300,7 +300,7 @@ class LlmArgs(Settings):
     cpu_threads: int | None = within(None, 1)
 
     max_batch_size: int | None = within(2048, 1)
-    max_num_tokens: int | None = within(8192, 1)
+    max_num_tokens: int | None = within(None, 1)
     max_seq_len: int | None = within(None, 1)
     max_input_len: int | None = within(None, 1)
     fail_fast_on_attention_window_too_large: bool = False

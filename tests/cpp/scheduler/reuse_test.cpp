@@ -118,6 +118,24 @@ TEST(Reuse, EvictedPagesComeBackFromTheHostUnlessTheirPriorityIsLow) {
   }
 }
 
+TEST(Reuse, TheHostKeepsHigherPrioritiesThanThoseThatCome) {
+  Simulation sim({.pages = 8, .host_pages = 8});
+  sim.cached_tokens(probe(token_range(0, 17), {.prompt_retention = {{0, {}, {100}}}}));
+  for (int first = 1; first < 7; ++first) sim.cached_tokens(probe(token_range(first, 31)));
+  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 17))), 16);
+}
+
+TEST(Reuse, ARecomputedBlockOutlastsItsOlderCopy) {
+  Simulation sim({.pages = 4, .cache = {.partial_reuse = false}});
+  std::vector<Token> tokens = token_range(0, 8);
+  sim.cached_tokens(probe(tokens));
+  // The last token is always computed, and with it the second block.
+  EXPECT_EQ(sim.cached_tokens({.prompt = tokens, .stop = {.max_tokens = 7}}), 4);
+  const std::vector<Token> reply = Simulation::expected(tokens, 7);
+  tokens.insert(tokens.end(), reply.begin(), reply.end());
+  EXPECT_EQ(sim.cached_tokens(probe(tokens)), 12);
+}
+
 TEST(Reuse, PagesBehindAWindowAreFreed) {
   Simulation sim({.pages = 4, .depth = 2, .windows = {6}});
   Simulation roomy({.windows = {6}});

@@ -102,6 +102,23 @@ TEST(Scheduler, PriorityGoesFirstAndNothingStarves) {
   EXPECT_EQ(sim.outcome(low).finished_at, WaitingQueue::kMostOvertakes + 1);
 }
 
+TEST(Scheduler, ARequestThatWaitsForPagesGivesWayOnlySoOften) {
+  Simulation sim({.pages = 2, .policies = {.queue = QueuePolicy::kPriority}});
+  int first = 0;
+  const auto submit = [&](float priority) {
+    return sim.submit(
+        {.prompt = token_range(++first, 5), .stop = {.max_tokens = 3}, .priority = priority});
+  };
+  submit(0.5F);
+  const RequestId low = submit(0);
+  sim.step();
+  std::vector<RequestId> high(WaitingQueue::kMostOvertakes + 1);
+  for (RequestId& id : high) id = submit(1);
+  sim.finish();
+  EXPECT_GT(sim.outcome(low).finished_at, sim.outcome(high.end()[-2]).finished_at);
+  EXPECT_LT(sim.outcome(low).finished_at, sim.outcome(high.back()).finished_at);
+}
+
 TEST(Scheduler, ALargeRequestIsNotStarvedBySmallOnes) {
   Simulation sim({.pages = 8});
   sim.submit(token_range(0, 3), 6);

@@ -98,6 +98,42 @@ inline SpeculationConfig read_speculation_config(const Fields& from) {
   return to;
 }
 
+inline LoraConfig read_lora_config(const Fields& from) {
+  LoraConfig to;
+  from.read("reserve", to.reserve);
+  from.read("max_rank", to.max_rank);
+  from.read("modules", to.modules);
+  from.read("max_device_adapters", to.max_device_adapters);
+  from.read("device_memory_fraction", to.device_memory_fraction);
+  from.read("max_host_adapters", to.max_host_adapters);
+  from.read("host_bytes", to.host_bytes);
+  return to;
+}
+
+// `tensors` maps names to C-contiguous float32 arrays.
+inline std::shared_ptr<AdapterWeights> read_adapter_weights(std::string config,
+                                                            const py::dict& tensors) {
+  auto to = std::make_shared<AdapterWeights>();
+  to->config = std::move(config);
+  for (const auto& [name, array] : tensors) {
+    const py::buffer_info view = array.cast<py::buffer>().request();
+    const auto* values = static_cast<const float*>(view.ptr);
+    to->tensors[name.cast<std::string>()] = {{view.shape.begin(), view.shape.end()},
+                                             {values, values + view.size}};
+  }
+  return to;
+}
+
+inline AdapterRef read_adapter(const Fields& from) {
+  AdapterRef to;
+  std::shared_ptr<AdapterWeights> weights;
+  from.read("id", to.id);
+  from.read("path", to.path);
+  from.read("weights", weights);
+  to.weights = std::move(weights);
+  return to;
+}
+
 inline EngineConfig read_engine_config(const Fields& from) {
   EngineConfig to;
   from.read("model", to.model);
@@ -121,6 +157,7 @@ inline EngineConfig read_engine_config(const Fields& from) {
   from.read("profile_kernels", to.profile_kernels);
   to.kv_cache = read_kv_cache_config(from.section("kv_cache"));
   to.speculation = read_speculation_config(from.section("speculation"));
+  to.lora = read_lora_config(from.section("lora"));
 
   const Fields scheduler = from.section("scheduler");
   scheduler.choose("capacity", to.scheduler.capacity,
@@ -195,6 +232,7 @@ inline Request read_request_settings(const Fields& from) {
     thinking.read("open", budget.open);
     thinking.read("close", budget.close);
   }
+  if (from.find("adapter")) to.adapter = read_adapter(from.section("adapter"));
   from.read("n", to.n);
   from.read("best_of", to.best_of);
   from.read("priority", to.priority);

@@ -137,6 +137,21 @@ class PythonEngine {
     });
   }
 
+  void load_adapter(const py::dict& settings) {
+    const AdapterRef adapter = read_adapter(Fields(settings));
+    without_gil([&] { engine().load_adapter(adapter); });
+  }
+
+  void unload_adapter(AdapterId id) {
+    without_gil([&] { engine().unload_adapter(id); });
+  }
+
+  py::list adapters() const {
+    std::vector<AdapterStatus> known;
+    without_gil([&] { known = engine().adapters(); });
+    return to_list(known, to_adapter_status);
+  }
+
   py::object statistics() const {
     Statistics totals;
     without_gil([&] { totals = engine().statistics(); });
@@ -236,12 +251,18 @@ void define_module(py::module_& module) {
         return std::make_shared<Grammar>(PyLong_AsVoidPtr(library.ptr()),
                                          PyLong_AsVoidPtr(matcher.ptr()));
       }));
+  py::class_<AdapterWeights, std::shared_ptr<AdapterWeights>>(module, "AdapterWeights",
+                                                              py::module_local())
+      .def(py::init(&read_adapter_weights));
   py::class_<PythonEngine>(module, "Engine", py::module_local())
       .def(py::init<const py::dict&, py::object, py::object>())
       .def("info", &PythonEngine::info)
       .def("submit", &PythonEngine::submit)
       .def("await_responses", &PythonEngine::await_responses)
       .def("cancel", &PythonEngine::cancel)
+      .def("load_adapter", &PythonEngine::load_adapter)
+      .def("unload_adapter", &PythonEngine::unload_adapter)
+      .def("adapters", &PythonEngine::adapters)
       .def("statistics", &PythonEngine::statistics)
       .def("take_iteration_stats", &PythonEngine::take_iteration_stats)
       .def("take_kv_cache_events", &PythonEngine::take_kv_cache_events)

@@ -120,6 +120,18 @@ inline py::object to_info(const EngineInfo& info) {
                   {"startup", py::object(std::move(startup))}});
 }
 
+inline py::object to_adapter_status(const AdapterStatus& adapter) {
+  py::object status = to_dict({{"rank", adapter.rank},
+                               {"bytes", adapter.bytes},
+                               {"reads", adapter.reads},
+                               {"uploads", adapter.uploads}});
+  status["id"] = adapter.id;
+  status["path"] = py::bytes(adapter.path);
+  status["on_host"] = adapter.on_host;
+  status["on_device"] = adapter.on_device;
+  return status;
+}
+
 inline py::object to_statistics(const Statistics& totals) {
   const KvCacheStats& cache = totals.kv_cache;
   return to_dict({{"queued_requests", totals.queued_requests},

@@ -104,6 +104,7 @@ struct EngineConfig {
   SchedulerConfig scheduler{};
   GraphConfig graphs{};
   SpeculationConfig speculation{};
+  LoraConfig lora{};
 
   /// Read results back on a worker thread, as under confidential compute.
   bool force_async_readback = false;

@@ -30,7 +30,7 @@ class TOKENMILL_API Engine {
   const EngineInfo& info() const;
 
   /// Throws `InvalidArgument` for a request that is wrong or could never fit, `QueueFull`, or
-  /// `EngineStopped`.
+  /// `EngineStopped`; and `CheckpointError` for an adapter that does not suit the model.
   RequestId submit(Request request);
   /// Accepts all of them, together, or none.
   std::vector<RequestId> submit(std::vector<Request> requests);
@@ -43,6 +43,12 @@ class TOKENMILL_API Engine {
 
   /// Ends a request, or one of its choices, as cancelled. Does nothing if it has ended.
   void cancel(RequestId request, std::optional<int> choice = std::nullopt);
+
+  /// Reads an adapter into the host's cache, and returns when it is there. Requests run meanwhile.
+  void load_adapter(const AdapterRef& adapter);
+  /// Forgets an id. Accepted requests keep its adapter. Throws `InvalidArgument` if it is unknown.
+  void unload_adapter(AdapterId id);
+  std::vector<AdapterStatus> adapters() const;
 
   Statistics statistics() const;
   /// These two take what was recorded, waiting for the first. They return none once stopped.

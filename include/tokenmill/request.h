@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "tokenmill/lora.h"
+
 namespace tokenmill {
 
 using Token = std::int32_t;
@@ -122,6 +124,7 @@ struct Request {
   std::optional<int> best_of{};
   float priority = 0.5F;  ///< In [0, 1], higher first. Needs `QueuePolicy::kPriority`.
   CacheParams cache{};
+  std::optional<AdapterRef> adapter{};
   LogitsProcessor logits_processor{};
   bool use_batched_logits_processor = false;  ///< See `EngineConfig::batched_logits_processor`.
   std::function<std::unique_ptr<Constraint>()> make_constraint{};  ///< Called once per choice.

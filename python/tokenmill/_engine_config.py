@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tokenmill._lora import lora_config
 from tokenmill._speculation import speculation_config
 from tokenmill.llmapi.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
 
@@ -31,6 +32,7 @@ def engine_config(args: LlmArgs, folder: Path) -> dict[str, Any]:
         "scheduler": _scheduler(args.scheduler_config or SchedulerConfig()),
         "graphs": _graphs(args.cuda_graph_config),
         "speculation": speculation_config(args),
+        "lora": lora_config(args),
         "force_async_readback": args.sampler_force_async_worker,
         "batched_logits_processor": args.batched_logits_processor is not None,
         "iteration_stats_size": args.max_stats_len if records_stats else 0,

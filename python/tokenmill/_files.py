@@ -11,6 +11,7 @@ from tokenmill.errors import CheckpointError
 _SMALL_FILES = ["*.json", "*.jinja"]
 _WEIGHTS = ["model*.safetensors"]
 _HEAD_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]
+_ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
 def read_text(path: Path) -> str:
@@ -75,11 +76,38 @@ def _from_hub(repository: str, revision: str | None, weights: bool, is_head: boo
             ignore_patterns=["*/*"],
         )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
-        raise CheckpointError(
-            f"{repository!r} is not a folder, and the Hugging Face Hub did not supply it: "
-            f"{_hub_failure(error)}"
-        ) from error
+        raise _not_supplied(repository, error) from error
     return Path(folder)
+
+
+def find_adapter(name: str | os.PathLike[str]) -> Path:
+    """The PEFT folder `name`, or a copy of the Hub repository `name`.
+
+    A folder that is missing is left for the core to report, since it may have the adapter cached.
+    """
+    path = Path(name).expanduser()
+    is_id = isinstance(name, str) and name.count("/") == 1 and not name.startswith((".", "/", "~"))
+    if not is_id or path.exists():
+        return path.absolute()
+    import huggingface_hub
+
+    try:
+        config = huggingface_hub.try_to_load_from_cache(str(name), "adapter_config.json")
+        if isinstance(config, str):
+            folder = Path(config).parent
+            if any((folder / file).exists() for file in _ADAPTER_WEIGHTS):
+                return folder
+        files = ["adapter_config.json", *_ADAPTER_WEIGHTS]
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=files))
+    except Exception as error:
+        raise _not_supplied(str(name), error) from error
+
+
+def _not_supplied(repository: str, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{repository!r} is not a folder, and the Hugging Face Hub did not supply it: "
+        f"{_hub_failure(error)}"
+    )
 
 
 def _hub_failure(error: Exception) -> str:

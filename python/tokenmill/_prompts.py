@@ -20,6 +20,7 @@ class Options(NamedTuple):
     kv_cache_retention_config: Any = None
     cache_salt: Any = None
     priority: Any = DEFAULT_REQUEST_PRIORITY
+    lora_request: Any = None
 
 
 def make_requests(
@@ -31,10 +32,12 @@ def make_requests(
     requests: list[RequestOutput] = []
     untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
     try:
-        for prompt, params, retention, salt, priority in zip(prompts, *columns, strict=True):
-            key = (id(params), id(retention), id(salt), id(priority))
+        for prompt, params, retention, salt, priority, lora in zip(prompts, *columns, strict=True):
+            key = (id(params), id(retention), id(salt), id(priority), id(lora))
             if (recipe := recipes.get(key)) is None:
-                recipe = Recipe(model, params, retention, salt, priority, streaming=streaming)
+                recipe = Recipe(
+                    model, params, retention, salt, priority, streaming=streaming, lora=lora
+                )
                 recipes[key] = recipe
             text, ids = _read_prompt(prompt)
             request = RequestOutput(text, ids or [], recipe)

@@ -11,8 +11,10 @@ from typing import Any
 
 from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
+from tokenmill._lora import adapter_ref
 from tokenmill._settings import INT32_MAX
 from tokenmill._tokenizer import Tokenizer, check_text
+from tokenmill.executor.request import LoRARequest
 from tokenmill.llmapi.llm_args import KvCacheRetentionConfig
 from tokenmill.sampling_params import LogprobMode, SamplingParams
 
@@ -63,6 +65,7 @@ class Recipe:
         *,
         streaming: bool,
         extras: Extras = Extras(),
+        lora: LoRARequest | None = None,
     ) -> None:
         self.model = model
         self.extras = extras
@@ -96,6 +99,7 @@ class Recipe:
             "stop": _stop(params, model, list(self.special_stops)),
             "output": self._output(),
             "cache": _cache(retention, salt),
+            "adapter": None if lora is None else adapter_ref(lora),
             "logits_processor": bool(self.processors),
             "use_batched_logits_processor": params.apply_batched_logits_processor,
         }

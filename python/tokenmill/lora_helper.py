@@ -1,7 +1,24 @@
-from tokenmill._settings import NotBuilt
+"""The limits on LoRA adapters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill._settings import Settings, no_effect, not_built, within
 
 __all__ = ["LoraConfig"]
 
 
-class LoraConfig(NotBuilt):
-    """LoRA is not built."""
+@dataclass(kw_only=True)
+class LoraConfig(Settings):
+    """docs/lora.md says what each field does."""
+
+    max_lora_rank: int = within(64, 1, 256)
+    lora_target_modules: list[str] | None = None
+    max_loras: int | None = within(None, 1, 4096)
+    max_cpu_loras: int | None = within(None, 1)
+
+    lora_dir: Any = no_effect(None)
+
+    lora_ckpt_source: str = not_built("hf")
+    trtllm_modules_to_hf_modules: Any = not_built(None, {})
+    swap_gate_up_proj_lora_b_weight: bool = not_built(True)

@@ -96,8 +96,9 @@ struct StepTotals {
   std::int32_t mask_rows = 0;
   std::int32_t max_span_tokens = 0;
   std::int32_t result_words = 0;
-  std::int32_t host_work = 0;  // spans that the host must see to before they are sampled
-  std::int32_t drafts = 0;     // the most that each sequence proposes for its next step
+  std::int32_t host_work = 0;    // spans that the host must see to before they are sampled
+  std::int32_t drafts = 0;       // the most that each sequence proposes for its next step
+  std::int32_t rank_groups = 0;  // the most of any span's adapter; 0 if none has one
   PoolUpdate pool{};
   std::int64_t context_tokens = 0;  // see `Batch`
   std::int64_t attended_pairs = 0;

@@ -118,7 +118,8 @@ DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& draft
 
 }  // namespace
 
-Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
+Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
+                   std::function<void()> wake) {
   validate(config);
   PhaseClock clock(info.startup);
   device = seams.open_device ? seams.open_device() : choose_device(config, info.device_note);
@@ -157,8 +158,11 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
   setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
+  adapters = std::make_unique<AdapterCache>(config.lora, about.adapter_targets, about.dtype,
+                                            *device, std::move(wake));
   runner = std::make_unique<Runner>(
-      RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get()}, setup);
+      RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get(), &adapters->tables()},
+      setup);
   const PoolSizes pools{device_slabs(config.kv_cache, *layout, *device, setup.limits.slots),
                         host_slabs(config.kv_cache, *layout)};
   const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
@@ -173,7 +177,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams) {
                               .stream_interval = config.stream_interval,
                               .draft_rule = draft_rule(config.speculation, drafting, about, on_gpu),
                               .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
-                              .draft_pool = drafting.has_pool});
+                              .draft_pool = drafting.has_pool,
+                              .adapters = adapters.get()});
   clock.end("buffers");
   if (on_gpu) runner->warm_up();
   clock.end("warm-up");

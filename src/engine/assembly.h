@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "engine/validation.h"
+#include "lora/adapter_cache.h"
 #include "runner/runner.h"
 #include "scheduler/scheduler.h"
 
@@ -24,7 +25,8 @@ struct EngineSeams {
 // An engine's parts, built from its configuration and ready to run. Each member may use those above
 // it.
 struct Assembly {
-  Assembly(const EngineConfig& config, const EngineSeams& seams);
+  // `wake` is called, from other threads, when an adapter has arrived or failed to.
+  Assembly(const EngineConfig& config, const EngineSeams& seams, std::function<void()> wake);
 
   EngineInfo info;
   RequestLimits request_limits;
@@ -34,6 +36,7 @@ struct Assembly {
   std::unique_ptr<Model> model;
   std::unique_ptr<Drafter> drafter;
   std::unique_ptr<SlabLayout> layout;
+  std::unique_ptr<AdapterCache> adapters;
   std::unique_ptr<Runner> runner;
   std::unique_ptr<Scheduler> scheduler;
 };

@@ -39,6 +39,12 @@ void Engine::cancel(RequestId request, std::optional<int> choice) {
   impl_->mailbox().cancel({request, choice});
 }
 
+void Engine::load_adapter(const AdapterRef& adapter) { impl_->load_adapter(adapter); }
+
+void Engine::unload_adapter(AdapterId id) { impl_->unload_adapter(id); }
+
+std::vector<AdapterStatus> Engine::adapters() const { return impl_->adapters(); }
+
 Statistics Engine::statistics() const { return impl_->mailbox().statistics(); }
 
 std::vector<IterationStats> Engine::take_iteration_stats(Timeout timeout) {

@@ -17,11 +17,15 @@ EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : m
   auto loop = std::make_unique<StepLoop>(config, seams, mailbox_);
   info_ = loop->parts().info;
   limits_ = loop->parts().request_limits;
+  adapters_ = loop->parts().adapters.get();
   thread_ = std::thread([this, loop = std::move(loop)]() mutable {
     running_here = this;
     pthread_setname_np(pthread_self(), "tokenmill");
     loop->run();
     mailbox_.finish();
+    // The mailbox is closed, so no further caller will reach the adapters.
+    adapters_->stop();
+    { const std::lock_guard last_user_left(adapter_users_); }
     loop.reset();  // a dead engine returns its memory too
   });
 }
@@ -35,17 +39,45 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   for (Request& request : requests) {
     std::vector<Token>& end_tokens = request.stop.end_tokens;
     end_tokens.insert(end_tokens.end(), info_.end_tokens.begin(), info_.end_tokens.end());
+    std::shared_ptr<Adapter> adapter;
     try {
       validate(request, limits_);
+      if (request.adapter) {
+        const auto alive = use_adapters();
+        adapter = adapters_->find(*request.adapter);
+        request.adapter.reset();
+      }
     } catch (const InvalidArgument& error) {
       if (requests.size() == 1) throw;
       fail("request {}: {}", jobs.size(), error.what());
     }
     enforce_thinking_budget(request);
     jobs.push_back(std::make_unique<Job>(std::move(request), limits_.max_seq_len));
+    jobs.back()->adapter = std::move(adapter);
     jobs.back()->metrics.arrived = now;
   }
   return mailbox_.post(jobs);
+}
+
+std::shared_lock<std::shared_mutex> EngineCore::use_adapters() {
+  std::shared_lock lock(adapter_users_);
+  mailbox_.require_open();
+  return lock;
+}
+
+void EngineCore::load_adapter(const AdapterRef& adapter) {
+  const auto alive = use_adapters();
+  adapters_->load(adapter);
+}
+
+void EngineCore::unload_adapter(AdapterId id) {
+  const auto alive = use_adapters();
+  adapters_->unload(id);
+}
+
+std::vector<AdapterStatus> EngineCore::adapters() {
+  const auto alive = use_adapters();
+  return adapters_->list();
 }
 
 void EngineCore::shutdown() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 
 #include "engine/assembly.h"
@@ -20,12 +21,20 @@ class EngineCore {
 
   // Checks and prepares the requests on the caller's thread.
   std::vector<RequestId> submit(std::vector<Request> requests);
+  void load_adapter(const AdapterRef& adapter);
+  void unload_adapter(AdapterId id);
+  std::vector<AdapterStatus> adapters();
   void shutdown();
 
  private:
+  // Keeps `adapters_` alive, or throws `EngineStopped`.
+  std::shared_lock<std::shared_mutex> use_adapters();
+
   Mailbox mailbox_;
   EngineInfo info_;
   RequestLimits limits_;
+  AdapterCache* adapters_ = nullptr;  // the thread's
+  std::shared_mutex adapter_users_;
   std::mutex joining_;
   std::thread thread_;
 };

@@ -132,11 +132,23 @@ std::optional<std::string> Mailbox::failure() const {
   return failure_;
 }
 
+void Mailbox::require_open() const {
+  const std::lock_guard lock(mutex_);
+  if (closed_) throw_stopped();
+}
+
+void Mailbox::wake() {
+  const std::lock_guard lock(mutex_);
+  woken_ = true;
+  has_work_.notify_one();
+}
+
 Mailbox::Inbox Mailbox::collect(bool wait) {
   std::unique_lock lock(mutex_);
   has_work_.wait(lock, [&] {
-    return !wait || closed_ || !inbox_.jobs.empty() || !inbox_.cancellations.empty();
+    return !wait || woken_ || closed_ || !inbox_.jobs.empty() || !inbox_.cancellations.empty();
   });
+  woken_ = false;
   inbox_.stop = closed_;
   return std::exchange(inbox_, {});
 }

@@ -44,6 +44,10 @@ class Mailbox {
   std::vector<KvCacheEvent> take_events(Timeout timeout);
   std::vector<KernelTime> take_kernel_times();
   std::optional<std::string> failure() const;
+  void require_open() const;
+
+  // Ends the wait in `collect`, or else the next.
+  void wake();
 
   // For the engine's thread.
   Inbox collect(bool wait);
@@ -75,6 +79,7 @@ class Mailbox {
   std::deque<KvCacheEvent> events_;
   std::vector<KernelTime> kernel_times_;
   std::optional<std::string> failure_;
+  bool woken_ = false;
   bool closed_ = false;
   bool finished_ = false;
 };

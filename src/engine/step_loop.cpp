@@ -10,7 +10,7 @@ StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox
       mailbox_(mailbox),
       iteration_stats_(config.iteration_stats_size > 0),
       request_stats_(config.request_stats),
-      parts_(config, seams),
+      parts_(config, seams, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
       runner_(*parts_.runner),
       host_work_(scheduler_, runner_, parts_.info.vocab_size, config) {
@@ -21,12 +21,14 @@ void StepLoop::run() {
   std::optional<std::string> failure;
   try {
     parts_.device->bind_thread();
-    while (take_mail(/*wait=*/scheduler_.idle())) {
+    bool stalled = false;  // only mail or an adapter can give it work
+    while (take_mail(/*wait=*/stalled || scheduler_.idle())) {
       StepPlan plan = [&] {
         const TraceRange range("plan");
         return scheduler_.plan(std::chrono::steady_clock::now());
       }();
       const bool planned = !plan.empty();
+      stalled = !planned && flights_.empty();
       deliver();
       if (planned) launch(std::move(plan));
       if (std::ssize(flights_) >= (planned ? parts_.info.steps_in_flight : 1)) commit_oldest();

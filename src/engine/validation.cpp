@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/plan.h"
+#include "kernels/lora.h"
 
 namespace tokenmill {
 namespace {
@@ -198,6 +199,14 @@ void validate(const EngineConfig& config) {
   check_least("the graphs' max_tokens", config.graphs.max_tokens, 1);
   for (const int size : config.graphs.sizes) check_least("a graph size", size, 1);
   check_speculation(config.speculation);
+
+  const LoraConfig& lora = config.lora;
+  check_range("max_lora_rank", lora.max_rank, 1, kMaxAdapterRank);
+  check_range("max_loras", lora.max_device_adapters.value_or(1), 1, 4096);
+  check_least("max_cpu_loras", lora.max_host_adapters.value_or(1), 1);
+  check_least("the adapters' host cache size", lora.host_bytes.value_or(1), 1);
+  check_range("the adapters' share of device memory", lora.device_memory_fraction.value_or(1), 0,
+              1);
 
   const KvCacheConfig& cache = config.kv_cache;
   require(cache.free_memory_fraction > 0 && cache.free_memory_fraction <= 1,

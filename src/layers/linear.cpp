@@ -14,14 +14,25 @@ bool scaled_at_run_time(Scaling scaling) {
 
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
     : weights_(load_linear_weights(spec, scope.context().dtype, scope.context().weights)),
+      adapters_(spec, weights_.weight, scope),
       dtype_(scope.context().dtype),
       sums_ranks_(!spec.inputs.is_whole()),
       label_(label) {}
 
-Linear::Linear(const Matrix& weight, const char* label)
-    : weights_{.weight = {weight}}, dtype_(weight.dtype), label_(label) {}
+Linear::Linear(const Matrix& weight, const Scope& scope, const char* label)
+    : weights_{.weight = {weight}},
+      adapters_({.parts = {{scope.path(), Slice::whole(weight.rows)}},
+                 .inputs = Slice::whole(weight.cols)},
+                weights_.weight, scope),
+      dtype_(weight.dtype),
+      label_(label) {}
 
 Operand Linear::input(Step& step, std::int64_t rows) const {
+  if (!adapters_.active(step)) return multiplied_input(step, rows);
+  return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
+}
+
+Operand Linear::multiplied_input(Step& step, std::int64_t rows) const {
   const Matrix& weight = weights_.weight.values;
   Operand x{step.scratch(rows, weight.cols, weight.dtype), weights_.input_scaling,
             weights_.input_scale};
@@ -40,19 +51,28 @@ Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
 Gemm Linear::gemm(Step& step, const Operand& x, const Operand& out) const {
   Gemm op{.x = x, .weight = weights_.weight, .bias = weights_.bias, .out = out};
   if (x.scaling != weights_.input_scaling) {
-    op.x = input(step, x.values.rows);
+    op.x = multiplied_input(step, x.values.rows);
     step.run(Convert{.in = x, .out = op.x});
   }
   return op;
 }
 
-void Linear::operator()(Step& step, const Operand& x, const Matrix& out) const {
+void Linear::operator()(Step& step, const Operand& x, const Matrix& out,
+                        const std::int32_t* gather) const {
   const Step::Frame frame(step);
-  step.run(gemm(step, x, {out}), label_);
+  if (adapters_.active(step)) {
+    // The shrink comes first, so that the GEMM can fetch its weights meanwhile.
+    const LowRank low = adapters_.shrink(step, x.values, gather);
+    step.run(gemm(step, x, {out}), label_);
+    step.run(Expand{.low = low, .bias = weights_.bias, .out = out});
+  } else {
+    step.run(gemm(step, x, {out}), label_);
+  }
   if (sums_ranks_) step.all_reduce(out);
 }
 
 bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
+  if (adapters_.active(step)) return false;
   const Step::Frame frame(step);
   const Operand converted{x.values, weights_.input_scaling};
   Gemm op{converted, weights_.weight, weights_.bias, {sum}, Epilogue::kAdd};
@@ -64,6 +84,10 @@ bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
 }
 
 void Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const {
+  if (adapters_.active(step)) {
+    (*this)(step, x, rope.qkv);
+    return step.run(rope);
+  }
   const Step::Frame frame(step);
   const GemmAndRope both{gemm(step, x, {rope.qkv}), rope};
   if (can_fuse(both, step.stream())) return step.run(both, label_);
@@ -75,6 +99,10 @@ void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
   const Matrix gate_up = step.scratch(x.values.rows, outputs(), dtype_);
+  if (adapters_.active(step)) {
+    (*this)(step, x, gate_up);
+    return step.run(SwiGlu{.gate_up = gate_up, .out = out});
+  }
   const Gemm plain = gemm(step, x, {gate_up});
   Gemm fused = plain;
   fused.out = out;

@@ -2,28 +2,32 @@
 
 #include "checkpoint/linear_weights.h"
 #include "kernels/gemm_rope.h"
+#include "layers/adapter_site.h"
 #include "layers/scope.h"
 #include "layers/step.h"
 
 namespace tokenmill {
 
-// y = x * weight^T + bias. Quantisation and sharding end here: callers ask for a place to write the
-// input, and ranks that split the inputs sum their outputs.
+// y = x * weight^T + bias. Quantisation, adapters and sharding end here: callers ask for a place to
+// write the input, and ranks that split the inputs sum their outputs.
 class Linear {
  public:
   // `label` names its GEMM in profiles.
   Linear(const LinearSpec& spec, const Scope& scope, const char* label);
-  // Over another layer's matrix.
-  Linear(const Matrix& weight, const char* label);
+  // The module at `scope`, over another layer's matrix.
+  Linear(const Matrix& weight, const Scope& scope, const char* label);
 
   std::int64_t outputs() const { return weights_.weight.values.rows; }
 
   // Scratch in the form that this layer multiplies, so that the op which fills it also quantises.
+  // Adapters read it unquantised.
   Operand input(Step& step, std::int64_t rows) const;
   // The same for an op that sees only part of a row at a time, and so cannot find its scale.
   Operand piecewise_input(Step& step, std::int64_t rows) const;
 
-  void operator()(Step& step, const Operand& x, const Matrix& out) const;
+  // x has the batch's rows, or those that `gather` names.
+  void operator()(Step& step, const Operand& x, const Matrix& out,
+                  const std::int32_t* gather = nullptr) const;
   // sum += the result, if one kernel can do that. Otherwise nothing runs.
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
   // Writes `rope.qkv` and runs `rope`.
@@ -32,9 +36,11 @@ class Linear {
   void swiglu(Step& step, const Operand& x, const Operand& out) const;
 
  private:
+  Operand multiplied_input(Step& step, std::int64_t rows) const;
   Gemm gemm(Step& step, const Operand& x, const Operand& out) const;
 
   LinearWeights weights_;
+  AdapterSite adapters_;
   DType dtype_;
   bool sums_ranks_ = false;
   const char* label_;

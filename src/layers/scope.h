@@ -11,6 +11,8 @@
 
 namespace tokenmill {
 
+struct AdapterTarget;
+
 // What the layers of one model share while they are built.
 struct BuildContext {
   WeightLoader& weights;
@@ -24,6 +26,7 @@ struct BuildContext {
   std::optional<DType> recurrent_dtype{};  // if the caller chose one
   int max_drafts = 0;                      // in one span
   bool wants_mtp = false;
+  std::vector<AdapterTarget>* adapter_targets = nullptr;  // layers add theirs, unless it is null
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".

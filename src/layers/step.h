@@ -6,6 +6,7 @@
 #include "base/matrix.h"
 #include "device/profiler.h"
 #include "kernels/batch.h"
+#include "kernels/lora.h"
 #include "kernels/op.h"
 #include "parallel/communicator.h"
 
@@ -92,6 +93,14 @@ class Step {
   const Arena& arena() const { return arena_; }
   void set_rehearsal(bool rehearsal) { context_.rehearsal = rehearsal; }
 
+  // No span's adapter has more groups of ranks. At 0, layers run as if there were no adapters.
+  int rank_groups() const { return rank_groups_; }
+  const AdapterTables& adapters() const { return adapters_; }
+  void set_adapters(const AdapterTables& tables, int rank_groups) {
+    adapters_ = tables;
+    rank_groups_ = rank_groups;
+  }
+
   // `label` names the call in profiles.
   template <class Op>
   void run(const Op& op, const char* label = Op::kName) {
@@ -126,6 +135,8 @@ class Step {
 
  private:
   Context context_;
+  AdapterTables adapters_;
+  int rank_groups_ = 0;
   Batch batch_;
   Arena arena_;
   std::vector<std::pair<const void*, void*>> shared_;

@@ -56,8 +56,9 @@ void scale_in_place(Step& step, const Matrix& values, float factor) {
 
 Vocabulary::Vocabulary(const Scopes& scopes, const VocabularyConfig& config)
     : table_(load_embedding_table(scopes, config)),
+      table_adapters_(table_, scopes.embedding),
       norm_(scopes.norm, config.norm, dummy_final_norm(config)),
-      head_(config.tied && shares_one_matrix(scopes) ? Linear(table_, "gemm head")
+      head_(config.tied && shares_one_matrix(scopes) ? Linear(table_, scopes.head, "gemm head")
                                                      : load_head(scopes.head, config)),
       embedding_scale_(config.embedding_scale),
       logit_scale_(config.logit_scale) {}
@@ -65,6 +66,7 @@ Vocabulary::Vocabulary(const Scopes& scopes, const VocabularyConfig& config)
 Residual Vocabulary::embed(Step& step) const {
   const Residual x{.sum = step.keep(step.batch().rows, table_.cols, table_.dtype)};
   step.run(Embed{.table = table_, .ids = step.batch().token_ids, .out = x.sum});
+  if (table_adapters_.active(step)) table_adapters_.add_to_embeddings(step, x.sum);
   scale_in_place(step, x.sum, embedding_scale_);
   return x;
 }
@@ -72,7 +74,8 @@ Residual Vocabulary::embed(Step& step) const {
 void Vocabulary::head(Step& step, Residual x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
-  head_(step, norm_(x).gathered_for(head_, step, x.narrowed ? nullptr : rows, logits.rows), logits);
+  head_(step, norm_(x).gathered_for(head_, step, x.narrowed ? nullptr : rows, logits.rows), logits,
+        rows);
   scale_in_place(step, logits, logit_scale_);
 }
 

@@ -34,6 +34,7 @@ class Vocabulary {
 
  private:
   Matrix table_;
+  AdapterSite table_adapters_;
   RmsNorm norm_;
   Linear head_;
   float embedding_scale_;

@@ -142,6 +142,7 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
 
   std::set<std::string> step_keys;
   const auto build = [&](StateLayout& state) {
+    info.adapter_targets.clear();
     BuildContext context{.weights = weights,
                          .state = state,
                          .ranks = target.ranks,
@@ -152,7 +153,8 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
                          .window_limits = config.kv_cache.max_attention_window,
                          .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
                          .max_drafts = target.max_drafts,
-                         .wants_mtp = config.speculation.method == DraftMethod::kMtp};
+                         .wants_mtp = config.speculation.method == DraftMethod::kMtp,
+                         .adapter_targets = &info.adapter_targets};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
     return network;

@@ -10,6 +10,7 @@
 #include "kernels/route_log.h"
 #include "layers/residual.h"
 #include "layers/step.h"
+#include "lora/target.h"
 #include "tokenmill/config.h"
 
 namespace tokenmill {
@@ -27,6 +28,7 @@ struct ModelInfo {
   std::string quantization{};
   std::int64_t weight_bytes = 0;
   RouteLog routes{};
+  std::vector<AdapterTarget> adapter_targets{};
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its

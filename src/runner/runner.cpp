@@ -56,9 +56,12 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   host_results_ = parts.device.allocate_host(result_words * kWordBytes, purpose);
 
   // The rehearsal's addresses only have to be non-null: nothing runs.
-  const StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
+  StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
   const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
-  activations_ = parts.device.allocate(record(largest, 0, rehearsal), purpose);
+  const std::int64_t plain_bytes = record(largest, 0, rehearsal);
+  if (parts.adapters != nullptr) largest.rank_groups = parts.adapters->max_groups;
+  activations_ =
+      parts.device.allocate(std::max(plain_bytes, record(largest, 0, rehearsal)), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
 }
 
@@ -125,8 +128,10 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
 
   step.set_rehearsal((stages & kForward) == 0);
   step.run(PrepareStep{memory_, batch, shape.logit_rows});
+  if (shape.rank_groups > 0) step.set_adapters(*parts_.adapters, shape.rank_groups);
   Residual x = model.embed(step);
-  x.wanted = {memory_.logit_sources, shape.logit_rows};
+  // Adapters are found by a row's place in the batch, so with them no row is dropped.
+  if (shape.rank_groups == 0) x.wanted = {memory_.logit_sources, shape.logit_rows};
   Matrix features;
   if (parts_.drafter == nullptr || parts_.drafter->traits().taps.empty()) {
     model.run_layers(step, x, 0, model.info().layers);
@@ -152,6 +157,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   }
 
   step.set_rehearsal((stages & kDraft) == 0);
+  step.set_adapters({}, 0);  // drafters guess without them
   if (parts_.drafter != nullptr) {
     parts_.drafter->propose(step, {memory_, features, logits_, shape.drafts});
     if (shape.drafts > 0) step.run(ReportDrafts{memory_, batch});

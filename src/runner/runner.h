@@ -29,6 +29,8 @@ struct RunnerParts {
   const SlabLayout& layout;
   const Model& model;
   const Drafter* drafter = nullptr;
+  // Its addresses are read only for a plan with adapters, and are constant from the first on.
+  const AdapterTables* adapters = nullptr;
 };
 
 // Runs plans on the device, in order. Each step in flight has a ticket below `depth`, which owns

@@ -17,8 +17,9 @@ int next_graph_size(int size) {
 }  // namespace
 
 StepShape exact_shape(const StepPlan& plan) {
-  return {plan.totals.rows, static_cast<int>(plan.spans.size()), plan.totals.logit_rows,
-          plan.totals.max_span_tokens, plan.totals.drafts};
+  return {plan.totals.rows,       static_cast<int>(plan.spans.size()),
+          plan.totals.logit_rows, plan.totals.max_span_tokens,
+          plan.totals.drafts,     plan.totals.rank_groups};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
@@ -46,8 +47,12 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
     sequences = std::min(static_cast<int>(std::bit_ceil(most)), rows);
     width = rows;
   }
-  return StepShape{rows, std::min(sequences, limits_.slots),
-                   std::min(sequences, limits_.logit_rows), width, exact.drafts};
+  return StepShape{rows,
+                   std::min(sequences, limits_.slots),
+                   std::min(sequences, limits_.logit_rows),
+                   width,
+                   exact.drafts,
+                   exact.rank_groups};
 }
 
 }  // namespace tokenmill

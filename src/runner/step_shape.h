@@ -15,7 +15,8 @@ struct StepShape {
   int spans = 0;
   int logit_rows = 0;
   int max_span_tokens = 0;
-  int drafts = 0;  // to propose
+  int drafts = 0;       // to propose
+  int rank_groups = 0;  // of adapters
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

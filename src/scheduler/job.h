@@ -9,6 +9,7 @@
 
 namespace tokenmill {
 
+struct Adapter;
 struct Job;
 
 // One choice of a request. The host knows what has been committed, and bounds on what the steps in
@@ -38,6 +39,8 @@ struct alignas(64) Sequence {
   int dead_end = -1;  // the row of the span in flight at which its constraint allows no token
   // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
   int route_backlog = -1;
+  std::int16_t adapter = -1;  // its slot on the device
+  std::int16_t rank_groups = 0;
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
@@ -94,6 +97,9 @@ struct Job {
   std::optional<std::string> error;
   std::vector<PositionLogprobs> prompt_logprobs;
   std::vector<float> context_logits;
+  std::shared_ptr<Adapter> adapter;  // from `AdapterCache::find`, if the request has one
+  bool holds_adapter = false;        // on the device, from its first try at a slot to its end
+  std::string adapter_digest;        // once the adapter is there
 
  private:
   void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab);

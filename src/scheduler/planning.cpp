@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/portable.h"
+#include "lora/adapter_cache.h"
 #include "scheduler/scheduler.h"
 
 namespace tokenmill {
@@ -15,10 +16,14 @@ bool is_running(const Sequence* sequence) { return sequence->stage == Sequence::
 StepPlan Scheduler::plan(TimePoint now) {
   for (;;) {
     StepPlan plan;
+    adapter_waits_ = {};
     const bool freed = fill(plan, now);
+    for (const auto& [request, error] : adapter_waits_.failures) fail(request, error);
     if (!plan.empty()) ++in_flight_;
     if (in_flight_ > 0 || jobs_.empty()) return plan;
-    if (!freed) unblock();
+    if (freed || !adapter_waits_.failures.empty()) continue;
+    if (adapter_waits_.any && holders_.empty()) return plan;
+    unblock();
   }
 }
 
@@ -78,7 +83,7 @@ int Scheduler::demand_of(const Sequence& sequence) const {
 }
 
 // Admits in order, until `rows` are spoken for or one does not fit. Only a sequence that waits for
-// another to compute its prefix is passed over.
+// its adapter, or for another to compute its prefix, is passed over.
 void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
   const bool takes_new = !batched || holders_.empty();
@@ -110,6 +115,11 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       ++next;
       continue;
     }
+    if (sequence.job->adapter && !adapter_is_ready(*sequence.job)) {
+      sequence.batched = sequence.job->holds_adapter;
+      ++next;
+      continue;
+    }
     const Admission admission = try_admit(sequence, capacity, now);
     if (admission == Admission::kNoRoom) return;
     if (admission == Admission::kAwaitsPrefix) {
@@ -133,10 +143,32 @@ bool Scheduler::may_overtake_next() const {
   });
 }
 
+// Once a job finds no room for its adapter, none behind it takes hold of any, so room will come.
+bool Scheduler::adapter_is_ready(Job& job) {
+  if (!job.adapter_digest.empty()) return true;
+  if (!job.holds_adapter && !adapter_waits_.for_room) {
+    job.holds_adapter = setup_.adapters->hold(job.adapter);
+    adapter_waits_.for_room = !job.holds_adapter;
+  }
+  AdapterCache::Residence found;
+  if (job.holds_adapter) found = setup_.adapters->residence(*job.adapter);
+  if (found.error) adapter_waits_.failures.emplace_back(job.id, *found.error);
+  if (found.slot < 0) {
+    adapter_waits_.any = true;
+    return false;
+  }
+  job.adapter_digest = std::move(found.digest);
+  for (Sequence& sequence : job.sequences) {
+    sequence.adapter = static_cast<std::int16_t>(found.slot);
+    sequence.rank_groups = static_cast<std::int16_t>(found.rank_groups);
+  }
+  return true;
+}
+
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if
 // reuse is off.
 std::string Scheduler::scope_of(const Job& job) const {
-  if (setup_.cache.block_reuse) return "salt " + job.request.cache.salt;
+  if (setup_.cache.block_reuse) return job.adapter_digest + "salt " + job.request.cache.salt;
   return job.sequences.size() > 1 ? text("request {}", job.id) : "";
 }
 

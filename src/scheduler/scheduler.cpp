@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "lora/adapter_cache.h"
 
 namespace tokenmill {
 
@@ -194,11 +195,12 @@ void Scheduler::settle() {
     return true;
   };
   if (leaving_ > 0) std::erase_if(holders_, leaves);
-  for (const Job* job : spent) {
+  for (Job* job : spent) {
     if (!setup_.cache.block_reuse && job->sequences.size() > 1) {
       PrefixNode* root = cache_.store().tree().find_root(scope_of(*job));
       if (root != nullptr) cache_.store().drop_unheld(root);
     }
+    if (job->adapter) setup_.adapters->release(std::move(job->adapter), job->holds_adapter);
     jobs_.erase(RequestId{job->id});
   }
 }
@@ -226,6 +228,8 @@ void Scheduler::audit() const {
                      totals_.queued_requests == 0 && totals_.active_requests == 0,
                  "audit: sequences outlived their requests");
   require<Error>(cache_.store().available() == cache_.store().capacity(), "audit: pages leaked");
+  require<Error>(setup_.adapters == nullptr || setup_.adapters->holds() == 0,
+                 "audit: adapters are still held");
 }
 
 }  // namespace tokenmill

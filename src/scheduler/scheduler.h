@@ -14,6 +14,8 @@
 
 namespace tokenmill {
 
+class AdapterCache;
+
 struct SchedulerSetup {
   StepLimits limits{};
   PoolSizes pools{};
@@ -25,6 +27,7 @@ struct SchedulerSetup {
   DraftRule draft_rule{};
   int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state
   bool draft_pool = false;
+  AdapterCache* adapters = nullptr;  // needed if any job has one
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -42,7 +45,7 @@ class Scheduler {
   void end_all(const std::optional<std::string>& error);
 
   // An empty plan is not committed. Unless the scheduler is idle, one comes only while another is
-  // in flight.
+  // in flight, or while all that could run waits for adapters, whose cache then reports a change.
   StepPlan plan(TimePoint now);
   // `results` holds the plan's records.
   void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
@@ -71,6 +74,7 @@ class Scheduler {
   void admit(Capacity& capacity, int rows, TimePoint now);
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
+  bool adapter_is_ready(Job& job);
   int demand_of(const Sequence& sequence) const;
   int draft_room() const;
   void plan_drafting(StepPlan& plan);
@@ -105,6 +109,12 @@ class Scheduler {
   Statistics totals_;
   DraftPolicy draft_policy_;
   DraftPool draft_pool_;
+  // What the last admission found.
+  struct AdapterWaits {
+    bool any = false;
+    bool for_room = false;
+    std::vector<std::pair<RequestId, std::string>> failures;
+  } adapter_waits_;
   int proposed_ = 0;  // the drafts that the last plan with spans asked for
 };
 

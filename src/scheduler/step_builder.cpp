@@ -119,6 +119,8 @@ void StepBuilder::append(Sequence& sequence, Span span) {
     plan_.lists.insert(plan_.lists.end(), job.lists.begin(), job.lists.end());
   }
   span.slot = sequence.slot;
+  span.adapter = sequence.adapter;
+  totals.rank_groups = std::max<int>(totals.rank_groups, sequence.rank_groups);
   span.first_row = std::exchange(totals.rows, totals.rows + span.tokens);
   span.first_logit = totals.logit_rows;
   totals.logit_rows += span.scored + span.sampled;

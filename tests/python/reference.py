@@ -37,7 +37,7 @@ def random_prompts(*lengths):
     return [torch.randint(VOCAB, (length,), generator=random).tolist() for length in lengths]
 
 
-def generate(llm, prompts, max_tokens=12):
+def generate(llm, prompts, max_tokens=12, **options):
     """Greedy and in one batch, with the logits of prompt and decoded positions alike."""
     params = SamplingParams(
         max_tokens=max_tokens,
@@ -48,7 +48,9 @@ def generate(llm, prompts, max_tokens=12):
         return_routed_experts=llm.info["expert_layers"] > 0,
     )
     runs = []
-    for prompt, output in zip(prompts, llm.generate(prompts, params, use_tqdm=False), strict=True):
+    for prompt, output in zip(
+        prompts, llm.generate(prompts, params, use_tqdm=False, **options), strict=True
+    ):
         choice = output.outputs[0]
         rows = [output.context_logits[: len(prompt) - 1], choice.generation_logits]
         logits = torch.cat([torch.tensor(part) for part in rows])

@@ -11,6 +11,7 @@ import pytest
 from tiny import exactly
 from tokenmill import LLM, LlmArgs, SamplingParams, _settings, llmapi
 from tokenmill.llmapi.llm_args import DecodingBaseConfig
+from tokenmill.lora_helper import LoraConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 CLASSES = {
@@ -22,6 +23,8 @@ CLASSES = {
     "CudaGraphConfig": llmapi.CudaGraphConfig,
     "KvCacheRetentionConfig": llmapi.KvCacheRetentionConfig,
     "TokenRangeRetentionConfig": llmapi.KvCacheRetentionConfig.TokenRangeRetentionConfig,
+    "LoraConfig": LoraConfig,
+    "PeftCacheConfig": llmapi.PeftCacheConfig,
     "DecodingBaseConfig": DecodingBaseConfig,
     **{kind.__name__: kind for kind in DecodingBaseConfig.__subclasses__()},
 }

@@ -95,7 +95,7 @@ REFUSALS = [
     (*chat(tools=[{"type": "function", "function": {}}]), 400, "tools[0].function.name is req"),
     (*chat(tool_choice="required"), 400, "not in tools"),
     (*chat(tool_choice="always"), 400, "'none', 'auto' or 'required'"),
-    ("/v1/load_lora_adapter", {}, 404, "LoRA adapters are not built"),
+    ("/v1/load_lora_adapter", {}, 403, "needs the operator's key"),
     ("/completions", {}, 404, "ends in /v1"),
     (TEXT, None, 405, "no route GET"),
 ]

@@ -188,7 +188,15 @@ class DetokenizeBody(Body):
     skip_special_tokens: bool = False
 
 
-BodyT = TypeVar("BodyT", bound=Body)
+class UnloadAdapterBody(Part):
+    lora_name: str
+
+
+class LoadAdapterBody(UnloadAdapterBody):
+    lora_path: str
+
+
+BodyT = TypeVar("BodyT", bound=Part)
 
 
 def read_json(data: bytes) -> dict[str, Any]:

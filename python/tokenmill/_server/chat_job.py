@@ -23,7 +23,7 @@ class ChatJob(Job):
 
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(bodies.ChatBody, sent)
-        model.check(body)
+        adapter = model.check(body)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "needs logprobs: true")
         params = sampling_params(
@@ -56,6 +56,7 @@ class ChatJob(Job):
             body.priority,
             streaming=body.stream,
             extras=Extras(grammar, frozenset(special.values()), body.continue_final_message),
+            lora=adapter,
         )
         super().__init__(body, model, recipe, [prompt])
         self._replies: dict[int, _Reply] = {}

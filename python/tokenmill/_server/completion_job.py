@@ -21,7 +21,7 @@ class CompletionJob(Job):
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(bodies.CompletionBody, sent)
         given = _prompts(body.prompt)
-        model.check(body, len(given))
+        adapter = model.check(body, len(given))
         params = sampling_params(
             body,
             model.facts,
@@ -40,6 +40,7 @@ class CompletionJob(Job):
             body.priority,
             streaming=body.stream,
             extras=Extras(grammar, continues_prompt=grammar is None),
+            lora=adapter,
         )
         super().__init__(body, model, recipe, prompts)
         self._tokenizer = model.tokenizer

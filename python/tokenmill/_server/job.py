@@ -46,7 +46,7 @@ class Job(abc.ABC):
             "id": self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model.name,
+            "model": body.model if recipe.core["adapter"] else model.name,
         }
         self._event_head = b"data: " + to_json(self._head)[:-1] + b',"choices":['
 

@@ -50,15 +50,39 @@ class _Routes:
     async def models(self, request: Request) -> Response:
         self._caller(request)
         name = request.path_params.get("name")
-        self._model.check_name(name)
+        if name is not None:
+            adapter = self._model.find_adapter(name)
+            return json_response(self._card(adapter.name if adapter else None))
+        cards = [self._card(adapter) for adapter in [None, *self._model.adapters.names()]]
+        return json_response({"object": "list", "data": cards})
+
+    def _card(self, adapter: str | None) -> Json:
         card = {
-            "id": self._model.name,
+            "id": adapter or self._model.name,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenmill",
             "max_model_len": self._model.max_seq_len,
         }
-        return json_response({"object": "list", "data": [card]} if name is None else card)
+        return card | {"parent": self._model.name} if adapter else card
+
+    async def load_adapter(self, request: Request) -> Response:
+        self._require_operator(request)
+        body = await self._service.read(
+            request, lambda sent: bodies.check(bodies.LoadAdapterBody, sent)
+        )
+        load = functools.partial(self._model.adapters.load, body.lora_name, body.lora_path)
+        await self._service.in_thread(load, slow=True)
+        return json_response(self._card(body.lora_name))
+
+    async def unload_adapter(self, request: Request) -> Response:
+        def answer(sent: Json) -> Response:
+            name = bodies.check(bodies.UnloadAdapterBody, sent).lora_name
+            self._model.adapters.unload(name)
+            return json_response({"id": name, "object": "model", "deleted": True})
+
+        self._require_operator(request)
+        return await self._service.read(request, answer)
 
     async def generate(self, kind: type[ChatJob | CompletionJob], request: Request) -> Response:
         caller = self._caller(request)
@@ -118,6 +142,8 @@ def make_app(service: Service) -> FastAPI:
         ("POST", "/v1/completions", functools.partial(routes.generate, CompletionJob)),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
+        ("POST", "/v1/load_lora_adapter", routes.load_adapter),
+        ("POST", "/v1/unload_lora_adapter", routes.unload_adapter),
         ("POST", "/tokenize", routes.tokenize),
         ("POST", "/detokenize", routes.detokenize),
         ("GET", "/health", routes.health),
@@ -143,9 +169,7 @@ def make_app(service: Service) -> FastAPI:
         status = error.status_code if isinstance(error, HTTPException) else 404
         path = request.scope["path"][:200]
         message = f"there is no route {request.method} {path}"
-        if "lora" in path:
-            message += ": LoRA adapters are not built in tokenmill"
-        elif f"/v1{path}" in [route[1] for route in table]:
+        if f"/v1{path}" in [route[1] for route in table]:
             message += "; a client's base URL ends in /v1"
         response = error_response(service, ApiError(status, message))
         response.headers.update(getattr(error, "headers", None) or {})

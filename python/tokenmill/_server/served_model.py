@@ -1,10 +1,12 @@
 """The model as requests see it."""
 
 from tokenmill import LLM
+from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.settings import ServerSettings
 from tokenmill._tokenizer import Tokenizer
+from tokenmill.executor.request import LoRARequest
 
 
 class ServedModel:
@@ -12,22 +14,28 @@ class ServedModel:
         self.facts = llm._model
         self.settings = settings
         self.name = settings.model_names[0]
+        self.adapters = Adapters(llm, settings.model_names)
         self.max_seq_len: int = llm.info["max_seq_len"]
         self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")
         self._longest_token = max(map(len, self.tokenizer._token_bytes))
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.settings.model_names:
+    def find_adapter(self, name: str | None) -> LoRARequest | None:
+        """None for the model itself."""
+        adapter = self.adapters.get(name)
+        if adapter is None and name is not None and name not in self.settings.model_names:
             message = f"there is no model {name[:200]!r}: this server has {self.name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
+        return adapter
 
-    def check(self, body: Body, prompts: int = 1) -> None:
-        self.check_name(body.model)
+    def check(self, body: Body, prompts: int = 1) -> LoRARequest | None:
+        """Returns the adapter that the body names as its model."""
+        adapter = self.find_adapter(body.model)
         if isinstance(body, GenerationBody):
             choices, limit = prompts * max(body.n, body.best_of or 0), self.settings.max_choices
             if choices > limit:
                 name = "best_of" if (body.best_of or 0) > body.n else "n"
                 raise invalid(name, f"times the prompts is {choices}, and the limit is {limit}")
+        return adapter
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Through the one call of the library that releases the GIL."""

@@ -17,6 +17,7 @@ from tokenmill._dispatcher import Dispatcher
 from tokenmill._engine_config import engine_config
 from tokenmill._files import find_model, read_model_json
 from tokenmill._guided.compiler import Compiler
+from tokenmill._lora import adapter_ref
 from tokenmill._progress import progress_bar
 from tokenmill._prompts import Options, make_requests, split_inputs
 from tokenmill._recipe import ModelFacts
@@ -26,7 +27,7 @@ from tokenmill._settings import refuse
 from tokenmill._speculation import user_drafter
 from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer
 from tokenmill.errors import RequestError
-from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
+from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
 from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
 from tokenmill.sampling_params import SamplingParams
@@ -90,7 +91,7 @@ class LLM:
         inputs: PromptInputs | Sequence[PromptInputs],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         *,
         kv_cache_retention_config: KvCacheRetentionConfig
         | Sequence[KvCacheRetentionConfig | None]
@@ -103,10 +104,12 @@ class LLM:
 
         Each option is one value for all prompts or a list with one for each.
         """
-        _refuse_options(lora_request, not_built)
+        _refuse_options(not_built)
         self._dispatcher.refuse_in_processor("call generate")
         prompts, is_list = split_inputs(inputs)
-        options = Options(sampling_params, kv_cache_retention_config, cache_salt, priority)
+        options = Options(
+            sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
+        )
         ended: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
         requests = self._start(prompts, options, on_end=ended.put, name_index=is_list)
         try:
@@ -125,7 +128,7 @@ class LLM:
         self,
         inputs: PromptInputs,
         sampling_params: SamplingParams | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         *,
         streaming: bool = False,
         kv_cache_retention_config: KvCacheRetentionConfig | None = None,
@@ -134,11 +137,13 @@ class LLM:
         **not_built: None,
     ) -> RequestOutput:
         """Submits one prompt and returns at once."""
-        _refuse_options(lora_request, not_built)
+        _refuse_options(not_built)
         prompts, is_list = split_inputs(inputs)
         if is_list and prompts:
             raise TypeError("generate_async takes one prompt: call it for each, or use generate")
-        options = Options(sampling_params, kv_cache_retention_config, cache_salt, priority)
+        options = Options(
+            sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
+        )
         return self._start(prompts or [[]], options, streaming=streaming)[0]
 
     def chat(
@@ -181,6 +186,20 @@ class LLM:
             except ValueError as error:
                 raise ValueError(f"conversation {index}: {error}") from error.__cause__
         return self.generate(prompts, sampling_params, use_tqdm, **options)
+
+    def load_lora_adapter(self, lora_request: LoRARequest) -> None:
+        """Reads an adapter into the host's cache now. Requests may then give its id alone."""
+        self._dispatcher.engine.load_adapter(adapter_ref(lora_request))
+
+    def unload_lora_adapter(self, lora_int_id: int) -> None:
+        """Forgets an id. Requests that were accepted keep its adapter."""
+        _check_id(lora_int_id)
+        self._dispatcher.engine.unload_adapter(lora_int_id)
+
+    def list_lora_adapters(self) -> list[dict[str, Any]]:
+        """Each known adapter's id, path, rank and size, and which caches hold it."""
+        adapters = self._dispatcher.engine.adapters()
+        return [adapter | {"path": os.fsdecode(adapter["path"])} for adapter in adapters]
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One record for each step since the last call, waiting for the first."""
@@ -246,13 +265,13 @@ class LLM:
             self._dispatcher.engine.cancel(ids, None)
 
 
-def _refuse_options(lora_request: Any, others: Mapping[str, Any]) -> None:
+def _refuse_options(others: Mapping[str, Any]) -> None:
     for name in others:
         if name not in _NOT_BUILT_OPTIONS:
             known = name in SamplingParams.__dataclass_fields__
             hint = f"; pass SamplingParams({name}=...)" if known else ""
             raise TypeError(f"unexpected keyword argument {name!r}{hint}")
-    for name, value in {"lora_request": lora_request, **others}.items():
+    for name, value in others.items():
         if any(item is not None for item in (value if isinstance(value, list) else [value])):
             refuse(name)
 

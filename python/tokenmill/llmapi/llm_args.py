@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, ClassVar, Literal
 
 from tokenmill._settings import INT32_MAX, NotBuilt, Settings, no_effect, not_built, refuse, within
+from tokenmill.lora_helper import LoraConfig
 
 _INT64_MAX = 2**63 - 1
 _MAX_DRAFT_LEN = 15
@@ -40,8 +41,24 @@ class MoeConfig(NotBuilt):
     """Mixtures of experts are not built."""
 
 
-class PeftCacheConfig(NotBuilt):
-    """LoRA is not built."""
+@dataclass(kw_only=True)
+class PeftCacheConfig(Settings):
+    """The memory of the two caches of adapters."""
+
+    host_cache_size: int | None = within(None, 1, _INT64_MAX)
+    device_cache_percent: float | None = within(None, 0, 1, above=True)
+
+    optimal_adapter_size: int = no_effect(8)
+    max_adapter_size: int = no_effect(64)
+    num_put_workers: int = no_effect(1)
+    num_ensure_workers: int = no_effect(1)
+    num_copy_streams: int = no_effect(1)
+    max_pages_per_block_host: int = no_effect(24)
+    max_pages_per_block_device: int = no_effect(8)
+
+    num_host_module_layer: int = not_built(0)
+    num_device_module_layer: int = not_built(0)
+    lora_prefetch_dir: str | None = not_built(None)
 
 
 @dataclass(kw_only=True)
@@ -313,6 +330,9 @@ class LlmArgs(Settings):
     speculative_config: DecodingBaseConfig | None = None
 
     generation_config: Literal["trtllm", "auto"] = "trtllm"
+    enable_lora: bool = False
+    lora_config: LoraConfig | None = None
+    peft_cache_config: PeftCacheConfig | None = None
     batched_logits_processor: Callable[..., Any] | None = None
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None
     sampler_force_async_worker: bool = False
@@ -349,9 +369,6 @@ class LlmArgs(Settings):
     orchestrator_type: str | None = not_built(None, "mpi")
     ray_worker_extension_cls: str | None = not_built(None)
     moe_config: MoeConfig | None = not_built(None)
-    enable_lora: bool = not_built(False)
-    lora_config: Any = not_built(None)
-    peft_cache_config: PeftCacheConfig | None = not_built(None)
     cache_transceiver_config: Any = not_built(None)
     sparse_attention_config: Any = not_built(None)
 

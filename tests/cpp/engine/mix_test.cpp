@@ -1,12 +1,14 @@
 // Random workloads over random combinations of every feature. Each request must equal its run alone
 // on a cold engine with every speed feature off: exactly on the CPU, and on the GPU by its
 // log-probabilities under teacher forcing.
+#include <array>
 #include <cmath>
 #include <random>
 
 #include "base/format.h"
 #include "engine_fixture.h"
 #include "stand_in_ops.h"
+#include "support/tiny_adapter.h"
 
 namespace tokenmill {
 namespace {
@@ -89,6 +91,20 @@ std::string with_recurrence(bool delta) {
       "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8})";
 }
 
+// Three adapters of different ranks, on modules that the round's kind of model has.
+std::vector<AdapterRef> mix_adapters(bool experts, bool hybrid, bool delta) {
+  std::vector<AdaptedModule> modules = tiny_llama_modules();
+  if (experts || hybrid) modules.resize(2);  // the embedding and the head
+  if (experts) modules.push_back({"model.layers.1.self_attn.o_proj", 96, 96});
+  if (hybrid && delta) modules.push_back({"model.layers.0.linear_attn.in_proj_qkv", 128, 96});
+  if (hybrid && !delta) modules.front() = {"backbone.layers.0.mixer.in_proj", 296, 96};
+  std::vector<AdapterRef> adapters;
+  for (const int rank : {3, 8, 20}) {
+    adapters.push_back({.id = AdapterId(rank), .weights = random_adapter(modules, rank, rank)});
+  }
+  return adapters;
+}
+
 void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round, Dice& dice) {
   config.steps_in_flight = 1 + round % 4;
   config.max_batch_size = dice.between(2, 9);
@@ -151,7 +167,8 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
     if (choice.tokens.empty()) continue;
     Request forced{.prompt = request.prompt,
                    .stop = {.max_tokens = 1},
-                   .output = {.prompt_logprobs = 0, .context_logits = true}};
+                   .output = {.prompt_logprobs = 0, .context_logits = true},
+                   .adapter = request.adapter};
     forced.prompt.insert(forced.prompt.end(), choice.tokens.begin(), choice.tokens.end());
     const Answer teacher = answer_of(cold, forced);
     for (std::size_t i = 0; i < actual.prompt_logprobs.size(); ++i) {
@@ -177,7 +194,7 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
 class MixTest : public EngineFixture {
  protected:
   // Without a method, half the rounds have the scripted drafter.
-  void run_round(int round, DraftMethod method = DraftMethod::kNone);
+  void run_round(int round, DraftMethod method = DraftMethod::kNone, bool adapted = false);
   SpeculationConfig random_speculation(DraftMethod method, const std::vector<Token>& script,
                                        Dice& dice) const;
 
@@ -185,6 +202,10 @@ class MixTest : public EngineFixture {
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
+  int adapted_after_a_hit_ = 0;
+  int adapted_preemptions_ = 0;
+  int adapted_drafts_ = 0;  // accepted
+  int adapters_brought_back_ = 0;
   int tokens_checked_ = 0;
   int routed_after_a_hit_ = 0;
   int routed_after_a_preemption_ = 0;
@@ -217,7 +238,7 @@ SpeculationConfig MixTest::random_speculation(DraftMethod method, const std::vec
   return config;
 }
 
-void MixTest::run_round(int round, DraftMethod method) {
+void MixTest::run_round(int round, DraftMethod method, bool adapted) {
   Dice dice(round);
   EngineConfig config = small_config();
   EngineSeams seams;
@@ -240,11 +261,15 @@ void MixTest::run_round(int round, DraftMethod method) {
   plain.kv_cache.block_reuse = false;
   EngineCore cold(plain, seams);
 
+  std::vector<AdapterRef> adapters;
+  if (adapted) adapters = mix_adapters(experts, hybrid, /*delta=*/round % 7 == 2);
   std::vector<Request> requests;
   std::vector<Answer> alone;
   std::vector<Token> script;
   for (int i = 0; i < 16; ++i) {
     Request& request = requests.emplace_back(random_request(dice));
+    if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
+    if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
     if (method == DraftMethod::kNGram && i >= 11) request = requests[i - 11];  // for its pool
     request.output.routed_experts = experts && i % 4 != 0;
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
@@ -254,6 +279,13 @@ void MixTest::run_round(int round, DraftMethod method) {
     config.speculation = random_speculation(method, script, dice);
   } else if (dice.one_in(2) || (hybrid && round < 14)) {
     add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+  }
+  if (adapted) config.lora.max_device_adapters = round % 3 == 0 ? 1 : 2;
+  // Few sequences share so few adapters, so only a small pool makes them preempt each other.
+  if (adapted && round % 5 != 0) {
+    config.scheduler.capacity = CapacityPolicy::kMaxUtilization;
+    config.max_batch_size = 8;
+    config.kv_cache.max_tokens = 80;
   }
   EngineCore engine(config, seams);
 
@@ -284,6 +316,11 @@ void MixTest::run_round(int round, DraftMethod method) {
       expect_exact(answers[i], alone[i]);
       tokens_checked_ += answers[i].metrics.generated_tokens;
     }
+    if (requests[i].adapter) {
+      adapted_after_a_hit_ += answers[i].metrics.cached_tokens > 0 ? 1 : 0;
+      adapted_preemptions_ += answers[i].metrics.preemptions;
+      adapted_drafts_ += answers[i].metrics.accepted_drafts;
+    }
     for (const auto& [index, choice] : answers[i].choices) {
       ++(choice.finish_reason == FinishReason::kCancelled ? cancelled_ : choices_);
       if (choice.tokens == alone[i].tokens(index)) ++choices_as_alone_;
@@ -294,6 +331,9 @@ void MixTest::run_round(int round, DraftMethod method) {
       routed_after_a_hit_ += answers[i].metrics.cached_tokens > 0 ? 1 : 0;
       routed_after_a_preemption_ += answers[i].metrics.preemptions;
     }
+  }
+  for (const AdapterStatus& adapter : engine.adapters()) {
+    adapters_brought_back_ += adapter.uploads > 1 ? 1 : 0;
   }
   const Statistics stats = engine.mailbox().statistics();
   seen_.steps += stats.steps;
@@ -352,6 +392,21 @@ TEST_P(MixTest, NoDrafterChangesAnAnswer) {
   }
   EXPECT_GT(seen_.preemptions, 0);
   EXPECT_GE(choices_as_alone_, choices_ * 9 / 10);
+}
+
+TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
+  constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram,      DraftMethod::kEagle3,
+                                DraftMethod::kMtp,  DraftMethod::kDraftModel, DraftMethod::kUser};
+  for (int round = 200; round < 218 && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/true);
+  }
+  EXPECT_GT(cancelled_, 0);
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(adapted_preemptions_, 0);
+  EXPECT_GT(adapted_drafts_, 0);
+  EXPECT_GT(adapters_brought_back_, 0);
 }
 
 }  // namespace

@@ -1,0 +1,139 @@
+"""What adapters cost, on random weights, with one rank on all seven projections of a dense model.
+
+    python benchmarks/lora.py step|churn [--model llama-3.1-8b] [--rank 16]
+
+step   a decoding step with adapters against one without: for one stream, and for a batch in which
+       every two sequences share an adapter
+churn  throughput at 128 tokens in and 32 out, over adapters drawn by Zipf's law: with room for a
+       fifth of them on the device, against room for all. All are in the host's cache
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from tokenmill import LLM, SamplingParams
+from tokenmill._bench.presets import preset_folder
+from tokenmill.llmapi import LoRARequest
+
+PROMPT = 128
+
+
+def write_adapter(model: Path, rank: int) -> Path:
+    """Every id loads this one folder, and gets memory of its own."""
+    config = json.loads((model / "config.json").read_text())
+    hidden, mlp = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    shapes = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    random = np.random.default_rng(0)
+    tensors = {}
+    for module, (outputs, inputs) in shapes.items():
+        for name, shape in [("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))]:
+            values = random.normal(0, 0.3 * shape[1] ** -0.5, shape).astype(np.float16)
+            for layer in range(config["num_hidden_layers"]):
+                tensors[f"base_model.model.model.layers.{layer}.{module}.{name}.weight"] = values
+    folder = model / "adapter"
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def open_llm(model: Path, options: argparse.Namespace, on_device: int, on_host: int) -> LLM:
+    longest = PROMPT + max(options.steps, 32)
+    return LLM(
+        model,
+        load_format="dummy",
+        device=options.device,
+        max_batch_size=options.batch,
+        max_seq_len=longest,
+        kv_cache_config={"max_tokens": options.batch * (longest + 128)},
+        lora_config={
+            "max_lora_rank": options.rank,
+            "lora_target_modules": [
+                f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")
+            ],
+            "max_loras": on_device,
+            "max_cpu_loras": on_host,
+        },
+        enable_iter_perf_stats=True,
+        max_stats_len=2**16,
+    )
+
+
+def run(llm: LLM, adapters: list[LoRARequest | None], tokens: int) -> float:
+    """Seconds for a fresh prompt with each adapter."""
+    prompts = np.random.default_rng().integers(llm.info["vocab_size"], size=(len(adapters), PROMPT))
+    start = time.perf_counter()
+    llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True), False, adapters)
+    return time.perf_counter() - start
+
+
+def step_milliseconds(llm: LLM, adapters: list[LoRARequest | None], steps: int) -> float:
+    for _ in range(2):  # The first turn uploads the adapters and captures the graphs.
+        llm.get_stats(timeout=0)
+        run(llm, adapters, steps)
+    batches = [(it["inflightBatchingStats"], it["iterLatencyMS"]) for it in llm.get_stats()]
+    return np.median([ms for batch, ms in batches if batch["numGenRequests"] == len(adapters)])
+
+
+def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
+    count = (options.batch + 1) // 2
+    with open_llm(model, options, count, count) as llm:
+        requests = [LoRARequest("", number, adapter) for number in range(count)]
+        for request in requests:
+            llm.load_lora_adapter(request)
+        for batch in (1, options.batch):
+            plain = step_milliseconds(llm, [None] * batch, options.steps)
+            adapted = step_milliseconds(llm, (requests * 2)[:batch], options.steps)
+            print(f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {adapted / plain:.3f}x")
+
+
+def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
+    count = options.adapters
+    requests = [LoRARequest("", number, adapter) for number in range(count)]
+    weights = 1 / np.arange(1, count + 1)
+    draws = np.random.default_rng(0).choice(count, (2, options.requests), p=weights / weights.sum())
+    for room in (count, max(count // 5, 1)):
+        with open_llm(model, options, room, count) as llm:
+            for request in requests:
+                llm.load_lora_adapter(request)
+            run(llm, requests[::-1], 1)
+            run(llm, [requests[number] for number in draws[0]], 32)
+            seconds = run(llm, [requests[number] for number in draws[1]], 32)
+            print(f"room for {room} of {count}: {options.requests * 32 / seconds:.0f} tokens/s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=["step", "churn"])
+    parser.add_argument("--model", default="llama-3.1-8b")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=128)
+    parser.add_argument("--adapters", type=int, default=500)
+    parser.add_argument("--requests", type=int, default=640)
+    options = parser.parse_args()
+    with preset_folder(options.model) as model:
+        measure = step if options.what == "step" else churn
+        measure(model, write_adapter(model, options.rank), options)
+
+
+if __name__ == "__main__":
+    main()

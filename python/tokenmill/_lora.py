@@ -1,0 +1,44 @@
+"""LoRA's settings and requests as the core takes them."""
+
+import os
+from typing import Any
+
+from tokenmill._files import find_adapter
+from tokenmill.executor.request import LoRARequest
+from tokenmill.llmapi.llm_args import LlmArgs, PeftCacheConfig
+from tokenmill.lora_helper import LoraConfig
+
+# TensorRT-LLM's names. Any other is taken as the checkpoint's own.
+_MODULES = {
+    "attn_q": ["q_proj"],
+    "attn_k": ["k_proj"],
+    "attn_v": ["v_proj"],
+    "attn_qkv": ["q_proj", "k_proj", "v_proj"],
+    "attn_dense": ["o_proj"],
+    "mlp_h_to_4h": ["gate_proj"],
+    "mlp_gate": ["up_proj"],
+    "mlp_4h_to_h": ["down_proj"],
+    "mamba_in_proj": ["in_proj"],
+    "mamba_out_proj": ["out_proj"],
+}
+
+
+def lora_config(args: LlmArgs) -> dict[str, Any]:
+    limits, cache = args.lora_config or LoraConfig(), args.peft_cache_config or PeftCacheConfig()
+    names = limits.lora_target_modules or []
+    return {
+        "reserve": bool(args.enable_lora or args.lora_config or args.peft_cache_config),
+        "max_rank": limits.max_lora_rank,
+        "modules": [module for name in names for module in _MODULES.get(name, [name])],
+        "max_device_adapters": limits.max_loras,
+        "device_memory_fraction": cache.device_cache_percent,
+        "max_host_adapters": limits.max_cpu_loras,
+        "host_bytes": cache.host_cache_size,
+    }
+
+
+def adapter_ref(request: LoRARequest) -> dict[str, Any]:
+    if not isinstance(request, LoRARequest):
+        raise TypeError(f"lora_request must be a LoRARequest, not {type(request).__name__}")
+    path = os.fsencode(find_adapter(request.lora_path)) if request.lora_path else None
+    return {"id": request.lora_int_id, "path": path, "weights": request._weights}

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "checkpoint/linear_weights.h"
+#include "layers/scope.h"
+#include "layers/step.h"
+
+namespace tokenmill {
+
+// Where adapters change a layer's result. Making one enters the layer in the model's targets.
+class AdapterSite {
+ public:
+  AdapterSite() = default;  // adapters leave the layer alone
+  AdapterSite(const LinearSpec& spec, const Operand& weight, const Scope& scope);
+  // Of the embedding at `scope`.
+  AdapterSite(const Matrix& table, const Scope& scope);
+
+  bool active(const Step& step) const { return step.rank_groups() > 0 && targets_.count > 0; }
+
+  // The first half of the update, as scratch. `gather` is as in `PlanAdapters`.
+  LowRank shrink(Step& step, const Matrix& x, const std::int32_t* gather) const;
+  // Adds the update of the batch's tokens to their embeddings.
+  void add_to_embeddings(Step& step, const Matrix& out) const;
+
+ private:
+  LowRank prepare(Step& step, const Matrix& rows, const std::int32_t* gather) const;
+
+  TargetRange targets_;
+};
+
+}  // namespace tokenmill

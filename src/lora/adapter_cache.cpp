@@ -1,0 +1,350 @@
+#include "lora/adapter_cache.h"
+
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tokenmill {
+
+struct Adapter : std::enable_shared_from_this<Adapter> {
+  // Constant once the cache knows it.
+  AdapterId id = 0;
+  std::string path;
+  std::string stamp;
+  std::weak_ptr<const AdapterWeights> given;
+  int rank = 0;
+  std::int64_t pages = 0;
+
+  // It rises only under the cache's lock, so a zero seen there stays true.
+  std::atomic<int> leases = 0;
+
+  // Under the cache's lock.
+  std::shared_ptr<const AdapterWeights> weights;  // until they are read
+  std::shared_ptr<const AdapterImage> image;
+  AdapterPool::Place place;
+  std::string digest;  // of what is at that place; empty until it has arrived
+  std::optional<std::string> error;
+  bool reading = false;
+  bool uploading = false;
+  bool retired = false;  // its id no longer leads to it
+  int holds = 0;
+  std::uint64_t last_use = 0;
+  std::int64_t reads = 0;
+  std::int64_t uploads = 0;
+
+  bool busy() const { return reading || uploading; }
+};
+
+namespace {
+
+constexpr std::int64_t kDefaultHostAdapterBytes = std::int64_t{1} << 30;
+constexpr std::int64_t kNoAdapterLimit = std::numeric_limits<std::int64_t>::max();
+
+void sort_by_last_use(std::vector<Adapter*>& adapters) {
+  std::ranges::sort(adapters, {}, &Adapter::last_use);
+}
+
+}  // namespace
+
+AdapterCache::AdapterCache(const LoraConfig& config, std::vector<AdapterTarget> targets,
+                           DType dtype, Device& device, std::function<void()> wake)
+    : layout_(config, std::move(targets), dtype),
+      device_(device),
+      wake_(std::move(wake)),
+      most_host_adapters_(config.max_host_adapters ? *config.max_host_adapters : kNoAdapterLimit),
+      most_host_bytes_(config.host_bytes.value_or(
+          config.max_host_adapters ? kNoAdapterLimit : kDefaultHostAdapterBytes)),
+      pool_(config, layout_, device) {}
+
+AdapterCache::~AdapterCache() { stop(); }
+
+void AdapterCache::stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  was_read_.notify_all();
+}
+
+AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::string& stamp) const {
+  const PeftFiles files =
+      ref.weights ? PeftFiles::open(*ref.weights, ref.id) : PeftFiles::open(ref.path);
+  const AdapterPlan plan = layout_.plan(files);
+  const std::int64_t bytes = plan.pages * layout_.page_bytes();
+  require(plan.pages <= pool_.capacity(),
+          "adapter {} takes {}, and the device's cache of adapters has {}; raise "
+          "device_cache_percent, or set max_loras instead",
+          ref.id, byte_size(bytes), byte_size(pool_.capacity() * layout_.page_bytes()));
+  require(bytes <= most_host_bytes_,
+          "adapter {} takes {}, and the host's cache of adapters has {}; raise host_cache_size",
+          ref.id, byte_size(bytes), byte_size(most_host_bytes_));
+  auto adapter = std::make_shared<Adapter>();
+  adapter->id = ref.id;
+  adapter->path = ref.path;
+  adapter->stamp = stamp;
+  adapter->given = adapter->weights = ref.weights;
+  adapter->rank = plan.rank;
+  adapter->pages = plan.pages;
+  return adapter;
+}
+
+std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref) {
+  require(ref.path.empty() || !ref.weights, "adapter {} has both a path and weights; give one",
+          ref.id);
+  require(ref.path.find('\0') == std::string::npos, "the path of adapter {} holds a NUL", ref.id);
+  AdapterRef wanted = ref;
+  if (ref.path.empty() && !ref.weights) {
+    const std::lock_guard lock(mutex_);
+    const auto known = by_id_.find(ref.id);
+    require(known != by_id_.end(),
+            "adapter {} is not known: it was never loaded, or was unloaded, or came as weights and "
+            "was evicted; give its path or its weights",
+            ref.id);
+    if (known->second->path.empty()) return lease(known->second);
+    wanted.path = known->second->path;
+  }
+  const std::string stamp = wanted.weights ? "" : peft_stamp(wanted.path);
+  const auto current = [&]() -> Owner {
+    const auto known = by_id_.find(ref.id);
+    if (known == by_id_.end()) return nullptr;
+    const Adapter& adapter = *known->second;
+    // Files that are gone are not missed for as long as the adapter stays cached.
+    const bool same = adapter.path == wanted.path && adapter.given.lock() == wanted.weights &&
+                      (stamp.empty() || stamp == adapter.stamp);
+    return same ? known->second : nullptr;
+  };
+  std::unique_lock lock(mutex_);
+  if (const Owner known = current()) return lease(known);
+  lock.unlock();
+  const Owner fresh = describe(wanted, stamp);
+  lock.lock();
+  if (const Owner known = current()) return lease(known);
+  if (const auto old = by_id_.find(ref.id); old != by_id_.end()) retire(*old->second);
+  by_id_.emplace(ref.id, fresh);
+  all_.push_back(fresh);
+  std::shared_ptr<Adapter> leased = lease(fresh);
+  if (fresh->weights) start_read(*fresh);
+  tidy();
+  return leased;
+}
+
+std::shared_ptr<Adapter> AdapterCache::lease(const Owner& adapter) {
+  ++adapter->leases;
+  adapter->last_use = ++clock_;
+  return {adapter.get(), [adapter](Adapter* /*same*/) { --adapter->leases; }};
+}
+
+void AdapterCache::load(const AdapterRef& ref) {
+  const std::shared_ptr<Adapter> adapter = find(ref);
+  std::unique_lock lock(mutex_);
+  const std::int64_t reads = adapter->reads;
+  if (!adapter->image && !adapter->error) start_read(*adapter);
+  was_read_.wait(
+      lock, [&] { return stopped_ || adapter->image || adapter->error || adapter->reads > reads; });
+  require<EngineStopped>(!stopped_, "the engine stopped while adapter {} was loading", ref.id);
+  if (adapter->error) throw CheckpointError(*adapter->error);
+}
+
+void AdapterCache::unload(AdapterId id) {
+  const std::lock_guard lock(mutex_);
+  const auto known = by_id_.find(id);
+  require(known != by_id_.end(), "adapter {} is not loaded", id);
+  retire(*known->second);
+  tidy();
+}
+
+std::vector<AdapterStatus> AdapterCache::list() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<AdapterStatus> statuses;
+  statuses.reserve(by_id_.size());
+  for (const auto& [id, adapter] : by_id_) {
+    statuses.push_back({.id = id,
+                        .path = adapter->path,
+                        .rank = adapter->rank,
+                        .bytes = adapter->pages * layout_.page_bytes(),
+                        .on_host = adapter->image != nullptr,
+                        .on_device = !adapter->digest.empty(),
+                        .reads = adapter->reads,
+                        .uploads = adapter->uploads});
+  }
+  return statuses;
+}
+
+bool AdapterCache::hold(const std::shared_ptr<Adapter>& lease) {
+  const std::lock_guard lock(mutex_);
+  Adapter& adapter = *lease;
+  if (adapter.place.slot < 0 && !adapter.error) {
+    if (!make_device_room(adapter.pages)) return false;
+    adapter.place = pool_.take(adapter.pages);
+    if (adapter.image) {
+      start_upload(adapter);
+    } else {
+      start_read(adapter);
+    }
+  }
+  adapter.last_use = ++clock_;
+  ++adapter.holds;
+  ++holds_;
+  return true;
+}
+
+// Evicts nothing unless that makes enough room.
+bool AdapterCache::make_device_room(std::int64_t pages) {
+  std::vector<Adapter*> idle;
+  std::int64_t within_reach = pool_.free_pages();
+  for (const Owner& adapter : all_) {
+    if (adapter->place.slot < 0 || adapter->holds > 0 || adapter->busy()) continue;
+    idle.push_back(adapter.get());
+    within_reach += adapter->pages;
+  }
+  if (within_reach < pages || (pool_.free_slots() == 0 && idle.empty())) return false;
+  sort_by_last_use(idle);
+  for (auto next = idle.begin(); pool_.free_slots() == 0 || pool_.free_pages() < pages; ++next) {
+    leave_device(**next);
+  }
+  return true;
+}
+
+void AdapterCache::leave_device(Adapter& adapter) {
+  if (adapter.place.slot >= 0) pool_.give_back(std::exchange(adapter.place, {}));
+  adapter.digest.clear();
+}
+
+AdapterCache::Residence AdapterCache::residence(const Adapter& held) const {
+  const std::lock_guard lock(mutex_);
+  if (held.digest.empty()) return {.error = held.error};
+  return {held.place.slot, ceil_div(held.rank, kRankGroup), held.digest};
+}
+
+void AdapterCache::release(std::shared_ptr<Adapter> lease, bool held) {
+  const std::lock_guard lock(mutex_);
+  if (held) {
+    --lease->holds;
+    --holds_;
+    lease->last_use = ++clock_;
+  }
+  lease.reset();
+  tidy();
+}
+
+int AdapterCache::holds() const {
+  const std::lock_guard lock(mutex_);
+  return holds_;
+}
+
+void AdapterCache::start_read(Adapter& adapter) {
+  if (std::exchange(adapter.reading, true)) return;
+  reader_.post([this, owner = adapter.shared_from_this()] { read(owner); });
+}
+
+void AdapterCache::read(const Owner& adapter) {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<const AdapterWeights> weights = std::move(adapter->weights);
+  lock.unlock();
+  std::shared_ptr<const AdapterImage> image;
+  std::optional<std::string> error;
+  try {
+    const auto require_same_files = [&] {
+      require<CheckpointError>(weights || peft_stamp(adapter->path) == adapter->stamp,
+                               "the files in {} changed or went before adapter {} was read",
+                               adapter->path, adapter->id);
+    };
+    require_same_files();
+    const PeftFiles files =
+        weights ? PeftFiles::open(*weights, adapter->id) : PeftFiles::open(adapter->path);
+    device_.bind_thread();
+    AdapterImage made = make_adapter_image(layout_, files, *device_.make_stream(), stopped_);
+    require_same_files();
+    // A stamp can miss a change, and the adapter's place was sized before.
+    require<CheckpointError>(made.pages.bytes() == adapter->pages * layout_.page_bytes() &&
+                                 layout_.plan(files).rank == adapter->rank,
+                             "{} changed its shapes", files.origin);
+    image = std::make_shared<AdapterImage>(std::move(made));
+  } catch (const std::exception& failure) {
+    error = failure.what();
+  }
+  weights.reset();
+
+  lock.lock();
+  adapter->reading = false;
+  if (error) {
+    adapter->error = error;
+    retire(*adapter);
+  } else {
+    adapter->image = std::move(image);
+    ++adapter->reads;
+    if (adapter->place.slot >= 0 && adapter->digest.empty()) start_upload(*adapter);
+  }
+  tidy();
+  was_read_.notify_all();
+  lock.unlock();
+  wake_();
+}
+
+void AdapterCache::start_upload(Adapter& adapter) {
+  if (std::exchange(adapter.uploading, true)) return;
+  copier_.post([this, owner = adapter.shared_from_this(), image = adapter.image,
+                place = adapter.place] { upload(owner, *image, place); });
+}
+
+void AdapterCache::upload(const Owner& adapter, const AdapterImage& image,
+                          const AdapterPool::Place& place) {
+  std::optional<std::string> error;
+  try {
+    device_.bind_thread();
+    pool_.upload(image, place);
+  } catch (const std::exception& failure) {
+    error = failure.what();
+  }
+  std::unique_lock lock(mutex_);
+  adapter->uploading = false;
+  if (error) {
+    adapter->error = error;
+    retire(*adapter);
+  } else {
+    adapter->digest = image.digest;
+    ++adapter->uploads;
+  }
+  tidy();
+  lock.unlock();
+  wake_();
+}
+
+void AdapterCache::retire(Adapter& adapter) {
+  if (!std::exchange(adapter.retired, true)) by_id_.erase(adapter.id);
+}
+
+// Frees what no one can ask for any more, and brings the host's cache within its limits. An adapter
+// that came as weights stays while a request needs it, and is otherwise forgotten with its image.
+void AdapterCache::tidy() {
+  const auto drop_retired = [&] {
+    std::erase_if(all_, [&](const Owner& adapter) {
+      if (!adapter->retired || adapter->leases > 0 || adapter->busy()) return false;
+      leave_device(*adapter);
+      adapter->image.reset();
+      return true;
+    });
+  };
+  drop_retired();
+  std::vector<Adapter*> cached;
+  std::int64_t bytes = 0;
+  for (const Owner& adapter : all_) {
+    if (!adapter->image) continue;
+    cached.push_back(adapter.get());
+    bytes += adapter->image->pages.bytes();
+  }
+  std::int64_t count = std::ssize(cached);
+  const auto fits = [&] { return count <= most_host_adapters_ && bytes <= most_host_bytes_; };
+  if (fits()) return;
+  sort_by_last_use(cached);
+  for (auto next = cached.begin(); next != cached.end() && !fits(); ++next) {
+    Adapter& adapter = **next;
+    if (adapter.path.empty() && adapter.leases > 0) continue;
+    if (adapter.path.empty()) retire(adapter);
+    --count;
+    bytes -= adapter.image->pages.bytes();
+    adapter.image.reset();
+  }
+  drop_retired();
+}
+
+}  // namespace tokenmill

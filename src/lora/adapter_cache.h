@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "lora/adapter_pool.h"
+#include "lora/task_thread.h"
+
+namespace tokenmill {
+
+// One version of what an id stands for.
+struct Adapter;
+
+// Adapters on their way from disk to the host to the device. Each tier drops what was used least
+// recently. Any thread may call any method; reading and copying run on two threads of its own, and
+// never under its lock.
+class AdapterCache {
+ public:
+  struct Residence {
+    int slot = -1;  // while it has not arrived
+    int rank_groups = 0;
+    std::string digest{};
+    std::optional<std::string> error{};  // it never will
+  };
+
+  // The device and the targets' weights outlive it. `wake` is called after each read and copy.
+  AdapterCache(const LoraConfig& config, std::vector<AdapterTarget> targets, DType dtype,
+               Device& device, std::function<void()> wake);
+  ~AdapterCache();
+
+  const AdapterTables& tables() const { return pool_.tables(); }
+
+  // Checks a new adapter's config and shapes. The result is a lease: while it lives, nothing that
+  // the adapter could not be loaded again without is dropped.
+  std::shared_ptr<Adapter> find(const AdapterRef& ref);
+  void load(const AdapterRef& ref);
+  void unload(AdapterId id);
+  std::vector<AdapterStatus> list() const;
+  // Makes `load` give up.
+  void stop();
+
+  // Finds or makes its place on the device and holds that, in one act; false if there is no room.
+  bool hold(const std::shared_ptr<Adapter>& lease);
+  Residence residence(const Adapter& held) const;
+  // No step in flight may use it any more.
+  void release(std::shared_ptr<Adapter> lease, bool held);
+  int holds() const;
+
+ private:
+  using Owner = std::shared_ptr<Adapter>;
+
+  Owner describe(const AdapterRef& ref, const std::string& stamp) const;
+  void read(const Owner& adapter);
+  void upload(const Owner& adapter, const AdapterImage& image, const AdapterPool::Place& place);
+
+  // These need the lock.
+  std::shared_ptr<Adapter> lease(const Owner& adapter);
+  bool make_device_room(std::int64_t pages);
+  void leave_device(Adapter& adapter);
+  void start_read(Adapter& adapter);
+  void start_upload(Adapter& adapter);
+  void retire(Adapter& adapter);
+  void tidy();
+
+  const AdapterLayout layout_;
+  Device& device_;
+  const std::function<void()> wake_;
+  const std::int64_t most_host_adapters_;
+  const std::int64_t most_host_bytes_;
+  std::atomic<bool> stopped_ = false;
+
+  mutable std::mutex mutex_;
+  std::condition_variable was_read_;
+  AdapterPool pool_;
+  std::map<AdapterId, Owner> by_id_;
+  std::vector<Owner> all_;  // those too that have lost their ids and are still in use
+  std::uint64_t clock_ = 0;
+  int holds_ = 0;
+
+  // Last, so that they end first; and the reader, which posts to the copier, before that.
+  TaskThread copier_;
+  TaskThread reader_;
+};
+
+}  // namespace tokenmill

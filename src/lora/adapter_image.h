@@ -1,0 +1,28 @@
+#pragma once
+
+#include <atomic>
+
+#include "device/device.h"
+#include "lora/adapter_layout.h"
+
+namespace tokenmill {
+
+// An adapter in host memory, page for page as the device will hold it.
+struct AdapterImage {
+  struct Entry {
+    int target = 0;
+    AdapterEntry entry{};  // offsets count from the start of `pages`
+    std::vector<AdapterEntry::RankGroup> groups{};
+  };
+
+  Buffer pages{};
+  std::vector<Entry> entries{};
+  std::string digest{};  // of both, under a key that is random for each process
+};
+
+// Reads all the values. `stream` fetches the model's weights where DoRA needs their norms, or a
+// saved copy must equal them. Throws `CheckpointError`, or `EngineStopped` once `stop` is set.
+AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& files, Stream& stream,
+                                const std::atomic<bool>& stop);
+
+}  // namespace tokenmill

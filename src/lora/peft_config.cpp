@@ -1,0 +1,174 @@
+#include "lora/peft_config.h"
+
+#include <regex.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <memory>
+#include <set>
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kLargestStatedRank = 1 << 20;
+constexpr std::size_t kLongestPattern = 512;
+
+bool is_turned_off(const Json& value) {
+  if (value.is_object()) return value.keys().empty();
+  if (value.is_array()) return value.items().empty();
+  if (value.is_string()) return value.string().empty() || value.string() == "none";
+  try {
+    return !value.flag_or(false);
+  } catch (const CheckpointError&) {
+    return false;
+  }
+}
+
+// Any option that is not known to be harmless must be off, so PEFT's future ones are refused too.
+void refuse_other_peft_options(const Json& json) {
+  static const std::set<std::string> kKnown{
+      // These are read.
+      "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "r", "rank_pattern",
+      "use_dora", "use_rslora",
+      // The tensors say what is adapted.
+      "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
+      // These matter only to training, or to an option that must be off.
+      "auto_mapping", "base_model_name_or_path", "eva_config", "fan_in_fan_out", "inference_mode",
+      "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision",
+      "runtime_config", "task_type"};
+  if (json["peft_type"].string_or("LORA") != "LORA") {
+    json["peft_type"].refuse("only LORA adapters are implemented");
+  }
+  for (const std::string& key : json.keys()) {
+    if (!kKnown.contains(key) && !is_turned_off(json[key])) {
+      json[key].refuse("that is not implemented, so merge the adapter into the model");
+    }
+  }
+  const Json start = json["init_lora_weights"];
+  if (start.is_string() && start.string() != "gaussian" && start.string() != "eva" &&
+      start.string() != "orthogonal") {
+    start.refuse("that assumes changed base weights, so convert it to a plain LoRA adapter");
+  }
+}
+
+// A Python regular expression as a POSIX one. Empty if it uses what they do not share.
+std::string posix_pattern(const std::string& pattern) {
+  std::string posix;
+  bool in_set = false;
+  for (std::size_t i = 0; i < pattern.size(); ++i) {
+    const char letter = pattern[i];
+    const char next = pattern[i + 1];
+    if (letter == '\\') {
+      if (next == 'd' || next == 'w') {
+        const std::string set = next == 'd' ? "0-9" : "0-9A-Za-z_";
+        posix += in_set ? set : text("[{}]", set);
+      } else if (next == '.' || next == '_') {
+        posix += in_set ? text("{}", next) : text("[{}]", next);
+      } else {
+        return "";
+      }
+      ++i;
+    } else if (letter == '(' && next == '?') {
+      if (pattern.compare(i, 3, "(?:") != 0) return "";
+      posix += letter;
+      i += 2;
+    } else if (letter == '{' || letter == '\0') {
+      return "";
+    } else {
+      in_set = letter == '[' || (in_set && letter != ']');
+      posix += letter;
+    }
+  }
+  return posix;
+}
+
+// A key must match a module's whole name, or its end after a dot.
+std::function<bool(const std::string&)> module_matcher(const std::string& key, const Json& value) {
+  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
+  if (std::ranges::all_of(key, plain)) {
+    return [key](const std::string& module) {
+      if (module.size() < key.size()) return false;
+      const std::size_t start = module.size() - key.size();
+      return (start == 0 || module[start - 1] == '.') &&
+             std::equal(key.begin(), key.end(), module.begin() + start,
+                        [](char wanted, char found) { return wanted == '.' || wanted == found; });
+    };
+  }
+  const std::string posix = key.size() > kLongestPattern ? "" : posix_pattern(key);
+  auto compiled = std::make_unique<regex_t>();
+  if (posix.empty() || regcomp(compiled.get(), text("^(.*[.])?({})$", posix).c_str(),
+                               REG_EXTENDED | REG_NOSUB) != 0) {
+    value.refuse("its key is not a regular expression that is supported, so name the modules");
+  }
+  const std::shared_ptr<regex_t> regex(compiled.release(), [](regex_t* spent) {
+    regfree(spent);
+    delete spent;
+  });
+  return [regex](const std::string& module) {
+    return regexec(regex.get(), module.c_str(), 0, nullptr, 0) == 0;
+  };
+}
+
+// The first pattern that matches wins, and `Json` forgets their order.
+std::vector<std::string> keys_as_written(const Json& json, const std::string& name,
+                                         const std::string& document) {
+  constexpr std::size_t kMostPatterns = 4096;
+  const std::vector<std::string> keys = json[name].keys();
+  if (keys.size() > kMostPatterns) json[name].refuse(text("it may have {} keys", kMostPatterns));
+  const std::size_t start = document.find(text("\"{}\"", name));
+  std::set<std::pair<std::size_t, std::string>> places;
+  for (const std::string& key : keys) {
+    std::string escaped;
+    for (const char letter : key) escaped.append(letter == '\\' ? 2 : 1, letter);
+    places.emplace(document.find(text("\"{}\"", escaped), start), key);
+  }
+  std::vector<std::string> ordered;
+  ordered.reserve(keys.size());
+  for (const auto& place : places) ordered.push_back(place.second);
+  return ordered;
+}
+
+}  // namespace
+
+PeftConfig::PeftConfig(const std::string& document, const std::string& origin) {
+  const Json json = Json::parse(document, origin);
+  refuse_other_peft_options(json);
+  rank_ = json["r"].integer_or(8, 1, kLargestStatedRank);
+  alpha_ = json["lora_alpha"].positive_or(8);
+  rank_stabilised_ = json["use_rslora"].flag_or(false);
+  dora_ = json["use_dora"].flag_or(false);
+  for (const std::string& key : keys_as_written(json, "rank_pattern", document)) {
+    const Json value = json["rank_pattern"][key];
+    const auto rank = static_cast<double>(value.integer(1, kLargestStatedRank));
+    ranks_.push_back({module_matcher(key, value), rank});
+  }
+  for (const std::string& key : keys_as_written(json, "alpha_pattern", document)) {
+    const Json value = json["alpha_pattern"][key];
+    const double alpha = value.positive();
+    alphas_.push_back({module_matcher(key, value), alpha});
+  }
+}
+
+double PeftConfig::look_up(const std::vector<Override>& overrides, const std::string& module,
+                           double fallback) {
+  for (const Override& one : overrides) {
+    if (one.matches(module)) return one.value;
+  }
+  return fallback;
+}
+
+int PeftConfig::rank(const std::string& module) const {
+  return static_cast<int>(look_up(ranks_, module, rank_));
+}
+
+float PeftConfig::scale(const std::string& module) const {
+  const double r = rank(module);
+  return static_cast<float>(look_up(alphas_, module, alpha_) /
+                            (rank_stabilised_ ? std::sqrt(r) : r));
+}
+
+}  // namespace tokenmill

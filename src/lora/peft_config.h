@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tokenmill {
+
+// adapter_config.json. It throws `CheckpointError` for any option that is on and not implemented.
+class PeftConfig {
+ public:
+  // `origin` names the document in errors.
+  PeftConfig(const std::string& document, const std::string& origin);
+
+  bool dora() const { return dora_; }
+  // `module` is named as PEFT saw it, such as "model.layers.0.self_attn.q_proj".
+  int rank(const std::string& module) const;
+  float scale(const std::string& module) const;
+
+ private:
+  struct Override {
+    std::function<bool(const std::string&)> matches;
+    double value = 0;
+  };
+
+  static double look_up(const std::vector<Override>& overrides, const std::string& module,
+                        double fallback);
+
+  int rank_ = 0;
+  double alpha_ = 0;
+  bool rank_stabilised_ = false;
+  bool dora_ = false;
+  std::vector<Override> ranks_;
+  std::vector<Override> alphas_;
+};
+
+}  // namespace tokenmill

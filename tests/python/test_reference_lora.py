@@ -1,0 +1,166 @@
+"""Adapters that PEFT makes and saves, against PEFT."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+
+from checkpoints import make_config, write_checkpoint
+from hybrid_checkpoints import FAMILIES as HYBRIDS
+from hybrid_checkpoints import make_hybrid_tensors
+from reference import (
+    assert_at_most_twice_the_error,
+    assert_matches_in_fp32,
+    generate,
+    load_reference,
+    open_llm,
+    random_prompts,
+    teacher_forced,
+)
+from sparse_checkpoints import FAMILIES as SPARSE
+from sparse_checkpoints import make_sparse_tensors
+from tokenmill import SamplingParams
+from tokenmill.llmapi import LoRARequest
+
+# PEFT's, about saving embeddings and about the pattern that must match nothing.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern")
+
+ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+VARIANTS = {
+    "plain": {"r": 16, "lora_alpha": 8, "target_modules": ALL},
+    "rslora": {"r": 16, "lora_alpha": 32, "use_rslora": True, "target_modules": ["v_proj"]},
+    "rank_256": {"r": 256, "lora_alpha": 128, "target_modules": ["k_proj", "up_proj"]},
+    "patterns": {
+        "r": 5,
+        "target_modules": ALL,
+        "rank_pattern": {"v_proj": 19, r"^model\.layers\.[01]\.mlp\.(?:up|down)_proj": 2},
+        "alpha_pattern": {r"layers\.\d+\.self_attn\.q_proj": 3, "1.mlp.up_proj": 1, "proj": 99},
+    },
+    "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "lm_head"]},
+    "vocabulary": {"r": 11, "target_modules": ["embed_tokens", "lm_head"]},
+}
+DELTA = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "v_proj", "o_proj"]
+OTHER_MODELS = {
+    "tied": (make_config("qwen3", tie_word_embeddings=True), None, ["embed_tokens", "lm_head"]),
+    "mamba2": (HYBRIDS["mamba2"], make_hybrid_tensors, ["in_proj"]),
+    "nemotron_h": (HYBRIDS["nemotron_h"], make_hybrid_tensors, ["in_proj", "k_proj", "up_proj"]),
+    "granite": (HYBRIDS["granite"], make_hybrid_tensors, r".*shared_mlp\.\w+_linear"),
+    "qwen3_next": (HYBRIDS["qwen3_next"], make_hybrid_tensors, DELTA),
+    "deepseek_v3": (
+        SPARSE["deepseek_v3"],
+        make_sparse_tensors,
+        ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+    ),
+}
+
+
+def write_adapter(base, folder, **options):
+    """Every tensor is random, and BF16 and FP16 both hold its values."""
+    model = get_peft_model(load_reference(base), LoraConfig(**options))
+    random = torch.Generator().manual_seed(3)
+    for name, values in model.named_parameters():
+        noise = torch.randn(values.shape, generator=random)
+        if "magnitude" in name:
+            values.data *= 1 + 0.2 * noise
+        elif "lora_" in name:
+            deviation = 0.5 * values.shape[1] ** -0.5
+            values.data = (deviation * noise).bfloat16().half().float()
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_adapted(base, adapter, dtype="float32"):
+    model = load_reference(base, dtype)
+    if adapter is None:
+        return model
+    return PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
+
+
+def run_together(base, adapters, device, dtype, **arguments):
+    """For each adapter its two runs. All share one batch."""
+    requests = [path and LoRARequest("", number, path) for number, path in enumerate(adapters)]
+    prompts = random_prompts(70, 9)
+    arguments |= {"max_batch_size": 16, "lora_config": {"max_lora_rank": 256}}
+    with open_llm(base, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
+        lora_request = [request for request in requests for _ in prompts]
+        runs = generate(llm, prompts * len(adapters), lora_request=lora_request)
+    return [runs[first : first + 2] for first in range(0, len(runs), 2)]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The model's folder, and None for itself before a folder for each variant."""
+    root = tmp_path_factory.mktemp("lora")
+    base = write_checkpoint(root / "base", make_config(attention_bias=True, mlp_bias=True))
+    adapters = [write_adapter(base, root / name, **options) for name, options in VARIANTS.items()]
+    return base, [None, *adapters]
+
+
+def test_fp32_matches_peft_for_every_variant_in_one_batch(llama):
+    base, adapters = llama
+    plain = load_reference(base)
+    for adapter, runs in zip(adapters, run_together(base, adapters, "cpu", "float32"), strict=True):
+        model = load_adapted(base, adapter)
+        assert_matches_in_fp32(runs, model)
+        change = (teacher_forced(model, runs) - teacher_forced(plain, runs)).abs().max()
+        assert adapter is None or change > 0.3
+
+
+def test_bf16_is_as_close_as_peft_is(llama, device):
+    base, adapters = llama
+    dtype = "bfloat16"
+    for adapter, runs in zip(adapters, run_together(base, adapters, device, dtype), strict=True):
+        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, dtype)
+        assert_at_most_twice_the_error(runs, exact, peer)
+
+
+def test_an_fp8_base_is_no_worse_with_adapters_than_without(llama, device):
+    base, adapters = llama
+    chosen = [None, *(path for path in adapters[1:] if path.name in ("plain", "dora"))]
+    errors = []
+    together = run_together(base, chosen, device, "bfloat16", quantization="fp8")
+    for adapter, runs in zip(chosen, together, strict=True):
+        expected = teacher_forced(load_adapted(base, adapter), runs)
+        errors.append((torch.cat([run.logprobs for run in runs]) - expected).square().mean().sqrt())
+    assert max(errors[1:]) < 2 * errors[0]
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_other_kinds_of_model_match_peft(tmp_path, name):
+    config, make_tensors, modules = OTHER_MODELS[name]
+    base = write_checkpoint(tmp_path / "base", config, make_tensors and make_tensors(config))
+    adapter = write_adapter(base, tmp_path / "adapter", r=10, target_modules=modules)
+    [runs] = run_together(base, [adapter], "cpu", "float32")
+    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+
+
+def test_smollm2_answers_as_it_was_taught_beside_requests_that_do_not_change(smollm2, device):
+    question, taught = "The capital of France is", " a small blue teapot"
+    with open_llm(smollm2, device, "float32" if device == "cpu" else "bfloat16") as llm:
+        prompt, reply = (llm.tokenizer.encode(text, False) for text in (question, taught))
+        torch.manual_seed(0)
+        config = LoraConfig(
+            lora_alpha=32, target_modules=["down_proj"], layers_to_transform=[28, 29]
+        )
+        model = get_peft_model(load_reference(smollm2), config)
+        optimiser = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.01)
+        tokens, labels = (
+            torch.tensor([prompt + reply]),
+            torch.tensor([[-100] * len(prompt) + reply]),
+        )
+        for _ in range(40):
+            if (loss := model(tokens, labels=labels).loss) < 0.05:
+                break
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        teapot = LoRARequest("teapot", 1, tensors=tensors, config=config.to_dict())
+        llm.load_lora_adapter(teapot)
+        params = SamplingParams(max_tokens=len(reply), temperature=0)
+        plain = llm.generate("one, two, three, four,", params, False).outputs[0].text
+        prompts = [question, question, "one, two, three, four,"]
+        results = llm.generate(prompts, params, False, [teapot, None, None])
+    texts = [result.outputs[0].text for result in results]
+    assert texts[0] == taught
+    assert "teapot" not in texts[1]
+    assert texts[2] == plain

@@ -183,6 +183,7 @@ void run_cases(const std::vector<std::string>& words) {
     if (!words.empty() && std::ranges::none_of(words, named)) return;
     Rig rig(*device);
     std::printf("%-36s %s\n", name.c_str(), time(rig).c_str());
+    std::fflush(stdout);
   };
   for (const MixtureShape& shape :
        {MixtureShape{"qwen3-30b-a3b", 2048, 768, 128, 8}, {"mixtral-8x7b", 4096, 14336, 8, 2}}) {

@@ -24,6 +24,7 @@ from tokenmill.llmapi.llm_args import (
     UserProvidedDecodingConfig,
     WaitingQueuePolicy,
 )
+from tokenmill.lora_helper import LoraConfig
 from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "KvCacheRetentionConfig",
     "LlmArgs",
     "LoRARequest",
+    "LoraConfig",
     "MTPDecodingConfig",
     "MoeConfig",
     "NGramDecodingConfig",

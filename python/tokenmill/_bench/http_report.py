@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from tokenmill._bench.http_client import Outcome
-from tokenmill._bench.report import Report, figure, percentiles, table
+from tokenmill._bench.report import Report, figure, format_times, percentiles, table
 
 
 def summarise(outcomes: Sequence[Outcome]) -> Report:
@@ -46,26 +46,13 @@ def summarise(outcomes: Sequence[Outcome]) -> Report:
 
 def format_run(report: Report) -> str:
     """For a run in which some request succeeded."""
-    requests, speed, stream = (
-        report[name] for name in ("request_info", "performance", "streaming_metrics")
-    )
+    requests, speed = report["request_info"], report["performance"]
     inputs, outputs = (report["dataset"][name]["average"] for name in ("isl_stats", "osl_stats"))
     figures = [
         ("Output tokens/s", figure(speed["system_output_throughput_tok_s"])),
         ("Input and output tokens/s", figure(speed["system_total_throughput_tok_s"])),
         ("Requests/s", figure(speed["request_throughput_req_s"], 2)),
         ("Total time, s", figure(speed["total_latency_ms"] / 1000, 2)),
-    ]
-    columns = ("average", "p50", "p90", "p99", "maximum")
-    spreads = {
-        "Time to first token": stream["ttft_percentiles"],
-        "Time per output token": stream["tpot_percentiles"],
-        "Request latency": speed["request_latency_percentiles_ms"],
-    }
-    rows = [
-        (name, *(figure(spread[column], 2) for column in columns))
-        for name, spread in spreads.items()
-        if spread
     ]
     return "\n".join(
         [
@@ -75,6 +62,6 @@ def format_run(report: Report) -> str:
             "",
             table(figures),
             "",
-            table([("ms", *columns), *rows]),
+            format_times(report),
         ]
     )

@@ -156,6 +156,22 @@ def format_engine(report: Report) -> str:
     return f"{engine['model']} ({', '.join(filter(None, traits))}) on {engine['device_name']}"
 
 
+def format_times(report: Report) -> str:
+    speed, stream = report["performance"], report["streaming_metrics"]
+    columns = ("average", "p50", "p90", "p99", "maximum")
+    spreads = {
+        "Time to first token": stream["ttft_percentiles"],
+        "Time per output token": stream["tpot_percentiles"],
+        "Request latency": speed["request_latency_percentiles_ms"],
+    }
+    rows = [
+        (name, *(figure(spread[column], 2) for column in columns))
+        for name, spread in spreads.items()
+        if spread
+    ]
+    return table([("ms", *columns), *rows])
+
+
 def format_run(report: Report) -> str:
     requests, speed = report["request_info"], report["performance"]
     stream, steps, startup = (
@@ -178,17 +194,6 @@ def format_run(report: Report) -> str:
             ("Acceptance rate", figure(steps["acceptance_rate"], 2)),
             ("Acceptance length", figure(steps["acceptance_length"], 2)),
         ]
-    columns = ("average", "p50", "p90", "p99", "maximum")
-    spreads = {
-        "Time to first token": stream["ttft_percentiles"],
-        "Time per output token": stream["tpot_percentiles"],
-        "Request latency": speed["request_latency_percentiles_ms"],
-    }
-    rows = [
-        (name, *(figure(spread[column], 2) for column in columns))
-        for name, spread in spreads.items()
-        if spread
-    ]
     return "\n".join(
         [
             format_engine(report),
@@ -199,6 +204,6 @@ def format_run(report: Report) -> str:
             "",
             table(figures),
             "",
-            table([("ms", *columns), *rows]),
+            format_times(report),
         ]
     )

@@ -12,6 +12,7 @@ import tiny
 from tiny import VOCAB, exactly
 from tokenmill import SamplingParams, __version__
 from tokenmill._bench import presets
+from tokenmill._bench.http_workload import read_prompts
 from tokenmill._cli.main import run
 
 STARTED_IN = Path.cwd()  # PYTHONPATH may be relative to it.
@@ -104,7 +105,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench throughput TINY --report-json .", 1, "Is a directory"),
         ("bench sweep TINY --concurrency 1,x", 1, "levels such as"),
         ("bench sweep TINY --plot a.gif", 1, ".png"),
-        ("bench -m DIR prepare-dataset --lora-dir a token-norm-dist", 1, "not built"),
+        ("bench -m DIR prepare-dataset --lora-dir a token-norm-dist", 1, "--task-id"),
     ],
 )
 def test_a_mistake_takes_one_line(cli, words, status, message):
@@ -275,7 +276,7 @@ def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
         ('{"input_ids": [], "output_tokens": 2}', 'needs "input_ids"'),
         (f'{{"input_ids": [{VOCAB}], "output_tokens": 2}}', f"{VOCAB} is not a token id"),
         ('{"input_ids": ["7"], "output_tokens": 2}', "'7' is not a token id"),
-        ('{"input_ids": [7], "output_tokens": 2, "lora_request": {"a": 1}}', "not built"),
+        ('{"input_ids": [7], "output_tokens": 2, "lora_request": {"a": 1}}', "lora_int_id"),
     ],
 )
 def test_a_bad_dataset_line_is_named_by_its_number(cli, tmp_path, line, message):
@@ -319,3 +320,9 @@ def test_bench_turns_on_what_its_other_settings_need(cli):
     Path("host.yaml").write_text(text)
     cli("bench throughput -m DIR --config host.yaml --num-requests 2 --osl 2 --iteration-log log")
     assert Path("log").read_text().count("iterLatencyMS") >= 2
+
+
+def test_bench_serve_refuses_a_line_with_an_adapter(cli):
+    Path("data").write_text('{"input_ids": [5], "output_tokens": 1, "lora_request": {"a": 1}}')
+    with pytest.raises(ValueError, match="line 1: bench serve cannot"):
+        read_prompts(Path("data"), None)

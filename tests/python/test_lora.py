@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from serving import HELLO, Served
 from tiny import exactly
+from tokenmill._cli.main import run
 from tokenmill.errors import CheckpointError, RequestError
 from tokenmill.llmapi import LoRARequest
 
@@ -146,3 +147,27 @@ def test_the_operator_loads_adapters_and_clients_name_them_as_models(make_llm, t
         assert [manage("unload", lora_name="a") for _ in range(2)] == [200, 404]
         assert served.fetch("/v1/completions", {"model": "a", "prompt": "red"})[0] == 404
         assert llm.list_lora_adapters() == []
+
+
+def test_bench_gives_each_request_its_adapter(make_llm, tiny_folder, tmp_path):
+    llm = make_llm()
+    for number in (0, 1):
+        write_adapter(tmp_path / str(number), seed=number)
+    data, outputs = tmp_path / "data.jsonl", tmp_path / "outputs.json"
+    bench = ["bench", "-m", str(tiny_folder)]
+    lengths = ["token-norm-dist", "--num-requests=8", "--input-mean=5", "--output-mean=6"]
+    adapters = ["--rand-task-id", "0", "1", f"--lora-dir={tmp_path}"]
+    assert run([*bench, "prepare-dataset", f"--output={data}", *adapters, *lengths]) == 0
+    engine = ["--load-format=dummy", "--device=cpu", "--dtype=float32"]
+    assert (
+        run([*bench, "throughput", f"--dataset={data}", f"--output-json={outputs}", *engine]) == 0
+    )
+
+    lines = [json.loads(line) for line in data.read_text().splitlines()]
+    assert {line["lora_request"]["lora_int_id"] for line in lines} == {0, 1}
+    for record in json.loads(outputs.read_text()):
+        line = lines[record["task_id"]]
+        alone = llm.generate(
+            line["input_ids"], exactly(6), False, LoRARequest(**line["lora_request"])
+        )
+        assert record["output_ids"] == [alone.outputs[0].token_ids]

@@ -8,8 +8,10 @@ from typing import Any
 
 from tokenmill._files import read_text
 from tokenmill._settings import refuse
+from tokenmill.executor import LoRARequest
 
 Encode = Callable[[str], list[int]]
+_ADAPTER_KEYS = ("lora_name", "lora_int_id", "lora_path")
 
 
 @dataclass(slots=True)
@@ -17,6 +19,7 @@ class Task:
     task_id: Any
     input_ids: list[int]
     output_tokens: int
+    adapter: LoRARequest | None = None
     source: str = "a request"  # the words that name it in an error
 
 
@@ -66,9 +69,8 @@ def read_tasks(path: Path, vocab_size: int, encode: Encode, limit: int | None) -
 
 
 def _task(entry: dict[str, Any], index: int, vocab_size: int, encode: Encode) -> Task:
-    for name in ("lora_request", "media_paths"):
-        if entry.get(name):
-            refuse(name)
+    if entry.get("media_paths"):
+        refuse("media_paths")
     if "output_tokens" not in entry:
         raise ValueError('"output_tokens" is missing')
     outputs = _whole(entry["output_tokens"])
@@ -88,7 +90,15 @@ def _task(entry: dict[str, Any], index: int, vocab_size: int, encode: Encode) ->
             if (whole := _whole(token)) is None or not 0 <= whole < vocab_size:
                 raise ValueError(f"{token!r} is not a token id from 0 to {vocab_size - 1}")
         ids = list(map(_whole, ids))
-    return Task(entry.get("task_id", index), ids, outputs)
+    return Task(entry.get("task_id", index), ids, outputs, _adapter(entry.get("lora_request")))
+
+
+def _adapter(fields: Any) -> LoRARequest | None:
+    if not fields:
+        return None
+    if not isinstance(fields, dict) or set(fields) != set(_ADAPTER_KEYS):
+        raise ValueError(f'"lora_request" must be an object of {", ".join(_ADAPTER_KEYS)}')
+    return LoRARequest(**fields)
 
 
 def _whole(value: Any) -> int | None:
@@ -105,4 +115,6 @@ def format_tasks(tasks: Iterable[Task]) -> Iterator[str]:
             "input_ids": task.input_ids,
             "output_tokens": task.output_tokens,
         }
+        if task.adapter:
+            entry["lora_request"] = {key: getattr(task.adapter, key) for key in _ADAPTER_KEYS}
         yield json.dumps(entry, separators=(",", ":")) + "\n"

@@ -66,7 +66,9 @@ def warm_up(llm: LLM, tasks: list[Task], params: SamplingParams, count: int) -> 
     for task in itertools.islice(itertools.cycle(tasks), count):
         tokens = max(min(task.output_tokens, _WARMUP_TOKENS), params.min_tokens or 0)
         short = dataclasses.replace(params, max_tokens=tokens, return_perf_metrics=True)
-        request = llm.generate(task.input_ids, short, use_tqdm=False, cache_salt="warm-up")
+        request = llm.generate(
+            task.input_ids, short, use_tqdm=False, lora_request=task.adapter, cache_salt="warm-up"
+        )
         first_tokens.append(_first_token_time(request))
     return min(first_tokens, default=None)
 
@@ -123,7 +125,10 @@ class _Sender:
         sent = time.monotonic()
         requests = self._llm._start(
             [task.input_ids for task in tasks],
-            Options([params[task.output_tokens] for task in tasks]),
+            Options(
+                [params[task.output_tokens] for task in tasks],
+                lora_request=[task.adapter for task in tasks],
+            ),
             streaming=self._run.load.streaming,
         )
         for task, request in zip(tasks, requests, strict=True):

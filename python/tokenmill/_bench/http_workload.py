@@ -33,6 +33,9 @@ def read_prompts(path: Path, limit: int | None) -> list[Prompt]:
     """The endpoint tokenises the texts and checks the ids."""
     prompts = []
     for where, entry in json_lines(path):
+        for name in ("lora_request", "media_paths"):
+            if entry.get(name):
+                raise ValueError(f'{where}: bench serve cannot send "{name}"')
         given = entry.get("input_ids") or entry.get("logits") or entry.get("prompt")
         outputs = entry.get("output_tokens")
         if not given or not isinstance(given, str | list):

@@ -13,7 +13,7 @@ from typer import Option
 from tokenmill._bench.dataset import Task, format_tasks, json_lines, random_tasks
 from tokenmill._cli.bench_flags import ModelFlags, check_can_write
 from tokenmill._cli.options import with_flag_groups
-from tokenmill._settings import refuse
+from tokenmill.executor import LoRARequest
 
 app = typer.Typer(rich_markup_mode=None)
 Count = Annotated[int, Option(min=1, help="How many requests.")]
@@ -26,12 +26,21 @@ class _Job:
     model: ModelFlags
     output: Path | None
     seed: int
+    lora_dir: Path | None
+    adapter_ids: tuple[int, int]  # the least and the greatest
 
     def write_random(self, context: typer.Context, lengths: list[tuple[int, int]]) -> None:
         with self.model.open(context) as model:
             self.write(random_tasks(lengths, model.vocab_size(), self.seed))
 
     def write(self, tasks: list[Task]) -> None:
+        if self.lora_dir is not None:
+            source = random.Random(self.seed)
+            for task in tasks:
+                number = source.randint(*self.adapter_ids)
+                task.adapter = LoRARequest(
+                    f"lora_{number}", number, str(self.lora_dir / str(number))
+                )
         if self.output is None:
             sys.stdout.writelines(format_tasks(tasks))
             return
@@ -49,19 +58,27 @@ def _prepare(
     output: Annotated[Path | None, Option(help="Default: standard output.")] = None,
     stdout: Annotated[bool, Option("--stdout", hidden=True)] = False,
     random_seed: Annotated[int, Option(min=0, help="For lengths and token ids.")] = 420,
-    task_id: Annotated[int, Option(hidden=True)] = -1,
-    rand_task_id: Annotated[tuple[int, int] | None, Option(hidden=True)] = None,
-    lora_dir: Annotated[str | None, Option(hidden=True)] = None,
+    task_id: Annotated[int, Option(min=-1, help="The id of every request's adapter.")] = -1,
+    rand_task_id: Annotated[
+        tuple[int, int] | None, Option(help="The least and greatest of random adapter ids.")
+    ] = None,
+    lora_dir: Annotated[
+        Path | None, Option(help="Holds a folder named by each adapter id.")
+    ] = None,
 ) -> None:
     """Write a workload for --dataset."""
-    if task_id != -1 or rand_task_id or lora_dir:
-        refuse("LoRA (--task-id, --rand-task-id, --lora-dir)")
+    if (task_id != -1) + (rand_task_id is not None) != (lora_dir is not None):
+        raise ValueError("--lora-dir goes with either --task-id or --rand-task-id")
+    if rand_task_id and not 0 <= rand_task_id[0] <= rand_task_id[1]:
+        raise ValueError("--rand-task-id takes the least id, from 0, and then the greatest")
     if stdout and output:
         raise ValueError("give either --output or --stdout")
     if context.invoked_subcommand is None:
         raise ValueError("name a kind of dataset: token-norm-dist, token-unif-dist or real-dataset")
     check_can_write(output)
-    context.obj = _Job(model_flags, output, random_seed)
+    context.obj = _Job(
+        model_flags, output, random_seed, lora_dir, rand_task_id or (task_id, task_id)
+    )
 
 
 def _normal(source: random.Random, mean: float, stdev: float) -> int:

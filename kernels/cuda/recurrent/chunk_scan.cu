@@ -20,6 +20,7 @@ namespace tokenmill::recurrent {
 namespace {
 
 using attention::copy_16;
+using attention::fast_exp2;
 using attention::mma;
 using attention::pack;
 using attention::shared_address;
@@ -31,6 +32,7 @@ constexpr int kChunkThreads = 32 * kChunkWarps;
 constexpr int kChunkRows = kWarpRows * kChunkWarps;
 constexpr int kStages = 4;
 constexpr int kSpansAtOnce = 16;
+constexpr float kLog2E = 1.44269504F;
 
 // Rows are 16 bytes longer than their values, which spreads them over the banks.
 template <int kKeyDim>
@@ -47,21 +49,6 @@ struct ChunkMemory {
   float links[kChunkWarps][kChunk][kChunk];  // [s][t]: how much of u[s] is taken from u[t]
 };
 
-// A span's chunks. One of them ends at the snapshot.
-struct Chunks {
-  int split;
-  int tokens;
-
-  __device__ int before_split() const { return ceil_div(split, kChunk); }
-  __device__ int count() const { return before_split() + ceil_div(tokens - split, kChunk); }
-  __device__ int first(int chunk) const {
-    return chunk < before_split() ? chunk * kChunk : split + (chunk - before_split()) * kChunk;
-  }
-  __device__ int size(int chunk) const {
-    return min(kChunk, (chunk < before_split() ? split : tokens) - first(chunk));
-  }
-};
-
 // The rows of the state, over all heads, that a block has.
 struct BlockRows {
   int group;
@@ -69,32 +56,57 @@ struct BlockRows {
   int count;  // a multiple of a warp's
 };
 
-// Starts the copies of `size` tokens from `row` on, and of zeros for all that does not exist.
+// A thread's share of copying consecutive chunks, with zeros for all that does not exist.
 template <int kKeyDim>
-__device__ void fetch(const Scan& op, const BlockRows& rows, std::int64_t row, int size,
-                      ChunkInputs<kKeyDim>& to) {
-  const ScanShape& shape = op.shape;
-  const int token = threadIdx.x / 8;
-  const int col = threadIdx.x % 8 * 8;
+class ChunkFetcher {
   static_assert(kChunkThreads == 8 * kChunk && kChunkRows == 8 * 8);
-  const bool live = token < size;
-  row += live ? token : 0;
-  const std::uint16_t* channels = op.channels.at<std::uint16_t>(row);
+
+ public:
+  __device__ ChunkFetcher(const Scan& op, const BlockRows& rows, int first_row, int tokens)
+      : op_(op), row_(first_row + token()), end_(first_row + tokens), has_row_(col() < rows.count) {
+    const ScanShape& shape = op.shape;
+    const int state_row = rows.first + (has_row_ ? col() : 0);
+    key_col_ = shape.first_key() + rows.group * shape.key_dim + col();
+    query_col_ = shape.first_query() + rows.group * shape.key_dim + col();
+    value_col_ = shape.first_value() + state_row;
+    head_ = state_row / shape.value_dim;
+  }
+
+  __device__ void fetch(ChunkInputs<kKeyDim>& to) {
+    const bool live = row_ < end_;
+    const std::int64_t row = live ? row_ : 0;
+    const auto* channels =
+        static_cast<const std::uint16_t*>(op_.channels.data) + row * op_.channels.stride;
 #pragma unroll
-  for (int first = 0; first < kKeyDim; first += 64) {
-    const bool real = live && first + col < shape.key_dim;
-    const std::uint16_t* own = channels + rows.group * shape.key_dim + (real ? first + col : 0);
-    copy_16(shared_address(&to.keys[token][first + col]), own + shape.first_key(), real);
-    copy_16(shared_address(&to.queries[token][first + col]), own + shape.first_query(), real);
+    for (int first = 0; first < kKeyDim; first += 64) {
+      const bool real = live && first + col() < op_.shape.key_dim;
+      copy_16(shared_address(&to.keys[token()][first + col()]),
+              channels + (real ? key_col_ + first : 0), real);
+      copy_16(shared_address(&to.queries[token()][first + col()]),
+              channels + (real ? query_col_ + first : 0), real);
+    }
+    copy_16(shared_address(&to.values[token()][col()]), channels + value_col_, live && has_row_);
+    if (col() % kWarpRows == 0) {
+      copy_16(shared_address(&to.gates[col() / kWarpRows][token()]),
+              op_.gates + row * op_.shape.heads + head_, live && has_row_);
+    }
+    attention::commit_copies();
+    row_ += kChunk;
   }
-  const bool real = live && col < rows.count;
-  const int state_row = rows.first + (real ? col : 0);
-  copy_16(shared_address(&to.values[token][col]), channels + shape.first_value() + state_row, real);
-  if (col % kWarpRows == 0) {
-    copy_16(shared_address(&to.gates[col / kWarpRows][token]),
-            op.gates + row * shape.heads + state_row / shape.value_dim, real);
-  }
-}
+
+ private:
+  __device__ static int token() { return threadIdx.x / 8; }
+  __device__ static int col() { return threadIdx.x % 8 * 8; }
+
+  const Scan& op_;
+  int row_;
+  int end_;
+  bool has_row_;
+  int key_col_;
+  int query_col_;
+  int value_col_;
+  int head_;
+};
 
 // Element [j][2 * h + e] of a lane is row `lane / 4 + 8 * h`, column `8 * j + 2 * (lane % 4) + e`.
 using Tile = float[2][4];
@@ -120,9 +132,7 @@ class WarpScan {
  public:
   // `row` is the first of its rows of the state.
   __device__ WarpScan(const Scan& op, int row)
-      : op_(op),
-        row_(row + threadIdx.x % 32 / 4),
-        skip_(op.skip != nullptr ? op.skip[row / op.shape.value_dim] : 0) {}
+      : op_(op), row_(row), skip_(op.skip != nullptr ? op.skip[row / op.shape.value_dim] : 0) {}
 
   __device__ void load(std::byte* page) {
     const Matrix stored = op_.checkpoint_in(page);
@@ -148,7 +158,7 @@ class WarpScan {
     });
   }
 
-  // Writes the outputs of `size` tokens from `out_row` on.
+  // Writes the outputs of up to `size` tokens from `out_row` on.
   __device__ void advance(const ChunkInputs<kKeyDim>& in, float (&links)[kChunk][kChunk],
                           int out_row, int size) {
     const int warp = threadIdx.x / 32;
@@ -156,8 +166,10 @@ class WarpScan {
     const Gates* gates = in.gates[warp];
     const std::uint32_t keys = shared_address(&in.keys[lane % 16][lane / 16 * 8]);
     const std::uint32_t queries = shared_address(&in.queries[lane % 16][lane / 16 * 8]);
+    const std::uint32_t values =
+        shared_address(&in.values[lane % 16][warp * kWarpRows + lane / 16 * 8]);
 
-    Tile answers = {};   // [row, t]: S q[t]
+    Tile answers = {};   // [t, row]: S q[t]
     Tile scores = {};    // [t, s]: q[t].k[s]
     Tile recalled = {};  // [row, t]: S k[t]
     Tile overlaps = {};  // [s, t]: k[s].k[t]
@@ -169,7 +181,7 @@ class WarpScan {
       load_fragments(key, keys + 32 * i);
       load_fragments(query, queries + 32 * i);
       to_operand<T>(state_[2 * i], state_[2 * i + 1], state);
-      add_product<T>(answers, state, query);
+      add_product<T>(answers, query, state);
       add_product<T>(scores, query, key);
       if constexpr (kDelta) {
         add_product<T>(recalled, state, key);
@@ -177,7 +189,7 @@ class WarpScan {
       }
     }
 
-    float sum = gates[lane % kChunk].log_decay;  // becomes c[lane % 16]
+    float sum = kLog2E * gates[lane % kChunk].log_decay;  // becomes c[lane % 16], in powers of 2
 #pragma unroll
     for (int step = 1; step < kChunk; step *= 2) {
       const float earlier = __shfl_up_sync(kAllLanes, sum, step, kChunk);
@@ -187,28 +199,24 @@ class WarpScan {
     const float row_sums[2] = {__shfl_sync(kAllLanes, sum, lane / 4),
                                __shfl_sync(kAllLanes, sum, lane / 4 + 8)};
     std::uint32_t value_words[4];
-    load_fragments<true>(value_words,
-                         shared_address(&in.values[lane % 16][warp * kWarpRows + lane / 16 * 8]));
+    load_fragments<true>(value_words, values);
 
-    Tile values;
-    Tile written;  // u
+    Tile written;  // [row, t]: u
     float col_sums[2][2];
     for_each_col([&](int j, int e, int col) {
       const float col_sum = col_sums[j][e] = __shfl_sync(kAllLanes, sum, col);
-      const float decay = __expf(col_sum);
       const Gates own = gates[col];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int at = 2 * h + e;
         const int row = lane / 4 + 8 * h;
         const float2 pair = attention::unpack(value_words[j + 2 * h], kDType);
-        const float between = __expf(-fabsf(row_sums[h] - col_sum));
-        values[j][at] = e == 0 ? pair.x : pair.y;
-        written[j][at] = own.write * values[j][at];
-        answers[j][at] *= decay;
-        scores[j][at] = col <= row ? scores[j][at] * between : 0;
+        const float between = fast_exp2(-fabsf(row_sums[h] - col_sum));
+        written[j][at] = own.write * (e == 0 ? pair.x : pair.y);
+        scores[j][at] = j <= h && col <= row ? scores[j][at] * between : 0;
+        answers[j][at] *= fast_exp2(row_sums[h]);
         if constexpr (kDelta) {
-          written[j][at] -= own.erase * decay * recalled[j][at];
+          written[j][at] -= own.erase * fast_exp2(col_sum) * recalled[j][at];
           links[row][col] = row < col ? own.erase * between * overlaps[j][at] : 0;
         }
       }
@@ -219,24 +227,30 @@ class WarpScan {
     std::uint32_t score_words[4];
     to_operand<T>(written[0], written[1], written_words);
     to_operand<T>(scores[0], scores[1], score_words);
-    add_product<T>(answers, written_words, score_words);
-    for_each_col([&](int j, int e, int col) {
-      const float remaining = __expf(last_sum - col_sums[j][e]);
+    add_product<T>(answers, score_words, written_words);
+    load_fragments(value_words, values);
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const int at = 2 * h + e;
-        const float out = gates[col].read * answers[j][at] + skip_ * values[j][at];
-        if (col < size) {
-          static_cast<std::uint16_t*>(
-              op_.out.data)[(out_row + col) * op_.out.stride + row_ + 8 * h] =
-              static_cast<std::uint16_t>(pack<T>(out, 0));
-        }
-        written[j][at] *= remaining;
+    for (int h = 0; h < 2; ++h) {
+      const int token = lane / 4 + 8 * h;
+      const float read = gates[token].read;
+      auto* out = reinterpret_cast<std::uint32_t*>(static_cast<std::uint16_t*>(op_.out.data) +
+                                                   (out_row + token) * op_.out.stride + row_);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float2 value = attention::unpack(value_words[2 * j + h], kDType);
+        const std::uint32_t pair = pack<T>(read * answers[j][2 * h] + skip_ * value.x,
+                                           read * answers[j][2 * h + 1] + skip_ * value.y);
+        if (token < size) out[4 * j + lane % 4] = pair;
       }
-    });
+    }
 
+    for_each_col([&](int j, int e, int /*col*/) {
+      const float remaining = fast_exp2(last_sum - col_sums[j][e]);
+      written[j][e] *= remaining;
+      written[j][2 + e] *= remaining;
+    });
     to_operand<T>(written[0], written[1], written_words);
-    const float decay = expf(last_sum);
+    const float decay = fast_exp2(last_sum);
 #pragma unroll
     for (int i = 0; i < kKeyDim / 16; ++i) {
       std::uint32_t key[4];
@@ -266,7 +280,8 @@ class WarpScan {
     const int key_dim = op_.shape.key_dim;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const std::int64_t first = std::int64_t{row_ + 8 * h} * (key_dim / 2) + threadIdx.x % 4;
+      const std::int64_t first =
+          (row_ + threadIdx.x % 32 / 4 + std::int64_t{8} * h) * (key_dim / 2) + threadIdx.x % 4;
 #pragma unroll
       for (int j = 0; j < kKeyDim / 8; ++j) {
         if (8 * j < key_dim) body(state_[j][2 * h], state_[j][2 * h + 1], first + 4 * j);
@@ -290,7 +305,7 @@ class WarpScan {
   }
 
   const Scan& op_;
-  int row_;  // the first of the lane's two
+  int row_;
   float skip_;
   float state_[kKeyDim / 8][4] = {};
 };
@@ -304,33 +319,36 @@ __global__ void __launch_bounds__(kChunkThreads)
   const int group = blockIdx.x / group_blocks;
   const int offset = blockIdx.x % group_blocks * kChunkRows;
   const BlockRows rows{group, group * group_rows + offset, min(kChunkRows, group_rows - offset)};
-  const int warp = threadIdx.x / 32;
+  // Through a shuffle, so that the compiler knows that the warp stays together.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const bool has_rows = warp * kWarpRows < rows.count;  // otherwise it only helps to fetch
 
   for (int index = blockIdx.y; index < op.plan.long_spans[0]; index += gridDim.y) {
     const RecurrentSpan span = op.plan.spans[op.plan.long_spans[1 + index]];
-    const Chunks chunks{span.snapshot_after, span.tokens};
-    const auto prefetch = [&](int chunk) {
-      if (chunk < chunks.count()) {
-        fetch(op, rows, span.first_row + chunks.first(chunk), chunks.size(chunk),
-              memory.stages[chunk % kStages]);
-      }
-      attention::commit_copies();
-    };
-    for (int chunk = 0; chunk < kStages - 1; ++chunk) prefetch(chunk);
     WarpScan<T, kKeyDim, kDelta> scan(op, rows.first + (has_rows ? warp * kWarpRows : 0));
     if (has_rows && span.start > 0) scan.load(span.page);
-    for (int chunk = 0; chunk < chunks.count(); ++chunk) {
-      attention::wait_for_copies<kStages - 2>();
-      __syncthreads();  // this chunk has landed, and all have left the one before it
-      prefetch(chunk + kStages - 1);
-      if (!has_rows) continue;
-      scan.advance(memory.stages[chunk % kStages], memory.links[warp],
-                   span.first_row + chunks.first(chunk), chunks.size(chunk));
-      if (chunk + 1 == chunks.before_split()) scan.store(span.snapshot_page);
+      // The tokens up to the snapshot, then the rest.
+#pragma unroll 1
+    for (int part = span.snapshot_after > 0 ? 0 : 1; part < 2; ++part) {
+      const int first_row = span.first_row + part * span.snapshot_after;
+      const int tokens = part == 0 ? span.snapshot_after : span.tokens - span.snapshot_after;
+      ChunkFetcher<kKeyDim> fetcher(op, rows, first_row, tokens);
+#pragma unroll 1
+      for (int stage = 0; stage < kStages - 1; ++stage) fetcher.fetch(memory.stages[stage]);
+#pragma unroll 1
+      for (int done = 0; done < tokens; done += kChunk) {
+        const unsigned chunk = static_cast<unsigned>(done) / kChunk;
+        attention::wait_for_copies<kStages - 2>();
+        __syncthreads();  // this chunk has landed, and all have left the one before it
+        fetcher.fetch(memory.stages[(chunk + kStages - 1) % kStages]);
+        if (!has_rows) continue;
+        scan.advance(memory.stages[chunk % kStages], memory.links[warp], first_row + done,
+                     tokens - done);
+      }
+      if (has_rows) scan.store(part == 0 ? span.snapshot_page : span.page);
+      attention::wait_for_copies<0>();
+      __syncthreads();
     }
-    if (has_rows) scan.store(span.page);
-    __syncthreads();
   }
 }
 

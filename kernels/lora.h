@@ -102,8 +102,8 @@ struct TargetRange {
 
 // What the two halves of an update share.
 struct LowRank {
-  static constexpr int kMostSplits = 8;
-  static constexpr int kMostSplitRows = 256;
+  static constexpr int kMostSplits = 16;
+  static constexpr int kMostSplitRows = 128;
 
   AdapterTables tables{};
   DType dtype = DType::kBF16;
@@ -118,7 +118,7 @@ struct LowRank {
   // Few rows fill a GPU only if their inputs are cut up as well.
   static int splits_for(std::int64_t rows, std::int64_t inputs) {
     if (rows > kMostSplitRows) return 1;
-    return static_cast<int>(std::clamp<std::int64_t>(inputs / 512, 1, kMostSplits));
+    return static_cast<int>(std::clamp<std::int64_t>(inputs / 1024, 1, kMostSplits));
   }
   TM_PORTABLE float* ranks_of(int split, int row, int target) const {
     return ranks.at<float>(std::int64_t{split} * rows + row, target * groups * kRankGroup);

@@ -1,5 +1,6 @@
-// Every thread waits for the kernel before it, even one with nothing to do: the next kernel takes
-// the end of this one for the end of all earlier ones.
+// Tiles, the directory and the adapters' weights are final before any of these kernels starts, so
+// they read them while the kernels ahead still run. The next kernel takes the end of one of these
+// for the end of all earlier ones, so its first block waits for them even if it has nothing to do.
 
 #include "kernels/lora.h"
 
@@ -14,6 +15,13 @@ constexpr int kTileRows = AdapterTile::kRows;
 constexpr int kPlanThreads = 1024;
 constexpr int kShrinkLoads = 4;  // that a thread has in flight, per operand
 constexpr int kExpandCols = 2;   // per thread, a block's width apart
+constexpr int kExpandRows = 4;   // at a time
+constexpr int kSplitLoads = 8;   // that a thread has in flight
+constexpr int kHeldGroups = 2;   // whose weights a thread reads early and keeps
+
+__device__ void leave_idle() {
+  if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_previous_kernel();
+}
 
 __global__ void __launch_bounds__(kPlanThreads)
     plan_adapters_kernel(const __grid_constant__ PlanAdapters op) {
@@ -29,6 +37,9 @@ __global__ void __launch_bounds__(kPlanThreads)
     op.tiles[i] = AdapterTile{};
   }
 }
+
+// An ordinary launch, so nothing after it starts before the tiles can be read.
+__global__ void publish_tiles_kernel() {}
 
 // sums[16, 8] += x[16, 16] * w[8, 16]^T. Lane l holds four inputs of x's rows l / 4 (`upper`) and
 // l / 4 + 8 (`lower`), and the same four of w's row l / 4. Which four does not matter to a sum.
@@ -59,14 +70,14 @@ template <class T>
 __global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_constant__ Shrink op) {
   __shared__ float partial[kLoraWarps][kTileRows][kRankGroup];
   release_next_kernel();
-  wait_for_previous_kernel();
   const LowRank& low = op.low;
   const AdapterTile tile = low.tiles[blockIdx.x];
-  if (tile.rows == 0) return;
+  if (tile.rows == 0) return leave_idle();
   const int target = static_cast<int>(blockIdx.y) / low.groups;
   const int group = static_cast<int>(blockIdx.y) % low.groups;
   const AdapterEntry& entry = low.tables.entry(tile.slot, low.targets.first + target);
-  if (group >= entry.groups) return;
+  const std::uint32_t offset = entry.group(min(group, low.tables.max_groups - 1)).down;
+  if (group >= entry.groups) return leave_idle();
 
   const int thread = static_cast<int>(threadIdx.x);
   const int split = static_cast<int>(blockIdx.z);
@@ -74,28 +85,35 @@ __global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_const
   const int row = thread % 32 / 4;
   const int quarter = thread % 4;
   const int inputs = static_cast<int>(op.x.cols);
-  const T* down = low.tables.at<T>(entry.group(group).down) + row * inputs;
+  const T* down = low.tables.at<T>(offset) + row * inputs;
   const T* upper = static_cast<const T*>(op.x.data) + (tile.first_row + row) * op.x.stride;
   const T* lower = upper + 8 * op.x.stride;
   const int stride = low.splits * kLoraWarps * 32;
-  float sums[4] = {};
-  for (int first = (split * kLoraWarps + warp) * 32; first < inputs;
-       first += kShrinkLoads * stride) {
-    uint4 w[kShrinkLoads];
-    uint4 u[kShrinkLoads];
-    uint4 l[kShrinkLoads];
+  const auto load = [&](uint4(&to)[kShrinkLoads], const T* from, int first, bool exists) {
 #pragma unroll
     for (int i = 0; i < kShrinkLoads; ++i) {
       const int col = first + i * stride + quarter * 8;
-      w[i] = eight_or_zeros(down, col, col < inputs);
-      u[i] = eight_or_zeros(upper, col, col < inputs && row < tile.rows);
-      l[i] = eight_or_zeros(lower, col, col < inputs && row + 8 < tile.rows);
+      to[i] = eight_or_zeros(from, col, exists && col < inputs);
     }
+  };
+  int first = (split * kLoraWarps + warp) * 32;
+  uint4 w[kShrinkLoads];
+  load(w, down, first, true);
+  wait_for_previous_kernel();
+  float sums[4] = {};
+  while (true) {
+    uint4 u[kShrinkLoads];
+    uint4 l[kShrinkLoads];
+    load(u, upper, first, row < tile.rows);
+    load(l, lower, first, row + 8 < tile.rows);
 #pragma unroll
     for (int i = 0; i < kShrinkLoads; ++i) {
       multiply_tile<T>(sums, {u[i].x, u[i].y}, {l[i].x, l[i].y}, {w[i].x, w[i].y});
       multiply_tile<T>(sums, {u[i].z, u[i].w}, {l[i].z, l[i].w}, {w[i].z, w[i].w});
     }
+    first += kShrinkLoads * stride;
+    if (first >= inputs) break;
+    load(w, down, first, true);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) partial[warp][row + i / 2 * 8][2 * quarter + i % 2] = sums[i];
@@ -129,70 +147,157 @@ __global__ void __launch_bounds__(kLoraThreads) look_up_kernel(const __grid_cons
   }
 }
 
-// Blocks are (tile, columns, target). T is the weights' type, and Out that or FP32.
+// A thread's columns of one target and tile. T is the weights' type, and Out that or FP32.
 template <class T, class Out>
-__global__ void __launch_bounds__(kLoraThreads) expand_kernel(const __grid_constant__ Expand op) {
+class ExpandColumns {
+ public:
+  using Sums = float[kExpandRows][kExpandCols];
+
+  __device__ ExpandColumns(const Expand& op, const AdapterTile& tile, int target, int first_col)
+      : op_(op),
+        entry_(op.low.tables.entry(tile.slot, op.low.targets.first + target)),
+        header_(entry_),
+        rows_(tile.rows),
+        target_col_(op.low.targets.columns[target]),
+        cols_(op.low.targets.columns[target + 1] - target_col_),
+        first_col_(first_col),
+        out_(static_cast<Out*>(op.out.data) + tile.first_row * op.out.stride + target_col_) {
+#pragma unroll
+    for (int group = 0; group < kHeldGroups; ++group) {
+      const std::uint32_t offset = entry_.group(min(group, op.low.tables.max_groups - 1)).up;
+      if (group < header_.groups) load_weights(offset, held_[group]);
+    }
+  }
+
+  __device__ const AdapterEntry& header() const { return header_; }
+
+  __device__ void read(int first_row, Sums& sums) const {
+    for_each_value(first_row, sums, [](float& sum, const Out* out, int /*part*/) {
+      sum = static_cast<float>(*out);
+    });
+  }
+
+  __device__ void add(const float (*scaled)[kMaxAdapterRank], Sums& sums) const {
+#pragma unroll
+    for (int group = 0; group < kHeldGroups; ++group) {
+      if (group < header_.groups) add_group(held_[group], scaled, group, sums);
+    }
+    for (int group = kHeldGroups; group < header_.groups; ++group) {
+      Weights weights;
+      load_weights(entry_.group(group).up, weights);
+      add_group(weights, scaled, group, sums);
+    }
+  }
+
+  __device__ void write(int first_row, Sums& sums) const {
+    if (header_.gains != AdapterEntry::kNoGains) {
+      for_each_value(first_row, sums, [&](float& sum, Out* /*out*/, int col) {
+        const float bias =
+            op_.bias.present() ? linear::load_value(op_.bias, 0, target_col_ + col) : 0;
+        sum = op_.low.tables.at<float>(header_.gains)[col] * (sum - bias) + bias;
+      });
+    }
+    for_each_value(first_row, sums, [](float& sum, Out* out, int /*col*/) { *out = Out(sum); });
+  }
+
+ private:
+  using Weights = linear::Packed<T, kRankGroup>[kExpandCols];
+
+  __device__ int col_of(int part) const { return first_col_ + part * kLoraThreads; }
+
+  __device__ void load_weights(std::uint32_t offset, Weights& weights) const {
+#pragma unroll
+    for (int part = 0; part < kExpandCols; ++part) {
+      weights[part] = linear::read_packed<kRankGroup>(op_.low.tables.at<T>(offset) +
+                                                      min(col_of(part), cols_ - 1) * kRankGroup);
+    }
+  }
+
+  __device__ static void add_group(const Weights& weights, const float (*scaled)[kMaxAdapterRank],
+                                   int group, Sums& sums) {
+#pragma unroll
+    for (int part = 0; part < kExpandCols; ++part) {
+      // Opaque, or the compiler would keep the held weights widened, in twice the registers.
+      uint4 bits = reinterpret_cast<const uint4&>(weights[part]);
+      asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
+      float up[kRankGroup];
+      linear::unpack(reinterpret_cast<const linear::Packed<T, kRankGroup>&>(bits), up);
+#pragma unroll
+      for (int i = 0; i < kExpandRows * kRankGroup; ++i) {
+        sums[i / kRankGroup][part] +=
+            up[i % kRankGroup] * scaled[i / kRankGroup][group * kRankGroup + i % kRankGroup];
+      }
+    }
+  }
+
+  template <class Body>
+  __device__ void for_each_value(int first_row, Sums& sums, const Body& body) const {
+#pragma unroll
+    for (int row = 0; row < kExpandRows; ++row) {
+      if (first_row + row >= rows_) return;
+      Out* out = out_ + (first_row + row) * op_.out.stride;
+#pragma unroll
+      for (int part = 0; part < kExpandCols; ++part) {
+        if (col_of(part) < cols_) body(sums[row][part], out + col_of(part), col_of(part));
+      }
+    }
+  }
+
+  const Expand& op_;
+  const AdapterEntry& entry_;
+  AdapterEntry header_;
+  int rows_;
+  int target_col_;
+  int cols_;
+  int first_col_;
+  Out* out_;
+  Weights held_[kHeldGroups];
+};
+
+// Blocks are (tile, columns, target).
+template <class T, class Out>
+__global__ void __launch_bounds__(kLoraThreads, 4)
+    expand_kernel(const __grid_constant__ Expand op) {
+  // Rows past the tile's last hold anything, and their sums are dropped.
   __shared__ __align__(16) float scaled[kTileRows][kMaxAdapterRank];
   release_next_kernel();
-  wait_for_previous_kernel();
   const LowRank& low = op.low;
   const int thread = static_cast<int>(threadIdx.x);
   const int target = static_cast<int>(blockIdx.z);
-  const int first = low.targets.columns[target];
-  const int cols = low.targets.columns[target + 1] - first;
   const int block_col = static_cast<int>(blockIdx.y) * kLoraThreads * kExpandCols;
-  if (block_col >= cols) return;
+  if (block_col >= low.targets.columns[target + 1] - low.targets.columns[target]) {
+    return leave_idle();
+  }
   const AdapterTile tile = low.tiles[blockIdx.x];
-  if (tile.rows == 0) return;
-  const AdapterEntry& entry = low.tables.entry(tile.slot, low.targets.first + target);
-  const AdapterEntry header = entry;
-  if (header.groups == 0) return;
+  if (tile.rows == 0) return leave_idle();
+  const ExpandColumns<T, Out> columns(op, tile, target, block_col + thread);
+  const int ranks = columns.header().groups * kRankGroup;
+  if (ranks == 0) return leave_idle();
+  wait_for_previous_kernel();
 
-  const int ranks = header.groups * kRankGroup;
+  typename ExpandColumns<T, Out>::Sums sums = {};
+  columns.read(0, sums);
   for (int i = thread; i < tile.rows * ranks; i += kLoraThreads) {
     const int row = i / ranks;
     const int rank = i % ranks;
+    const float* first = low.ranks_of(0, tile.first_row + row, target) + rank;
+    const std::int64_t split_stride = low.rows * low.ranks.stride;
     float sum = 0;
+#pragma unroll 1
+    for (int split = 0; split < low.splits; split += kSplitLoads) {
 #pragma unroll
-    for (int split = 0; split < LowRank::kMostSplits; ++split) {
-      sum += split < low.splits ? low.ranks_of(split, tile.first_row + row, target)[rank] : 0.0F;
-    }
-    scaled[row][rank] = header.scale * sum;
-  }
-  __syncthreads();
-
-  for (int part = 0; part < kExpandCols; ++part) {
-    const int col = block_col + part * kLoraThreads + thread;
-    if (col >= cols) return;
-    Out* out = static_cast<Out*>(op.out.data) + tile.first_row * op.out.stride + first + col;
-    float sums[kTileRows];
-#pragma unroll
-    for (int row = 0; row < kTileRows; ++row) {
-      sums[row] = row < tile.rows ? static_cast<float>(out[row * op.out.stride]) : 0.0F;
-    }
-#pragma unroll 2
-    for (int group = 0; group < header.groups; ++group) {
-      const T* weights = low.tables.at<T>(entry.group(group).up) + col * kRankGroup;
-      float up[kRankGroup];
-      linear::unpack(linear::read_packed<kRankGroup>(weights), up);
-#pragma unroll
-      for (int row = 0; row < kTileRows; ++row) {
-        if (row >= tile.rows) break;
-#pragma unroll
-        for (int i = 0; i < kRankGroup; ++i)
-          sums[row] += up[i] * scaled[row][group * kRankGroup + i];
+      for (int j = split; j < split + kSplitLoads; ++j) {
+        sum += j < low.splits ? first[j * split_stride] : 0.0F;
       }
     }
-    float gain = 1;
-    float bias = 0;
-    if (header.gains != AdapterEntry::kNoGains) {
-      gain = low.tables.at<float>(header.gains)[col];
-      if (op.bias.present()) bias = linear::load_value(op.bias, 0, first + col);
-    }
-#pragma unroll
-    for (int row = 0; row < kTileRows; ++row) {
-      if (row < tile.rows) out[row * op.out.stride] = Out(gain * (sums[row] - bias) + bias);
-    }
+    scaled[row][rank] = columns.header().scale * sum;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int row = 0; row < tile.rows; row += kExpandRows) {
+    columns.add(scaled + row, sums);
+    columns.write(row, sums);
+    columns.read(row + kExpandRows, sums);
   }
 }
 
@@ -200,6 +305,7 @@ __global__ void __launch_bounds__(kLoraThreads) expand_kernel(const __grid_const
 
 void run_cuda(const PlanAdapters& op, CudaStream& stream) {
   launch(plan_adapters_kernel, {.blocks = 1, .threads = kPlanThreads}, stream, op);
+  launch(publish_tiles_kernel, {.blocks = 1, .threads = 32}, stream);
 }
 
 void run_cuda(const Shrink& op, CudaStream& stream) {

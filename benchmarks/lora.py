@@ -11,6 +11,7 @@ churn  throughput at 128 tokens in and 32 out, over adapters drawn by Zipf's law
 import argparse
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,13 @@ def open_llm(model: Path, options: argparse.Namespace, on_device: int, on_host: 
     )
 
 
+def load(llm: LLM, requests: list[LoRARequest]) -> None:
+    start = time.perf_counter()
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(llm.load_lora_adapter, requests))
+    print(f"{len(requests)} adapters read in {time.perf_counter() - start:.1f} s", flush=True)
+
+
 def run(llm: LLM, adapters: list[LoRARequest | None], tokens: int) -> float:
     """Seconds for a fresh prompt with each adapter."""
     prompts = np.random.default_rng().integers(llm.info["vocab_size"], size=(len(adapters), PROMPT))
@@ -94,8 +102,7 @@ def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
     count = (options.batch + 1) // 2
     with open_llm(model, options, count, count) as llm:
         requests = [LoRARequest("", number, adapter) for number in range(count)]
-        for request in requests:
-            llm.load_lora_adapter(request)
+        load(llm, requests)
         for batch in (1, options.batch):
             plain = step_milliseconds(llm, [None] * batch, options.steps)
             adapted = step_milliseconds(llm, (requests * 2)[:batch], options.steps)
@@ -109,8 +116,7 @@ def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
     draws = np.random.default_rng(0).choice(count, (2, options.requests), p=weights / weights.sum())
     for room in (count, max(count // 5, 1)):
         with open_llm(model, options, room, count) as llm:
-            for request in requests:
-                llm.load_lora_adapter(request)
+            load(llm, requests)
             run(llm, requests[::-1], 1)
             run(llm, [requests[number] for number in draws[0]], 32)
             seconds = run(llm, [requests[number] for number in draws[1]], 32)

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 
 #include "lora/adapter_pool.h"
-#include "lora/task_thread.h"
+#include "lora/task_threads.h"
 
 namespace tokenmill {
 
@@ -12,7 +13,7 @@ namespace tokenmill {
 struct Adapter;
 
 // Adapters on their way from disk to the host to the device. Each tier drops what was used least
-// recently. Any thread may call any method; reading and copying run on two threads of its own, and
+// recently. Any thread may call any method; reading and copying run on threads of its own, and
 // never under its lock.
 class AdapterCache {
  public:
@@ -78,8 +79,8 @@ class AdapterCache {
   int holds_ = 0;
 
   // Last, so that they end first; and the reader, which posts to the copier, before that.
-  TaskThread copier_;
-  TaskThread reader_;
+  TaskThreads copier_{1};
+  TaskThreads reader_{std::clamp(std::thread::hardware_concurrency() * 3 / 4, 2U, 12U)};
 };
 
 }  // namespace tokenmill

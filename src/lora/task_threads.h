@@ -5,28 +5,32 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace tokenmill {
 
-// Runs tasks in order, on a thread that starts with the first. They must not throw. Destroying it
-// waits for the one that is running, and drops the rest.
-class TaskThread {
+// Starts tasks in order, on threads that are made when all others are busy. Tasks must not throw.
+// Destroying it waits for those that are running, and drops the rest.
+class TaskThreads {
  public:
-  TaskThread() = default;
-  TaskThread(const TaskThread&) = delete;
-  ~TaskThread() {
+  explicit TaskThreads(std::size_t most_threads) : most_threads_(most_threads) {}
+  TaskThreads(const TaskThreads&) = delete;
+  ~TaskThreads() {
     {
       const std::lock_guard lock(mutex_);
       ending_ = true;
     }
-    changed_.notify_one();
-    if (thread_.joinable()) thread_.join();
+    changed_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
   }
 
   void post(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
-    if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+    if (ending_) return;
     tasks_.push_back(std::move(task));
+    if (tasks_.size() > idle_ && threads_.size() < most_threads_) {
+      threads_.emplace_back([this] { work(); });
+    }
     changed_.notify_one();
   }
 
@@ -34,7 +38,9 @@ class TaskThread {
   void work() {
     for (;;) {
       std::unique_lock lock(mutex_);
+      ++idle_;
       changed_.wait(lock, [&] { return ending_ || !tasks_.empty(); });
+      --idle_;
       if (ending_) return;
       const std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
@@ -47,7 +53,9 @@ class TaskThread {
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
   bool ending_ = false;
-  std::thread thread_;
+  std::size_t idle_ = 0;
+  std::size_t most_threads_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace tokenmill

@@ -17,6 +17,7 @@ constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kHeads = 16;
 constexpr int kLines = 32;
+constexpr int kLinesPerCopy = kThreads / 8;  // eight lanes copy a line
 constexpr int kLineValues = kMaxLatentRank + kMaxLatentRopeDim;
 constexpr int kLineStride =
     2 * kLineValues + 16;  // bytes; the padding spreads lines over the banks
@@ -54,19 +55,23 @@ class AttendBlock {
   __device__ AttendBlock(const AttendLatent& op, AttendShared& shared, int row, int first_head)
       : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
 
-  __device__ void attend(int first, int end) {
+  __device__ void attend(int first, int end, int variant) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
-    load_lines(span, first, end, 0);
+    find_lines(span, first, end);
+    load_lines(first, end, 0);
+    find_lines(span, first + kLines, end);
     load_queries();
 #pragma unroll 1
     for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
       attention::wait_for_copies<0>();
       __syncthreads();  // these lines have landed, and every warp has done with the last
-      if (position + kLines < end) load_lines(span, position + kLines, end, stage ^ 1);
+      if (position + kLines < end) load_lines(position + kLines, end, stage ^ 1);
+      find_lines(span, position + 2 * kLines, end);
       const std::uint32_t lines = attention::shared_address(shared_.lines[stage]);
       float scores[kLines / 8][4];
       score(lines, scores);
       soften(scores, end - position);
+      if (variant & 1) prefetch_lines();
       add_values(lines, scores);
     }
     for (float& mass : mass_) mass = attention::quad_sum(mass);
@@ -104,14 +109,23 @@ class AttendBlock {
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int warp() { return threadIdx.x / 32; }
 
-  // Eight lanes copy a line. Those from `end` on are zeros, whatever the cache holds.
-  __device__ void load_lines(const BatchSpan& span, int first, int end, int stage) const {
+  // A turn ahead of `load_lines`, so that no copy waits for the page table.
+  __device__ void find_lines(const BatchSpan& span, int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kLines; i += kLinesPerCopy) {
+      const int position = min(first + i + static_cast<int>(threadIdx.x) / 8, end - 1);
+      next_lines_[i / kLinesPerCopy] =
+          latent_line<const T>(op_.batch, span, op_.cache, op_.shape.line(), position);
+    }
+  }
+
+  // Lines from `end` on are zeros, whatever the cache holds.
+  __device__ void load_lines(int first, int end, int stage) const {
     const int width = op_.shape.line();
 #pragma unroll
-    for (int i = 0; i < kLines; i += kThreads / 8) {
+    for (int i = 0; i < kLines; i += kLinesPerCopy) {
       const int line = i + threadIdx.x / 8;
-      const T* from =
-          latent_line<const T>(op_.batch, span, op_.cache, width, min(first + line, end - 1));
+      const T* from = next_lines_[i / kLinesPerCopy];
       const std::uint32_t to = attention::shared_address(shared_.lines[stage][line]);
 #pragma unroll
       for (int j = 0; j < kLineValues; j += 64) {
@@ -121,6 +135,14 @@ class AttendBlock {
       }
     }
     attention::commit_copies();
+  }
+
+  // Shared memory has room for one turn's lines on their way, which leaves gaps in the traffic.
+  __device__ void prefetch_lines() const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % 8 != 0) return;
+    for (const T* line : next_lines_) attention::prefetch_bulk(line, 2 * op_.shape.line());
+#endif
   }
 
   __device__ void load_queries() {
@@ -226,6 +248,7 @@ class AttendBlock {
   AttendShared& shared_;
   int row_;
   int first_head_;
+  const T* next_lines_[kLines / kLinesPerCopy];
   std::uint32_t queries_[kKeyCols / 16][4];
   float sums_[kValueCols / 8][4] = {};
   float largest_[2] = {-INFINITY, -INFINITY};
@@ -234,7 +257,7 @@ class AttendBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    attend_latent_kernel(const __grid_constant__ AttendLatent op) {
+    attend_latent_kernel(const __grid_constant__ AttendLatent op, int variant) {
   extern __shared__ __align__(16) std::byte attend_shared[];
   wait_for_previous_kernel();
   release_next_kernel();
@@ -247,7 +270,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first = parts.first + blockIdx.y * parts.size;
   AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
                        blockIdx.x % head_tiles * kHeads);
-  block.attend(first, min(first + parts.size, position + 1));
+  block.attend(first, min(first + parts.size, position + 1), variant);
   block.store(parts.count == 1, gridDim.y);
 }
 
@@ -304,7 +327,7 @@ void run_cuda(const AttendLatent& op, CudaStream& stream) {
             .threads = kThreads,
             .shared = sizeof(AttendShared),
             .dependent = true},
-           stream, op);
+           stream, op, getenv("ZZ") ? atoi(getenv("ZZ")) : 0);
   });
   if (parts == 1) return;
   launch(merge_parts_kernel,

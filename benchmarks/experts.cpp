@@ -60,14 +60,15 @@ struct TimedMixture {
             .x = input(routes.pairs(), shape.width, format.inputs),
             .weight = weight(shape.experts * shape.hidden, shape.width, format.weights),
             .out = input(routes.pairs(), shape.hidden, Scaling::kNone)};
-    const bool converts = format.inputs == Scaling::kGroup;
     gate_up = {
         routes,
         format.inputs == Scaling::kNone ? router.x : input(rows, shape.hidden, format.inputs),
         /*gather=*/true,
         weight(2 * shape.experts * shape.width, shape.hidden, format.weights),
-        converts ? input(routes.pairs(), shape.width, Scaling::kNone) : down.x,
+        down.x,
         Epilogue::kSwiGlu};
+    if (!can_fuse(gate_up, rig.stream()))
+      gate_up.out = input(routes.pairs(), shape.width, Scaling::kNone);
     combine = {.routes = routes,
                .values = down.out.values,
                .out = rig.random(rows, shape.hidden, DType::kBF16)};

@@ -6,6 +6,8 @@ startup   time to the first token, and the first request against the tenth
 prefix    time to the first token of a long prompt: cold, cached, and from the host tier
 sampling  a decode step with top-k, top-p and penalties, against a greedy one
 readback  a decode step with no pinned memory and the read-back worker, against the default
+experts   a decode step against the time to read the weights that it touches; give it a --model
+          with experts in every layer, such as qwen3-30b-a3b, and a --batch
 memory    resident memory over many requests, on a tiny model
 """
 
@@ -20,9 +22,10 @@ from unittest import mock
 import numpy as np
 
 from tokenmill import LLM, SamplingParams
-from tokenmill._bench.presets import preset_folder
+from tokenmill._bench.presets import CONFIGS, preset_folder
 
 BLOCK = 64
+READ_RATE = 3.23e12  # an H100's, in bytes a second
 GREEDY = {}
 SAMPLED = {
     "temperature": 0.8,
@@ -117,12 +120,12 @@ def open_for_steps(options, **arguments):
     )
 
 
-def step_ms(llm, options, variants):
+def step_ms(llm, options, variants, prompts=None):
     """The mean decode step of the whole batch under each variant, run in turns.
 
     The contexts are computed once and then come from the prefix cache.
     """
-    prompts = random_prompts(llm, options.batch, options.context + 1)
+    prompts = prompts or random_prompts(llm, options.batch, options.context + 1)
     llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
     means = [[] for _ in variants]
     for _ in range(1 + options.repeats):  # The first turn captures the graphs.
@@ -166,6 +169,32 @@ def readback(options):
     compare(options, "unpinned, with the worker", default, unpinned)
 
 
+def experts(options):
+    config = CONFIGS[options.model]
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads = config["num_attention_heads"] + config["num_key_value_heads"]
+    params = SamplingParams(max_tokens=options.steps, ignore_eos=True, return_routed_experts=True)
+    with open_for_steps(options) as llm:
+        prompts = random_prompts(llm, options.batch, options.context + 1)
+        [step] = step_ms(llm, options, [GREEDY], prompts)
+        results = llm.generate(prompts, params, use_tqdm=False)
+    # [steps and layers, the batch's choices]
+    routes = np.concatenate(
+        [result.outputs[0].routed_experts[options.context + 1 :] for result in results], axis=2
+    )
+    distinct = np.mean([len(set(row)) for row in routes.reshape(-1, routes.shape[2])])
+    columns = (
+        distinct * 3 * config["moe_intermediate_size"]
+        + 2 * heads * config["head_dim"]
+        + config["num_experts"]
+    )
+    floor = 1000 * 2 * hidden * (layers * columns + config["vocab_size"]) / READ_RATE
+    print(
+        f"step at batch {options.batch}, context {options.context}: {step:.2f} ms with "
+        f"{distinct:.1f} distinct experts a layer; {step / floor:.3f} times reading its weights"
+    )
+
+
 def resident_mib():
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
@@ -193,10 +222,12 @@ def memory(options):
 
 def main():
     measures = {one.__name__: one for one in (startup, prefix, sampling, readback, memory)}
+    usual = list(measures)
+    measures["experts"] = experts
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measures", nargs="*", help="default: all")
+    parser.add_argument("measures", nargs="*", help="default: all but experts")
     parser.add_argument("--model", default="llama-3.1-8b", help="a shape of tokenmill bench")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=3, help="figures are medians")
@@ -210,7 +241,7 @@ def main():
     if unknown := set(options.measures) - set(measures):
         parser.error(f"{', '.join(unknown)}: choose among {', '.join(measures)}")
     print(f"{options.model}, random weights")
-    for name in options.measures or measures:
+    for name in options.measures or usual:
         measures[name](options)
 
 

@@ -20,7 +20,8 @@ std::int64_t Routes::bytes() const {
   require(std::int64_t{rows} * choices < 1 << 30,
           "{} rows of {} experts each are too many for one step; lower max_num_tokens", rows,
           choices);
-  return tile_capacity(*this) * std::int64_t{sizeof(ExpertTile)} + std::int64_t{4} * 4 * pairs();
+  return tile_capacity(*this) * std::int64_t{sizeof(ExpertTile)} +
+         4 * (std::int64_t{4} * pairs() + kMostShares * held_experts);
 }
 
 void Routes::place_at(void* memory) {
@@ -28,7 +29,8 @@ void Routes::place_at(void* memory) {
   chosen = reinterpret_cast<std::int32_t*>(tiles + tile_capacity(*this));
   places = chosen + pairs();
   sources = places + pairs();
-  weights = reinterpret_cast<float*>(sources + pairs());
+  counts = sources + pairs();
+  weights = reinterpret_cast<float*>(counts + kMostShares * held_experts);
 }
 
 Cost ExpertGemm::cost() const {
@@ -72,7 +74,18 @@ void validate(const ExpertGemm& op) {
   Gemm one_expert{.x = op.x, .weight = op.weight, .out = op.out, .epilogue = op.epilogue};
   one_expert.x.values.rows = routes.pairs();
   one_expert.weight.values.rows = op.outputs();
+  if (op.out.scaling == Scaling::kGroup && op.x.scaling == Scaling::kGroup) {
+    one_expert.out.scaling = Scaling::kTensor;
+  }
   validate(one_expert);
+}
+
+bool can_fuse(const ExpertGemm& op, [[maybe_unused]] Stream& stream) {
+  if (op.out.scaling != Scaling::kGroup) return true;
+  if constexpr (kHasCuda) {
+    return stream.kind() == DeviceKind::kCuda && can_fuse_cuda(op, as_cuda(stream));
+  }
+  return false;
 }
 
 void validate(const CombineExperts& op) {

@@ -39,6 +39,7 @@ struct alignas(16) ExpertTile {
 struct Routes {
   static constexpr int kShortTile = 16;
   static constexpr int kTallTile = 128;
+  static constexpr int kMostShares = 32;  // of the pairs, which a GPU places side by side
 
   int rows = 0;
   int choices = 0;
@@ -50,6 +51,7 @@ struct Routes {
   float* weights = nullptr;         // [rows, choices]
   std::int32_t* places = nullptr;   // [rows, choices]; -1 on inert rows and for others' experts
   std::int32_t* sources = nullptr;  // [pairs()]: the row of each place that is in use
+  std::int32_t* counts = nullptr;   // [kMostShares, held_experts], the router's scratch
 
   TM_PORTABLE int pairs() const { return rows * choices; }
   // Short where an expert can expect few rows, so that reading the weights is all the work.
@@ -61,7 +63,7 @@ struct Routes {
     return padded < pairs() ? padded : pairs();
   }
 
-  // Of the five arrays together. It never shrinks as the rows grow.
+  // Of the arrays together. It never shrinks as the rows grow.
   std::int64_t bytes() const;
   // Puts the arrays in `bytes()` of memory, aligned to 16.
   void place_at(void* memory);
@@ -109,6 +111,11 @@ struct CombineExperts {
 
   Cost cost() const { return {static_cast<double>(values.bytes() + 2 * out.bytes()), 0}; }
 };
+
+// Whether a kernel can write this op's `out`. Besides what a `Gemm` may write, some can quantise
+// SwiGLU's result by groups, under block scales.
+bool can_fuse(const ExpertGemm& op, Stream& stream);
+bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream);
 
 void validate(const RouteTokens& op);
 void validate(const ExpertGemm& op);

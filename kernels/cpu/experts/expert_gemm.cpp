@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/error.h"
 #include "kernels/experts.h"
 
 namespace tokenmill {
@@ -45,6 +46,7 @@ class GatheredRows {
 
 void run_cpu(const ExpertGemm& op, ThreadPool& pool) {
   validate(op);
+  require(op.out.scaling != Scaling::kGroup, "expert_gemm: the CPU does not write group scales");
   GatheredRows rows;
   for (int index = 0; index < op.routes.most_tiles(); ++index) {
     const ExpertTile& tile = op.routes.tiles[index];

@@ -94,6 +94,9 @@ __device__ inline void copy_16(std::uint32_t to, const void* from, bool real = t
                "r"(real ? 16 : 0)
                : "memory");
 }
+__device__ inline void copy_4(std::uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPendingGroups>
 __device__ void wait_for_copies() {

@@ -49,9 +49,7 @@ __device__ void copy_weights(std::uint32_t to, const void* from, bool real) {
 }
 
 __device__ void copy_scale(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(attention::shared_address(to)),
-               "l"(from)
-               : "memory");
+  attention::copy_4(attention::shared_address(to), from);
 }
 
 template <class Shape>
@@ -349,6 +347,10 @@ void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
 }  // namespace
 }  // namespace experts
 
+bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream) {
+  return stream.gpu().hopper && experts::suits_wide_gemm(op);
+}
+
 void run_cuda(const ExpertGemm& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
@@ -359,6 +361,8 @@ void run_cuda(const ExpertGemm& op, CudaStream& stream) {
             matrix.rows, matrix.cols);
   }
   if (stream.gpu().hopper && suits_wide_gemm(op)) return run_wide_gemm(op, stream);
+  require(op.out.scaling != Scaling::kGroup,
+          "expert_gemm: no kernel for this shape writes group scales");
   if (op.weight.scaling == Scaling::kBlock) return launch_for_routes<Fp8, true>(op, stream);
   linear::with_operand_type(op.weight.values.dtype,
                             [&]<class T>(T) { launch_for_routes<T, false>(op, stream); });

@@ -1,5 +1,5 @@
-// A warp chooses a row's experts. Then each block counts all the pairs, which tells it where its
-// own share of them goes without a word to the other blocks. A small step does both in one block.
+// A warp chooses a row's experts. Then blocks count their shares of the pairs, and from all those
+// counts each knows where its own go. One block needs no kernel boundary between these phases.
 
 #include <algorithm>
 #include <cfloat>
@@ -13,8 +13,7 @@ namespace {
 
 constexpr int kRouteThreads = kMaxExperts;  // a thread per expert
 constexpr int kRouteWarps = kRouteThreads / 32;
-constexpr int kPairsPerBlock = 4096;
-constexpr int kMostPlacingBlocks = 32;
+constexpr int kPairsPerBlock = 2048;
 constexpr unsigned kWarp = ~0U;
 
 // Unsigned numbers in the order of the floats.
@@ -141,39 +140,49 @@ __device__ std::int64_t exclusive_sum(std::int64_t value, std::int64_t& total) {
   return sum - value;
 }
 
-// Starts with a barrier, so it may follow the block's own writes to `routes.chosen`.
-__device__ void place_pairs(const Routes& routes) {
-  __shared__ int earlier[kMaxExperts];  // pairs before this block's share; then the next place
-  __shared__ int later[kMaxExperts];
-  const int thread = threadIdx.x;
+// Calls `body(pair, held expert or -1)` for the block's share of the pairs.
+template <class Body>
+__device__ void for_each_pair(const Routes& routes, const Body& body) {
+  constexpr int kLoads = kPairsPerBlock / kRouteThreads;  // on their way at once
   const int share = ceil_div(routes.pairs(), static_cast<int>(gridDim.x));
-  const int first = static_cast<int>(blockIdx.x) * share;
-  const auto held_expert = [&](int pair) {
-    const int expert = pair < routes.pairs() ? routes.chosen[pair] - routes.first_expert : -1;
-    return expert < routes.held_experts ? expert : -1;
-  };
-  earlier[thread] = later[thread] = 0;
-  __syncthreads();
-  constexpr int kLoads = 8;  // on their way at once
-  for (int base = thread; base < routes.pairs(); base += kLoads * kRouteThreads) {
+  const int end = min(static_cast<int>(blockIdx.x + 1) * share, routes.pairs());
+  for (int first = blockIdx.x * share + threadIdx.x; first < end; first += kPairsPerBlock) {
     int experts[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) experts[i] = held_expert(base + i * kRouteThreads);
+    for (int i = 0; i < kLoads; ++i) {
+      experts[i] = routes.chosen[min(first + i * kRouteThreads, end - 1)] - routes.first_expert;
+    }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (experts[i] < 0) continue;
-      atomicAdd(base + i * kRouteThreads < first ? &earlier[experts[i]] : &later[experts[i]], 1);
+      const int pair = first + i * kRouteThreads;
+      if (pair < end) body(pair, experts[i] < routes.held_experts ? experts[i] : -1);
     }
   }
-  __syncthreads();
+}
 
+// Returns how many pairs of the share the thread's expert has. It starts with a barrier, so it may
+// follow the block's own writes to `routes.chosen`.
+__device__ int count_pairs(const Routes& routes) {
+  __shared__ int counts[kMaxExperts];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  for_each_pair(routes, [&](int /*pair*/, int expert) {
+    if (expert >= 0) atomicAdd(&counts[expert], 1);
+  });
+  __syncthreads();
+  return counts[threadIdx.x];
+}
+
+// The thread's expert has `places` pairs, of which `earlier` come before the block's share.
+__device__ void place_pairs(const Routes& routes, int places, int earlier) {
+  __shared__ int next_places[kMaxExperts];
+  const int thread = threadIdx.x;
   // One sum serves both: tiles in the high half, places in the low.
-  const int places = earlier[thread] + later[thread];
   const int tiles = ceil_div(places, routes.tile_rows());
   std::int64_t total = 0;
   const std::int64_t before = exclusive_sum(std::int64_t{tiles} << 32 | places, total);
   const ExpertTile tile{thread, static_cast<int>(before >> 32), static_cast<int>(before), places};
-  earlier[thread] += tile.first_place;
+  next_places[thread] = tile.first_place + earlier;
   if (blockIdx.x == 0) {
     for (int i = 0; i < tiles; ++i) routes.tiles[tile.first_tile + i] = tile;
     for (int i = static_cast<int>(total >> 32) + thread; i < routes.most_tiles();
@@ -182,25 +191,38 @@ __device__ void place_pairs(const Routes& routes) {
     }
   }
   __syncthreads();
-  for (int pair = first + thread; pair < min(first + share, routes.pairs());
-       pair += kRouteThreads) {
-    const int expert = held_expert(pair);
-    const int place = expert < 0 ? -1 : atomicAdd(&earlier[expert], 1);
+  for_each_pair(routes, [&](int pair, int expert) {
+    const int place = expert < 0 ? -1 : atomicAdd(&next_places[expert], 1);
     routes.places[pair] = place;
     if (place >= 0) routes.sources[place] = pair / routes.choices;
-  }
+  });
 }
 
+enum Phase : int { kChoose = 1, kCount = 2, kPlace = 4 };
+
 __global__ void __launch_bounds__(kRouteThreads)
-    route_kernel(const __grid_constant__ RouteTokens op, bool chooses, bool places) {
+    route_kernel(const __grid_constant__ RouteTokens op, int phases) {
   release_next_kernel();
+  const Routes& routes = op.routes;
   const int row = static_cast<int>(blockIdx.x * kRouteWarps + threadIdx.x / 32);
-  if (chooses && row < op.routes.rows) {
+  if ((phases & kChoose) != 0 && row < routes.rows) {
     choose_experts(op, row);
   } else {
     wait_for_previous_kernel();
   }
-  if (places) place_pairs(op.routes);
+  const bool held = threadIdx.x < routes.held_experts;
+  int places = (phases & kCount) != 0 ? count_pairs(routes) : 0;
+  int earlier = 0;
+  if (phases == kCount && held)
+    routes.counts[blockIdx.x * routes.held_experts + threadIdx.x] = places;
+  if (phases == kPlace && held) {
+#pragma unroll 16
+    for (int share = 0; share < gridDim.x; ++share) {
+      if (share == blockIdx.x) earlier = places;
+      places += routes.counts[share * routes.held_experts + threadIdx.x];
+    }
+  }
+  if ((phases & kPlace) != 0) place_pairs(routes, places, earlier);
 }
 
 }  // namespace
@@ -209,15 +231,17 @@ __global__ void __launch_bounds__(kRouteThreads)
 void run_cuda(const RouteTokens& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
-  const auto run_phases = [&](int blocks, bool chooses, bool places) {
+  const auto run_phases = [&](int blocks, int phases) {
     launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .dependent = true},
-           stream, op, chooses, places);
+           stream, op, phases);
   };
   const int blocks = ceil_div(op.routes.rows, kRouteWarps);
-  run_phases(blocks, true, blocks == 1);
-  if (blocks <= 1) return;
-  run_phases(std::min(ceil_div(op.routes.pairs(), kPairsPerBlock), kMostPlacingBlocks), false,
-             true);
+  if (blocks <= 1) return run_phases(blocks, kChoose | kCount | kPlace);
+  run_phases(blocks, kChoose);
+  const int shares = std::min(ceil_div(op.routes.pairs(), kPairsPerBlock), Routes::kMostShares);
+  if (shares == 1) return run_phases(1, kCount | kPlace);
+  run_phases(shares, kCount);
+  run_phases(shares, kPlace);
 }
 
 }  // namespace tokenmill

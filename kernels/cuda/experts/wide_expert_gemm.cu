@@ -26,10 +26,11 @@ struct WideArgs {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class T, class Out, bool kGated>
+template <class T, class Out, bool kGated, bool kBlockScales>
 class WideExpertBlock {
   static constexpr int kConsumers = 256;
   static constexpr int kProducers = 128;
+  static constexpr int kProducerRegisters = kBlockScales ? 56 : 72;
   static constexpr int kTileCols = kGated ? kTiledRows : 2 * kTiledRows;
 
   struct Tile {
@@ -52,25 +53,31 @@ class WideExpertBlock {
       prefetch_map(args_.x);
       prefetch_map(args_.weight);
       prefetch_map(args_.out);
-      ring_.init_all(kConsumers / 32, op_.gather ? 1 + kProducers : 1);
+      ring_.init_all(kConsumers / 32, all_copy() ? 1 + kProducers : 1);
     }
     __syncthreads();
     wait_for_previous_kernel();
     release_next_kernel();
     if (threadIdx.x >= kConsumers) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-      if (op_.gather || threadIdx.x == kConsumers) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+      if (all_copy() || threadIdx.x == kConsumers) {
         for_each_tile([&](const Tile& tile) { produce(tile); });
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
       for_each_tile([&](const Tile& tile) { consume(tile); });
       output_.drain();
     }
   }
 
  private:
+  __device__ bool all_copy() const { return kBlockScales || op_.gather; }
+  // Block scales leave the room for rows' scales free, and it holds each stage's for its tokens.
+  __device__ float* stage_scales() const {
+    static_assert(sizeof(shared_.weight_scales) == kTiledStages * kTiledRows * sizeof(float));
+    return &shared_.weight_scales[0][0] + ring_.stage * kTiledRows;
+  }
   __device__ int second_half() const {
     return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
   }
@@ -115,6 +122,7 @@ class WideExpertBlock {
     for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
       rows[i] = op_.x.values.template at<std::byte>(row_of(tile, first + i * kRowsPerCopy));
     }
+    const float* scale = op_.x.scales + (kBlockScales ? row_of(tile, threadIdx.x % kProducers) : 0);
 #pragma unroll 1
     for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
       const Barrier filled = ring_.filled();
@@ -125,15 +133,19 @@ class WideExpertBlock {
         Box{args_.weight, slice, tile.weight_row + second_half()}.load(box_at(2), filled);
         if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
       }
-      if (!op_.gather) continue;
+      if constexpr (kBlockScales) {
+        attention::copy_4(shared_address(stage_scales() + threadIdx.x % kProducers), scale);
+        scale += round_up(op_.x.values.rows, 4);
+      }
       const int offset = slice * kSliceBytes + 16 * chunk;
       const bool inside = offset < op_.x.values.cols * sizeof(T);
       const SharedAddress to = box_at(0) + first * kSliceBytes + 16 * (chunk ^ (first % 8));
 #pragma unroll
-      for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
+      for (int i = 0; i < kTiledRows / kRowsPerCopy && op_.gather; ++i) {
         attention::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
                            inside && first + i * kRowsPerCopy < tile.tokens);
       }
+      if (!all_copy()) continue;
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled.address)
                    : "memory");
     }
@@ -159,6 +171,61 @@ class WideExpertBlock {
     release(previous);
   }
 
+  // Each slice has scales of its own, so its sums need more registers: half the tile's at a time.
+  // One warpgroup multiplies while the other scales.
+  __device__ void multiply_blocks(float (&totals)[kTiledRows], const Tile& tile) {
+    const int group_offset = threadIdx.x / 128 * 64 * kSliceBytes;
+    const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const int scale_stride = round_up(args_.slices, 4);
+    const float* scales = op_.weight.scales + tile.weight_row / kScaleBlock * scale_stride;
+    const int second_scales = second_half() / kScaleBlock * scale_stride;
+#pragma unroll
+    for (float& total : totals) total = 0;
+#pragma unroll 1
+    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+      const float weight_scales[2] = {__ldg(scales + slice), __ldg(scales + second_scales + slice)};
+      ring_.filled().wait(ring_.parity);
+      if (op_.gather) attention::fence_async_proxy();
+      const float token_scales[2] = {stage_scales()[token], stage_scales()[token + 8]};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float sums[kTiledRows / 2];
+        multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1 + half), false);
+        wait_for_slices<0>(sums);
+        if (half == 1) release(ring_.read());
+#pragma unroll
+        for (int i = 0; i < kTiledRows / 2; ++i) {
+          float& total = totals[half * kTiledRows / 2 + i];
+          total += sums[i] * (weight_scales[half] * token_scales[i / 2 % 2]);
+          asm volatile("" : "+f"(total));  // before the next products start
+        }
+      }
+    }
+  }
+
+  // A tile's outputs are one group of each row. They replace gate's sums, scaled to FP8's range.
+  __device__ void quantise_groups(float (&sums)[kTiledRows], const Tile& tile) const {
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < kTiledRows / 2; ++i) {
+      sums[i] = swiglu(sums[i], sums[kTiledRows / 2 + i]);
+      largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
+    }
+    float factors[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float scale = attention::quad_max(largest[h]) / kFp8Max;
+      const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h;
+      if (token < tile.tokens && threadIdx.x % 4 == 0) {
+        op_.out.scales[tile.col / kScaleBlock * round_up(op_.out.values.rows, 4) + tile.place +
+                       token] = scale;
+      }
+      factors[h] = inverse_scale(scale);
+    }
+#pragma unroll
+    for (int i = 0; i < kTiledRows / 2; ++i) sums[i] *= factors[i / 2 % 2];
+  }
+
   // For a warpgroup with no tokens, which leaves the tensor cores to the other.
   __device__ void pass_over_slices() {
 #pragma unroll 1
@@ -173,30 +240,47 @@ class WideExpertBlock {
     // Through a shuffle, so that the compiler knows that the warp takes one side.
     const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= tile.tokens;
     if (__shfl_sync(~0U, idle, 0)) return pass_over_slices();
-    const int first_token = threadIdx.x / 32 * 16;
-    const int lane = threadIdx.x % 32;
+    float sums[kTiledRows];
+    if constexpr (kBlockScales) {
+      constexpr bool kQuantises = std::is_same_v<Out, Fp8>;
+      multiply_blocks(sums, tile);
+      if constexpr (kQuantises) quantise_groups(sums, tile);
+      const auto plain = [&](int pair) { return float2{sums[2 * pair], sums[2 * pair + 1]}; };
+      store(tile, [&](int pair) { return output_pair < kGated && !kQuantises > (plain, pair); });
+    } else {
+      multiply_and_store(sums, tile);
+    }
+  }
+
+  __device__ void multiply_and_store(float (&sums)[kTiledRows], const Tile& tile) {
     float weight_scales[2] = {};
     float token_scales[2] = {};
     float out_scale = 1;
     if constexpr (std::is_same_v<T, Fp8>) {
+      const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         weight_scales[h] =
             row_scale(op_.weight, tile.weight_row + h * second_half() + threadIdx.x % 128);
         const bool per_row = op_.x.scaling == Scaling::kRow;
-        token_scales[h] = op_.x.scales[per_row ? row_of(tile, first_token + lane / 4 + 8 * h) : 0];
+        token_scales[h] = op_.x.scales[per_row ? row_of(tile, token + 8 * h) : 0];
       }
       out_scale = row_scale(op_.out, 0);
     }
-    float sums[kTiledRows];
     multiply(sums);
     if constexpr (std::is_same_v<T, Fp8>) {
       weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
       share_weight_scales(shared_, weight_scales);
     }
-    if (first_token >= tile.tokens) return;
-
     const auto scaled = [&](int pair) { return scaled_pair<T>(shared_, sums, pair, token_scales); };
+    store(tile, [&](int pair) { return output_pair<kGated>(scaled, pair); });
+  }
+
+  template <class Pairs>
+  __device__ void store(const Tile& tile, const Pairs& outputs) {
+    const int first_token = threadIdx.x / 32 * 16;
+    const int lane = threadIdx.x % 32;
+    if (first_token >= tile.tokens) return;
     const int token = first_token + lane % kWarpBoxRows;
     std::byte* row = token < tile.tokens
                          ? op_.out.values.template at<std::byte>(tile.place + token, tile.col)
@@ -204,8 +288,7 @@ class WideExpertBlock {
     constexpr int kBoxCols = kSliceBytes / sizeof(Out);
 #pragma unroll
     for (int box = 0; box < kTileCols / kBoxCols; ++box) {
-      output_.stage<Out>(
-          [&](int pair) { return output_pair<kGated>(scaled, box * kBoxCols / 4 + pair); });
+      output_.stage<Out>([&](int pair) { return outputs(box * kBoxCols / 4 + pair); });
       // The places after the tile's last are another's.
       if (first_token + kWarpBoxRows <= tile.tokens) {
         output_.send({args_.out, tile.col / kBoxCols + box, tile.place + first_token}, false);
@@ -224,18 +307,24 @@ class WideExpertBlock {
 
 #endif
 
-template <class T, class Out, bool kGated>
+template <class T, class Out, bool kGated, bool kBlockScales = false>
 __global__ void __launch_bounds__(384, 1)
     wide_expert_kernel(const __grid_constant__ WideArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte wide_shared[];
-  WideExpertBlock<T, Out, kGated>(args, *reinterpret_cast<TiledShared*>(wide_shared)).run();
+  WideExpertBlock<T, Out, kGated, kBlockScales>(args, *reinterpret_cast<TiledShared*>(wide_shared))
+      .run();
 #endif
 }
 
 auto wide_kernel_for(const ExpertGemm& op) {
   using Wide = __nv_bfloat16;
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  if (op.weight.scaling == Scaling::kBlock) {
+    if (op.out.scaling == Scaling::kGroup) return wide_expert_kernel<Fp8, Fp8, true, true>;
+    return gated ? wide_expert_kernel<Fp8, Wide, true, true>
+                 : wide_expert_kernel<Fp8, Wide, false, true>;
+  }
   if (op.out.values.dtype == DType::kFp8) return wide_expert_kernel<Fp8, Fp8, true>;
   if (op.x.values.dtype == DType::kFp8) {
     return gated ? wide_expert_kernel<Fp8, Wide, true> : wide_expert_kernel<Fp8, Wide, false>;
@@ -252,7 +341,8 @@ bool suits_wide_gemm(const ExpertGemm& op) {
                                                : fp8 && out.dtype == DType::kFp8;
   const auto stride = static_cast<std::uintptr_t>(out.stride * size_of(out.dtype));
   return types && op.routes.tile_rows() == Routes::kTallTile &&
-         op.weight.scaling != Scaling::kBlock && op.outputs() % (2 * kTiledRows) == 0 &&
+         (op.weight.scaling != Scaling::kBlock || op.out.scaling != Scaling::kTensor) &&
+         op.outputs() % (2 * kTiledRows) == 0 &&
          (reinterpret_cast<std::uintptr_t>(out.data) | stride) % 16 == 0;
 }
 

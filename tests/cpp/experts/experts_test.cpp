@@ -151,9 +151,13 @@ class ExpertsTest : public LinearOpTest {
     const KnownOperand weight = random_operand(routes.held_experts * outputs, c.inputs, c.dtype,
                                                c.weight, 1 / std::sqrt(float(c.inputs)));
     const Operand out = output(routes.pairs(), c.cols, c.dtype, c.out, 0.25F);
-    run(ExpertGemm{routes, x.operand, c.gated, weight.operand, out,
-                   c.gated ? Epilogue::kSwiGlu : Epilogue::kStore},
-        stream());
+    const ExpertGemm op{routes,         x.operand, c.gated,
+                        weight.operand, out,       c.gated ? Epilogue::kSwiGlu : Epilogue::kStore};
+    if (!can_fuse(op, stream())) {
+      EXPECT_THROW(run(op, stream()), Error);
+      return;
+    }
+    run(op, stream());
 
     std::vector<float> actual = scaled_values(out);
     const auto chosen = download(routes.chosen, routes.pairs());
@@ -235,6 +239,8 @@ TEST_P(ExpertsTest, MultipliesWideTiles) {
     check_gemm(routes, {DType::kBF16, kTensor, kRow, kTensor, inputs, cols, true});
     check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 48, cols, true});
     check_gemm(routes, {DType::kBF16, kRow, kTensor, kNone, 48, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, inputs, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kGroup, inputs, std::max(cols, 256), true});
   }
 }
 

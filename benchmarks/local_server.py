@@ -4,12 +4,11 @@ import contextlib
 import json
 import random
 import re
-import shutil
 import string
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,6 +16,20 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 _SPACE, _NEWLINE = "\u0120", "\u010a"  # as a byte-level vocabulary writes them
+_TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+
+
+def shrink(folder: Path, **more: int) -> None:
+    """Leaves the model one narrow layer, so that a CPU keeps a server busy."""
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | _TINY | more))
 
 
 def write_tokenizer(folder: Path) -> int:
@@ -55,12 +68,20 @@ def write_tokenizer(folder: Path) -> int:
 
 @contextlib.contextmanager
 def serving(folder: Path, *flags: str) -> Iterator[str]:
-    """Gives the server's address, and checks that it drains and exits cleanly."""
+    """Gives the server's address, and checks that it drains, passes its audit and exits."""
     command = [*TOKENMILL, "serve", str(folder), "--load-format", "dummy", "--log-level", "info"]
     command += ["--host", "127.0.0.1", "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
-        copier = threading.Thread(target=shutil.copyfileobj, args=(process.stderr, sys.stderr, 1))
+        audited = threading.Event()
+
+        def copy_log(lines: Iterable[str]) -> None:
+            for line in lines:
+                sys.stderr.write(line)
+                if "clean audit" in line:
+                    audited.set()
+
+        copier = threading.Thread(target=copy_log, args=(process.stderr,))
         try:
             for line in process.stderr:
                 sys.stderr.write(line)
@@ -75,3 +96,5 @@ def serving(folder: Path, *flags: str) -> Iterator[str]:
                 copier.join()
     if process.returncode:
         sys.exit(f"the server ended with status {process.returncode}")
+    if not audited.is_set():
+        sys.exit("the server reported no audit")

@@ -1,6 +1,6 @@
 """What HTTP and grammars cost, on random weights and a generated tokenizer.
 
-    python benchmarks/serving.py [streams] [guided] [--model llama-3.1-8b-fp8]
+    python benchmarks/serving.py [streams] [guided] [--model llama-3.1-8b-fp8] [--tiny]
 
 streams  streaming clients in other processes, against the same concurrency in process
 guided   replies under a JSON schema, against free ones of the same length
@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from local_server import TOKENMILL, serving, write_tokenizer
+from local_server import TOKENMILL, serving, shrink, write_tokenizer
 
 from tokenmill._bench.presets import preset_folder
 
@@ -40,13 +40,15 @@ def bench(folder: Path, command: str, *more: str) -> tuple[float, float]:
     return speed, figures["dataset"]["osl_stats"]["average"]
 
 
-def compare(what: str, measured: tuple[float, float], baseline: tuple[float, float]) -> str:
+def compare(what: str, measured: tuple[float, float], baseline: tuple[float, float]) -> None:
     if measured[1] != baseline[1]:
         raise SystemExit(
             f"{what}: outputs of {measured[1]} and {baseline[1]} tokens do not compare"
         )
     share = measured[0] / baseline[0]
-    return f"{what}: {measured[0]:,.0f} against {baseline[0]:,.0f} tokens/s, {share:.1%}"
+    print(
+        f"{what}: {measured[0]:,.0f} against {baseline[0]:,.0f} tokens/s, {share:.1%}", flush=True
+    )
 
 
 def workload(options: Any, concurrency: int, isl: int) -> str:
@@ -62,31 +64,34 @@ def main() -> None:
     parser.add_argument("--osl", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--guided-clients", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=2, help="requests for each client")
+    parser.add_argument("--rounds", type=int, default=1, help="requests for each client")
+    parser.add_argument("--tiny", action="store_true", help="one narrow layer, for a try on a CPU")
     options = parser.parse_args()
     parts = options.parts or ["streams", "guided"]
     if not set(parts) <= {"streams", "guided"}:
         parser.error("the parts are streams and guided")
 
-    results = []
     with preset_folder(options.model) as folder:
+        if options.tiny:
+            shrink(folder)
         ids = f"--vocab-size {write_tokenizer(folder)}"
         longest = f"--max-seq-len={max(options.isl, 128) + options.osl}"
         streams = workload(options, options.clients, options.isl)
         if "streams" in parts:
-            direct = bench(folder, f"-m {options.model} throughput {streams} {longest}")
+            direct = bench(
+                folder, f"-m {folder} throughput {streams} {longest} --load-format=dummy"
+            )
         with serving(folder, longest) as address:
             client = f"serve --base-url {address}/v1 {ids}"
             if "streams" in parts:
-                results.append(compare("HTTP", bench(folder, f"{client} {streams}"), direct))
+                compare("HTTP", bench(folder, f"{client} {streams}"), direct)
             if "guided" in parts:
                 client += f" {workload(options, options.guided_clients, 128)} --extra-body"
                 fields: dict[str, Any] = {"temperature": 1}
                 free = bench(folder, client, json.dumps(fields))
                 fields["response_format"] = {"type": "json", "schema": SCHEMA}
                 guided = bench(folder, client, json.dumps(fields), "--no-ignore-eos")
-                results.append(compare("JSON schema", guided, free))
-    print(*results, sep="\n")
+                compare("JSON schema", guided, free)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--seconds 300] [--clients 32] [--model llama-3.1-8b-fp8]
 
 The default model is tiny, so that the server sees many requests. It fails unless every accepted
-request ends once, memory stays flat, and no page stays held.
+request ends once, memory stays flat, no page stays held, and the scheduler's audit is clean.
 """
 
 import argparse
@@ -17,18 +17,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from local_server import serving, write_tokenizer
+from local_server import serving, shrink, write_tokenizer
 
 from tokenmill._bench.presets import preset_folder
 
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "vocab_size": 2000,
-}
 ALLOWED_GROWTH = 16 * 2**20  # bytes, from the second quarter of the run to the last
 WARM_UPS = 1  # requests that the server makes itself
 MALFORMED = [
@@ -169,15 +161,14 @@ def main() -> None:
     with preset_folder(options.model or "smollm2-135m") as folder:
         flags = ["--max-seq-len=1024", f"--config={folder / 'soak.yaml'}"]
         if options.model is None:
-            config = folder / "config.json"
-            config.write_text(json.dumps(json.loads(config.read_text()) | TINY))
+            shrink(folder, vocab_size=2000)
             flags.append("--cpu-threads=1")
         # A small cache fills at once, and then evicts and preempts.
         (folder / "soak.yaml").write_text("kv_cache_config: {max_tokens: 4096}")
         write_tokenizer(folder)
         with serving(folder, *flags) as address:
             asyncio.run(run(address, options.seconds, options.clients))
-    print("passed")
+    print("passed, with a clean audit")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Grammar final : public Constraint {
   void roll_back(int count) override {
     check(calls_.roll_back(matcher_.get(), static_cast<std::size_t>(count)));
   }
+  bool is_independent() const override { return true; }  // llg_clone_matcher copies deeply
 
  private:
   struct Calls {

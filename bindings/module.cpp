@@ -176,6 +176,10 @@ class PythonEngine {
     return to_list(times, to_kernel_time);
   }
 
+  void audit() {
+    without_gil([&] { engine().audit(); });
+  }
+
   void shutdown() {
     if (!forked()) without_gil([&] { engine_->shutdown(); });
   }
@@ -267,6 +271,7 @@ void define_module(py::module_& module) {
       .def("take_iteration_stats", &PythonEngine::take_iteration_stats)
       .def("take_kv_cache_events", &PythonEngine::take_kv_cache_events)
       .def("take_kernel_times", &PythonEngine::take_kernel_times)
+      .def("audit", &PythonEngine::audit)
       .def("shutdown", &PythonEngine::shutdown);
 }
 

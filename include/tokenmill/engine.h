@@ -57,6 +57,10 @@ class TOKENMILL_API Engine {
   /// Under `profile_kernels`, the times since the last call.
   std::vector<KernelTime> take_kernel_times();
 
+  /// Throws `Error` unless every page, slot and adapter is accounted for, and is free if no request
+  /// is open. It waits for the steps in flight, and holds up the next while it walks the cache.
+  void audit();
+
   /// Why the engine died, if it did.
   std::optional<std::string> failure() const;
 

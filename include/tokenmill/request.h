@@ -93,6 +93,9 @@ class Constraint {
   virtual void advance(Token token) = 0;
   /// Takes back the last `count` tokens, which were drafts.
   virtual void roll_back(int count) = 0;
+  /// True if it shares nothing that changes with other constraints. Such constraints make their
+  /// masks at the same time, each on any of several threads.
+  virtual bool is_independent() const { return false; }
 };
 
 /// How long cached pages are worth keeping. Lower priorities, from 0 to 100, are evicted first.

@@ -57,6 +57,8 @@ std::vector<KvCacheEvent> Engine::take_kv_cache_events(Timeout timeout) {
 
 std::vector<KernelTime> Engine::take_kernel_times() { return impl_->mailbox().take_kernel_times(); }
 
+void Engine::audit() { impl_->audit(); }
+
 std::optional<std::string> Engine::failure() const { return impl_->mailbox().failure(); }
 
 void Engine::shutdown() { impl_->shutdown(); }

@@ -80,6 +80,15 @@ std::vector<AdapterStatus> EngineCore::adapters() {
   return adapters_->list();
 }
 
+void EngineCore::audit() {
+  require(running_here != this, "a callback cannot audit the engine, which is waiting for it");
+  try {
+    mailbox_.request_audit().get();
+  } catch (const std::future_error&) {
+    fail<EngineStopped>("the engine stopped before its audit");
+  }
+}
+
 void EngineCore::shutdown() {
   mailbox_.request_stop();
   if (running_here == this) return;  // from a callback: it stops once that returns

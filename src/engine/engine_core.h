@@ -24,6 +24,7 @@ class EngineCore {
   void load_adapter(const AdapterRef& adapter);
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters();
+  void audit();
   void shutdown();
 
  private:

@@ -3,12 +3,18 @@
 #include <cxxabi.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "base/error.h"
 #include "device/trace.h"
 
 namespace tokenmill {
 namespace {
+
+// A JSON mask over 128,000 tokens takes 0.1 ms on average and over 1 ms at worst, so one thread
+// keeps up with a GPU's step only for about 30 sequences.
+constexpr int kMostMaskThreads = 8;
+constexpr int kLeastMaskRows = 64;
 
 bool has_ended(const Sequence& sequence) { return sequence.stage == Sequence::Stage::kEnded; }
 
@@ -72,18 +78,59 @@ void HostWork::draft(const StepPlan& plan) {
   }
 }
 
+// The upload from it does not wait for the forward pass, so the next step is launched in time. The
+// last one has ended, because its step has committed.
+std::span<std::uint32_t> HostWork::mask_memory(int rows) {
+  const std::int64_t row_bytes = ceil_div(vocab_, 32) * std::int64_t{sizeof(std::uint32_t)};
+  if (masks_.bytes() < rows * row_bytes) {
+    const unsigned room = std::bit_ceil(static_cast<unsigned>(std::max(rows, kLeastMaskRows)));
+    masks_ = device_.allocate_host(room * row_bytes, "the masks of constraints");
+  }
+  return {masks_.data<std::uint32_t>(), rows * row_bytes / sizeof(std::uint32_t)};
+}
+
 void HostWork::make_masks(const StepPlan& plan) {
+  struct Task {
+    Sequence* sequence = nullptr;
+    const Span* span = nullptr;
+    std::exception_ptr error{};
+  };
   const std::size_t words = ceil_div(vocab_, 32);
-  masks_.assign(plan.totals.mask_rows * words, ~0U);
+  const std::span<std::uint32_t> masks = mask_memory(plan.totals.mask_rows);
+  std::ranges::fill(masks, ~0U);
+  const auto fill = [&](Sequence& sequence, const Span& span) {
+    make_span_masks(sequence, span, masks.subspan(span.first_mask * words, span.sampled * words));
+  };
+  std::vector<Task> independent;
   for (const Span& span : plan.spans) {
     Sequence& sequence = scheduler_.sequence_in(span.slot);
     if (span.first_mask < 0 || has_ended(sequence)) continue;
-    const std::span masks =
-        std::span(masks_).subspan(span.first_mask * words, span.sampled * words);
-    const RequestId id = sequence.job->id;
-    guard({&id, 1}, "the constraint", [&] { make_span_masks(sequence, span, masks); });
+    guard({&sequence.job->id, 1}, "the constraint", [&] {
+      std::unique_ptr<Constraint>& constraint = sequence.constraint;
+      if (constraint == nullptr) constraint = sequence.job->request.make_constraint();
+      require(constraint != nullptr, "make_constraint returned null");
+      if (!constraint->is_independent()) return fill(sequence, span);
+      independent.push_back({&sequence, &span});
+    });
   }
-  runner_.write_masks(masks_);
+  if (!independent.empty()) {
+    if (!mask_threads_) {
+      mask_threads_.emplace(std::min(ThreadPool::available_cores(), kMostMaskThreads));
+    }
+    mask_threads_->for_each(std::ssize(independent), [&](std::int64_t i, int /*thread*/) {
+      try {
+        fill(*independent[i].sequence, *independent[i].span);
+      } catch (...) {
+        independent[i].error = std::current_exception();
+      }
+    });
+  }
+  for (const Task& task : independent) {
+    if (task.error == nullptr) continue;
+    guard({&task.sequence->job->id, 1}, "the constraint",
+          [&] { std::rethrow_exception(task.error); });
+  }
+  runner_.write_masks(masks);
 }
 
 // Row j's mask is for the state after j drafts. Rows past a draft that cannot be accepted keep all
@@ -91,8 +138,6 @@ void HostWork::make_masks(const StepPlan& plan) {
 void HostWork::make_span_masks(Sequence& sequence, const Span& span,
                                std::span<std::uint32_t> masks) const {
   const Job& job = *sequence.job;
-  if (sequence.constraint == nullptr) sequence.constraint = job.request.make_constraint();
-  require(sequence.constraint != nullptr, "make_constraint returned null");
   Constraint& constraint = *sequence.constraint;
   while (job.prompt_length() + sequence.constrained < std::ssize(sequence.tokens)) {
     constraint.advance(sequence.tokens[job.prompt_length() + sequence.constrained++]);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/thread_pool.h"
 #include "runner/runner.h"
 #include "scheduler/scheduler.h"
 
@@ -10,8 +11,10 @@ namespace tokenmill {
 // Code that throws fails its own request; the step goes on, and that request's row is ignored.
 class HostWork {
  public:
-  HostWork(Scheduler& scheduler, Runner& runner, int vocab, const EngineConfig& config)
-      : scheduler_(scheduler),
+  HostWork(Device& device, Scheduler& scheduler, Runner& runner, int vocab,
+           const EngineConfig& config)
+      : device_(device),
+        scheduler_(scheduler),
         runner_(runner),
         vocab_(vocab),
         batched_(config.batched_logits_processor),
@@ -29,15 +32,19 @@ class HostWork {
   template <class Callback>
   void guard(std::span<const RequestId> requests, const char* what, const Callback& callback);
   void make_masks(const StepPlan& plan);
+  std::span<std::uint32_t> mask_memory(int rows);
   void make_span_masks(Sequence& sequence, const Span& span, std::span<std::uint32_t> masks) const;
   void process_logits(const StepPlan& plan);
 
+  Device& device_;
   Scheduler& scheduler_;
   Runner& runner_;
   int vocab_;
   std::function<void(std::span<const LogitsView>)> batched_;
   std::function<void(std::span<DraftView>)> drafter_;
-  std::vector<std::uint32_t> masks_;
+  // Both wait for the first constraint, which most engines never see.
+  Buffer masks_;
+  std::optional<ThreadPool> mask_threads_;
   std::vector<float> logits_;
 };
 

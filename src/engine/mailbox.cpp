@@ -65,6 +65,14 @@ void Mailbox::cancel(const Cancellation& cancellation) {
   has_work_.notify_one();
 }
 
+std::future<void> Mailbox::request_audit() {
+  const std::lock_guard lock(mutex_);
+  if (closed_) throw_stopped();
+  woken_ = true;
+  has_work_.notify_one();
+  return inbox_.audits.emplace_back().get_future();
+}
+
 void Mailbox::request_stop() {
   const std::lock_guard lock(mutex_);
   closed_ = true;

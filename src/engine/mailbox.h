@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <map>
 #include <mutex>
 #include <unordered_set>
@@ -22,6 +23,7 @@ class Mailbox {
   struct Inbox {
     std::vector<std::unique_ptr<Job>> jobs{};
     std::vector<Cancellation> cancellations{};
+    std::vector<std::promise<void>> audits{};  // dropped unanswered by an engine that stops
     bool stop = false;
   };
   struct Outbox {
@@ -37,6 +39,7 @@ class Mailbox {
   // For callers. `post` numbers the jobs, and leaves them with the caller if it throws.
   std::vector<RequestId> post(std::vector<std::unique_ptr<Job>>& jobs);
   void cancel(const Cancellation& cancellation);
+  std::future<void> request_audit();
   void request_stop();
   std::vector<Response> await(std::optional<RequestId> request, Timeout timeout);
   Statistics statistics() const;

@@ -13,7 +13,7 @@ StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox
       parts_(config, seams, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
       runner_(*parts_.runner),
-      host_work_(scheduler_, runner_, parts_.info.vocab_size, config) {
+      host_work_(*parts_.device, scheduler_, runner_, parts_.info.vocab_size, config) {
   deliver();
 }
 
@@ -52,7 +52,21 @@ bool StepLoop::take_mail(bool wait) {
   Mailbox::Inbox inbox = mailbox_.collect(wait);
   for (std::unique_ptr<Job>& job : inbox.jobs) scheduler_.submit(std::move(job));
   for (const auto& [request, choice] : inbox.cancellations) scheduler_.cancel(request, choice);
+  if (!inbox.stop && !inbox.audits.empty()) audit(inbox.audits);
   return !inbox.stop;
+}
+
+// With no step in flight, so that the requests that have ended must have given everything back.
+void StepLoop::audit(std::vector<std::promise<void>>& askers) {
+  while (!flights_.empty()) commit_oldest();
+  for (std::promise<void>& asker : askers) {
+    try {
+      scheduler_.audit();
+      asker.set_value();
+    } catch (const Error&) {
+      asker.set_exception(std::current_exception());
+    }
+  }
 }
 
 void StepLoop::launch(StepPlan plan) {

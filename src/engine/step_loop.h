@@ -28,6 +28,7 @@ class StepLoop {
   };
 
   bool take_mail(bool wait);
+  void audit(std::vector<std::promise<void>>& askers);
   void launch(StepPlan plan);
   void commit_oldest();
   IterationStats describe(const Flight& flight, TimePoint now) const;

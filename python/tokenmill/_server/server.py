@@ -77,13 +77,15 @@ class Server(uvicorn.Server):
         )
 
     def serve_until_stopped(self) -> None:
-        """Returns after a drain. Raises if the engine has died."""
+        """Returns after a drain. Raises if the engine has died, or has lost track of memory."""
         try:
             self.run(self._sockets)
         finally:
             self._service.stop_threads()
         if failure := self._service.failure:
             raise EngineStoppedError(failure)
+        self._service.llm._dispatcher.engine.audit()
+        _log.info("stopped, with a clean audit of the scheduler")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

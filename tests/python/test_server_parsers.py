@@ -30,6 +30,24 @@ V31 = "".join(
     f"<|tool~call~begin|>{name}<|tool~sep|>{arguments}<|tool~call~end|>"
     for name, arguments in CALLS
 )
+WEATHER = {
+    "properties": {
+        "city": {"type": "string"},
+        "code": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "unit": {"enum": ["1", "2"]},
+    }
+}
+
+
+def tagged(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{one}\n</parameter>\n" for key, one in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def dumped(**values):
+    return json.dumps(values, ensure_ascii=False)
+
+
 # As each family writes CALLS.
 WRITTEN = [
     ("hermes", HERMES),
@@ -49,7 +67,7 @@ def cuts(text):
 
 
 def read_calls(parser_name, pieces):
-    parser = ToolParser(TOOL_FORMATS[parser_name], {"weather", "now"})
+    parser = ToolParser(TOOL_FORMATS[parser_name], {"weather": WEATHER, "now": {}})
     content, calls, ids = "", [], set()
     for piece in pieces:
         text, deltas = parser.feed(*piece)
@@ -76,6 +94,22 @@ def read_calls(parser_name, pieces):
         ("hermes", '<tool_call>{"name": "now"}</tool_call>', "", [("now", "{}")]),
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a', "", [("now", '{"a')]),
         ("mistral", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a"}]', "", CALLS[1:]),
+        (
+            "qwen3_coder",
+            "\n".join(
+                ["So.", tagged("weather", city=" é</p\n", at="[1,true]", wet=True), tagged("now")]
+            ),
+            "So.",
+            [("weather", dumped(city=" é</p\n", at=[1, True], wet=True)), ("now", "{}")],
+        ),
+        (
+            "qwen3",
+            tagged("weather", city=7, code=None, unit=1, days=2, note="NaN"),
+            "",
+            [("weather", dumped(city="7", code=None, unit="1", days=2, note="NaN"))],
+        ),
+        ("qwen3", tagged("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
+        ("qwen3", tagged("now", a=1)[:-16], "", [("now", '{"a": 1')]),
         ("hermes", " a <tool b \n", None, []),
         ("hermes", "<tool_call> is a tag" + " and so on" * 30, None, []),
         ("hermes", "<tool_call>{oops}</tool_call>", None, []),
@@ -115,4 +149,5 @@ def test_reasoning_at_every_cut(thinking, text, expected):
 def test_a_template_that_writes_calls_suggests_their_format(parser, text):
     template = "<|start_header_id|>" * (parser == "llama3") + text.replace(A, json.dumps({}))
     assert suggested_by(template) is TOOL_FORMATS[parser]
-    assert suggested_by("<tool_call><function=now>") is None
+    assert suggested_by("<tool_call><function=now>") is TOOL_FORMATS["qwen3_coder"]
+    assert suggested_by("<tool_call>now<arg_key>") is None

@@ -163,3 +163,17 @@ def test_the_template_sees_tools_as_sent_and_calls_with_parsed_arguments(served)
         served.chat([*HELLO, message.model_dump(), result], tools=tools, max_tokens=1)
     expected = json.dumps(tools) + '[user]red[assistant]{"z": 1}[tool]2[assistant]'
     assert served.llm.tokenizer.decode(prompts[0]) == expected
+
+
+def test_a_template_that_joins_text_gets_arguments_as_sent_and_no_null(cpu_llm):
+    template = (
+        "{% for m in messages %}{{ m.content + m.tool_calls[0].function.arguments }}{% endfor %}"
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"z":1}'}}
+    prompts = []
+    with (
+        Served(cpu_llm, chat_template=template) as served,
+        served.processing(lambda *row: prompts.append(row[2][0])),
+    ):
+        served.chat([{"role": "assistant", "content": None, "tool_calls": [call]}], max_tokens=1)
+    assert cpu_llm.tokenizer.decode(prompts[0]) == '{"z":1}'

@@ -23,7 +23,9 @@ _DEFAULTS = {
         "max_queued_requests": 4096,
     },
 }
-ToolParserName = Literal["deepseek_v3", "deepseek_v31", "hermes", "llama3", "mistral", "qwen3"]
+ToolParserName = Literal[
+    "deepseek_v3", "deepseek_v31", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
+]
 
 
 @dataclass

@@ -96,7 +96,9 @@ class _Reply:
 
     def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
         self._reasoning = None if thinking is Thinking.NO else ReasoningParser(thinking)
-        self._tools = calls and ToolParser(calls.format, {one.name for one in calls.functions})
+        self._tools = calls and ToolParser(
+            calls.format, {one.name: one.parameters or {} for one in calls.functions}
+        )
 
     @property
     def has_calls(self) -> bool:

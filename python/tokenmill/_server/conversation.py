@@ -1,5 +1,6 @@
 """OpenAI's messages, as chat templates expect them."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -37,11 +38,13 @@ def render(body: ChatBody, tokenizer: Tokenizer, template: str) -> str:
     messages = [_message(one, f"messages[{index}]") for index, one in enumerate(body.messages)]
     if not any("tool_calls" in message for message in messages):
         return apply(messages)
-    # Most templates take a call's arguments as an object; DeepSeek's take the text as it was sent.
-    try:
+    # Most templates take a call's arguments as an object. DeepSeek's take the text as it was sent,
+    # and some of those cannot take a message whose content is null.
+    with contextlib.suppress(ValueError):
         return apply([_with_parsed_calls(message) for message in messages])
-    except ValueError:
+    with contextlib.suppress(ValueError):
         return apply(messages)
+    return apply([message | {"content": message["content"] or ""} for message in messages])
 
 
 def _message(sent: dict[str, Any], where: str) -> dict[str, Any]:

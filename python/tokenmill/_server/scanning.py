@@ -70,6 +70,18 @@ class Scanner:
                 return False
             yield
 
+    def through(self, mark: str) -> Parse[str | None]:
+        """Takes text and the mark after it, and returns that text. None if the text ends first."""
+        pieces = []
+        while (at := self.text.find(mark)) < 0:
+            if self.ended:
+                self.text = ""
+                return None
+            pieces.append(self.take(partial_match(self.text, mark)))
+            yield
+        pieces.append(self.take(at + len(mark))[:at])
+        return "".join(pieces)
+
     def rest(self, into: list[str]) -> Parse[None]:
         while True:
             into.append(self.take(len(self.text)))

@@ -41,6 +41,7 @@ def _json_call(key: str) -> str:
     return f'{{"name": "NAME", "{key}": '
 
 
+# Qwen3-Coder, Qwen3.5 and Nemotron-3 put tags where the JSON was. Both are read; JSON is forced.
 _HERMES = ToolFormat(
     styles=(
         Style(
@@ -48,7 +49,7 @@ _HERMES = ToolFormat(
         ),
     ),
     marks=("<tool_call>",),
-    lead=re.compile(r"<tool_call>\s*(?=\{)"),
+    lead=re.compile(rf"<tool_call>\s*((?=\{{)|(?P<tagged><function=){_NAME}>)"),
     tail=re.compile(r"\s*(</tool_call>)?\s*"),
     tags=("<tool_call>", "</tool_call>"),
 )
@@ -104,6 +105,7 @@ TOOL_FORMATS = {
     "llama3": _LLAMA3,
     "mistral": _MISTRAL,
     "qwen3": _HERMES,
+    "qwen3_coder": _HERMES,
 }
 
 # For a forced call from a model that has no format of its own.
@@ -119,7 +121,7 @@ PLAIN_JSON = ToolFormat(
 
 def suggested_by(template: str) -> ToolFormat | None:
     """The format in which a chat template writes earlier calls."""
-    if "<tool_call>" in template and '"arguments"' in template.replace("\\", ""):
+    if "<tool_call>" in template and re.search(r'\\?"arguments\\?"|<function=', template):
         return _HERMES
     if "[TOOL_CALLS]" in template:
         return _MISTRAL

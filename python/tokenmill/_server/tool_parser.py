@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill._server.scanning import Parse, Scanner
+from tokenmill._server.tagged_arguments import read_tagged
 from tokenmill._server.tool_formats import ToolFormat
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
@@ -16,10 +17,11 @@ _TAIL_WINDOW = 64
 class ToolParser:
     """What only looks like the start of a call stays text."""
 
-    def __init__(self, written: ToolFormat, names: Collection[str]) -> None:
+    def __init__(self, written: ToolFormat, schemas: Mapping[str, Mapping[str, Any]]) -> None:
+        """`schemas` has each function's parameters, by its name."""
         self.count = 0
         self._format = written
-        self._names = names
+        self._schemas = schemas
         self._scanner = Scanner()
         self._parse = self._reply()
         self._text: list[str] = []
@@ -52,7 +54,10 @@ class ToolParser:
             elif name := lead.groupdict().get("name"):
                 scanner.take(lead.end())
                 self._begin(name)
-                yield from scanner.json_object(self._arguments)
+                if lead.groupdict().get("tagged"):
+                    yield from read_tagged(scanner, self._schemas.get(name, {}), self._arguments)
+                else:
+                    yield from scanner.json_object(self._arguments)
                 yield from scanner.skip(self._format.tail, _TAIL_WINDOW)
             else:
                 yield from self._calls(scanner.take(lead.end()), marked=True)
@@ -68,7 +73,7 @@ class ToolParser:
     def _call(self, lead: str, marked: bool) -> Parse[bool]:
         scanner = self._scanner
         head = yield from scanner.match(_HEAD, _HEAD_WINDOW)
-        if head and (marked or head[1] in self._names):
+        if head and (marked or head[1] in self._schemas):
             scanner.take(head.end())
             self._begin(head[1])
             yield from scanner.json_object(self._arguments)
@@ -80,7 +85,7 @@ class ToolParser:
         pieces: list[str] = []
         yield from scanner.json_object(pieces)
         call = _read_call("".join(pieces))
-        if call is None or not (marked or call[0] in self._names):
+        if call is None or not (marked or call[0] in self._schemas):
             self._text += [lead, *pieces]
             return False
         self._begin(call[0])

@@ -1,0 +1,70 @@
+"""Arguments that a model writes as <parameter=NAME> tags, turned into a JSON object."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill._server.scanning import Parse, Scanner
+
+_OPEN, _CLOSE, _END = "<parameter=", "</parameter>", "</function>"
+_KEY = re.compile(rf"{_OPEN}([^<>\n]*)>")
+_KEY_WINDOW = 256
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+
+
+def read_tagged(scanner: Scanner, schema: Mapping[str, Any], into: list[str]) -> Parse[None]:
+    """Passes on each argument once it is whole. A call that is cut off leaves its object open."""
+    properties = schema.get("properties")
+    into.append("{")
+    separator = ""
+    while True:
+        yield from scanner.space()
+        if not (yield from scanner.starts_with(_OPEN)):
+            break
+        key = yield from scanner.match(_KEY, _KEY_WINDOW)
+        if key is None:
+            break
+        scanner.take(key.end())
+        text = yield from scanner.through(_CLOSE)
+        if text is None:
+            return
+        wanted = properties.get(key[1]) if isinstance(properties, dict) else None
+        value = _as_json(text.removeprefix("\n").removesuffix("\n"), _types_of(wanted))
+        into.append(f"{separator}{json.dumps(key[1], ensure_ascii=False)}: {value}")
+        separator = ", "
+    if (yield from scanner.starts_with(_END)):
+        scanner.take(len(_END))
+    elif scanner.ended and any(
+        tag.startswith(scanner.text.partition("=")[0]) for tag in (_OPEN, _END)
+    ):
+        scanner.text = ""
+        return
+    into.append("}")
+
+
+def _as_json(text: str, types: list[Any]) -> str:
+    """The tags do not tell 7 from "7", so the schema decides."""
+    word = _PYTHON_WORDS.get(text.strip(), text.strip())
+    if "string" not in types or (word == "null" and "null" in types):
+        try:
+            written = json.dumps(json.loads(word), ensure_ascii=False, allow_nan=False)
+            return written.encode().decode()  # An escape can be half of a character.
+        except (ValueError, RecursionError):
+            pass
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _types_of(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    types = [*_listed(schema.get("type"))]
+    if any(isinstance(value, str) for value in _listed(schema.get("enum"))):
+        types.append("string")
+    for option in [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]:
+        types += _types_of(option)
+    return types
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

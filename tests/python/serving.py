@@ -38,8 +38,8 @@ class Endpoint:
         self.url = f"http://127.0.0.1:{port}/v1"
         self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
 
-    def complete(self, prompt="red", **fields):
-        return self.client.completions.create(model="tiny", prompt=prompt, **fields)
+    def complete(self, prompt="red", model="tiny", **fields):
+        return self.client.completions.create(model=model, prompt=prompt, **fields)
 
     def chat(self, messages=HELLO, **fields):
         return self.client.chat.completions.create(model="tiny", messages=messages, **fields)

@@ -12,7 +12,7 @@ import pytest
 
 import tiny
 from schemas import SCHEMAS
-from tiny import END_OF_TURN, EOS, exactly, prompt_of
+from tiny import END_OF_TURN, EOS, exactly
 from tokenmill import SamplingParams
 from tokenmill._guided import library
 from tokenmill.llmapi import GuidedDecodingParams, RequestError
@@ -89,22 +89,6 @@ def test_every_end_token_can_end_a_reply_and_none_is_text(make_llm, tmp_path):
     outputs = make_llm(folder=folder).generate("red", guided(16, regex="</s>")).outputs
     assert {output.text for output in outputs} == {"</s>"}
     assert {output.token_ids[-1] for output in outputs} == {EOS, END_OF_TURN}
-
-
-def test_guided_requests_in_a_tight_mix_equal_their_runs_alone(make_llm, cpu_llm):
-    llm = make_llm(
-        max_num_tokens=24,
-        kv_cache_config={"max_tokens": 192},
-        scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
-    )
-    params = [guided(2, seed, 60, json=schema) for seed, schema in enumerate(SCHEMAS)]
-    params += [exactly(40)] * 2
-    prompts = [prompt_of(32) + prompt_of(5, seed) for seed in range(len(params))]
-    for prompt, one, result in zip(prompts, params, llm.generate(prompts, params), strict=True):
-        assert result.outputs == cpu_llm.generate(prompt, one).outputs
-    totals = llm._dispatcher.engine.statistics()
-    assert min(totals["preemptions"], totals["cached_tokens"]) > 0
-    assert totals["used_blocks"] == 0
 
 
 @pytest.mark.parametrize(

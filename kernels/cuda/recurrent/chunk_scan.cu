@@ -30,7 +30,7 @@ constexpr int kWarpRows = 16;
 constexpr int kChunkWarps = 4;
 constexpr int kChunkThreads = 32 * kChunkWarps;
 constexpr int kChunkRows = kWarpRows * kChunkWarps;
-constexpr int kStages = 4;
+constexpr int kStages = 3;
 constexpr int kSpansAtOnce = 16;
 constexpr float kLog2E = 1.44269504F;
 
@@ -45,7 +45,9 @@ struct ChunkInputs {
 
 template <int kKeyDim>
 struct ChunkMemory {
-  ChunkInputs<kKeyDim> stages[kStages];
+  // With few warps to an SM, two chunks between barriers give each more to do while it waits.
+  static constexpr int kTogether = kKeyDim <= 128 ? 2 : 1;
+  ChunkInputs<kKeyDim> stages[kStages][kTogether];
   float links[kChunkWarps][kChunk][kChunk];  // [s][t]: how much of u[s] is taken from u[t]
 };
 
@@ -72,7 +74,15 @@ class ChunkFetcher {
     head_ = state_row / shape.value_dim;
   }
 
-  __device__ void fetch(ChunkInputs<kKeyDim>& to) {
+  template <int kCount>
+  __device__ void fetch(ChunkInputs<kKeyDim> (&chunks)[kCount]) {
+#pragma unroll
+    for (auto& chunk : chunks) fetch_one(chunk);
+    attention::commit_copies();
+  }
+
+ private:
+  __device__ void fetch_one(ChunkInputs<kKeyDim>& to) {
     const bool live = row_ < end_;
     const std::int64_t row = live ? row_ : 0;
     const auto* channels =
@@ -90,11 +100,9 @@ class ChunkFetcher {
       copy_16(shared_address(&to.gates[col() / kWarpRows][token()]),
               op_.gates + row * op_.shape.heads + head_, live && has_row_);
     }
-    attention::commit_copies();
     row_ += kChunk;
   }
 
- private:
   __device__ static int token() { return threadIdx.x / 8; }
   __device__ static int col() { return threadIdx.x % 8 * 8; }
 
@@ -169,6 +177,16 @@ class WarpScan {
     const std::uint32_t values =
         shared_address(&in.values[lane % 16][warp * kWarpRows + lane / 16 * 8]);
 
+    float sum = kLog2E * gates[lane % kChunk].log_decay;  // becomes c[lane % 16], in powers of 2
+#pragma unroll
+    for (int step = 1; step < kChunk; step *= 2) {
+      const float earlier = __shfl_up_sync(kAllLanes, sum, step, kChunk);
+      if (lane % kChunk >= step) sum += earlier;
+    }
+    const float last_sum = __shfl_sync(kAllLanes, sum, kChunk - 1);
+    const float row_sums[2] = {__shfl_sync(kAllLanes, sum, lane / 4),
+                               __shfl_sync(kAllLanes, sum, lane / 4 + 8)};
+
     Tile answers = {};   // [t, row]: S q[t]
     Tile scores = {};    // [t, s]: q[t].k[s]
     Tile recalled = {};  // [row, t]: S k[t]
@@ -189,15 +207,6 @@ class WarpScan {
       }
     }
 
-    float sum = kLog2E * gates[lane % kChunk].log_decay;  // becomes c[lane % 16], in powers of 2
-#pragma unroll
-    for (int step = 1; step < kChunk; step *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, sum, step, kChunk);
-      if (lane % kChunk >= step) sum += earlier;
-    }
-    const float last_sum = __shfl_sync(kAllLanes, sum, kChunk - 1);
-    const float row_sums[2] = {__shfl_sync(kAllLanes, sum, lane / 4),
-                               __shfl_sync(kAllLanes, sum, lane / 4 + 8)};
     std::uint32_t value_words[4];
     load_fragments<true>(value_words, values);
 
@@ -302,6 +311,7 @@ class WarpScan {
         written[j][2 + e] -= links[s][col] * lower;
       });
     }
+    __syncwarp();
   }
 
   const Scan& op_;
@@ -311,10 +321,11 @@ class WarpScan {
 };
 
 template <class T, int kKeyDim, bool kDelta>
-__global__ void __launch_bounds__(kChunkThreads)
+__global__ void __launch_bounds__(kChunkThreads, 2)
     chunk_scan_kernel(const __grid_constant__ Scan op, int group_blocks) {
   extern __shared__ uint4 chunk_memory[];
   auto& memory = *reinterpret_cast<ChunkMemory<kKeyDim>*>(chunk_memory);
+  constexpr int kTogether = ChunkMemory<kKeyDim>::kTogether;
   const int group_rows = op.shape.group_heads() * op.shape.value_dim;
   const int group = blockIdx.x / group_blocks;
   const int offset = blockIdx.x % group_blocks * kChunkRows;
@@ -336,14 +347,19 @@ __global__ void __launch_bounds__(kChunkThreads)
 #pragma unroll 1
       for (int stage = 0; stage < kStages - 1; ++stage) fetcher.fetch(memory.stages[stage]);
 #pragma unroll 1
-      for (int done = 0; done < tokens; done += kChunk) {
-        const unsigned chunk = static_cast<unsigned>(done) / kChunk;
+      for (int done = 0, stage = 0; done < tokens; done += kTogether * kChunk) {
         attention::wait_for_copies<kStages - 2>();
-        __syncthreads();  // this chunk has landed, and all have left the one before it
-        fetcher.fetch(memory.stages[(chunk + kStages - 1) % kStages]);
-        if (!has_rows) continue;
-        scan.advance(memory.stages[chunk % kStages], memory.links[warp], first_row + done,
-                     tokens - done);
+        __syncthreads();  // this stage has landed, and all have left the one before it
+        fetcher.fetch(memory.stages[(stage > 0 ? stage : kStages) - 1]);
+        if (has_rows) {
+#pragma unroll
+          for (int i = 0; i < kTogether; ++i) {
+            const int first = done + i * kChunk;
+            scan.advance(memory.stages[stage][i], memory.links[warp], first_row + first,
+                         tokens - first);
+          }
+        }
+        stage = stage + 1 < kStages ? stage + 1 : 0;
       }
       if (has_rows) scan.store(part == 0 ? span.snapshot_page : span.page);
       attention::wait_for_copies<0>();

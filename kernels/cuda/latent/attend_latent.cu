@@ -55,7 +55,7 @@ class AttendBlock {
   __device__ AttendBlock(const AttendLatent& op, AttendShared& shared, int row, int first_head)
       : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
 
-  __device__ void attend(int first, int end, int variant) {
+  __device__ void attend(int first, int end) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
     find_lines(span, first, end);
     load_lines(first, end, 0);
@@ -71,7 +71,7 @@ class AttendBlock {
       float scores[kLines / 8][4];
       score(lines, scores);
       soften(scores, end - position);
-      if (variant & 1) prefetch_lines();
+      prefetch_lines();
       add_values(lines, scores);
     }
     for (float& mass : mass_) mass = attention::quad_sum(mass);
@@ -257,7 +257,7 @@ class AttendBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    attend_latent_kernel(const __grid_constant__ AttendLatent op, int variant) {
+    attend_latent_kernel(const __grid_constant__ AttendLatent op) {
   extern __shared__ __align__(16) std::byte attend_shared[];
   wait_for_previous_kernel();
   release_next_kernel();
@@ -270,7 +270,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first = parts.first + blockIdx.y * parts.size;
   AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
                        blockIdx.x % head_tiles * kHeads);
-  block.attend(first, min(first + parts.size, position + 1), variant);
+  block.attend(first, min(first + parts.size, position + 1));
   block.store(parts.count == 1, gridDim.y);
 }
 
@@ -327,7 +327,7 @@ void run_cuda(const AttendLatent& op, CudaStream& stream) {
             .threads = kThreads,
             .shared = sizeof(AttendShared),
             .dependent = true},
-           stream, op, getenv("ZZ") ? atoi(getenv("ZZ")) : 0);
+           stream, op);
   });
   if (parts == 1) return;
   launch(merge_parts_kernel,

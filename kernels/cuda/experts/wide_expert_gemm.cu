@@ -1,6 +1,7 @@
-// A resident block per SM takes tiles of 128 of an expert's tokens by 256 rows of its weight, which
-// asks a quarter less of L2 than square tiles do. One warpgroup loads: the copy engine brings the
-// weights, and the tokens too unless they must be gathered. Two multiply.
+// A resident block per SM takes tiles of 128 of an expert's tokens by 256 rows of its weight. One
+// warpgroup loads: the copy engine brings the weights, and the tokens too unless they must be
+// gathered. Two multiply. L2's bandwidth is the limit, so blocks work in pairs, which share one
+// read of the weights wherever an expert has tokens for both.
 
 #include "kernels/cuda/experts/wide_expert_gemm.h"
 
@@ -21,6 +22,7 @@ struct WideArgs {
   ExpertGemm op;
   int slices;
   int col_tiles;
+  int tile_jobs;  // for each entry of the routes' tiles: `col_tiles`, rounded up to whole pairs
   int most_jobs;
 };
 
@@ -38,6 +40,7 @@ class WideExpertBlock {
     int tokens;
     int col;         // of the output
     int weight_row;  // the first of the first half
+    bool shares_weights;
   };
 
  public:
@@ -53,9 +56,10 @@ class WideExpertBlock {
       prefetch_map(args_.x);
       prefetch_map(args_.weight);
       prefetch_map(args_.out);
-      ring_.init_all(kConsumers / 32, all_copy() ? 1 + kProducers : 1);
+      ring_.init_all(2 * kConsumers / 32, all_copy() ? 1 + kProducers : 1);
     }
-    __syncthreads();
+    cluster_arrive();
+    cluster_wait();
     wait_for_previous_kernel();
     release_next_kernel();
     if (threadIdx.x >= kConsumers) {
@@ -64,6 +68,10 @@ class WideExpertBlock {
         for_each_tile([&](const Tile& tile) { produce(tile); });
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
+      // The block must outlive the other's last signals to it.
+      for (int i = 0; i < kTiledStages && threadIdx.x == kConsumers; ++i, ring_.advance()) {
+        ring_.read().wait(ring_.parity ^ 1);
+      }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
       for_each_tile([&](const Tile& tile) { consume(tile); });
@@ -72,6 +80,7 @@ class WideExpertBlock {
   }
 
  private:
+  __device__ static int rank() { return blockIdx.x % 2; }
   __device__ bool all_copy() const { return kBlockScales || op_.gather; }
   // Block scales leave the room for rows' scales free, and it holds each stage's for its tokens.
   __device__ float* stage_scales() const {
@@ -82,7 +91,7 @@ class WideExpertBlock {
     return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
   }
   __device__ ExpertTile entry_of(int job) const {
-    return job < args_.most_jobs ? op_.routes.tiles[job / args_.col_tiles] : ExpertTile{};
+    return job < args_.most_jobs ? op_.routes.tiles[job / args_.tile_jobs] : ExpertTile{};
   }
 
   // An expert's jobs go through its tokens before they move to its next weights, so that each
@@ -94,12 +103,22 @@ class WideExpertBlock {
     for (int job = blockIdx.x; next.places > 0; job += gridDim.x) {
       const ExpertTile entry = next;
       next = entry_of(job + gridDim.x);
-      const int index = job - entry.first_tile * args_.col_tiles;
+      // Two tiles of columns at a time: pairs of token tiles in each, then any odd one in both.
       const int token_tiles = ceil_div(entry.places, kTiledRows);
-      const int skipped = index % token_tiles * kTiledRows;
-      const int col = index / token_tiles * kTileCols;
-      body(Tile{entry.first_place + skipped, min(entry.places - skipped, kTiledRows), col,
-                entry.expert * args_.col_tiles * 2 * kTiledRows + col});
+      const int index = (job - entry.first_tile * args_.tile_jobs) / 2;
+      const int turn = index % token_tiles;
+      const int pairs = token_tiles / 2;
+      const bool shares = turn < 2 * pairs;
+      const int first_col_tile = index / token_tiles * 2;
+      const int second = shares ? static_cast<int>(turn >= pairs) : rank();
+      const int col_tile = first_col_tile + second;
+      if (shares && col_tile == args_.col_tiles) continue;
+      const int skipped = (shares ? 2 * (turn - second * pairs) + rank() : 2 * pairs) * kTiledRows;
+      // A block with no columns left keeps step with the other.
+      const bool idle = col_tile == args_.col_tiles;
+      const int col = (idle ? first_col_tile : col_tile) * kTileCols;
+      body(Tile{entry.first_place + skipped, idle ? 0 : min(entry.places - skipped, kTiledRows),
+                col, entry.expert * args_.col_tiles * 2 * kTiledRows + col, shares});
     }
   }
 
@@ -109,7 +128,7 @@ class WideExpertBlock {
 
   // Tokens past the tile's last repeat it, and their sums are dropped.
   __device__ int row_of(const Tile& tile, int token) const {
-    const int place = tile.place + min(token, tile.tokens - 1);
+    const int place = tile.place + min(token, max(tile.tokens - 1, 0));
     return op_.gather ? op_.routes.sources[place] : place;
   }
 
@@ -129,8 +148,15 @@ class WideExpertBlock {
       ring_.read().wait(ring_.parity ^ 1);
       if (threadIdx.x == kConsumers) {
         filled.arrive_expecting((op_.gather ? 2 : 3) * kTiledBoxBytes);
-        Box{args_.weight, slice, tile.weight_row}.load(box_at(1), filled);
-        Box{args_.weight, slice, tile.weight_row + second_half()}.load(box_at(2), filled);
+        const auto weights = [&](int half) {
+          return Box{args_.weight, slice, tile.weight_row + half * second_half()};
+        };
+        if (tile.shares_weights) {
+          weights(rank()).load_to_pair(box_at(1 + rank()), filled);
+        } else {
+          weights(0).load(box_at(1), filled);
+          weights(1).load(box_at(2), filled);
+        }
         if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
       }
       if constexpr (kBlockScales) {
@@ -152,7 +178,7 @@ class WideExpertBlock {
   }
 
   __device__ void release(Barrier read) const {
-    if (threadIdx.x % 32 == 0) read.arrive();
+    if (threadIdx.x % 32 < 2) read.arrive_in_block(threadIdx.x % 32);
   }
 
   __device__ void multiply(float (&sums)[kTiledRows]) {
@@ -349,17 +375,20 @@ bool suits_wide_gemm(const ExpertGemm& op) {
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
   const Matrix& x = op.x.values;
   const auto col_tiles = static_cast<int>(op.outputs() / (2 * kTiledRows));
+  const int tile_jobs = round_up(col_tiles, 2);
   const WideArgs args{.x = slice_map(x, kTiledRows),
                       .weight = slice_map(op.weight.values, kTiledRows),
                       .out = slice_map(op.out.values, kWarpBoxRows),
                       .op = op,
                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
                       .col_tiles = col_tiles,
-                      .most_jobs = op.routes.most_tiles() * col_tiles};
+                      .tile_jobs = tile_jobs,
+                      .most_jobs = op.routes.most_tiles() * tile_jobs};
   launch(wide_kernel_for(op),
-         {.blocks = dim3(std::min(args.most_jobs, stream.gpu().sm_count)),
+         {.blocks = dim3(std::min(args.most_jobs, stream.gpu().sm_count / 2 * 2)),
           .threads = 384,
           .shared = sizeof(TiledShared),
+          .cluster = 2,
           .dependent = true},
          stream, args);
 }

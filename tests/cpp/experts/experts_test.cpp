@@ -232,7 +232,7 @@ TEST_P(ExpertsTest, MultipliesWideTiles) {
   for (const int rows : {170, 1500}) {
     if (!on_gpu() && rows > 170) break;
     const Routes routes = uneven_routes(rows);
-    const int cols = rows > 170 ? 1024 : 128;
+    const int cols = rows > 170 ? 896 : 128;
     const int inputs = rows > 170 ? 144 : 656;
     check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, inputs, cols, true});
     check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, 72, 2 * cols});

@@ -51,6 +51,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
       builder.add_generation(*sequence, drafts);
     }
   }
+  builder.group_by_adapter();
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   if (demand > 0 || holders_.size() > before) add_chunks(builder);

@@ -102,6 +102,17 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   sequence.planned_least = end;
 }
 
+void StepBuilder::group_by_adapter() {
+  if (plan_.totals.rank_groups == 0) return;
+  std::ranges::stable_sort(plan_.spans, {}, &Span::adapter);
+  int rows = 0;
+  int logit_rows = 0;
+  for (Span& span : plan_.spans) {
+    span.first_row = std::exchange(rows, rows + span.tokens);
+    span.first_logit = std::exchange(logit_rows, logit_rows + span.scored + span.sampled);
+  }
+}
+
 void StepBuilder::append(Sequence& sequence, Span span) {
   const Job& job = *sequence.job;
   StepTotals& totals = plan_.totals;

@@ -25,6 +25,9 @@ class StepBuilder {
   // Up to `tokens` of those that the host knows.
   void add_chunk(Sequence& sequence, int tokens);
 
+  // Puts the spans so far that have one adapter side by side, so that they share each read of it.
+  void group_by_adapter();
+
   // The sequences that were left out because the pool is full, in the order they were tried.
   const std::vector<Sequence*>& starved() const { return starved_; }
 

@@ -6,6 +6,7 @@ startup   time to the first token, and the first request against the tenth
 prefix    time to the first token of a long prompt: cold, cached, and from the host tier
 sampling  a decode step with top-k, top-p and penalties, against a greedy one
 readback  a decode step with no pinned memory and the read-back worker, against the default
+step      a decode step, around the given context
 experts   a decode step against the time to read the weights that it touches; give it a --model
           with experts in every layer, such as qwen3-30b-a3b, and a --batch
 memory    resident memory over many requests, on a tiny model
@@ -169,6 +170,28 @@ def readback(options):
     compare(options, "unpinned, with the worker", default, unpinned)
 
 
+def step(options):
+    isl = options.context - options.steps // 2
+    params = SamplingParams(max_tokens=options.steps, ignore_eos=True, detokenize=False)
+    with open_llm(
+        options,
+        max_batch_size=options.batch,
+        max_seq_len=isl + options.steps,
+        kv_cache_config={"enable_block_reuse": False},
+        enable_iter_perf_stats=True,
+    ) as llm:
+        llm.generate(random_prompts(llm, options.batch, isl), params, use_tqdm=False)
+        full = [
+            one["iterLatencyMS"]
+            for one in llm.get_stats()
+            if one["inflightBatchingStats"]["numGenRequests"] == options.batch
+        ]
+    print(
+        f"step at batch {options.batch}, context {options.context}: "
+        f"{statistics.median(full):.2f} ms, the median of {len(full)}"
+    )
+
+
 def experts(options):
     config = CONFIGS[options.model]
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
@@ -176,7 +199,7 @@ def experts(options):
     params = SamplingParams(max_tokens=options.steps, ignore_eos=True, return_routed_experts=True)
     with open_for_steps(options) as llm:
         prompts = random_prompts(llm, options.batch, options.context + 1)
-        [step] = step_ms(llm, options, [GREEDY], prompts)
+        [spent] = step_ms(llm, options, [GREEDY], prompts)
         results = llm.generate(prompts, params, use_tqdm=False)
     # [steps and layers, the batch's choices]
     routes = np.concatenate(
@@ -190,8 +213,8 @@ def experts(options):
     )
     floor = 1000 * 2 * hidden * (layers * columns + config["vocab_size"]) / READ_RATE
     print(
-        f"step at batch {options.batch}, context {options.context}: {step:.2f} ms with "
-        f"{distinct:.1f} distinct experts a layer; {step / floor:.3f} times reading its weights"
+        f"step at batch {options.batch}, context {options.context}: {spent:.2f} ms with "
+        f"{distinct:.1f} distinct experts a layer; {spent / floor:.3f} times reading its weights"
     )
 
 
@@ -223,11 +246,11 @@ def memory(options):
 def main():
     measures = {one.__name__: one for one in (startup, prefix, sampling, readback, memory)}
     usual = list(measures)
-    measures["experts"] = experts
+    measures |= {"step": step, "experts": experts}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measures", nargs="*", help="default: all but experts")
+    parser.add_argument("measures", nargs="*", help="default: all but step and experts")
     parser.add_argument("--model", default="llama-3.1-8b", help="a shape of tokenmill bench")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=3, help="figures are medians")

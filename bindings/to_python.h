@@ -195,7 +195,8 @@ inline py::object to_event(const KvCacheEvent& event) {
                   {"level", event.level},
                   {"priority", event.priority},
                   {"old_level", event.old_level},
-                  {"old_priority", event.old_priority}});
+                  {"old_priority", event.old_priority},
+                  {"snapshot", event.snapshot}});
 }
 
 inline py::object to_kernel_time(const KernelTime& kernel) {

@@ -111,6 +111,8 @@ struct KvCacheEvent {
   int priority = 0;
   int old_level = 0;  ///< `kUpdated`, like the next.
   int old_priority = 0;
+  /// It is about the snapshot of recurrent state at the block's end, and not about the block.
+  bool snapshot = false;
 };
 
 /// The sum over a kernel's calls.

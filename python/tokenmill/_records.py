@@ -168,6 +168,13 @@ def _event_data(event: Record) -> Record:
     kind = event["kind"]
     if kind == "created":
         return {"type": kind, "num_blocks_per_cache_level": event["blocks_per_level"]}
+    if event["snapshot"]:  # A type of its own, or its removal would read as the block's.
+        return {
+            "type": f"snapshot_{kind}",
+            "block_hash": event["block_hash"],
+            "cache_level": event["level"],
+            "priority": event["priority"],
+        }
     if kind == "removed":
         return {"type": kind, "block_hashes": [event["block_hash"]]}
     if kind == "updated":

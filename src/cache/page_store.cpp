@@ -262,7 +262,8 @@ void PageStore::finish_transfers(const StepPlan& plan) {
 
 void PageStore::report(KvCacheEvent::Kind kind, const CachedPage& cached, int old_level,
                        int old_priority) {
-  if (!reports_ || cached.kind != main_kind_) return;
+  const bool snapshot = !layout_.kind(cached.kind).paged;
+  if (!reports_ || (cached.kind != main_kind_ && !snapshot)) return;
   const PrefixNode& node = *cached.node;
   KvCacheEvent event{.id = next_event_++,
                      .kind = kind,
@@ -270,8 +271,9 @@ void PageStore::report(KvCacheEvent::Kind kind, const CachedPage& cached, int ol
                      .level = level_of(cached),
                      .priority = node.priority,
                      .old_level = old_level,
-                     .old_priority = old_priority};
-  if (kind == KvCacheEvent::Kind::kStored) {
+                     .old_priority = old_priority,
+                     .snapshot = snapshot};
+  if (kind == KvCacheEvent::Kind::kStored && !snapshot) {
     if (node.parent->parent != nullptr) event.parent_hash = node.parent->hash;
     event.tokens.assign(node.key.begin(), node.key.end() - layout_.state().lookahead());
   }

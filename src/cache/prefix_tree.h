@@ -55,6 +55,7 @@ struct PrefixNode {
   std::vector<CachedPage> pages{};  // per kind
   int pins = 0;                     // sequences that will publish below it
   int promises = 0;                 // running sequences that are yet to compute it
+  bool has_drafts = false;          // its snapshot ends with accepted drafts, yet to be replayed
   int priority = 0;
   std::optional<std::multimap<TimePoint, PrefixNode*>::iterator> expiry{};
   std::uint64_t hash = 0;              // names it in events

@@ -20,7 +20,6 @@ StateCache::StateCache(const SlabLayout& layout, const KvCacheConfig& config,
   for (int kind = 0; kind < layout.kind_count(); ++kind) {
     if (!layout.kind(kind).paged) {
       fixed_kind_ = kind;
-      partial_reuse_ = false;  // snapshots are taken at the ends of blocks
     } else if (layout.kind(kind).window == 0) {
       round_cost_ += layout.page_cost(kind);
     } else {
@@ -42,6 +41,21 @@ std::span<const Token> StateCache::key_of(std::span<const Token> tokens, int blo
   return tokens.subspan(begin, length + lookahead_);
 }
 
+// The longest partial block below `parent` that has a snapshot, and whose key begins `tokens`.
+PrefixNode* StateCache::find_reply_end(const PrefixNode& parent,
+                                       std::span<const Token> tokens) const {
+  if (parent.children.empty()) return nullptr;
+  const int longest = std::min<int>(page_tokens_ - 1 + lookahead_, static_cast<int>(tokens.size()));
+  const bool only_child = parent.children.size() == 1;  // as nearly all are
+  for (int size = longest; size > lookahead_; --size) {
+    if (only_child && size != std::ssize((*parent.children.begin())->key)) continue;
+    PrefixNode* node = PrefixTree::find_child(parent, tokens.first(size));
+    if (node == nullptr || !node->pages[fixed_kind_].present()) continue;
+    if (copy_held_pages_ || node->pages[0].holders == 0) return node;
+  }
+  return nullptr;
+}
+
 PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> tokens,
                              int limit) const {
   PrefixMatch match;
@@ -57,6 +71,7 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
     return true;
   };
   int promised_to = 0;
+  PrefixNode* reply_end = nullptr;  // the partial block, if `match.tokens` ends with one's snapshot
   for (int block = 0; parent != nullptr && block * page_tokens_ < limit; ++block) {
     const int begin = block * page_tokens_;
     const int end = begin + page_tokens_;
@@ -64,7 +79,18 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
                            ? PrefixTree::find_child(*parent, key_of(tokens, block, page_tokens_))
                            : nullptr;
     if (node != nullptr && node->promises > 0) promised_to = end;
+    if (fixed_kind_ >= 0) {
+      const auto usable = tokens.first(std::min<std::size_t>(tokens.size(), limit + lookahead_));
+      if (PrefixNode* found = find_reply_end(*parent, usable.subspan(begin))) {
+        const int position = begin + static_cast<int>(found->key.size()) - lookahead_;
+        if (resumes(*found, position)) {
+          match.tokens = position;
+          reply_end = found;
+        }
+      }
+    }
     if (node == nullptr || !node->pages[0].present()) {
+      if (fixed_kind_ >= 0) break;
       const auto [closest, shared] = PrefixTree::closest_child(*parent, tokens.subspan(begin));
       const int position = std::min({begin + shared - lookahead_, limit, end - 1});
       if (partial_reuse_ && position > begin && resumes(*closest, position) &&
@@ -83,6 +109,7 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
     parent = node;
   }
   match.blocks.resize(ceil_div(match.tokens, page_tokens_));
+  if (reply_end != nullptr && match.tokens % page_tokens_ != 0) match.blocks.back() = reply_end;
   match.promised = promised_to > match.tokens;
   return match;
 }
@@ -104,6 +131,7 @@ void StateCache::open(int slot, const CacheClient& client, std::span<const Token
   holding.branch = match.branch;
   holding.published = match.tokens / page_tokens_;
   if (client.scope.empty()) return;
+  holding.replays = match.tokens > 0 && match.blocks.back()->has_drafts;
   move_pin(holding.last, holding.published > 0 ? match.blocks[holding.published - 1]
                                                : &store_.tree().make_root(client.scope));
   for (int kind = 0; kind < layout_.kind_count(); ++kind) {
@@ -159,6 +187,10 @@ void StateCache::close(int slot) {
   for (Table& table : holding.tables) {
     if (table.source != nullptr) store_.release(slot, *table.source);
     blocks = std::max(blocks, table.pages.size());
+  }
+  if (fixed_kind_ >= 0 && !holding.tables[fixed_kind_].pages.empty()) {
+    release_block(slot, fixed_kind_, 0);  // a snapshot is of no use without the blocks before it
+    holding.tables[fixed_kind_].pages.clear();
   }
   // Last block first, so that eviction shortens a cached sequence from its end.
   for (auto block = static_cast<int>(blocks) - 1; block >= 0; --block) {
@@ -297,6 +329,7 @@ void StateCache::publish_block(int slot, PrefixNode& node, int block) {
   const Snapshot snapshot = holding.snapshots.front();
   holding.snapshots.erase(holding.snapshots.begin());
   if (node.pages[snapshot.kind].present()) return store_.free(slot, snapshot.kind, snapshot.page);
+  node.has_drafts = false;
   store_.publish(slot, node.pages[snapshot.kind], snapshot.page);
   store_.release(slot, node.pages[snapshot.kind]);
 }
@@ -321,10 +354,31 @@ void StateCache::advance(int slot, std::span<const Token> tokens, int computed) 
 void StateCache::publish_tail(int slot, std::span<const Token> tokens, int computed) {
   const Holding& holding = holdings_[slot];
   const int length = computed - holding.published * page_tokens_;
+  if (fixed_kind_ >= 0) return;  // of no use without a snapshot
   if (holding.last == nullptr || !partial_reuse_ || computed <= holding.hit || length <= 0) return;
   const std::span<const Token> key = key_of(tokens, holding.published, length);
   if (key.empty()) return;
   publish_block(slot, store_.tree().make_child(*holding.last, key), holding.published);
+}
+
+void StateCache::publish_final_state(int slot, std::span<const Token> tokens, int computed,
+                                     bool has_drafts) {
+  Holding& holding = holdings_[slot];
+  if (fixed_kind_ < 0 || holding.last == nullptr) return;
+  // Within a block of the prompt's snapshot, another is not worth what it would evict.
+  if (computed - (holding.known - 1) / page_tokens_ * page_tokens_ <= page_tokens_) return;
+  PrefixNode* node = holding.last;
+  if (const int length = computed - holding.published * page_tokens_; length > 0) {
+    if (!partial_reuse_) return;
+    node = &store_.tree().make_child(*node, key_of(tokens, holding.published, length));
+    publish_block(slot, *node, holding.published);
+  }
+  CachedPage& snapshot = node->pages[fixed_kind_];
+  if (snapshot.present()) return;
+  Table& table = holding.tables[fixed_kind_];
+  node->has_drafts = has_drafts;
+  store_.publish(slot, snapshot, table.pages[0]);
+  table.cached[0] = &snapshot;
 }
 
 Claim StateCache::claim(int slot) const {

@@ -69,6 +69,14 @@ class StateCache {
   // Publishes the last, partial block of a sequence that will compute no more.
   void publish_tail(int slot, std::span<const Token> tokens, int computed);
 
+  // Likewise, if there is fixed state and no step in flight changes it. The slot's own page becomes
+  // the snapshot, so a reply's end costs no copy and no second page.
+  void publish_final_state(int slot, std::span<const Token> tokens, int computed, bool has_drafts);
+  // Whether a span that starts here must first replay the drafts in the snapshot that it resumes.
+  bool replays_at(int slot, int position) const {
+    return holdings_[slot].replays && holdings_[slot].hit == position;
+  }
+
   // Hints that a slot is about to be used; the second is worth giving some time after the first.
   void prefetch(int slot) const {
     __builtin_prefetch(&holdings_[slot]);
@@ -110,6 +118,7 @@ class StateCache {
     int hit = 0;
     int branch = 0;
     bool resumed = false;
+    bool replays = false;
     PrefixNode* promised = nullptr;  // pinned: the last block that it has promised
     int promised_blocks = 0;
     std::vector<Snapshot> snapshots;  // private until their steps commit
@@ -117,6 +126,7 @@ class StateCache {
 
   int first_block_read(int kind, int position) const;
   std::span<const Token> key_of(std::span<const Token> tokens, int block, int length) const;
+  PrefixNode* find_reply_end(const PrefixNode& parent, std::span<const Token> tokens) const;
   Claim needs_of(int slot) const;
   bool append_page(int slot, int kind, int missing, std::int64_t& budget);
   void publish_block(int slot, PrefixNode& node, int block);

@@ -152,7 +152,12 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
        setup_.stream_interval == 1)) {
     report(job);
   }
-  if (reason != FinishReason::kNone) end(sequence, reason);
+  if (reason == FinishReason::kNone) return;
+  // The device knows these two ends, so later steps leave its state alone. It runs past the others.
+  if (reason == FinishReason::kLength || job.ends_on(sequence.tokens.back())) {
+    cache_.publish_final_state(span.slot, sequence.tokens, sequence.computed, added > 1);
+  }
+  end(sequence, reason);
 }
 
 // For a span that had rows for `room` drafts.

@@ -73,6 +73,8 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
             .scored_format = job.scored_format(),
             .sampled_format = job.first_format(sequence)};
   int end = std::min(sequence.fed, span.start + std::min(tokens, rows_left()));
+  // Only the token-by-token scan replays drafts, and it is slow for a whole prompt.
+  if (cache_.replays_at(sequence.slot, span.start)) end = std::min(end, span.start + 1);
   // Rows from here on need logits.
   const bool scores = job.scores(sequence);
   const int first_logit = std::max(span.start, scores ? job.scored : sequence.fed - 1);

@@ -1,8 +1,12 @@
 """Prefix reuse, the host tier and preemption, for models whose state is recurrent."""
 
+import json
+
 import pytest
 
-from tiny import exactly, prompt_of, write_model
+from test_speculation import provided
+from tiny import TEMPLATE, VOCAB, exactly, prompt_of, write_model
+from tokenmill._cli.main import run
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 16384}
 CONFIGS = {
@@ -28,10 +32,11 @@ def open_hybrid(request, tmp_path, make_llm):
     config = CONFIGS[request.param] | {"model_type": request.param, "architectures": None}
     write_model(tmp_path, config=config, tokenizer_config={"chat_template": FORGETFUL_TEMPLATE})
 
-    def open_with(policy="GUARANTEED_NO_EVICT", **cache):
+    def open_with(policy="GUARANTEED_NO_EVICT", speculation=None, **cache):
         cache = {"max_tokens": 16384, "tokens_per_block": 64} | cache
         arguments = {"max_batch_size": 4, "max_seq_len": cache["max_tokens"]}
         arguments["scheduler_config"] = {"capacity_scheduler_policy": policy}
+        arguments["speculative_config"] = speculation
         arguments["enable_iter_perf_stats"] = True
         return make_llm(folder=tmp_path, kv_cache_config=cache, **arguments)
 
@@ -67,6 +72,59 @@ def test_a_chat_resumes_near_the_end_of_what_its_turns_share(open_hybrid):
     assert cached >= 0.9 * shared
     cold = open_hybrid(enable_block_reuse=False)
     assert answer(output) == answer(cold.generate(output.prompt_token_ids, GREEDY, use_tqdm=False))
+
+
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_a_chat_that_keeps_its_replies_resumes_at_their_ends(open_hybrid, drafts):
+    cold = open_hybrid(enable_block_reuse=False)
+    digits = [cold.tokenizer.encode(digit, False)[0] for digit in "0123456789"]
+    bias = [50.0 * (token in digits) for token in range(VOCAB)]  # so a reply's text gives its ids
+    params = exactly(203, temperature=1, seed=0, logprobs=0, embedding_bias=bias)
+    right = []
+    llm = open_hybrid(
+        speculation=provided(lambda ids: right[len(ids) :], drafts) if drafts else None
+    )
+    messages, computed = [], 0
+    for turn in range(3):
+        messages.append({"role": "user", "content": text_of(100, turn)})
+        expected = cold.chat(messages, params, use_tqdm=False, chat_template=TEMPLATE)
+        right[:] = expected.prompt_token_ids + expected.outputs[0].token_ids
+        output = llm.chat(messages, params, use_tqdm=False, chat_template=TEMPLATE)
+        assert (answer(output), output.cached_tokens) == (answer(expected), computed)
+        assert output.avg_decoded_tokens_per_iter > 0.9 * (1 + drafts)
+        # The reply's last step accepts a draft, which a chunk of one token replays.
+        first_chunk = llm.get_stats()[0]["inflightBatchingStats"]["numCtxTokens"]
+        assert (first_chunk == 1) == bool(drafts and turn)
+        computed = len(right) - 1
+        messages.append({"role": "assistant", "content": output.outputs[0].text})
+
+
+def test_snapshots_are_reported_as_they_are_stored_moved_and_dropped(open_hybrid):
+    llm = open_hybrid(max_tokens=512, host_cache_size=1 << 20, event_buffer_max_size=4096)
+    llm.generate(prompt_of(200), GREEDY, use_tqdm=False)
+    events = [event["data"] for event in llm.get_kv_cache_events()]
+    blocks = [event["blocks"][0]["block_hash"] for event in events if event["type"] == "stored"]
+    for seed in range(1, 40):
+        llm.generate(prompt_of(200, seed), GREEDY, use_tqdm=False)
+    events += [event["data"] for event in llm.get_kv_cache_events()]
+    assert [
+        (event["type"], event["cache_level"])
+        for event in events
+        if event["type"].startswith("snapshot") and event["block_hash"] == blocks[2]
+    ] == [("snapshot_stored", 0), ("snapshot_updated", 1), ("snapshot_removed", 1)]
+
+
+def test_yaml_sets_the_states_type(open_hybrid, tmp_path):
+    def cache_tokens(dtype):
+        """The size of a pool for 64 states, as tokens."""
+        config, report = tmp_path / "a.yaml", tmp_path / "report.json"
+        cache = f"{{mamba_ssm_cache_dtype: {dtype}, max_tokens: 64}}"
+        config.write_text(f"load_format: dummy\ndevice: cpu\nkv_cache_config: {cache}")
+        flags = f"--config {config} --max-batch-size 64 --isl 2 --osl 2 --report-json {report}"
+        assert run(f"bench -m {tmp_path} throughput --num-requests 1 {flags}".split()) == 0
+        return json.loads(report.read_text())["engine"]["kv_cache_tokens"]
+
+    assert cache_tokens("bfloat16") < 0.7 * cache_tokens("float32")
 
 
 def test_a_long_system_prompt_is_a_hit_from_its_third_use(open_hybrid):

@@ -39,12 +39,15 @@ void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
 // Allows a third of the vocabulary; which third depends on all the tokens so far.
 class ThirdsConstraint final : public Constraint {
  public:
+  explicit ThirdsConstraint(bool independent = false) : independent_(independent) {}
+  bool is_independent() const override { return independent_; }
   static bool allows(int sum, Token token) { return (sum + token) % 3 == 0; }
   void allow(std::span<std::uint32_t> mask) override;
   void advance(Token token) override { sums_.push_back(sums_.back() + token / 3 + 1); }
   void roll_back(int count) override { sums_.resize(sums_.size() - count); }
 
  private:
+  bool independent_;
   std::vector<int> sums_{0};
 };
 

@@ -3,6 +3,7 @@
 // log-probabilities under teacher forcing.
 #include <array>
 #include <cmath>
+#include <map>
 #include <random>
 
 #include "base/format.h"
@@ -16,6 +17,7 @@ namespace {
 // FP16 rounding moves the tiny model's log-probabilities by thousandths; a wrong context, by
 // tenths.
 constexpr float kGpuBound = 0.03F;
+constexpr int kRequests = 16;  // in a round, before any second turns
 
 class Dice {
  public:
@@ -58,7 +60,11 @@ Request random_request(Dice& dice) {
   if (dice.one_in(7)) request.output.prompt_logprobs = 1;
   if (dice.one_in(10)) request.output.context_logits = true;
   if (dice.one_in(10)) request.output.generation_logits = true;
-  if (dice.one_in(7)) request.make_constraint = [] { return std::make_unique<ThirdsConstraint>(); };
+  if (dice.one_in(7)) {
+    request.make_constraint = [independent = request.prompt.size() % 3 != 0] {
+      return std::make_unique<ThirdsConstraint>(independent);
+    };
+  }
   if (dice.one_in(12)) {
     request.logits_processor = [](const LogitsView& view) {
       view.logits[(view.tokens.back() + view.tokens.size()) % kTinyVocab] += 3;
@@ -202,6 +208,7 @@ class MixTest : public EngineFixture {
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
+  int resumed_replies_ = 0;
   int adapted_after_a_hit_ = 0;
   int adapted_preemptions_ = 0;
   int adapted_drafts_ = 0;  // accepted
@@ -266,7 +273,7 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
   std::vector<Request> requests;
   std::vector<Answer> alone;
   std::vector<Token> script;
-  for (int i = 0; i < 16; ++i) {
+  for (int i = 0; i < kRequests; ++i) {
     Request& request = requests.emplace_back(random_request(dice));
     if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
     if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
@@ -290,6 +297,8 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
   EngineCore engine(config, seams);
 
   std::vector<Answer> answers(requests.size());
+  const bool recurrent = hybrid || round % 3 == 0;
+  std::map<std::size_t, int> reply_ends;  // by second turn
   std::size_t submitted = 0;
   for (std::size_t ended = 0; ended < requests.size();) {
     if (submitted < requests.size() && (submitted == ended || dice.one_in(2))) {
@@ -302,7 +311,18 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
     ASSERT_FALSE(responses.empty());
     for (const Response& response : responses) {
       answers[response.request - 1].add(response);
-      ended += response.is_final ? 1 : 0;
+      if (!response.is_final) continue;
+      ++ended;
+      // Some chats go on, with the reply kept, while the others still run.
+      Request turn = requests[response.request - 1];
+      const std::vector<Token> reply = answers[response.request - 1].tokens();
+      if (!recurrent || submitted < kRequests || requests.size() == kRequests + 4) continue;
+      if (reply.empty() || turn.prompt.size() + reply.size() > 52) continue;
+      turn.prompt.insert(turn.prompt.end(), reply.begin(), reply.end());
+      reply_ends.emplace(requests.size(), static_cast<int>(turn.prompt.size()) - 1);
+      turn.prompt.insert(turn.prompt.end(), {1, 2, 3});
+      alone.push_back(answer_of(cold, requests.emplace_back(std::move(turn))));
+      answers.emplace_back();
     }
   }
 
@@ -332,6 +352,10 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
       routed_after_a_preemption_ += answers[i].metrics.preemptions;
     }
   }
+  for (const auto& [turn, position] : reply_ends) {
+    resumed_replies_ += hybrid && answers[turn].metrics.cached_tokens == position ? 1 : 0;
+  }
+  engine.audit();
   for (const AdapterStatus& adapter : engine.adapters()) {
     adapters_brought_back_ += adapter.uploads > 1 ? 1 : 0;
   }
@@ -363,6 +387,7 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
   EXPECT_LT(seen_.graph_steps, seen_.steps);
   EXPECT_GT(seen_.cached_tokens, 0);
   EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_GT(resumed_replies_, 0);
   EXPECT_GT(routed_after_a_hit_, 0);
   EXPECT_GT(routed_after_a_preemption_, 0);
   EXPECT_GT(seen_.accepted_drafts, 0);

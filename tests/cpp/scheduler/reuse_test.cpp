@@ -84,6 +84,34 @@ TEST(Reuse, RecurrentStateResumesOnlyFromASnapshot) {
   EXPECT_EQ(sim.cached_tokens(probe(joined(token_range(0, 9), token_range(40, 9)))), 8);
 }
 
+TEST(Reuse, RecurrentStateResumesAtTheEndOfAReplyThatIsKeptWhole) {
+  const std::vector<Token> prompt = token_range(0, 6);
+  for (int reply = 4; reply < 12; ++reply) {
+    for (const int lookahead : {0, 1}) {
+      Simulation sim({.depth = 3, .drafts = 3, .recurrent = true, .lookahead = lookahead});
+      sim.cached_tokens({.prompt = prompt, .stop = {.max_tokens = reply}});
+      std::vector<Token> kept = joined(prompt, Simulation::expected(prompt, reply));
+      // The second finds the reply's end beside the whole blocks that the first has left.
+      for (const int question : {20, 30}) {
+        EXPECT_EQ(sim.cached_tokens(probe(joined(kept, token_range(question, 9)))), 5 + reply);
+      }
+      kept[4 + reply] = (kept[4 + reply] + 1) % Simulation::kVocab;
+      EXPECT_LT(sim.cached_tokens(probe(joined(kept, token_range(40, 9)))), 5 + reply);
+    }
+  }
+}
+
+TEST(Reuse, AReplyThatTheDeviceRunsPastLeavesNoSnapshot) {
+  const std::vector<Token> prompt = token_range(0, 6);
+  const std::vector<Token> reply = Simulation::expected(prompt, 9);
+  Simulation sim({.depth = 2, .recurrent = true});
+  const RequestId id = sim.submit(
+      {.prompt = prompt, .stop = {.max_tokens = 20, .stop_sequences = {{reply[7], reply[8]}}}});
+  sim.finish();
+  EXPECT_EQ(sim.outcome(id).tokens.at(0), reply);
+  EXPECT_EQ(sim.cached_tokens(probe(joined(joined(prompt, reply), {1}))), 4);
+}
+
 TEST(Reuse, EvictsTheLeastRecentlyUsedFromItsEnd) {
   Simulation sim({.pages = 6, .cache = {.partial_reuse = false}});
   sim.cached_tokens(probe(token_range(0, 9)));

@@ -186,6 +186,14 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
                       .priority = static_cast<float>(below(3)) / 2,
                       .cache = {.salt = below(5) == 0 ? "other" : ""}};
       request.prompt[below(int(request.prompt.size()))] += below(2);
+      if (i % 3 == 0) {  // the next turn of an earlier one
+        const Request& earlier = requests[i - 3];
+        const auto reply = Simulation::expected(earlier.prompt, earlier.stop.max_tokens);
+        if (earlier.prompt.size() + reply.size() <= 22) {
+          request.prompt = earlier.prompt;
+          request.prompt.insert(request.prompt.end(), reply.begin(), reply.end());
+        }
+      }
       if (below(8) == 0) request.output.prompt_logprobs = 0;
       if (below(4) == 0) {
         request.cache.prompt_retention = {

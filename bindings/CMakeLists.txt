@@ -15,6 +15,10 @@ target_link_libraries(_core PRIVATE tokenmill_core ${CMAKE_DL_LIBS})
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
+  # dlopen then finds the libraries of the cuda extra, which pip puts beside the package.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH
+                                         "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/nccl/lib")
+  target_link_options(_core PRIVATE LINKER:--enable-new-dtags)  # after LD_LIBRARY_PATH
   install(TARGETS _core LIBRARY DESTINATION tokenmill COMPONENT python)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY

@@ -23,8 +23,8 @@ void* open_cublaslt() {
   const std::string built_with = TOKENMILL_CUDA_LIBRARY_DIR "/" + name;
   void* library = dlopen(built_with.c_str(), RTLD_NOW | RTLD_LOCAL);
   require<DeviceError>(library != nullptr,
-                       "cuBLASLt cannot be loaded ({}): install cuBLAS for CUDA {}, or add its "
-                       "folder to LD_LIBRARY_PATH",
+                       "cuBLASLt cannot be loaded ({}): install cuBLAS for CUDA {}, as "
+                       "tokenmill[cuda] does for 13, or add its folder to LD_LIBRARY_PATH",
                        reason, CUBLAS_VER_MAJOR);
   return library;
 }

@@ -151,6 +151,7 @@ inline EngineConfig read_engine_config(const Fields& from) {
   from.read("steps_in_flight", to.steps_in_flight);
   from.read("stream_interval", to.stream_interval);
   from.read("cpu_threads", to.cpu_threads);
+  from.read("deterministic", to.deterministic);
   from.read("force_async_readback", to.force_async_readback);
   from.read("iteration_stats_size", to.iteration_stats_size);
   from.read("request_stats", to.request_stats);

@@ -112,7 +112,7 @@ struct LowRank {
   int tile_count = 0;
   int rows = 0;
   int groups = 0;  // no adapter of these tiles has more
-  int splits = 1;  // partial sums over the inputs; 1 on the CPU and for an embedding
+  int splits = 1;  // partial sums over the inputs; 1 if deterministic, and for an embedding
   Matrix ranks{};  // [splits * rows, targets.count * groups * 8] in FP32: down * x
 
   // Few rows fill a GPU only if their inputs are cut up as well.

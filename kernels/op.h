@@ -5,7 +5,7 @@
 // An op is a struct of plain arguments, declared in its own header with a `kName`, a `cost()` and
 // two functions, `run_cpu` and `run_cuda`. Pointers are to the memory of the stream's device. An op
 // neither allocates device memory per call nor reads it from the host, so it can be captured.
-// On the CPU, a row's result never depends on the other rows.
+// On a deterministic stream, as the CPU's always is, a row's result never depends on other rows.
 
 namespace tokenmill {
 

@@ -82,9 +82,9 @@ struct ScanState {
   std::int64_t ring = 0;        // per draft, its channels and then its gates
 };
 
-// Runs the recurrence over each span, from its checkpoint and in FP32. On the CPU a 16-bit state is
-// rounded after every token, so that no cut of a sequence changes it; on a GPU, when it is stored.
-// Rows start at multiples of 16 bytes, and inert ones are left unwritten.
+// Runs the recurrence over each span, from its checkpoint and in FP32. A deterministic stream
+// rounds a 16-bit state after every token, so that no cut of a sequence changes it; others, when it
+// is stored. Rows start at multiples of 16 bytes, and inert ones are left unwritten.
 struct Scan {
   static constexpr const char* kName = "scan";
   Batch batch{};

@@ -115,6 +115,10 @@ struct EngineConfig {
   int iteration_stats_size = 0;  ///< How many unread `IterationStats` are kept; 0 records none.
   bool request_stats = false;    ///< Fill `IterationStats::requests`.
   bool profile_kernels = false;  ///< Time every kernel, without graphs: see `take_kernel_times`.
+
+  /// A request's tokens and log-probabilities have the same bits whatever else runs, and however it
+  /// is cut, cached or drafted. That needs Hopper on a GPU, and always holds on the CPU.
+  bool deterministic = false;
 };
 
 }  // namespace tokenmill

@@ -20,6 +20,7 @@ def engine_config(args: LlmArgs, folder: Path) -> dict[str, Any]:
         "load_format": args.load_format,
         "quantization": args.quantization,
         "cpu_threads": args.cpu_threads,
+        "deterministic": args.deterministic,
         "max_batch_size": args.max_batch_size,
         "max_num_tokens": args.max_num_tokens,
         "max_seq_len": args.max_seq_len,

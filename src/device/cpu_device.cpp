@@ -120,7 +120,7 @@ std::unique_ptr<Device> open_cpu_device(int threads) {
 }
 
 #ifndef TOKENMILL_CUDA
-std::unique_ptr<Device> open_cuda_device() {
+std::unique_ptr<Device> open_cuda_device(bool /*deterministic*/) {
   fail<DeviceError>("this build has no CUDA support; install the CUDA toolkit and build again");
 }
 #endif

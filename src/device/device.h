@@ -54,7 +54,7 @@ class Device {
 // `threads` of 0 takes the cores that this process may use.
 std::unique_ptr<Device> open_cpu_device(int threads = 0);
 // Throws `DeviceError` with the reason if no GPU can be used.
-std::unique_ptr<Device> open_cuda_device();
+std::unique_ptr<Device> open_cuda_device(bool deterministic = false);
 
 // Pageable host memory, for either kind of device.
 Buffer map_host_memory(std::int64_t bytes, const char* purpose);

@@ -31,6 +31,9 @@ class Stream {
   virtual ~Stream() = default;
 
   DeviceKind kind() const { return kind_; }
+  // Whether every op gives a token the same bits, whatever else is in the step and however its
+  // sequence was cut into spans.
+  virtual bool deterministic() const { return true; }
 
   // Either side may be host or device memory.
   virtual void copy(void* destination, const void* source, std::int64_t bytes) = 0;

@@ -33,7 +33,7 @@ class PhaseClock {
 std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
   if (config.device != DeviceChoice::kCpu) {
     try {
-      std::unique_ptr<Device> gpu = open_cuda_device();
+      std::unique_ptr<Device> gpu = open_cuda_device(config.deterministic);
       require<DeviceError>(config.dtype != Precision::kFloat32,
                            "float32 runs only on the CPU; use bfloat16 or float16 on a GPU");
       if constexpr (kHasCuda) require_gemm_library();

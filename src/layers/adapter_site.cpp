@@ -56,7 +56,7 @@ LowRank AdapterSite::prepare(Step& step, const Matrix& rows, const std::int32_t*
 
 LowRank AdapterSite::shrink(Step& step, const Matrix& x, const std::int32_t* gather) const {
   LowRank low = prepare(step, x, gather);
-  if (step.stream().kind() == DeviceKind::kCuda) low.splits = LowRank::splits_for(x.rows, x.cols);
+  if (!step.stream().deterministic()) low.splits = LowRank::splits_for(x.rows, x.cols);
   step.run(Shrink{.low = low, .x = x});
   return low;
 }

@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kPlanThreads)
       table = span.table[kind];
     }
     const auto job_rows = [&](int job) {
-      return RowRange{all.batch_row, all.start, job * kJobRows,
-                      min(kJobRows, all.count - job * kJobRows)};
+      return RowRange{all.batch_row, all.start, job * plan.job_rows,
+                      min(plan.job_rows, all.count - job * plan.job_rows)};
     };
     const auto tiles_of = [&](const RowRange& rows) {
       return ((rows.end(group) - 1) >> kTileShift) -
@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(kPlanThreads)
     const int history = all.start - first_visible(all.start, shape.window);
     const bool is_prompt = plan.prompt_blocks > 0 && all.count > kJobRows &&
                            (history < 512 || 3 * prompt_jobs * shape.kv_heads > plan.prompt_blocks);
-    WorkCount own{0, is_prompt ? 0 : ceil_div(all.count, kJobRows), is_prompt ? prompt_jobs : 0};
+    WorkCount own{0, is_prompt ? 0 : ceil_div(all.count, plan.job_rows),
+                  is_prompt ? prompt_jobs : 0};
     int tiles = 0;
     for (int job = 0; job < own.jobs; ++job) {
       tiles = tiles_of(job_rows(job));
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     }
 
     WorkCount at = scan_work(own, total);
-    if (tiles > kWholeTiles) atomicMax(&longest_unit, tiles);
+    if (tiles > plan.whole_tiles) atomicMax(&longest_unit, tiles);
     for (int job = 0; job < own.jobs; ++job) {
       plan.jobs[at.jobs + job] = {job_rows(job), at.tiles, table, own.jobs == 1};
       at.tiles += std::int64_t{tiles_of(job_rows(job))} * shape.kv_heads;
@@ -144,8 +145,11 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   Plan plan;
   plan.blocks = 2 * gpu.sm_count;
   plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kJobRows));
-  if (gpu.hopper && widest > kJobRows && batch.page_shift >= 4 &&
-      (shape.head_dim == 64 || shape.head_dim == 128)) {
+  if (gpu.deterministic) {
+    plan.job_rows = 16;
+    plan.whole_tiles = std::numeric_limits<int>::max();
+  } else if (gpu.hopper && widest > kJobRows && batch.page_shift >= 4 &&
+             (shape.head_dim == 64 || shape.head_dim == 128)) {
     plan.prompt_blocks = gpu.sm_count;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {
@@ -158,7 +162,7 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   take(plan.header, 1);
   take(plan.first_jobs, plan.blocks);
   take(plan.arrivals, plan.blocks);
-  take(plan.jobs, rows / kJobRows + batch.span_count + 1);
+  take(plan.jobs, rows / plan.job_rows + batch.span_count + 1);
   take(plan.prompt_jobs, rows / kPromptRows + batch.span_count);
   take(plan.partials, std::int64_t{2} * plan.blocks * plan.partial_rows * (shape.head_dim + 4));
   return plan;

@@ -7,6 +7,9 @@
 //   head, and a tile is 64 positions of a unit. All tiles of the step form one line, and each block
 //   takes an equal stretch of it, so a long unit is split and a short one is not.
 // - On Hopper, the prompt kernel takes wide spans, 128 rows at a time and unsplit.
+//
+// A deterministic stream runs only the streaming kernel, on unsplit jobs of 16 rows. Which warp
+// adds a key, and when, then depends on nothing but the key's position.
 
 #include <cstdint>
 
@@ -87,6 +90,8 @@ struct Plan {
   int blocks = 0;
   int partial_rows = 0;
   int prompt_blocks = 0;  // 0 if the prompt kernel takes no span
+  int job_rows = kJobRows;
+  int whole_tiles = kWholeTiles;
 };
 
 Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,

@@ -158,6 +158,10 @@ __device__ std::uint32_t pack(float low, float high) {
   return word;
 }
 
+__device__ inline std::uint32_t pack(float low, float high, DType dtype) {
+  return dtype == DType::kBF16 ? pack<__nv_bfloat16>(low, high) : pack<__half>(low, high);
+}
+
 __device__ inline float2 unpack(std::uint32_t word, DType dtype) {
   if (dtype == DType::kBF16) return {__uint_as_float(word << 16), __uint_as_float(word & ~0xffffU)};
   return {__half2float(__ushort_as_half(word & 0xffff)),

@@ -41,7 +41,9 @@ struct RunningSoftmax {
     if (__any_sync(kAllLanes, top[0] > peak[0] + kHeadroom || top[1] > peak[1] + kHeadroom)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float higher = fmaxf(peak[row], quad_max(top[row]));
+        // Each row decides for itself, so that its neighbours cannot change its bits.
+        const float own = quad_max(top[row]);
+        const float higher = own > peak[row] + kHeadroom ? own : peak[row];
         decay[row] = fast_exp2(peak[row] - higher);
         total[row] *= decay[row];
         peak[row] = higher;

@@ -24,8 +24,7 @@ class StreamingConsumer {
   __device__ void run(int stages) {
     if (threadIdx.x % 32 == 0) {
       const float* scale = problem_.out_scale;
-      shared_.out_scales[warp_] =
-          scale != nullptr ? __fdividef(problem_.value_scale, *scale) : problem_.value_scale;
+      shared_.out_factors[warp_] = scale != nullptr ? inverse_scale(*scale) : 1;
     }
     RingCursor ring;
     for (int parity = 0;; parity ^= 1) {
@@ -219,10 +218,19 @@ class StreamingConsumer {
            (slot * problem_.plan.partial_rows + row) * (problem_.shape.head_dim + 4);
   }
 
+  // FP8 gets the bits that converting the 16-bit result would give.
+  __device__ float4 for_output(float4 x) const {
+    if (problem_.out.dtype != DType::kFp8) return x;
+    const DType dtype = problem_.queries.dtype;
+    const float2 low = unpack(pack(x.x, x.y, dtype), dtype);
+    const float2 high = unpack(pack(x.z, x.w, dtype), dtype);
+    return scaled({low.x, low.y, high.x, high.y}, shared_.out_factors[warp_]);
+  }
+
   __device__ void write(int row, int col, const PartialOutput& output) const {
     store_4(problem_.out.data,
             problem_.element(problem_.out, segment_->rows, row, segment_->kv_head) + col,
-            problem_.out.dtype, output.finish(shared_.out_scales[warp_]));
+            problem_.out.dtype, for_output(output.finish(problem_.value_scale)));
   }
 
   template <int kHalf>
@@ -242,7 +250,7 @@ class StreamingConsumer {
     if (own_row(kHalf) >= segment_->rows.count) return;
     const std::int64_t row =
         problem_.element(problem_.out, segment_->rows, own_row(kHalf), segment_->kv_head);
-    const float factor = __fdividef(shared_.out_scales[warp_], total);
+    const float factor = __fdividef(problem_.value_scale * shared_.out_factors[warp_], total);
 #pragma unroll
     for (int quad = 0; quad < kDim / 16; ++quad) {
       if (own_column(quad) >= problem_.shape.head_dim) break;

@@ -32,8 +32,8 @@ struct alignas(128) StreamingShared {
   Barrier segment_empty;
   Barrier full[kMaxStreamStages];
   Barrier empty[kMaxStreamStages];
-  float out_scales[kStreamWarps];  // all alike, and kept here for want of registers
-  int merges;                      // this block finished the last part of the unit
+  float out_factors[kStreamWarps];  // all alike, and kept here for want of registers
+  int merges;                       // this block finished the last part of the unit
 };
 
 // Rows are padded with zeros to `kDim` and otherwise lie as they do in a page, so that plain bulk
@@ -74,17 +74,18 @@ class StreamingProducer {
       const int end = job.rows.end(problem_.group);
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;
+      const bool whole = tiles <= problem_.plan.whole_tiles;
       std::int64_t at = job.first_tile - line_begin;  // the unit's place in this block's stretch
       for (int head = 0; head < problem_.shape.kv_heads && at < quota;
            ++head, at += tiles + gap_tiles(job.rows)) {
-        if (at + tiles <= 0 || (tiles <= kWholeTiles && at < 0)) continue;
+        if (at + tiles <= 0 || (whole && at < 0)) continue;
         Segment segment{job.rows, head, begin, end, static_cast<int>(blockIdx.x), 1};
-        if (tiles > kWholeTiles && at < 0) {
+        if (!whole && at < 0) {
           segment.begin = (tile - static_cast<int>(at)) << kTileShift;
           segment.first_block -= ceil_div(static_cast<int>(-at), clamped(quota));
           segment.parts += blockIdx.x - segment.first_block;
         }
-        if (tiles > kWholeTiles && at + tiles > quota) {
+        if (!whole && at + tiles > quota) {
           segment.end = (tile + static_cast<int>(quota - at)) << kTileShift;
           segment.parts += ceil_div(static_cast<int>(at + tiles - quota), clamped(quota));
         }

@@ -331,11 +331,14 @@ void launch_tiles(const ExpertGemm& op, CudaStream& stream) {
          stream, op, col_tiles);
 }
 
-// Short tiles wait for memory, so only tall ones use Hopper's wgmma.
+// Short tiles wait for memory, so they use Hopper's wgmma only to get the bits of tall ones.
 // Block scales need a second set of sums, which leaves registers for half as many tokens.
 template <class T, bool kBlockScales>
 void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
   if (op.routes.tile_rows() == Routes::kShortTile) {
+    if (stream.deterministic()) {
+      return launch_tiles<TileShape<T, Routes::kShortTile, kBlockScales, true>>(op, stream);
+    }
     return launch_tiles<TileShape<T, Routes::kShortTile, kBlockScales, false>>(op, stream);
   }
   if (stream.gpu().hopper) {
@@ -348,7 +351,7 @@ void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
 }  // namespace experts
 
 bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream) {
-  return stream.gpu().hopper && experts::suits_wide_gemm(op);
+  return stream.gpu().hopper && !stream.deterministic() && experts::suits_wide_gemm(op);
 }
 
 void run_cuda(const ExpertGemm& op, CudaStream& stream) {
@@ -360,7 +363,7 @@ void run_cuda(const ExpertGemm& op, CudaStream& stream) {
             "expert_gemm: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes",
             matrix.rows, matrix.cols);
   }
-  if (stream.gpu().hopper && suits_wide_gemm(op)) return run_wide_gemm(op, stream);
+  if (can_fuse_cuda(op, stream)) return run_wide_gemm(op, stream);
   require(op.out.scaling != Scaling::kGroup,
           "expert_gemm: no kernel for this shape writes group scales");
   if (op.weight.scaling == Scaling::kBlock) return launch_for_routes<Fp8, true>(op, stream);

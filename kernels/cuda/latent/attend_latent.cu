@@ -320,7 +320,7 @@ void run_cuda(const AttendLatent& op, CudaStream& stream) {
   if (op.batch.rows == 0) return;
   const int blocks = op.batch.rows * ceil_div(op.shape.heads, kHeads);
   const int resident = std::min(2 * stream.gpu().sm_count, AttendLatent::kPartialRows / kHeads);
-  const int parts = std::clamp(resident / blocks, 1, kMostParts);
+  const int parts = stream.deterministic() ? 1 : std::clamp(resident / blocks, 1, kMostParts);
   with_half_type(op.out.dtype, AttendLatent::kName, [&]<class T>(T) {
     launch(attend_latent_kernel<T>,
            {.blocks = dim3(blocks, parts),

@@ -10,10 +10,18 @@ enum class GemmRoute : std::uint8_t { kLibrary, kStreaming, kTiled };
 
 // Below this, cuBLASLt's choice of tile sizes gains more than our epilogues do.
 constexpr double kLeastTiledOccupancy = 0.8;
+// Below this, the streaming kernel's smaller tiles do.
+constexpr double kLeastDeterministicOccupancy = 0.5;
 
 GemmRoute fastest_gemm_route(const Gemm& op, const GpuTraits& gpu) {
   if (!gpu.hopper) return GemmRoute::kLibrary;
   if (op.x.values.rows <= 64) return GemmRoute::kStreaming;
+  // Our two kernels add a row's products in the same order. cuBLASLt's order depends on the rows.
+  if (gpu.deterministic) {
+    const bool tiled = linear::suits_tiled_gemm(op) &&
+                       linear::tiled_gemm_occupancy(op, gpu) >= kLeastDeterministicOccupancy;
+    return tiled ? GemmRoute::kTiled : GemmRoute::kStreaming;
+  }
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
   if (!linear::suits_tiled_gemm(op)) return GemmRoute::kLibrary;
   return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
@@ -38,11 +46,13 @@ bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
   const GemmRoute route = fastest_gemm_route(op, stream.gpu());
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
   if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && route != GemmRoute::kStreaming;
-  return route != GemmRoute::kLibrary;
+  // SwiGLU and RoPE would skip a rounding that steps with adapters make.
+  return route != GemmRoute::kLibrary && !stream.deterministic();
 }
 
 bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
-  return fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
+  return !stream.deterministic() &&
+         fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
          linear::suits_tiled_gemm(op);
 }
 

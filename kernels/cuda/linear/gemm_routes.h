@@ -25,6 +25,7 @@ struct StreamingPlan {
   int clusters = 0;  // as many as there are tiles if `splits` is above 1
   int slices = 0;    // 128-byte slices of the inputs in a stage
   int stages = 0;
+  bool one_sum = false;  // FP8 stays in the tensor cores' sums to the end, as in the tiled kernel
 };
 StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu);
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);

@@ -207,21 +207,23 @@ class StreamingBlock {
       block_scales[1] = op_.weight.scales + scale_index(op_.weight, weight_rows[1], 0);
     }
     const int group_offset = static_cast<int>(threadIdx.x) / 128 * 64 * kSliceBytes;
-    for (int step = first_step_; step < first_step_ + steps_; ++step, ring_.advance()) {
+    // FP8 tensor cores drop the low bits of a long sum, so as a rule each stage starts one afresh.
+    Sums fresh;
+    Sums& sums = kFp8 ? fresh : totals;
+    const int end_step = first_step_ + steps_;
+    for (int step = first_step_; step < end_step; ++step, ring_.advance()) {
       float scales[2] = {};
       if (block_scaled()) {
         scales[0] = block_scales[0][step];
         scales[1] = block_scales[1][step];
       }
-      // FP8 tensor cores drop the low bits of a long sum, so each stage starts one afresh.
-      Sums fresh;
-      Sums& sums = kFp8 ? fresh : totals;
+      const bool continues = !kFp8 || (plan_.one_sum && step > first_step_);
       ring_.filled().wait(ring_.parity);
       int slice = 0;
 #pragma unroll 1
       do {
         const SharedAddress tile = slice_at(ring_, slice);
-        multiply_slice<T>(sums, tile + group_offset, tile + kWeightBytes, !kFp8 || slice > 0);
+        multiply_slice<T>(sums, tile + group_offset, tile + kWeightBytes, continues || slice > 0);
       } while (++slice < plan_.slices);
       wait_for_slices<0>(sums);
       if (block_scaled()) {
@@ -231,7 +233,7 @@ class StreamingBlock {
           totals[i] += sums[i] * (scales[i / 2 % 2] * token_scales[token_of(i)]);
         }
         __syncwarp();
-      } else if constexpr (kFp8) {
+      } else if (kFp8 && (!plan_.one_sum || step + 1 == end_step)) {
 #pragma unroll
         for (int i = 0; i < kTokens / 2; ++i) totals[i] += sums[i];
       }
@@ -368,19 +370,25 @@ int streaming_stage_bytes(const StreamingPlan& plan) {
 StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
   StreamingPlan plan{.tokens = 8, .splits = 1};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
+  // Without splits, only narrower tiles can spread a small weight over the SMs.
+  while (gpu.deterministic && plan.tokens > 32 &&
+         2 * StreamingShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sm_count) {
+    plan.tokens /= 2;
+  }
   const bool many_tiles = StreamingShape{plan.tokens, 1}.tiles(op) > gpu.sm_count;
   plan.groups = plan.tokens > 64 || (plan.tokens == 64 && many_tiles) ? 2 : 1;
   // Blocks that could share an SM get placed unevenly, which costs a large weight more than its
   // earlier start gains.
   const bool whole_sm = plan.tokens >= 64 || op.weight.values.bytes() >= kWholeSmWeightBytes;
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
+  plan.one_sum = gpu.deterministic && !block_scaled;
   plan.slices = block_scaled ? 1 : (whole_sm && plan.groups == 1 ? 4 : 2);
   const StreamingShape shape{plan.tokens, plan.groups};
 
   const int tiles = shape.tiles(op);
   const int steps = ceil_div(input_slices(op), plan.slices);
   // Clusters of four whole SMs would leave some SMs of each GPC unused, and need a second round.
-  const int most_splits = whole_sm ? 2 : 8;
+  const int most_splits = gpu.deterministic ? 1 : (whole_sm ? 2 : 8);
   const int most_blocks = whole_sm ? gpu.sm_count : gpu.sm_count * 3 / 2;
   while (plan.splits < most_splits && 2 * plan.splits * tiles <= most_blocks &&
          4 * plan.splits <= steps) {

@@ -22,7 +22,6 @@ namespace {
 using attention::copy_16;
 using attention::fast_exp2;
 using attention::mma;
-using attention::pack;
 using attention::shared_address;
 
 constexpr int kChunk = 16;
@@ -161,7 +160,7 @@ class WarpScan {
       if (stored.dtype == DType::kF32) {
         static_cast<float2*>(stored.data)[index] = {low, high};
       } else {
-        static_cast<std::uint32_t*>(stored.data)[index] = narrow_2(low, high, stored.dtype);
+        static_cast<std::uint32_t*>(stored.data)[index] = pack(low, high, stored.dtype);
       }
     });
   }

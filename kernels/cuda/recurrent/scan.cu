@@ -59,8 +59,8 @@ struct StateRows {
       if (state.dtype == DType::kF32) {
         static_cast<float4*>(state.data)[index] = x;
       } else {
-        static_cast<uint2*>(state.data)[index] = {narrow_2(x.x, x.y, state.dtype),
-                                                  narrow_2(x.z, x.w, state.dtype)};
+        static_cast<uint2*>(state.data)[index] = {pack(x.x, x.y, state.dtype),
+                                                  pack(x.z, x.w, state.dtype)};
       }
     });
   }
@@ -68,7 +68,8 @@ struct StateRows {
 
 template <int kPieces>
 __global__ void __launch_bounds__(kScanThreads)
-    token_scan_kernel(const __grid_constant__ Scan op, int span_blocks, bool skips_long) {
+    token_scan_kernel(const __grid_constant__ Scan op, int span_blocks, bool skips_long,
+                      bool rounds) {
   release_next_kernel();
   wait_for_previous_kernel();
   const ScanShape& shape = op.shape;
@@ -123,6 +124,9 @@ __global__ void __launch_bounds__(kScanThreads)
         x = {x.x * decay + written[r] * key.x, x.y * decay + written[r] * key.y,
              x.z * decay + written[r] * key.z, x.w * decay + written[r] * key.w};
         answers[r] += dot(x, query);
+        if (rounds)
+          x = widen_4({pack(x.x, x.y, op.state.dtype), pack(x.z, x.w, op.state.dtype)},
+                      op.state.dtype);
       }
     }
     if (index < 0) continue;
@@ -131,8 +135,8 @@ __global__ void __launch_bounds__(kScanThreads)
       state.store(op.checkpoint_in(span.snapshot_page), row, col);
     }
     const std::uint32_t out =
-        narrow_2(gates.read * lane_sum<kRowLanes>(answers[0]) + skip * pair.x,
-                 gates.read * lane_sum<kRowLanes>(answers[1]) + skip * pair.y, dtype);
+        pack(gates.read * lane_sum<kRowLanes>(answers[0]) + skip * pair.x,
+             gates.read * lane_sum<kRowLanes>(answers[1]) + skip * pair.y, dtype);
     if (col == 0) *op.out.at<std::uint32_t>(span.first_row + index, row) = out;
   }
 }
@@ -162,14 +166,14 @@ void run_cuda(const Scan& op, CudaStream& stream) {
   using namespace recurrent;
   validate(op);
   require_half_type(op.channels.dtype, Scan::kName);
-  const bool chunked = try_chunk_scan(op, stream);
+  const bool chunked = !stream.deterministic() && try_chunk_scan(op, stream);
   const int span_blocks = ceil_div(op.shape.value_width(), kBlockRows);
   launch(op.shape.key_dim <= 4 * kPieceCols ? token_scan_kernel<4>
                                             : token_scan_kernel<kMaxScanKeyDim / kPieceCols>,
          {.blocks = dim3(op.batch.span_count * span_blocks),
           .threads = kScanThreads,
           .dependent = true},
-         stream, op, span_blocks, chunked);
+         stream, op, span_blocks, chunked, stream.deterministic() && op.state.dtype != DType::kF32);
   const int drafts = std::clamp(op.batch.max_span_tokens - 1, 0, op.state.drafts);
   launch(keep_drafts_kernel,
          {.blocks = dim3(op.batch.span_count, drafts), .threads = kScanThreads, .dependent = true},

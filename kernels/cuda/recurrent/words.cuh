@@ -8,6 +8,7 @@
 namespace tokenmill::recurrent {
 
 using attention::kAllLanes;
+using attention::pack;
 
 __device__ inline float4 widen_4(uint2 words, DType dtype) {
   const float2 low = attention::unpack(words.x, dtype);
@@ -25,14 +26,9 @@ __device__ inline void widen_8(uint4 words, DType dtype, float (&values)[8]) {
   }
 }
 
-__device__ inline std::uint32_t narrow_2(float low, float high, DType dtype) {
-  return dtype == DType::kBF16 ? attention::pack<__nv_bfloat16>(low, high)
-                               : attention::pack<__half>(low, high);
-}
-
 __device__ inline uint4 narrow_8(const float (&values)[8], DType dtype) {
-  return {narrow_2(values[0], values[1], dtype), narrow_2(values[2], values[3], dtype),
-          narrow_2(values[4], values[5], dtype), narrow_2(values[6], values[7], dtype)};
+  return {pack(values[0], values[1], dtype), pack(values[2], values[3], dtype),
+          pack(values[4], values[5], dtype), pack(values[6], values[7], dtype)};
 }
 
 // Over each `kLanes` consecutive lanes. The whole warp must call it.

@@ -86,10 +86,13 @@ class EngineFlags:
     max_num_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None
     max_seq_len: Annotated[int | None, Option(help="Prompt and output together.")] = None
     cpu_threads: Annotated[int | None, Option(help="Default: every core.")] = None
+    deterministic: Annotated[
+        bool | None, Option("--deterministic", help="The same bits whatever else is in the batch.")
+    ] = None
 
     def typed(self) -> dict[str, Any]:
         """As `LLM` arguments."""
-        same = ["device", "dtype", "quantization", "cpu_threads"]
+        same = ["device", "dtype", "quantization", "cpu_threads", "deterministic"]
         same += ["max_batch_size", "max_num_tokens", "max_seq_len"]
         return {name: getattr(self, name) for name in same} | {
             "kv_cache_config": {

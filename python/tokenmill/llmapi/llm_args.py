@@ -315,6 +315,7 @@ class LlmArgs(Settings):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     quantization: Literal["fp8"] | None = None
     cpu_threads: int | None = within(None, 1)
+    deterministic: bool = False
 
     max_batch_size: int | None = within(2048, 1)
     max_num_tokens: int | None = within(None, 1)
@@ -356,7 +357,6 @@ class LlmArgs(Settings):
     gather_generation_logits: bool = no_effect(False)
     print_iter_log: bool = no_effect(False)
 
-    deterministic: bool = not_built(False)
     max_beam_width: int | None = not_built(1, None)
     tensor_parallel_size: int = not_built(1)
     pipeline_parallel_size: int = not_built(1)

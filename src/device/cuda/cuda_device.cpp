@@ -12,7 +12,7 @@ constexpr bool kBuiltForHopper = TOKENMILL_HOPPER_KERNELS;
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice() {
+  explicit CudaDevice(bool deterministic) {
     int count = 0;
     const cudaError_t status = cudaGetDeviceCount(&count);
     require<DeviceError>(status != cudaErrorInsufficientDriver,
@@ -33,6 +33,9 @@ class CudaDevice final : public Device {
                          "{} is sm_{}, and this build needs sm_{} or later", name_, gpu_.capability,
                          kLeastCapability);
     check_cuda(cudaSetDevice(index_), "opening the GPU");
+    require(gpu_.hopper || !deterministic,
+            "deterministic needs the kernels for Hopper GPUs, which cannot run on this {}", name_);
+    gpu_.deterministic = deterministic;
     pins_ = should_pin_host_memory();
   }
 
@@ -91,6 +94,8 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> open_cuda_device() { return std::make_unique<CudaDevice>(); }
+std::unique_ptr<Device> open_cuda_device(bool deterministic) {
+  return std::make_unique<CudaDevice>(deterministic);
+}
 
 }  // namespace tokenmill

@@ -20,6 +20,7 @@ struct GpuTraits {
   // Whether sm_90a kernels may run: a Hopper card, a build that holds them, and no
   // TOKENMILL_PORTABLE_KERNELS=1.
   bool hopper = false;
+  bool deterministic = false;  // see `Stream`; only with `hopper`
 };
 
 class CudaStream final : public Stream {
@@ -30,6 +31,7 @@ class CudaStream final : public Stream {
   cudaStream_t handle() const { return handle_; }
   Device& device() const { return device_; }
   const GpuTraits& gpu() const { return gpu_; }
+  bool deterministic() const override { return gpu_.deterministic; }
 
   // An op family's state for this stream, such as a library handle or a fixed workspace: built as
   // `T(stream)` on first use, and destroyed with the stream. First use may come during a capture.

@@ -1,6 +1,6 @@
 // Random workloads over random combinations of every feature. Each request must equal its run alone
-// on a cold engine with every speed feature off: exactly on the CPU, and on the GPU by its
-// log-probabilities under teacher forcing.
+// on a cold engine with every speed feature off: exactly on the CPU and when deterministic, and
+// otherwise by its log-probabilities under teacher forcing.
 #include <array>
 #include <cmath>
 #include <map>
@@ -73,17 +73,17 @@ Request random_request(Dice& dice) {
   return request;
 }
 
-// Overrides that give the tiny model experts, and perhaps latent attention. On a GPU a near-tie
-// could send a token elsewhere and move its log-probabilities by any amount, so there it takes them
-// all.
-std::string with_experts(bool latent, bool on_gpu) {
+// Overrides that give the tiny model experts, and perhaps latent attention. Unless results are
+// exact, a near-tie could send a token elsewhere and move its log-probabilities by any amount, so
+// then it takes them all.
+std::string with_experts(bool latent, bool exact) {
   const char* family = latent ? R"("model_type": "deepseek_v3", "num_key_value_heads": 6,
       "q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
       "v_head_dim": 16, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
       "routed_scaling_factor": 1)"
                               : R"("model_type": "qwen3_moe", "norm_topk_prob": true)";
   return text(R"({{{}, "moe_intermediate_size": 24, "num_experts": 6, "num_experts_per_tok": {}}})",
-              family, on_gpu ? 6 : 3);
+              family, exact ? 3 : 6);
 }
 
 // Overrides that give the tiny model a Mamba-2 or a gated delta layer before its attention.
@@ -199,12 +199,27 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
 
 class MixTest : public EngineFixture {
  protected:
+  void SetUp() override {
+    EngineFixture::SetUp();
+    if (IsSkipped() || !on_gpu()) return;
+    try {
+      open_cuda_device(/*deterministic=*/true);
+    } catch (const InvalidArgument&) {
+      can_be_exact_ = false;
+    }
+  }
+
   // Without a method, half the rounds have the scripted drafter.
-  void run_round(int round, DraftMethod method = DraftMethod::kNone, bool adapted = false);
+  void run_round(int round, DraftMethod method = DraftMethod::kNone, bool adapted = false) {
+    if (on_gpu()) run_round_as(/*exact=*/false, round, method, adapted);
+    if (can_be_exact_) run_round_as(/*exact=*/true, round, method, adapted);
+  }
+  void run_round_as(bool exact, int round, DraftMethod method, bool adapted);
   SpeculationConfig random_speculation(DraftMethod method, const std::vector<Token>& script,
                                        Dice& dice) const;
 
   TinyModel head_{R"({"num_hidden_layers": 1, "draft_vocab_size": 150})"};
+  bool can_be_exact_ = true;
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
@@ -245,21 +260,27 @@ SpeculationConfig MixTest::random_speculation(DraftMethod method, const std::vec
   return config;
 }
 
-void MixTest::run_round(int round, DraftMethod method, bool adapted) {
+void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapted) {
+  SCOPED_TRACE(exact ? "exact" : "close");
   Dice dice(round);
   EngineConfig config = small_config();
   EngineSeams seams;
-  if (!on_gpu() && dice.one_in(4)) config.dtype = Precision::kBFloat16;
+  config.deterministic = exact;
+  if (exact && dice.one_in(4)) config.dtype = Precision::kBFloat16;
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(seams);
   const bool mtp = method == DraftMethod::kMtp;  // which DeepSeek-V3 and Qwen3.5 have
   const bool experts = round % 7 >= 4 || (mtp && round % 7 != 2);
   const bool latent = round % 2 == 0 || mtp;
-  if (experts) config.config_overrides = with_experts(latent, on_gpu());
+  if (experts) config.config_overrides = with_experts(latent, exact);
   const bool hybrid = !experts && (round % 7 == 1 || round % 7 == 2);
   if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
-  if (hybrid && !on_gpu() && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
+  if (hybrid && exact && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
+  if (exact && round % 14 == 3) {
+    config.quantization = Quantization::kFp8;
+    config.kv_cache.dtype = KvCacheType::kFp8;
+  }
   config.scheduler.queue = QueuePolicy::kPriority;
   EngineConfig plain = config;
   plain.max_batch_size = 1;
@@ -330,7 +351,7 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
     SCOPED_TRACE(testing::Message() << "request " << i);
     ASSERT_EQ(answers[i].error, std::nullopt);
     ASSERT_EQ(answers[i].choices.size(), requests[i].n);
-    if (on_gpu()) {
+    if (!exact) {
       tokens_checked_ += expect_close(answers[i], requests[i], cold);
     } else {
       expect_exact(answers[i], alone[i]);

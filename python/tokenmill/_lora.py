@@ -18,6 +18,10 @@ _MODULES = {
     "mlp_h_to_4h": ["gate_proj"],
     "mlp_gate": ["up_proj"],
     "mlp_4h_to_h": ["down_proj"],
+    "moe_h_to_4h": ["experts.gate_proj"],
+    "moe_gate": ["experts.up_proj"],
+    "moe_4h_to_h": ["experts.down_proj"],
+    "moe_router": ["gate"],
     "mamba_in_proj": ["in_proj"],
     "mamba_out_proj": ["out_proj"],
 }

@@ -15,6 +15,7 @@ class AdapterSite {
   AdapterSite(const Matrix& table, const Scope& scope);
 
   bool active(const Step& step) const { return step.rank_groups() > 0 && targets_.count > 0; }
+  const TargetRange& targets() const { return targets_; }
 
   // The first half of the update, as scratch. `gather` is as in `PlanAdapters`.
   LowRank shrink(Step& step, const Matrix& x, const std::int32_t* gather) const;

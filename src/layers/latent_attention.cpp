@@ -43,13 +43,19 @@ LinearSpec latent_input_spec(const Scope& scope, const LatentAttentionConfig& co
           .dummy_gain = config.query_rank == 0 ? kDummyQueryGain : 1};
 }
 
+LinearSpec expansion_spec(const Scope& scope, const LatentAttentionConfig& config) {
+  const Scope module = scope / "kv_b_proj";
+  const Slice outputs = module.share_heads(config.shape.heads, config.key_dim + config.value_dim);
+  return {.parts = {{module.path(), outputs}},
+          .inputs = Slice::whole(config.shape.rank),
+          .keep_wide = true,
+          .always_widen = true};
+}
+
 Matrix load_expansion(const Scope& scope, const LatentAttentionConfig& config) {
-  const Slice outputs = scope.share_heads(config.shape.heads, config.key_dim + config.value_dim);
-  const LinearSpec spec{.parts = {{scope.path(), outputs}},
-                        .inputs = Slice::whole(config.shape.rank),
-                        .keep_wide = true,
-                        .always_widen = true};
-  return load_linear_weights(spec, scope.context().dtype, scope.context().weights).weight.values;
+  const BuildContext& context = scope.context();
+  return load_linear_weights(expansion_spec(scope, config), context.dtype, context.weights)
+      .weight.values;
 }
 
 StateRef declare_latents(BuildContext& context, const LatentShape& shape) {
@@ -67,7 +73,8 @@ LatentAttention::LatentAttention(const Scope& scope, const LatentAttentionConfig
       rotary_(rotary),
       input_(latent_input_spec(scope, config), scope, "gemm latent"),
       latent_norm_((scope / "kv_a_layernorm").vector(config.shape.rank, RmsNorm::kDummyWeight)),
-      expansion_(load_expansion(scope / "kv_b_proj", config)),
+      expansion_(load_expansion(scope, config)),
+      expansion_adapters_(expansion_spec(scope, config), {expansion_}, scope),
       output_({.parts = {{(scope / "o_proj").path(), Slice::whole(config.hidden)}},
                .inputs = scope.share_heads(config.shape.heads, config.value_dim),
                .bias = config.bias},
@@ -91,6 +98,24 @@ Matrix LatentAttention::project_queries(Step& step, const Matrix& compressed) co
   return projected;
 }
 
+void LatentAttention::expand(Step& step, const HeadGemm& op, const char* label) const {
+  if (!expansion_adapters_.active(step)) return step.run(op, label);
+  const bool keys = op.transposed;
+  AdaptHeads adapt{.tables = step.adapters(),
+                   .target = expansion_adapters_.targets().first,
+                   .batch = step.batch(),
+                   .form = RowUpdate::Form::kGains,
+                   .heads = op.heads,
+                   .wide = keys ? op.out : op.x,
+                   .narrow = keys ? op.x : op.out,
+                   .first_output = keys ? 0 : config_.key_dim,
+                   .head_outputs = config_.key_dim + config_.value_dim};
+  if (keys) step.run(adapt);
+  step.run(op, label);
+  adapt.form = keys ? RowUpdate::Form::kTransposed : RowUpdate::Form::kForward;
+  step.run(adapt);
+}
+
 void LatentAttention::make_queries(Step& step, const Normed& x, const Matrix& queries) const {
   const Step::Frame frame(step);
   const LatentShape& shape = config_.shape;
@@ -109,13 +134,14 @@ void LatentAttention::make_queries(Step& step, const Normed& x, const Matrix& qu
                        .interleaved = config_.interleaved,
                        .queries = queries,
                        .cache = cache_});
-  step.run(HeadGemm{.heads = shape.heads,
-                    .x = {projected.col_range(0, config_.key_dim), projected.cols / shape.heads},
-                    .weight = {expansion_.row_range(0, config_.key_dim),
-                               expansion_.rows / shape.heads * shape.rank},
-                    .transposed = true,
-                    .out = {queries.col_range(0, shape.rank), shape.line()}},
-           "absorb keys");
+  expand(step,
+         HeadGemm{.heads = shape.heads,
+                  .x = {projected.col_range(0, config_.key_dim), projected.cols / shape.heads},
+                  .weight = {expansion_.row_range(0, config_.key_dim),
+                             expansion_.rows / shape.heads * shape.rank},
+                  .transposed = true,
+                  .out = {queries.col_range(0, shape.rank), shape.line()}},
+         "absorb keys");
 }
 
 Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
@@ -137,12 +163,13 @@ Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
                                             shape.rank + AttendLatent::kPartialExtra, DType::kF32),
                    .out = mixed});
   const Matrix values = step.scratch(rows, shape.heads * config_.value_dim, dtype);
-  step.run(HeadGemm{.heads = shape.heads,
-                    .x = {mixed.col_range(0, shape.rank), shape.rank},
-                    .weight = {expansion_.row_range(config_.key_dim, config_.value_dim),
-                               expansion_.rows / shape.heads * shape.rank},
-                    .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
-           "expand values");
+  expand(step,
+         HeadGemm{.heads = shape.heads,
+                  .x = {mixed.col_range(0, shape.rank), shape.rank},
+                  .weight = {expansion_.row_range(config_.key_dim, config_.value_dim),
+                             expansion_.rows / shape.heads * shape.rank},
+                  .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
+         "expand values");
   return x.finish(step, output_, {values});
 }
 

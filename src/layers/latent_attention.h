@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kernels/latent.h"
+#include "kernels/row_lora.h"
 #include "layers/norm.h"
 #include "layers/rotary.h"
 
@@ -32,6 +32,8 @@ class LatentAttention {
   Matrix project_queries(Step& step, const Matrix& compressed) const;
   // Also caches the step's latents.
   void make_queries(Step& step, const Normed& x, const Matrix& queries) const;
+  // Runs one of the two absorbed halves of the expansion: the keys' if it is transposed.
+  void expand(Step& step, const HeadGemm& op, const char* label) const;
 
   LatentAttentionConfig config_;  // with this rank's shape
   Rotary rotary_;
@@ -40,6 +42,9 @@ class LatentAttention {
   Matrix query_norm_;
   Matrix latent_norm_;
   Matrix expansion_;  // [heads * (key_dim + value_dim), rank]: from a latent to keys and values
+  // No cached latent depends on its own layer's expansion, so a row's adapter acts on the row
+  // alone.
+  AdapterSite expansion_adapters_;
   Linear output_;
   StateRef cache_;
 };

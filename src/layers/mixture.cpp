@@ -3,7 +3,10 @@
 #include "base/error.h"
 #include "kernels/convert.h"
 #include "kernels/pointwise.h"
+#include "kernels/row_lora.h"
+#include "kernels/swiglu.h"
 #include "layers/relu_mlp.h"
+#include "lora/target.h"
 
 namespace tokenmill {
 namespace {
@@ -62,6 +65,35 @@ bool has_stacked_experts(const Scope& scope, const MixtureConfig& config) {
          scope.context().weights.find((scope / config.names.stacked_gate_up).path()) != nullptr;
 }
 
+struct ExpertProjection {
+  const char* name;  // in the checkpoint
+  const char* role;  // see `ExpertTarget`
+};
+
+// Enters the projections that `layer` stacks in the model's targets for adapters.
+TargetRange add_expert_targets(const Scope& experts, const Slice& held, const LinearWeights& layer,
+                               const std::vector<ExpertProjection>& projections) {
+  std::vector<AdapterTarget>* all = experts.context().adapter_targets;
+  if (all == nullptr) return {};
+  const std::int64_t outputs = layer.weight.values.rows / held.count;
+  const std::int64_t width = outputs / std::ssize(projections);
+  TargetRange range{.first = static_cast<int>(all->size())};
+  for (const auto& [name, role] : projections) {
+    const std::int64_t first = range.columns[range.count];
+    all->push_back(
+        {.module = (experts / name).path(),
+         .inputs = Slice::whole(layer.weight.values.cols),
+         .outputs = {Slice::whole(width)},
+         .width = width,
+         .weight = layer.weight,
+         .first_row = first,
+         .experts = ExpertTarget{
+             held, role, width < outputs ? "gate_up_proj" : role, {first, width, outputs}}});
+    range.columns[++range.count] = static_cast<int>(first + width);
+  }
+  return range;
+}
+
 // Scratch for `rows` inputs of a layer, in the form that it multiplies.
 Operand expert_input(Step& step, const LinearWeights& layer, std::int64_t rows) {
   const Matrix& weight = layer.weight.values;
@@ -100,6 +132,11 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
                    : load_experts(scope, held_, {names.gate, names.up}, config.width, inputs);
     down_ = load_experts(scope, held_, {names.down}, inputs, config.width);
   }
+  std::vector<ExpertProjection> gate_up{{names.gate, "gate_proj"}, {names.up, "up_proj"}};
+  if (squared_relu_) gate_up.erase(gate_up.begin());
+  const Scope experts = scope / names.experts;
+  gate_up_targets_ = add_expert_targets(experts, held_, gate_up_, gate_up);
+  down_targets_ = add_expert_targets(experts, held_, down_, {{names.down, "down_proj"}});
   if (config.latent > 0) {
     const auto projection = [&](const char* name, int to, int from) {
       return Linear(
@@ -144,7 +181,45 @@ Routes Mixture::route(Step& step, const Matrix& logits) const {
   return routes;
 }
 
+// Adapters need each projection's result before the activation, and its input unquantised.
+Matrix Mixture::run_adapted_experts(Step& step, const Routes& routes, const Matrix& x) const {
+  const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
+  const Step::Frame frame(step);
+  const auto project = [&](bool first, const Matrix& in, const Matrix& result) {
+    const Step::Frame own(step);
+    const LinearWeights& layer = first ? gate_up_ : down_;
+    step.run(ExpertGemm{.routes = routes,
+                        .x = converted_for(step, layer, {in}),
+                        .gather = first,
+                        .weight = layer.weight,
+                        .out = {result}},
+             first ? "experts gate_up" : "experts down");
+    step.run(AdaptExperts{.tables = step.adapters(),
+                          .targets = first ? gate_up_targets_ : down_targets_,
+                          .batch = step.batch(),
+                          .routes = routes,
+                          .x = in,
+                          .gather = first,
+                          .out = result});
+  };
+  const Matrix gated = step.scratch(routes.pairs(), down_.weight.values.cols, x.dtype);
+  if (squared_relu_) {
+    project(/*first=*/true, x, gated);
+    step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = gated, .out = gated});
+  } else {
+    const Step::Frame own(step);
+    const Matrix gate_up = step.scratch(routes.pairs(), 2 * gated.cols, x.dtype);
+    project(/*first=*/true, x, gate_up);
+    step.run(SwiGlu{.gate_up = gate_up, .out = {gated}});
+  }
+  project(/*first=*/false, gated, out);
+  return out;
+}
+
 Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) const {
+  if (step.rank_groups() > 0 && down_targets_.count > 0) {
+    return run_adapted_experts(step, routes, x);
+  }
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
   // A static scale lets the first GEMM quantise; any other depends on more than one tile of a row.

@@ -14,6 +14,7 @@ struct ExpertNames {
   const char* up = "up_proj";
   const char* down = "down_proj";
   const char* router = "gate";
+  const char* experts = "experts";  // their module in transformers 5, as adapters name it
   // The tensors that hold all experts, if they are stored so: [experts, 2 * width, hidden] with the
   // gate's rows first, and [experts, hidden, width].
   const char* stacked_gate_up = "experts.gate_up_proj";
@@ -52,6 +53,7 @@ class Mixture {
 
   Routes route(Step& step, const Matrix& logits) const;
   Matrix run_experts(Step& step, const Routes& routes, const Matrix& x) const;
+  Matrix run_adapted_experts(Step& step, const Routes& routes, const Matrix& x) const;
   Matrix run_shared(Step& step, const Matrix& x) const;
   void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 
@@ -61,6 +63,8 @@ class Mixture {
   const float* router_bias_ = nullptr;
   LinearWeights gate_up_;  // of all held experts, stacked
   LinearWeights down_;
+  TargetRange gate_up_targets_;  // for adapters; none if they leave this model alone
+  TargetRange down_targets_;
   bool squared_relu_;
   std::optional<Latent> latent_;
   std::function<void(Step&, const Matrix&, const Matrix&)> shared_;  // may be empty

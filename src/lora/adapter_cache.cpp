@@ -72,8 +72,9 @@ AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::str
   const std::int64_t bytes = plan.pages * layout_.page_bytes();
   require(plan.pages <= pool_.capacity(),
           "adapter {} takes {}, and the device's cache of adapters has {}; raise "
-          "device_cache_percent, or set max_loras instead",
-          ref.id, byte_size(bytes), byte_size(pool_.capacity() * layout_.page_bytes()));
+          "device_cache_percent, or set max_loras instead{}",
+          ref.id, byte_size(bytes), byte_size(pool_.capacity() * layout_.page_bytes()),
+          plan.experts ? ", and name the routed experts in lora_target_modules" : "");
   require(bytes <= most_host_bytes_,
           "adapter {} takes {}, and the host's cache of adapters has {}; raise host_cache_size",
           ref.id, byte_size(bytes), byte_size(most_host_bytes_));

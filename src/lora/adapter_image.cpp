@@ -4,10 +4,14 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <optional>
 #include <random>
+#include <utility>
 
 #include "base/error.h"
 #include "kernels/cpu/linear/rows.h"
+#include "lora/dora.h"
+#include "lora/fetched_rows.h"
 
 namespace tokenmill {
 namespace {
@@ -35,9 +39,11 @@ class ImageDigest {
 
 std::string digest_of_image(const AdapterImage& image) {
   ImageDigest digest;
-  for (const auto& [target, entry, groups] : image.entries) {
-    digest.add(std::uint64_t{std::bit_cast<std::uint32_t>(entry.scale)} << 32 | entry.gains);
-    digest.add(static_cast<std::uint64_t>(target) << 32 | groups.size());
+  for (const AdapterImage::Entry& one : image.entries) {
+    digest.add(std::uint64_t{std::bit_cast<std::uint32_t>(one.entry.scale)} << 32 |
+               one.entry.gains);
+    digest.add(static_cast<std::uint64_t>(one.target) << 32 | one.groups.size());
+    digest.add(one.expert);
   }
   for (std::int64_t at = 0; at < image.pages.bytes(); at += 8) {
     std::uint64_t word = 0;
@@ -47,52 +53,75 @@ std::string digest_of_image(const AdapterImage& image) {
   return digest.words();
 }
 
-// A layer's weight, fetched from the device.
-class FetchedWeight {
+// Reads one factor after another. It keeps its last tensor, which may have all experts' factors.
+class FactorReader {
  public:
-  FetchedWeight(const Operand& weight, Stream& stream)
-      : weight_(weight),
-        values_(weight.values.rows * weight.values.stride * size_of(weight.values.dtype)),
-        scales_(scale_count(weight.scaling, weight.values.rows, weight.values.cols)) {
-    weight_.values.data = values_.data();
-    weight_.scales = scales_.data();
-    stream.copy(values_.data(), weight.values.data, std::ssize(values_));
-    stream.copy(scales_.data(), weight.scales, std::ssize(scales_) * size_of(DType::kF32));
-    stream.synchronize();
-  }
-
-  std::vector<float> row(std::int64_t index) const {
-    std::vector<float> wide(weight_.values.cols);
-    load_row(weight_, index, wide.data());
-    return wide;
+  // The values for each of `rank` ranks at `indices`: [rank, indices], or transposed.
+  std::vector<float> read(const Factor& factor, int rank, const std::vector<std::int64_t>& indices,
+                          bool transposed) {
+    if (std::exchange(tensor_, factor.tensor) != factor.tensor) {
+      values_ = tensor_->read(0, tensor_->stored.shape[0] * tensor_->stored.shape[1]);
+    }
+    const std::int64_t count = std::ssize(indices);
+    std::vector<float> picked(rank * count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const float* source = &values_[factor.first + indices[i] * factor.index_step];
+      for (int r = 0; r < rank; ++r) {
+        picked[transposed ? i * rank + r : r * count + i] = source[r * factor.rank_step];
+      }
+    }
+    return picked;
   }
 
  private:
-  Operand weight_;
-  std::vector<std::byte> values_;
-  std::vector<float> scales_;
+  const PeftTensor* tensor_ = nullptr;
+  std::vector<float> values_;
 };
 
-// Writes one target's part of an image.
+// What the packers of one image share.
+struct PackerTools {
+  const AdapterLayout& layout;
+  const std::string& origin;
+  Stream& stream;
+  ThreadPool& pool;
+  FactorReader downs{};
+  FactorReader ups{};
+};
+
+std::vector<std::int64_t> indices_in(const std::vector<Slice>& slices) {
+  std::vector<std::int64_t> indices;
+  for (const Slice& slice : slices) {
+    for (std::int64_t i = 0; i < slice.count; ++i) indices.push_back(slice.first + i);
+  }
+  return indices;
+}
+
+// Writes one update's part of an image.
 class UpdatePacker {
  public:
-  UpdatePacker(const AdapterLayout& layout, const TargetUpdate& update, const std::string& origin)
-      : update_(update),
-        target_(layout.targets()[update.target]),
-        dtype_(layout.dtype()),
-        origin_(origin) {
-    for (const Slice& slice : target_.outputs) {
-      for (std::int64_t i = 0; i < slice.count; ++i) outputs_.push_back(slice.first + i);
-    }
+  UpdatePacker(PackerTools& tools, const TargetUpdate& update)
+      : tools_(tools),
+        update_(update),
+        target_(tools.layout.targets()[update.target]),
+        dtype_(tools.layout.dtype()),
+        outputs_(indices_in(target_.outputs)),
+        first_row_(target_.first_row) {
+    if (target_.experts) first_row_ += update.expert * target_.experts->parameter_outputs.total;
   }
 
   // PEFT saves the whole embedding or head beside their adapters, changed or not.
-  void require_same_base(Stream& stream) const {
-    const FetchedWeight weight(target_.weight, stream);
+  void require_same_base() const {
     const std::int64_t stored_cols = update_.base->stored.shape[1];
     const std::int64_t rows = target_.embedding ? target_.inputs.count : target_.width;
+    const std::int64_t most = FetchedRows::most_rows(target_.weight);
+    std::optional<FetchedRows> fetched;
+    std::vector<float> own(target_.weight.values.cols);
     for (std::int64_t row = 0; row < rows; ++row) {
-      const std::vector<float> own = weight.row(target_.first_row + row);
+      if (row % most == 0) {
+        fetched.emplace(target_.weight, first_row_ + row, std::min(most, rows - row),
+                        tools_.stream);
+      }
+      fetched->load(row % most, own.data());
       const std::int64_t stored_row = target_.embedding ? row : outputs_[row];
       std::vector<float> saved =
           update_.base->read(stored_row * stored_cols + target_.inputs.first, std::ssize(own));
@@ -106,34 +135,38 @@ class UpdatePacker {
       require<CheckpointError>(same || saved == own,
                                "{}: {} differs from the model's weight, and replacing weights is "
                                "not implemented; merge the adapter into the model",
-                               origin_, update_.base->stored.name);
+                               tools_.origin, update_.base->stored.name);
     }
   }
 
-  void write(std::byte* pages, Stream& stream) const {
+  void write(std::byte* pages) const {
     const int rank = update_.rank;
-    const Slice& inputs = target_.inputs;
-    const std::vector<float> down = update_.down->read(0, rank * inputs.total);
-    const std::vector<float> up = update_.up->read(0, target_.outputs.front().total * rank);
+    const std::int64_t inputs = target_.inputs.count;
+    std::vector<float> down =
+        tools_.downs.read(update_.down, rank, indices_in({target_.inputs}), /*transposed=*/false);
+    std::vector<float> up = tools_.ups.read(update_.up, rank, outputs_, /*transposed=*/true);
     for (int first = 0; first < rank; first += kRankGroup) {
-      std::vector<float> downs(kRankGroup * inputs.count);
+      std::vector<float> downs(kRankGroup * inputs);
       std::vector<float> ups(target_.width * kRankGroup);
       for (int i = 0; i < std::min(kRankGroup, rank - first); ++i) {
-        const float* row = &down[(first + i) * inputs.total + inputs.first];
-        for (std::int64_t col = 0; col < inputs.count; ++col) {
-          downs[target_.embedding ? col * kRankGroup + i : i * inputs.count + col] = row[col];
+        const float* row = &down[(first + i) * inputs];
+        for (std::int64_t col = 0; col < inputs; ++col) {
+          downs[target_.embedding ? col * kRankGroup + i : i * inputs + col] = row[col];
         }
         for (std::int64_t out = 0; out < target_.width; ++out) {
-          ups[out * kRankGroup + i] = up[outputs_[out] * rank + first + i];
+          ups[out * kRankGroup + i] = up[out * rank + first + i];
         }
       }
       const AdapterEntry::RankGroup& group = update_.groups[first / kRankGroup];
-      store(std::move(downs), *update_.down, dtype_,
+      store(std::move(downs), *update_.down.tensor, dtype_,
             pages + std::int64_t{group.down} * kAdapterUnit);
-      store(std::move(ups), *update_.up, dtype_, pages + std::int64_t{group.up} * kAdapterUnit);
+      store(std::move(ups), *update_.up.tensor, dtype_,
+            pages + std::int64_t{group.up} * kAdapterUnit);
     }
     if (update_.magnitudes == nullptr) return;
-    store(gains(down, up, stream), *update_.magnitudes, DType::kF32,
+    store(gains({down.data(), DType::kF32, rank, inputs},
+                {up.data(), DType::kF32, target_.width, rank}),
+          *update_.magnitudes, DType::kF32,
           pages + std::int64_t{update_.entry.gains} * kAdapterUnit);
   }
 
@@ -143,39 +176,39 @@ class UpdatePacker {
     store_row(values.data(), row, 0, dtype);
     load_row(row, 0, values.data());
     require<CheckpointError>(std::ranges::all_of(values, [](float x) { return std::isfinite(x); }),
-                             "{}: {} has values that are not finite in {}", origin_,
+                             "{}: {} has values that are not finite in {}", tools_.origin,
                              source.stored.name, name_of(dtype));
   }
 
   // DoRA: each magnitude over the norm of its row of the weight, with the update added.
-  std::vector<float> gains(const std::vector<float>& down, const std::vector<float>& up,
-                           Stream& stream) const {
+  std::vector<float> gains(const Matrix& down, const Matrix& up) const {
     require<Error>(target_.inputs.is_whole(), "DoRA needs whole rows of {}", target_.module);
-    const FetchedWeight weight(target_.weight, stream);
+    const std::vector<double> norms = adapted_norms(
+        {target_.weight, first_row_, down, up, update_.entry.scale}, tools_.stream, tools_.pool);
     const std::vector<float> magnitudes =
         update_.magnitudes->read(0, target_.outputs.front().total);
-    const std::int64_t inputs = target_.inputs.count;
     std::vector<float> factors(target_.width);
     for (std::int64_t out = 0; out < target_.width; ++out) {
-      std::vector<float> row = weight.row(target_.first_row + out);
-      for (int i = 0; i < update_.rank; ++i) {
-        const float factor = update_.entry.scale * up[outputs_[out] * update_.rank + i];
-        const float* source = &down[i * inputs];
-        for (std::int64_t col = 0; col < inputs; ++col) row[col] += factor * source[col];
-      }
-      double squares = 0;
-      for (const double value : row) squares += value * value;
-      factors[out] = static_cast<float>(magnitudes[outputs_[out]] / std::sqrt(squares));
+      factors[out] = static_cast<float>(magnitudes[outputs_[out]] / norms[out]);
     }
     return factors;
   }
 
+  PackerTools& tools_;
   const TargetUpdate& update_;
   const AdapterTarget& target_;
   DType dtype_;
-  const std::string& origin_;
   std::vector<std::int64_t> outputs_;  // the module's, for each of the target's
+  std::int64_t first_row_;             // of the layer's weight
 };
+
+// Beside a GPU, half the cores are enough to leave the engine's threads theirs. On the CPU all are
+// decoding.
+int dora_threads(const Stream& stream) {
+  constexpr int kMost = 8;
+  if (stream.kind() == DeviceKind::kCpu) return 1;
+  return std::clamp(ThreadPool::available_cores() / 2, 1, kMost);
+}
 
 }  // namespace
 
@@ -184,14 +217,17 @@ AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& fi
   const AdapterPlan plan = layout.plan(files);
   // Mapped memory starts as zeros, so the gaps between pieces do not disturb the digest.
   AdapterImage image{map_host_memory(plan.pages * layout.page_bytes(), "an adapter")};
+  ThreadPool pool(files.config.dora() ? dora_threads(stream) : 1);
+  PackerTools tools{layout, files.origin, stream, pool};
   for (const std::vector<TargetUpdate>* updates : {&plan.unchanged, &plan.updates}) {
     for (const TargetUpdate& update : *updates) {
       require<EngineStopped>(!stop, "the engine has stopped");
-      const UpdatePacker packer(layout, update, files.origin);
-      if (update.base != nullptr) packer.require_same_base(stream);
+      const UpdatePacker packer(tools, update);
+      if (update.base != nullptr) packer.require_same_base();
       if (update.rank == 0) continue;
-      packer.write(image.pages.data(), stream);
-      image.entries.push_back({update.target, update.entry, update.groups});
+      if (update.table_bytes == 0) packer.write(image.pages.data());
+      image.entries.push_back(
+          {update.target, update.expert, update.entry, update.groups, update.table_bytes});
     }
   }
   image.digest = digest_of_image(image);

@@ -9,10 +9,13 @@ namespace tokenmill {
 
 // An adapter in host memory, page for page as the device will hold it.
 struct AdapterImage {
+  // As in `TargetUpdate`. Tables of experts hold addresses, so `pages` leaves them blank.
   struct Entry {
     int target = 0;
+    int expert = -1;
     AdapterEntry entry{};  // offsets count from the start of `pages`
     std::vector<AdapterEntry::RankGroup> groups{};
+    std::int64_t table_bytes = 0;
   };
 
   Buffer pages{};

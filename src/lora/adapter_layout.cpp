@@ -1,6 +1,5 @@
 #include "lora/adapter_layout.h"
 
-#include <array>
 #include <set>
 #include <utility>
 
@@ -9,71 +8,104 @@
 namespace tokenmill {
 namespace {
 
-struct TensorRole {
-  std::string_view suffix;
-  const PeftTensor* TargetUpdate::*member;
-};
-
-constexpr std::array kTensorRoles{
-    TensorRole{".lora_A.weight", &TargetUpdate::down},
-    TensorRole{".lora_B.weight", &TargetUpdate::up},
-    TensorRole{".lora_embedding_A", &TargetUpdate::down},
-    TensorRole{".lora_embedding_B", &TargetUpdate::up},
-    TensorRole{".lora_magnitude_vector", &TargetUpdate::magnitudes},
-    TensorRole{".lora_magnitude_vector.weight", &TargetUpdate::magnitudes},
-    TensorRole{".base_layer.weight", &TargetUpdate::base},
-    TensorRole{".weight", &TargetUpdate::base},
-};
-
-// Checkpoints and transformers' classes disagree on what the root of a text model is called.
-std::string without_model_root(const std::string& module) {
-  for (const std::string_view root : {"model.language_model.", "model.", "backbone."}) {
-    if (module.starts_with(root)) return module.substr(root.size());
-  }
-  return module;
-}
-
-// By the name of the module.
-std::map<std::string, TargetUpdate> group_peft_tensors(const PeftFiles& files) {
-  constexpr std::string_view kPrefix = "base_model.model.";
-  std::map<std::string, TargetUpdate> modules;
-  for (const PeftTensor& tensor : files.tensors) {
-    std::string_view name = tensor.stored.name;
-    if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
-    const auto role = std::ranges::find_if(
-        kTensorRoles, [&](const TensorRole& one) { return name.ends_with(one.suffix); });
-    require<CheckpointError>(role != kTensorRoles.end(),
-                             "{}: {} is not a tensor of LoRA or DoRA, and nothing else is "
-                             "implemented",
-                             files.origin, tensor.stored.name);
-    name.remove_suffix(role->suffix.size());
-    const PeftTensor*& member = modules[std::string(name)].*role->member;
-    require<CheckpointError>(member == nullptr, "{}: {} repeats another tensor", files.origin,
-                             tensor.stored.name);
-    member = &tensor;
-  }
-  return modules;
-}
-
 std::string shape_in_words(const Shape& shape) {
   std::string words;
   for (const std::int64_t size : shape) words += text("{}{}", words.empty() ? "" : ", ", size);
   return words;
 }
 
+void require_peft_shape(const PeftFiles& files, const PeftTensor* tensor, const Shape& shape) {
+  if (tensor == nullptr || tensor->stored.shape == shape) return;
+  fail<CheckpointError>(
+      "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
+      "it was trained on",
+      files.origin, tensor->stored.name, shape_in_words(tensor->stored.shape),
+      shape_in_words(shape));
+}
+
+// As `LoraConfig::modules` has it.
+std::string short_target_name(const AdapterTarget& target) {
+  if (target.experts) return "experts." + target.experts->role;
+  return target.module.substr(target.module.rfind('.') + 1);
+}
+
+std::int64_t expert_table_bytes(const ExpertTarget& experts, int groups) {
+  return experts.held.count * AdapterEntry::bytes(groups);
+}
+
+// The update of each held expert, from the factors of a tensor of all. Expert e has the rows from
+// e * rank of lora_A, and every column of lora_B that is e modulo the number of experts.
+std::vector<TargetUpdate> unstack_experts(const PeftFiles& files, const PeftModule& module,
+                                          const AdapterTarget& target, TargetUpdate update) {
+  const ExpertTarget& experts = *target.experts;
+  const std::int64_t ranks = experts.held.total * update.rank;
+  const std::int64_t inputs = target.inputs.total;
+  const std::int64_t outputs = experts.parameter_outputs.total;
+  bool swapped = module.down->stored.shape == Shape{ranks, outputs};
+  if (inputs == outputs) {
+    require<CheckpointError>(files.config.swaps_stacked_factors().has_value(),
+                             "{}: {} is square, so the config needs its peft_version: before 0.19, "
+                             "PEFT took the inputs for the outputs",
+                             files.origin, module.name);
+    swapped = *files.config.swaps_stacked_factors();
+  }
+  const std::int64_t a_cols = swapped ? outputs : inputs;
+  require_peft_shape(files, module.down, {ranks, a_cols});
+  require_peft_shape(files, module.up, {swapped ? inputs : outputs, ranks});
+  std::vector<TargetUpdate> updates;
+  for (update.expert = 0; update.expert < experts.held.count; ++update.expert) {
+    const std::int64_t expert = experts.held.first + update.expert;
+    update.down = {module.down, expert * update.rank * a_cols, a_cols, 1};
+    update.up = {module.up, expert, experts.held.total, ranks};
+    if (swapped) std::swap(update.down, update.up);
+    update.up.first += experts.parameter_outputs.first * update.up.index_step;
+    updates.push_back(update);
+  }
+  return updates;
+}
+
+// Without the experts that other ranks hold.
+std::vector<TargetUpdate> held_updates(const PeftFiles& files, const PeftModule& module,
+                                       const AdapterTarget& target, TargetUpdate update) {
+  if (module.stacked) return unstack_experts(files, module, target, update);
+  const std::int64_t inputs = target.inputs.total;
+  const std::int64_t outputs = target.outputs.front().total;
+  require_peft_shape(files, module.base,
+                     target.embedding ? Shape{inputs, outputs} : Shape{outputs, inputs});
+  require_peft_shape(files, module.down, {update.rank, inputs});
+  require_peft_shape(files, module.up, {outputs, update.rank});
+  require_peft_shape(files, module.magnitudes, {outputs});
+  update.down = {module.down, 0, inputs, 1};
+  update.up = {module.up, 0, 1, update.rank};
+  if (!target.experts) return {update};
+  const Slice& held = target.experts->held;
+  require<CheckpointError>(module.expert < held.total,
+                           "{} changes {}, and the model has {} experts", files.origin, module.name,
+                           held.total);
+  update.expert = module.expert - static_cast<int>(held.first);
+  if (update.expert < 0 || update.expert >= held.count) return {};
+  return {update};
+}
+
 }  // namespace
 
 AdapterLayout::AdapterLayout(const LoraConfig& config, std::vector<AdapterTarget> targets,
                              DType dtype)
-    : targets_(std::move(targets)), dtype_(dtype), max_rank_(config.max_rank) {
+    : targets_(std::move(targets)),
+      index_(targets_),
+      dtype_(dtype),
+      max_rank_(config.max_rank),
+      names_modules_(!config.modules.empty()) {
   std::set<std::string> names;
   for (const AdapterTarget& target : targets_) {
-    const std::string name = target.module.substr(target.module.rfind('.') + 1);
+    const std::string name = short_target_name(target);
     names.insert(name);
-    by_module_.emplace(without_model_root(target.module), static_cast<int>(allowed_.size()));
-    allowed_.push_back(config.modules.empty() || std::ranges::count(config.modules, name) > 0);
+    allowed_.push_back(!names_modules_ || std::ranges::count(config.modules, name) > 0);
     if (!allowed_.back()) continue;
-    const std::int64_t largest = group_bytes(std::max(target.inputs.count, target.width));
+    std::int64_t largest = group_bytes(std::max(target.inputs.count, target.width));
+    if (target.experts) {
+      largest = std::max(largest, expert_table_bytes(*target.experts, max_groups()));
+    }
     page_bytes_ = std::max(page_bytes_, round_up(2 * largest, 256));
   }
   for (const std::string& name : config.modules) {
@@ -85,18 +117,35 @@ AdapterLayout::AdapterLayout(const LoraConfig& config, std::vector<AdapterTarget
 }
 
 // Pieces go in the order of the targets, each whole in a page. So leaving some out never takes more
-// pages, which `most_pages` relies on. Returns the pages.
+// pages, which `most_pages` relies on. It adds the tables of experts, and returns the pages.
 std::int64_t AdapterLayout::place(std::vector<TargetUpdate>& updates) const {
+  std::map<int, int> table_ranks;
+  for (const TargetUpdate& update : updates) {
+    if (update.expert < 0) continue;
+    table_ranks[update.target] = std::max(table_ranks[update.target], update.rank);
+  }
+  for (const auto& [target, rank] : table_ranks) {
+    const auto groups = static_cast<int>(ceil_div(rank, kRankGroup));
+    updates.push_back({.target = target,
+                       .rank = rank,
+                       .table_bytes = expert_table_bytes(*targets_[target].experts, groups)});
+  }
+  std::ranges::sort(updates, {},
+                    [](const TargetUpdate& one) { return std::pair(one.target, one.expert); });
+
   std::int64_t used = 0;
   const auto take = [&](std::int64_t bytes) {
     if (used % page_bytes_ + bytes > page_bytes_) used = round_up(used, page_bytes_);
     const std::int64_t start = std::exchange(used, used + round_up(bytes, kAdapterUnit));
     return static_cast<std::uint32_t>(start / kAdapterUnit);
   };
-  std::ranges::sort(updates, {}, &TargetUpdate::target);
   for (TargetUpdate& update : updates) {
     const AdapterTarget& target = targets_[update.target];
     update.entry.groups = ceil_div(update.rank, kRankGroup);
+    if (update.table_bytes > 0) {
+      update.groups = {{.down = take(update.table_bytes)}};
+      continue;
+    }
     update.groups.resize(update.entry.groups);
     for (AdapterEntry::RankGroup& group : update.groups) {
       group.down = take(group_bytes(target.inputs.count));
@@ -112,66 +161,63 @@ std::int64_t AdapterLayout::most_pages() const {
   const PeftTensor any;
   std::vector<TargetUpdate> all;
   for (int target = 0; target < std::ssize(targets_); ++target) {
-    if (allowed_[target]) all.push_back({.target = target, .rank = max_rank_, .magnitudes = &any});
+    if (!allowed_[target]) continue;
+    TargetUpdate update{.target = target, .rank = max_rank_, .magnitudes = &any};
+    const std::optional<ExpertTarget>& experts = targets_[target].experts;
+    if (!experts) all.push_back(update);
+    if (!experts || !names_modules_) continue;
+    while (++update.expert < experts->held.count) all.push_back(update);
   }
   return place(all);
 }
 
-// Also sets the update's rank and scale.
-void AdapterLayout::check(const PeftFiles& files, const std::string& module,
-                          TargetUpdate& update) const {
-  const AdapterTarget& target = targets_[update.target];
+// All but its factors and its expert.
+TargetUpdate AdapterLayout::read(const PeftFiles& files, const PeftModule& module,
+                                 int index) const {
   const std::string& origin = files.origin;
-  const auto require_shape = [&](const PeftTensor* tensor, const Shape& shape) {
-    if (tensor == nullptr || tensor->stored.shape == shape) return;
-    fail<CheckpointError>(
-        "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
-        "it was trained on",
-        origin, tensor->stored.name, shape_in_words(tensor->stored.shape), shape_in_words(shape));
-  };
-  const std::int64_t inputs = target.inputs.total;
-  const std::int64_t outputs = target.outputs.front().total;
-  require_shape(update.base, target.embedding ? Shape{inputs, outputs} : Shape{outputs, inputs});
-  if (update.down == nullptr && update.up == nullptr && update.magnitudes == nullptr) return;
+  const std::string& name = module.name;
+  const bool dora = files.config.dora();
+  TargetUpdate update{.target = index, .magnitudes = module.magnitudes, .base = module.base};
+  require<CheckpointError>(!module.stacked || (!dora && module.base == nullptr),
+                           "{}: use_dora and saved weights are not implemented for a tensor of "
+                           "all experts, {}",
+                           origin, name);
+  if (module.down == nullptr && module.up == nullptr && module.magnitudes == nullptr) return update;
 
-  require<CheckpointError>(update.down != nullptr && update.up != nullptr,
-                           "{}: {} needs both a lora_A and a lora_B", origin, module);
-  require<CheckpointError>(allowed_[update.target],
-                           "{} changes {}, which lora_target_modules leaves out", origin, module);
-  require<CheckpointError>(!files.config.dora() || !target.embedding,
-                           "{}: use_dora is not implemented for an embedding, {}", origin, module);
-  require<CheckpointError>(files.config.dora() == (update.magnitudes != nullptr),
-                           "{}: use_dora is {}, and {} has {} lora_magnitude_vector", origin,
-                           files.config.dora(), module, files.config.dora() ? "no" : "a");
-  update.rank = files.config.rank(module);
-  update.entry.scale = files.config.scale(module);
+  require<CheckpointError>(module.down != nullptr && module.up != nullptr,
+                           "{}: {} needs both a lora_A and a lora_B", origin, name);
+  require<CheckpointError>(allowed_[index],
+                           "{} changes {}, which lora_target_modules leaves out; add {}", origin,
+                           name, short_target_name(targets_[index]));
+  require<CheckpointError>(!dora || !targets_[index].embedding,
+                           "{}: use_dora is not implemented for an embedding, {}", origin, name);
+  require<CheckpointError>(dora == (module.magnitudes != nullptr),
+                           "{}: use_dora is {}, and {} has {} lora_magnitude_vector", origin, dora,
+                           name, dora ? "no" : "a");
+  update.rank = files.config.rank(name);
+  update.entry.scale = files.config.scale(name);
   require<CheckpointError>(update.rank <= max_rank_,
                            "{}: {} has rank {}, and max_lora_rank is {}; it can be raised to {}",
-                           origin, module, update.rank, max_rank_, kMaxAdapterRank);
-  require_shape(update.down, {update.rank, inputs});
-  require_shape(update.up, {outputs, update.rank});
-  require_shape(update.magnitudes, {outputs});
+                           origin, name, update.rank, max_rank_, kMaxAdapterRank);
+  return update;
 }
 
 AdapterPlan AdapterLayout::plan(const PeftFiles& files) const {
   AdapterPlan plan;
-  std::set<int> taken;
-  for (auto& [module, update] : group_peft_tensors(files)) {
-    const auto [first, end] = by_module_.equal_range(without_model_root(module));
-    require<CheckpointError>(first != end,
-                             "{} changes {}, which is not a layer of this model that adapters can "
-                             "change; routed experts, kv_b_proj and norms never are",
-                             files.origin, module);
-    for (auto found = first; found != end; ++found) {
-      update.target = found->second;
-      require<CheckpointError>(taken.insert(update.target).second, "{} names {} in two ways",
-                               files.origin, module);
-      check(files, module, update);
-      (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
-      plan.rank = std::max(plan.rank, update.rank);
+  std::set<std::pair<int, int>> taken;
+  for (const PeftModule& module : index_.modules(files)) {
+    for (const int index : module.targets) {
+      const TargetUpdate whole = read(files, module, index);
+      plan.rank = std::max(plan.rank, whole.rank);
+      for (const TargetUpdate& update : held_updates(files, module, targets_[index], whole)) {
+        require<CheckpointError>(taken.emplace(index, update.expert).second,
+                                 "{} names {} in two ways", files.origin, module.name);
+        (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
+        plan.experts |= update.expert >= 0;
+      }
     }
   }
-  require<CheckpointError>(!plan.updates.empty(), "{} has no LoRA tensors", files.origin);
+  require<CheckpointError>(plan.rank > 0, "{} has no LoRA tensors", files.origin);
   plan.pages = place(plan.updates);
   return plan;
 }

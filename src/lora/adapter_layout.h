@@ -1,23 +1,32 @@
 #pragma once
 
-#include <map>
-
 #include "kernels/lora.h"
-#include "lora/peft_files.h"
-#include "lora/target.h"
+#include "lora/peft_modules.h"
 
 namespace tokenmill {
 
-// An adapter's tensors for one target, and their places in its pages, in `kAdapterUnit`s.
+// One of an update's two matrices within a tensor. Its value for a rank, and an input or an output
+// of the module, is at `first + rank * rank_step + index * index_step`.
+struct Factor {
+  const PeftTensor* tensor = nullptr;
+  std::int64_t first = 0;
+  std::int64_t rank_step = 0;
+  std::int64_t index_step = 0;
+};
+
+// An adapter's tensors for one target, and their places in its pages, in `kAdapterUnit`s. A target
+// of routed experts has one for each expert, after one without tensors that places their table.
 struct TargetUpdate {
   int target = 0;
+  int expert = -1;  // among those that this rank holds
   int rank = 0;
-  const PeftTensor* down = nullptr;        // [rank, inputs]
-  const PeftTensor* up = nullptr;          // [outputs, rank]
-  const PeftTensor* magnitudes = nullptr;  // DoRA's, [outputs]
-  const PeftTensor* base = nullptr;        // a copy of the model's own weight, if PEFT saved one
+  Factor down{};
+  Factor up{};
+  const PeftTensor* magnitudes = nullptr;  // as in `PeftModule`
+  const PeftTensor* base = nullptr;        // likewise
   AdapterEntry entry{};
   std::vector<AdapterEntry::RankGroup> groups{};
+  std::int64_t table_bytes = 0;  // if it places a table: see `AdaptExperts`
 };
 
 // It points into the files that it was made from.
@@ -25,6 +34,7 @@ struct AdapterPlan {
   std::vector<TargetUpdate> updates{};
   std::vector<TargetUpdate> unchanged{};  // these have only `base`
   int rank = 0;
+  bool experts = false;  // it changes routed ones
   std::int64_t pages = 0;
 };
 
@@ -38,22 +48,25 @@ class AdapterLayout {
   DType dtype() const { return dtype_; }
   int max_groups() const { return ceil_div(max_rank_, kRankGroup); }
   std::int64_t page_bytes() const { return page_bytes_; }
-  std::int64_t most_pages() const;  // of any adapter
+  // Of any adapter. Routed experts count only if the config names them: they can take a hundred
+  // times as much as all else.
+  std::int64_t most_pages() const;
 
   // Throws `CheckpointError` unless every tensor has a use and a shape that fits the model.
   AdapterPlan plan(const PeftFiles& files) const;
 
  private:
-  void check(const PeftFiles& files, const std::string& module, TargetUpdate& update) const;
+  TargetUpdate read(const PeftFiles& files, const PeftModule& module, int index) const;
   std::int64_t place(std::vector<TargetUpdate>& updates) const;
   std::int64_t group_bytes(std::int64_t width) const {
     return width * kRankGroup * size_of(dtype_);
   }
 
   std::vector<AdapterTarget> targets_;
+  TargetIndex index_;
   DType dtype_;
   int max_rank_;
-  std::multimap<std::string, int> by_module_;
+  bool names_modules_;
   std::vector<bool> allowed_;  // per target
   std::int64_t page_bytes_ = 256;
 };

@@ -1,6 +1,7 @@
 #include "lora/adapter_pool.h"
 
 #include <cstring>
+#include <utility>
 
 namespace tokenmill {
 namespace {
@@ -71,10 +72,20 @@ void AdapterPool::upload(const AdapterImage& image, const Place& place) {
                                       offset % page_units);
   };
   std::vector<std::byte> directory(slot_bytes());  // zeros say that a target is unchanged
+  std::vector<std::pair<std::uint32_t, std::vector<std::byte>>> expert_tables;  // and their places
+  int table_groups = 0;  // of the last of those
   for (AdapterImage::Entry one : image.entries) {
     if (one.entry.gains != AdapterEntry::kNoGains) one.entry.gains = moved(one.entry.gains);
     for (AdapterEntry::RankGroup& group : one.groups) group = {moved(group.down), moved(group.up)};
+    if (one.table_bytes > 0) {
+      expert_tables.emplace_back(one.groups.front().down, one.table_bytes);
+      table_groups = one.entry.groups;
+    }
     std::byte* out = &directory[std::int64_t{one.target} * AdapterEntry::bytes(tables_.max_groups)];
+    if (one.expert >= 0) {
+      out = &expert_tables.back()
+                 .second[std::int64_t{one.expert} * AdapterEntry::bytes(table_groups)];
+    }
     std::memcpy(out, &one.entry, sizeof(one.entry));
     std::memcpy(out + sizeof(one.entry), one.groups.data(),
                 one.groups.size() * sizeof(AdapterEntry::RankGroup));
@@ -84,6 +95,10 @@ void AdapterPool::upload(const AdapterImage& image, const Place& place) {
     stream_->copy(tables_.pool + place.pages[i] * page_bytes_, image.pages.data() + i * page_bytes_,
                   page_bytes_);
     // Copies share one engine, so a step's own upload must never find many queued ahead of it.
+    stream_->synchronize();
+  }
+  for (const auto& [offset, table] : expert_tables) {
+    stream_->copy(tables_.at(offset), table.data(), std::ssize(table));
     stream_->synchronize();
   }
 }

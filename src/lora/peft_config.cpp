@@ -32,14 +32,14 @@ bool is_turned_off(const Json& value) {
 void refuse_other_peft_options(const Json& json) {
   static const std::set<std::string> kKnown{
       // These are read.
-      "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "r", "rank_pattern",
-      "use_dora", "use_rslora",
+      "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "peft_version", "r",
+      "rank_pattern", "target_parameters", "use_dora", "use_rslora",
       // The tensors say what is adapted.
       "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
       // These matter only to training, or to an option that must be off.
       "auto_mapping", "base_model_name_or_path", "eva_config", "fan_in_fan_out", "inference_mode",
-      "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision",
-      "runtime_config", "task_type"};
+      "lora_dropout", "megatron_core", "qalora_group_size", "revision", "runtime_config",
+      "task_type"};
   if (json["peft_type"].string_or("LORA") != "LORA") {
     json["peft_type"].refuse("only LORA adapters are implemented");
   }
@@ -151,6 +151,16 @@ PeftConfig::PeftConfig(const std::string& document, const std::string& origin) {
     const double alpha = value.positive();
     alphas_.push_back({module_matcher(key, value), alpha});
   }
+  for (const Json& name : json["target_parameters"].items()) parameters_.push_back(name.string());
+  if (const std::string version = json["peft_version"].string_or(""); !version.empty()) {
+    swaps_stacked_factors_ = version.starts_with("0.17.") || version.starts_with("0.18.");
+  }
+}
+
+bool PeftConfig::targets_parameter(const std::string& name) const {
+  return std::ranges::any_of(parameters_, [&](const std::string& parameter) {
+    return name == parameter || name.ends_with("." + parameter);
+  });
 }
 
 double PeftConfig::look_up(const std::vector<Override>& overrides, const std::string& module,

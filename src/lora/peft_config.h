@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,11 @@ class PeftConfig {
   // `module` is named as PEFT saw it, such as "model.layers.0.self_attn.q_proj".
   int rank(const std::string& module) const;
   float scale(const std::string& module) const;
+  // Whether `target_parameters` names a tensor, such as "model.layers.0.mlp.experts.down_proj".
+  bool targets_parameter(const std::string& name) const;
+  // Before 0.19, PEFT gave a tensor of experts a lora_A on its outputs and a lora_B on its inputs.
+  // Empty if the config states no version.
+  std::optional<bool> swaps_stacked_factors() const { return swaps_stacked_factors_; }
 
  private:
   struct Override {
@@ -32,6 +38,8 @@ class PeftConfig {
   bool dora_ = false;
   std::vector<Override> ranks_;
   std::vector<Override> alphas_;
+  std::vector<std::string> parameters_;
+  std::optional<bool> swaps_stacked_factors_;
 };
 
 }  // namespace tokenmill

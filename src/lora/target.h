@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,15 +9,26 @@
 
 namespace tokenmill {
 
+// What makes a target one projection of all the routed experts that this rank holds.
+struct ExpertTarget {
+  Slice held{};
+  std::string role{};       // "gate_proj", "up_proj" or "down_proj", whatever the checkpoint's name
+  std::string parameter{};  // transformers 5's tensor of all experts, such as "gate_up_proj"
+  Slice parameter_outputs{};  // the projection's, of one expert's in that tensor
+};
+
 // Neighbouring outputs of a layer that come from one stored module, which an adapter may change.
 struct AdapterTarget {
-  std::string module{};  // such as "model.layers.0.self_attn.q_proj"
+  // Such as "model.layers.0.self_attn.q_proj". Of experts it lacks their number, as in
+  // "model.layers.0.block_sparse_moe.experts.w1", and the sizes below are those of one.
+  std::string module{};
   Slice inputs{};
   std::vector<Slice> outputs{};  // of the module, in the layer's order
   std::int64_t width = 0;        // of those together
   bool embedding = false;        // its inputs are token ids
   Operand weight{};              // the whole layer's, on the device
-  std::int64_t first_row = 0;    // of that
+  std::int64_t first_row = 0;    // of that; of experts, the first's
+  std::optional<ExpertTarget> experts{};
 };
 
 }  // namespace tokenmill

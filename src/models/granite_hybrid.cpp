@@ -23,6 +23,7 @@ MixtureConfig granite_experts(const ModelConfig& config, const DecoderConfig& c)
   MixtureConfig mixture = SparseConfig(config, c, "intermediate_size").mixture;
   mixture.router.normalise = true;
   mixture.names = {.router = "block_sparse_moe.router.layer",
+                   .experts = "block_sparse_moe.experts",
                    .stacked_gate_up = "block_sparse_moe.input_linear.weight",
                    .stacked_down = "block_sparse_moe.output_linear.weight"};
   mixture.stacked = mixture.shared_fused = true;

@@ -73,7 +73,7 @@ def test_the_first_pattern_that_matches_wins(cpu_llm):
         ({"bias": "all"}, {}, "bias is"),
         ({"lora_bias": True}, {}, "lora_bias"),
         ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
-        ({"target_parameters": ["experts.down_proj"]}, {}, "target_parameters"),
+        ({"target_parameters": "experts.down_proj"}, {}, "target_parameters"),
         ({"an_option_of_next_year": 3}, {}, "an_option_of_next_year"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"rank_pattern": {"(?!q)proj": 2}}, {}, "regular expression"),
@@ -100,7 +100,7 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused(cpu_llm, options, te
     [
         ({"lora_config": {"max_lora_rank": 3}}, "max_lora_rank is 3"),
         ({"lora_config": {"lora_target_modules": ["attn_qkv"]}}, "lora_target_modules leaves out"),
-        ({"lora_config": {"lora_target_modules": ["moe_gate"]}}, "has moe_gate, .* down_proj"),
+        ({"lora_config": {"lora_target_modules": ["moe_gate"]}}, "experts.up_proj, .* down_proj"),
         ({"peft_cache_config": {"host_cache_size": 100}}, "raise host_cache_size"),
         ({"peft_cache_config": {"device_cache_percent": 1e-12}}, "raise device_cache_percent"),
     ],

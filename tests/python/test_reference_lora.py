@@ -2,18 +2,22 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from checkpoints import make_config, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
 from hybrid_checkpoints import make_hybrid_tensors
+from peft_adapters import (
+    assert_fp8_is_no_worse_with_adapters,
+    load_adapted,
+    run_together,
+    write_adapter,
+)
 from reference import (
     assert_at_most_twice_the_error,
     assert_matches_in_fp32,
-    generate,
     load_reference,
     open_llm,
-    random_prompts,
     teacher_forced,
 )
 from sparse_checkpoints import FAMILIES as SPARSE
@@ -53,39 +57,6 @@ OTHER_MODELS = {
 }
 
 
-def write_adapter(base, folder, **options):
-    """Every tensor is random, and BF16 and FP16 both hold its values."""
-    model = get_peft_model(load_reference(base), LoraConfig(**options))
-    random = torch.Generator().manual_seed(3)
-    for name, values in model.named_parameters():
-        noise = torch.randn(values.shape, generator=random)
-        if "magnitude" in name:
-            values.data *= 1 + 0.2 * noise
-        elif "lora_" in name:
-            deviation = 0.5 * values.shape[1] ** -0.5
-            values.data = (deviation * noise).bfloat16().half().float()
-    model.save_pretrained(folder)
-    return folder
-
-
-def load_adapted(base, adapter, dtype="float32"):
-    model = load_reference(base, dtype)
-    if adapter is None:
-        return model
-    return PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
-
-
-def run_together(base, adapters, device, dtype, **arguments):
-    """For each adapter its two runs. All share one batch."""
-    requests = [path and LoRARequest("", number, path) for number, path in enumerate(adapters)]
-    prompts = random_prompts(70, 9)
-    arguments |= {"max_batch_size": 16, "lora_config": {"max_lora_rank": 256}}
-    with open_llm(base, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
-        lora_request = [request for request in requests for _ in prompts]
-        runs = generate(llm, prompts * len(adapters), lora_request=lora_request)
-    return [runs[first : first + 2] for first in range(0, len(runs), 2)]
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """The model's folder, and None for itself before a folder for each variant."""
@@ -115,13 +86,8 @@ def test_bf16_is_as_close_as_peft_is(llama, device):
 
 def test_an_fp8_base_is_no_worse_with_adapters_than_without(llama, device):
     base, adapters = llama
-    chosen = [None, *(path for path in adapters[1:] if path.name in ("plain", "dora"))]
-    errors = []
-    together = run_together(base, chosen, device, "bfloat16", quantization="fp8")
-    for adapter, runs in zip(chosen, together, strict=True):
-        expected = teacher_forced(load_adapted(base, adapter), runs)
-        errors.append((torch.cat([run.logprobs for run in runs]) - expected).square().mean().sqrt())
-    assert max(errors[1:]) < 2 * errors[0]
+    chosen = [path for path in adapters[1:] if path.name in ("plain", "dora")]
+    assert_fp8_is_no_worse_with_adapters(base, chosen, device)
 
 
 @pytest.mark.parametrize("name", OTHER_MODELS)

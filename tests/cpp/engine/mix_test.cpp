@@ -98,10 +98,16 @@ std::string with_recurrence(bool delta) {
 }
 
 // Three adapters of different ranks, on modules that the round's kind of model has.
-std::vector<AdapterRef> mix_adapters(bool experts, bool hybrid, bool delta) {
+std::vector<AdapterRef> mix_adapters(bool experts, bool latent, bool hybrid, bool delta) {
   std::vector<AdaptedModule> modules = tiny_llama_modules();
   if (experts || hybrid) modules.resize(2);  // the embedding and the head
   if (experts) modules.push_back({"model.layers.1.self_attn.o_proj", 96, 96});
+  if (experts && latent) modules.push_back({"model.layers.0.self_attn.kv_b_proj", 6 * 32, 32});
+  for (int expert = 0; experts && expert < 5; ++expert) {
+    const std::string module = text("model.layers.1.mlp.experts.{}.", expert);
+    modules.push_back({module + (expert % 2 == 0 ? "gate_proj" : "up_proj"), 24, 96});
+    modules.push_back({module + "down_proj", 96, 24});
+  }
   if (hybrid && delta) modules.push_back({"model.layers.0.linear_attn.in_proj_qkv", 128, 96});
   if (hybrid && !delta) modules.front() = {"backbone.layers.0.mixer.in_proj", 296, 96};
   std::vector<AdapterRef> adapters;
@@ -269,7 +275,7 @@ void MixTest::run_round(int round, DraftMethod method, bool adapted) {
   EngineCore cold(plain, seams);
 
   std::vector<AdapterRef> adapters;
-  if (adapted) adapters = mix_adapters(experts, hybrid, /*delta=*/round % 7 == 2);
+  if (adapted) adapters = mix_adapters(experts, latent, hybrid, /*delta=*/round % 7 == 2);
   std::vector<Request> requests;
   std::vector<Answer> alone;
   std::vector<Token> script;

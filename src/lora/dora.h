@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "device/stream.h"
+#include "device/thread_pool.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+// Rows of a layer's weight, and the update scale * up * down of them.
+struct AdaptedRows {
+  Operand weight{};  // on the device
+  std::int64_t first = 0;
+  Matrix down{};  // [rank, inputs] in FP32, on the host
+  Matrix up{};    // [rows, rank], likewise
+  float scale = 0;
+};
+
+// The Euclidean norm of each row with its update added, which DoRA divides by. It runs on the host,
+// where it takes nothing from the steps of a GPU.
+std::vector<double> adapted_norms(const AdaptedRows& rows, Stream& stream, ThreadPool& pool);
+
+}  // namespace tokenmill

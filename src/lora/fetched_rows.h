@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "device/stream.h"
+#include "kernels/operand.h"
+
+namespace tokenmill {
+
+// Some rows of a layer's weight, copied from the device to the host.
+class FetchedRows {
+ public:
+  // Copies share one engine, so a step's results must never wait behind a long one.
+  static std::int64_t most_rows(const Operand& weight) {
+    constexpr std::int64_t kMostBytes = 2 << 20;
+    return ceil_div(kMostBytes, weight.values.stride * size_of(weight.values.dtype));
+  }
+
+  FetchedRows(const Operand& weight, std::int64_t first, std::int64_t count, Stream& stream);
+
+  // Row `first + index`, widened and scaled.
+  void load(std::int64_t index, float* values) const;
+
+ private:
+  Operand weight_;
+  std::int64_t first_;
+  std::vector<std::byte> values_;
+  std::vector<float> scales_;  // from the first row's first
+};
+
+}  // namespace tokenmill

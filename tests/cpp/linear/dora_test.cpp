@@ -1,0 +1,51 @@
+#include "lora/dora.h"
+
+#include <cmath>
+
+#include "support/device_test.h"
+
+namespace tokenmill {
+namespace {
+
+class DoraTest : public DeviceTest {};
+TM_TEST_ON_EACH_DEVICE(DoraTest);
+
+TEST_P(DoraTest, NormsAreThoseOfTheUpdatedRowsUnderEveryScaling) {
+  // The rows start inside a block of scales, and take several fetches.
+  constexpr int kFirst = 130;
+  constexpr int kRows = 270;
+  constexpr int kInputs = 8208;
+  constexpr int kRank = 3;
+  std::vector<float> down = random_values(kRank * kInputs, 1);
+  std::vector<float> up = random_values(kRows * kRank, 2);
+  const std::vector<float> values = random_values((kFirst + kRows) * kInputs, 3, 1, DType::kFp8);
+  ThreadPool pool(2);
+  for (const Scaling scaling : {Scaling::kNone, Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
+    const bool scaled = scaling != Scaling::kNone;
+    Operand weight{upload(values, kFirst + kRows, scaled ? DType::kFp8 : DType::kBF16), scaling};
+    const std::vector<float> scales =
+        random_values(scale_count(scaling, kFirst + kRows, kInputs), 4);
+    if (scaled) weight.scales = upload(scales);
+    const std::vector<double> norms =
+        adapted_norms({.weight = weight,
+                       .first = kFirst,
+                       .down = {down.data(), DType::kF32, kRank, kInputs},
+                       .up = {up.data(), DType::kF32, kRows, kRank},
+                       .scale = 0.5F},
+                      stream(), pool);
+    for (int row = 0; row < kRows; row += 7) {
+      double squares = 0;
+      for (int col = 0; col < kInputs; ++col) {
+        double value = values[(kFirst + row) * kInputs + col];
+        if (scaled) value *= scales[scale_index(weight, kFirst + row, col)];
+        for (int i = 0; i < kRank; ++i)
+          value += 0.5 * up[row * kRank + i] * down[i * kInputs + col];
+        squares += value * value;
+      }
+      EXPECT_NEAR(norms[row] / std::sqrt(squares), 1, 1e-5) << row;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenmill

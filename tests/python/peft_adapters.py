@@ -1,0 +1,49 @@
+"""Adapters that PEFT makes and saves, and their runs in tokenmill."""
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from reference import generate, load_reference, open_llm, random_prompts, teacher_forced
+from tokenmill.llmapi import LoRARequest
+
+
+def write_adapter(base, folder, **options):
+    """Every tensor is random, and BF16 and FP16 both hold its values."""
+    model = get_peft_model(load_reference(base), LoraConfig(**options))
+    random = torch.Generator().manual_seed(3)
+    for name, values in model.named_parameters():
+        noise = torch.randn(values.shape, generator=random)
+        if "magnitude" in name:
+            values.data *= 1 + 0.2 * noise
+        elif "lora_" in name:
+            deviation = 0.5 * values.shape[1] ** -0.5
+            values.data = (deviation * noise).bfloat16().half().float()
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_adapted(base, adapter, dtype="float32"):
+    model = load_reference(base, dtype)
+    if adapter is None:
+        return model
+    return PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
+
+
+def run_together(base, adapters, device, dtype, **arguments):
+    """For each adapter its two runs. All share one batch."""
+    requests = [path and LoRARequest("", number, path) for number, path in enumerate(adapters)]
+    prompts = random_prompts(70, 9)
+    arguments |= {"max_batch_size": 16, "lora_config": {"max_lora_rank": 256}}
+    with open_llm(base, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
+        lora_request = [request for request in requests for _ in prompts]
+        runs = generate(llm, prompts * len(adapters), lora_request=lora_request)
+    return [runs[first : first + 2] for first in range(0, len(runs), 2)]
+
+
+def assert_fp8_is_no_worse_with_adapters(base, adapters, device):
+    chosen, errors = [None, *adapters], []
+    together = run_together(base, chosen, device, "bfloat16", quantization="fp8")
+    for adapter, runs in zip(chosen, together, strict=True):
+        expected = teacher_forced(load_adapted(base, adapter), runs)
+        errors.append((torch.cat([run.logprobs for run in runs]) - expected).square().mean().sqrt())
+    assert max(errors[1:]) < 2 * errors[0]

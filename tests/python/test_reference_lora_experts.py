@@ -1,0 +1,206 @@
+"""Adapters on routed experts and on latent attention's expansion, against PEFT."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from checkpoints import write_checkpoint
+from hybrid_checkpoints import FAMILIES as HYBRIDS
+from hybrid_checkpoints import make_hybrid_tensors
+from peft_adapters import (
+    assert_fp8_is_no_worse_with_adapters,
+    load_adapted,
+    run_together,
+    write_adapter,
+)
+from reference import (
+    assert_at_most_twice_the_error,
+    assert_matches_in_fp32,
+    generate,
+    load_reference,
+    open_llm,
+    random_prompts,
+    teacher_forced,
+)
+from sparse_checkpoints import FAMILIES as SPARSE
+from sparse_checkpoints import Tensors, make_sparse_tensors
+from tokenmill.errors import CheckpointError
+from tokenmill.llmapi import LoRARequest
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about renamed targets
+
+BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+# Every row takes every expert, so that no near-tie decides. All widths suit FP8.
+DEEPSEEK = SPARSE["deepseek_v3"] | {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 48,  # which makes gate_up_proj square
+}
+VARIANTS = {
+    "both": {"r": 10, "target_modules": ["kv_b_proj"], "target_parameters": BOTH},
+    "gate_up": {"r": 3, "target_modules": [], "target_parameters": BOTH[:1]},
+    "down": {"r": 17, "use_rslora": True, "target_modules": [], "target_parameters": BOTH[1:]},
+    "dora": {"r": 9, "use_dora": True, "target_modules": ["kv_b_proj"]},
+}
+OTHER_MODELS = {
+    "mixtral": (SPARSE["mixtral"], make_sparse_tensors, {"target_modules": "all-linear"}),
+    "qwen2_moe": (
+        SPARSE["qwen2_moe"],
+        make_sparse_tensors,
+        {"target_parameters": [*BOTH, "gate.weight"], "rank_pattern": {"0.mlp.gate.weight": 2}},
+    ),
+    "deepseek_v2": (SPARSE["deepseek_v2"], make_sparse_tensors, {"target_modules": ["kv_b_proj"]}),
+    "granite": (
+        HYBRIDS["granite"],
+        make_hybrid_tensors,
+        {"target_parameters": [*BOTH, "router.weight"]},
+    ),
+    "nemotron_3": (
+        HYBRIDS["nemotron_3"],
+        make_hybrid_tensors,
+        {"target_parameters": ["experts.up_proj", "experts.down_proj"]},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    """The model's folder, and None for itself before a folder for each variant."""
+    root = tmp_path_factory.mktemp("experts")
+    base = write_checkpoint(root / "base", DEEPSEEK, make_sparse_tensors(DEEPSEEK))
+    adapters = [write_adapter(base, root / name, **options) for name, options in VARIANTS.items()]
+    return base, [None, *adapters]
+
+
+def save_adapter(folder, tensors, config):
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
+    tensors = {name: values.contiguous() for name, values in tensors.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def add_factors(tensors, module, weight, rank):
+    """Returns their product."""
+    down, up = (f"base_model.model.{module}.lora_{side}.weight" for side in "AB")
+    tensors.add(down, (rank, weight.shape[1]), 0, 0.5 * weight.shape[1] ** -0.5)
+    tensors.add(up, (weight.shape[0], rank), 0, 0.5 * rank**-0.5)
+    return tensors[up] @ tensors[down]
+
+
+def test_fp32_matches_peft_for_every_variant_in_one_batch(deepseek):
+    base, adapters = deepseek
+    plain = load_reference(base)
+    for adapter, runs in zip(adapters, run_together(base, adapters, "cpu", "float32"), strict=True):
+        model = load_adapted(base, adapter)
+        assert_matches_in_fp32(runs, model)
+        change = (teacher_forced(model, runs) - teacher_forced(plain, runs)).abs().max()
+        assert adapter is None or change > 0.3
+
+
+def test_bf16_is_as_close_as_peft_is(deepseek, device):
+    base, adapters = deepseek
+    dtype = "bfloat16"
+    for adapter, runs in zip(adapters, run_together(base, adapters, device, dtype), strict=True):
+        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, dtype)
+        assert_at_most_twice_the_error(runs, exact, peer)
+
+
+def test_an_fp8_base_is_no_worse_with_adapters_than_without(deepseek, device):
+    base, adapters = deepseek
+    assert_fp8_is_no_worse_with_adapters(base, [adapters[1], adapters[-1]], device)
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_other_kinds_of_model_match_peft(tmp_path, name):
+    config, make_tensors, options = OTHER_MODELS[name]
+    base = write_checkpoint(tmp_path / "base", config, make_tensors(config))
+    adapter = write_adapter(base, tmp_path / "adapter", r=5, **({"target_modules": []} | options))
+    [runs] = run_together(base, [adapter], "cpu", "float32")
+    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_a_module_for_each_expert_matches_peft(tmp_path, name):
+    """As PEFT saved them under transformers 4. Today it converts them as it loads."""
+    weights, factors = make_sparse_tensors(SPARSE[name]), Tensors()
+    modules = [key.removesuffix(".weight") for key in weights if ".experts." in key]
+    for module in modules:
+        add_factors(factors, module, weights[f"{module}.weight"], 6)
+    names = sorted({module.rpartition(".")[2] for module in modules})
+    base = write_checkpoint(tmp_path / "base", SPARSE[name], weights)
+    adapter = save_adapter(tmp_path / "adapter", factors, {"r": 6, "target_modules": names})
+    [runs] = run_together(base, [adapter], "cpu", "float32")
+    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+
+
+def test_dora_on_some_experts_matches_the_merged_model(tmp_path):
+    """PEFT has no conversion for these."""
+    config = SPARSE["qwen3_moe"]
+    weights, factors = make_sparse_tensors(config), Tensors()
+    base = write_checkpoint(tmp_path / "base", config, weights)
+    for key in [key for key in weights if ".experts." in key][::2]:
+        module = key.removesuffix(".weight")
+        rank = 19 if ".experts.4." in module else 4
+        merged = weights[key] + 8 / rank * add_factors(factors, module, weights[key], rank)
+        magnitudes = f"base_model.model.{module}.lora_magnitude_vector"
+        factors.add(magnitudes, merged.shape[:1], 1.2, 0.2)
+        weights[key] = merged * (factors[magnitudes] / merged.norm(dim=1))[:, None]
+    options = {"r": 4, "use_dora": True, "rank_pattern": {r"experts\.4\.\w+": 19}}
+    adapter = save_adapter(tmp_path / "adapter", factors, options)
+    [runs] = run_together(base, [adapter], "cpu", "float32")
+    merged_model = load_reference(write_checkpoint(tmp_path / "merged", config, weights))
+    assert_matches_in_fp32(runs, merged_model)
+
+
+def test_factors_that_older_peft_swapped_give_the_same_model(deepseek, tmp_path):
+    base, (_, adapter, *_) = deepseek
+    tensors, experts = load_file(adapter / "adapter_model.safetensors"), 4
+    for a in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+        b = a.replace("lora_A", "lora_B")
+        tensors[a], tensors[b] = (
+            tensors[b].unflatten(1, (-1, experts)).permute(2, 1, 0).flatten(0, 1),
+            tensors[a].unflatten(0, (experts, -1)).permute(2, 1, 0).flatten(1, 2),
+        )
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    old = save_adapter(tmp_path / "old", tensors, config | {"peft_version": "0.18.1"})
+    [runs] = run_together(base, [old], "cpu", "float32")
+    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+
+
+def test_what_is_ambiguous_or_does_not_fit_is_refused(deepseek):
+    base, (_, adapter, *_) = deepseek
+    saved = load_file(adapter / "adapter_model.safetensors")
+    stacked = {name: values for name, values in saved.items() if ".experts." in name}
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    fifth = Tensors()
+    add_factors(fifth, "model.layers.1.mlp.experts.4.up_proj", torch.empty(48, 96), 10)
+    twice = {name.replace(".4.", ".3."): values for name, values in fifth.items()}
+    with open_llm(base, "cpu", "float32", skip_tokenizer_init=True) as llm:
+        for tensors, options, message in [
+            (stacked, {"peft_version": None}, "gate_up_proj is square, .* peft_version"),
+            (stacked, {"target_parameters": None}, "target_parameters does not say which"),
+            (stacked, {"rank_pattern": {"down_proj": 4}}, r"is \[40, 48\], .* \[16, 48\]"),
+            (stacked, {"use_dora": True}, "not implemented for a tensor of all experts"),
+            (fifth, {}, "the model has 4 experts"),
+            (stacked | twice, {}, "in two ways"),
+        ]:
+            with pytest.raises(CheckpointError, match=message):
+                llm.load_lora_adapter(LoRARequest("", 1, tensors=tensors, config=config | options))
+
+
+def test_max_loras_has_room_for_experts_that_are_named(deepseek):
+    base, (_, _, _, adapter, _) = deepseek
+
+    def run(modules):
+        limits = {"max_loras": 1, "max_lora_rank": 17, "lora_target_modules": modules}
+        with open_llm(base, "cpu", "float32", skip_tokenizer_init=True, lora_config=limits) as llm:
+            return generate(llm, random_prompts(9), lora_request=LoRARequest("", 1, adapter))
+
+    assert_matches_in_fp32(run(["moe_4h_to_h"]), load_adapted(base, adapter))
+    with pytest.raises(CheckpointError, match=r"leaves out; add experts\.down_proj"):
+        run(["down_proj", "moe_h_to_4h", "moe_gate", "moe_router"])

@@ -95,6 +95,14 @@ inline SpeculationConfig read_speculation_config(const Fields& from) {
   ngram.read("max_size", to.ngram.max_size);
   ngram.read("oldest", to.ngram.oldest);
   ngram.read("shared", to.ngram.shared);
+  if (from.find("relaxed")) {
+    const Fields relaxed = from.section("relaxed");
+    RelaxedAcceptance& rule = to.relaxed.emplace();
+    relaxed.read("top_k", rule.top_k);
+    relaxed.read("delta", rule.delta);
+    relaxed.read("open", rule.open);
+    relaxed.read("close", rule.close);
+  }
   return to;
 }
 

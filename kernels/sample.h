@@ -17,6 +17,17 @@ struct LogitRow {
   RowFormat format{};
 };
 
+// A row whose history goes on with a draft takes that draft instead of its own choice, if the last
+// of `open` and `close` before it is `open`, the draft could be drawn, its rank is at most `top_k`,
+// and its probability is within `delta` of the largest. Both are those of processed
+// log-probabilities.
+struct RelaxedRule {
+  std::int32_t top_k = 0;  // 0 turns it off
+  float delta = 0;
+  std::int32_t open = -1;
+  std::int32_t close = -1;
+};
+
 // Chooses or scores one token per row, each by its slot's settings, and writes the row's record.
 // Order: bias, penalties, bans and the mask, temperature, min-p, top-k, renormalise, top-p. Filters
 // only find a threshold, and ties with it stay; the draw is the Gumbel argmax above it, with noise
@@ -39,6 +50,7 @@ struct Sample {
   const std::uint32_t* masks = nullptr;  // [*, ceil(vocab / 32)]; a set bit allows a token
   std::int32_t* results = nullptr;
   void* workspace = nullptr;  // `sample_workspace_bytes`, in any state
+  RelaxedRule relaxed{};
 
   Cost cost() const { return {static_cast<double>(logits.bytes()), 0}; }
 };

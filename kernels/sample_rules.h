@@ -136,6 +136,24 @@ struct RowContext {
                  fminf(settings.top_p_min, settings.top_p));
   }
 
+  // Whether a sampled row checks a draft, which is then `token_at(position)`.
+  TM_PORTABLE bool checks_draft() const {
+    return position >= span.start + span.certain && position < span.start + span.tokens;
+  }
+
+  // The position of the last mark of thinking, or -1, as far as these items show: the largest
+  // holds.
+  TM_PORTABLE int last_thinking_mark(int first, int stride) const {
+    for (int at = position - 1 - first; at >= 0; at -= stride) {
+      const int token = token_at(at);
+      if (token == op.relaxed.open || token == op.relaxed.close) return at;
+    }
+    return -1;
+  }
+  TM_PORTABLE bool opens_thinking(int mark) const {
+    return mark >= 0 && token_at(mark) == op.relaxed.open;
+  }
+
   const Sample& op;
   const BatchSpan& span;
   const SamplingSettings& settings;
@@ -183,6 +201,15 @@ struct Distribution {
     return logit >= floor ? fmaxf(scaled(logit) - log_total, -FLT_MAX) : kBanned;
   }
 };
+
+// `total` is the mass of all tokens that can be drawn, and `likelier` counts those above the draft.
+TM_PORTABLE bool passes_relaxed(const RelaxedRule& rule, const Distribution& distribution,
+                                float draft_logit, std::uint64_t total, int likelier) {
+  if (draft_logit < distribution.floor || likelier >= rule.top_k) return false;
+  const std::uint32_t gap =
+      distribution.mass(distribution.largest) - distribution.mass(draft_logit);
+  return gap <= static_cast<double>(total) * rule.delta;
+}
 
 // Top-p keeps the fewest likeliest tokens that hold this much of `total`.
 TM_PORTABLE std::uint64_t nucleus_mass(std::uint64_t total, float top_p) {

@@ -47,10 +47,12 @@ struct LoraConfig {
   /// adapter takes it from what the KV cache has left.
   bool reserve = false;
   int max_rank = 64;  ///< At most 256.
-  /// If given, adapters may change only modules of these names, such as "q_proj".
+  /// If given, adapters may change only modules of these names, such as "q_proj". Routed experts'
+  /// are "experts.gate_proj", "experts.up_proj" and "experts.down_proj".
   std::vector<std::string> modules{};
 
-  /// Room for this many at `max_rank` on every module that they may change. At most 4,096.
+  /// Room for this many at `max_rank` on every module that they may change, but on routed
+  /// experts only if `modules` names them. At most 4,096.
   std::optional<int> max_device_adapters{};
   /// Of what is free once the model is loaded. 0.02 if neither limit is set.
   std::optional<double> device_memory_fraction{};

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +27,15 @@ struct NGramConfig {
   bool shared = true;  ///< Also search recently ended requests that had the same cache salt.
 };
 
+/// While the model thinks, a draft is also kept if it is nearly the likeliest token. Unlike all
+/// other speculation this changes the output, by amounts that depend on the number of drafts.
+struct RelaxedAcceptance {
+  int top_k = 1;     ///< The draft must be among this many likeliest tokens,
+  float delta = 0;   ///< and its probability at most this far below the largest.
+  Token open = -1;   ///< Thinking starts after this token, in the prompt or the output,
+  Token close = -1;  ///< and ends after this one.
+};
+
 /// One choice that is about to take a step. Valid only during the call.
 struct DraftView {
   RequestId request = 0;
@@ -44,6 +54,7 @@ struct SpeculationConfig {
   std::string model{};  ///< The folder of an Eagle3 head or of a draft model.
   NGramConfig ngram{};
   std::vector<int> eagle3_layers{};  ///< Whose outputs the head reads. Empty: as its config says.
+  std::optional<RelaxedAcceptance> relaxed{};  ///< For MTP.
   /// Runs on the engine's thread before each step, once the step before it has ended. If it
   /// throws, the requests that it was given end with the error.
   std::function<void(std::span<DraftView>)> drafter{};

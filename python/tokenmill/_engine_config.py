@@ -7,10 +7,11 @@ from typing import Any
 
 from tokenmill._lora import lora_config
 from tokenmill._speculation import speculation_config
+from tokenmill._tokenizer import Tokenizer
 from tokenmill.llmapi.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
 
 
-def engine_config(args: LlmArgs, folder: Path) -> dict[str, Any]:
+def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any]:
     records_stats = args.enable_iter_perf_stats or args.enable_iter_req_stats
     return {
         "model": os.fsencode(folder),
@@ -31,7 +32,7 @@ def engine_config(args: LlmArgs, folder: Path) -> dict[str, Any]:
         "kv_cache": _kv_cache(args.kv_cache_config or KvCacheConfig()),
         "scheduler": _scheduler(args.scheduler_config or SchedulerConfig()),
         "graphs": _graphs(args.cuda_graph_config),
-        "speculation": speculation_config(args),
+        "speculation": speculation_config(args, tokenizer),
         "lora": lora_config(args),
         "force_async_readback": args.sampler_force_async_worker,
         "batched_logits_processor": args.batched_logits_processor is not None,

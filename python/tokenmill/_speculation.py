@@ -10,12 +10,15 @@ from typing import Any
 from tokenmill import _core
 from tokenmill._files import find_model
 from tokenmill._settings import INT32_MAX
+from tokenmill._tokenizer import Tokenizer
 from tokenmill.llmapi import llm_args
 
 _DEFAULT_LENGTH = 3
 
 
-def speculation_config(args: llm_args.LlmArgs) -> dict[str, Any] | None:
+def speculation_config(
+    args: llm_args.LlmArgs, tokenizer: Tokenizer | None
+) -> dict[str, Any] | None:
     config = args.speculative_config
     if config is None:
         return None
@@ -23,7 +26,35 @@ def speculation_config(args: llm_args.LlmArgs) -> dict[str, Any] | None:
     length = config.max_draft_len or (max(1, *schedule.values()) if schedule else _DEFAULT_LENGTH)
     if config.max_concurrency is not None:
         schedule = {config.max_concurrency: length}
-    return {"max_drafts": length, "schedule": schedule} | _method(config, args.load_format)
+    common = {"max_drafts": length, "schedule": schedule, "relaxed": _relaxed(config, tokenizer)}
+    return common | _method(config, args.load_format)
+
+
+def _relaxed(
+    config: llm_args.DecodingBaseConfig, tokenizer: Tokenizer | None
+) -> dict[str, Any] | None:
+    if not isinstance(config, llm_args.MTPDecodingConfig):
+        return None
+    if not config.use_relaxed_acceptance_for_thinking:
+        return None
+
+    def mark(given: int | None, tag: str, which: str) -> int:
+        if given is not None:
+            return given
+        ids = tokenizer.encode(tag, add_special_tokens=False) if tokenizer else []
+        if len(ids) != 1:
+            raise ValueError(
+                f"relaxed acceptance needs a tokenizer with a {tag} token, or "
+                f"{which}_thinking_phase_token"
+            )
+        return ids[0]
+
+    return {
+        "top_k": config.relaxed_topk,
+        "delta": config.relaxed_delta,
+        "open": mark(config.begin_thinking_phase_token, "<think>", "begin"),
+        "close": mark(config.end_thinking_phase_token, "</think>", "end"),
+    }
 
 
 def _method(config: llm_args.DecodingBaseConfig, load_format: str) -> dict[str, Any]:

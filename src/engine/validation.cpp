@@ -168,6 +168,8 @@ void check_speculation(const SpeculationConfig& config) {
           "a drafter of your own goes with DraftMethod::kUser, and neither works alone");
   require(method == DraftMethod::kEagle3 || config.eagle3_layers.empty(),
           "eagle3_layers needs the draft method to be Eagle3");
+  require(method == DraftMethod::kMtp || !config.relaxed,
+          "relaxed acceptance needs the draft method to be MTP");
   require(method != DraftMethod::kNone || config.schedule.empty(),
           "a draft length schedule needs a draft method");
   check_range("max_drafts", config.max_drafts, 1, kMaxDrafts);

@@ -142,14 +142,16 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
 
   step.set_rehearsal((stages & kSample) == 0);
   if (shape.logit_rows > 0) {
-    step.run(Sample{.batch = batch,
-                    .logits = logits,
-                    .rows = memory_.logit_rows,
-                    .slots = memory_.slots,
-                    .lists = memory_.lists,
-                    .masks = masks_,
-                    .results = memory_.results,
-                    .workspace = sampler_workspace_});
+    step.run(Sample{
+        .batch = batch,
+        .logits = logits,
+        .rows = memory_.logit_rows,
+        .slots = memory_.slots,
+        .lists = memory_.lists,
+        .masks = masks_,
+        .results = memory_.results,
+        .workspace = sampler_workspace_,
+        .relaxed = parts_.drafter != nullptr ? parts_.drafter->traits().relaxed : RelaxedRule{}});
   }
   step.run(AcceptTokens{memory_, batch});
   if (const RouteLog& log = model.info().routes; log.layers > 0) {

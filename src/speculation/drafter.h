@@ -16,6 +16,7 @@ struct DrafterTraits {
   bool has_state = false;  // which it writes ahead of the sequence, up to `Span::draft_end`
   bool has_pool = false;   // it wants `StepTotals::pool`
   std::int64_t weight_bytes = 0;
+  RelaxedRule relaxed{};  // under which its drafts are checked, if that is on
 };
 
 struct DraftInputs {
@@ -26,8 +27,8 @@ struct DraftInputs {
 };
 
 // Guesses each sequence's next tokens. The next step checks a guess against what the target samples
-// there, so a drafter can change speed and nothing else. Like a layer, it declares any state of its
-// own in the `StateLayout` when it is built.
+// there, so a drafter can change speed and nothing else, unless acceptance is relaxed. Like a
+// layer, it declares any state of its own in the `StateLayout` when it is built.
 class Drafter {
  public:
   explicit Drafter(DrafterTraits traits) : traits_(std::move(traits)) {}

@@ -1,6 +1,8 @@
 // The checkpoint's own multi-token prediction module, run again on its output for each further
 // draft.
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "models/network.h"
 #include "speculation/drafters.h"
@@ -38,6 +40,17 @@ class MtpDrafter final : public HeadDrafter {
   const MtpModule& module_;
 };
 
+RelaxedRule relaxed_rule(const SpeculationConfig& config, int vocab) {
+  if (!config.relaxed) return {};
+  const auto& [top_k, delta, open, close] = *config.relaxed;
+  require(top_k >= 1, "relaxed_topk is {}; it must be at least 1", top_k);
+  require(delta >= 0 && delta <= 1, "relaxed_delta is {}; it is a probability, from 0 to 1", delta);
+  require(open != close && std::min(open, close) >= 0 && std::max(open, close) < vocab,
+          "relaxed acceptance has tokens {} and {} around thinking; give two ids from 0 to {}",
+          open, close, vocab - 1);
+  return {top_k, delta, open, close};
+}
+
 }  // namespace
 
 std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const Model& model,
@@ -50,11 +63,13 @@ std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const
       about.architecture);
   state.declare_lookahead(1);
   // A draft takes a layer, and the vocabulary's head, which costs about as much again.
-  return std::make_unique<MtpDrafter>(DrafterTraits{.max_drafts = config.max_drafts,
-                                                    .cost = 2.0 / about.layers,
-                                                    .taps = {about.layers},
-                                                    .has_state = true},
-                                      model.network());
+  return std::make_unique<MtpDrafter>(
+      DrafterTraits{.max_drafts = config.max_drafts,
+                    .cost = 2.0 / about.layers,
+                    .taps = {about.layers},
+                    .has_state = true,
+                    .relaxed = relaxed_rule(config, about.vocab_size)},
+      model.network());
 }
 
 }  // namespace tokenmill

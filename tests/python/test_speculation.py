@@ -173,6 +173,8 @@ def test_the_server_streams_the_same_text_and_counts_drafts(make_llm, cpu_llm):
             ValueError,
             "another name for max_draft_len",
         ),
+        ({"decoding_type": "MTP", "relaxed_topk": 2}, ValueError, "need use_relaxed_acceptance"),
+        ({"decoding_type": "MTP", "relaxed_delta": 1.5}, ValueError, "relaxed_delta .* most 1"),
         ({"decoding_type": "User_Provided", "drafter": len}, ValueError, "prepare_draft_tokens"),
     ],
 )

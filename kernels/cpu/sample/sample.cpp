@@ -138,6 +138,22 @@ int draw(Logits logits, const Distribution& distribution, const Noise& noise) {
   return winner;
 }
 
+bool keeps_draft(Logits logits, const RowContext& context, const Distribution& distribution) {
+  if (!context.checks_draft() || !context.opens_thinking(context.last_thinking_mark(0, 1))) {
+    return false;
+  }
+  const float draft_logit = clean(logits[context.token_at(context.position)]);
+  const float least = distribution.least_with_mass();
+  std::uint64_t total = 0;
+  int likelier = 0;
+  for (const float raw : logits) {
+    const float logit = clean(raw);
+    total += logit >= least ? distribution.mass(logit) : 0;
+    likelier += logit > draft_logit ? 1 : 0;
+  }
+  return passes_relaxed(context.op.relaxed, distribution, draft_logit, total, likelier);
+}
+
 void report(Logits logits, const Distribution& distribution, int chosen, int top, Record record) {
   const float chosen_logit = clean(logits[chosen]);
   double total = 0;
@@ -190,6 +206,9 @@ void sample_cpu_row(const Sample& op, std::int64_t index, const CpuScratch& scra
         distribution.apply_min_p(settings.min_p, settings.temperature);
         filter(logits, context, scratch.ordered, distribution);
         token = draw(logits, distribution, Noise(settings, row.position));
+      }
+      if (op.relaxed.top_k > 0 && keeps_draft(logits, context, distribution)) {
+        token = context.token_at(row.position);
       }
       if (!reported && settings.processed_logprobs != 0) {
         report(logits, distribution, token, row.format.top, record);

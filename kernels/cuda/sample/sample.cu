@@ -105,6 +105,24 @@ __device__ int choose_token(const Row& row, const RowContext& context, Pick like
   return draw_token(field, distribution, Noise(settings, context.position), shared);
 }
 
+// For a row that checks a draft.
+__device__ bool block_keeps_draft(const Row& row, const RowContext& context,
+                                  const Distribution& distribution, Shared& shared) {
+  const int mark = context.last_thinking_mark(static_cast<int>(threadIdx.x), kThreads);
+  if (!context.opens_thinking(over_block(mark, Larger{}, shared))) return false;
+  const float draft_logit = row[context.token_at(context.position)];
+  const float least = distribution.least_with_mass();
+  Pick total = 0;
+  int likelier = 0;
+  row.each<2>([&](float logit, int /*token*/) {
+    total += logit >= least ? distribution.mass(logit) : 0;
+    likelier += logit > draft_logit ? 1 : 0;
+  });
+  total = over_block(total, Plus{}, shared);
+  likelier = over_block(likelier, Plus{}, shared);
+  return passes_relaxed(context.op.relaxed, distribution, draft_logit, total, likelier);
+}
+
 __device__ void report_scores(const Row& row, const Distribution& distribution, int chosen, int top,
                               Record record, Shared& shared) {
   const int thread = static_cast<int>(threadIdx.x);
@@ -151,6 +169,7 @@ __device__ void report_scores(const Row& row, const Distribution& distribution, 
   }
 }
 
+template <bool kRelaxed>
 __device__ void sample_row(const Sample& op, int index, Pick likeliest, std::int32_t* scratch,
                            Shared& shared) {
   const LogitRow& wanted = op.rows[index];
@@ -177,6 +196,12 @@ __device__ void sample_row(const Sample& op, int index, Pick likeliest, std::int
     }
     if (wanted.mask >= 0) row.allowed = op.masks + wanted.mask * ceil_div(op.logits.cols, 32);
     token = choose_token(row, context, likeliest, distribution, shared);
+    if constexpr (kRelaxed) {
+      if (token >= 0 && context.checks_draft() &&
+          block_keeps_draft(row, context, distribution, shared)) {
+        token = context.token_at(wanted.position);
+      }
+    }
     processed = token >= 0 && context.settings.processed_logprobs != 0;
     if (token < 0) token = picked_token(likeliest);
   }
@@ -190,15 +215,18 @@ __device__ void sample_row(const Sample& op, int index, Pick likeliest, std::int
 }
 
 // Whether a live row wants nothing but its largest raw logit.
+template <bool kRelaxed>
 __device__ bool is_plain(const Sample& op, const LogitRow& row) {
   if (row.given >= 0 || row.mask >= 0 || row.format.top >= 0 || row.format.logits != 0)
     return false;
+  if (kRelaxed && RowContext(op, row).checks_draft()) return false;
   const SamplingSettings& settings = RowContext(op, row).settings;
   return is_greedy(settings) && !has_edits(settings, row.position);
 }
 
 // Block b takes rows b, b + blocks and so on: a warp for each plain one, then all for each other.
 // Shared memory is a `Shared` and then the bitmap of edits.
+template <bool kRelaxed>
 __global__ void __launch_bounds__(kThreads)
     finish_rows(const __grid_constant__ Sample op, const Pick* parts, int part_count,
                 std::int32_t* scratch) {
@@ -215,7 +243,7 @@ __global__ void __launch_bounds__(kThreads)
        index += kThreads / 32 * blocks) {
     const LogitRow row = op.rows[index];
     if (row.span < 0) continue;
-    if (!is_plain(op, row)) {
+    if (!is_plain<kRelaxed>(op, row)) {
       others = true;
       continue;
     }
@@ -227,9 +255,10 @@ __global__ void __launch_bounds__(kThreads)
   if (__syncthreads_or(others) == 0) return;
 
   for (int index = static_cast<int>(blockIdx.x); index < op.logits.rows; index += blocks) {
-    if (op.rows[index].span < 0 || is_plain(op, op.rows[index])) continue;
-    sample_row(op, index, likeliest(index), scratch + blockIdx.x * scratch_words(op.logits.cols),
-               *reinterpret_cast<Shared*>(sampling_memory));
+    if (op.rows[index].span < 0 || is_plain<kRelaxed>(op, op.rows[index])) continue;
+    sample_row<kRelaxed>(op, index, likeliest(index),
+                         scratch + blockIdx.x * scratch_words(op.logits.cols),
+                         *reinterpret_cast<Shared*>(sampling_memory));
     __syncthreads();
   }
 }
@@ -260,7 +289,7 @@ void run_cuda(const Sample& op, CudaStream& stream) {
   launch(sampling::scan_logits,
          {.blocks = dim3(rows, part_count), .threads = sampling::kScanThreads, .dependent = true},
          stream, op.logits, op.rows, parts, part_quads);
-  launch(sampling::finish_rows,
+  launch(op.relaxed.top_k > 0 ? sampling::finish_rows<true> : sampling::finish_rows<false>,
          {.blocks = dim3(std::min({rows, stream.gpu().sm_count, sampling::kMaxCudaLanes})),
           .threads = sampling::kThreads,
           .shared = shared,

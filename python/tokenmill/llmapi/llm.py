@@ -50,7 +50,7 @@ class LLM:
         folder = find_model(args.model, args.revision, weights=args.load_format != "dummy")
         loaded, why_no_tokenizer = _find_tokenizer(args, folder)
         defaults = _sampling_defaults(folder) if args.generation_config == "auto" else {}
-        config = engine_config(args, folder) | {"profile_kernels": self._profile_kernels}
+        config = engine_config(args, folder, loaded) | {"profile_kernels": self._profile_kernels}
 
         self._dispatcher = Dispatcher(config, args.batched_logits_processor, user_drafter(args))
         # Also runs at exit, while Python can still finish a logits processor that is under way.

@@ -182,13 +182,23 @@ class MTPDecodingConfig(DecodingBaseConfig):
 
     num_nextn_predict_layers: int | None = within(None, 1, _MAX_DRAFT_LEN)
 
+    use_relaxed_acceptance_for_thinking: bool = False
+    relaxed_topk: int = within(1, 1)
+    relaxed_delta: float = within(0.0, 0, 1)
+    begin_thinking_phase_token: int | None = within(None, 0)
+    end_thinking_phase_token: int | None = within(None, 0)
+
     use_mtp_vanilla: bool = not_built(False)
-    use_relaxed_acceptance_for_thinking: bool = not_built(False)
-    relaxed_topk: int = not_built(1)
-    relaxed_delta: float = not_built(0)
 
     def _check_together(self) -> None:
         self._take_alias("max_draft_len", "num_nextn_predict_layers")
+        marks = (self.begin_thinking_phase_token, self.end_thinking_phase_token)
+        is_default = (self.relaxed_topk, self.relaxed_delta, *marks) == (1, 0, None, None)
+        if not (is_default or self.use_relaxed_acceptance_for_thinking):
+            raise ValueError(
+                "MTPDecodingConfig's relaxed_topk, relaxed_delta and thinking phase tokens need "
+                "use_relaxed_acceptance_for_thinking=True"
+            )
         super()._check_together()
 
 

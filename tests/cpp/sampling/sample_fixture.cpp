@@ -14,7 +14,8 @@ class SampleBatch {
     for (const SampleCase& one : cases) add(one, static_cast<int>(cases.size()));
   }
 
-  std::vector<SampleOutcome> run_on(Device& device, Stream& stream) const {
+  std::vector<SampleOutcome> run_on(Device& device, Stream& stream,
+                                    const RelaxedRule& relaxed = {}) const {
     std::vector<Buffer> buffers;
     const auto put = [&]<class T>(const std::vector<T>& values) {
       const auto bytes = static_cast<std::int64_t>(values.size() * sizeof(T));
@@ -37,7 +38,8 @@ class SampleBatch {
                        .lists = put(lists_),
                        .masks = put(masks_),
                        .results = put(results),
-                       .workspace = workspace.data()};
+                       .workspace = workspace.data(),
+                       .relaxed = relaxed};
     run(op, stream);
     std::vector<std::int32_t> logits(logits_.size());
     stream.copy(logits.data(), op.logits.data, std::ssize(logits) * 4);
@@ -68,14 +70,16 @@ class SampleBatch {
 
     const int index = static_cast<int>(rows_.size());
     const int length = static_cast<int>(one.history.size());
-    const int pages = ceil_div(length, 1 << kPageShift);
+    const int tokens = length + (one.draft >= 0 ? 1 : 0);
+    const int pages = ceil_div(tokens, 1 << kPageShift);
     const int first_page = static_cast<int>(tables_.size());
-    spans_.push_back({.slot = count - 1 - index, .table = {first_page}});
+    spans_.push_back(
+        {.tokens = tokens, .certain = length, .slot = count - 1 - index, .table = {first_page}});
     for (int page = pages - 1; page >= 0; --page) tables_.push_back(first_page + page);
     pool_.resize(tables_.size() * kPageWords, 0);
-    for (int at = 0; at < length; ++at) {
+    for (int at = 0; at < tokens; ++at) {
       pool_[tables_[first_page + (at >> kPageShift)] * kPageWords + at % (1 << kPageShift)] =
-          one.history[at];
+          at < length ? one.history[at] : one.draft;
     }
 
     SamplingSettings& settings = slots_.emplace_back(Slot{one.settings}).settings;
@@ -130,8 +134,9 @@ class SampleBatch {
 
 }  // namespace
 
-std::vector<SampleOutcome> SampleTest::sample_all(const std::vector<SampleCase>& cases) {
-  return SampleBatch(cases).run_on(device(), stream());
+std::vector<SampleOutcome> SampleTest::sample_all(const std::vector<SampleCase>& cases,
+                                                  const RelaxedRule& relaxed) {
+  return SampleBatch(cases).run_on(device(), stream(), relaxed);
 }
 
 std::vector<double> SampleTest::probabilities(SampleCase one) {

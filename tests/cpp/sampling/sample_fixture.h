@@ -20,6 +20,7 @@ struct SampleCase {
   RowFormat format{};
   int given = -1;
   bool inert = false;
+  int draft = -1;  // follows the history
 };
 
 // A record, decoded. Words that were not written read as -1 or NaN.
@@ -35,7 +36,8 @@ struct SampleOutcome {
 class SampleTest : public DeviceTest {
  protected:
   // Runs the cases as one batch, with a poisoned workspace, and checks that nothing else changed.
-  std::vector<SampleOutcome> sample_all(const std::vector<SampleCase>& cases);
+  std::vector<SampleOutcome> sample_all(const std::vector<SampleCase>& cases,
+                                        const RelaxedRule& relaxed = {});
   SampleOutcome sample_one(const SampleCase& one) { return sample_all({one})[0]; }
   // The probability of each token of a small vocabulary after all processing.
   std::vector<double> probabilities(SampleCase one);

@@ -8,6 +8,8 @@
 namespace tokenmill {
 namespace {
 
+constexpr std::int64_t kLongestAdapterCopy = 2 << 20;
+
 std::string shape_in_words(const Shape& shape) {
   std::string words;
   for (const std::int64_t size : shape) words += text("{}{}", words.empty() ? "" : ", ", size);
@@ -106,7 +108,9 @@ AdapterLayout::AdapterLayout(const LoraConfig& config, std::vector<AdapterTarget
     if (target.experts) {
       largest = std::max(largest, expert_table_bytes(*target.experts, max_groups()));
     }
-    page_bytes_ = std::max(page_bytes_, round_up(2 * largest, 256));
+    // Pieces leave less of a larger page empty, and a step's own copy may have to wait for one.
+    const std::int64_t wanted = std::max(2 * largest, std::min(6 * largest, kLongestAdapterCopy));
+    page_bytes_ = std::max(page_bytes_, round_up(wanted, 256));
   }
   for (const std::string& name : config.modules) {
     if (names.contains(name)) continue;

@@ -193,8 +193,6 @@ TargetUpdate AdapterLayout::read(const PeftFiles& files, const PeftModule& modul
   require<CheckpointError>(allowed_[index],
                            "{} changes {}, which lora_target_modules leaves out; add {}", origin,
                            name, short_target_name(targets_[index]));
-  require<CheckpointError>(!dora || !targets_[index].embedding,
-                           "{}: use_dora is not implemented for an embedding, {}", origin, name);
   require<CheckpointError>(dora == (module.magnitudes != nullptr),
                            "{}: use_dora is {}, and {} has {} lora_magnitude_vector", origin, dora,
                            name, dora ? "no" : "a");

@@ -30,10 +30,26 @@ std::vector<float> host_product(const Matrix& left, const Matrix& right, ThreadP
   return product;
 }
 
+// Adds to `squares[i]` what the update adds to the squared norm of row `first + i`. `shrunk` is
+// w D^T of those rows, as [rank, rows], and `gram` is D D^T.
+void add_update_squares(const AdaptedRows& rows, std::int64_t first,
+                        const std::vector<float>& shrunk, const std::vector<float>& gram,
+                        double* squares) {
+  const std::int64_t rank = rows.up.cols;
+  const std::int64_t count = std::ssize(shrunk) / rank;
+  for (std::int64_t row = 0; row < count; ++row) {
+    const float* up = rows.up.at<float>(first + row);
+    for (std::int64_t i = 0; i < rank; ++i) {
+      const double own = std::inner_product(up, up + rank, &gram[i * rank], 0.0);
+      squares[row] +=
+          double{rows.scale} * up[i] * (2.0 * shrunk[i * count + row] + rows.scale * own);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<double> adapted_norms(const AdaptedRows& rows, Stream& stream, ThreadPool& pool) {
-  const std::int64_t rank = rows.down.rows;
   const std::int64_t inputs = rows.down.cols;
   const std::vector<float> gram = host_product(rows.down, rows.down, pool);
   const std::int64_t most = std::min(FetchedRows::most_rows(rows.weight), rows.up.rows);
@@ -46,18 +62,43 @@ std::vector<double> adapted_norms(const AdaptedRows& rows, Stream& stream, Threa
       fetched.load(row, &wide[row * inputs]);
       norms[first + row] = sum_of_squares(&wide[row * inputs], inputs);
     });
-    const std::vector<float> shrunk =  // [rank, count]
-        host_product(rows.down, {wide.data(), DType::kF32, count, inputs}, pool);
-    pool.for_each(count, [&](std::int64_t row, int /*thread*/) {
-      const float* up = rows.up.at<float>(first + row);
-      double& norm = norms[first + row];
-      for (std::int64_t i = 0; i < rank; ++i) {
-        const double own = std::inner_product(up, up + rank, &gram[i * rank], 0.0);
-        norm += double{rows.scale} * up[i] * (2.0 * shrunk[i * count + row] + rows.scale * own);
-      }
-      norm = std::sqrt(norm);
-    });
+    add_update_squares(rows, first,
+                       host_product(rows.down, {wide.data(), DType::kF32, count, inputs}, pool),
+                       gram, &norms[first]);
   }
+  for (double& norm : norms) norm = std::sqrt(norm);
+  return norms;
+}
+
+// All three terms are sums over the inputs, so each fetch of tokens adds its own.
+std::vector<double> adapted_embedding_norms(const AdaptedRows& rows, Stream& stream,
+                                            ThreadPool& pool) {
+  const std::int64_t rank = rows.down.rows;
+  const std::int64_t width = rows.up.rows;
+  const std::int64_t most = FetchedRows::most_rows(rows.weight);
+  std::vector<float> embedding(width);
+  std::vector<double> norms(width);
+  for (std::int64_t first = 0; first < rows.down.cols; first += most) {
+    const std::int64_t count = std::min(most, rows.down.cols - first);
+    const std::int64_t padded = round_up(count, 8);
+    const FetchedRows fetched(rows.weight, first, count, stream);
+    std::vector<float> wide(width * padded);
+    for (std::int64_t token = 0; token < count; ++token) {
+      fetched.load(token, embedding.data());
+      for (std::int64_t row = 0; row < width; ++row) wide[row * padded + token] = embedding[row];
+    }
+    for (std::int64_t row = 0; row < width; ++row) {
+      norms[row] += sum_of_squares(&wide[row * padded], padded);
+    }
+    std::vector<float> downs(rank * padded);
+    for (std::int64_t i = 0; i < rank; ++i) {
+      std::copy_n(rows.down.at<float>(i, first), count, &downs[i * padded]);
+    }
+    const Matrix down{downs.data(), DType::kF32, rank, padded};
+    add_update_squares(rows, 0, host_product(down, {wide.data(), DType::kF32, width, padded}, pool),
+                       host_product(down, down, pool), norms.data());
+  }
+  for (double& norm : norms) norm = std::sqrt(norm);
   return norms;
 }
 

@@ -20,5 +20,8 @@ struct AdaptedRows {
 // The Euclidean norm of each row with its update added, which DoRA divides by. It runs on the host,
 // where it takes nothing from the steps of a GPU.
 std::vector<double> adapted_norms(const AdaptedRows& rows, Stream& stream, ThreadPool& pool);
+// The same for an embedding, whose weight is stored transposed: [inputs, rows], from row 0.
+std::vector<double> adapted_embedding_norms(const AdaptedRows& rows, Stream& stream,
+                                            ThreadPool& pool);
 
 }  // namespace tokenmill

@@ -105,13 +105,13 @@ void UpdatePacker::write_gains(const TargetUpdate& update, Stream& stream, Threa
   for (std::int64_t out = 0; out < target.width; ++out) {
     std::copy_n(up_.of(update.up) + outputs[out] * rank, rank, &up[out * rank]);
   }
-  const std::vector<double> norms =
-      adapted_norms({.weight = target.weight,
-                     .first = first_weight_row(target, update),
-                     .down = {down.data(), DType::kF32, rank, target.inputs.total},
-                     .up = {up.data(), DType::kF32, target.width, rank},
-                     .scale = update.entry.scale},
-                    stream, pool);
+  const AdaptedRows rows{.weight = target.weight,
+                         .first = first_weight_row(target, update),
+                         .down = {down.data(), DType::kF32, rank, target.inputs.total},
+                         .up = {up.data(), DType::kF32, target.width, rank},
+                         .scale = update.entry.scale};
+  const std::vector<double> norms = target.embedding ? adapted_embedding_norms(rows, stream, pool)
+                                                     : adapted_norms(rows, stream, pool);
   const std::vector<float> magnitudes = update.magnitudes->read(0, target.outputs.front().total);
   piece_.resize(target.width);
   for (std::int64_t out = 0; out < target.width; ++out) {

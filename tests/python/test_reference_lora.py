@@ -39,7 +39,7 @@ VARIANTS = {
         "rank_pattern": {"v_proj": 19, r"^model\.layers\.[01]\.mlp\.(?:up|down)_proj": 2},
         "alpha_pattern": {r"layers\.\d+\.self_attn\.q_proj": 3, "1.mlp.up_proj": 1, "proj": 99},
     },
-    "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "lm_head"]},
+    "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "embed_tokens", "lm_head"]},
     "vocabulary": {"r": 11, "target_modules": ["embed_tokens", "lm_head"]},
 }
 DELTA = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "v_proj", "o_proj"]

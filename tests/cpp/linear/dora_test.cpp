@@ -47,5 +47,28 @@ TEST_P(DoraTest, NormsAreThoseOfTheUpdatedRowsUnderEveryScaling) {
   }
 }
 
+TEST_P(DoraTest, AnEmbeddingsNormsRunOverItsTokens) {
+  constexpr int kTokens = 1203;  // two fetches
+  constexpr int kWidth = 1024;
+  std::vector<float> down = random_values(2 * kTokens, 1);
+  std::vector<float> up = random_values(kWidth * 2, 2);
+  const std::vector<float> table = random_values(kTokens * kWidth, 3, 1, DType::kBF16);
+  ThreadPool pool(1);
+  const std::vector<double> norms =
+      adapted_embedding_norms({.weight = {upload(table, kTokens, DType::kBF16)},
+                               .down = {down.data(), DType::kF32, 2, kTokens},
+                               .up = {up.data(), DType::kF32, kWidth, 2},
+                               .scale = 3},
+                              stream(), pool);
+  for (int col = 0; col < kWidth; col += 7) {
+    double squares = 0;
+    for (int token = 0; token < kTokens; ++token) {
+      const double update = up[2 * col] * down[token] + up[2 * col + 1] * down[kTokens + token];
+      squares += std::pow(table[token * kWidth + col] + 3 * update, 2);
+    }
+    EXPECT_NEAR(norms[col] / std::sqrt(squares), 1, 1e-5) << col;
+  }
+}
+
 }  // namespace
 }  // namespace tokenmill

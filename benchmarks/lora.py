@@ -106,7 +106,10 @@ def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
         for batch in (1, options.batch):
             plain = step_milliseconds(llm, [None] * batch, options.steps)
             adapted = step_milliseconds(llm, (requests * 2)[:batch], options.steps)
-            print(f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {adapted / plain:.3f}x")
+            print(
+                f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {adapted / plain:.3f}x",
+                flush=True,
+            )
 
 
 def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
@@ -120,7 +123,10 @@ def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
             run(llm, requests[::-1], 1)
             run(llm, [requests[number] for number in draws[0]], 32)
             seconds = run(llm, [requests[number] for number in draws[1]], 32)
-            print(f"room for {room} of {count}: {options.requests * 32 / seconds:.0f} tokens/s")
+            print(
+                f"room for {room} of {count}: {options.requests * 32 / seconds:.0f} tokens/s",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -106,6 +106,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench sweep TINY --concurrency 1,x", 1, "levels such as"),
         ("bench sweep TINY --plot a.gif", 1, ".png"),
         ("bench -m DIR prepare-dataset --lora-dir a token-norm-dist", 1, "--task-id"),
+        ("bench -m DIR prepare-dataset --zipf-exponent 1 token-norm-dist", 1, "--rand-task-id"),
     ],
 )
 def test_a_mistake_takes_one_line(cli, words, status, message):
@@ -320,6 +321,15 @@ def test_bench_turns_on_what_its_other_settings_need(cli):
     Path("host.yaml").write_text(text)
     cli("bench throughput -m DIR --config host.yaml --num-requests 2 --osl 2 --iteration-log log")
     assert Path("log").read_text().count("iterLatencyMS") >= 2
+
+
+def test_adapters_can_be_drawn_by_zipfs_law(cli):
+    said = cli(
+        "bench -m DIR prepare-dataset --lora-dir a --rand-task-id 5 7 --zipf-exponent 1 "
+        "token-norm-dist --num-requests 1100 --input-mean 1 --output-mean 1"
+    )
+    ids = [json.loads(line)["lora_request"]["lora_int_id"] for line in said.out.splitlines()]
+    assert [round(ids.count(number), -2) for number in (5, 6, 7)] == [600, 300, 200]
 
 
 def test_bench_serve_refuses_a_line_with_an_adapter(cli):

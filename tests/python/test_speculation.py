@@ -1,8 +1,12 @@
 """Speculative decoding in `LLM` and in the server. On the CPU it changes no bit of an answer."""
 
+import json
+
+import numpy as np
 import pytest
 
 import tiny
+from hybrid_checkpoints import FAMILIES as HYBRIDS
 from schemas import SCHEMAS
 from serving import Served
 from tiny import VOCAB, exactly, prompt_of
@@ -105,6 +109,20 @@ def test_guided_replies_are_the_same_under_drafts(make_llm, cpu_llm, tiny_folder
         assert [result.outputs for result in llm.generate(prompts, params)] == expected
     totals = llm._dispatcher.engine.statistics()
     assert least <= totals["accepted_drafts"] < totals["drafted_tokens"]
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
+def test_a_hybrid_accepts_two_then_has_no_drafts_then_rejects_all(make_llm, tmp_path, family):
+    (tmp_path / "config.json").write_text(json.dumps(HYBRIDS[family]))
+    prompt, params = list(range(5, 25)), exactly(12, return_generation_logits=True)
+    plain = make_llm(folder=tmp_path).generate(prompt, params, use_tqdm=False).outputs[0]
+    right, wrong = plain.token_ids, [token ^ 1 for token in plain.token_ids]
+    script = {1: right[1:3] + wrong[3:5], 5: wrong[5:9]}
+    config = provided(lambda tokens: script.get(len(tokens) - len(prompt), []))
+    llm = make_llm(folder=tmp_path, speculative_config=config, return_perf_metrics=True)
+    result = llm.generate(prompt, params, use_tqdm=False)
+    assert drafts_of(result) == (2, 8)
+    assert np.array_equal(result.outputs[0].generation_logits, plain.generation_logits)
 
 
 def test_a_drafter_that_fails_harms_only_its_requests(make_llm):

@@ -9,6 +9,7 @@ import math
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,7 +62,10 @@ class Run:
 
 
 def warm_up(llm: LLM, tasks: list[Task], params: SamplingParams, count: int) -> float | None:
-    """Runs short requests that the real ones cannot reuse. Returns when the first token came."""
+    """Runs short requests that the real ones cannot reuse, and reads all adapters to the host.
+
+    Returns when the first token came.
+    """
     first_tokens = []
     for task in itertools.islice(itertools.cycle(tasks), count):
         tokens = max(min(task.output_tokens, _WARMUP_TOKENS), params.min_tokens or 0)
@@ -70,6 +74,10 @@ def warm_up(llm: LLM, tasks: list[Task], params: SamplingParams, count: int) -> 
             task.input_ids, short, use_tqdm=False, lora_request=task.adapter, cache_salt="warm-up"
         )
         first_tokens.append(_first_token_time(request))
+    if count > 0:
+        adapters = {task.adapter.lora_int_id: task.adapter for task in tasks if task.adapter}
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(llm.load_lora_adapter, adapters.values()))
     return min(first_tokens, default=None)
 
 

@@ -28,16 +28,22 @@ class _Job:
     seed: int
     lora_dir: Path | None
     adapter_ids: tuple[int, int]  # the least and the greatest
+    zipf_exponent: float
 
     def write_random(self, context: typer.Context, lengths: list[tuple[int, int]]) -> None:
         with self.model.open(context) as model:
             self.write(random_tasks(lengths, model.vocab_size(), self.seed))
 
+    def draw_adapter_ids(self, count: int) -> list[int]:
+        source, (least, greatest) = random.Random(self.seed), self.adapter_ids
+        if self.zipf_exponent == 0:
+            return [source.randint(least, greatest) for _ in range(count)]
+        weights = [place**-self.zipf_exponent for place in range(1, greatest - least + 2)]
+        return source.choices(range(least, greatest + 1), weights, k=count)
+
     def write(self, tasks: list[Task]) -> None:
         if self.lora_dir is not None:
-            source = random.Random(self.seed)
-            for task in tasks:
-                number = source.randint(*self.adapter_ids)
+            for task, number in zip(tasks, self.draw_adapter_ids(len(tasks)), strict=True):
                 task.adapter = LoRARequest(
                     f"lora_{number}", number, str(self.lora_dir / str(number))
                 )
@@ -65,19 +71,29 @@ def _prepare(
     lora_dir: Annotated[
         Path | None, Option(help="Holds a folder named by each adapter id.")
     ] = None,
+    zipf_exponent: Annotated[
+        float, Option(min=0, help="The nth of --rand-task-id's ids has the weight 1 / n ** this.")
+    ] = 0,
 ) -> None:
     """Write a workload for --dataset."""
     if (task_id != -1) + (rand_task_id is not None) != (lora_dir is not None):
         raise ValueError("--lora-dir goes with either --task-id or --rand-task-id")
     if rand_task_id and not 0 <= rand_task_id[0] <= rand_task_id[1]:
         raise ValueError("--rand-task-id takes the least id, from 0, and then the greatest")
+    if zipf_exponent != 0 and not (rand_task_id and rand_task_id[1] - rand_task_id[0] < 10**6):
+        raise ValueError("--zipf-exponent needs --rand-task-id, with at most a million ids")
     if stdout and output:
         raise ValueError("give either --output or --stdout")
     if context.invoked_subcommand is None:
         raise ValueError("name a kind of dataset: token-norm-dist, token-unif-dist or real-dataset")
     check_can_write(output)
     context.obj = _Job(
-        model_flags, output, random_seed, lora_dir, rand_task_id or (task_id, task_id)
+        model_flags,
+        output,
+        random_seed,
+        lora_dir,
+        rand_task_id or (task_id, task_id),
+        zipf_exponent,
     )
 
 

@@ -122,9 +122,12 @@ def editing(options: argparse.Namespace) -> None:
         for run, tokens in zip(runs, outputs, strict=True)
     )
     same = sum(outputs[0][at] == outputs[1][at] for at in kept)
+    gain = np.mean([runs[1][at][1].avg_decoded_tokens_per_iter for at in kept])
     print(
         f"editing, {len(kept)} of {len(tasks)} tasks that do not loop, {same} with equal tokens: "
-        f"{plain:,.1f} tokens/s plain, {drafted:,.1f} with NGram ({drafted / plain:.2f} times)"
+        f"{plain:,.1f} tokens/s plain, {drafted:,.1f} with NGram ({drafted / plain:.2f} times), "
+        f"{gain:.2f} tokens a step",
+        flush=True,
     )
 
 

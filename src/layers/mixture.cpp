@@ -181,8 +181,12 @@ Routes Mixture::route(Step& step, const Matrix& logits) const {
   return routes;
 }
 
+bool Mixture::adapts_experts(const Step& step) const {
+  return step.rank_groups() > 0 && down_targets_.count > 0;
+}
+
 // Adapters need each projection's result before the activation, and its input unquantised.
-Matrix Mixture::run_adapted_experts(Step& step, const Routes& routes, const Matrix& x) const {
+Matrix Mixture::run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const {
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
   const auto project = [&](bool first, const Matrix& in, const Matrix& result) {
@@ -194,6 +198,7 @@ Matrix Mixture::run_adapted_experts(Step& step, const Routes& routes, const Matr
                         .weight = layer.weight,
                         .out = {result}},
              first ? "experts gate_up" : "experts down");
+    if (!adapts_experts(step)) return;
     step.run(AdaptExperts{.tables = step.adapters(),
                           .targets = first ? gate_up_targets_ : down_targets_,
                           .batch = step.batch(),
@@ -217,30 +222,35 @@ Matrix Mixture::run_adapted_experts(Step& step, const Routes& routes, const Matr
 }
 
 Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) const {
-  if (step.rank_groups() > 0 && down_targets_.count > 0) {
-    return run_adapted_experts(step, routes, x);
-  }
+  // Fusing skips a rounding, so a row's bits would depend on whether its step has adapters.
+  const bool fusing_shows =
+      step.stream().deterministic() && step.stream().kind() == DeviceKind::kCuda;
+  if (adapts_experts(step) || fusing_shows) return run_unfused_experts(step, routes, x);
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
-  // A static scale lets the first GEMM quantise; any other depends on more than one tile of a row.
-  const Operand gated =
-      down_.input_scaling == Scaling::kTensor && !squared_relu_
-          ? expert_input(step, down_, routes.pairs())
-          : Operand{step.scratch(routes.pairs(), down_.weight.values.cols, x.dtype)};
-  step.run(ExpertGemm{.routes = routes,
-                      .x = converted_for(step, gate_up_, {x}),
-                      .gather = true,
-                      .weight = gate_up_.weight,
-                      .out = gated,
-                      .epilogue = squared_relu_ ? Epilogue::kStore : Epilogue::kSwiGlu},
-           "experts gate_up");
-  if (squared_relu_) {
-    step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = gated.values, .out = gated.values});
+  ExpertGemm first{.routes = routes,
+                   .x = converted_for(step, gate_up_, {x}),
+                   .gather = true,
+                   .weight = gate_up_.weight,
+                   .out = expert_input(step, down_, routes.pairs()),
+                   .epilogue = squared_relu_ ? Epilogue::kStore : Epilogue::kSwiGlu};
+  const Operand gated = first.out;
+  if (gated.scaling != Scaling::kNone) {
+    // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does
+    // not.
+    const Matrix wide = step.scratch(routes.pairs(), gated.values.cols, x.dtype);
+    // A row's scale depends on more than one tile.
+    if (squared_relu_ || gated.scaling == Scaling::kRow || !can_fuse(first, step.stream())) {
+      first.out = {wide};
+    }
   }
-  step.run(ExpertGemm{.routes = routes,
-                      .x = converted_for(step, down_, gated),
-                      .weight = down_.weight,
-                      .out = {out}},
+  step.run(first, "experts gate_up");
+  if (squared_relu_) {
+    const Matrix& values = first.out.values;
+    step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = values, .out = values});
+  }
+  if (first.out.scaling != gated.scaling) step.run(Convert{.in = first.out, .out = gated});
+  step.run(ExpertGemm{.routes = routes, .x = gated, .weight = down_.weight, .out = {out}},
            "experts down");
   return out;
 }

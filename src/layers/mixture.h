@@ -53,7 +53,8 @@ class Mixture {
 
   Routes route(Step& step, const Matrix& logits) const;
   Matrix run_experts(Step& step, const Routes& routes, const Matrix& x) const;
-  Matrix run_adapted_experts(Step& step, const Routes& routes, const Matrix& x) const;
+  bool adapts_experts(const Step& step) const;
+  Matrix run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const;
   Matrix run_shared(Step& step, const Matrix& x) const;
   void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 

@@ -283,7 +283,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   const bool hybrid = !experts && (round % 7 == 1 || round % 7 == 2);
   if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
   if (hybrid && exact && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
-  if (exact && round % 14 == 3) {
+  if (exact && !experts && round % 7 == 3) {
     config.quantization = Quantization::kFp8;
     config.kv_cache.dtype = KvCacheType::kFp8;
   }

@@ -168,6 +168,14 @@ inline EngineConfig read_engine_config(const Fields& from) {
   to.speculation = read_speculation_config(from.section("speculation"));
   to.lora = read_lora_config(from.section("lora"));
 
+  const Fields parallel = from.section("parallel");
+  parallel.read("tensor", to.parallel.tensor);
+  parallel.read("pipeline", to.parallel.pipeline);
+  parallel.read("experts", to.parallel.experts);
+  parallel.read("gpus_per_node", to.parallel.gpus_per_node);
+  parallel.read("rank_command", to.parallel.rank_command);
+  parallel.read("rendezvous", to.parallel.rendezvous);
+
   const Fields scheduler = from.section("scheduler");
   scheduler.choose("capacity", to.scheduler.capacity,
                    {"GUARANTEED_NO_EVICT", "MAX_UTILIZATION", "STATIC_BATCH"});

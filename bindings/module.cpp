@@ -241,6 +241,23 @@ void translate_error(std::exception_ptr thrown) {
   }
 }
 
+void define_parallel(py::module_& module) {
+  py::class_<Rendezvous, std::shared_ptr<Rendezvous>>(module, "Rendezvous", py::module_local())
+      .def(py::init<const std::string&>())
+      .def("ticket", &Rendezvous::ticket)
+      .def("cancel", &Rendezvous::cancel);
+  module.def("check_config", [](const py::dict& settings) {
+    EngineConfig config = read_engine_config(Fields(settings));
+    if (config.speculation.method == DraftMethod::kUser) config.speculation.drafter = [](auto) {};
+    without_gil([&] { check_config(config); });
+  });
+  module.def("serve_rank", [](const std::string& ticket, int rank, std::optional<int> gpu) {
+    without_gil([&] { serve_rank(ticket, rank, gpu); });
+  });
+  module.def("serve_launched_rank", [] { without_gil(serve_launched_rank); });
+  module.def("gpu_ids", gpu_ids);
+}
+
 void define_module(py::module_& module) {
   py::register_local_exception_translator(translate_error);
   module.attr("VERSION") = version();
@@ -250,6 +267,7 @@ void define_module(py::module_& module) {
   module.attr("LENGTH") = static_cast<int>(FinishReason::kLength);
   module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
   module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
+  define_parallel(module);
   py::class_<Grammar, std::shared_ptr<Grammar>>(module, "Grammar", py::module_local())
       .def(py::init([](const py::int_& library, const py::int_& matcher) {
         return std::make_shared<Grammar>(PyLong_AsVoidPtr(library.ptr()),

@@ -97,6 +97,10 @@ inline py::object to_dict(std::initializer_list<Entry> entries) {
 inline py::object to_info(const EngineInfo& info) {
   py::dict startup;
   for (const EngineInfo::Phase& phase : info.startup) startup[phase.name.c_str()] = phase.seconds;
+  const py::object ranks = to_list(info.ranks, [](const EngineInfo::Rank& rank) {
+    return to_dict(
+        {{"host", rank.host}, {"process", rank.process}, {"weight_bytes", rank.weight_bytes}});
+  });
   return to_dict({{"architecture", info.architecture},
                   {"device", info.device},
                   {"device_name", info.device_name},
@@ -117,6 +121,10 @@ inline py::object to_info(const EngineInfo& info) {
                   {"weight_bytes", info.weight_bytes},
                   {"kv_cache_bytes", info.kv_cache_bytes},
                   {"kv_cache_tokens", info.kv_cache_tokens},
+                  {"tensor_parallel", info.tensor_parallel},
+                  {"pipeline_parallel", info.pipeline_parallel},
+                  {"expert_parallel", info.expert_parallel},
+                  {"ranks", ranks},
                   {"startup", py::object(std::move(startup))}});
 }
 

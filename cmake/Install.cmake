@@ -18,6 +18,13 @@ set_target_properties(
   tokenmill PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+# What the engine starts for each rank. It finds the library wherever the prefix is moved.
+add_executable(tokenmill-rank tools/rank.cpp)
+target_link_libraries(tokenmill-rank PRIVATE tokenmill)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(tokenmill-rank PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+install(TARGETS tokenmill-rank)
+
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tokenmill)
 write_basic_package_version_file(tokenmillConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(TARGETS tokenmill EXPORT tokenmill)

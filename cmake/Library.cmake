@@ -2,7 +2,7 @@
 # Python module.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp kernels/*.cpp kernels/*.cu)
 if(NOT TOKENMILL_WITH_CUDA)
-  file(GLOB_RECURSE cuda_sources src/device/cuda/* kernels/cuda/*)
+  file(GLOB_RECURSE cuda_sources src/device/cuda/* src/parallel/cuda/* kernels/cuda/*)
   list(REMOVE_ITEM sources ${cuda_sources})
 endif()
 

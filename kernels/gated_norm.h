@@ -16,6 +16,15 @@ struct GatedNorm {
   bool gate_first = false;  // the norm is of the product
   float epsilon = 0;
   Matrix out{};  // [rows, width]; it may be `in`
+  // For one group that ranks share equally: [ranks, rows] FP32, each one's sums of squares. Without
+  // `out` it has this rank's row alone, and writing that is all the op does.
+  Matrix squares{};
+
+  TM_PORTABLE float shared_mean_square(std::int64_t row) const {
+    float sum = 0;
+    for (int rank = 0; rank < squares.rows; ++rank) sum += *squares.at<float>(rank, row);
+    return sum / static_cast<float>(squares.rows * group);
+  }
 
   Cost cost() const { return {3.0 * static_cast<double>(in.bytes()), 0}; }
 };

@@ -130,7 +130,7 @@ struct Shrink {
   static constexpr const char* kName = "lora_shrink";
   LowRank low{};
   Matrix x{};  // [rows, inputs] of `low.dtype`, laid out as for `Gemm`; absent for an embedding
-  const std::int32_t* token_ids = nullptr;  // [rows], for an embedding
+  const std::int32_t* token_ids = nullptr;  // [rows], for an embedding; -1 gives zeros
 
   Cost cost() const { return {static_cast<double>(x.bytes()), 0}; }
 };

@@ -60,7 +60,10 @@ void validate(const GatedNorm& op) {
   const std::int64_t width = op.in.cols;
   require(op.group > 0 && op.group % 8 == 0 && width % op.group == 0,
           "gated_norm: {} columns cannot form groups of {}", width, op.group);
-  for (const Matrix& matrix : {op.in, op.gate, op.out}) {
+  require(
+      op.squares.present() ? op.group == width && op.squares.cols == op.in.rows : op.out.present(),
+      "gated_norm: it needs an output, or one group with a sum of squares per row");
+  for (const Matrix& matrix : {op.in, op.gate, op.out.present() ? op.out : op.in}) {
     require_aligned_like(matrix, op.in, width, GatedNorm::kName, "each matrix");
   }
   require_aligned_like(op.weight, op.in.row_range(0, 1), op.weight.cols == width ? width : op.group,

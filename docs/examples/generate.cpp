@@ -1,5 +1,5 @@
 // Streams 16 sampled token ids after a prompt of token ids:
-//   generate [--dummy-weights] MODEL_FOLDER ID...
+//   generate [--dummy-weights] [--stages N] MODEL_FOLDER ID...
 
 #include <tokenmill/engine.h>
 
@@ -14,8 +14,12 @@ int main(int argc, char** argv) try {
     config.load_format = tokenmill::LoadFormat::kDummy;
     arguments.erase(arguments.begin());
   }
+  if (arguments.size() > 1 && arguments[0] == "--stages") {
+    config.parallel.pipeline = std::stoi(arguments[1]);
+    arguments.erase(arguments.begin(), arguments.begin() + 2);
+  }
   if (arguments.size() < 2) {
-    std::cerr << "usage: generate [--dummy-weights] MODEL_FOLDER ID...\n";
+    std::cerr << "usage: generate [--dummy-weights] [--stages N] MODEL_FOLDER ID...\n";
     return 2;
   }
   config.model = arguments[0];

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "tokenmill/parallel.h"
 #include "tokenmill/request.h"
 #include "tokenmill/speculation.h"
 
@@ -31,7 +32,7 @@ enum class KvCacheType {
   kFp8,
 };
 
-/// The pool takes the least of the three limits.
+/// The pool takes the least of the three limits. Sizes in bytes are each rank's.
 struct KvCacheConfig {
   double free_memory_fraction = 0.9;  ///< Of what is free once the model is loaded.
   std::optional<std::int64_t> max_tokens{};
@@ -96,15 +97,17 @@ struct EngineConfig {
   /// If the pool cannot hold one sequence of `max_seq_len`: throw, or shorten it and warn.
   bool fail_if_sequence_does_not_fit = false;
   bool chunked_prefill = true;
-  std::optional<int> steps_in_flight{};  ///< 1 to 8. Unset: 2 on a GPU, 1 on the CPU.
+  /// 1 to 8, or to one more than the stages. Unset: one for each stage, and on a GPU one more.
+  std::optional<int> steps_in_flight{};
   int stream_interval = 1;           ///< A stream gets its first token, then every this many steps.
-  std::optional<int> cpu_threads{};  ///< Unset: the cores that this process may use.
+  std::optional<int> cpu_threads{};  ///< Per rank. Unset: its share of the usable cores.
 
   KvCacheConfig kv_cache{};
   SchedulerConfig scheduler{};
   GraphConfig graphs{};
   SpeculationConfig speculation{};
   LoraConfig lora{};
+  ParallelConfig parallel{};
 
   /// Read results back on a worker thread, as under confidential compute.
   bool force_async_readback = false;

@@ -72,6 +72,13 @@ class TOKENMILL_API Engine {
   std::unique_ptr<Impl> impl_;
 };
 
+/// Throws what `Engine` would for a wrong setting, or for parallel sizes that do not divide the
+/// model. It starts nothing and reads no weights.
+TOKENMILL_API void check_config(const EngineConfig& config);
+
+/// The UUIDs of the GPUs that this process may use, in CUDA's order.
+TOKENMILL_API std::vector<std::string> gpu_ids();
+
 enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
 
 /// The least level that is written to standard error. It starts as TOKENMILL_LOG_LEVEL says, or at

@@ -29,14 +29,23 @@ struct EngineInfo {
   bool graphs = false;
   bool pinned_memory = false;
   bool async_readback = false;
-  std::int64_t weight_bytes = 0;
-  std::int64_t kv_cache_bytes = 0;
+  std::int64_t weight_bytes = 0;    ///< Of the rank that has the most.
+  std::int64_t kv_cache_bytes = 0;  ///< Of each rank.
   std::int64_t kv_cache_tokens = 0;
   struct Phase {
     std::string name{};
     double seconds = 0;
   };
   std::vector<Phase> startup{};
+  int tensor_parallel = 1;  ///< These three as in `ParallelConfig`.
+  int pipeline_parallel = 1;
+  int expert_parallel = 1;
+  struct Rank {
+    std::string host{};
+    std::int64_t process = 0;
+    std::int64_t weight_bytes = 0;
+  };
+  std::vector<Rank> ranks{};  ///< Stage by stage.
 };
 
 struct KvCacheStats {

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill._lora import lora_config
+from tokenmill._parallel import parallel_config
 from tokenmill._speculation import speculation_config
 from tokenmill._tokenizer import Tokenizer
 from tokenmill.llmapi.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
@@ -28,13 +29,16 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
         "max_input_len": args.max_input_len,
         "fail_if_sequence_does_not_fit": args.fail_fast_on_attention_window_too_large,
         "chunked_prefill": args.enable_chunked_prefill,
-        "steps_in_flight": 1 if args.disable_overlap_scheduler else None,
+        "steps_in_flight": (
+            args.pipeline_parallel_size if args.disable_overlap_scheduler else None
+        ),
         "stream_interval": args.stream_interval,
         "kv_cache": _kv_cache(args.kv_cache_config or KvCacheConfig()),
         "scheduler": _scheduler(args.scheduler_config or SchedulerConfig()),
         "graphs": _graphs(args.cuda_graph_config),
         "speculation": speculation_config(args, tokenizer),
         "lora": lora_config(args),
+        "parallel": parallel_config(args),
         "force_async_readback": args.sampler_force_async_worker,
         "batched_logits_processor": args.batched_logits_processor is not None,
         "iteration_stats_size": args.max_stats_len if records_stats else 0,

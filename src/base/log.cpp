@@ -35,6 +35,8 @@ std::atomic<Severity>& least_severity() {
 
 void set_least_severity(Severity severity) { least_severity() = severity; }
 
+Severity least_logged_severity() { return least_severity(); }
+
 void write_log(Severity severity, const std::string& message) {
   if (severity < least_severity()) return;
   std::fprintf(stderr, "[tokenmill] %s: %s\n", kSeverityNames[static_cast<int>(severity)],

@@ -7,6 +7,7 @@ namespace tokenmill {
 enum class Severity { kDebug, kInfo, kWarning, kError, kOff };
 
 void set_least_severity(Severity severity);
+Severity least_logged_severity();
 void write_log(Severity severity, const std::string& message);
 
 template <class... Args>

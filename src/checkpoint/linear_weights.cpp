@@ -52,11 +52,17 @@ class LinearLoad {
   }
 
  private:
+  void require_whole_blocks(const LinearPart& part) const {
+    require(part.outputs.first % kScaleBlock == 0 && spec_.inputs.first % kScaleBlock == 0,
+            "this many ranks would split the 128x128 blocks of {}", part.module);
+  }
+
   PartScales dummy_scales(const LinearPart& part) const {
     Scaling scaling = quantize_ ? Scaling::kRow : Scaling::kNone;
     if (!spec_.keep_wide && loader_.scheme().covers(part.module)) {
       scaling = loader_.scheme().weights;
     }
+    if (scaling == Scaling::kBlock) require_whole_blocks(part);
     const float scale = dummy_.deviation * std::numbers::sqrt3_v<float> / kFp8Max;
     return {scaling,
             std::vector<float>(scale_count(scaling, part.outputs.count, spec_.inputs.count), scale),
@@ -106,8 +112,7 @@ class LinearLoad {
     const Slice& cols = spec_.inputs;
     const std::int64_t stored_cols = ceil_div(cols.total, kScaleBlock);
     stored.require_shape({ceil_div(rows.total, kScaleBlock), stored_cols});
-    require(rows.first % kScaleBlock == 0 && cols.first % kScaleBlock == 0,
-            "this many ranks would split the 128x128 blocks of {}; use fewer", part.module);
+    require_whole_blocks(part);
     const std::vector<float> all = stored.read_floats();
     std::vector<float> own(scale_count(Scaling::kBlock, rows.count, cols.count));
     const Operand layout{{nullptr, DType::kFp8, rows.count, cols.count}, Scaling::kBlock};

@@ -25,6 +25,7 @@ struct LinearSpec {
   bool keep_wide = false;     // quantised only if it is stored so
   bool always_widen = false;  // even if it is stored as FP8
   bool whole_blocks = false;  // widened if even its last part ends inside a block of scales
+  bool caller_sums = false;   // the parts of the result, if ranks split its inputs
   float dummy_gain = 1;       // the deviation of its dummy outputs, for inputs of deviation 1
 };
 

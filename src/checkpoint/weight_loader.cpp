@@ -47,6 +47,13 @@ const StoredTensor& WeightLoader::get(const std::string& name) {
       folder_, name);
 }
 
+void WeightLoader::leave_to_others(const std::string& prefix) {
+  for (auto tensor = tensors_.lower_bound(prefix);
+       tensor != tensors_.end() && tensor->first.starts_with(prefix); ++tensor) {
+    used_.insert(tensor->first);
+  }
+}
+
 bool WeightLoader::duplicates(const std::string& name, const std::string& other) {
   const auto [answer, unknown] = duplicates_.try_emplace({name, other}, false);
   if (unknown && find(name) != nullptr && find(other) != nullptr) {
@@ -70,9 +77,9 @@ float WeightLoader::read_scale(const std::vector<std::string>& names) {
 }
 
 Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype) {
-  void* place = surveying_ ? static_cast<void*>(this) : memory_.data() + bytes_;
+  void* place = places() ? memory_.data() + bytes_ : static_cast<void*>(this);
   const Matrix matrix{place, dtype, rows, cols};
-  bytes_ += round_up(matrix.bytes(), kWeightAlignment);
+  if (!skips_) bytes_ += round_up(matrix.bytes(), kWeightAlignment);
   require<CheckpointError>(surveying_ || bytes_ <= memory_.bytes(),
                            "the files in {} changed while they were being loaded", folder_);
   return matrix;
@@ -80,7 +87,7 @@ Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype)
 
 float* WeightLoader::upload(std::vector<float> values) {
   const Matrix place = allocate(1, std::ssize(values), DType::kF32);
-  if (!surveying_) uploads_.emplace_back(place, std::move(values));
+  if (places()) uploads_.emplace_back(place, std::move(values));
   return place.at<float>(0);
 }
 
@@ -102,7 +109,7 @@ void WeightLoader::fill_one_plus(const std::string& name, const Matrix& out,
       tensor.dtype() != DType::kFp8,
       "{}: {} is FP8, which a norm's weight may not be; use another checkpoint",
       tensor.file->path(), name);
-  if (surveying_) return;
+  if (!places()) return;
   std::vector<float> values = tensor.read_floats();
   for (float& value : values) value += 1;
   uploads_.emplace_back(out, std::move(values));
@@ -112,7 +119,7 @@ void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer tr
                         const DummyValues& dummy) {
   const bool to_fp8 = transfer.out.values.dtype == DType::kFp8;
   if (options_.dummy) {
-    if (surveying_) return;
+    if (!places()) return;
     fills_.push_back({.out = transfer.out.values,
                       .seed = dummy_seed(name, transfer),
                       .mean = dummy.mean,
@@ -125,14 +132,14 @@ void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer tr
       "{}: {} is FP8, which only the weights of linear layers may be; use another checkpoint",
       transfer.tensor->file->path(), name);
   transfer.tensor->require_shape(shape);
-  if (!surveying_) transfers_.push_back(transfer);
+  if (places()) transfers_.push_back(transfer);
 }
 
 void WeightLoader::reserve() {
   const std::int64_t free = device_.free_bytes();
   require<OutOfMemory>(bytes_ <= free,
                        "the model's weights need {}, and {} has {} free; use a smaller model, a "
-                       "narrower dtype or a device with more memory{}",
+                       "narrower dtype, several GPUs or a device with more memory{}",
                        byte_size(bytes_), device_.name(), byte_size(free),
                        device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
   report_unused();

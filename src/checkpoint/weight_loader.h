@@ -37,6 +37,8 @@ class WeightLoader {
   // Null if the checkpoint lacks it, and always for dummy weights.
   const StoredTensor* find(const std::string& name);
   const StoredTensor& get(const std::string& name);
+  // Says that the tensors whose names start so have a use, on other ranks.
+  void leave_to_others(const std::string& prefix);
   // Whether the checkpoint has both, with the same values.
   bool duplicates(const std::string& name, const std::string& other);
   // The first of `names` that is stored, as one positive number; 0 if none is.
@@ -58,6 +60,10 @@ class WeightLoader {
   // Counts a quantised layer by how it will run.
   void count_fp8_layer(bool widened) { ++(widened ? widened_layers_ : fp8_layers_); }
 
+  // While it skips, layers are checked as in a survey, and take no memory.
+  bool skips() const { return skips_; }
+  void set_skipping(bool skips) { skips_ = skips; }
+
   std::int64_t bytes() const { return bytes_; }
   // Ends the survey, with `OutOfMemory` if the weights do not fit.
   void reserve();
@@ -66,6 +72,7 @@ class WeightLoader {
 
  private:
   void report_unused() const;
+  bool places() const { return !surveying_ && !skips_; }
 
   Options options_;
   Device& device_;
@@ -76,6 +83,7 @@ class WeightLoader {
   std::map<std::pair<std::string, std::string>, bool> duplicates_;
 
   bool surveying_ = true;
+  bool skips_ = false;
   std::int64_t bytes_ = 0;
   int fp8_layers_ = 0;
   int widened_layers_ = 0;

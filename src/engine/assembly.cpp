@@ -4,8 +4,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "kernels/gemm.h"
-#include "speculation/drafters.h"
+#include "ranks/local_rank.h"
+#include "ranks/remote_ranks.h"
+#include "ranks/sizes.h"
 
 namespace tokenmill {
 namespace {
@@ -30,26 +31,17 @@ class PhaseClock {
   TimePoint last_ = std::chrono::steady_clock::now();
 };
 
-std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
-  if (config.device != DeviceChoice::kCpu) {
-    try {
-      std::unique_ptr<Device> gpu = open_cuda_device(config.deterministic);
-      require<DeviceError>(config.dtype != Precision::kFloat32,
-                           "float32 runs only on the CPU; use bfloat16 or float16 on a GPU");
-      if constexpr (kHasCuda) require_gemm_library();
-      return gpu;
-    } catch (const DeviceError& error) {
-      if (config.device == DeviceChoice::kCuda) throw;
-      note = error.what();
-    }
+std::unique_ptr<Ranks> open_ranks(const EngineConfig& config, const EngineSeams& seams,
+                                  const std::function<void()>& wake) {
+  const ParallelConfig& sizes = config.parallel;
+  if (sizes.tensor * sizes.pipeline == 1 && sizes.rendezvous == nullptr) {
+    return std::make_unique<LocalRank>(config, seams);
   }
-  return open_cpu_device(config.cpu_threads.value_or(0));
+  return std::make_unique<RemoteRanks>(config, wake);
 }
 
-std::int64_t device_slabs(const KvCacheConfig& config, const SlabLayout& layout, Device& device,
-                          int slots) {
-  const bool on_gpu = device.kind() == DeviceKind::kCuda;
-  const std::int64_t free = device.free_bytes();
+std::int64_t device_slabs(const KvCacheConfig& config, const SlabLayout& layout, std::int64_t free,
+                          bool on_gpu, int slots) {
   auto bytes = static_cast<std::int64_t>(static_cast<double>(free) * config.free_memory_fraction);
   if (on_gpu) bytes = std::min(bytes, free - kGpuReserveBytes);
   if (config.max_bytes) {
@@ -109,7 +101,7 @@ void make_room_for_drafts(StepLimits& limits, const SpeculationConfig& config) {
 }
 
 DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& drafter,
-                     const ModelInfo& model, bool on_gpu) {
+                     const ModelReport& model, bool on_gpu) {
   if (config.method == DraftMethod::kNone || !config.schedule.empty()) return {config.schedule};
   return {.costs = StepCosts{.balance_rows = on_gpu ? kGpuBalanceRows : kCpuBalanceRows,
                              .has_experts = model.routes.layers > 0,
@@ -118,28 +110,23 @@ DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& draft
 
 }  // namespace
 
-Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
+Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
                    std::function<void()> wake) {
-  validate(config);
+  validate(wanted);
   PhaseClock clock(info.startup);
-  device = seams.open_device ? seams.open_device() : choose_device(config, info.device_note);
-  stream = device->make_stream();
-  const bool on_gpu = device->kind() == DeviceKind::kCuda;
+  EngineConfig config = wanted;
+  config.parallel = settle_parallel_sizes(wanted);
+  const int stages = config.parallel.pipeline;
+  ranks = open_ranks(config, seams, wake);
+  const DeviceReport device = ranks->device_report();
+  const bool on_gpu = device.on_gpu;
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("device");
 
-  StateLayout state(config.kv_cache.tokens_per_block);
-  const bool speculates = config.speculation.method != DraftMethod::kNone;
-  const int most_drafts = speculates ? config.speculation.max_drafts : 0;
-  const ModelTarget target{*device, *stream, ranks, state,
-                           seams.make_drafter ? kMaxDrafts : most_drafts};
-  model = seams.load_model ? seams.load_model(config, target) : load_model(config, target);
-  drafter = seams.make_drafter ? seams.make_drafter(target) : make_drafter(config, *model, target);
-  const DrafterTraits drafting =
-      drafter != nullptr ? drafter->traits() : host_traits(config.speculation);
-  layout = std::make_unique<SlabLayout>(state);
-  const ModelInfo& about = model->info();
+  const ModelReport about = ranks->load();
+  const DrafterTraits drafting = about.drafter.value_or(host_traits(config.speculation));
+  layout = std::make_unique<SlabLayout>(about.state.layout());
   const int wanted_length = config.max_seq_len.value_or(about.max_positions);
   require(wanted_length <= about.max_positions,
           "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
@@ -151,22 +138,21 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
       .limits = StepLimits::derive(about.vocab_size, config.max_batch_size, info.max_num_tokens,
                                    wanted_length, *layout),
       .graphs = config.graphs,
-      .depth = config.steps_in_flight.value_or(on_gpu ? 2 : 1),
-      .readback_worker = config.force_async_readback || (on_gpu && !device->pins_host_memory()),
+      .depth = config.steps_in_flight.value_or(stages + (on_gpu ? 1 : 0)),
+      .readback_worker = config.force_async_readback || (on_gpu && !device.pins_host_memory),
       .profile = config.profile_kernels,
-      .poison = seams.poison};
+      .poison = seams.poison,
+      .taps = drafting.taps};
   setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
-  adapters = std::make_unique<AdapterCache>(config.lora, about.adapter_targets, about.dtype,
-                                            *device, std::move(wake));
-  runner = std::make_unique<Runner>(
-      RunnerParts{*device, *stream, ranks, *layout, *model, drafter.get(), &adapters->tables()},
-      setup);
-  const PoolSizes pools{device_slabs(config.kv_cache, *layout, *device, setup.limits.slots),
-                        host_slabs(config.kv_cache, *layout)};
+  adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
+  ranks->prepare(about.state, setup);
+  const PoolSizes pools{
+      device_slabs(config.kv_cache, *layout, ranks->free_bytes(), on_gpu, setup.limits.slots),
+      host_slabs(config.kv_cache, *layout)};
   const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
-  runner->allocate_pools(pools.device_slabs, pools.host_slabs);
+  ranks->allocate_pools(pools.device_slabs, pools.host_slabs);
   scheduler = std::make_unique<Scheduler>(
       *layout, SchedulerSetup{.limits = setup.limits,
                               .pools = pools,
@@ -178,9 +164,10 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
                               .draft_rule = draft_rule(config.speculation, drafting, about, on_gpu),
                               .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
                               .draft_pool = drafting.has_pool,
-                              .adapters = adapters.get()});
+                              .adapters = adapters.get(),
+                              .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0});
   clock.end("buffers");
-  if (on_gpu) runner->warm_up();
+  ranks->warm_up();
   clock.end("warm-up");
 
   request_limits = {.vocab = about.vocab_size,
@@ -193,7 +180,8 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
-  info.device_name = device->name();
+  info.device_name = device.name;
+  info.device_note = device.note;
   info.dtype = name_of(about.dtype);
   info.kv_cache_dtype = name_of(about.kv_dtype);
   info.quantization = about.quantization;
@@ -206,9 +194,14 @@ Assembly::Assembly(const EngineConfig& config, const EngineSeams& seams,
                 [&](Token token) { return token < 0 || token >= about.vocab_size; });
   info.steps_in_flight = setup.depth;
   info.graphs = setup.graphs.enabled;
-  info.pinned_memory = device->pins_host_memory();
+  info.pinned_memory = device.pins_host_memory;
   info.async_readback = setup.readback_worker;
-  info.weight_bytes = about.weight_bytes + drafting.weight_bytes;
+  info.tensor_parallel = config.parallel.tensor;
+  info.pipeline_parallel = stages;
+  info.expert_parallel = config.parallel.experts.value_or(1);
+  info.ranks = about.ranks;
+  info.weight_bytes =
+      std::ranges::max(info.ranks, {}, &EngineInfo::Rank::weight_bytes).weight_bytes;
   info.kv_cache_bytes = pools.device_slabs * layout->slab_bytes();
   info.kv_cache_tokens = info.kv_cache_bytes / layout->block_cost() * layout->page_tokens();
 }

@@ -1,7 +1,12 @@
 #include "tokenmill/engine.h"
 
+#include <cstdlib>
+
 #include "base/log.h"
+#include "device/gpus.h"
 #include "engine/engine_core.h"
+#include "parallel/launcher.h"
+#include "ranks/sizes.h"
 
 namespace tokenmill {
 
@@ -10,7 +15,14 @@ class __attribute__((visibility("hidden"))) Engine::Impl : public EngineCore {
   using EngineCore::EngineCore;
 };
 
-Engine::Engine(const EngineConfig& config) : impl_(std::make_unique<Impl>(config)) {}
+Engine::Engine(const EngineConfig& config) {
+  if (is_launched_rank(config.parallel)) {
+    serve_launched_rank();
+    std::exit(0);
+  }
+  impl_ = std::make_unique<Impl>(config);
+}
+
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
@@ -62,6 +74,13 @@ void Engine::audit() { impl_->audit(); }
 std::optional<std::string> Engine::failure() const { return impl_->mailbox().failure(); }
 
 void Engine::shutdown() { impl_->shutdown(); }
+
+void check_config(const EngineConfig& config) {
+  validate(config);
+  settle_parallel_sizes(config);
+}
+
+std::vector<std::string> gpu_ids() { return visible_gpus(); }
 
 void set_log_level(LogLevel level) { set_least_severity(static_cast<Severity>(level)); }
 

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "device/device.h"
 #include "device/thread_pool.h"
-#include "runner/runner.h"
+#include "runner/step_runner.h"
 #include "scheduler/scheduler.h"
 
 namespace tokenmill {
@@ -11,7 +12,7 @@ namespace tokenmill {
 // Code that throws fails its own request; the step goes on, and that request's row is ignored.
 class HostWork {
  public:
-  HostWork(Device& device, Scheduler& scheduler, Runner& runner, int vocab,
+  HostWork(Device& device, Scheduler& scheduler, StepRunner& runner, int vocab,
            const EngineConfig& config)
       : device_(device),
         scheduler_(scheduler),
@@ -38,7 +39,7 @@ class HostWork {
 
   Device& device_;
   Scheduler& scheduler_;
-  Runner& runner_;
+  StepRunner& runner_;
   int vocab_;
   std::function<void(std::span<const LogitsView>)> batched_;
   std::function<void(std::span<DraftView>)> drafter_;

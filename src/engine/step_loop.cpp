@@ -12,17 +12,18 @@ StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox
       request_stats_(config.request_stats),
       parts_(config, seams, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
-      runner_(*parts_.runner),
-      host_work_(*parts_.device, scheduler_, runner_, parts_.info.vocab_size, config) {
+      runner_(parts_.ranks->runner()),
+      host_work_(parts_.ranks->host_device(), scheduler_, runner_, parts_.info.vocab_size, config) {
   deliver();
 }
 
 void StepLoop::run() {
   std::optional<std::string> failure;
   try {
-    parts_.device->bind_thread();
+    parts_.ranks->host_device().bind_thread();
     bool stalled = false;  // only mail or an adapter can give it work
     while (take_mail(/*wait=*/stalled || scheduler_.idle())) {
+      parts_.ranks->require_alive();
       StepPlan plan = [&] {
         const TraceRange range("plan");
         return scheduler_.plan(std::chrono::steady_clock::now());
@@ -77,21 +78,41 @@ void StepLoop::launch(StepPlan plan) {
   if (seams_.deliver_plan) delivered = seams_.deliver_plan(plan);
   const StepPlan& to_run = delivered ? *delivered : plan;
   if (host_work_.drafts_for(plan)) {
-    while (!flights_.empty()) commit_oldest();
+    catch_up();
     host_work_.draft(plan);
   }
+  if (parts_.info.pipeline_parallel > 1) advance_slots(plan, ticket);
   runner_.begin(to_run, ticket);
   if (plan.totals.host_work == 0) {
-    runner_.launch(Runner::kAllStages);
+    runner_.launch(StepRunner::kAllStages);
   } else {
     // The forward pass needs nothing from the host; the host needs the steps before it.
-    runner_.launch(Runner::kForward);
-    while (!flights_.empty()) commit_oldest();
+    runner_.launch(StepRunner::kForward);
+    catch_up();
     host_work_.run(plan);
-    runner_.launch(Runner::kSample | Runner::kDraft);
+    runner_.launch(StepRunner::kSample | StepRunner::kDraft);
   }
   runner_.end(to_run, ticket);
   flights_.push_back({std::move(plan), ticket, now, runner_.in_graph()});
+}
+
+// Makes the host's tokens those of the device, for the sequences that the next plan samples. In a
+// pipeline they are already, because a sequence generates in one step at a time.
+void StepLoop::catch_up() {
+  if (parts_.info.pipeline_parallel > 1) return;
+  while (!flights_.empty()) commit_oldest();
+}
+
+void StepLoop::advance_slots(const StepPlan& plan, int ticket) {
+  std::vector<SlotProgress> progress;
+  for (const Span& span : plan.spans) {
+    if (span.start != Span::kOnDevice) continue;
+    const Sequence& sequence = scheduler_.sequence_in(span.slot);
+    progress.push_back({span.slot, sequence.computed, sequence.tokens.back(),
+                        static_cast<int>(sequence.drafts.size())});
+    std::ranges::copy(sequence.drafts, progress.back().drafts);
+  }
+  runner_.advance_slots(progress, ticket);
 }
 
 void StepLoop::commit_oldest() {

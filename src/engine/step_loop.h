@@ -30,6 +30,8 @@ class StepLoop {
   bool take_mail(bool wait);
   void audit(std::vector<std::promise<void>>& askers);
   void launch(StepPlan plan);
+  void catch_up();
+  void advance_slots(const StepPlan& plan, int ticket);
   void commit_oldest();
   IterationStats describe(const Flight& flight, TimePoint now) const;
   void deliver(std::optional<IterationStats> iteration = std::nullopt);
@@ -40,7 +42,7 @@ class StepLoop {
   bool request_stats_;
   Assembly parts_;
   Scheduler& scheduler_;
-  Runner& runner_;
+  StepRunner& runner_;
   HostWork host_work_;
   std::deque<Flight> flights_;
   int next_ticket_ = 0;

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/plan.h"
 #include "kernels/lora.h"
+#include "parallel/rendezvous.h"
 
 namespace tokenmill {
 namespace {
@@ -180,6 +181,18 @@ void check_speculation(const SpeculationConfig& config) {
   }
 }
 
+void check_parallel(const ParallelConfig& config) {
+  check_range("tensor_parallel_size", config.tensor, 1, kMaxRanks);
+  check_range("pipeline_parallel_size", config.pipeline, 1, kMaxRanks / config.tensor);
+  check_least("moe_expert_parallel_size", config.experts.value_or(1), 1);
+  require(config.tensor % config.experts.value_or(1) == 0,
+          "moe_expert_parallel_size is {}; it must divide tensor_parallel_size, {}",
+          config.experts.value_or(1), config.tensor);
+  check_least("gpus_per_node", config.gpus_per_node.value_or(1), 1);
+  require(config.rendezvous == nullptr || config.rank_command.empty(),
+          "rank_command is for ranks that the engine starts, and a rendezvous for others; set one");
+}
+
 }  // namespace
 
 void validate(const EngineConfig& config) {
@@ -188,7 +201,9 @@ void validate(const EngineConfig& config) {
   check_range("max_num_tokens", config.max_num_tokens.value_or(1), 1, 1 << 20);
   check_range("max_seq_len", config.max_seq_len.value_or(2), 2, 1 << 28);
   check_least("max_input_len", config.max_input_len.value_or(1), 1);
-  check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1, 8);
+  check_parallel(config.parallel);
+  check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1,
+              std::max(8, config.parallel.pipeline + 1));
   check_least("stream_interval", config.stream_interval, 1);
   check_range("cpu_threads", config.cpu_threads.value_or(1), 1, 1024);
   check_least("iteration_stats_size", config.iteration_stats_size, 0);

@@ -25,10 +25,9 @@ AdapterSite::AdapterSite(const LinearSpec& spec, const Operand& weight, const Sc
   }
 }
 
-AdapterSite::AdapterSite(const Matrix& table, const Scope& scope)
-    : AdapterSite(
-          {.parts = {{scope.path(), Slice::whole(table.cols)}}, .inputs = Slice::whole(table.rows)},
-          {table}, scope) {
+AdapterSite::AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope)
+    : AdapterSite({.parts = {{scope.path(), Slice::whole(table.cols)}}, .inputs = tokens}, {table},
+                  scope) {
   if (targets_.count > 0) scope.context().adapter_targets->back().embedding = true;
 }
 
@@ -61,10 +60,10 @@ LowRank AdapterSite::shrink(Step& step, const Matrix& x, const std::int32_t* gat
   return low;
 }
 
-void AdapterSite::add_to_embeddings(Step& step, const Matrix& out) const {
+void AdapterSite::add_to_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const {
   const Step::Frame frame(step);
   const LowRank low = prepare(step, out, nullptr);
-  step.run(Shrink{.low = low, .token_ids = step.batch().token_ids});
+  step.run(Shrink{.low = low, .token_ids = rows});
   step.run(Expand{.low = low, .out = out});
 }
 

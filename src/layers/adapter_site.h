@@ -11,16 +11,16 @@ class AdapterSite {
  public:
   AdapterSite() = default;  // adapters leave the layer alone
   AdapterSite(const LinearSpec& spec, const Operand& weight, const Scope& scope);
-  // Of the embedding at `scope`.
-  AdapterSite(const Matrix& table, const Scope& scope);
+  // Of the embedding at `scope`, which has these tokens' rows.
+  AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope);
 
   bool active(const Step& step) const { return step.rank_groups() > 0 && targets_.count > 0; }
   const TargetRange& targets() const { return targets_; }
 
   // The first half of the update, as scratch. `gather` is as in `PlanAdapters`.
   LowRank shrink(Step& step, const Matrix& x, const std::int32_t* gather) const;
-  // Adds the update of the batch's tokens to their embeddings.
-  void add_to_embeddings(Step& step, const Matrix& out) const;
+  // Adds the update of these rows of the table to the batch's embeddings; -1 adds nothing.
+  void add_to_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const;
 
  private:
   LowRank prepare(Step& step, const Matrix& rows, const std::int32_t* gather) const;

@@ -20,7 +20,8 @@ GatedMlp::GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& wid
       down_({.parts = {{(scope / (config.fused ? "output_linear" : "down_proj")).path(),
                         Slice::whole(config.hidden)}},
              .inputs = width,
-             .bias = config.bias},
+             .bias = config.bias,
+             .caller_sums = config.caller_sums},
             scope, "gemm down") {}
 
 Matrix GatedMlp::operator()(Step& step, const Normed& x) const {

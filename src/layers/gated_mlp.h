@@ -9,6 +9,7 @@ struct MlpConfig {
   int intermediate = 0;
   bool bias = false;
   bool fused = false;  // stored as input_linear, the gate's rows and then up's, and output_linear
+  bool caller_sums = false;  // see `LinearSpec`
 };
 
 // down(silu(gate(x)) * up(x))

@@ -16,13 +16,12 @@ Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
     : weights_(load_linear_weights(spec, scope.context().dtype, scope.context().weights)),
       adapters_(spec, weights_.weight, scope),
       dtype_(scope.context().dtype),
-      sums_ranks_(!spec.inputs.is_whole()),
+      sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums),
       label_(label) {}
 
-Linear::Linear(const Matrix& weight, const Scope& scope, const char* label)
+Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, const char* label)
     : weights_{.weight = {weight}},
-      adapters_({.parts = {{scope.path(), Slice::whole(weight.rows)}},
-                 .inputs = Slice::whole(weight.cols)},
+      adapters_({.parts = {{scope.path(), outputs}}, .inputs = Slice::whole(weight.cols)},
                 weights_.weight, scope),
       dtype_(weight.dtype),
       label_(label) {}

@@ -14,8 +14,8 @@ class Linear {
  public:
   // `label` names its GEMM in profiles.
   Linear(const LinearSpec& spec, const Scope& scope, const char* label);
-  // The module at `scope`, over another layer's matrix.
-  Linear(const Matrix& weight, const Scope& scope, const char* label);
+  // These outputs of the module at `scope`, over another layer's matrix.
+  Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, const char* label);
 
   std::int64_t outputs() const { return weights_.weight.values.rows; }
 

@@ -12,11 +12,19 @@ namespace tokenmill {
 namespace {
 
 Slice held_experts(const Scope& scope, int experts) {
-  const Communicator& ranks = scope.context().ranks;
-  require(ranks.size() <= experts, "{} has {} experts, too few for {} ranks; use fewer",
-          scope.path(), experts, ranks.size());
-  const int first = experts * ranks.rank() / ranks.size();
-  return {first, experts * (ranks.rank() + 1) / ranks.size() - first, experts};
+  const BuildContext& context = scope.context();
+  const int groups = context.placement.expert_groups;
+  require(groups <= experts, "{} has {} experts, too few for {} groups of ranks; use fewer",
+          scope.path(), experts, groups);
+  const int group = context.ranks.rank() / (context.ranks.size() / groups);
+  const int first = experts * group / groups;
+  return {first, experts * (group + 1) / groups - first, experts};
+}
+
+Slice held_width(const Scope& scope, int width) {
+  const BuildContext& context = scope.context();
+  const int sharers = context.ranks.size() / context.placement.expert_groups;
+  return (scope / "experts").share(width, context.ranks.rank() % sharers, sharers);
 }
 
 LinearSpec router_spec(const Scope& scope, const MixtureConfig& config) {
@@ -33,30 +41,44 @@ LinearSpec router_spec(const Scope& scope, const MixtureConfig& config) {
 
 // The named layers of each held expert in turn, as one matrix.
 LinearWeights load_experts(const Scope& scope, const Slice& held,
-                           std::initializer_list<const char*> layers, int outputs, int inputs) {
-  LinearSpec spec{.inputs = Slice::whole(inputs)};
+                           std::initializer_list<const char*> layers, const Slice& outputs,
+                           const Slice& inputs) {
+  LinearSpec spec{.inputs = inputs};
   for (auto expert = static_cast<int>(held.first); expert < held.first + held.count; ++expert) {
     for (const char* layer : layers) {
-      spec.parts.push_back({(scope / "experts" / expert / layer).path(), Slice::whole(outputs)});
+      spec.parts.push_back({(scope / "experts" / expert / layer).path(), outputs});
     }
+  }
+  for (int expert = 0; expert < held.total; ++expert) {
+    if (expert >= held.first && expert < held.first + held.count) continue;
+    scope.context().weights.leave_to_others((scope / "experts" / expert).path() + ".");
   }
   spec.whole_blocks = true;
   return load_linear_weights(spec, scope.context().dtype, scope.context().weights);
 }
 
-// The held experts' rows of a tensor that has all of them.
-LinearWeights load_stacked_experts(const Scope& tensor, const Slice& held, int outputs,
-                                   int inputs) {
-  const LinearPart part{
-      .module = tensor.path(),
-      .outputs = {held.first * outputs, held.count * outputs, held.total * outputs},
-      .stacked = static_cast<int>(held.total),
-      .suffix = ""};
+// The same from a tensor that has `layers` matrices for each of all experts.
+LinearWeights load_stacked_experts(const Scope& tensor, const Slice& held, int layers,
+                                   const Slice& outputs, const Slice& inputs) {
+  LinearSpec spec{.inputs = inputs};
+  const auto add = [&](std::int64_t matrix, std::int64_t rows) {
+    spec.parts.push_back({.module = tensor.path(),
+                          .outputs = {matrix * outputs.total + outputs.first, rows,
+                                      held.total * layers * outputs.total},
+                          .stacked = static_cast<int>(held.total),
+                          .suffix = ""});
+  };
+  if (outputs.is_whole()) {
+    add(held.first * layers, held.count * layers * outputs.total);
+  } else {
+    for (std::int64_t i = 0; i < held.count * layers; ++i) {
+      add(held.first * layers + i, outputs.count);
+    }
+  }
   const BuildContext& context = tensor.context();
   // Stacked FP8 is refused when it is stored, so dummy weights do not get block scales either.
-  const bool blocks = context.weights.scheme().weights == Scaling::kBlock;
-  return load_linear_weights({.parts = {part}, .inputs = Slice::whole(inputs), .keep_wide = blocks},
-                             context.dtype, context.weights);
+  spec.keep_wide = context.weights.scheme().weights == Scaling::kBlock;
+  return load_linear_weights(spec, context.dtype, context.weights);
 }
 
 bool has_stacked_experts(const Scope& scope, const MixtureConfig& config) {
@@ -70,26 +92,27 @@ struct ExpertProjection {
   const char* role;  // see `ExpertTarget`
 };
 
-// Enters the projections that `layer` stacks in the model's targets for adapters.
+// Enters the projections that `layer` stacks, each with these outputs and inputs, in the model's
+// targets for adapters.
 TargetRange add_expert_targets(const Scope& experts, const Slice& held, const LinearWeights& layer,
-                               const std::vector<ExpertProjection>& projections) {
+                               const std::vector<ExpertProjection>& projections,
+                               const Slice& outputs, const Slice& inputs) {
   std::vector<AdapterTarget>* all = experts.context().adapter_targets;
   if (all == nullptr) return {};
-  const std::int64_t outputs = layer.weight.values.rows / held.count;
-  const std::int64_t width = outputs / std::ssize(projections);
+  const std::int64_t count = std::ssize(projections);
   TargetRange range{.first = static_cast<int>(all->size())};
   for (const auto& [name, role] : projections) {
     const std::int64_t first = range.columns[range.count];
+    const Slice stored{range.count * outputs.total, outputs.total, count * outputs.total};
     all->push_back(
         {.module = (experts / name).path(),
-         .inputs = Slice::whole(layer.weight.values.cols),
-         .outputs = {Slice::whole(width)},
-         .width = width,
+         .inputs = inputs,
+         .outputs = {outputs},
+         .width = outputs.count,
          .weight = layer.weight,
          .first_row = first,
-         .experts = ExpertTarget{
-             held, role, width < outputs ? "gate_up_proj" : role, {first, width, outputs}}});
-    range.columns[++range.count] = static_cast<int>(first + width);
+         .experts = ExpertTarget{held, role, count > 1 ? "gate_up_proj" : role, stored}});
+    range.columns[++range.count] = static_cast<int>(first + outputs.count);
   }
   return range;
 }
@@ -121,30 +144,34 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
       squared_relu_(config.squared_relu),
       log_(log),
       log_layer_(log_layer) {
+  if (log.layers > 0 && !scope.context().weights.skips()) {
+    scope.context().logged_layers.push_back(log_layer);
+  }
   const ExpertNames& names = config.names;
-  const int inputs = config.latent > 0 ? config.latent : config.hidden;
+  const Slice inputs = Slice::whole(config.latent > 0 ? config.latent : config.hidden);
+  const Slice width = held_width(scope, config.width);
   if (has_stacked_experts(scope, config)) {
-    gate_up_ = load_stacked_experts(scope / names.stacked_gate_up, held_, 2 * config.width, inputs);
-    down_ = load_stacked_experts(scope / names.stacked_down, held_, inputs, config.width);
+    gate_up_ = load_stacked_experts(scope / names.stacked_gate_up, held_, 2, width, inputs);
+    down_ = load_stacked_experts(scope / names.stacked_down, held_, 1, inputs, width);
   } else {
-    gate_up_ = squared_relu_
-                   ? load_experts(scope, held_, {names.up}, config.width, inputs)
-                   : load_experts(scope, held_, {names.gate, names.up}, config.width, inputs);
-    down_ = load_experts(scope, held_, {names.down}, inputs, config.width);
+    gate_up_ = squared_relu_ ? load_experts(scope, held_, {names.up}, width, inputs)
+                             : load_experts(scope, held_, {names.gate, names.up}, width, inputs);
+    down_ = load_experts(scope, held_, {names.down}, inputs, width);
   }
   std::vector<ExpertProjection> gate_up{{names.gate, "gate_proj"}, {names.up, "up_proj"}};
   if (squared_relu_) gate_up.erase(gate_up.begin());
   const Scope experts = scope / names.experts;
-  gate_up_targets_ = add_expert_targets(experts, held_, gate_up_, gate_up);
-  down_targets_ = add_expert_targets(experts, held_, down_, {{names.down, "down_proj"}});
+  gate_up_targets_ = add_expert_targets(experts, held_, gate_up_, gate_up, width, inputs);
+  down_targets_ =
+      add_expert_targets(experts, held_, down_, {{names.down, "down_proj"}}, inputs, width);
   if (config.latent > 0) {
     const auto projection = [&](const char* name, int to, int from) {
       return Linear(
           {.parts = {{(scope / name).path(), Slice::whole(to)}}, .inputs = Slice::whole(from)},
           scope, "gemm expert latent");
     };
-    latent_ = Latent{projection("fc1_latent_proj", inputs, config.hidden),
-                     projection("fc2_latent_proj", config.hidden, inputs)};
+    latent_ = Latent{projection("fc1_latent_proj", config.latent, config.hidden),
+                     projection("fc2_latent_proj", config.hidden, config.latent)};
   }
   if (config.router_bias) {
     WeightLoader& weights = scope.context().weights;
@@ -155,8 +182,10 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   }
   if (config.shared_width == 0) return;
   const Scope shared = scope / config.shared_name;
-  const MlpConfig mlp{
-      .hidden = config.hidden, .intermediate = config.shared_width, .fused = config.shared_fused};
+  const MlpConfig mlp{.hidden = config.hidden,
+                      .intermediate = config.shared_width,
+                      .fused = config.shared_fused,
+                      .caller_sums = config.latent == 0};
   if (squared_relu_) {
     shared_ = ReluMlp(shared, mlp);
   } else {
@@ -268,7 +297,7 @@ void Mixture::run_latent(Step& step, const Routes& routes, const Matrix& x,
   latent_->in(step, {x}, narrow);
   step.run(
       CombineExperts{.routes = routes, .values = run_experts(step, routes, narrow), .out = narrow});
-  if (!held_.is_whole()) step.all_reduce(narrow);
+  if (step.ranks().size() > 1) step.all_reduce(narrow);
   latent_->out(step, {narrow}, out);
   if (!shared_) return;
   step.run(
@@ -287,11 +316,10 @@ Matrix Mixture::operator()(Step& step, const Normed& x) const {
     return out;
   }
   combine.values = run_experts(step, combine.routes, input);
-  // Every rank gets the shared expert's whole result, so only the first adds it.
-  if (const Matrix shared = run_shared(step, input); held_.first == 0) combine.shared = shared;
+  combine.shared = run_shared(step, input);  // this rank's part, so that one sum serves both
   if (logits.cols > rule_.experts) combine.shared_gate = logits.col_range(rule_.experts, 1);
   step.run(combine);
-  if (!held_.is_whole()) step.all_reduce(out);
+  if (step.ranks().size() > 1) step.all_reduce(out);
   return out;
 }
 

@@ -37,7 +37,8 @@ struct MixtureConfig {
 };
 
 // Each row goes through the few gated MLPs that a router picks for it, and through the shared one.
-// A rank holds a range of whole experts, sees every row, and adds its part to the other ranks'.
+// A rank holds a range of the experts and of their width, sees every row, and adds its part to the
+// other ranks'.
 class Mixture {
  public:
   // It writes its choices to layer `log_layer` of `log`.

@@ -33,6 +33,14 @@ class RecurrentPosition {
   const void* key_;
 };
 
+// A rank's heads, and the groups whose keys and queries they read. Ranks repeat a group if there
+// are fewer groups than ranks.
+struct ScanShare {
+  Slice heads{};
+  Slice groups{};
+  ScanShape shape{};  // of those
+};
+
 // A Mamba-2 or a gated delta layer: projection, convolution, scan, gated norm and projection. It
 // declares its fixed state.
 class Recurrent {
@@ -42,7 +50,10 @@ class Recurrent {
   Matrix operator()(Step& step, const Normed& x) const;
 
  private:
+  void normalise(Step& step, const Matrix& values, const Matrix& gate) const;
+
   RecurrentPosition position_;
+  ScanShare share_;
   Linear input_;                       // the norm's gate, the channels, and Mamba's steps
   std::optional<Linear> delta_input_;  // strengths, then steps; checkpoints leave it unquantised
   Linear output_;

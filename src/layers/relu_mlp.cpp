@@ -11,7 +11,8 @@ ReluMlp::ReluMlp(const Scope& scope, const MlpConfig& config)
           scope, "gemm up"),
       down_({.parts = {{(scope / "down_proj").path(), Slice::whole(config.hidden)}},
              .inputs = scope.share(config.intermediate),
-             .bias = config.bias},
+             .bias = config.bias,
+             .caller_sums = config.caller_sums},
             scope, "gemm down"),
       dtype_(scope.context().dtype) {}
 

@@ -1,8 +1,11 @@
 #include "layers/scope.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "base/error.h"
+#include "lora/target.h"
 
 namespace tokenmill {
 
@@ -23,8 +26,10 @@ Matrix Scope::vector(std::int64_t size, const DummyValues& dummy, bool one_plus)
 }
 
 Slice Scope::share(std::int64_t width) const {
-  const int rank = context_->ranks.rank();
-  const int ranks = context_->ranks.size();
+  return share(width, context_->ranks.rank(), context_->ranks.size());
+}
+
+Slice Scope::share(std::int64_t width, int rank, int ranks) const {
   // The coarsest cut first: it keeps blocks of scales whole, then FP8 rows aligned.
   for (const int unit : {kScaleBlock, 16, 8}) {
     const std::int64_t units = ceil_div(width, unit);
@@ -48,6 +53,30 @@ Slice Scope::share_heads(int heads, int head_dim) const {
 
 const void* Scope::step_key(const std::string& description) const {
   return &*context_->step_keys.insert(description).first;
+}
+
+StagePart::StagePart(const Scope& scope, bool held) : context_(scope.context()) {
+  if (held) return;
+  state_before_ = context_.state;
+  if (context_.adapter_targets != nullptr) targets_before_ = context_.adapter_targets->size();
+  context_.weights.set_skipping(true);
+}
+
+StagePart::StagePart(const Scope& scope, int layer, int layers)
+    : StagePart(scope, layer >= scope.context().placement.first_layer(layers) &&
+                           layer < scope.context().placement.end_layer(layers)) {}
+
+StagePart::~StagePart() {  // NOLINT(bugprone-exception-escape)
+  if (!state_before_) return;
+  context_.weights.set_skipping(false);
+  const StateLayout with_part = std::exchange(context_.state, *state_before_);
+  for (const StateKind& kind : with_part.kinds()) {
+    kind.paged ? context_.state.declare_paged(0, kind.window) : context_.state.declare_fixed(0);
+  }
+  if (context_.adapter_targets == nullptr) return;
+  for (AdapterTarget& target : std::span(*context_.adapter_targets).subspan(targets_before_)) {
+    target.elsewhere = true;
+  }
 }
 
 }  // namespace tokenmill

@@ -27,6 +27,9 @@ struct BuildContext {
   int max_drafts = 0;                      // in one span
   bool wants_mtp = false;
   std::vector<AdapterTarget>* adapter_targets = nullptr;  // layers add theirs, unless it is null
+  Placement placement{};
+  bool drafter_embeds = false;       // so the last stage needs the embedding too
+  std::vector<int> logged_layers{};  // of the route log: those that this stage writes
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".
@@ -44,6 +47,7 @@ class Scope {
   Matrix vector(std::int64_t size, const DummyValues& dummy, bool one_plus = false) const;
   // This rank's share of a width that may be cut anywhere that GEMMs allow.
   Slice share(std::int64_t width) const;
+  Slice share(std::int64_t width, int rank, int ranks) const;
   // This rank's heads, as a slice of their channels. Fewer heads than ranks are repeated.
   Slice share_heads(int heads, int head_dim) const;
   // For `Step::once`: the same address for every layer that gives the same description.
@@ -52,6 +56,23 @@ class Scope {
  private:
   BuildContext* context_;
   std::string path_;
+};
+
+// Every stage of a pipeline builds the whole model. What it builds while one of these lives, and
+// does not hold, takes no weights and no state, and must never run. Its kinds of state are still
+// declared, so that all stages number them alike.
+class StagePart {
+ public:
+  StagePart(const Scope& scope, bool held);
+  // One of the model's layers.
+  StagePart(const Scope& scope, int layer, int layers);
+  StagePart(const StagePart&) = delete;
+  ~StagePart();  // NOLINT(bugprone-exception-escape): it declares only kinds that have fitted
+
+ private:
+  BuildContext& context_;
+  std::optional<StateLayout> state_before_;  // unless it is held
+  std::size_t targets_before_ = 0;
 };
 
 }  // namespace tokenmill

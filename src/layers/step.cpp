@@ -34,6 +34,18 @@ void Arena::check() {
                        peak_, bytes_);
 }
 
+void Step::all_reduce(const Matrix& values) {
+  communicate("all_reduce", values.bytes(),
+              [&](Stream& stream) { context_.ranks.all_reduce(values, stream); });
+}
+
+void Step::all_gather(const Matrix& parts) {
+  const std::int64_t bytes = parts.rows * parts.stride * size_of(parts.dtype);
+  communicate("all_gather", bytes, [&](Stream& stream) {
+    context_.ranks.all_gather(parts.data, bytes / context_.ranks.size(), stream);
+  });
+}
+
 Matrix Step::scratch(std::int64_t rows, std::int64_t cols, DType dtype) {
   Matrix matrix = aligned_shape(rows, cols, dtype);
   matrix.data = arena_.push_scratch(rows * matrix.stride * size_of(dtype));

@@ -111,9 +111,18 @@ class Step {
       context_.profiler->mark(label, cost.bytes, cost.flops);
     }
   }
-  void all_reduce(const Matrix& values) {
-    if (!context_.rehearsal) context_.ranks.all_reduce(values, context_.stream);
+  // Calls `exchange(stream)`, which moves `bytes` between ranks.
+  template <class Exchange>
+  void communicate(const char* label, std::int64_t bytes, const Exchange& exchange) {
+    if (context_.rehearsal) return;
+    exchange(context_.stream);
+    if (context_.profiler != nullptr) context_.profiler->mark(label, static_cast<double>(bytes), 0);
   }
+  // These are among the ranks that share the layer.
+  const Communicator& ranks() const { return context_.ranks; }
+  void all_reduce(const Matrix& values);
+  // `parts` has the same number of rows from each rank in turn.
+  void all_gather(const Matrix& parts);
 
   // Uninitialised, with rows at multiples of 16 bytes. Scratch lasts until its frame ends, kept
   // memory until the step does.

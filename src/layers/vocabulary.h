@@ -12,8 +12,42 @@ struct VocabularyConfig {
   float logit_scale = 1;
 };
 
-// The two ends of a model: tokens to the residual stream, and that to logits. Every rank holds both
-// whole. As in transformers, a tied model may store either matrix, and one that stores two that
+// Tokens to rows of a table, of which each rank holds a range.
+class Embedding {
+ public:
+  // `tensor` is the stored table's name, [tokens, hidden].
+  Embedding(const Scope& scope, const std::string& tensor, int tokens, int hidden);
+
+  const Matrix& table() const { return table_; }
+  const Slice& tokens() const { return tokens_; }
+  // The batch's, as kept memory.
+  Matrix operator()(Step& step) const;
+
+ private:
+  Slice tokens_;
+  Matrix table_;
+  AdapterSite adapters_;
+};
+
+// A layer that gives logits. Each rank computes a range of them, and all get all.
+class OutputHead {
+ public:
+  // `own` has the outputs `scope.share(outputs)`.
+  OutputHead(const Scope& scope, int outputs, Linear own);
+
+  std::int64_t outputs() const { return shares_.front().total; }
+  const Linear& linear() const { return own_; }
+  // As `Linear`'s; `logits` is FP32.
+  void operator()(Step& step, const Operand& x, const Matrix& logits,
+                  const std::int32_t* gather = nullptr) const;
+
+ private:
+  Linear own_;
+  std::vector<Slice> shares_;  // per rank
+};
+
+// The two ends of a model: tokens to the residual stream on the first stage, and that to logits on
+// the last. As in transformers, a tied model may store either matrix, and one that stores two that
 // differ is not tied.
 class Vocabulary {
  public:
@@ -25,18 +59,17 @@ class Vocabulary {
 
   Vocabulary(const Scopes& scopes, const VocabularyConfig& config);
 
-  int size() const { return static_cast<int>(table_.rows); }
-  int hidden() const { return static_cast<int>(table_.cols); }
+  int size() const { return static_cast<int>(embedding_.tokens().total); }
+  int hidden() const { return static_cast<int>(embedding_.table().cols); }
   const RmsNorm& norm() const { return norm_; }
-  const Linear& output() const { return head_; }
+  const OutputHead& output() const { return head_; }
   Residual embed(Step& step) const;
   void head(Step& step, Residual x, const std::int32_t* rows, const Matrix& logits) const;
 
  private:
-  Matrix table_;
-  AdapterSite table_adapters_;
+  Embedding embedding_;
   RmsNorm norm_;
-  Linear head_;
+  OutputHead head_;
   float embedding_scale_;
   float logit_scale_;
 };

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/lora.h"
+#include "lora/peft_files.h"
 
 namespace tokenmill {
 
@@ -21,8 +23,8 @@ struct Adapter : std::enable_shared_from_this<Adapter> {
 
   // Under the cache's lock.
   std::shared_ptr<const AdapterWeights> weights;  // until they are read
-  std::shared_ptr<const AdapterImage> image;
-  AdapterPool::Place place;
+  std::shared_ptr<const StoredAdapter> image;
+  AdapterPlace place;
   std::string digest;  // of what is at that place; empty until it has arrived
   std::optional<std::string> error;
   bool reading = false;
@@ -47,15 +49,17 @@ void sort_by_last_use(std::vector<Adapter*>& adapters) {
 
 }  // namespace
 
-AdapterCache::AdapterCache(const LoraConfig& config, std::vector<AdapterTarget> targets,
-                           DType dtype, Device& device, std::function<void()> wake)
-    : layout_(config, std::move(targets), dtype),
-      device_(device),
+AdapterCache::AdapterCache(const LoraConfig& config, AdapterStore& store,
+                           std::function<void()> wake)
+    : store_(store),
+      page_bytes_(store.room().page_bytes),
       wake_(std::move(wake)),
       most_host_adapters_(config.max_host_adapters ? *config.max_host_adapters : kNoAdapterLimit),
       most_host_bytes_(config.host_bytes.value_or(
           config.max_host_adapters ? kNoAdapterLimit : kDefaultHostAdapterBytes)),
-      pool_(config, layout_, device) {}
+      pool_(adapter_capacity(config, store.room())) {
+  store.open(pool_.capacity());
+}
 
 AdapterCache::~AdapterCache() { stop(); }
 
@@ -66,14 +70,12 @@ void AdapterCache::stop() {
 }
 
 AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::string& stamp) const {
-  const PeftFiles files =
-      ref.weights ? PeftFiles::open(*ref.weights, ref.id) : PeftFiles::open(ref.path);
-  const AdapterPlan plan = layout_.plan(files);
-  const std::int64_t bytes = plan.pages * layout_.page_bytes();
-  require(plan.pages <= pool_.capacity(),
+  const AdapterSize plan = store_.describe(ref);
+  const std::int64_t bytes = plan.pages * page_bytes_;
+  require(plan.pages <= pool_.capacity().pages,
           "adapter {} takes {}, and the device's cache of adapters has {}; raise "
           "device_cache_percent, or set max_loras instead{}",
-          ref.id, byte_size(bytes), byte_size(pool_.capacity() * layout_.page_bytes()),
+          ref.id, byte_size(bytes), byte_size(pool_.capacity().pages * page_bytes_),
           plan.experts ? ", and name the routed experts in lora_target_modules" : "");
   require(bytes <= most_host_bytes_,
           "adapter {} takes {}, and the host's cache of adapters has {}; raise host_cache_size",
@@ -161,7 +163,7 @@ std::vector<AdapterStatus> AdapterCache::list() const {
     statuses.push_back({.id = id,
                         .path = adapter->path,
                         .rank = adapter->rank,
-                        .bytes = adapter->pages * layout_.page_bytes(),
+                        .bytes = adapter->pages * page_bytes_,
                         .on_host = adapter->image != nullptr,
                         .on_device = !adapter->digest.empty(),
                         .reads = adapter->reads,
@@ -241,7 +243,7 @@ void AdapterCache::read(const Owner& adapter) {
   std::unique_lock lock(mutex_);
   std::shared_ptr<const AdapterWeights> weights = std::move(adapter->weights);
   lock.unlock();
-  std::shared_ptr<const AdapterImage> image;
+  std::shared_ptr<const StoredAdapter> image;
   std::optional<std::string> error;
   try {
     const auto require_same_files = [&] {
@@ -250,16 +252,12 @@ void AdapterCache::read(const Owner& adapter) {
                                adapter->path, adapter->id);
     };
     require_same_files();
-    const PeftFiles files =
-        weights ? PeftFiles::open(*weights, adapter->id) : PeftFiles::open(adapter->path);
-    device_.bind_thread();
-    AdapterImage made = make_adapter_image(layout_, files, *device_.make_stream(), stopped_);
+    image = store_.read({adapter->id, adapter->path, weights}, stopped_);
     require_same_files();
     // A stamp can miss a change, and the adapter's place was sized before.
-    require<CheckpointError>(made.pages.bytes() == adapter->pages * layout_.page_bytes() &&
-                                 layout_.plan(files).rank == adapter->rank,
-                             "{} changed its shapes", files.origin);
-    image = std::make_shared<AdapterImage>(std::move(made));
+    require<CheckpointError>(
+        image->size.pages == adapter->pages && image->size.rank == adapter->rank,
+        "the files in {} changed their shapes", adapter->path);
   } catch (const std::exception& failure) {
     error = failure.what();
   }
@@ -287,12 +285,11 @@ void AdapterCache::start_upload(Adapter& adapter) {
                 place = adapter.place] { upload(owner, *image, place); });
 }
 
-void AdapterCache::upload(const Owner& adapter, const AdapterImage& image,
-                          const AdapterPool::Place& place) {
+void AdapterCache::upload(const Owner& adapter, const StoredAdapter& image,
+                          const AdapterPlace& place) {
   std::optional<std::string> error;
   try {
-    device_.bind_thread();
-    pool_.upload(image, place);
+    store_.upload(image, place);
   } catch (const std::exception& failure) {
     error = failure.what();
   }
@@ -331,7 +328,7 @@ void AdapterCache::tidy() {
   for (const Owner& adapter : all_) {
     if (!adapter->image) continue;
     cached.push_back(adapter.get());
-    bytes += adapter->image->pages.bytes();
+    bytes += adapter->pages * page_bytes_;
   }
   std::int64_t count = std::ssize(cached);
   const auto fits = [&] { return count <= most_host_adapters_ && bytes <= most_host_bytes_; };
@@ -342,7 +339,7 @@ void AdapterCache::tidy() {
     if (adapter.path.empty() && adapter.leases > 0) continue;
     if (adapter.path.empty()) retire(adapter);
     --count;
-    bytes -= adapter.image->pages.bytes();
+    bytes -= adapter.pages * page_bytes_;
     adapter.image.reset();
   }
   drop_retired();

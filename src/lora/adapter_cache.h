@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "lora/adapter_pool.h"
+#include "lora/adapter_store.h"
 #include "lora/task_threads.h"
 
 namespace tokenmill {
@@ -24,12 +24,9 @@ class AdapterCache {
     std::optional<std::string> error{};  // it never will
   };
 
-  // The device and the targets' weights outlive it. `wake` is called after each read and copy.
-  AdapterCache(const LoraConfig& config, std::vector<AdapterTarget> targets, DType dtype,
-               Device& device, std::function<void()> wake);
+  // It opens the store, which outlives it. `wake` is called after each read and copy.
+  AdapterCache(const LoraConfig& config, AdapterStore& store, std::function<void()> wake);
   ~AdapterCache();
-
-  const AdapterTables& tables() const { return pool_.tables(); }
 
   // Checks a new adapter's config and shapes. The result is a lease: while it lives, nothing that
   // the adapter could not be loaded again without is dropped.
@@ -52,7 +49,7 @@ class AdapterCache {
 
   Owner describe(const AdapterRef& ref, const std::string& stamp) const;
   void read(const Owner& adapter);
-  void upload(const Owner& adapter, const AdapterImage& image, const AdapterPool::Place& place);
+  void upload(const Owner& adapter, const StoredAdapter& image, const AdapterPlace& place);
 
   // These need the lock.
   std::shared_ptr<Adapter> lease(const Owner& adapter);
@@ -63,8 +60,8 @@ class AdapterCache {
   void retire(Adapter& adapter);
   void tidy();
 
-  const AdapterLayout layout_;
-  Device& device_;
+  AdapterStore& store_;
+  const std::int64_t page_bytes_;
   const std::function<void()> wake_;
   const std::int64_t most_host_adapters_;
   const std::int64_t most_host_bytes_;
@@ -72,7 +69,7 @@ class AdapterCache {
 
   mutable std::mutex mutex_;
   std::condition_variable was_read_;
-  AdapterPool pool_;
+  AdapterPlaces pool_;
   std::map<AdapterId, Owner> by_id_;
   std::vector<Owner> all_;  // those too that have lost their ids and are still in use
   std::uint64_t clock_ = 0;

@@ -9,7 +9,6 @@
 #include <random>
 
 #include "base/error.h"
-#include "lora/update_packer.h"
 
 namespace tokenmill {
 namespace {
@@ -62,7 +61,7 @@ int dora_threads(const Stream& stream) {
 }  // namespace
 
 AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& files, Stream& stream,
-                                const std::atomic<bool>& stop) {
+                                const std::atomic<bool>& stop, const SumRowSquares& sum) {
   const AdapterPlan plan = layout.plan(files);
   // Mapped memory starts as zeros, so the gaps between pieces do not disturb the digest.
   AdapterImage image{map_host_memory(plan.pages * layout.page_bytes(), "an adapter")};
@@ -75,10 +74,14 @@ AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& fi
       if (update.base != nullptr) packer.require_same_base(update, stream);
       if (update.rank == 0) continue;
       if (update.table_bytes == 0) packer.write_factors(update);
-      if (update.magnitudes != nullptr) packer.write_gains(update, stream, pool);
+      if (update.magnitudes != nullptr) packer.measure_rows(update, stream, pool);
       image.entries.push_back(
           {update.target, update.expert, update.entry, update.groups, update.table_bytes});
     }
+  }
+  if (sum) sum(packer.split_squares());
+  for (const TargetUpdate& update : plan.updates) {
+    if (update.magnitudes != nullptr) packer.write_gains(update);
   }
   image.digest = digest_of_image(image);
   return image;

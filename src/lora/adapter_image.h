@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "device/device.h"
-#include "lora/adapter_layout.h"
+#include "lora/update_packer.h"
 
 namespace tokenmill {
 
@@ -23,9 +23,10 @@ struct AdapterImage {
   std::string digest{};  // of both, under a key that is random for each process
 };
 
-// Reads all the values. `stream` fetches the model's weights where DoRA needs their norms, or a
-// saved copy must equal them. Throws `CheckpointError`, or `EngineStopped` once `stop` is set.
+// Reads all the values, and calls `sum` once, if it is given. `stream` fetches the model's weights
+// where DoRA needs their norms, or a saved copy must equal them. Throws `CheckpointError`, or
+// `EngineStopped` once `stop` is set.
 AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& files, Stream& stream,
-                                const std::atomic<bool>& stop);
+                                const std::atomic<bool>& stop, const SumRowSquares& sum);
 
 }  // namespace tokenmill

@@ -165,7 +165,7 @@ std::int64_t AdapterLayout::most_pages() const {
   const PeftTensor any;
   std::vector<TargetUpdate> all;
   for (int target = 0; target < std::ssize(targets_); ++target) {
-    if (!allowed_[target]) continue;
+    if (!allowed_[target] || targets_[target].elsewhere) continue;
     TargetUpdate update{.target = target, .rank = max_rank_, .magnitudes = &any};
     const std::optional<ExpertTarget>& experts = targets_[target].experts;
     if (!experts) all.push_back(update);
@@ -214,8 +214,9 @@ AdapterPlan AdapterLayout::plan(const PeftFiles& files) const {
       for (const TargetUpdate& update : held_updates(files, module, targets_[index], whole)) {
         require<CheckpointError>(taken.emplace(index, update.expert).second,
                                  "{} names {} in two ways", files.origin, module.name);
-        (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
         plan.experts |= update.expert >= 0;
+        if (targets_[index].elsewhere) continue;
+        (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
       }
     }
   }

@@ -4,66 +4,27 @@
 #include <utility>
 
 namespace tokenmill {
-namespace {
 
-constexpr double kDefaultAdapterFraction = 0.02;
-constexpr std::int64_t kDefaultAdapterSlots = 1024;
-constexpr std::int64_t kAddressableAdapterBytes =
-    std::int64_t{AdapterEntry::kNoGains} * kAdapterUnit;
-
-std::int64_t adapter_pool_pages(const LoraConfig& config, const AdapterLayout& layout,
-                                const Device& device) {
-  std::int64_t pages = kAddressableAdapterBytes / layout.page_bytes();
-  if (config.max_device_adapters) {
-    pages = std::min(pages, *config.max_device_adapters * layout.most_pages());
-    if (!config.device_memory_fraction) return pages;
-  }
-  const double bytes = static_cast<double>(device.free_bytes()) *
-                       config.device_memory_fraction.value_or(kDefaultAdapterFraction);
-  return std::clamp<std::int64_t>(bytes / static_cast<double>(layout.page_bytes()), 0, pages);
-}
-
-}  // namespace
-
-std::int64_t AdapterPool::Numbers::take() {
-  if (returned.empty()) return next++;
-  const std::int64_t number = returned.back();
-  returned.pop_back();
-  return number;
-}
-
-AdapterPool::AdapterPool(const LoraConfig& config, const AdapterLayout& layout, Device& device)
+AdapterPool::AdapterPool(const AdapterLayout& layout, Device& device,
+                         const AdapterCapacity& capacity, bool reserve)
     : device_(device),
       page_bytes_(layout.page_bytes()),
-      capacity_(adapter_pool_pages(config, layout, device)),
-      slots_{config.max_device_adapters.value_or(std::min(capacity_, kDefaultAdapterSlots))},
-      pages_{capacity_},
+      capacity_(capacity),
       tables_{.targets = static_cast<int>(layout.targets().size()),
               .max_groups = layout.max_groups()} {
-  if (config.reserve) allocate();
+  if (reserve) allocate();
 }
 
 void AdapterPool::allocate() {
-  const std::int64_t pool_bytes = capacity_ * page_bytes_;
-  memory_ = device_.allocate(pool_bytes + slots_.count * slot_bytes(),
+  const std::int64_t pool_bytes = capacity_.pages * page_bytes_;
+  memory_ = device_.allocate(pool_bytes + capacity_.slots * slot_bytes(),
                              "adapters (set enable_lora, so that the KV cache leaves room for "
                              "them, or lower max_loras or max_lora_rank)");
   tables_.pool = memory_.data();
   tables_.directory = memory_.data() + pool_bytes;
 }
 
-AdapterPool::Place AdapterPool::take(std::int64_t pages) {
-  Place place{static_cast<int>(slots_.take()), std::vector<std::int64_t>(pages)};
-  for (std::int64_t& page : place.pages) page = pages_.take();
-  return place;
-}
-
-void AdapterPool::give_back(const Place& place) {
-  slots_.returned.push_back(place.slot);
-  pages_.returned.insert(pages_.returned.end(), place.pages.begin(), place.pages.end());
-}
-
-void AdapterPool::upload(const AdapterImage& image, const Place& place) {
+void AdapterPool::upload(const AdapterImage& image, const AdapterPlace& place) {
   if (tables_.pool == nullptr) allocate();
   if (stream_ == nullptr) stream_ = device_.make_stream();
   const std::int64_t page_units = page_bytes_ / kAdapterUnit;
@@ -91,7 +52,7 @@ void AdapterPool::upload(const AdapterImage& image, const Place& place) {
                 one.groups.size() * sizeof(AdapterEntry::RankGroup));
   }
   stream_->copy(tables_.directory + place.slot * slot_bytes(), directory.data(), slot_bytes());
-  for (std::int64_t i = 0; i < std::ssize(place.pages); ++i) {
+  for (std::int64_t i = 0; i < image.pages.bytes() / page_bytes_; ++i) {
     stream_->copy(tables_.pool + place.pages[i] * page_bytes_, image.pages.data() + i * page_bytes_,
                   page_bytes_);
     // Copies share one engine, so a step's own upload must never find many queued ahead of it.

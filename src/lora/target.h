@@ -26,6 +26,7 @@ struct AdapterTarget {
   std::vector<Slice> outputs{};  // of the module, in the layer's order
   std::int64_t width = 0;        // of those together
   bool embedding = false;        // its inputs are token ids
+  bool elsewhere = false;        // on another stage of the pipeline
   Operand weight{};              // the whole layer's, on the device
   std::int64_t first_row = 0;    // of that; of experts, the first's
   std::optional<ExpertTarget> experts{};

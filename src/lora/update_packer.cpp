@@ -1,6 +1,7 @@
 #include "lora/update_packer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 
@@ -25,7 +26,8 @@ std::vector<std::int64_t> module_outputs(const AdapterTarget& target) {
 
 std::int64_t first_weight_row(const AdapterTarget& target, const TargetUpdate& update) {
   if (!target.experts) return target.first_row;
-  return target.first_row + update.expert * target.experts->parameter_outputs.total;
+  return target.first_row +
+         update.expert * (target.weight.values.rows / target.experts->held.count);
 }
 
 void copy_strided(const float* from, std::int64_t from_step, std::int64_t count, float* to,
@@ -94,28 +96,47 @@ void UpdatePacker::write_factors(const TargetUpdate& update) {
   }
 }
 
-// DoRA's factors are never stacked, so their rows are whole.
-void UpdatePacker::write_gains(const TargetUpdate& update, Stream& stream, ThreadPool& pool) {
+std::vector<double>& UpdatePacker::squares_of(const TargetUpdate& update) {
   const AdapterTarget& target = layout_.targets()[update.target];
-  require<Error>(target.inputs.is_whole(), "DoRA needs whole rows of {}", target.module);
+  const std::int64_t expert = target.experts ? target.experts->held.first + update.expert : 0;
+  RowSquares& squares = target.inputs.is_whole() ? whole_squares_ : split_squares_;
+  return squares[std::int64_t{update.target} << 32 | expert];
+}
+
+// DoRA's factors are never stacked, so their rows are whole.
+void UpdatePacker::measure_rows(const TargetUpdate& update, Stream& stream, ThreadPool& pool) {
+  const AdapterTarget& target = layout_.targets()[update.target];
+  const Slice& inputs = target.inputs;
   const std::vector<std::int64_t> outputs = module_outputs(target);
   const int rank = update.rank;
-  std::vector<float> down = update.down.tensor->read(0, rank * target.inputs.total);
+  std::vector<float> down(rank * inputs.count);
+  for (int i = 0; i < rank; ++i) {
+    std::copy_n(down_.of(update.down) + i * inputs.total + inputs.first, inputs.count,
+                &down[i * inputs.count]);
+  }
   std::vector<float> up(target.width * rank);
   for (std::int64_t out = 0; out < target.width; ++out) {
     std::copy_n(up_.of(update.up) + outputs[out] * rank, rank, &up[out * rank]);
   }
   const AdaptedRows rows{.weight = target.weight,
                          .first = first_weight_row(target, update),
-                         .down = {down.data(), DType::kF32, rank, target.inputs.total},
+                         .down = {down.data(), DType::kF32, rank, inputs.count},
                          .up = {up.data(), DType::kF32, target.width, rank},
                          .scale = update.entry.scale};
-  const std::vector<double> norms = target.embedding ? adapted_embedding_norms(rows, stream, pool)
-                                                     : adapted_norms(rows, stream, pool);
+  std::vector<double>& squares = squares_of(update);
+  squares = target.embedding ? adapted_embedding_norms(rows, stream, pool)
+                             : adapted_norms(rows, stream, pool);
+  for (double& norm : squares) norm *= norm;
+}
+
+void UpdatePacker::write_gains(const TargetUpdate& update) {
+  const AdapterTarget& target = layout_.targets()[update.target];
+  const std::vector<std::int64_t> outputs = module_outputs(target);
+  const std::vector<double>& squares = squares_of(update);
   const std::vector<float> magnitudes = update.magnitudes->read(0, target.outputs.front().total);
   piece_.resize(target.width);
   for (std::int64_t out = 0; out < target.width; ++out) {
-    piece_[out] = static_cast<float>(magnitudes[outputs[out]] / norms[out]);
+    piece_[out] = static_cast<float>(magnitudes[outputs[out]] / std::sqrt(squares[out]));
   }
   store(*update.magnitudes, DType::kF32, update.entry.gains);
 }
@@ -134,9 +155,10 @@ void UpdatePacker::require_same_base(const TargetUpdate& update, Stream& stream)
                       std::min(most, rows - row), stream);
     }
     fetched->load(row % most, own.data());
-    const std::int64_t stored_row = target.embedding ? row : outputs[row];
-    std::vector<float> saved =
-        base.read(stored_row * base.stored.shape[1] + target.inputs.first, std::ssize(own));
+    const std::int64_t cols = base.stored.shape[1];
+    const std::int64_t first = target.embedding ? (target.inputs.first + row) * cols
+                                                : outputs[row] * cols + target.inputs.first;
+    std::vector<float> saved = base.read(first, std::ssize(own));
     // A copy that was saved in a narrower type is still a copy.
     std::vector<float> rounded = own;
     if (base.values == nullptr) round_values(rounded.data(), std::ssize(own), base.stored.dtype());

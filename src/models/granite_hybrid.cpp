@@ -65,6 +65,7 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
   for (int layer = 0; layer < c.layers; ++layer) {
     const Scope own = s / "layers" / layer;
     if (recurrent[layer] && !position) position.emplace(s);
+    const StagePart part(s, layer, c.layers);
     using Layer = HybridBlock::Layer;
     HybridBlock& block = HybridBlock::append_to(network);
     block.add(own / "input_layernorm", c.norm,

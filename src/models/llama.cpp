@@ -31,6 +31,7 @@ Network llama_network(const DecoderConfig& c, const Scope& root) {
   Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
                   .max_positions = c.rope.max_positions};
   for (int layer = 0; layer < c.layers; ++layer) {
+    const StagePart part(s, layer, c.layers);
     network.blocks.push_back(std::make_unique<LlamaBlock>(c, s / "layers" / layer, rotary, layer));
   }
   return network;

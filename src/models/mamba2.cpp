@@ -26,6 +26,7 @@ Network build_mamba2(const ModelConfig& config, const Scope& root) {
       .max_positions = config["max_position_embeddings"].integer_or(1 << 18, 1, kMaxPositions)};
   const RecurrentPosition position(s);
   for (int layer = 0; layer < layers; ++layer) {
+    const StagePart part(s, layer, layers);
     const Scope block = s / "layers" / layer;
     HybridBlock::append_to(network).add(block / "norm", norm,
                                         Recurrent(block / "mixer", mamba, position));

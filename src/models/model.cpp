@@ -119,16 +119,16 @@ class LoadedModel final : public Model {
   std::set<std::string> step_keys_;
 };
 
-}  // namespace
-
-std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target) {
+// Without `loads` it only surveys, and the model can do nothing but tell about itself.
+std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget& target,
+                                   bool loads) {
   for (const int window : config.kv_cache.max_attention_window) {
     require(window > 0, "max_attention_window holds {}; each window must be positive", window);
   }
   const ModelConfig model(config.model, config.config_overrides);
   const ModelFamily& family = find_family(model);
   WeightLoader weights(model,
-                       {.dummy = config.load_format == LoadFormat::kDummy,
+                       {.dummy = config.load_format == LoadFormat::kDummy || !loads,
                         .quantize = config.quantization == Quantization::kFp8},
                        target.device);
   const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
@@ -140,38 +140,62 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
                  .quantization = quantised ? "fp8" : ""};
 
+  const DraftMethod method = config.speculation.method;
   std::set<std::string> step_keys;
   const auto build = [&](StateLayout& state) {
     info.adapter_targets.clear();
-    BuildContext context{.weights = weights,
-                         .state = state,
-                         .ranks = target.ranks,
-                         .step_keys = step_keys,
-                         .dtype = dtype,
-                         .kv_dtype = info.kv_dtype,
-                         .kv_dtype_demanded = fp8_kv_demanded,
-                         .window_limits = config.kv_cache.max_attention_window,
-                         .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
-                         .max_drafts = target.max_drafts,
-                         .wants_mtp = config.speculation.method == DraftMethod::kMtp,
-                         .adapter_targets = &info.adapter_targets};
+    BuildContext context{
+        .weights = weights,
+        .state = state,
+        .ranks = target.ranks,
+        .step_keys = step_keys,
+        .dtype = dtype,
+        .kv_dtype = info.kv_dtype,
+        .kv_dtype_demanded = fp8_kv_demanded,
+        .window_limits = config.kv_cache.max_attention_window,
+        .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
+        .max_drafts = target.max_drafts,
+        .wants_mtp = method == DraftMethod::kMtp,
+        .adapter_targets = &info.adapter_targets,
+        .placement = target.placement,
+        .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
+    info.logged_layers = std::move(context.logged_layers);
     return network;
   };
   StateLayout trial_state = target.state;
-  const Network survey = build(trial_state);
-  info.vocab_size = survey.vocabulary.size();
-  info.layers = static_cast<int>(survey.blocks.size());
-  info.max_positions = survey.max_positions;
+  Network network = build(trial_state);
+  info.vocab_size = network.vocabulary.size();
+  info.layers = static_cast<int>(network.blocks.size());
+  info.hidden = network.vocabulary.hidden();
+  info.max_positions = network.max_positions;
   info.end_tokens = model.end_tokens(info.vocab_size);
   info.weight_bytes = weights.bytes();
 
-  weights.reserve();
-  Network network = build(target.state);
+  Buffer memory;
+  if (loads) {
+    weights.reserve();
+    network = build(target.state);
+    memory = weights.finish(target.stream);
+  }
   info.routes = network.routes;
-  return std::make_unique<LoadedModel>(std::move(info), std::move(network),
-                                       weights.finish(target.stream), std::move(step_keys));
+  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory),
+                                       std::move(step_keys));
+}
+
+}  // namespace
+
+std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target) {
+  return build_model(config, target, /*loads=*/true);
+}
+
+ModelInfo survey_model(const EngineConfig& config, Communicator& ranks,
+                       const Placement& placement) {
+  const std::unique_ptr<Device> cpu = open_cpu_device(1);
+  const std::unique_ptr<Stream> stream = cpu->make_stream();
+  StateLayout state(config.kv_cache.tokens_per_block);
+  return build_model(config, {*cpu, *stream, ranks, state, 0, placement}, /*loads=*/false)->info();
 }
 
 }  // namespace tokenmill

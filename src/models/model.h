@@ -20,7 +20,8 @@ struct Network;
 struct ModelInfo {
   std::string architecture{};
   int vocab_size = 0;
-  int layers = 0;
+  int layers = 0;  // of all stages
+  int hidden = 0;
   int max_positions = 0;
   std::vector<Token> end_tokens{};  // of config.json and generation_config.json together
   DType dtype = DType::kBF16;
@@ -28,6 +29,7 @@ struct ModelInfo {
   std::string quantization{};
   std::int64_t weight_bytes = 0;
   RouteLog routes{};
+  std::vector<int> logged_layers{};  // of that log: those that this stage writes
   std::vector<AdapterTarget> adapter_targets{};
 };
 
@@ -53,11 +55,15 @@ struct ModelTarget {
   Communicator& ranks;
   StateLayout& state;
   int max_drafts = kMaxDrafts;  // in one span; recurrent layers keep room for them
+  Placement placement{};
 };
 
 // Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype`,
 // `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window` and `speculation.method`. The stream
 // is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
+
+// What that would give, from the config alone and with the same refusals.
+ModelInfo survey_model(const EngineConfig& config, Communicator& ranks, const Placement& placement);
 
 }  // namespace tokenmill

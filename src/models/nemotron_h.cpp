@@ -112,6 +112,7 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
                   .max_positions = c.rope.max_positions,
                   .routes = declare_route_log(s, sparse_layers, mixture)};
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
+    const StagePart part(s, layer, c.layers);
     const Scope block = s / "layers" / layer;
     const Scope mixer = block / "mixer";
     HybridBlock::Layer chosen;
@@ -122,6 +123,7 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
     HybridBlock::append_to(network).add(block / "norm", c.norm, std::move(chosen));
   }
   if (root.context().wants_mtp && states_mtp(config, "num_nextn_predict_layers", 0)) {
+    const StagePart part(s, s.context().placement.is_last());
     network.mtp = load_nemotron_mtp(config, c, root / "mtp.layers", rotary);
   }
   return network;

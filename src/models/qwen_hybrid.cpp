@@ -60,6 +60,7 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
     network.routes = declare_route_log(s, layers, experts->mixture);
   }
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
+    const StagePart part(s, layer, c.layers);
     const Scope own = s / "layers" / layer;
     using Layer = HybridBlock::Layer;
     HybridBlock& block = HybridBlock::append_to(network);
@@ -75,6 +76,7 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
     if (const Json own = config["mtp_use_dedicated_embeddings"]; own.flag_or(false)) {
       own.refuse("MTP is supported only with the model's embeddings, so use another draft method");
     }
+    const StagePart part(s, s.context().placement.is_last());
     network.mtp = load_qwen_mtp(c, experts, root / "mtp", rotary);
   }
   return network;

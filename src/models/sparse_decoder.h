@@ -69,6 +69,7 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
   const RouteLog log = network.routes = declare_route_log(
       root, static_cast<int>(std::ranges::count(experts.sparse, true)), experts.mixture);
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
+    const StagePart part(s, layer, c.layers);
     const Scope block = s / "layers" / layer;
     const auto attention = make_attention(block / "self_attn", rotary, layer);
     const auto add = [&](const auto& mlp) {
@@ -81,6 +82,7 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
     }
   }
   if (experts.has_mtp && root.context().wants_mtp) {
+    const StagePart part(s, s.context().placement.is_last());
     const Scope extra = s / "layers" / c.layers;
     const auto attention = make_attention(extra / "self_attn", rotary, c.layers - 1);
     const Mixture mlp(extra / experts.module, experts.mixture, {}, 0);

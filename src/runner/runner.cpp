@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "kernels/report_routes.h"
+#include "runner/stage.h"
 #include "runner/staging.h"
-#include "speculation/taps.h"
 
 namespace tokenmill {
 namespace {
@@ -45,15 +45,22 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
              .results = allocate<std::int32_t>(result_words, purpose),
              .vocab = limits.vocab};
   const std::int64_t stride = round_up(limits.vocab, 8);
-  logits_ = {allocate<float>(limits.logit_rows * stride, purpose), DType::kF32, limits.logit_rows,
+  const int sampled_rows = samples() ? limits.logit_rows : 0;
+  logits_ = {allocate<float>(sampled_rows * stride, purpose), DType::kF32, sampled_rows,
              limits.vocab, stride};
-  masks_ = allocate<std::uint32_t>(std::int64_t{limits.logit_rows} * ceil_div(limits.vocab, 32),
-                                   purpose);
+  masks_ =
+      allocate<std::uint32_t>(std::int64_t{sampled_rows} * ceil_div(limits.vocab, 32), purpose);
   sampler_workspace_ = allocate<std::byte>(
-      sample_workspace_bytes(limits.logit_rows, limits.vocab, parts.device.kind()), purpose);
+      samples() ? sample_workspace_bytes(sampled_rows, limits.vocab, parts.device.kind()) : 0,
+      purpose);
   host_staging_ =
       parts.device.allocate_host(staging_words(limits) * kWordBytes * setup.depth, purpose);
   host_results_ = parts.device.allocate_host(result_words * kWordBytes, purpose);
+  if (!samples()) {
+    progress_ = allocate<SlotProgress>(limits.slots, purpose);
+    host_progress_ =
+        parts.device.allocate_host(limits.slots * sizeof(SlotProgress) * setup.depth, purpose);
+  }
 
   // The rehearsal's addresses only have to be non-null: nothing runs.
   StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
@@ -129,14 +136,14 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   step.set_rehearsal((stages & kForward) == 0);
   step.run(PrepareStep{memory_, batch, shape.logit_rows});
   if (shape.rank_groups > 0) step.set_adapters(*parts_.adapters, shape.rank_groups);
-  Residual x = model.embed(step);
   // Adapters are found by a row's place in the batch, so with them no row is dropped.
-  if (shape.rank_groups == 0) x.wanted = {memory_.logit_sources, shape.logit_rows};
-  Matrix features;
-  if (parts_.drafter == nullptr || parts_.drafter->traits().taps.empty()) {
-    model.run_layers(step, x, 0, model.info().layers);
-  } else {
-    features = run_tapped_layers(model, step, x, parts_.drafter->traits().taps);
+  const RowChoice wanted{shape.rank_groups == 0 ? memory_.logit_sources : nullptr,
+                         shape.logit_rows};
+  const auto [x, features] = run_stage(model, step, parts_.stages, setup_.taps, wanted);
+  const RouteLog& log = model.info().routes;
+  if (!samples()) {
+    if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
+    return step.arena().peak_bytes();
   }
   if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
 
@@ -154,9 +161,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
         .relaxed = parts_.drafter != nullptr ? parts_.drafter->traits().relaxed : RelaxedRule{}});
   }
   step.run(AcceptTokens{memory_, batch});
-  if (const RouteLog& log = model.info().routes; log.layers > 0) {
-    step.run(ReportRoutes{memory_, batch, log});
-  }
+  if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
 
   step.set_rehearsal((stages & kDraft) == 0);
   step.set_adapters({}, 0);  // drafters guess without them
@@ -190,7 +195,8 @@ void Runner::begin(const StepPlan& plan, int ticket) {
 }
 
 void Runner::launch(unsigned stages) {
-  if (shape_.spans == 0) return;
+  if (!samples()) stages &= kForward;
+  if (shape_.spans == 0 || stages == 0) return;
   const auto run_stages = [&] {
     record(shape_, stages, Arena(activations_.data(), activations_.bytes()));
   };
@@ -239,6 +245,14 @@ void Runner::write_drafts(int slot, std::span<const Token> drafts) {
   std::array<std::int32_t, 1 + kMaxDrafts> words{static_cast<std::int32_t>(drafts.size())};
   std::ranges::copy(drafts, words.begin() + 1);
   parts_.stream.copy(&memory_.slots[slot].draft_count, words.data(), sizeof(words));
+}
+
+void Runner::advance_slots(std::span<const SlotProgress> progress, int ticket) {
+  if (samples() || progress.empty()) return;
+  SlotProgress* staged = host_progress_.data<SlotProgress>() + ticket * setup_.limits.slots;
+  std::ranges::copy(progress, staged);
+  parts_.stream.copy(progress_, staged, static_cast<std::int64_t>(progress.size_bytes()));
+  run(AdvanceSlots{progress_, static_cast<int>(progress.size()), memory_.slots}, parts_.stream);
 }
 
 void Runner::collect_kernel_times(std::vector<KernelTime>& times) {

@@ -38,6 +38,8 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
 
   const int drafts = std::min(proposed_, draft_room());
   int demand = 0;
+  const bool pipelined = setup_.microbatches > 0;
+  const int room = pipelined ? generation_room() : 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
   for (std::size_t i = 0; i < holders_.size(); ++i) {
     __builtin_prefetch(ahead(i + 3 * kPrefetchDistance));
@@ -47,7 +49,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
     if (!is_running(sequence)) continue;
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
-    } else {
+    } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
       builder.add_generation(*sequence, drafts);
     }
   }
@@ -63,6 +65,12 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::int64_t headroom = std::min(
       cache_.store().capacity() / 8, cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
   return cache_.store().make_room(headroom, plan) || totals_.preemptions > preemptions;
+}
+
+int Scheduler::generation_room() const {
+  const auto generates = [](const Sequence* one) { return is_running(one) && !one->feeding(); };
+  return ceil_div(static_cast<int>(std::ranges::count_if(holders_, generates)),
+                  setup_.microbatches);
 }
 
 // Drafts take only the rows that are left when every sequence has had one.

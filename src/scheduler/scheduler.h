@@ -28,6 +28,9 @@ struct SchedulerSetup {
   int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state
   bool draft_pool = false;
   AdapterCache* adapters = nullptr;  // needed if any job has one
+  // If positive, a sequence generates in one step at a time, and a step takes one of this many
+  // equal shares of those that do, so that each stage of a pipeline has a step to run.
+  int microbatches = 0;
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -75,6 +78,7 @@ class Scheduler {
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   bool adapter_is_ready(Job& job);
+  int generation_room() const;
   int demand_of(const Sequence& sequence) const;
   int draft_room() const;
   void plan_drafting(StepPlan& plan);

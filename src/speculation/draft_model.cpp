@@ -48,15 +48,20 @@ std::int64_t fixed_state_bytes(const StateLayout& state) {
 
 }  // namespace
 
+EngineConfig draft_model_config(const EngineConfig& config) {
+  return {.model = config.speculation.model,
+          .dtype = config.dtype,
+          .load_format = config.load_format,
+          .quantization = config.quantization,
+          .kv_cache = config.kv_cache};
+}
+
 std::unique_ptr<Drafter> load_draft_model(const EngineConfig& config, const Model& model,
                                           const ModelTarget& target) {
   const std::int64_t fixed_before = fixed_state_bytes(target.state);
-  std::unique_ptr<Model> draft = load_model({.model = config.speculation.model,
-                                             .dtype = config.dtype,
-                                             .load_format = config.load_format,
-                                             .quantization = config.quantization,
-                                             .kv_cache = config.kv_cache},
-                                            target);
+  ModelTarget whole = target;  // all its layers are on this stage
+  whole.placement = {.expert_groups = target.placement.expert_groups};
+  std::unique_ptr<Model> draft = load_model(draft_model_config(config), whole);
   const ModelInfo& about = draft->info();
   require<CheckpointError>(about.vocab_size == model.info().vocab_size,
                            "the draft model in {} has a vocab_size of {}, and the model it drafts "

@@ -17,6 +17,8 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
                                      const ModelTarget& target);
 std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const Model& model,
                                           StateLayout& state);
+// What a draft model is loaded with.
+EngineConfig draft_model_config(const EngineConfig& config);
 std::unique_ptr<Drafter> load_draft_model(const EngineConfig& config, const Model& model,
                                           const ModelTarget& target);
 

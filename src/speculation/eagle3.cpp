@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
 #include "kernels/convert.h"
-#include "kernels/embed.h"
 #include "models/sparse_decoder.h"
 #include "speculation/drafters.h"
 #include "speculation/eagle3_config.h"
@@ -13,12 +12,17 @@
 namespace tokenmill {
 namespace {
 
-Linear load_wide_linear(const Scope& scope, int outputs, std::int64_t inputs, const char* label) {
-  return {{.parts = {{scope.path(), Slice::whole(outputs)}},
-           .inputs = Slice::whole(inputs),
-           .keep_wide = true},
+Linear load_wide_linear(const Scope& scope, const Slice& outputs, std::int64_t inputs,
+                        const char* label) {
+  return {{.parts = {{scope.path(), outputs}}, .inputs = Slice::whole(inputs), .keep_wide = true},
           scope,
           label};
+}
+
+OutputHead load_draft_head(const Scope& scope, const Eagle3Config& config) {
+  return {scope, config.draft_vocab,
+          load_wide_linear(scope, scope.share(config.draft_vocab), config.decoder.norm.size,
+                           "gemm draft head")};
 }
 
 AttentionConfig joined_attention(const DecoderConfig& c) {
@@ -28,21 +32,19 @@ AttentionConfig joined_attention(const DecoderConfig& c) {
 }
 
 // Absent if the head shares the target's.
-Matrix load_own_embedding(const Eagle3Config& config, const BuildContext& context) {
-  const char* name = "embed_tokens.weight";
+std::optional<Embedding> load_own_embedding(const Eagle3Config& config, const Scope& scope) {
+  const std::string name = scope.path() + ".weight";
   const VocabularyConfig& shape = config.decoder.vocabulary;
-  if (shape.norm.size == config.target_hidden && context.weights.find(name) == nullptr) return {};
-  const Matrix table = context.weights.allocate(shape.size, shape.norm.size, context.dtype);
-  context.weights.fill(
-      name, {.rows = Slice::whole(table.rows), .cols = Slice::whole(table.cols), .out = {table}},
-      {.deviation = 1});
-  return table;
+  if (shape.norm.size == config.target_hidden && scope.context().weights.find(name) == nullptr) {
+    return std::nullopt;
+  }
+  return Embedding(scope, name, shape.size, shape.norm.size);
 }
 
 struct Eagle3Layers {
   Eagle3Layers(const Eagle3Config& config, const Scope& root, const Scope& first)
-      : embedding(load_own_embedding(config, root.context())),
-        fc(load_wide_linear(root / "fc", config.decoder.norm.size,
+      : embedding(load_own_embedding(config, root / "embed_tokens")),
+        fc(load_wide_linear(root / "fc", Slice::whole(config.decoder.norm.size),
                             std::ssize(config.taps) * config.target_hidden, "gemm draft input")),
         rotary(root, config.decoder.rope),
         token_norm(first / "input_layernorm", config.decoder.norm),
@@ -51,8 +53,7 @@ struct Eagle3Layers {
         mlp_norm(first / "post_attention_layernorm", config.decoder.norm),
         mlp(first / "mlp", config.decoder.mlp),
         norm(root / "norm", config.decoder.norm),
-        head(load_wide_linear(root / "lm_head", config.draft_vocab, config.decoder.norm.size,
-                              "gemm draft head")) {
+        head(load_draft_head(root / "lm_head", config)) {
     const DecoderConfig& c = config.decoder;
     const auto taps = static_cast<int>(config.taps.size());
     if (config.norm_before_fc) {
@@ -71,7 +72,7 @@ struct Eagle3Layers {
     }
   }
 
-  Matrix embedding;
+  std::optional<Embedding> embedding;
   std::vector<RmsNorm> feature_norms;  // each over an equal part of the features
   Linear fc;
   Rotary rotary;
@@ -82,7 +83,7 @@ struct Eagle3Layers {
   GatedMlp mlp;
   std::vector<std::unique_ptr<Block>> further;
   RmsNorm norm;
-  Linear head;
+  OutputHead head;
 };
 
 // What the layers point into.
@@ -148,11 +149,7 @@ class Eagle3Drafter final : public HeadDrafter {
   }
 
   Matrix embed(Step& step) const {
-    const Matrix& table = layers_.embedding;
-    if (!table.present()) return target_.embed(step).sum;
-    const Matrix tokens = step.keep(step.batch().rows, table.cols, table.dtype);
-    step.run(Embed{table, step.batch().token_ids, tokens});
-    return tokens;
+    return layers_.embedding ? (*layers_.embedding)(step) : target_.embed(step).sum;
   }
 
   Eagle3Config config_;
@@ -194,7 +191,8 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
     return Eagle3Layers(head, root, root / (numbered ? "layers.0" : "midlayer"));
   };
   StateLayout trial_state = target.state;
-  const std::int64_t unread_bytes = build(trial_state).embedding.bytes();
+  const std::optional<Embedding> surveyed = build(trial_state).embedding;
+  const std::int64_t unread_bytes = surveyed ? surveyed->table().bytes() : 0;
   const double share =
       static_cast<double>(weights.bytes() - unread_bytes) / static_cast<double>(about.weight_bytes);
   DrafterTraits traits{.max_drafts = config.speculation.max_drafts,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/norm.h"
+#include "layers/vocabulary.h"
 #include "speculation/drafter.h"
 
 namespace tokenmill {
@@ -18,7 +18,7 @@ class HeadDrafter : public Drafter {
  protected:
   struct Output {
     const RmsNorm& norm;
-    const Linear& logits;
+    const OutputHead& logits;
     int hidden = 0;
     bool feeds_norm_back = false;          // otherwise the stream before the norm
     const std::int32_t* tokens = nullptr;  // as in `PickDrafts`

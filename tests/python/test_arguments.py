@@ -94,6 +94,7 @@ def test_whatever_works_is_read_somewhere():
     # An alias is read by moving it to the field that it stands for.
     aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llmapi.llm_args))
     source += "".join(f".{alias}" for alias in aliases)
+    source += "".join(f".{key}" for key in re.findall(r'"(\w+_parallel_size)"', source))
     assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
 
 

@@ -152,6 +152,18 @@ def test_fp8_matches_the_dequantised_weights_and_its_roundings(tmp_path, device,
     assert_close_along_the_same_routes(run_tiny(quantised, device, "bfloat16"), exact, peer)
 
 
+@pytest.mark.parametrize("name", FP8_CASES)
+def test_two_ranks_each_take_their_part_of_the_fp8_scales(tmp_path, name):
+    config = FP8_CASES[name] | {"intermediate_size": 256, "moe_intermediate_size": 256}
+    if "kv_lora_rank" in config:  # Each rank needs whole blocks.
+        config |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 64)
+    else:
+        config |= {"head_dim": 128}
+    quantised, wide = write_pair(tmp_path, FORMATS[name], config, make_sparse_tensors)
+    runs = run_tiny(quantised, "cpu", "float32", lengths=(23,), tensor_parallel_size=2)
+    assert_matches_in_fp32(runs, load_reference(wide))
+
+
 @pytest.mark.skipif(not os.environ.get("TOKENMILL_FULL_WIDTH"), reason="needs 20 GiB of memory")
 @pytest.mark.parametrize("name", ["qwen3-30b-a3b", "deepseek-v2-lite"])
 def test_two_layers_at_full_width(tmp_path, device, name):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jsonschema
 import openai
+import psutil
 import pytest
 import uvicorn
 
@@ -106,6 +107,19 @@ def test_a_dead_engine_fails_its_clients_and_the_process(tiny_folder):
         assert "tokenmill: error: handling a response failed" in process.stderr.read()
 
 
+def test_a_dead_rank_fails_the_clients_and_the_process(tiny_folder):
+    with started(tiny_folder, f"{TINY} --tp_size 2", ("-c", STEERED)) as (process, served, _):
+        stream = served.complete(stream=True)
+        [launcher] = psutil.Process(process.pid).children()
+        ranks = launcher.children()
+        ranks[1].kill()
+        process.stdin.close()
+        with pytest.raises(openai.APIError, match=r"rank \d died"):
+            list(stream)
+        assert process.wait(10) == 1
+        assert not launcher.is_running()
+
+
 def test_a_stopped_engine_fails_health(make_llm, monkeypatch):
     monkeypatch.setattr(Server, "on_tick", uvicorn.Server.on_tick)  # It would close the port.
     monkeypatch.setattr(Server, "serve_until_stopped", lambda self: self.run(self._sockets))
@@ -120,7 +134,7 @@ def test_a_stopped_engine_fails_health(make_llm, monkeypatch):
     [
         ("--max_batchsize 2", 2, "--max-batch-size"),
         ("--config typo.yaml", 1, "did you mean 'max_batch_size'"),
-        ("--tp_size 2", 1, "tensor_parallel_size=2 is not built"),
+        ("--tp_size 3", 1, "tensor_parallel_size 3 does not divide the model"),
         ("--config dp.yaml", 1, "enable_attention_dp=True is not built"),
         ("--tool_parser other", 2, "hermes"),
         ("--api-key=", 1, "--api-key: a key is"),

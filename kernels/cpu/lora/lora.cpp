@@ -58,6 +58,10 @@ void run_cpu(const Shrink& op, ThreadPool& pool) {
       if (op.token_ids == nullptr) load_adapter_values(low, offset, 0, kRankGroup * inputs, down);
       for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
         float* ranks = low.ranks_of(0, row, target) + group * kRankGroup;
+        if (op.token_ids != nullptr && op.token_ids[row] < 0) {
+          std::fill_n(ranks, kRankGroup, 0);
+          continue;
+        }
         if (op.token_ids != nullptr) {
           load_adapter_values(low, offset, op.token_ids[row] * kRankGroup, kRankGroup, ranks);
           continue;

@@ -21,7 +21,13 @@ void run_cpu(const GatedNorm& op, ThreadPool& pool) {
     for (std::int64_t first = 0; first < width; first += op.group) {
       float squares = 0;
       for (int i = 0; i < op.group; ++i) squares += measured[first + i] * measured[first + i];
-      const float scale = 1 / std::sqrt(squares / static_cast<float>(op.group) + op.epsilon);
+      if (!op.out.present()) {
+        *op.squares.at<float>(0, row) = squares;
+        return;
+      }
+      const float mean = op.squares.present() ? op.shared_mean_square(row)
+                                              : squares / static_cast<float>(op.group);
+      const float scale = 1 / std::sqrt(mean + op.epsilon);
       const float* gains = weights + first % op.weight.cols;
       for (int i = 0; i < op.group; ++i) gated[first + i] *= scale * gains[i];
     }

@@ -142,8 +142,9 @@ __global__ void __launch_bounds__(kLoraThreads) look_up_kernel(const __grid_cons
     const int row = tile.first_row + i / ranks;
     const int rank = i % ranks;
     const T* down = low.tables.at<T>(entry.group(rank / kRankGroup).down);
+    const int token = op.token_ids[row];
     low.ranks_of(0, row, 0)[rank] =
-        static_cast<float>(down[op.token_ids[row] * kRankGroup + rank % kRankGroup]);
+        token < 0 ? 0 : static_cast<float>(down[token * kRankGroup + rank % kRankGroup]);
   }
 }
 

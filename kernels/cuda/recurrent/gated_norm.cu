@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kNormWarps = 4;
 
+template <bool kShared>  // the group, among ranks
 __global__ void __launch_bounds__(32 * kNormWarps)
     gated_norm_kernel(const __grid_constant__ GatedNorm op) {
   release_next_kernel();
@@ -41,7 +42,13 @@ __global__ void __launch_bounds__(32 * kNormWarps)
 #pragma unroll
     for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
   }
-  const float scale = rsqrtf(lane_sum(squares) / static_cast<float>(op.group) + op.epsilon);
+  squares = lane_sum(squares);
+  if (kShared && !op.out.present()) {
+    if (lane == 0) *op.squares.at<float>(0, row) = squares;
+    return;
+  }
+  const float mean = kShared ? op.shared_mean_square(row) : squares / static_cast<float>(op.group);
+  const float scale = rsqrtf(mean + op.epsilon);
   for (int piece = lane; piece < op.group / 8; piece += 32) {
     float values[8];
     float gains[8];
@@ -61,8 +68,8 @@ void run_cuda(const GatedNorm& op, CudaStream& stream) {
   validate(op);
   require_half_type(op.in.dtype, GatedNorm::kName);
   const dim3 blocks(op.in.rows, ceil_div(op.in.cols / op.group, kNormWarps));
-  launch(gated_norm_kernel, {.blocks = blocks, .threads = 32 * kNormWarps, .dependent = true},
-         stream, op);
+  launch(op.squares.present() ? gated_norm_kernel<true> : gated_norm_kernel<false>,
+         {.blocks = blocks, .threads = 32 * kNormWarps, .dependent = true}, stream, op);
 }
 
 }  // namespace tokenmill

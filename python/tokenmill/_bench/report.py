@@ -44,10 +44,10 @@ def describe_engine(llm: LLM, model: str) -> Report:
             **{name: info[name] for name in settled},
         },
         "world_info": {
-            "tp_size": 1,
-            "pp_size": 1,
-            "ep_size": None,
-            "world_size": 1,
+            "tp_size": info["tensor_parallel"],
+            "pp_size": info["pipeline_parallel"],
+            "ep_size": info["expert_parallel"] if info["expert_layers"] else None,
+            "world_size": len(info["ranks"]),
             "max_batch_size": args.max_batch_size,
             "max_num_tokens": info["max_num_tokens"],
             "scheduling_policy": scheduler.capacity_scheduler_policy.value,
@@ -57,7 +57,7 @@ def describe_engine(llm: LLM, model: str) -> Report:
     }
 
 
-def summarise(run: Run, dataset: str) -> Report:
+def summarise(run: Run, dataset: str, ranks: int) -> Report:
     timings = run.timings
     seconds = max(one.ended for one in timings) - min(one.sent for one in timings)
     inputs = [len(one.task.input_ids) for one in timings]
@@ -88,7 +88,7 @@ def summarise(run: Run, dataset: str) -> Report:
             "system_output_throughput_tok_s": sum(outputs) / seconds,
             "system_total_throughput_tok_s": (sum(inputs) + sum(outputs)) / seconds,
             "output_throughput_per_user_tok_s": _mean(per_user),
-            "output_throughput_per_gpu_tok_s": sum(outputs) / seconds,
+            "output_throughput_per_gpu_tok_s": sum(outputs) / seconds / ranks,
             "request_latency_percentiles_ms": percentiles(latencies),
         },
         "streaming_metrics": {

@@ -98,7 +98,7 @@ class _Session:
         if self._first_token_seconds is None:
             wait = min(one.first_token - one.sent for one in run.timings)
             self._first_token_seconds = self._load_seconds + wait
-        return run, report.summarise(run, self._dataset)
+        return run, report.summarise(run, self._dataset, len(self.llm.info["ranks"]))
 
     def describe(self) -> dict[str, Any]:
         startup = {

@@ -155,9 +155,9 @@ class SchedulingFlags:
     ] = None
     backend: Annotated[str | None, Option(hidden=True)] = None
     beam_width: Annotated[int | None, Option(hidden=True)] = None
-    tp: Annotated[int | None, Option(hidden=True)] = None
-    pp: Annotated[int | None, Option(hidden=True)] = None
-    ep: Annotated[int | None, Option(hidden=True)] = None
+    tp: Annotated[int | None, Option(help="GPUs that share a layer.")] = None
+    pp: Annotated[int | None, Option(help="Stages of a pipeline.")] = None
+    ep: Annotated[int | None, Option(help="Groups of experts.")] = None
 
     def typed(self) -> dict[str, Any]:
         return {

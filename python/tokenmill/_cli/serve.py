@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
 from tokenmill._files import read_text
+from tokenmill._parallel import serve_if_launched
 from tokenmill._server.settings import ServerSettings
 
 _DEFAULTS = {
@@ -136,13 +137,20 @@ class ModelFlags:
     trust_remote_code: Annotated[bool | None, Option("--trust-remote-code", hidden=True)] = None
     num_postprocess_workers: Annotated[int | None, Option(hidden=True)] = None
     max_beam_width: Annotated[int | None, Option(hidden=True)] = None
-    tp: Annotated[int | None, Option("--tp-size", "--tensor-parallel-size", hidden=True)] = None
-    pp: Annotated[int | None, Option("--pp-size", "--pipeline-parallel-size", hidden=True)] = None
-    ep: Annotated[int | None, Option("--ep-size", "--moe-expert-parallel-size", hidden=True)] = None
+    tp: Annotated[
+        int | None, Option("--tp-size", "--tensor-parallel-size", help="GPUs that share a layer.")
+    ] = None
+    pp: Annotated[
+        int | None, Option("--pp-size", "--pipeline-parallel-size", help="Stages of a pipeline.")
+    ] = None
+    ep: Annotated[
+        int | None, Option("--ep-size", "--moe-expert-parallel-size", help="Groups of experts.")
+    ] = None
+    gpus_per_node: Annotated[int | None, Option(help="The GPUs to use on each machine.")] = None
 
     def typed(self) -> dict[str, Any]:
         same = ["tokenizer", "revision", "load_format", "backend", "trust_remote_code"]
-        same += ["num_postprocess_workers", "max_beam_width"]
+        same += ["num_postprocess_workers", "max_beam_width", "gpus_per_node"]
         return {name: getattr(self, name) for name in same} | {
             "enable_chunked_prefill": self.chunked_prefill,
             "scheduler_config": {"max_queued_requests": self.max_queued_requests},
@@ -172,6 +180,7 @@ def serve(
 
     settings = server.settings(model)
     arguments = engine.llm_arguments(_DEFAULTS, **model_flags.typed())
+    serve_if_launched(arguments)  # Before the port is taken.
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(one) for one in bind(host, port)]
         llm = stack.enter_context(load(model, arguments))

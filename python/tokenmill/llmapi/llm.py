@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import gc
 import os
@@ -10,7 +11,7 @@ import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tokenmill import _log
 from tokenmill._dispatcher import Dispatcher
@@ -18,6 +19,7 @@ from tokenmill._engine_config import engine_config
 from tokenmill._files import find_model, read_model_json
 from tokenmill._guided.compiler import Compiler
 from tokenmill._lora import adapter_ref
+from tokenmill._parallel import serve_if_launched
 from tokenmill._progress import progress_bar
 from tokenmill._prompts import Options, make_requests, split_inputs
 from tokenmill._recipe import ModelFacts
@@ -31,6 +33,9 @@ from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _c
 from tokenmill.inputs import PromptInputs
 from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
 from tokenmill.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from tokenmill._ray import RayWorkers
 
 __all__ = ["LLM", "RequestOutput"]
 
@@ -47,14 +52,22 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
         self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
+        serve_if_launched(vars(args))
         folder = find_model(args.model, args.revision, weights=args.load_format != "dummy")
         loaded, why_no_tokenizer = _find_tokenizer(args, folder)
         defaults = _sampling_defaults(folder) if args.generation_config == "auto" else {}
         config = engine_config(args, folder, loaded) | {"profile_kernels": self._profile_kernels}
 
-        self._dispatcher = Dispatcher(config, args.batched_logits_processor, user_drafter(args))
+        self._workers = workers = _start_workers(args, config)
+        try:
+            self._dispatcher = Dispatcher(config, args.batched_logits_processor, user_drafter(args))
+        except BaseException:
+            _stop(None, workers)
+            raise
         # Also runs at exit, while Python can still finish a logits processor that is under way.
-        self._finalizer = weakref.finalize(self, self._dispatcher.shutdown)
+        self._finalizer = weakref.finalize(self, _stop, self._dispatcher, workers)
+        if workers is not None:
+            atexit.register(self._finalizer)  # After Ray's own handler, so that it runs before.
         self._info = info = self._dispatcher.engine.info()
         self._recorder = Recorder(self._dispatcher, config, info["max_seq_len"])
         self._model = ModelFacts(
@@ -215,15 +228,33 @@ class LLM:
     def get_kv_cache_events_async(self, timeout: float | None = 2) -> Records:
         return self._recorder.events(timeout)
 
-    def collective_rpc(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("collective_rpc")
+    def collective_rpc(
+        self,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        non_block: bool = False,
+        unique_reply_rank: int | None = None,
+        target_ranks: int | Sequence[int] | None = None,
+    ) -> list[Any]:
+        """Calls a method of every Ray worker, or of the ranks named, and lists the results.
+
+        With `non_block` it lists Ray's references to them at once.
+        """
+        if self._workers is None:
+            raise ValueError("collective_rpc needs orchestrator_type='ray'")
+        if unique_reply_rank is not None and target_ranks is not None:
+            raise ValueError("give unique_reply_rank or target_ranks, not both")
+        chosen = target_ranks if unique_reply_rank is None else unique_reply_rank
+        ranks = [chosen] if isinstance(chosen, int) else chosen
+        return self._workers.call(method, args, kwargs or {}, ranks, wait=not non_block)
 
     _collective_rpc = collective_rpc
 
     def shutdown(self) -> None:
         """Cancels open requests and frees the model. Results stay readable."""
         self._dispatcher.refuse_in_processor("shut the LLM down")
-        self._dispatcher.shutdown()
+        _stop(self._dispatcher, self._workers)
         self._finalizer.detach()
 
     def __enter__(self) -> LLM:
@@ -263,6 +294,21 @@ class LLM:
     def _abort(self, requests: list[RequestOutput]) -> None:
         if ids := [request.request_id for request in requests if request._dispatcher]:
             self._dispatcher.engine.cancel(ids, None)
+
+
+def _start_workers(args: LlmArgs, config: dict[str, Any]) -> RayWorkers | None:
+    if args.orchestrator_type != "ray":
+        return None
+    from tokenmill._ray import RayWorkers
+
+    return RayWorkers(config, args.ray_worker_extension_cls)
+
+
+def _stop(dispatcher: Dispatcher | None, workers: RayWorkers | None) -> None:
+    if dispatcher is not None:
+        dispatcher.shutdown()
+    if workers is not None:
+        workers.stop()
 
 
 def _refuse_options(others: Mapping[str, Any]) -> None:

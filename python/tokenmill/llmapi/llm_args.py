@@ -38,7 +38,7 @@ class DynamicBatchConfig(NotBuilt):
 
 
 class MoeConfig(NotBuilt):
-    """Mixtures of experts are not built."""
+    """Its back ends and its load balancer are not built."""
 
 
 @dataclass(kw_only=True)
@@ -340,6 +340,14 @@ class LlmArgs(Settings):
     cuda_graph_config: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)
     speculative_config: DecodingBaseConfig | None = None
 
+    tensor_parallel_size: int = within(1, 1)
+    pipeline_parallel_size: int = within(1, 1)
+    moe_expert_parallel_size: int | None = within(None, -1)
+    moe_tensor_parallel_size: int | None = within(None, -1)
+    gpus_per_node: int | None = within(None, 1)
+    orchestrator_type: Literal["mpi", "ray", "rpc"] | None = None
+    ray_worker_extension_cls: str | None = None
+
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     enable_lora: bool = False
     lora_config: LoraConfig | None = None
@@ -368,16 +376,9 @@ class LlmArgs(Settings):
     print_iter_log: bool = no_effect(False)
 
     max_beam_width: int | None = not_built(1, None)
-    tensor_parallel_size: int = not_built(1)
-    pipeline_parallel_size: int = not_built(1)
     context_parallel_size: int = not_built(1)
-    moe_expert_parallel_size: int | None = not_built(None, 1, -1)
-    moe_tensor_parallel_size: int | None = not_built(None, 1, -1)
     moe_cluster_parallel_size: int | None = not_built(None, 1, -1)
     enable_attention_dp: bool = not_built(False)
-    gpus_per_node: int | None = not_built(None, 1)
-    orchestrator_type: str | None = not_built(None, "mpi")
-    ray_worker_extension_cls: str | None = not_built(None)
     moe_config: MoeConfig | None = not_built(None)
     cache_transceiver_config: Any = not_built(None)
     sparse_attention_config: Any = not_built(None)
@@ -387,6 +388,17 @@ class LlmArgs(Settings):
         name = str(self.dtype).removeprefix("torch.")
         vars(self)["dtype"] = {"half": "float16", "float": "float32"}.get(name, name)
         super()._check()
+
+    def _check_together(self) -> None:
+        for name in ("moe_expert_parallel_size", "moe_tensor_parallel_size"):
+            if getattr(self, name) == 0:
+                raise ValueError(f"{name} must be positive, or None")
+        if self.orchestrator_type == "rpc":
+            refuse("orchestrator_type='rpc'")
+        if self.orchestrator_type != "ray" and self.ray_worker_extension_cls is not None:
+            raise ValueError("ray_worker_extension_cls needs orchestrator_type='ray'")
+        if self.orchestrator_type == "ray" and self.gpus_per_node is not None:
+            raise ValueError("gpus_per_node is for OpenMPI: Ray gives each rank a GPU itself")
 
 
 TorchLlmArgs = LlmArgs

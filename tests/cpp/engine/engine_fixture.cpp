@@ -1,6 +1,7 @@
 #include "engine_fixture.h"
 
 #include "base/error.h"
+#include "ranks/rank_server.h"
 #include "stand_in_ops.h"
 
 namespace tokenmill {
@@ -127,6 +128,18 @@ void ThirdsConstraint::allow(std::span<std::uint32_t> mask) {
   for (Token token = 0; token < kTinyVocab; ++token) {
     if (allows(sums_.back(), token)) mask[token / 32] |= 1U << token % 32;
   }
+}
+
+ThreadedEngine::ThreadedEngine(EngineConfig config, const EngineSeams& seams) {
+  const int ranks = config.parallel.tensor * config.parallel.pipeline;
+  check_config(config);
+  if (ranks > 1) config.parallel.rendezvous = std::make_shared<Rendezvous>();
+  for (int rank = 0; ranks > 1 && rank < ranks; ++rank) {
+    ranks_.emplace_back([ticket = config.parallel.rendezvous->ticket(), rank, seams] {
+      run_rank(ticket, rank, {.owns_process = false, .seams = seams});
+    });
+  }
+  core_.emplace(config, seams);
 }
 
 EngineConfig EngineFixture::small_config() const {

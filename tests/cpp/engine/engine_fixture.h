@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <thread>
 
 #include "engine/engine_core.h"
 #include "support/device_test.h"
@@ -49,6 +50,18 @@ class ThirdsConstraint final : public Constraint {
  private:
   bool independent_;
   std::vector<int> sums_{0};
+};
+
+// An engine whose ranks, if its config asks for several, are threads with the same seams.
+class ThreadedEngine {
+ public:
+  explicit ThreadedEngine(EngineConfig config, const EngineSeams& seams = {});
+
+  EngineCore& core() { return *core_; }
+
+ private:
+  std::vector<std::jthread> ranks_;
+  std::optional<EngineCore> core_;
 };
 
 class EngineFixture : public DeviceTest {

@@ -226,6 +226,7 @@ class MixTest : public EngineFixture {
 
   TinyModel head_{R"({"num_hidden_layers": 1, "draft_vocab_size": 150})"};
   bool can_be_exact_ = true;
+  ParallelConfig sizes_;  // of the next round
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
@@ -288,12 +289,22 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     config.kv_cache.dtype = KvCacheType::kFp8;
   }
   config.scheduler.queue = QueuePolicy::kPriority;
+  config.parallel = sizes_;
+  if (!experts) config.parallel.experts.reset();
+  if (config.config_overrides.empty() && sizes_.pipeline == 3) {
+    config.config_overrides = R"({"num_hidden_layers": 3})";
+  } else {
+    config.parallel.pipeline = std::min(sizes_.pipeline, 2);
+  }
+  // Sharing a layer changes the order of its sums, and a pipeline changes nothing.
   EngineConfig plain = config;
+  plain.parallel.pipeline = 1;
   plain.max_batch_size = 1;
   plain.steps_in_flight = 1;
   plain.graphs.enabled = false;
   plain.kv_cache.block_reuse = false;
-  EngineCore cold(plain, seams);
+  ThreadedEngine cold_ranks(plain, seams);
+  EngineCore& cold = cold_ranks.core();
 
   std::vector<AdapterRef> adapters;
   if (adapted) adapters = mix_adapters(experts, latent, hybrid, /*delta=*/round % 7 == 2);
@@ -321,7 +332,8 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     config.max_batch_size = 8;
     config.kv_cache.max_tokens = 80;
   }
-  EngineCore engine(config, seams);
+  ThreadedEngine ranks(config, seams);
+  EngineCore& engine = ranks.core();
 
   std::vector<Answer> answers(requests.size());
   const bool recurrent = hybrid || round % 3 == 0;
@@ -455,6 +467,31 @@ TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
   }
   EXPECT_GT(cancelled_, 0);
   EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(adapted_preemptions_, 0);
+  EXPECT_GT(adapted_drafts_, 0);
+  EXPECT_GT(adapters_brought_back_, 0);
+}
+
+TEST_P(MixTest, RanksChangeNoAnswer) {
+  if (on_gpu()) GTEST_SKIP() << "on a GPU each rank is a process: see test_parallel.py";
+  constexpr std::array kMethods{DraftMethod::kNone,  DraftMethod::kMtp,
+                                DraftMethod::kUser,  DraftMethod::kEagle3,
+                                DraftMethod::kNGram, DraftMethod::kDraftModel};
+  const std::array<ParallelConfig, 5> sizes{{{.pipeline = 3},
+                                             {.tensor = 2},
+                                             {.pipeline = 2},
+                                             {.tensor = 2, .pipeline = 2, .experts = 2},
+                                             {.tensor = 2, .pipeline = 3}}};
+  for (int round = 700; round < 710 && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    sizes_ = sizes[round % sizes.size()];
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 4 != 3);
+  }
+  EXPECT_GT(cancelled_, 0);
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(seen_.kv_cache.onboarded_blocks, 0);
+  EXPECT_GT(routed_after_a_hit_, 0);
   EXPECT_GT(adapted_after_a_hit_, 0);
   EXPECT_GT(adapted_preemptions_, 0);
   EXPECT_GT(adapted_drafts_, 0);

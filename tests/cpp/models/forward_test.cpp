@@ -231,32 +231,48 @@ TEST_P(Forward, DummyFp8ExpertsAndLatentsAreTheWideOnesRounded) {
   }
 }
 
-// Ranks as threads, which sum FP32 through shared memory.
+// Ranks as threads, which exchange FP32 through shared memory.
 class ThreadRank final : public Communicator {
  public:
   struct Group {
     explicit Group(int size) : parts(size), barrier(size) {}
-    std::vector<Matrix> parts;
+    std::vector<void*> parts;
     std::barrier<> barrier;
   };
 
-  ThreadRank(Group& group, int rank) : group_(group), rank_(rank) {}
-  int rank() const override { return rank_; }
-  int size() const override { return static_cast<int>(group_.parts.size()); }
+  ThreadRank(Group& group, int rank)
+      : Communicator(rank, static_cast<int>(group.parts.size())), group_(group) {}
+
   void all_reduce(const Matrix& values, Stream& /*stream*/) override {
-    group_.parts[rank_] = values;
-    group_.barrier.arrive_and_wait();
     std::vector<float> sum(values.rows * values.stride);
-    for (const Matrix& part : group_.parts) {
-      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += part.at<float>(0)[i];
-    }
-    group_.barrier.arrive_and_wait();
+    visit_parts(values.data, [&](int /*rank*/, const float* part) {
+      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += part[i];
+    });
     std::ranges::copy(sum, values.at<float>(0));
+  }
+  void all_gather(void* parts, std::int64_t bytes, Stream& /*stream*/) override {
+    const std::int64_t count = bytes / size_of(DType::kF32);
+    visit_parts(parts, [&](int from, const float* all) {
+      if (from == rank()) return;
+      std::copy_n(all + from * count, count, static_cast<float*>(parts) + from * count);
+    });
+  }
+  void send(const void* /*data*/, std::int64_t /*bytes*/, int /*to*/, Stream& /*stream*/) override {
+    FAIL() << "layers send nothing";
+  }
+  void receive(void* /*data*/, std::int64_t /*bytes*/, int /*from*/, Stream& /*stream*/) override {
+    FAIL() << "layers receive nothing";
   }
 
  private:
+  void visit_parts(void* own, const std::function<void(int, const float*)>& visit) {
+    group_.parts[rank()] = own;
+    group_.barrier.arrive_and_wait();
+    for (int from = 0; from < size(); ++from) visit(from, static_cast<float*>(group_.parts[from]));
+    group_.barrier.arrive_and_wait();
+  }
+
   Group& group_;
-  int rank_;
 };
 
 void expect_ranks_match_one(Storage storage, int kv_heads, int ranks, bool has_fp8) {

@@ -44,6 +44,34 @@ TEST_P(GatingTest, TheNormComesBeforeOrAfterTheGate) {
   }
 }
 
+TEST_P(GatingTest, AGroupThatRanksShareHasTheNormOfTheWhole) {
+  constexpr int kRanks = 3;
+  constexpr int kPart = 40;
+  constexpr int kWidth = kRanks * kPart;
+  const auto random = [&](int rows, int seed) {
+    return upload(random_values(rows * kWidth, seed, 2), rows, DType::kF16);
+  };
+  const GatedNorm whole{random(kRows, 1),
+                        random(kRows, 2),
+                        random(1, 3),
+                        kWidth,
+                        true,
+                        0.1F,
+                        poisoned(kRows, kWidth, DType::kF16)};
+  run(whole, stream());
+  const Matrix squares = poisoned(kRanks, kRows, DType::kF32);
+  for (const bool measured : {false, true}) {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      const auto part = [&](const Matrix& all) { return all.col_range(rank * kPart, kPart); };
+      run(GatedNorm{part(whole.in), part(whole.gate), part(whole.weight), kPart, true, 0.1F,
+                    measured ? part(whole.in) : Matrix{},
+                    measured ? squares : squares.row_range(rank, 1)},
+          stream());
+    }
+  }
+  EXPECT_LT(relative_error(download(whole.in), download(whole.out)), bound(DType::kF16));
+}
+
 TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
   constexpr int kCols = 2051;
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {

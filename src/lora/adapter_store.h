@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "lora/adapter_places.h"
+
+namespace tokenmill {
+
+struct AdapterSize {
+  int rank = 0;
+  std::int64_t pages = 0;  // on the rank that needs the most
+  bool experts = false;    // it changes routed ones
+};
+
+// An adapter in the host memory of every rank, for as long as this lives.
+struct StoredAdapter {
+  virtual ~StoredAdapter() = default;
+  AdapterSize size{};
+  std::string digest{};  // of its values
+};
+
+// Where adapters' bytes are: with this process's device, or with ranks elsewhere. `AdapterCache`
+// decides what goes where. An `AdapterRef` here has a path or weights, and failures throw.
+class AdapterStore {
+ public:
+  virtual ~AdapterStore() = default;
+
+  virtual AdapterRoom room() const = 0;
+  // Once, before all below.
+  virtual void open(const AdapterCapacity& capacity) = 0;
+
+  // These two are for any thread. The first checks its config and shapes; a read may give up once
+  // `stop` is set.
+  virtual AdapterSize describe(const AdapterRef& ref) = 0;
+  virtual std::shared_ptr<const StoredAdapter> read(const AdapterRef& ref,
+                                                    const std::atomic<bool>& stop) = 0;
+  // For one thread at a time.
+  virtual void upload(const StoredAdapter& adapter, const AdapterPlace& place) = 0;
+};
+
+}  // namespace tokenmill

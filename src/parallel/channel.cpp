@@ -1,0 +1,137 @@
+#include "parallel/channel.h"
+
+#include <poll.h>
+
+#include <algorithm>
+
+namespace tokenmill {
+namespace {
+
+struct FrameHead {
+  std::uint64_t tag = 0;
+  std::uint64_t bytes = 0;
+};
+
+// The last is the base of the others.
+template <class... Kinds>
+struct ErrorKinds {
+  static int index_of(const std::exception& error) {
+    int index = 0;
+    static_cast<void>(((dynamic_cast<const Kinds*>(&error) == nullptr && ++index > 0) && ...));
+    return index;
+  }
+  static void raise(int index, const std::string& message) {
+    ((index-- == 0 ? throw Kinds(message) : void()), ...);
+  }
+};
+using TravellingErrors =
+    ErrorKinds<InvalidArgument, CheckpointError, OutOfMemory, DeviceError, EngineStopped, Error>;
+
+}  // namespace
+
+WireError WireError::of(const std::exception& error) {
+  return {TravellingErrors::index_of(error), error.what()};
+}
+
+void WireError::raise() const {
+  TravellingErrors::raise(kind, message);
+  throw Error(message);
+}
+
+Channel::Channel(std::vector<Socket> sockets, OnFailure on_failure)
+    : peers_(sockets.size()), on_failure_(std::move(on_failure)) {
+  for (std::size_t peer = 0; peer < sockets.size(); ++peer) {
+    peers_[peer].socket = std::move(sockets[peer]);
+  }
+  reader_ = std::thread([this] { read_all(); });
+}
+
+Channel::~Channel() {
+  hang_up();
+  reader_.join();
+}
+
+void Channel::hang_up() {
+  for (const Peer& peer : peers_) peer.socket.hang_up();
+}
+
+void Channel::send(int peer, Tag tag, std::span<const std::byte> message) {
+  const FrameHead head{static_cast<std::uint64_t>(tag), message.size()};
+  const std::lock_guard lock(peers_[peer].sending);
+  peers_[peer].socket.write(std::as_bytes(std::span(&head, 1)), message);
+}
+
+Bytes Channel::receive(int peer, Tag tag) {
+  std::unique_lock lock(mutex_);
+  std::deque<Bytes>& inbox = peers_[peer].inbox[static_cast<int>(tag)];
+  arrived_[static_cast<int>(tag)].wait(
+      lock, [&] { return stopped_ || !inbox.empty() || peers_[peer].gone; });
+  if (stopped_) stopped_->raise();
+  if (inbox.empty()) departure_of(peer).raise();
+  Bytes message = std::move(inbox.front());
+  inbox.pop_front();
+  return message;
+}
+
+bool Channel::await_departure(int peer, std::chrono::steady_clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return arrived_.back().wait_until(lock, deadline, [&] { return peers_[peer].gone; });
+}
+
+void Channel::stop_receiving(const WireError& reason) {
+  const std::lock_guard lock(mutex_);
+  if (!stopped_) stopped_ = reason;
+  for (std::condition_variable& arrived : arrived_) arrived.notify_all();
+}
+
+void Channel::require_open() const {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) stopped_->raise();
+}
+
+WireError Channel::departure_of(int peer) const {
+  return WireError::of(
+      Error(peer == engine() ? "the engine has gone" : text("rank {} died", peer)));
+}
+
+void Channel::read_all() {
+  std::vector<pollfd> watched;
+  watched.reserve(peers_.size());
+  for (const Peer& peer : peers_) watched.push_back({peer.socket.handle(), POLLIN, 0});
+  while (std::ranges::any_of(watched, [](const pollfd& one) { return one.fd >= 0; })) {
+    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+    for (int peer = 0; peer < std::ssize(watched); ++peer) {
+      if (watched[peer].revents == 0 || read_message(peer)) continue;
+      watched[peer].fd = -1;
+      const std::lock_guard lock(mutex_);
+      peers_[peer].gone = true;
+      for (std::condition_variable& arrived : arrived_) arrived.notify_all();
+    }
+  }
+}
+
+// Returns whether more may come.
+bool Channel::read_message(int peer) {
+  const Socket& socket = peers_[peer].socket;
+  FrameHead head;
+  Bytes message;
+  bool whole = socket.read(std::as_writable_bytes(std::span(&head, 1)));
+  if (whole) {
+    message.resize(head.bytes);
+    whole = socket.read(message) && head.tag < arrived_.size();
+  }
+  const auto tag = static_cast<Tag>(head.tag);
+  if (!whole || tag == Tag::kFailure) {
+    on_failure_(*this, peer, whole ? from_wire<WireError>(std::move(message)) : departure_of(peer));
+    return false;
+  }
+  if (tag == Tag::kGoodbye) return false;
+  {
+    const std::lock_guard lock(mutex_);
+    peers_[peer].inbox[head.tag].push_back(std::move(message));
+  }
+  arrived_[head.tag].notify_all();
+  return true;
+}
+
+}  // namespace tokenmill

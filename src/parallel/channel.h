@@ -1,0 +1,90 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "parallel/socket.h"
+#include "parallel/wire.h"
+
+namespace tokenmill {
+
+// Messages keep their order within a tag, and never wait for those of another.
+enum class Tag : std::uint8_t {
+  kStartUp,
+  kStep,        // plans, and the host's work on them
+  kResults,     // of a step
+  kLogits,      // for logits processors
+  kCollective,  // on the CPU, like the next
+  kActivations,
+  kAdapterCheck,
+  kAdapterRead,
+  kAdapterUpload,
+  kFailure,  // the channel's own, like the next
+  kGoodbye,
+};
+
+// An exception as it travels: its class among those of error.h, and its message.
+struct WireError {
+  static WireError of(const std::exception& error);
+  [[noreturn]] void raise() const;
+
+  int kind = 0;
+  std::string message{};
+};
+TM_WIRE_MEMBERS(WireError, kind, message)
+
+// Tagged messages among a job's processes: its ranks, and the engine, which comes after them. Any
+// thread may call any method. A thread of its own reads all that arrives, so a sender never waits
+// for its receiver's turn, and a death is noticed at once.
+class Channel {
+ public:
+  // Runs on that thread, for a peer that has reported a failure or has gone without a goodbye.
+  using OnFailure = std::function<void(Channel&, int peer, const WireError&)>;
+
+  // A socket for each peer; this process's own is not open.
+  Channel(std::vector<Socket> sockets, OnFailure on_failure);
+  Channel(const Channel&) = delete;
+  ~Channel();
+
+  int ranks() const { return static_cast<int>(peers_.size()) - 1; }
+  int engine() const { return ranks(); }
+
+  // What cannot be delivered is dropped: the next `receive` tells why.
+  void send(int peer, Tag tag, std::span<const std::byte> message);
+  // Throws once the peer has gone and left nothing, or after `stop_receiving`.
+  Bytes receive(int peer, Tag tag);
+  // Returns whether the peer has gone by then.
+  bool await_departure(int peer, std::chrono::steady_clock::time_point deadline);
+
+  // From now on `receive` and `require_open` throw this. The first reason stays.
+  void stop_receiving(const WireError& reason);
+  void require_open() const;
+  void hang_up();
+
+ private:
+  struct Peer {
+    Socket socket;
+    std::mutex sending;
+    // Under `mutex_`.
+    std::array<std::deque<Bytes>, static_cast<int>(Tag::kFailure)> inbox;
+    bool gone = false;
+  };
+
+  void read_all();
+  bool read_message(int peer);
+  WireError departure_of(int peer) const;
+
+  std::vector<Peer> peers_;
+  OnFailure on_failure_;
+  mutable std::mutex mutex_;
+  std::array<std::condition_variable, static_cast<int>(Tag::kGoodbye) + 1> arrived_;  // per tag
+  std::optional<WireError> stopped_;
+  std::thread reader_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "base/error.h"
+
+// Values as bytes, between processes of one build.
+
+// Lets a struct that is not trivially copyable travel. It must name every member, so one that is
+// added later stops the build instead of staying behind.
+// NOLINTBEGIN(bugprone-macro-parentheses): `Type` is a type
+#define TM_WIRE_MEMBERS(Type, ...)        \
+  inline auto wire_members(Type& value) { \
+    auto& [__VA_ARGS__] = value;          \
+    return std::tie(__VA_ARGS__);         \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+namespace tokenmill {
+
+using Bytes = std::vector<std::byte>;
+
+template <class T, template <class...> class Template>
+inline constexpr bool kIsA = false;
+template <template <class...> class Template, class... Args>
+inline constexpr bool kIsA<Template<Args...>, Template> = true;
+
+class WireWriter {
+ public:
+  template <class... T>
+  void write(const T&... values) {
+    (write_one(values), ...);
+  }
+  Bytes take() { return std::exchange(bytes_, {}); }
+
+ private:
+  void append(const void* data, std::size_t size) {
+    if (size == 0) return;
+    bytes_.resize(bytes_.size() + size);
+    std::memcpy(&bytes_[bytes_.size() - size], data, size);
+  }
+
+  template <class T>
+  void write_one(const T& value) {
+    if constexpr (std::ranges::range<T>) {  // a span arrives as a vector
+      using Item = typename T::value_type;
+      write(value.size());
+      if constexpr (std::ranges::contiguous_range<T> && std::is_trivially_copyable_v<Item>) {
+        append(value.data(), value.size() * sizeof(Item));
+      } else {
+        for (const Item& item : value) write(item);
+      }
+    } else if constexpr (kIsA<T, std::pair>) {
+      write(value.first, value.second);
+    } else if constexpr (std::is_trivially_copyable_v<T>) {
+      append(&value, sizeof(value));
+    } else if constexpr (kIsA<T, std::optional>) {
+      write(value.has_value());
+      if (value) write(*value);
+    } else if constexpr (!kIsA<T, std::function>) {  // callbacks stay with the engine
+      std::apply([&](const auto&... members) { write(members...); },
+                 wire_members(const_cast<T&>(value)));
+    }
+  }
+
+  Bytes bytes_;
+};
+
+class WireReader {
+ public:
+  explicit WireReader(Bytes bytes) : bytes_(std::move(bytes)) {}
+
+  template <class T>
+  T read() {
+    T value{};
+    read_into(value);
+    return value;
+  }
+
+ private:
+  void require_left(std::size_t count) const {
+    require<Error>(count <= bytes_.size() - used_, "a message between ranks is cut short");
+  }
+  void take(void* data, std::size_t size) {
+    require_left(size);
+    if (size > 0) std::memcpy(data, &bytes_[std::exchange(used_, used_ + size)], size);
+  }
+
+  template <class T>
+  void read_into(T& value) {
+    if constexpr (kIsA<T, std::map>) {
+      for (auto count = read<std::size_t>(); count > 0; --count) {
+        read_into(value[read<typename T::key_type>()]);
+      }
+    } else if constexpr (std::ranges::range<T>) {
+      using Item = typename T::value_type;
+      const auto count = read<std::size_t>();
+      require_left(count);
+      value.resize(count);
+      if constexpr (std::is_trivially_copyable_v<Item>) {
+        take(value.data(), count * sizeof(Item));
+      } else {
+        for (Item& item : value) read_into(item);
+      }
+    } else if constexpr (std::is_trivially_copyable_v<T>) {
+      take(&value, sizeof(value));
+    } else if constexpr (kIsA<T, std::optional>) {
+      if (read<bool>()) value = read<typename T::value_type>();
+    } else if constexpr (!kIsA<T, std::function>) {
+      std::apply([&](auto&... members) { (read_into(members), ...); }, wire_members(value));
+    }
+  }
+
+  Bytes bytes_;
+  std::size_t used_ = 0;
+};
+
+template <class... T>
+Bytes to_wire(const T&... values) {
+  WireWriter writer;
+  writer.write(values...);
+  return writer.take();
+}
+
+template <class T>
+T from_wire(Bytes bytes) {
+  return WireReader(std::move(bytes)).read<T>();
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,96 @@
+#include "ranks/local_rank.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "kernels/gemm.h"
+#include "parallel/socket.h"
+#include "speculation/drafters.h"
+
+namespace tokenmill {
+namespace {
+
+std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
+  if (config.device != DeviceChoice::kCpu) {
+    try {
+      std::unique_ptr<Device> gpu = open_cuda_device(config.deterministic);
+      require<DeviceError>(config.dtype != Precision::kFloat32,
+                           "float32 runs only on the CPU; use bfloat16 or float16 on a GPU");
+      if constexpr (kHasCuda) require_gemm_library();
+      return gpu;
+    } catch (const DeviceError& error) {
+      if (config.device == DeviceChoice::kCuda) throw;
+      note = error.what();
+    }
+  }
+  return open_cpu_device(config.cpu_threads.value_or(0));
+}
+
+}  // namespace
+
+LocalRank::LocalRank(const EngineConfig& config, const EngineSeams& seams)
+    : config_(config),
+      seams_(seams),
+      device_(seams.open_device ? seams.open_device() : choose_device(config, device_note_)),
+      stream_(device_->make_stream()) {}
+
+void LocalRank::join(std::unique_ptr<Communicator> ranks, std::unique_ptr<Communicator> stages) {
+  if (ranks != nullptr) ranks_ = std::move(ranks);
+  if (stages != nullptr) stages_ = std::move(stages);
+}
+
+DeviceReport LocalRank::device_report() const {
+  return {device_->kind() == DeviceKind::kCuda, device_->pins_host_memory(), device_->name(),
+          device_note_};
+}
+
+ModelReport LocalRank::load() {
+  StateLayout state(config_.kv_cache.tokens_per_block);
+  const SpeculationConfig& speculation = config_.speculation;
+  const int most_drafts = speculation.method != DraftMethod::kNone ? speculation.max_drafts : 0;
+  const Placement placement{stages_->rank(), stages_->size(), config_.parallel.experts.value_or(1)};
+  const ModelTarget target{
+      *device_, *stream_, *ranks_, state, seams_.make_drafter ? kMaxDrafts : most_drafts,
+      placement};
+  model_ = seams_.load_model ? seams_.load_model(config_, target) : load_model(config_, target);
+  if (placement.is_last()) {
+    drafter_ =
+        seams_.make_drafter ? seams_.make_drafter(target) : make_drafter(config_, *model_, target);
+  }
+  const ModelInfo& about = model_->info();
+  adapters_ =
+      std::make_unique<LocalAdapters>(config_.lora, about.adapter_targets, about.dtype, *device_);
+  ModelReport report{.architecture = about.architecture,
+                     .vocab_size = about.vocab_size,
+                     .max_positions = about.max_positions,
+                     .end_tokens = about.end_tokens,
+                     .dtype = about.dtype,
+                     .kv_dtype = about.kv_dtype,
+                     .quantization = about.quantization,
+                     .routes = about.routes,
+                     .logged_layers = about.logged_layers,
+                     .state = {state.page_tokens(), state.lookahead(), state.kinds()},
+                     .ranks = {{this_host_name(), getpid(), about.weight_bytes}}};
+  if (drafter_ != nullptr) {
+    report.drafter = drafter_->traits();
+    report.ranks.front().weight_bytes += drafter_->traits().weight_bytes;
+  }
+  return report;
+}
+
+void LocalRank::prepare(const StateNeeds& state, const RunnerSetup& setup) {
+  layout_ = std::make_unique<SlabLayout>(state.layout());
+  runner_ = std::make_unique<Runner>(RunnerParts{*device_, *stream_, *ranks_, *stages_, *layout_,
+                                                 *model_, drafter_.get(), &adapters_->tables()},
+                                     setup);
+}
+
+void LocalRank::allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) {
+  runner_->allocate_pools(device_slabs, host_slabs);
+}
+
+void LocalRank::warm_up() {
+  if (device_->kind() == DeviceKind::kCuda) runner_->warm_up();
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "lora/local_adapters.h"
+#include "ranks/ranks.h"
+
+namespace tokenmill {
+
+// A rank in this process: a device, its share of the model, and the runner over them. Each member
+// may use those above it.
+class LocalRank final : public Ranks {
+ public:
+  // Opens the device. It is the only rank, unless it joins others.
+  LocalRank(const EngineConfig& config, const EngineSeams& seams);
+
+  Stream& stream() const { return *stream_; }
+  // Before `load`. A null group is one that it is alone in.
+  void join(std::unique_ptr<Communicator> ranks, std::unique_ptr<Communicator> stages);
+
+  DeviceReport device_report() const override;
+  ModelReport load() override;
+  LocalAdapters& adapters() override { return *adapters_; }
+  void prepare(const StateNeeds& state, const RunnerSetup& setup) override;
+  std::int64_t free_bytes() override { return device_->free_bytes(); }
+  void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) override;
+  void warm_up() override;
+  StepRunner& runner() override { return *runner_; }
+  Device& host_device() override { return *device_; }
+  void require_alive() const override {}
+
+ private:
+  EngineConfig config_;
+  EngineSeams seams_;
+  std::string device_note_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Communicator> ranks_ = std::make_unique<SingleRank>();
+  std::unique_ptr<Communicator> stages_ = std::make_unique<SingleRank>();
+  std::unique_ptr<Model> model_;
+  std::unique_ptr<Drafter> drafter_;
+  std::unique_ptr<LocalAdapters> adapters_;
+  std::unique_ptr<SlabLayout> layout_;
+  std::unique_ptr<Runner> runner_;
+};
+
+}  // namespace tokenmill

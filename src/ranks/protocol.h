@@ -1,0 +1,106 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "parallel/channel.h"
+#include "ranks/ranks.h"
+
+// What the engine and its ranks tell each other.
+//
+// Under `Tag::kStartUp` the engine sends a `RankJob`, and then the arguments of each method of
+// `Ranks` in turn. Every rank answers each message with the method's result, so no rank begins one
+// phase before all have ended the last.
+
+namespace tokenmill {
+
+struct RankJob {
+  EngineConfig config{};
+  Severity least_severity = Severity::kInfo;
+};
+
+// Under `Tag::kStep`: a method of `StepRunner`, and then its arguments. Every rank answers `kWait`
+// with a `StepReport`, and the one that is asked answers `kReadLogits`.
+enum class StepCommand : std::uint8_t {
+  kBegin,
+  kLaunch,
+  kEnd,
+  kWait,
+  kReadLogits,
+  kWriteLogits,
+  kWriteMasks,
+  kWriteDrafts,
+  kAdvanceSlots,
+  kStop,
+};
+
+// It is empty unless the rank is its stage's first.
+struct StepReport {
+  // From the last stage; from the others only if the plan asks for routed experts.
+  std::vector<std::int32_t> records{};
+  std::vector<KernelTime> kernel_times{};
+};
+
+inline bool reports_routes(const StepPlan& plan) {
+  return std::ranges::any_of(plan.spans, [](const Span& span) { return span.route_backlog >= 0; });
+}
+
+// Under `Tag::kAdapterCheck`, and under `kAdapterRead`, where it is given its number.
+struct AdapterRequest {
+  AdapterId id = 0;
+  std::string path{};
+  std::optional<AdapterWeights> weights{};
+  std::uint64_t number = 0;
+};
+
+// Under `Tag::kAdapterUpload`. Without a place, the image is dropped and nothing is answered.
+struct UploadRequest {
+  std::uint64_t number = 0;
+  std::optional<AdapterPlace> place{};
+};
+
+// To each of those three. A bad adapter fails only itself.
+struct AdapterReply {
+  std::optional<WireError> error{};
+  AdapterSize size{};
+  std::string digest{};
+};
+
+TM_WIRE_MEMBERS(RankJob, config, least_severity)
+TM_WIRE_MEMBERS(StepReport, records, kernel_times)
+TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number)
+TM_WIRE_MEMBERS(UploadRequest, number, place)
+TM_WIRE_MEMBERS(AdapterReply, error, size, digest)
+TM_WIRE_MEMBERS(AdapterPlace, slot, pages)
+TM_WIRE_MEMBERS(AdapterWeights, config, tensors)
+TM_WIRE_MEMBERS(AdapterTensor, shape, values)
+TM_WIRE_MEMBERS(KernelTime, name, calls, seconds, bytes, flops)
+TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note)
+TM_WIRE_MEMBERS(StateNeeds, page_tokens, lookahead, kinds)
+TM_WIRE_MEMBERS(ModelReport, architecture, vocab_size, max_positions, end_tokens, dtype, kv_dtype,
+                quantization, routes, logged_layers, drafter, state, ranks)
+TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
+TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, taps, has_state, has_pool, weight_bytes, relaxed)
+TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, taps)
+
+TM_WIRE_MEMBERS(EngineConfig, model, config_overrides, device, dtype, load_format, quantization,
+                max_batch_size, max_num_tokens, max_seq_len, max_input_len,
+                fail_if_sequence_does_not_fit, chunked_prefill, steps_in_flight, stream_interval,
+                cpu_threads, kv_cache, scheduler, graphs, speculation, lora, parallel,
+                force_async_readback, batched_logits_processor, iteration_stats_size, request_stats,
+                profile_kernels, deterministic)
+TM_WIRE_MEMBERS(KvCacheConfig, free_memory_fraction, max_tokens, max_bytes, tokens_per_block, dtype,
+                recurrent_dtype, block_reuse, partial_reuse, copy_on_partial_reuse,
+                host_cache_bytes, offload_min_priority, max_attention_window, event_buffer_size)
+TM_WIRE_MEMBERS(GraphConfig, enabled, padding, max_tokens, sizes)
+TM_WIRE_MEMBERS(SpeculationConfig, method, max_drafts, schedule, model, ngram, eagle3_layers,
+                relaxed, drafter)
+TM_WIRE_MEMBERS(LoraConfig, reserve, max_rank, modules, max_device_adapters, device_memory_fraction,
+                max_host_adapters, host_bytes)
+
+// Not how the ranks were started.
+inline auto wire_members(ParallelConfig& config) {
+  return std::tie(config.tensor, config.pipeline, config.experts, config.gpus_per_node);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "lora/adapter_store.h"
+#include "runner/runner.h"
+
+namespace tokenmill {
+
+class Scheduler;
+
+// Replaces parts of an engine, and watches it. Tests use it; the public API leaves it empty.
+struct EngineSeams {
+  std::function<std::unique_ptr<Device>()> open_device{};
+  std::function<std::unique_ptr<Model>(const EngineConfig&, const ModelTarget&)> load_model{};
+  std::function<std::unique_ptr<Drafter>(const ModelTarget&)> make_drafter{};
+  // What the runner gets for a plan, as another rank would after it had travelled.
+  std::function<StepPlan(const StepPlan&)> deliver_plan{};
+  std::function<void(const Scheduler&)> after_commit{};
+  bool graphs_on_cpu = false;
+  bool poison = false;
+};
+
+struct DeviceReport {
+  bool on_gpu = false;
+  bool pins_host_memory = false;
+  std::string name{};
+  std::string note{};  // as in `EngineInfo`
+};
+
+// A `StateLayout` without its layers. All ranks use one that has room for the needs of each.
+struct StateNeeds {
+  int page_tokens = 0;
+  int lookahead = 0;
+  std::vector<StateKind> kinds{};
+
+  // Only the last stage can have kinds that others lack, its drafter's, and those come last.
+  void add(const StateNeeds& other);
+  StateLayout layout() const;
+};
+
+// What has been loaded, as in `ModelInfo`.
+struct ModelReport {
+  std::string architecture{};
+  int vocab_size = 0;
+  int max_positions = 0;
+  std::vector<Token> end_tokens{};
+  DType dtype = DType::kBF16;
+  DType kv_dtype = DType::kBF16;
+  std::string quantization{};
+  RouteLog routes{};
+  std::vector<int> logged_layers{};
+  std::optional<DrafterTraits> drafter{};  // if one runs on the device
+  StateNeeds state{};
+  std::vector<EngineInfo::Rank> ranks{};
+};
+
+// All that is below the plan, as the engine sees it: one rank in its own process, or several in
+// others. The methods are in the order of start-up.
+class Ranks {
+ public:
+  virtual ~Ranks() = default;
+
+  virtual DeviceReport device_report() const = 0;
+  virtual ModelReport load() = 0;
+  virtual AdapterStore& adapters() = 0;
+  // Takes all memory but the pools. The adapters' store is open by now.
+  virtual void prepare(const StateNeeds& state, const RunnerSetup& setup) = 0;
+  virtual std::int64_t free_bytes() = 0;  // that every rank can take
+  virtual void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) = 0;
+  virtual void warm_up() = 0;
+
+  virtual StepRunner& runner() = 0;
+  // The device that the engine's own thread works with.
+  virtual Device& host_device() = 0;
+  // Throws the reason if a rank has failed.
+  virtual void require_alive() const = 0;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,102 @@
+#include "ranks/remote_ranks.h"
+
+#include <filesystem>
+
+namespace tokenmill {
+namespace {
+
+// For the ranks to end their steps and free their devices, before they are made to exit.
+constexpr std::chrono::seconds kGoodbyePatience(5);
+
+RankJob job_for(const EngineConfig& config) {
+  RankJob job{config, least_logged_severity()};
+  // A rank may have another working directory.
+  for (std::string* path : {&job.config.model, &job.config.speculation.model}) {
+    if (!path->empty()) *path = std::filesystem::absolute(*path);
+  }
+  return job;
+}
+
+}  // namespace
+
+RemoteRanks::RemoteRanks(const EngineConfig& config, const std::function<void()>& wake)
+    : stage_ranks_(config.parallel.tensor), launcher_(config.parallel) {
+  channel_ = std::make_shared<Channel>(
+      launcher_.gather().sockets, [wake](Channel& channel, int /*rank*/, const WireError& error) {
+        channel.stop_receiving(error);
+        channel.hang_up();
+        wake();
+      });
+  std::vector<WireReader> answers = ask(to_wire(job_for(config)));
+  device_ = answers.front().read<DeviceReport>();
+  for (WireReader& answer : std::span(answers).subspan(1)) {
+    device_.pins_host_memory &= answer.read<DeviceReport>().pins_host_memory;
+  }
+}
+
+RemoteRanks::~RemoteRanks() {
+  const auto deadline = std::chrono::steady_clock::now() + kGoodbyePatience;
+  const auto stop = StepCommand::kStop;
+  for (int rank = 0; serving_ && rank < channel_->ranks(); ++rank) {
+    channel_->send(rank, Tag::kStep, std::as_bytes(std::span(&stop, 1)));
+  }
+  for (int rank = 0; serving_ && rank < channel_->ranks(); ++rank) {
+    channel_->await_departure(rank, deadline);
+  }
+  channel_->hang_up();
+}
+
+std::vector<WireReader> RemoteRanks::ask(const Bytes& message) {
+  for (int rank = 0; rank < channel_->ranks(); ++rank) channel_->send(rank, Tag::kStartUp, message);
+  std::vector<WireReader> answers;
+  answers.reserve(channel_->ranks());
+  for (int rank = 0; rank < channel_->ranks(); ++rank) {
+    answers.emplace_back(channel_->receive(rank, Tag::kStartUp));
+  }
+  return answers;
+}
+
+ModelReport RemoteRanks::load() {
+  std::optional<ModelReport> all;
+  AdapterRoom room{.free_bytes = std::numeric_limits<std::int64_t>::max()};
+  int rank = 0;
+  for (WireReader& answer : ask({})) {
+    const auto model = answer.read<ModelReport>();
+    if (all) {
+      all->state.add(model.state);
+      all->ranks.push_back(model.ranks.front());
+      all->drafter = model.drafter;
+    } else {
+      all = model;
+    }
+    if (rank++ % stage_ranks_ == 0) logged_layers_.push_back(model.logged_layers);
+    const auto own = answer.read<AdapterRoom>();
+    room = {std::max(room.page_bytes, own.page_bytes), std::max(room.most_pages, own.most_pages),
+            std::min(room.free_bytes, own.free_bytes)};
+  }
+  routes_ = all->routes;
+  adapters_ = std::make_unique<RemoteAdapters>(channel_, room);
+  return *all;
+}
+
+void RemoteRanks::prepare(const StateNeeds& state, const RunnerSetup& setup) {
+  ask(to_wire(adapters_->capacity(), state, setup));
+  runner_ = std::make_unique<RemoteRunner>(*channel_, setup, routes_, logged_layers_);
+}
+
+std::int64_t RemoteRanks::free_bytes() {
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (WireReader& answer : ask({})) least = std::min(least, answer.read<std::int64_t>());
+  return least;
+}
+
+void RemoteRanks::allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) {
+  ask(to_wire(device_slabs, host_slabs));
+}
+
+void RemoteRanks::warm_up() {
+  ask({});
+  serving_ = true;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,97 @@
+#include "ranks/remote_runner.h"
+
+namespace tokenmill {
+
+RemoteRunner::RemoteRunner(Channel& channel, const RunnerSetup& setup, const RouteLog& routes,
+                           std::vector<std::vector<int>> logged_layers)
+    : channel_(channel),
+      vocab_(setup.limits.vocab),
+      buckets_(setup.graphs, setup.limits),
+      routes_(routes),
+      logged_layers_(std::move(logged_layers)),
+      ranks_(channel.ranks()),
+      stage_ranks_(ranks_ / static_cast<int>(logged_layers_.size())),
+      last_stage_(ranks_ - stage_ranks_),
+      flights_(setup.depth) {}
+
+void RemoteRunner::send(int first, int end, const Bytes& message) {
+  for (int rank = first; rank < end; ++rank) channel_.send(rank, Tag::kStep, message);
+}
+
+void RemoteRunner::begin(const StepPlan& plan, int ticket) {
+  in_graph_ = !plan.spans.empty() && buckets_.bucket(exact_shape(plan));
+  send(0, ranks_, to_wire(StepCommand::kBegin, ticket, to_bytes(plan)));
+}
+
+void RemoteRunner::launch(unsigned stages) {
+  send(0, ranks_, to_wire(StepCommand::kLaunch, stages));
+}
+
+void RemoteRunner::end(const StepPlan& plan, int ticket) {
+  send(0, ranks_, to_wire(StepCommand::kEnd, ticket));
+  std::vector<Span>& routed = flights_[ticket].routed;
+  routed.clear();
+  std::ranges::copy_if(plan.spans, std::back_inserter(routed),
+                       [](const Span& span) { return span.route_backlog >= 0; });
+}
+
+// For all ranks, because a commit hands on pages that each of them must have finished with.
+const std::int32_t* RemoteRunner::wait(int ticket) {
+  send(0, ranks_, to_wire(StepCommand::kWait, ticket));
+  Flight& flight = flights_[ticket];
+  for (int rank = ranks_ - 1; rank >= 0; --rank) {
+    auto report = from_wire<StepReport>(channel_.receive(rank, Tag::kResults));
+    for (const KernelTime& time : report.kernel_times) add_kernel_time(kernel_times_, time);
+    if (rank == last_stage_) {
+      flight.records = std::move(report.records);
+    } else if (!report.records.empty()) {
+      add_routes(flight, rank / stage_ranks_, report.records);
+    }
+  }
+  return flight.records.data();
+}
+
+// Each stage knows the choices of its own layers.
+void RemoteRunner::add_routes(Flight& flight, int stage,
+                              const std::vector<std::int32_t>& records) const {
+  const std::size_t layer_bytes = routes_.choices * sizeof(std::int16_t);
+  for (const Span& span : flight.routed) {
+    for (int position = 0; position < span.route_backlog + span.tokens; ++position) {
+      const int entry = span.route_record(vocab_) + position * routes_.words();
+      auto* to = reinterpret_cast<std::byte*>(&flight.records[entry]);
+      const auto* from = reinterpret_cast<const std::byte*>(&records[entry]);
+      for (const int layer : logged_layers_[stage]) {
+        std::memcpy(to + layer * layer_bytes, from + layer * layer_bytes, layer_bytes);
+      }
+    }
+  }
+}
+
+void RemoteRunner::read_logits(std::span<const int> rows, float* logits) {
+  send(last_stage_, last_stage_ + 1, to_wire(StepCommand::kReadLogits, rows));
+  const Bytes values = channel_.receive(last_stage_, Tag::kLogits);
+  std::memcpy(logits, values.data(), rows.size() * vocab_ * sizeof(float));
+}
+
+void RemoteRunner::write_logits(std::span<const int> rows, const float* logits) {
+  send(last_stage_, ranks_,
+       to_wire(StepCommand::kWriteLogits, rows, std::span(logits, rows.size() * vocab_)));
+}
+
+void RemoteRunner::write_masks(std::span<const std::uint32_t> masks) {
+  send(last_stage_, ranks_, to_wire(StepCommand::kWriteMasks, masks));
+}
+
+void RemoteRunner::write_drafts(int slot, std::span<const Token> drafts) {
+  send(last_stage_, ranks_, to_wire(StepCommand::kWriteDrafts, slot, drafts));
+}
+
+void RemoteRunner::advance_slots(std::span<const SlotProgress> progress, int ticket) {
+  send(0, last_stage_, to_wire(StepCommand::kAdvanceSlots, ticket, progress));
+}
+
+void RemoteRunner::collect_kernel_times(std::vector<KernelTime>& times) {
+  for (const KernelTime& time : std::exchange(kernel_times_, {})) add_kernel_time(times, time);
+}
+
+}  // namespace tokenmill

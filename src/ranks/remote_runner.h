@@ -1,0 +1,49 @@
+#pragma once
+
+#include "ranks/protocol.h"
+
+namespace tokenmill {
+
+// Has every rank run the same plans. Only `wait` and `read_logits` wait for them.
+class RemoteRunner final : public StepRunner {
+ public:
+  // `logged_layers` has `ModelInfo`'s for each stage.
+  RemoteRunner(Channel& channel, const RunnerSetup& setup, const RouteLog& routes,
+               std::vector<std::vector<int>> logged_layers);
+
+  void begin(const StepPlan& plan, int ticket) override;
+  void launch(unsigned stages) override;
+  void end(const StepPlan& plan, int ticket) override;
+  const std::int32_t* wait(int ticket) override;
+  void read_logits(std::span<const int> rows, float* logits) override;
+  void write_logits(std::span<const int> rows, const float* logits) override;
+  void write_masks(std::span<const std::uint32_t> masks) override;
+  void write_drafts(int slot, std::span<const Token> drafts) override;
+  void advance_slots(std::span<const SlotProgress> progress, int ticket) override;
+  bool in_graph() const override { return in_graph_; }
+  void collect_kernel_times(std::vector<KernelTime>& times) override;
+
+ private:
+  struct Flight {
+    std::vector<Span> routed{};  // the spans that ask for routed experts
+    std::vector<std::int32_t> records{};
+  };
+
+  // To the ranks from `first` up to `end`.
+  void send(int first, int end, const Bytes& message);
+  void add_routes(Flight& flight, int stage, const std::vector<std::int32_t>& records) const;
+
+  Channel& channel_;
+  int vocab_;
+  ShapeBuckets buckets_;
+  RouteLog routes_;
+  std::vector<std::vector<int>> logged_layers_;
+  int ranks_;
+  int stage_ranks_;
+  int last_stage_;               // its first rank
+  std::vector<Flight> flights_;  // per ticket
+  std::vector<KernelTime> kernel_times_;
+  bool in_graph_ = false;
+};
+
+}  // namespace tokenmill

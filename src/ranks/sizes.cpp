@@ -1,0 +1,84 @@
+#include "ranks/sizes.h"
+
+#include "base/error.h"
+#include "speculation/drafters.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kMostListedSize = 64;
+
+// Why the ranks cannot share the models, if they cannot.
+std::optional<std::string> obstacle_to(const EngineConfig& config, int tensor, int experts) {
+  try {
+    for (int rank = 0; rank < tensor; ++rank) {
+      SingleRank absent(rank, tensor);
+      survey_model(config, absent, {.expert_groups = experts});
+      if (config.speculation.method != DraftMethod::kDraftModel) continue;
+      survey_model(draft_model_config(config), absent, {.expert_groups = experts});
+    }
+  } catch (const InvalidArgument& error) {
+    const std::string reason = error.what();
+    return reason.substr(0, reason.find(';'));  // without its advice
+  }
+  return std::nullopt;
+}
+
+// The numbers of groups that the experts can form, up to the first `wanted` of them.
+std::vector<int> expert_sizes(const EngineConfig& config, bool has_experts, int tensor,
+                              std::size_t wanted) {
+  std::vector<int> sizes;
+  for (int size = 1; size <= (has_experts ? tensor : 1) && sizes.size() < wanted; ++size) {
+    if (tensor % size == 0 && !obstacle_to(config, tensor, size)) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+std::string sizes_in_words(const std::vector<int>& sizes) {
+  std::string words;
+  for (const int size : sizes) words += text("{}{}", words.empty() ? "" : ", ", size);
+  return words;
+}
+
+}  // namespace
+
+ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
+  ParallelConfig settled = config.parallel;
+  const int tensor = settled.tensor;
+  if (tensor * settled.pipeline == 1) return settled;
+  SingleRank alone;
+  const ModelInfo whole = survey_model(config, alone, {});
+  require(settled.pipeline <= whole.layers,
+          "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
+          settled.pipeline, whole.layers, whole.layers);
+  const bool has_experts = whole.routes.layers > 0;
+  require(has_experts || settled.experts.value_or(1) == 1,
+          "moe_expert_parallel_size is {}, and a {} has no routed experts; use "
+          "tensor_parallel_size alone",
+          settled.experts.value_or(1), whole.architecture);
+
+  const std::optional<std::string> obstacle =
+      obstacle_to(config, tensor, settled.experts.value_or(1));
+  if (!obstacle) {
+    settled.experts = settled.experts.value_or(1);
+    return settled;
+  }
+  const std::vector<int> groups =
+      expert_sizes(config, has_experts, tensor, settled.experts ? kMostListedSize : 1);
+  if (!groups.empty()) {
+    require(!settled.experts,
+            "moe_expert_parallel_size {} does not divide the model: {}. With "
+            "tensor_parallel_size {}, these do: {}",
+            settled.experts.value_or(1), *obstacle, tensor, sizes_in_words(groups));
+    settled.experts = groups.front();
+    return settled;
+  }
+  std::vector<int> sizes;
+  for (int size = 1; size <= kMostListedSize; ++size) {
+    if (!expert_sizes(config, has_experts, size, 1).empty()) sizes.push_back(size);
+  }
+  fail("tensor_parallel_size {} does not divide the model: {}. These do: {}", tensor, *obstacle,
+       sizes_in_words(sizes));
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "tokenmill/config.h"
+
+namespace tokenmill {
+
+// `config.parallel`, with `experts` chosen if there are several ranks. Sizes that do not divide the
+// model, or its draft model, throw `InvalidArgument` with those that do. It reads only configs.
+ParallelConfig settle_parallel_sizes(const EngineConfig& config);
+
+}  // namespace tokenmill

@@ -1,0 +1,156 @@
+// Several ranks, as threads on the CPU: who may join, how a pipeline is filled, and faults. The mix
+// test holds their answers, and the Python tests have them as processes.
+#include <gmock/gmock.h>
+
+#include <future>
+#include <sstream>
+
+#include "engine_fixture.h"
+#include "parallel/channel.h"
+#include "parallel/rendezvous.h"
+#include "ranks/sizes.h"
+#include "support/bad_input.h"
+
+namespace tokenmill {
+namespace {
+
+EngineConfig config_for_ranks(const TinyModel& model, const ParallelConfig& sizes) {
+  EngineConfig config = model.config();
+  config.max_batch_size = 8;
+  config.max_num_tokens = config.max_seq_len = 128;
+  config.cpu_threads = 1;
+  config.kv_cache.max_tokens = 1024;
+  config.parallel = sizes;
+  return config;
+}
+
+class RankOpsTest : public DeviceTest {};
+TM_TEST_ON_EACH_DEVICE(RankOpsTest);
+
+TEST_P(RankOpsTest, OtherRanksTokensHaveNoRow) {
+  std::int32_t* ids = upload(std::vector<std::int32_t>{9, 10, 14, 15, 12});
+  run(LocalIds{.ids = ids, .rows = 4, .first = 10, .count = 5, .out = ids}, stream());
+  EXPECT_THAT(download(ids, 5), testing::ElementsAre(-1, 0, 4, -1, 12));
+}
+
+TEST_P(RankOpsTest, SlotsAdvanceAndKeepTheirSettings) {
+  Slot* slots = upload(std::vector<Slot>(3, {.settings = {.max_length = 99}, .position = 1}));
+  const std::vector<SlotProgress> progress{{2, 30, 7, 2, {8, 9}}, {0, 5, 6}};
+  run(AdvanceSlots{upload(progress), 2, slots}, stream());
+  std::vector<int> found;
+  for (const Slot& slot : download(slots, 3)) {
+    found.insert(found.end(), {slot.settings.max_length, slot.position, slot.newest,
+                               slot.draft_count, slot.drafts[1]});
+  }
+  EXPECT_EQ(found, (std::vector{99, 5, 6, 0, 0, 99, 1, 0, 0, 0, 99, 30, 7, 2, 9}));
+}
+
+TEST(Rendezvous, AdmitsOnlyThoseWhoKnowItsSecretAndThenStopsListening) {
+  Rendezvous rendezvous;
+  const std::string ticket = rendezvous.ticket();
+  std::string host;
+  int port = 0;
+  std::istringstream(ticket) >> host >> port;
+  EXPECT_EQ(host, kLoopback);
+  auto engine = std::async(std::launch::async, [&] { return rendezvous.impl().gather(1); });
+
+  const Socket silent = Socket::connect(host, port);
+  const Socket babbling = Socket::connect(host, port);
+  babbling.write(Bytes(1000, std::byte{0xff}));
+  std::string wrong = ticket;
+  wrong.back() = wrong.back() == '0' ? '1' : '0';
+  EXPECT_TRUE(refuses<Error>("turned rank 0 away", [&] { join_meeting(wrong, 0); }));
+
+  EXPECT_EQ(join_meeting(ticket, 0).members.size(), 1);
+  EXPECT_TRUE(engine.get().is_local);
+  Bytes reply(1);
+  EXPECT_FALSE(silent.read(reply));
+  EXPECT_FALSE(babbling.read(reply));
+  EXPECT_TRUE(refuses<InvalidArgument>("served an engine", [&] { rendezvous.impl().gather(1); }));
+  EXPECT_NE(Rendezvous().ticket().substr(ticket.size() - 32), ticket.substr(ticket.size() - 32));
+}
+
+TEST(Channel, KeepsTagsApartAndNeverMakesASenderWait) {
+  Rendezvous rendezvous;
+  auto joining = std::async(std::launch::async, join_meeting, rendezvous.ticket(), 0);
+  const auto ignore = [](Channel&, int, const WireError&) {};
+  Channel engine(rendezvous.impl().gather(1).sockets, ignore);
+  const Bytes large(16 << 20, std::byte{7});  // more than a socket holds
+  {
+    Channel rank(joining.get().sockets, ignore);
+    engine.send(0, Tag::kStep, large);
+    rank.send(rank.engine(), Tag::kResults, large);
+    rank.send(rank.engine(), Tag::kLogits, to_wire(5));
+    EXPECT_EQ(rank.receive(rank.engine(), Tag::kStep).size(), large.size());
+    EXPECT_EQ(from_wire<int>(engine.receive(0, Tag::kLogits)), 5);
+  }
+  EXPECT_EQ(engine.receive(0, Tag::kResults).size(), large.size());
+  EXPECT_TRUE(refuses<Error>("rank 0 died", [&] { engine.receive(0, Tag::kResults); }));
+}
+
+TEST(Pipeline, KeepsAStepOfOtherSequencesInFlightForEachStage) {
+  const TinyModel model(R"({"num_hidden_layers": 3})");
+  EngineSeams seams;
+  int in_flight = 0;
+  std::vector<std::pair<int, std::size_t>> launches;  // the steps in flight, and this one's spans
+  seams.deliver_plan = [&](const StepPlan& plan) {
+    launches.emplace_back(++in_flight, plan.spans.size());
+    return plan;
+  };
+  seams.after_commit = [&](const Scheduler&) { --in_flight; };
+  {
+    ThreadedEngine engine(config_for_ranks(model, {.pipeline = 3}), seams);
+    const std::vector<Request> requests(6, {.prompt = {1}, .stop = {.max_tokens = 10}});
+    for (const RequestId id : engine.core().submit(requests)) await_answer(engine.core(), id);
+  }
+  // One step for the prompts, and two to fill the pipeline.
+  ASSERT_EQ(launches.size(), 1 + 3 * 9);
+  EXPECT_THAT(std::span(launches).subspan(3, 21), testing::Each(testing::Pair(3, 2)));
+}
+
+// It fails on the second rank of its stage. Its first two calls size the step's buffers.
+class FailingDrafter final : public Drafter {
+ public:
+  explicit FailingDrafter(int good_calls) : Drafter({.max_drafts = 1}), left_(good_calls) {}
+
+  void propose(Step& step, const DraftInputs& /*in*/) const override {
+    require<DeviceError>(step.ranks().rank() == 0 || left_-- > 0, "the card is on fire");
+    step.all_reduce(step.scratch(1, 8, DType::kF32));  // where the first waits for it
+  }
+
+ private:
+  mutable int left_;
+};
+
+TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
+  const TinyModel model;
+  const EngineConfig config = config_for_ranks(model, {.tensor = 2, .pipeline = 2});
+  EngineSeams seams;
+  int good_calls = 0;
+  seams.make_drafter = [&](const ModelTarget&) {
+    return std::make_unique<FailingDrafter>(good_calls);
+  };
+  EXPECT_TRUE(
+      refuses<DeviceError>("rank 3: the card is on fire", [&] { ThreadedEngine(config, seams); }));
+
+  good_calls = 6;
+  ThreadedEngine engine(config, seams);
+  const std::vector<Request> requests(3, {.prompt = {1}, .stop = {.max_tokens = 50}});
+  for (const RequestId id : engine.core().submit(requests)) {
+    EXPECT_EQ(await_answer(engine.core(), id).error, "rank 3: the card is on fire");
+  }
+}
+
+TEST(Sizes, ExpertsStayWholeWhereTheirBlocksOfScalesCannotBeCut) {
+  const TinyModel model(R"({"model_type": "qwen3_moe", "num_attention_heads": 4, "head_dim": 128,
+      "moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 2,
+      "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})");
+  EXPECT_EQ(settle_parallel_sizes(config_for_ranks(model, {.tensor = 2})).experts, 1);
+  EXPECT_EQ(settle_parallel_sizes(config_for_ranks(model, {.tensor = 4})).experts, 2);
+  EXPECT_TRUE(refuses<InvalidArgument>("these do: 2, 4", [&] {
+    check_config(config_for_ranks(model, {.tensor = 4, .experts = 1}));
+  }));
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,136 @@
+"""Real OpenMPI ranks against one rank. On a GPU two NCCL ranks share the card."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+import time
+
+import pytest
+
+import hybrid_checkpoints as hybrid
+import sparse_checkpoints as sparse
+from checkpoints import write_checkpoint
+from parallel_models import (
+    LAYOUTS,
+    MODELS,
+    Alone,
+    assert_all_end,
+    assert_same_logprobs,
+    open_model,
+    processes_of,
+    prompt_of,
+    settings_for,
+    write_model,
+)
+from tokenmill import LlmArgs, _core, _engine_config
+from tokenmill._parallel import parallel_config
+
+ON_A_GPU = [("dense", "tp2"), ("dense", "pp2"), ("moe", "ep2"), ("mamba", "tp2"), ("latent", "pp2")]
+on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    with contextlib.ExitStack() as opened:
+
+        @functools.cache
+        def make(kind, device="cpu"):
+            one = Alone(write_model(tmp_path_factory.mktemp(kind), kind, device), device)
+            opened.enter_context(one.llm)
+            return one
+
+        yield make
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [(kind, layout) for kind in MODELS for layout in LAYOUTS if (kind, layout) != ("dense", "ep2")],
+)
+def test_ranks_match_one_with_adapters_drafts_and_reuse(alone, kind, layout):
+    with alone(kind).open(**LAYOUTS[layout]) as llm:
+        alone(kind).assert_matched_by(llm)
+        processes = processes_of(llm)
+        assert len(set(processes)) == (4 if layout == "tp2_pp2" else 2)
+    assert_all_end(processes, deadline=time.monotonic())
+
+
+@on_gpu
+@pytest.mark.timeout(90, method="thread")
+@pytest.mark.parametrize(("kind", "layout"), ON_A_GPU)
+def test_nccl_ranks_match_one(alone, device, kind, layout):
+    with alone(kind, device).open(gpus_per_node=1, **LAYOUTS[layout]) as llm:
+        alone(kind, device).assert_matched_by(llm)
+
+
+@pytest.mark.timeout(90, method="thread")
+def test_ranks_that_no_launcher_started_need_no_mpi(alone, device, monkeypatch):
+    one = alone("dense", device)
+    rendezvous = _core.Rendezvous("")
+    config = {"tensor": 2, "gpus_per_node": 1, "rendezvous": rendezvous}
+    monkeypatch.setattr(_engine_config, "parallel_config", lambda args: config)
+    program = "from tokenmill import _core; _core.serve_rank(input(), int(input()), None)"
+    with contextlib.ExitStack() as stack:
+        for rank in range(2):
+            child = subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE)
+            stack.enter_context(child)
+            stack.callback(child.kill)
+            child.stdin.write(f"{rendezvous.ticket()}\n{rank}\n".encode())
+            child.stdin.flush()
+        with one.open() as llm:
+            one.assert_matched_by(llm)
+            for process in processes_of(llm):
+                libraries = " ".join(part.path for part in process.memory_maps())
+                assert "libmpi" not in libraries
+                assert ("libnccl" in libraries) == (device == "cuda")
+        assert child.wait(10) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("mixtral", {"tensor_parallel_size": 6, "moe_expert_parallel_size": 2}),
+        ("glm4_moe", LAYOUTS["tp2"]),
+        ("deepseek_v2", {"tensor_parallel_size": 3}),
+        ("mamba2", LAYOUTS["tp2_pp2"]),
+        ("nemotron_3", LAYOUTS["tp2_pp2"]),
+        ("qwen3_5_moe", LAYOUTS["tp2"]),
+    ],
+)
+def test_the_other_families_and_odd_sizes(tmp_path, capfd, family, sizes):
+    if family in sparse.FAMILIES:
+        config, make_tensors = sparse.FAMILIES[family], sparse.make_sparse_tensors
+    else:
+        config, make_tensors = hybrid.FAMILIES[family], hybrid.make_hybrid_tensors
+    folder = write_checkpoint(tmp_path, config, make_tensors(config))
+    with open_model(folder) as one, open_model(folder, **sizes) as llm:
+        assert_same_logprobs(one, llm.generate(prompt_of(40, 1), settings_for(llm), False), None)
+        ranks = len(llm.info["ranks"])
+        assert llm.info["weight_bytes"] < 1.7 / ranks * one.info["weight_bytes"]
+    assert ".experts." not in capfd.readouterr().err  # Other ranks' are not reported as unused.
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "message"),
+    [
+        ("dense", {"tensor_parallel_size": 4}, "6 attention heads. These do: 1, 2, 3, 6$"),
+        ("mamba", {"tensor_parallel_size": 3}, "8 recurrent heads. These do: 1, 2$"),
+        ("dense", {"pipeline_parallel_size": 4}, "sizes from 1 to 3"),
+        ("dense", {"moe_expert_parallel_size": 2}, "has no routed experts"),
+        ("moe", {"tensor_parallel_size": 2, "moe_expert_parallel_size": 3}, "must divide"),
+        ("moe", {"tensor_parallel_size": 6, "moe_tensor_parallel_size": 6}, "these do: 2, 3, 6$"),
+        ("moe", {"tensor_parallel_size": 2, "moe_tensor_parallel_size": 4}, "must be tensor_par"),
+        ("moe", {"ray_worker_extension_cls": "a.B"}, "needs orchestrator_type='ray'"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused_before_anything_starts(
+    alone, monkeypatch, kind, sizes, message
+):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ValueError, match=message):
+        open_model(alone(kind).model.folder, **sizes)
+
+
+def test_the_sizes_for_experts_make_the_tensor_size_if_it_is_not_given():
+    args = LlmArgs(model=".", moe_expert_parallel_size=2, moe_tensor_parallel_size=3)
+    assert parallel_config(args).items() >= {"tensor": 6, "experts": 2}.items()

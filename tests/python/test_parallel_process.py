@@ -1,0 +1,132 @@
+"""Ranks as processes: faults, mpirun, the command line, and what one rank never loads."""
+
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from parallel_models import assert_all_end, processes_of
+from tiny import exactly
+from tokenmill import _engine_config
+from tokenmill._cli.main import run
+from tokenmill.errors import EngineStoppedError, Error, OutOfMemoryError, RequestError
+
+LIMIT = 10  # seconds from a fault to its errors, and to the end of every process
+SCRIPT = """
+import json, sys
+from tokenmill import LLM, SamplingParams
+
+settings = {"device": "cpu", "dtype": "float32", "load_format": "dummy", "cpu_threads": 1}
+llm = LLM(sys.argv[1], pipeline_parallel_size=int(sys.argv[2]), **settings)
+output = llm.generate([7, 8], SamplingParams(max_tokens=6, ignore_eos=True), use_tqdm=False)
+loaded = open("/proc/self/maps").read() + " ".join(f"<{name}>" for name in sys.modules)
+found = [name for name in ("libmpi", "libnccl", "<ray>") if name in loaded]
+print(json.dumps([output.outputs[0].token_ids, llm.info["ranks"], found]), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def new_children():
+    """Lists the descendants that the test has started."""
+    before = set(psutil.Process().children(recursive=True))
+    return lambda: set(psutil.Process().children(recursive=True)) - before
+
+
+def run_script(folder, stages, launcher=()):
+    command = [*launcher, sys.executable, "-c", SCRIPT, str(folder), str(stages)]
+    return json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=60))
+
+
+@pytest.mark.timeout(90, method="thread")
+def test_a_rank_that_dies_ends_every_request_and_process(make_llm, device, new_children):
+    llm = make_llm(device, tensor_parallel_size=2, gpus_per_node=1, max_num_tokens=8)
+    started = new_children()
+    streams = [llm.generate_async([7], exactly(2000), streaming=True) for _ in range(20)]
+    next(iter(streams[0]))
+    processes_of(llm)[1].kill()
+    deadline = time.monotonic() + LIMIT
+    for stream in streams:
+        with pytest.raises(RequestError, match=r"rank 1|nccl"):
+            stream.result(deadline - time.monotonic())
+    assert len(started) == 3
+    assert_all_end(started, deadline)
+
+
+def test_an_idle_engine_notices_too(make_llm, new_children):
+    llm = make_llm(pipeline_parallel_size=2)
+    started = new_children()
+    processes_of(llm)[0].kill()
+    assert_all_end(started, time.monotonic() + LIMIT)
+    llm._dispatcher._thread.join(LIMIT)
+    with pytest.raises(EngineStoppedError, match="rank 0 died"):
+        llm.generate([7])
+
+
+def test_a_failure_on_one_rank_while_loading_is_raised_as_itself(make_llm, tmp_path, new_children):
+    # Only the last stage loads the drafter.
+    drafter = {"decoding_type": "Eagle3", "max_draft_len": 2, "speculative_model": tmp_path}
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(Error, match=r"^rank 1: .*config\.json") as raised:
+        make_llm(pipeline_parallel_size=2, speculative_config=drafter)
+    assert raised.typename == "CheckpointError"
+    assert not new_children()
+
+
+def test_a_failure_in_the_engine_ends_its_ranks(make_llm, new_children):
+    with pytest.raises(OutOfMemoryError, match="KV cache"):
+        make_llm(tensor_parallel_size=2, kv_cache_config={"max_gpu_total_bytes": 1})
+    assert not new_children()
+
+
+def test_ranks_that_end_before_they_join_are_an_error(make_llm, monkeypatch, new_children):
+    config = {"tensor": 2, "rank_command": ["false"]}
+    monkeypatch.setattr(_engine_config, "parallel_config", lambda args: config)
+    with pytest.raises(Error, match="before the ranks had joined"):
+        make_llm()
+    assert not new_children()
+    config["rank_command"] = [sys.executable]
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(Error, match="apt-get install openmpi-bin"):
+        make_llm()
+
+
+def test_killing_the_parent_leaves_no_process(tiny_folder):
+    command = [sys.executable, "-c", SCRIPT, str(tiny_folder), "2"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        try:
+            assert json.loads(parent.stdout.readline())[2] == []
+            started = psutil.Process(parent.pid).children(recursive=True)
+            # Nothing listens for ranks any more.
+            ranks = [process for process in started if not process.children()]
+            assert {one.status for rank in ranks for one in rank.net_connections()} == {
+                psutil.CONN_ESTABLISHED
+            }
+        finally:
+            parent.kill()
+    assert len(started) == 3
+    assert_all_end(started, time.monotonic() + LIMIT)
+
+
+def test_a_script_joins_the_processes_of_mpirun_and_one_rank_loads_nothing(tiny_folder):
+    tokens, _, loaded = run_script(tiny_folder, 1)
+    assert loaded == []
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    mpirun += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    joined, ranks, loaded = run_script(tiny_folder, 2, mpirun)
+    assert (joined, len(ranks), loaded) == (tokens, 2, ["libmpi"])
+
+
+def test_bench_takes_the_sizes_and_reports_them(tiny_folder, tmp_path):
+    dataset, report = tmp_path / "dataset", tmp_path / "report.json"
+    dataset.write_text('{"task_id": 0, "input_ids": [7, 8], "output_tokens": 3}\n')
+    flags = f"--dataset {dataset} --report_json {report} --device cpu --load-format dummy --tp 2"
+    assert run(["bench", "--model", str(tiny_folder), "throughput", *flags.split()]) == 0
+    result = json.loads(report.read_text())
+    assert (result["world_info"]["tp_size"], result["world_info"]["world_size"]) == (2, 2)
+    speeds = result["performance"]
+    assert speeds["output_throughput_per_gpu_tok_s"] * 2 == speeds["system_output_throughput_tok_s"]

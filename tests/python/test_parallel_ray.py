@@ -1,0 +1,136 @@
+"""Ranks as actors of one real local Ray cluster, which the first LLM starts."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from conftest import open_tiny
+from parallel_models import LAYOUTS, Alone, assert_all_end, processes_of, write_model
+from tiny import exactly
+from tokenmill.errors import DeviceError, EngineStoppedError, RequestError
+
+ray = pytest.importorskip("ray")
+RAY = {"orchestrator_type": "ray"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def first(tiny_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("extension")
+    (folder / "extension.py").write_text(
+        "import os\n"
+        "class Extension:\n"
+        "    def describe(self, first, second=0):\n"
+        "        return self.rank, os.getpid(), first + second\n"
+        "class Clashing:\n"
+        "    def report_device_id(self): ...\n"
+    )
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("RAY_ADDRESS", "local")  # whatever else runs on this machine
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        extended = RAY | {"ray_worker_extension_cls": "extension.Extension"}
+        with open_tiny(tiny_folder, "cpu", tensor_parallel_size=2, **extended) as llm:
+            yield llm
+            started = set(psutil.Process().children(recursive=True)) - before
+    assert not ray.is_initialized()
+    assert_all_end(started, time.monotonic() + 10)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("latent", "tp2"), ("mamba", "pp2"), ("moe", "ep2"), ("dense", "tp2_pp2")]
+)
+def test_actors_match_one_rank_without_mpi(tmp_path, kind, layout):
+    alone = Alone(write_model(tmp_path, kind), "cpu")
+    with alone.llm, alone.open(**RAY, **LAYOUTS[layout]) as llm:
+        alone.assert_matched_by(llm)
+        actors = processes_of(llm)
+        assert not any("libmpi" in part.path for one in actors for part in one.memory_maps())
+    assert_all_end(actors, time.monotonic() + 10)
+
+
+def test_collective_rpc_reaches_the_workers_while_they_serve(first):
+    stream = first.generate_async([7], exactly(200))
+    processes = [rank["process"] for rank in first.info["ranks"]]
+    assert os.getpid() not in processes
+    expected = [(rank, process, 3) for rank, process in enumerate(processes)]
+    assert first.collective_rpc("describe", (1,), {"second": 2}) == expected
+    assert first._collective_rpc("describe", (3,), unique_reply_rank=1) == expected[1:]
+    assert first.collective_rpc("describe", (3,), target_ranks=[1, 0]) == expected[::-1]
+    assert ray.get(first.collective_rpc("describe", (3,), non_block=True)) == expected
+    assert first.collective_rpc("report_device_id") == [None, None]
+    with pytest.raises(TypeError, match="first"):
+        first.collective_rpc("describe")
+    with pytest.raises(ValueError, match="no method 'other'"):
+        first.collective_rpc("other")
+    with pytest.raises(ValueError, match="no rank 2"):
+        first.collective_rpc("describe", target_ranks=2)
+    assert len(stream.result(60).outputs[0].token_ids) == 200
+
+
+@pytest.mark.parametrize(
+    ("visible", "given", "expected"), [("5", 5, "a"), ("3,5", 5, "b"), (None, 1, "b")]
+)
+def test_report_device_id_counts_among_the_visible_gpus(monkeypatch, visible, given, expected):
+    from tokenmill import _core, _ray
+
+    monkeypatch.setattr(_core, "gpu_ids", lambda: ["a", "b"])
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [given])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert _ray.Worker().report_device_id() == expected
+
+
+def test_what_cannot_work_is_refused(make_llm, cpu_llm):
+    with pytest.raises(ValueError, match=r"These do: 1, 2$"):
+        make_llm(tensor_parallel_size=3, **RAY)
+    with pytest.raises(ValueError, match="may not define report_device_id"):
+        make_llm(ray_worker_extension_cls="extension.Clashing", **RAY)
+    with pytest.raises(ValueError, match="must name a class"):
+        make_llm(ray_worker_extension_cls="extension.Missing", **RAY)
+    with pytest.raises(DeviceError, match="cluster has 0"):
+        make_llm("cuda", tensor_parallel_size=2, **RAY)
+    with pytest.raises(ValueError, match="needs orchestrator_type='ray'"):
+        cpu_llm.collective_rpc("report_device_id")
+
+
+def test_killing_a_script_on_a_running_cluster_ends_its_actors(tiny_folder):
+    script = (
+        "import sys, tokenmill\n"
+        "llm = tokenmill.LLM(sys.argv[1], load_format='dummy', orchestrator_type='ray')\n"
+        "print('process', llm.info['ranks'][0]['process'], flush=True)\n"
+        "sys.stdin.read()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tiny_folder],
+        env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as parent:
+        try:
+            line = next(line for line in parent.stdout if line.startswith(b"process"))
+            actor = psutil.Process(int(line.split()[1]))
+            assert actor not in psutil.Process(parent.pid).children(recursive=True)
+        finally:
+            parent.kill()
+    assert_all_end([actor], time.monotonic() + 10)
+
+
+def test_an_actor_that_dies_ends_every_request_and_actor(first):
+    """Last, because it leaves the cluster's first LLM dead."""
+    actors = processes_of(first)
+    stream = first.generate_async([7], exactly(2000), streaming=True)
+    next(iter(stream))
+    actors[0].kill()
+    deadline = time.monotonic() + 10
+    with pytest.raises(RequestError, match="rank 0"):
+        stream.result(10)
+    assert_all_end(actors, deadline)
+    with pytest.raises(EngineStoppedError):
+        first.collective_rpc("report_device_id")

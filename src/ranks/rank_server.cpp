@@ -109,10 +109,11 @@ class RankServer {
     note("is ready");
     answer();
     const int tensor = config.parallel.tensor;
-    step_server_.emplace(channel_, local_->runner(), setup,
-                         StepServer::Role{.reports = rank_ % tensor == 0,
-                                          .samples = rank_ + tensor >= channel_.ranks(),
-                                          .synchronous = !local_->device_report().on_gpu});
+    step_server_.emplace(
+        channel_, local_->runner(), setup,
+        StepServer::Role{.reports = rank_ % tensor == 0,
+                         .samples = rank_ + tensor >= channel_.ranks(),
+                         .synchronous = !local_->device_report().on_gpu && !setup.readback_worker});
   }
 
   // Returns a name for it that is the same on the ranks that share its memory.

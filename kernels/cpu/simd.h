@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "base/dtype.h"
 #include "device/cpu_features.h"
@@ -28,9 +30,18 @@
 // No file is compiled for a particular processor. `dispatch` inlines its whole body, with all that
 // it calls, into one function per level, so no wide instruction can reach shared code. Keep the
 // body to arithmetic: allocate, throw and use the thread pool outside it. Arrays of vectors stay in
-// registers only if their loops are marked TM_UNROLL.
+// registers only if they come from `zeros` and their loops are marked TM_UNROLL.
 
 namespace tokenmill::simd {
+
+// GCC constructs a plain array in a loop that it does not unroll, and then keeps it in memory.
+template <class V, int kCount>
+std::array<V, kCount> zeros() {
+  return []<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array<V, kCount>{(static_cast<void>(kIndex), V())...};
+  }
+  (std::make_index_sequence<kCount>());
+}
 
 // The first `count` lanes, at most 16; the others hold `rest`.
 template <class V, class T>

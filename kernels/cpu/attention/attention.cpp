@@ -45,7 +45,7 @@ struct AttentionTask {
 template <class V, int kVectors>
 void add_weighted(const float* weights, int begin, int end, const float* values, std::int64_t width,
                   const V& decay, float* output) {
-  V sums[kVectors];
+  auto sums = simd::zeros<V, kVectors>();
   TM_UNROLL
   for (std::int64_t i = 0; i < kVectors; ++i) sums[i] = V::load(output + i * simd::kLanes) * decay;
   for (int token = begin; token < end; ++token) {
@@ -67,7 +67,7 @@ void attend_block(const AttentionScratch& block, int begin, int end, std::int64_
   constexpr int kTogether = 4;
   alignas(64) float weights[kKeyBlock];
   for (int token = begin & -kTogether; token < end; token += kTogether) {
-    V dots[kTogether];
+    auto dots = simd::zeros<V, kTogether>();
     for (std::int64_t col = 0; col < width; col += kLanes) {
       const V query = V::load(head.query + col);
       TM_UNROLL

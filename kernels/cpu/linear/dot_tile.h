@@ -19,8 +19,8 @@ V load_half_step(const V& /*level*/, const T* step, int half) {
   return V::load(step + half * kLanes);
 }
 
-template <class V, int kCount>
-void store_sums(const V (&vectors)[kCount], float* sums) {
+template <int kCount, class V>
+void store_sums(const V* vectors, float* sums) {
   TM_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sum(vectors[i]);
 }
 
@@ -43,7 +43,8 @@ TM_AVX512 inline Avx512 load_half_step(const Avx512& /*level*/, const BFloat16* 
 }
 
 // Four sums for less than the price of two, each in the order of `sum`.
-TM_AVX512 inline void store_sums(const Avx512 (&v)[4], float* sums) {
+template <>
+TM_AVX512 inline void store_sums<4>(const Avx512* v, float* sums) {
   const __m512 ab = _mm512_shuffle_f32x4(v[0].all, v[1].all, 0x44) +
                     _mm512_shuffle_f32x4(v[0].all, v[1].all, 0xee);
   const __m512 cd = _mm512_shuffle_f32x4(v[2].all, v[3].all, 0x44) +
@@ -83,15 +84,18 @@ struct DotPanel {
   float* sums;  // [rows, kPanelOutputs]
 };
 
-template <class V, int kRows, int kCols, class T>
-void dot_step(V (&totals)[kRows][kCols], const float* x, std::int64_t x_stride,
-              const T* const (&weights)[kCols], std::int64_t k) {
+// `totals` is [kRows, kCols].
+template <int kRows, class V, int kCols, class T>
+void dot_step(V* totals, const float* x, std::int64_t x_stride, const T* const (&weights)[kCols],
+              std::int64_t k) {
   TM_UNROLL for (int half = 0; half < 2; ++half) {
-    V w[kCols];
+    auto w = zeros<V, kCols>();
     TM_UNROLL for (int c = 0; c < kCols; ++c) w[c] = load_half_step(w[c], weights[c] + k, half);
     TM_UNROLL for (int r = 0; r < kRows; ++r) {
       const V value = V::load(x + r * x_stride + static_cast<std::ptrdiff_t>(half) * kLanes);
-      TM_UNROLL for (int c = 0; c < kCols; ++c) totals[r][c] = fma(value, w[c], totals[r][c]);
+      TM_UNROLL for (int c = 0; c < kCols; ++c) {
+        totals[r * kCols + c] = fma(value, w[c], totals[r * kCols + c]);
+      }
     }
     // Keeps the compiler from holding a step's weights in registers that the totals need.
     asm volatile("" ::: "memory");
@@ -113,13 +117,13 @@ void dot_panel(const DotPanel<T> panel) {
     const std::int64_t end = std::min(begin + cut, panel.inputs);
     for (int first = 0; first < panel.outputs; first += kCols) {
       const T* weights[kCols];
-      V totals[kRows][kCols];
+      auto totals = zeros<V, kRows * kCols>();
       TM_UNROLL for (int c = 0; c < kCols; ++c) {
         weights[c] = panel.weights + std::min(first + c, panel.outputs - 1) * panel.weight_stride;
       }
       if (begin > 0) {
         TM_UNROLL for (int i = 0; i < kRows * kCols; ++i) {
-          totals[i / kCols][i % kCols] = V::load(carried[first + i % kCols][i / kCols]);
+          totals[i] = V::load(carried[first + i % kCols][i / kCols]);
         }
       }
       std::int64_t k = begin;
@@ -129,7 +133,7 @@ void dot_panel(const DotPanel<T> panel) {
           // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the weights
           __builtin_prefetch(reinterpret_cast<const void*>(next), 0, kRows == 1 ? 2 : 3);
         }
-        dot_step(totals, panel.x + k, panel.x_stride, weights, k);
+        dot_step<kRows>(totals.data(), panel.x + k, panel.x_stride, weights, k);
       }
       if (k < end) {
         T padded[kCols][kDotStep] = {};
@@ -140,15 +144,15 @@ void dot_panel(const DotPanel<T> panel) {
           }
           weights[c] = padded[c];
         }
-        dot_step(totals, panel.x + k, panel.x_stride, weights, 0);
+        dot_step<kRows>(totals.data(), panel.x + k, panel.x_stride, weights, 0);
       }
       if (end < panel.inputs) {
         TM_UNROLL for (int i = 0; i < kRows * kCols; ++i) {
-          totals[i / kCols][i % kCols].store(carried[first + i % kCols][i / kCols]);
+          totals[i].store(carried[first + i % kCols][i / kCols]);
         }
       } else {
         TM_UNROLL for (std::int64_t r = 0; r < kRows; ++r) {
-          store_sums(totals[r], panel.sums + r * kPanelOutputs + first);
+          store_sums<kCols>(&totals[r * kCols], panel.sums + r * kPanelOutputs + first);
         }
       }
     }

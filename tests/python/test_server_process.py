@@ -175,7 +175,7 @@ def test_bench_serve(cpu_llm, tmp_path, capfd):
         assert "1 of 2 requests failed, one with status 400" in capfd.readouterr().err
 
 
-def test_the_manual_works_on_a_real_model(smollm2, capfd):
+def test_a_real_model_chats_scores_and_follows_schemas(smollm2):
     with started(smollm2, "--device cpu --served-model-name tiny") as (_, served, _):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         stream = served.chat(question, temperature=0, stream=True)
@@ -196,10 +196,3 @@ def test_the_manual_works_on_a_real_model(smollm2, capfd):
             wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
             for choice in served.chat(question, response_format=wanted, n=4, seed=0).choices:
                 jsonschema.validate(json.loads(choice.message.content), schema)
-
-        manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
-        code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
-        names = {}
-        exec(code.replace("http://localhost:8000/v1", served.url), names)
-        names["client"].close()
-        assert capfd.readouterr().out.splitlines()[-2:] == ["Paris", "weather {'city': 'Paris'}"]

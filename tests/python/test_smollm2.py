@@ -1,12 +1,9 @@
 """A real model, used as the manual shows."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
 
-from conftest import SMOLLM2
 from tokenmill import LLM, SamplingParams
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -42,12 +39,3 @@ def test_the_automatic_device_is_announced(make_llm, capfd):
     said = capfd.readouterr().err
     assert said.count(llm.info["device_name"]) == 1
     assert llm.info["device_note"] in said
-
-
-def test_the_manuals_examples_run(smollm2, capfd):
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
-    names = {}
-    exec(code.replace(f'"{SMOLLM2}"', f'{str(smollm2)!r}, device="cpu"'), names)
-    names["llm"].shutdown()
-    assert "The capital of France is  Paris" in capfd.readouterr().out

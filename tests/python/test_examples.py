@@ -1,0 +1,166 @@
+"""Every example in the README and docs/ runs, with tiny models in place of the large ones."""
+
+import io
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tiny
+from checkpoints import make_tensors, write_checkpoint
+from conftest import SMOLLM2
+from serving import Served
+from test_lora import CONFIG, A, B, write_adapter
+from test_server_process import started
+from tokenmill import LLM
+from tokenmill._cli.main import run
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Commands that build or test the project, and what runs them in place of this file.
+RUN_ELSEWHERE = {
+    "scripts/test": "the test stage",
+    "scripts/run": "nothing: the package stage runs its tokenmill command, on another build",
+    "scripts/wheel": "a release",
+    "cmake": "the example stage",
+    "pip": "the package stage",
+    "compute-sanitizer": "a machine with a GPU",
+}
+# What an example prints, where its page promises something.
+PRINTS = {
+    "python.md": "The capital of France is  Paris",
+    "server.md": "Paris\nweather {'city': 'Paris'}\n",
+}
+LARGE_MODEL = r"/models/[\w.-]+|Qwen/[\w.-]+|llama-3\.1-8b(-fp8)?"
+SMALL_COUNTS = r"--(num-requests|isl|osl|batch-size|context|input-mean|input-stdev|output-mean) \d+"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """A model with weights, and with enough layers for Eagle3's default taps."""
+    folder = tiny.write_model(tmp_path_factory.mktemp("stand_in"), config={"num_hidden_layers": 8})
+    config = json.loads((folder / "config.json").read_text())
+    tensors = make_tensors(config)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):  # They come with fewer tokens.
+        tensors[name] = tensors[name].repeat(2, 1)[: tiny.VOCAB]
+    return write_checkpoint(folder, config, tensors)
+
+
+def test_no_example_is_in_a_language_that_nothing_runs():
+    for page in PAGES:
+        fences = re.findall(r"^```(.*)$", page.read_text(), re.MULTILINE)
+        assert set(fences[::2]) <= {"python", "sh", "yaml", "cpp", "cmake", "mermaid"}, page
+
+
+@pages_with("python")
+def test_python(page, smollm2, stand_in, tmp_path, capfd):
+    code = "\n".join(blocks(page, "python"))
+    code = code.replace(f'"{SMOLLM2}"', f'"{smollm2}", device="cpu"')
+    code = re.sub(f'"({LARGE_MODEL})"', f'"{stand_in}", device="cpu"', code)
+    code = code.replace("/adapters/sql", str(write_adapter(tmp_path)))
+    names = {}
+    if "localhost:8000" in code:
+        [command] = [words for words in commands(page) if words[:2] == ["tokenmill", "serve"]]
+        assert command[2:] == [SMOLLM2]
+        with started(smollm2, "--device cpu") as (_, served, _):
+            exec(code.replace("http://localhost:8000/v1", served.url), names)
+            names["client"].close()
+    else:
+        exec(code, names)
+        names["llm"].shutdown()
+    assert PRINTS.get(page.name, "") in capfd.readouterr().out
+
+
+def commands(page):
+    """Each line's words, without the variables that it sets."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        while words and re.match(r"[A-Z_]+=", words[0]):
+            del words[0]
+        if words:
+            yield words
+
+
+@pages_with("sh")
+def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
+    adapter = write_adapter(tmp_path / "sql")
+    with LLM(stand_in, device="cpu") as llm, Served(llm, operator_key="$OPERATOR_KEY") as served:
+        for words in commands(page):
+            if words[0] in RUN_ELSEWHERE or words[:2] == ["tokenmill", "serve"]:  # see test_python
+                continue
+            line = shlex.join(words).replace("/adapters/sql", str(adapter))
+            line = line.replace("localhost:8000", f"127.0.0.1:{served.port}")
+            line = re.sub(SMALL_COUNTS, r"--\1 4", re.sub(LARGE_MODEL, str(stand_in), line))
+            program, *rest = shlex.split(line.replace("1,8,64,512", "1,2"))
+            if program == "curl":
+                url, *flags = rest
+                options = dict(zip(flags[::2], flags[1::2], strict=True))
+                key = options.pop("-H").removeprefix("Authorization: Bearer ")
+                status, _ = served.fetch(url[url.index("/") :], options.pop("-d"), key)
+                assert (status, options) == (200, {}), line
+                continue
+            assert program == "tokenmill", f"run {program} here, or list it in RUN_ELSEWHERE"
+            if rest[0] != "bench":
+                rest += [] if "--model" in rest else ["--model", str(smollm2)]
+                rest += ["--max-tokens", "4"]
+            if not {"serve", "prepare-dataset"} & set(rest):
+                rest += ["--device", "cpu"]
+            assert run(rest) == 0, line
+
+
+@pages_with("yaml")
+def test_yaml(page, stand_in, tmp_path):
+    sizes = {"num_hidden_layers": 1, "draft_vocab_size": tiny.VOCAB}
+    head = tiny.write_model(tmp_path / "head", config=sizes)
+    for text in blocks(page, "yaml"):
+        config = tmp_path / "config.yaml"
+        config.write_text(text.replace("path/to/head", str(head)) + "load_format: dummy\n")
+        assert run(f"generate -m {stand_in} --config {config} --device cpu red".split()) == 0
+
+
+def test_the_excerpt_of_a_model_is_its_source():
+    [excerpt] = blocks(ROOT / "docs/models.md", "cpp")
+    assert " ".join(excerpt.split()) in " ".join(
+        (ROOT / "src/models/llama.cpp").read_text().split()
+    )
+
+
+def test_cpp(smollm2, tmp_path):
+    """The other blocks, as one program that the CMake block links."""
+    if not (prefix := os.environ.get("TOKENMILL_TEST_PREFIX")):
+        pytest.skip("it needs the library installed in TOKENMILL_TEST_PREFIX, as CI does")
+    (tmp_path / "adapter_config.json").write_text(json.dumps(CONFIG))
+    tensors = {A: np.ones((4, 1536), np.float32), B: np.zeros((576, 4), np.float32)}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    code = "".join(one for page in PAGES if page.name != "models.md" for one in blocks(page, "cpp"))
+    code = re.sub(LARGE_MODEL, str(smollm2), code).replace("/adapters/sql", str(tmp_path))
+    includes, _, body = code.partition("\n\n")
+    (tmp_path / "app.cpp").write_text(
+        f"{includes}\nint main() {{\nconst std::vector<tokenmill::Token> prompt{{1, 2}};\n"
+        f"{body}return tokens.empty();\n}}\n"
+    )
+    [linking] = blocks(ROOT / "docs/cpp.md", "cmake")
+    project = (
+        "cmake_minimum_required(VERSION 3.22)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(project + linking)
+    steps = [f"cmake -B b -G Ninja -DCMAKE_PREFIX_PATH={prefix}", "cmake --build b", "b/app"]
+    for step in steps:
+        subprocess.run(step.split(), cwd=tmp_path, check=True)

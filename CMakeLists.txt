@@ -21,7 +21,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Most of a file's compile time is the headers that all share, so one-off builds join files.
-option(CMAKE_UNITY_BUILD "Compile several source files at a time" ${SKBUILD})
+if(SKBUILD)  # pip's builds; its value, 2, would not turn an option on
+  option(CMAKE_UNITY_BUILD "Compile several source files at a time" ON)
+endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 16 CACHE STRING "How many; 0 is all of a target's")
 
 find_program(TOKENMILL_CCACHE ccache)

@@ -26,7 +26,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Commands that build or test the project, and what runs them in place of this file.
 RUN_ELSEWHERE = {
     "scripts/test": "the test stage",
-    "scripts/run": "nothing: the package stage runs its tokenmill command, on another build",
+    "scripts/run": "the readme stage",
     "scripts/wheel": "a release",
     "cmake": "the example stage",
     "pip": "the package stage",

@@ -37,7 +37,7 @@ PRINTS = {
     "python.md": "The capital of France is  Paris",
     "server.md": "Paris\nweather {'city': 'Paris'}\n",
 }
-LARGE_MODEL = r"/models/[\w.-]+|Qwen/[\w.-]+|llama-3\.1-8b(-fp8)?"
+LARGE_MODEL = r"/models/[\w.-]+|Qwen/[\w.-]+|llama-3\.1-8b(-fp8)?|\bMODEL\b"
 SMALL_COUNTS = r"--(num-requests|isl|osl|batch-size|context|input-mean|input-stdev|output-mean) \d+"
 
 
@@ -100,15 +100,20 @@ def commands(page):
 def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
-    adapter = write_adapter(tmp_path / "sql")
+    for name in ("sql", "0", "1"):
+        write_adapter(tmp_path / name)
     with LLM(stand_in, device="cpu") as llm, Served(llm, operator_key="$OPERATOR_KEY") as served:
         for words in commands(page):
             if words[0] in RUN_ELSEWHERE or words[:2] == ["tokenmill", "serve"]:  # see test_python
                 continue
-            line = shlex.join(words).replace("/adapters/sql", str(adapter))
+            line = shlex.join(words).replace("/adapters", str(tmp_path))
             line = line.replace("localhost:8000", f"127.0.0.1:{served.port}")
             line = re.sub(SMALL_COUNTS, r"--\1 4", re.sub(LARGE_MODEL, str(stand_in), line))
-            program, *rest = shlex.split(line.replace("1,8,64,512", "1,2"))
+            program, *rest = shlex.split(line.replace("1,8,64,512", "1,2").replace("0 499", "0 1"))
+            if program == "echo":
+                text, _, file = rest
+                Path(file).write_text(text)
+                continue
             if program == "curl":
                 url, *flags = rest
                 options = dict(zip(flags[::2], flags[1::2], strict=True))

@@ -82,7 +82,9 @@ def on_cpu(options):
     torch.set_num_threads(options.threads)
     speeds = {}
     for dtype in ("float32", "bfloat16"):
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, dtype))
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=getattr(torch, dtype), use_kernels=False
+        )
         prompt = torch.randint(model.config.vocab_size, (1, options.isl))
         theirs, ours = [], []
         with LLM(options.model, device="cpu", dtype=dtype, cpu_threads=options.threads) as llm:

@@ -66,7 +66,9 @@ def run_tiny(folder, device, dtype, lengths=(130, 23), **arguments):
 
 
 def load_reference(folder, dtype="float32", **arguments):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), **arguments)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), use_kernels=False, **arguments
+    )
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ MODELS = {
 
 
 def adapter_for(preset, random):
-    hidden = CONFIGS[preset]["hidden_size"]
+    hidden = CONFIGS[preset.removesuffix("-fp8")]["hidden_size"]
     embedding = "backbone.embeddings" if "nemotron" in preset else "model.embed_tokens"
     tensors = {
         f"base_model.model.{embedding}.lora_embedding_A": random.normal(0, 0.1, (8, VOCAB)),

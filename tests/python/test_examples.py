@@ -23,13 +23,14 @@ from tokenmill._cli.main import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Commands that build or test the project, and what runs them in place of this file.
+# Commands that this file cannot run, and what does.
 RUN_ELSEWHERE = {
     "scripts/test": "the test stage",
     "scripts/run": "the readme stage",
     "scripts/wheel": "a release",
     "cmake": "the example stage",
     "pip": "the package stage",
+    "mpirun": "nothing, since it names two machines: test_parallel_process.py uses one",
     "compute-sanitizer": "a machine with a GPU",
 }
 # What an example prints, where its page promises something.
@@ -37,7 +38,7 @@ PRINTS = {
     "python.md": "The capital of France is  Paris",
     "server.md": "Paris\nweather {'city': 'Paris'}\n",
 }
-LARGE_MODEL = r"/models/[\w.-]+|Qwen/[\w.-]+|llama-3\.1-8b(-fp8)?|\bMODEL\b"
+LARGE_MODEL = r"/models/[\w.-]+|(Qwen|meta-llama)/[\w.-]+|llama-3\.1-8b(-fp8)?|\bMODEL\b"
 SMALL_COUNTS = r"--(num-requests|isl|osl|batch-size|context|input-mean|input-stdev|output-mean) \d+"
 
 
@@ -52,8 +53,9 @@ def pages_with(language):
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    """A model with weights, and with enough layers for Eagle3's default taps."""
-    folder = tiny.write_model(tmp_path_factory.mktemp("stand_in"), config={"num_hidden_layers": 8})
+    """A model with weights, the layers for Eagle3's default taps and the heads for four ranks."""
+    sizes = {"num_hidden_layers": 8, "num_attention_heads": 4}
+    folder = tiny.write_model(tmp_path_factory.mktemp("stand_in"), config=sizes)
     config = json.loads((folder / "config.json").read_text())
     tensors = make_tensors(config)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):  # They come with fewer tokens.
@@ -68,11 +70,15 @@ def test_no_example_is_in_a_language_that_nothing_runs():
 
 
 @pages_with("python")
-def test_python(page, smollm2, stand_in, tmp_path, capfd):
+def test_python(page, smollm2, stand_in, tmp_path, monkeypatch, capfd):
     code = "\n".join(blocks(page, "python"))
     code = code.replace(f'"{SMOLLM2}"', f'"{smollm2}", device="cpu"')
     code = re.sub(f'"({LARGE_MODEL})"', f'"{stand_in}", device="cpu"', code)
     code = code.replace("/adapters/sql", str(write_adapter(tmp_path)))
+    (tmp_path / "my_package.py").write_text("class Probe: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # whatever else runs on this machine
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
     names = {}
     if "localhost:8000" in code:
         [command] = [words for words in commands(page) if words[:2] == ["tokenmill", "serve"]]
@@ -147,19 +153,22 @@ def test_the_excerpt_of_a_model_is_its_source():
     )
 
 
-def test_cpp(smollm2, tmp_path):
+def test_cpp(smollm2, stand_in, tmp_path):
     """The other blocks, as one program that the CMake block links."""
     if not (prefix := os.environ.get("TOKENMILL_TEST_PREFIX")):
         pytest.skip("it needs the library installed in TOKENMILL_TEST_PREFIX, as CI does")
     (tmp_path / "adapter_config.json").write_text(json.dumps(CONFIG))
     tensors = {A: np.ones((4, 1536), np.float32), B: np.zeros((576, 4), np.float32)}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    code = "".join(one for page in PAGES if page.name != "models.md" for one in blocks(page, "cpp"))
+    first, *later = (
+        one for page in PAGES if page.name != "models.md" for one in blocks(page, "cpp")
+    )
+    code = first + "".join(f"{{\n{one}}}\n" for one in later)
     code = re.sub(LARGE_MODEL, str(smollm2), code).replace("/adapters/sql", str(tmp_path))
     includes, _, body = code.partition("\n\n")
     (tmp_path / "app.cpp").write_text(
         f"{includes}\nint main() {{\nconst std::vector<tokenmill::Token> prompt{{1, 2}};\n"
-        f"{body}return tokens.empty();\n}}\n"
+        f'const char* folder = "{stand_in}";\n{body}return tokens.empty();\n}}\n'
     )
     [linking] = blocks(ROOT / "docs/cpp.md", "cmake")
     project = (

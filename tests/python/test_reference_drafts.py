@@ -231,7 +231,7 @@ def test_a_hybrids_mtp_drafts_match_transformers_layers(family, device, tmp_path
         tmp_path / "mtp", config | shorter, tensors | draw_mtp_tensors(head, *naming)
     )
     with open_drafting(folder, device, MTPDecodingConfig()) as llm:
-        check_drafts(llm, model, head, hits=(48, 0, 0))
+        check_drafts(llm, model, head, hits=(48, 0, 20))
 
 
 def write_pickled(folder, contents):

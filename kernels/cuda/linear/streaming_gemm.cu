@@ -379,7 +379,13 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
   plan.groups = plan.tokens > 64 || (plan.tokens == 64 && many_tiles) ? 2 : 1;
   // Blocks that could share an SM get placed unevenly, which costs a large weight more than its
   // earlier start gains.
-  const bool whole_sm = plan.tokens >= 64 || op.weight.values.bytes() >= kWholeSmWeightBytes;
+  // But tiles that are just too many to split in two would leave a third of the SMs or more unused,
+  // so those are split in four, and three blocks share an SM.
+  const int narrow_tiles = StreamingShape{plan.tokens, 1}.tiles(op);
+  const bool crowded = !gpu.deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sm_count &&
+                       3 * narrow_tiles <= 2 * gpu.sm_count;
+  const bool whole_sm =
+      plan.tokens >= 64 || (op.weight.values.bytes() >= kWholeSmWeightBytes && !crowded);
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
   plan.one_sum = gpu.deterministic && !block_scaled;
   plan.slices = block_scaled ? 1 : (whole_sm && plan.groups == 1 ? 4 : 2);
@@ -389,7 +395,7 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
   const int steps = ceil_div(input_slices(op), plan.slices);
   // Clusters of four whole SMs would leave some SMs of each GPC unused, and need a second round.
   const int most_splits = gpu.deterministic ? 1 : (whole_sm ? 2 : 8);
-  const int most_blocks = whole_sm ? gpu.sm_count : gpu.sm_count * 3 / 2;
+  const int most_blocks = whole_sm ? gpu.sm_count : gpu.sm_count * 3 / (crowded ? 1 : 2);
   while (plan.splits < most_splits && 2 * plan.splits * tiles <= most_blocks &&
          4 * plan.splits <= steps) {
     plan.splits *= 2;
@@ -397,7 +403,7 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
   // The fewest blocks that need no extra round, so that all of them end together.
   plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sm_count));
 
-  const int budget = whole_sm ? gpu.max_shared_bytes : 110 * 1024;
+  const int budget = whole_sm ? gpu.max_shared_bytes : (crowded ? 74 : 110) * 1024;
   plan.stages = std::min(kMostStreamingStages,
                          (budget - shape.fixed_bytes()) /
                              (streaming_stage_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));

@@ -17,6 +17,8 @@ constexpr std::int64_t kGpuReserveBytes = std::int64_t{512} << 20;
 // See `StepCosts`: roughly the ratio of arithmetic to memory bandwidth.
 constexpr double kGpuBalanceRows = 200;
 constexpr double kCpuBalanceRows = 3;
+// Rows whose GEMM tiles fill an H100 once, for 4,096 outputs.
+constexpr int kGpuPaceRows = 1024;
 
 class PhaseClock {
  public:
@@ -153,6 +155,7 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
       host_slabs(config.kv_cache, *layout)};
   const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
   ranks->allocate_pools(pools.device_slabs, pools.host_slabs);
+  const bool paces = on_gpu && stages == 1 && config.chunked_prefill && !config.max_num_tokens;
   scheduler = std::make_unique<Scheduler>(
       *layout, SchedulerSetup{.limits = setup.limits,
                               .pools = pools,
@@ -165,7 +168,8 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
                               .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
                               .draft_pool = drafting.has_pool,
                               .adapters = adapters.get(),
-                              .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0});
+                              .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
+                              .pace_unit = paces ? kGpuPaceRows : 0});
   clock.end("buffers");
   ranks->warm_up();
   clock.end("warm-up");

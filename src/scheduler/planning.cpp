@@ -54,6 +54,8 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
     }
   }
   builder.group_by_adapter();
+  if (const auto rows = pace_.prompt_rows(std::ssize(jobs_), plan.totals.rows))
+    builder.leave_rows(*rows);
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   if (demand > 0 || holders_.size() > before) add_chunks(builder);

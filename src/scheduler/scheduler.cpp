@@ -16,13 +16,16 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       heap_(setup.limits.heap_words),
       by_slot_(setup.limits.slots),
       free_slots_(setup.limits.slots),
-      draft_policy_(setup.drafts, setup.draft_rule) {
+      draft_policy_(setup.drafts, setup.draft_rule),
+      pace_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
+            setup.limits.slots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::submit(std::unique_ptr<Job> job) {
   if (setup_.draft_pool) job->settings.pool_scope = draft_pool_.scope_of(job->request.cache.salt);
   queue_.push(*job);
+  pace_.add_request(job->prompt_length(), job->sequences.front().max_length - job->prompt_length());
   ++totals_.queued_requests;
   const RequestId id = job->id;
   jobs_.emplace(id, std::move(job));

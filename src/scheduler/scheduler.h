@@ -9,6 +9,7 @@
 #include "scheduler/draft_pool.h"
 #include "scheduler/job.h"
 #include "scheduler/list_heap.h"
+#include "scheduler/pace.h"
 #include "scheduler/step_builder.h"
 #include "scheduler/waiting_queue.h"
 
@@ -31,6 +32,7 @@ struct SchedulerSetup {
   // If positive, a sequence generates in one step at a time, and a step takes one of this many
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
+  int pace_unit = 0;  // see `Pace`
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -112,6 +114,7 @@ class Scheduler {
   std::vector<Response> responses_;
   Statistics totals_;
   DraftPolicy draft_policy_;
+  Pace pace_;
   DraftPool draft_pool_;
   // What the last admission found.
   struct AdapterWaits {

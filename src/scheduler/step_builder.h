@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include "cache/state_cache.h"
 #include "scheduler/capacity.h"
 #include "scheduler/job.h"
@@ -16,9 +17,11 @@ class StepBuilder {
         cache_(cache),
         capacity_(capacity),
         plan_(plan),
-        draft_reach_(draft_reach) {}
+        draft_reach_(draft_reach),
+        rows_(limits.rows) {}
 
-  int rows_left() const { return limits_.rows - plan_.totals.rows; }
+  int rows_left() const { return rows_ - plan_.totals.rows; }
+  void leave_rows(int most) { rows_ = std::min(rows_, plan_.totals.rows + most); }
 
   // The device's newest token, and up to `drafts` of its drafts.
   void add_generation(Sequence& sequence, int drafts);
@@ -45,6 +48,7 @@ class StepBuilder {
   Capacity& capacity_;
   StepPlan& plan_;
   int draft_reach_;
+  int rows_;
   int returned_rows_ = 0;
   int table_entries_ = 0;
   int route_backlog_ = 0;

@@ -231,5 +231,26 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
   EXPECT_GT(seen.kv_cache.onboarded_blocks, 100);
 }
 
+// The pool holds 16 of these requests at their mean length, so an even step has 32 rows.
+TEST(Scheduler, SpreadsPromptsEvenlyOnlyWhileMoreAreOpenThanFit) {
+  for (const int requests : {12, 100}) {
+    Simulation sim(
+        {.pages = 96, .slots = 64, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
+    for (int i = 0; i < requests; ++i) sim.submit(token_range(i, 16), 16);
+    for (int step = 0; step < (requests == 12 ? 1 : 40); ++step) {
+      const int rows = sim.launch()->totals.rows;
+      sim.commit();
+      if (step < 6) {
+        EXPECT_EQ(rows, requests == 12 ? 12 * 16 : 32);
+      }
+      EXPECT_TRUE(requests == 12 || rows <= 32);
+    }
+    sim.finish();
+    for (int i = 0; i < requests; ++i) {
+      EXPECT_EQ(sim.outcome(i + 1).tokens.at(0), Simulation::expected(token_range(i, 16), 16));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tokenmill

@@ -44,7 +44,8 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
                                                            .policies = setup.policies,
                                                            .cache = setup.cache,
                                                            .chunked_prefill = setup.chunked_prefill,
-                                                           .drafts = setup.drafts});
+                                                           .drafts = setup.drafts,
+                                                           .pace_unit = setup.pace_unit});
 }
 
 RequestId Simulation::submit(Request request) {

@@ -23,6 +23,7 @@ struct SimulationSetup {
   KvCacheConfig cache{};
   bool chunked_prefill = true;
   int route_backlog = 0;  // a position has one routed expert, which is its token
+  int pace_unit = 0;
 };
 
 // A scheduler, and in place of a device a "model" whose state at a position is a hash of the tokens

@@ -19,6 +19,12 @@ namespace {
 constexpr float kGpuBound = 0.03F;
 constexpr int kRequests = 16;  // in a round, before any second turns
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
 class Dice {
  public:
   explicit Dice(int seed) : random_(seed) {}
@@ -483,11 +489,13 @@ TEST_P(MixTest, RanksChangeNoAnswer) {
                                              {.pipeline = 2},
                                              {.tensor = 2, .pipeline = 2, .experts = 2},
                                              {.tensor = 2, .pipeline = 3}}};
-  for (int round = 700; round < 710 && !HasFailure(); ++round) {
+  // A sanitizer makes a round twenty times as slow, so it gets two, both with four ranks.
+  for (int round = kSanitized ? 708 : 700; round < 710 && !HasFailure(); ++round) {
     SCOPED_TRACE(testing::Message() << "round " << round);
     sizes_ = sizes[round % sizes.size()];
     run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 4 != 3);
   }
+  if (kSanitized) return;
   EXPECT_GT(cancelled_, 0);
   EXPECT_GT(seen_.graph_steps, 0);
   EXPECT_GT(seen_.kv_cache.onboarded_blocks, 0);

@@ -10,7 +10,7 @@ import pytest
 
 import hybrid_checkpoints as hybrid
 import sparse_checkpoints as sparse
-from checkpoints import write_checkpoint
+from checkpoints import make_config, write_checkpoint
 from parallel_models import (
     LAYOUTS,
     MODELS,
@@ -108,6 +108,18 @@ def test_the_other_families_and_odd_sizes(tmp_path, capfd, family, sizes):
         ranks = len(llm.info["ranks"])
         assert llm.info["weight_bytes"] < 1.7 / ranks * one.info["weight_bytes"]
     assert ".experts." not in capfd.readouterr().err  # Other ranks' are not reported as unused.
+
+
+def test_each_rank_reads_only_its_part_of_the_checkpoint(tmp_path):
+    write_checkpoint(tmp_path, make_config(intermediate_size=2048, num_hidden_layers=2))
+
+    def bytes_read(load_format):
+        with open_model(tmp_path, load_format=load_format, **LAYOUTS["tp2_pp2"]) as llm:
+            return [process.io_counters().read_chars for process in processes_of(llm)]
+
+    stored = (tmp_path / "model.safetensors").stat().st_size
+    pairs = zip(bytes_read("auto"), bytes_read("dummy"), strict=True)
+    assert [(real - none) / stored for real, none in pairs] == pytest.approx([0.25] * 4, abs=0.03)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "checkpoint/file.h"
+#include "tokenmill/error.h"
 
 namespace tokenmill {
 namespace {
@@ -158,17 +159,36 @@ std::string regex_as_glob(const Json& pattern) {
 }
 
 bool any_pattern_names(const std::vector<Json>& patterns, const std::string& module) {
+  const std::string dotted = "." + module + ".";
   return std::ranges::any_of(patterns, [&](const Json& pattern) {
     const std::string name = pattern.string();
     if (name == "Linear") return true;
     if (name.starts_with("re:")) {
       return fnmatch(regex_as_glob(pattern).c_str(), module.c_str(), 0) == 0;
     }
-    return fnmatch(("*." + name + ".*").c_str(), ("." + module + ".").c_str(), 0) == 0;
+    // The common case, and far quicker: a config can list hundreds of names.
+    if (name.find_first_of("*?[\\") == std::string::npos) {
+      return dotted.find("." + name + ".") != std::string::npos;
+    }
+    return fnmatch(("*." + name + ".*").c_str(), dotted.c_str(), 0) == 0;
   });
 }
 
+bool is_beyond_globs(const Json& pattern) {
+  try {
+    any_pattern_names({pattern}, "");
+    return false;
+  } catch (const CheckpointError&) {
+    return true;
+  }
+}
+
 }  // namespace
+
+void QuantizationScheme::drop_hard_patterns() {
+  if (std::ranges::any_of(targets, is_beyond_globs)) targets.clear();
+  std::erase_if(ignored, is_beyond_globs);
+}
 
 bool QuantizationScheme::covers(const std::string& module) const {
   return weights != Scaling::kNone && (targets.empty() || any_pattern_names(targets, module)) &&

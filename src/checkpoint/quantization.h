@@ -19,6 +19,8 @@ struct QuantizationScheme {
   std::vector<Json> ignored{};
 
   bool covers(const std::string& module) const;
+  // Makes it cover more, where `covers` would refuse a pattern.
+  void drop_hard_patterns();
 };
 
 // From `quantization_config` or hf_quant_config.json. Anything but FP8 is refused by name.

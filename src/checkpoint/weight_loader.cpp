@@ -25,7 +25,9 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       device_(device),
       folder_(config.folder()),
       scheme_(read_quantization(config)),
-      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {}
+      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {
+  if (options.stands_in) scheme_.drop_hard_patterns();
+}
 
 const StoredTensor* WeightLoader::find(const std::string& name) {
   const auto found = tensors_.find(name);

@@ -23,7 +23,8 @@ class WeightLoader {
  public:
   struct Options {
     bool dummy = false;
-    bool quantize = false;  // to FP8 with a scale per row, if the checkpoint is not quantised
+    bool quantize = false;   // to FP8 with a scale per row, if the checkpoint is not quantised
+    bool stands_in = false;  // dummy for stored weights, whose patterns it must not refuse
     TensorIndex (*read)(const std::string& folder) = read_checkpoint;
   };
 

@@ -129,7 +129,8 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   const ModelFamily& family = find_family(model);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
-                        .quantize = config.quantization == Quantization::kFp8},
+                        .quantize = config.quantization == Quantization::kFp8,
+                        .stands_in = !loads},
                        target.device);
   const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;

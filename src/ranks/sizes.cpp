@@ -1,5 +1,7 @@
 #include "ranks/sizes.h"
 
+#include <set>
+
 #include "base/error.h"
 #include "speculation/drafters.h"
 
@@ -11,7 +13,8 @@ constexpr int kMostListedSize = 64;
 // Why the ranks cannot share the models, if they cannot.
 std::optional<std::string> obstacle_to(const EngineConfig& config, int tensor, int experts) {
   try {
-    for (int rank = 0; rank < tensor; ++rank) {
+    // A cut that does not fit shows in the second share or the last. Each rank checks its own too.
+    for (const int rank : std::set{1 % tensor, tensor - 1}) {
       SingleRank absent(rank, tensor);
       survey_model(config, absent, {.expert_groups = experts});
       if (config.speculation.method != DraftMethod::kDraftModel) continue;

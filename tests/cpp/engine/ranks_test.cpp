@@ -141,6 +141,13 @@ TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
   }
 }
 
+TEST(Sizes, AreCheckedWhateverPatternsNameTheQuantisedLayers) {
+  const TinyModel model(R"json({"quantization_config": {"quant_method": "fp8",
+      "weight_block_size": [128, 128], "ignored_layers": ["re:.*(gate|head)$"]}})json");
+  EXPECT_TRUE(refuses<InvalidArgument>(
+      "128x128 blocks", [&] { check_config(config_for_ranks(model, {.tensor = 2})); }));
+}
+
 TEST(Sizes, ExpertsStayWholeWhereTheirBlocksOfScalesCannotBeCut) {
   const TinyModel model(R"({"model_type": "qwen3_moe", "num_attention_heads": 4, "head_dim": 128,
       "moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 2,

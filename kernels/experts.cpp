@@ -21,7 +21,7 @@ std::int64_t Routes::bytes() const {
           "{} rows of {} experts each are too many for one step; lower max_num_tokens", rows,
           choices);
   return tile_capacity(*this) * std::int64_t{sizeof(ExpertTile)} +
-         4 * (std::int64_t{4} * pairs() + kMostShares * held_experts);
+         4 * (std::int64_t{4} * pairs() + kMostShares * held_experts + 2);
 }
 
 void Routes::place_at(void* memory) {
@@ -30,7 +30,8 @@ void Routes::place_at(void* memory) {
   places = chosen + pairs();
   sources = places + pairs();
   counts = sources + pairs();
-  weights = reinterpret_cast<float*>(counts + kMostShares * held_experts);
+  claims = reinterpret_cast<unsigned*>(counts + kMostShares * held_experts);
+  weights = reinterpret_cast<float*>(claims + 2);
 }
 
 Cost ExpertGemm::cost() const {

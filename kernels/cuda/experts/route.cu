@@ -184,6 +184,7 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
   const ExpertTile tile{thread, static_cast<int>(before >> 32), static_cast<int>(before), places};
   next_places[thread] = tile.first_place + earlier;
   if (blockIdx.x == 0) {
+    if (thread < 2) routes.claims[thread] = 0;
     for (int i = 0; i < tiles; ++i) routes.tiles[tile.first_tile + i] = tile;
     for (int i = static_cast<int>(total >> 32) + thread; i < routes.most_tiles();
          i += kRouteThreads) {

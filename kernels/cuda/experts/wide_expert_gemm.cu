@@ -6,6 +6,7 @@
 #include "kernels/cuda/experts/wide_expert_gemm.h"
 
 #include "kernels/cuda/attention/ptx.cuh"
+#include "kernels/cuda/experts/job_queue.cuh"
 #include "kernels/cuda/linear/wide_tile.cuh"
 
 namespace tokenmill::experts {
@@ -22,8 +23,12 @@ struct WideArgs {
   ExpertGemm op;
   int slices;
   int col_tiles;
-  int tile_jobs;  // for each entry of the routes' tiles: `col_tiles`, rounded up to whole pairs
+  int tile_jobs;  // for each entry of the routes' tiles; a job is a tile for each block of a pair
   int most_jobs;
+};
+
+struct WideShared : TiledShared {
+  JobQueueShared queue;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -41,21 +46,24 @@ class WideExpertBlock {
     int col;         // of the output
     int weight_row;  // the first of the first half
     bool shares_weights;
+    int slices;
   };
 
  public:
-  __device__ WideExpertBlock(const WideArgs& args, TiledShared& shared)
+  __device__ WideExpertBlock(const WideArgs& args, WideShared& shared)
       : args_(args),
         op_(args.op),
         shared_(shared),
         ring_{shared_address(shared.barriers), kTiledStages},
-        output_(shared_address(shared.out[threadIdx.x / 32 % 8])) {}
+        output_(shared_address(shared.out[threadIdx.x / 32 % 8])),
+        queue_(shared.queue, args.op.routes.claims) {}
 
   __device__ void run() {
     if (threadIdx.x == 0) {
       prefetch_map(args_.x);
       prefetch_map(args_.weight);
       prefetch_map(args_.out);
+      queue_.init();
       ring_.init_all(2 * kConsumers / 32, all_copy() ? 1 + kProducers : 1);
     }
     cluster_arrive();
@@ -64,17 +72,19 @@ class WideExpertBlock {
     release_next_kernel();
     if (threadIdx.x >= kConsumers) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+      const bool leader = threadIdx.x == kConsumers && rank() == 0;
       if (all_copy() || threadIdx.x == kConsumers) {
-        for_each_tile([&](const Tile& tile) { produce(tile); });
+        for_each_tile(leader, [&](const Tile& tile) { produce(tile); });
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
+      if (threadIdx.x == kConsumers) queue_.finish(leader);
       // The block must outlive the other's last signals to it.
       for (int i = 0; i < kTiledStages && threadIdx.x == kConsumers; ++i, ring_.advance()) {
         ring_.read().wait(ring_.parity ^ 1);
       }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
-      for_each_tile([&](const Tile& tile) { consume(tile); });
+      for_each_tile(false, [&](const Tile& tile) { consume(tile); });
       output_.drain();
     }
   }
@@ -97,28 +107,30 @@ class WideExpertBlock {
   // An expert's jobs go through its tokens before they move to its next weights, so that each
   // weight comes from memory once. The next job's entry is read a job ahead.
   template <class Body>
-  __device__ void for_each_tile(const Body& body) const {
-    ExpertTile next = entry_of(blockIdx.x);
+  __device__ void for_each_tile(bool leader, const Body& body) {
+    int next_job = JobQueue::first();
+    ExpertTile next = entry_of(next_job);
 #pragma unroll 1
-    for (int job = blockIdx.x; next.places > 0; job += gridDim.x) {
+    while (next.places > 0) {
       const ExpertTile entry = next;
-      next = entry_of(job + gridDim.x);
+      const int index = next_job - entry.first_tile * args_.tile_jobs;
+      next_job = queue_.next(leader);
+      next = entry_of(next_job);
       // Two tiles of columns at a time: pairs of token tiles in each, then any odd one in both.
       const int token_tiles = ceil_div(entry.places, kTiledRows);
-      const int index = (job - entry.first_tile * args_.tile_jobs) / 2;
       const int turn = index % token_tiles;
       const int pairs = token_tiles / 2;
       const bool shares = turn < 2 * pairs;
       const int first_col_tile = index / token_tiles * 2;
       const int second = shares ? static_cast<int>(turn >= pairs) : rank();
       const int col_tile = first_col_tile + second;
-      if (shares && col_tile == args_.col_tiles) continue;
       const int skipped = (shares ? 2 * (turn - second * pairs) + rank() : 2 * pairs) * kTiledRows;
-      // A block with no columns left keeps step with the other.
+      // With no columns left, a block only keeps step with the other, and a pair with its queue.
       const bool idle = col_tile == args_.col_tiles;
       const int col = (idle ? first_col_tile : col_tile) * kTileCols;
       body(Tile{entry.first_place + skipped, idle ? 0 : min(entry.places - skipped, kTiledRows),
-                col, entry.expert * args_.col_tiles * 2 * kTiledRows + col, shares});
+                col, entry.expert * args_.col_tiles * 2 * kTiledRows + col, shares,
+                idle && shares ? 1 : args_.slices});
     }
   }
 
@@ -143,7 +155,7 @@ class WideExpertBlock {
     }
     const float* scale = op_.x.scales + (kBlockScales ? row_of(tile, threadIdx.x % kProducers) : 0);
 #pragma unroll 1
-    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+    for (int slice = 0; slice < tile.slices; ++slice, ring_.advance()) {
       const Barrier filled = ring_.filled();
       ring_.read().wait(ring_.parity ^ 1);
       if (threadIdx.x == kConsumers) {
@@ -253,9 +265,9 @@ class WideExpertBlock {
   }
 
   // For a warpgroup with no tokens, which leaves the tensor cores to the other.
-  __device__ void pass_over_slices() {
+  __device__ void pass_over_slices(int slices) {
 #pragma unroll 1
-    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+    for (int slice = 0; slice < slices; ++slice, ring_.advance()) {
       ring_.filled().wait(ring_.parity);
       __syncwarp();
       release(ring_.read());
@@ -265,7 +277,7 @@ class WideExpertBlock {
   __device__ void consume(const Tile& tile) {
     // Through a shuffle, so that the compiler knows that the warp takes one side.
     const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= tile.tokens;
-    if (__shfl_sync(~0U, idle, 0)) return pass_over_slices();
+    if (__shfl_sync(~0U, idle, 0)) return pass_over_slices(tile.slices);
     float sums[kTiledRows];
     if constexpr (kBlockScales) {
       constexpr bool kQuantises = std::is_same_v<Out, Fp8>;
@@ -329,6 +341,7 @@ class WideExpertBlock {
   TiledShared& shared_;
   RingCursor ring_;
   WarpOutput output_;
+  JobQueue queue_;
 };
 
 #endif
@@ -338,7 +351,7 @@ __global__ void __launch_bounds__(384, 1)
     wide_expert_kernel(const __grid_constant__ WideArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte wide_shared[];
-  WideExpertBlock<T, Out, kGated, kBlockScales>(args, *reinterpret_cast<TiledShared*>(wide_shared))
+  WideExpertBlock<T, Out, kGated, kBlockScales>(args, *reinterpret_cast<WideShared*>(wide_shared))
       .run();
 #endif
 }
@@ -375,7 +388,7 @@ bool suits_wide_gemm(const ExpertGemm& op) {
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
   const Matrix& x = op.x.values;
   const auto col_tiles = static_cast<int>(op.outputs() / (2 * kTiledRows));
-  const int tile_jobs = round_up(col_tiles, 2);
+  const int tile_jobs = ceil_div(col_tiles, 2);
   const WideArgs args{.x = slice_map(x, kTiledRows),
                       .weight = slice_map(op.weight.values, kTiledRows),
                       .out = slice_map(op.out.values, kWarpBoxRows),
@@ -385,9 +398,9 @@ void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
                       .tile_jobs = tile_jobs,
                       .most_jobs = op.routes.most_tiles() * tile_jobs};
   launch(wide_kernel_for(op),
-         {.blocks = dim3(std::min(args.most_jobs, stream.gpu().sm_count / 2 * 2)),
+         {.blocks = dim3(2 * std::min(args.most_jobs, stream.gpu().sm_count / 2)),
           .threads = 384,
-          .shared = sizeof(TiledShared),
+          .shared = sizeof(WideShared),
           .cluster = 2,
           .dependent = true},
          stream, args);

@@ -244,6 +244,15 @@ TEST_P(ExpertsTest, MultipliesWideTiles) {
   }
 }
 
+// So many short jobs that each pair of blocks claims several, and the second op reuses the
+// counters.
+TEST_P(ExpertsTest, SharesOutManyWideTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no tiles to share out";
+  const Routes routes = uneven_routes(1500);
+  check_gemm(routes, {.dtype = DType::kBF16, .inputs = 8, .cols = 33 * 128, .gated = true});
+  check_gemm(routes, {.dtype = DType::kBF16, .inputs = 8, .cols = 25 * 256});
+}
+
 TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
   using enum Scaling;
   for (const int rows : {30, 170}) {

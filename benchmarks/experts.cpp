@@ -69,6 +69,7 @@ struct TimedMixture {
         Epilogue::kSwiGlu};
     if (!can_fuse(gate_up, rig.stream()))
       gate_up.out = input(routes.pairs(), shape.width, Scaling::kNone);
+    if (format.inputs == Scaling::kTensor) route.input = {router.x, gate_up.x};
     combine = {.routes = routes,
                .values = down.out.values,
                .out = rig.random(rows, shape.hidden, DType::kBF16)};
@@ -77,7 +78,7 @@ struct TimedMixture {
   void run_all(Stream& stream) const {
     run(router, stream);
     run(route, stream);
-    if (gate_up.x.scaling != Scaling::kNone) run(Convert{router.x, gate_up.x}, stream);
+    if (gate_up.x.scaling == Scaling::kGroup) run(Convert{router.x, gate_up.x}, stream);
     run(gate_up, stream);
     if (gate_up.out.scaling != down.x.scaling) run(Convert{gate_up.out, down.x}, stream);
     run(down, stream);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/convert.h"
 #include "kernels/gemm.h"
 #include "kernels/route_log.h"
 
@@ -81,6 +82,9 @@ struct RouteTokens {
   Routes routes{};
   RouteLog log{};  // if it has layers, the choices are also written there
   int log_layer = 0;
+  // Absent, or the experts' 16-bit input to FP8 with a static scale, in rows of a multiple of 16.
+  // Choosing leaves a GPU's memory idle, so there this takes almost no time.
+  Convert input{};
 
   Cost cost() const { return {static_cast<double>(logits.bytes() + routes.bytes()), 0}; }
 };

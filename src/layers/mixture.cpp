@@ -193,7 +193,7 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   }
 }
 
-Routes Mixture::route(Step& step, const Matrix& logits) const {
+Routes Mixture::route(Step& step, const Matrix& logits, const Convert& input) const {
   Routes routes{.rows = step.batch().rows,
                 .choices = rule_.choices,
                 .experts = rule_.experts,
@@ -206,7 +206,8 @@ Routes Mixture::route(Step& step, const Matrix& logits) const {
                        .bias = router_bias_,
                        .routes = routes,
                        .log = log_,
-                       .log_layer = log_layer_});
+                       .log_layer = log_layer_,
+                       .input = input});
   return routes;
 }
 
@@ -250,7 +251,8 @@ Matrix Mixture::run_unfused_experts(Step& step, const Routes& routes, const Matr
   return out;
 }
 
-Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) const {
+Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x,
+                            const Operand& quantised) const {
   // Fusing skips a rounding, so a row's bits would depend on whether its step has adapters.
   const bool fusing_shows =
       step.stream().deterministic() && step.stream().kind() == DeviceKind::kCuda;
@@ -258,15 +260,14 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x) c
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
   ExpertGemm first{.routes = routes,
-                   .x = converted_for(step, gate_up_, {x}),
+                   .x = quantised.values.present() ? quantised : converted_for(step, gate_up_, {x}),
                    .gather = true,
                    .weight = gate_up_.weight,
                    .out = expert_input(step, down_, routes.pairs()),
                    .epilogue = squared_relu_ ? Epilogue::kStore : Epilogue::kSwiGlu};
   const Operand gated = first.out;
   if (gated.scaling != Scaling::kNone) {
-    // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does
-    // not.
+    // Taken even if unused: the step that sizes the arena may fuse where a smaller does not.
     const Matrix wide = step.scratch(routes.pairs(), gated.values.cols, x.dtype);
     // A row's scale depends on more than one tile.
     if (squared_relu_ || gated.scaling == Scaling::kRow || !can_fuse(first, step.stream())) {
@@ -310,12 +311,17 @@ Matrix Mixture::operator()(Step& step, const Normed& x) const {
   const Matrix input = x.input_of(router_, step).values;
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
   router_(step, {input}, logits);
-  CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts)), .out = out};
+  Convert quantise;
+  if (!latent_ && gate_up_.input_scaling == Scaling::kTensor) {
+    quantise = {.in = {input}, .out = expert_input(step, gate_up_, input.rows)};
+  }
+  CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts), quantise),
+                         .out = out};
   if (latent_) {
     run_latent(step, combine.routes, input, out);
     return out;
   }
-  combine.values = run_experts(step, combine.routes, input);
+  combine.values = run_experts(step, combine.routes, input, quantise.out);
   combine.shared = run_shared(step, input);  // this rank's part, so that one sum serves both
   if (logits.cols > rule_.experts) combine.shared_gate = logits.col_range(rule_.experts, 1);
   step.run(combine);

@@ -52,8 +52,10 @@ class Mixture {
     Linear out;
   };
 
-  Routes route(Step& step, const Matrix& logits) const;
-  Matrix run_experts(Step& step, const Routes& routes, const Matrix& x) const;
+  Routes route(Step& step, const Matrix& logits, const Convert& input) const;
+  // `quantised` is absent, or `x` as the experts multiply it.
+  Matrix run_experts(Step& step, const Routes& routes, const Matrix& x,
+                     const Operand& quantised = {}) const;
   bool adapts_experts(const Step& step) const;
   Matrix run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const;
   Matrix run_shared(Step& step, const Matrix& x) const;

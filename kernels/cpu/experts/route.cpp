@@ -107,6 +107,7 @@ void run_cpu(const RouteTokens& op, ThreadPool& pool) {
   validate(op);
   pool.for_each(op.routes.rows, [&](std::int64_t row, int /*thread*/) { choose_experts(op, row); });
   place_pairs(op.routes);
+  if (op.input.in.values.present()) run_cpu(op.input, pool);
 }
 
 }  // namespace tokenmill

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/experts.h"
 
@@ -14,6 +15,11 @@ namespace {
 constexpr int kRouteThreads = kMaxExperts;  // a thread per expert
 constexpr int kRouteWarps = kRouteThreads / 32;
 constexpr int kPairsPerBlock = 2048;
+#if __CUDA_ARCH__ >= 900
+constexpr int kRouteBlocksPerSm = 4;  // so that 8,192 rows need one round
+#else
+constexpr int kRouteBlocksPerSm = 1;
+#endif
 constexpr unsigned kWarp = ~0U;
 
 // Unsigned numbers in the order of the floats.
@@ -51,9 +57,57 @@ __device__ void rule_out_groups(const RouterRule& rule, float* keys) {
   }
 }
 
-// Lane l owns experts l, l + 32 and so on, and ends with choice l.
+__device__ void quantise_row(const Convert& op, int row) {
+  constexpr int kLoads = 4;  // on their way at once
+  const DType dtype = op.in.values.dtype;
+  const uint4* in = op.in.values.at<uint4>(row);
+  void* out = op.out.values.at(row);
+  const int pieces = static_cast<int>(op.in.values.cols / 8);
+  const float factor = inverse_scale(*op.out.scales);
+  const auto codes = [&](std::uint32_t word) {
+    const float2 pair = attention::unpack(word, dtype);
+    return attention::pack<__nv_fp8_e4m3>(pair.x * factor, pair.y * factor);
+  };
+  for (int first = threadIdx.x % 32; first < pieces; first += 32 * kLoads) {
+    uint4 words[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) words[i] = in[min(first + 32 * i, pieces - 1)];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (first + 32 * i >= pieces) break;
+      static_cast<uint2*>(out)[first + 32 * i] = {codes(words[i].x) | codes(words[i].y) << 16,
+                                                  codes(words[i].z) | codes(words[i].w) << 16};
+    }
+  }
+}
+
+// Gives lane l choice l. Keys are `ordered`, and padded with zeros to a multiple of 4.
+__device__ int take_best(unsigned* keys, int experts, int choices) {
+  const int lane = threadIdx.x % 32;
+  int own = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < choices; ++choice) {
+    unsigned best_key = 0;
+    int best = kMaxExperts;
+#pragma unroll 1
+    for (int first = 4 * lane; first < experts; first += 4 * 32) {
+      const uint4 four = *reinterpret_cast<const uint4*>(keys + first);
+      const unsigned key = max(max(four.x, four.y), max(four.z, four.w));
+      if (key <= best_key) continue;
+      best_key = key;
+      best = first + (key == four.x ? 0 : (key == four.y ? 1 : (key == four.z ? 2 : 3)));
+    }
+    const unsigned winning_key = __reduce_max_sync(kWarp, best_key);
+    const int winner = __reduce_min_sync(kWarp, best_key == winning_key ? best : kMaxExperts);
+    if (winner == best) keys[winner] = 0;
+    if (choice == lane) own = winner;
+  }
+  return own;
+}
+
+// Lane l scores experts l, l + 32 and so on, and ends with choice l.
 __device__ void choose_experts(const RouteTokens& op, int row) {
-  __shared__ float all_keys[kRouteWarps][kMaxExperts];
+  __shared__ __align__(16) float all_keys[kRouteWarps][kMaxExperts];
   float* keys = all_keys[threadIdx.x / 32];
   const RouterRule& rule = op.rule;
   const int lane = threadIdx.x % 32;
@@ -67,6 +121,11 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   // The look-ups above need only the batch, which is final before any layer starts.
   asm volatile("" : "+l"(entry));
   wait_for_previous_kernel();
+#if __CUDA_ARCH__ >= 900
+  if (const Matrix& in = op.input.in.values; in.present() && lane == 0) {
+    attention::prefetch_bulk(in.at(row), 2 * static_cast<int>(in.cols));
+  }
+#endif
   if (position < 0) {
     if (lane < rule.choices) {
       op.routes.chosen[pair] = -1;
@@ -98,21 +157,13 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
     rule_out_groups(rule, keys);
   }
 
-  int own = 0;
-  for (int choice = 0; choice < rule.choices; ++choice) {
-    unsigned best_key = 0;
-    int best = kMaxExperts;
-    for (int e = lane; e < rule.experts; e += 32) {
-      if (const unsigned key = ordered(keys[e]); key > best_key) {
-        best_key = key;
-        best = e;
-      }
-    }
-    const unsigned winning_key = __reduce_max_sync(kWarp, best_key);
-    const int winner = __reduce_min_sync(kWarp, best_key == winning_key ? best : kMaxExperts);
-    if (winner % 32 == lane) keys[winner] = -INFINITY;
-    if (choice == lane) own = winner;
+  __syncwarp();
+  auto* ranks = reinterpret_cast<unsigned*>(keys);
+  for (int e = lane; e < round_up(rule.experts, 4); e += 32) {
+    ranks[e] = e < rule.experts ? ordered(__uint_as_float(ranks[e])) : 0;
   }
+  __syncwarp();
+  const int own = take_best(ranks, rule.experts, rule.choices);
   const float weight = lane < rule.choices ? score(logits[own]) : 0;
   const float sum = warp_sum(weight);
   if (lane >= rule.choices) return;
@@ -201,13 +252,14 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
 
 enum Phase : int { kChoose = 1, kCount = 2, kPlace = 4 };
 
-__global__ void __launch_bounds__(kRouteThreads)
+__global__ void __launch_bounds__(kRouteThreads, kRouteBlocksPerSm)
     route_kernel(const __grid_constant__ RouteTokens op, int phases) {
   release_next_kernel();
   const Routes& routes = op.routes;
   const int row = static_cast<int>(blockIdx.x * kRouteWarps + threadIdx.x / 32);
   if ((phases & kChoose) != 0 && row < routes.rows) {
     choose_experts(op, row);
+    if (op.input.in.values.present()) quantise_row(op.input, row);
   } else {
     wait_for_previous_kernel();
   }
@@ -232,6 +284,8 @@ __global__ void __launch_bounds__(kRouteThreads)
 void run_cuda(const RouteTokens& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
+  if (op.input.in.values.present())
+    with_half_type(op.input.in.values.dtype, RouteTokens::kName, [](auto /*type*/) {});
   const auto run_phases = [&](int blocks, int phases) {
     launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .dependent = true},
            stream, op, phases);

@@ -202,6 +202,21 @@ TEST_P(ExpertsTest, ChoosesAndPlacesByEveryRule) {
   check_choices({.experts = 24, .choices = 8}, 1700, false);
 }
 
+TEST_P(ExpertsTest, QuantisesTheExpertsInputAsConvertDoes) {
+  for (const DType dtype : activation_types()) {
+    for (const auto& [rows, cols] : {std::pair{3, 48}, {40, 1072}}) {
+      RouteTokens op = prepare({.experts = 6, .choices = 2}, random_values(rows * 6, 1));
+      const Operand in = random_operand(rows, cols, dtype, Scaling::kNone).operand;
+      op.input = {in, output(rows, cols, dtype, Scaling::kTensor)};
+      const Convert alone{in, output(rows, cols, dtype, Scaling::kTensor)};
+      run(op, stream());
+      run(alone, stream());
+      EXPECT_EQ(download(op.input.out.values), download(alone.out.values));
+      check_places(op.routes);
+    }
+  }
+}
+
 TEST_P(ExpertsTest, PlacesOnlyTheExpertsOfThisRank) {
   for (const int rows : {3, 90}) check_choices({.experts = 12, .choices = 3}, rows, false, 4, 5);
 }

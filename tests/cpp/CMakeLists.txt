@@ -15,6 +15,9 @@ add_library(tokenmill_test_support STATIC ${sources})
 target_include_directories(tokenmill_test_support PUBLIC .)
 target_link_libraries(tokenmill_test_support PUBLIC tokenmill_core GTest::gmock GTest::gtest_main)
 
+# Half of the engine's time, which under a sanitizer is most of all. They run beside the rest.
+set(apart MixTest.Each*)
+
 file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
 list(REMOVE_ITEM folders support)
 foreach(folder IN LISTS folders)
@@ -22,10 +25,13 @@ foreach(folder IN LISTS folders)
   if(sources)
     add_executable(test_${folder} ${sources})
     target_link_libraries(test_${folder} PRIVATE tokenmill_test_support)
-    add_test(NAME ${folder} COMMAND test_${folder} --gtest_brief=1)
+    add_test(NAME ${folder} COMMAND test_${folder} --gtest_brief=1 --gtest_filter=-${apart})
     set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
   endif()
 endforeach()
+
+add_test(NAME engine_mix COMMAND test_engine --gtest_brief=1 --gtest_filter=${apart})
+set_tests_properties(engine engine_mix PROPERTIES TIMEOUT 600 COST 100)
 
 # Stands in for the driver's NVML.
 add_library(tokenmill_fake_nvml MODULE readback/fake_nvml/fake_nvml.cpp)

@@ -25,12 +25,20 @@ class Pace {
     output_ += (std::max(output, 1) - output_) / seen_;
   }
 
+  // Chat clients seldom state a limit, so most replies use a small part of what they are allowed.
+  void add_reply(int generated, int allowed) {
+    ended_ = std::min(ended_ + 1, kRemembered);
+    generated_ += (generated - generated_) / ended_;
+    allowed_ += (std::max(allowed, 1) - allowed_) / ended_;
+  }
+
   // The rows to give to prompts, in a step that already has `generating`.
   std::optional<int> prompt_rows(std::int64_t open_requests, int generating) const {
     if (unit_ == 0 || seen_ == 0) return std::nullopt;
-    const double running = std::min<double>(slots_, tokens_ / (prompt_ + output_ / 2));
+    const double output = std::max(output_ * (generated_ / allowed_), 1.0);
+    const double running = std::min<double>(slots_, tokens_ / (prompt_ + output / 2));
     if (static_cast<double>(open_requests) <= running) return std::nullopt;
-    const double rows = std::min(running * (1 + prompt_ / output_), 1e9);
+    const double rows = std::min(running * (1 + prompt_ / output), 1e9);
     const int even = std::max(static_cast<int>(std::lround(rows / unit_)), 1) * unit_;
     return std::max(even - generating, std::max(unit_ / 8, 1));
   }
@@ -42,8 +50,11 @@ class Pace {
   double tokens_;
   int slots_;
   int seen_ = 0;
+  int ended_ = 0;
   double prompt_ = 0;  // means
   double output_ = 0;
+  double generated_ = 1;  // of the replies that have ended
+  double allowed_ = 1;
 };
 
 }  // namespace tokenmill

@@ -68,6 +68,9 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
   if (stage != Sequence::Stage::kWaiting) {
     cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
     if (setup_.draft_pool) draft_pool_.add(sequence.job->settings.pool_scope, sequence.tokens);
+    const int prompt = sequence.job->prompt_length();
+    pace_.add_reply(static_cast<int>(sequence.tokens.size()) - prompt,
+                    sequence.max_length - prompt);
   } else if (!sequence.tokens.empty()) {
     next_.remove(&sequence);
   }

@@ -252,5 +252,23 @@ TEST(Scheduler, SpreadsPromptsEvenlyOnlyWhileMoreAreOpenThanFit) {
   }
 }
 
+TEST(Scheduler, SetsNoPaceForRepliesThatEndFarShortOfTheirLimit) {
+  Simulation sim({.pages = 96,
+                  .slots = 64,
+                  .rows = 256,
+                  .policies = {.capacity = CapacityPolicy::kMaxUtilization},
+                  .cache = {.block_reuse = false},
+                  .pace_unit = 16});
+  const auto submit = [&](int first) {
+    sim.submit({.prompt = token_range(first, 16),
+                .stop = {.max_tokens = 200, .stop_tokens = token_range(0, Simulation::kVocab)}});
+  };
+  submit(0);
+  sim.finish();
+  for (int i = 0; i < 12; ++i) submit(i);
+  EXPECT_EQ(sim.launch()->totals.rows, 12 * 16);
+  sim.finish();
+}
+
 }  // namespace
 }  // namespace tokenmill

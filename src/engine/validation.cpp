@@ -202,6 +202,9 @@ void validate(const EngineConfig& config) {
   check_range("max_seq_len", config.max_seq_len.value_or(2), 2, 1 << 28);
   check_least("max_input_len", config.max_input_len.value_or(1), 1);
   check_parallel(config.parallel);
+  require(!config.deterministic || !config.speculation.relaxed,
+          "deterministic cannot go with relaxed acceptance, whose output depends on the drafts "
+          "that each step has room for; turn one of them off");
   check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1,
               std::max(8, config.parallel.pipeline + 1));
   check_least("stream_interval", config.stream_interval, 1);

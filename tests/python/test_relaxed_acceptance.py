@@ -59,6 +59,11 @@ def test_the_marks_can_be_given_and_the_cache_holds_the_tokens_that_were_kept(op
     assert np.array_equal(forced.context_logits[len(prompt) - 1 :], relaxed.generation_logits)
 
 
+def test_deterministic_is_refused_since_the_batch_decides_the_drafts(open_relaxed):
+    with pytest.raises(ValueError, match="deterministic cannot go with relaxed acceptance"):
+        open_relaxed(arguments={"deterministic": True})
+
+
 def test_marks_that_the_model_lacks_are_refused(open_relaxed):
     with pytest.raises(ValueError, match="a <think> token, or begin_thinking_phase_token"):
         open_relaxed(arguments={"skip_tokenizer_init": True})

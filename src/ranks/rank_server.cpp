@@ -9,6 +9,7 @@
 #include "parallel/launcher.h"
 #include "ranks/adapter_server.h"
 #include "ranks/local_rank.h"
+#include "ranks/sizes.h"
 #include "ranks/step_server.h"
 
 namespace tokenmill {
@@ -73,10 +74,7 @@ class RankServer {
     if (rank_ > 0 && severity != Severity::kDebug) severity = std::max(severity, Severity::kError);
     if (options_.owns_process) set_least_severity(severity);
     const std::string device = open_device(config);
-    require(
-        !config.deterministic || config.parallel.tensor <= 2 || !local_->device_report().on_gpu,
-        "deterministic allows a tensor_parallel_size of at most 2 on GPUs, because the order of "
-        "NCCL's sums depends on the step's size; use a pipeline for more");
+    if (local_->device_report().on_gpu) check_sizes_for_gpus(config);
     note("has " + device);
     connect(config.parallel, device);
     note("has connected");

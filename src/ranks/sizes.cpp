@@ -45,10 +45,17 @@ std::string sizes_in_words(const std::vector<int>& sizes) {
 
 }  // namespace
 
+void check_sizes_for_gpus(const EngineConfig& config) {
+  require(!config.deterministic || config.parallel.tensor <= 2,
+          "deterministic allows a tensor_parallel_size of at most 2 on GPUs, because the order of "
+          "NCCL's sums depends on the step's size; use a pipeline for more");
+}
+
 ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   ParallelConfig settled = config.parallel;
   const int tensor = settled.tensor;
   if (tensor * settled.pipeline == 1) return settled;
+  if (config.device == DeviceChoice::kCuda) check_sizes_for_gpus(config);
   SingleRank alone;
   const ModelInfo whole = survey_model(config, alone, {});
   require(settled.pipeline <= whole.layers,

@@ -8,4 +8,7 @@ namespace tokenmill {
 // model, or its draft model, throw `InvalidArgument` with those that do. It reads only configs.
 ParallelConfig settle_parallel_sizes(const EngineConfig& config);
 
+// What only GPUs refuse. If the device is left to the ranks, they call it once they have chosen.
+void check_sizes_for_gpus(const EngineConfig& config);
+
 }  // namespace tokenmill

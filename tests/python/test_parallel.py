@@ -127,6 +127,7 @@ def test_each_rank_reads_only_its_part_of_the_checkpoint(tmp_path):
     [
         ("dense", {"tensor_parallel_size": 4}, "6 attention heads. These do: 1, 2, 3, 6$"),
         ("mamba", {"tensor_parallel_size": 3}, "8 recurrent heads. These do: 1, 2$"),
+        ("dense", {"tensor_parallel_size": 3, "device": "cuda", "deterministic": True}, "most 2"),
         ("dense", {"pipeline_parallel_size": 4}, "sizes from 1 to 3"),
         ("dense", {"moe_expert_parallel_size": 2}, "has no routed experts"),
         ("moe", {"tensor_parallel_size": 2, "moe_expert_parallel_size": 3}, "must divide"),

@@ -10,15 +10,23 @@ namespace {
 
 constexpr int kMostListedSize = 64;
 
+void survey_drafter(const EngineConfig& config, const ModelInfo& model, Communicator& ranks,
+                    const Placement& placement) {
+  if (config.speculation.method == DraftMethod::kEagle3) {
+    survey_eagle3(config, model, ranks);
+  } else if (config.speculation.method == DraftMethod::kDraftModel) {
+    survey_model(draft_model_config(config), ranks, placement);
+  }
+}
+
 // Why the ranks cannot share the models, if they cannot.
 std::optional<std::string> obstacle_to(const EngineConfig& config, int tensor, int experts) {
   try {
     // A cut that does not fit shows in the second share or the last. Each rank checks its own too.
     for (const int rank : std::set{1 % tensor, tensor - 1}) {
       SingleRank absent(rank, tensor);
-      survey_model(config, absent, {.expert_groups = experts});
-      if (config.speculation.method != DraftMethod::kDraftModel) continue;
-      survey_model(draft_model_config(config), absent, {.expert_groups = experts});
+      const Placement placement{.expert_groups = experts};
+      survey_drafter(config, survey_model(config, absent, placement), absent, placement);
     }
   } catch (const InvalidArgument& error) {
     const std::string reason = error.what();
@@ -58,6 +66,8 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   if (config.device == DeviceChoice::kCuda) check_sizes_for_gpus(config);
   SingleRank alone;
   const ModelInfo whole = survey_model(config, alone, {});
+  // A drafter that no size would suit says so itself.
+  survey_drafter(config, whole, alone, {});
   require(settled.pipeline <= whole.layers,
           "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
           settled.pipeline, whole.layers, whole.layers);

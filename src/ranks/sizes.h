@@ -5,7 +5,7 @@
 namespace tokenmill {
 
 // `config.parallel`, with `experts` chosen if there are several ranks. Sizes that do not divide the
-// model, or its draft model, throw `InvalidArgument` with those that do. It reads only configs.
+// model, or its drafter, throw `InvalidArgument` with those that do. It reads only configs.
 ParallelConfig settle_parallel_sizes(const EngineConfig& config);
 
 // What only GPUs refuse. If the device is left to the ranks, they call it once they have chosen.

@@ -166,11 +166,31 @@ TensorIndex read_head_tensors(const std::string& folder) {
 
 }  // namespace
 
+void survey_eagle3(const EngineConfig& config, const ModelInfo& model, const Communicator& ranks) {
+  const ModelConfig file = read_eagle3_file(config.speculation.model);
+  const std::unique_ptr<Device> cpu = open_cpu_device(1);
+  WeightLoader weights(
+      file,
+      {.dummy = true, .quantize = config.quantization == Quantization::kFp8, .stands_in = true},
+      *cpu);
+  StateLayout state(config.kv_cache.tokens_per_block);
+  std::set<std::string> step_keys;
+  BuildContext context{.weights = weights,
+                       .state = state,
+                       .ranks = ranks,
+                       .step_keys = step_keys,
+                       .dtype = model.dtype,
+                       .kv_dtype = model.kv_dtype};
+  const Scope root(context);
+  const Eagle3Layers layers(Eagle3Config(file, model, config.speculation.eagle3_layers), root,
+                            root / "midlayer");
+}
+
 std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& model,
                                      const ModelTarget& target) {
   const ModelInfo& about = model.info();
   const ModelConfig file = read_eagle3_file(config.speculation.model);
-  Eagle3Config head(file, model, config.speculation.eagle3_layers);
+  Eagle3Config head(file, about, config.speculation.eagle3_layers);
   WeightLoader weights(file,
                        {.dummy = config.load_format == LoadFormat::kDummy,
                         .quantize = config.quantization == Quantization::kFp8,

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "models/network.h"
 
 namespace tokenmill {
 namespace {
@@ -60,20 +59,19 @@ ModelConfig read_eagle3_file(const std::string& folder) {
   return config;
 }
 
-Eagle3Config::Eagle3Config(const ModelConfig& config, const Model& model,
+Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
                            const std::vector<int>& layers)
     : decoder(config, {.max_positions = 2048}),
       draft_vocab(config.size("draft_vocab_size", decoder.vocabulary.size)),
-      target_hidden(model.network().vocabulary.hidden()),
-      taps(read_taps(config, layers, model.info().layers)),
+      target_hidden(model.hidden),
+      taps(read_taps(config, layers, model.layers)),
       norm_before_residual(config["norm_before_residual"].flag_or(false)),
       norm_before_fc(config["norm_before_fc"].flag_or(false)),
       fc_norm(config["fc_norm"].flag_or(false)),
       norm_output(config["norm_output"].flag_or(false)) {
-  if (decoder.vocabulary.size != model.info().vocab_size) {
-    config["vocab_size"].refuse(
-        text("the model that it drafts for has {}, so use that model's own head",
-             model.info().vocab_size));
+  if (decoder.vocabulary.size != model.vocab_size) {
+    config["vocab_size"].refuse(text(
+        "the model that it drafts for has {}, so use that model's own head", model.vocab_size));
   }
   const Json hidden =
       config[config["target_hidden_size"].present() ? "target_hidden_size" : "hidden_size"];
@@ -84,7 +82,7 @@ Eagle3Config::Eagle3Config(const ModelConfig& config, const Model& model,
   }
   if (norm_before_fc && fc_norm) config["fc_norm"].refuse("it cannot go with norm_before_fc");
   // Its stated positions are only those it was trained on.
-  decoder.rope.max_positions = model.info().max_positions;
+  decoder.rope.max_positions = model.max_positions;
   decoder.read_windows(config,
                        config["layer_types"].present() && config["sliding_window"].present());
   decoder.attention.qkv_bias = decoder.attention.output_bias =

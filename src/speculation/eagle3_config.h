@@ -9,7 +9,7 @@ namespace tokenmill {
 // the model that it drafts for.
 struct Eagle3Config {
   // `layers` is `SpeculationConfig::eagle3_layers`.
-  Eagle3Config(const ModelConfig& config, const Model& model, const std::vector<int>& layers);
+  Eagle3Config(const ModelConfig& config, const ModelInfo& model, const std::vector<int>& layers);
 
   DecoderConfig decoder;
   int draft_vocab;

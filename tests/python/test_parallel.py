@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import subprocess
 import sys
 import time
@@ -142,6 +143,20 @@ def test_sizes_that_do_not_fit_are_refused_before_anything_starts(
     monkeypatch.setenv("PATH", "")
     with pytest.raises(ValueError, match=message):
         open_model(alone(kind).model.folder, **sizes)
+
+
+def test_an_eagle3_head_narrows_the_sizes_that_fit(alone, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    head = make_config(num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=1)
+    (tmp_path / "config.json").write_text(json.dumps(head | {"draft_vocab_size": 150}))
+    (tmp_path / "model.safetensors").touch()
+    drafter = {"decoding_type": "Eagle3", "speculative_model": tmp_path}
+    with pytest.raises(ValueError, match=r"3 attention heads\. These do: 1, 3$"):
+        open_model(
+            alone("dense").model.folder,
+            tensor_parallel_size=2,
+            speculative_config=drafter | {"eagle3_layers_to_capture": [0, 1]},
+        )
 
 
 def test_the_sizes_for_experts_make_the_tensor_size_if_it_is_not_given():

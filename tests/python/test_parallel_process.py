@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from parallel_models import assert_all_end, processes_of
-from tiny import exactly
+from tiny import exactly, write_model
 from tokenmill import _engine_config
 from tokenmill._cli.main import run
 from tokenmill.errors import EngineStoppedError, Error, OutOfMemoryError, RequestError
@@ -68,10 +68,9 @@ def test_an_idle_engine_notices_too(make_llm, new_children):
 
 def test_a_failure_on_one_rank_while_loading_is_raised_as_itself(make_llm, tmp_path, new_children):
     # Only the last stage loads the drafter.
-    drafter = {"decoding_type": "Eagle3", "max_draft_len": 2, "speculative_model": tmp_path}
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "model.safetensors").touch()
-    with pytest.raises(Error, match=r"^rank 1: .*config\.json") as raised:
+    other = write_model(tmp_path, config={"vocab_size": 400})
+    drafter = {"decoding_type": "Draft_Target", "max_draft_len": 2, "speculative_model": other}
+    with pytest.raises(Error, match=r"^rank 1: .*vocab_size of 400") as raised:
         make_llm(pipeline_parallel_size=2, speculative_config=drafter)
     assert raised.typename == "CheckpointError"
     assert not new_children()

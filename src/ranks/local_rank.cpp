@@ -90,7 +90,7 @@ void LocalRank::allocate_pools(std::int64_t device_slabs, std::int64_t host_slab
 }
 
 void LocalRank::warm_up() {
-  if (device_->kind() == DeviceKind::kCuda) runner_->warm_up();
+  if (device_->kind() == DeviceKind::kCuda || seams_.warms_up_on_cpu) runner_->warm_up();
 }
 
 }  // namespace tokenmill

@@ -19,6 +19,7 @@ struct EngineSeams {
   std::function<StepPlan(const StepPlan&)> deliver_plan{};
   std::function<void(const Scheduler&)> after_commit{};
   bool graphs_on_cpu = false;
+  bool warms_up_on_cpu = false;
   bool poison = false;
 };
 

@@ -134,6 +134,11 @@ TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
       refuses<DeviceError>("rank 3: the card is on fire", [&] { ThreadedEngine(config, seams); }));
 
   good_calls = 6;
+  EngineSeams warming = seams;
+  warming.warms_up_on_cpu = true;
+  EXPECT_TRUE(refuses<DeviceError>("rank 3: the card is on fire",
+                                   [&] { ThreadedEngine(config, warming); }));
+
   ThreadedEngine engine(config, seams);
   const std::vector<Request> requests(3, {.prompt = {1}, .stop = {.max_tokens = 50}});
   for (const RequestId id : engine.core().submit(requests)) {

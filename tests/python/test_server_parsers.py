@@ -35,7 +35,10 @@ WEATHER = {
         "city": {"type": "string"},
         "code": {"anyOf": [{"type": "string"}, {"type": "null"}]},
         "unit": {"enum": ["1", "2"]},
-    }
+        "zip": {"allOf": [{"$ref": "#/$defs/Zip"}]},
+        "api": {"const": "2"},
+    },
+    "$defs": {"Zip": {"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "string"}]}},
 }
 
 
@@ -108,6 +111,7 @@ def read_calls(parser_name, pieces):
             "",
             [("weather", dumped(city="7", code=None, unit="1", days=2, note="NaN"))],
         ),
+        ("qwen3", tagged("weather", zip=9, api=2), "", [("weather", dumped(zip="9", api="2"))]),
         ("qwen3", tagged("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
         ("qwen3", tagged("now", a=1)[:-16], "", [("now", '{"a": 1')]),
         ("hermes", " a <tool b \n", None, []),

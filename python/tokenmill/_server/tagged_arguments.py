@@ -30,7 +30,7 @@ def read_tagged(scanner: Scanner, schema: Mapping[str, Any], into: list[str]) ->
         if text is None:
             return
         wanted = properties.get(key[1]) if isinstance(properties, dict) else None
-        value = _as_json(text.removeprefix("\n").removesuffix("\n"), _types_of(wanted))
+        value = _as_json(text.removeprefix("\n").removesuffix("\n"), _types_of(wanted, schema))
         into.append(f"{separator}{json.dumps(key[1], ensure_ascii=False)}: {value}")
         separator = ", "
     if (yield from scanner.starts_with(_END)):
@@ -55,15 +55,28 @@ def _as_json(text: str, types: list[Any]) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _types_of(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    types = [*_listed(schema.get("type"))]
-    if any(isinstance(value, str) for value in _listed(schema.get("enum"))):
-        types.append("string")
-    for option in [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]:
-        types += _types_of(option)
+def _types_of(schema: Any, root: Mapping[str, Any]) -> list[Any]:
+    types, seen, pending = [], set(), [schema]
+    while pending:
+        one = pending.pop()
+        if not isinstance(one, dict) or id(one) in seen:  # References can form a loop.
+            continue
+        seen.add(id(one))
+        types += _listed(one.get("type"))
+        if any(isinstance(value, str) for value in [*_listed(one.get("enum")), one.get("const")]):
+            types.append("string")
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += _listed(one.get(keyword))
+        pending.append(_referred_to(one.get("$ref"), root))
     return types
+
+
+def _referred_to(reference: Any, root: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    for key in reference.split("/")[1:]:
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def _listed(value: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from tokenmill.errors import DeviceError, EngineStoppedError
 
 try:
     import ray
+    from ray._private import ray_constants, services
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ModuleNotFoundError as error:
     raise ValueError(
@@ -80,6 +81,22 @@ class _Actor:
         return getattr(self._worker, method)(*args, **kwargs)
 
 
+def _join_or_start_cluster() -> None:
+    """A cluster runs the code that it is sent, so a new one listens on loopback alone."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Ray's only switch for that. It has read it here already, and its processes read it anew.
+    switch = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    is_new = services.get_ray_address_from_environment(None, None) in (None, "local")
+    with contextlib.ExitStack() as undo:
+        if is_new and switch not in os.environ:
+            undo.callback(os.environ.pop, switch)
+            undo.callback(
+                setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
+            )
+            os.environ[switch], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+        ray.init(include_dashboard=False)
+
+
 class _Connection:
     """Ray as this process uses it. If that began here, it ends with the last LLM."""
 
@@ -91,8 +108,7 @@ class _Connection:
     def acquire(self) -> None:
         with self._lock:
             if not ray.is_initialized():
-                os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-                ray.init(include_dashboard=False)  # A running cluster, or else a new local one.
+                _join_or_start_cluster()
                 self._ours = True
             self._users += 1
 

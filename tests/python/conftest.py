@@ -33,6 +33,14 @@ def open_tiny(folder, device, **arguments):
     return LLM(folder, device=device, kv_cache_config=cache, **(defaults | arguments))
 
 
+def keep_ray_local(patch, tmp_path_factory):
+    """A cluster of the test's own, which asks no cloud's metadata service where it runs."""
+    patch.setenv("RAY_ADDRESS", "local")
+    home = tmp_path_factory.getbasetemp()  # One for all, as Ray saves its token there only once.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    patch.setenv("HOME", str(home))
+
+
 @functools.cache
 def why_no_gpu():
     with tempfile.TemporaryDirectory() as folder:

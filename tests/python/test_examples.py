@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import tiny
 from checkpoints import make_tensors, write_checkpoint
-from conftest import SMOLLM2
+from conftest import SMOLLM2, keep_ray_local
 from serving import Served
 from test_lora import CONFIG, A, B, write_adapter
 from test_server_process import started
@@ -70,15 +70,14 @@ def test_no_example_is_in_a_language_that_nothing_runs():
 
 
 @pages_with("python")
-def test_python(page, smollm2, stand_in, tmp_path, monkeypatch, capfd):
+def test_python(page, smollm2, stand_in, tmp_path, tmp_path_factory, monkeypatch, capfd):
     code = "\n".join(blocks(page, "python"))
     code = code.replace(f'"{SMOLLM2}"', f'"{smollm2}", device="cpu"')
     code = re.sub(f'"({LARGE_MODEL})"', f'"{stand_in}", device="cpu"', code)
     code = code.replace("/adapters/sql", str(write_adapter(tmp_path)))
     (tmp_path / "my_package.py").write_text("class Probe: ...")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("RAY_ADDRESS", "local")  # whatever else runs on this machine
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+    keep_ray_local(monkeypatch, tmp_path_factory)
     names = {}
     if "localhost:8000" in code:
         [command] = [words for words in commands(page) if words[:2] == ["tokenmill", "serve"]]

@@ -8,13 +8,14 @@ import time
 import psutil
 import pytest
 
-from conftest import open_tiny
+from conftest import keep_ray_local, open_tiny
 from parallel_models import LAYOUTS, Alone, assert_all_end, processes_of, write_model
 from tiny import exactly
 from tokenmill.errors import DeviceError, EngineStoppedError, RequestError
 
 ray = pytest.importorskip("ray")
 RAY = {"orchestrator_type": "ray"}
+LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,8 +32,7 @@ def first(tiny_folder, tmp_path_factory):
     before = set(psutil.Process().children(recursive=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        patch.setenv("RAY_ADDRESS", "local")  # whatever else runs on this machine
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+        keep_ray_local(patch, tmp_path_factory)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         extended = RAY | {"ray_worker_extension_cls": "extension.Extension"}
         with open_tiny(tiny_folder, "cpu", tensor_parallel_size=2, **extended) as llm:
@@ -40,6 +40,17 @@ def first(tiny_folder, tmp_path_factory):
             started = set(psutil.Process().children(recursive=True)) - before
     assert not ray.is_initialized()
     assert_all_end(started, time.monotonic() + 10)
+
+
+def test_a_cluster_that_starts_here_listens_on_loopback_alone():
+    listening = {
+        one.laddr.ip.removeprefix("::ffff:")
+        for process in psutil.Process().children(recursive=True)
+        for one in process.net_connections()
+        if one.status == psutil.CONN_LISTEN
+    }
+    assert listening - {"::1"} == {"127.0.0.1"}
+    assert LOOPBACK not in os.environ
 
 
 @pytest.mark.parametrize(
@@ -109,7 +120,7 @@ def test_killing_a_script_on_a_running_cluster_ends_its_actors(tiny_folder):
     )
     with subprocess.Popen(
         [sys.executable, "-c", script, tiny_folder],
-        env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address},
+        env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, LOOPBACK: "0"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as parent:

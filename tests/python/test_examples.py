@@ -69,6 +69,17 @@ def test_no_example_is_in_a_language_that_nothing_runs():
         assert set(fences[::2]) <= {"python", "sh", "yaml", "cpp", "cmake", "mermaid"}, page
 
 
+def test_every_link_leads_to_a_file_and_its_heading():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, file)
+
+
 @pages_with("python")
 def test_python(page, smollm2, stand_in, tmp_path, tmp_path_factory, monkeypatch, capfd):
     code = "\n".join(blocks(page, "python"))

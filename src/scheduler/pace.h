@@ -36,8 +36,8 @@ class Pace {
   std::optional<int> prompt_rows(std::int64_t open_requests, int generating) const {
     if (unit_ == 0 || seen_ == 0) return std::nullopt;
     const double output = std::max(output_ * (generated_ / allowed_), 1.0);
-    const double running = std::min<double>(slots_, tokens_ / (prompt_ + output / 2));
-    if (static_cast<double>(open_requests) <= running) return std::nullopt;
+    const double running = tokens_ / (prompt_ + output / 2);
+    if (running >= slots_ || static_cast<double>(open_requests) <= running) return std::nullopt;
     const double rows = std::min(running * (1 + prompt_ / output), 1e9);
     const int even = std::max(static_cast<int>(std::lround(rows / unit_)), 1) * unit_;
     return std::max(even - generating, std::max(unit_ / 8, 1));

@@ -231,6 +231,13 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
   EXPECT_GT(seen.kv_cache.onboarded_blocks, 100);
 }
 
+TEST(Scheduler, SetsNoPaceWhereTheSlotsLimitTheBatch) {
+  Simulation sim(
+      {.pages = 96, .slots = 8, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
+  for (int i = 0; i < 100; ++i) sim.submit(token_range(i, 16), 16);
+  EXPECT_EQ(sim.launch()->totals.rows, 8 * 16);
+}
+
 // The pool holds 16 of these requests at their mean length, so an even step has 32 rows.
 TEST(Scheduler, SpreadsPromptsEvenlyOnlyWhileMoreAreOpenThanFit) {
   for (const int requests : {12, 100}) {

@@ -21,8 +21,6 @@ from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
 from tokenmill.llmapi import LoRARequest
 
-PROMPT = 128
-
 
 def write_adapter(model: Path, rank: int) -> Path:
     """Every id loads this one folder, and gets memory of its own."""
@@ -54,7 +52,7 @@ def write_adapter(model: Path, rank: int) -> Path:
 
 
 def open_llm(model: Path, options: argparse.Namespace, on_device: int, on_host: int) -> LLM:
-    longest = PROMPT + max(options.steps, 32)
+    longest = options.isl + max(options.steps, 32)
     return LLM(
         model,
         load_format="dummy",
@@ -82,18 +80,20 @@ def load(llm: LLM, requests: list[LoRARequest]) -> None:
     print(f"{len(requests)} adapters read in {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def run(llm: LLM, adapters: list[LoRARequest | None], tokens: int) -> float:
+def run(llm: LLM, adapters: list[LoRARequest | None], isl: int, tokens: int) -> float:
     """Seconds for a fresh prompt with each adapter."""
-    prompts = np.random.default_rng().integers(llm.info["vocab_size"], size=(len(adapters), PROMPT))
+    prompts = np.random.default_rng().integers(llm.info["vocab_size"], size=(len(adapters), isl))
     start = time.perf_counter()
     llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True), False, adapters)
     return time.perf_counter() - start
 
 
-def step_milliseconds(llm: LLM, adapters: list[LoRARequest | None], steps: int) -> float:
+def step_milliseconds(
+    llm: LLM, adapters: list[LoRARequest | None], options: argparse.Namespace
+) -> float:
     for _ in range(2):  # The first turn uploads the adapters and captures the graphs.
         llm.get_stats(timeout=0)
-        run(llm, adapters, steps)
+        run(llm, adapters, options.isl, options.steps)
     batches = [(it["inflightBatchingStats"], it["iterLatencyMS"]) for it in llm.get_stats()]
     return np.median([ms for batch, ms in batches if batch["numGenRequests"] == len(adapters)])
 
@@ -104,8 +104,8 @@ def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
         requests = [LoRARequest("", number, adapter) for number in range(count)]
         load(llm, requests)
         for batch in (1, options.batch):
-            plain = step_milliseconds(llm, [None] * batch, options.steps)
-            adapted = step_milliseconds(llm, (requests * 2)[:batch], options.steps)
+            plain = step_milliseconds(llm, [None] * batch, options)
+            adapted = step_milliseconds(llm, (requests * 2)[:batch], options)
             print(
                 f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {adapted / plain:.3f}x",
                 flush=True,
@@ -120,9 +120,9 @@ def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
     for room in (count, max(count // 5, 1)):
         with open_llm(model, options, room, count) as llm:
             load(llm, requests)
-            run(llm, requests[::-1], 1)
-            run(llm, [requests[number] for number in draws[0]], 32)
-            seconds = run(llm, [requests[number] for number in draws[1]], 32)
+            run(llm, requests[::-1], options.isl, 1)
+            run(llm, [requests[number] for number in draws[0]], options.isl, 32)
+            seconds = run(llm, [requests[number] for number in draws[1]], options.isl, 32)
             print(
                 f"room for {room} of {count}: {options.requests * 32 / seconds:.0f} tokens/s",
                 flush=True,
@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--isl", type=int, default=128)
     parser.add_argument("--steps", type=int, default=128)
     parser.add_argument("--adapters", type=int, default=500)
     parser.add_argument("--requests", type=int, default=640)

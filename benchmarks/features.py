@@ -2,7 +2,6 @@
 
     python benchmarks/features.py [MEASURE...] [--model llama-3.1-8b]
 
-startup   time to the first token, and the first request against the tenth
 prefix    time to the first token of a long prompt: cold, cached, and from the host tier
 sampling  a decode step with top-k, top-p and penalties, against a greedy one
 readback  a decode step with no pinned memory and the read-back worker, against the default
@@ -17,17 +16,20 @@ import contextlib
 import os
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
+from local_server import NARROW
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS, preset_folder
 
 BLOCK = 64
 READ_RATE = 3.23e12  # an H100's, in bytes a second
-GREEDY = {}
+GREEDY: dict[str, Any] = {}
 SAMPLED = {
     "temperature": 0.8,
     "top_k": 50,
@@ -36,21 +38,11 @@ SAMPLED = {
     "presence_penalty": 0.2,
     "frequency_penalty": 0.2,
 }
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "vocab_size": 256,
-    "eos_token_id": 0,
-}
 random = np.random.default_rng(0)
 
 
 @contextlib.contextmanager
-def open_llm(options, **arguments):
+def open_llm(options: argparse.Namespace, **arguments: Any) -> Iterator[LLM]:
     with (
         preset_folder(options.model) as folder,
         LLM(folder, load_format="dummy", device=options.device, **arguments) as llm,
@@ -58,27 +50,11 @@ def open_llm(options, **arguments):
         yield llm
 
 
-def random_prompts(llm, count, length):
-    return random.integers(llm.info["vocab_size"], size=(count, length)).tolist()
+def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+    return list(random.integers(llm.info["vocab_size"], size=(count, length)).tolist())
 
 
-def startup(options):
-    params = SamplingParams(max_tokens=16, ignore_eos=True, detokenize=False)
-    begun = time.perf_counter()
-    with open_llm(options) as llm:
-        loaded = time.perf_counter() - begun
-        times = []
-        for prompt in random_prompts(llm, 10, 128):
-            start = time.perf_counter()
-            stream = llm.generate_async(prompt, params, streaming=True)
-            times.append([time.perf_counter() - start for _ in stream])
-    print(
-        f"LLM(...) to the first token: {loaded + times[0][0]:.2f} s; a request of 128/16: "
-        f"the first {1000 * times[0][-1]:.1f} ms, the tenth {1000 * times[-1][-1]:.1f} ms"
-    )
-
-
-def prefix(options):
+def prefix(options: argparse.Namespace) -> None:
     """The pool holds little more than one prompt, so the other sends it to the host."""
     length = options.prompt_tokens
     pool = length + max(length // 64, 2 * BLOCK)
@@ -86,7 +62,7 @@ def prefix(options):
     one_token = SamplingParams(max_tokens=1, detokenize=False)
     with open_llm(options, max_seq_len=length + 1, max_batch_size=1, kv_cache_config=cache) as llm:
 
-        def first_token_ms(prompt, *, cached):
+        def first_token_ms(prompt: list[int], *, cached: bool) -> float:
             time.sleep(0.05)  # lets the copies of the request before finish
             start = time.perf_counter()
             result = llm.generate(prompt, one_token, use_tqdm=False)
@@ -108,7 +84,9 @@ def prefix(options):
     )
 
 
-def open_for_steps(options, **arguments):
+def open_for_steps(
+    options: argparse.Namespace, **arguments: Any
+) -> contextlib.AbstractContextManager[LLM]:
     longest = options.context + 1 + options.steps
     return open_llm(
         options,
@@ -121,14 +99,19 @@ def open_for_steps(options, **arguments):
     )
 
 
-def step_ms(llm, options, variants, prompts=None):
+def step_ms(
+    llm: LLM,
+    options: argparse.Namespace,
+    variants: list[dict[str, Any]],
+    prompts: list[list[int]] | None = None,
+) -> list[float]:
     """The mean decode step of the whole batch under each variant, run in turns.
 
     The contexts are computed once and then come from the prefix cache.
     """
     prompts = prompts or random_prompts(llm, options.batch, options.context + 1)
     llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
-    means = [[] for _ in variants]
+    means: list[list[float]] = [[] for _ in variants]
     for _ in range(1 + options.repeats):  # The first turn captures the graphs.
         for variant, samples in zip(variants, means, strict=True):
             params = SamplingParams(max_tokens=options.steps, ignore_eos=True, **variant)
@@ -144,20 +127,20 @@ def step_ms(llm, options, variants, prompts=None):
     return [statistics.median(samples[1:]) for samples in means]
 
 
-def compare(options, label, base, other):
+def compare(options: argparse.Namespace, label: str, base: float, other: float) -> None:
     print(
         f"step at batch {options.batch}, context {options.context}: {base:.3f} ms; "
         f"{label} {other:.3f} ms ({other / base - 1:+.1%})"
     )
 
 
-def sampling(options):
+def sampling(options: argparse.Namespace) -> None:
     with open_for_steps(options) as llm:
         greedy, sampled = step_ms(llm, options, [GREEDY, SAMPLED])
     compare(options, "with top-k, top-p and penalties", greedy, sampled)
 
 
-def readback(options):
+def readback(options: argparse.Namespace) -> None:
     with open_for_steps(options) as llm:
         [default] = step_ms(llm, options, [GREEDY])
     with (
@@ -170,7 +153,7 @@ def readback(options):
     compare(options, "unpinned, with the worker", default, unpinned)
 
 
-def step(options):
+def step(options: argparse.Namespace) -> None:
     isl = options.context - options.steps // 2
     params = SamplingParams(max_tokens=options.steps, ignore_eos=True, detokenize=False)
     with open_llm(
@@ -192,7 +175,7 @@ def step(options):
     )
 
 
-def experts(options):
+def experts(options: argparse.Namespace) -> None:
     config = CONFIGS[options.model]
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
@@ -218,18 +201,19 @@ def experts(options):
     )
 
 
-def resident_mib():
+def resident_mib() -> float:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def memory(options):
-    kinds = [GREEDY, SAMPLED, {"logprobs": 2}, {"n": 2, "temperature": 1}]
+def memory(options: argparse.Namespace) -> None:
+    kinds: list[dict[str, Any]] = [GREEDY, SAMPLED, {"logprobs": 2}, {"n": 2, "temperature": 1}]
     params = [SamplingParams(max_tokens=4, **kind) for kind in kinds] * 125
     cache = {"max_tokens": 16384, "tokens_per_block": 8}
+    tiny = NARROW | {"vocab_size": 256, "eos_token_id": 0}
     levels = []
     with open_llm(
-        options, model_kwargs=TINY, max_seq_len=64, max_batch_size=256, kv_cache_config=cache
+        options, model_kwargs=tiny, max_seq_len=64, max_batch_size=256, kv_cache_config=cache
     ) as llm:
         for _ in range(options.requests // len(params)):
             results = llm.generate(random_prompts(llm, len(params), 9), params, use_tqdm=False)
@@ -243,8 +227,8 @@ def memory(options):
     )
 
 
-def main():
-    measures = {one.__name__: one for one in (startup, prefix, sampling, readback, memory)}
+def main() -> None:
+    measures = {one.__name__: one for one in (prefix, sampling, readback, memory)}
     usual = list(measures)
     measures |= {"step": step, "experts": experts}
     parser = argparse.ArgumentParser(

@@ -30,7 +30,7 @@ WORK = {"prompt": (512, 0), "decode": (0, 128)}
 TYPES = {"bfloat16": gguf.GGMLQuantizationType.BF16, "float16": gguf.GGMLQuantizationType.F16}
 
 
-def write_gguf(folder, dtype, path):
+def write_gguf(folder: Path, dtype: str, path: Path) -> None:
     """Without a tokenizer, which llama-bench does not use."""
     config = json.loads((folder / "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
@@ -62,10 +62,10 @@ def write_gguf(folder, dtype, path):
     writer.close()
 
 
-def time_peer(command, cpu_time):
+def time_peer(command: list[str], cpu_time: bool) -> float:
     """The seconds of one repetition."""
 
-    def run(*flags):
+    def run(*flags: str) -> tuple[float, float]:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         words = [*command, *flags, "-o", "json"]
         [result] = json.loads(subprocess.run(words, check=True, capture_output=True).stdout)
@@ -78,7 +78,7 @@ def time_peer(command, cpu_time):
     return run("--no-warmup", "-r", "2")[1] - run("--no-warmup", "-r", "1")[1]
 
 
-def time_tokenmill(llm, prompt, decoded, cpu_time):
+def time_tokenmill(llm: LLM, prompt: int, decoded: int, cpu_time: bool) -> float:
     """As llama-bench does, it decodes from an empty context."""
     clock = time.process_time if cpu_time else time.perf_counter
     ids = torch.randint(llm.info["vocab_size"], (prompt or 1,)).tolist()
@@ -87,7 +87,7 @@ def time_tokenmill(llm, prompt, decoded, cpu_time):
     return clock() - started
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("llama_bench", help="the path of llama-bench")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -102,7 +102,7 @@ def main():
     settings["kv_cache_config"] = {"enable_block_reuse": False}
     best = collections.defaultdict(lambda: dict.fromkeys(WORK, 0.0))
 
-    def note(name, work, seconds):
+    def note(name: str, work: str, seconds: float) -> None:
         best[name][work] = max(best[name][work], sum(WORK[work]) / seconds)
 
     for dtype in TYPES:

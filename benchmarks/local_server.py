@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 _SPACE, _NEWLINE = "\u0120", "\u010a"  # as a byte-level vocabulary writes them
-_TINY = {
+NARROW = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 1,
@@ -29,7 +29,7 @@ _TINY = {
 def shrink(folder: Path, **more: int) -> None:
     """Leaves the model one narrow layer, so that a CPU keeps a server busy."""
     config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | _TINY | more))
+    config.write_text(json.dumps(json.loads(config.read_text()) | NARROW | more))
 
 
 def write_tokenizer(folder: Path) -> int:

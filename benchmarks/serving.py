@@ -51,7 +51,7 @@ def compare(what: str, measured: tuple[float, float], baseline: tuple[float, flo
     )
 
 
-def workload(options: Any, concurrency: int, isl: int) -> str:
+def workload(options: argparse.Namespace, concurrency: int, isl: int) -> str:
     count = options.rounds * concurrency
     return f"--isl {isl} --osl {options.osl} --concurrency {concurrency} --num-requests {count}"
 

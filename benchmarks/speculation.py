@@ -11,14 +11,17 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.presets import preset_folder
 from tokenmill.llmapi import Eagle3DecodingConfig, NGramDecodingConfig
 
+Drafts = Eagle3DecodingConfig | NGramDecodingConfig | None
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = json.loads(Path(__file__).with_name("speculation_prompts.json").read_text())
 
@@ -29,7 +32,9 @@ def loops(tokens: list[int]) -> bool:
     return len(set(runs)) < 0.85 * len(runs)
 
 
-def decode(llm: LLM, options: argparse.Namespace, batch: int, **sampling) -> tuple[float, float]:
+def decode(
+    llm: LLM, options: argparse.Namespace, batch: int, **sampling: Any
+) -> tuple[float, float]:
     """Milliseconds and tokens per sequence, for a step of the whole batch."""
     random = np.random.default_rng(0)
     for tokens in (options.steps // 2, options.steps):  # The first turn captures the graphs.
@@ -49,7 +54,9 @@ def cost(options: argparse.Namespace) -> None:
         sizes |= {"num_hidden_layers": 1, "draft_vocab_size": 32000, "model_type": "llama"}
         (Path(head) / "config.json").write_text(json.dumps(sizes))
 
-        def measure(config, batches, temperatures):
+        def measure(
+            config: Drafts, batches: Sequence[int], temperatures: Sequence[int]
+        ) -> dict[tuple[int, int], tuple[float, float]]:
             with LLM(
                 folder,
                 load_format="dummy",
@@ -93,14 +100,14 @@ def cost(options: argparse.Namespace) -> None:
 def editing(options: argparse.Namespace) -> None:
     tasks = [edit.format(passage) for edit in PROMPTS["edits"] for passage in PROMPTS["passages"]]
 
-    def measure(config):
+    def measure(config: Drafts) -> list[tuple[float, RequestOutput]]:
         """Each task's seconds and result. Salts keep one task out of another's cache and pool."""
         limits = {"max_batch_size": 1, "max_seq_len": 512, "kv_cache_config": {"max_tokens": 4096}}
         with LLM(
             options.real_model, device=options.device, speculative_config=config, **limits
         ) as llm:
 
-            def timed(task, salt):
+            def timed(task: str, salt: str) -> tuple[float, RequestOutput]:
                 start = time.perf_counter()
                 result = llm.chat(
                     [{"role": "user", "content": task}],

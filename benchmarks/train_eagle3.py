@@ -11,7 +11,9 @@ import itertools
 import json
 import random
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +45,7 @@ def chats(topics: str, questions: str) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": question.format(topic)}] for topic, question in pairs]
 
 
-def open_llm(options: argparse.Namespace, batch: int, **arguments) -> LLM:
+def open_llm(options: argparse.Namespace, batch: int, **arguments: Any) -> LLM:
     longest = 96 + options.tokens
     cache = {"max_tokens": batch * (longest + 64)}
     limits = {"max_seq_len": longest, "max_batch_size": batch, "kv_cache_config": cache}
@@ -121,7 +123,7 @@ class Target:
         return functional.rms_norm(x, x.shape[-1:], self.weights[name], self.config["rms_norm_eps"])
 
     def layer(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        def project(module, inputs):
+        def project(module: str, inputs: torch.Tensor) -> torch.Tensor:
             return functional.linear(inputs, self.weights[f"{name}.{module}_proj"])
 
         y = self.norm(f"{name}.input_layernorm", x)
@@ -160,10 +162,10 @@ class Head(nn.Module):
         config = target.config
         hidden, width = config["hidden_size"], config["intermediate_size"]
 
-        def linear(inputs, outputs):
+        def linear(inputs: int, outputs: int) -> nn.Linear:
             return nn.Linear(inputs, outputs, bias=False)
 
-        def norm():
+        def norm() -> nn.RMSNorm:
             return nn.RMSNorm(hidden, config["rms_norm_eps"])
 
         attention = {f"{name}_proj": linear(2 * hidden, hidden) for name in "qkv"}
@@ -190,7 +192,7 @@ class Head(nn.Module):
         earlier = torch.ones_like(own).tril()
         self.masks = [torch.cat([earlier, *[own] * depth], 1) for depth in range(DRAFTS)]
 
-    def forward(self, features: torch.Tensor, embeddings: torch.Tensor):
+    def forward(self, features: torch.Tensor, embeddings: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yields each depth's logits. Row i at depth d reads token i + 1 + d, and attends as it
         will in the engine: to rows up to i at depth 0, and to its own row at the other depths."""
         layer, attention, mlp = self.midlayer, self.midlayer.self_attn, self.midlayer.mlp
@@ -262,7 +264,7 @@ def train(options: argparse.Namespace, ids: torch.Tensor, generated: torch.Tenso
     )
 
 
-def save(folder: Path, head: Head, config: dict) -> None:
+def save(folder: Path, head: Head, config: dict[str, Any]) -> None:
     same = ["hidden_size", "intermediate_size", "num_attention_heads", "rms_norm_eps", "vocab_size"]
     settings = {name: config[name] for name in same} | {
         "architectures": ["LlamaForCausalLMEagle3"],

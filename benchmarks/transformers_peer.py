@@ -13,7 +13,7 @@ import statistics
 import time
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS
@@ -22,17 +22,17 @@ from tokenmill._bench.presets import CONFIGS
 class TokenClock:
     """A streamer that notes when each step's tokens reach the host; the prompt comes first."""
 
-    def __init__(self):
-        self.times = []
+    def __init__(self) -> None:
+        self.times: list[float] = []
 
-    def put(self, tokens):
+    def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
 
-    def end(self):
+    def end(self) -> None:
         pass
 
 
-def time_transformers(model, prompts, tokens):
+def time_transformers(model: PreTrainedModel, prompts: torch.Tensor, tokens: int) -> list[float]:
     """When the prompts went in, then when each step ended."""
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # no end token
     clock = TokenClock()
@@ -42,12 +42,12 @@ def time_transformers(model, prompts, tokens):
     return clock.times
 
 
-def decode_speed(times):
+def decode_speed(times: list[float]) -> float:
     """Tokens a second between the first token and the last."""
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def random_model(name, device):
+def random_model(name: str, device: str) -> PreTrainedModel:
     shape = dict(CONFIGS[name])
     del shape["torch_dtype"]
     config = AutoConfig.for_model(shape.pop("model_type"), **shape)
@@ -55,14 +55,14 @@ def random_model(name, device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def on_gpu(options):
+def on_gpu(options: argparse.Namespace) -> None:
     # cuDNN's attention builds a plan for each new length, which would halve the peer's speed.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = random_model(options.model, options.device)
     card = torch.cuda.get_device_name() if options.device == "cuda" else options.device
     print(f"transformers, {options.model} BF16, random weights, {card}")
 
-    def prompts(count):
+    def prompts(count: int) -> torch.Tensor:
         return torch.randint(model.config.vocab_size, (count, options.isl), device=options.device)
 
     time_transformers(model, prompts(1), 4)
@@ -73,12 +73,12 @@ def on_gpu(options):
     print(f"batch {options.batch}, {options.isl}/{options.osl}: {speed:,.0f} output tok/s")
 
 
-def time_tokenmill(llm, prompt, tokens):
+def time_tokenmill(llm: LLM, prompt: torch.Tensor, tokens: int) -> list[float]:
     params = SamplingParams(max_tokens=tokens, ignore_eos=True)
     return [time.perf_counter() for _ in llm.generate_async(prompt, params, streaming=True)]
 
 
-def on_cpu(options):
+def on_cpu(options: argparse.Namespace) -> None:
     torch.set_num_threads(options.threads)
     speeds = {}
     for dtype in ("float32", "bfloat16"):
@@ -101,7 +101,7 @@ def on_cpu(options):
         )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     gpu = commands.add_parser("gpu")

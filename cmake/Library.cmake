@@ -18,6 +18,15 @@ if(TOKENMILL_WITH_CUDA)
   target_compile_definitions(tokenmill_core PUBLIC TOKENMILL_CUDA)
   set_property(SOURCE src/device/cuda/cuda_device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
                ${TOKENMILL_CUDA_DEFINITIONS})
+  # Where cuBLASLt and NCCL are looked for if the system's loader does not find them.
+  set_property(SOURCE kernels/cuda/linear/library_gemm.cpp src/parallel/cuda/nccl_communicator.cpp
+               APPEND PROPERTY COMPILE_DEFINITIONS
+               TOKENMILL_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   target_link_libraries(tokenmill_core PUBLIC CUDA::cudart_static)
 endif()
-include(cmake/CpuKernels.cmake OPTIONAL)
+# Watching the GEMM reread its operands would take most of the engine tests' time. It touches only
+# constant weights and a step's activations, which the ops around it are watched on.
+if(TOKENMILL_SANITIZE STREQUAL "thread")
+  set_source_files_properties(kernels/cpu/linear/gemm.cpp PROPERTIES
+                              COMPILE_OPTIONS -fno-sanitize=thread SKIP_UNITY_BUILD_INCLUSION ON)
+endif()

@@ -15,18 +15,10 @@ constexpr float kDummyQkvGain = 1.5F;
 
 AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole, int layer,
                              int max_positions) {
-  const BuildContext& context = scope.context();
-  require(whole.heads % context.ranks.size() == 0,
-          "{} ranks cannot share {} attention heads; use a number that divides them",
-          context.ranks.size(), whole.heads);
-  int window = whole.window > 0 ? whole.window : max_positions;
-  if (const std::vector<int>& limits = context.window_limits; !limits.empty()) {
-    window = std::min(window, limits[layer % limits.size()]);
-  }
-  return {.heads = static_cast<int>(scope.share_heads(whole.heads, 1).count),
+  return {.heads = scope.own_heads(whole.heads, "attention"),
           .kv_heads = static_cast<int>(scope.share_heads(whole.kv_heads, 1).count),
           .head_dim = whole.head_dim,
-          .window = window < max_positions ? window : 0};
+          .window = scope.limited_window(whole.window, layer, max_positions)};
 }
 
 LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {

@@ -13,15 +13,8 @@ constexpr float kDummyQueryGain = 2;
 
 LatentAttentionConfig latent_config_on_rank(const Scope& scope, LatentAttentionConfig config,
                                             int layer, int max_positions) {
-  const BuildContext& context = scope.context();
-  require(config.shape.heads % context.ranks.size() == 0,
-          "{} ranks cannot share {} attention heads; use a number that divides them",
-          context.ranks.size(), config.shape.heads);
-  config.shape.heads /= context.ranks.size();
-  if (const std::vector<int>& limits = context.window_limits; !limits.empty()) {
-    const int window = limits[layer % limits.size()];
-    config.shape.window = window < max_positions ? window : 0;
-  }
+  config.shape.heads = scope.own_heads(config.shape.heads, "attention");
+  config.shape.window = scope.limited_window(config.shape.window, layer, max_positions);
   return config;
 }
 

@@ -12,6 +12,22 @@ bool scaled_at_run_time(Scaling scaling) {
 
 }  // namespace
 
+Operand multiplied_input(Step& step, const LinearWeights& layer, std::int64_t rows) {
+  const Matrix& weight = layer.weight.values;
+  Operand x{step.scratch(rows, weight.cols, weight.dtype), layer.input_scaling, layer.input_scale};
+  if (scaled_at_run_time(x.scaling)) {
+    x.scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32).at<float>(0);
+  }
+  return x;
+}
+
+Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x) {
+  if (x.scaling == layer.input_scaling) return x;
+  const Operand converted = multiplied_input(step, layer, x.values.rows);
+  step.run(Convert{.in = x, .out = converted});
+  return converted;
+}
+
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
     : weights_(load_linear_weights(spec, scope.context().dtype, scope.context().weights)),
       adapters_(spec, weights_.weight, scope),
@@ -27,19 +43,8 @@ Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, c
       label_(label) {}
 
 Operand Linear::input(Step& step, std::int64_t rows) const {
-  if (!adapters_.active(step)) return multiplied_input(step, rows);
+  if (!adapters_.active(step)) return multiplied_input(step, weights_, rows);
   return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
-}
-
-Operand Linear::multiplied_input(Step& step, std::int64_t rows) const {
-  const Matrix& weight = weights_.weight.values;
-  Operand x{step.scratch(rows, weight.cols, weight.dtype), weights_.input_scaling,
-            weights_.input_scale};
-  if (scaled_at_run_time(x.scaling)) {
-    const Matrix scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32);
-    x.scales = static_cast<float*>(scales.data);
-  }
-  return x;
 }
 
 Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
@@ -48,12 +53,10 @@ Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
 }
 
 Gemm Linear::gemm(Step& step, const Operand& x, const Operand& out) const {
-  Gemm op{.x = x, .weight = weights_.weight, .bias = weights_.bias, .out = out};
-  if (x.scaling != weights_.input_scaling) {
-    op.x = multiplied_input(step, x.values.rows);
-    step.run(Convert{.in = x, .out = op.x});
-  }
-  return op;
+  return {.x = converted_for(step, weights_, x),
+          .weight = weights_.weight,
+          .bias = weights_.bias,
+          .out = out};
 }
 
 void Linear::operator()(Step& step, const Operand& x, const Matrix& out,

@@ -8,6 +8,11 @@
 
 namespace tokenmill {
 
+// Scratch for `rows` inputs of a layer, in the form that it multiplies.
+Operand multiplied_input(Step& step, const LinearWeights& layer, std::int64_t rows);
+// `x` in that form: itself, or a quantised copy as scratch.
+Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x);
+
 // y = x * weight^T + bias. Quantisation, adapters and sharding end here: callers ask for a place to
 // write the input, and ranks that split the inputs sum their outputs.
 class Linear {
@@ -36,7 +41,6 @@ class Linear {
   void swiglu(Step& step, const Operand& x, const Operand& out) const;
 
  private:
-  Operand multiplied_input(Step& step, std::int64_t rows) const;
   Gemm gemm(Step& step, const Operand& x, const Operand& out) const;
 
   LinearWeights weights_;

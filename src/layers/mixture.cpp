@@ -117,23 +117,6 @@ TargetRange add_expert_targets(const Scope& experts, const Slice& held, const Li
   return range;
 }
 
-// Scratch for `rows` inputs of a layer, in the form that it multiplies.
-Operand expert_input(Step& step, const LinearWeights& layer, std::int64_t rows) {
-  const Matrix& weight = layer.weight.values;
-  Operand x{step.scratch(rows, weight.cols, weight.dtype), layer.input_scaling, layer.input_scale};
-  if (x.scaling == Scaling::kRow || x.scaling == Scaling::kGroup) {
-    x.scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32).at<float>(0);
-  }
-  return x;
-}
-
-Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x) {
-  if (x.scaling == layer.input_scaling) return x;
-  const Operand converted = expert_input(step, layer, x.values.rows);
-  step.run(Convert{.in = x, .out = converted});
-  return converted;
-}
-
 }  // namespace
 
 Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log,
@@ -263,7 +246,7 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x,
                    .x = quantised.values.present() ? quantised : converted_for(step, gate_up_, {x}),
                    .gather = true,
                    .weight = gate_up_.weight,
-                   .out = expert_input(step, down_, routes.pairs()),
+                   .out = multiplied_input(step, down_, routes.pairs()),
                    .epilogue = squared_relu_ ? Epilogue::kStore : Epilogue::kSwiGlu};
   const Operand gated = first.out;
   if (gated.scaling != Scaling::kNone) {
@@ -313,7 +296,7 @@ Matrix Mixture::operator()(Step& step, const Normed& x) const {
   router_(step, {input}, logits);
   Convert quantise;
   if (!latent_ && gate_up_.input_scaling == Scaling::kTensor) {
-    quantise = {.in = {input}, .out = expert_input(step, gate_up_, input.rows)};
+    quantise = {.in = {input}, .out = multiplied_input(step, gate_up_, input.rows)};
   }
   CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts), quantise),
                          .out = out};

@@ -1,6 +1,6 @@
 #include "layers/recurrent.h"
 
-#include "base/error.h"
+#include "base/format.h"
 #include "kernels/gated_norm.h"
 
 namespace tokenmill {
@@ -137,12 +137,9 @@ Convolve load_convolution(const Scope& scope, const RecurrentConfig& config,
 }
 
 ScanShare share_scan(const Scope& scope, const ScanShape& whole) {
-  const int ranks = scope.context().ranks.size();
-  require(whole.heads % ranks == 0,
-          "{} ranks cannot share {} recurrent heads; use a number that divides them", ranks,
-          whole.heads);
+  const int heads = scope.own_heads(whole.heads, "recurrent");
   ScanShare share{scope.share_heads(whole.heads, 1), scope.share_heads(whole.groups, 1), whole};
-  share.shape.heads = static_cast<int>(share.heads.count);
+  share.shape.heads = heads;
   share.shape.groups = static_cast<int>(share.groups.count);
   return share;
 }

@@ -51,6 +51,21 @@ Slice Scope::share_heads(int heads, int head_dim) const {
   return {first * head_dim, count * head_dim, std::int64_t{heads} * head_dim};
 }
 
+int Scope::own_heads(int heads, const char* kind) const {
+  const int ranks = context_->ranks.size();
+  require(heads % ranks == 0, "{} ranks cannot share {} {} heads; use a number that divides them",
+          ranks, heads, kind);
+  return heads / ranks;
+}
+
+int Scope::limited_window(int window, int layer, int max_positions) const {
+  if (window == 0) window = max_positions;
+  if (const std::vector<int>& limits = context_->window_limits; !limits.empty()) {
+    window = std::min(window, limits[layer % limits.size()]);
+  }
+  return window < max_positions ? window : 0;
+}
+
 const void* Scope::step_key(const std::string& description) const {
   return &*context_->step_keys.insert(description).first;
 }

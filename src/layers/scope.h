@@ -50,6 +50,10 @@ class Scope {
   Slice share(std::int64_t width, int rank, int ranks) const;
   // This rank's heads, as a slice of their channels. Fewer heads than ranks are repeated.
   Slice share_heads(int heads, int head_dim) const;
+  // How many this rank has of heads that are never repeated. `kind` names them in a refusal.
+  int own_heads(int heads, const char* kind) const;
+  // A layer's window under the caller's limits; 0, here and in `window`, is none.
+  int limited_window(int window, int layer, int max_positions) const;
   // For `Step::once`: the same address for every layer that gives the same description.
   const void* step_key(const std::string& description) const;
 

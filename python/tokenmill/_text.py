@@ -30,7 +30,8 @@ class Detokenizer:
     def follow(self, prompt: Sequence[int]) -> None:
         """Continues the prompt's text, where a decoder would drop a space that comes first."""
         if prompt and not self._tokenizer._is_silent(prompt[-1], True):
-            self._context = [prompt[-1]]
+            # Any whole text will do. The prompt's last token can be a part of a character.
+            self._context = self._tokenizer.encode("a", add_special_tokens=False)
             self._context_text = self._tokenizer.decode(self._context)
 
     def add(self, token: int) -> str:

@@ -208,3 +208,12 @@ def test_another_kind_of_tokenizer_and_every_end_token(make_llm, tmp_path):
         with served.saying([*apple, END_OF_TURN, *apple]):
             assert assemble([served.complete("red")]) == [(" apple", ["stop"], [])]
             assert assemble([served.chat()]) == [("apple", ["stop"], [])]
+
+
+@pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.byte_fallback_tokenizer])
+def test_a_completion_is_whole_after_a_prompt_that_ends_in_byte_tokens(make_llm, tmp_path, make):
+    with Served(make_llm(folder=tiny.write_model(tmp_path, make()))) as served:
+        prompt = served.llm.tokenizer.encode("\u9f9c")
+        for text in ("\U0001fae0 pie", " apple"):
+            with served.saying(served.llm.tokenizer.encode(f"\u9f9c{text}")[len(prompt) :]):
+                assert served.complete(prompt).choices[0].text == text

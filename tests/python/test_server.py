@@ -140,6 +140,15 @@ def test_echo_scores_a_prompt(served, cpu_llm, max_tokens):
         assert choice.logprobs.text_offset[:7] == [0, 0, 3, 9, 10, 11, 11]
 
 
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_an_echo_streams_when_choices_answer_before_the_prompt_is_scored(make_llm, max_tokens):
+    llm = make_llm(scheduler_config={"context_chunking_policy": "FORCE_CHUNK"})
+    fields = {"echo": True, "logprobs": 0, "n": 3, "seed": 1, "max_tokens": max_tokens}
+    with Served(llm) as served:
+        whole = served.complete(prompt_of(600), **fields)  # Later, only choice 0 computes it.
+        assert assemble(served.complete(prompt_of(600), **fields, stream=True)) == assemble([whole])
+
+
 def test_presence_and_frequency_count_only_the_output(served):
     def tokens(**fields):
         reply = served.complete([10] * 9, temperature=0, max_tokens=3, logprobs=0, **fields)

@@ -145,7 +145,7 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
     if origin is list:
         return functools.partial(_as_list, _converter(arguments[0]))
     if annotation is int:
-        return lambda value: int(value) if isinstance(value, _INTEGERS) else _MISMATCH
+        return _as_integer
     if annotation is float:
         return _as_float
     kind = origin or annotation
@@ -168,6 +168,10 @@ def _as_list(convert: Callable[[Any], Any], value: Any) -> Any:
         return _MISMATCH
     items = [convert(item) for item in value]
     return _MISMATCH if any(item is _MISMATCH for item in items) else items
+
+
+def _as_integer(value: Any) -> Any:
+    return int(value) if isinstance(value, _INTEGERS) and not isinstance(value, bool) else _MISMATCH
 
 
 def _as_float(value: Any) -> Any:

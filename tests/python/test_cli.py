@@ -247,6 +247,7 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
         ("- a\n", "name: value"),
         ("max_batch: 2\n", "did you mean 'max_batch_size'"),
         ("kv_cache_config: 2\n", "kv_cache_config must be"),
+        ("kv_cache_config: {event_buffer_max_size: on}", "must be an integer, not True"),
     ],
 )
 def test_a_bad_yaml_file_is_explained(cli, tmp_path, text, message):

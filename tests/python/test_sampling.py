@@ -332,6 +332,7 @@ def test_generation_config_supplies_defaults_only_when_asked(make_llm, tmp_path)
         {"max_tokens": 0},
         {"max_tokens": 2.5},
         {"max_tokens": "8"},
+        {"thinking_token_budget": False},
         {"temperature": -1},
         {"temperature": math.nan},
         {"temperature": math.inf},

@@ -54,6 +54,8 @@ class Choice:
         self._matcher: StopMatcher | None = None
         self._echo_text = ""
         shown, follows = recipe.extras.shown_tokens, recipe.extras.continues_prompt
+        if params.include_stop_str_in_output:
+            shown = shown.union(recipe.special_stops)
         if self._tokenizer and (recipe.streaming or recipe.stops or self._echo or shown or follows):
             self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens, shown)
             if follows:

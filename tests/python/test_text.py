@@ -89,6 +89,12 @@ def test_a_stop_string_can_be_kept(engines):
     assert (output.text, output.token_ids) == ("red apple p", encode(engines, "red apple pie"))
 
 
+def test_a_stop_string_that_is_a_special_token_can_be_kept(engines):
+    tokens = [*encode(engines, "red"), tiny.END_OF_TURN]
+    output = reply(engines, tokens * 2, stop="<|eot|>", include_stop_str_in_output=True)
+    assert (output.text, output.token_ids, output.stop_reason) == ("red<|eot|>", tokens, "<|eot|>")
+
+
 def test_only_what_could_become_a_stop_string_is_held_back(engines):
     pieces = chunks(engines[0], encode(engines, "red apple pie"), stop="ple x")
     assert [piece for piece in pieces if piece] == ["red", " ap", "ple pie"]

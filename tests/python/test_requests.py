@@ -190,6 +190,14 @@ def test_dropping_an_llm_stops_it_once_its_requests_have_ended(tiny_folder):
         gc.enable()
 
 
+def test_an_llm_that_fails_after_loading_stops_though_its_traceback_is_kept(tiny_folder):
+    before = set(threading.enumerate())
+    with pytest.raises(ValueError, match="needs a tokenizer") as kept:
+        open_tiny(tiny_folder, "cpu", skip_tokenizer_init=True, guided_decoding_backend="xgrammar")
+    assert "tokenmill-responses" not in {one.name for one in set(threading.enumerate()) - before}
+    del kept
+
+
 def test_perf_metrics_are_in_order(llm, make_llm):
     prompt = prompt_of(40)
     assert llm.generate(prompt, exactly(3)).outputs[0].request_perf_metrics is None

@@ -9,7 +9,7 @@ import pytest
 import tiny
 from tiny import END_OF_TURN, END_THINK, EOS, THINK, VOCAB, exactly, fix_logits, prompt_of, say
 from tokenmill import SamplingParams
-from tokenmill.llmapi import RequestError
+from tokenmill.errors import CheckpointError, RequestError
 
 PROMPT = prompt_of(20)
 # Probabilities 0.5, 0.25, 0.15 and 0.1.
@@ -324,6 +324,9 @@ def test_generation_config_supplies_defaults_only_when_asked(make_llm, tmp_path)
     llm = make_llm(folder=folder, generation_config="auto")
     assert set(ids(llm, exactly(40, **settings))) == {10, 11}
     assert set(ids(llm, exactly(40, top_k=3, **settings))) == {10, 11, 12}
+    tiny.write_model(tmp_path, generation_config={"top_k": -1})
+    with pytest.raises(CheckpointError, match=r"generation_config\.json: top_k must be at least 0"):
+        make_llm(folder=folder, generation_config="auto")
 
 
 @pytest.mark.parametrize(

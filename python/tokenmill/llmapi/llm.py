@@ -28,7 +28,7 @@ from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
 from tokenmill._speculation import user_drafter
 from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer
-from tokenmill.errors import RequestError
+from tokenmill.errors import CheckpointError, RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
 from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
@@ -80,8 +80,12 @@ class LLM:
             return_perf_metrics=args.return_perf_metrics,
             compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
         )
-        if args.guided_decoding_backend is not None:
-            self._model.need_compiler("guided_decoding_backend").prepare()
+        try:
+            if args.guided_decoding_backend is not None:
+                self._model.need_compiler("guided_decoding_backend").prepare()
+        except BaseException:
+            self.shutdown()  # A notebook keeps the traceback, which would keep the model.
+            raise
         if args.guided_decoding_backend == "xgrammar":
             _log.info("guided_decoding_backend is 'xgrammar': llguidance stands in for it")
         if args.device == "auto":
@@ -190,7 +194,8 @@ class LLM:
             ids = tokenizer.encode(text, add_special_tokens=False)
             return {"prompt": text, "prompt_token_ids": ids}
 
-        if not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple)):
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        if not isinstance(first, list | tuple):
             return self.generate(render(messages), sampling_params, use_tqdm, **options)
         prompts = []
         for index, conversation in enumerate(messages):
@@ -335,9 +340,15 @@ def _find_tokenizer(args: LlmArgs, folder: Path) -> tuple[Tokenizer | None, str]
 
 
 def _sampling_defaults(folder: Path) -> dict[str, Any]:
-    stated = read_model_json(folder / "generation_config.json")
+    path = folder / "generation_config.json"
+    stated = read_model_json(path)
     defaults = {"temperature": 1.0} if stated.get("do_sample") else {}
     names = ["repetition_penalty", "no_repeat_ngram_size"]
     if stated.get("do_sample") is not False:
         names += ["temperature", "top_k", "top_p", "min_p"]
-    return defaults | {name: stated[name] for name in names if stated.get(name) is not None}
+    defaults |= {name: stated[name] for name in names if stated.get(name) is not None}
+    try:
+        SamplingParams._from_mapping(defaults)
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    return defaults

@@ -266,6 +266,8 @@ def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
     cli("bench throughput TINY --dataset d --request-json r")
     found = {one["task_id"]: (one["input_tokens"], one["output_tokens"]) for one in read_json("r")}
     assert found == {0: (2, 2), 1: (1, 3), "c": (5, 1)}
+    sent = json.dumps(read_prompts(Path("d"), None))  # by bench serve
+    assert sent == json.dumps([[[7, 8], 2], [[7], 3], ["red\u2028", 1]])
 
 
 @pytest.mark.parametrize(
@@ -334,6 +336,8 @@ def test_adapters_can_be_drawn_by_zipfs_law(cli):
 
 
 def test_bench_serve_refuses_a_line_with_an_adapter(cli):
-    Path("data").write_text('{"input_ids": [5], "output_tokens": 1, "lora_request": {"a": 1}}')
+    adapter = {"lora_name": "a", "lora_int_id": 1, "lora_path": "a"}
+    line = {"input_ids": [5], "output_tokens": 1, "lora_request": adapter}
+    Path("data").write_text(json.dumps(line))
     with pytest.raises(ValueError, match="line 1: bench serve cannot"):
         read_prompts(Path("data"), None)

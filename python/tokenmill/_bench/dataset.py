@@ -1,10 +1,12 @@
 """Workloads: trtllm-bench's JSON lines, and random ones."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill._files import read_text
 from tokenmill._settings import refuse
@@ -21,6 +23,16 @@ class Task:
     output_tokens: int
     adapter: LoRARequest | None = None
     source: str = "a request"  # the words that name it in an error
+
+
+class Entry(NamedTuple):
+    """A line of a dataset: a task whose prompt may still be text."""
+
+    task_id: Any
+    prompt: str | list[int]
+    output_tokens: int
+    adapter: LoRARequest | None
+    source: str
 
 
 def random_tasks(lengths: Iterable[tuple[int, int]], vocab_size: int, seed: int) -> list[Task]:
@@ -51,46 +63,66 @@ def json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield where, entry
 
 
-def read_tasks(path: Path, vocab_size: int, encode: Encode, limit: int | None) -> list[Task]:
-    tasks: list[Task] = []
-    for where, entry in json_lines(path):
-        try:
-            tasks.append(_task(entry, len(tasks), vocab_size, encode))
-            tasks[-1].source = where
-        except (ValueError, NotImplementedError) as error:
-            raise ValueError(f"{where}: {error}") from None
-        if len(tasks) == limit:
-            break
-    if not tasks:
+def read_entries(path: Path, limit: int | None) -> list[Entry]:
+    """The first `limit` requests of a dataset, or all."""
+    entries: list[Entry] = []
+    for where, fields in itertools.islice(json_lines(path), limit):
+        with _naming(where):
+            entries.append(_entry(fields, len(entries), where))
+    if not entries:
         raise ValueError(f"{path} holds no requests")
-    if limit and len(tasks) < limit:
-        raise ValueError(f"{path} holds {len(tasks)} requests, fewer than the {limit} asked for")
+    if limit and len(entries) < limit:
+        raise ValueError(f"{path} holds {len(entries)} requests, fewer than the {limit} asked for")
+    return entries
+
+
+def read_tasks(path: Path, vocab_size: int, encode: Encode, limit: int | None) -> list[Task]:
+    tasks = []
+    for task_id, prompt, output_tokens, adapter, source in read_entries(path, limit):
+        with _naming(source):
+            ids = encode(prompt) if isinstance(prompt, str) else prompt
+            if (top := max(ids, default=0)) >= vocab_size:
+                raise ValueError(f"{top} is not a token id from 0 to {vocab_size - 1}")
+        tasks.append(Task(task_id, ids, output_tokens, adapter, source))
     return tasks
 
 
-def _task(entry: dict[str, Any], index: int, vocab_size: int, encode: Encode) -> Task:
-    if entry.get("media_paths"):
+@contextlib.contextmanager
+def _naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _entry(fields: dict[str, Any], index: int, where: str) -> Entry:
+    if fields.get("media_paths"):
         refuse("media_paths")
-    if "output_tokens" not in entry:
+    if "output_tokens" not in fields:
         raise ValueError('"output_tokens" is missing')
-    outputs = _whole(entry["output_tokens"])
+    outputs = _whole(fields["output_tokens"])
     if outputs is None or outputs < 1:
         raise ValueError(
-            f'"output_tokens" must be a whole number above 0, not {entry["output_tokens"]!r}'
+            f'"output_tokens" must be a whole number above 0, not {fields["output_tokens"]!r}'
         )
-    ids = entry.get("input_ids") or entry.get("logits")
+    adapter = _adapter(fields.get("lora_request"))
+    return Entry(fields.get("task_id", index), _prompt(fields), outputs, adapter, where)
+
+
+def _prompt(fields: dict[str, Any]) -> str | list[int]:
+    ids = fields.get("input_ids") or fields.get("logits")
     if not ids:
-        if not (isinstance(entry.get("prompt"), str) and entry["prompt"]):
+        if not (isinstance(text := fields.get("prompt"), str) and text):
             raise ValueError('it needs "input_ids", or text in "prompt"')
-        ids = encode(entry["prompt"])
+        return text
     if not isinstance(ids, list):
         raise ValueError('"input_ids" must be a list of token ids')
-    if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocab_size:
-        for token in ids:
-            if (whole := _whole(token)) is None or not 0 <= whole < vocab_size:
-                raise ValueError(f"{token!r} is not a token id from 0 to {vocab_size - 1}")
-        ids = list(map(_whole, ids))
-    return Task(entry.get("task_id", index), ids, outputs, _adapter(entry.get("lora_request")))
+    if set(map(type, ids)) == {int} and min(ids) >= 0:
+        return ids
+    for token in ids:
+        if _whole(token) is None or token < 0:
+            raise ValueError(f"{token!r} is not a token id")
+    return list(map(int, ids))
 
 
 def _adapter(fields: Any) -> LoRARequest | None:

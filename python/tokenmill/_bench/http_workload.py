@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenmill._bench.dataset import json_lines
+from tokenmill._bench.dataset import read_entries
 
 # Each is one token after a space, in the usual vocabularies.
 _WORDS = (
@@ -31,18 +31,8 @@ def random_prompts(
 
 def read_prompts(path: Path, limit: int | None) -> list[Prompt]:
     """The endpoint tokenises the texts and checks the ids."""
-    prompts = []
-    for where, entry in json_lines(path):
-        for name in ("lora_request", "media_paths"):
-            if entry.get(name):
-                raise ValueError(f'{where}: bench serve cannot send "{name}"')
-        given = entry.get("input_ids") or entry.get("logits") or entry.get("prompt")
-        outputs = entry.get("output_tokens")
-        if not given or not isinstance(given, str | list):
-            raise ValueError(f'{where}: it needs "input_ids", or text in "prompt"')
-        if not isinstance(outputs, int | float) or outputs < 1 or outputs % 1 != 0:
-            raise ValueError(f'{where}: "output_tokens" must be a whole number above 0')
-        prompts.append(Prompt(given, int(outputs)))
-    if len(prompts) < (limit or 1):
-        raise ValueError(f"{path} holds {len(prompts)} requests, and {limit or 1} are needed")
-    return prompts[:limit]
+    entries = read_entries(path, limit)
+    for entry in entries:
+        if entry.adapter:
+            raise ValueError(f'{entry.source}: bench serve cannot send "lora_request"')
+    return [Prompt(entry.prompt, entry.output_tokens) for entry in entries]

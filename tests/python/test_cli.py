@@ -100,6 +100,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench throughput TINY --tp 3", 1, "tensor_parallel_size 3 does not divide the model"),
         ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
         ("bench throughput TINY --request-rate nan", 1, "--request-rate must be above 0"),
+        ("bench latency TINY --duration inf", 2, "--duration"),
         ("bench throughput TINY --dataset a --isl 3", 1, "either --dataset or --isl"),
         ("bench throughput TINY --max-seq-len 100", 1, "takes 256 tokens"),
         ("bench throughput TINY --report-json .", 1, "Is a directory"),
@@ -324,6 +325,20 @@ def test_bench_turns_on_what_its_other_settings_need(cli):
     Path("host.yaml").write_text(text)
     cli("bench throughput -m DIR --config host.yaml --num-requests 2 --osl 2 --iteration-log log")
     assert Path("log").read_text().count("iterLatencyMS") >= 2
+
+
+def test_bench_uses_the_tokenizer_that_its_file_names_for_prompts_and_guides(cli, tmp_path):
+    other = tiny.byte_fallback_tokenizer()
+    tiny.write_model(tmp_path / "other", other)
+    Path("small.yaml").write_text(f"{SMALL}tokenizer: other\nguided_decoding_backend: xgrammar\n")
+    Path("guide").write_text("guided_decoding: {regex: q}")
+    Path("d").write_text('{"prompt": "zz", "output_tokens": 9}')
+    cli(
+        f"bench throughput TINY --dataset d --sampler-options guide --eos-id {tiny.EOS} "
+        "--request-json requests --output-json tokens"
+    )
+    assert read_json("requests")[0]["input_tokens"] == 4  # The model's own gives 3.
+    assert other.decode(read_json("tokens")[0]["output_ids"][0]) == "q"
 
 
 def test_adapters_can_be_drawn_by_zipfs_law(cli):

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 app = typer.Typer(rich_markup_mode=None)
 app.add_typer(prepare_dataset.app, name="prepare-dataset")
 app.command("serve")(bench_serve.serve)
-Duration = Annotated[float | None, Option(min=0, help="Send no more after this many seconds.")]
+Duration = Annotated[
+    float | None, Option(min=0, max=1e6, help="Send no more after this many seconds.")
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -48,11 +50,7 @@ def _llm_arguments(
     files: ReportFlags | None = None,
     **defaults: Any,
 ) -> dict[str, Any]:
-    common: dict[str, Any] = {
-        "load_format": "dummy" if model.is_preset else "auto",
-        "kv_cache_config": {},
-        "skip_tokenizer_init": True,
-    }
+    common = {"load_format": "dummy" if model.is_preset else "auto", "kv_cache_config": {}}
     typed = {"revision": model.revision, **scheduling.typed(), **(_logging(files) if files else {})}
     arguments = engine.llm_arguments(common | defaults, **typed)
     if isinstance(cache := arguments["kv_cache_config"], dict):
@@ -70,8 +68,6 @@ class _Session:
 
         self._params = params = workload.params()
         self._dataset = str(workload.dataset or "random token ids")
-        if params.stop or params.bad or params.detokenize or params.thinking_token_budget:
-            arguments = arguments | {"skip_tokenizer_init": False}
         longest = max(tasks, key=lambda task: len(task.input_ids) + task.output_tokens)
         needed = len(longest.input_ids) + longest.output_tokens
 
@@ -166,8 +162,7 @@ def throughput(
     )
     with model_flags.open(context) as model:
         arguments = _llm_arguments(model, engine, scheduling, files)
-        vocab_size = model.vocab_size(arguments.get("model_kwargs"))
-        tasks = workload.tasks(model, vocab_size, num_requests, default_count=256, default_osl=128)
+        tasks = workload.tasks(model, arguments, num_requests, default_count=256, default_osl=128)
         _Session(model, arguments, workload, tasks).run_and_report(tasks, sending, files)
 
 
@@ -195,9 +190,8 @@ def latency(
         params = workload.params()
         batch = concurrency * (params.best_of or params.n)
         arguments = _llm_arguments(model, engine, scheduling, files, max_batch_size=batch)
-        vocab_size = model.vocab_size(arguments.get("model_kwargs"))
         tasks = workload.tasks(
-            model, vocab_size, num_requests, default_count=3 * concurrency, default_osl=256
+            model, arguments, num_requests, default_count=3 * concurrency, default_osl=256
         )
         _Session(model, arguments, workload, tasks).run_and_report(tasks, sending, files)
 
@@ -230,9 +224,8 @@ def sweep(
     check_can_write(plot, report_json)
     with model_flags.open(context) as model:
         arguments = _llm_arguments(model, engine, scheduling)
-        vocab_size = model.vocab_size(arguments.get("model_kwargs"))
         count = rounds * levels[-1]
-        tasks = workload.tasks(model, vocab_size, count, default_count=count, default_osl=128)
+        tasks = workload.tasks(model, arguments, count, default_count=count, default_osl=128)
         session = _Session(model, arguments, workload, tasks)
         with session.llm:
             loads = {level: Load(level, seed=workload.random_seed) for level in levels}

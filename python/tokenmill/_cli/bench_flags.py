@@ -34,14 +34,13 @@ class Model:
     def _folder(self) -> Path:
         return find_model(self.source, self.revision, weights=False)
 
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer(self, source: Any = None, revision: str | None = None) -> Tokenizer:
+        """Its own, unless `LLM`'s arguments `tokenizer` and `tokenizer_revision` name another."""
+        if source is not None or revision is not None:
+            return load_tokenizer(self.source if source is None else source, revision)
         if not (self._folder / "tokenizer.json").exists():
             raise ValueError(f"text needs a tokenizer, and {self.name} has none")
         return load_tokenizer(self._folder, None)
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens)
 
     def vocab_size(self, overrides: Any = None) -> int:
         config = read_model_json(self._folder / "config.json")
@@ -115,15 +114,25 @@ class WorkloadFlags:
     ] = None
 
     def tasks(
-        self, model: Model, vocab_size: int, count: int, default_count: int, default_osl: int
+        self,
+        model: Model,
+        arguments: dict[str, Any],
+        count: int,
+        default_count: int,
+        default_osl: int,
     ) -> list[Task]:
-        """A `count` of 0 is the whole dataset."""
+        """For an LLM with these arguments. A `count` of 0 is the whole dataset."""
+        vocab_size = model.vocab_size(arguments.get("model_kwargs"))
         if self.dataset is None:
             lengths = (self.isl or 128, self.osl or default_osl)
             return random_tasks([lengths] * (count or default_count), vocab_size, self.random_seed)
         if self.isl or self.osl:
             raise ValueError("give either --dataset or --isl and --osl")
-        return read_tasks(self.dataset, vocab_size, model.encode, count or None)
+        named = arguments.get("tokenizer"), arguments.get("tokenizer_revision")
+        tokenizer = functools.cache(lambda: model.tokenizer(*named))  # Ids need none.
+        return read_tasks(
+            self.dataset, vocab_size, lambda text: tokenizer().encode(text), count or None
+        )
 
     def params(self) -> SamplingParams:
         options = read_yaml(self.sampler_options) if self.sampler_options else {}

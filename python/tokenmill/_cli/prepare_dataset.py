@@ -167,14 +167,15 @@ def real_dataset(
     source = random.Random(job.seed)
     tasks: list[Task] = []
     with job.model.open(context) as model:
+        encode = model.tokenizer().encode
         for where, entry in json_lines(dataset_name):
             text = _text_field(entry, dataset_input_key, where)
-            ids = model.encode(f"{dataset_prompt} {text}" if dataset_prompt else text)
+            ids = encode(f"{dataset_prompt} {text}" if dataset_prompt else text)
             if dataset_output_key is None:
                 length = _normal(source, mean, stdev)
             else:
                 answer = _text_field(entry, dataset_output_key, where)
-                length = len(model.encode(answer, add_special_tokens=False))
+                length = len(encode(answer, add_special_tokens=False))
             if len(ids) <= (max_input_len or len(ids)):
                 tasks.append(Task(len(tasks), ids, length))
             if len(tasks) == num_requests:

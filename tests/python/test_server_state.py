@@ -97,6 +97,7 @@ def test_every_route_gives_the_model_one_bos_and_leaves_ids_alone(cpu_llm):
         served.chat(HELLO, max_tokens=1)
         served.complete("red", max_tokens=1)
         served.complete([7, 8], max_tokens=1)
+        served.complete([7] * 3000 + [8], max_tokens=1, extra_body={"truncate_prompt_tokens": 2})
         seen.append(served.fetch("/tokenize", {"prompt": "red"})[1]["tokens"])
-    assert [ids.count(BOS) for ids in seen] == [1, 1, 0, 1]
-    assert seen[2] == [7, 8]
+    assert [ids.count(BOS) for ids in seen] == [1, 1, 0, 0, 1]
+    assert seen[2] == seen[3] == [7, 8]

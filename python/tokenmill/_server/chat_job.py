@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from tokenmill._recipe import Extras, Recipe
+from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
 from tokenmill._server import bodies, conversation, reasoning, tool_formats
 from tokenmill._server.errors import invalid
@@ -23,7 +23,7 @@ class ChatJob(Job):
 
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(bodies.ChatBody, sent)
-        adapter = model.check(body)
+        model.check(body)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "needs logprobs: true")
         params = sampling_params(
@@ -32,7 +32,7 @@ class ChatJob(Job):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._tokenizer = tokenizer = model.tokenizer
+        tokenizer = model.tokenizer
         template = tokenizer._choose_template(model.settings.chat_template, bool(body.tools))
         self._calls = calls = _allowed_calls(body, template, model.settings.tool_parser)
         text = conversation.render(body, tokenizer, template)
@@ -48,17 +48,8 @@ class ChatJob(Job):
         grammar = reply_grammar(
             format_grammar(body.response_format), calls, self._thinking, special
         )
-        recipe = Recipe(
-            model.facts,
-            params,
-            None,
-            caller.salt(body.cache_salt),
-            body.priority,
-            streaming=body.stream,
-            extras=Extras(grammar, frozenset(special.values()), body.continue_final_message),
-            lora=adapter,
-        )
-        super().__init__(body, model, recipe, [prompt])
+        extras = Extras(grammar, frozenset(special.values()), body.continue_final_message)
+        super().__init__(body, model, model.recipe(body, caller, params, extras), [prompt])
         self._replies: dict[int, _Reply] = {}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
@@ -137,9 +128,4 @@ def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> 
 
 
 def _special_tokens(tokenizer: Tokenizer, tags: list[str]) -> dict[str, int]:
-    ids = {tag: tokenizer._id_of(tag) for tag in tags}
-    return {
-        tag: token
-        for tag, token in ids.items()
-        if token is not None and token in tokenizer._special_ids
-    }
+    return {tag: token for tag in tags if (token := tokenizer._special_id_of(tag)) is not None}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenmill._recipe import Extras, Recipe
+from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
 from tokenmill._server import bodies
 from tokenmill._server.errors import invalid
@@ -21,7 +21,7 @@ class CompletionJob(Job):
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(bodies.CompletionBody, sent)
         given = _prompts(body.prompt)
-        adapter = model.check(body, len(given))
+        model.check(body, len(given))
         params = sampling_params(
             body,
             model.facts,
@@ -32,18 +32,8 @@ class CompletionJob(Job):
         keep = params.truncate_prompt_tokens
         prompts = [model.prompt(one, body.add_special_tokens, keep) for one in given]
         grammar = format_grammar(body.response_format)
-        recipe = Recipe(
-            model.facts,
-            params,
-            None,
-            caller.salt(body.cache_salt),
-            body.priority,
-            streaming=body.stream,
-            extras=Extras(grammar, continues_prompt=grammar is None),
-            lora=adapter,
-        )
-        super().__init__(body, model, recipe, prompts)
-        self._tokenizer = model.tokenizer
+        extras = Extras(grammar, continues_prompt=grammar is None)
+        super().__init__(body, model, model.recipe(body, caller, params, extras), prompts)
         self._echo = body.echo
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]
         self._only_scores = body.max_tokens == 0

@@ -33,11 +33,11 @@ class Job(abc.ABC):
     ) -> None:
         if body.stream_options and not body.stream:
             raise invalid("stream_options", "needs stream: true")
-        keep = recipe.params.truncate_prompt_tokens
-        self.requests = [RequestOutput(None, ids[-(keep or 0) :], recipe) for ids in prompts]
+        self.requests = [RequestOutput(None, ids, recipe) for ids in prompts]
         self.streams = body.stream
         self.failure: ApiError | None = None  # why the server has cancelled it
         self._params = recipe.params
+        self._tokenizer = model.tokenizer
         self._check_logprobs(model.max_seq_len)
         self._options = body.stream_options or StreamOptions()
         self._open = dict(enumerate(self.requests))

@@ -1,9 +1,11 @@
 """The model as requests see it."""
 
-from tokenmill import LLM
+from tokenmill import LLM, SamplingParams
+from tokenmill._recipe import Extras, Recipe
 from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
 from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.keys import Caller
 from tokenmill._server.settings import ServerSettings
 from tokenmill._tokenizer import Tokenizer
 from tokenmill.executor.request import LoRARequest
@@ -27,15 +29,13 @@ class ServedModel:
             raise ApiError(404, message, param="model", code="model_not_found")
         return adapter
 
-    def check(self, body: Body, prompts: int = 1) -> LoRARequest | None:
-        """Returns the adapter that the body names as its model."""
-        adapter = self.find_adapter(body.model)
+    def check(self, body: Body, prompts: int = 1) -> None:
+        self.find_adapter(body.model)
         if isinstance(body, GenerationBody):
             choices, limit = prompts * max(body.n, body.best_of or 0), self.settings.max_choices
             if choices > limit:
                 name = "best_of" if (body.best_of or 0) > body.n else "n"
                 raise invalid(name, f"times the prompts is {choices}, and the limit is {limit}")
-        return adapter
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Through the one call of the library that releases the GIL."""
@@ -47,15 +47,29 @@ class ServedModel:
     def prompt(
         self, given: str | list[int], add_special_tokens: bool, keep: int | None
     ) -> list[int]:
-        """Refuses one that does not fit, by the code that OpenAI's clients know."""
+        """Its last `keep` ids. Refuses what does not fit, by the code that clients know."""
         if isinstance(given, str):
             # Spares a text that cannot fit the tokenising.
             if keep is None and (least := len(given) // self._longest_token) >= self.max_seq_len:
                 raise self._too_long(f"at least {least}")
             given = self.encode(given, add_special_tokens)
-        if (length := min(len(given), keep or len(given))) >= self.max_seq_len:
-            raise self._too_long(str(length))
-        return given
+        if len(ids := given[-keep:] if keep else given) >= self.max_seq_len:
+            raise self._too_long(str(len(ids)))
+        return ids
+
+    def recipe(
+        self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
+    ) -> Recipe:
+        return Recipe(
+            self.facts,
+            params,
+            None,
+            caller.salt(body.cache_salt),
+            body.priority,
+            streaming=body.stream,
+            extras=extras,
+            lora=self.find_adapter(body.model),
+        )
 
     def _too_long(self, tokens: str) -> ApiError:
         message = (

@@ -3,7 +3,15 @@
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from reference import generate, load_reference, open_llm, random_prompts, teacher_forced
+from reference import (
+    assert_at_most_twice_the_error,
+    assert_matches_in_fp32,
+    generate,
+    load_reference,
+    open_llm,
+    random_prompts,
+    teacher_forced,
+)
 from tokenmill.llmapi import LoRARequest
 
 
@@ -38,6 +46,22 @@ def run_together(base, adapters, device, dtype, **arguments):
         lora_request = [request for request in requests for _ in prompts]
         runs = generate(llm, prompts * len(adapters), lora_request=lora_request)
     return [runs[first : first + 2] for first in range(0, len(runs), 2)]
+
+
+def assert_fp32_matches_peft(base, adapters):
+    plain = load_reference(base)
+    for adapter, runs in zip(adapters, run_together(base, adapters, "cpu", "float32"), strict=True):
+        model = load_adapted(base, adapter)
+        assert_matches_in_fp32(runs, model)
+        change = (teacher_forced(model, runs) - teacher_forced(plain, runs)).abs().max()
+        assert adapter is None or change > 0.3
+
+
+def assert_bf16_is_as_close_as_peft_is(base, adapters, device):
+    dtype = "bfloat16"
+    for adapter, runs in zip(adapters, run_together(base, adapters, device, dtype), strict=True):
+        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, dtype)
+        assert_at_most_twice_the_error(runs, exact, peer)
 
 
 def assert_fp8_is_no_worse_with_adapters(base, adapters, device):

@@ -8,18 +8,14 @@ from checkpoints import make_config, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
 from hybrid_checkpoints import make_hybrid_tensors
 from peft_adapters import (
+    assert_bf16_is_as_close_as_peft_is,
     assert_fp8_is_no_worse_with_adapters,
+    assert_fp32_matches_peft,
     load_adapted,
     run_together,
     write_adapter,
 )
-from reference import (
-    assert_at_most_twice_the_error,
-    assert_matches_in_fp32,
-    load_reference,
-    open_llm,
-    teacher_forced,
-)
+from reference import assert_matches_in_fp32, load_reference, open_llm
 from sparse_checkpoints import FAMILIES as SPARSE
 from sparse_checkpoints import make_sparse_tensors
 from tokenmill import SamplingParams
@@ -67,21 +63,11 @@ def llama(tmp_path_factory):
 
 
 def test_fp32_matches_peft_for_every_variant_in_one_batch(llama):
-    base, adapters = llama
-    plain = load_reference(base)
-    for adapter, runs in zip(adapters, run_together(base, adapters, "cpu", "float32"), strict=True):
-        model = load_adapted(base, adapter)
-        assert_matches_in_fp32(runs, model)
-        change = (teacher_forced(model, runs) - teacher_forced(plain, runs)).abs().max()
-        assert adapter is None or change > 0.3
+    assert_fp32_matches_peft(*llama)
 
 
 def test_bf16_is_as_close_as_peft_is(llama, device):
-    base, adapters = llama
-    dtype = "bfloat16"
-    for adapter, runs in zip(adapters, run_together(base, adapters, device, dtype), strict=True):
-        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, dtype)
-        assert_at_most_twice_the_error(runs, exact, peer)
+    assert_bf16_is_as_close_as_peft_is(*llama, device)
 
 
 def test_an_fp8_base_is_no_worse_with_adapters_than_without(llama, device):

@@ -47,6 +47,14 @@ def tagged(name, **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def keyed(name, gap="\n", **values):
+    """GLM's form. Its later templates leave the gaps out."""
+    pairs = (
+        f"<arg_key>{key}</arg_key>{gap}<arg_value>{one}</arg_value>" for key, one in values.items()
+    )
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+
 def dumped(**values):
     return json.dumps(values, ensure_ascii=False)
 
@@ -114,6 +122,16 @@ def read_calls(parser_name, pieces):
         ("qwen3", tagged("weather", zip=9, api=2), "", [("weather", dumped(zip="9", api="2"))]),
         ("qwen3", tagged("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
         ("qwen3", tagged("now", a=1)[:-16], "", [("now", '{"a": 1')]),
+        ("qwen3", tagged("now", a=1)[:-42], "", [("now", "{")]),
+        (
+            "glm4",
+            "\n".join(["So.", keyed("weather", city="\n7</arg", zip=9, at="[1,true]"), keyed("now")]),
+            "So.",
+            [("weather", dumped(city="\n7</arg", zip="9", at=[1, True])), ("now", "{}")],
+        ),
+        ("glm4", keyed("now", "", a=1) + keyed("now", ""), "", [("now", '{"a": 1}'), CALLS[1]]),
+        ("glm4", keyed("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
+        ("glm4", "<tool_call> is a tag", None, []),
         ("hermes", " a <tool b \n", None, []),
         ("hermes", "<tool_call> is a tag" + " and so on" * 30, None, []),
         ("hermes", "<tool_call>{oops}</tool_call>", None, []),
@@ -125,6 +143,12 @@ def read_calls(parser_name, pieces):
 def test_tool_calls_at_every_cut(parser, text, content, calls):
     for pieces in cuts(text):
         assert read_calls(parser, pieces) == (text if content is None else content, calls)
+
+
+def test_a_key_that_never_closes_is_text_at_every_cut():
+    rest = "<parameter=<" + "a" * 256
+    for pieces in cuts(f"<tool_call><function=now>{rest}"):
+        assert read_calls("qwen3", pieces) == (rest, [("now", "{}")])
 
 
 def test_arguments_stream_before_their_call_ends():
@@ -154,4 +178,5 @@ def test_a_template_that_writes_calls_suggests_their_format(parser, text):
     template = "<|start_header_id|>" * (parser == "llama3") + text.replace(A, json.dumps({}))
     assert suggested_by(template) is TOOL_FORMATS[parser]
     assert suggested_by("<tool_call><function=now>") is TOOL_FORMATS["qwen3_coder"]
-    assert suggested_by("<tool_call>now<arg_key>") is None
+    assert suggested_by(keyed("now", a=1)) is TOOL_FORMATS["glm4"]
+    assert suggested_by("<tool_call>now()") is None

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 import tiny
 from schemas import SCHEMAS, closed
 from serving import HELLO, Served
-from test_server_parsers import CALLS, HERMES, WRITTEN
+from test_server_parsers import CALLS, HERMES, WRITTEN, keyed
 from tokenmill._server.tool_formats import TOOL_FORMATS
 
 TEMPLATE = (
@@ -106,6 +106,17 @@ def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
         for choice in served.chat(n=4, seed=0, **fields).choices:
             check_calls(choice)
             assert (choice.message.content, len(choice.message.tool_calls)) == (None, 1)
+
+
+def test_glms_calls_are_read_from_special_tokens_and_forced_as_json(make_llm, tmp_path):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_special_tokens(list(TOOL_FORMATS["glm4"].tags))
+    llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
+    with Served(llm, chat_template=TEMPLATE, tool_parser="glm4") as served:
+        with served.saying(keyed("weather", city=7)):
+            assert ask(served, tools=TOOLS)[2:] == ([("weather", '{"city": "7"}')], "tool_calls")
+        named = {"type": "function", "function": {"name": "person"}}
+        check_calls(served.chat(tools=SMALL_TOOLS, tool_choice=named, seed=0).choices[0])
 
 
 def test_tool_choice(served):

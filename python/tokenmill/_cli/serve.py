@@ -25,7 +25,7 @@ _DEFAULTS = {
     },
 }
 ToolParserName = Literal[
-    "deepseek_v3", "deepseek_v31", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
+    "deepseek_v3", "deepseek_v31", "glm4", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
 ]
 
 

@@ -1,43 +1,44 @@
-"""Arguments that a model writes as <parameter=NAME> tags, turned into a JSON object."""
+"""Arguments that a model writes between tags, turned into a JSON object."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from tokenmill._server.scanning import Parse, Scanner
+from tokenmill._server.tool_formats import ArgumentTags
 
-_OPEN, _CLOSE, _END = "<parameter=", "</parameter>", "</function>"
-_KEY = re.compile(rf"{_OPEN}([^<>\n]*)>")
 _KEY_WINDOW = 256
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
 
-def read_tagged(scanner: Scanner, schema: Mapping[str, Any], into: list[str]) -> Parse[None]:
+def read_tagged(
+    scanner: Scanner, tags: ArgumentTags, schema: Mapping[str, Any], into: list[str]
+) -> Parse[None]:
     """Passes on each argument once it is whole. A call that is cut off leaves its object open."""
     properties = schema.get("properties")
     into.append("{")
     separator = ""
     while True:
         yield from scanner.space()
-        if not (yield from scanner.starts_with(_OPEN)):
+        if not (yield from scanner.starts_with(tags.open)):
             break
-        key = yield from scanner.match(_KEY, _KEY_WINDOW)
+        key = yield from scanner.match(tags.key, _KEY_WINDOW)
         if key is None:
             break
         scanner.take(key.end())
-        text = yield from scanner.through(_CLOSE)
+        text = yield from scanner.through(tags.close)
         if text is None:
             return
+        text = text.removeprefix(tags.margin).removesuffix(tags.margin)
         wanted = properties.get(key[1]) if isinstance(properties, dict) else None
-        value = _as_json(text.removeprefix("\n").removesuffix("\n"), _types_of(wanted, schema))
+        value = _as_json(text, _types_of(wanted, schema))
         into.append(f"{separator}{json.dumps(key[1], ensure_ascii=False)}: {value}")
         separator = ", "
-    if (yield from scanner.starts_with(_END)):
-        scanner.take(len(_END))
-    elif scanner.ended and any(
-        tag.startswith(scanner.text.partition("=")[0]) for tag in (_OPEN, _END)
-    ):
+    if (yield from scanner.starts_with(tags.end)):
+        scanner.take(len(tags.end))
+    elif len(scanner.text) < _KEY_WINDOW and any(
+        tag.startswith(scanner.text[: len(tag)]) for tag in (tags.open, tags.end)
+    ):  # The waits above leave so little only at the end of the text.
         scanner.text = ""
         return
     into.append("}")

@@ -3,7 +3,7 @@
 import re
 import secrets
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -18,6 +18,16 @@ class Style(NamedTuple):
     last: str = ""
 
 
+class ArgumentTags(NamedTuple):
+    """One way to write arguments as tags, in place of a JSON object."""
+
+    open: str  # begins an argument
+    key: re.Pattern[str]  # from there to its value, with its name as the first group
+    close: str  # ends its value
+    end: str  # follows the last argument
+    margin: str = ""  # on either side of a value
+
+
 @dataclass(frozen=True)
 class ToolFormat:
     styles: tuple[Style, ...]
@@ -26,6 +36,7 @@ class ToolFormat:
     tail: re.Pattern[str]  # what follows a call
     tags: tuple[str, ...]  # Any of these may be a special token.
     bare: bool = False  # A reply that begins with a JSON object can be a call.
+    arguments: ArgumentTags | None = None  # of a call whose lead has its name
     id_prefix: str = "call_"
     id_length: int = 24
 
@@ -49,9 +60,25 @@ _HERMES = ToolFormat(
         ),
     ),
     marks=("<tool_call>",),
-    lead=re.compile(rf"<tool_call>\s*((?=\{{)|(?P<tagged><function=){_NAME}>)"),
+    lead=re.compile(rf"<tool_call>\s*((?=\{{)|<function={_NAME}>)"),
     tail=re.compile(r"\s*(</tool_call>)?\s*"),
     tags=("<tool_call>", "</tool_call>"),
+    arguments=ArgumentTags(
+        "<parameter=", re.compile(r"<parameter=([^<>\n]*)>"), "</parameter>", "</function>", "\n"
+    ),
+)
+
+# GLM has other tags there.
+_GLM = replace(
+    _HERMES,
+    lead=re.compile(rf"<tool_call>\s*((?=\{{)|{_NAME}\s*(?=<arg_key>|</tool_call>))"),
+    tags=(*_HERMES.tags, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    arguments=ArgumentTags(
+        "<arg_key>",
+        re.compile(r"<arg_key>([^<>\n]*)</arg_key>\s*<arg_value>"),
+        "</arg_value>",
+        "</tool_call>",
+    ),
 )
 
 _LLAMA3 = ToolFormat(
@@ -101,6 +128,7 @@ def _deepseek(before: str, after: str, between: str) -> ToolFormat:
 TOOL_FORMATS = {
     "deepseek_v3": _deepseek(f"function{_SEPARATOR}NAME\n```json\n", "\n```", "\n"),
     "deepseek_v31": _deepseek(f"NAME{_SEPARATOR}", "", ""),
+    "glm4": _GLM,
     "hermes": _HERMES,
     "llama3": _LLAMA3,
     "mistral": _MISTRAL,
@@ -121,6 +149,8 @@ PLAIN_JSON = ToolFormat(
 
 def suggested_by(template: str) -> ToolFormat | None:
     """The format in which a chat template writes earlier calls."""
+    if "<tool_call>" in template and "<arg_key>" in template:
+        return _GLM
     if "<tool_call>" in template and re.search(r'\\?"arguments\\?"|<function=', template):
         return _HERMES
     if "[TOOL_CALLS]" in template:

@@ -54,8 +54,9 @@ class ToolParser:
             elif name := lead.groupdict().get("name"):
                 scanner.take(lead.end())
                 self._begin(name)
-                if lead.groupdict().get("tagged"):
-                    yield from read_tagged(scanner, self._schemas.get(name, {}), self._arguments)
+                if tags := self._format.arguments:
+                    schema = self._schemas.get(name, {})
+                    yield from read_tagged(scanner, tags, schema, self._arguments)
                 else:
                     yield from scanner.json_object(self._arguments)
                 yield from scanner.skip(self._format.tail, _TAIL_WINDOW)

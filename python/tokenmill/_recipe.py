@@ -200,10 +200,14 @@ def _thinking_budget(params: SamplingParams, model: ModelFacts) -> dict[str, Any
     if params.thinking_token_budget in (None, -1):
         return None
     tokenizer = model.need_tokenizer("thinking_token_budget")
-    marks = [tokenizer.encode(tag, add_special_tokens=False) for tag in ("<think>", "</think>")]
-    if any(len(mark) != 1 for mark in marks):
-        raise ValueError("thinking_token_budget needs a model with <think> and </think> tokens")
-    return {"tokens": params.thinking_token_budget, "open": marks[0][0], "close": marks[1][0]}
+    for tags in (("<think>", "</think>"), ("[THINK]", "[/THINK]")):
+        opening, closing = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
+        if len(opening) == len(closing) == 1:
+            return {"tokens": params.thinking_token_budget, "open": opening[0], "close": closing[0]}
+    raise ValueError(
+        "thinking_token_budget needs a model with tokens for <think> and </think>, or for [THINK] "
+        "and [/THINK]"
+    )
 
 
 def _stop(params: SamplingParams, model: ModelFacts, special_stops: list[int]) -> dict[str, Any]:

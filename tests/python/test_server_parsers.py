@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenmill._server.reasoning import ReasoningParser, Thinking
+from tokenmill._server.reasoning import REASONING_PARSERS, ReasoningParser
 from tokenmill._server.tool_formats import TOOL_FORMATS, suggested_by
 from tokenmill._server.tool_parser import ToolParser
 
@@ -157,18 +157,19 @@ def test_arguments_stream_before_their_call_ends():
 
 
 @pytest.mark.parametrize(
-    ("thinking", "text", "expected"),
+    ("name", "text", "expected"),
     [
-        (Thinking.YES, "a < b\n</think>\n\nc </think> ", ("a < b", "c </think> ")),
-        (Thinking.YES, "<think>\na\n</think>b", ("a", "b")),
-        (Thinking.YES, "cut off </thi", ("cut off </thi", "")),
-        (Thinking.IF_OPENED, "\n<think>\n\n</think>\n\nb", ("", "b")),
-        (Thinking.IF_OPENED, " <thin a <think>", ("", " <thin a <think>")),
+        ("deepseek-r1", "a < b\n</think>\n\nc </think> ", ("a < b", "c </think> ")),
+        ("deepseek-r1", "<think>\na\n</think>b", ("a", "b")),
+        ("deepseek-r1", "cut off </thi", ("cut off </thi", "")),
+        ("qwen3", "\n<think>\n\n</think>\n\nb", ("", "b")),
+        ("qwen3", " <thin a <think>", ("", " <thin a <think>")),
+        ("mistral", "[THINK]a </think> [b][/THINK]c", ("a </think> [b]", "c")),
     ],
 )
-def test_reasoning_at_every_cut(thinking, text, expected):
+def test_reasoning_at_every_cut(name, text, expected):
     for pieces in cuts(text):
-        parser = ReasoningParser(thinking)
+        parser = ReasoningParser(REASONING_PARSERS[name])
         fields = zip(*(parser.feed(*piece) for piece in pieces), strict=True)
         assert tuple(map("".join, fields)) == expected
 

@@ -21,6 +21,7 @@ from serving import Endpoint, Served, eventually
 from tiny import VOCAB
 from tokenmill._cli import serve
 from tokenmill._cli.main import run
+from tokenmill._server.reasoning import REASONING_PARSERS
 from tokenmill._server.server import Server
 from tokenmill._server.tool_formats import TOOL_FORMATS
 
@@ -158,8 +159,9 @@ def test_a_mistake_takes_one_line(
     assert message in line
 
 
-def test_every_tool_format_has_its_flag():
+def test_every_parser_has_its_flag():
     assert set(typing.get_args(serve.ToolParserName)) == set(TOOL_FORMATS)
+    assert set(typing.get_args(serve.ReasoningParserName)) == set(REASONING_PARSERS)
 
 
 def test_bench_serve(cpu_llm, tmp_path, capfd):

@@ -164,6 +164,23 @@ def test_a_schema_applies_after_the_reasoning(served):
         assert ask(served, **fields, extra_body=budget) == ("a \ufffd", "7", [], "stop")
 
 
+def test_mistrals_reasoning_is_between_special_tokens_of_its_own(make_llm, tmp_path):
+    path = tiny.write_model(tmp_path) / "tokenizer.json"
+    definition = json.loads(path.read_text().replace("<think>", "[THINK]"))
+    for added in definition["added_tokens"]:
+        added["special"] = True
+    path.write_text(json.dumps(definition).replace("</think>", "[/THINK]"))
+    with (
+        Served(make_llm(folder=tmp_path), reasoning_parser="mistral") as served,
+        served.saying("[THINK]a b[/THINK]8"),
+    ):
+        assert ask(served) == ("a b", "8", [], "stop")
+        fields = {"response_format": under({"const": 7})}
+        assert ask(served, **fields) == ("a b", "7", [], "stop")
+        budget = {"thinking_token_budget": 1}
+        assert ask(served, **fields, extra_body=budget) == ("a", "7", [], "stop")
+
+
 def test_the_template_sees_tools_as_sent_and_calls_with_parsed_arguments(served):
     tools = [{"function": {"name": "f", "description": "<é>"}, "type": "function"}]
     with served.saying('<tool_call>{"name": "f", "arguments": {"z":1}}'):

@@ -27,6 +27,7 @@ _DEFAULTS = {
 ToolParserName = Literal[
     "deepseek_v3", "deepseek_v31", "glm4", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
 ]
+ReasoningParserName = Literal["deepseek-r1", "mistral", "qwen3"]
 
 
 @dataclass
@@ -49,7 +50,7 @@ class ServerFlags:
         ToolParserName | None, Option(help="Default: what the chat template suggests.")
     ] = None
     reasoning_parser: Annotated[
-        Literal["deepseek-r1", "qwen3"] | None, Option(help="Gives reasoning a field of its own.")
+        ReasoningParserName | None, Option(help="Gives reasoning a field of its own.")
     ] = None
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = (
         ServerSettings.max_body_bytes

@@ -38,16 +38,11 @@ class ChatJob(Job):
         text = conversation.render(body, tokenizer, template)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
-        parser = model.settings.reasoning_parser
-        self._thinking = reasoning.thinking_after(text, parser)
-        if body.continue_final_message:
-            self._thinking = reasoning.thinking_within(str(body.messages[-1]["content"]), parser)
+        self._thinking = thinking = _thinking(body, text, model.settings.reasoning_parser)
         tags = [*(calls.format.tags if calls else ())]
-        tags += [reasoning.OPEN, reasoning.CLOSE] * (self._thinking is not Thinking.NO)
+        tags += [thinking.open, thinking.close] if thinking else []
         special = _special_tokens(tokenizer, tags)
-        grammar = reply_grammar(
-            format_grammar(body.response_format), calls, self._thinking, special
-        )
+        grammar = reply_grammar(format_grammar(body.response_format), calls, thinking, special)
         extras = Extras(grammar, frozenset(special.values()), body.continue_final_message)
         super().__init__(body, model, model.recipe(body, caller, params, extras), [prompt])
         self._replies: dict[int, _Reply] = {}
@@ -85,8 +80,8 @@ class ChatJob(Job):
 class _Reply:
     """One choice's text, split into the fields of a message."""
 
-    def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
-        self._reasoning = None if thinking is Thinking.NO else ReasoningParser(thinking)
+    def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
+        self._reasoning = ReasoningParser(thinking) if thinking else None
         self._tools = calls and ToolParser(
             calls.format, {one.name: one.parameters or {} for one in calls.functions}
         )
@@ -103,6 +98,15 @@ class _Reply:
             text, fields["tool_calls"] = self._tools.feed(text, ended)
         fields["content"] = text
         return {name: value for name, value in fields.items() if value}
+
+
+def _thinking(body: bodies.ChatBody, prompt: str, parser: str | None) -> Thinking | None:
+    if parser is None:
+        return None
+    usual = reasoning.REASONING_PARSERS[parser]
+    if body.continue_final_message:
+        return reasoning.thinking_within(str(body.messages[-1]["content"]), usual)
+    return reasoning.thinking_after(prompt, usual)
 
 
 def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> Calls | None:

@@ -1,35 +1,37 @@
 """Splits a reply into its reasoning and its answer."""
 
-import enum
+from typing import NamedTuple
 
 from tokenmill._server.scanning import Parse, Scanner
 
-OPEN, CLOSE = "<think>", "</think>"
+
+class Thinking(NamedTuple):
+    """How a reply can begin with reasoning."""
+
+    open: str
+    close: str
+    has_begun: bool  # Otherwise the reply reasons only if it opens the block itself.
 
 
-class Thinking(enum.Enum):
-    """Whether a reply begins with reasoning."""
-
-    NO = enum.auto()
-    IF_OPENED = enum.auto()  # by the reply's own <think>
-    YES = enum.auto()
-
-
-REASONING_PARSERS = {"deepseek-r1": Thinking.YES, "qwen3": Thinking.IF_OPENED}
+REASONING_PARSERS = {
+    "deepseek-r1": Thinking("<think>", "</think>", has_begun=True),
+    "mistral": Thinking("[THINK]", "[/THINK]", has_begun=False),
+    "qwen3": Thinking("<think>", "</think>", has_begun=False),
+}
 
 
-def thinking_after(prompt: str, parser: str | None) -> Thinking:
+def thinking_after(prompt: str, usual: Thinking) -> Thinking | None:
     """A template can open the block itself, or close it to turn thinking off."""
     end = prompt.rstrip()
-    if parser is None or end.endswith(CLOSE):
-        return Thinking.NO
-    return Thinking.YES if end.endswith(OPEN) else REASONING_PARSERS[parser]
+    if end.endswith(usual.close):
+        return None
+    return usual._replace(has_begun=True) if end.endswith(usual.open) else usual
 
 
-def thinking_within(continued: str, parser: str | None) -> Thinking:
+def thinking_within(continued: str, usual: Thinking) -> Thinking | None:
     """For a reply that goes on from the text `continued`."""
-    is_open = parser is not None and OPEN in continued and CLOSE not in continued
-    return Thinking.YES if is_open else Thinking.NO
+    is_open = usual.open in continued and usual.close not in continued
+    return usual._replace(has_begun=True) if is_open else None
 
 
 class ReasoningParser:
@@ -52,12 +54,12 @@ class ReasoningParser:
     def _reply(self, thinking: Thinking) -> Parse[None]:
         scanner = self._scanner
         space = yield from scanner.space()
-        if opened := (yield from scanner.starts_with(OPEN)):
-            scanner.take(len(OPEN))
+        if opened := (yield from scanner.starts_with(thinking.open)):
+            scanner.take(len(thinking.open))
             yield from scanner.space()
-        if not opened and thinking is not Thinking.YES:
+        if not (opened or thinking.has_begun):
             self._answer.append(space)
-        elif (yield from scanner.until([CLOSE], self._reasoning)):
-            scanner.take(len(CLOSE))
+        elif (yield from scanner.until([thinking.close], self._reasoning)):
+            scanner.take(len(thinking.close))
             yield from scanner.space()
         yield from scanner.rest(self._answer)

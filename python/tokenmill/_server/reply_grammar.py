@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tokenmill._guided.grammars import Grammars, json_schema
 from tokenmill._server.bodies import Function
-from tokenmill._server.reasoning import CLOSE, OPEN, Thinking
+from tokenmill._server.reasoning import Thinking
 from tokenmill._server.tool_formats import Style, ToolFormat
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -24,27 +24,30 @@ class Calls:
 
 
 def reply_grammar(
-    answer: Grammars | None, calls: Calls | None, thinking: Thinking, special: Mapping[str, int]
+    answer: Grammars | None,
+    calls: Calls | None,
+    thinking: Thinking | None,
+    special: Mapping[str, int],
 ) -> Grammars | None:
     """`special` has the ids of those tags that are special tokens. None leaves the reply free."""
     if calls and not (answer or calls.required):
         strict = any(function.strict for function in calls.functions)
         calls = calls if strict or not calls.several else None
-    if calls is None and (answer is None or thinking is Thinking.NO):
+    if calls is None and (answer is None or thinking is None):
         return answer
     lark = _Lark(special)
     options = [lark.include(answer)] if answer and not (calls and calls.required) else []
     if calls:
         options += lark.calls(calls, free_text=not (answer or calls.required))
     reply = lark.rule(" | ".join(options))
-    thought = f"{lark.text_until(CLOSE, 'THOUGHT')} /\\n{{0,2}}/ {reply}"
-    start = {
-        Thinking.NO: reply,
-        Thinking.IF_OPENED: f"{lark.literal(OPEN)} {thought} | {reply}",
-        Thinking.YES: f"{lark.literal(OPEN)}? {thought}" if OPEN in special else thought,
-    }
     reserved = ["{"] if calls and calls.format.bare else []
-    return lark.finish(start[thinking], reserved + [OPEN] * (thinking is Thinking.IF_OPENED))
+    if thinking is None:
+        return lark.finish(reply, reserved)
+    opening = lark.literal(thinking.open)
+    thought = f"{lark.text_until(thinking.close, 'THOUGHT')} /\\n{{0,2}}/ {reply}"
+    if not thinking.has_begun:
+        return lark.finish(f"{opening} {thought} | {reply}", [*reserved, thinking.open])
+    return lark.finish(f"{opening}? {thought}" if thinking.open in special else thought, reserved)
 
 
 class _Lark:

@@ -1,4 +1,4 @@
-"""The table in docs/tensorrt-llm.md is complete and true."""
+"""The docs' lists of arguments and of public names are complete and true."""
 
 import dataclasses
 import importlib
@@ -112,23 +112,42 @@ def test_what_is_not_built_raises_by_name(owner, name):
         construct(owner, **{name: another_value(owner, name)})
 
 
-@pytest.mark.parametrize(("owner", "name"), listed("not built", ["generate", "method", "class"]))
-def test_options_methods_and_classes_that_are_not_built_raise_by_name(cpu_llm, owner, name):
-    module, _, attribute = name.rpartition(".")
+@pytest.mark.parametrize(("owner", "name"), listed("not built", ["generate", "class"]))
+def test_options_and_classes_that_are_not_built_raise_by_name(cpu_llm, owner, name):
     uses = {
         "generate": lambda: cpu_llm.generate([7], **{name: object()}),
-        "method": lambda: getattr(cpu_llm, name)("method"),
-        "class": lambda: getattr(
-            importlib.import_module(f"tokenmill.{module or 'llmapi'}"), attribute
-        )(),
+        "class": lambda: getattr(llmapi, name)(),
     }
-    with pytest.raises(NotImplementedError, match=attribute.lstrip("_")):
+    with pytest.raises(NotImplementedError, match=name):
         uses[owner]()
 
 
 def test_every_class_that_is_not_built_is_listed():
-    names = {name.rpartition(".")[2] for _, name in listed("not built", ["class"])}
+    names = {name for _, name in listed("not built", ["class"])}
     assert {kind.__name__ for kind in _settings.NotBuilt.__subclasses__()} == names
+
+
+def test_the_public_modules_are_those_listed_and_export_what_they_define():
+    root = Path(inspect.getfile(_settings)).parents[1]
+    files = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in root.glob("tokenmill/**/*.py")
+    }
+    public = {name: path for name, path in files.items() if "._" not in name}
+    paths = re.findall(r"`(\.[\w.]+)`", (DOCS / "tensorrt-llm.md").read_text().split("\n## ")[0])
+    assert set(public) == {f"tokenmill{path}" for path in ["", ".errors", *paths]}
+    for name, path in public.items():
+        defined = re.findall(r"(?m)^(?:class |def |(?=\w+ = |\w+: ))([A-Za-z]\w*)", path.read_text())
+        module = importlib.import_module(name)
+        assert set(defined) <= set(module.__all__) <= set(vars(module))
+
+
+def test_the_docs_name_every_public_member(cpu_llm):
+    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"(?<!`)`([^`\n]+)`", pages))))
+    result = cpu_llm.generate([7], exactly(1))
+    for thing in (cpu_llm, cpu_llm.tokenizer, cpu_llm.get_stats_async(), result, *result.outputs):
+        assert {name for name in dir(thing) if not name.startswith("_")} <= named
 
 
 def test_arguments_without_effect_change_no_result(make_llm, cpu_llm):

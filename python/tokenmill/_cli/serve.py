@@ -41,7 +41,8 @@ class ServerFlags:
     ] = None
     api_key_file: Annotated[Path | None, Option(help="More keys, one a line.")] = None
     operator_key: Annotated[
-        str | None, Option(envvar="TOKENMILL_OPERATOR_KEY", help="Opens /kv_cache_events.")
+        str | None,
+        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For loading adapters and /kv_cache_events."),
     ] = None
     chat_template: Annotated[
         Path | None, Option(help="A Jinja file to use in place of the model's template.")

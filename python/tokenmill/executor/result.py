@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
-__all__ = ["CompletionOutput", "Logprob", "RequestPerfMetrics"]
+__all__ = [
+    "CompletionOutput",
+    "KvCacheMetrics",
+    "Logprob",
+    "RequestPerfMetrics",
+    "SpeculativeDecodingMetrics",
+    "TimingMetrics",
+]
 
 
 @dataclass(slots=True)

@@ -11,6 +11,31 @@ from typing import Any, ClassVar, Literal
 from tokenmill._settings import INT32_MAX, NotBuilt, Settings, no_effect, not_built, refuse, within
 from tokenmill.lora_helper import LoraConfig
 
+__all__ = [
+    "CapacitySchedulerPolicy",
+    "ContextChunkingPolicy",
+    "CudaGraphConfig",
+    "DecodingBaseConfig",
+    "DraftTargetDecodingConfig",
+    "DynamicBatchConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
+    "KvCacheConfig",
+    "KvCacheRetentionConfig",
+    "LlmArgs",
+    "LoraConfig",
+    "MTPDecodingConfig",
+    "MoeConfig",
+    "NGramDecodingConfig",
+    "PeftCacheConfig",
+    "SADecodingConfig",
+    "SchedulerConfig",
+    "TokenRangeRetentionConfig",
+    "TorchLlmArgs",
+    "UserProvidedDecodingConfig",
+    "WaitingQueuePolicy",
+]
+
 _INT64_MAX = 2**63 - 1
 _MAX_DRAFT_LEN = 15
 _MAX_NGRAM_SIZE = 32

@@ -45,43 +45,55 @@ def make_config(model_type="llama", **settings):
     } | settings
 
 
-def make_tensors(config):
+class Tensors(dict):
     """Values that BF16 and FP16 both hold, so that every type runs the same model."""
-    random = torch.Generator().manual_seed(1)
-    tensors = {}
 
-    def add(name, shape, mean, deviation):
-        values = mean + deviation * torch.randn(shape, generator=random)
-        tensors[name] = values.bfloat16().half().float()
+    def __init__(self):
+        self.random = torch.Generator().manual_seed(1)
 
-    def add_linear(module, outputs, inputs, bias):
-        add(f"{module}.weight", (outputs, inputs), 0, 1.2 * inputs**-0.5)
+    def add(self, name, shape, mean, deviation):
+        values = mean + deviation * torch.randn(shape, generator=self.random)
+        self[name] = values.bfloat16().half().float()
+
+    def norm(self, module, size):
+        self.add(f"{module}.weight", (size,), 1, 0.3)
+
+    def linear(self, module, outputs, inputs, bias=False):
+        self.add(f"{module}.weight", (outputs, inputs), 0, 1.2 * inputs**-0.5)
         if bias:
-            add(f"{module}.bias", (outputs,), 0, 0.5)
+            self.add(f"{module}.bias", (outputs,), 0, 0.5)
 
+    def mlp(self, module, hidden, width, names=("gate_proj", "up_proj", "down_proj")):
+        self.linear(f"{module}.{names[0]}", width, hidden)
+        self.linear(f"{module}.{names[1]}", width, hidden)
+        self.linear(f"{module}.{names[2]}", hidden, width)
+
+
+def make_tensors(config):
+    tensors = Tensors()
     family, hidden, width = config["model_type"], config["hidden_size"], config["intermediate_size"]
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"] or heads
     head_dim = config.get("head_dim", 128 if family == "qwen3" else hidden // heads)
     attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    add("model.embed_tokens.weight", (VOCAB, hidden), 0, 0.2)
-    add("model.norm.weight", (hidden,), 1, 0.3)
+    tensors.add("model.embed_tokens.weight", (VOCAB, hidden), 0, 0.2)
+    tensors.norm("model.norm", hidden)
     if not config.get("tie_word_embeddings"):
-        add_linear("lm_head", VOCAB, hidden, bias=False)
+        tensors.linear("lm_head", VOCAB, hidden)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
-        add(f"{layer}.input_layernorm.weight", (hidden,), 1, 0.3)
-        add(f"{layer}.post_attention_layernorm.weight", (hidden,), 1, 0.3)
+        tensors.norm(f"{layer}.input_layernorm", hidden)
+        tensors.norm(f"{layer}.post_attention_layernorm", hidden)
         for name, count in [("q", heads), ("k", kv_heads), ("v", kv_heads)]:
             bias = attention_bias or family == "qwen2"
-            add_linear(f"{layer}.self_attn.{name}_proj", count * head_dim, hidden, bias)
+            tensors.linear(f"{layer}.self_attn.{name}_proj", count * head_dim, hidden, bias)
             if family == "qwen3" and name != "v":
-                add(f"{layer}.self_attn.{name}_norm.weight", (head_dim,), 1.2, 0.3)
-        add_linear(f"{layer}.self_attn.o_proj", hidden, heads * head_dim, attention_bias)
-        add_linear(f"{layer}.mlp.gate_proj", width, hidden, mlp_bias)
-        add_linear(f"{layer}.mlp.up_proj", width, hidden, mlp_bias)
-        add_linear(f"{layer}.mlp.down_proj", hidden, width, mlp_bias)
-    return tensors
+                tensors.add(f"{layer}.self_attn.{name}_norm.weight", (head_dim,), 1.2, 0.3)
+        tensors.linear(f"{layer}.self_attn.o_proj", hidden, heads * head_dim, attention_bias)
+        tensors.linear(f"{layer}.mlp.gate_proj", width, hidden, mlp_bias)
+        tensors.linear(f"{layer}.mlp.up_proj", width, hidden, mlp_bias)
+        tensors.linear(f"{layer}.mlp.down_proj", hidden, width, mlp_bias)
+    return dict(tensors)
 
 
 def write_checkpoint(folder, config, tensors=None, shards=1):

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from transformers.modeling_layers import MtpLayer
 
-from sparse_checkpoints import Tensors
+from checkpoints import Tensors
 
 
 def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_embedding=False):

@@ -2,8 +2,7 @@
 
 import torch
 
-from checkpoints import VOCAB, make_config
-from sparse_checkpoints import Tensors
+from checkpoints import VOCAB, Tensors, make_config
 
 HIDDEN = 96
 SMALL = {"hidden_size": HIDDEN, "intermediate_size": 112}

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import hybrid_checkpoints as hybrid
 import sparse_checkpoints as sparse
-from checkpoints import VOCAB, make_config, make_tensors, write_checkpoint
+from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
 from tokenmill import LLM, SamplingParams
 from tokenmill.llmapi import (
     DraftTargetDecodingConfig,
@@ -44,7 +44,7 @@ class Model:
 
 def write_adapter(folder, tensors, dora):
     """Of every projection, each expert's included, and of both ends of the vocabulary."""
-    adapter = sparse.Tensors()
+    adapter = Tensors()
     for name, weight in tensors.items():
         if not re.fullmatch(ADAPTED, name) or name.startswith(MTP_MODULE):
             continue
@@ -72,7 +72,7 @@ def dense(root):
     sizes = config | {"num_hidden_layers": 1, "draft_vocab_size": 150}
     sizes |= {"attention_bias": False, "mlp_bias": False}
     sizes["eagle_aux_hidden_state_layer_ids"] = [0, 1, 2]
-    head = sparse.Tensors()
+    head = Tensors()
     head.linear("fc", 144, 3 * 144)
     for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm"):
         head.norm(f"midlayer.{name}", 144)
@@ -96,7 +96,7 @@ def moe(root):
 def latent(root):
     """Its fourth layer is the MTP module."""
     config = sparse.FAMILIES["deepseek_v3"] | {"n_routed_experts": 8}
-    tensors = sparse.Tensors()
+    tensors = Tensors()
     tensors.update(sparse.make_sparse_tensors(config | {"num_hidden_layers": 4}))
     for name in ("enorm", "hnorm", "shared_head.norm"):
         tensors.norm(MTP_MODULE + name, 96)

@@ -1,8 +1,6 @@
 """Tiny checkpoints of the families with experts, under their published tensor names."""
 
-import torch
-
-from checkpoints import make_config
+from checkpoints import Tensors, make_config
 
 YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
 SMALL = {"hidden_size": 96, "intermediate_size": 112, "moe_intermediate_size": 40}
@@ -68,30 +66,6 @@ FAMILIES = {
         rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     ),
 }
-
-
-class Tensors(dict):
-    """Values that BF16 and FP16 both hold, so that every type runs the same model."""
-
-    def __init__(self):
-        self.random = torch.Generator().manual_seed(1)
-
-    def add(self, name, shape, mean, deviation):
-        values = mean + deviation * torch.randn(shape, generator=self.random)
-        self[name] = values.bfloat16().half().float()
-
-    def norm(self, module, size):
-        self.add(f"{module}.weight", (size,), 1, 0.3)
-
-    def linear(self, module, outputs, inputs, bias=False):
-        self.add(f"{module}.weight", (outputs, inputs), 0, 1.2 * inputs**-0.5)
-        if bias:
-            self.add(f"{module}.bias", (outputs,), 0, 0.5)
-
-    def mlp(self, module, hidden, width, names=("gate_proj", "up_proj", "down_proj")):
-        self.linear(f"{module}.{names[0]}", width, hidden)
-        self.linear(f"{module}.{names[1]}", width, hidden)
-        self.linear(f"{module}.{names[2]}", hidden, width)
 
 
 def add_attention(tensors, module, config):

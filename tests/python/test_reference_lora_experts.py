@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import write_checkpoint
+from checkpoints import Tensors, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
 from hybrid_checkpoints import make_hybrid_tensors
 from peft_adapters import (
@@ -19,7 +19,7 @@ from peft_adapters import (
 )
 from reference import assert_matches_in_fp32, generate, load_reference, open_llm, random_prompts
 from sparse_checkpoints import FAMILIES as SPARSE
-from sparse_checkpoints import Tensors, make_sparse_tensors
+from sparse_checkpoints import make_sparse_tensors
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
 

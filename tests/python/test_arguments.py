@@ -137,7 +137,9 @@ def test_the_public_modules_are_those_listed_and_export_what_they_define():
     paths = re.findall(r"`(\.[\w.]+)`", (DOCS / "tensorrt-llm.md").read_text().split("\n## ")[0])
     assert set(public) == {f"tokenmill{path}" for path in ["", ".errors", *paths]}
     for name, path in public.items():
-        defined = re.findall(r"(?m)^(?:class |def |(?=\w+ = |\w+: ))([A-Za-z]\w*)", path.read_text())
+        defined = re.findall(
+            r"(?m)^(?:class |def |(?=\w+ = |\w+: ))([A-Za-z]\w*)", path.read_text()
+        )
         module = importlib.import_module(name)
         assert set(defined) <= set(module.__all__) <= set(vars(module))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tiny import exactly, prompt_of
+from tokenmill.errors import OutOfMemoryError
 from tokenmill.llmapi import CapacitySchedulerPolicy, KvCacheRetentionConfig
 
 BLOCK = 16
@@ -80,7 +81,7 @@ def test_a_prompt_that_can_never_fit_is_refused_and_the_next_runs(make_llm, devi
     with pytest.raises(ValueError, match=f"KV cache holds sequences of at most {4 * BLOCK + 1}"):
         llm.generate(prompt_of(5 * BLOCK))
     assert llm.generate(PROMPT, exactly(4)).outputs[0].length == 4
-    with pytest.raises(Exception, match="KV cache"):
+    with pytest.raises(OutOfMemoryError, match="KV cache"):
         make_llm(device, kv_cache_config=pool, fail_fast_on_attention_window_too_large=True)
 
 

@@ -125,7 +125,9 @@ def read_calls(parser_name, pieces):
         ("qwen3", tagged("now", a=1)[:-42], "", [("now", "{")]),
         (
             "glm4",
-            "\n".join(["So.", keyed("weather", city="\n7</arg", zip=9, at="[1,true]"), keyed("now")]),
+            "\n".join(
+                ["So.", keyed("weather", city="\n7</arg", zip=9, at="[1,true]"), keyed("now")]
+            ),
             "So.",
             [("weather", dumped(city="\n7</arg", zip="9", at=[1, True])), ("now", "{}")],
         ),

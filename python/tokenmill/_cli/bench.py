@@ -50,7 +50,8 @@ def _llm_arguments(
     files: ReportFlags | None = None,
     **defaults: Any,
 ) -> dict[str, Any]:
-    common = {"load_format": "dummy" if model.is_preset else "auto", "kv_cache_config": {}}
+    load_format = "dummy" if model.is_preset else "auto"
+    common: dict[str, Any] = {"load_format": load_format, "kv_cache_config": {}}
     typed = {"revision": model.revision, **scheduling.typed(), **(_logging(files) if files else {})}
     arguments = engine.llm_arguments(common | defaults, **typed)
     if isinstance(cache := arguments["kv_cache_config"], dict):

@@ -164,6 +164,12 @@ def test_a_schema_applies_after_the_reasoning(served):
         assert ask(served, **fields, extra_body=budget) == ("a \ufffd", "7", [], "stop")
 
 
+def test_a_reply_under_a_schema_cannot_end_while_it_reasons(served):
+    close = served.llm.tokenizer.encode("</think>8", False)
+    with served.saying([tiny.THINK, tiny.EOS, *close]):
+        assert ask(served, response_format=under({"const": 7}))[1:] == ("7", [], "stop")
+
+
 def test_mistrals_reasoning_is_between_special_tokens_of_its_own(make_llm, tmp_path):
     path = tiny.write_model(tmp_path) / "tokenizer.json"
     definition = json.loads(path.read_text().replace("<think>", "[THINK]"))

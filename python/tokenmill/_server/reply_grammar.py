@@ -113,6 +113,8 @@ class _Lark:
             f"start: {start}",
             *self._rules,
             f"TEXT: /(?s:.+)/{unlike}",
-            "THOUGHT: /(?s-u:.+)/",  # A thinking budget can end it inside a character.
+            # Bytes, since a thinking budget can end it inside a character. To llguidance a special
+            # token is bytes too, of which the first is 0xFF.
+            r"THOUGHT: /(?-u:[^\xFF]+)/",
         ]
         return [{"lark_grammar": "\n".join(lines)}, *self._included]

@@ -102,6 +102,11 @@ def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
                         calls,
                         "tool_calls",
                     )
+        person = [tool("person", SCHEMAS[0], strict=True)]
+        mark = TOOL_FORMATS[parser].styles[-1].mark
+        with served.saying(f'<|eot|>So{mark}{{"name": "person", "arguments": {{}}}}'):
+            [choice] = served.chat(tools=person, parallel_tool_calls=False, seed=0).choices
+        check_calls(choice)
         fields = {"tools": SMALL_TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
         for choice in served.chat(n=4, seed=0, **fields).choices:
             check_calls(choice)

@@ -107,14 +107,14 @@ class _Lark:
 
     def finish(self, start: str, reserved: Sequence[str]) -> Grammars:
         """Free text cannot begin with one of `reserved`, or what follows would pass unchecked."""
-        unlike = "".join(rf" & ~/\s*{re.escape(text)}(?s:.*)/" for text in reserved)
+        unlike = "".join(rf" & ~/(?su:\s*{re.escape(text)}.*)/" for text in reserved)
         lines = [
+            # Patterns then match bytes unless they say (?u). To llguidance a special token is bytes
+            # too, of which the first is 0xFF, and free text must not swallow one.
             '%llguidance {"allow_invalid_utf8": true}',
             f"start: {start}",
             *self._rules,
-            f"TEXT: /(?s:.+)/{unlike}",
-            # Bytes, since a thinking budget can end it inside a character. To llguidance a special
-            # token is bytes too, of which the first is 0xFF.
-            r"THOUGHT: /(?-u:[^\xFF]+)/",
+            f"TEXT: /(?su:.+)/{unlike}",
+            r"THOUGHT: /[^\xFF]+/",  # A thinking budget can end it inside a character.
         ]
         return [{"lark_grammar": "\n".join(lines)}, *self._included]

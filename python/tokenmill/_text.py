@@ -82,6 +82,7 @@ class StopMatcher:
         self._starts: list[int] = []  # where each token's text begins
         self._settled = 0  # characters that can be no part of a stop string
         self._tail = ""  # the text after those
+        self._earliest = [0] * len(stops)  # where each can still begin, so no place is tried twice
 
     def add(self, piece: str, *, is_token: bool = True) -> str:
         """Takes one token's text, or text left over at the end. Returns what can be shown."""
@@ -96,7 +97,11 @@ class StopMatcher:
                 end, cut = min(found)
                 self.matched = text[cut:end]
             else:
-                cut = min(partial_match(text, stop) for stop in self._stops)
+                self._earliest = [
+                    self._settled + partial_match(text, stop, earliest - self._settled)
+                    for stop, earliest in zip(self._stops, self._earliest, strict=True)
+                ]
+                cut = min(self._earliest) - self._settled
         self._settled += cut
         self._tail = text[cut:]
         return text[held:end] if self._include_stop else text[:cut]
@@ -115,9 +120,9 @@ class StopMatcher:
         return bisect.bisect_left(self._starts, self._settled, lo=least)
 
 
-def partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest end of `text` that begins `stop` starts; the length if there is none."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(0, earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at

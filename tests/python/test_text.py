@@ -8,6 +8,7 @@ import tiny
 from conftest import open_tiny
 from tiny import EOS, THINK, VOCAB, say
 from tokenmill import SamplingParams
+from tokenmill._text import StopMatcher
 
 PROMPT = [7, 8, 9]
 GROUPINGS = (1, 2, 3, 100)
@@ -163,3 +164,18 @@ def test_text_ends_before_the_first_stop_string(engines, text, stop):
     output = reply(engines, encode(engines, text), stop=stop)
     assert output.text == text.split(stop)[0]
     assert output.stop_reason == (stop if stop in text else None)
+
+
+@given(
+    pieces=st.lists(st.text("ab", max_size=3), max_size=12),
+    stops=st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=3),
+)
+def test_several_stop_strings_hold_back_the_longest_beginning_of_any(pieces, stops):
+    matcher, text, shown = StopMatcher(stops, include_stop=False, min_tokens=0), "", ""
+    for piece in pieces:
+        text, shown = text + piece, shown + matcher.add(piece)
+        assert bool(matcher.matched) == any(stop in text for stop in stops)
+        if matcher.matched:
+            break
+        begun = (at for at in range(len(text) + 1) for stop in stops if stop.startswith(text[at:]))
+        assert shown == text[: min(begun)]

@@ -99,12 +99,15 @@ class Tokenizer:
 
     def _choose_template(self, given: str | None, has_tools: bool) -> str:
         own = self.chat_template
-        if isinstance(own, dict):
-            if given is not None:
-                return own.get(given, given)
-            own = own.get("tool_use" if has_tools and "tool_use" in own else "default")
-        if source := given or own:
+        if given is not None:
+            source = own.get(given, given) if isinstance(own, dict) else given
+            if not (isinstance(source, str) and "{" in source):  # It would be the whole prompt.
+                raise ValueError(f"chat_template takes a template's Jinja text, not {given!r}")
             return source
+        if isinstance(own, dict):
+            own = own.get("tool_use" if has_tools and "tool_use" in own else "default")
+        if own:
+            return own
         raise ValueError(
             "the model has no chat template: use an instruction-tuned model, pass chat_template, "
             "or generate from plain text"
@@ -148,6 +151,26 @@ def _check_conversation(conversation: Conversation) -> None:
             raise ValueError(f'message {index} must be a dict with a "role" and a "content"')
         if message.get("content") is None and "tool_calls" not in message:
             raise ValueError(f'message {index} has no "content"')
+
+
+def with_plain_text(conversation: Conversation) -> Conversation:
+    """Most templates would print a list of parts as Python does."""
+    _check_conversation(conversation)
+    return [
+        {**message, "content": join_parts(parts)}
+        if isinstance(parts := message.get("content"), list)
+        else message
+        for message in conversation
+    ]
+
+
+def join_parts(parts: Sequence[Any]) -> str:
+    """A message's content from its parts, in OpenAI's form."""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f'a part needs type "text" and a text, and one has type {kind!r}')
+    return "\n".join(part["text"] for part in parts)
 
 
 def load_tokenizer(source: Any, revision: str | None) -> Tokenizer:

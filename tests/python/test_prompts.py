@@ -9,6 +9,7 @@ import tiny
 from tiny import BOS, END_OF_TURN, EOS, MAX_SEQ_LEN, VOCAB, exactly, say
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill.errors import CheckpointError
+from tokenmill.llmapi import LoRARequest
 
 ONE = exactly(1)
 HELLO = [{"role": "user", "content": "red apple"}]
@@ -81,6 +82,8 @@ def test_options_are_one_for_all_or_one_for_each(cpu_llm):
         cpu_llm.generate(["red", "pie"], [ONE])
     with pytest.raises(TypeError, match=r"pass SamplingParams\(max_tokens"):
         cpu_llm.generate("red", max_tokens=3)
+    with pytest.raises(TypeError, match="use_tqdm must be true or false, not a LoRARequest"):
+        cpu_llm.generate("red", ONE, LoRARequest("", 1))
     with pytest.raises(TypeError, match="takes one prompt"):
         cpu_llm.generate_async(["red", "pie"])
 
@@ -165,6 +168,17 @@ def test_a_bad_conversation_is_named(cpu_llm):
         cpu_llm.chat([HELLO, [{"role": "user"}]])
     with pytest.raises(ValueError, match="a conversation is a list"):
         cpu_llm.chat("red")
+    with pytest.raises(ValueError, match=r"Jinja text, not 'chat\.jinja'"):
+        cpu_llm.chat(HELLO, chat_template="chat.jinja")
+
+
+def test_content_in_parts_is_joined_if_all_are_text(cpu_llm):
+    parts = [{"type": "text", "text": "red"}, {"type": "text", "text": "pie"}]
+    messages = [{"role": "user", "content": parts}]
+    assert cpu_llm.chat(messages, ONE).prompt == "<s>[user]red\npie<|eot|>[assistant]"
+    parts.append({"type": "image_url", "image_url": {"url": "a.png"}})
+    with pytest.raises(ValueError, match="one has type 'image_url'"):
+        cpu_llm.chat(messages)
 
 
 def test_every_declared_end_token_ends_the_reply(make_llm, device, tmp_path):

@@ -141,6 +141,7 @@ def test_a_stopped_engine_fails_health(make_llm, monkeypatch):
         ("--api-key=", 1, "--api-key: a key is"),
         ("--api-key-file empty", 1, "holds no key"),
         ("--chat_template broken.jinja", 1, "broken.jinja, line 2"),
+        ("--chat_template empty", 1, "empty holds no Jinja template"),
         ("--port TAKEN", 1, "cannot listen on 127.0.0.1"),
     ],
 )

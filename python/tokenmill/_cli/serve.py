@@ -111,8 +111,8 @@ def _check_key(key: str, where: str) -> str:
 def _read_template(path: Path) -> str:
     from tokenmill._chat_template import check
 
-    if not (source := read_text(path)).strip():
-        raise ValueError(f"{path} is empty")
+    if "{" not in (source := read_text(path)):
+        raise ValueError(f"{path} holds no Jinja template")
     check(source, str(path))
     return source
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill._server.bodies import ChatBody
 from tokenmill._server.errors import invalid
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._tokenizer import Tokenizer, join_parts
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = {"self", "conversation", "messages", "tools", "chat_template", "tokenize"}
@@ -62,17 +62,13 @@ def _message(sent: dict[str, Any], where: str) -> dict[str, Any]:
         message["tool_calls"] = calls
     content = message.get("content", None if calls or message["role"] != "assistant" else "")
     if isinstance(content, list):
-        content = "\n".join(_text(part, f"{where}.content") for part in content)
+        try:
+            content = join_parts(content)
+        except ValueError as error:
+            raise invalid(f"{where}.content", f"is invalid: {error}") from None
     if not (isinstance(content, str) or (content is None and calls)):
         raise invalid(f"{where}.content", "must be text or a list of text parts")
     return message | {"content": content}
-
-
-def _text(part: Any, where: str) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind != "text" or not isinstance(text := part.get("text"), str):
-        raise invalid(where, f'takes only parts of type "text" with a text, and has type {kind!r}')
-    return text
 
 
 def _is_call(call: Any) -> bool:

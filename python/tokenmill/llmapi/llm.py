@@ -27,7 +27,7 @@ from tokenmill._records import Recorder, Records
 from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
 from tokenmill._speculation import user_drafter
-from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer
+from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer, with_plain_text
 from tokenmill.errors import CheckpointError, RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
@@ -122,6 +122,8 @@ class LLM:
         Each option is one value for all prompts or a list with one for each.
         """
         _refuse_options(not_built)
+        if not isinstance(use_tqdm, int | None):  # generate_async has lora_request in this place.
+            raise TypeError(f"use_tqdm must be true or false, not a {type(use_tqdm).__name__}")
         self._dispatcher.refuse_in_processor("call generate")
         prompts, is_list = split_inputs(inputs)
         options = Options(
@@ -183,7 +185,7 @@ class LLM:
 
         def render(conversation: Any) -> Any:
             text = tokenizer.apply_chat_template(
-                conversation,
+                with_plain_text(conversation),
                 tools=tools,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,

@@ -246,6 +246,8 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
         ("a:\xa01\nb: 2\n", "no-break spaces"),
         ("dtype: auto\ndtype: float16\n", "line 2: dtype is given twice"),
         ("- a\n", "name: value"),
+        ("a: 1\n---\nb: 2\n", "line 2: expected a single document"),
+        ("revision: 2025-13-01\n", "small.yaml: month"),
         ("max_batch: 2\n", "did you mean 'max_batch_size'"),
         ("kv_cache_config: 2\n", "kv_cache_config must be"),
         ("kv_cache_config: {event_buffer_max_size: on}", "must be an integer, not True"),

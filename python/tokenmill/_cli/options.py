@@ -155,8 +155,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         unseen = "\t" in text or "\xa0" in text
         hint = "; use plain spaces, not tabs or no-break spaces" if unseen else ""
-        raise ValueError(f"{path}{where}: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ValueError(f"{path}{where}: {problem}{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:  # The second is for a date that does not exist.
         raise ValueError(f"{path}: {error}") from None
     if values is not None and not isinstance(values, dict):
         raise ValueError(f"{path} must hold lines of the form 'name: value'")

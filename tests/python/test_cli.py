@@ -100,6 +100,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench throughput TINY --tp 3", 1, "tensor_parallel_size 3 does not divide the model"),
         ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
         ("bench throughput TINY --request-rate nan", 1, "--request-rate must be above 0"),
+        ("bench latency TINY --duration inf", 2, "--duration"),
         ("bench throughput TINY --dataset a --isl 3", 1, "either --dataset or --isl"),
         ("bench throughput TINY --max-seq-len 100", 1, "takes 256 tokens"),
         ("bench throughput TINY --report-json .", 1, "Is a directory"),
@@ -245,8 +246,11 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
         ("a:\xa01\nb: 2\n", "no-break spaces"),
         ("dtype: auto\ndtype: float16\n", "line 2: dtype is given twice"),
         ("- a\n", "name: value"),
+        ("a: 1\n---\nb: 2\n", "line 2: expected a single document"),
+        ("revision: 2025-13-01\n", "small.yaml: month"),
         ("max_batch: 2\n", "did you mean 'max_batch_size'"),
         ("kv_cache_config: 2\n", "kv_cache_config must be"),
+        ("kv_cache_config: {event_buffer_max_size: on}", "must be an integer, not True"),
     ],
 )
 def test_a_bad_yaml_file_is_explained(cli, tmp_path, text, message):
@@ -265,6 +269,8 @@ def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
     cli("bench throughput TINY --dataset d --request-json r")
     found = {one["task_id"]: (one["input_tokens"], one["output_tokens"]) for one in read_json("r")}
     assert found == {0: (2, 2), 1: (1, 3), "c": (5, 1)}
+    sent = json.dumps(read_prompts(Path("d"), None))  # by bench serve
+    assert sent == json.dumps([[[7, 8], 2], [[7], 3], ["red\u2028", 1]])
 
 
 @pytest.mark.parametrize(
@@ -323,6 +329,20 @@ def test_bench_turns_on_what_its_other_settings_need(cli):
     assert Path("log").read_text().count("iterLatencyMS") >= 2
 
 
+def test_bench_uses_the_tokenizer_that_its_file_names_for_prompts_and_guides(cli, tmp_path):
+    other = tiny.byte_fallback_tokenizer()
+    tiny.write_model(tmp_path / "other", other)
+    Path("small.yaml").write_text(f"{SMALL}tokenizer: other\nguided_decoding_backend: xgrammar\n")
+    Path("guide").write_text("guided_decoding: {regex: q}")
+    Path("d").write_text('{"prompt": "zz", "output_tokens": 9}')
+    cli(
+        f"bench throughput TINY --dataset d --sampler-options guide --eos-id {tiny.EOS} "
+        "--request-json requests --output-json tokens"
+    )
+    assert read_json("requests")[0]["input_tokens"] == 4  # The model's own gives 3.
+    assert other.decode(read_json("tokens")[0]["output_ids"][0]) == "q"
+
+
 def test_adapters_can_be_drawn_by_zipfs_law(cli):
     said = cli(
         "bench -m DIR prepare-dataset --lora-dir a --rand-task-id 5 7 --zipf-exponent 1 "
@@ -333,6 +353,8 @@ def test_adapters_can_be_drawn_by_zipfs_law(cli):
 
 
 def test_bench_serve_refuses_a_line_with_an_adapter(cli):
-    Path("data").write_text('{"input_ids": [5], "output_tokens": 1, "lora_request": {"a": 1}}')
+    adapter = {"lora_name": "a", "lora_int_id": 1, "lora_path": "a"}
+    line = {"input_ids": [5], "output_tokens": 1, "lora_request": adapter}
+    Path("data").write_text(json.dumps(line))
     with pytest.raises(ValueError, match="line 1: bench serve cannot"):
         read_prompts(Path("data"), None)

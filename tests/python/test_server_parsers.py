@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenmill._server.reasoning import ReasoningParser, Thinking
+from tokenmill._server.reasoning import REASONING_PARSERS, ReasoningParser
 from tokenmill._server.tool_formats import TOOL_FORMATS, suggested_by
 from tokenmill._server.tool_parser import ToolParser
 
@@ -45,6 +45,14 @@ WEATHER = {
 def tagged(name, **values):
     parameters = "".join(f"<parameter={key}>\n{one}\n</parameter>\n" for key, one in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def keyed(name, gap="\n", **values):
+    """GLM's form. Its later templates leave the gaps out."""
+    pairs = (
+        f"<arg_key>{key}</arg_key>{gap}<arg_value>{one}</arg_value>" for key, one in values.items()
+    )
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
 
 
 def dumped(**values):
@@ -114,6 +122,18 @@ def read_calls(parser_name, pieces):
         ("qwen3", tagged("weather", zip=9, api=2), "", [("weather", dumped(zip="9", api="2"))]),
         ("qwen3", tagged("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
         ("qwen3", tagged("now", a=1)[:-16], "", [("now", '{"a": 1')]),
+        ("qwen3", tagged("now", a=1)[:-42], "", [("now", "{")]),
+        (
+            "glm4",
+            "\n".join(
+                ["So.", keyed("weather", city="\n7</arg", zip=9, at="[1,true]"), keyed("now")]
+            ),
+            "So.",
+            [("weather", dumped(city="\n7</arg", zip="9", at=[1, True])), ("now", "{}")],
+        ),
+        ("glm4", keyed("now", "", a=1) + keyed("now", ""), "", [("now", '{"a": 1}'), CALLS[1]]),
+        ("glm4", keyed("now", a=1, b=2)[:-30], "", [("now", '{"a": 1')]),
+        ("glm4", "<tool_call> is a tag", None, []),
         ("hermes", " a <tool b \n", None, []),
         ("hermes", "<tool_call> is a tag" + " and so on" * 30, None, []),
         ("hermes", "<tool_call>{oops}</tool_call>", None, []),
@@ -127,24 +147,31 @@ def test_tool_calls_at_every_cut(parser, text, content, calls):
         assert read_calls(parser, pieces) == (text if content is None else content, calls)
 
 
+def test_a_key_that_never_closes_is_text_at_every_cut():
+    rest = "<parameter=<" + "a" * 256
+    for pieces in cuts(f"<tool_call><function=now>{rest}"):
+        assert read_calls("qwen3", pieces) == (rest, [("now", "{}")])
+
+
 def test_arguments_stream_before_their_call_ends():
     start = HERMES[: HERMES.index('"at"')]
     assert read_calls("hermes", [(start, False)]) == ("", [("weather", A[: A.index('"at"')])])
 
 
 @pytest.mark.parametrize(
-    ("thinking", "text", "expected"),
+    ("name", "text", "expected"),
     [
-        (Thinking.YES, "a < b\n</think>\n\nc </think> ", ("a < b", "c </think> ")),
-        (Thinking.YES, "<think>\na\n</think>b", ("a", "b")),
-        (Thinking.YES, "cut off </thi", ("cut off </thi", "")),
-        (Thinking.IF_OPENED, "\n<think>\n\n</think>\n\nb", ("", "b")),
-        (Thinking.IF_OPENED, " <thin a <think>", ("", " <thin a <think>")),
+        ("deepseek-r1", "a < b\n</think>\n\nc </think> ", ("a < b", "c </think> ")),
+        ("deepseek-r1", "<think>\na\n</think>b", ("a", "b")),
+        ("deepseek-r1", "cut off </thi", ("cut off </thi", "")),
+        ("qwen3", "\n<think>\n\n</think>\n\nb", ("", "b")),
+        ("qwen3", " <thin a <think>", ("", " <thin a <think>")),
+        ("mistral", "[THINK]a </think> [b][/THINK]c", ("a </think> [b]", "c")),
     ],
 )
-def test_reasoning_at_every_cut(thinking, text, expected):
+def test_reasoning_at_every_cut(name, text, expected):
     for pieces in cuts(text):
-        parser = ReasoningParser(thinking)
+        parser = ReasoningParser(REASONING_PARSERS[name])
         fields = zip(*(parser.feed(*piece) for piece in pieces), strict=True)
         assert tuple(map("".join, fields)) == expected
 
@@ -154,4 +181,5 @@ def test_a_template_that_writes_calls_suggests_their_format(parser, text):
     template = "<|start_header_id|>" * (parser == "llama3") + text.replace(A, json.dumps({}))
     assert suggested_by(template) is TOOL_FORMATS[parser]
     assert suggested_by("<tool_call><function=now>") is TOOL_FORMATS["qwen3_coder"]
-    assert suggested_by("<tool_call>now<arg_key>") is None
+    assert suggested_by(keyed("now", a=1)) is TOOL_FORMATS["glm4"]
+    assert suggested_by("<tool_call>now()") is None

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 import tiny
 from schemas import SCHEMAS, closed
 from serving import HELLO, Served
-from test_server_parsers import CALLS, HERMES, WRITTEN
+from test_server_parsers import CALLS, HERMES, WRITTEN, keyed
 from tokenmill._server.tool_formats import TOOL_FORMATS
 
 TEMPLATE = (
@@ -102,10 +102,26 @@ def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
                         calls,
                         "tool_calls",
                     )
+        person = [tool("person", SCHEMAS[0], strict=True)]
+        mark = TOOL_FORMATS[parser].styles[-1].mark
+        with served.saying(f'<|eot|>So{mark}{{"name": "person", "arguments": {{}}}}'):
+            [choice] = served.chat(tools=person, parallel_tool_calls=False, seed=0).choices
+        check_calls(choice)
         fields = {"tools": SMALL_TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
         for choice in served.chat(n=4, seed=0, **fields).choices:
             check_calls(choice)
             assert (choice.message.content, len(choice.message.tool_calls)) == (None, 1)
+
+
+def test_glms_calls_are_read_from_special_tokens_and_forced_as_json(make_llm, tmp_path):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_special_tokens(list(TOOL_FORMATS["glm4"].tags))
+    llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
+    with Served(llm, chat_template=TEMPLATE, tool_parser="glm4") as served:
+        with served.saying(keyed("weather", city=7)):
+            assert ask(served, tools=TOOLS)[2:] == ([("weather", '{"city": "7"}')], "tool_calls")
+        named = {"type": "function", "function": {"name": "person"}}
+        check_calls(served.chat(tools=SMALL_TOOLS, tool_choice=named, seed=0).choices[0])
 
 
 def test_tool_choice(served):
@@ -151,6 +167,29 @@ def test_a_schema_applies_after_the_reasoning(served):
         assert ask(served, **fields, extra_body=opened) == ("a \u9f9c b", "7", [], "stop")
         budget = opened | {"thinking_token_budget": 4}  # It ends inside the character.
         assert ask(served, **fields, extra_body=budget) == ("a \ufffd", "7", [], "stop")
+
+
+def test_a_reply_under_a_schema_cannot_end_while_it_reasons(served):
+    close = served.llm.tokenizer.encode("</think>8", False)
+    with served.saying([tiny.THINK, tiny.EOS, *close]):
+        assert ask(served, response_format=under({"const": 7}))[1:] == ("7", [], "stop")
+
+
+def test_mistrals_reasoning_is_between_special_tokens_of_its_own(make_llm, tmp_path):
+    path = tiny.write_model(tmp_path) / "tokenizer.json"
+    definition = json.loads(path.read_text().replace("<think>", "[THINK]"))
+    for added in definition["added_tokens"]:
+        added["special"] = True
+    path.write_text(json.dumps(definition).replace("</think>", "[/THINK]"))
+    with (
+        Served(make_llm(folder=tmp_path), reasoning_parser="mistral") as served,
+        served.saying("[THINK]a b[/THINK]8"),
+    ):
+        assert ask(served) == ("a b", "8", [], "stop")
+        fields = {"response_format": under({"const": 7})}
+        assert ask(served, **fields) == ("a b", "7", [], "stop")
+        budget = {"thinking_token_budget": 1}
+        assert ask(served, **fields, extra_body=budget) == ("a", "7", [], "stop")
 
 
 def test_the_template_sees_tools_as_sent_and_calls_with_parsed_arguments(served):

@@ -25,8 +25,9 @@ _DEFAULTS = {
     },
 }
 ToolParserName = Literal[
-    "deepseek_v3", "deepseek_v31", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
+    "deepseek_v3", "deepseek_v31", "glm4", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
 ]
+ReasoningParserName = Literal["deepseek-r1", "mistral", "qwen3"]
 
 
 @dataclass
@@ -40,7 +41,8 @@ class ServerFlags:
     ] = None
     api_key_file: Annotated[Path | None, Option(help="More keys, one a line.")] = None
     operator_key: Annotated[
-        str | None, Option(envvar="TOKENMILL_OPERATOR_KEY", help="Opens /kv_cache_events.")
+        str | None,
+        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For loading adapters and /kv_cache_events."),
     ] = None
     chat_template: Annotated[
         Path | None, Option(help="A Jinja file to use in place of the model's template.")
@@ -49,7 +51,7 @@ class ServerFlags:
         ToolParserName | None, Option(help="Default: what the chat template suggests.")
     ] = None
     reasoning_parser: Annotated[
-        Literal["deepseek-r1", "qwen3"] | None, Option(help="Gives reasoning a field of its own.")
+        ReasoningParserName | None, Option(help="Gives reasoning a field of its own.")
     ] = None
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = (
         ServerSettings.max_body_bytes
@@ -109,8 +111,8 @@ def _check_key(key: str, where: str) -> str:
 def _read_template(path: Path) -> str:
     from tokenmill._chat_template import check
 
-    if not (source := read_text(path)).strip():
-        raise ValueError(f"{path} is empty")
+    if "{" not in (source := read_text(path)):
+        raise ValueError(f"{path} holds no Jinja template")
     check(source, str(path))
     return source
 

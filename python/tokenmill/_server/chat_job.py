@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from tokenmill._recipe import Extras, Recipe
+from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
 from tokenmill._server import bodies, conversation, reasoning, tool_formats
 from tokenmill._server.errors import invalid
@@ -23,7 +23,7 @@ class ChatJob(Job):
 
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(bodies.ChatBody, sent)
-        adapter = model.check(body)
+        model.check(body)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "needs logprobs: true")
         params = sampling_params(
@@ -32,33 +32,19 @@ class ChatJob(Job):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._tokenizer = tokenizer = model.tokenizer
+        tokenizer = model.tokenizer
         template = tokenizer._choose_template(model.settings.chat_template, bool(body.tools))
         self._calls = calls = _allowed_calls(body, template, model.settings.tool_parser)
         text = conversation.render(body, tokenizer, template)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
-        parser = model.settings.reasoning_parser
-        self._thinking = reasoning.thinking_after(text, parser)
-        if body.continue_final_message:
-            self._thinking = reasoning.thinking_within(str(body.messages[-1]["content"]), parser)
+        self._thinking = thinking = _thinking(body, text, model.settings.reasoning_parser)
         tags = [*(calls.format.tags if calls else ())]
-        tags += [reasoning.OPEN, reasoning.CLOSE] * (self._thinking is not Thinking.NO)
+        tags += [thinking.open, thinking.close] if thinking else []
         special = _special_tokens(tokenizer, tags)
-        grammar = reply_grammar(
-            format_grammar(body.response_format), calls, self._thinking, special
-        )
-        recipe = Recipe(
-            model.facts,
-            params,
-            None,
-            caller.salt(body.cache_salt),
-            body.priority,
-            streaming=body.stream,
-            extras=Extras(grammar, frozenset(special.values()), body.continue_final_message),
-            lora=adapter,
-        )
-        super().__init__(body, model, recipe, [prompt])
+        grammar = reply_grammar(format_grammar(body.response_format), calls, thinking, special)
+        extras = Extras(grammar, frozenset(special.values()), body.continue_final_message)
+        super().__init__(body, model, model.recipe(body, caller, params, extras), [prompt])
         self._replies: dict[int, _Reply] = {}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
@@ -94,8 +80,8 @@ class ChatJob(Job):
 class _Reply:
     """One choice's text, split into the fields of a message."""
 
-    def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
-        self._reasoning = None if thinking is Thinking.NO else ReasoningParser(thinking)
+    def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
+        self._reasoning = ReasoningParser(thinking) if thinking else None
         self._tools = calls and ToolParser(
             calls.format, {one.name: one.parameters or {} for one in calls.functions}
         )
@@ -112,6 +98,15 @@ class _Reply:
             text, fields["tool_calls"] = self._tools.feed(text, ended)
         fields["content"] = text
         return {name: value for name, value in fields.items() if value}
+
+
+def _thinking(body: bodies.ChatBody, prompt: str, parser: str | None) -> Thinking | None:
+    if parser is None:
+        return None
+    usual = reasoning.REASONING_PARSERS[parser]
+    if body.continue_final_message:
+        return reasoning.thinking_within(str(body.messages[-1]["content"]), usual)
+    return reasoning.thinking_after(prompt, usual)
 
 
 def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> Calls | None:
@@ -137,9 +132,4 @@ def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> 
 
 
 def _special_tokens(tokenizer: Tokenizer, tags: list[str]) -> dict[str, int]:
-    ids = {tag: tokenizer._id_of(tag) for tag in tags}
-    return {
-        tag: token
-        for tag, token in ids.items()
-        if token is not None and token in tokenizer._special_ids
-    }
+    return {tag: token for tag in tags if (token := tokenizer._special_id_of(tag)) is not None}

@@ -33,11 +33,11 @@ class Job(abc.ABC):
     ) -> None:
         if body.stream_options and not body.stream:
             raise invalid("stream_options", "needs stream: true")
-        keep = recipe.params.truncate_prompt_tokens
-        self.requests = [RequestOutput(None, ids[-(keep or 0) :], recipe) for ids in prompts]
+        self.requests = [RequestOutput(None, ids, recipe) for ids in prompts]
         self.streams = body.stream
         self.failure: ApiError | None = None  # why the server has cancelled it
         self._params = recipe.params
+        self._tokenizer = model.tokenizer
         self._check_logprobs(model.max_seq_len)
         self._options = body.stream_options or StreamOptions()
         self._open = dict(enumerate(self.requests))
@@ -151,6 +151,8 @@ class Job(abc.ABC):
                 continue
             if output.finish_reason == "cancelled":
                 raise self.failure or ApiError(503, "the engine has stopped", code="engine_stopped")
+            if self.scores_prompts and not output.prompt_logprobs:
+                continue  # They come with choice 0, which this one has overtaken.
             if output.finish_reason:
                 self._closed_choices.add(index)
             if choice := self._choice(index, request, output):

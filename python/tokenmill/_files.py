@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tokenmill import _log
 from tokenmill.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja"]
@@ -63,20 +64,30 @@ def find_model(
 def _from_hub(repository: str, revision: str | None, weights: bool, is_head: bool) -> Path:
     import huggingface_hub  # Slow to import, and of no use for a folder.
 
+    cached = None
     try:
-        if revision is None:  # A whole copy in the cache starts without the network.
+        if revision is None:
             config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-            if isinstance(config, str) and _is_whole(Path(config).parent, weights, is_head):
-                return Path(config).parent
+            if isinstance(config, str) and _can_load(Path(config).parent, weights, is_head):
+                cached = Path(config).parent
+                # Other tools fetch only what they read. This one's absence would go unnoticed.
+                if is_head or (cached / "generation_config.json").exists():
+                    return cached
         folder = huggingface_hub.snapshot_download(
             repository,
-            revision=revision,
+            revision=cached.name if cached else revision,
             allow_patterns=_SMALL_FILES
             + ((_HEAD_WEIGHTS if is_head else _WEIGHTS) if weights else []),
             ignore_patterns=["*/*"],
         )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
-        raise _not_supplied(repository, error) from error
+        if cached is None:
+            raise _not_supplied(repository, error) from error
+        _log.warning(
+            f"the cached {repository} has no generation_config.json, which may name more end "
+            f"tokens, and the Hub cannot be asked for it: {_hub_failure(error)}"
+        )
+        return cached
     return Path(folder)
 
 
@@ -122,7 +133,7 @@ def _hub_failure(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _is_whole(folder: Path, weights: bool, is_head: bool) -> bool:
+def _can_load(folder: Path, weights: bool, is_head: bool) -> bool:
     if is_head:
         return not weights or any((folder / name).exists() for name in _HEAD_WEIGHTS)
     needed = {"tokenizer.json", "tokenizer_config.json"}

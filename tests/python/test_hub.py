@@ -1,6 +1,6 @@
 """Hub ids, against a cache and a download that the test supplies."""
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 import tiny
@@ -15,7 +15,8 @@ def downloads(tmp_path, monkeypatch):
     (repository / "snapshots").mkdir(parents=True)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
-    tiny.write_model(repository / "snapshots" / ("a" * 40))
+    snapshot = tiny.write_model(repository / "snapshots" / ("a" * 40))
+    (snapshot / "generation_config.json").write_text("{}")
     asked = []
 
     def download(name, *, revision, allow_patterns, ignore_patterns):
@@ -30,6 +31,12 @@ def downloads(tmp_path, monkeypatch):
 def test_a_cached_copy_needs_no_network(downloads, make_llm):
     assert make_llm(folder="owner/tiny").generate("red", tiny.exactly(2)).outputs[0].length == 2
     assert downloads == []
+
+
+def test_a_copy_that_may_lack_end_tokens_is_completed_if_it_can_be(downloads, make_llm, tmp_path):
+    next(tmp_path.rglob("generation_config.json")).unlink()
+    assert make_llm(folder="owner/tiny").generate("red", tiny.exactly(2)).outputs[0].length == 2
+    assert downloads == [("owner/tiny", "a" * 40, False)]
 
 
 @pytest.mark.parametrize(

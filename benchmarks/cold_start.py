@@ -7,16 +7,13 @@ It writes random weights of a Llama's shape to a temporary folder, so it needs t
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from tokenmill._bench.presets import preset_folder
+from tokenmill._bench.random_weights import projection_shapes, write_random_tensors
 
 CHILD = """
 import sys, time
@@ -35,43 +32,18 @@ print(f"a request of 128/16: the first {first:.1f} ms, the tenth {tenth:.1f} ms"
 """
 
 
-def tensor_shapes(config: dict[str, Any]) -> dict[str, list[int]]:
-    hidden, mlp = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    shapes = {"model.embed_tokens": [config["vocab_size"], hidden], "model.norm": [hidden]}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head"] = [config["vocab_size"], hidden]
-    layer = {
-        "input_layernorm": [hidden],
-        "post_attention_layernorm": [hidden],
-        "self_attn.q_proj": [hidden, hidden],
-        "self_attn.k_proj": [keys, hidden],
-        "self_attn.v_proj": [keys, hidden],
-        "self_attn.o_proj": [hidden, hidden],
-        "mlp.gate_proj": [mlp, hidden],
-        "mlp.up_proj": [mlp, hidden],
-        "mlp.down_proj": [hidden, mlp],
-    }
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
-
-
 def write_weights(folder: Path) -> int:
-    """Returns their bytes. One block of random values repeats through all the tensors."""
-    header, end = {}, 0
-    for name, shape in tensor_shapes(json.loads((folder / "config.json").read_text())).items():
-        offsets = [end, end := end + 2 * math.prod(shape)]
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-    values = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(np.float32)
-    block = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for first in range(0, end, len(block)):
-            file.write(block[: end - first])
-    return end
+    """Returns their bytes."""
+    config = json.loads((folder / "config.json").read_text())
+    hidden = config["hidden_size"]
+    shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = (config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            shapes[f"model.layers.{index}.{norm}"] = (hidden,)
+    named = {f"{name}.weight": one for name, one in (shapes | projection_shapes(config)).items()}
+    return write_random_tensors(folder / "model.safetensors", named)
 
 
 def main() -> None:

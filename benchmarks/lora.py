@@ -15,40 +15,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
+from tokenmill._bench.random_weights import write_random_adapter
 from tokenmill.llmapi import LoRARequest
-
-
-def write_adapter(model: Path, rank: int) -> Path:
-    """Every id loads this one folder, and gets memory of its own."""
-    config = json.loads((model / "config.json").read_text())
-    hidden, mlp = config["hidden_size"], config["intermediate_size"]
-    head = config.get("head_dim", hidden // config["num_attention_heads"])
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    shapes = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
-    }
-    random = np.random.default_rng(0)
-    tensors = {}
-    for module, (outputs, inputs) in shapes.items():
-        for name, shape in [("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))]:
-            values = random.normal(0, 0.3 * shape[1] ** -0.5, shape).astype(np.float16)
-            for layer in range(config["num_hidden_layers"]):
-                tensors[f"base_model.model.model.layers.{layer}.{module}.{name}.weight"] = values
-    folder = model / "adapter"
-    folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
 
 
 def open_llm(model: Path, options: argparse.Namespace, on_device: int, on_host: int) -> LLM:
@@ -145,7 +116,9 @@ def main() -> None:
     options = parser.parse_args()
     with preset_folder(options.model) as model:
         measure = step if options.what == "step" else churn
-        measure(model, write_adapter(model, options.rank), options)
+        config = json.loads((model / "config.json").read_text())
+        # Every id loads this one folder, and gets memory of its own.
+        measure(model, write_random_adapter(model, config, options.rank), options)
 
 
 if __name__ == "__main__":

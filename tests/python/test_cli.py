@@ -99,7 +99,9 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench -m llama-9 latency", 1, "one of llama-3.1-8b"),
         ("bench throughput TINY --tp 3", 1, "tensor_parallel_size 3 does not divide the model"),
         ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
-        ("bench throughput TINY --request-rate nan", 1, "--request-rate must be above 0"),
+        ("bench throughput TINY --request-rate nan", 1, "--request-rate must be a number"),
+        ("bench throughput TINY --request-rate 0", 1, "--request-rate must be above 0"),
+        ("bench layers TINY --tflops inf", 2, "--tflops"),
         ("bench latency TINY --duration inf", 2, "--duration"),
         ("bench throughput TINY --dataset a --isl 3", 1, "either --dataset or --isl"),
         ("bench throughput TINY --max-seq-len 100", 1, "takes 256 tokens"),
@@ -108,6 +110,13 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench sweep TINY --plot a.gif", 1, ".png"),
         ("bench -m DIR prepare-dataset --lora-dir a token-norm-dist", 1, "--task-id"),
         ("bench -m DIR prepare-dataset --zipf-exponent 1 token-norm-dist", 1, "--rand-task-id"),
+        ("bench -m DIR prepare-dataset --random-lora-rank 4 token-norm-dist", 1, "--lora-dir"),
+        (
+            "bench -m mixtral-8x7b prepare-dataset --lora-dir a --task-id 0 --random-lora-rank 4 "
+            "token-norm-dist",
+            1,
+            "type is 'mixtral'",
+        ),
     ],
 )
 def test_a_mistake_takes_one_line(cli, words, status, message):
@@ -278,6 +287,7 @@ def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
     [
         ('{"input_ids": [7], "output_tokens": 2', "one JSON object a line"),
         ("[7]", "one JSON object a line"),
+        ('{"task_id": NaN, "input_ids": [7], "output_tokens": 2}', '"task_id" must be'),
         ('{"input_ids": [7]}', '"output_tokens" is missing'),
         ('{"input_ids": [7], "output_tokens": 0}', "above 0"),
         ('{"input_ids": [], "output_tokens": 2}', 'needs "input_ids"'),

@@ -116,8 +116,7 @@ def commands(page):
 def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
-    for name in ("sql", "0", "1"):
-        write_adapter(tmp_path / name)
+    write_adapter(tmp_path / "sql")
     with LLM(stand_in, device="cpu") as llm, Served(llm, operator_key="$OPERATOR_KEY") as served:
         for words in commands(page):
             if words[0] in RUN_ELSEWHERE or words[:2] == ["tokenmill", "serve"]:  # see test_python

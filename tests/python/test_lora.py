@@ -149,14 +149,15 @@ def test_the_operator_loads_adapters_and_clients_name_them_as_models(make_llm, t
         assert llm.list_lora_adapters() == []
 
 
-def test_bench_gives_each_request_its_adapter(make_llm, tiny_folder, tmp_path):
+@pytest.mark.parametrize("source", [[], ["--random-lora-rank=16"]], ids=["own", "random"])
+def test_bench_gives_each_request_its_adapter(make_llm, tiny_folder, tmp_path, source):
     llm = make_llm()
     for number in (0, 1):
         write_adapter(tmp_path / str(number), seed=number)
     data, outputs = tmp_path / "data.jsonl", tmp_path / "outputs.json"
     bench = ["bench", "-m", str(tiny_folder)]
     lengths = ["token-norm-dist", "--num-requests=8", "--input-mean=5", "--output-mean=6"]
-    adapters = ["--rand-task-id", "0", "1", f"--lora-dir={tmp_path}"]
+    adapters = ["--rand-task-id", "0", "1", f"--lora-dir={tmp_path}", *source]
     assert run([*bench, "prepare-dataset", f"--output={data}", *adapters, *lengths]) == 0
     engine = ["--load-format=dummy", "--device=cpu", "--dtype=float32"]
     assert (
@@ -171,3 +172,4 @@ def test_bench_gives_each_request_its_adapter(make_llm, tiny_folder, tmp_path):
             line["input_ids"], exactly(6), False, LoRARequest(**line["lora_request"])
         )
         assert record["output_ids"] == [alone.outputs[0].token_ids]
+    assert [one["rank"] == 16 for one in llm.list_lora_adapters()] == [bool(source)] * 2

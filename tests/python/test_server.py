@@ -149,6 +149,11 @@ def test_an_echo_streams_when_choices_answer_before_the_prompt_is_scored(make_ll
         assert assemble(served.complete(prompt_of(600), **fields, stream=True)) == assemble([whole])
 
 
+def test_an_echo_of_one_token_has_no_score(served):
+    [choice] = served.complete([10], echo=True, logprobs=0, max_tokens=0).choices
+    assert choice.logprobs.token_logprobs == [None]
+
+
 def test_presence_and_frequency_count_only_the_output(served):
     def tokens(**fields):
         reply = served.complete([10] * 9, temperature=0, max_tokens=3, logprobs=0, **fields)

@@ -106,7 +106,10 @@ def _entry(fields: dict[str, Any], index: int, where: str) -> Entry:
             f'"output_tokens" must be a whole number above 0, not {fields["output_tokens"]!r}'
         )
     adapter = _adapter(fields.get("lora_request"))
-    return Entry(fields.get("task_id", index), _prompt(fields), outputs, adapter, where)
+    task_id = fields.get("task_id", index)
+    if not (task_id is None or isinstance(task_id, str) or _whole(task_id) is not None):
+        raise ValueError(f'"task_id" must be a whole number or text, not {task_id!r}')
+    return Entry(task_id, _prompt(fields), outputs, adapter, where)
 
 
 def _prompt(fields: dict[str, Any]) -> str | list[int]:

@@ -252,10 +252,10 @@ def layers(
     ] = 256,
     steps: Annotated[int, Option(min=2, help="Decode steps to average.")] = 16,
     bandwidth: Annotated[
-        float | None, Option(min=0, help="The device's TB/s. Known for the H100 SXM.")
+        float | None, Option(min=0, max=1e9, help="The device's TB/s. Known for the H100 SXM.")
     ] = None,
     tflops: Annotated[
-        float | None, Option(min=0, help="The device's TFLOP/s. Known for the H100 SXM.")
+        float | None, Option(min=0, max=1e9, help="The device's TFLOP/s. Known for the H100 SXM.")
     ] = None,
     report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
     engine: EngineFlags,

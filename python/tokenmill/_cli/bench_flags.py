@@ -42,8 +42,11 @@ class Model:
             raise ValueError(f"text needs a tokenizer, and {self.name} has none")
         return load_tokenizer(self._folder, None)
 
+    def config(self) -> dict[str, Any]:
+        return read_model_json(self._folder / "config.json")
+
     def vocab_size(self, overrides: Any = None) -> int:
-        config = read_model_json(self._folder / "config.json")
+        config = self.config()
         size = None
         for settings in (config, overrides):
             for level in (settings, isinstance(settings, dict) and settings.get("text_config")):

@@ -86,7 +86,9 @@ def serve(
     random_seed: Annotated[
         int | None, Option(help="Default: a fresh one, so that no run meets another's cache.")
     ] = None,
-    timeout: Annotated[float, Option(min=0.01, help="Seconds of silence that fail one.")] = 600,
+    timeout: Annotated[
+        float, Option(min=0.01, max=1e6, help="Seconds of silence that fail one.")
+    ] = 600,
     report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
 ) -> None:
     """Throughput and latency of any OpenAI-style endpoint, through streaming clients."""

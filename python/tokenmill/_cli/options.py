@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import re
 import signal
 import threading
@@ -41,6 +42,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def flattened(**values: Any) -> None:
+        for name, value in values.items():  # Older typers let NaN pass a range too.
+            if isinstance(value, float) and math.isnan(value):
+                raise ValueError(f"--{name.replace('_', '-')} must be a number, not nan")
         made = {
             name: group(**{part.name: values.pop(part.name) for part in dataclasses.fields(group)})
             for name, group in groups.items()

@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from tokenmill._bench.dataset import Task, format_tasks, json_lines, random_tasks
+from tokenmill._bench.random_weights import write_random_adapter
 from tokenmill._cli.bench_flags import ModelFlags, check_can_write
 from tokenmill._cli.options import with_flag_groups
 from tokenmill.executor import LoRARequest
@@ -29,6 +30,7 @@ class _Job:
     lora_dir: Path | None
     adapter_ids: tuple[int, int]  # the least and the greatest
     zipf_exponent: float
+    random_adapter: Path | None  # the folder of every id, if it is set
 
     def write_random(self, context: typer.Context, lengths: list[tuple[int, int]]) -> None:
         with self.model.open(context) as model:
@@ -44,9 +46,8 @@ class _Job:
     def write(self, tasks: list[Task]) -> None:
         if self.lora_dir is not None:
             for task, number in zip(tasks, self.draw_adapter_ids(len(tasks)), strict=True):
-                task.adapter = LoRARequest(
-                    f"lora_{number}", number, str(self.lora_dir / str(number))
-                )
+                folder = self.random_adapter or self.lora_dir / str(number)
+                task.adapter = LoRARequest(f"lora_{number}", number, str(folder))
         if self.output is None:
             sys.stdout.writelines(format_tasks(tasks))
             return
@@ -74,6 +75,10 @@ def _prepare(
     zipf_exponent: Annotated[
         float, Option(min=0, help="The nth of --rand-task-id's ids has the weight 1 / n ** this.")
     ] = 0,
+    random_lora_rank: Annotated[
+        int | None,
+        Option(min=1, max=256, help="Writes a random adapter into --lora-dir, for all the ids."),
+    ] = None,
 ) -> None:
     """Write a workload for --dataset."""
     if (task_id != -1) + (rand_task_id is not None) != (lora_dir is not None):
@@ -82,11 +87,17 @@ def _prepare(
         raise ValueError("--rand-task-id takes the least id, from 0, and then the greatest")
     if zipf_exponent != 0 and not (rand_task_id and rand_task_id[1] - rand_task_id[0] < 10**6):
         raise ValueError("--zipf-exponent needs --rand-task-id, with at most a million ids")
+    if random_lora_rank and lora_dir is None:
+        raise ValueError("--random-lora-rank needs --lora-dir")
     if stdout and output:
         raise ValueError("give either --output or --stdout")
     if context.invoked_subcommand is None:
         raise ValueError("name a kind of dataset: token-norm-dist, token-unif-dist or real-dataset")
     check_can_write(output)
+    random_adapter = None
+    if random_lora_rank and lora_dir:
+        with model_flags.open(context) as model:
+            random_adapter = write_random_adapter(lora_dir, model.config(), random_lora_rank)
     context.obj = _Job(
         model_flags,
         output,
@@ -94,6 +105,7 @@ def _prepare(
         lora_dir,
         rand_task_id or (task_id, task_id),
         zipf_exponent,
+        random_adapter,
     )
 
 

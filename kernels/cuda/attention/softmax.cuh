@@ -2,11 +2,9 @@
 
 #include <cmath>
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/attention/ptx.cuh"
 
 namespace tokenmill::attention {
-
-using namespace ptx;
 
 // An FP8 cache is widened to FP16, whatever the activations are: that takes one instruction.
 template <class Stored>

@@ -24,7 +24,6 @@ class TOKENMILL_API Rendezvous {
   void cancel(const std::string& reason);
 
   class Impl;
-  Impl& impl() { return *impl_; }  ///< For the engine.
 
  private:
   std::unique_ptr<Impl> impl_;

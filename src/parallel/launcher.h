@@ -11,7 +11,7 @@ class Launcher {
  public:
   explicit Launcher(const ParallelConfig& config);
 
-  Meeting gather() { return rendezvous_->impl().gather(ranks_); }
+  Meeting gather() { return Rendezvous::Impl::of(*rendezvous_).gather(ranks_); }
 
  private:
   // A new folder, which goes with all that it holds.

@@ -2,9 +2,7 @@
 
 #include <poll.h>
 #include <sys/random.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <chrono>
 #include <deque>
@@ -24,7 +22,6 @@ struct Greeting {
   std::array<char, kSecretDigits> secret{};
   std::array<char, 32> version{};
   std::array<char, 256> host{};
-  std::int64_t process = 0;
   std::int32_t rank = 0;
   std::int32_t port = 0;
 };
@@ -120,7 +117,7 @@ Meeting Rendezvous::Impl::gather(int ranks) {
   for (Caller& caller : admit_ranks(listener, secret_, 0, ranks, check)) {
     // A rank that came over loopback is on this machine, which others know by the ticket's name.
     const std::string address = caller.socket.peer_address();
-    meeting.members.push_back({words_of(caller.greeting.host), caller.greeting.process,
+    meeting.members.push_back({words_of(caller.greeting.host),
                                address.starts_with("127.") ? host_ : address,
                                caller.greeting.port});
     meeting.sockets.push_back(std::move(caller.socket));
@@ -139,7 +136,7 @@ Meeting join_meeting(const std::string& ticket, int rank) {
   require(secret.size() == kSecretDigits, "the rank was not given a ticket of a Rendezvous");
   Meeting meeting{.is_local = host == kLoopback};
   const Socket listener = Socket::listen(meeting.is_local);
-  Greeting greeting{.process = getpid(), .rank = rank, .port = listener.port()};
+  Greeting greeting{.rank = rank, .port = listener.port()};
   secret.copy(greeting.secret.data(), greeting.secret.size());
   std::string(version()).copy(greeting.version.data(), greeting.version.size());
   this_host_name().copy(greeting.host.data(), greeting.host.size());

@@ -14,12 +14,11 @@ namespace tokenmill {
 constexpr int kMaxRanks = 256;
 
 struct Member {
-  std::string host{};  // the same for ranks on one machine
-  std::int64_t process = 0;
+  std::string host{};     // the same for ranks on one machine
   std::string address{};  // where the other ranks reach it
   int port = 0;
 };
-TM_WIRE_MEMBERS(Member, host, process, address, port)
+TM_WIRE_MEMBERS(Member, host, address, port)
 
 struct Meeting {
   std::vector<Member> members{};  // the ranks
@@ -30,6 +29,7 @@ struct Meeting {
 class __attribute__((visibility("hidden"))) Rendezvous::Impl {
  public:
   explicit Impl(const std::string& host);
+  static Impl& of(Rendezvous& rendezvous) { return *rendezvous.impl_; }
 
   std::string ticket() const;
   void cancel(const std::string& reason);

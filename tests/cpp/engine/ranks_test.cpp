@@ -24,6 +24,8 @@ EngineConfig config_for_ranks(const TinyModel& model, const ParallelConfig& size
   return config;
 }
 
+Meeting gather_one(Rendezvous& rendezvous) { return Rendezvous::Impl::of(rendezvous).gather(1); }
+
 class RankOpsTest : public DeviceTest {};
 TM_TEST_ON_EACH_DEVICE(RankOpsTest);
 
@@ -52,7 +54,7 @@ TEST(Rendezvous, AdmitsOnlyThoseWhoKnowItsSecretAndThenStopsListening) {
   int port = 0;
   std::istringstream(ticket) >> host >> port;
   EXPECT_EQ(host, kLoopback);
-  auto engine = std::async(std::launch::async, [&] { return rendezvous.impl().gather(1); });
+  auto engine = std::async(std::launch::async, [&] { return gather_one(rendezvous); });
 
   const Socket silent = Socket::connect(host, port);
   const Socket babbling = Socket::connect(host, port);
@@ -66,7 +68,7 @@ TEST(Rendezvous, AdmitsOnlyThoseWhoKnowItsSecretAndThenStopsListening) {
   Bytes reply(1);
   EXPECT_FALSE(silent.read(reply));
   EXPECT_FALSE(babbling.read(reply));
-  EXPECT_TRUE(refuses<InvalidArgument>("served an engine", [&] { rendezvous.impl().gather(1); }));
+  EXPECT_TRUE(refuses<InvalidArgument>("served an engine", [&] { gather_one(rendezvous); }));
   EXPECT_NE(Rendezvous().ticket().substr(ticket.size() - 32), ticket.substr(ticket.size() - 32));
 }
 
@@ -74,7 +76,7 @@ TEST(Channel, KeepsTagsApartAndNeverMakesASenderWait) {
   Rendezvous rendezvous;
   auto joining = std::async(std::launch::async, join_meeting, rendezvous.ticket(), 0);
   const auto ignore = [](Channel&, int, const WireError&) {};
-  Channel engine(rendezvous.impl().gather(1).sockets, ignore);
+  Channel engine(gather_one(rendezvous).sockets, ignore);
   const Bytes large(16 << 20, std::byte{7});  // more than a socket holds
   {
     Channel rank(joining.get().sockets, ignore);

@@ -57,8 +57,6 @@ class PageStore {
   int own_pages(int slot, int kind) const { return own_[slot][kind]; }
   // Grows whenever a page that one slot held gains a second holder.
   std::int64_t sharings() const { return sharings_; }
-  // The kind whose pages count as blocks in statistics and events.
-  int main_kind() const { return main_kind_; }
 
   KvCacheStats stats() const;
   std::vector<KvCacheEvent> take_events() { return std::exchange(events_, {}); }
@@ -84,7 +82,7 @@ class PageStore {
   const SlabLayout& layout_;
   int offload_min_priority_;
   bool reports_;
-  int main_kind_ = 0;
+  int main_kind_ = 0;  // whose pages count as blocks in statistics and events
   PagePool device_;
   PagePool host_;
   PrefixTree tree_;

@@ -1,7 +1,5 @@
 #include "cache/state_cache.h"
 
-#include <limits>
-
 #include "base/error.h"
 #include "base/portable.h"
 #include "cache/retention.h"
@@ -199,8 +197,7 @@ void StateCache::close(int slot) {
       if (block >= table.first && block < std::ssize(table.pages)) release_block(slot, kind, block);
     }
   }
-  for (const Snapshot& snapshot : holding.snapshots)
-    store_.free(slot, snapshot.kind, snapshot.page);
+  for (const Snapshot& snapshot : holding.snapshots) store_.free(slot, fixed_kind_, snapshot.page);
   PrefixNode* node = holding.promised;
   for (int block = holding.promised_blocks; block > holding.published; --block) {
     --node->promises;
@@ -287,7 +284,7 @@ bool StateCache::reserve_snapshot(int slot, int position, std::int64_t& budget) 
   const PageId page = store_.allocate(slot, fixed_kind_);
   if (page == kNoPage) return false;
   budget -= layout_.page_cost(fixed_kind_);
-  holdings_[slot].snapshots.push_back({position, fixed_kind_, page});
+  holdings_[slot].snapshots.push_back({position, page});
   return true;
 }
 
@@ -328,10 +325,10 @@ void StateCache::publish_block(int slot, PrefixNode& node, int block) {
   if (holding.snapshots.empty() || holding.snapshots.front().position != end) return;
   const Snapshot snapshot = holding.snapshots.front();
   holding.snapshots.erase(holding.snapshots.begin());
-  if (node.pages[snapshot.kind].present()) return store_.free(slot, snapshot.kind, snapshot.page);
+  if (node.pages[fixed_kind_].present()) return store_.free(slot, fixed_kind_, snapshot.page);
   node.has_drafts = false;
-  store_.publish(slot, node.pages[snapshot.kind], snapshot.page);
-  store_.release(slot, node.pages[snapshot.kind]);
+  store_.publish(slot, node.pages[fixed_kind_], snapshot.page);
+  store_.release(slot, node.pages[fixed_kind_]);
 }
 
 void StateCache::advance(int slot, std::span<const Token> tokens, int computed) {
@@ -395,10 +392,9 @@ Claim StateCache::needs_of(int slot) const {
   const Holding& holding = holdings_[slot];
   const int last_position = holding.client.max_positions;
   Claim claim;
-  claim.rounds = ceil_div(last_position, page_tokens_);
   const int soon_blocks =
       std::max(ceil_div(holding.known, page_tokens_), holding.covered / page_tokens_);
-  claim.rounds = std::max(claim.rounds - soon_blocks, 0);
+  claim.rounds = std::max(ceil_div(last_position, page_tokens_) - soon_blocks, 0);
   for (int kind = 0; kind < layout_.kind_count(); ++kind) {
     const Table& table = holding.tables[kind];
     const auto blocks = static_cast<int>(table.pages.size());
@@ -455,8 +451,8 @@ void StateCache::audit() const {
       }
     }
     for (const Snapshot& snapshot : holding.snapshots) {
-      note(snapshot.kind, snapshot.page);
-      private_cost += layout_.page_cost(snapshot.kind);
+      note(fixed_kind_, snapshot.page);
+      private_cost += layout_.page_cost(fixed_kind_);
     }
     pins += (holding.last != nullptr ? 1 : 0) + (holding.promised != nullptr ? 1 : 0);
     promises += std::max(holding.promised_blocks - holding.published, 0);

@@ -102,7 +102,6 @@ class StateCache {
   };
   struct Snapshot {
     int position = 0;
-    int kind = 0;
     PageId page = kNoPage;
   };
   // What every step reads is in the first cache line.

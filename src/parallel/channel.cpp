@@ -73,9 +73,9 @@ Bytes Channel::receive(int peer, Tag tag) {
   return message;
 }
 
-bool Channel::await_departure(int peer, std::chrono::steady_clock::time_point deadline) {
+void Channel::await_departure(int peer, std::chrono::steady_clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  return arrived_.back().wait_until(lock, deadline, [&] { return peers_[peer].gone; });
+  arrived_.back().wait_until(lock, deadline, [&] { return peers_[peer].gone; });
 }
 
 void Channel::stop_receiving(const WireError& reason) {

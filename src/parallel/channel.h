@@ -58,8 +58,7 @@ class Channel {
   void send(int peer, Tag tag, std::span<const std::byte> message);
   // Throws once the peer has gone and left nothing, or after `stop_receiving`.
   Bytes receive(int peer, Tag tag);
-  // Returns whether the peer has gone by then.
-  bool await_departure(int peer, std::chrono::steady_clock::time_point deadline);
+  void await_departure(int peer, std::chrono::steady_clock::time_point deadline);
 
   // From now on `receive` and `require_open` throw this. The first reason stays.
   void stop_receiving(const WireError& reason);

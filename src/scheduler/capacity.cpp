@@ -13,12 +13,12 @@ std::int64_t Capacity::need_of(const Claim& claim) const {
   return claim.soon + claim.rounds * cache_.round_cost();
 }
 
-void Capacity::project(const Claim& claim, int sign) {
+void Capacity::project(const Claim& claim) {
   const std::size_t last = guarantee_ ? claim.rounds : 0;
   if (last >= rounds_.size()) rounds_.resize(last + 1);
-  rounds_[last].sequences += sign;
-  rounds_[last].soon += sign * claim.soon;
-  rounds_[last].own += sign * claim.own;
+  ++rounds_[last].sequences;
+  rounds_[last].soon += claim.soon;
+  rounds_[last].own += claim.own;
 }
 
 bool Capacity::peak_fits() const {
@@ -44,10 +44,10 @@ bool Capacity::admit(int slot) {
   if (projected_sharings_ != cache_.store().sharings()) {
     projected_sharings_ = cache_.store().sharings();
     rounds_.clear();
-    for (const Sequence* sequence : holders_) project(claim_of(*sequence), 1);
+    for (const Sequence* sequence : holders_) project(claim_of(*sequence));
   }
   const Claim claim = cache_.claim(slot);
-  project(claim, 1);
+  project(claim);
   if (!peak_fits()) {
     projected_sharings_ = -1;
     return false;

@@ -39,7 +39,7 @@ class Capacity {
 
   Claim claim_of(const Sequence& sequence) const;
   std::int64_t need_of(const Claim& claim) const;
-  void project(const Claim& claim, int sign);
+  void project(const Claim& claim);
   bool peak_fits() const;
   void order();
 

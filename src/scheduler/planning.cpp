@@ -88,8 +88,7 @@ void Scheduler::plan_drafting(StepPlan& plan) {
 
 // The rows of a step that a prompt should be able to count on.
 int Scheduler::demand_of(const Sequence& sequence) const {
-  const bool whole =
-      !setup_.chunked_prefill || setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
+  const bool whole = setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
   return std::min(sequence.fed - sequence.planned_least, whole ? setup_.limits.rows : page_tokens_);
 }
 
@@ -242,8 +241,7 @@ void Scheduler::add_chunks(StepBuilder& builder) {
   const auto left = [](const Sequence* sequence) {
     return sequence->fed - sequence->planned_least;
   };
-  const ChunkingPolicy policy =
-      setup_.chunked_prefill ? setup_.policies.chunking : ChunkingPolicy::kFirstComeFirstServed;
+  const ChunkingPolicy policy = setup_.policies.chunking;
   // Shortest first, so that what they leave of their shares goes to the others.
   if (policy == ChunkingPolicy::kEqualProgress) std::ranges::stable_sort(prompts, {}, left);
   auto sharers = static_cast<int>(prompts.size());

@@ -22,8 +22,8 @@ struct SchedulerSetup {
   PoolSizes pools{};
   SchedulerConfig policies{};
   KvCacheConfig cache{};
-  bool chunked_prefill = true;
-  int drafts = 0;  // the most that a generating span checks
+  bool chunked_prefill = true;  // if false, the chunking policy is first come, first served
+  int drafts = 0;               // the most that a generating span checks
   int stream_interval = 1;
   DraftRule draft_rule{};
   int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state

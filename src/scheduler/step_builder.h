@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "cache/state_cache.h"
 #include "scheduler/capacity.h"
 #include "scheduler/job.h"

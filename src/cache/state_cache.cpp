@@ -261,7 +261,12 @@ int StateCache::grow(int slot, int positions, std::int64_t& budget) {
   // Block by block, so that no kind takes pages that another kind cannot match.
   for (int block = holding.covered / page_tokens_; block < wanted; ++block) {
     for (int kind = 0; kind < layout_.kind_count(); ++kind) {
-      if (kind == fixed_kind_ || std::ssize(holding.tables[kind].pages) > block) continue;
+      const Table& table = holding.tables[kind];
+      if (kind == fixed_kind_ || std::ssize(table.pages) > block) continue;
+      if (holding.client.frugal &&
+          block - table.first >= layout_.least_pages(kind, holding.client.max_positions)) {
+        return holding.covered;
+      }
       if (!append_page(slot, kind, wanted - block, budget)) return holding.covered;
     }
     holding.covered += page_tokens_;

@@ -44,8 +44,8 @@ struct alignas(64) Sequence {
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
-  bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
-  bool batched = false;   // it waits for its prefix as part of the running static batch
+  bool frugal = false;   // it reuses and publishes nothing, and takes the fewest pages
+  bool batched = false;  // it waits for its prefix as part of the running static batch
   ListRef heap;
   int reported = 0;   // output tokens that responses have carried
   int routed = 0;     // positions whose experts it has reported, or holds as news

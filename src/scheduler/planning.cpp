@@ -184,10 +184,11 @@ std::string Scheduler::scope_of(const Job& job) const {
 
 Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
   Job& job = *sequence.job;
-  const CacheClient client{.scope = sequence.unshared ? "" : scope_of(job),
+  const CacheClient client{.scope = sequence.frugal ? "" : scope_of(job),
                            .params = &job.request.cache,
                            .prompt_length = job.prompt_length(),
-                           .max_positions = sequence.max_length - 1};
+                           .max_positions = sequence.max_length - 1,
+                           .frugal = sequence.frugal};
   const auto known = static_cast<int>(sequence.tokens.size());
   int reusable = job.scores(sequence) ? job.scored : known - 1;
   const bool reports_routes = sequence.route_backlog >= 0;
@@ -279,8 +280,8 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
 
 // Nothing runs and nothing can. Page costs do not see slabs that several kinds of state have left
 // half empty, so under any policy the last resort is to preempt. After that no one joins the
-// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool
-// and keeps its pages to itself, which is known to fit.
+// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool,
+// with no more pages than it must have, which is known to fit.
 void Scheduler::unblock() {
   require<Error>(!holders_.empty(), "the scheduler can admit nothing into an empty pool");
   Sequence& victim = *holders_.back();
@@ -289,7 +290,7 @@ void Scheduler::unblock() {
   settle();
   crowded_ = true;
   if (!holders_.empty()) return;
-  victim.unshared = true;
+  victim.frugal = true;
   next_.remove(&victim);
   next_.push_front(&victim);
   cache_.store().drop_unheld();

@@ -65,6 +65,22 @@ TEST(Scheduler, ThreeRequestsGrowingToFourPagesFinishInSix) {
   }
 }
 
+// A long chunk can spread a window's pages over slabs that another kind of state then lacks.
+TEST(Scheduler, TheLongestSequenceEndsInTheLeastPoolThatHoldsIt) {
+  std::int64_t preemptions = 0;
+  for (const Ints& windows : {Ints{9}, Ints{0, 9}, Ints{0, 6, 19}}) {
+    for (int bytes = 64; bytes <= 768; bytes += 64) {
+      for (const int depth : {1, 2}) {
+        Simulation sim(
+            {.rows = 40, .depth = depth, .windows = windows, .window_bytes = bytes, .longest = 38});
+        sim.cached_tokens({.prompt = token_range(0, 35), .stop = {.max_tokens = 4}});
+        preemptions += sim.scheduler().statistics().preemptions;
+      }
+    }
+  }
+  EXPECT_GT(preemptions, 0);
+}
+
 TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
   Simulation sim({.pages = 10});
   sim.submit(token_range(0, 4), 29);   // grows to 8 pages

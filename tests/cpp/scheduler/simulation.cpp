@@ -25,12 +25,16 @@ std::vector<Token> token_range(int first, int count) {
 
 Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(setup.slots) {
   StateLayout state(setup.page_tokens);
-  for (const int window : setup.windows) layers_.push_back(state.declare_paged(256, window));
+  for (const int window : setup.windows) {
+    layers_.push_back(state.declare_paged(window == 0 ? 256 : setup.window_bytes, window));
+  }
   if (setup.recurrent) recurrent_ = state.declare_fixed(std::int64_t{600} * setup.page_tokens);
   state.declare_lookahead(setup.lookahead);
   layout_ = std::make_unique<SlabLayout>(state);
   const PoolSizes pools{
-      layout_->slabs_for(std::int64_t{setup.pages} * setup.page_tokens, setup.slots),
+      setup.longest > 0
+          ? layout_->least_slabs(setup.longest)
+          : layout_->slabs_for(std::int64_t{setup.pages} * setup.page_tokens, setup.slots),
       setup.host_pages == 0
           ? 0
           : layout_->slabs_for(std::int64_t{setup.host_pages} * setup.page_tokens, 2)};

@@ -59,6 +59,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   if (demand > 0 || holders_.size() > before) add_chunks(builder);
+  if (!plan.spans.empty()) making_way_ = false;
   if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
 
   const std::int64_t preemptions = totals_.preemptions;
@@ -98,7 +99,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
   const bool takes_new = !batched || holders_.empty();
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
-    if (crowded_ && !holders_.empty()) return;
+    if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
     if (overtakes) {
       const Job* last = nullptr;  // a job's sequences are together
@@ -259,7 +260,8 @@ void Scheduler::add_chunks(StepBuilder& builder) {
   }
 }
 
-// The youngest make room for those before them. What is already on its way out counts first.
+// The youngest make room for those before them. What is already on its way out counts first. No one
+// is admitted until those have run: if the room is of no use to them, `unblock` must get its turn.
 void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
   const std::set<const Sequence*> needy(starved.begin(), starved.end());
   auto waiting = static_cast<std::int64_t>(needy.size());
@@ -274,6 +276,7 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
     room += cache_.claim((*victim)->slot).own;
     (*victim)->stage = Sequence::Stage::kPreempted;
     ++leaving_;
+    making_way_ = true;
   }
   settle();
 }

@@ -109,8 +109,9 @@ class Scheduler {
   std::vector<int> free_slots_;
   int leaving_ = 0;  // holders that have ended or been preempted
   int in_flight_ = 0;
-  bool crowded_ = false;   // see `unblock`
-  std::vector<Job*> due_;  // for a response
+  bool crowded_ = false;     // see `unblock`
+  bool making_way_ = false;  // see `preempt_for`
+  std::vector<Job*> due_;    // for a response
   std::vector<Response> responses_;
   Statistics totals_;
   DraftPolicy draft_policy_;

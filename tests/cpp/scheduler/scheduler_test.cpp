@@ -81,6 +81,24 @@ TEST(Scheduler, TheLongestSequenceEndsInTheLeastPoolThatHoldsIt) {
   EXPECT_GT(preemptions, 0);
 }
 
+// The first needs a slab, and preempting the second frees only pages, or only after a move.
+TEST(Scheduler, APreemptedRequestStaysOutUntilAnOlderOneHasRun) {
+  Simulation sim({.host_pages = 16,
+                  .page_tokens = 8,
+                  .rows = 31,
+                  .depth = 2,
+                  .windows = {0, 4, 20},
+                  .policies = {CapacityPolicy::kMaxUtilization, ChunkingPolicy::kEqualProgress},
+                  .window_bytes = 512,
+                  .longest = 38});
+  const RequestId older = sim.submit(token_range(0, 7), 10);
+  const RequestId younger = sim.submit(token_range(0, 12), 7);
+  sim.finish();
+  EXPECT_EQ(sim.outcome(older).tokens.at(0), Simulation::expected(token_range(0, 7), 10));
+  EXPECT_EQ(sim.outcome(younger).tokens.at(0), Simulation::expected(token_range(0, 12), 7));
+  EXPECT_GT(sim.outcome(younger).metrics.preemptions, 0);
+}
+
 TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
   Simulation sim({.pages = 10});
   sim.submit(token_range(0, 4), 29);   // grows to 8 pages

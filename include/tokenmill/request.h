@@ -83,7 +83,7 @@ struct LogitsView {
 using LogitsProcessor = std::function<void(const LogitsView&)>;
 
 /// Says which tokens one choice may take next. It runs on the engine's thread beside the forward
-/// pass. If it throws, its request ends with that error.
+/// pass. Its request ends with an error if it throws, or allows no token that is not banned.
 class Constraint {
  public:
   virtual ~Constraint() = default;
@@ -94,7 +94,7 @@ class Constraint {
   /// Takes back the last `count` tokens, which were drafts.
   virtual void roll_back(int count) = 0;
   /// True if it shares nothing that changes with other constraints. Such constraints make their
-  /// masks at the same time, each on any of several threads.
+  /// masks at the same time, each on any of several threads, and must not call the engine.
   virtual bool is_independent() const { return false; }
 };
 

@@ -20,6 +20,10 @@ bool has_ended(const Sequence& sequence) { return sequence.stage == Sequence::St
 
 bool checks_drafts(const Span& span) { return span.start == Span::kOnDevice && span.tokens > 1; }
 
+bool mask_allows(std::span<const std::uint32_t> mask, Token token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
 }  // namespace
 
 template <class Callback>
@@ -38,10 +42,27 @@ void HostWork::guard(std::span<const RequestId> requests, const char* what,
   for (const RequestId id : requests) scheduler_.fail(id, text("{} failed: {}", what, cause));
 }
 
-void HostWork::run(const StepPlan& plan) {
+void HostWork::run(const StepPlan& plan, int ticket) {
   const TraceRange range("host work");
-  if (plan.totals.mask_rows > 0) make_masks(plan);  // first: this needs nothing from the device
+  // First, because it needs nothing from the device.
+  if (plan.totals.mask_rows > 0) make_masks(plan, ticket);
   process_logits(plan);
+}
+
+void HostWork::find_dead_ends(const StepPlan& plan, int ticket, const std::int32_t* results) {
+  if (plan.totals.mask_rows == 0) return;
+  const std::size_t words = ceil_div(vocab_, 32);
+  const std::span<const std::uint32_t> masks = mask_memory(plan.totals.mask_rows, ticket);
+  for (const Span& span : plan.spans) {
+    if (span.first_mask < 0) continue;
+    const int accepted = reinterpret_cast<const SpanRecord*>(results + span.record)->accepted;
+    for (int row = 0; row < accepted; ++row) {
+      const Token token = results[span.row_record(span.scored + row, vocab_)];
+      if (mask_allows(masks.subspan((span.first_mask + row) * words, words), token)) continue;
+      scheduler_.sequence_in(span.slot).dead_end = row;
+      break;
+    }
+  }
 }
 
 bool HostWork::drafts_for(const StepPlan& plan) const {
@@ -79,24 +100,25 @@ void HostWork::draft(const StepPlan& plan) {
 }
 
 // The upload from it does not wait for the forward pass, so the next step is launched in time. The
-// last one has ended, because its step has committed.
-std::span<std::uint32_t> HostWork::mask_memory(int rows) {
+// ticket's last one has ended, because its step has committed.
+std::span<std::uint32_t> HostWork::mask_memory(int rows, int ticket) {
+  Buffer& masks = masks_[ticket];
   const std::int64_t row_bytes = ceil_div(vocab_, 32) * std::int64_t{sizeof(std::uint32_t)};
-  if (masks_.bytes() < rows * row_bytes) {
+  if (masks.bytes() < rows * row_bytes) {
     const unsigned room = std::bit_ceil(static_cast<unsigned>(std::max(rows, kLeastMaskRows)));
-    masks_ = device_.allocate_host(room * row_bytes, "the masks of constraints");
+    masks = device_.allocate_host(room * row_bytes, "the masks of constraints");
   }
-  return {masks_.data<std::uint32_t>(), rows * row_bytes / sizeof(std::uint32_t)};
+  return {masks.data<std::uint32_t>(), rows * row_bytes / sizeof(std::uint32_t)};
 }
 
-void HostWork::make_masks(const StepPlan& plan) {
+void HostWork::make_masks(const StepPlan& plan, int ticket) {
   struct Task {
     Sequence* sequence = nullptr;
     const Span* span = nullptr;
     std::exception_ptr error{};
   };
   const std::size_t words = ceil_div(vocab_, 32);
-  const std::span<std::uint32_t> masks = mask_memory(plan.totals.mask_rows);
+  const std::span<std::uint32_t> masks = mask_memory(plan.totals.mask_rows, ticket);
   std::ranges::fill(masks, ~0U);
   const auto fill = [&](Sequence& sequence, const Span& span) {
     make_span_masks(sequence, span, masks.subspan(span.first_mask * words, span.sampled * words));
@@ -143,20 +165,15 @@ void HostWork::make_span_masks(Sequence& sequence, const Span& span,
     constraint.advance(sequence.tokens[job.prompt_length() + sequence.constrained++]);
   }
   const std::size_t words = masks.size() / span.sampled;
-  sequence.dead_end = -1;
   int row = 0;
   for (;; ++row) {
     const std::span mask = masks.subspan(row * words, words);
     std::ranges::fill(mask, 0);
     constraint.allow(mask);
     if (vocab_ % 32 != 0) mask.back() &= (1U << vocab_ % 32) - 1;
-    if (std::ranges::all_of(mask, [](std::uint32_t word) { return word == 0; })) {
-      sequence.dead_end = row;
-      break;
-    }
     if (row + 1 == span.sampled || row == std::ssize(sequence.drafts)) break;
     const Token draft = sequence.drafts[row];
-    if ((mask[draft / 32] >> draft % 32 & 1) == 0 || job.ends_on(draft)) break;
+    if (!mask_allows(mask, draft) || job.ends_on(draft)) break;
     constraint.advance(draft);
   }
   if (row > 0) constraint.roll_back(row);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "device/device.h"
 #include "device/thread_pool.h"
 #include "runner/step_runner.h"
@@ -22,7 +24,10 @@ class HostWork {
         drafter_(config.speculation.drafter) {}
 
   // Every earlier plan has committed, so the sequences' tokens and drafts are the device's.
-  void run(const StepPlan& plan);
+  void run(const StepPlan& plan, int ticket);
+  // Before that plan commits: finds the rows whose tokens are outside their masks. The sampler has
+  // to choose some token, even if the mask and the request's bans leave none.
+  void find_dead_ends(const StepPlan& plan, int ticket, const std::int32_t* results);
 
   // Whether the user's drafter must fill rows of the plan. `draft` does that, before the step
   // begins and once every earlier plan has committed.
@@ -32,8 +37,8 @@ class HostWork {
  private:
   template <class Callback>
   void guard(std::span<const RequestId> requests, const char* what, const Callback& callback);
-  void make_masks(const StepPlan& plan);
-  std::span<std::uint32_t> mask_memory(int rows);
+  void make_masks(const StepPlan& plan, int ticket);
+  std::span<std::uint32_t> mask_memory(int rows, int ticket);
   void make_span_masks(Sequence& sequence, const Span& span, std::span<std::uint32_t> masks) const;
   void process_logits(const StepPlan& plan);
 
@@ -44,7 +49,7 @@ class HostWork {
   std::function<void(std::span<const LogitsView>)> batched_;
   std::function<void(std::span<DraftView>)> drafter_;
   // Both wait for the first constraint, which most engines never see.
-  Buffer masks_;
+  std::map<int, Buffer> masks_;  // by ticket
   std::optional<ThreadPool> mask_threads_;
   std::vector<float> logits_;
 };

@@ -89,7 +89,7 @@ void StepLoop::launch(StepPlan plan) {
     // The forward pass needs nothing from the host; the host needs the steps before it.
     runner_.launch(StepRunner::kForward);
     catch_up();
-    host_work_.run(plan);
+    host_work_.run(plan, ticket);
     runner_.launch(StepRunner::kSample | StepRunner::kDraft);
   }
   runner_.end(to_run, ticket);
@@ -125,6 +125,7 @@ void StepLoop::commit_oldest() {
   const TimePoint now = std::chrono::steady_clock::now();
   std::optional<IterationStats> iteration;
   if (iteration_stats_ && !flight.plan.spans.empty()) iteration = describe(flight, now);
+  host_work_.find_dead_ends(flight.plan, flight.ticket, results);
   scheduler_.commit(flight.plan, results, now);
   if (flight.in_graph) ++graph_steps_;
   last_commit_ = now;

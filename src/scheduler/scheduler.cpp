@@ -124,7 +124,9 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   FinishReason reason = FinishReason::kNone;
   int added = 0;
   while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
-    if (added == sequence.dead_end) return end_job(job, "the constraint allows no token");
+    if (added == sequence.dead_end) {
+      return end_job(job, "the constraint allows no token, or only banned ones");
+    }
     reason = job.add_token(sequence, results + span.row_record(span.scored + added++, vocab),
                            span.sampled_format, vocab);
   }

@@ -44,11 +44,16 @@ class Gate {
   std::shared_future<void> opened_ = opener_.get_future();
 };
 
-struct ClosedConstraint final : Constraint {
-  void allow(std::span<std::uint32_t> /*mask*/) override {}
-  void advance(Token /*token*/) override {}
+// Always allows the same tokens, below 32.
+struct FixedConstraint final : Constraint {
+  explicit FixedConstraint(std::uint32_t bits) : allowed(bits) {}
+  void allow(std::span<std::uint32_t> mask) override { mask[0] = allowed; }
+  void advance(Token token) override { EXPECT_TRUE(token < 32 && (allowed >> token & 1) != 0); }
   void roll_back(int /*count*/) override {}
+  std::uint32_t allowed;
 };
+
+constexpr const char* kDeadEnd = "the constraint allows no token, or only banned ones";
 
 TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   EngineConfig config = small_config();
@@ -61,7 +66,7 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   };
   requests[2].use_batched_logits_processor = true;
   requests[3].make_constraint = [] { return nullptr; };
-  requests[4].make_constraint = [] { return std::make_unique<ClosedConstraint>(); };
+  requests[4].make_constraint = [] { return std::make_unique<FixedConstraint>(0); };
   engine.submit(requests);
   const Answer good = await_answer(engine, 1);
   EXPECT_EQ(good.error, std::nullopt);
@@ -71,7 +76,33 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   EXPECT_EQ(failed.tokens().size(), 3);
   EXPECT_THAT(await_answer(engine, 3).error.value_or(""), testing::HasSubstr("batched"));
   EXPECT_THAT(await_answer(engine, 4).error.value_or(""), testing::HasSubstr("returned null"));
-  EXPECT_EQ(await_answer(engine, 5).error, "the constraint allows no token");
+  EXPECT_EQ(await_answer(engine, 5).error, kDeadEnd);
+}
+
+TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
+  for (const int stages : {1, 2}) {
+    EngineConfig config = small_config();
+    config.parallel.pipeline = stages;
+    config.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
+    config.speculation.drafter = [](std::span<DraftView> views) {
+      for (DraftView& view : views) view.drafts = {4, 5, 3};
+    };
+    ThreadedEngine engine(config);
+    std::vector<Request> requests(3, {.prompt = {1}, .stop = {.max_tokens = 4}});
+    requests[0].make_constraint = [] { return std::make_unique<FixedConstraint>(1 << 9); };
+    for (Request& request : std::span(requests).subspan(1)) {
+      request.sampling = {.no_repeat_ngram_size = 1, .bias = {{3, 200.0F}, {4, 100.0F}}};
+      request.make_constraint = [] { return std::make_unique<FixedConstraint>(0b111000); };
+    }
+    requests[2].stop.max_tokens = 9;
+    engine.core().submit(requests);
+    EXPECT_THAT(await_answer(engine.core(), 1).tokens(), testing::ElementsAre(9, 9, 9, 9));
+    for (const RequestId id : {2, 3}) {
+      const Answer answer = await_answer(engine.core(), id);
+      EXPECT_THAT(answer.tokens(), testing::ElementsAre(3, 4, 5));
+      EXPECT_EQ(answer.error, kDeadEnd);
+    }
+  }
 }
 
 TEST_P(FaultsTest, AFullQueueRefusesAtOnceAndShutdownCancelsTheRest) {

@@ -67,7 +67,8 @@ struct Response {
   bool is_final = false;
   std::optional<std::string> error{};   ///< Only in a final response.
   std::vector<ChoiceOutput> choices{};  ///< Only those with news.
-  /// Entry i is for prompt token i + 1. Sent once, whole, with the first tokens.
+  /// Entry i is for prompt token i + 1. Sent once, whole, with the first tokens; never if choice 0
+  /// is cancelled before it has any.
   std::vector<PositionLogprobs> prompt_logprobs{};
   std::vector<float> context_logits{};  ///< [prompt, vocab]; sent like `prompt_logprobs`.
   RequestMetrics metrics{};

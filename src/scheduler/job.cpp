@@ -86,6 +86,10 @@ bool has_token(const std::vector<Token>& tokens, Token token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
+bool wants_scores(const Request& request) {
+  return request.output.prompt_logprobs || request.output.context_logits;
+}
+
 std::uint64_t filter_bit(Token token) { return std::uint64_t{1} << (token & 63); }
 
 }  // namespace
@@ -133,8 +137,12 @@ bool Job::ends_on(Token token) const {
 }
 
 bool Job::scores(const Sequence& sequence) const {
-  return (request.output.prompt_logprobs || request.output.context_logits) &&
-         sequence.news.index == 0 && scored < prompt_length() - 1;
+  return wants_scores(request) && sequence.news.index == 0 && scored < prompt_length() - 1;
+}
+
+bool Job::awaits_scores() const {
+  return wants_scores(request) && sequences[0].stage != Sequence::Stage::kEnded &&
+         std::ssize(sequences[0].tokens) <= prompt_length();
 }
 
 RowFormat Job::scored_format() const {

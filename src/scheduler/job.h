@@ -68,6 +68,8 @@ struct Job {
   bool ends_on(Token token) const;
   // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
   bool scores(const Sequence& sequence) const;
+  // Whether the other choices' news must wait, because the prompt's scores come no later.
+  bool awaits_scores() const;
   RowFormat scored_format() const;
   // Of the row that a span of tokens from the host samples.
   RowFormat first_format(const Sequence& sequence) const;

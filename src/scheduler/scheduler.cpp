@@ -85,6 +85,7 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
 }
 
 void Scheduler::report(Job& job) {
+  if (job.awaits_scores()) return;
   if (!std::exchange(job.report_due, true)) due_.push_back(&job);
 }
 

@@ -113,6 +113,20 @@ TEST_P(RequestsTest, PromptScoresAreCompleteWithAWarmCache) {
                                  std::span(answer.context_logits).last(kTinyVocab)));
 }
 
+TEST_P(RequestsTest, PromptScoresComeNoLaterThanAnyChoicesTokens) {
+  EngineConfig config = small_config();
+  config.scheduler.chunking = ChunkingPolicy::kForceChunk;
+  EngineCore engine(config);
+  Request request{.prompt = tiny_prompt(41), .stop = {.max_tokens = 2}};
+  answer_of(engine, request);  // so that choice 1, which scores nothing, is steps ahead
+  request.output = {.streaming = true, .prompt_logprobs = 0};
+  request.n = 2;
+  const RequestId id = engine.submit({request}).front();
+  const Response first = engine.mailbox().await(id, kDeadline).at(0);
+  EXPECT_EQ(first.prompt_logprobs.size(), 40);
+  EXPECT_EQ(first.choices.back().tokens.size(), 2);
+}
+
 TEST_P(RequestsTest, AStreamGetsItsFirstTokenAndThenEveryInterval) {
   EngineConfig config = small_config();
   config.stream_interval = 4;

@@ -1,8 +1,7 @@
 #include "cache/prefix_tree.h"
 
-#include <random>
-
 #include "base/portable.h"
+#include "base/random.h"
 
 namespace tokenmill {
 namespace {
@@ -15,10 +14,7 @@ std::uint64_t chain_hash(std::uint64_t hash, const Values& values) {
 
 }  // namespace
 
-PrefixTree::PrefixTree(int kinds) : kinds_(kinds) {
-  std::random_device entropy;
-  hash_seed_ = std::uint64_t{entropy()} << 32 | entropy();
-}
+PrefixTree::PrefixTree(int kinds) : kinds_(kinds), hash_seed_(random_bits()) {}
 
 // Leaves first: a chain is as deep as a sequence is long, too deep to destroy by recursion.
 PrefixTree::~PrefixTree() {

@@ -6,9 +6,9 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <random>
 
 #include "base/error.h"
+#include "base/random.h"
 
 namespace tokenmill {
 namespace {
@@ -23,11 +23,7 @@ class ImageDigest {
 
  private:
   static std::array<std::uint64_t, 2> key() {
-    static const std::array<std::uint64_t, 2> kKey = [] {
-      std::random_device entropy;
-      std::uniform_int_distribution<std::uint64_t> any;
-      return std::array<std::uint64_t, 2>{any(entropy), any(entropy)};
-    }();
+    static const std::array<std::uint64_t, 2> kKey{random_bits(), random_bits()};
     return kKey;
   }
 

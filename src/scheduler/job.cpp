@@ -4,26 +4,18 @@
 #include <bit>
 #include <cstring>
 #include <map>
-#include <random>
 #include <utility>
+
+#include "base/random.h"
 
 namespace tokenmill {
 namespace {
-
-std::uint64_t fresh_seed() {
-  thread_local std::mt19937_64 seeds = [] {
-    std::random_device entropy;
-    std::seed_seq words{entropy(), entropy(), entropy(), entropy()};
-    return std::mt19937_64(words);
-  }();
-  return seeds();
-}
 
 SamplingSettings settings_of(const Request& request, int max_seq_len) {
   const SamplingParams& sampling = request.sampling;
   const auto prompt_length = static_cast<int>(request.prompt.size());
   const int room = max_seq_len - prompt_length;
-  return {.seed = sampling.seed ? *sampling.seed : fresh_seed(),
+  return {.seed = sampling.seed ? *sampling.seed : random_bits(),
           .temperature = sampling.temperature,
           .top_k = sampling.top_k,
           .top_p = sampling.top_p,
@@ -111,8 +103,7 @@ Job::Job(Request valid, int max_seq_len)
       lists(lists_of(request, settings)),
       sequences(request.best_of.value_or(request.n)),
       open(static_cast<int>(sequences.size())) {
-  request.sampling.bias = {};
-  request.sampling.bad_sequences = {};
+  request.sampling = SamplingParams{};  // all in `settings` and `lists` now
   for (int i = 0; i < settings.stop_tokens.words; ++i) stop_filter |= filter_bit(lists[i]);
   for (const auto& ending : request.stop.stop_sequences) stop_filter |= filter_bit(ending.back());
   const OutputParams& output = request.output;

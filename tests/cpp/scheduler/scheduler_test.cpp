@@ -1,4 +1,6 @@
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "simulation.h"
 
@@ -178,6 +180,23 @@ TEST(Scheduler, StopsInsideAcceptedDrafts) {
     EXPECT_EQ(sim.outcome(id).reasons.at(0),
               stop < 7 ? FinishReason::kStopSequence : FinishReason::kLength);
   }
+}
+
+TEST(Scheduler, AForkedProcessDrawsSeedsOfItsOwn) {
+  const auto draw = [] { return Job({.prompt = {1}}, 8).settings.seed; };
+  draw();
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  const std::uint64_t own = draw();
+  if (child == 0) _exit(write(ends[1], &own, sizeof(own)) < 0 ? 1 : 0);
+  close(ends[1]);
+  std::uint64_t theirs = 0;
+  EXPECT_EQ(read(ends[0], &theirs, sizeof(theirs)), sizeof(theirs));
+  close(ends[0]);
+  waitpid(child, nullptr, 0);
+  EXPECT_NE(own, theirs);
 }
 
 SimulationSetup random_simulation(std::mt19937& random) {

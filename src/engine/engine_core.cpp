@@ -7,11 +7,6 @@
 #include "engine/thinking_budget.h"
 
 namespace tokenmill {
-namespace {
-
-thread_local const EngineCore* running_here = nullptr;
-
-}  // namespace
 
 EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : mailbox_(config) {
   auto loop = std::make_unique<StepLoop>(config, seams, mailbox_);
@@ -19,7 +14,7 @@ EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : m
   limits_ = loop->parts().request_limits;
   adapters_ = loop->parts().adapters.get();
   thread_ = std::thread([this, loop = std::move(loop)]() mutable {
-    running_here = this;
+    mailbox_.attend();
     pthread_setname_np(pthread_self(), "tokenmill");
     loop->run();
     mailbox_.finish();
@@ -81,7 +76,6 @@ std::vector<AdapterStatus> EngineCore::adapters() {
 }
 
 void EngineCore::audit() {
-  require(running_here != this, "a callback cannot audit the engine, which is waiting for it");
   try {
     mailbox_.request_audit().get();
   } catch (const std::future_error&) {
@@ -91,7 +85,7 @@ void EngineCore::audit() {
 
 void EngineCore::shutdown() {
   mailbox_.request_stop();
-  if (running_here == this) return;  // from a callback: it stops once that returns
+  if (mailbox_.on_engine_thread()) return;  // from a callback: it stops once that returns
   const std::lock_guard lock(joining_);
   if (thread_.joinable()) thread_.join();
 }

@@ -36,6 +36,10 @@ void Mailbox::throw_stopped() const {
   fail<EngineStopped>("the engine has been shut down");
 }
 
+void Mailbox::require_other_thread() const {
+  require(!on_engine_thread(), "a callback cannot wait for its engine, which is waiting for it");
+}
+
 std::int64_t Mailbox::queued() const {
   return static_cast<std::int64_t>(last_id_) - statistics_.active_requests -
          statistics_.finished_requests;
@@ -66,6 +70,7 @@ void Mailbox::cancel(const Cancellation& cancellation) {
 }
 
 std::future<void> Mailbox::request_audit() {
+  require_other_thread();
   const std::lock_guard lock(mutex_);
   if (closed_) throw_stopped();
   woken_ = true;
@@ -86,7 +91,8 @@ void Mailbox::wait_for_mail(std::unique_lock<std::mutex>& lock, Timeout timeout,
   const auto done = [&] { return finished_ || ready(); };
   if (timeout && *timeout < kForever) {
     has_mail_.wait_for(lock, std::max(*timeout, std::chrono::milliseconds(0)), done);
-  } else {
+  } else if (!done()) {
+    require_other_thread();
     has_mail_.wait(lock, done);
   }
 }

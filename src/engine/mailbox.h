@@ -1,10 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <future>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <unordered_set>
 
 #include "scheduler/job.h"
@@ -48,11 +50,13 @@ class Mailbox {
   std::vector<KernelTime> take_kernel_times();
   std::optional<std::string> failure() const;
   void require_open() const;
+  bool on_engine_thread() const { return engine_thread_ == std::this_thread::get_id(); }
 
   // Ends the wait in `collect`, or else the next.
   void wake();
 
-  // For the engine's thread.
+  // For the engine's thread, which calls this first.
+  void attend() { engine_thread_ = std::this_thread::get_id(); }
   Inbox collect(bool wait);
   void deliver(Outbox outbox);
   // Refuses all further requests.
@@ -64,11 +68,13 @@ class Mailbox {
   template <class Ready>
   void wait_for_mail(std::unique_lock<std::mutex>& lock, Timeout timeout, const Ready& ready);
   [[noreturn]] void throw_stopped() const;
+  void require_other_thread() const;
   std::int64_t queued() const;
 
   std::int64_t max_queued_;
   std::size_t max_iterations_;
   std::size_t max_events_;
+  std::atomic<std::thread::id> engine_thread_{std::thread::id()};
 
   mutable std::mutex mutex_;
   std::condition_variable has_work_;

@@ -105,6 +105,28 @@ TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
   }
 }
 
+TEST_P(CpuFaultsTest, ACallbackThatWouldWaitForItsOwnEngineFailsInstead) {
+  EngineConfig config = small_config();
+  config.iteration_stats_size = config.kv_cache.event_buffer_size = 1;
+  EngineCore engine(config);
+  Mailbox& mailbox = engine.mailbox();
+  const std::vector<std::function<void()>> waits{[&] { engine.audit(); },
+                                                 [&] { mailbox.await(std::nullopt, std::nullopt); },
+                                                 [&] {
+                                                   for (int i = 0; i < 2; ++i)
+                                                     mailbox.take_iteration_stats(std::nullopt);
+                                                 },
+                                                 [&] {
+                                                   for (int i = 0; i < 2; ++i)
+                                                     mailbox.take_events(std::nullopt);
+                                                 }};
+  for (const std::function<void()>& wait : waits) {
+    const Request request{.prompt = {1}, .logits_processor = [&](const LogitsView&) { wait(); }};
+    EXPECT_THAT(answer_of(engine, request).error.value_or(""),
+                testing::HasSubstr("a callback cannot wait for its engine"));
+  }
+}
+
 TEST_P(FaultsTest, AFullQueueRefusesAtOnceAndShutdownCancelsTheRest) {
   EngineConfig config = small_config();
   config.max_batch_size = 1;

@@ -29,28 +29,37 @@ EngineCore::~EngineCore() { shutdown(); }
 
 std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   const TimePoint now = std::chrono::steady_clock::now();
-  std::vector<std::unique_ptr<Job>> jobs;
-  jobs.reserve(requests.size());
-  for (Request& request : requests) {
+  const auto for_each_request = [&](const auto& prepare) {
+    for (Request& request : requests) {
+      try {
+        prepare(request);
+      } catch (const InvalidArgument& error) {
+        if (requests.size() == 1) throw;
+        fail("request {}: {}", &request - requests.data(), error.what());
+      }
+    }
+  };
+  for_each_request([&](Request& request) {
     std::vector<Token>& end_tokens = request.stop.end_tokens;
     end_tokens.insert(end_tokens.end(), info_.end_tokens.begin(), info_.end_tokens.end());
+    validate(request, limits_);
+  });
+  // Adapters come after all else that can refuse, because finding one may replace another.
+  mailbox_.require_room(requests.size());
+  std::vector<std::unique_ptr<Job>> jobs;
+  jobs.reserve(requests.size());
+  for_each_request([&](Request& request) {
     std::shared_ptr<Adapter> adapter;
-    try {
-      validate(request, limits_);
-      if (request.adapter) {
-        const auto alive = use_adapters();
-        adapter = adapters_->find(*request.adapter);
-        request.adapter.reset();
-      }
-    } catch (const InvalidArgument& error) {
-      if (requests.size() == 1) throw;
-      fail("request {}: {}", jobs.size(), error.what());
+    if (request.adapter) {
+      const auto alive = use_adapters();
+      adapter = adapters_->find(*request.adapter);
+      request.adapter.reset();
     }
     enforce_thinking_budget(request);
     jobs.push_back(std::make_unique<Job>(std::move(request), limits_.max_seq_len));
     jobs.back()->adapter = std::move(adapter);
     jobs.back()->metrics.arrived = now;
-  }
+  });
   return mailbox_.post(jobs);
 }
 

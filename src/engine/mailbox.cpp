@@ -45,14 +45,18 @@ std::int64_t Mailbox::queued() const {
          statistics_.finished_requests;
 }
 
+void Mailbox::check_room(std::size_t jobs) const {
+  if (closed_) throw_stopped();
+  require<QueueFull>(queued() + static_cast<std::int64_t>(jobs) <= max_queued_,
+                     "{} requests wait already, and {} more would pass max_queued_requests, {}",
+                     queued(), jobs, max_queued_);
+}
+
 std::vector<RequestId> Mailbox::post(std::vector<std::unique_ptr<Job>>& jobs) {
   std::vector<RequestId> ids;
   ids.reserve(jobs.size());
   const std::lock_guard lock(mutex_);
-  if (closed_) throw_stopped();
-  require<QueueFull>(queued() + std::ssize(jobs) <= max_queued_,
-                     "{} requests wait already, and {} more would pass max_queued_requests, {}",
-                     queued(), jobs.size(), max_queued_);
+  check_room(jobs.size());
   for (std::unique_ptr<Job>& job : jobs) {
     job->id = ids.emplace_back(++last_id_);
     open_.insert(job->id);
@@ -149,6 +153,11 @@ std::optional<std::string> Mailbox::failure() const {
 void Mailbox::require_open() const {
   const std::lock_guard lock(mutex_);
   if (closed_) throw_stopped();
+}
+
+void Mailbox::require_room(std::size_t jobs) const {
+  const std::lock_guard lock(mutex_);
+  check_room(jobs);
 }
 
 void Mailbox::wake() {

@@ -50,6 +50,7 @@ class Mailbox {
   std::vector<KernelTime> take_kernel_times();
   std::optional<std::string> failure() const;
   void require_open() const;
+  void require_room(std::size_t jobs) const;  // throws what `post` would now
   bool on_engine_thread() const { return engine_thread_ == std::this_thread::get_id(); }
 
   // Ends the wait in `collect`, or else the next.
@@ -70,6 +71,7 @@ class Mailbox {
   [[noreturn]] void throw_stopped() const;
   void require_other_thread() const;
   std::int64_t queued() const;
+  void check_room(std::size_t jobs) const;
 
   std::int64_t max_queued_;
   std::size_t max_iterations_;

@@ -168,5 +168,17 @@ TEST_P(AdaptersTest, AnAdapterThatFailsToLoadFailsOnlyItsRequests) {
   EXPECT_EQ(engine.adapters().size(), 1);
 }
 
+TEST_P(AdaptersTest, AListThatIsRefusedReplacesNoAdapter) {
+  EngineConfig config = small_config();
+  config.scheduler.max_queued_requests = 2;
+  EngineCore engine(config, audited());
+  engine.load_adapter({.id = 1, .weights = weights(1)});
+  const Request replacing = asking(AdapterRef{.id = 1, .weights = weights(2, 16)});
+  EXPECT_THROW(engine.submit({replacing, Request{}}), InvalidArgument);
+  EXPECT_EQ(engine.adapters().at(0).rank, 8);
+  EXPECT_THROW(engine.submit({replacing, replacing, replacing}), QueueFull);
+  EXPECT_EQ(engine.adapters().at(0).rank, 8);
+}
+
 }  // namespace
 }  // namespace tokenmill

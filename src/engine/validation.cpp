@@ -253,6 +253,9 @@ void validate(const Request& request, const RequestLimits& limits) {
   if (const std::optional<ThinkingBudget>& budget = request.sampling.thinking_budget) {
     check_least("the thinking budget", budget->tokens, 0);
     check_tokens("the thinking budget", std::vector{budget->open, budget->close}, limits.vocab);
+    require(budget->open != budget->close,
+            "the thinking budget opens and closes with token {}; it needs two tokens",
+            budget->open);
   }
   check_stops(request, limits.vocab);
   check_output(request, limits);

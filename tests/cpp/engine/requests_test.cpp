@@ -32,6 +32,7 @@ TEST_P(RequestsTest, ABadRequestIsRefusedByNameBesideALiveOne) {
       {{.prompt = ok, .sampling = {.repetition_penalty = 0}}, "repetition_penalty"},
       {{.prompt = ok, .sampling = {.bad_sequences = {{}}}}, "bad sequences"},
       {{.prompt = ok, .sampling = {.bias = {{kTinyVocab, 1.0F}}}}, "bias"},
+      {{.prompt = ok, .sampling = {.thinking_budget = ThinkingBudget{.tokens = 5}}}, "two tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 0}}, "max_tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 2, .min_tokens = 3}}, "min_tokens"},
       {{.prompt = ok, .output = {.logprobs = 101}}, "logprobs"},

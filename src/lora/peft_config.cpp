@@ -16,6 +16,8 @@ namespace {
 
 constexpr int kLargestStatedRank = 1 << 20;
 constexpr std::size_t kLongestPattern = 512;
+// `regcomp` copies what a + repeats, so nested ones double its time and memory at each level.
+constexpr int kMostRepeatedGroups = 4;
 
 bool is_turned_off(const Json& value) {
   if (value.is_object()) return value.keys().empty();
@@ -55,10 +57,13 @@ void refuse_other_peft_options(const Json& json) {
   }
 }
 
+bool is_repeat(char letter) { return letter == '*' || letter == '+' || letter == '?'; }
+
 // A Python regular expression as a POSIX one. Empty if it uses what they do not share.
 std::string posix_pattern(const std::string& pattern) {
   std::string posix;
   bool in_set = false;
+  int repeated_groups = 0;
   for (std::size_t i = 0; i < pattern.size(); ++i) {
     const char letter = pattern[i];
     const char next = pattern[i + 1];
@@ -78,6 +83,11 @@ std::string posix_pattern(const std::string& pattern) {
       i += 2;
     } else if (letter == '{' || letter == '\0') {
       return "";
+    } else if (!in_set && is_repeat(letter)) {
+      if (letter == '+' && posix.ends_with(')')) ++repeated_groups;
+      posix += letter;
+      if (next == '?') ++i;  // lazy, which does not change whether the whole name matches
+      if (is_repeat(pattern[i + 1]) || repeated_groups > kMostRepeatedGroups) return "";
     } else {
       in_set = letter == '[' || (in_set && letter != ']');
       posix += letter;

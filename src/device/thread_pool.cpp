@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "base/error.h"
 #include "base/portable.h"
 
 namespace tokenmill {
@@ -26,12 +27,20 @@ void relax(int spins) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) {
-  for (int thread = 1; thread < threads; ++thread) {
-    workers_.emplace_back([this, thread] { work(thread); });
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { work(thread); });
+    }
+  } catch (const std::exception& error) {
+    stop();
+    fail<OutOfMemory>("only {} of {} threads could start: {}; lower cpu_threads", size(), threads,
+                      error.what());
   }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   stopping_ = true;
   ++job_;
   job_.notify_all();

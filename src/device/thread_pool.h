@@ -11,7 +11,7 @@ namespace tokenmill {
 // only when no more come.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  explicit ThreadPool(int threads);  // throws `OutOfMemory` if the system refuses one
   ~ThreadPool();
 
   int size() const { return static_cast<int>(workers_.size()) + 1; }
@@ -34,6 +34,7 @@ class ThreadPool {
   void run(std::int64_t tasks, const void* context, Call call);
   void work(int thread);
   void drain(int thread);
+  void stop();
 
   const void* context_ = nullptr;
   Call call_ = nullptr;

@@ -18,11 +18,13 @@ namespace tokenmill {
 /// Unset waits for as long as it takes.
 using Timeout = std::optional<std::chrono::milliseconds>;
 
-/// A model and the thread that generates with it. Every method may be called from any thread.
+/// A model and the thread that generates with it. Every method may be called from any thread, but
+/// a callback cannot wait for its own engine or destroy it.
 class TOKENMILL_API Engine {
  public:
   /// Loads the model and returns once it is ready.
   explicit Engine(const EngineConfig& config);
+  /// What is moved from can only be destroyed or assigned to.
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
@@ -32,7 +34,7 @@ class TOKENMILL_API Engine {
   /// Throws `InvalidArgument` for a request that is wrong or could never fit, `QueueFull`, or
   /// `EngineStopped`; and `CheckpointError` for an adapter that does not suit the model.
   RequestId submit(Request request);
-  /// Accepts all of them, together, or none.
+  /// Accepts all of them, together, or none. If an adapter is refused, those before it stay known.
   std::vector<RequestId> submit(std::vector<Request> requests);
 
   /// Takes the responses that are ready, waiting for the first. Returns none on a timeout. Throws
@@ -41,7 +43,7 @@ class TOKENMILL_API Engine {
   /// The same for one request. Throws `InvalidArgument` if its final response was already taken.
   std::vector<Response> await_responses(RequestId request, Timeout timeout = std::nullopt);
 
-  /// Ends a request, or one of its choices, as cancelled. Does nothing if it has ended.
+  /// Ends a request, or one of its choices, as cancelled. Does nothing unless that is open.
   void cancel(RequestId request, std::optional<int> choice = std::nullopt);
 
   /// Reads an adapter into the host's cache, and returns when it is there. Requests run meanwhile.
@@ -51,7 +53,7 @@ class TOKENMILL_API Engine {
   std::vector<AdapterStatus> adapters() const;
 
   Statistics statistics() const;
-  /// These two take what was recorded, waiting for the first. They return none once stopped.
+  /// These two take what was recorded, waiting for the first. Once stopped, they do not wait.
   std::vector<IterationStats> take_iteration_stats(Timeout timeout);
   std::vector<KvCacheEvent> take_kv_cache_events(Timeout timeout);
   /// Under `profile_kernels`, the times since the last call.
@@ -72,8 +74,8 @@ class TOKENMILL_API Engine {
   std::unique_ptr<Impl> impl_;
 };
 
-/// Throws what `Engine` would for a wrong setting, or for parallel sizes that do not divide the
-/// model. It starts nothing and reads no weights.
+/// Throws what `Engine` would for a setting that is wrong for any model, or for parallel sizes that
+/// do not divide this one. It starts nothing and reads no weights.
 TOKENMILL_API void check_config(const EngineConfig& config);
 
 /// The UUIDs of the GPUs that this process may use, in CUDA's order.

@@ -11,17 +11,17 @@ struct TOKENMILL_API Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A setting or a request is wrong. Nothing was changed.
+/// A setting or a request is wrong. No request was accepted.
 struct TOKENMILL_API InvalidArgument : Error {
   using Error::Error;
 };
 
-/// A model's files are missing, damaged, inconsistent or of a kind that is not supported.
+/// A model's or an adapter's files are missing, damaged, inconsistent or not supported.
 struct TOKENMILL_API CheckpointError : Error {
   using Error::Error;
 };
 
-/// The model, its cache or a buffer does not fit in memory.
+/// The model, its cache, a buffer or its threads do not fit.
 struct TOKENMILL_API OutOfMemory : Error {
   using Error::Error;
 };

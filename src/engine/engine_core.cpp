@@ -7,11 +7,6 @@
 #include "engine/thinking_budget.h"
 
 namespace tokenmill {
-namespace {
-
-thread_local const EngineCore* running_here = nullptr;
-
-}  // namespace
 
 EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : mailbox_(config) {
   auto loop = std::make_unique<StepLoop>(config, seams, mailbox_);
@@ -19,7 +14,7 @@ EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : m
   limits_ = loop->parts().request_limits;
   adapters_ = loop->parts().adapters.get();
   thread_ = std::thread([this, loop = std::move(loop)]() mutable {
-    running_here = this;
+    mailbox_.attend();
     pthread_setname_np(pthread_self(), "tokenmill");
     loop->run();
     mailbox_.finish();
@@ -34,28 +29,37 @@ EngineCore::~EngineCore() { shutdown(); }
 
 std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   const TimePoint now = std::chrono::steady_clock::now();
-  std::vector<std::unique_ptr<Job>> jobs;
-  jobs.reserve(requests.size());
-  for (Request& request : requests) {
+  const auto for_each_request = [&](const auto& prepare) {
+    for (Request& request : requests) {
+      try {
+        prepare(request);
+      } catch (const InvalidArgument& error) {
+        if (requests.size() == 1) throw;
+        fail("request {}: {}", &request - requests.data(), error.what());
+      }
+    }
+  };
+  for_each_request([&](Request& request) {
     std::vector<Token>& end_tokens = request.stop.end_tokens;
     end_tokens.insert(end_tokens.end(), info_.end_tokens.begin(), info_.end_tokens.end());
+    validate(request, limits_);
+  });
+  // Adapters come after all else that can refuse, because finding one may replace another.
+  mailbox_.require_room(requests.size());
+  std::vector<std::unique_ptr<Job>> jobs;
+  jobs.reserve(requests.size());
+  for_each_request([&](Request& request) {
     std::shared_ptr<Adapter> adapter;
-    try {
-      validate(request, limits_);
-      if (request.adapter) {
-        const auto alive = use_adapters();
-        adapter = adapters_->find(*request.adapter);
-        request.adapter.reset();
-      }
-    } catch (const InvalidArgument& error) {
-      if (requests.size() == 1) throw;
-      fail("request {}: {}", jobs.size(), error.what());
+    if (request.adapter) {
+      const auto alive = use_adapters();
+      adapter = adapters_->find(*request.adapter);
+      request.adapter.reset();
     }
     enforce_thinking_budget(request);
     jobs.push_back(std::make_unique<Job>(std::move(request), limits_.max_seq_len));
     jobs.back()->adapter = std::move(adapter);
     jobs.back()->metrics.arrived = now;
-  }
+  });
   return mailbox_.post(jobs);
 }
 
@@ -81,7 +85,6 @@ std::vector<AdapterStatus> EngineCore::adapters() {
 }
 
 void EngineCore::audit() {
-  require(running_here != this, "a callback cannot audit the engine, which is waiting for it");
   try {
     mailbox_.request_audit().get();
   } catch (const std::future_error&) {
@@ -91,7 +94,7 @@ void EngineCore::audit() {
 
 void EngineCore::shutdown() {
   mailbox_.request_stop();
-  if (running_here == this) return;  // from a callback: it stops once that returns
+  if (mailbox_.on_engine_thread()) return;  // from a callback: it stops once that returns
   const std::lock_guard lock(joining_);
   if (thread_.joinable()) thread_.join();
 }

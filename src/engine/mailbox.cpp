@@ -36,19 +36,27 @@ void Mailbox::throw_stopped() const {
   fail<EngineStopped>("the engine has been shut down");
 }
 
+void Mailbox::require_other_thread() const {
+  require(!on_engine_thread(), "a callback cannot wait for its engine, which is waiting for it");
+}
+
 std::int64_t Mailbox::queued() const {
   return static_cast<std::int64_t>(last_id_) - statistics_.active_requests -
          statistics_.finished_requests;
+}
+
+void Mailbox::check_room(std::size_t jobs) const {
+  if (closed_) throw_stopped();
+  require<QueueFull>(queued() + static_cast<std::int64_t>(jobs) <= max_queued_,
+                     "{} requests wait already, and {} more would pass max_queued_requests, {}",
+                     queued(), jobs, max_queued_);
 }
 
 std::vector<RequestId> Mailbox::post(std::vector<std::unique_ptr<Job>>& jobs) {
   std::vector<RequestId> ids;
   ids.reserve(jobs.size());
   const std::lock_guard lock(mutex_);
-  if (closed_) throw_stopped();
-  require<QueueFull>(queued() + std::ssize(jobs) <= max_queued_,
-                     "{} requests wait already, and {} more would pass max_queued_requests, {}",
-                     queued(), jobs.size(), max_queued_);
+  check_room(jobs.size());
   for (std::unique_ptr<Job>& job : jobs) {
     job->id = ids.emplace_back(++last_id_);
     open_.insert(job->id);
@@ -66,6 +74,7 @@ void Mailbox::cancel(const Cancellation& cancellation) {
 }
 
 std::future<void> Mailbox::request_audit() {
+  require_other_thread();
   const std::lock_guard lock(mutex_);
   if (closed_) throw_stopped();
   woken_ = true;
@@ -86,7 +95,8 @@ void Mailbox::wait_for_mail(std::unique_lock<std::mutex>& lock, Timeout timeout,
   const auto done = [&] { return finished_ || ready(); };
   if (timeout && *timeout < kForever) {
     has_mail_.wait_for(lock, std::max(*timeout, std::chrono::milliseconds(0)), done);
-  } else {
+  } else if (!done()) {
+    require_other_thread();
     has_mail_.wait(lock, done);
   }
 }
@@ -143,6 +153,11 @@ std::optional<std::string> Mailbox::failure() const {
 void Mailbox::require_open() const {
   const std::lock_guard lock(mutex_);
   if (closed_) throw_stopped();
+}
+
+void Mailbox::require_room(std::size_t jobs) const {
+  const std::lock_guard lock(mutex_);
+  check_room(jobs);
 }
 
 void Mailbox::wake() {

@@ -36,7 +36,7 @@ struct alignas(64) Sequence {
   int planned_most = 0;
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
-  int dead_end = -1;  // the row of the span in flight at which its constraint allows no token
+  int dead_end = -1;  // the row of its committing span whose token its constraint does not allow
   // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
   int route_backlog = -1;
   std::int16_t adapter = -1;  // its slot on the device
@@ -44,8 +44,8 @@ struct alignas(64) Sequence {
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
-  bool unshared = false;  // it reuses and publishes nothing, which takes the least memory
-  bool batched = false;   // it waits for its prefix as part of the running static batch
+  bool frugal = false;   // it reuses and publishes nothing, and takes the fewest pages
+  bool batched = false;  // it waits for its prefix as part of the running static batch
   ListRef heap;
   int reported = 0;   // output tokens that responses have carried
   int routed = 0;     // positions whose experts it has reported, or holds as news
@@ -68,6 +68,8 @@ struct Job {
   bool ends_on(Token token) const;
   // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
   bool scores(const Sequence& sequence) const;
+  // Whether the other choices' news must wait, because the prompt's scores come no later.
+  bool awaits_scores() const;
   RowFormat scored_format() const;
   // Of the row that a span of tokens from the host samples.
   RowFormat first_format(const Sequence& sequence) const;

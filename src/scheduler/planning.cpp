@@ -59,6 +59,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   if (demand > 0 || holders_.size() > before) add_chunks(builder);
+  if (!plan.spans.empty()) making_way_ = false;
   if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
 
   const std::int64_t preemptions = totals_.preemptions;
@@ -88,8 +89,7 @@ void Scheduler::plan_drafting(StepPlan& plan) {
 
 // The rows of a step that a prompt should be able to count on.
 int Scheduler::demand_of(const Sequence& sequence) const {
-  const bool whole =
-      !setup_.chunked_prefill || setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
+  const bool whole = setup_.policies.chunking == ChunkingPolicy::kFirstComeFirstServed;
   return std::min(sequence.fed - sequence.planned_least, whole ? setup_.limits.rows : page_tokens_);
 }
 
@@ -99,7 +99,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
   const bool takes_new = !batched || holders_.empty();
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
-    if (crowded_ && !holders_.empty()) return;
+    if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
     if (overtakes) {
       const Job* last = nullptr;  // a job's sequences are together
@@ -185,10 +185,11 @@ std::string Scheduler::scope_of(const Job& job) const {
 
 Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
   Job& job = *sequence.job;
-  const CacheClient client{.scope = sequence.unshared ? "" : scope_of(job),
+  const CacheClient client{.scope = sequence.frugal ? "" : scope_of(job),
                            .params = &job.request.cache,
                            .prompt_length = job.prompt_length(),
-                           .max_positions = sequence.max_length - 1};
+                           .max_positions = sequence.max_length - 1,
+                           .frugal = sequence.frugal};
   const auto known = static_cast<int>(sequence.tokens.size());
   int reusable = job.scores(sequence) ? job.scored : known - 1;
   const bool reports_routes = sequence.route_backlog >= 0;
@@ -242,8 +243,7 @@ void Scheduler::add_chunks(StepBuilder& builder) {
   const auto left = [](const Sequence* sequence) {
     return sequence->fed - sequence->planned_least;
   };
-  const ChunkingPolicy policy =
-      setup_.chunked_prefill ? setup_.policies.chunking : ChunkingPolicy::kFirstComeFirstServed;
+  const ChunkingPolicy policy = setup_.policies.chunking;
   // Shortest first, so that what they leave of their shares goes to the others.
   if (policy == ChunkingPolicy::kEqualProgress) std::ranges::stable_sort(prompts, {}, left);
   auto sharers = static_cast<int>(prompts.size());
@@ -260,7 +260,8 @@ void Scheduler::add_chunks(StepBuilder& builder) {
   }
 }
 
-// The youngest make room for those before them. What is already on its way out counts first.
+// The youngest make room for those before them. What is already on its way out counts first. No one
+// is admitted until those have run: if the room is of no use to them, `unblock` must get its turn.
 void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
   const std::set<const Sequence*> needy(starved.begin(), starved.end());
   auto waiting = static_cast<std::int64_t>(needy.size());
@@ -275,14 +276,15 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
     room += cache_.claim((*victim)->slot).own;
     (*victim)->stage = Sequence::Stage::kPreempted;
     ++leaving_;
+    making_way_ = true;
   }
   settle();
 }
 
 // Nothing runs and nothing can. Page costs do not see slabs that several kinds of state have left
 // half empty, so under any policy the last resort is to preempt. After that no one joins the
-// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool
-// and keeps its pages to itself, which is known to fit.
+// others until one of them has ended. A sequence that is stuck alone starts again in an empty pool,
+// with no more pages than it must have, which is known to fit.
 void Scheduler::unblock() {
   require<Error>(!holders_.empty(), "the scheduler can admit nothing into an empty pool");
   Sequence& victim = *holders_.back();
@@ -291,7 +293,7 @@ void Scheduler::unblock() {
   settle();
   crowded_ = true;
   if (!holders_.empty()) return;
-  victim.unshared = true;
+  victim.frugal = true;
   next_.remove(&victim);
   next_.push_front(&victim);
   cache_.store().drop_unheld();

@@ -85,6 +85,7 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
 }
 
 void Scheduler::report(Job& job) {
+  if (job.awaits_scores()) return;
   if (!std::exchange(job.report_due, true)) due_.push_back(&job);
 }
 
@@ -124,7 +125,9 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   FinishReason reason = FinishReason::kNone;
   int added = 0;
   while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
-    if (added == sequence.dead_end) return end_job(job, "the constraint allows no token");
+    if (added == sequence.dead_end) {
+      return end_job(job, "the constraint allows no token, or only banned ones");
+    }
     reason = job.add_token(sequence, results + span.row_record(span.scored + added++, vocab),
                            span.sampled_format, vocab);
   }

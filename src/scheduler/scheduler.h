@@ -22,8 +22,8 @@ struct SchedulerSetup {
   PoolSizes pools{};
   SchedulerConfig policies{};
   KvCacheConfig cache{};
-  bool chunked_prefill = true;
-  int drafts = 0;  // the most that a generating span checks
+  bool chunked_prefill = true;  // if false, the chunking policy is first come, first served
+  int drafts = 0;               // the most that a generating span checks
   int stream_interval = 1;
   DraftRule draft_rule{};
   int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state
@@ -109,8 +109,9 @@ class Scheduler {
   std::vector<int> free_slots_;
   int leaving_ = 0;  // holders that have ended or been preempted
   int in_flight_ = 0;
-  bool crowded_ = false;   // see `unblock`
-  std::vector<Job*> due_;  // for a response
+  bool crowded_ = false;     // see `unblock`
+  bool making_way_ = false;  // see `preempt_for`
+  std::vector<Job*> due_;    // for a response
   std::vector<Response> responses_;
   Statistics totals_;
   DraftPolicy draft_policy_;

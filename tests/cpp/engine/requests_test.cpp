@@ -32,6 +32,7 @@ TEST_P(RequestsTest, ABadRequestIsRefusedByNameBesideALiveOne) {
       {{.prompt = ok, .sampling = {.repetition_penalty = 0}}, "repetition_penalty"},
       {{.prompt = ok, .sampling = {.bad_sequences = {{}}}}, "bad sequences"},
       {{.prompt = ok, .sampling = {.bias = {{kTinyVocab, 1.0F}}}}, "bias"},
+      {{.prompt = ok, .sampling = {.thinking_budget = ThinkingBudget{.tokens = 5}}}, "two tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 0}}, "max_tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 2, .min_tokens = 3}}, "min_tokens"},
       {{.prompt = ok, .output = {.logprobs = 101}}, "logprobs"},
@@ -111,6 +112,20 @@ TEST_P(RequestsTest, PromptScoresAreCompleteWithAWarmCache) {
   }
   EXPECT_TRUE(std::ranges::equal(answer.choices.at(0).logits,
                                  std::span(answer.context_logits).last(kTinyVocab)));
+}
+
+TEST_P(RequestsTest, PromptScoresComeNoLaterThanAnyChoicesTokens) {
+  EngineConfig config = small_config();
+  config.scheduler.chunking = ChunkingPolicy::kForceChunk;
+  EngineCore engine(config);
+  Request request{.prompt = tiny_prompt(41), .stop = {.max_tokens = 2}};
+  answer_of(engine, request);  // so that choice 1, which scores nothing, is steps ahead
+  request.output = {.streaming = true, .prompt_logprobs = 0};
+  request.n = 2;
+  const RequestId id = engine.submit({request}).front();
+  const Response first = engine.mailbox().await(id, kDeadline).at(0);
+  EXPECT_EQ(first.prompt_logprobs.size(), 40);
+  EXPECT_EQ(first.choices.back().tokens.size(), 2);
 }
 
 TEST_P(RequestsTest, AStreamGetsItsFirstTokenAndThenEveryInterval) {

@@ -1,4 +1,6 @@
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "simulation.h"
 
@@ -63,6 +65,40 @@ TEST(Scheduler, ThreeRequestsGrowingToFourPagesFinishInSix) {
     EXPECT_EQ(sim.scheduler().statistics().preemptions > 0,
               policy == CapacityPolicy::kMaxUtilization);
   }
+}
+
+// A long chunk can spread a window's pages over slabs that another kind of state then lacks.
+TEST(Scheduler, TheLongestSequenceEndsInTheLeastPoolThatHoldsIt) {
+  std::int64_t preemptions = 0;
+  for (const Ints& windows : {Ints{9}, Ints{0, 9}, Ints{0, 6, 19}}) {
+    for (int bytes = 64; bytes <= 768; bytes += 64) {
+      for (const int depth : {1, 2}) {
+        Simulation sim(
+            {.rows = 40, .depth = depth, .windows = windows, .window_bytes = bytes, .longest = 38});
+        sim.cached_tokens({.prompt = token_range(0, 35), .stop = {.max_tokens = 4}});
+        preemptions += sim.scheduler().statistics().preemptions;
+      }
+    }
+  }
+  EXPECT_GT(preemptions, 0);
+}
+
+// The first needs a slab, and preempting the second frees only pages, or only after a move.
+TEST(Scheduler, APreemptedRequestStaysOutUntilAnOlderOneHasRun) {
+  Simulation sim({.host_pages = 16,
+                  .page_tokens = 8,
+                  .rows = 31,
+                  .depth = 2,
+                  .windows = {0, 4, 20},
+                  .policies = {CapacityPolicy::kMaxUtilization, ChunkingPolicy::kEqualProgress},
+                  .window_bytes = 512,
+                  .longest = 38});
+  const RequestId older = sim.submit(token_range(0, 7), 10);
+  const RequestId younger = sim.submit(token_range(0, 12), 7);
+  sim.finish();
+  EXPECT_EQ(sim.outcome(older).tokens.at(0), Simulation::expected(token_range(0, 7), 10));
+  EXPECT_EQ(sim.outcome(younger).tokens.at(0), Simulation::expected(token_range(0, 12), 7));
+  EXPECT_GT(sim.outcome(younger).metrics.preemptions, 0);
 }
 
 TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
@@ -144,6 +180,23 @@ TEST(Scheduler, StopsInsideAcceptedDrafts) {
     EXPECT_EQ(sim.outcome(id).reasons.at(0),
               stop < 7 ? FinishReason::kStopSequence : FinishReason::kLength);
   }
+}
+
+TEST(Scheduler, AForkedProcessDrawsSeedsOfItsOwn) {
+  const auto draw = [] { return Job({.prompt = {1}}, 8).settings.seed; };
+  draw();
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  const std::uint64_t own = draw();
+  if (child == 0) _exit(write(ends[1], &own, sizeof(own)) < 0 ? 1 : 0);
+  close(ends[1]);
+  std::uint64_t theirs = 0;
+  EXPECT_EQ(read(ends[0], &theirs, sizeof(theirs)), sizeof(theirs));
+  close(ends[0]);
+  waitpid(child, nullptr, 0);
+  EXPECT_NE(own, theirs);
 }
 
 SimulationSetup random_simulation(std::mt19937& random) {

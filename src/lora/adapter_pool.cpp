@@ -52,6 +52,7 @@ void AdapterPool::upload(const AdapterImage& image, const AdapterPlace& place) {
                 one.groups.size() * sizeof(AdapterEntry::RankGroup));
   }
   stream_->copy(tables_.directory + place.slot * slot_bytes(), directory.data(), slot_bytes());
+  stream_->synchronize();  // A stage of a pipeline may have no pages of this adapter.
   for (std::int64_t i = 0; i < image.pages.bytes() / page_bytes_; ++i) {
     stream_->copy(tables_.pool + place.pages[i] * page_bytes_, image.pages.data() + i * page_bytes_,
                   page_bytes_);

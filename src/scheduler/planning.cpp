@@ -9,6 +9,9 @@
 namespace tokenmill {
 namespace {
 
+// Sequences that wait for their adapters. Each plan looks at all of them again.
+constexpr std::size_t kMostPassed = 1024;
+
 bool is_running(const Sequence* sequence) { return sequence->stage == Sequence::Stage::kRunning; }
 
 }  // namespace
@@ -98,6 +101,7 @@ int Scheduler::demand_of(const Sequence& sequence) const {
 void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
   const bool takes_new = !batched || holders_.empty();
+  std::size_t passed_for_adapters = 0;  // and which no static batch keeps a slot for
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
     if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
@@ -107,7 +111,8 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
         if (std::exchange(last, passed->job) != passed->job) ++passed->job->overtaken;
       }
     } else if (next == next_.end() &&
-               (!takes_new || queue_.empty() || next_.size() >= free_slots_.size())) {
+               (!takes_new || queue_.empty() ||
+                next_.size() >= free_slots_.size() + std::min(passed_for_adapters, kMostPassed))) {
       return;
     }
     if (overtakes || next == next_.end()) {
@@ -128,6 +133,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
     }
     if (sequence.job->adapter && !adapter_is_ready(*sequence.job)) {
       sequence.batched = sequence.job->holds_adapter;
+      if (!batched || !sequence.batched) ++passed_for_adapters;
       ++next;
       continue;
     }

@@ -137,9 +137,12 @@ TEST_P(AdaptersTest, ARequestThatWaitsForRoomHoldsUpNoOneAndCanBeCancelled) {
   };
   const RequestId first = engine.submit({holder}).front();
   running.get_future().wait();
-  const std::vector<RequestId> ids =
-      engine.submit({asking(AdapterRef{.id = 2, .weights = weights(2)}),
-                     asking(AdapterRef{.id = 3, .weights = weights(3)}), asking(std::nullopt)});
+  // More wait than the batch has slots.
+  std::vector<Request> others(1 + config.max_batch_size,
+                              asking(AdapterRef{.id = 3, .weights = weights(3)}));
+  others.front() = asking(AdapterRef{.id = 2, .weights = weights(2)});
+  others.push_back(asking(std::nullopt));
+  const std::vector<RequestId> ids = engine.submit(others);
   engine.mailbox().cancel({ids[0]});
   for (const AdapterId id : {1, 2, 3}) engine.unload_adapter(id);
   others_sent.set_value();
@@ -148,8 +151,24 @@ TEST_P(AdaptersTest, ARequestThatWaitsForRoomHoldsUpNoOneAndCanBeCancelled) {
   EXPECT_EQ(held.tokens().size(), 40);
   EXPECT_EQ(await_answer(engine, ids[0]).choices.at(0).finish_reason, FinishReason::kCancelled);
   EXPECT_TRUE(*await_answer(engine, ids[1]).metrics.first_scheduled >= *held.metrics.last_token);
-  EXPECT_TRUE(*await_answer(engine, ids[2]).metrics.last_token < *held.metrics.last_token);
+  EXPECT_TRUE(*await_answer(engine, ids.back()).metrics.last_token < *held.metrics.last_token);
   EXPECT_TRUE(engine.adapters().empty());
+}
+
+TEST_P(AdaptersTest, AStageMayHoldNoneOfAnAdaptersModules) {
+  if (on_gpu()) GTEST_SKIP() << "on a GPU each rank is a process: see test_parallel.py";
+  EngineConfig config = small_config();
+  config.lora.max_device_adapters = 1;
+  EngineCore whole(config);
+  config.parallel.pipeline = 2;
+  ThreadedEngine stages(config);
+  // They take the one place in turns, so each stage must forget the one before.
+  const std::vector<AdaptedModule> modules = tiny_llama_modules();
+  for (const int module : {2, 7, 4, 6}) {
+    const Request request = asking(AdapterRef{
+        .id = AdapterId(module), .weights = random_adapter({modules[module]}, 8, module)});
+    EXPECT_TRUE(same(answer_of(stages.core(), request), answer_of(whole, request)));
+  }
 }
 
 TEST_P(AdaptersTest, AnAdapterThatFailsToLoadFailsOnlyItsRequests) {

@@ -141,7 +141,7 @@ def test_echo_scores_a_prompt(served, cpu_llm, max_tokens):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
-def test_an_echo_streams_when_choices_answer_before_the_prompt_is_scored(make_llm, max_tokens):
+def test_an_echo_streams_when_only_the_first_choice_computes_the_prompt(make_llm, max_tokens):
     llm = make_llm(scheduler_config={"context_chunking_policy": "FORCE_CHUNK"})
     fields = {"echo": True, "logprobs": 0, "n": 3, "seed": 1, "max_tokens": max_tokens}
     with Served(llm) as served:

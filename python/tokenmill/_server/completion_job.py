@@ -43,10 +43,7 @@ class CompletionJob(Job):
         return 0 if self._only_scores else output.length
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
-        if index in self._begun:
-            text, tokens, positions = output.text_diff, output.token_ids_diff, output.logprobs_diff
-        else:  # Earlier news may have waited for the prompt's scores.
-            text, tokens, positions = output.text, output.token_ids, output.logprobs
+        text, tokens, positions = output.text_diff, output.token_ids_diff, output.logprobs_diff
         finish_reason, stop_reason = output.finish_reason, output.stop_reason
         if self._only_scores:
             text, tokens, positions, stop_reason = "", [], [], None

@@ -151,8 +151,6 @@ class Job(abc.ABC):
                 continue
             if output.finish_reason == "cancelled":
                 raise self.failure or ApiError(503, "the engine has stopped", code="engine_stopped")
-            if self.scores_prompts and not output.prompt_logprobs:
-                continue  # They come with choice 0, which this one has overtaken.
             if output.finish_reason:
                 self._closed_choices.add(index)
             if choice := self._choice(index, request, output):

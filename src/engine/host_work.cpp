@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/error.h"
 #include "device/trace.h"
@@ -210,6 +211,11 @@ void HostWork::process_logits(const StepPlan& plan) {
     requests.push_back(job.id);
   }
   if (!views.empty()) guard(requests, "the batched logits processor", [&] { batched_(views); });
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (std::ranges::none_of(view_of(i).logits, [](float logit) { return logit > -INFINITY; })) {
+      scheduler_.fail(sequences[i]->job->id, "every logit is -inf or NaN after the processors");
+    }
+  }
   runner_.write_logits(rows, logits_.data());
 }
 

@@ -1,5 +1,6 @@
 #include "engine/validation.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -98,6 +99,19 @@ void check_sampling(const SamplingParams& sampling, int vocab) {
             "the bias of token {} is {}; it must be finite, or -inf to ban the token", token,
             value);
   }
+}
+
+// The token ids have been checked.
+void check_some_token_is_left(const SamplingParams& sampling, int vocab) {
+  if (std::ssize(sampling.bias) + std::ssize(sampling.bad_sequences) < vocab) return;
+  std::vector<bool> banned(vocab);
+  for (const auto& [token, value] : sampling.bias)
+    banned[token] = banned[token] || std::isinf(value);
+  for (const std::vector<Token>& sequence : sampling.bad_sequences) {
+    if (sequence.size() == 1) banned[sequence[0]] = true;
+  }
+  require(std::ranges::count(banned, true) < vocab,
+          "the bias and the bad sequences ban all {} tokens; leave at least one", vocab);
 }
 
 void check_stops(const Request& request, int vocab) {
@@ -258,6 +272,7 @@ void validate(const Request& request, const RequestLimits& limits) {
             budget->open);
   }
   check_stops(request, limits.vocab);
+  check_some_token_is_left(request.sampling, limits.vocab);
   check_output(request, limits);
   check_cache(request.cache);
   check_range("priority", request.priority, 0, 1);

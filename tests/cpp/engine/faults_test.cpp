@@ -60,13 +60,19 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   config.batched_logits_processor = [](auto /*views*/) { throw 7; };
   EngineCore engine(config,
                     {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }});
-  std::vector<Request> requests(5, {.prompt = tiny_prompt(9), .stop = {.max_tokens = 8}});
+  std::vector<Request> requests(7, {.prompt = tiny_prompt(9), .stop = {.max_tokens = 8}});
   requests[1].logits_processor = [](const LogitsView& view) {
     if (view.tokens.size() == 12) throw std::runtime_error("out of ideas");
   };
   requests[2].use_batched_logits_processor = true;
   requests[3].make_constraint = [] { return nullptr; };
   requests[4].make_constraint = [] { return std::make_unique<FixedConstraint>(0); };
+  requests[5].logits_processor = [](const LogitsView& view) {
+    std::ranges::fill(view.logits, NAN);
+  };
+  requests[6].logits_processor = [](const LogitsView& view) {
+    std::ranges::fill(view.logits, -INFINITY);
+  };
   engine.submit(requests);
   const Answer good = await_answer(engine, 1);
   EXPECT_EQ(good.error, std::nullopt);
@@ -77,6 +83,9 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   EXPECT_THAT(await_answer(engine, 3).error.value_or(""), testing::HasSubstr("batched"));
   EXPECT_THAT(await_answer(engine, 4).error.value_or(""), testing::HasSubstr("returned null"));
   EXPECT_EQ(await_answer(engine, 5).error, kDeadEnd);
+  for (const RequestId id : {6, 7}) {
+    EXPECT_EQ(await_answer(engine, id).error, "every logit is -inf or NaN after the processors");
+  }
 }
 
 TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {

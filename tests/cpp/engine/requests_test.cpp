@@ -22,6 +22,8 @@ TEST_P(RequestsTest, ABadRequestIsRefusedByNameBesideALiveOne) {
   const Request good{.prompt = tiny_prompt(5), .stop = {.max_tokens = 20}};
   const RequestId live = engine.submit({good}).front();
   const std::vector<Token> ok{1};
+  SamplingParams no_token{.bad_sequences = {{0}}};
+  for (Token token = 1; token < kTinyVocab; ++token) no_token.bias.emplace_back(token, -INFINITY);
   const std::vector<std::pair<Request, std::string>> bad = {
       {{}, "empty"},
       {{.prompt = tiny_prompt(40)}, "at most 33"},
@@ -33,6 +35,7 @@ TEST_P(RequestsTest, ABadRequestIsRefusedByNameBesideALiveOne) {
       {{.prompt = ok, .sampling = {.bad_sequences = {{}}}}, "bad sequences"},
       {{.prompt = ok, .sampling = {.bias = {{kTinyVocab, 1.0F}}}}, "bias"},
       {{.prompt = ok, .sampling = {.thinking_budget = ThinkingBudget{.tokens = 5}}}, "two tokens"},
+      {{.prompt = ok, .sampling = no_token}, "ban all 211 tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 0}}, "max_tokens"},
       {{.prompt = ok, .stop = {.max_tokens = 2, .min_tokens = 3}}, "min_tokens"},
       {{.prompt = ok, .output = {.logprobs = 101}}, "logprobs"},

@@ -78,10 +78,6 @@ bool has_token(const std::vector<Token>& tokens, Token token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
-bool wants_scores(const Request& request) {
-  return request.output.prompt_logprobs || request.output.context_logits;
-}
-
 std::uint64_t filter_bit(Token token) { return std::uint64_t{1} << (token & 63); }
 
 }  // namespace
@@ -98,6 +94,7 @@ void Sequence::add_routes(const std::int32_t* record, int first, const StepLimit
 
 Job::Job(Request valid, int max_seq_len)
     : streaming(valid.output.streaming),
+      wants_scores(valid.output.prompt_logprobs || valid.output.context_logits),
       request(std::move(valid)),
       settings(settings_of(request, max_seq_len)),
       lists(lists_of(request, settings)),
@@ -128,11 +125,11 @@ bool Job::ends_on(Token token) const {
 }
 
 bool Job::scores(const Sequence& sequence) const {
-  return wants_scores(request) && sequence.news.index == 0 && scored < prompt_length() - 1;
+  return wants_scores && sequence.news.index == 0 && scored < prompt_length() - 1;
 }
 
 bool Job::awaits_scores() const {
-  return wants_scores(request) && sequences[0].stage != Sequence::Stage::kEnded &&
+  return wants_scores && sequences[0].stage != Sequence::Stage::kEnded &&
          std::ssize(sequences[0].tokens) <= prompt_length();
 }
 

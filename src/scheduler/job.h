@@ -83,6 +83,7 @@ struct Job {
 
   std::uint64_t stop_filter = 0;  // bit t % 64 is set if an output that ends in t may have to stop
   bool streaming = false;
+  bool wants_scores = false;  // of the prompt; here because every step asks, and `request` is cold
   bool report_due = false;
   int unreported_steps = 0;
   RequestMetrics metrics;

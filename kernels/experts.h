@@ -53,8 +53,8 @@ struct Routes {
   std::int32_t* places = nullptr;   // [rows, choices]; -1 on inert rows and for others' experts
   std::int32_t* sources = nullptr;  // [pairs()]: the row of each place that is in use
   std::int32_t* counts = nullptr;   // [kMostShares, held_experts], the router's scratch
-  unsigned* claims =
-      nullptr;  // [2], with which a GPU's GEMMs share out their work; zeros between ops
+  // [2], with which a GPU's GEMMs share out their work; zeros between ops.
+  unsigned* claims = nullptr;
 
   TM_PORTABLE int pairs() const { return rows * choices; }
   // Short where an expert can expect few rows, so that reading the weights is all the work.

@@ -4,12 +4,14 @@
 #include <limits>
 #include <numbers>
 
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill {
 namespace attention {
 namespace {
+
+using namespace ptx;
 
 constexpr int kPlanThreads = 512;
 constexpr std::int64_t kL2Share = 16 << 20;

@@ -10,9 +10,9 @@
 namespace tokenmill::attention {
 namespace {
 
-constexpr int kConsumerWarps = 8;
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kConsumerWarps = 8;
 
 template <class Stored, int kDim>
 class PromptConsumer {

@@ -2,12 +2,14 @@
 
 #include <bit>
 
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill {
 namespace attention {
 namespace {
+
+using namespace ptx;
 
 constexpr int kRopeThreads = 128;
 constexpr int kRopeHeadsPerThread = 3;

@@ -2,9 +2,11 @@
 
 #include <cmath>
 
-#include "kernels/cuda/attention/ptx.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill::attention {
+
+using namespace ptx;
 
 // An FP8 cache is widened to FP16, whatever the activations are: that takes one instruction.
 template <class Stored>

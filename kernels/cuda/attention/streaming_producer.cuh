@@ -3,10 +3,12 @@
 // The streaming kernel's shared memory, and the warp that fills it.
 
 #include "kernels/cuda/attention/plan.h"
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill::attention {
+
+using namespace ptx;
 
 constexpr int kMaxStreamStages = 8;
 constexpr int kStreamWarps = 4;  // that compute

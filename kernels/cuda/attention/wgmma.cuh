@@ -3,9 +3,11 @@
 // Hopper's warpgroup products, over tiles of 16-bit values in the 128-byte swizzle: rows of 64
 // values, in which 16-byte chunk c of row r lies at place c ^ (r % 8).
 
-#include "kernels/cuda/attention/ptx.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill::attention {
+
+using namespace ptx;
 
 constexpr int kPanelRows = 128;
 constexpr int kPanelBytes = kPanelRows * 128;  // a wider tile is several panels of 64 columns

@@ -4,8 +4,8 @@
 // share an SM, and one multiplies while another starts or stores.
 
 #include "kernels/cuda/experts/wide_expert_gemm.h"
-#include "kernels/cuda/fragments.cuh"
 #include "kernels/cuda/linear/hopper.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/experts.h"
 
 namespace tokenmill {
@@ -49,7 +49,7 @@ __device__ void copy_weights(std::uint32_t to, const void* from, bool real) {
 }
 
 __device__ void copy_scale(float* to, const float* from) {
-  attention::copy_4(attention::shared_address(to), from);
+  ptx::copy_4(ptx::shared_address(to), from);
 }
 
 template <class Shape>
@@ -85,16 +85,16 @@ class ExpertBlock {
     for (int slice = 0, stage = 0; slice < slices; ++slice) {
       float weight_scale = 1;
       if constexpr (Shape::kScalesSlices) weight_scale = weight_scales[slice];
-      attention::wait_for_copies<kStages - 2>();
+      ptx::wait_for_copies<kStages - 2>();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-      if constexpr (Shape::kWgmma) attention::fence_async_proxy();
+      if constexpr (Shape::kWgmma) ptx::fence_async_proxy();
 #endif
       __syncthreads();  // this slice has landed, and every warp has done with the one before
       multiply(sums, stage, [&] { load(slice + kStages - 1, (stage > 0 ? stage : kStages) - 1); });
       if constexpr (Shape::kScalesSlices) add_scaled(totals, sums, stage, weight_scale);
       stage = stage + 1 < kStages ? stage + 1 : 0;
     }
-    attention::wait_for_copies<0>();
+    ptx::wait_for_copies<0>();
     __syncthreads();
     store(totals);
   }
@@ -160,29 +160,29 @@ class ExpertBlock {
       const bool inside = slice * kSliceBytes + 16 * chunk < row_bytes_;
       const int offset = inside ? slice * kSliceBytes + 16 * chunk : 0;
       const std::uint32_t to =
-          attention::shared_address(shared_.stages[stage][first]) + 16 * (chunk ^ (first % 8));
+          ptx::shared_address(shared_.stages[stage][first]) + 16 * (chunk ^ (first % 8));
 #pragma unroll
       for (int i = 0; i < kWeights / kRowsPerCopy; ++i) {
         copy_weights(to + i * kRowsPerCopy * kSliceBytes, weights_[i] + offset, inside);
       }
 #pragma unroll
       for (int i = 0; i < kTokens / kRowsPerCopy; ++i) {
-        attention::copy_16(to + (kWeights + i * kRowsPerCopy) * kSliceBytes, x_[i] + offset,
-                           inside && first + i * kRowsPerCopy < tokens_);
+        ptx::copy_16(to + (kWeights + i * kRowsPerCopy) * kSliceBytes, x_[i] + offset,
+                     inside && first + i * kRowsPerCopy < tokens_);
       }
       if (Shape::kScalesSlices && threadIdx.x < kTokens) {
         copy_scale(&shared_.slice_scales[stage][threadIdx.x],
                    op_.x.scales + slice * round_up(op_.x.values.rows, 4) + scaled_row_);
       }
     }
-    attention::commit_copies();
+    ptx::commit_copies();
   }
 
   // Adds a stage's products to `sums`, or under block scales replaces them. `meanwhile` is called
   // once, as early as it does not hold up the tensor cores.
   template <class Work>
   __device__ void multiply(Sums& sums, int stage, const Work& meanwhile) const {
-    const std::uint32_t weights = attention::shared_address(shared_.stages[stage]);
+    const std::uint32_t weights = ptx::shared_address(shared_.stages[stage]);
     const std::uint32_t tokens = weights + kWeights * kSliceBytes;
     if constexpr (Shape::kWgmma) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -204,11 +204,12 @@ class ExpertBlock {
 #pragma unroll
       for (int chunk = 0; chunk < 8; chunk += 2) {
         std::uint32_t a[4];
-        load_fragments(a, at(weights, threadIdx.x / 32 * 16 + lane % 16, chunk + lane / 16));
+        ptx::load_fragments(a, at(weights, threadIdx.x / 32 * 16 + lane % 16, chunk + lane / 16));
 #pragma unroll
         for (int j = 0; j < kTokens / 16; ++j) {
           std::uint32_t b[4];
-          load_fragments(b, at(tokens, 16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+          ptx::load_fragments(b,
+                              at(tokens, 16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
           multiply_chunks(sums + 8 * j, a, b[0], b[1]);
           multiply_chunks(sums + 8 * j + 4, a, b[2], b[3]);
         }
@@ -223,13 +224,13 @@ class ExpertBlock {
     if constexpr (std::is_same_v<T, Fp8>) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const uint2 top = attention::widen_fp8(a[2 * i]);
-        const uint2 bottom = attention::widen_fp8(a[2 * i + 1]);
-        const uint2 b = attention::widen_fp8(i == 0 ? b0 : b1);
-        attention::mma<__half>(sums, {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);
+        const uint2 top = ptx::widen_fp8(a[2 * i]);
+        const uint2 bottom = ptx::widen_fp8(a[2 * i + 1]);
+        const uint2 b = ptx::widen_fp8(i == 0 ? b0 : b1);
+        ptx::mma<__half>(sums, {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);
       }
     } else {
-      attention::mma<T>(sums, a, b0, b1);
+      ptx::mma<T>(sums, a, b0, b1);
     }
   }
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/experts.h"
 
 namespace tokenmill {
@@ -65,8 +65,8 @@ __device__ void quantise_row(const Convert& op, int row) {
   const int pieces = static_cast<int>(op.in.values.cols / 8);
   const float factor = inverse_scale(*op.out.scales);
   const auto codes = [&](std::uint32_t word) {
-    const float2 pair = attention::unpack(word, dtype);
-    return attention::pack<__nv_fp8_e4m3>(pair.x * factor, pair.y * factor);
+    const float2 pair = ptx::unpack(word, dtype);
+    return ptx::pack<__nv_fp8_e4m3>(pair.x * factor, pair.y * factor);
   };
   for (int first = threadIdx.x % 32; first < pieces; first += 32 * kLoads) {
     uint4 words[kLoads];
@@ -123,7 +123,7 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   wait_for_previous_kernel();
 #if __CUDA_ARCH__ >= 900
   if (const Matrix& in = op.input.in.values; in.present() && lane == 0) {
-    attention::prefetch_bulk(in.at(row), 2 * static_cast<int>(in.cols));
+    ptx::prefetch_bulk(in.at(row), 2 * static_cast<int>(in.cols));
   }
 #endif
   if (position < 0) {

@@ -5,9 +5,9 @@
 
 #include "kernels/cuda/experts/wide_expert_gemm.h"
 
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/experts/job_queue.cuh"
 #include "kernels/cuda/linear/wide_tile.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill::experts {
 namespace {
@@ -172,7 +172,7 @@ class WideExpertBlock {
         if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
       }
       if constexpr (kBlockScales) {
-        attention::copy_4(shared_address(stage_scales() + threadIdx.x % kProducers), scale);
+        ptx::copy_4(shared_address(stage_scales() + threadIdx.x % kProducers), scale);
         scale += round_up(op_.x.values.rows, 4);
       }
       const int offset = slice * kSliceBytes + 16 * chunk;
@@ -180,8 +180,8 @@ class WideExpertBlock {
       const SharedAddress to = box_at(0) + first * kSliceBytes + 16 * (chunk ^ (first % 8));
 #pragma unroll
       for (int i = 0; i < kTiledRows / kRowsPerCopy && op_.gather; ++i) {
-        attention::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
-                           inside && first + i * kRowsPerCopy < tile.tokens);
+        ptx::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
+                     inside && first + i * kRowsPerCopy < tile.tokens);
       }
       if (!all_copy()) continue;
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled.address)
@@ -199,7 +199,7 @@ class WideExpertBlock {
 #pragma unroll 1
     for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
       ring_.filled().wait(ring_.parity);
-      if (op_.gather) attention::fence_async_proxy();
+      if (op_.gather) ptx::fence_async_proxy();
       multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1), slice > 0);
       wait_for_slices<1>(sums);
       if (slice > 0) release(previous);
@@ -223,7 +223,7 @@ class WideExpertBlock {
     for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
       const float weight_scales[2] = {__ldg(scales + slice), __ldg(scales + second_scales + slice)};
       ring_.filled().wait(ring_.parity);
-      if (op_.gather) attention::fence_async_proxy();
+      if (op_.gather) ptx::fence_async_proxy();
       const float token_scales[2] = {stage_scales()[token], stage_scales()[token + 8]};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -252,7 +252,7 @@ class WideExpertBlock {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float scale = attention::quad_max(largest[h]) / kFp8Max;
+      const float scale = ptx::quad_max(largest[h]) / kFp8Max;
       const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h;
       if (token < tile.tokens && threadIdx.x % 4 == 0) {
         op_.out.scales[tile.col / kScaleBlock * round_up(op_.out.values.rows, 4) + tile.place +

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/fragments.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/latent.h"
 
 namespace tokenmill {
@@ -63,18 +63,18 @@ class AttendBlock {
     load_queries();
 #pragma unroll 1
     for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
-      attention::wait_for_copies<0>();
+      ptx::wait_for_copies<0>();
       __syncthreads();  // these lines have landed, and every warp has done with the last
       if (position + kLines < end) load_lines(position + kLines, end, stage ^ 1);
       find_lines(span, position + 2 * kLines, end);
-      const std::uint32_t lines = attention::shared_address(shared_.lines[stage]);
+      const std::uint32_t lines = ptx::shared_address(shared_.lines[stage]);
       float scores[kLines / 8][4];
       score(lines, scores);
       soften(scores, end - position);
       prefetch_lines();
       add_values(lines, scores);
     }
-    for (float& mass : mass_) mass = attention::quad_sum(mass);
+    for (float& mass : mass_) mass = ptx::quad_sum(mass);
   }
 
   // To the output if the row has one part.
@@ -94,7 +94,7 @@ class AttendBlock {
         if (col >= shape.rank) continue;
         if (whole) {
           *reinterpret_cast<std::uint32_t*>(out + col) =
-              attention::pack<T>(pair.x * inverse, pair.y * inverse);
+              ptx::pack<T>(pair.x * inverse, pair.y * inverse);
         } else {
           *reinterpret_cast<float2*>(partial + col) = pair;
         }
@@ -126,22 +126,22 @@ class AttendBlock {
     for (int i = 0; i < kLines; i += kLinesPerCopy) {
       const int line = i + threadIdx.x / 8;
       const T* from = next_lines_[i / kLinesPerCopy];
-      const std::uint32_t to = attention::shared_address(shared_.lines[stage][line]);
+      const std::uint32_t to = ptx::shared_address(shared_.lines[stage][line]);
 #pragma unroll
       for (int j = 0; j < kLineValues; j += 64) {
         const int col = j + threadIdx.x % 8 * 8;
         const bool real = col < width && first + line < end;
-        attention::copy_16(to + 2 * col, from + (real ? col : 0), real);
+        ptx::copy_16(to + 2 * col, from + (real ? col : 0), real);
       }
     }
-    attention::commit_copies();
+    ptx::commit_copies();
   }
 
   // Shared memory has room for one turn's lines on their way, which leaves gaps in the traffic.
   __device__ void prefetch_lines() const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 8 != 0) return;
-    for (const T* line : next_lines_) attention::prefetch_bulk(line, 2 * op_.shape.line());
+    for (const T* line : next_lines_) ptx::prefetch_bulk(line, 2 * op_.shape.line());
 #endif
   }
 
@@ -169,10 +169,10 @@ class AttendBlock {
 #pragma unroll
       for (int n = 0; n < kLines; n += 16) {
         std::uint32_t keys[4];
-        load_fragments(keys, lines + (n + lane() / 16 * 8 + lane() % 8) * kLineStride +
-                                 2 * (warp() * kKeyCols + 16 * k + lane() / 8 % 2 * 8));
-        attention::mma<T>(own[n / 8], queries_[k], keys[0], keys[1]);
-        attention::mma<T>(own[n / 8 + 1], queries_[k], keys[2], keys[3]);
+        ptx::load_fragments(keys, lines + (n + lane() / 16 * 8 + lane() % 8) * kLineStride +
+                                      2 * (warp() * kKeyCols + 16 * k + lane() / 8 % 2 * 8));
+        ptx::mma<T>(own[n / 8], queries_[k], keys[0], keys[1]);
+        ptx::mma<T>(own[n / 8 + 1], queries_[k], keys[2], keys[3]);
       }
     }
 #pragma unroll
@@ -206,14 +206,14 @@ class AttendBlock {
         score = i / 2 * 8 + lane() % 4 * 2 + i % 2 < real ? score * scale : -INFINITY;
         largest = fmaxf(largest, score);
       }
-      largest = attention::quad_max(largest);
-      const float fade = attention::fast_exp2(largest_[h] - largest);
+      largest = ptx::quad_max(largest);
+      const float fade = ptx::fast_exp2(largest_[h] - largest);
       largest_[h] = largest;
       mass_[h] *= fade;
 #pragma unroll
       for (int i = 0; i < kLines / 4; ++i) {
         float& score = scores[i / 2][2 * h + i % 2];
-        score = attention::fast_exp2(score - largest);
+        score = ptx::fast_exp2(score - largest);
         mass_[h] += score;
       }
 #pragma unroll
@@ -231,15 +231,15 @@ class AttendBlock {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float(&four)[4] = weights[k / 8 + i / 2];
-        a[i] = attention::pack<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+        a[i] = ptx::pack<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
       }
 #pragma unroll
       for (int n = 0; n < kValueCols; n += 16) {
         std::uint32_t values[4];
-        load_fragments<true>(values, lines + (k + lane() % 16) * kLineStride +
-                                         2 * (warp() * kValueCols + n + lane() / 16 * 8));
-        attention::mma<T>(sums_[n / 8], a, values[0], values[1]);
-        attention::mma<T>(sums_[n / 8 + 1], a, values[2], values[3]);
+        ptx::load_fragments<true>(values, lines + (k + lane() % 16) * kLineStride +
+                                              2 * (warp() * kValueCols + n + lane() / 16 * 8));
+        ptx::mma<T>(sums_[n / 8], a, values[0], values[1]);
+        ptx::mma<T>(sums_[n / 8 + 1], a, values[2], values[3]);
       }
     }
   }
@@ -300,15 +300,15 @@ __global__ void __launch_bounds__(kThreads)
   float4 sums{};
 #pragma unroll 8
   for (int part = 0; part < count; ++part) {
-    const float fade = attention::fast_exp2(totals[part].x - largest);
+    const float fade = ptx::fast_exp2(totals[part].x - largest);
     const float4 own =
         *reinterpret_cast<const float4*>(partial_of(op, row, head, part, most_parts) + col);
     mass += fade * totals[part].y;
     sums = {sums.x + fade * own.x, sums.y + fade * own.y, sums.z + fade * own.z,
             sums.w + fade * own.w};
   }
-  attention::store_4(op.out.at(row, head * rank), col, op.out.dtype,
-                     {sums.x / mass, sums.y / mass, sums.z / mass, sums.w / mass});
+  ptx::store_4(op.out.at(row, head * rank), col, op.out.dtype,
+               {sums.x / mass, sums.y / mass, sums.z / mass, sums.w / mass});
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // A block takes 64 rows by 64 outputs of one head, 64 inputs at a time; a warp has 16 of the rows.
 
-#include "kernels/cuda/fragments.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/latent.h"
 
 namespace tokenmill {
@@ -22,8 +22,8 @@ __device__ void copy_square(std::uint32_t to, const Matrix& matrix, int row, int
     const int line = i + threadIdx.x / 8;
     const bool inside = row + line < matrix.rows && col + 8 * chunk < matrix.cols;
     const std::int64_t index = inside ? (row + line) * matrix.stride + col + 8 * chunk : 0;
-    attention::copy_16(to + line * kSquareStride + 16 * chunk,
-                       static_cast<const std::uint16_t*>(matrix.data) + index, inside);
+    ptx::copy_16(to + line * kSquareStride + 16 * chunk,
+                 static_cast<const std::uint16_t*>(matrix.data) + index, inside);
   }
 }
 
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kHeadThreads)
   const int first_col = blockIdx.y * kSide;
   const int steps = ceil_div(static_cast<int>(x.cols), kSide);
   const auto stage_of = [&](int step) -> std::uint32_t {
-    return attention::shared_address(head_shared) + step % kHeadStages * 2 * kSquareBytes;
+    return ptx::shared_address(head_shared) + step % kHeadStages * 2 * kSquareBytes;
   };
   const auto load = [&](int step) {
     if (step < steps) {
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kHeadThreads)
       copy_square(stage_of(step) + kSquareBytes, weight, kTransposed ? input : first_col,
                   kTransposed ? first_col : input);
     }
-    attention::commit_copies();
+    ptx::commit_copies();
   };
 #pragma unroll 1
   for (int step = 0; step < kHeadStages - 1; ++step) load(step);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kHeadThreads)
   float sums[kSide / 8][4] = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    attention::wait_for_copies<kHeadStages - 2>();
+    ptx::wait_for_copies<kHeadStages - 2>();
     __syncthreads();
     load(step + kHeadStages - 1);
     const auto at = [&](int square, int row, int col) {
@@ -67,16 +67,16 @@ __global__ void __launch_bounds__(kHeadThreads)
 #pragma unroll
     for (int k = 0; k < kSide; k += 16) {
       std::uint32_t a[4];
-      load_fragments(a, at(0, warp_row + lane % 16, k + lane / 16 * 8));
+      ptx::load_fragments(a, at(0, warp_row + lane % 16, k + lane / 16 * 8));
 #pragma unroll
       for (int n = 0; n < kSide; n += 16) {
         const int output = n + lane / 16 * 8;
         const int input = k + lane / 8 % 2 * 8;
         std::uint32_t b[4];
-        load_fragments<kTransposed>(
+        ptx::load_fragments<kTransposed>(
             b, kTransposed ? at(1, input + lane % 8, output) : at(1, output + lane % 8, input));
-        attention::mma<T>(sums[n / 8], a, b[0], b[1]);
-        attention::mma<T>(sums[n / 8 + 1], a, b[2], b[3]);
+        ptx::mma<T>(sums[n / 8], a, b[0], b[1]);
+        ptx::mma<T>(sums[n / 8 + 1], a, b[2], b[3]);
       }
     }
   }
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kHeadThreads)
       const int col = first_col + 8 * j + lane % 4 * 2;
       if (row >= out.rows || col >= out.cols) continue;
       *reinterpret_cast<std::uint32_t*>(static_cast<T*>(out.data) + row * out.stride + col) =
-          attention::pack<T>(sums[j][2 * h], sums[j][2 * h + 1]);
+          ptx::pack<T>(sums[j][2 * h], sums[j][2 * h + 1]);
     }
   }
 }

@@ -13,16 +13,16 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/fragments.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/recurrent/words.cuh"
 
 namespace tokenmill::recurrent {
 namespace {
 
-using attention::copy_16;
-using attention::fast_exp2;
-using attention::mma;
-using attention::shared_address;
+using ptx::copy_16;
+using ptx::fast_exp2;
+using ptx::mma;
+using ptx::shared_address;
 
 constexpr int kChunk = 16;
 constexpr int kWarpRows = 16;
@@ -77,7 +77,7 @@ class ChunkFetcher {
   __device__ void fetch(ChunkInputs<kKeyDim> (&chunks)[kCount]) {
 #pragma unroll
     for (auto& chunk : chunks) fetch_one(chunk);
-    attention::commit_copies();
+    ptx::commit_copies();
   }
 
  private:
@@ -147,8 +147,7 @@ class WarpScan {
       const float2 pair =
           stored.dtype == DType::kF32
               ? static_cast<const float2*>(stored.data)[index]
-              : attention::unpack(static_cast<const std::uint32_t*>(stored.data)[index],
-                                  stored.dtype);
+              : ptx::unpack(static_cast<const std::uint32_t*>(stored.data)[index], stored.dtype);
       low = pair.x;
       high = pair.y;
     });
@@ -195,8 +194,8 @@ class WarpScan {
       std::uint32_t key[4];
       std::uint32_t query[4];
       std::uint32_t state[4];
-      load_fragments(key, keys + 32 * i);
-      load_fragments(query, queries + 32 * i);
+      ptx::load_fragments(key, keys + 32 * i);
+      ptx::load_fragments(query, queries + 32 * i);
       to_operand<T>(state_[2 * i], state_[2 * i + 1], state);
       add_product<T>(answers, query, state);
       add_product<T>(scores, query, key);
@@ -207,7 +206,7 @@ class WarpScan {
     }
 
     std::uint32_t value_words[4];
-    load_fragments<true>(value_words, values);
+    ptx::load_fragments<true>(value_words, values);
 
     Tile written;  // [row, t]: u
     float col_sums[2][2];
@@ -218,7 +217,7 @@ class WarpScan {
       for (int h = 0; h < 2; ++h) {
         const int at = 2 * h + e;
         const int row = lane / 4 + 8 * h;
-        const float2 pair = attention::unpack(value_words[j + 2 * h], kDType);
+        const float2 pair = ptx::unpack(value_words[j + 2 * h], kDType);
         const float between = fast_exp2(-fabsf(row_sums[h] - col_sum));
         written[j][at] = own.write * (e == 0 ? pair.x : pair.y);
         scores[j][at] = j <= h && col <= row ? scores[j][at] * between : 0;
@@ -236,7 +235,7 @@ class WarpScan {
     to_operand<T>(written[0], written[1], written_words);
     to_operand<T>(scores[0], scores[1], score_words);
     add_product<T>(answers, score_words, written_words);
-    load_fragments(value_words, values);
+    ptx::load_fragments(value_words, values);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int token = lane / 4 + 8 * h;
@@ -245,7 +244,7 @@ class WarpScan {
                                                    (out_row + token) * op_.out.stride + row_);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const float2 value = attention::unpack(value_words[2 * j + h], kDType);
+        const float2 value = ptx::unpack(value_words[2 * j + h], kDType);
         const std::uint32_t pair = pack<T>(read * answers[j][2 * h] + skip_ * value.x,
                                            read * answers[j][2 * h + 1] + skip_ * value.y);
         if (token < size) out[4 * j + lane % 4] = pair;
@@ -262,7 +261,7 @@ class WarpScan {
 #pragma unroll
     for (int i = 0; i < kKeyDim / 16; ++i) {
       std::uint32_t key[4];
-      load_fragments<true>(key, keys + 32 * i);
+      ptx::load_fragments<true>(key, keys + 32 * i);
 #pragma unroll
       for (int j = 0; j < 8; ++j) state_[2 * i + j / 4][j % 4] *= decay;
       mma<T>(state_[2 * i], written_words, key[0], key[1]);
@@ -347,7 +346,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
       for (int stage = 0; stage < kStages - 1; ++stage) fetcher.fetch(memory.stages[stage]);
 #pragma unroll 1
       for (int done = 0, stage = 0; done < tokens; done += kTogether * kChunk) {
-        attention::wait_for_copies<kStages - 2>();
+        ptx::wait_for_copies<kStages - 2>();
         __syncthreads();  // this stage has landed, and all have left the one before it
         fetcher.fetch(memory.stages[(stage > 0 ? stage : kStages) - 1]);
         if (has_rows) {
@@ -361,7 +360,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
         stage = stage + 1 < kStages ? stage + 1 : 0;
       }
       if (has_rows) scan.store(part == 0 ? span.snapshot_page : span.page);
-      attention::wait_for_copies<0>();
+      ptx::wait_for_copies<0>();
       __syncthreads();
     }
   }

@@ -11,7 +11,7 @@ constexpr int kGateWarps = 4;
 
 __device__ float value_at(const Matrix& matrix, int row, int col) {
   if (matrix.dtype == DType::kF32) return *matrix.at<float>(row, col);
-  return attention::unpack(*matrix.at<std::uint16_t>(row, col), matrix.dtype).x;
+  return ptx::unpack(*matrix.at<std::uint16_t>(row, col), matrix.dtype).x;
 }
 
 __global__ void __launch_bounds__(32 * kGateWarps)

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kScanThreads)
       queries[p] = *reinterpret_cast<const uint2*>(own + shape.first_query());
     }
     const Gates gates = token.gates[head];
-    const float2 pair = attention::unpack(
+    const float2 pair = ptx::unpack(
         *reinterpret_cast<const std::uint32_t*>(channels + shape.first_value() + row), dtype);
     const float decay = expf(gates.log_decay);
 

@@ -1,18 +1,18 @@
 #pragma once
 
-#include "kernels/cuda/attention/ptx.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 // 16-bit values whose type is known only at run time, which halves the number of kernels.
 
 namespace tokenmill::recurrent {
 
-using attention::kAllLanes;
-using attention::pack;
+using ptx::kAllLanes;
+using ptx::pack;
 
 __device__ inline float4 widen_4(uint2 words, DType dtype) {
-  const float2 low = attention::unpack(words.x, dtype);
-  const float2 high = attention::unpack(words.y, dtype);
+  const float2 low = ptx::unpack(words.x, dtype);
+  const float2 high = ptx::unpack(words.y, dtype);
   return {low.x, low.y, high.x, high.y};
 }
 
@@ -20,7 +20,7 @@ __device__ inline void widen_8(uint4 words, DType dtype, float (&values)[8]) {
   const std::uint32_t pairs[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = attention::unpack(pairs[i], dtype);
+    const float2 pair = ptx::unpack(pairs[i], dtype);
     values[2 * i] = pair.x;
     values[2 * i + 1] = pair.y;
   }

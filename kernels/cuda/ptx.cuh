@@ -1,7 +1,7 @@
 #pragma once
 
-// The instructions that the attention kernels need and CUDA C++ does not spell. Shared memory is
-// addressed by 32-bit offsets throughout.
+// Instructions that CUDA C++ does not spell. Shared memory is addressed by 32-bit offsets. Those
+// for the Hopper GEMMs' clusters and tensor maps are in linear/hopper.cuh.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -12,7 +12,7 @@
 
 #include "base/dtype.h"
 
-namespace tokenmill::attention {
+namespace tokenmill::ptx {
 
 constexpr unsigned kAllLanes = 0xffffffffU;
 
@@ -208,21 +208,38 @@ __device__ inline std::uint32_t bf16_to_fp16(std::uint32_t word) {
   return word;
 }
 
+// Four 8 x 8 matrices of 16-bit values from shared memory, as fragments of mma.m16n8k16. Lane l
+// gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed = false>
+__device__ void load_fragments(std::uint32_t (&words)[4], std::uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
 // c[16, 8] += a[16, 16] b[16, 8], in the fragments of mma.m16n8k16.
 template <class T>
 __device__ void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
                     std::uint32_t b1) {
-#define TM_ATTENTION_MMA(type)                                               \
+#define TM_MMA(type)                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
-    TM_ATTENTION_MMA("f16");
+    TM_MMA("f16");
   } else {
-    TM_ATTENTION_MMA("bf16");
+    TM_MMA("bf16");
   }
-#undef TM_ATTENTION_MMA
+#undef TM_MMA
 }
 
-}  // namespace tokenmill::attention
+}  // namespace tokenmill::ptx

@@ -22,6 +22,8 @@ struct Gemm {
   // [rows, outputs], 16-bit or FP32. Under kSwiGlu it may be FP8 with a static scale.
   Operand out{};
   Epilogue epilogue = Epilogue::kStore;
+  // What gate and up would be stored as. On a deterministic GPU stream kSwiGlu rounds them to it.
+  DType activations = DType::kBF16;
 
   Cost cost() const {
     return {static_cast<double>(x.values.bytes() + weight.values.bytes() + out.values.bytes()),

@@ -4,6 +4,7 @@
 
 #include "base/matrix.h"
 #include "kernels/batch.h"
+#include "kernels/gemm.h"
 #include "kernels/op.h"
 
 // Low-rank updates, out += scale * up * down * x, with another adapter for each span. Which adapter
@@ -62,7 +63,8 @@ struct AdapterTile {
   std::int32_t slot = 0;
 };
 
-// Lists, in any order, the tiles of the rows that have adapters. None crosses a multiple of 16.
+// Lists, in any order, the tiles of the rows that have adapters, and then padding. None crosses a
+// multiple of 16.
 struct PlanAdapters {
   static constexpr const char* kName = "plan_adapters";
   Batch batch{};
@@ -135,6 +137,15 @@ struct Shrink {
   Cost cost() const { return {static_cast<double>(x.bytes()), 0}; }
 };
 
+// Two readers of the same rows, which a GPU may run side by side.
+struct GemmAndShrink {
+  static constexpr const char* kName = "gemm_and_shrink";
+  Gemm gemm{};
+  Shrink shrink{};
+
+  Cost cost() const { return gemm.cost(); }
+};
+
 // out += scale * up * ranks, in FP32. With gains, out = gains * (that - bias) + bias.
 struct Expand {
   static constexpr const char* kName = "lora_expand";
@@ -151,6 +162,11 @@ void run_cpu(const PlanAdapters& op, ThreadPool& pool);
 void run_cuda(const PlanAdapters& op, CudaStream& stream);
 void run_cpu(const Shrink& op, ThreadPool& pool);
 void run_cuda(const Shrink& op, CudaStream& stream);
+inline void run_cpu(const GemmAndShrink& op, ThreadPool& pool) {
+  run_cpu(op.gemm, pool);
+  run_cpu(op.shrink, pool);
+}
+void run_cuda(const GemmAndShrink& op, CudaStream& stream);
 void run_cpu(const Expand& op, ThreadPool& pool);
 void run_cuda(const Expand& op, CudaStream& stream);
 

@@ -42,7 +42,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
         "raising a kernel's shared memory");
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (shape.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -51,6 +51,15 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
   if (shape.dependent && stream.gpu().hopper) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+#if CUDART_VERSION >= 12050
+    // An SM divides its memory anew only when it is idle. So a small kernel gives up the L1 cache,
+    // and the GEMM after it can move in early. A large one needs the cache for its loads in flight.
+    const std::int64_t blocks = std::int64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;
+    if (blocks <= 4 * stream.gpu().sm_count) {
+      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
+#endif
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = shape.blocks;

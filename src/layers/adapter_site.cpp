@@ -53,11 +53,10 @@ LowRank AdapterSite::prepare(Step& step, const Matrix& rows, const std::int32_t*
           .ranks = step.scratch(room, targets_.count * groups * kRankGroup, DType::kF32)};
 }
 
-LowRank AdapterSite::shrink(Step& step, const Matrix& x, const std::int32_t* gather) const {
+Shrink AdapterSite::shrink(Step& step, const Matrix& x, const std::int32_t* gather) const {
   LowRank low = prepare(step, x, gather);
   if (!step.stream().deterministic()) low.splits = LowRank::splits_for(x.rows, x.cols);
-  step.run(Shrink{.low = low, .x = x});
-  return low;
+  return {.low = low, .x = x};
 }
 
 void AdapterSite::add_to_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const {

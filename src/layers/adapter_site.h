@@ -17,8 +17,9 @@ class AdapterSite {
   bool active(const Step& step) const { return step.rank_groups() > 0 && targets_.count > 0; }
   const TargetRange& targets() const { return targets_; }
 
-  // The first half of the update, as scratch. `gather` is as in `PlanAdapters`.
-  LowRank shrink(Step& step, const Matrix& x, const std::int32_t* gather) const;
+  // The op for the first half of the update, which it leaves in scratch. `gather` is as in
+  // `PlanAdapters`.
+  Shrink shrink(Step& step, const Matrix& x, const std::int32_t* gather) const;
   // Adds the update of these rows of the table to the batch's embeddings; -1 adds nothing.
   void add_to_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const;
 

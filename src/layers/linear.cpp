@@ -63,10 +63,9 @@ void Linear::operator()(Step& step, const Operand& x, const Matrix& out,
                         const std::int32_t* gather) const {
   const Step::Frame frame(step);
   if (adapters_.active(step)) {
-    // The shrink comes first, so that the GEMM can fetch its weights meanwhile.
-    const LowRank low = adapters_.shrink(step, x.values, gather);
-    step.run(gemm(step, x, {out}), label_);
-    step.run(Expand{.low = low, .bias = weights_.bias, .out = out});
+    const Shrink shrink = adapters_.shrink(step, x.values, gather);
+    step.run(GemmAndShrink{gemm(step, x, {out}), shrink}, label_);
+    step.run(Expand{.low = shrink.low, .bias = weights_.bias, .out = out});
   } else {
     step.run(gemm(step, x, {out}), label_);
   }
@@ -109,6 +108,7 @@ void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {
   Gemm fused = plain;
   fused.out = out;
   fused.epilogue = Epilogue::kSwiGlu;
+  fused.activations = dtype_;
   if (!scaled_at_run_time(out.scaling) && can_fuse(fused, step.stream())) {
     step.run(fused, label_);
   } else {

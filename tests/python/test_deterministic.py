@@ -17,6 +17,8 @@ NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*"}
 MODELS = {
     "dense": ("llama-3.1-8b", {}, {}),
     "dense-fp8": ("llama-3.1-8b-fp8", {}, {}),
+    "dense-fp8-float16": ("llama-3.1-8b-fp8", {}, {"dtype": "float16"}),
+    "wide-head": ("llama-3.2-1b", {"vocab_size": 4 * VOCAB}, {}),
     "dense-row-scales": ("qwen2.5-7b", {}, {"quantization": "fp8"}),
     "window": ("llama-3.2-1b", {}, {"kv_cache_config": {"max_attention_window": [150]}}),
     "experts": ("qwen3-30b-a3b", {}, {}),
@@ -32,14 +34,14 @@ MODELS = {
 }
 
 
-def adapter_for(preset, random):
+def adapter_for(preset, vocab, random):
     hidden = CONFIGS[preset.removesuffix("-fp8")]["hidden_size"]
     embedding = "backbone.embeddings" if "nemotron" in preset else "model.embed_tokens"
     tensors = {
-        f"base_model.model.{embedding}.lora_embedding_A": random.normal(0, 0.1, (8, VOCAB)),
+        f"base_model.model.{embedding}.lora_embedding_A": random.normal(0, 0.1, (8, vocab)),
         f"base_model.model.{embedding}.lora_embedding_B": random.normal(0, 0.1, (hidden, 8)),
         "base_model.model.lm_head.lora_A.weight": random.normal(0, 0.02, (8, hidden)),
-        "base_model.model.lm_head.lora_B.weight": random.normal(0, 0.1, (VOCAB, 8)),
+        "base_model.model.lm_head.lora_B.weight": random.normal(0, 0.1, (vocab, 8)),
     }
     return LoRARequest("", 1, tensors=tensors, config={"r": 8, "lora_alpha": 8})
 
@@ -59,7 +61,7 @@ def test_a_reply_has_the_same_bits_in_any_company(device, name):
     preset, changes, arguments = MODELS[name]
     random = np.random.default_rng(0)
     prompts = [random.integers(VOCAB, size=length).tolist() for length in (700, 90, 5)]
-    adapters = [None, adapter_for(preset, random), None]
+    adapters = [None, adapter_for(preset, changes.get("vocab_size", VOCAB), random), None]
     params = SamplingParams(max_tokens=12, temperature=0.9, seed=3, logprobs=3, ignore_eos=True)
 
     def open_llm(folder, reuse, **more):

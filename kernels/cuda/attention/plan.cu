@@ -26,6 +26,47 @@ struct WorkCount {
   }
 };
 
+// Starting and ending an item or a unit takes about as long as this many of its tiles.
+constexpr int kSetUpTiles = 2;
+
+// A step's work, in an SM's time for one of the prompt kernel's tiles. The factors are an H100's.
+struct Efforts {
+  __device__ Efforts(float prompt_tiles, float streamed_tiles, DType cache)
+      : prompts(prompt_tiles),
+        streaming(streamed_tiles * (cache == DType::kFp8 ? 0.25F : 0.33F)),
+        streaming_on_all(streamed_tiles * (cache == DType::kFp8 ? 0.37F : 0.86F)) {}
+
+  static constexpr float kPromptsWhenShared = 1.3F;  // their loads queue behind the other kernel's
+
+  float prompts;
+  float streaming;
+  float streaming_on_all;  // where memory is the limit
+};
+
+// The SMs for the prompt kernel. If that is all of them, the kernels run in turn. Every thread of
+// the block calls it, and tries one number.
+__device__ int choose_prompt_sms(const Efforts& efforts, int items, int sms) {
+  __shared__ unsigned long long best;  // a time, and below it the SMs left for streaming
+  if (items == 0) return 0;
+  const auto prompts_on = [&](int share) {
+    return efforts.prompts / static_cast<float>(items) * static_cast<float>(ceil_div(items, share));
+  };
+  const auto ranked = [&](float time, int share) {
+    return std::uint64_t{__float_as_uint(time)} << 32 | static_cast<unsigned>(sms - share);
+  };
+  if (threadIdx.x == 0) {
+    best = ranked(prompts_on(sms) + efforts.streaming_on_all / static_cast<float>(sms), sms);
+  }
+  __syncthreads();
+  if (const int share = static_cast<int>(threadIdx.x) + 1; share <= items && share < sms) {
+    const float time = fmaxf(Efforts::kPromptsWhenShared * prompts_on(share),
+                             efforts.streaming / static_cast<float>(sms - share));
+    atomicMin(&best, ranked(time, share));
+  }
+  __syncthreads();
+  return sms - static_cast<int>(best & 0xffffffffU);
+}
+
 // Returns `total` plus the counts of earlier threads, and adds those of all threads to `total`.
 __device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
   __shared__ WorkCount warps[kPlanThreads / 32];
@@ -51,9 +92,14 @@ __device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
 // One block. It does not release the next kernel early, and publishes its writes before it ends, so
 // the attention kernels may read the plan and the page tables before they wait.
 __global__ void __launch_bounds__(kPlanThreads)
-    plan_kernel(Plan plan, Batch batch, AttentionShape shape, Group group, int kind) {
-  __shared__ int longest_unit;
-  if (threadIdx.x == 0) longest_unit = 0;
+    plan_kernel(Plan plan, Batch batch, AttentionShape shape, Group group, KvCache cache) {
+  __shared__ int least_quota;  // no tile is longer, so every block of a split unit has a part
+  __shared__ unsigned long long
+      prompt_tiles;  // an integer, so that its terms may come in any order
+  if (threadIdx.x == 0) {
+    least_quota = 1;
+    prompt_tiles = 0;
+  }
   WorkCount total{};
   for (int base = 0; base < batch.span_count; base += kPlanThreads) {
     const int index = base + threadIdx.x;
@@ -62,7 +108,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     if (index < batch.span_count) {
       const BatchSpan& span = batch.spans[index];
       all = {span.first_row, span.start, 0, span.tokens * group.size};
-      table = span.table[kind];
+      table = span.table[cache.state.kind];
     }
     const auto job_rows = [&](int job) {
       return RowRange{all.batch_row, all.start, job * plan.job_rows,
@@ -70,7 +116,10 @@ __global__ void __launch_bounds__(kPlanThreads)
     };
     const auto tiles_of = [&](const RowRange& rows) {
       return ((rows.end(group) - 1) >> kTileShift) -
-             (rows.begin(group, shape.window) >> kTileShift) + 1 + gap_tiles(rows);
+             (rows.begin(group, shape.window) >> kTileShift) + 1;
+    };
+    const auto length_of = [&](int job) {
+      return std::int64_t{unit_length(job_rows(job), tiles_of(job_rows(job)))} * shape.kv_heads;
     };
 
     // Few rows over a long history would leave most of the GPU idle unless they are split.
@@ -80,17 +129,17 @@ __global__ void __launch_bounds__(kPlanThreads)
                            (history < 512 || 3 * prompt_jobs * shape.kv_heads > plan.prompt_blocks);
     WorkCount own{0, is_prompt ? 0 : ceil_div(all.count, plan.job_rows),
                   is_prompt ? prompt_jobs : 0};
-    int tiles = 0;
-    for (int job = 0; job < own.jobs; ++job) {
-      tiles = tiles_of(job_rows(job));
-      own.tiles += std::int64_t{tiles} * shape.kv_heads;
-    }
+    for (int job = 0; job < own.jobs; ++job) own.tiles += length_of(job);
 
     WorkCount at = scan_work(own, total);
-    if (tiles > plan.whole_tiles) atomicMax(&longest_unit, tiles);
+    if (const int tiles = own.jobs > 0 ? tiles_of(job_rows(own.jobs - 1)) : 0; tiles > 0) {
+      // One block merges all parts of a unit, so past the square root more parts only cost time.
+      const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
+      atomicMax(&least_quota, max(2, root / 2) << row_shift_of(job_rows(0)));
+    }
     for (int job = 0; job < own.jobs; ++job) {
       plan.jobs[at.jobs + job] = {job_rows(job), at.tiles, table, own.jobs == 1};
-      at.tiles += std::int64_t{tiles_of(job_rows(job))} * shape.kv_heads;
+      at.tiles += length_of(job);
     }
     if (is_prompt) {
       const std::int64_t head_bytes =
@@ -100,13 +149,21 @@ __global__ void __launch_bounds__(kPlanThreads)
       for (int job = 0; job < prompt_jobs; ++job) {
         plan.prompt_jobs[at.prompt_jobs + job] = {all, table, at.prompt_jobs, heads};
       }
+      const int middle = all.start + group.token(all.count / 2);
+      const std::int64_t mean_tiles =
+          (middle - first_visible(middle, shape.window)) / kPromptRows + 1 + kSetUpTiles;
+      atomicAdd(&prompt_tiles, mean_tiles * prompt_jobs * shape.kv_heads);
     }
   }
   __syncthreads();
+  const int prompt_items = total.prompt_jobs * shape.kv_heads;
+  const std::int64_t streamed_tiles = total.tiles + total.jobs * shape.kv_heads * kSetUpTiles;
+  const int prompt_sms = choose_prompt_sms(
+      {static_cast<float>(prompt_tiles), static_cast<float>(streamed_tiles), cache.dtype},
+      prompt_items, plan.prompt_blocks);
+  const int blocks = plan.blocks - (prompt_sms < plan.prompt_blocks ? 2 * prompt_sms : 0);
 
-  // One block merges all parts of a unit, so past the square root more parts only cost time.
-  const int least = max(2, static_cast<int>(sqrtf(static_cast<float>(longest_unit))) / 2);
-  const std::int64_t quota = max(ceil_div(total.tiles, plan.blocks), std::int64_t{least});
+  const std::int64_t quota = max(ceil_div(total.tiles, blocks), std::int64_t{least_quota});
   for (int block = threadIdx.x; block < plan.blocks; block += kPlanThreads) {
     int low = block * quota < total.tiles ? 0 : -1;
     for (int high = total.jobs; low >= 0 && high - low > 1;) {
@@ -119,8 +176,8 @@ __global__ void __launch_bounds__(kPlanThreads)
   if (threadIdx.x == 0) {
     plan.jobs[total.jobs] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
     const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim;
-    *plan.header = {quota, total.tiles * tile_bytes <= kL2Share, total.prompt_jobs * shape.kv_heads,
-                    0};
+    *plan.header = {quota, total.tiles * tile_bytes <= kL2Share, prompt_items,
+                    min(prompt_sms, prompt_items), 0};
   }
   __threadfence();
 }
@@ -181,7 +238,7 @@ void run_cuda(const PlanAttention& op, CudaStream& stream) {
   check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
   launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
          attention::lay_out_plan(op.workspace, op.batch, op.shape, stream.gpu()), op.batch,
-         op.shape, attention::group_of(op.shape), op.cache.state.kind);
+         op.shape, attention::group_of(op.shape), op.cache);
 }
 
 void run_cuda(const PagedAttention& op, CudaStream& stream) {

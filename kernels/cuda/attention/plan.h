@@ -4,9 +4,13 @@
 // its token r / group. Two kernels divide the spans between them:
 //
 // - The streaming kernel runs anything. A job is up to 64 rows of a span, a unit is a job at one KV
-//   head, and a tile is 64 positions of a unit. All tiles of the step form one line, and each block
-//   takes an equal stretch of it, so a long unit is split and a short one is not.
+//   head, and a tile is 64 positions of a unit. All tiles of the step form one line, each as long
+//   as its arithmetic, and each block takes the tiles that start in an equal stretch of it. So a
+//   long unit is split and a short one is not.
 // - On Hopper, the prompt kernel takes wide spans, 128 rows at a time and unsplit.
+//
+// One is bound by memory and the other by arithmetic, so they run side by side, each on its share
+// of the SMs, unless that would take longer than in turn.
 //
 // A deterministic stream runs only the streaming kernel, on unsplit jobs of 16 rows. Which warp
 // adds a key, and when, then depends on nothing but the key's position.
@@ -51,9 +55,15 @@ struct alignas(16) RowRange {
   }
 };
 
-// Tiles of the line that follow each unit of a job and stand for the cost of starting and ending
-// it.
-TM_PORTABLE int gap_tiles(const RowRange& rows) { return rows.count > 16 ? 1 : 0; }
+// The warps share out 1 << row_shift groups of 16 rows, and a tile has that length in the line.
+TM_PORTABLE int row_shift_of(const RowRange& rows) {
+  return rows.count > 32 ? 2 : (rows.count > 16 ? 1 : 0);
+}
+
+// In the line. A wide unit ends with an empty tile, for the cost of starting and ending it.
+TM_PORTABLE int unit_length(const RowRange& rows, int tiles) {
+  return (tiles + (rows.count > 16 ? 1 : 0)) << row_shift_of(rows);
+}
 
 struct Job {
   RowRange rows{};
@@ -71,9 +81,10 @@ struct PromptJob {
 };
 
 struct PlanHeader {
-  std::int64_t quota = 0;  // tiles per block
+  std::int64_t quota = 0;  // of the line, per block
   bool fits_l2 = false;    // all the streaming kernel's KV
   int prompt_items = 0;    // prompt jobs times KV heads
+  int prompt_sms = 0;      // the prompt kernel's other blocks end at once
   // The counters here and in `Plan::arrivals` wrap to 0 with their last use, for the next layer.
   unsigned next_prompt_item = 0;
 };

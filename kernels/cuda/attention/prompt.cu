@@ -2,10 +2,9 @@
 // two take 64 rows each and use the tensor cores in turns, so that one's softmax runs under the
 // other's products. The schedule is that of FlashAttention-3 (Shah et al., 2024).
 
-#include <cudaTypedefs.h>
-
 #include "kernels/cuda/attention/prompt_producer.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/tensor_map.h"
 
 namespace tokenmill::attention {
 namespace {
@@ -227,10 +226,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   using Shared = PromptShared<Stored, kDim>;
   extern __shared__ __align__(1024) std::byte prompt_memory[];
   auto& shared = *reinterpret_cast<Shared*>(prompt_memory);
-  const int item_count = problem.plan.header->prompt_items;
   // The streaming kernel comes next and does not wait, so every block must before it ends or
   // releases it.
-  if (blockIdx.x >= item_count) return wait_for_previous_kernel();
+  if (blockIdx.x >= problem.plan.header->prompt_sms) return wait_for_previous_kernel();
   if (threadIdx.x < 2) {
     shared.item_full[threadIdx.x].init(kWarpgroup + 1);
     shared.item_empty[threadIdx.x].init(kConsumerWarps);
@@ -244,7 +242,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    PromptProducer<Stored, kDim>(problem, pool, shared).run(item_count);
+    PromptProducer<Stored, kDim>(problem, pool, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     wait_for_previous_kernel();
@@ -254,36 +252,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 #endif
 }
 
-// The pool as [line, row of a box, column], in which lines and rows both step by one row of KV. So
-// a box can start anywhere and stop after any number of rows.
 CUtensorMap map_pool(const Problem& problem, const PagedAttention& op) {
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    const cudaError_t status = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                                12000, cudaEnableDefault);
-#else
-    const cudaError_t status =
-        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    check_cuda(status, "looking for the driver's tensor maps");
-    require<DeviceError>(function != nullptr, "the CUDA driver is too old for tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint32_t box_rows = 1U << box_shift(problem.page_shift);
-  const cuuint64_t row_bytes = 2 * static_cast<cuuint64_t>(op.shape.head_dim);
-  const cuuint64_t sizes[3] = {row_bytes / 2, box_rows, op.batch.pool_bytes / row_bytes};
-  const cuuint64_t strides[2] = {row_bytes, row_bytes};
-  const cuuint32_t box[3] = {64, box_rows, 1};
-  const cuuint32_t steps[3] = {1, 1, 1};
-  CUtensorMap map{};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<std::byte*>(problem.layer), sizes,
-             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require<DeviceError>(result == CUDA_SUCCESS, "CUDA could not map the KV cache: error {}",
-                       static_cast<int>(result));
-  return map;
+  const int cols = op.shape.head_dim;
+  const Matrix lines{const_cast<std::byte*>(problem.layer), op.cache.dtype,
+                     op.batch.pool_bytes / (2 * cols), cols};
+  return sliding_map(lines, 1 << box_shift(problem.page_shift));
 }
 
 template <class Stored, int kDim>

@@ -60,7 +60,8 @@ class PromptProducer {
   __device__ PromptProducer(const Problem& problem, const CUtensorMap& pool, Shared& shared)
       : problem_(problem), pool_(pool), shared_(shared) {}
 
-  __device__ void run(unsigned item_count) {
+  __device__ void run() {
+    const unsigned item_count = problem_.plan.header->prompt_items;
     PromptItem item = item_at(blockIdx.x);
     wait_for_previous_kernel();
     RingCursor items;
@@ -83,7 +84,7 @@ class PromptProducer {
         if (tile > 0) load<1>(item, tile - 1);
         if constexpr (kFp8) fetch_codes(item, 1, tile);
       }
-      if (threadIdx.x == 0) shared_.claimed[items.slot] = gridDim.x + claim;
+      if (threadIdx.x == 0) shared_.claimed[items.slot] = problem_.plan.header->prompt_sms + claim;
       meet(kProducerBarrier, kWarpgroup);
       const unsigned next = shared_.claimed[items.slot];
       items.advance(2);
@@ -148,7 +149,7 @@ class PromptProducer {
   }
 
   // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
-  // after it (see `map_pool`). Only values need that: stale keys give scores that the mask
+  // after it (see `sliding_map`). Only values need that: stale keys give scores that the mask
   // replaces.
   __device__ void copy_boxes(const PromptItem& item, int half, int tile, const RingCursor& ring) {
     constexpr int kPanels = kDim / 64;

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "kernels/cuda/attention/rotate.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 
@@ -111,11 +112,7 @@ __global__ void __launch_bounds__(kRopeThreads)
     if (head >= head_count) continue;
     if (head < first_value && rotates) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float low = x[0][j];
-        x[0][j] = low * cosines[j] - x[1][j] * sines[j];
-        x[1][j] = x[1][j] * cosines[j] + low * sines[j];
-      }
+      for (int j = 0; j < 4; ++j) rotate(x[0][j], x[1][j], cosines[j], sines[j]);
     }
     const bool cached = head >= op.shape.heads;
     const DType dtype = cached ? op.cache.dtype : op.qkv.dtype;

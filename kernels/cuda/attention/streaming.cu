@@ -86,7 +86,7 @@ class StreamingConsumer {
 
   __device__ void begin_segment() {
     const RowRange& rows = segment_->rows;
-    row_shift_ = rows.count > 32 ? 2 : (rows.count > 16 ? 1 : 0);
+    row_shift_ = row_shift_of(rows);
     plain_from_ =
         max(first_visible(rows.end(problem_.group) - 1, problem_.shape.window), segment_->begin);
     plain_to_ = min(rows.start + problem_.group.token(rows.first) + 1, segment_->end) - kTileTokens;

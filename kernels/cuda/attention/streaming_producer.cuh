@@ -77,19 +77,24 @@ class StreamingProducer {
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;
       const bool whole = tiles <= problem_.plan.whole_tiles;
+      const int shift = row_shift_of(job.rows);
+      const int reach = ((tiles - 1) << shift) + 1;   // to just past the start of its last tile
       std::int64_t at = job.first_tile - line_begin;  // the unit's place in this block's stretch
+      const auto first_position_from = [&](std::int64_t place) {
+        return (tile + ((static_cast<int>(place - at) + (1 << shift) - 1) >> shift)) << kTileShift;
+      };
       for (int head = 0; head < problem_.shape.kv_heads && at < quota;
-           ++head, at += tiles + gap_tiles(job.rows)) {
-        if (at + tiles <= 0 || (whole && at < 0)) continue;
+           ++head, at += unit_length(job.rows, tiles)) {
+        if (at + reach <= 0 || (whole && at < 0)) continue;
         Segment segment{job.rows, head, begin, end, static_cast<int>(blockIdx.x), 1};
         if (!whole && at < 0) {
-          segment.begin = (tile - static_cast<int>(at)) << kTileShift;
+          segment.begin = first_position_from(0);
           segment.first_block -= ceil_div(static_cast<int>(-at), clamped(quota));
           segment.parts += blockIdx.x - segment.first_block;
         }
-        if (!whole && at + tiles > quota) {
-          segment.end = (tile + static_cast<int>(quota - at)) << kTileShift;
-          segment.parts += ceil_div(static_cast<int>(at + tiles - quota), clamped(quota));
+        if (!whole && at + reach > quota) {
+          segment.end = first_position_from(quota);
+          segment.parts += ceil_div(static_cast<int>(at + reach - quota), clamped(quota));
         }
         load_segment(segment, job);
       }

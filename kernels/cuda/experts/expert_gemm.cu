@@ -13,7 +13,6 @@ namespace experts {
 namespace {
 
 using linear::Fp8;
-using linear::kSliceBytes;
 
 // A warp has 16 weight rows against all the tokens. Under SwiGLU the first half of the block's rows
 // are gate's, and the second half up's.

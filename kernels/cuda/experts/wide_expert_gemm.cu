@@ -284,7 +284,8 @@ class WideExpertBlock {
       multiply_blocks(sums, tile);
       if constexpr (kQuantises) quantise_groups(sums, tile);
       const auto plain = [&](int pair) { return float2{sums[2 * pair], sums[2 * pair + 1]}; };
-      store(tile, [&](int pair) { return output_pair < kGated && !kQuantises > (plain, pair); });
+      store(tile,
+            [&](int pair) { return output_codes<Out, (kGated && !kQuantises)>(plain, pair); });
     } else {
       multiply_and_store(sums, tile);
     }
@@ -311,11 +312,11 @@ class WideExpertBlock {
       share_weight_scales(shared_, weight_scales);
     }
     const auto scaled = [&](int pair) { return scaled_pair<T>(shared_, sums, pair, token_scales); };
-    store(tile, [&](int pair) { return output_pair<kGated>(scaled, pair); });
+    store(tile, [&](int pair) { return output_codes<Out, kGated>(scaled, pair); });
   }
 
-  template <class Pairs>
-  __device__ void store(const Tile& tile, const Pairs& outputs) {
+  template <class Codes>
+  __device__ void store(const Tile& tile, const Codes& outputs) {
     const int first_token = threadIdx.x / 32 * 16;
     const int lane = threadIdx.x % 32;
     if (first_token >= tile.tokens) return;

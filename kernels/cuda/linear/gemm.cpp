@@ -42,17 +42,26 @@ void require_gpu_layout(const Gemm& op) {
 
 }  // namespace
 
+bool linear::try_sharing_gemm(const Gemm& op, CudaStream& stream) {
+  if (op.out.values.bytes() == 0 || fastest_gemm_route(op, stream.gpu()) != GemmRoute::kStreaming) {
+    return false;
+  }
+  validate(op);
+  require_gpu_layout(op);
+  run_streaming_gemm(op, plan_streaming_gemm(op, stream.gpu(), true), stream);
+  return true;
+}
+
 bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
   const GemmRoute route = fastest_gemm_route(op, stream.gpu());
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
   if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && route != GemmRoute::kStreaming;
-  // SwiGLU and RoPE would skip a rounding that steps with adapters make.
-  return route != GemmRoute::kLibrary && !stream.deterministic();
+  // Only the tiled kernel's SwiGLU can round as the separate ops do.
+  return stream.deterministic() ? route == GemmRoute::kTiled : route != GemmRoute::kLibrary;
 }
 
 bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
-  return !stream.deterministic() &&
-         fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
+  return fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
          linear::suits_tiled_gemm(op);
 }
 

@@ -17,6 +17,11 @@ void run_portable_fp8_gemm(const Gemm& op, CudaStream& stream);
 void run_scale_sums(const Gemm& op, const Matrix& sums, CudaStream& stream);
 void run_broadcast(const float* value, float* copies, std::int64_t count, CudaStream& stream);
 
+// Runs the op so that a small kernel fits beside it. That one may skip its wait for what came
+// before the GEMM, because it cannot start earlier. Returns false, having run nothing, if the op's
+// route cannot do that.
+bool try_sharing_gemm(const Gemm& op, CudaStream& stream);
+
 // Hopper, any op: streams the weights once per 128 rows, and is meant for few rows.
 struct StreamingPlan {
   int tokens = 0;    // rows of x in a tile: 8, 16, 32, 64 or 128
@@ -26,12 +31,13 @@ struct StreamingPlan {
   int slices = 0;    // 128-byte slices of the inputs in a stage
   int stages = 0;
   bool one_sum = false;  // FP8 stays in the tensor cores' sums to the end, as in the tiled kernel
+  bool shares = false;   // see `try_sharing_gemm`
 };
-StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu);
+StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool shares = false);
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);
 
-// Hopper, for many rows: tiles of 128 x 256. It takes no bias, block scales or FP32 output, and
-// rotates only heads of 128 that have no norm.
+// Hopper, for many rows: tiles of 128 x 256. It takes no bias or block scales, stores FP32 only
+// from 16-bit operands, and rotates only heads of 128 that have no norm.
 bool suits_tiled_gemm(const Gemm& op);
 bool suits_tiled_gemm(const GemmAndRope& op);
 // The share of the SMs' time that the tiles fill, counting the last round as a whole one.

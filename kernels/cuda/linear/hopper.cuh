@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/cuda/linear/tensor_map.h"
 #include "kernels/cuda/linear/values.cuh"
+#include "kernels/cuda/tensor_map.h"
 
 // The Hopper instructions that the GEMMs use. Shared memory is named by 32-bit addresses.
 
@@ -16,11 +16,8 @@ void with_operand_type(DType dtype, const Body& body) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+using ptx::shared_address;
 using SharedAddress = std::uint32_t;
-
-__device__ inline SharedAddress shared_address(const void* pointer) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
-}
 
 // The same place in another block of the cluster.
 __device__ inline SharedAddress in_block(SharedAddress address, int rank) {
@@ -31,10 +28,7 @@ __device__ inline SharedAddress in_block(SharedAddress address, int rank) {
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-__device__ inline void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
+// Unlike `ptx::Barrier` it is only an address, so it can be one in another block.
 struct Barrier {
   SharedAddress address;
 
@@ -160,17 +154,19 @@ __device__ inline void load_bytes(SharedAddress to, const void* from, int bytes,
   TM_NAMES_32                                                        \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TM_NAMES_128                                                             \
-  TM_NAMES_64                                                                    \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"             \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define TM_NAMES_112                                                 \
+  TM_NAMES_64                                                        \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define TM_NAMES_128 \
+  TM_NAMES_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define TM_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define TM_SUMS_8(i) TM_SUMS_4(i), TM_SUMS_4((i) + 4)
 #define TM_SUMS_16(i) TM_SUMS_8(i), TM_SUMS_8((i) + 8)
 #define TM_SUMS_32(i) TM_SUMS_16(i), TM_SUMS_16((i) + 16)
 #define TM_SUMS_64(i) TM_SUMS_32(i), TM_SUMS_32((i) + 32)
+#define TM_SUMS_112(i) TM_SUMS_64(i), TM_SUMS_32((i) + 64), TM_SUMS_16((i) + 96)
 #define TM_SUMS_128(i) TM_SUMS_64(i), TM_SUMS_64((i) + 64)
 
 #define TM_WGMMA(shape, count, operands, add, tail)                              \
@@ -197,6 +193,7 @@ TM_DEFINE_WGMMA(16, 8, "%8, %9", "%10")
 TM_DEFINE_WGMMA(32, 16, "%16, %17", "%18")
 TM_DEFINE_WGMMA(64, 32, "%32, %33", "%34")
 TM_DEFINE_WGMMA(128, 64, "%64, %65", "%66")
+TM_DEFINE_WGMMA(224, 112, "%112, %113", "%114")
 TM_DEFINE_WGMMA(256, 128, "%128, %129", "%130")
 
 // Starts sums (+)= a * b^T over one slice, for a warpgroup: `a` has 64 rows and `b` 2 * kCount.

@@ -47,16 +47,15 @@ class RowWriter {
  public:
   // A static scale is constant, so this may come before the wait for the previous kernel.
   __device__ explicit RowWriter(const Operand& out)
-      : out_(out), inverse_(out.scaling == Scaling::kTensor ? inverse_scale(*out.scales) : 1) {}
+      : out_(out), scale_(out.scaling == Scaling::kTensor ? *out.scales : 1) {}
 
   __device__ bool needs_row_scale() const { return out_.scaling == Scaling::kRow; }
 
   __device__ void set_row_scale(float thread_largest) {
     __shared__ float slots[32];
-    const float scale =
+    scale_ =
         reduce_block(thread_largest, slots, [](float a, float b) { return fmaxf(a, b); }) / kFp8Max;
-    if (threadIdx.x == 0) out_.scales[blockIdx.x] = scale;
-    inverse_ = inverse_scale(scale);
+    if (threadIdx.x == 0) out_.scales[blockIdx.x] = scale_;
   }
 
   __device__ void write(Chunk& values, int col) {
@@ -67,18 +66,19 @@ class RowWriter {
       for (int step = kScaleBlock / kChunk / 2; step > 0; step /= 2) {
         largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, step));
       }
-      const float scale = largest / kFp8Max;
-      if (inside && col % kScaleBlock == 0) out_.scales[scale_index(out_, blockIdx.x, col)] = scale;
-      inverse_ = inverse_scale(scale);
+      scale_ = largest / kFp8Max;
+      if (inside && col % kScaleBlock == 0)
+        out_.scales[scale_index(out_, blockIdx.x, col)] = scale_;
     }
+    const float inverse = inverse_scale(scale_);
 #pragma unroll
-    for (float& value : values) value *= inverse_;
+    for (float& value : values) value *= inverse;
     if (inside) store_values(values, out_.values, blockIdx.x, col);
   }
 
  private:
   const Operand& out_;
-  float inverse_;
+  float scale_;  // not yet inverted, or a static one's load would hold up the row's
 };
 
 constexpr int kMostNormThreads = 512;

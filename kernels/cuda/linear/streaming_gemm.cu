@@ -93,11 +93,12 @@ class StreamingBlock {
       ring_.init_all(kConsumers / 32);
     }
     __syncthreads();
-    release_next_kernel();
+    if (!plan_.shares) release_next_kernel();
     // A block's shared memory may be written by others only once it has started.
     if (plan_.splits > 1) cluster_arrive();
     if (threadIdx.x < kConsumers) {
       wait_for_previous_kernel();
+      if (plan_.shares) release_next_kernel();
       for (int index = first_tile(); index < tiles_; index += plan_.clusters)
         consume(tile_at(index));
       return;
@@ -263,7 +264,7 @@ class StreamingBlock {
     multiply(totals, weight_rows);
 
     if (kFp8 && threadIdx.x < kTokens) token_scales_[threadIdx.x] = token_scale;
-    sync_threads(1, kConsumers);  // also: the last tile's sums have been read
+    ptx::meet(1, kConsumers);  // also: the last tile's sums have been read
     if (plan_.splits > 1) cluster_wait();
     // Token t is finished by rank t % splits, whose tile of sums is [rank, t / splits, weight row].
     const SharedAddress first_sum = shared_address(
@@ -282,7 +283,7 @@ class StreamingBlock {
       cluster_arrive();
       cluster_wait();
     } else {
-      sync_threads(1, kConsumers);
+      ptx::meet(1, kConsumers);
     }
     finish(tile, live_tokens, inverse_scale(out_scale));
   }
@@ -367,8 +368,8 @@ int streaming_stage_bytes(const StreamingPlan& plan) {
 
 }  // namespace
 
-StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu) {
-  StreamingPlan plan{.tokens = 8, .splits = 1};
+StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
+  StreamingPlan plan{.tokens = 8, .splits = 1, .shares = shares};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
   // Without splits, only narrower tiles can spread a small weight over the SMs.
   while (gpu.deterministic && plan.tokens > 32 &&

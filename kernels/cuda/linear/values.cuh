@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/operand.h"
 
 // Runs of consecutive values, moved between memory of any type and FP32 registers.
@@ -11,45 +12,42 @@ namespace tokenmill::linear {
 
 using Fp8 = __nv_fp8_e4m3;
 
+// Whole words: with an array of T, the compiler would take each load apart at once, and so wait for
+// it before it starts the next.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
-  T values[kCount];
+  std::uint32_t words[sizeof(T) * kCount / 4];
 };
 
+// From the codes of two values of 16 or 8 bits, the first in the low bits.
 template <class T>
-__device__ float2 widen_pair(const T* pair) {
-  if constexpr (std::is_same_v<T, float>) {
-    return {pair[0], pair[1]};
-  } else if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(pair));
+__device__ float2 widen_pair(std::uint32_t codes) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(codes));
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(pair));
+    return {__uint_as_float(codes << 16), __uint_as_float(codes & 0xffff0000U)};
   } else {
-    return static_cast<float2>(*reinterpret_cast<const __nv_fp8x2_e4m3*>(pair));
+    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes & 0xffffU, __NV_E4M3));
   }
 }
 
-// The codes of two values, the first in the low bits. FP8 saturates.
+// The other way. FP8 saturates.
 template <class T>
-__device__ auto narrow_pair(float first, float second) {
-  if constexpr (std::is_same_v<T, float>) {
-    return float2{first, second};
-  } else if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(first, second);
-    return reinterpret_cast<const std::uint32_t&>(pair);
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    return reinterpret_cast<const std::uint32_t&>(pair);
-  } else {
-    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
-  }
+__device__ std::uint32_t narrow_pair(float2 pair) {
+  return ptx::pack<T>(pair.x, pair.y);
 }
 
 template <class T, int kCount>
 __device__ void unpack(const Packed<T, kCount> packed, float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
-    const float2 pair = widen_pair(packed.values + i);
+    const std::uint32_t* word = packed.words + i * sizeof(T) / 4;
+    float2 pair;
+    if constexpr (sizeof(T) == 4) {
+      pair = {__uint_as_float(word[0]), __uint_as_float(word[1])};
+    } else {
+      pair = widen_pair<T>(*word >> i * sizeof(T) % 4 * 8);
+    }
     values[i] = pair.x;
     values[i + 1] = pair.y;
   }
@@ -57,30 +55,28 @@ __device__ void unpack(const Packed<T, kCount> packed, float (&values)[kCount]) 
 
 template <class T, int kCount>
 __device__ Packed<T, kCount> pack(const float (&values)[kCount]) {
-  Packed<T, kCount> packed;
-  auto* pairs = reinterpret_cast<decltype(narrow_pair<T>(0, 0))*>(packed.values);
+  Packed<T, kCount> packed = {};
 #pragma unroll
-  for (int i = 0; i < kCount; i += 2) pairs[i / 2] = narrow_pair<T>(values[i], values[i + 1]);
+  for (int i = 0; i < kCount; i += 2) {
+    std::uint32_t* word = packed.words + i * sizeof(T) / 4;
+    if constexpr (sizeof(T) == 4) {
+      word[0] = __float_as_uint(values[i]);
+      word[1] = __float_as_uint(values[i + 1]);
+    } else {
+      *word |= narrow_pair<T>({values[i], values[i + 1]}) << i * sizeof(T) % 4 * 8;
+    }
+  }
   return packed;
 }
 
-// The built-in type that moves a `Packed` in the widest accesses.
-template <int kBytes>
-using Bits = std::conditional_t<
-    kBytes == 4, std::uint32_t,
-    std::conditional_t<kBytes == 8, uint2,
-                       std::conditional_t<kBytes == 16, uint4, Packed<uint4, 2>>>>;
-
 template <int kCount, class T>
 __device__ Packed<T, kCount> read_packed(const T* source) {
-  const auto bits = *reinterpret_cast<const Bits<sizeof(T) * kCount>*>(source);
-  return reinterpret_cast<const Packed<T, kCount>&>(bits);
+  return *reinterpret_cast<const Packed<T, kCount>*>(source);
 }
 
 template <class T, int kCount>
 __device__ void write_packed(const Packed<T, kCount>& packed, T* destination) {
-  using Raw = Bits<sizeof(T) * kCount>;
-  *reinterpret_cast<Raw*>(destination) = reinterpret_cast<const Raw&>(packed);
+  *reinterpret_cast<Packed<T, kCount>*>(destination) = packed;
 }
 
 template <class Body>
@@ -131,7 +127,7 @@ __device__ void store_values(const float (&values)[kCount], const Matrix& out, s
     if (is_whole_run<kCount>(destination, out.cols - col)) return write_packed(packed, destination);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (col + i < out.cols) destination[i] = packed.values[i];
+      if (col + i < out.cols) destination[i] = reinterpret_cast<const T*>(packed.words)[i];
     }
   });
 }
@@ -144,6 +140,14 @@ __device__ inline float row_scale(const Operand& operand, std::int64_t row) {
 
 __device__ inline float swiglu(float gate, float up) {
   return __fdividef(gate, 1 + __expf(-gate)) * up;
+}
+
+// With one special function instead of two. Its sigmoid is within 2^-12, which FP8 cannot show.
+__device__ inline float swiglu_for_fp8(float gate, float up) {
+  const float half = 0.5F * gate;
+  float tanh = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return fmaf(half, tanh, half) * up;
 }
 
 }  // namespace tokenmill::linear

@@ -1,10 +1,15 @@
 // Tiles, the directory and the adapters' weights are final before any of these kernels starts, so
 // they read them while the kernels ahead still run. The next kernel takes the end of one of these
 // for the end of all earlier ones, so its first block waits for them even if it has nothing to do.
+//
+// Only the device knows how many tiles there are. So a few blocks on each SM take the work in
+// turns, tile by tile, and stop at the padding.
 
 #include "kernels/lora.h"
 
+#include "kernels/cuda/linear/gemm_routes.h"
 #include "kernels/cuda/linear/values.cuh"
+#include "kernels/cuda/ptx.cuh"
 
 namespace tokenmill {
 namespace {
@@ -12,15 +17,27 @@ namespace {
 constexpr int kLoraThreads = 256;
 constexpr int kLoraWarps = kLoraThreads / 32;
 constexpr int kTileRows = AdapterTile::kRows;
+constexpr int kBlocksPerSm = 4;
 constexpr int kPlanThreads = 1024;
 constexpr int kShrinkLoads = 4;  // that a thread has in flight, per operand
 constexpr int kExpandCols = 2;   // per thread, a block's width apart
-constexpr int kExpandRows = 4;   // at a time
-constexpr int kSplitLoads = 8;   // that a thread has in flight
-constexpr int kHeldGroups = 2;   // whose weights a thread reads early and keeps
+constexpr int kItemCols = kExpandCols * kLoraThreads;
+constexpr int kExpandRows = 2;  // at a time
+constexpr int kSplitLoads = 8;  // that a thread has in flight
+constexpr int kHeldGroups = 2;  // whose weights a thread reads early and keeps
 
-__device__ void leave_idle() {
-  if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_previous_kernel();
+// Calls `body(tile, item)` for this block's share of `items` in each tile.
+template <class Body>
+__device__ void for_each_item(const LowRank& low, int items, const Body& body) {
+  release_next_kernel();
+#pragma unroll 1
+  for (int index = static_cast<int>(blockIdx.x); index < low.tile_count * items;
+       index += static_cast<int>(gridDim.x)) {
+    const AdapterTile tile = low.tiles[index / items];
+    if (tile.rows == 0) break;
+    body(tile, index % items);
+  }
+  if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 __global__ void __launch_bounds__(kPlanThreads)
@@ -45,42 +62,32 @@ __global__ void publish_tiles_kernel() {}
 // l / 4 + 8 (`lower`), and the same four of w's row l / 4. Which four does not matter to a sum.
 template <class T>
 __device__ void multiply_tile(float (&sums)[4], uint2 upper, uint2 lower, uint2 w) {
-  if constexpr (std::is_same_v<T, __half>) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(w.x), "r"(w.y));
-  } else {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(w.x), "r"(w.y));
-  }
+  ptx::mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, w.x, w.y);
 }
 
+// Past L1, which only a wait would clear of older rows.
 template <class T>
 __device__ uint4 eight_or_zeros(const T* row, int col, bool exists) {
-  return exists ? *reinterpret_cast<const uint4*>(row + col) : make_uint4(0, 0, 0, 0);
+  return exists ? __ldcg(reinterpret_cast<const uint4*>(row + col)) : make_uint4(0, 0, 0, 0);
 }
 
-// Blocks are (tile, target and group, split). The warps of all splits take 32 inputs each in turn.
+TM_PORTABLE int shrink_items(const LowRank& low) {
+  return low.targets.count * low.groups * low.splits;
+}
+
+// An item is (target, group, split). The warps of all splits take 32 inputs each in turn.
 template <class T>
-__global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_constant__ Shrink op) {
+__device__ void shrink_item(const Shrink& op, const AdapterTile& tile, int item, bool x_is_final) {
   __shared__ float partial[kLoraWarps][kTileRows][kRankGroup];
-  release_next_kernel();
   const LowRank& low = op.low;
-  const AdapterTile tile = low.tiles[blockIdx.x];
-  if (tile.rows == 0) return leave_idle();
-  const int target = static_cast<int>(blockIdx.y) / low.groups;
-  const int group = static_cast<int>(blockIdx.y) % low.groups;
+  const int target = item / low.splits / low.groups;
+  const int group = item / low.splits % low.groups;
   const AdapterEntry& entry = low.tables.entry(tile.slot, low.targets.first + target);
   const std::uint32_t offset = entry.group(min(group, low.tables.max_groups - 1)).down;
-  if (group >= entry.groups) return leave_idle();
+  if (group >= entry.groups) return;
 
   const int thread = static_cast<int>(threadIdx.x);
-  const int split = static_cast<int>(blockIdx.z);
+  const int split = item % low.splits;
   const int warp = thread / 32;
   const int row = thread % 32 / 4;
   const int quarter = thread % 4;
@@ -99,7 +106,7 @@ __global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_const
   int first = (split * kLoraWarps + warp) * 32;
   uint4 w[kShrinkLoads];
   load(w, down, first, true);
-  wait_for_previous_kernel();
+  if (!x_is_final) wait_for_previous_kernel();
   float sums[4] = {};
   while (true) {
     uint4 u[kShrinkLoads];
@@ -115,6 +122,7 @@ __global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_const
     if (first >= inputs) break;
     load(w, down, first, true);
   }
+  __syncthreads();  // the last item's sums have been read
 #pragma unroll
   for (int i = 0; i < 4; ++i) partial[warp][row + i / 2 * 8][2 * quarter + i % 2] = sums[i];
   __syncthreads();
@@ -126,6 +134,14 @@ __global__ void __launch_bounds__(kLoraThreads) shrink_kernel(const __grid_const
 #pragma unroll
   for (int i = 0; i < kLoraWarps; ++i) sum += partial[i][out_row][rank];
   low.ranks_of(split, tile.first_row + out_row, target)[group * kRankGroup + rank] = sum;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kLoraThreads, kBlocksPerSm)
+    shrink_kernel(const __grid_constant__ Shrink op, bool x_is_final) {
+  for_each_item(op.low, shrink_items(op.low), [&](const AdapterTile& tile, int item) {
+    shrink_item<T>(op, tile, item, x_is_final);
+  });
 }
 
 // An embedding's shrink. A block has a tile.
@@ -147,6 +163,8 @@ __global__ void __launch_bounds__(kLoraThreads) look_up_kernel(const __grid_cons
         token < 0 ? 0 : static_cast<float>(down[token * kRankGroup + rank % kRankGroup]);
   }
 }
+
+using GroupRanks = float[kRankGroup];
 
 // A thread's columns of one target and tile. T is the weights' type, and Out that or FP32.
 template <class T, class Out>
@@ -178,15 +196,16 @@ class ExpandColumns {
     });
   }
 
-  __device__ void add(const float (*scaled)[kMaxAdapterRank], Sums& sums) const {
+  // `scaled` is [groups, the tile's rows], from the first of these rows on.
+  __device__ void add(const GroupRanks* scaled, Sums& sums) const {
 #pragma unroll
     for (int group = 0; group < kHeldGroups; ++group) {
-      if (group < header_.groups) add_group(held_[group], scaled, group, sums);
+      if (group < header_.groups) add_group(held_[group], scaled + group * kTileRows, sums);
     }
     for (int group = kHeldGroups; group < header_.groups; ++group) {
       Weights weights;
       load_weights(entry_.group(group).up, weights);
-      add_group(weights, scaled, group, sums);
+      add_group(weights, scaled + group * kTileRows, sums);
     }
   }
 
@@ -214,19 +233,18 @@ class ExpandColumns {
     }
   }
 
-  __device__ static void add_group(const Weights& weights, const float (*scaled)[kMaxAdapterRank],
-                                   int group, Sums& sums) {
+  __device__ static void add_group(const Weights& weights, const GroupRanks* scaled, Sums& sums) {
 #pragma unroll
     for (int part = 0; part < kExpandCols; ++part) {
       // Opaque, or the compiler would keep the held weights widened, in twice the registers.
-      uint4 bits = reinterpret_cast<const uint4&>(weights[part]);
-      asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
+      linear::Packed<T, kRankGroup> packed = weights[part];
+#pragma unroll
+      for (std::uint32_t& word : packed.words) asm volatile("" : "+r"(word));
       float up[kRankGroup];
-      linear::unpack(reinterpret_cast<const linear::Packed<T, kRankGroup>&>(bits), up);
+      linear::unpack(packed, up);
 #pragma unroll
       for (int i = 0; i < kExpandRows * kRankGroup; ++i) {
-        sums[i / kRankGroup][part] +=
-            up[i % kRankGroup] * scaled[i / kRankGroup][group * kRankGroup + i % kRankGroup];
+        sums[i / kRankGroup][part] += up[i % kRankGroup] * scaled[i / kRankGroup][i % kRankGroup];
       }
     }
   }
@@ -255,29 +273,27 @@ class ExpandColumns {
   Weights held_[kHeldGroups];
 };
 
-// Blocks are (tile, columns, target).
+TM_PORTABLE int expand_items(const TargetRange& targets, int target) {
+  return ceil_div(targets.columns[target + 1] - targets.columns[target], kItemCols);
+}
+
+// An item is some columns of a target.
 template <class T, class Out>
-__global__ void __launch_bounds__(kLoraThreads, 4)
-    expand_kernel(const __grid_constant__ Expand op) {
+__device__ void expand_item(const Expand& op, const AdapterTile& tile, int item) {
   // Rows past the tile's last hold anything, and their sums are dropped.
-  __shared__ __align__(16) float scaled[kTileRows][kMaxAdapterRank];
-  release_next_kernel();
+  extern __shared__ __align__(16) GroupRanks scaled_ranks[];
   const LowRank& low = op.low;
   const int thread = static_cast<int>(threadIdx.x);
-  const int target = static_cast<int>(blockIdx.z);
-  const int block_col = static_cast<int>(blockIdx.y) * kLoraThreads * kExpandCols;
-  if (block_col >= low.targets.columns[target + 1] - low.targets.columns[target]) {
-    return leave_idle();
-  }
-  const AdapterTile tile = low.tiles[blockIdx.x];
-  if (tile.rows == 0) return leave_idle();
-  const ExpandColumns<T, Out> columns(op, tile, target, block_col + thread);
+  int target = 0;
+  while (item >= expand_items(low.targets, target)) item -= expand_items(low.targets, target++);
+  const ExpandColumns<T, Out> columns(op, tile, target, item * kItemCols + thread);
   const int ranks = columns.header().groups * kRankGroup;
-  if (ranks == 0) return leave_idle();
+  if (ranks == 0) return;
   wait_for_previous_kernel();
 
   typename ExpandColumns<T, Out>::Sums sums = {};
   columns.read(0, sums);
+  __syncthreads();  // the last item's ranks have been read
   for (int i = thread; i < tile.rows * ranks; i += kLoraThreads) {
     const int row = i / ranks;
     const int rank = i % ranks;
@@ -291,15 +307,36 @@ __global__ void __launch_bounds__(kLoraThreads, 4)
         sum += j < low.splits ? first[j * split_stride] : 0.0F;
       }
     }
-    scaled[row][rank] = columns.header().scale * sum;
+    scaled_ranks[rank / kRankGroup * kTileRows + row][rank % kRankGroup] =
+        columns.header().scale * sum;
   }
   __syncthreads();
 #pragma unroll 1
   for (int row = 0; row < tile.rows; row += kExpandRows) {
-    columns.add(scaled + row, sums);
+    columns.add(scaled_ranks + row, sums);
     columns.write(row, sums);
     columns.read(row + kExpandRows, sums);
   }
+}
+
+template <class T, class Out>
+__global__ void __launch_bounds__(kLoraThreads, kBlocksPerSm)
+    expand_kernel(const __grid_constant__ Expand op, int items) {
+  for_each_item(op.low, items,
+                [&](const AdapterTile& tile, int item) { expand_item<T, Out>(op, tile, item); });
+}
+
+LaunchShape shape_for(const LowRank& low, int items, const CudaStream& stream) {
+  return {.blocks = dim3(std::min(low.tile_count * items, kBlocksPerSm * stream.gpu().sm_count)),
+          .threads = kLoraThreads,
+          .dependent = true};
+}
+
+void launch_shrink(const Shrink& op, bool x_is_final, CudaStream& stream) {
+  with_half_type(op.low.dtype, Shrink::kName, [&]<class T>(T) {
+    launch(shrink_kernel<T>, shape_for(op.low, shrink_items(op.low), stream), stream, op,
+           x_is_final);
+  });
 }
 
 }  // namespace
@@ -311,13 +348,19 @@ void run_cuda(const PlanAdapters& op, CudaStream& stream) {
 
 void run_cuda(const Shrink& op, CudaStream& stream) {
   validate(op);
-  const LowRank& low = op.low;
-  const bool embeds = op.token_ids != nullptr;
-  const dim3 blocks(low.tile_count, embeds ? 1 : low.targets.count * low.groups, low.splits);
-  with_half_type(low.dtype, Shrink::kName, [&]<class T>(T) {
-    launch(embeds ? look_up_kernel<T> : shrink_kernel<T>,
-           {.blocks = blocks, .threads = kLoraThreads, .dependent = true}, stream, op);
+  if (op.token_ids == nullptr) return launch_shrink(op, false, stream);
+  with_half_type(op.low.dtype, Shrink::kName, [&]<class T>(T) {
+    launch(look_up_kernel<T>,
+           {.blocks = dim3(op.low.tile_count), .threads = kLoraThreads, .dependent = true}, stream,
+           op);
   });
+}
+
+void run_cuda(const GemmAndShrink& op, CudaStream& stream) {
+  validate(op.shrink);
+  const bool beside = linear::try_sharing_gemm(op.gemm, stream);
+  launch_shrink(op.shrink, beside, stream);
+  if (!beside) run_cuda(op.gemm, stream);
 }
 
 void run_cuda(const Expand& op, CudaStream& stream) {
@@ -326,14 +369,12 @@ void run_cuda(const Expand& op, CudaStream& stream) {
   const bool wide = op.out.dtype == DType::kF32;
   require(wide || op.out.dtype == op.low.dtype, "lora_expand: out is {}, and the weights are {}",
           name_of(op.out.dtype), name_of(op.low.dtype));
-  int widest = 0;
-  for (int i = 0; i < targets.count; ++i) {
-    widest = std::max(widest, targets.columns[i + 1] - targets.columns[i]);
-  }
-  const dim3 blocks(op.low.tile_count, ceil_div(widest, kLoraThreads * kExpandCols), targets.count);
+  int items = 0;
+  for (int target = 0; target < targets.count; ++target) items += expand_items(targets, target);
+  LaunchShape shape = shape_for(op.low, items, stream);
+  shape.shared = op.low.groups * kTileRows * static_cast<int>(sizeof(GroupRanks));
   with_half_type(op.low.dtype, Expand::kName, [&]<class T>(T) {
-    launch(wide ? expand_kernel<T, float> : expand_kernel<T, T>,
-           {.blocks = blocks, .threads = kLoraThreads, .dependent = true}, stream, op);
+    launch(wide ? expand_kernel<T, float> : expand_kernel<T, T>, shape, stream, op, items);
   });
 }
 

@@ -298,6 +298,18 @@ TEST_P(AttentionTest, HandlesLargeBatches) {
   }
 }
 
+// Wide tiles are longer in the line of work than narrow ones, and blocks end anywhere in them.
+TEST_P(AttentionTest, SplitsWideSpansAmongNarrowOnes) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU splits no context";
+  for (const int decodes : {1, 9, 70}) {
+    std::vector<TestSpan> spans{{2900, 5}, {1350, 16}, {4000, 23}};
+    for (int i = 0; i < decodes; ++i) spans.push_back({500 + 61 * i, 1});
+    check({{.shape = {8, 2, 64}, .fp8_cache = decodes == 9}}, spans);
+    spans.push_back({100, 40 * decodes});  // and the prompt kernel takes some of the SMs
+    check({{.shape = {8, 2, 64}, .fp8_cache = decodes != 9}}, spans);
+  }
+}
+
 TEST_P(AttentionTest, Fp8StaysAccurateOverLongContexts) {
   const AttentionCase test{{{4, 1, 64}, DType::kF16, true}, false, 1};
   for (const int tokens : {1, on_gpu() ? 1600 : 2}) {

@@ -177,6 +177,8 @@ TEST_P(GemmTest, FillsTheGpu) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
   for (const Epilogue epilogue : {Epilogue::kStore, Epilogue::kAdd}) {
     GemmCase c{.rows = 1100, .outputs = 6800, .inputs = 16, .epilogue = epilogue};
+    // One slice, or so many that a tile goes out between the next one's.
+    if (epilogue == Epilogue::kAdd) c.inputs = 336;
     c.dtype = epilogue == Epilogue::kAdd ? DType::kF16 : DType::kBF16;
     check(c);
     if (!device().has_fp8()) continue;
@@ -184,6 +186,26 @@ TEST_P(GemmTest, FillsTheGpu) {
     c.x = c.weight = Scaling::kRow;
     check(c);
   }
+}
+
+// An H100 takes these in narrow tiles, the last of them ragged, with an odd row tile or without.
+TEST_P(GemmTest, FusesSwiGluOverManyRounds) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
+  for (const std::int64_t rows : {100, 500, 520}) {
+    GemmCase c{.rows = rows, .outputs = 28608, .inputs = 16, .epilogue = Epilogue::kSwiGlu};
+    c.dtype = rows == 500 ? DType::kF16 : DType::kBF16;
+    check(c);
+    if (!device().has_fp8()) continue;
+    c.x = c.out = Scaling::kTensor;
+    c.weight = Scaling::kRow;
+    check(c);
+  }
+}
+
+TEST_P(GemmTest, WritesFloatLogitsForManyRows) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
+  check({.rows = 1100, .outputs = 6804, .inputs = 72, .wide_out = true});
+  check({.rows = 2200, .outputs = 3500, .inputs = 16, .wide_out = true});  // a full band, and odd
 }
 
 TEST_P(GemmTest, RepeatsItsBits) {

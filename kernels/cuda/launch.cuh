@@ -71,12 +71,16 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 
+inline void require_half_type(DType dtype, const char* op) {
+  require(dtype == DType::kBF16 || dtype == DType::kF16,
+          "{}: the GPU runs bfloat16 and float16, not {}", op, name_of(dtype));
+}
+
 // Calls `body(T{})` with the GPU's 16-bit type for `dtype`.
 template <class Body>
 void with_half_type(DType dtype, const char* op, const Body& body) {
+  require_half_type(dtype, op);
   if (dtype == DType::kBF16) return body(__nv_bfloat16{});
-  require(dtype == DType::kF16, "{}: the GPU runs bfloat16 and float16, not {}", op,
-          name_of(dtype));
   body(__half{});
 }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace attention {
@@ -243,7 +244,7 @@ void run_cuda(const PlanAttention& op, CudaStream& stream) {
 
 void run_cuda(const PagedAttention& op, CudaStream& stream) {
   check_attention(op);
-  with_half_type(op.queries.dtype, PagedAttention::kName, [](auto /*type*/) {});
+  require_half_type(op.queries.dtype, PagedAttention::kName);
   require(op.batch.page_shift >= 2, "attention: a page must hold at least 4 tokens, not {}",
           op.batch.page_tokens());
   require(

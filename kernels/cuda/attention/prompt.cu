@@ -5,6 +5,7 @@
 #include "kernels/cuda/attention/prompt_producer.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/tensor_map.h"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::attention {
 namespace {

@@ -5,6 +5,7 @@
 #include "kernels/cuda/attention/rotate.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace attention {
@@ -141,7 +142,7 @@ void run_cuda(const RopeAngles& op, CudaStream& stream) {
 
 void run_cuda(const RopeAndCache& op, CudaStream& stream) {
   check_kv_cache(RopeAndCache::kName, op.shape, op.cache, op.qkv.dtype);
-  with_half_type(op.qkv.dtype, RopeAndCache::kName, [](auto /*type*/) {});
+  require_half_type(op.qkv.dtype, RopeAndCache::kName);
   const int lane_shift = std::bit_width(static_cast<unsigned>(op.shape.head_dim / 8 - 1));
   const int lanes = (op.shape.heads + 2 * op.shape.kv_heads) << lane_shift;
   const int blocks = ceil_div(lanes, attention::kRopeThreads * attention::kRopeHeadsPerThread);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::attention {
 

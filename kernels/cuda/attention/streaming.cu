@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/streaming_producer.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::attention {
 namespace {

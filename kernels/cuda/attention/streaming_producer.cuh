@@ -5,6 +5,7 @@
 #include "kernels/cuda/attention/plan.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::attention {
 

@@ -1,7 +1,8 @@
 // None of these is a dependent launch: the layers that follow may read their batch before they
 // wait.
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/items.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/draft.h"
 #include "kernels/ngram.h"
 
@@ -9,12 +10,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kSearchThreads = 1024;
-constexpr int kItemThreads = 256;
-
-__device__ unsigned long long largest_in_warp(unsigned long long value) {
-  for (int step = 16; step > 0; step /= 2) value = max(value, __shfl_xor_sync(~0U, value, step));
-  return value;
-}
+constexpr int kCopyThreads = 256;
 
 // A block per span. Only `finish` writes, and only after every thread has searched.
 template <class Op>
@@ -25,11 +21,11 @@ __global__ void __launch_bounds__(kSearchThreads)
   const int index = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   if (!op.takes(index)) return;
-  const unsigned long long found = largest_in_warp(op.search(index, {thread, kSearchThreads}));
+  const unsigned long long found = lane_max(op.search(index, {thread, kSearchThreads}));
   if (thread % 32 == 0) per_warp[thread / 32] = found;
   __syncthreads();
   if (thread >= 32) return;
-  const unsigned long long best = largest_in_warp(per_warp[thread]);
+  const unsigned long long best = lane_max(per_warp[thread]);
   if (thread == 0) op.finish(index, best);
 }
 
@@ -43,17 +39,13 @@ __global__ void __launch_bounds__(kSearchThreads) fill_pool_kernel(const FillPoo
   op.copy_share({static_cast<int>(threadIdx.x), kSearchThreads});
 }
 
-__global__ void begin_drafts_kernel(const BeginDrafts op) {
-  op.run_item(static_cast<int>(blockIdx.x * kItemThreads + threadIdx.x));
-}
-
 // Block (x, y) takes part y of row x, and each thread 8 values of that.
 template <class T>
 __global__ void copy_residual_kernel(const CopyResidual op) {
   struct alignas(16) Chunk {
     T values[8];
   };
-  const std::int64_t col = (std::int64_t{blockIdx.y} * kItemThreads + threadIdx.x) * 8;
+  const std::int64_t col = (std::int64_t{blockIdx.y} * kCopyThreads + threadIdx.x) * 8;
   if (col >= op.out.cols) return;
   Chunk sum = *op.sum.at<const Chunk>(blockIdx.x, col);
   if (op.pending.present()) {
@@ -75,16 +67,13 @@ void run_cuda(const FillPool& op, CudaStream& stream) {
 void run_cuda(const MatchNGram& op, CudaStream& stream) { launch_span_search(op, stream); }
 void run_cuda(const PickDrafts& op, CudaStream& stream) { launch_span_search(op, stream); }
 
-void run_cuda(const BeginDrafts& op, CudaStream& stream) {
-  launch(begin_drafts_kernel,
-         {.blocks = dim3(ceil_div(op.items(), kItemThreads)), .threads = kItemThreads}, stream, op);
-}
+void run_cuda(const BeginDrafts& op, CudaStream& stream) { launch_items(op, stream); }
 
 void run_cuda(const CopyResidual& op, CudaStream& stream) {
   require(op.out.cols % 8 == 0, "copy_residual: {} columns are not a multiple of 8", op.out.cols);
-  const dim3 blocks(op.out.rows, ceil_div(op.out.cols, 8 * kItemThreads));
+  const dim3 blocks(op.out.rows, ceil_div(op.out.cols, 8 * kCopyThreads));
   with_half_type(op.out.dtype, CopyResidual::kName, [&]<class T>(T) {
-    launch(copy_residual_kernel<T>, {.blocks = blocks, .threads = kItemThreads}, stream, op);
+    launch(copy_residual_kernel<T>, {.blocks = blocks, .threads = kCopyThreads}, stream, op);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/experts.h"
 
 namespace tokenmill {
@@ -20,17 +21,11 @@ constexpr int kRouteBlocksPerSm = 4;  // so that 8,192 rows need one round
 #else
 constexpr int kRouteBlocksPerSm = 1;
 #endif
-constexpr unsigned kWarp = ~0U;
 
 // Unsigned numbers in the order of the floats.
 __device__ unsigned ordered(float value) {
   const unsigned bits = __float_as_uint(value);
   return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ float warp_sum(float value) {
-  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(kWarp, value, step);
-  return value;
 }
 
 // Lane g judges group g.
@@ -47,10 +42,10 @@ __device__ void rule_out_groups(const RouterRule& rule, float* keys) {
   const float merit = rule.group_top == 2 && size > 1 ? best + second : best;
   int ahead = 0;
   for (int other = 0; other < rule.groups; ++other) {
-    const float theirs = __shfl_sync(kWarp, merit, other);
+    const float theirs = __shfl_sync(kAllLanes, merit, other);
     if (theirs > merit || (theirs == merit && other < lane)) ++ahead;
   }
-  const unsigned kept = __ballot_sync(kWarp, ahead < rule.kept_groups);
+  const unsigned kept = __ballot_sync(kAllLanes, ahead < rule.kept_groups);
   __syncwarp();
   for (int e = lane; e < rule.experts; e += 32) {
     if ((kept >> (e / size) & 1) == 0) keys[e] = -INFINITY;
@@ -97,8 +92,8 @@ __device__ int take_best(unsigned* keys, int experts, int choices) {
       best_key = key;
       best = first + (key == four.x ? 0 : (key == four.y ? 1 : (key == four.z ? 2 : 3)));
     }
-    const unsigned winning_key = __reduce_max_sync(kWarp, best_key);
-    const int winner = __reduce_min_sync(kWarp, best_key == winning_key ? best : kMaxExperts);
+    const unsigned winning_key = __reduce_max_sync(kAllLanes, best_key);
+    const int winner = __reduce_min_sync(kAllLanes, best_key == winning_key ? best : kMaxExperts);
     if (winner == best) keys[winner] = 0;
     if (choice == lane) own = winner;
   }
@@ -139,11 +134,9 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   for (int e = lane; e < rule.experts; e += 32) largest = fmaxf(largest, keys[e] = logits[e]);
   float mass = 0;
   if (!rule.sigmoid) {
-    for (int step = 16; step > 0; step /= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(kWarp, largest, step));
-    }
+    largest = lane_max(largest);
     for (int e = lane; e < rule.experts; e += 32) mass += expf(keys[e] - largest);
-    mass = warp_sum(mass);
+    mass = lane_sum(mass);
   }
   const auto score = [&](float logit) {
     return rule.sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest) / mass;
@@ -165,7 +158,7 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   __syncwarp();
   const int own = take_best(ranks, rule.experts, rule.choices);
   const float weight = lane < rule.choices ? score(logits[own]) : 0;
-  const float sum = warp_sum(weight);
+  const float sum = lane_sum(weight);
   if (lane >= rule.choices) return;
   op.routes.chosen[pair] = own;
   op.routes.weights[pair] = weight * (rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale);
@@ -178,7 +171,7 @@ __device__ std::int64_t exclusive_sum(std::int64_t value, std::int64_t& total) {
   const int lane = threadIdx.x % 32;
   std::int64_t sum = value;
   for (int step = 1; step < 32; step *= 2) {
-    const std::int64_t before = __shfl_up_sync(kWarp, sum, step);
+    const std::int64_t before = __shfl_up_sync(kAllLanes, sum, step);
     if (lane >= step) sum += before;
   }
   if (lane == 31) warp_totals[threadIdx.x / 32] = sum;
@@ -284,8 +277,7 @@ __global__ void __launch_bounds__(kRouteThreads, kRouteBlocksPerSm)
 void run_cuda(const RouteTokens& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
-  if (op.input.in.values.present())
-    with_half_type(op.input.in.values.dtype, RouteTokens::kName, [](auto /*type*/) {});
+  if (op.input.in.values.present()) require_half_type(op.input.in.values.dtype, RouteTokens::kName);
   const auto run_phases = [&](int blocks, int phases) {
     launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .dependent = true},
            stream, op, phases);

@@ -8,6 +8,7 @@
 #include "kernels/cuda/experts/job_queue.cuh"
 #include "kernels/cuda/linear/wide_tile.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::experts {
 namespace {
@@ -252,7 +253,7 @@ class WideExpertBlock {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float scale = ptx::quad_max(largest[h]) / kFp8Max;
+      const float scale = quad_max(largest[h]) / kFp8Max;
       const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h;
       if (token < tile.tokens && threadIdx.x % 4 == 0) {
         op_.out.scales[tile.col / kScaleBlock * round_up(op_.out.values.rows, 4) + tile.place +
@@ -277,7 +278,7 @@ class WideExpertBlock {
   __device__ void consume(const Tile& tile) {
     // Through a shuffle, so that the compiler knows that the warp takes one side.
     const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= tile.tokens;
-    if (__shfl_sync(~0U, idle, 0)) return pass_over_slices(tile.slices);
+    if (__shfl_sync(kAllLanes, idle, 0)) return pass_over_slices(tile.slices);
     float sums[kTiledRows];
     if constexpr (kBlockScales) {
       constexpr bool kQuantises = std::is_same_v<Out, Fp8>;

@@ -4,9 +4,11 @@
 // of the output. Narrower lines are padded with zeros.
 
 #include <algorithm>
+#include <numbers>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/latent.h"
 
 namespace tokenmill {
@@ -74,7 +76,7 @@ class AttendBlock {
       prefetch_lines();
       add_values(lines, scores);
     }
-    for (float& mass : mass_) mass = ptx::quad_sum(mass);
+    for (float& mass : mass_) mass = quad_sum(mass);
   }
 
   // To the output if the row has one part.
@@ -196,7 +198,7 @@ class AttendBlock {
 
   // Turns the first `real` scores into weights and the rest into zeros, and rescales the past.
   __device__ void soften(float (&scores)[kLines / 8][4], int real) {
-    const float scale = op_.softmax_scale * 1.44269504F;
+    const float scale = op_.softmax_scale * std::numbers::log2e_v<float>;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float largest = largest_[h];
@@ -206,7 +208,7 @@ class AttendBlock {
         score = i / 2 * 8 + lane() % 4 * 2 + i % 2 < real ? score * scale : -INFINITY;
         largest = fmaxf(largest, score);
       }
-      largest = ptx::quad_max(largest);
+      largest = quad_max(largest);
       const float fade = ptx::fast_exp2(largest_[h] - largest);
       largest_[h] = largest;
       mass_[h] *= fade;

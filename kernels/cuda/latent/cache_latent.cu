@@ -1,6 +1,7 @@
 // A block per row.
 
 #include "kernels/cuda/linear/values.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/latent.h"
 
 namespace tokenmill {
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(kCacheThreads)
   }
   float squares = 0;
   for (const float value : values) squares += value * value;
-  for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(~0U, squares, step);
+  squares = lane_sum(squares);
   __shared__ float warp_squares[kCacheThreads / 32];
   if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
   __syncthreads();

@@ -5,6 +5,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/cuda/linear/values.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/embed.h"
 #include "kernels/fill_random.h"
 #include "kernels/quantise_weights.h"
@@ -22,17 +23,10 @@ using Chunk = float[kChunk];
 // Every thread gets the result. `slots` is shared memory that nothing else uses.
 template <class Combine>
 __device__ float reduce_block(float value, float (&slots)[32], const Combine& combine) {
-  const auto reduce_warp = [&] {
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2)
-      value = combine(value, __shfl_xor_sync(~0U, value, step));
-  };
-  reduce_warp();
+  value = over_lanes(value, combine);
   if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = value;
   __syncthreads();
-  value = threadIdx.x % 32 < blockDim.x / 32 ? slots[threadIdx.x % 32] : 0;
-  reduce_warp();
-  return value;
+  return over_lanes(threadIdx.x % 32 < blockDim.x / 32 ? slots[threadIdx.x % 32] : 0, combine);
 }
 
 __device__ float largest_magnitude(const Chunk& values, float largest) {
@@ -53,20 +47,14 @@ class RowWriter {
 
   __device__ void set_row_scale(float thread_largest) {
     __shared__ float slots[32];
-    scale_ =
-        reduce_block(thread_largest, slots, [](float a, float b) { return fmaxf(a, b); }) / kFp8Max;
+    scale_ = reduce_block(thread_largest, slots, Larger{}) / kFp8Max;
     if (threadIdx.x == 0) out_.scales[blockIdx.x] = scale_;
   }
 
   __device__ void write(Chunk& values, int col) {
     const bool inside = col < out_.values.cols;
     if (out_.scaling == Scaling::kGroup) {
-      float largest = largest_magnitude(values, 0);
-#pragma unroll
-      for (int step = kScaleBlock / kChunk / 2; step > 0; step /= 2) {
-        largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, step));
-      }
-      scale_ = largest / kFp8Max;
+      scale_ = lane_max<kScaleBlock / kChunk>(largest_magnitude(values, 0)) / kFp8Max;
       if (inside && col % kScaleBlock == 0)
         out_.scales[scale_index(out_, blockIdx.x, col)] = scale_;
     }
@@ -132,7 +120,7 @@ __global__ void __launch_bounds__(kMostNormThreads, kHeld == 2 ? 2 : 1)
     for (const float value : values) squares += value * value;
   }
   __shared__ float slots[32];
-  squares = reduce_block(squares, slots, [](float a, float b) { return a + b; });
+  squares = reduce_block(squares, slots, Plus{});
   if constexpr (kHeld != 2) load_gains();
   const float factor = row < 0 ? 0 : rsqrtf(squares / static_cast<float>(hidden) + op.epsilon);
 
@@ -263,7 +251,7 @@ __global__ void quantise_weights_kernel(const __grid_constant__ QuantiseWeights 
   for_chunks(threadIdx.x, blockDim.x, [&](const Chunk& values, std::int64_t) {
     largest = largest_magnitude(values, largest);
   });
-  largest = reduce_block(largest, slots, [](float a, float b) { return fmaxf(a, b); });
+  largest = reduce_block(largest, slots, Larger{});
 
   const int lane = threadIdx.x % 32;
   float scale = QuantiseWeights::candidate(largest, lane);
@@ -284,7 +272,8 @@ __global__ void quantise_weights_kernel(const __grid_constant__ QuantiseWeights 
   for (const auto& of_warp : errors) squares += of_warp[lane];
   const unsigned bits = __float_as_uint(squares);  // not negative, so they order as integers
   scale =
-      __shfl_sync(~0U, scale, __ffs(__ballot_sync(~0U, bits == __reduce_min_sync(~0U, bits))) - 1);
+      __shfl_sync(kAllLanes, scale,
+                  __ffs(__ballot_sync(kAllLanes, bits == __reduce_min_sync(kAllLanes, bits))) - 1);
 
   if (threadIdx.x == 0) op.out.scales[blockIdx.x] = scale;
   inverse = inverse_scale(scale);

@@ -22,12 +22,10 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
 // From the codes of two values of 16 or 8 bits, the first in the low bits.
 template <class T>
 __device__ float2 widen_pair(std::uint32_t codes) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(codes));
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return {__uint_as_float(codes << 16), __uint_as_float(codes & 0xffff0000U)};
-  } else {
+  if constexpr (std::is_same_v<T, Fp8>) {
     return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes & 0xffffU, __NV_E4M3));
+  } else {
+    return ptx::unpack(codes, std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16);
   }
 }
 

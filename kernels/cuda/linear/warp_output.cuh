@@ -4,6 +4,7 @@
 // pair p of lane l is row l / 4 + 8 * (p % 2), at columns 8 * (p / 2) + 2 * (l % 4) and the next.
 
 #include "kernels/cuda/linear/hopper.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::linear {
 
@@ -67,7 +68,7 @@ class WarpOutput {
     for (int first = 0; first < kWarpBoxRows; first += 4) {
       const int row = first + lane() / 8;
       auto* to = reinterpret_cast<std::byte*>(
-          __shfl_sync(~0U, reinterpret_cast<std::uintptr_t>(place), row));
+          __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(place), row));
       uint4 unit;
       asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(unit.x), "=r"(unit.y), "=r"(unit.z), "=r"(unit.w)

@@ -4,6 +4,7 @@
 #include "kernels/row_lora.h"
 
 #include "kernels/cuda/linear/values.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace {
@@ -95,9 +96,7 @@ __global__ void __launch_bounds__(kRowUpdateThreads, 2)
     const int groups = update.form == RowUpdate::Form::kGains ? 0 : update.entry->groups;
     for (int rank = static_cast<int>(threadIdx.x) / 32; rank < groups * kRankGroup;
          rank += kRowUpdateWarps) {
-      float sum = lane_of_rank<T>(op.tables, update, rank);
-#pragma unroll
-      for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0U, sum, step);
+      const float sum = lane_sum(lane_of_rank<T>(op.tables, update, rank));
       if (threadIdx.x % 32 == 0) ranks[rank] = update.entry->scale * sum;
     }
     __syncthreads();

@@ -12,9 +12,11 @@
 #include "kernels/cuda/recurrent/chunk_scan.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/recurrent/words.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill::recurrent {
 namespace {
@@ -31,7 +33,7 @@ constexpr int kChunkThreads = 32 * kChunkWarps;
 constexpr int kChunkRows = kWarpRows * kChunkWarps;
 constexpr int kStages = 3;
 constexpr int kSpansAtOnce = 16;
-constexpr float kLog2E = 1.44269504F;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Rows are 16 bytes longer than their values, which spreads them over the banks.
 template <int kKeyDim>

@@ -3,6 +3,7 @@
 #include "kernels/gated_norm.h"
 
 #include "kernels/cuda/recurrent/words.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace recurrent {

@@ -1,6 +1,7 @@
 // A warp has one group of heads of one row.
 
 #include "kernels/cuda/recurrent/words.cuh"
+#include "kernels/cuda/warp.cuh"
 #include "kernels/scan.h"
 
 namespace tokenmill {

@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/recurrent/chunk_scan.h"
 #include "kernels/cuda/recurrent/words.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace recurrent {

@@ -7,7 +7,6 @@
 
 namespace tokenmill::recurrent {
 
-using ptx::kAllLanes;
 using ptx::pack;
 
 __device__ inline float4 widen_4(uint2 words, DType dtype) {
@@ -31,18 +30,6 @@ __device__ inline uint4 narrow_8(const float (&values)[8], DType dtype) {
           pack(values[4], values[5], dtype), pack(values[6], values[7], dtype)};
 }
 
-// Over each `kLanes` consecutive lanes. The whole warp must call it.
-template <int kLanes = 32>
-__device__ float lane_sum(float x) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-  return x;
-}
-
 __device__ inline float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
-
-inline void require_half_type(DType dtype, const char* op) {
-  with_half_type(dtype, op, [](auto /*type*/) {});
-}
 
 }  // namespace tokenmill::recurrent

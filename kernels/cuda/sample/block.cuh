@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cuda/warp.cuh"
 #include "kernels/sample_rules.h"
 
 // What the threads of a sampling block share, and how they agree on a value. A function that takes
@@ -11,7 +12,6 @@ constexpr int kBins = 4096;
 constexpr int kMaxBoundary = 4096;
 constexpr int kMaxCandidates = 2048;
 constexpr int kGroups = kThreads / 4;
-constexpr unsigned kWholeWarp = 0xffffffff;
 
 // Integers in the order of the clean logits that they stand for.
 __device__ inline std::uint32_t key_of(float logit) {
@@ -54,28 +54,6 @@ struct Shared {
   float found_logit;
   int count;
 };
-
-struct Larger {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return a > b ? a : b;
-  }
-};
-struct Plus {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return a + b;
-  }
-};
-
-template <int kLanes = 32, class T, class Combine>
-__device__ T over_lanes(T value, Combine combine) {
-#pragma unroll
-  for (int lane = kLanes / 2; lane > 0; lane /= 2) {
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, lane));
-  }
-  return value;
-}
 
 // The order is fixed, so sums of floats are repeatable.
 template <class T, class Combine>

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/sample/threshold.cuh"
+#include "kernels/cuda/warp.cuh"
 
 // Two kernels. The first finds each row's largest raw logit at the speed of memory, with up to
 // `kMaxRowParts` blocks on a row so that a lone row still fills the GPU. That settles a plain
@@ -45,12 +46,11 @@ __global__ void __launch_bounds__(kScanThreads)
   const int last = vocab / 4 * 4 + thread;
   if (blockIdx.y == 0 && last < vocab) leader.offer(clean(row[last]), last);
 
-  const Pick best = over_lanes(leader.pick(), Larger{});
+  const Pick best = lane_max(leader.pick());
   if (thread % 32 == 0) per_warp[thread / 32] = best;
   __syncthreads();
   if (thread >= 32) return;
-  const Pick winner =
-      over_lanes<kScanThreads / 32>(per_warp[thread % (kScanThreads / 32)], Larger{});
+  const Pick winner = lane_max<kScanThreads / 32>(per_warp[thread % (kScanThreads / 32)]);
   if (thread == 0) parts[std::int64_t{blockIdx.x} * kMaxRowParts + blockIdx.y] = winner;
 }
 
@@ -68,7 +68,7 @@ __device__ int draw_token(const Field& field, const Distribution& distribution, 
         to_beat = fmaxf(to_beat, score);
         best = max(best, pick_of(score, token));
       },
-      [&] { to_beat = logit_of(__reduce_max_sync(kWholeWarp, key_of(to_beat))); });
+      [&] { to_beat = logit_of(__reduce_max_sync(kAllLanes, key_of(to_beat))); });
   return picked_token(over_block(best, Larger{}, shared));
 }
 
@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = static_cast<int>(threadIdx.x) % 32;
   const int blocks = static_cast<int>(gridDim.x);
   const auto likeliest = [&](std::int64_t index) {
-    return over_lanes(lane < part_count ? parts[index * kMaxRowParts + lane] : 0, Larger{});
+    return lane_max(lane < part_count ? parts[index * kMaxRowParts + lane] : 0);
   };
 
   // Only `parts` must wait: the scan lets this kernel start once all earlier ones have ended.

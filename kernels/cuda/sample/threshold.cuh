@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/sample/row.cuh"
+#include "kernels/cuda/warp.cuh"
 
 // The thresholds of top-k and top-p, found without a sort.
 namespace tokenmill::sampling {
@@ -8,7 +9,7 @@ namespace tokenmill::sampling {
 // A logit that at least `k <= kGroups` tokens reach and, as a rule, few more: the k-th largest of
 // the maxima of groups of four threads.
 __device__ inline float bound_on_kth(float thread_largest, int k, Shared& shared) {
-  const float mine = over_lanes<4>(thread_largest, Larger{});
+  const float mine = lane_max<4>(thread_largest);
   const int group = static_cast<int>(threadIdx.x) / 4;
   if (threadIdx.x % 4 == 0) shared.group_largest[group] = mine;
   __syncthreads();
@@ -17,7 +18,7 @@ __device__ inline float bound_on_kth(float thread_largest, int k, Shared& shared
     const float theirs = shared.group_largest[other];
     ahead += theirs > mine || (theirs == mine && other < group) ? 1 : 0;
   }
-  if (over_lanes<4>(ahead, Plus{}) == k - 1 && threadIdx.x % 4 == 0) shared.found_logit = mine;
+  if (lane_sum<4>(ahead) == k - 1 && threadIdx.x % 4 == 0) shared.found_logit = mine;
   __syncthreads();
   return shared.found_logit;
 }
@@ -45,15 +46,15 @@ class Histogram {
     Pick running = mine;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
-      const Pick earlier = __shfl_up_sync(kWholeWarp, running, step);
+      const Pick earlier = __shfl_up_sync(kAllLanes, running, step);
       if (lane >= step) running += earlier;
     }
     if (lane == 31) shared_.per_warp[threadIdx.x / 32] = running;
     __syncthreads();
     const Pick of_warp = shared_.per_warp[lane];
-    before_ = running - mine + over_lanes(lane < threadIdx.x / 32 ? of_warp : 0, Plus{});
+    before_ = running - mine + lane_sum(lane < threadIdx.x / 32 ? of_warp : 0);
     __syncthreads();
-    return over_lanes(of_warp, Plus{});
+    return lane_sum(of_warp);
   }
 
   // The bin in which the running sum reaches `needed`, in [1, total]. Takes from `needed` what the

@@ -51,7 +51,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
   if (shape.dependent && stream.gpu().hopper) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-#if CUDART_VERSION >= 12050
+#if CUDART_VERSION >= 13000  // CUDA 12 also runs on drivers from before this attribute
     // An SM divides its memory anew only when it is idle. So a small kernel gives up the L1 cache,
     // and the GEMM after it can move in early. A large one needs the cache for its loads in flight.
     const std::int64_t blocks = std::int64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;

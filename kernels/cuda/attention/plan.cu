@@ -95,11 +95,13 @@ __device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
 __global__ void __launch_bounds__(kPlanThreads)
     plan_kernel(Plan plan, Batch batch, AttentionShape shape, Group group, KvCache cache) {
   __shared__ int least_quota;  // no tile is longer, so every block of a split unit has a part
-  __shared__ unsigned long long
-      prompt_tiles;  // an integer, so that its terms may come in any order
+  // Integers, so that their terms may come in any order.
+  __shared__ unsigned long long prompt_tiles;
+  __shared__ unsigned long long cached_tiles;  // that the streaming kernel reads, for one KV head
   if (threadIdx.x == 0) {
     least_quota = 1;
     prompt_tiles = 0;
+    cached_tiles = 0;
   }
   WorkCount total{};
   for (int base = 0; base < batch.span_count; base += kPlanThreads) {
@@ -137,6 +139,7 @@ __global__ void __launch_bounds__(kPlanThreads)
       // One block merges all parts of a unit, so past the square root more parts only cost time.
       const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
       atomicMax(&least_quota, max(2, root / 2) << row_shift_of(job_rows(0)));
+      atomicAdd(&cached_tiles, std::int64_t{tiles} * own.jobs);
     }
     for (int job = 0; job < own.jobs; ++job) {
       plan.jobs[at.jobs + job] = {job_rows(job), at.tiles, table, own.jobs == 1};
@@ -176,9 +179,9 @@ __global__ void __launch_bounds__(kPlanThreads)
   }
   if (threadIdx.x == 0) {
     plan.jobs[total.jobs] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
-    const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim;
-    *plan.header = {quota, total.tiles * tile_bytes <= kL2Share, prompt_items,
-                    min(prompt_sms, prompt_items), 0};
+    const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim * shape.kv_heads;
+    *plan.header = {quota, static_cast<std::int64_t>(cached_tiles) * tile_bytes <= kL2Share,
+                    prompt_items, min(prompt_sms, prompt_items), 0};
   }
   __threadfence();
 }

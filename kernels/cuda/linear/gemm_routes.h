@@ -17,9 +17,9 @@ void run_portable_fp8_gemm(const Gemm& op, CudaStream& stream);
 void run_scale_sums(const Gemm& op, const Matrix& sums, CudaStream& stream);
 void run_broadcast(const float* value, float* copies, std::int64_t count, CudaStream& stream);
 
-// Runs the op so that a small kernel fits beside it. That one may skip its wait for what came
-// before the GEMM, because it cannot start earlier. Returns false, having run nothing, if the op's
-// route cannot do that.
+// Runs the op so that the next kernel starts only once all that came before the GEMM has ended. It
+// may then skip its wait, and run beside the GEMM on any SM with room. Returns false, having run
+// nothing, if the op's route cannot do that.
 bool try_sharing_gemm(const Gemm& op, CudaStream& stream);
 
 // Hopper, any op: streams the weights once per 128 rows, and is meant for few rows.

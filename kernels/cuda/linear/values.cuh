@@ -140,7 +140,8 @@ __device__ inline float swiglu(float gate, float up) {
   return __fdividef(gate, 1 + __expf(-gate)) * up;
 }
 
-// With one special function instead of two. Its sigmoid is within 2^-12, which FP8 cannot show.
+// With one special function instead of two. Its sigmoid is within 2^-12, which shows in FP8 only
+// where the gate is so far below zero that the result is small.
 __device__ inline float swiglu_for_fp8(float gate, float up) {
   const float half = 0.5F * gate;
   float tanh = 0;

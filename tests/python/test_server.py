@@ -214,6 +214,17 @@ def test_the_other_routes(served):
     assert 0 < served.metric("time_to_first_token_seconds_sum") < math.inf
 
 
+def test_a_checkpoint_that_does_not_sample_is_greedy_until_asked(make_llm, tmp_path):
+    folder = tiny.write_model(tmp_path, generation_config={"do_sample": False, "temperature": 2.0})
+    with Served(make_llm(folder=folder, generation_config="auto")) as served:
+
+        def text(**fields):
+            return served.complete(seed=3, **fields).choices[0].text
+
+        assert text() == text(temperature=0)
+        assert text(top_p=0.99) == text(top_p=0.99, temperature=1) != text()
+
+
 def test_another_kind_of_tokenizer_and_every_end_token(make_llm, tmp_path):
     ends = {"eos_token_id": [EOS, END_OF_TURN]}
     folder = tiny.write_model(tmp_path, tiny.byte_fallback_tokenizer(), generation_config=ends)

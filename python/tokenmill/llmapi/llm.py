@@ -344,9 +344,12 @@ def _find_tokenizer(args: LlmArgs, folder: Path) -> tuple[Tokenizer | None, str]
 def _sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     stated = read_model_json(path)
-    defaults = {"temperature": 1.0} if stated.get("do_sample") else {}
+    defaults: dict[str, Any] = {}
+    if (samples := stated.get("do_sample")) is not None:
+        # None also replaces the server's default: greedy, unless a request asks to sample.
+        defaults["temperature"] = 1.0 if samples else None
     names = ["repetition_penalty", "no_repeat_ngram_size"]
-    if stated.get("do_sample") is not False:
+    if samples is not False:
         names += ["temperature", "top_k", "top_p", "min_p"]
     defaults |= {name: stated[name] for name in names if stated.get(name) is not None}
     try:

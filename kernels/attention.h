@@ -32,6 +32,7 @@ struct PagedAttention {
   // [rows, heads * head_dim], of the queries' type or FP8 with a static scale. Inert rows may be
   // left unwritten.
   Operand out{};
+  bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
 
   Cost cost() const {
     return {batch.context_tokens * static_cast<double>(kv_bytes_per_token(shape, cache.dtype)) +

@@ -24,6 +24,8 @@ struct Gemm {
   Epilogue epilogue = Epilogue::kStore;
   // What gate and up would be stored as. On a deterministic GPU stream kSwiGlu rounds them to it.
   DType activations = DType::kBF16;
+  // The weight of the GEMM that is expected next, or absent. It changes no result.
+  Matrix next_weight{};
 
   Cost cost() const {
     return {static_cast<double>(x.values.bytes() + weight.values.bytes() + out.values.bytes()),

@@ -109,7 +109,7 @@ void* Attention::planned_workspace(Step& step) const {
   });
 }
 
-void Attention::project(Step& step, const Operand& input, const Matrix& angles,
+bool Attention::project(Step& step, const Operand& input, const Matrix& angles,
                         const Matrix& qkv) const {
   const std::int64_t gates = gated_ ? std::int64_t{shape_.heads} * shape_.head_dim : 0;
   const RopeAndCache rope{.batch = step.batch(),
@@ -123,6 +123,7 @@ void Attention::project(Step& step, const Operand& input, const Matrix& angles,
   if (!gated_) return qkv_.rope_and_cache(step, input, rope);
   qkv_(step, input, qkv);
   step.run(rope);
+  return false;
 }
 
 void Attention::cache(Step& step, const Matrix& input) const {
@@ -138,7 +139,8 @@ Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) c
   const Matrix angles = rotary_.angles(step);
 
   const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
-  project(step, input.present() ? Operand{input} : x.input_of(qkv_, step), angles, qkv);
+  const bool fused =
+      project(step, input.present() ? Operand{input} : x.input_of(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
   const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
                                : output_.piecewise_input(step, batch.rows);
@@ -148,7 +150,8 @@ Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) c
                           .cache = cache_,
                           .softmax_scale = softmax_scale_,
                           .workspace = workspace,
-                          .out = mixed});
+                          .out = mixed,
+                          .follows_gemm = fused});
   if (gated_) {
     step.run(Pointwise{.formula = Formula::kSigmoidGate,
                        .in = mixed.values,

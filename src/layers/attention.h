@@ -31,7 +31,8 @@ class Attention {
 
  private:
   void* planned_workspace(Step& step) const;
-  void project(Step& step, const Operand& input, const Matrix& angles, const Matrix& qkv) const;
+  // Returns whether RoPE was part of the GEMM.
+  bool project(Step& step, const Operand& input, const Matrix& angles, const Matrix& qkv) const;
 
   AttentionShape shape_;  // this rank's
   Rotary rotary_;

@@ -56,7 +56,8 @@ Gemm Linear::gemm(Step& step, const Operand& x, const Operand& out) const {
   return {.x = converted_for(step, weights_, x),
           .weight = weights_.weight,
           .bias = weights_.bias,
-          .out = out};
+          .out = out,
+          .next_weight = step.weight_after(weights_.weight.values)};
 }
 
 void Linear::operator()(Step& step, const Operand& x, const Matrix& out,
@@ -79,21 +80,26 @@ bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
   Gemm op{converted, weights_.weight, weights_.bias, {sum}, Epilogue::kAdd};
   op.x.values.dtype = weights_.weight.values.dtype;
   if (sums_ranks_ || !can_fuse(op, step.stream())) return false;
-  op.x = gemm(step, x, op.out).x;
+  op = gemm(step, x, op.out);
+  op.epilogue = Epilogue::kAdd;
   step.run(op, label_);
   return true;
 }
 
-void Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const {
+bool Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const {
   if (adapters_.active(step)) {
     (*this)(step, x, rope.qkv);
-    return step.run(rope);
+  } else {
+    const Step::Frame frame(step);
+    const GemmAndRope both{gemm(step, x, {rope.qkv}), rope};
+    if (can_fuse(both, step.stream())) {
+      step.run(both, label_);
+      return true;
+    }
+    step.run(both.gemm, label_);
   }
-  const Step::Frame frame(step);
-  const GemmAndRope both{gemm(step, x, {rope.qkv}), rope};
-  if (can_fuse(both, step.stream())) return step.run(both, label_);
-  step.run(both.gemm, label_);
   step.run(rope);
+  return false;
 }
 
 void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {

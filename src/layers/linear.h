@@ -35,8 +35,8 @@ class Linear {
                   const std::int32_t* gather = nullptr) const;
   // sum += the result, if one kernel can do that. Otherwise nothing runs.
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
-  // Writes `rope.qkv` and runs `rope`.
-  void rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const;
+  // Writes `rope.qkv` and runs `rope`. Returns whether one kernel did both.
+  bool rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const;
   // out = silu(gate) * up, for a layer whose parts are those two.
   void swiglu(Step& step, const Operand& x, const Operand& out) const;
 

@@ -34,6 +34,14 @@ void Arena::check() {
                        peak_, bytes_);
 }
 
+Matrix Step::weight_after(const Matrix& weight) {
+  if (context_.weight_order == nullptr) return {};
+  WeightOrder& order = *context_.weight_order;
+  order.try_emplace(std::exchange(last_weight_, weight.data), weight);
+  const auto next = order.find(weight.data);
+  return next != order.end() ? next->second : Matrix{};
+}
+
 void Step::all_reduce(const Matrix& values) {
   communicate("all_reduce", values.bytes(),
               [&](Stream& stream) { context_.ranks.all_reduce(values, stream); });

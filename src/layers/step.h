@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -39,6 +40,9 @@ class Arena {
   std::int64_t peak_ = 0;
 };
 
+// For each weight's address, the weight that was multiplied after it when it was first seen.
+using WeightOrder = std::unordered_map<const void*, Matrix>;
+
 // What layers see of the step that is being launched or captured. The arena is sized by a rehearsal
 // of the largest step, so a smaller one must not take more from it.
 class Step {
@@ -48,6 +52,7 @@ class Step {
     Communicator& ranks;
     Profiler* profiler = nullptr;
     bool rehearsal = false;  // nothing runs: only the arena is used, and it may have no memory
+    WeightOrder* weight_order = nullptr;  // steps add to it, and its weights must outlive it
   };
 
   // Frees, when it ends, the scratch taken while it lived.
@@ -111,6 +116,9 @@ class Step {
       context_.profiler->mark(label, cost.bytes, cost.flops);
     }
   }
+  // Notes that a GEMM over `weight` runs now. Returns the weight to expect next, if that is known.
+  Matrix weight_after(const Matrix& weight);
+
   // Calls `exchange(stream)`, which moves `bytes` between ranks.
   template <class Exchange>
   void communicate(const char* label, std::int64_t bytes, const Exchange& exchange) {
@@ -146,6 +154,7 @@ class Step {
   Context context_;
   AdapterTables adapters_;
   int rank_groups_ = 0;
+  const void* last_weight_ = nullptr;
   Batch batch_;
   Arena arena_;
   std::vector<std::pair<const void*, void*>> shared_;

@@ -130,7 +130,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   const Model& model = parts_.model;
   const Batch batch = batch_of(shape);
   const Matrix logits = logits_.row_range(0, shape.logit_rows);
-  Step step({parts_.stream, parts_.ranks, profiler_.get()}, batch, arena);
+  Step step({parts_.stream, parts_.ranks, profiler_.get(), false, &weight_order_}, batch, arena);
   if (profiler_ != nullptr && stages != 0) profiler_->mark(nullptr);
 
   step.set_rehearsal((stages & kForward) == 0);

@@ -85,6 +85,7 @@ class Runner final : public StepRunner {
   Buffer host_progress_;
   PageMover pages_;
   std::map<std::pair<StepShape, unsigned>, std::unique_ptr<Graph>> graphs_;
+  WeightOrder weight_order_;  // learnt in the rehearsal
   std::unique_ptr<Profiler> profiler_;
   Readback readback_;  // last: it drains before the buffers go
 

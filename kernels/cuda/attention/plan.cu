@@ -268,7 +268,7 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
       .value_scale = fp8 ? op.cache.value_scale : 1,
       .out_scale = op.out.scaling == Scaling::kTensor ? op.out.scales : nullptr};
   if (problem.plan.prompt_blocks > 0) attention::launch_prompts(problem, op, stream);
-  attention::launch_streaming(problem, op.cache.dtype, stream);
+  attention::launch_streaming(problem, op, stream);
 }
 
 }  // namespace tokenmill

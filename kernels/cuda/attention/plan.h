@@ -139,7 +139,7 @@ struct Problem {
   }
 };
 
-void launch_streaming(const Problem& problem, DType cache, CudaStream& stream);
+void launch_streaming(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 
 }  // namespace tokenmill::attention

@@ -384,6 +384,7 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
     if (warp == kStreamWarps) {
       StreamingProducer<Stored, kDim>(problem, options, shared).run(problem.plan.jobs + first_job);
     } else {
+      if (options.releases_at_once) release_next_kernel();
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
       StreamingConsumer<Stored, kDim>(problem, shared, warp).run(options.stages);
@@ -394,7 +395,7 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
 }
 
 template <class Stored, int kDim>
-void launch_streaming_as(const Problem& problem, CudaStream& stream) {
+void launch_streaming_as(const Problem& problem, bool releases_at_once, CudaStream& stream) {
   constexpr int kFixed = sizeof(StreamingShared<kDim>);
   constexpr int kStage = StreamingStage<Stored, kDim>::kBytes;
   const GpuTraits& gpu = stream.gpu();
@@ -411,19 +412,23 @@ void launch_streaming_as(const Problem& problem, CudaStream& stream) {
           .dependent = true},
          stream, problem,
          StreamingOptions{stages, gpu.hopper && problem.shape.head_dim == kDim,
-                          problem.plan.prompt_blocks > 0});
+                          problem.plan.prompt_blocks > 0, releases_at_once});
 }
 
 }  // namespace
 
-void launch_streaming(const Problem& problem, DType cache, CudaStream& stream) {
+void launch_streaming(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
+  // Behind RoPE's own kernel, so early a start of the next GEMM was measured to lose up to 5%.
+  const bool early = op.follows_gemm && op.batch.rows <= 16;
   const auto launch_for = [&]<class Stored>(Stored /*type*/) {
-    if (problem.shape.head_dim <= 64) return launch_streaming_as<Stored, 64>(problem, stream);
-    if (problem.shape.head_dim <= 128) return launch_streaming_as<Stored, 128>(problem, stream);
-    launch_streaming_as<Stored, 256>(problem, stream);
+    if (problem.shape.head_dim <= 64)
+      return launch_streaming_as<Stored, 64>(problem, early, stream);
+    if (problem.shape.head_dim <= 128)
+      return launch_streaming_as<Stored, 128>(problem, early, stream);
+    launch_streaming_as<Stored, 256>(problem, early, stream);
   };
-  if (cache == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
-  with_half_type(cache, PagedAttention::kName, launch_for);
+  if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
+  with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);
 }
 
 }  // namespace tokenmill::attention

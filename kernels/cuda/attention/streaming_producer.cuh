@@ -57,6 +57,8 @@ struct StreamingOptions {
   bool bulk_copies = false;
   // The prompt kernel is ahead, and has waited for all that this one reads.
   bool follows_prompts = false;
+  // The next GEMM may load its weights on the SMs that the one ahead leaves.
+  bool releases_at_once = false;
 };
 
 template <class Stored, int kDim>

@@ -61,8 +61,9 @@ bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
 }
 
 bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
-  return fastest_gemm_route(op.gemm, stream.gpu()) == GemmRoute::kTiled &&
-         linear::suits_tiled_gemm(op);
+  const GemmRoute route = fastest_gemm_route(op.gemm, stream.gpu());
+  if (route == GemmRoute::kStreaming) return linear::suits_streaming_gemm(op);
+  return route == GemmRoute::kTiled && linear::suits_tiled_gemm(op);
 }
 
 void run_cuda(const GemmAndRope& op, CudaStream& stream) {
@@ -70,6 +71,7 @@ void run_cuda(const GemmAndRope& op, CudaStream& stream) {
   require_gpu_layout(op.gemm);
   check_kv_cache(GemmAndRope::kName, op.rope.shape, op.rope.cache, op.rope.qkv.dtype);
   require(can_fuse_cuda(op, stream), "gemm: no kernel for this shape has RoPE built in");
+  if (linear::suits_streaming_gemm(op)) return linear::run_streaming_gemm(op, stream);
   linear::run_tiled_gemm(op, stream);
 }
 

@@ -32,9 +32,13 @@ struct StreamingPlan {
   int stages = 0;
   bool one_sum = false;  // FP8 stays in the tensor cores' sums to the end, as in the tiled kernel
   bool shares = false;   // see `try_sharing_gemm`
+  bool prefetches = false;  // part of `Gemm::next_weight`
 };
 StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool shares = false);
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);
+// It rotates up to 16 rows, of whole heads that have no norm and whose size is a multiple of 64.
+bool suits_streaming_gemm(const GemmAndRope& op);
+void run_streaming_gemm(const GemmAndRope& op, CudaStream& stream);
 
 // Hopper, for many rows: tiles of 128 x 256. It takes no bias or block scales, stores FP32 only
 // from 16-bit operands, and rotates only heads of 128 that have no norm.

@@ -76,6 +76,11 @@ struct RingCursor {
     stage = 0;
     parity ^= 1;
   }
+  __device__ void retreat() {
+    if (stage-- > 0) return;
+    stage = stages - 1;
+    parity ^= 1;
+  }
   __device__ void init_all(int readers, int writers = 1) const {
     for (RingCursor at = *this; at.parity == 0; at.advance()) {
       at.filled().init(writers);

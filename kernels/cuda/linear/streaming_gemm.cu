@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/linear/few_row_rope.cuh"
 #include "kernels/cuda/linear/gemm_routes.h"
 #include "kernels/cuda/linear/hopper.cuh"
 
@@ -13,9 +14,12 @@ namespace tokenmill::linear {
 namespace {
 
 constexpr int kMostStreamingStages = 32;
+constexpr int kMostRotatedRows = 16;  // so that a thread finishes one row at most
 constexpr std::int64_t kWholeSmWeightBytes = 16 << 20;
+constexpr std::int64_t kMostPrefetchedBytes = 6 << 20;  // 2 microseconds of an H100's reads
 
-// A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows.
+// A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows, and under
+// RoPE, rows of a head's first half and their partners.
 struct StreamingShape {
   int tokens;
   int groups;
@@ -44,11 +48,21 @@ TM_PORTABLE int input_slices(const Gemm& op) {
   return ceil_div(static_cast<int>(op.x.values.cols) * size_of(op.x.values.dtype), kSliceBytes);
 }
 
+// Evenly spaced pieces of the next GEMM's weight. Each block asks L2 for one when its own last load
+// has arrived, which keeps memory busy until a block of that GEMM has taken its place.
+struct WeightPieces {
+  const std::byte* data = nullptr;
+  std::int64_t spacing = 0;  // in bytes
+  int bytes = 0;
+};
+
 struct StreamingArgs {
   CUtensorMap weight;
   CUtensorMap x;
   Gemm op;
   StreamingPlan plan;
+  WeightPieces next;
+  RopeAndCache rope;  // its `qkv` is absent if there is none
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -97,6 +111,7 @@ class StreamingBlock {
     // A block's shared memory may be written by others only once it has started.
     if (plan_.splits > 1) cluster_arrive();
     if (threadIdx.x < kConsumers) {
+      if (rotates()) rope_.find_line(args_.rope, (rope_slot() << split_shift_) + rank_);
       wait_for_previous_kernel();
       if (plan_.shares) release_next_kernel();
       for (int index = first_tile(); index < tiles_; index += plan_.clusters)
@@ -122,11 +137,19 @@ class StreamingBlock {
 
   __device__ bool gated() const { return op_.epilogue == Epilogue::kSwiGlu; }
   __device__ bool block_scaled() const { return kFp8 && op_.x.scaling == Scaling::kGroup; }
+  __device__ bool rotates() const {
+    return kTokens <= kMostRotatedRows && args_.rope.qkv.present();
+  }
+  // This thread's place in the tile of sums, under RoPE.
+  __device__ static int rope_slot() { return threadIdx.x / (kHalfRows / 4); }
+  __device__ static int rope_col() { return threadIdx.x * 4 % kHalfRows; }
   __device__ int second_half() const {
+    if (rotates()) return args_.rope.shape.head_dim / 2;
     return gated() ? static_cast<int>(op_.out.values.cols) : kHalfRows;
   }
   __device__ int first_tile() const { return static_cast<int>(blockIdx.x) >> split_shift_; }
   __device__ Tile tile_at(int index) const {
+    if (rotates()) return {0, index * tile_cols_ - index * kHalfRows % second_half()};
     return {index % token_tiles_ * kTokens, index / token_tiles_ * tile_cols_};
   }
   __device__ float* sums_tile() const { return token_scales_ + kTokens; }
@@ -195,6 +218,11 @@ class StreamingBlock {
       load_weights(at, ring);
       load_tokens(at, ring);
     }
+    if (const WeightPieces& next = args_.next; next.bytes > 0) {
+      ring.retreat();
+      ring.filled().wait(ring.parity);
+      ptx::prefetch_bulk(next.data + blockIdx.x * next.spacing, next.bytes);
+    }
   }
 
   // This thread's first row of a tile's weights; its other is 8 further on.
@@ -259,6 +287,7 @@ class StreamingBlock {
     const float token_scale =
         kFp8 && threadIdx.x < live_tokens ? row_scale(op_.x, tile.token + threadIdx.x) : 1;
     const float out_scale = row_scale(op_.out, 0);
+    if (rotates()) rope_.load_angles(args_.rope, tile.col + rope_col());
 
     Sums totals = {};
     multiply(totals, weight_rows);
@@ -285,7 +314,17 @@ class StreamingBlock {
     } else {
       ptx::meet(1, kConsumers);
     }
+    if (rotates()) return finish_heads();
     finish(tile, live_tokens, inverse_scale(out_scale));
+  }
+
+  __device__ void finish_heads() const {
+    if (rope_slot() >= kTokens >> split_shift_) return;
+    float low[4] = {};
+    float high[4] = {};
+    add_splits(rope_slot(), rope_col(), low);
+    add_splits(rope_slot(), rope_col() + kHalfRows, high);
+    rope_.finish(args_.rope, low, high);
   }
 
   __device__ void add_splits(int slot, int row, float (&values)[4]) const {
@@ -339,6 +378,7 @@ class StreamingBlock {
   int tile_cols_;
   int token_tiles_;
   int tiles_;
+  RopeColumns rope_;
 };
 
 #endif
@@ -364,6 +404,36 @@ auto streaming_kernel_for(const StreamingPlan& plan) {
 
 int streaming_stage_bytes(const StreamingPlan& plan) {
   return plan.slices * StreamingShape{plan.tokens, plan.groups}.slice_bytes();
+}
+
+WeightPieces pieces_of(const Matrix& weight, const StreamingPlan& plan) {
+  const int blocks = plan.clusters * plan.splits;
+  const auto per_block = [&](std::int64_t bytes) { return bytes / blocks / 256 * 256; };
+  if (!plan.prefetches) return {};
+  return {static_cast<const std::byte*>(weight.data), per_block(weight.bytes()),
+          static_cast<int>(per_block(std::min(weight.bytes() / 8, kMostPrefetchedBytes)))};
+}
+
+void launch_streaming(const Gemm& op, const RopeAndCache& rope, const StreamingPlan& plan,
+                      CudaStream& stream) {
+  const StreamingShape shape{plan.tokens, plan.groups};
+  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2),
+                           slice_map(op.x.values, plan.tokens),
+                           op,
+                           plan,
+                           pieces_of(op.next_weight, plan),
+                           rope};
+  const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
+  with_operand_type(op.x.values.dtype, [&]<class T>(T) {
+    launch(
+        streaming_kernel_for<T>(plan),
+        {.blocks = dim3(plan.clusters * plan.splits),
+         .threads = 128 * plan.groups + 32,
+         .shared = plan.stages * (streaming_stage_bytes(plan) + scale_bytes) + shape.fixed_bytes(),
+         .cluster = plan.splits,
+         .dependent = true},
+        stream, args);
+  });
 }
 
 }  // namespace
@@ -404,7 +474,13 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool sha
   // The fewest blocks that need no extra round, so that all of them end together.
   plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sm_count));
 
-  const int budget = whole_sm ? gpu.max_shared_bytes : (crowded ? 74 : 110) * 1024;
+  plan.prefetches = whole_sm;  // smaller blocks start beside those of the GEMM ahead
+
+  // A small weight with split inputs is as a rule attention's output. Its blocks leave room for one
+  // of attention's, or those that had to wait for an SM would end last.
+  const bool beside_attention = plan.tokens <= 16 && plan.splits > 1 && steps <= 16;
+  int budget = (crowded ? 74 : 110) * 1024;
+  if (whole_sm) budget = beside_attention ? 120 * 1024 : gpu.max_shared_bytes;
   plan.stages = std::min(kMostStreamingStages,
                          (budget - shape.fixed_bytes()) /
                              (streaming_stage_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));
@@ -412,20 +488,18 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool sha
 }
 
 void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream) {
-  const StreamingShape shape{plan.tokens, plan.groups};
-  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2),
-                           slice_map(op.x.values, plan.tokens), op, plan};
-  const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
-  with_operand_type(op.x.values.dtype, [&]<class T>(T) {
-    launch(
-        streaming_kernel_for<T>(plan),
-        {.blocks = dim3(plan.clusters * plan.splits),
-         .threads = 128 * plan.groups + 32,
-         .shared = plan.stages * (streaming_stage_bytes(plan) + scale_bytes) + shape.fixed_bytes(),
-         .cluster = plan.splits,
-         .dependent = true},
-        stream, args);
-  });
+  launch_streaming(op, {}, plan, stream);
+}
+
+bool suits_streaming_gemm(const GemmAndRope& op) {
+  const RopeAndCache& rope = op.rope;
+  return op.gemm.x.values.rows <= kMostRotatedRows && rope.qkv.dtype != DType::kF32 &&
+         rope.shape.head_dim % 64 == 0 && rope.angles.cols == rope.shape.head_dim &&
+         !rope.query_norm.present() && !rope.key_norm.present();
+}
+
+void run_streaming_gemm(const GemmAndRope& op, CudaStream& stream) {
+  launch_streaming(op.gemm, op.rope, plan_streaming_gemm(op.gemm, stream.gpu()), stream);
 }
 
 }  // namespace tokenmill::linear

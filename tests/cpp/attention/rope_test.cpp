@@ -48,14 +48,14 @@ class RopeTest : public SceneTest {
 
   // A GEMM whose result is exactly `qkv`: each row of x picks out one column of the weight.
   Gemm gemm_giving(std::vector<float>& qkv, const Matrix& out, DType operands) {
-    constexpr int kInputs = 48;
-    const std::vector<float> weight = random_values(out.cols * kInputs, 4, 1, operands);
-    std::vector<float> x(out.rows * kInputs);
+    const int inputs = out.rows > 16 ? 48 : 528;  // few rows: enough to split
+    const std::vector<float> weight = random_values(out.cols * inputs, 4, 1, operands);
+    std::vector<float> x(out.rows * inputs);
     for (std::int64_t row = 0; row < out.rows; ++row) {
-      const std::int64_t input = row * 7 % kInputs;
-      x[row * kInputs + input] = 1;
+      const std::int64_t input = row * 389 % inputs;
+      x[row * inputs + input] = 1;
       for (int col = 0; col < out.cols; ++col)
-        qkv[row * out.cols + col] = weight[col * kInputs + input];
+        qkv[row * out.cols + col] = weight[col * inputs + input];
     }
     Gemm gemm{.x = {upload(x, out.rows, operands)},
               .weight = {upload(weight, out.cols, operands)},
@@ -66,15 +66,16 @@ class RopeTest : public SceneTest {
     return gemm;
   }
 
-  // With `operands`, as the epilogue of a GEMM of that type, large enough to fill an H100.
+  // With `operands`, as the epilogue of a GEMM of that type, by default large enough to fill an
+  // H100.
   void check(SceneSettings settings, bool normalise, std::optional<DType> operands = {},
-             int unrotated = 0) {
+             int unrotated = 0, std::vector<TestSpan> spans = {}) {
     settings.shape.window = 4;  // so that far positions take few pages
     const AttentionShape& shape = settings.shape;
     SCOPED_TRACE(testing::Message() << "heads of " << shape.head_dim << ", "
                                     << name_of(settings.dtype) << ", FP8 " << settings.fp8_cache);
-    const Scene scene(settings,
-                      {{0, 9}, {61, 6}, {7, 0}, {130001, operands && on_gpu() ? 1100 : 2}});
+    if (spans.empty()) spans = {{0, 9}, {61, 6}, {7, 0}, {130001, operands && on_gpu() ? 1100 : 2}};
+    const Scene scene(settings, spans);
     const Batch batch = place(scene);
     const int size = shape.head_dim;
     const int heads = shape.heads + 2 * shape.kv_heads;
@@ -138,6 +139,61 @@ TEST_P(RopeTest, FusesIntoTheGemm) {
     const bool fp8_cache = dtype == DType::kF16;
     check({{21, 3, 128}, dtype, fp8_cache, 4}, false, dtype);
     check({{21, 3, 128}, dtype, !fp8_cache}, false, DType::kFp8);
+  }
+}
+
+TEST_P(RopeTest, FusesIntoTheGemmOfFewRows) {
+  const std::vector<TestSpan> batches[] = {{{130001, 1}}, {{0, 7}, {61, 6}, {7, 0}, {900, 1}}};
+  for (const auto& spans : batches) {
+    for (const DType dtype : activation_types()) {
+      const bool fp8_cache = dtype == DType::kF16;
+      // From few tiles, whose inputs are split, to more tiles than SMs.
+      for (const AttentionShape shape :
+           {AttentionShape{2, 1, 64}, {9, 3, 192}, {21, 3, 128}, {28, 4, 256}}) {
+        check({shape, dtype, fp8_cache, 4}, false, dtype, 0, spans);
+        check({shape, dtype, !fp8_cache}, false, DType::kFp8, 0, spans);
+      }
+    }
+  }
+}
+
+TEST_P(RopeTest, FusedAfterABiasHasTheBitsOfTheSeparateOps) {
+  constexpr int kInputs = 1040;
+  constexpr AttentionShape kShape{6, 2, 128};
+  constexpr int kOutputs = 10 * kShape.head_dim;
+  for (const bool fp8_cache : {false, true}) {
+    const Scene scene({kShape, DType::kBF16, fp8_cache}, {{0, 5}, {63, 2}, {7, 0}, {300, 1}});
+    const auto random = [&](int rows, int cols, int seed) {
+      return upload(random_values(std::int64_t{rows} * cols, seed, 0.2F, DType::kBF16), rows,
+                    DType::kBF16);
+    };
+    const int rows = scene.counts.rows;
+    const Matrix qkv = poisoned(rows, kOutputs, DType::kBF16);
+    const Gemm gemm{
+        {random(rows, kInputs, 1)}, {random(kOutputs, kInputs, 2)}, random(1, kOutputs, 3), {qkv}};
+    const Matrix angles = poisoned(rows, kShape.head_dim, DType::kF32);
+    // The pool, and then the queries of live rows.
+    const auto results = [&](bool fused) {
+      const Batch batch = place(scene);
+      const GemmAndRope both{
+          gemm,
+          {.batch = batch, .shape = kShape, .qkv = qkv, .angles = angles, .cache = scene.cache}};
+      run(RopeAngles{batch, upload(frequencies_for(kShape.head_dim)), 1, angles}, stream());
+      if (fused && can_fuse(both, stream())) {
+        run(both, stream());
+      } else {
+        run(both.gemm, stream());
+        run(both.rope, stream());
+      }
+      std::vector<std::vector<std::byte>> bytes{download(batch.pool, std::ssize(scene.pool))};
+      for (int row = 0; row < rows; ++row) {
+        if (scene.positions[row] < 0) continue;
+        bytes.push_back(download(qkv.at<std::byte>(row), std::int64_t{2} * 6 * kShape.head_dim));
+      }
+      return bytes;
+    };
+    const auto fused = results(true);
+    EXPECT_TRUE(fused == results(false)) << "FP8 " << fp8_cache;
   }
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include "kernels/convert.h"
+#include "kernels/fill_random.h"
 #include "kernels/swiglu.h"
 #include "linear/linear_test.h"
 #include "tokenmill/error.h"
@@ -217,6 +218,32 @@ TEST_P(GemmTest, RepeatsItsBits) {
     run(Gemm{.x = x.operand, .weight = weight.operand, .out = {out}}, stream());
     results.push_back(download(out));
     EXPECT_EQ(results.back(), results.front());
+  }
+}
+
+TEST_P(GemmTest, TheNextWeightChangesNoBit) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU does not read it";
+  const auto random = [&](std::int64_t rows, std::int64_t cols) {
+    const Matrix matrix = poisoned(rows, cols, DType::kBF16);
+    run(FillRandom{matrix, static_cast<std::uint64_t>(rows), 0, 1}, stream());
+    return matrix;
+  };
+  const Matrix weights = random(9000, 4096);
+  // Split inputs beside attention, one tile for each block, and several.
+  for (const std::int64_t outputs : {4096, 6144, 9000}) {
+    for (const std::int64_t rows : {1, 16, 64}) {
+      Gemm op{.x = {random(rows, 4096)}, .weight = {weights.row_range(0, outputs)}};
+      const auto result = [&](const Matrix& next) {
+        op.out = {poisoned(rows, outputs, DType::kF32)};
+        op.next_weight = next;
+        run(op, stream());
+        return download(op.out.values);
+      };
+      const std::vector<float> expected = result({});
+      for (const Matrix& next : {weights, weights.row_range(8000, 1000), random(3, 8)}) {
+        EXPECT_TRUE(result(next) == expected) << rows << " x " << outputs << ", " << next.rows;
+      }
+    }
   }
 }
 

@@ -153,6 +153,24 @@ TEST_P(Forward, AFusedFp8LayerKeepsEachPartsScales) {
   }
 }
 
+TEST_P(Forward, AStepExpectsWeightsInTheOrderOfTheFirst) {
+  SingleRank rank;
+  WeightOrder order;
+  const Matrix weights[] = {poisoned(1, 8, DType::kBF16), poisoned(2, 8, DType::kBF16),
+                            poisoned(3, 8, DType::kBF16)};
+  // Gives the rows of the weight expected after each.
+  const auto expected_after = [&](const std::vector<int>& indices) {
+    Step step({.stream = stream(), .ranks = rank, .weight_order = &order}, {}, {nullptr, 0});
+    std::vector<std::int64_t> rows;
+    rows.reserve(indices.size());
+    for (const int index : indices) rows.push_back(step.weight_after(weights[index]).rows);
+    return rows;
+  };
+  EXPECT_EQ(expected_after({0, 1, 2}), (std::vector<std::int64_t>{0, 0, 0}));
+  EXPECT_EQ(expected_after({0, 2}), (std::vector<std::int64_t>{2, 0}));
+  EXPECT_EQ(expected_after({0, 1, 2}), (std::vector<std::int64_t>{2, 3, 0}));
+}
+
 TEST_P(Forward, QuantisesWhileLoading) {
   const RandomCheckpoint checkpoint(Storage::kWide, 2, 32);
   const Logits expected = reference(checkpoint.stored);

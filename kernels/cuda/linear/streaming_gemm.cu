@@ -67,7 +67,7 @@ struct StreamingArgs {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class T, int kTokens, int kGroups>
+template <class T, int kTokens, int kGroups, bool kRotates>
 class StreamingBlock {
   static constexpr StreamingShape kShape{kTokens, kGroups};
   static constexpr int kHalfRows = kShape.weight_rows() / 2;
@@ -111,7 +111,7 @@ class StreamingBlock {
     // A block's shared memory may be written by others only once it has started.
     if (plan_.splits > 1) cluster_arrive();
     if (threadIdx.x < kConsumers) {
-      if (rotates()) rope_.find_line(args_.rope, (rope_slot() << split_shift_) + rank_);
+      if (kRotates) rope_.find_line(args_.rope, (rope_slot() << split_shift_) + rank_);
       wait_for_previous_kernel();
       if (plan_.shares) release_next_kernel();
       for (int index = first_tile(); index < tiles_; index += plan_.clusters)
@@ -135,21 +135,18 @@ class StreamingBlock {
     Tile tile;
   };
 
-  __device__ bool gated() const { return op_.epilogue == Epilogue::kSwiGlu; }
+  __device__ bool gated() const { return !kRotates && op_.epilogue == Epilogue::kSwiGlu; }
   __device__ bool block_scaled() const { return kFp8 && op_.x.scaling == Scaling::kGroup; }
-  __device__ bool rotates() const {
-    return kTokens <= kMostRotatedRows && args_.rope.qkv.present();
-  }
   // This thread's place in the tile of sums, under RoPE.
   __device__ static int rope_slot() { return threadIdx.x / (kHalfRows / 4); }
   __device__ static int rope_col() { return threadIdx.x * 4 % kHalfRows; }
   __device__ int second_half() const {
-    if (rotates()) return args_.rope.shape.head_dim / 2;
+    if (kRotates) return args_.rope.shape.head_dim / 2;
     return gated() ? static_cast<int>(op_.out.values.cols) : kHalfRows;
   }
   __device__ int first_tile() const { return static_cast<int>(blockIdx.x) >> split_shift_; }
   __device__ Tile tile_at(int index) const {
-    if (rotates()) return {0, index * tile_cols_ - index * kHalfRows % second_half()};
+    if (kRotates) return {0, index * tile_cols_ - index * kHalfRows % second_half()};
     return {index % token_tiles_ * kTokens, index / token_tiles_ * tile_cols_};
   }
   __device__ float* sums_tile() const { return token_scales_ + kTokens; }
@@ -287,7 +284,7 @@ class StreamingBlock {
     const float token_scale =
         kFp8 && threadIdx.x < live_tokens ? row_scale(op_.x, tile.token + threadIdx.x) : 1;
     const float out_scale = row_scale(op_.out, 0);
-    if (rotates()) rope_.load_angles(args_.rope, tile.col + rope_col());
+    if (kRotates) rope_.load_angles(args_.rope, tile.col + rope_col());
 
     Sums totals = {};
     multiply(totals, weight_rows);
@@ -314,7 +311,7 @@ class StreamingBlock {
     } else {
       ptx::meet(1, kConsumers);
     }
-    if (rotates()) return finish_heads();
+    if (kRotates) return finish_heads();
     finish(tile, live_tokens, inverse_scale(out_scale));
   }
 
@@ -383,17 +380,19 @@ class StreamingBlock {
 
 #endif
 
-template <class T, int kTokens, int kGroups>
+template <class T, int kTokens, int kGroups, bool kRotates = false>
 __global__ void __launch_bounds__(128 * kGroups + 32, kGroups == 1 ? 2 : 1)
     streaming_gemm_kernel(const __grid_constant__ StreamingArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte streaming_shared[];
-  StreamingBlock<T, kTokens, kGroups>(args, streaming_shared).run();
+  StreamingBlock<T, kTokens, kGroups, kRotates>(args, streaming_shared).run();
 #endif
 }
 
 template <class T>
-auto streaming_kernel_for(const StreamingPlan& plan) {
+auto streaming_kernel_for(const StreamingPlan& plan, bool rotates) {
+  if (rotates && plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1, true>;
+  if (rotates) return streaming_gemm_kernel<T, kMostRotatedRows, 1, true>;
   if (plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1>;
   if (plan.tokens == 16) return streaming_gemm_kernel<T, 16, 1>;
   if (plan.tokens == 32) return streaming_gemm_kernel<T, 32, 1>;
@@ -426,7 +425,7 @@ void launch_streaming(const Gemm& op, const RopeAndCache& rope, const StreamingP
   const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
   with_operand_type(op.x.values.dtype, [&]<class T>(T) {
     launch(
-        streaming_kernel_for<T>(plan),
+        streaming_kernel_for<T>(plan, rope.qkv.present()),
         {.blocks = dim3(plan.clusters * plan.splits),
          .threads = 128 * plan.groups + 32,
          .shared = plan.stages * (streaming_stage_bytes(plan) + scale_bytes) + shape.fixed_bytes(),

@@ -48,7 +48,7 @@ class RopeTest : public SceneTest {
 
   // A GEMM whose result is exactly `qkv`: each row of x picks out one column of the weight.
   Gemm gemm_giving(std::vector<float>& qkv, const Matrix& out, DType operands) {
-    const int inputs = out.rows > 16 ? 48 : 528;  // few rows: enough to split
+    const int inputs = on_gpu() && out.rows <= 16 ? 528 : 48;  // enough for a GPU to split
     const std::vector<float> weight = random_values(out.cols * inputs, 4, 1, operands);
     std::vector<float> x(out.rows * inputs);
     for (std::int64_t row = 0; row < out.rows; ++row) {

@@ -65,8 +65,16 @@ def device(request):
 def smollm2():
     """The folder of SmolLM2-135M-Instruct: TOKENMILL_TEST_MODEL, or a copy from the Hub."""
     from tokenmill._files import find_model
+    from tokenmill.errors import CheckpointError
 
-    return find_model(os.environ.get("TOKENMILL_TEST_MODEL") or SMOLLM2, None, weights=True)
+    named = os.environ.get("TOKENMILL_TEST_MODEL")
+    try:
+        return find_model(named or SMOLLM2, None, weights=True)
+    except CheckpointError as error:
+        # A mirror may withhold the model. Any other failure could be the downloader's own.
+        if named or "403 Forbidden" not in str(error):
+            raise
+        pytest.skip(f"the Hub refuses {SMOLLM2}: set TOKENMILL_TEST_MODEL to a copy")
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ void WireError::raise() const {
 }
 
 Channel::Channel(std::vector<Socket> sockets, OnFailure on_failure)
-    : peers_(sockets.size()), on_failure_(std::move(on_failure)) {
+    : peers_(sockets.size()), hang_ups_(sockets), on_failure_(std::move(on_failure)) {
   for (std::size_t peer = 0; peer < sockets.size(); ++peer) {
     peers_[peer].socket = std::move(sockets[peer]);
   }
@@ -98,20 +98,31 @@ void Channel::read_all() {
   std::vector<pollfd> watched;
   watched.reserve(peers_.size());
   for (const Peer& peer : peers_) watched.push_back({peer.socket.handle(), POLLIN, 0});
+  const auto see_off = [&](int peer, const Parting& parting) {
+    if (parting.failure) on_failure_(*this, peer, *parting.failure);
+    watched[peer] = {.fd = -1, .events = 0, .revents = 0};
+    const std::lock_guard lock(mutex_);
+    peers_[peer].gone = true;
+    for (std::condition_variable& arrived : arrived_) arrived.notify_all();
+  };
   while (std::ranges::any_of(watched, [](const pollfd& one) { return one.fd >= 0; })) {
     if (poll(watched.data(), watched.size(), -1) < 0) continue;
     for (int peer = 0; peer < std::ssize(watched); ++peer) {
-      if (watched[peer].revents == 0 || read_message(peer)) continue;
-      watched[peer].fd = -1;
-      const std::lock_guard lock(mutex_);
-      peers_[peer].gone = true;
-      for (std::condition_variable& arrived : arrived_) arrived.notify_all();
+      if (watched[peer].revents == 0) continue;
+      const std::optional<Parting> parting = read_message(peer);
+      if (!parting) continue;
+      // One death brings others, and this thread may wake only after all of them.
+      for (const int earlier : hang_ups_.before(peer)) {
+        while (watched[earlier].fd >= 0) {
+          if (const std::optional<Parting> own = read_message(earlier)) see_off(earlier, *own);
+        }
+      }
+      see_off(peer, *parting);
     }
   }
 }
 
-// Returns whether more may come.
-bool Channel::read_message(int peer) {
+std::optional<Channel::Parting> Channel::read_message(int peer) {
   const Socket& socket = peers_[peer].socket;
   FrameHead head;
   Bytes message;
@@ -120,18 +131,16 @@ bool Channel::read_message(int peer) {
     message.resize(head.bytes);
     whole = socket.read(message) && head.tag < arrived_.size();
   }
+  if (!whole) return Parting{departure_of(peer)};
   const auto tag = static_cast<Tag>(head.tag);
-  if (!whole || tag == Tag::kFailure) {
-    on_failure_(*this, peer, whole ? from_wire<WireError>(std::move(message)) : departure_of(peer));
-    return false;
-  }
-  if (tag == Tag::kGoodbye) return false;
+  if (tag == Tag::kFailure) return Parting{from_wire<WireError>(std::move(message))};
+  if (tag == Tag::kGoodbye) return Parting{};
   {
     const std::lock_guard lock(mutex_);
     peers_[peer].inbox[head.tag].push_back(std::move(message));
   }
   arrived_[head.tag].notify_all();
-  return true;
+  return std::nullopt;
 }
 
 }  // namespace tokenmill

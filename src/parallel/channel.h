@@ -6,8 +6,10 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 
+#include "parallel/hang_ups.h"
 #include "parallel/socket.h"
 #include "parallel/wire.h"
 
@@ -44,6 +46,7 @@ TM_WIRE_MEMBERS(WireError, kind, message)
 class Channel {
  public:
   // Runs on that thread, for a peer that has reported a failure or has gone without a goodbye.
+  // Peers that hung up earlier come first, so the first call is for the cause of the others.
   using OnFailure = std::function<void(Channel&, int peer, const WireError&)>;
 
   // A socket for each peer; this process's own is not open.
@@ -74,11 +77,17 @@ class Channel {
     bool gone = false;
   };
 
+  struct Parting {
+    std::optional<WireError> failure{};  // none after a goodbye
+  };
+
   void read_all();
-  bool read_message(int peer);
+  // Returns nothing while more may come.
+  std::optional<Parting> read_message(int peer);
   WireError departure_of(int peer) const;
 
   std::vector<Peer> peers_;
+  HangUps hang_ups_;
   OnFailure on_failure_;
   mutable std::mutex mutex_;
   std::array<std::condition_variable, static_cast<int>(Tag::kGoodbye) + 1> arrived_;  // per tag

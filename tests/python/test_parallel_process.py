@@ -1,6 +1,9 @@
 """Ranks as processes: faults, mpirun, the command line, and what one rank never loads."""
 
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -26,6 +29,16 @@ loaded = open("/proc/self/maps").read() + " ".join(f"<{name}>" for name in sys.m
 found = [name for name in ("libmpi", "libnccl", "<ray>") if name in loaded]
 print(json.dumps([output.outputs[0].token_ids, llm.info["ranks"], found]), flush=True)
 sys.stdin.read()
+"""
+LATE_SCRIPT = """
+import json, sys
+from tokenmill import LLM
+
+settings = {"device": "cpu", "dtype": "float32", "load_format": "dummy", "cpu_threads": 1}
+llm = LLM(sys.argv[1], tensor_parallel_size=2, pipeline_parallel_size=2, **settings)
+print(json.dumps([rank["process"] for rank in llm.info["ranks"]]), flush=True)
+sys.stdin.read()
+llm.generate([7], use_tqdm=False)
 """
 
 
@@ -64,6 +77,25 @@ def test_an_idle_engine_notices_too(make_llm, new_children):
     llm._dispatcher._thread.join(LIMIT)
     with pytest.raises(EngineStoppedError, match="rank 0 died"):
         llm.generate([7])
+
+
+@pytest.mark.parametrize("killed", [1, 2])
+def test_an_engine_that_wakes_late_names_the_rank_that_died_first(tiny_folder, killed):
+    """By then mpirun has ended the others."""
+    command = [sys.executable, "-c", LATE_SCRIPT, str(tiny_folder)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as parent:
+        try:
+            ranks = [psutil.Process(rank) for rank in json.loads(parent.stdout.readline())]
+            parent.send_signal(signal.SIGSTOP)
+            os.waitpid(parent.pid, os.WUNTRACED)
+            ranks[killed].kill()
+            assert_all_end(ranks, time.monotonic() + LIMIT)
+            parent.send_signal(signal.SIGCONT)
+            errors = parent.communicate(timeout=30)[1]
+            assert set(re.findall(r"rank (\d) died", errors)) == {str(killed)}
+        finally:
+            parent.kill()
 
 
 def test_a_failure_on_one_rank_while_loading_is_raised_as_itself(make_llm, tmp_path, new_children):

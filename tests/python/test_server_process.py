@@ -112,10 +112,10 @@ def test_a_dead_rank_fails_the_clients_and_the_process(tiny_folder):
     with started(tiny_folder, f"{TINY} --tp_size 2", ("-c", STEERED)) as (process, served, _):
         stream = served.complete(stream=True)
         [launcher] = psutil.Process(process.pid).children()
-        ranks = launcher.children()
-        ranks[1].kill()
+        ranks = {rank.environ()["OMPI_COMM_WORLD_RANK"]: rank for rank in launcher.children()}
+        ranks["1"].kill()
         process.stdin.close()
-        with pytest.raises(openai.APIError, match=r"rank \d died"):
+        with pytest.raises(openai.APIError, match="rank 1 died"):
             list(stream)
         assert process.wait(10) == 1
         assert not launcher.is_running()

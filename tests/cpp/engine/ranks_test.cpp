@@ -1,7 +1,9 @@
 // Several ranks, as threads on the CPU: who may join, how a pipeline is filled, and faults. The mix
 // test holds their answers, and the Python tests have them as processes.
 #include <gmock/gmock.h>
+#include <poll.h>
 
+#include <barrier>
 #include <future>
 #include <sstream>
 
@@ -88,6 +90,69 @@ TEST(Channel, KeepsTagsApartAndNeverMakesASenderWait) {
   }
   EXPECT_EQ(engine.receive(0, Tag::kResults).size(), large.size());
   EXPECT_TRUE(refuses<Error>("rank 0 died", [&] { engine.receive(0, Tag::kResults); }));
+}
+
+void await_event(int handle, short event) {
+  pollfd watched{handle, event, 0};
+  ASSERT_EQ(poll(&watched, 1, 30'000), 1);
+}
+
+enum class LastWords { kNone, kHalfAMessage, kFailure };
+
+// Rank 3 keeps the engine's reader busy while rank 1 leaves, rank 2 dies and rank 0 follows.
+TEST(Channel, TellsOfFailuresInTheOrderOfTheHangUpsHoweverLateItReads) {
+  for (const LastWords last : {LastWords::kNone, LastWords::kHalfAMessage, LastWords::kFailure}) {
+    const Socket listener = Socket::listen(true);
+    std::vector<Socket> ranks;
+    std::vector<Socket> sockets(5);
+    std::vector<int> handles;
+    for (int rank = 0; rank < 4; ++rank) {
+      ranks.push_back(Socket::connect(kLoopback, listener.port()));
+      await_event(listener.handle(), POLLIN);
+      sockets[rank] = listener.accept();
+      handles.push_back(sockets[rank].handle());
+    }
+    const auto say = [&](int rank, Tag tag, const Bytes& body, std::uint64_t unsent = 0) {
+      const std::array<std::uint64_t, 2> head{static_cast<std::uint64_t>(tag),
+                                              body.size() + unsent};
+      ranks[rank].write(std::as_bytes(std::span(head)), body);
+      await_event(handles[rank], POLLIN);
+    };
+    const auto hang_up = [&](int rank) {
+      ranks[rank].hang_up();
+      await_event(handles[rank], POLLRDHUP);
+    };
+
+    std::barrier meeting(2);
+    std::vector<std::string> told;
+    Channel engine(std::move(sockets), [&](Channel&, int peer, const WireError& error) {
+      told.push_back(error.message);
+      if (peer != 3) return;
+      meeting.arrive_and_wait();
+      meeting.arrive_and_wait();
+    });
+    ranks[3].hang_up();
+    meeting.arrive_and_wait();
+    if (last == LastWords::kHalfAMessage) say(0, Tag::kResults, to_wire(1), 4);
+    say(1, Tag::kGoodbye, {});
+    hang_up(1);
+    say(2, Tag::kResults, to_wire(7));
+    hang_up(2);
+    if (last == LastWords::kFailure) {
+      say(0, Tag::kFailure, to_wire(WireError{.message = "no answer"}));
+    } else {
+      hang_up(0);
+    }
+    meeting.arrive_and_wait();
+
+    for (int rank = 0; rank < 3; ++rank) {
+      engine.await_departure(rank, std::chrono::steady_clock::now() + std::chrono::seconds(30));
+    }
+    EXPECT_THAT(told,
+                testing::ElementsAre("rank 3 died", "rank 2 died",
+                                     last == LastWords::kFailure ? "no answer" : "rank 0 died"));
+    EXPECT_EQ(from_wire<int>(engine.receive(2, Tag::kResults)), 7);
+  }
 }
 
 TEST(Pipeline, KeepsAStepOfOtherSequencesInFlightForEachStage) {

@@ -1,4 +1,4 @@
-"""Real OpenMPI ranks against one rank. On a GPU two NCCL ranks share the card."""
+"""Ranks in real processes against one rank. On a GPU two NCCL ranks share the card."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import pytest
 import hybrid_checkpoints as hybrid
 import sparse_checkpoints as sparse
 from checkpoints import make_config, write_checkpoint
+from conftest import keep_ray_local
 from parallel_models import (
     LAYOUTS,
     MODELS,
@@ -62,6 +63,18 @@ def test_ranks_match_one_with_adapters_drafts_and_reuse(alone, kind, layout):
 def test_nccl_ranks_match_one(alone, device, kind, layout):
     with alone(kind, device).open(gpus_per_node=1, **LAYOUTS[layout]) as llm:
         alone(kind, device).assert_matched_by(llm)
+
+
+@on_gpu
+@pytest.mark.timeout(90, method="thread")
+def test_a_ray_actor_on_a_gpu_matches_one_rank(alone, device, monkeypatch, tmp_path_factory):
+    """Ray gives each actor a whole GPU, so one card holds one."""
+    pytest.importorskip("ray")
+    keep_ray_local(monkeypatch, tmp_path_factory)
+    with alone("dense", device).open(orchestrator_type="ray") as llm:
+        alone("dense", device).assert_matched_by(llm)
+        [gpu] = llm.collective_rpc("report_device_id")
+        assert gpu in _core.gpu_ids()
 
 
 @pytest.mark.timeout(90, method="thread")

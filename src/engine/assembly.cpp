@@ -19,6 +19,7 @@ constexpr double kGpuBalanceRows = 200;
 constexpr double kCpuBalanceRows = 3;
 // Rows whose GEMM tiles fill an H100 once, for 4,096 outputs.
 constexpr int kGpuPaceRows = 1024;
+constexpr int kGpuTileRows = 128;
 
 class PhaseClock {
  public:
@@ -156,6 +157,9 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
   const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
   ranks->allocate_pools(pools.device_slabs, pools.host_slabs);
   const bool paces = on_gpu && stages == 1 && config.chunked_prefill && !config.max_num_tokens;
+  // A step with experts costs what reading them does, and a profile is of the batch as it is.
+  const bool rests = on_gpu && about.routes.layers == 0 && !config.profile_kernels;
+  const int tile_rows = seams.tile_rows.value_or(rests ? kGpuTileRows : 0);
   scheduler = std::make_unique<Scheduler>(
       *layout, SchedulerSetup{.limits = setup.limits,
                               .pools = pools,
@@ -169,7 +173,8 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
                               .draft_pool = drafting.has_pool,
                               .adapters = adapters.get(),
                               .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
-                              .pace_unit = paces ? kGpuPaceRows : 0});
+                              .pace_unit = paces ? kGpuPaceRows : 0,
+                              .tile_rows = tile_rows});
   clock.end("buffers");
   ranks->warm_up();
   clock.end("warm-up");

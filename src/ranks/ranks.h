@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "lora/adapter_store.h"
 #include "runner/runner.h"
@@ -18,6 +19,7 @@ struct EngineSeams {
   // What the runner gets for a plan, as another rank would after it had travelled.
   std::function<StepPlan(const StepPlan&)> deliver_plan{};
   std::function<void(const Scheduler&)> after_commit{};
+  std::optional<int> tile_rows{};  // in place of the device's: see `Rota`
   bool graphs_on_cpu = false;
   bool warms_up_on_cpu = false;
   bool poison = false;

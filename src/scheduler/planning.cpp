@@ -39,29 +39,13 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   StepBuilder builder(limits, cache_, capacity, plan, setup_.draft_reach);
   plan.spans.reserve(std::min<std::size_t>(limits.slots, holders_.size() + 64));
 
-  const int drafts = std::min(proposed_, draft_room());
-  int demand = 0;
-  const bool pipelined = setup_.microbatches > 0;
-  const int room = pipelined ? generation_room() : 0;
-  const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
-  for (std::size_t i = 0; i < holders_.size(); ++i) {
-    __builtin_prefetch(ahead(i + 3 * kPrefetchDistance));
-    cache_.prefetch(ahead(i + 2 * kPrefetchDistance)->slot);
-    cache_.prefetch_tables(ahead(i + kPrefetchDistance)->slot);
-    Sequence* sequence = holders_[i];
-    if (!is_running(sequence)) continue;
-    if (sequence->feeding()) {
-      demand += demand_of(*sequence);
-    } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
-      builder.add_generation(*sequence, drafts);
-    }
-  }
-  builder.group_by_adapter();
+  const int demand = add_generations(builder, plan);
   if (const auto rows = pace_.prompt_rows(std::ssize(jobs_), plan.totals.rows))
     builder.leave_rows(*rows);
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
-  if (demand > 0 || holders_.size() > before) add_chunks(builder);
+  read_prompts_ = demand > 0 || holders_.size() > before;
+  if (read_prompts_) add_chunks(builder);
   if (!plan.spans.empty()) making_way_ = false;
   if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
 
@@ -71,6 +55,38 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const std::int64_t headroom = std::min(
       cache_.store().capacity() / 8, cache_.block_cost() * 2 * ceil_div(limits.rows, page_tokens_));
   return cache_.store().make_room(headroom, plan) || totals_.preemptions > preemptions;
+}
+
+// Returns the rows that the running prompts should be able to count on.
+int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
+  const int drafts = std::min(proposed_, draft_room());
+  const bool pipelined = setup_.microbatches > 0;
+  const int room = pipelined ? generation_room() : 0;
+  // Otherwise the number of sequences is not that of the rows.
+  const bool row_each = drafts <= 0 && !pipelined && !read_prompts_;
+  rota_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
+  std::vector<Sequence*> resting;
+  int demand = 0;
+  const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
+  for (std::size_t i = 0; i < holders_.size(); ++i) {
+    __builtin_prefetch(ahead(i + 3 * kPrefetchDistance));
+    cache_.prefetch(ahead(i + 2 * kPrefetchDistance)->slot);
+    cache_.prefetch_tables(ahead(i + kPrefetchDistance)->slot);
+    Sequence* sequence = holders_[i];
+    if (!is_running(sequence)) continue;
+    if (sequence->feeding()) {
+      demand += demand_of(*sequence);
+    } else if (rota_.rests(i)) {
+      resting.push_back(sequence);
+    } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
+      builder.add_generation(*sequence, drafts);
+    }
+  }
+  for (Sequence* sequence : resting) {
+    if (!rota_.fills_tiles(plan.totals.rows)) builder.add_generation(*sequence, drafts);
+  }
+  builder.group_by_adapter();
+  return demand;
 }
 
 int Scheduler::generation_room() const {

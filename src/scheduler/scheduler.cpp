@@ -18,7 +18,8 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       free_slots_(setup.limits.slots),
       draft_policy_(setup.drafts, setup.draft_rule),
       pace_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
-            setup.limits.slots) {
+            setup.limits.slots),
+      rota_(setup.tile_rows) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 

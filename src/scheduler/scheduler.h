@@ -10,6 +10,7 @@
 #include "scheduler/job.h"
 #include "scheduler/list_heap.h"
 #include "scheduler/pace.h"
+#include "scheduler/rota.h"
 #include "scheduler/step_builder.h"
 #include "scheduler/waiting_queue.h"
 
@@ -33,6 +34,7 @@ struct SchedulerSetup {
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
   int pace_unit = 0;  // see `Pace`
+  int tile_rows = 0;  // see `Rota`
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -76,6 +78,7 @@ class Scheduler {
 
   // planning.cpp
   bool fill(StepPlan& plan, TimePoint now);
+  int add_generations(StepBuilder& builder, const StepPlan& plan);
   void admit(Capacity& capacity, int rows, TimePoint now);
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
@@ -116,6 +119,8 @@ class Scheduler {
   Statistics totals_;
   DraftPolicy draft_policy_;
   Pace pace_;
+  Rota rota_;
+  bool read_prompts_ = false;  // the last plan did
   DraftPool draft_pool_;
   // What the last admission found.
   struct AdapterWaits {

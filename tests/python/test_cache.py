@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import statistics
 from datetime import timedelta
 
 import numpy as np
@@ -162,6 +163,19 @@ def test_statistics_cover_every_step(make_llm, device):
     assert {part["id"] for part in steps[1]["requestStats"]} == {one.request_id for one in results}
     assert steps[0]["kvCacheStats"]["tokensPerBlock"] == BLOCK
     assert llm.get_stats(timeout=0) == []
+
+
+def test_a_gpu_rests_the_few_sequences_that_would_open_a_tile(make_llm, device):
+    llm = make_llm(
+        device,
+        max_batch_size=131,
+        enable_iter_perf_stats=True,
+        kv_cache_config={"max_tokens": 16384},
+    )
+    results = llm.generate([[7]] * 131, exactly(40))
+    assert {result.outputs[0].length for result in results} == {40}
+    rows = [step["inflightBatchingStats"]["numGenRequests"] for step in llm.get_stats()]
+    assert statistics.mode(rows) == (128 if device == "cuda" else 131)
 
 
 def test_records_can_be_read_asynchronously(make_llm):

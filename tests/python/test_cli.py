@@ -222,6 +222,14 @@ def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
         assert kernel["name"] in said.out
 
 
+def test_layers_profiles_a_batch_just_over_a_tile_whole(cli, device):
+    cli(
+        f"bench layers -m DIR --load-format dummy --device {device} --batch-size 130 --context 64 "
+        "--steps 4 --free-gpu-memory-fraction 0.05 --report-json r"
+    )
+    assert read_json("r")["steps"] == 4
+
+
 @pytest.mark.parametrize("name", [*presets.CONFIGS, "llama-3.1-8b-fp8"])
 def test_every_named_shape_runs_when_shrunk(cli, tmp_path, name):
     shrunk = {"num_hidden_layers": 1, "intermediate_size": 128, "hidden_size": 128}

@@ -90,7 +90,7 @@ def test_a_reply_has_the_same_bits_in_any_company(device, name):
                 bits(llm.generate(prompt, params, False, adapter))
                 for prompt, adapter in zip(prompts, adapters, strict=True)
             ]
-            for others in (1, 7, 63, 120, 300):
+            for others in (1, 7, 63, 120, 130, 300):  # Of 133, five rest in turns.
                 assert [bits(one) for one in among(llm, others)] == alone, f"among {others}"
 
         drafting = NGramDecodingConfig(max_draft_len=3, draft_len_schedule={320: 3})

@@ -139,6 +139,7 @@ void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round,
   cache.block_reuse = !dice.one_in(6);
   cache.partial_reuse = !dice.one_in(4);
   if (cache.block_reuse && dice.one_in(2)) cache.host_cache_bytes = dice.between(40, 400) * 1024;
+  seams.tile_rows = 2 + round % 3;
   seams.graphs_on_cpu = true;
   seams.poison = true;
   seams.deliver_plan = [](const StepPlan& plan) { return plan_from_bytes(to_bytes(plan)); };

@@ -227,7 +227,8 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
-    const SimulationSetup setup = random_simulation(random);
+    SimulationSetup setup = random_simulation(random);
+    setup.tile_rows = seed % 4;
     Simulation sim(setup);
     std::vector<Request> requests;
     std::set<RequestId> cancelled;
@@ -327,6 +328,55 @@ TEST(Scheduler, SetsNoPaceForRepliesThatEndFarShortOfTheirLimit) {
   sim.finish();
   for (int i = 0; i < 12; ++i) submit(i);
   EXPECT_EQ(sim.launch()->totals.rows, 12 * 16);
+  sim.finish();
+}
+
+// Runs the step that reads the prompts of `count` requests, and the one after it.
+void start_decoding(Simulation& sim, int count, int max_tokens) {
+  for (int i = 0; i < count; ++i) sim.submit(token_range(i, 1), max_tokens);
+  for (int step = 0; step < 2; ++step) {
+    ASSERT_EQ(sim.launch()->totals.rows, count);
+    sim.commit();
+  }
+}
+
+SimulationSetup with_tiles() {
+  return {
+      .pages = 4096, .slots = 256, .rows = 256, .cache = {.block_reuse = false}, .tile_rows = 32};
+}
+
+TEST(Scheduler, RestsOnlyTheFewRowsThatWouldOpenATile) {
+  const std::map<int, int> rows_by_sequences{{2, 2},   {31, 31}, {32, 32},   {34, 32},  {35, 35},
+                                             {68, 64}, {69, 69}, {200, 192}, {201, 201}};
+  for (const auto& [sequences, rows] : rows_by_sequences) {
+    Simulation sim(with_tiles());
+    start_decoding(sim, sequences, 8);
+    EXPECT_EQ(sim.launch()->totals.rows, rows) << sequences;
+  }
+}
+
+TEST(Scheduler, SequencesRestInTurns) {
+  constexpr int kSequences = 67;  // three rest in each step
+  Simulation sim(with_tiles());
+  start_decoding(sim, kSequences, 80);
+  std::map<int, int> steps_by_slot;
+  for (int step = 0; step < kSequences; ++step) {
+    for (const Span& span : sim.launch()->spans) ++steps_by_slot[span.slot];
+    sim.commit();
+  }
+  ASSERT_EQ(steps_by_slot.size(), kSequences);
+  for (const auto& [slot, steps] : steps_by_slot) EXPECT_EQ(steps, 64) << slot;
+  sim.finish();
+  for (int i = 0; i < kSequences; ++i) {
+    EXPECT_EQ(sim.outcome(i + 1).tokens.at(0), Simulation::expected(token_range(i, 1), 80));
+  }
+}
+
+TEST(Scheduler, CallsBackARestingSequenceForOneThatHasNoMoreToPlan) {
+  Simulation sim(with_tiles());
+  for (int i = 0; i < 34; ++i) sim.submit(token_range(i, 1), i < 33 ? 20 : 2);
+  for (int step = 0; step < 2; ++step) ASSERT_EQ(sim.launch()->totals.rows, 34);
+  EXPECT_EQ(sim.launch()->totals.rows, 32);
   sim.finish();
 }
 

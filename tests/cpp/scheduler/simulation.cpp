@@ -49,7 +49,8 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
                                                            .cache = setup.cache,
                                                            .chunked_prefill = setup.chunked_prefill,
                                                            .drafts = setup.drafts,
-                                                           .pace_unit = setup.pace_unit});
+                                                           .pace_unit = setup.pace_unit,
+                                                           .tile_rows = setup.tile_rows});
 }
 
 RequestId Simulation::submit(Request request) {

@@ -57,6 +57,7 @@ bool Capacity::admit(int slot) {
 }
 
 void Capacity::order() {
+  turns_.clear();
   for (const Sequence* sequence : holders_) {
     const Claim claim = claim_of(*sequence);
     turns_.push_back({need_of(claim), claim.own});
@@ -66,6 +67,7 @@ void Capacity::order() {
   std::int64_t room = available_when_ordered_;
   std::int64_t spare = room;
   for (Turn& turn : turns_) {
+    turn.room = room;
     turn.spare = spare;
     spare = std::min(spare, room - turn.need);
     room += turn.own;
@@ -81,10 +83,14 @@ std::int64_t Capacity::allowance(const Sequence& sequence) {
   const std::int64_t need = need_of(claim_of(sequence));
   if (need <= available) return available;
   if (turns_.empty()) order();
-  // Its need may have shrunk since: any turn at or after its place is a safe stand-in.
-  const std::int64_t taken = available_when_ordered_ - available;
-  const auto turn = std::ranges::lower_bound(turns_, need, {}, &Turn::need);
-  return turn == turns_.end() ? 0 : std::max<std::int64_t>(turn->spare - taken, 0);
+  for (;; order()) {
+    const std::int64_t taken = available_when_ordered_ - available;
+    const auto turn = std::ranges::lower_bound(turns_, need, {}, &Turn::need);
+    if (turn == turns_.end()) return 0;
+    // Pages taken since the ordering may have cost it that turn.
+    if (taken > 0 && turn->room - taken < need) continue;
+    return std::max<std::int64_t>(turn->spare - taken, 0);
+  }
 }
 
 }  // namespace tokenmill

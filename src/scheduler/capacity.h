@@ -34,6 +34,7 @@ class Capacity {
   struct Turn {  // in the order of finishing
     std::int64_t need = 0;
     std::int64_t own = 0;
+    std::int64_t room = 0;   // what is available once all earlier turns have finished
     std::int64_t spare = 0;  // the least left over at any earlier turn
   };
 

@@ -112,6 +112,29 @@ TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
   EXPECT_EQ(sim.scheduler().statistics().preemptions, 0);
 }
 
+// In each, two sequences ask for the last pages in one plan, and only one may have them.
+TEST(Scheduler, PagesGrantedInOnePlanLeaveAnOrderToFinishIn) {
+  using enum ChunkingPolicy;
+  struct Case {
+    int pages;
+    int rows;
+    ChunkingPolicy chunking;
+    std::vector<std::pair<int, int>> lengths;  // in and out
+  };
+  for (const Case& one :
+       {Case{20, 21, kEqualProgress, {{5, 10}, {12, 14}, {8, 12}, {15, 8}, {17, 1}, {13, 6}}},
+        Case{11, 22, kForceChunk, {{1, 7}, {7, 15}, {17, 1}, {2, 9}, {6, 11}}},
+        Case{15, 19, kForceChunk, {{12, 16}, {5, 9}, {14, 6}, {4, 13}, {17, 2}}}}) {
+    Simulation sim({.pages = one.pages,
+                    .rows = one.rows,
+                    .policies = {.chunking = one.chunking},
+                    .cache = {.block_reuse = false}});
+    for (const auto& [in, out] : one.lengths) sim.submit(token_range(0, in), out);
+    sim.finish();
+    EXPECT_EQ(sim.scheduler().statistics().preemptions, 0) << one.pages;
+  }
+}
+
 TEST(Scheduler, StaticBatchWaitsForTheWholeBatch) {
   Simulation sim({.slots = 2, .policies = {.capacity = CapacityPolicy::kStaticBatch}});
   sim.submit(token_range(0, 3), 1);

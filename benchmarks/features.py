@@ -23,6 +23,7 @@ from unittest import mock
 
 import numpy as np
 from local_server import NARROW
+from whole_steps import whole_steps
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS, preset_folder
@@ -117,11 +118,7 @@ def step_ms(
             params = SamplingParams(max_tokens=options.steps, ignore_eos=True, **variant)
             llm.get_stats(timeout=0)
             llm.generate(prompts, params, use_tqdm=False)
-            full = [
-                step["iterLatencyMS"]
-                for step in llm.get_stats()
-                if step["inflightBatchingStats"]["numGenRequests"] == options.batch
-            ]
+            full = [step["iterLatencyMS"] for step in whole_steps(llm, options.batch)]
             assert len(full) >= options.steps // 2, "the requests did not run as one batch"
             samples.append(statistics.mean(full))
     return [statistics.median(samples[1:]) for samples in means]
@@ -164,11 +161,7 @@ def step(options: argparse.Namespace) -> None:
         enable_iter_perf_stats=True,
     ) as llm:
         llm.generate(random_prompts(llm, options.batch, isl), params, use_tqdm=False)
-        full = [
-            one["iterLatencyMS"]
-            for one in llm.get_stats()
-            if one["inflightBatchingStats"]["numGenRequests"] == options.batch
-        ]
+        full = [one["iterLatencyMS"] for one in whole_steps(llm, options.batch)]
     print(
         f"step at batch {options.batch}, context {options.context}: "
         f"{statistics.median(full):.2f} ms, the median of {len(full)}"

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from whole_steps import whole_steps
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
@@ -65,8 +66,7 @@ def step_milliseconds(
     for _ in range(2):  # The first turn uploads the adapters and captures the graphs.
         llm.get_stats(timeout=0)
         run(llm, adapters, options.isl, options.steps)
-    batches = [(it["inflightBatchingStats"], it["iterLatencyMS"]) for it in llm.get_stats()]
-    return np.median([ms for batch, ms in batches if batch["numGenRequests"] == len(adapters)])
+    return np.median([step["iterLatencyMS"] for step in whole_steps(llm, len(adapters))])
 
 
 def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:

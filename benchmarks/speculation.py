@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from whole_steps import whole_steps
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.presets import preset_folder
@@ -42,7 +43,7 @@ def decode(
         params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)
         llm.get_stats(timeout=0)
         llm.generate(prompts, params, use_tqdm=False)
-    full = [it for it in llm.get_stats() if it["inflightBatchingStats"]["numGenRequests"] == batch]
+    full = whole_steps(llm, batch)
     gained = [step["inflightBatchingStats"]["numGenTokens"] / batch for step in full]
     return np.mean([step["iterLatencyMS"] for step in full]), np.mean(gained)
 

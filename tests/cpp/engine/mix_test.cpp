@@ -497,6 +497,9 @@ TEST_P(MixTest, RanksChangeNoAnswer) {
     run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 4 != 3);
   }
   if (kSanitized) return;
+  // Those rounds all have drafts or a pipeline, beside which no sequence rests.
+  sizes_ = {.tensor = 2};
+  run_round(726, DraftMethod::kNone, /*adapted=*/true);
   EXPECT_GT(cancelled_, 0);
   EXPECT_GT(seen_.graph_steps, 0);
   EXPECT_GT(seen_.kv_cache.onboarded_blocks, 0);

@@ -246,11 +246,15 @@ void define_parallel(py::module_& module) {
       .def(py::init<const std::string&>())
       .def("ticket", &Rendezvous::ticket)
       .def("cancel", &Rendezvous::cancel);
-  module.def("check_config", [](const py::dict& settings) {
-    EngineConfig config = read_engine_config(Fields(settings));
-    if (config.speculation.method == DraftMethod::kUser) config.speculation.drafter = [](auto) {};
-    without_gil([&] { check_config(config); });
-  });
+  const auto checker = [](void (*check)(const EngineConfig&)) {
+    return [check](const py::dict& settings) {
+      EngineConfig config = read_engine_config(Fields(settings));
+      if (config.speculation.method == DraftMethod::kUser) config.speculation.drafter = [](auto) {};
+      without_gil([&] { check(config); });
+    };
+  };
+  module.def("check_config", checker(check_config));
+  module.def("check_model", checker(check_model));
   module.def("serve_rank", [](const std::string& ticket, int rank, std::optional<int> gpu) {
     without_gil([&] { serve_rank(ticket, rank, gpu); });
   });

@@ -78,6 +78,10 @@ class TOKENMILL_API Engine {
 /// do not divide this one. It starts nothing and reads no weights.
 TOKENMILL_API void check_config(const EngineConfig& config);
 
+/// `check_config`, and also what `Engine` would throw for the configs of the model and its drafter.
+/// Their folders need no weights yet.
+TOKENMILL_API void check_model(const EngineConfig& config);
+
 /// The UUIDs of the GPUs that this process may use, in CUDA's order.
 TOKENMILL_API std::vector<std::string> gpu_ids();
 

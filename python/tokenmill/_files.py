@@ -1,6 +1,7 @@
 """Text files as people save them, and a model's files from a folder or the Hugging Face Hub."""
 
 import codecs
+import glob
 import json
 import os
 from pathlib import Path
@@ -9,9 +10,17 @@ from typing import Any
 from tokenmill import _log
 from tokenmill.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors"]
-_HEAD_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]
+# In the order of preference.
+_VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json"]
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    *_VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
+]
+_HEAD_WEIGHTS = [_SINGLE, "pytorch_model.bin"]
 _ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
@@ -58,37 +67,80 @@ def find_model(
         raise CheckpointError(f"{path} is a file: give the model's folder")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {path}")
-    return _from_hub(name, revision, weights, is_head)
+    folder = _small_files(name, revision, is_head)
+    if weights and lacks_weights(name, folder, is_head=is_head):
+        fetch_weights(name, folder, is_head=is_head)
+    return folder
 
 
-def _from_hub(repository: str, revision: str | None, weights: bool, is_head: bool) -> Path:
+def find_vocabulary(folder: Path) -> Path | None:
+    """The file that holds the tokenizer's vocabulary."""
+    found = (path for pattern in _VOCABULARY_FILES for path in sorted(folder.glob(pattern)))
+    return next(found, None)
+
+
+def lacks_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool = False) -> bool:
+    """Whether `folder`, which `find_model` gave for `name`, is a Hub copy with weights to come."""
+    if Path(name).expanduser().is_dir():
+        return False
+    if any((folder / file).exists() for file in (_HEAD_WEIGHTS if is_head else [_SINGLE])):
+        return False
+    shards = _shards(folder)
+    return not (shards and all((folder / shard).exists() for shard in shards))
+
+
+def fetch_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool = False) -> None:
+    """Completes that copy, from the same commit."""
+    import huggingface_hub
+
+    files = _HEAD_WEIGHTS if is_head else [_SINGLE, *map(glob.escape, _shards(folder))]
+    try:
+        huggingface_hub.snapshot_download(str(name), revision=folder.name, allow_patterns=files)
+    except Exception as error:
+        raise _not_supplied(str(name), error) from error
+
+
+def _shards(folder: Path) -> list[str]:
+    places = read_model_json(folder / _INDEX).get("weight_map")
+    return sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+
+
+def _small_files(repository: str, revision: str | None, is_head: bool) -> Path:
     import huggingface_hub  # Slow to import, and of no use for a folder.
 
     cached = None
     try:
         if revision is None:
             config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-            if isinstance(config, str) and _can_load(Path(config).parent, weights, is_head):
+            if isinstance(config, str) and (is_head or _has_tokenizer(Path(config).parent)):
                 cached = Path(config).parent
-                # Other tools fetch only what they read. This one's absence would go unnoticed.
-                if is_head or (cached / "generation_config.json").exists():
+                if is_head or _is_whole(cached):
                     return cached
         folder = huggingface_hub.snapshot_download(
-            repository,
-            revision=cached.name if cached else revision,
-            allow_patterns=_SMALL_FILES
-            + ((_HEAD_WEIGHTS if is_head else _WEIGHTS) if weights else []),
-            ignore_patterns=["*/*"],
+            repository, revision=cached.name if cached else revision, allow_patterns=_SMALL_FILES
         )
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         if cached is None:
             raise _not_supplied(repository, error) from error
-        _log.warning(
-            f"the cached {repository} has no generation_config.json, which may name more end "
-            f"tokens, and the Hub cannot be asked for it: {_hub_failure(error)}"
-        )
+        if not (cached / "generation_config.json").exists():
+            _log.warning(
+                f"the cached {repository} has no generation_config.json, which may name more end "
+                f"tokens, and the Hub cannot be asked for it: {_hub_failure(error)}"
+            )
         return cached
     return Path(folder)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    path = find_vocabulary(folder)
+    configured = (folder / "tokenizer_config.json").exists()
+    return path is not None and (configured or path.name == "tekken.json")
+
+
+def _is_whole(folder: Path) -> bool:
+    """Other tools fetch only what they read. These files' absence would go unnoticed."""
+    names_weights = (folder / _SINGLE).exists() or (folder / _INDEX).exists()
+    return names_weights and (folder / "generation_config.json").exists()
 
 
 def find_adapter(name: str | os.PathLike[str]) -> Path:
@@ -131,13 +183,3 @@ def _hub_failure(error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return "it has no such revision"
     return " ".join(str(error).split()) or type(error).__name__
-
-
-def _can_load(folder: Path, weights: bool, is_head: bool) -> bool:
-    if is_head:
-        return not weights or any((folder / name).exists() for name in _HEAD_WEIGHTS)
-    needed = {"tokenizer.json", "tokenizer_config.json"}
-    if weights:
-        shards = read_model_json(folder / "model.safetensors.index.json").get("weight_map")
-        needed |= set(shards.values()) if isinstance(shards, dict) else {"model.safetensors"}
-    return all((folder / name).exists() for name in needed)

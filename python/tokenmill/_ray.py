@@ -10,13 +10,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
+from unittest import mock
 
 from tokenmill import _core
 from tokenmill.errors import DeviceError, EngineStoppedError
 
 try:
     import ray
-    from ray._private import ray_constants, services
+    from ray._private import node, ray_constants, services
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ModuleNotFoundError as error:
     raise ValueError(
@@ -82,19 +83,21 @@ class _Actor:
 
 
 def _join_or_start_cluster() -> None:
-    """A cluster runs the code that it is sent, so a new one listens on loopback alone."""
+    """A cluster runs the code that it is sent, so a new one keeps to loopback."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Ray's only switch for that. It has read it here already, and its processes read it anew.
-    switch = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    is_new = services.get_ray_address_from_environment(None, None) in (None, "local")
-    with contextlib.ExitStack() as undo:
-        if is_new and switch not in os.environ:
-            undo.callback(os.environ.pop, switch)
-            undo.callback(
-                setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
-            )
-            os.environ[switch], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    if services.get_ray_address_from_environment(None, None) not in (None, "local"):
         ray.init(include_dashboard=False)
+        return
+    with contextlib.ExitStack() as undo:
+        # Ray's only switch for that. It has read it here already, and its processes read it anew.
+        if (switch := ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR) not in os.environ:
+            undo.callback(os.environ.pop, switch)
+            os.environ[switch] = "0"
+            undo.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Without a dashboard, the API server only collects usage reports, and it asks the cloud's
+        # metadata address even when they are off. So does the search for a TPU's type.
+        undo.enter_context(mock.patch.object(node.Node, "start_api_server"))
+        ray.init(include_dashboard=False, resources={"TPU": 0})
 
 
 class _Connection:

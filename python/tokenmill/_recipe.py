@@ -29,6 +29,7 @@ class ModelFacts:
     routes_shape: tuple[int, int]  # layers with experts, experts per token
     tokens_per_block: int
     sampling_defaults: Mapping[str, Any]
+    banned_sequences: list[list[int]]  # by the checkpoint, for every request
     return_perf_metrics: bool
     compiler: Compiler | None  # None without a tokenizer
 
@@ -152,7 +153,7 @@ def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> Sampl
 
 
 def _sampling(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
-    banned = [[token] for token in params.bad_token_ids or ()]
+    banned = model.banned_sequences + [[token] for token in params.bad_token_ids or ()]
     for text in _as_list(params.bad):
         banned.append(model.need_tokenizer("bad").encode(text, add_special_tokens=False))
     settings = {

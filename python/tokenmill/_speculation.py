@@ -27,7 +27,7 @@ def speculation_config(
     if config.max_concurrency is not None:
         schedule = {config.max_concurrency: length}
     common = {"max_drafts": length, "schedule": schedule, "relaxed": _relaxed(config, tokenizer)}
-    return common | _method(config, args.load_format)
+    return common | _method(config)
 
 
 def _relaxed(
@@ -57,10 +57,10 @@ def _relaxed(
     }
 
 
-def _method(config: llm_args.DecodingBaseConfig, load_format: str) -> dict[str, Any]:
+def _method(config: llm_args.DecodingBaseConfig) -> dict[str, Any]:
     def folder(*, is_head: bool) -> bytes:
         name = config.speculative_model or ""
-        return os.fsencode(find_model(name, None, weights=load_format != "dummy", is_head=is_head))
+        return os.fsencode(find_model(name, None, weights=False, is_head=is_head))
 
     if isinstance(config, llm_args.NGramDecodingConfig):
         ngram = {"oldest": config.is_use_oldest, "shared": config.is_public_pool}

@@ -80,6 +80,11 @@ void check_config(const EngineConfig& config) {
   settle_parallel_sizes(config);
 }
 
+void check_model(const EngineConfig& config) {
+  check_config(config);
+  survey_whole_model(config);
+}
+
 std::vector<std::string> gpu_ids() { return visible_gpus(); }
 
 void set_log_level(LogLevel level) { set_least_severity(static_cast<Severity>(level)); }

@@ -59,15 +59,20 @@ void check_sizes_for_gpus(const EngineConfig& config) {
           "NCCL's sums depends on the step's size; use a pipeline for more");
 }
 
+ModelInfo survey_whole_model(const EngineConfig& config) {
+  SingleRank alone;
+  ModelInfo whole = survey_model(config, alone, {});
+  survey_drafter(config, whole, alone, {});
+  return whole;
+}
+
 ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   ParallelConfig settled = config.parallel;
   const int tensor = settled.tensor;
   if (tensor * settled.pipeline == 1) return settled;
   if (config.device == DeviceChoice::kCuda) check_sizes_for_gpus(config);
-  SingleRank alone;
-  const ModelInfo whole = survey_model(config, alone, {});
   // A drafter that no size would suit says so itself.
-  survey_drafter(config, whole, alone, {});
+  const ModelInfo whole = survey_whole_model(config);
   require(settled.pipeline <= whole.layers,
           "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
           settled.pipeline, whole.layers, whole.layers);

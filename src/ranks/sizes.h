@@ -1,8 +1,12 @@
 #pragma once
 
+#include "models/model.h"
 #include "tokenmill/config.h"
 
 namespace tokenmill {
+
+// Surveys the model and its drafter as one rank would hold them.
+ModelInfo survey_whole_model(const EngineConfig& config);
 
 // `config.parallel`, with `experts` chosen if there are several ranks. Sizes that do not divide the
 // model, or its drafter, throw `InvalidArgument` with those that do. It reads only configs.

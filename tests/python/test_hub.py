@@ -1,53 +1,150 @@
 """Hub ids, against a cache and a download that the test supplies."""
 
+import fnmatch
+import json
+import shutil
+
 import huggingface_hub.constants
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import tiny
+from conftest import open_tiny
 from tokenmill import LLM
+from tokenmill._bench.random_weights import projection_shapes
 from tokenmill.errors import CheckpointError
+from tokenmill.llmapi import DraftTargetDecodingConfig
+
+COMMIT = "a" * 40
+
+
+class Hub:
+    """Offers the folders under `root`, by the names owner/FOLDER."""
+
+    def __init__(self, root):
+        self.root = root
+        self.sent = []
+        self.revisions = []
+        self.is_down = False
+
+    def snapshot(self, name):
+        return self.root / "cache" / f"models--owner--{name}" / "snapshots" / COMMIT
+
+    def download(self, repository, *, revision, allow_patterns):
+        self.revisions.append(revision)
+        if self.is_down:
+            raise ConnectionError("no\nnetwork")
+        name = repository.removeprefix("owner/")
+        snapshot = self.snapshot(name)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        (snapshot.parents[1] / "refs").mkdir(exist_ok=True)
+        (snapshot.parents[1] / "refs/main").write_text(COMMIT)
+        for file in (self.root / name).iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                self.sent.append(file.name)
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    def publish(self, name, shards=("model.safetensors",), **config):
+        folder = tiny.write_model(self.root / name, config=config, generation_config={})
+        stated = json.loads((folder / "config.json").read_text())
+        width = stated["hidden_size"]
+        shapes = {"lm_head": (tiny.VOCAB, width), "model.embed_tokens": (tiny.VOCAB, width)}
+        shapes |= projection_shapes(stated | {"model_type": "llama"}) | {"model.norm": width}
+        for layer in range(stated["num_hidden_layers"]):
+            for norm in ("input", "post_attention"):
+                shapes[f"model.layers.{layer}.{norm}_layernorm"] = width
+        tensors = {f"{key}.weight": np.ones(shape, np.float32) for key, shape in shapes.items()}
+        places = {key: shards[at % len(shards)] for at, key in enumerate(tensors)}
+        for shard in shards:
+            save_file(
+                {key: tensors[key] for key in tensors if places[key] == shard}, folder / shard
+            )
+        if len(shards) > 1:
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        (folder / "consolidated.safetensors").write_text("the same weights in another layout")
+
+    @property
+    def weights_sent(self):
+        return sorted(name for name in self.sent if name.endswith(".safetensors"))
 
 
 @pytest.fixture
-def downloads(tmp_path, monkeypatch):
-    """The cache has owner/tiny without its weights. Every download is noted, and fails."""
-    repository = tmp_path / "models--owner--tiny"
-    (repository / "snapshots").mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("a" * 40)
-    snapshot = tiny.write_model(repository / "snapshots" / ("a" * 40))
-    (snapshot / "generation_config.json").write_text("{}")
-    asked = []
-
-    def download(name, *, revision, allow_patterns, ignore_patterns):
-        asked.append((name, revision, any("safetensors" in part for part in allow_patterns)))
-        raise ConnectionError("no\nnetwork")
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return asked
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
+    return hub
 
 
-def test_a_cached_copy_needs_no_network(downloads, make_llm):
-    assert make_llm(folder="owner/tiny").generate("red", tiny.exactly(2)).outputs[0].length == 2
-    assert downloads == []
-
-
-def test_a_copy_that_may_lack_end_tokens_is_completed_if_it_can_be(downloads, make_llm, tmp_path):
-    next(tmp_path.rglob("generation_config.json")).unlink()
-    assert make_llm(folder="owner/tiny").generate("red", tiny.exactly(2)).outputs[0].length == 2
-    assert downloads == [("owner/tiny", "a" * 40, False)]
+def generate(name, **arguments):
+    with open_tiny(f"owner/{name}", "cpu", **{"load_format": "auto"} | arguments) as llm:
+        assert llm.generate("red", tiny.exactly(2)).outputs[0].length == 2
 
 
 @pytest.mark.parametrize(
-    ("arguments", "asked"),
+    "shards", [["model.safetensors"], ["layers[0].safetensors", "outside.safetensors"]]
+)
+def test_the_weights_that_the_index_names_come_once_and_from_one_commit(hub, shards):
+    hub.publish("tiny", shards)
+    generate("tiny", load_format="dummy")
+    assert hub.weights_sent == []
+    generate("tiny")
+    assert (hub.weights_sent, hub.revisions[-1]) == (shards, COMMIT)
+    hub.revisions.clear()
+    generate("tiny")
+    assert hub.revisions == []
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
     [
-        ({"model": "owner/tiny"}, ("owner/tiny", None, True)),
-        ({"model": "owner/other", "load_format": "dummy"}, ("owner/other", None, False)),
-        ({"model": "owner/tiny", "revision": "v2"}, ("owner/tiny", "v2", True)),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],
 )
-def test_what_the_cache_lacks_is_asked_for(downloads, arguments, asked):
+def test_an_unsupported_model_or_drafter_is_refused_before_any_weights_come(hub, config, named):
+    hub.publish("tiny")
+    hub.publish("other", **config)
+    drafter = DraftTargetDecodingConfig(max_draft_len=2, speculative_model="owner/other")
+    for name, arguments in [("other", {}), ("tiny", {"speculative_config": drafter})]:
+        with pytest.raises(CheckpointError, match=named):
+            generate(name, **arguments)
+    assert hub.weights_sent == []
+
+
+def test_a_drafters_weights_come_too(hub):
+    hub.publish("tiny")
+    hub.publish("small", num_hidden_layers=1)
+    drafter = DraftTargetDecodingConfig(max_draft_len=2, speculative_model="owner/small")
+    generate("tiny", speculative_config=drafter)
+    assert hub.weights_sent == ["model.safetensors"] * 2
+
+
+def test_a_copy_that_may_lack_end_tokens_is_completed_if_it_can_be(hub):
+    hub.publish("tiny")
+    generate("tiny")
+    lacking = hub.snapshot("tiny") / "generation_config.json"
+    lacking.unlink()
+    for hub.is_down in (True, False):
+        generate("tiny")
+        assert (hub.revisions[-1], lacking.exists()) == (COMMIT, not hub.is_down)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "revision"),
+    [
+        ({"model": "owner/tiny"}, COMMIT),
+        ({"model": "owner/other", "load_format": "dummy"}, None),
+        ({"model": "owner/tiny", "revision": "v2"}, "v2"),
+    ],
+)
+def test_what_the_cache_lacks_is_asked_for(hub, arguments, revision):
+    hub.publish("tiny")
+    generate("tiny", load_format="dummy")
+    hub.is_down = True
     with pytest.raises(CheckpointError, match=r"is not a folder, .* no network"):
-        LLM(**arguments)
-    assert downloads == [asked]
+        LLM(**arguments, device="cpu")
+    assert hub.revisions[-1] == revision

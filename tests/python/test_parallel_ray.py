@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +17,27 @@ from tokenmill.errors import DeviceError, EngineStoppedError, RequestError
 ray = pytest.importorskip("ray")
 RAY = {"orchestrator_type": "ray"}
 LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# Each of Ray's Python processes notes and refuses any address beyond loopback. It also notes
+# the reading of the file that `keep_ray_local` writes, without which Ray asks the metadata address.
+WATCH = """
+import os, sys
+
+def watch(event, arguments):
+    host = None
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    leaves = host not in (None, "localhost", "127.0.0.1", "::1")
+    if leaves or event == "open" and str(arguments[0]).endswith("ray_bootstrap_config.yaml"):
+        with open(os.environ["WATCH_LOG"], "a") as log:
+            print(sys.argv[0], event, arguments, file=log)
+    if leaves:
+        raise OSError(f"{host} is beyond loopback")
+
+sys.addaudithook(watch)
+open(os.environ["WATCH_LOG"], "a").close()
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,10 +51,13 @@ def first(tiny_folder, tmp_path_factory):
         "class Clashing:\n"
         "    def report_device_id(self): ...\n"
     )
+    (folder / "sitecustomize.py").write_text(WATCH)
     before = set(psutil.Process().children(recursive=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         keep_ray_local(patch, tmp_path_factory)
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        patch.setenv("WATCH_LOG", str(folder / "watch.log"))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         extended = RAY | {"ray_worker_extension_cls": "extension.Extension"}
         with open_tiny(tiny_folder, "cpu", tensor_parallel_size=2, **extended) as llm:
@@ -51,6 +76,10 @@ def test_a_cluster_that_starts_here_listens_on_loopback_alone():
     }
     assert listening - {"::1"} == {"127.0.0.1"}
     assert LOOPBACK not in os.environ
+
+
+def test_a_cluster_that_starts_here_asks_no_other_address():
+    assert Path(os.environ["WATCH_LOG"]).read_text() == ""
 
 
 @pytest.mark.parametrize(

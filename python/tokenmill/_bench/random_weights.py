@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenmill._writing import replacing, write_text
+
 _LLAMA_LIKE = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 
 
@@ -53,7 +55,7 @@ def write_random_tensors(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> i
     block = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with replacing(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for first in range(0, end, len(block)):
             file.write(block[: end - first])
@@ -68,6 +70,6 @@ def write_random_adapter(parent: Path, config: Mapping[str, Any], rank: int) -> 
         shapes[f"base_model.model.{module}.lora_B.weight"] = (outputs, rank)
     folder = parent / f"random-rank-{rank}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
     write_random_tensors(folder / "adapter_model.safetensors", shapes)
+    write_text(folder / "adapter_config.json", json.dumps({"r": rank, "lora_alpha": rank}))
     return folder

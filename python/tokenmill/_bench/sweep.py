@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from tokenmill._bench.report import Report, figure, format_engine, table
+from tokenmill._writing import replacing
 
 
 def format_sweep(report: Report) -> str:
@@ -50,4 +51,5 @@ def plot_sweep(report: Report, path: Path) -> None:
     axes.set_xlim(0, 1.1 * max(per_user))
     axes.set_ylim(0, 1.1 * max(in_all))
     axes.grid(alpha=0.3)
-    picture.savefig(path, dpi=150)
+    with replacing(path) as file:
+        picture.savefig(file, format=path.suffix[1:].lower(), dpi=150)

@@ -18,9 +18,9 @@ from tokenmill._cli.bench_flags import (
     ReportFlags,
     SchedulingFlags,
     WorkloadFlags,
-    check_can_write,
 )
 from tokenmill._cli.options import EngineFlags, load, with_flag_groups
+from tokenmill._writing import check_can_write, write_text
 from tokenmill.llmapi import KvCacheConfig
 
 if TYPE_CHECKING:
@@ -113,13 +113,13 @@ class _Session:
         figures = self.describe() | figures
         print(report.format_run(figures))
         if files.report_json:
-            files.report_json.write_text(report.to_json(figures))
+            write_text(files.report_json, report.to_json(figures))
         if files.request_json:
-            files.request_json.write_text(report.to_json(report.request_records(run)))
+            write_text(files.request_json, report.to_json(report.request_records(run)))
         if files.output_json:
-            files.output_json.write_text(json.dumps(report.output_records(run)) + "\n")
+            write_text(files.output_json, json.dumps(report.output_records(run)) + "\n")
         if files.iteration_log:
-            files.iteration_log.write_text("".join(f"{json.dumps(it)}\n" for it in run.iterations))
+            write_text(files.iteration_log, "".join(f"{json.dumps(it)}\n" for it in run.iterations))
 
 
 def _logging(files: ReportFlags) -> dict[str, Any]:
@@ -234,7 +234,7 @@ def sweep(
     report = session.describe() | {"levels": figures}
     print(format_sweep(report))
     if report_json:
-        report_json.write_text(to_json(report))
+        write_text(report_json, to_json(report))
     if plot:
         plot_sweep(report, plot)
 
@@ -286,4 +286,4 @@ def layers(
     report = describe_engine(llm, model.name) | shape | figures
     print(profiling.format_layers(report))
     if report_json:
-        report_json.write_text(to_json(report))
+        write_text(report_json, to_json(report))

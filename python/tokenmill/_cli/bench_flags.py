@@ -15,7 +15,7 @@ from tokenmill import SamplingParams
 from tokenmill._bench import presets
 from tokenmill._bench.dataset import Task, random_tasks, read_tasks
 from tokenmill._cli.options import LogLevel, read_yaml, set_log_level
-from tokenmill._files import find_model, read_model_json
+from tokenmill._files import find_model, find_vocabulary, read_model_json
 from tokenmill._settings import say_no_effect
 from tokenmill._tokenizer import Tokenizer, load_tokenizer
 from tokenmill.errors import CheckpointError
@@ -38,7 +38,7 @@ class Model:
         """Its own, unless `LLM`'s arguments `tokenizer` and `tokenizer_revision` name another."""
         if source is not None or revision is not None:
             return load_tokenizer(self.source if source is None else source, revision)
-        if not (self._folder / "tokenizer.json").exists():
+        if find_vocabulary(self._folder) is None:
             raise ValueError(f"text needs a tokenizer, and {self.name} has none")
         return load_tokenizer(self._folder, None)
 
@@ -190,13 +190,3 @@ class ReportFlags:
     request_json: Annotated[Path | None, Option(help="Write each request's times here.")] = None
     output_json: Annotated[Path | None, Option(help="Write each request's tokens here.")] = None
     iteration_log: Annotated[Path | None, Option(help="Write a JSON line for each step.")] = None
-
-
-def check_can_write(*paths: Path | None) -> None:
-    """Before a long run, not after it."""
-    for path in filter(None, paths):
-        existed = path.exists()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
-        if not existed:
-            path.unlink()

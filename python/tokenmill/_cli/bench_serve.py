@@ -13,8 +13,9 @@ import typer
 from typer import Option
 
 from tokenmill._bench.http_workload import Prompt, random_prompts, read_prompts
-from tokenmill._cli.bench_flags import ModelFlags, check_can_write
+from tokenmill._cli.bench_flags import ModelFlags
 from tokenmill._cli.options import with_flag_groups
+from tokenmill._writing import check_can_write, write_text
 
 _CLIENTS_PER_PROCESS = 64
 _WARMUP_TOKENS = 16
@@ -124,7 +125,7 @@ def serve(
     endpoint = {"url": url, "model": common["model"], "concurrency": concurrency}
     report = {"endpoint": endpoint} | http_report.summarise(outcomes)
     if report_json:
-        report_json.write_text(to_json(report))
+        write_text(report_json, to_json(report))
     if report["request_info"]["num_requests"]:
         print(http_report.format_run(report))
     if errors := [one.error for one in outcomes if one.error]:

@@ -12,8 +12,9 @@ from typer import Option
 
 from tokenmill._bench.dataset import Task, format_tasks, json_lines, random_tasks
 from tokenmill._bench.random_weights import write_random_adapter
-from tokenmill._cli.bench_flags import ModelFlags, check_can_write
+from tokenmill._cli.bench_flags import ModelFlags
 from tokenmill._cli.options import with_flag_groups
+from tokenmill._writing import check_can_write, replacing
 from tokenmill.executor import LoRARequest
 
 app = typer.Typer(rich_markup_mode=None)
@@ -51,8 +52,8 @@ class _Job:
         if self.output is None:
             sys.stdout.writelines(format_tasks(tasks))
             return
-        with self.output.open("w") as file:
-            file.writelines(format_tasks(tasks))
+        with replacing(self.output) as file:
+            file.writelines(line.encode() for line in format_tasks(tasks))
         print(f"Wrote {len(tasks):,} requests to {self.output}")
 
 

@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenmill import _log
+from tokenmill import _core, _log
 from tokenmill._dispatcher import Dispatcher
 from tokenmill._engine_config import engine_config
-from tokenmill._files import find_model, read_model_json
+from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
+from tokenmill._generation_config import banned_sequences, sampling_defaults
 from tokenmill._guided.compiler import Compiler
 from tokenmill._lora import adapter_ref
 from tokenmill._parallel import serve_if_launched
@@ -28,7 +29,7 @@ from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
 from tokenmill._speculation import user_drafter
 from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer, with_plain_text
-from tokenmill.errors import CheckpointError, RequestError
+from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
 from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
@@ -53,10 +54,13 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
         self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
         serve_if_launched(vars(args))
-        folder = find_model(args.model, args.revision, weights=args.load_format != "dummy")
+        folder = find_model(args.model, args.revision, weights=False)
         loaded, why_no_tokenizer = _find_tokenizer(args, folder)
-        defaults = _sampling_defaults(folder) if args.generation_config == "auto" else {}
+        defaults = sampling_defaults(folder) if args.generation_config == "auto" else {}
+        banned = banned_sequences(folder)
         config = engine_config(args, folder, loaded) | {"profile_kernels": self._profile_kernels}
+        if args.load_format != "dummy":
+            _fetch_weights(args, config)
 
         self._workers = workers = _start_workers(args, config)
         try:
@@ -77,6 +81,7 @@ class LLM:
             routes_shape=(info["expert_layers"], info["experts_per_token"]),
             tokens_per_block=(args.kv_cache_config or KvCacheConfig()).tokens_per_block,
             sampling_defaults=defaults,
+            banned_sequences=[word for word in banned if max(word) < info["vocab_size"]],
             return_perf_metrics=args.return_perf_metrics,
             compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
         )
@@ -303,6 +308,20 @@ class LLM:
             self._dispatcher.engine.cancel(ids, None)
 
 
+def _fetch_weights(args: LlmArgs, config: dict[str, Any]) -> None:
+    """Of the model and its drafter, once the engine has seen that it can use them."""
+    models = [(args.model, Path(os.fsdecode(config["model"])), False)]
+    if args.speculative_config and (folder := config["speculation"].get("model")):
+        name = args.speculative_config.speculative_model or ""
+        models.append(
+            (name, Path(os.fsdecode(folder)), config["speculation"]["method"] == "eagle3")
+        )
+    if lacking := [one for one in models if lacks_weights(one[0], one[1], is_head=one[2])]:
+        _core.check_model(config)
+    for source, folder, is_head in lacking:
+        fetch_weights(source, folder, is_head=is_head)
+
+
 def _start_workers(args: LlmArgs, config: dict[str, Any]) -> RayWorkers | None:
     if args.orchestrator_type != "ray":
         return None
@@ -336,24 +355,6 @@ def _find_tokenizer(args: LlmArgs, folder: Path) -> tuple[Tokenizer | None, str]
     if args.tokenizer is not None or args.tokenizer_revision is not None:
         source = args.model if args.tokenizer is None else args.tokenizer
         return load_tokenizer(source, args.tokenizer_revision), ""
-    if (folder / "tokenizer.json").exists():
+    if find_vocabulary(folder):
         return load_tokenizer(folder, None), ""
-    return None, f"{folder} has no tokenizer.json"
-
-
-def _sampling_defaults(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    stated = read_model_json(path)
-    defaults: dict[str, Any] = {}
-    if (samples := stated.get("do_sample")) is not None:
-        # None also replaces the server's default: greedy, unless a request asks to sample.
-        defaults["temperature"] = 1.0 if samples else None
-    names = ["repetition_penalty", "no_repeat_ngram_size"]
-    if samples is not False:
-        names += ["temperature", "top_k", "top_p", "min_p"]
-    defaults |= {name: stated[name] for name in names if stated.get(name) is not None}
-    try:
-        SamplingParams._from_mapping(defaults)
-    except ValueError as error:
-        raise CheckpointError(f"{path}: {error}") from None
-    return defaults
+    return None, f"{folder} has no tokenizer.json, tokenizer.model or tekken.json"

@@ -248,6 +248,7 @@ inline Request read_request_settings(const Fields& from) {
     thinking.read("tokens", budget.tokens);
     thinking.read("open", budget.open);
     thinking.read("close", budget.close);
+    thinking.read("starts_open", budget.starts_open);
   }
   if (from.find("adapter")) to.adapter = read_adapter(from.section("adapter"));
   from.read("n", to.n);

@@ -54,6 +54,16 @@ void run_processor(const py::object& process, std::span<const LogitsView> views,
   }
 }
 
+bool ask_may_end_thinking(const py::object& ask, const LogitsView& view,
+                          std::span<const Token> news) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return ask(view.request, view.choice, to_tokens(news)).cast<bool>();
+  } catch (const py::error_already_set& error) {
+    throw Error(describe(error));
+  }
+}
+
 void run_drafter(const py::object& draft, std::span<DraftView> views) {
   const py::gil_scoped_acquire gil;
   try {
@@ -70,8 +80,11 @@ void run_drafter(const py::object& draft, std::span<DraftView> views) {
 
 class PythonEngine {
  public:
-  PythonEngine(const py::dict& settings, py::object process, py::object draft)
-      : process_(std::move(process)), draft_(std::move(draft)) {
+  PythonEngine(const py::dict& settings, py::object process, py::object draft,
+               py::object may_end_thinking)
+      : process_(std::move(process)),
+        draft_(std::move(draft)),
+        may_end_thinking_(std::move(may_end_thinking)) {
     const Fields fields(settings);
     EngineConfig config = read_engine_config(fields);
     bool batched = false;
@@ -203,6 +216,13 @@ class PythonEngine {
         run_processor(process_, {&view, 1}, false);
       };
     }
+    bool asks = false;
+    fields.read("may_end_thinking", asks);
+    if (asks) {
+      request.may_end_thinking = [this](const LogitsView& view, std::span<const Token> news) {
+        return ask_may_end_thinking(may_end_thinking_, view, news);
+      };
+    }
     std::shared_ptr<Grammar> grammar;
     fields.read("grammar", grammar);
     if (grammar) request.make_constraint = [grammar] { return grammar->clone(); };
@@ -212,6 +232,7 @@ class PythonEngine {
   // The only Python objects that the engine reaches, so it never needs the GIL to drop a request.
   py::object process_;
   py::object draft_;
+  py::object may_end_thinking_;
   pid_t process_id_ = getpid();
   std::unique_ptr<Engine> engine_;
 };
@@ -281,7 +302,7 @@ void define_module(py::module_& module) {
                                                               py::module_local())
       .def(py::init(&read_adapter_weights));
   py::class_<PythonEngine>(module, "Engine", py::module_local())
-      .def(py::init<const py::dict&, py::object, py::object>())
+      .def(py::init<const py::dict&, py::object, py::object, py::object>())
       .def("info", &PythonEngine::info)
       .def("submit", &PythonEngine::submit)
       .def("await_responses", &PythonEngine::await_responses)

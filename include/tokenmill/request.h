@@ -23,6 +23,7 @@ struct ThinkingBudget {
   int tokens = 0;
   Token open = 0;
   Token close = 0;
+  bool starts_open = false;  ///< The output begins inside a block, whatever the prompt holds.
 };
 
 /// How tokens are chosen. The order is: bias, penalties, bans, temperature, min-p, top-k,
@@ -131,6 +132,9 @@ struct Request {
   LogitsProcessor logits_processor{};
   bool use_batched_logits_processor = false;  ///< See `EngineConfig::batched_logits_processor`.
   std::function<std::unique_ptr<Constraint>()> make_constraint{};  ///< Called once per choice.
+  /// Asked before the thinking budget closes a block, with the choice's output since it was last
+  /// asked. False puts that off by one token, for instance inside a call to a tool.
+  std::function<bool(const LogitsView&, std::span<const Token> news)> may_end_thinking{};
 };
 
 }  // namespace tokenmill

@@ -58,9 +58,11 @@ class Engine:
         config: dict[str, Any],
         process: Callable[[list[LogitsRow], bool], None],
         draft: Callable[[list[DraftRow]], list[list[int]]],
+        may_end_thinking: Callable[[int, int, list[int]], bool],
         /,
     ) -> None:
-        """`process(rows, batched)` and `draft(rows)` run on the engine's thread."""
+        """The engine's thread calls `process(rows, batched)`, `draft(rows)` and
+        `may_end_thinking(request, choice, new_tokens)`."""
     def info(self) -> dict[str, Any]: ...
     def submit(
         self, prompts: list[list[int]], settings: list[dict[str, Any]], ids: list[int], /

@@ -72,6 +72,13 @@ class _OpenRequests:
         finally:
             self.processing_thread = None
 
+    def may_end_thinking(self, request_id: int, choice: int, tokens: list[int]) -> bool:
+        """Runs on the engine's thread."""
+        with self.lock:
+            request = self.by_id.get(request_id)
+        ask = request._recipe.extras.may_end_thinking if request else None
+        return ask is None or ask(choice, tokens)
+
 
 def _check_edited_in_place(returned: Any, logits: Any) -> None:
     """A processor that returns new logits, as those of transformers do, would be ignored."""
@@ -92,7 +99,7 @@ class Dispatcher:
         # Loaded on another thread, so that Ctrl-C can interrupt this one.
         loader = ThreadPoolExecutor(1, "tokenmill-load")
         try:
-            callbacks = self._open.process_logits, self._open.draft
+            callbacks = self._open.process_logits, self._open.draft, self._open.may_end_thinking
             self.engine = loader.submit(_core.Engine, config, *callbacks).result()
         finally:
             loader.shutdown(wait=False)

@@ -51,6 +51,9 @@ class Extras:
     grammar: grammars.Grammars | None = None  # in place of `guided_decoding`
     shown_tokens: frozenset[int] = frozenset()  # special, and in the text all the same
     continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
+    starts_thinking: bool = False  # The thinking budget counts from the first token.
+    # Given a choice and its new tokens: whether the spent thinking budget may close the block now.
+    may_end_thinking: Callable[[int, list[int]], bool] | None = None
 
 
 class Recipe:
@@ -96,7 +99,8 @@ class Recipe:
             "best_of": best_of,
             "priority": priority,
             "sampling": _sampling(params, model),
-            "thinking_budget": _thinking_budget(params, model),
+            "thinking_budget": _thinking_budget(params, model, extras.starts_thinking),
+            "may_end_thinking": extras.may_end_thinking is not None,
             "stop": _stop(params, model, list(self.special_stops)),
             "output": self._output(),
             "cache": _cache(retention, salt),
@@ -197,14 +201,17 @@ def _bias(bias: Any, vocab_size: int) -> list[tuple[int, float]]:
     return list(zip(tokens.tolist(), values[tokens].tolist(), strict=True))
 
 
-def _thinking_budget(params: SamplingParams, model: ModelFacts) -> dict[str, Any] | None:
+def _thinking_budget(
+    params: SamplingParams, model: ModelFacts, starts_open: bool
+) -> dict[str, Any] | None:
     if params.thinking_token_budget in (None, -1):
         return None
     tokenizer = model.need_tokenizer("thinking_token_budget")
     for tags in (("<think>", "</think>"), ("[THINK]", "[/THINK]")):
         opening, closing = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
         if len(opening) == len(closing) == 1:
-            return {"tokens": params.thinking_token_budget, "open": opening[0], "close": closing[0]}
+            block = {"open": opening[0], "close": closing[0], "starts_open": starts_open}
+            return {"tokens": params.thinking_token_budget, **block}
     raise ValueError(
         "thinking_token_budget needs a model with tokens for <think> and </think>, or for [THINK] "
         "and [/THINK]"

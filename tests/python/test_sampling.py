@@ -125,6 +125,8 @@ def test_the_thinking_budget_closes_the_block(llm):
     assert ids(llm, params, [7, THINK]) == [10, 10, 10, END_THINK, 10, 10]
     assert ids(llm, params, [THINK, 7, 7, 7, 7]) == [10, 10, 10, END_THINK, 10, 10]
     assert ids(llm, params, [THINK, END_THINK]) == ids(llm, params, [7]) == [10] * 6
+    reopening = exactly(4, thinking_token_budget=3, logits_processor=fix_logits({THINK: 0}))
+    assert ids(llm, reopening, [THINK]) == [THINK, THINK, THINK, END_THINK]
 
 
 def test_processors_whose_work_would_be_lost_are_refused(make_llm):

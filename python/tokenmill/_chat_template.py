@@ -1,66 +1,68 @@
-"""Chat templates, in the Jinja dialect that models are published with."""
+"""Checking and running a chat template. Jinja is imported on first use."""
 
-import functools
 import json
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+from pathlib import Path
+from typing import Any
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's text for training, and prints only its body."""
+class JsonObject(dict[str, Any]):
+    """A call's arguments. A template that prints them as they are prints JSON."""
 
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        )
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
 
 
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _fail(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _fail
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
+def check_is_template(source: Any, where: str) -> None:
+    """Any text is valid Jinja, and would be the whole prompt of every chat."""
+    if not (isinstance(source, str) and "{" in source):
+        raise ValueError(f"{where} takes a template's name or Jinja text, not {source!r:.200}")
+    try:
+        value = json.loads(source)
+    except ValueError:
+        return
+    has_one = isinstance(value, dict) and "chat_template" in value
+    advice = '; give the text under its "chat_template"' if has_one else ""
+    raise ValueError(f"{where} holds JSON, not a Jinja template{advice}")
 
 
 def check(source: str, where: str) -> None:
+    """For a template that will serve every request."""
+    import jinja2.nodes
+
+    from tokenmill._jinja import ENVIRONMENT, compile_template
+
+    check_is_template(source, where)
     try:
-        _compile(source)
+        compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"{where}, line {error.lineno}: {error.message}") from None
+    names = ENVIRONMENT.parse(source).find_all(jinja2.nodes.Name)
+    if all(one.name != "messages" for one in names):
+        raise ValueError(f"{where} holds no Jinja template that reads the variable messages")
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    from tokenmill._jinja import compile_template
+
     try:
-        return _compile(source).render(variables)
+        return compile_template(source).render(variables)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ValueError(f"the chat template failed: {error}") from error
+
+
+def mistral_template(path: Path) -> str:
+    """The template for the version of Mistral's format that this tokenizer file has."""
+    try:
+        from mistral_common.integrations.chat_templates import chat_templates
+    except ModuleNotFoundError:
+        raise ValueError(
+            f"the model has no chat template; Mistral's library derives one from {path.name}: "
+            "pip install 'tokenmill[mistral]'"
+        ) from None
+    try:
+        source: str = chat_templates.convert_tokenizer_to_chat_template(path)
+    except Exception as error:
+        raise ValueError(
+            f"the model has no chat template, and {path} gives none: {error}"
+        ) from None
+    return source

@@ -53,13 +53,13 @@ class Choice:
         self._detokenizer: Detokenizer | None = None
         self._matcher: StopMatcher | None = None
         self._echo_text = ""
-        shown, follows = recipe.extras.shown_tokens, recipe.extras.continues_prompt
+        self._follows = prompt[-1:] if recipe.extras.continues_prompt and not self._echo else []
+        shown = recipe.extras.shown_tokens
         if params.include_stop_str_in_output:
             shown = shown.union(recipe.special_stops)
-        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo or shown or follows):
+        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo or shown):
             self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens, shown)
-            if follows:
-                self._detokenizer.follow(prompt)
+            self._detokenizer.follow(self._follows)
             self._echo_text = "".join(map(self._detokenizer.add, self._echo))
         if recipe.stops:
             self._matcher = StopMatcher(
@@ -100,7 +100,8 @@ class Choice:
         if self._tokenizer is None:
             return ""
         if detokenizer is None:
-            return decode_whole(self._tokenizer, tokens, self._recipe.params.skip_special_tokens)
+            skip = self._recipe.params.skip_special_tokens
+            return decode_whole(self._tokenizer, tokens, skip, self._follows)
         if matcher is None:
             text = "".join(map(detokenizer.add, tokens))
             return text + detokenizer.flush() if self.ended else text

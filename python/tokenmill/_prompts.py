@@ -6,7 +6,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill._recipe import ModelFacts, Recipe
+from tokenmill._control_tokens import ChatPrompt
+from tokenmill._recipe import Extras, ModelFacts, Recipe
 from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
 from tokenmill._tokenizer import check_text
@@ -33,13 +34,21 @@ def make_requests(
     untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
     try:
         for prompt, params, retention, salt, priority, lora in zip(prompts, *columns, strict=True):
-            key = (id(params), id(retention), id(salt), id(priority), id(lora))
-            if (recipe := recipes.get(key)) is None:
-                recipe = Recipe(
-                    model, params, retention, salt, priority, streaming=streaming, lora=lora
-                )
-                recipes[key] = recipe
             text, ids = _read_prompt(prompt)
+            continues = not (isinstance(text, ChatPrompt) and text.opens_reply)
+            key = (id(params), id(retention), id(salt), id(priority), id(lora), continues)
+            if (recipe := recipes.get(key)) is None:
+                extras = Extras(continues_prompt=continues)
+                recipe = recipes[key] = Recipe(
+                    model,
+                    params,
+                    retention,
+                    salt,
+                    priority,
+                    streaming=streaming,
+                    extras=extras,
+                    lora=lora,
+                )
             request = RequestOutput(text, ids or [], recipe)
             if text is not None and ids is None:
                 model.need_tokenizer("a text prompt")

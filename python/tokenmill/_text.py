@@ -9,6 +9,7 @@ from tokenmill._tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a character
 _LONGEST_WAIT = 16  # A longer run of those is no character, and waiting would be quadratic.
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
 
 
 class Detokenizer:
@@ -29,10 +30,13 @@ class Detokenizer:
 
     def follow(self, prompt: Sequence[int]) -> None:
         """Continues the prompt's text, where a decoder would drop a space that comes first."""
-        if prompt and not self._tokenizer._is_silent(prompt[-1], True):
-            # Any whole text will do. The prompt's last token can be a part of a character.
-            self._context = self._tokenizer.encode("a", add_special_tokens=False)
-            self._context_text = self._tokenizer.decode(self._context)
+        self._context = _lead_in(self._tokenizer, prompt)
+        self._context_text = self._tokenizer.decode(self._context)
+
+    @property
+    def held(self) -> int:
+        """How many replacement characters the bytes that are held back would give."""
+        return len(self._open_text) - self._given
 
     def add(self, token: int) -> str:
         """The whole characters that the token completes."""
@@ -51,7 +55,17 @@ class Detokenizer:
             return self.flush()
         piece = self._open_text[self._given : whole]
         self._given = max(self._given, whole)
+        if len(self._open) > _LONGEST_WAIT:
+            self._shorten()
         return piece
+
+    def _shorten(self) -> None:
+        """In a run of tokens that each end inside a character, only the last few can matter."""
+        held = self.held
+        self._context, self._context_text = [], ""
+        self._open = self._open[-max(held, _LONGEST_CHARACTER) :]
+        self._open_text = self._tokenizer.decode(self._open)
+        self._given = len(self._open_text) - held
 
     def flush(self) -> str:
         """What is held back, an unfinished character included."""
@@ -62,13 +76,22 @@ class Detokenizer:
         return piece
 
 
-def decode_whole(tokenizer: Tokenizer, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-    """What a `Detokenizer` gives for these tokens, in one call unless some bytes are broken."""
-    text = tokenizer.decode(tokens, skip_special_tokens)
+def decode_whole(
+    tokenizer: Tokenizer, tokens: list[int], skip_special_tokens: bool, prompt: Sequence[int] = ()
+) -> str:
+    """What a `Detokenizer` that follows `prompt` gives, in one call unless bytes are broken."""
+    lead_in = _lead_in(tokenizer, prompt)
+    text = tokenizer.decode(lead_in + tokens, skip_special_tokens)
     if _BROKEN not in text:
-        return text
+        return text[len(tokenizer.decode(lead_in)) :] if lead_in else text
     detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+    detokenizer.follow(prompt)
     return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+
+
+def _lead_in(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
+    """Any whole text will do. The prompt's own last token can be a part of a character."""
+    return tokenizer._lead_in if prompt and not tokenizer._is_silent(prompt[-1], True) else []
 
 
 class StopMatcher:

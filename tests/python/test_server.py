@@ -4,6 +4,7 @@ import math
 
 import openai
 import pytest
+from tokenizers import normalizers
 
 import tiny
 from serving import HELLO, Served, strict_json
@@ -147,6 +148,32 @@ def test_an_echo_streams_when_only_the_first_choice_computes_the_prompt(make_llm
     with Served(llm) as served:
         whole = served.complete(prompt_of(600), **fields)  # Later, only choice 0 computes it.
         assert assemble(served.complete(prompt_of(600), **fields, stream=True)) == assemble([whole])
+
+
+@pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.byte_fallback_tokenizer])
+def test_offsets_cut_the_returned_text_into_its_tokens(make_llm, tmp_path, make):
+    tokenizer = make()
+    steps = [normalizers.NFKC(), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence(list(filter(None, steps)))
+    llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
+    fields = {
+        "logprobs": 0,
+        "max_tokens": 2,
+        "logit_bias": {llm.tokenizer.encode("a pie")[-1]: 100},
+    }
+
+    def pieces(prompt, **more):
+        [choice] = served.complete(prompt, **fields, **more).choices
+        starts = choice.logprobs.text_offset
+        chunks = [one.choices[0] for one in served.complete(prompt, **fields, **more, stream=True)]
+        assert [at for one in chunks for at in one.logprobs.text_offset] == starts
+        cut = [choice.text[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+        return "|".join(filter(None, cut))
+
+    with Served(llm) as served:
+        assert pieces("red") == " pie| pie"
+        assert pieces("re\uff44</s>a龜b", echo=True) == "re\uff44|</s>|a|龜|b| pie| pie"
+        assert pieces(llm.tokenizer.encode("red龜b"), echo=True) == "red|龜|b| pie| pie"
 
 
 def test_an_echo_of_one_token_has_no_score(served):

@@ -8,9 +8,9 @@ import tiny
 from conftest import open_tiny
 from tiny import EOS, THINK, VOCAB, say
 from tokenmill import SamplingParams
-from tokenmill._text import StopMatcher
+from tokenmill._text import Detokenizer, StopMatcher
 
-PROMPT = [7, 8, 9]
+PROMPT = [7, 8, tiny.END_OF_TURN]  # A reply begins here, so a space that comes first is dropped.
 GROUPINGS = (1, 2, 3, 100)
 
 
@@ -179,3 +179,33 @@ def test_several_stop_strings_hold_back_the_longest_beginning_of_any(pieces, sto
             break
         begun = (at for at in range(len(text) + 1) for stop in stops if stop.startswith(text[at:]))
         assert shown == text[: min(begun)]
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": "z"}])
+def test_a_completion_keeps_its_first_space_and_a_reply_does_not(engines, options):
+    llm = engines[0]
+    prompt, whole = encode(engines, "red"), encode(engines, "red apple pie")
+    rest = whole[len(prompt) :]
+    params = SamplingParams(logits_processor=say(prompt, rest), add_special_tokens=False, **options)
+    assert llm.generate("red", params).outputs[0].text == " apple pie"
+    assert llm.generate(prompt, params).outputs[0].text == " apple pie"
+
+    def chat(role, **how):
+        messages = [{"role": role, "content": "red"}]
+        asked = llm.chat(messages, tiny.exactly(1), **how).prompt_token_ids
+        params = SamplingParams(logits_processor=say(asked, rest), **options)
+        return llm.chat(messages, params, **how).outputs[0].text
+
+    assert chat("user") == llm.tokenizer.decode(rest)
+    assert chat("assistant", continue_final_message=True) == " apple pie"
+
+
+def test_tokens_that_each_end_inside_a_character_take_linear_work(cpu_llm, monkeypatch):
+    tokenizer = cpu_llm.tokenizer
+    *_, second, third = tokenizer.encode("龜")
+    tokens = [tokenizer._id_of("xé")] * 500 + [second, third]
+    expected, decode, sizes = tokenizer.decode(tokens), tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: sizes.append(len(ids)) or decode(ids))
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True)
+    assert "".join(map(detokenizer.add, tokens)) == expected == "x\ufffd" * 499 + "x龜"
+    assert max(sizes) < 20

@@ -4,12 +4,13 @@ import contextlib
 import io
 import sys
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from tokenmill import LLM, RequestOutput, SamplingParams, _log
 from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
+from tokenmill._conversation import render_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Messages = list[dict[str, str]]
@@ -123,10 +124,10 @@ def _turn(history: Messages, text: str) -> Messages:
     return [*history, {"role": "user", "content": text}]
 
 
-def _render(llm: LLM, messages: Messages) -> list[int]:
+def _render(llm: LLM, messages: Messages) -> Any:
     tokenizer = llm._model.need_tokenizer("chat")
-    ids: list[int] = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-    return ids
+    text = render_chat(tokenizer, messages, add_generation_prompt=True)
+    return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
 
 
 def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bool) -> Messages:
@@ -134,9 +135,11 @@ def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bo
     limit = llm.info["max_seq_len"]
     room = limit - min(params.max_tokens or limit, limit // 2)
     first = 1 if messages[0]["role"] == "system" else 0
-    while len(prompt := _render(llm, messages)) > room and len(messages) > first + 1:
+    prompt = _render(llm, messages)
+    while len(prompt["prompt_token_ids"]) > room and len(messages) > first + 1:
         _log.warning(f"the model holds {limit} tokens: forgetting the oldest exchange")
         del messages[first : first + 2]
+        prompt = _render(llm, messages)
     stream = llm.generate_async(prompt, params, streaming=True)
     try:
         _print_stream(stream, params)

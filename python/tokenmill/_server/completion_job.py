@@ -8,9 +8,11 @@ from tokenmill._server import bodies
 from tokenmill._server.errors import invalid
 from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Caller
-from tokenmill._server.logprobs import CompletionLogprobs
+from tokenmill._server.logprobs import completion_logprobs
 from tokenmill._server.sampling import format_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
+from tokenmill._server.text_offsets import TextOffsets, offsets_in_given
+from tokenmill._text import decode_whole
 from tokenmill.executor.result import CompletionOutput
 
 
@@ -31,13 +33,14 @@ class CompletionJob(Job):
         )
         keep = params.truncate_prompt_tokens
         prompts = [model.prompt(one, body.add_special_tokens, keep) for one in given]
-        grammar = format_grammar(body.response_format)
-        extras = Extras(grammar, continues_prompt=grammar is None)
+        extras = Extras(format_grammar(body.response_format), continues_prompt=True)
         super().__init__(body, model, model.recipe(body, caller, params, extras), prompts)
         self._echo = body.echo
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]
         self._only_scores = body.max_tokens == 0
-        self._begun: dict[int, CompletionLogprobs] = {}
+        self._framed = body.add_special_tokens
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
+        self._offsets: dict[int, TextOffsets] = {}  # by choice
 
     def _generated(self, output: CompletionOutput) -> int:
         return 0 if self._only_scores else output.length
@@ -50,24 +53,46 @@ class CompletionJob(Job):
             finish_reason = finish_reason and "length"
         if not (text or positions or finish_reason):
             return None
-        skip = self._params.skip_special_tokens
-        if index not in self._begun:
-            self._begun[index] = CompletionLogprobs(self._tokenizer)
-            if self._echo:
-                prompt = request.prompt_token_ids
-                echo = self._texts[index // self._params.n] or self._tokenizer.decode(prompt, skip)
-                text, tokens = echo + text, prompt + tokens
-                positions = [None, *output.prompt_logprobs[:-1], *positions]
+        is_first = index not in self._offsets
+        prompt, scores = request.prompt_token_ids, self._params.logprobs is not None
+        echoes = is_first and self._echo
+        echo, offsets = self._echo_of(index // self._params.n, prompt) if echoes else ("", [])
+        if is_first:
+            self._offsets[index] = TextOffsets(
+                self._tokenizer,
+                self._params.skip_special_tokens,
+                after=prompt,
+                start=len(echo),
+            )
         logprobs = None
-        if self._params.logprobs is not None:
-            logprobs = self._begun[index].describe(tokens, positions, skip)
+        if scores:
+            offsets = offsets + self._offsets[index].locate(tokens)
+            if echoes:
+                tokens = prompt + tokens
+                positions = [None, *output.prompt_logprobs[:-1], *positions]
+            logprobs = completion_logprobs(self._tokenizer, tokens, positions, offsets)
         return {
             "index": index,
-            "text": text,
+            "text": echo + text,
             "logprobs": logprobs,
             "finish_reason": finish_reason,
             "stop_reason": stop_reason,
         }
+
+    def _echo_of(self, number: int, prompt: list[int]) -> tuple[str, list[int]]:
+        """A prompt's text, and its tokens' offsets if they are asked for."""
+        if number not in self._echoes:
+            tokenizer, skip = self._tokenizer, self._params.skip_special_tokens
+            given = self._texts[number]
+            text = given or decode_whole(tokenizer, prompt, skip)
+            if self._params.logprobs is None:
+                offsets = []
+            elif given:
+                offsets = offsets_in_given(tokenizer, prompt, text, self._framed)
+            else:
+                offsets = TextOffsets(tokenizer, skip).locate(prompt)
+            self._echoes[number] = text, offsets
+        return self._echoes[number]
 
 
 def _prompts(given: str | list[Any]) -> list[Any]:

@@ -25,37 +25,27 @@ def chat_logprobs(
     return {"content": content, "refusal": None}
 
 
-class CompletionLogprobs:
-    """For one choice, whose offsets count on from chunk to chunk."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._offset = 0
-
-    def describe(
-        self, tokens: Sequence[int], positions: Sequence[Position | None], skip_special: bool
-    ) -> dict[str, Any]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            if not self._tokenizer._is_silent(token, skip_special):
-                data = _spelling(self._tokenizer, token)
-                self._offset += sum(byte & 0xC0 != 0x80 for byte in data)  # characters begun
-        return {
-            "tokens": [_name(_spelling(self._tokenizer, token)) for token in tokens],
-            "token_logprobs": [
-                position and _value(position[token])
-                for token, position in zip(tokens, positions, strict=True)
-            ],
-            "top_logprobs": [position and self._by_name(position) for position in positions],
-            "text_offset": offsets,
-        }
-
-    def _by_name(self, position: Position) -> dict[str, float]:
+def completion_logprobs(
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    positions: Sequence[Position | None],
+    offsets: list[int],
+) -> dict[str, Any]:
+    def by_name(position: Position) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, entry in position.items():  # Of two that are spelled alike, the likelier stays.
-            named.setdefault(_name(_spelling(self._tokenizer, token)), _value(entry))
+            named.setdefault(_name(_spelling(tokenizer, token)), _value(entry))
         return named
+
+    return {
+        "tokens": [_name(_spelling(tokenizer, token)) for token in tokens],
+        "token_logprobs": [
+            position and _value(position[token])
+            for token, position in zip(tokens, positions, strict=True)
+        ],
+        "top_logprobs": [position and by_name(position) for position in positions],
+        "text_offset": offsets,
+    }
 
 
 def _spelling(tokenizer: Tokenizer, token: int) -> bytes:

@@ -38,11 +38,7 @@ class ServedModel:
                 raise invalid(name, f"times the prompts is {choices}, and the limit is {limit}")
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Through the one call of the library that releases the GIL."""
-        backend = self.tokenizer._backend
-        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def prompt(
         self, given: str | list[int], add_special_tokens: bool, keep: int | None

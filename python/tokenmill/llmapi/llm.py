@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import _core, _log
+from tokenmill._conversation import render_chat
 from tokenmill._dispatcher import Dispatcher
 from tokenmill._engine_config import engine_config
 from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
@@ -28,7 +29,8 @@ from tokenmill._records import Recorder, Records
 from tokenmill._request_output import RequestOutput
 from tokenmill._settings import refuse
 from tokenmill._speculation import user_drafter
-from tokenmill._tokenizer import Conversation, Tokenizer, load_tokenizer, with_plain_text
+from tokenmill._tokenizer import Conversation, Tokenizer
+from tokenmill._tokenizer_files import load_tokenizer
 from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
@@ -189,13 +191,13 @@ class LLM:
             add_generation_prompt = not continue_final_message
 
         def render(conversation: Any) -> Any:
-            text = tokenizer.apply_chat_template(
-                with_plain_text(conversation),
+            text = render_chat(
+                tokenizer,
+                conversation,
                 tools=tools,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tokenize=False,
                 **(chat_template_kwargs or {}),
             )
             ids = tokenizer.encode(text, add_special_tokens=False)

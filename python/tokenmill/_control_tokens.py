@@ -1,0 +1,143 @@
+"""Keeps what a message says from being read as the tokens that structure a conversation.
+
+Before the template runs, a mark is put inside each control token that a message spells. The
+rendered text is shown without the marks, and only its unmarked control tokens are encoded as such.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenmill._chat_template import JsonObject
+from tokenmill._long_text import encode_in_windows
+from tokenmill._token_patterns import any_of, starts_of
+from tokenmill._vocabulary import Encoder, Vocabulary
+
+# Digits pass unchanged through a template's filters, such as tojson and upper.
+_MARK = f"9{secrets.randbelow(8**16):016o}"
+_ALIAS = f"\x00{secrets.token_hex(8)}"  # never shown, so no message can spell it
+_AUTHOR_ROLES = ("system", "developer")
+
+
+class ChatPrompt(str):
+    """A rendered conversation. `Tokenizer.encode` keeps its messages' text apart from the rest."""
+
+    template: str
+    pieces: list[str]  # the text, cut at the marks
+    opens_reply: bool  # False if it ends inside a message
+
+    @classmethod
+    def of(cls, marked: str, template: str, opens_reply: bool) -> ChatPrompt:
+        prompt = cls(without_marks(marked))
+        prompt.template, prompt.pieces, prompt.opens_reply = (
+            template,
+            marked.split(_MARK),
+            opens_reply,
+        )
+        return prompt
+
+
+def without_marks(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class ControlTokens:
+    """The special tokens, and the added ones that are a template's markup.
+
+    DeepSeek's turns and Qwen's tool results begin with tokens that are not flagged as special.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, template: str, unknown: int | None) -> None:
+        self._vocabulary = vocabulary
+        tokens = {
+            text: token
+            for text, token in vocabulary.added.items()
+            if token in vocabulary.special_ids
+            or re.fullmatch(r"<[|\uff5c].+[|\uff5c]>", text)
+            or (re.fullmatch(r"[<\[].+[>\]]", text) and text in template)
+        }
+        self._ids = set(tokens.values()) - {unknown}  # Plain text may well give the unknown token.
+        self._tokens = tokens
+        self._unmarked = any_of(tokens, not_before=_MARK)
+        self._in_input = starts_of(tokens)
+        # A reply holds the model's own tags, and it may repeat what a user has spelled.
+        special = [text for text, token in tokens.items() if token in vocabulary.special_ids]
+        self._in_reply = starts_of([text for text in special if "think" not in text.lower()])
+
+    def mark(self, value: Any) -> Any:
+        """A copy of text, or of nested lists and dicts, whose control tokens are marked."""
+        return _mark(value, self._in_input)
+
+    def mark_messages(self, messages: Sequence[Mapping[str, Any]], continued: bool) -> list[Any]:
+        """System messages, and a reply that is to be continued, are the application's own."""
+        marked = []
+        for index, message in enumerate(messages, 1 - len(messages)):
+            if message["role"] != "assistant":
+                marked.append(message if message["role"] in _AUTHOR_ROLES else self.mark(message))
+            else:
+                marked.append(
+                    message if continued and index == 0 else _mark(message, self._in_reply)
+                )
+        return marked
+
+    def encode(self, prompt: ChatPrompt) -> list[int]:
+        marked = _MARK.join(prompt.pieces)
+        meant = self._unmarked.findall(marked)
+        if len(prompt.pieces) == 1 or meant == self._unmarked.findall(prompt):
+            ids = encode_in_windows(self._vocabulary.encode, prompt)
+            # A normaliser can turn look-alike characters into a control token.
+            if sum(map(self._ids.__contains__, ids)) <= len(meant):
+                return ids
+        aliased = self._unmarked.sub(lambda found: self._alias(found[0]), marked)
+        ids = []
+        for token in encode_in_windows(self._encode_aliased, without_marks(aliased)):
+            if token in self._ids:  # The vocabulary's own merges can build one.
+                ids += self._spelled_out(token)
+            else:
+                ids.append(~token if token < 0 else token)
+        return ids
+
+    def _alias(self, text: str) -> str:
+        return f"{_ALIAS}{self._tokens[text]};"
+
+    @functools.cached_property
+    def _encode_aliased(self) -> Encoder:
+        aliases = {self._alias(text): token for text, token in self._tokens.items()}
+        return self._vocabulary.encoder_with(aliases)
+
+    @functools.cached_property
+    def _spellings(self) -> tuple[list[bytes], dict[int, int]]:
+        """Each token's bytes, and the plain token for each byte."""
+        spellings = self._vocabulary.token_bytes()
+        plain = ((data, token) for token, data in enumerate(spellings) if token not in self._ids)
+        return spellings, {data[0]: token for data, token in plain if len(data) == 1}
+
+    def _spelled_out(self, token: int) -> list[int]:
+        spellings, by_byte = self._spellings
+        try:
+            return [by_byte[byte] for byte in spellings[token]]
+        except KeyError:
+            text = spellings[token].decode()
+            raise ValueError(
+                f"a message holds {text}, which this model cannot read as text"
+            ) from None
+
+
+def _mark(value: Any, starts: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return starts.sub(_marked, value)
+    if isinstance(value, list | tuple):
+        return [_mark(item, starts) for item in value]
+    if isinstance(value, Mapping):
+        marked = {_mark(key, starts): _mark(item, starts) for key, item in value.items()}
+        return JsonObject(marked) if isinstance(value, JsonObject) else marked
+    return value
+
+
+def _marked(found: re.Match[str]) -> str:
+    """Unlike a replacement string, a function lets other threads run between matches."""
+    return found[0] + _MARK

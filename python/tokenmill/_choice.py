@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tokenmill import _core
-from tokenmill._text import Detokenizer, StopMatcher, decode_whole
+from tokenmill._text import Detokenizer, StopMatcher, Stops, decode_whole
 from tokenmill.executor.result import CompletionOutput, Logprob
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Choice:
 
         self._tokenizer = tokenizer if params.detokenize or recipe.stops else None
         self._detokenizer: Detokenizer | None = None
-        self._matcher: StopMatcher | None = None
+        self._matcher: Stops | None = None
         self._echo_text = ""
         self._follows = prompt[-1:] if recipe.extras.continues_prompt and not self._echo else []
         shown = recipe.extras.shown_tokens
@@ -62,7 +62,7 @@ class Choice:
             self._detokenizer.follow(self._follows)
             self._echo_text = "".join(map(self._detokenizer.add, self._echo))
         if recipe.stops:
-            self._matcher = StopMatcher(
+            self._matcher = (recipe.extras.stop_matcher or StopMatcher)(
                 recipe.stops, params.include_stop_str_in_output, params.min_tokens or 0
             )
 

@@ -13,6 +13,7 @@ from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
 from tokenmill._lora import adapter_ref
 from tokenmill._settings import INT32_MAX
+from tokenmill._text import Stops
 from tokenmill._tokenizer import Tokenizer, check_text
 from tokenmill.executor.request import LoRARequest
 from tokenmill.llmapi.llm_args import KvCacheRetentionConfig
@@ -51,6 +52,7 @@ class Extras:
     grammar: grammars.Grammars | None = None  # in place of `guided_decoding`
     shown_tokens: frozenset[int] = frozenset()  # special, and in the text all the same
     continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
+    stop_matcher: Callable[[list[str], bool, int], Stops] | None = None  # in place of StopMatcher
     starts_thinking: bool = False  # The thinking budget counts from the first token.
     # Given a choice and its new tokens: whether the spent thinking budget may close the block now.
     may_end_thinking: Callable[[int, list[int]], bool] | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Collection, Sequence
+from typing import Protocol
 
 from tokenmill._tokenizer import Tokenizer
 
@@ -141,6 +142,17 @@ class StopMatcher:
             return len(self._starts)
         least = min(self._min_tokens, len(self._starts))
         return bisect.bisect_left(self._starts, self._settled, lo=least)
+
+
+class Stops(Protocol):
+    """What a choice needs of a `StopMatcher`."""
+
+    matched: str | None
+
+    def add(self, piece: str, *, is_token: bool = True) -> str: ...
+    def flush(self) -> str: ...
+    @property
+    def shown_tokens(self) -> int: ...
 
 
 def partial_match(text: str, stop: str, earliest: int = 0) -> int:

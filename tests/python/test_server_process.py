@@ -21,9 +21,9 @@ from serving import Endpoint, Served, eventually
 from tiny import VOCAB
 from tokenmill._cli import serve
 from tokenmill._cli.main import run
-from tokenmill._server.reasoning import REASONING_PARSERS
+from tokenmill._server.replies.reasoning import REASONING_PARSERS
+from tokenmill._server.replies.tool_formats import TOOL_FORMATS
 from tokenmill._server.server import Server
-from tokenmill._server.tool_formats import TOOL_FORMATS
 
 TINY = "--load-format dummy --device cpu --cpu-threads 1 --served_model_name tiny"
 # Each line of standard input lets one step pass, or makes the engine die.

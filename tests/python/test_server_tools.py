@@ -10,8 +10,8 @@ from tokenizers import AddedToken
 import tiny
 from schemas import SCHEMAS, closed
 from serving import HELLO, Served
-from test_server_parsers import CALLS, HERMES, WRITTEN, keyed
-from tokenmill._server.tool_formats import TOOL_FORMATS
+from tokenmill._server.replies.tool_formats import TOOL_FORMATS
+from written_calls import WRITERS, dumped, glm4, hermes, qwen3_coder
 
 TEMPLATE = (
     "{{ tools | tojson(ensure_ascii=true) }}{% for message in messages %}"
@@ -19,6 +19,10 @@ TEMPLATE = (
     "{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}[assistant]{{ opening }}"
 )
 WEATHER = closed(city={"type": "string", "maxLength": 30}, at={"type": "object"})
+
+MEANT = [("weather", {"city": 'Köln } " \\', "at": {"é": [1, {}]}}), ("now", {})]
+CALLS = [(name, dumped(arguments)) for name, arguments in MEANT]
+HERMES = hermes(*MEANT)
 
 
 def tool(name, parameters=None, **more):
@@ -81,30 +85,25 @@ def test_two_hundred_sampled_replies_match_their_schemas(cpu_llm):
             check_calls(choice)
 
 
-@pytest.mark.parametrize("parser", ["hermes", "llama3", "mistral", "deepseek_v3", "deepseek_v31"])
-def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
-    """With its tags as special tokens, as Llama's and Mistral's are."""
+def with_special_tags(make_llm, folder, parser):
+    """As Llama's and Mistral's are."""
     tokenizer = tiny.byte_level_tokenizer()
     tokenizer.add_special_tokens([AddedToken(tag) for tag in TOOL_FORMATS[parser].tags])
-    llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
-    calls = [
-        (name, arguments.replace("</tool_call>", "").replace("\\u00f6", "ö"))
-        for name, arguments in CALLS
-    ]
+    return make_llm(folder=tiny.write_model(folder, tokenizer))
+
+
+@pytest.mark.parametrize("parser", WRITERS)
+def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
+    llm = with_special_tags(make_llm, tmp_path, parser)
     strict = [tool("weather", WEATHER, strict=True), tool("now")]
     with Served(llm, chat_template=TEMPLATE, tool_parser=parser) as served:
-        for text in [text for name, text in WRITTEN if name == parser]:
-            with served.saying(text.replace(CALLS[0][1], calls[0][1])):
+        for write in WRITERS[parser]:
+            with served.saying(write(*MEANT) + "\n"):
                 for fields in ({}, {"tool_choice": "required"}, {"tools": strict}):
-                    assert ask(served, **{"tools": TOOLS} | fields) == (
-                        None,
-                        None,
-                        calls,
-                        "tool_calls",
-                    )
+                    [choice] = served.chat(**{"tools": TOOLS, "seed": 0} | fields).choices
+                    assert summary(choice) == (None, None, CALLS, "tool_calls")
         person = [tool("person", SCHEMAS[0], strict=True)]
-        mark = TOOL_FORMATS[parser].styles[-1].mark
-        with served.saying(f'<|eot|>So{mark}{{"name": "person", "arguments": {{}}}}'):
+        with served.saying("<|eot|>So" + write(("person", {}))):
             [choice] = served.chat(tools=person, parallel_tool_calls=False, seed=0).choices
         check_calls(choice)
         fields = {"tools": SMALL_TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
@@ -113,15 +112,103 @@ def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
             assert (choice.message.content, len(choice.message.tool_calls)) == (None, 1)
 
 
-def test_glms_calls_are_read_from_special_tokens_and_forced_as_json(make_llm, tmp_path):
-    tokenizer = tiny.byte_level_tokenizer()
-    tokenizer.add_special_tokens(list(TOOL_FORMATS["glm4"].tags))
-    llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
-    with Served(llm, chat_template=TEMPLATE, tool_parser="glm4") as served:
-        with served.saying(keyed("weather", city=7)):
-            assert ask(served, tools=TOOLS)[2:] == ([("weather", '{"city": "7"}')], "tool_calls")
-        named = {"type": "function", "function": {"name": "person"}}
-        check_calls(served.chat(tools=SMALL_TOOLS, tool_choice=named, seed=0).choices[0])
+@pytest.fixture(scope="module", params=[qwen3_coder, glm4])
+def tagged(cpu_llm, request):
+    """A server whose template writes calls as tags, and that way to write them."""
+    template = TEMPLATE + "{# " + request.param(("f", {"a": 1})) + " #}"
+    with Served(cpu_llm, chat_template=template, reasoning_parser="qwen3") as running:
+        yield running, request.param
+
+
+KINDS = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "flag": {"type": "boolean"},
+        "count": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 9}, {"enum": ["all"]}]},
+        "code": {"type": ["string", "null"], "pattern": "^[a-c/]{2}$"},
+        "pair": {"$ref": "#/$defs/Pair"},
+    },
+    "required": ["flag", "code"],
+    "$defs": {"Pair": closed(a={"enum": [1, 2]})},
+}
+
+
+def test_a_forced_call_in_tags_keeps_its_values_in_any_order(tagged):
+    served, write = tagged
+    text = 'if a < b:\n  print("</parameter> or </arg_value> c")\n'
+    given = {"pair": {"a": 2}, "code": "a/", "text": text, "count": 7, "flag": True}
+    with served.saying(write(("f", given | {"flag": "True"}))):
+        found = ask(served, tools=[tool("f", KINDS, strict=True)], tool_choice="required")
+    assert found == (None, None, [("f", dumped(given))], "tool_calls")
+
+
+def test_a_forced_call_in_tags_matches_its_schema(tagged):
+    served, _ = tagged
+    dated = KINDS["properties"] | {"text": {"type": "string", "format": "date"}}
+    either = {"anyOf": [closed(a={"const": 1}), closed(b={"const": "2"})]}
+    counts = {"type": "object", "additionalProperties": {"const": 3}, "maxProperties": 0}
+    for schema in (KINDS | {"properties": dated}, either, counts):
+        fields = {"tools": [tool("f", schema, strict=True)], "parallel_tool_calls": False}
+        for choice in served.chat(n=8, seed=0, tool_choice="required", **fields).choices:
+            [call] = choice.message.tool_calls
+            checker = jsonschema.FormatChecker(["date"])
+            jsonschema.validate(json.loads(call.function.arguments), schema, format_checker=checker)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"tool_choice": "required"}, {"parallel_tool_calls": False}]
+)
+def test_a_call_can_end_the_reasoning_and_the_budget_waits_for_it(tagged, fields):
+    served, write = tagged
+    fields = fields | {"tools": TOOLS, "extra_body": {"thinking_token_budget": 20}}
+    with served.saying(f"<think>Go.\n{write(MEANT[0])}"):
+        assert ask(served, **fields) == ("Go.", None, CALLS[:1], "tool_calls")
+    with served.saying(f"<think>{'o' * 21}{write(MEANT[1])}"):
+        assert ask(served, **fields) == ("o" * 20, None, CALLS[1:], "tool_calls")
+
+
+def test_a_forced_call_can_follow_a_draft_in_the_reasoning(tagged):
+    served, write = tagged
+    draft = f"Or\n{write(MEANT[1])}\nNo."
+    with served.saying(f"<think>{draft}</think>{write(MEANT[0])}"):
+        found = ask(served, tools=TOOLS, tool_choice="required")
+    assert found == (draft, None, CALLS[:1], "tool_calls")
+
+
+def test_the_budget_ends_reasoning_that_has_no_tag_and_leaves_the_answer_alone(cpu_llm):
+    with Served(cpu_llm, reasoning_parser="deepseek-r1") as served, served.saying("abc<think>defg"):
+        found = ask(served, extra_body={"thinking_token_budget": 2})
+    assert found == ("ab", "<think>defg", [], "stop")
+
+
+def test_stop_strings_end_the_content_alone(served):
+    with served.saying(f"<think>\na\nb\n</think>\n\n{HERMES}\nOne.\nTwo."):
+        assert ask(served, tools=TOOLS, stop=["\n", "name"]) == (
+            "a\nb",
+            "One.",
+            CALLS,
+            "tool_calls",
+        )
+        assert ask(served, tools=TOOLS, stop="</tool_call>")[1:] == (None, CALLS[:1], "tool_calls")
+    with served.saying("<think>b</think>abab"):
+        assert ask(served, stop="b", extra_body={"min_tokens": 5}) == ("b", "aba", [], "stop")
+        reply = served.chat(stop="ba", extra_body={"include_stop_str_in_output": True})
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("aba", 6)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [("<think>red \u9f9c</think>\n\nSo.", 7), (f"<think>ab{HERMES}", 3), ("<think>a", 2), ("a", 0)],
+)
+def test_usage_counts_the_tokens_of_the_reasoning(served, text, tokens):
+    with served.saying(text):
+        whole = served.chat(tools=TOOLS, n=2)
+        *_, last = served.chat(
+            tools=TOOLS, n=2, stream=True, stream_options={"include_usage": True}
+        )
+    for reply in (whole, last):
+        assert reply.usage.completion_tokens_details.reasoning_tokens == 2 * tokens
 
 
 def test_tool_choice(served):
@@ -144,6 +231,9 @@ def test_strict_tools_leave_text_free_and_hold_calls_to_their_schema(served):
     tools = [tool("person", SCHEMAS[0], strict=True)]
     with served.saying("No need {to} call."):
         assert ask(served, tools=tools) == (None, "No need {to} call.", [], "stop")
+    quoting = f"Write `<tool_call>`:\n```\n{hermes(MEANT[1])}\n```\nOK?"
+    with served.saying(quoting):
+        assert ask(served, tools=TOOLS, parallel_tool_calls=False) == (None, quoting, [], "stop")
     with served.saying('Well <tool_call>\n{"name": "nobody", "arguments": {"age": "old"}}'):
         [choice] = served.chat(tools=tools, seed=0).choices
     check_calls(choice)

@@ -25,7 +25,15 @@ _DEFAULTS = {
     },
 }
 ToolParserName = Literal[
-    "deepseek_v3", "deepseek_v31", "glm4", "hermes", "llama3", "mistral", "qwen3", "qwen3_coder"
+    "deepseek_v3",
+    "deepseek_v31",
+    "glm4",
+    "hermes",
+    "llama3",
+    "mistral",
+    "nemotron",
+    "qwen3",
+    "qwen3_coder",
 ]
 ReasoningParserName = Literal["deepseek-r1", "mistral", "qwen3"]
 

@@ -1,17 +1,23 @@
 """/v1/chat/completions."""
 
+import functools
+
 from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
-from tokenmill._server import bodies, conversation, reasoning, tool_formats
+from tokenmill._server import bodies, conversation
 from tokenmill._server.errors import invalid
 from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Caller
 from tokenmill._server.logprobs import chat_logprobs
-from tokenmill._server.reasoning import ReasoningParser, Thinking
-from tokenmill._server.reply_grammar import Calls, reply_grammar
+from tokenmill._server.replies import reasoning, tool_formats
+from tokenmill._server.replies.calls import Calls
+from tokenmill._server.replies.grammar import reply_grammar
+from tokenmill._server.replies.parser import ReplyParser
+from tokenmill._server.replies.reasoning import Thinking
+from tokenmill._server.replies.watchers import BudgetGate, ContentStops, ReasoningCount
 from tokenmill._server.sampling import format_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
-from tokenmill._server.tool_parser import ToolParser
+from tokenmill._text import Detokenizer
 from tokenmill._tokenizer import Tokenizer
 from tokenmill.executor.result import CompletionOutput
 
@@ -34,28 +40,52 @@ class ChatJob(Job):
         )
         tokenizer = model.tokenizer
         template = tokenizer._choose_template(model.settings.chat_template, bool(body.tools))
-        self._calls = calls = _allowed_calls(body, template, model.settings.tool_parser)
+        answer = format_grammar(body.response_format)
+        calls = _allowed_calls(body, template, model.settings.tool_parser, answer is not None)
         text = conversation.render(body, tokenizer, template)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
-        self._thinking = thinking = _thinking(body, text, model.settings.reasoning_parser)
-        tags = [*(calls.format.tags if calls else ())]
-        tags += [thinking.open, thinking.close] if thinking else []
-        special = _special_tokens(tokenizer, tags)
-        grammar = reply_grammar(format_grammar(body.response_format), calls, thinking, special)
-        extras = Extras(grammar, frozenset(special.values()), body.continue_final_message)
+        thinking = _thinking(body, text, model.settings.reasoning_parser)
+        call_tags = calls.format.tags if calls else ()
+        thinking_tags = (thinking.open, thinking.close) if thinking else ()
+        special = _special_tokens(tokenizer, [*call_tags, *thinking_tags])
+        shown = frozenset(special.values())
+
+        def new_detokenizer() -> Detokenizer:
+            detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, shown)
+            detokenizer.follow(prompt if body.continue_final_message else [])
+            return detokenizer
+
+        self._new_detokenizer = new_detokenizer
+        self._new_parser = new_parser = functools.partial(ReplyParser, thinking, calls)
+        self._has_parts = has_parts = bool(thinking or calls)
+        extras = Extras(
+            reply_grammar(answer, calls, thinking, special),
+            shown,
+            body.continue_final_message,
+            starts_thinking=bool(thinking and thinking.has_begun),
+            may_end_thinking=BudgetGate(new_parser, new_detokenizer) if has_parts else None,
+            stop_matcher=functools.partial(ContentStops, new_parser, call_tags)
+            if has_parts
+            else None,
+        )
         super().__init__(body, model, model.recipe(body, caller, params, extras), [prompt])
-        self._replies: dict[int, _Reply] = {}
+        self._replies: dict[int, _Reply | None] = {}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
         message: Json = {}
         if index not in self._replies:
-            self._replies[index] = _Reply(self._thinking, self._calls)
+            has_parts = self._has_parts
+            self._replies[index] = (
+                _Reply(self._new_parser(), self._new_detokenizer()) if has_parts else None
+            )
             message = {"role": "assistant", "content": ""}
         reply = self._replies[index]
+        fields = reply.read(output) if reply else {"content": output.text_diff}
+        message |= {name: value for name, value in fields.items() if value}
+        has_calls = reply is not None and reply.parser.has_calls
         finish_reason: str | None = output.finish_reason
-        message |= reply.read(output.text_diff, ended=finish_reason is not None)
-        if finish_reason == "stop" and reply.has_calls:
+        if finish_reason == "stop" and has_calls:
             finish_reason = "tool_calls"
         logprobs = None
         if (top := self._params.logprobs) is not None:
@@ -66,7 +96,7 @@ class ChatJob(Job):
         if not self.streams:
             for call in message.get("tool_calls", ()):
                 del call["index"]
-            if reply.has_calls:
+            if has_calls:
                 message["content"] = message["content"] or None
         return {
             "index": index,
@@ -76,28 +106,22 @@ class ChatJob(Job):
             "stop_reason": output.stop_reason,
         }
 
+    def _usage(self) -> Json:
+        tokens = sum(reply.count.tokens for reply in self._replies.values() if reply)
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": tokens}}
+
 
 class _Reply:
     """One choice's text, split into the fields of a message."""
 
-    def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
-        self._reasoning = ReasoningParser(thinking) if thinking else None
-        self._tools = calls and ToolParser(
-            calls.format, {one.name: one.parameters or {} for one in calls.functions}
-        )
+    def __init__(self, parser: ReplyParser, detokenizer: Detokenizer) -> None:
+        self.parser = parser
+        self.count = ReasoningCount(parser, detokenizer)
 
-    @property
-    def has_calls(self) -> bool:
-        return bool(self._tools and self._tools.count)
-
-    def read(self, text: str, ended: bool) -> Json:
-        fields: Json = {}
-        if self._reasoning:
-            fields["reasoning_content"], text = self._reasoning.feed(text, ended)
-        if self._tools:
-            text, fields["tool_calls"] = self._tools.feed(text, ended)
-        fields["content"] = text
-        return {name: value for name, value in fields.items() if value}
+    def read(self, output: CompletionOutput) -> Json:
+        thought, content, calls, _ = self.parser.feed(output.text_diff, output.finish_reason)
+        self.count.add(output.token_ids_diff)
+        return {"reasoning_content": thought, "tool_calls": calls, "content": content}
 
 
 def _thinking(body: bodies.ChatBody, prompt: str, parser: str | None) -> Thinking | None:
@@ -109,7 +133,9 @@ def _thinking(body: bodies.ChatBody, prompt: str, parser: str | None) -> Thinkin
     return reasoning.thinking_after(prompt, usual)
 
 
-def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> Calls | None:
+def _allowed_calls(
+    body: bodies.ChatBody, template: str, parser: str | None, answer_has_grammar: bool
+) -> Calls | None:
     choice = body.tool_choice
     functions = [tool.function for tool in body.tools or ()]
     if len({function.name for function in functions}) < len(functions):
@@ -120,7 +146,7 @@ def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> 
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:
         raise invalid("tool_choice", "asks for a function that is not in tools")
-    written = tool_formats.TOOL_FORMATS[parser] if parser else tool_formats.suggested_by(template)
+    written = tool_formats.choose_format(parser, template)
     if choice == "auto" and (written is None or "tools" not in template):
         lack = "--chat-template that shows tools" if "tools" not in template else "--tool-parser"
         raise invalid(
@@ -128,7 +154,8 @@ def _allowed_calls(body: bodies.ChatBody, template: str, parser: str | None) -> 
             f"'auto' needs a {lack} for this model; 'required' and a named function work without",
         )
     several = body.parallel_tool_calls and isinstance(choice, str)
-    return Calls(written or tool_formats.PLAIN_JSON, functions, choice != "auto", several)
+    written = written or tool_formats.PLAIN_JSON
+    return Calls(written, functions, choice != "auto", several, answer_has_grammar)
 
 
 def _special_tokens(tokenizer: Tokenizer, tags: list[str]) -> dict[str, int]:

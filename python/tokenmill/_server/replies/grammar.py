@@ -1,0 +1,105 @@
+"""The grammar of a whole chat reply: free reasoning, then an answer or calls to tools."""
+
+from collections.abc import Mapping
+
+from tokenmill._guided.grammars import Grammars, json_schema
+from tokenmill._server.bodies import Function
+from tokenmill._server.replies.calls import Calls
+from tokenmill._server.replies.lark import GAP, Lark, escaped
+from tokenmill._server.replies.reasoning import Thinking
+from tokenmill._server.replies.tagged_grammar import TaggedGrammar, can_be_tagged
+from tokenmill._server.replies.tool_formats import Form
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+def reply_grammar(
+    answer: Grammars | None,
+    calls: Calls | None,
+    thinking: Thinking | None,
+    special: Mapping[str, int],
+) -> Grammars | None:
+    """`special` has the ids of those tags that are special tokens. None leaves the reply free."""
+    calls = calls if calls and calls.have_grammar else None
+    if calls is None and (answer is None or thinking is None):
+        return answer
+    lark = Lark(special)
+    runs = {form: _run(lark, calls, form) for form in calls.format.own} if calls else {}
+    if calls and calls.allows_prose:
+        options = _among_prose(lark, calls, runs, thinking)
+    else:
+        options = [f"{lark.literal(form.mark)} {run} {GAP}" for form, run in runs.items()]
+        options += [lark.include(answer)] if answer and not (calls and calls.required) else []
+    reply = lark.rule(" | ".join(options))
+    return lark.finish(_after_thought(lark, thinking, reply, runs) if thinking else reply)
+
+
+def _after_thought(lark: Lark, thinking: Thinking, reply: str, runs: Mapping[Form, str]) -> str:
+    # A thinking budget can end it inside a character.
+    closed = lark.until(thinking.close, lark.terminal(r"/[^\xFF]+/") + "?")
+    thought = f"{closed} /\\n{{0,2}}/ {reply}"
+    # A call at the start of a line can end the reply in place of the closing tag.
+    lines = lark.terminal(r"/([^\xFF]*\n)?[ \t\r]*/")
+    if calls := [
+        f"{lark.until(form.mark, lines)} {run}" for form, run in runs.items() if form.mark
+    ]:
+        call = lark.rule(" | ".join(calls))
+        thought = f"({call}* {thought} | {call}+ {GAP})"
+    opening = lark.literal(thinking.open)
+    if not thinking.has_begun:
+        return f"{opening} {thought} | {reply}"
+    return f"{opening}? {thought}" if thinking.open in lark.special else thought
+
+
+def _among_prose(
+    lark: Lark, calls: Calls, runs: Mapping[Form, str], thinking: Thinking | None
+) -> list[str]:
+    # Prose cannot begin as reasoning or a bare call does, or what follows would pass unchecked.
+    reserved = [thinking.open] if thinking and not thinking.has_begun else []
+    reserved += ["{" for form in runs if not form.mark]
+    unlike = [rf"\s*{escaped(text)}.*" for text in reserved]
+    prose = lark.text(".+", *unlike)
+    # What follows a single call can only close the Markdown that quotes it.
+    after = prose if calls.several else lark.text(r"\s*[`~].*")
+    options, marked = [prose], []
+    for form, run in runs.items():
+        if not form.mark:
+            options.append(f"{run} {GAP}")
+            continue
+        # After a backtick a tag is quoted. A special token cannot be a part of prose, though.
+        lead = prose if form.mark in lark.special else lark.text(".*[^`]", *unlike)
+        call = f"{lark.until(form.mark, lead + '?')} {run}"
+        if form.between and not form.last:  # Prose could pass for the next call.
+            options.append(f"{call} {GAP}")
+        else:
+            marked.append(call)
+    if marked:
+        options.append(f"({' | '.join(marked)}){'+' * calls.several} (GAP | {after})?")
+    return options
+
+
+def _run(lark: Lark, calls: Calls, form: Form) -> str:
+    """One call or several, from after the mark that begins them."""
+    marked = int(bool(form.mark) and not form.first)  # Each call begins with the mark.
+    choices = (
+        f"{lark.steps(form.head[marked:], function.name)} {_body(lark, calls, form, function)}"
+        for function in calls.functions
+    )
+    call = lark.rule(f"({' | '.join(choices)}) {lark.steps(form.tail)}")
+    between = f"{lark.literal(form.between)} {GAP} {lark.steps(form.head[:marked])}"
+    more = f"({between} {call})*" if calls.several else ""
+    return lark.rule(f"{lark.steps(form.first[1:])} {call} {more} {lark.steps(form.last)}")
+
+
+def _body(lark: Lark, calls: Calls, form: Form, function: Function) -> str:
+    parameters = calls.parameters[function.name]
+    if form.argument and can_be_tagged(parameters):
+        body = TaggedGrammar(lark, form.argument, parameters, function.strict).arguments()
+    else:
+        schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+        body = lark.include([{"json_schema": json_schema(schema, lenient=not function.strict)}])
+        body += f" {GAP}" * bool(form.argument)
+    if form.key:
+        opening = lark.literal(f'{{"name": "{function.name}", "{form.key}": ')
+        body = f'{opening} {body} "}}"'
+    return body

@@ -1,0 +1,85 @@
+"""Builds a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from tokenmill._guided.grammars import Grammars
+from tokenmill._server.replies.tool_formats import Steps
+
+GAP = "GAP?"
+
+
+class Lark:
+    def __init__(self, special: Mapping[str, int]) -> None:
+        """`special` has the ids of those tags that are special tokens."""
+        self.special = special
+        self._names: dict[tuple[str, str, str], str] = {}
+        # Without a bound, a model can write white space until max_tokens.
+        self._lines = [r"GAP: /[ \n]{1,4}/"]
+        self._included: Grammars = []
+
+    def rule(self, body: str, options: str = "") -> str:
+        return self._define("rule", options, body)
+
+    def terminal(self, body: str) -> str:
+        return self._define("TERMINAL", "", body)
+
+    def text(self, pattern: str, *excluded: str) -> str:
+        """A terminal for what matches one pattern and none of the others."""
+        return self.terminal(" & ~".join(f"/(?su:{one})/" for one in (pattern, *excluded)))
+
+    def any_order(self, items: list[str], required: int) -> str:
+        """At most 64 items, each at most once. The first `required` must be there."""
+        name = f"order{len(self._lines)}"
+        choices = [f'"" %if is_ones([0:{required}])' if required else '""']
+        for bit, item in enumerate(items):
+            choices.append(f"{item} {name}::set_bit({bit}) %if bit_clear({bit})")
+        self._lines.append(f"{name}::_: " + "\n | ".join(choices))
+        return f"{name}::0x0"
+
+    def include(self, grammars: Grammars) -> str:
+        [grammar] = grammars
+        key = ("part", "", json.dumps(grammar))
+        if key not in self._names:
+            name = f"part{len(self._included)}"
+            self._included.append({"name": name, **grammar})
+            self._names[key] = self.rule(f"@{name}")
+        return self._names[key]
+
+    def literal(self, text: str) -> str:
+        if text in self.special:
+            return f"<[{self.special[text]}]>"
+        return json.dumps(text, ensure_ascii=False) if text else ""
+
+    def steps(self, steps: Steps, slot: str = "") -> str:
+        return " ".join(
+            GAP
+            if step.kind == "gap"
+            else self.literal(step.text + (slot if step.slot else "") + step.end)
+            for step in steps
+        )
+
+    def until(self, tag: str, text: str) -> str:
+        """Text, up to and with the first tag that it can stand before."""
+        if tag in self.special:
+            return f"{text} {self.literal(tag)}"
+        return self.rule(f"{text} {self.literal(tag)}", "[lazy]")
+
+    def finish(self, start: str) -> Grammars:
+        # Patterns then match bytes unless they say (?u). To llguidance a special token is bytes
+        # too, of which the first is 0xFF, and free text must not swallow one.
+        lines = ['%llguidance {"allow_invalid_utf8": true}', f"start: {start}", *self._lines]
+        return [{"lark_grammar": "\n".join(lines)}, *self._included]
+
+    def _define(self, kind: str, options: str, body: str) -> str:
+        key = (kind, options, body)
+        if key not in self._names:
+            self._names[key] = f"{kind}{len(self._lines)}"
+            self._lines.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
+
+
+def escaped(text: str) -> str:
+    """For a pattern between slashes."""
+    return re.sub(r"[][\\/.^$*+?{}|()]", r"\\\g<0>", text).replace("\n", r"\n")

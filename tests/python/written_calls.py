@@ -1,0 +1,108 @@
+"""Calls as each family of models writes them, and tools for them."""
+
+import json
+
+PARAMETERS = {
+    "weather": {
+        "properties": {
+            "city": {"type": "string"},
+            "note": {"type": "string"},
+            "at": {"type": "object"},
+            "days": {"type": "array"},
+            "code": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "unit": {"enum": ["1", "2", 3]},
+            "zip": {"allOf": [{"$ref": "#/$defs/Zip"}]},
+        },
+        "$defs": {"Zip": {"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "string"}]}},
+    },
+    "send": {
+        "properties": {"to": {"type": "string"}, "body": {"type": "string"}},
+        "required": ["to", "body"],
+    },
+    "now": {},
+}
+
+
+def dumped(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _objects(calls, key="arguments"):
+    return [dumped({"name": name, key: arguments}) for name, arguments in calls]
+
+
+def _plain(value):
+    return value if isinstance(value, str) else dumped(value)
+
+
+def hermes(*calls):
+    return "\n".join(f"<tool_call>\n{one}\n</tool_call>" for one in _objects(calls))
+
+
+def qwen3_coder(*calls):
+    return "\n".join(
+        f"<tool_call>\n<function={name}>\n"
+        + "".join(f"<parameter={key}>\n{_plain(one)}\n</parameter>\n" for key, one in given.items())
+        + "</function>\n</tool_call>"
+        for name, given in calls
+    )
+
+
+def glm4(*calls, gap="\n"):
+    """Its later templates leave the gaps out."""
+    return gap.join(
+        f"<tool_call>{name}{gap}"
+        + "".join(
+            f"<arg_key>{key}</arg_key>{gap}<arg_value>{_plain(one)}</arg_value>{gap}"
+            for key, one in given.items()
+        )
+        + "</tool_call>"
+        for name, given in calls
+    )
+
+
+def llama3(*calls):
+    return "; ".join(_objects(calls, "parameters"))
+
+
+def mistral(*calls):
+    return f"[TOOL_CALLS] [{', '.join(_objects(calls))}]"
+
+
+def mistral_named(*calls):
+    return "".join(f"[TOOL_CALLS]{name}[ARGS]{dumped(given)}" for name, given in calls)
+
+
+def nemotron(*calls):
+    return f"<TOOLCALL>[{', '.join(_objects(calls))}]</TOOLCALL>"
+
+
+def _deepseek(calls, gap, call):
+    def tag(name):
+        return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+    bodies = (call.format(name, tag("sep"), dumped(given)) for name, given in calls)
+    run = gap.join(tag("call begin") + body + tag("call end") for body in bodies)
+    return tag("calls begin") + run + tag("calls end")
+
+
+def deepseek_v3(*calls):
+    return _deepseek(calls, "\n", "function{1}{0}\n```json\n{2}\n```")
+
+
+def deepseek_v31(*calls):
+    return _deepseek(calls, "", "{0}{1}{2}")
+
+
+# Each --tool-parser, with the ways of writing that a grammar allows too.
+WRITERS = {
+    "deepseek_v3": [deepseek_v3],
+    "deepseek_v31": [deepseek_v31],
+    "glm4": [glm4, lambda *calls: glm4(*calls, gap="")],
+    "hermes": [hermes],
+    "llama3": [llama3, lambda *calls: "<|python_tag|>" + llama3(*calls)],
+    "mistral": [mistral, mistral_named],
+    "nemotron": [nemotron],
+    "qwen3_coder": [qwen3_coder],
+}
+WAYS = [(parser, write) for parser, writers in WRITERS.items() for write in writers]

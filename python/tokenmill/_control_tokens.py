@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenmill._chat_template import JsonObject
 from tokenmill._long_text import encode_in_windows
-from tokenmill._token_patterns import any_of, starts_of
+from tokenmill._token_patterns import any_of, find_all, replace_all, starts_of
 from tokenmill._vocabulary import Encoder, Vocabulary
 
 # Digits pass unchanged through a template's filters, such as tojson and upper.
@@ -74,25 +74,25 @@ class ControlTokens:
 
     def mark_messages(self, messages: Sequence[Mapping[str, Any]], continued: bool) -> list[Any]:
         """System messages, and a reply that is to be continued, are the application's own."""
-        marked = []
-        for index, message in enumerate(messages, 1 - len(messages)):
-            if message["role"] != "assistant":
-                marked.append(message if message["role"] in _AUTHOR_ROLES else self.mark(message))
-            else:
-                marked.append(
-                    message if continued and index == 0 else _mark(message, self._in_reply)
-                )
-        return marked
+        own = len(messages) - 1 if continued and messages[-1]["role"] == "assistant" else None
+        return [
+            message
+            if index == own or message["role"] in _AUTHOR_ROLES
+            else _mark(
+                message, self._in_reply if message["role"] == "assistant" else self._in_input
+            )
+            for index, message in enumerate(messages)
+        ]
 
     def encode(self, prompt: ChatPrompt) -> list[int]:
         marked = _MARK.join(prompt.pieces)
-        meant = self._unmarked.findall(marked)
-        if len(prompt.pieces) == 1 or meant == self._unmarked.findall(prompt):
+        meant = self._found_in(marked)
+        if len(prompt.pieces) == 1 or meant == self._found_in(prompt):
             ids = encode_in_windows(self._vocabulary.encode, prompt)
             # A normaliser can turn look-alike characters into a control token.
-            if sum(map(self._ids.__contains__, ids)) <= len(meant):
+            if sum(1 for token in ids if token in self._ids) <= len(meant):
                 return ids
-        aliased = self._unmarked.sub(lambda found: self._alias(found[0]), marked)
+        aliased = replace_all(self._unmarked, marked, self._alias)
         ids = []
         for token in encode_in_windows(self._encode_aliased, without_marks(aliased)):
             if token in self._ids:  # The vocabulary's own merges can build one.
@@ -100,6 +100,9 @@ class ControlTokens:
             else:
                 ids.append(~token if token < 0 else token)
         return ids
+
+    def _found_in(self, text: str) -> list[int]:
+        return [self._tokens[found[0]] for found in find_all(self._unmarked, text)]
 
     def _alias(self, text: str) -> str:
         return f"{_ALIAS}{self._tokens[text]};"
@@ -129,15 +132,10 @@ class ControlTokens:
 
 def _mark(value: Any, starts: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return starts.sub(_marked, value)
+        return replace_all(starts, value, lambda first: first + _MARK)
     if isinstance(value, list | tuple):
         return [_mark(item, starts) for item in value]
     if isinstance(value, Mapping):
         marked = {_mark(key, starts): _mark(item, starts) for key, item in value.items()}
         return JsonObject(marked) if isinstance(value, JsonObject) else marked
     return value
-
-
-def _marked(found: re.Match[str]) -> str:
-    """Unlike a replacement string, a function lets other threads run between matches."""
-    return found[0] + _MARK

@@ -6,7 +6,10 @@ one at every "<".
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+_STRETCH = 2**16  # characters that are searched at once, holding the GIL
+_REACH = 1024  # how far a pattern may look beyond the start of its match
 
 
 def any_of(tokens: Collection[str], not_before: str = "(?!)") -> re.Pattern[str]:
@@ -19,6 +22,27 @@ def starts_of(tokens: Collection[str]) -> re.Pattern[str]:
     cut_off = r"\s*\Z"
     starts = [f"{first}(?={_nested(rests, cut_off)})" for first, rests in _branches(tokens)]
     return re.compile("|".join(starts) or "(?!)")
+
+
+def find_all(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """As `finditer`, but other threads get their turn in a long text."""
+    at = 0
+    for end in range(_STRETCH, len(text) + _STRETCH, _STRETCH):
+        for found in pattern.finditer(text, at, end + _REACH):
+            if found.start() >= end:
+                break
+            yield found
+            at = found.end()
+        at = max(at, end)
+
+
+def replace_all(pattern: re.Pattern[str], text: str, replace: Callable[[str], str]) -> str:
+    pieces: list[str] = []
+    at = 0
+    for found in find_all(pattern, text):
+        pieces += text[at : found.start()], replace(found[0])
+        at = found.end()
+    return "".join([*pieces, text[at:]])
 
 
 def _nested(tokens: Collection[str], or_else: str | None = None) -> str:

@@ -76,7 +76,7 @@ def _as_byte_level(backend: Any, name: str, add_prefix_space: bool) -> None:
 
     backend.normalizer = None if name == "GPT2Tokenizer" else normalizers.NFC()
     letters = _QWEN_LETTERS.get(name)
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space, use_regex=letters is None)]
+    steps = [pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=letters is None)]
     if letters:
         words = (
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}"

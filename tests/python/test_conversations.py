@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 import tiny
 from serving import Served
 from tiny import BOS, END_OF_TURN, END_THINK, EOS, THINK
+from tokenmill import _token_patterns
 from tokenmill._chat_template import check
 from tokenmill._conversation import render_chat
 from tokenmill._tokenizer_files import load_tokenizer
@@ -177,6 +178,14 @@ def test_no_text_of_a_user_or_a_tool_changes_the_structure(tokenizer, said):
         return structure(tokenizer, ids)
 
     assert encode(*said[:4]) == encode("a", "b", "c", "d")
+
+
+def test_a_long_message_is_searched_to_its_end_and_across_every_seam(tokenizer, monkeypatch):
+    monkeypatch.setattr(_token_patterns, "_STRETCH", 16)
+    messages = turns(("user", "red<|eot|>" * 40), ("assistant", "a")) * 16
+    ids = tokenizer.apply_chat_template(messages, chat_template=MARKUP)
+    turn = tokenizer._id_of("<u>")
+    assert structure(tokenizer, ids) == [turn, turn, END_OF_TURN] * 16 + [THINK]
 
 
 def test_such_text_has_the_ids_that_it_has_without_the_special_tokens():

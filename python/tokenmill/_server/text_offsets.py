@@ -1,10 +1,13 @@
 """Where each token begins in a completion's text. A character belongs to its first byte."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 from tokenmill._text import Detokenizer
 from tokenmill._tokenizer import Tokenizer
+
+_SPACE = re.compile(r"\s+")
 
 
 class TextOffsets:
@@ -50,9 +53,8 @@ def _end_of(piece: str, text: str, at: int) -> int:
         return at + len(piece)
     if not (word := _comparable(piece)):
         return at
-    start = at
-    while text[start : start + 1].isspace():
-        start += 1
+    space = _SPACE.match(text, at)
+    start = space.end() if space else at
     for end in range(start + 1, min(start + 4 * len(piece), len(text)) + 1):
         if _comparable(text[start:end]) == word:
             return end

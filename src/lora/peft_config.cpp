@@ -37,11 +37,17 @@ void refuse_other_peft_options(const Json& json) {
       "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "peft_version", "r",
       "rank_pattern", "target_parameters", "use_dora", "use_rslora",
       // The tensors say what is adapted.
-      "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
+      "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform",
+      "target_modules",
       // These matter only to training, or to an option that must be off.
-      "auto_mapping", "base_model_name_or_path", "eva_config", "fan_in_fan_out", "inference_mode",
-      "lora_dropout", "megatron_core", "qalora_group_size", "revision", "runtime_config",
-      "task_type"};
+      "auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "lora_dropout",
+      "megatron_core", "monteclora_config", "qalora_group_size", "revision", "runtime_config",
+      "task_type", "velora_config",
+      // These go with init_lora_weights, and stay behind when an adapter is converted to plain
+      // LoRA.
+      "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"};
+  // Values of init_lora_weights that leave the base weights as they are.
+  static const std::set<std::string> kPlainStarts{"eva", "gaussian", "mica", "orthogonal"};
   if (json["peft_type"].string_or("LORA") != "LORA") {
     json["peft_type"].refuse("only LORA adapters are implemented");
   }
@@ -51,8 +57,7 @@ void refuse_other_peft_options(const Json& json) {
     }
   }
   const Json start = json["init_lora_weights"];
-  if (start.is_string() && start.string() != "gaussian" && start.string() != "eva" &&
-      start.string() != "orthogonal") {
+  if (start.is_string() && !kPlainStarts.contains(start.string())) {
     start.refuse("that assumes changed base weights, so convert it to a plain LoRA adapter");
   }
 }

@@ -25,6 +25,18 @@ constexpr std::array kTensorRoles{
     TensorRole{".weight", &PeftModule::base},
 };
 
+// Whether generating text never reads the tensor: it is state for training, or belongs to an
+// encoder of images or sound, or to what joins that to the text model.
+bool is_unused_by_text(std::string_view name) {
+  constexpr std::array kTrainingState{".lora_velora_", ".lora_monteclora_sampler."};
+  constexpr std::array kTowers{"visual.", "vision_tower.", "vision_model.", "audio_tower.",
+                               "multi_modal_projector."};
+  if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
+  const auto holds = [&](const char* part) { return name.find(part) != std::string_view::npos; };
+  return std::ranges::any_of(kTrainingState, holds) ||
+         std::ranges::any_of(kTowers, [&](const char* root) { return name.starts_with(root); });
+}
+
 // Checkpoints and transformers' classes disagree on what the root of a text model is called, and
 // version 5 renamed Mixtral's mixture and Granite's router.
 std::string common_module_name(std::string module) {
@@ -114,6 +126,7 @@ std::vector<PeftModule> TargetIndex::modules(const PeftFiles& files) const {
   for (const PeftTensor& tensor : files.tensors) {
     std::string_view name = tensor.stored.name;
     if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
+    if (is_unused_by_text(name)) continue;
     const auto role = std::ranges::find_if(
         kTensorRoles, [&](const TensorRole& one) { return name.ends_with(one.suffix); });
     require<CheckpointError>(role != kTensorRoles.end(),

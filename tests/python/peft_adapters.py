@@ -23,9 +23,9 @@ def write_adapter(base, folder, **options):
         noise = torch.randn(values.shape, generator=random)
         if "magnitude" in name:
             values.data *= 1 + 0.2 * noise
-        elif "lora_" in name:
+        elif "lora_" in name and values.ndim > 1:
             deviation = 0.5 * values.shape[1] ** -0.5
-            values.data = (deviation * noise).bfloat16().half().float()
+            values.data.copy_((deviation * noise).bfloat16().half())  # It may be tied.
     model.save_pretrained(folder)
     return folder
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, MontecloraConfig, get_peft_model, get_peft_model_state_dict
 
 from checkpoints import make_config, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
@@ -74,6 +74,21 @@ def test_an_fp8_base_is_no_worse_with_adapters_than_without(llama, device):
     base, adapters = llama
     chosen = [path for path in adapters[1:] if path.name in ("plain", "dora")]
     assert_fp8_is_no_worse_with_adapters(base, chosen, device)
+
+
+def test_options_that_only_shape_the_training_are_accepted(tmp_path):
+    base = write_checkpoint(tmp_path / "base", make_config(tie_word_embeddings=True))
+    variants = [
+        {"velora_config": {"num_groups": 4}},
+        {"monteclora_config": MontecloraConfig()},
+        {"init_lora_weights": "mica"},
+        {"ensure_weight_tying": True, "target_modules": ["embed_tokens", "v_proj"]},
+    ]
+    adapters = [
+        write_adapter(base, tmp_path / str(number), **{"target_modules": ALL} | options)
+        for number, options in enumerate(variants)
+    ]
+    assert_fp32_matches_peft(base, adapters)
 
 
 @pytest.mark.parametrize("name", OTHER_MODELS)

@@ -6,8 +6,8 @@ if(NOT pybind11_include)
                       "interpreter with -DPython_EXECUTABLE")
 endif()
 
-# One translation unit, because nearly all of its compile time is pybind11's headers.
-Python_add_library(_core MODULE WITH_SOABI module.cpp)
+# Only module.cpp includes pybind11, whose headers take nearly all of the compile time.
+Python_add_library(_core MODULE WITH_SOABI module.cpp json_cursor.cpp unique_items.cpp)
 target_include_directories(_core SYSTEM PRIVATE ${pybind11_include})
 target_compile_options(_core PRIVATE -O1)
 target_link_libraries(_core PRIVATE tokenmill_core ${CMAKE_DL_LIBS})

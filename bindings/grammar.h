@@ -7,11 +7,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "tokenmill/error.h"
 #include "tokenmill/request.h"
+#include "unique_items.h"
 
 namespace tokenmill::bindings {
 
@@ -25,16 +27,25 @@ class Grammar final : public Constraint {
     return std::make_unique<Grammar>(*this, calls_.clone(matcher_.get()));
   }
   Grammar(const Grammar& like, void* matcher)
-      : calls_(like.calls_), matcher_(matcher, calls_.free) {}
+      : calls_(like.calls_), matcher_(matcher, calls_.free), unique_(like.unique_) {}
+
+  void keep_unique(UniqueItems unique) { unique_ = std::move(unique); }
 
   void allow(std::span<std::uint32_t> mask) override {
     check(calls_.mask(matcher_.get(), mask.data(), mask.size_bytes()));
+    if (!unique_) return;
+    unique_->forbid_repeats(mask, [&](std::span<const std::uint32_t> tokens) {
+      const std::int32_t valid = calls_.validate(matcher_.get(), tokens.data(), tokens.size());
+      return valid == std::ssize(tokens);
+    });
   }
   void advance(Token token) override {
     check(calls_.consume(matcher_.get(), static_cast<std::uint32_t>(token)));
+    if (unique_) unique_->advance(token);
   }
   void roll_back(int count) override {
     check(calls_.roll_back(matcher_.get(), static_cast<std::size_t>(count)));
+    if (unique_) unique_->roll_back(count);
   }
   bool is_independent() const override { return true; }  // llg_clone_matcher copies deeply
 
@@ -46,6 +57,7 @@ class Grammar final : public Constraint {
       find(library, "llg_matcher_compute_mask_into", mask);
       find(library, "llg_matcher_consume_token", consume);
       find(library, "llg_matcher_rollback", roll_back);
+      find(library, "llg_matcher_validate_tokens", validate);
       find(library, "llg_matcher_get_error", error);
     }
 
@@ -60,6 +72,7 @@ class Grammar final : public Constraint {
     std::int32_t (*mask)(void*, std::uint32_t*, std::size_t) = nullptr;
     std::int32_t (*consume)(void*, std::uint32_t) = nullptr;
     std::int32_t (*roll_back)(void*, std::size_t) = nullptr;
+    std::int32_t (*validate)(void*, const std::uint32_t*, std::size_t) = nullptr;
     const char* (*error)(void*) = nullptr;
   };
 
@@ -72,6 +85,7 @@ class Grammar final : public Constraint {
 
   Calls calls_;
   std::unique_ptr<void, void (*)(void*)> matcher_;
+  std::optional<UniqueItems> unique_;
 };
 
 }  // namespace tokenmill::bindings

@@ -293,11 +293,24 @@ void define_module(py::module_& module) {
   module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
   module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
   define_parallel(module);
+  py::class_<Spellings, std::shared_ptr<Spellings>>(module, "Spellings", py::module_local())
+      .def(py::init<std::vector<std::string>>());
   py::class_<Grammar, std::shared_ptr<Grammar>>(module, "Grammar", py::module_local())
       .def(py::init([](const py::int_& library, const py::int_& matcher) {
         return std::make_shared<Grammar>(PyLong_AsVoidPtr(library.ptr()),
                                          PyLong_AsVoidPtr(matcher.ptr()));
-      }));
+      }))
+      .def("keep_unique",
+           [](Grammar& grammar, const py::list& described, std::shared_ptr<Spellings> spellings) {
+             auto places = std::make_shared<std::vector<JsonPlace>>();
+             for (const py::handle one : described) {
+               using Keys = decltype(JsonPlace::by_key);
+               const auto [items, keys, by_key, other_key, by_index, later_index] =
+                   one.cast<std::tuple<bool, bool, Keys, int, std::vector<int>, int>>();
+               places->push_back({items, keys, by_key, other_key, by_index, later_index});
+             }
+             grammar.keep_unique(UniqueItems(std::move(places), std::move(spellings)));
+           });
   py::class_<AdapterWeights, std::shared_ptr<AdapterWeights>>(module, "AdapterWeights",
                                                               py::module_local())
       .def(py::init(&read_adapter_weights));

@@ -51,12 +51,12 @@ inline py::list to_tokens(std::span<const Token> tokens) {
   return to_list(tokens, [](Token token) { return py::int_(token); });
 }
 
-inline py::tuple to_logprob(const TokenLogprob& entry) {
-  return py::make_tuple(entry.token, entry.logprob, entry.rank);
-}
-
-inline py::tuple to_position(const PositionLogprobs& position) {
-  return py::make_tuple(to_logprob(position.chosen), to_list(position.top, to_logprob));
+// Packed, because as Python's objects they would take ten times the memory while they wait.
+inline py::bytes to_position(const PositionLogprobs& position) {
+  static_assert(sizeof(TokenLogprob) == 12);
+  std::vector<TokenLogprob> entries = position.top;
+  entries.push_back(position.chosen);
+  return {reinterpret_cast<const char*>(entries.data()), std::span(entries).size_bytes()};
 }
 
 inline py::tuple to_choice(const ChoiceOutput& choice) {

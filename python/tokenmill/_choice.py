@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from tokenmill import _core
+from tokenmill._logprob_entries import PackedEntries, chosen_logprob, logprob_entry
 from tokenmill._text import Detokenizer, StopMatcher, Stops, decode_whole
-from tokenmill.executor.result import CompletionOutput, Logprob
+from tokenmill.executor.result import CompletionOutput
 
 if TYPE_CHECKING:
     from tokenmill._recipe import Recipe
@@ -38,6 +39,8 @@ class Choice:
     def __init__(self, index: int, recipe: Recipe, prompt: list[int]) -> None:
         params, tokenizer = recipe.params, recipe.model.tokenizer
         self.output = CompletionOutput(index)
+        if recipe.extras.packs_logprobs and params.logprobs is not None:
+            self.output.logprobs = cast(list[Any], PackedEntries([], params.logprobs))
         self.ended = False
         self._recipe = recipe
         self._echo = [] if params.exclude_input_from_output else prompt
@@ -130,13 +133,15 @@ class Choice:
         output.finish_reason, output.stop_reason = progress.finish_reason, progress.stop_reason
 
         positions = self._positions[new]
-        if params.logprobs is not None:
+        if isinstance(output.logprobs, PackedEntries):
+            output.logprobs.positions += positions
+        elif params.logprobs is not None:
             simple = params.logprobs_simple_format
             output.logprobs += [logprob_entry(at, params.logprobs, simple) for at in positions]
         if params.logprobs is not None or self._recipe.selects:
             total = output.cumulative_logprob or 0.0
-            for (_, logprob, _), _ in positions:
-                total += logprob
+            for position in positions:
+                total += chosen_logprob(position)
             output.cumulative_logprob = total
         elif (params.best_of or 0) > params.n:
             output.cumulative_logprob = self._cumulative_logprob
@@ -156,13 +161,6 @@ class Choice:
                 *entries,
                 logprob_entry(self._positions[0], count, simple),
             ]
-
-
-def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:
-    chosen, top = position
-    if simple:
-        return chosen[1]
-    return {token: Logprob(logprob, rank) for token, logprob, rank in (*top[:count], chosen)}
 
 
 class Rows:

@@ -11,10 +11,9 @@ STOP_TOKEN: int
 LENGTH: int
 CANCELLED: int
 
-# token, log-probability, rank
-TokenLogprob: TypeAlias = tuple[int, float, int]
-# the chosen token, the likeliest tokens
-Position: TypeAlias = tuple[TokenLogprob, list[TokenLogprob]]
+# The likeliest tokens, then the chosen one. Each is an int32 id, a float32 log-probability and an
+# int32 rank.
+Position: TypeAlias = bytes
 # index, new tokens, their positions, their float32 logits, cumulative log-probability, reason,
 # int16 routed experts
 Choice: TypeAlias = tuple[
@@ -32,6 +31,10 @@ LogitsRow: TypeAlias = tuple[int, list[int], bytearray]
 # request, choice, the prompt and the output so far, the most drafts to give
 DraftRow: TypeAlias = tuple[int, int, list[int], int]
 
+# Whether an array's items, and an object's keys, must differ there. Then where its members lead, as
+# indices into the list of places, or -1: by key, any other key, by index, any later index.
+Place: TypeAlias = tuple[bool, bool, dict[str, int], int, list[int], int]
+
 def set_log_level(level: int, /) -> None: ...
 def check_config(config: dict[str, Any], /) -> None: ...
 def check_model(config: dict[str, Any], /) -> None: ...
@@ -47,6 +50,12 @@ class Rendezvous:
 class Grammar:
     def __init__(self, library: int, matcher: int, /) -> None:
         """Takes llguidance's handle from dlopen, and ownership of one of its matchers."""
+    def keep_unique(self, places: list[Place], spellings: Spellings, /) -> None:
+        """Before its first use. The first place is that of the whole value."""
+
+class Spellings:
+    def __init__(self, tokens: list[bytes], /) -> None:
+        """Each token's bytes; none for a special token."""
 
 class AdapterWeights:
     def __init__(self, config: str, tensors: dict[str, Any], /) -> None:

@@ -1,6 +1,7 @@
 """LoRA's settings and requests as the core takes them."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from tokenmill._files import find_adapter
@@ -39,6 +40,15 @@ def lora_config(args: LlmArgs) -> dict[str, Any]:
         "max_host_adapters": limits.max_cpu_loras,
         "host_bytes": cache.host_cache_size,
     }
+
+
+def listed_adapters(args: LlmArgs) -> list[LoRARequest]:
+    """Those of `lora_dir`, each with its index as its id and its folder's name."""
+    listed = (args.lora_config and args.lora_config.lora_dir) or []
+    return [
+        LoRARequest(Path(source).absolute().name, number, find_adapter(source))
+        for number, source in enumerate(listed if isinstance(listed, list) else [listed])
+    ]
 
 
 def adapter_ref(request: LoRARequest) -> dict[str, Any]:

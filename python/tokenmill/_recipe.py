@@ -53,6 +53,7 @@ class Extras:
     shown_tokens: frozenset[int] = frozenset()  # special, and in the text all the same
     continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
     stop_matcher: Callable[[list[str], bool, int], Stops] | None = None  # in place of StopMatcher
+    packs_logprobs: bool = False  # Outputs hold `PackedEntries` in place of lists.
     starts_thinking: bool = False  # The thinking budget counts from the first token.
     # Given a choice and its new tokens: whether the spent thinking budget may close the block now.
     may_end_thinking: Callable[[int, list[int]], bool] | None = None
@@ -75,6 +76,7 @@ class Recipe:
     ) -> None:
         self.model = model
         self.extras = extras
+        self.lora = lora  # The server's copy of an adapter's files lasts as long as this.
         self.params = params = _resolve(params, model.sampling_defaults)
         self.streaming = streaming
         self.stops = _as_list(params.stop)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from tokenmill._choice import Choice, Progress, Rows, logprob_entry
+from tokenmill._choice import Choice, Progress, Rows
+from tokenmill._logprob_entries import logprob_entry
 from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput

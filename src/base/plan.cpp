@@ -74,7 +74,8 @@ StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
   limits.table_entries =
       static_cast<int>(std::min(one_table * limits.slots, std::max(one_table, kTableEntries)));
   limits.staged_list_words = kMaxListWords + 2 * vocab;
-  limits.heap_words = limits.staged_list_words * std::min(limits.slots, 16);
+  limits.heap_words =
+      limits.slots * kSlotListWords + limits.staged_list_words * std::min(limits.slots, 16);
   return limits;
 }
 

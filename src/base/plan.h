@@ -59,7 +59,7 @@ constexpr int Span::row_record(int row, int vocab) const {
 struct SlotSetup {
   SamplingSettings settings{};
   ListRef staged{};
-  ListRef heap{};
+  ListRef heap{};  // empty if another choice has put them there
 };
 
 // Within the device's pool, before the step's forward pass.
@@ -146,5 +146,7 @@ struct StepLimits {
 
 // The most words that a request's stop tokens and bad sequences may take together.
 constexpr int kMaxListWords = 1 << 17;
+// The list heap begins with this many words for each slot, so short lists never wait for room.
+constexpr int kSlotListWords = 256;
 
 }  // namespace tokenmill

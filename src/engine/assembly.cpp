@@ -174,7 +174,8 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
                               .adapters = adapters.get(),
                               .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
                               .pace_unit = paces ? kGpuPaceRows : 0,
-                              .tile_rows = tile_rows});
+                              .tile_rows = tile_rows,
+                              .fair_rows = !on_gpu && stages == 1});
   clock.end("buffers");
   ranks->warm_up();
   clock.end("warm-up");

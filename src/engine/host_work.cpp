@@ -12,9 +12,6 @@
 namespace tokenmill {
 namespace {
 
-// A JSON mask over 128,000 tokens takes 0.1 ms on average and over 1 ms at worst, so one thread
-// keeps up with a GPU's step only for about 30 sequences.
-constexpr int kMostMaskThreads = 8;
 constexpr int kLeastMaskRows = 64;
 
 bool has_ended(const Sequence& sequence) { return sequence.stage == Sequence::Stage::kEnded; }
@@ -117,38 +114,42 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
     Sequence* sequence = nullptr;
     const Span* span = nullptr;
     std::exception_ptr error{};
+    std::chrono::nanoseconds time{};
   };
   const std::size_t words = ceil_div(vocab_, 32);
   const std::span<std::uint32_t> masks = mask_memory(plan.totals.mask_rows, ticket);
   std::ranges::fill(masks, ~0U);
-  const auto fill = [&](Sequence& sequence, const Span& span) {
-    make_span_masks(sequence, span, masks.subspan(span.first_mask * words, span.sampled * words));
+  const auto rows_of = [&](const Span& span) {
+    return masks.subspan(span.first_mask * words, span.sampled * words);
   };
   std::vector<Task> independent;
   for (const Span& span : plan.spans) {
     Sequence& sequence = scheduler_.sequence_in(span.slot);
     if (span.first_mask < 0 || has_ended(sequence)) continue;
     guard({&sequence.job->id, 1}, "the constraint", [&] {
+      if (sequence.slow_masks) return slow_masks_.take(sequence, rows_of(span), ticket);
       std::unique_ptr<Constraint>& constraint = sequence.constraint;
       if (constraint == nullptr) constraint = sequence.job->request.make_constraint();
       require(constraint != nullptr, "make_constraint returned null");
-      if (!constraint->is_independent()) return fill(sequence, span);
+      if (!constraint->is_independent()) return make_span_masks(sequence, span, rows_of(span));
       independent.push_back({&sequence, &span});
     });
   }
   if (!independent.empty()) {
-    if (!mask_threads_) {
-      mask_threads_.emplace(std::min(ThreadPool::available_cores(), kMostMaskThreads));
-    }
+    if (!mask_threads_) mask_threads_.emplace(slow_masks_.threads());
     mask_threads_->for_each(std::ssize(independent), [&](std::int64_t i, int /*thread*/) {
+      Task& task = independent[i];
+      const TimePoint start = std::chrono::steady_clock::now();
       try {
-        fill(*independent[i].sequence, *independent[i].span);
+        make_span_masks(*task.sequence, *task.span, rows_of(*task.span));
       } catch (...) {
-        independent[i].error = std::current_exception();
+        task.error = std::current_exception();
       }
+      task.time = std::chrono::steady_clock::now() - start;
     });
   }
   for (const Task& task : independent) {
+    slow_masks_.charge(*task.sequence, task.time, ticket);
     if (task.error == nullptr) continue;
     guard({&task.sequence->job->id, 1}, "the constraint",
           [&] { std::rethrow_exception(task.error); });
@@ -169,9 +170,7 @@ void HostWork::make_span_masks(Sequence& sequence, const Span& span,
   int row = 0;
   for (;; ++row) {
     const std::span mask = masks.subspan(row * words, words);
-    std::ranges::fill(mask, 0);
-    constraint.allow(mask);
-    if (vocab_ % 32 != 0) mask.back() &= (1U << vocab_ % 32) - 1;
+    fill_mask(constraint, mask, vocab_);
     if (row + 1 == span.sampled || row == std::ssize(sequence.drafts)) break;
     const Token draft = sequence.drafts[row];
     if (!mask_allows(mask, draft) || job.ends_on(draft)) break;

@@ -4,6 +4,7 @@
 
 #include "device/device.h"
 #include "device/thread_pool.h"
+#include "engine/slow_masks.h"
 #include "runner/step_runner.h"
 #include "scheduler/scheduler.h"
 
@@ -15,19 +16,22 @@ namespace tokenmill {
 class HostWork {
  public:
   HostWork(Device& device, Scheduler& scheduler, StepRunner& runner, int vocab,
-           const EngineConfig& config)
+           const EngineConfig& config, std::function<void()> wake)
       : device_(device),
         scheduler_(scheduler),
         runner_(runner),
         vocab_(vocab),
         batched_(config.batched_logits_processor),
-        drafter_(config.speculation.drafter) {}
+        drafter_(config.speculation.drafter),
+        slow_masks_(scheduler, vocab, std::move(wake)) {}
 
   // Every earlier plan has committed, so the sequences' tokens and drafts are the device's.
   void run(const StepPlan& plan, int ticket);
   // Before that plan commits: finds the rows whose tokens are outside their masks. The sampler has
   // to choose some token, even if the mask and the request's bans leave none.
   void find_dead_ends(const StepPlan& plan, int ticket, const std::int32_t* results);
+  // After it has committed.
+  void start_slow_masks(int ticket) { slow_masks_.start(ticket); }
 
   // Whether the user's drafter must fill rows of the plan. `draft` does that, before the step
   // begins and once every earlier plan has committed.
@@ -52,6 +56,7 @@ class HostWork {
   std::map<int, Buffer> masks_;  // by ticket
   std::optional<ThreadPool> mask_threads_;
   std::vector<float> logits_;
+  SlowMasks slow_masks_;
 };
 
 }  // namespace tokenmill

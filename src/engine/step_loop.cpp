@@ -13,7 +13,8 @@ StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox
       parts_(config, seams, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
       runner_(parts_.ranks->runner()),
-      host_work_(parts_.ranks->host_device(), scheduler_, runner_, parts_.info.vocab_size, config) {
+      host_work_(parts_.ranks->host_device(), scheduler_, runner_, parts_.info.vocab_size, config,
+                 [&mailbox] { mailbox.wake(); }) {
   deliver();
 }
 
@@ -21,7 +22,7 @@ void StepLoop::run() {
   std::optional<std::string> failure;
   try {
     parts_.ranks->host_device().bind_thread();
-    bool stalled = false;  // only mail or an adapter can give it work
+    bool stalled = false;  // only mail, an adapter or a mask can give it work
     while (take_mail(/*wait=*/stalled || scheduler_.idle())) {
       parts_.ranks->require_alive();
       StepPlan plan = [&] {
@@ -127,6 +128,7 @@ void StepLoop::commit_oldest() {
   if (iteration_stats_ && !flight.plan.spans.empty()) iteration = describe(flight, now);
   host_work_.find_dead_ends(flight.plan, flight.ticket, results);
   scheduler_.commit(flight.plan, results, now);
+  host_work_.start_slow_masks(flight.ticket);
   if (flight.in_graph) ++graph_steps_;
   last_commit_ = now;
   flights_.pop_front();

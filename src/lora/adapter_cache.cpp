@@ -94,7 +94,6 @@ std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref) {
   require(ref.path.empty() || !ref.weights, "adapter {} has both a path and weights; give one",
           ref.id);
   require(ref.path.find('\0') == std::string::npos, "the path of adapter {} holds a NUL", ref.id);
-  AdapterRef wanted = ref;
   if (ref.path.empty() && !ref.weights) {
     const std::lock_guard lock(mutex_);
     const auto known = by_id_.find(ref.id);
@@ -102,23 +101,22 @@ std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref) {
             "adapter {} is not known: it was never loaded, or was unloaded, or came as weights and "
             "was evicted; give its path or its weights",
             ref.id);
-    if (known->second->path.empty()) return lease(known->second);
-    wanted.path = known->second->path;
+    return lease(known->second);
   }
-  const std::string stamp = wanted.weights ? "" : peft_stamp(wanted.path);
+  const std::string stamp = ref.weights ? "" : peft_stamp(ref.path);
   const auto current = [&]() -> Owner {
     const auto known = by_id_.find(ref.id);
     if (known == by_id_.end()) return nullptr;
     const Adapter& adapter = *known->second;
     // Files that are gone are not missed for as long as the adapter stays cached.
-    const bool same = adapter.path == wanted.path && adapter.given.lock() == wanted.weights &&
+    const bool same = adapter.path == ref.path && adapter.given.lock() == ref.weights &&
                       (stamp.empty() || stamp == adapter.stamp);
     return same ? known->second : nullptr;
   };
   std::unique_lock lock(mutex_);
   if (const Owner known = current()) return lease(known);
   lock.unlock();
-  const Owner fresh = describe(wanted, stamp);
+  const Owner fresh = describe(ref, stamp);
   lock.lock();
   if (const Owner known = current()) return lease(known);
   if (const auto old = by_id_.find(ref.id); old != by_id_.end()) retire(*old->second);

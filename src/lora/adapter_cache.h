@@ -4,8 +4,8 @@
 #include <map>
 #include <optional>
 
+#include "base/task_threads.h"
 #include "lora/adapter_store.h"
-#include "lora/task_threads.h"
 
 namespace tokenmill {
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <map>
 #include <utility>
 
 #include "base/random.h"
@@ -50,10 +49,14 @@ std::vector<std::int32_t> lists_of(const Request& request, SamplingSettings& set
     words.insert(words.end(), bad.begin(), bad.end());
   }
   settings.bad_sequences = close_list();
-  std::map<Token, float> bias;
-  for (const auto& [token, value] : request.sampling.bias) bias[token] += value;
-  for (const auto& [token, value] : bias) {
-    words.insert(words.end(), {token, std::bit_cast<std::int32_t>(value)});
+  std::vector<std::pair<Token, float>> bias = request.sampling.bias;
+  if (!std::ranges::is_sorted(bias)) std::ranges::sort(bias);
+  for (auto next = bias.begin(); next != bias.end();) {
+    const Token token = next->first;
+    float sum = 0;
+    for (; next != bias.end() && next->first == token; ++next) sum += next->second;
+    words.push_back(token);
+    words.push_back(std::bit_cast<std::int32_t>(sum));
   }
   settings.bias = close_list();
   return words;

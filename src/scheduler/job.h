@@ -1,5 +1,8 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
+#include <exception>
 #include <memory>
 #include <span>
 #include <vector>
@@ -11,6 +14,16 @@ namespace tokenmill {
 
 struct Adapter;
 struct Job;
+
+// A sequence's next mask, made between its steps. Its thread owns the rest until `ready` is set.
+struct BackgroundMask {
+  std::atomic<bool> ready = false;
+  std::unique_ptr<Constraint> constraint;
+  std::vector<Token> tokens;  // that the constraint must move past first
+  std::vector<std::uint32_t> mask;
+  std::exception_ptr error;
+  std::chrono::nanoseconds time{};
+};
 
 // One choice of a request. The host knows what has been committed, and bounds on what the steps in
 // flight will add. A step of thousands of sequences costs what its cache misses do, so all that
@@ -26,9 +39,10 @@ struct alignas(64) Sequence {
   Job* job = nullptr;
   Stage stage = Stage::kWaiting;
   bool needs_setup = false;
-  bool masked = false;     // it has a constraint
-  bool processed = false;  // it has a logits processor
-  RowFormat format{};      // of its generated tokens
+  bool masked = false;      // it has a constraint
+  bool processed = false;   // it has a logits processor
+  bool slow_masks = false;  // it sits out steps while each is made, and checks no drafts
+  RowFormat format{};       // of its generated tokens
   int slot = -1;
   int in_flight = 0;      // spans and copies that are planned and not committed
   int computed = 0;       // positions whose state is committed
@@ -46,13 +60,15 @@ struct alignas(64) Sequence {
 
   bool frugal = false;   // it reuses and publishes nothing, and takes the fewest pages
   bool batched = false;  // it waits for its prefix as part of the running static batch
-  ListRef heap;
-  int reported = 0;   // output tokens that responses have carried
-  int routed = 0;     // positions whose experts it has reported, or holds as news
-  ChoiceOutput news;  // all else since the last response
+  int reported = 0;      // output tokens that responses have carried
+  int routed = 0;        // positions whose experts it has reported, or holds as news
+  ChoiceOutput news;     // all else since the last response
   std::unique_ptr<Constraint> constraint;
-  int constrained = 0;  // output tokens that the constraint has moved past
+  int constrained = 0;                   // output tokens that the constraint has moved past
+  std::chrono::nanoseconds mask_debt{};  // time that its recent masks took beyond their allowance
+  std::shared_ptr<BackgroundMask> next_mask;
 
+  bool awaits_mask() const { return slow_masks && !(next_mask && next_mask->ready); }
   bool feeding() const { return planned_least < fed; }
   // Takes what is new of a record that starts at position `first` and is valid up to `computed`.
   void add_routes(const std::int32_t* record, int first, const StepLimits& limits);
@@ -65,6 +81,8 @@ struct Job {
   Job(const Job&) = delete;
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
+  bool is_wide() const { return open >= 16; }
+  bool has_long_lists() const { return std::ssize(lists) > kSlotListWords; }
   bool ends_on(Token token) const;
   // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
   bool scores(const Sequence& sequence) const;
@@ -92,6 +110,9 @@ struct Job {
   Request request;
   SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
   std::vector<std::int32_t> lists;
+  // Long lists are on the device once, while any choice has a slot.
+  ListRef long_lists;
+  bool long_lists_staged = false;
   std::vector<Sequence> sequences;
   int open;           // sequences that have not ended
   int slots = 0;      // that its sequences hold

@@ -10,10 +10,9 @@ namespace tokenmill {
 // Hands out runs of the device's list heap, first fit.
 class ListHeap {
  public:
-  explicit ListHeap(int words) : free_{{0, words}} {}
+  ListHeap(int first, int end) : free_{{first, end - first}} {}
 
   std::optional<ListRef> allocate(int words) {
-    if (words == 0) return ListRef{};
     for (auto run = free_.begin(); run != free_.end(); ++run) {
       const auto [first, size] = *run;
       if (size < words) continue;
@@ -25,7 +24,6 @@ class ListHeap {
   }
 
   void free(ListRef list) {
-    if (list.words == 0) return;
     const auto run = free_.emplace(list.first, list.words).first;
     join_with_next(run);
     if (run != free_.begin()) join_with_next(std::prev(run));

@@ -9,7 +9,8 @@
 namespace tokenmill {
 namespace {
 
-// Sequences that wait for their adapters. Each plan looks at all of them again.
+// Sequences that wait for their adapters, or for room for their lists. Each plan looks at all of
+// them again.
 constexpr std::size_t kMostPassed = 1024;
 
 bool is_running(const Sequence* sequence) { return sequence->stage == Sequence::Stage::kRunning; }
@@ -25,7 +26,7 @@ StepPlan Scheduler::plan(TimePoint now) {
     if (!plan.empty()) ++in_flight_;
     if (in_flight_ > 0 || jobs_.empty()) return plan;
     if (freed || !adapter_waits_.failures.empty()) continue;
-    if (adapter_waits_.any && holders_.empty()) return plan;
+    if (awaits_masks_ || (adapter_waits_.any && holders_.empty())) return plan;
     unblock();
   }
 }
@@ -46,6 +47,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   read_prompts_ = demand > 0 || holders_.size() > before;
   if (read_prompts_) add_chunks(builder);
+  awaits_masks_ = builder.awaits_masks();
   if (!plan.spans.empty()) making_way_ = false;
   if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
 
@@ -66,6 +68,8 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   const bool row_each = drafts <= 0 && !pipelined && !read_prompts_;
   rota_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
   std::vector<Sequence*> resting;
+  wide_.clear();
+  bool narrow_prompts = std::exchange(narrow_arrived_, false);
   int demand = 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
   for (std::size_t i = 0; i < holders_.size(); ++i) {
@@ -76,6 +80,9 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
     if (!is_running(sequence)) continue;
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
+      narrow_prompts |= !sequence->job->is_wide();
+    } else if (setup_.fair_rows && sequence->job->is_wide()) {
+      wide_.push_back(sequence);
     } else if (rota_.rests(i)) {
       resting.push_back(sequence);
     } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
@@ -85,8 +92,23 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   for (Sequence* sequence : resting) {
     if (!rota_.fills_tiles(plan.totals.rows)) builder.add_generation(*sequence, drafts);
   }
+  add_wide_generations(builder, plan, narrow_prompts, drafts);
   builder.group_by_adapter();
   return demand;
+}
+
+// On a CPU a step takes as long as it has rows, so a request with a hundred choices would slow
+// every other a hundredfold. While others run, such requests get only as many spans as those, in
+// turns.
+void Scheduler::add_wide_generations(StepBuilder& builder, const StepPlan& plan, bool others_wait,
+                                     int drafts) {
+  const std::size_t narrow = plan.spans.size();
+  const std::size_t share =
+      narrow > 0 || others_wait ? std::max<std::size_t>(narrow, 1) : wide_.size();
+  if (share >= wide_.size()) wide_turn_ = 0;
+  for (std::size_t tried = 0; tried < wide_.size() && plan.spans.size() < narrow + share; ++tried) {
+    builder.add_generation(*wide_[wide_turn_++ % wide_.size()], drafts);
+  }
 }
 
 int Scheduler::generation_room() const {
@@ -113,11 +135,12 @@ int Scheduler::demand_of(const Sequence& sequence) const {
 }
 
 // Admits in order, until `rows` are spoken for or one does not fit. Only a sequence that waits for
-// its adapter, or for another to compute its prefix, is passed over.
+// its adapter, for room for its long lists, or for another to compute its prefix, is passed over.
 void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool batched = setup_.policies.capacity == CapacityPolicy::kStaticBatch;
   const bool takes_new = !batched || holders_.empty();
-  std::size_t passed_for_adapters = 0;  // and which no static batch keeps a slot for
+  std::size_t passed_over = 0;  // for adapters or lists, and which no static batch keeps a slot for
+  awaits_lists_ = false;
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
     if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
@@ -128,7 +151,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       }
     } else if (next == next_.end() &&
                (!takes_new || queue_.empty() ||
-                next_.size() >= free_slots_.size() + std::min(passed_for_adapters, kMostPassed))) {
+                next_.size() >= free_slots_.size() + std::min(passed_over, kMostPassed))) {
       return;
     }
     if (overtakes || next == next_.end()) {
@@ -149,13 +172,16 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
     }
     if (sequence.job->adapter && !adapter_is_ready(*sequence.job)) {
       sequence.batched = sequence.job->holds_adapter;
-      if (!batched || !sequence.batched) ++passed_for_adapters;
+      if (!batched || !sequence.batched) ++passed_over;
       ++next;
       continue;
     }
     const Admission admission = try_admit(sequence, capacity, now);
     if (admission == Admission::kNoRoom) return;
-    if (admission == Admission::kAwaitsPrefix) {
+    if (admission == Admission::kAwaitsLists) {
+      ++passed_over;
+      ++next;
+    } else if (admission == Admission::kAwaitsPrefix) {
       sequence.batched = true;
       ++next;
     } else {
@@ -207,6 +233,9 @@ std::string Scheduler::scope_of(const Job& job) const {
 
 Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
   Job& job = *sequence.job;
+  // Once a job finds no room for its lists, none behind it takes any, so room will come.
+  const bool needs_heap = job.has_long_lists() && job.slots == 0;
+  if (needs_heap && awaits_lists_) return Admission::kAwaitsLists;
   const CacheClient client{.scope = sequence.frugal ? "" : scope_of(job),
                            .params = &job.request.cache,
                            .prompt_length = job.prompt_length(),
@@ -218,8 +247,12 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   if (reports_routes) reusable = std::min(reusable, sequence.routed + setup_.limits.route_backlog);
   PrefixMatch match = cache_.find(client.scope, sequence.tokens, reusable);
   if (match.promised) return Admission::kAwaitsPrefix;
-  const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(job.lists.size()));
-  if (!lists) return Admission::kNoRoom;
+  if (needs_heap) {
+    const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(job.lists.size()));
+    awaits_lists_ = !lists;
+    if (!lists) return Admission::kAwaitsLists;
+    job.long_lists = *lists;
+  }
 
   const int slot = free_slots_.back();
   for (;;) {
@@ -227,7 +260,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
     if (capacity.admit(slot) || (holders_.empty() && match.tokens == 0)) break;
     cache_.close(slot);
     if (!holders_.empty()) {
-      heap_.free(*lists);
+      if (needs_heap) heap_.free(std::exchange(job.long_lists, {}));
       return Admission::kNoRoom;
     }
     // Alone it fits, but not beside the page that it would copy from: take less of the match.
@@ -242,7 +275,6 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   ++job.slots;
   sequence.stage = Sequence::Stage::kRunning;
   sequence.slot = slot;
-  sequence.heap = *lists;
   sequence.needs_setup = true;
   sequence.fed = known;
   sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;

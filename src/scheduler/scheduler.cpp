@@ -13,7 +13,7 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
     : setup_(setup),
       page_tokens_(layout.page_tokens()),
       cache_(layout, setup.cache, setup.pools, setup.limits.slots),
-      heap_(setup.limits.heap_words),
+      heap_(setup.limits.slots * kSlotListWords, setup.limits.heap_words),
       by_slot_(setup.limits.slots),
       free_slots_(setup.limits.slots),
       draft_policy_(setup.drafts, setup.draft_rule),
@@ -26,6 +26,7 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
 void Scheduler::submit(std::unique_ptr<Job> job) {
   if (setup_.draft_pool) job->settings.pool_scope = draft_pool_.scope_of(job->request.cache.salt);
   queue_.push(*job);
+  narrow_arrived_ |= !job->is_wide();
   pace_.add_request(job->prompt_length(), job->sequences.front().max_length - job->prompt_length());
   ++totals_.queued_requests;
   const RequestId id = job->id;
@@ -192,12 +193,15 @@ void Scheduler::settle() {
     if (sequence->stage == Sequence::Stage::kRunning || sequence->in_flight > 0) return false;
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
-    heap_.free(sequence->heap);
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
     --leaving_;
     Job& job = *sequence->job;
     if (--job.slots == 0 && job.open == 0) spent.push_back(&job);
+    if (job.slots == 0 && job.has_long_lists()) {
+      heap_.free(std::exchange(job.long_lists, {}));
+      job.long_lists_staged = false;
+    }
     if (sequence->stage == Sequence::Stage::kPreempted) {
       sequence->stage = Sequence::Stage::kWaiting;
       const auto younger = [&](const Sequence* other) { return other->job->id > job.id; };
@@ -220,6 +224,13 @@ void Scheduler::settle() {
   }
 }
 
+Sequence* Scheduler::open_sequence(RequestId request, int choice) const {
+  const auto found = jobs_.find(request);
+  if (found == jobs_.end()) return nullptr;
+  Sequence& sequence = found->second->sequences[choice];
+  return sequence.stage == Sequence::Stage::kEnded ? nullptr : &sequence;
+}
+
 std::vector<Response> Scheduler::take_responses() { return std::exchange(responses_, {}); }
 
 Statistics Scheduler::statistics() const {
@@ -230,11 +241,11 @@ Statistics Scheduler::statistics() const {
 
 void Scheduler::audit() const {
   cache_.audit();
-  int heap_words = heap_.free_words();
   for (const Sequence* sequence : holders_) {
     require<Error>(by_slot_[sequence->slot] == sequence, "audit: a slot has two sequences");
-    heap_words += sequence->heap.words;
   }
+  int heap_words = setup_.limits.slots * kSlotListWords + heap_.free_words();
+  for (const auto& [id, job] : jobs_) heap_words += job->long_lists.words;
   require<Error>(heap_words == setup_.limits.heap_words, "audit: lists leaked");
   require<Error>(std::ssize(holders_) + std::ssize(free_slots_) == setup_.limits.slots,
                  "audit: slots leaked");

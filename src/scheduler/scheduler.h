@@ -33,8 +33,9 @@ struct SchedulerSetup {
   // If positive, a sequence generates in one step at a time, and a step takes one of this many
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
-  int pace_unit = 0;  // see `Pace`
-  int tile_rows = 0;  // see `Rota`
+  int pace_unit = 0;       // see `Pace`
+  int tile_rows = 0;       // see `Rota`
+  bool fair_rows = false;  // see `add_wide_generations`
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -52,7 +53,7 @@ class Scheduler {
   void end_all(const std::optional<std::string>& error);
 
   // An empty plan is not committed. Unless the scheduler is idle, one comes only while another is
-  // in flight, or while all that could run waits for adapters, whose cache then reports a change.
+  // in flight, or while all that could run waits for adapters or masks, whose makers wake the loop.
   StepPlan plan(TimePoint now);
   // `results` holds the plan's records.
   void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
@@ -60,6 +61,8 @@ class Scheduler {
   bool idle() const { return jobs_.empty() && in_flight_ == 0; }
   // For a slot named in a plan in flight.
   Sequence& sequence_in(int slot) const { return *by_slot_[slot]; }
+  // Null if the choice has ended.
+  Sequence* open_sequence(RequestId request, int choice) const;
   std::vector<Response> take_responses();
   std::vector<KvCacheEvent> take_events() { return cache_.store().take_events(); }
   Statistics statistics() const;
@@ -67,7 +70,7 @@ class Scheduler {
   void audit() const;
 
  private:
-  enum class Admission { kAdmitted, kAwaitsPrefix, kNoRoom };
+  enum class Admission { kAdmitted, kAwaitsPrefix, kAwaitsLists, kNoRoom };
 
   // The loops over all sequences ask for memory this many ahead.
   static constexpr std::size_t kPrefetchDistance = 6;
@@ -79,6 +82,8 @@ class Scheduler {
   // planning.cpp
   bool fill(StepPlan& plan, TimePoint now);
   int add_generations(StepBuilder& builder, const StepPlan& plan);
+  void add_wide_generations(StepBuilder& builder, const StepPlan& plan, bool others_wait,
+                            int drafts);
   void admit(Capacity& capacity, int rows, TimePoint now);
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
@@ -103,7 +108,7 @@ class Scheduler {
   SchedulerSetup setup_;
   int page_tokens_;
   StateCache cache_;
-  ListHeap heap_;
+  ListHeap heap_;  // for long lists
   std::unordered_map<RequestId, std::unique_ptr<Job>> jobs_;
   WaitingQueue queue_;
   std::list<Sequence*> next_;       // out of the queue, or preempted, and waiting for a slot
@@ -120,7 +125,10 @@ class Scheduler {
   DraftPolicy draft_policy_;
   Pace pace_;
   Rota rota_;
-  bool read_prompts_ = false;  // the last plan did
+  std::vector<Sequence*> wide_;  // those of wide jobs that can generate in this plan
+  std::size_t wide_turn_ = 0;
+  bool narrow_arrived_ = false;  // since the last plan
+  bool read_prompts_ = false;    // the last plan did
   DraftPool draft_pool_;
   // What the last admission found.
   struct AdapterWaits {
@@ -128,7 +136,9 @@ class Scheduler {
     bool for_room = false;
     std::vector<std::pair<RequestId, std::string>> failures;
   } adapter_waits_;
-  int proposed_ = 0;  // the drafts that the last plan with spans asked for
+  bool awaits_lists_ = false;  // the last admission found no room for some job's
+  bool awaits_masks_ = false;  // the last plan left a sequence out for its mask
+  int proposed_ = 0;           // the drafts that the last plan with spans asked for
 };
 
 }  // namespace tokenmill

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace tokenmill {
+namespace {
+
+int words_to_stage(const Job& job) {
+  return job.long_lists_staged ? 0 : static_cast<int>(job.lists.size());
+}
+
+}  // namespace
 
 // Returns how many positions have pages: at least `positions` if it could get them.
 int StepBuilder::reserve(Sequence& sequence, int positions) {
@@ -17,6 +24,12 @@ int StepBuilder::reserve_for_drafter(Sequence& sequence, int span_end) {
   if (sequence.processed) return 0;
   const int wanted = std::min(span_end + draft_reach_, sequence.max_length - 1);
   return std::min(wanted, reserve(sequence, wanted));
+}
+
+bool StepBuilder::must_await_mask(const Sequence& sequence) {
+  if (!sequence.awaits_mask()) return false;
+  awaits_masks_ = true;
+  return true;
 }
 
 bool StepBuilder::resume(Sequence& sequence) {
@@ -45,9 +58,9 @@ bool StepBuilder::has_table_room(const Sequence& sequence) const {
 void StepBuilder::add_generation(Sequence& sequence, int drafts) {
   // The last token is never computed, and the device keeps a span short of it.
   const int last = sequence.max_length - 1;
-  if (sequence.planned_least >= last) return;
+  if (sequence.planned_least >= last || must_await_mask(sequence)) return;
   const RowFormat format = sequence.format;
-  int width = std::min({drafts > 0 && !sequence.processed ? 1 + drafts : 1,
+  int width = std::min({drafts > 0 && !sequence.processed && !sequence.slow_masks ? 1 + drafts : 1,
                         last - sequence.planned_least, rows_left(), logit_room(format)});
   if (width <= 0) return;
   const int covered = reserve(sequence, std::min(sequence.planned_most + width, last));
@@ -62,10 +75,11 @@ void StepBuilder::add_generation(Sequence& sequence, int drafts) {
 }
 
 void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
+  if (must_await_mask(sequence)) return;
   if (!resume(sequence)) return note_if_starved(sequence);
   const Job& job = *sequence.job;
   if (sequence.needs_setup &&
-      std::ssize(plan_.lists) + std::ssize(job.lists) > limits_.staged_list_words) {
+      std::ssize(plan_.lists) + words_to_stage(job) > limits_.staged_list_words) {
     return;
   }
   if (route_backlog_ + sequence.route_backlog > limits_.route_backlog) return;
@@ -115,22 +129,27 @@ void StepBuilder::group_by_adapter() {
   }
 }
 
-void StepBuilder::append(Sequence& sequence, Span span) {
-  const Job& job = *sequence.job;
-  StepTotals& totals = plan_.totals;
-  if (std::exchange(sequence.needs_setup, false)) {
-    SlotSetup setup{.settings = job.settings,
-                    .staged = {static_cast<int>(plan_.lists.size()), sequence.heap.words},
-                    .heap = sequence.heap};
-    setup.settings.choice = sequence.news.index;
-    for (ListRef* list :
-         {&setup.settings.stop_tokens, &setup.settings.bad_sequences, &setup.settings.bias}) {
-      list->first += sequence.heap.first;
-    }
-    span.setup = static_cast<int>(plan_.setups.size());
-    plan_.setups.push_back(setup);
-    plan_.lists.insert(plan_.lists.end(), job.lists.begin(), job.lists.end());
+void StepBuilder::set_up(Sequence& sequence, Span& span) {
+  Job& job = *sequence.job;
+  const int first = job.has_long_lists() ? job.long_lists.first : sequence.slot * kSlotListWords;
+  const int words = words_to_stage(job);
+  SlotSetup setup{.settings = job.settings,
+                  .staged = {static_cast<int>(plan_.lists.size()), words},
+                  .heap = {first, words}};
+  setup.settings.choice = sequence.news.index;
+  for (ListRef* list :
+       {&setup.settings.stop_tokens, &setup.settings.bad_sequences, &setup.settings.bias}) {
+    list->first += first;
   }
+  span.setup = static_cast<int>(plan_.setups.size());
+  plan_.setups.push_back(setup);
+  plan_.lists.insert(plan_.lists.end(), job.lists.begin(), job.lists.begin() + words);
+  job.long_lists_staged = job.has_long_lists();
+}
+
+void StepBuilder::append(Sequence& sequence, Span span) {
+  StepTotals& totals = plan_.totals;
+  if (std::exchange(sequence.needs_setup, false)) set_up(sequence, span);
   span.slot = sequence.slot;
   span.adapter = sequence.adapter;
   totals.rank_groups = std::max<int>(totals.rank_groups, sequence.rank_groups);

@@ -34,14 +34,18 @@ class StepBuilder {
 
   // The sequences that were left out because the pool is full, in the order they were tried.
   const std::vector<Sequence*>& starved() const { return starved_; }
+  // Whether a sequence was left out because its mask is not ready.
+  bool awaits_masks() const { return awaits_masks_; }
 
  private:
   int reserve(Sequence& sequence, int positions);
   int reserve_for_drafter(Sequence& sequence, int span_end);
+  bool must_await_mask(const Sequence& sequence);
   bool resume(Sequence& sequence);
   void note_if_starved(Sequence& sequence);
   int logit_room(RowFormat format) const;
   bool has_table_room(const Sequence& sequence) const;
+  void set_up(Sequence& sequence, Span& span);
   void append(Sequence& sequence, Span span);
 
   const StepLimits& limits_;
@@ -53,6 +57,7 @@ class StepBuilder {
   int returned_rows_ = 0;
   int table_entries_ = 0;
   int route_backlog_ = 0;
+  bool awaits_masks_ = false;
   std::vector<Sequence*> starved_;
 };
 

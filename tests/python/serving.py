@@ -35,6 +35,7 @@ class Endpoint:
     def __init__(self, port, key=None):
         self.port = port
         self.key = key
+        self.operator_key = None
         self.url = f"http://127.0.0.1:{port}/v1"
         self.client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0)
 
@@ -61,7 +62,7 @@ class Endpoint:
         return answer.status, strict_json(text) if is_json else text
 
     def metric(self, name):
-        lines = self.fetch("/prometheus/metrics")[1].splitlines()
+        lines = self.fetch("/prometheus/metrics", key=self.operator_key)[1].splitlines()
         return float(dict(line.rsplit(" ", 1) for line in lines)[f"tokenmill_{name}"])
 
     def ended(self, outcome):
@@ -82,6 +83,7 @@ class Served(Endpoint):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)  # Stalls show early.
         self.server = Server(llm, ServerSettings(model_names=("tiny",), **settings), [listener])
         super().__init__(listener.getsockname()[1], next(iter(settings.get("api_keys", ())), None))
+        self.operator_key = settings.get("operator_key")
         self._thread = threading.Thread(target=self.server.serve_until_stopped)
         self._thread.start()
         eventually(lambda: self.server.started)

@@ -7,6 +7,7 @@ import sys
 from typing import Literal
 
 import jsonschema
+import psutil
 import pydantic
 import pytest
 
@@ -57,8 +58,21 @@ def test_a_schema_can_be_text_or_a_pydantic_model(cpu_llm):
     assert texts(cpu_llm, guided(4, json=as_saved)) == replies
 
 
-def test_a_long_schema_passes_its_trial(cpu_llm):
-    assert texts(cpu_llm, guided(json=chain_of_references(2) | {"title": "x" * 5000})) == ["null"]
+def test_one_process_tries_every_grammar_until_one_ends_it(make_llm):
+    def helpers():
+        return set(psutil.Process().children()) - others
+
+    others, llm = set(psutil.Process().children()), make_llm()
+    assert texts(llm, guided(regex="a")) == ["a"]
+    [first] = helpers()
+    assert texts(llm, guided(json=chain_of_references(2))) == ["null"]
+    assert helpers() == {first}
+    with pytest.raises(ValueError, match="nests too deeply"):
+        llm.generate("red", guided(json=chain_of_references(7000)))
+    assert not first.is_running()
+    assert texts(llm, guided(regex="b")) == ["b"]
+    llm.shutdown()
+    assert helpers() == set()
 
 
 def test_any_json_object(cpu_llm):
@@ -97,16 +111,13 @@ def test_every_end_token_can_end_a_reply_and_none_is_text(make_llm, tmp_path):
         ({"json": "{"}, "not valid JSON"),
         ({"json": [1]}, "must be an object"),
         ({"json": {"type": "strin"}}, "strin"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "(?i)unsatisfiable"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"const": "x" * 300_000}}, "the limit is 262144"),
         ({"regex": "(a"}, "unclosed group"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),
-        ({"grammar": "start: missing" + " " * 5000}, "missing"),
         ({"grammar": 'root ::= "a"\n' * 1001}, "limit is 1000"),
-        ({"json": chain_of_references(7000)}, "nests too deeply"),
         ({"regex": "a", "json_object": True}, "one guide, not regex and json_object"),
     ],
 )

@@ -1,6 +1,8 @@
 """Adapters through `LLM` and the server: their forms, their limits, and what is refused."""
 
+import gc
 import json
+import tempfile
 
 import huggingface_hub.constants
 import numpy as np
@@ -147,6 +149,51 @@ def test_the_operator_loads_adapters_and_clients_name_them_as_models(make_llm, t
         assert [manage("unload", lora_name="a") for _ in range(2)] == [200, 404]
         assert served.fetch("/v1/completions", {"model": "a", "prompt": "red"})[0] == 404
         assert llm.list_lora_adapters() == []
+
+
+def test_a_served_adapter_outlasts_changes_to_its_files(make_llm, tmp_path, monkeypatch):
+    copies = tmp_path / "copies"
+    copies.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(copies))
+    folders = [write_adapter(tmp_path / name, seed) for seed, name in enumerate("ab")]
+    llm = make_llm(lora_config={"max_loras": 1, "max_cpu_loras": 1, "lora_dir": folders})
+    with Served(llm, operator_key="operator") as served:
+
+        def ask(model):
+            return served.complete(model=model, temperature=0, max_tokens=6).choices[0].text
+
+        first = ask("a")
+        write_adapter(folders[0], seed=1)
+        assert ask("a") == first != ask("b")
+        assert not llm.list_lora_adapters()[0]["on_host"]
+        assert ask("a") == first
+
+        body = {"lora_name": "a", "lora_path": str(folders[0])}
+        assert served.fetch("/v1/load_lora_adapter", body, "operator")[0] == 200
+        assert ask("a") == ask("b")
+        (folders[0] / "adapter_config.json").write_text("{")
+        refusal = served.fetch("/v1/load_lora_adapter", body, "operator")[1]["error"]
+        assert str(folders[0]) in refusal["message"]
+        gc.collect()
+        assert len(list(copies.iterdir())) == 2
+
+
+def test_lora_dir_loads_adapters_under_their_indices(make_llm, tmp_path):
+    folders = [write_adapter(tmp_path / str(seed), seed) for seed in (0, 1)]
+    llm = make_llm(lora_config={"lora_dir": [str(folder) for folder in folders]})
+    loaded = answer(llm, LoRARequest("", 1))
+    assert loaded == answer(llm, LoRARequest("", 7, folders[1])) != answer(llm, LoRARequest("", 0))
+    with pytest.raises(CheckpointError, match="no adapter folder"):
+        make_llm(lora_config={"lora_dir": tmp_path / "missing"})
+
+
+def test_tensors_that_text_never_passes_through_are_left_out(cpu_llm):
+    def with_tensors(*names):
+        tensors = make_tensors() | {f"base_model.model.{name}": np.ones((4, 9)) for name in names}
+        return answer(cpu_llm, LoRARequest("", 1, tensors=tensors, config=CONFIG))
+
+    towers = ["model.visual.blocks.0.attn.qkv", "vision_tower.fc1", "multi_modal_projector.linear"]
+    assert with_tensors(*(f"{tower}.lora_A.weight" for tower in towers)) == with_tensors()
 
 
 @pytest.mark.parametrize("source", [[], ["--random-lora-rank=16"]], ids=["own", "random"])

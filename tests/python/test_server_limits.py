@@ -162,7 +162,15 @@ def test_keys(served):
     served.complete(prompt_of(40, seed=8))
     events = served.fetch("/kv_cache_events", {}, key="root")[1]
     assert "stored" in {event["data"]["type"] for event in events}
-    assert served.fetch("/metrics")[1][-1]["kvCacheStats"]["tokensPerBlock"] == 16
+    assert {served.fetch(path)[0] for path in ("/metrics", "/prometheus/metrics")} == {403}
+    assert served.fetch("/metrics", key="root")[1][-1]["kvCacheStats"]["tokensPerBlock"] == 16
+
+
+def test_a_key_that_is_the_only_one_may_read_the_metrics(cpu_llm):
+    with Served(cpu_llm, api_keys=("ann",)) as served:
+        assert served.metric("queued_requests") == 0
+    with Served(cpu_llm, api_keys=("ann", "bob")) as served:
+        assert "--operator-key" in served.fetch("/prometheus/metrics")[1]["error"]["message"]
 
 
 def test_different_keys_never_share_a_prefix(served):

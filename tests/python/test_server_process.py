@@ -1,6 +1,7 @@
 """`tokenmill serve` as a process: flags, signals, a dead engine, a real model, `bench serve`."""
 
 import contextlib
+import errno
 import json
 import re
 import signal
@@ -158,6 +159,25 @@ def test_a_mistake_takes_one_line(
         assert run(words) == status
     [line] = capfd.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "allowed"),
+    [
+        ("--host 0.0.0.0", False),
+        ("--host :: --operator-key root", False),
+        ("--host 0.0.0.0 --api-key ann", True),
+        ("--host 0.0.0.0 --allow-unauthenticated", True),
+        ("--host 127.0.0.2", True),
+    ],
+)
+def test_other_machines_are_let_in_only_with_keys_or_on_purpose(monkeypatch, capfd, flags, allowed):
+    def never_bind(*unused):
+        raise OSError(errno.EACCES, "it was about to bind")
+
+    monkeypatch.setattr("tokenmill._server.server._bound", never_bind)
+    assert run(f"serve model {flags}".split()) == 1
+    assert ("about to bind" if allowed else "--allow-unauthenticated") in capfd.readouterr().err
 
 
 def test_every_parser_has_its_flag():

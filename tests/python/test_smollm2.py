@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from schemas import closed
 from tokenmill import LLM, SamplingParams
+from tokenmill.llmapi import GuidedDecodingParams
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -32,6 +34,13 @@ def test_a_stream_stops_at_a_stop_string(real):
         return [news.outputs[0].text_diff async for news in stream]
 
     assert "".join(asyncio.run(read())) == " 5, 6, 7"
+
+
+def test_a_model_with_nothing_to_say_in_json_does_not_fill_it_with_white_space(real):
+    guide = GuidedDecodingParams(json=closed(ok={"type": "boolean"}))
+    params = SamplingParams(max_tokens=19, guided_decoding=guide)
+    output = real.chat([{"role": "user", "content": "Name three rivers."}], params).outputs[0]
+    assert output.finish_reason == "stop"
 
 
 def test_the_automatic_device_is_announced(make_llm, capfd):

@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import resource
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +25,8 @@ _DEFAULTS = {
         "max_queued_requests": 4096,
     },
 }
+# A request changes threads a dozen times, and may wait this long at each for one that is busy.
+_GIL_TURN_SECONDS = 0.0002
 ToolParserName = Literal[
     "deepseek_v3",
     "deepseek_v31",
@@ -50,7 +53,7 @@ class ServerFlags:
     api_key_file: Annotated[Path | None, Option(help="More keys, one a line.")] = None
     operator_key: Annotated[
         str | None,
-        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For loading adapters and /kv_cache_events."),
+        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For adapters, metrics and cache events."),
     ] = None
     chat_template: Annotated[
         Path | None, Option(help="A Jinja file to use in place of the model's template.")
@@ -174,7 +177,10 @@ class ModelFlags:
 def serve(
     *,
     model: Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")],
-    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "localhost",
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in, with keys.")] = "localhost",
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Let other machines in without keys.")
+    ] = False,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     server: ServerFlags,
     model_flags: ModelFlags,
@@ -192,11 +198,13 @@ def serve(
     arguments = engine.llm_arguments(_DEFAULTS, **model_flags.typed())
     serve_if_launched(arguments)  # Before the port is taken.
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(one) for one in bind(host, port)]
+        bound = bind(host, port, beyond_loopback=bool(settings.api_keys) or allow_unauthenticated)
+        sockets = [stack.enter_context(one) for one in bound]
         llm = stack.enter_context(load(model, arguments))
         running = Server(llm, settings, sockets)
         _allow_many_connections()
         gc.freeze()  # A full collection would otherwise pause every stream to walk the libraries.
+        sys.setswitchinterval(_GIL_TURN_SECONDS)
         running.serve_until_stopped()
 
 

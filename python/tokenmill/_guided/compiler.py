@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Sequence
 
 from tokenmill import _core
-from tokenmill._guided import library, trial
+from tokenmill._guided import library
 from tokenmill._guided.grammars import Grammars, to_source
+from tokenmill._guided.trial import Trials
 from tokenmill._tokenizer import Tokenizer
 
 _KEPT = 32  # compiled grammars
-_TRUSTED_LENGTH = 4096  # too short to nest deeply or to compile for long
 
 
 class Compiler:
@@ -23,6 +23,7 @@ class Compiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._vocabulary: int | None = None
+        self._trials: Trials | None = None
         self._vocabulary_lock = threading.Lock()
         self._recent: collections.OrderedDict[str, _core.Grammar] = collections.OrderedDict()
         self._recent_lock = threading.Lock()
@@ -34,7 +35,14 @@ class Compiler:
                 self._vocabulary = library.new_vocabulary(self._tokens, self.end_tokens)
                 free = weakref.finalize(self, library.load().llg_free_tokenizer, self._vocabulary)
                 free.atexit = False  # Another thread may still be compiling.
+                self._trials = Trials(self._tokens, self.end_tokens)
+                weakref.finalize(self, self._trials.close)
             return self._vocabulary
+
+    def close(self) -> None:
+        """Ends the process in which grammars are tried."""
+        if self._trials:
+            self._trials.close()
 
     def compile(self, grammars: Grammars) -> _core.Grammar:
         source = to_source(grammars)
@@ -50,9 +58,16 @@ class Compiler:
 
     def _compile(self, source: str) -> _core.Grammar:
         vocabulary = self.prepare()
-        if len(source) > _TRUSTED_LENGTH:
-            trial.check(source, self._tokens, self.end_tokens)
-        return library.new_grammar(vocabulary, source)
+        assert self._trials
+        translated, places = self._trials.run(source)
+        grammar = library.new_grammar(vocabulary, translated)
+        if places:
+            grammar.keep_unique(places, self._spellings)
+        return grammar
+
+    @functools.cached_property
+    def _spellings(self) -> _core.Spellings:
+        return _core.Spellings([b"" if one[:1] == library.SPECIAL else one for one in self._tokens])
 
     @functools.cached_property
     def _tokens(self) -> list[bytes]:

@@ -1,50 +1,36 @@
-"""Schemas, patterns and grammars in llguidance's own form: a list whose first entry starts."""
+"""A request's guide: a list of schemas, patterns and grammars whose first entry starts.
+
+Entries are llguidance's, or one of the forms that `translation` turns into them.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill._guided import library
 from tokenmill.sampling_params import GuidedDecodingParams
 
 Grammars = list[dict[str, Any]]
 MAX_BYTES = 256 * 1024
-MAX_EBNF_RULES = 1000  # Converting them takes quadratic time.
-# Without a bound, a model can write white space until max_tokens.
-_JSON_DEFAULTS = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}
+# A space, or a new line and its indentation. Given more freedom, a model that has nothing to say in
+# JSON writes white space instead.
+_JSON_DEFAULTS = {"whitespace_pattern": r" |\r?\n( {0,40}|\t{0,10})"}
 
 
 def from_params(params: GuidedDecodingParams) -> Grammars | None:
     """None if nothing is asked for."""
-    if params.json is not None:
-        return [{"json_schema": json_schema(params.json)}]
-    if params.json_object:
-        return [{"json_schema": json_schema({"type": "object"})}]
-    if params.regex is None and params.grammar is None:
-        return None
-    library.load()
-    import llguidance
-
-    text = params.regex or params.grammar or ""
-    check_size(text)
+    if params.json is not None or params.json_object:
+        schema = {"type": "object"} if params.json is None else params.json
+        return [{"json_schema": json_schema(schema), "is_reply": True}]
     if params.regex is not None:
-        pattern = llguidance.regex_to_lark(text, "dw")  # \d and \w are ASCII, as in JSON Schema.
-        return [{"lark_grammar": f"start: /{pattern}/" if text else 'start: ""'}]
-    return [{"lark_grammar": _as_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))}]
-
-
-def _as_lark(text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    if not re.search(r"^[ \t]*[\w-]+[ \t]*::=", text, re.MULTILINE):
-        return text
-    if (rules := text.count("::=")) > MAX_EBNF_RULES:
-        raise ValueError(f"the grammar has {rules} rules, and EBNF's limit is {MAX_EBNF_RULES}")
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # The converter raises plain Exception.
-        raise ValueError(f"the grammar is not valid EBNF: {str(error)[:500]}") from None
+        check_size(params.regex)
+        return [{"regex": params.regex}]
+    if params.grammar is None:
+        return None
+    check_size(params.grammar)
+    text = params.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
+    is_ebnf = re.search(r"^[ \t]*[\w-]+[ \t]*::=", text, re.MULTILINE)
+    return [{"ebnf" if is_ebnf else "lark_grammar": text}]
 
 
 def json_schema(schema: Any, **options: Any) -> dict[str, Any]:
@@ -61,7 +47,10 @@ def json_schema(schema: Any, **options: Any) -> dict[str, Any]:
         schema = {}
     if not isinstance(schema, Mapping):
         raise ValueError(f"a JSON schema must be an object, not {type(schema).__name__}")
-    return {"x-guidance": _JSON_DEFAULTS | options, **schema}
+    if not isinstance(own := schema.get("x-guidance", {}), Mapping):
+        raise ValueError("the schema's x-guidance must be an object")
+    defaults = {} if "whitespace_flexible" in own else _JSON_DEFAULTS
+    return {**schema, "x-guidance": {**defaults, **options, **own}}
 
 
 def to_source(grammars: Grammars) -> str:

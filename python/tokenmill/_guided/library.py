@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 
@@ -15,6 +16,12 @@ _SLICES = [
     *(rb'[^"\\\x00-\x1F\x7F]{1,%d}' % length for length in (3, 5, 7, 10, 16, 30)),
     rb'[^"\\\x00-\x1F\x7F]+',
 ]
+_WORDING = {
+    "NoExtensionBias": "nothing matches",
+    r"oneOf constraints are not supported\..*anyOf": "oneOf needs branches that differ in their "
+    "type or in a constant; use anyOf",
+    r"Failed to generate regex for \w+ range": "minimum and maximum cannot be enforced",
+}
 
 
 class _TokenizerInit(ctypes.Structure):
@@ -115,8 +122,8 @@ def new_grammar(vocabulary: int, source: str) -> _core.Grammar:
     calls.llg_matcher_compute_mask(matcher)  # Some faults show only here.
     if error := calls.llg_matcher_get_error(matcher):
         reason = " ".join(error.decode(errors="replace")[:500].partition("<backtrace>")[0].split())
-        reason = reason.removesuffix(" <non-verbose/>").replace(
-            "NoExtensionBias", "nothing matches"
-        )
+        reason = reason.removesuffix(" <non-verbose/>")
+        for theirs, ours in _WORDING.items():
+            reason = re.sub(theirs, ours, reason)
         raise ValueError(f"the grammar or schema cannot be used: {reason}")
     return grammar

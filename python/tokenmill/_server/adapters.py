@@ -2,24 +2,45 @@
 
 import contextlib
 import itertools
+import shutil
+import socket
+import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 from tokenmill import LLM
+from tokenmill._lora import listed_adapters
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill.errors import CheckpointError
 from tokenmill.executor.request import LoRARequest
 
+_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+
 
 class Adapters:
-    """Any thread may use it. Requests get only ids, so none can bring back what was unloaded."""
+    """Any thread may use it. Requests get only ids, so none can bring back what was unloaded.
+
+    The engine reads an adapter again after an eviction, so it is given a private copy of the files.
+    """
 
     def __init__(self, llm: LLM, model_names: tuple[str, ...]) -> None:
         self._llm = llm
         self._model_names = model_names
-        self._ids = itertools.count(1)
         self._by_name: dict[str, LoRARequest] = {}
         self._lock = threading.Lock()
+        # Ranks on other machines would not see a copy. They refuse files that have changed.
+        self._copies = (
+            len({rank["host"] for rank in llm.info["ranks"]} | {socket.gethostname()}) == 1
+        )
+        self._ids = itertools.count()  # The first replace those that the LLM has loaded.
+        for listed in listed_adapters(llm.args):
+            if listed.name in (*self._by_name, *model_names):
+                raise ValueError(f"lora_dir: two models would be called {listed.name!r}")
+            try:
+                self.load(listed.name, listed.path)
+            except ApiError as error:
+                raise ValueError(f"lora_dir: {error}") from None
 
     def names(self) -> list[str]:
         with self._lock:
@@ -37,14 +58,20 @@ class Adapters:
         if not 0 < len(folder) <= 4096:
             raise invalid("lora_path", "must have from 1 to 4096 characters")
         with self._lock:
-            number = next(self._ids)
+            adapter = LoRARequest(name, next(self._ids))
+        source = original = Path(folder).expanduser()  # never a Hub id
         try:
-            self._llm.load_lora_adapter(LoRARequest(name, number, Path(folder)))  # never a Hub id
-        except CheckpointError as error:
-            raise ApiError(400, str(error), param="lora_path") from None
+            if self._copies and original.is_dir():
+                source = Path(tempfile.mkdtemp(prefix="tokenmill-adapter-"))
+                weakref.finalize(adapter, shutil.rmtree, source, ignore_errors=True)
+                _copy_files(original, source)
+            self._llm.load_lora_adapter(LoRARequest(name, adapter.lora_int_id, source))
+        except (CheckpointError, OSError) as error:
+            message = str(error).replace(str(source), str(original))
+            raise ApiError(400, message, param="lora_path") from None
         with self._lock:
             replaced = self._by_name.get(name)
-            self._by_name[name] = LoRARequest(name, number)
+            self._by_name[name] = adapter
         if replaced:
             self._forget(replaced)
 
@@ -59,3 +86,14 @@ class Adapters:
     def _forget(self, adapter: LoRARequest) -> None:
         with contextlib.suppress(ValueError):  # The engine drops one that it fails to read again.
             self._llm.unload_lora_adapter(adapter.lora_int_id)
+
+
+def _copy_files(original: Path, copy: Path) -> None:
+    def versions() -> dict[str, tuple[int, int, int]]:
+        found = {name: (original / name).stat() for name in _FILES if (original / name).is_file()}
+        return {name: (one.st_ino, one.st_size, one.st_mtime_ns) for name, one in found.items()}
+
+    for name in (before := versions()):
+        shutil.copyfile(original / name, copy / name)
+    if versions() != before:
+        raise CheckpointError(f"the files in {original} changed while they were read")

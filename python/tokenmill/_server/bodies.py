@@ -4,12 +4,19 @@ import codecs
 import difflib
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 import pydantic
 import pydantic_core
 from pydantic import Field
 
 from tokenmill._server.errors import ApiError, invalid
-from tokenmill._server.settings import MAX_NESTING, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from tokenmill._server.settings import (
+    MAX_CONTAINERS,
+    MAX_NESTING,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
 
 _T = TypeVar("_T")
 List = Annotated[list[_T], Field(fail_fast=True)]  # A million bad items make one error.
@@ -200,21 +207,29 @@ BodyT = TypeVar("BodyT", bound=Part)
 
 
 def read_json(data: bytes) -> dict[str, Any]:
-    too_deep = ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")
+    _check_structure(data)
     try:
         value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        if "recursion" in str(error):
-            raise too_deep from None
         raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        parts = (outer.values() if type(outer) is dict else outer for outer in level)
-        if not (level := [one for part in parts for one in part if type(one) in (dict, list)]):
-            return value
-    raise too_deep
+    return value
+
+
+def _check_structure(data: bytes) -> None:
+    """Before parsing, which holds the GIL from start to end. These passes mostly release it."""
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+        return
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = ~np.logical_xor.accumulate(text == ord('"'))
+    opens = outside & ((text == ord("[")) | (text == ord("{")))
+    closes = outside & ((text == ord("]")) | (text == ord("}")))
+    if np.count_nonzero(opens) > MAX_CONTAINERS:
+        raise ApiError(400, f"the body's JSON has more than {MAX_CONTAINERS} arrays and objects")
+    steps = np.where(opens[opens | closes][: 2 * MAX_CONTAINERS], 1, -1)
+    if steps.cumsum().max(initial=0) > MAX_NESTING:
+        raise ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")
 
 
 def check(kind: type[BodyT], value: dict[str, Any]) -> BodyT:

@@ -15,10 +15,11 @@ from tokenmill._server.bodies import GenerationBody, StreamOptions
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.settings import MAX_LOGPROBS
-from tokenmill._settings import INT32_MAX
 from tokenmill.executor.result import CompletionOutput
 
 Json = dict[str, Any]
+_VALUES_PER_EVENT = 64  # tokens, or log-probabilities
+_TOKENS_PER_ITEM = 256  # of all a prompt's choices, which are detokenised together
 
 
 class Job(abc.ABC):
@@ -113,30 +114,30 @@ class Job(abc.ABC):
                 for request in requests:
                     request._forget(waiter)
 
-    def whole(self) -> bytes:
-        choices = [
-            choice
-            for number, request in enumerate(self.requests)
-            for choice in self._news(number, request)
-        ]
-        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+    def whole(self) -> list[bytes]:
+        """In pieces, so that only one choice at a time exists as Python's objects."""
+        pieces = [to_json(self._head)[:-1] + b',"choices":[']
+        for number, request in enumerate(self.requests):
+            for choice in self._news(number, request):
+                pieces.append((b"," if len(pieces) > 1 else b"") + to_json(choice))
+        return [*pieces, b'],"usage":%b}' % to_json(self._usage())]
 
-    def events(self) -> bytes:
-        """All the news at once, so that a server under load sends fewer and larger chunks."""
-        events = b""
+    def events(self) -> Iterator[bytes]:
+        """The news, several tokens to an event under load. Each item takes a bounded time."""
+        values = (self._params.logprobs or 0) + 1
+        steps = max(1, min(_VALUES_PER_EVENT // values, _TOKENS_PER_ITEM // self._params.n))
         for number, request in list(self._open.items()):
             if not request._can_step():
                 continue
-            request._step(INT32_MAX)
+            request._step(steps)
             for choice in self._news(number, request):
-                events += self._event(to_json(choice), self._options.continuous_usage_stats)
+                yield self._event(to_json(choice), self._options.continuous_usage_stats)
             if request.finished:
                 del self._open[number]
         if self.done:
             if self._options.include_usage:
-                events += self._event(b"", with_usage=True)
-            events += b"data: [DONE]\n\n"
-        return events
+                yield self._event(b"", with_usage=True)
+            yield b"data: [DONE]\n\n"
 
     def _event(self, choice: bytes, with_usage: bool) -> bytes:
         usage = b',"usage":null' if self._options.include_usage else b""

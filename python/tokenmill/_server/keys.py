@@ -41,6 +41,13 @@ class Keys:
             hint = "" if self._operator else ", and the server was started without --operator-key"
             raise ApiError(403, f"this route needs the operator's key{hint}")
 
+    def require_observer(self, authorization: str | None) -> None:
+        """For statistics, from which a key could read the sizes and times of another's requests."""
+        if len({*self._users, self._operator} - {None}) > 1:
+            self.require_operator(authorization)
+        else:
+            self.identify(authorization)
+
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()

@@ -1,18 +1,24 @@
 """Answers on the wire."""
 
 import asyncio
+import functools
+import time
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Response
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill import _log
+from tokenmill._server.departure import departure
 from tokenmill._server.errors import ApiError, as_api_error
 from tokenmill._server.job import Job
 from tokenmill._server.service import Service
 
+_SLICE_SECONDS = 0.0003
+_ONE_WRITE = 2**20  # bytes
 _STREAM_START = {
     "type": "http.response.start",
     "status": 200,
@@ -62,9 +68,7 @@ class JobResponse(Response):
             if job.streams:
                 await self._stream(send)
             else:
-                await job.wait_for_end()
-                whole = await service.in_thread(job.whole, slow=job.is_wordy)
-                await Response(whole, media_type="application/json")(scope, receive, send)
+                await self._answer(send)
             outcome = "abandoned" if self._left else "answered"
         except Exception as error:
             if self._left:
@@ -72,31 +76,60 @@ class JobResponse(Response):
             outcome = "failed"
             if job.streams:
                 event = b"data: %b\n\n" % to_json(explain(error).body)
-                await send({"type": "http.response.body", "body": event})
+                await send(_body(event, more=False))
             else:
                 await error_response(service, error)(scope, receive, send)
         finally:
             watcher.cancel()
             service.end(job, outcome)
 
+    async def _answer(self, send: Send) -> None:
+        job = self._job
+        await job.wait_for_end()
+        if self._left:
+            return
+        pieces = await self._service.in_thread(job.whole, slow=job.is_wordy)
+        length = sum(map(len, pieces))
+        headers = [(b"content-length", b"%d" % length), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while length > _ONE_WRITE:
+            length -= len(piece := pieces.pop(0))
+            await send(_body(piece, more=True))
+            await asyncio.sleep(0)
+        await send(_body(b"".join(pieces), more=False))
+
     async def _stream(self, send: Send) -> None:
         job = self._job
         await send(_STREAM_START)
-        while not job.done:
+        while not (job.done or self._left):
             await job.wait_for_news()
-            if job.scores_prompts:  # A chunk can then be as long as a prompt.
-                events = await self._service.in_thread(job.events, slow=True)
-            else:
-                events = job.events()
-            if events:
-                await send(
-                    {"type": "http.response.body", "body": events, "more_body": not job.done}
-                )
-            if job.has_news:
-                await asyncio.sleep(0)  # Neither wait above would let other requests run.
+            events, is_last = job.events(), False
+            while not (is_last or self._left):
+                if job.scores_prompts:  # An event can then be as long as a prompt.
+                    write = functools.partial(_take_slice, events)
+                    chunk, is_last = await self._service.in_thread(write, slow=True)
+                else:
+                    chunk, is_last = _take_slice(events)
+                if chunk or (is_last and job.done):
+                    await send(_body(chunk, more=not (is_last and job.done)))
+                if not is_last or job.has_news:
+                    await asyncio.sleep(0)  # No wait above need have let other requests run.
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await departure(receive)
         self._left = True
         self._job.cancel()
+
+
+def _take_slice(events: Iterator[bytes]) -> tuple[bytes, bool]:
+    """The events that one turn on the loop has time for, and whether they are the last."""
+    taken, deadline = [], time.perf_counter() + _SLICE_SECONDS
+    for event in events:
+        taken.append(event)
+        if time.perf_counter() > deadline:
+            return b"".join(taken), False
+    return b"".join(taken), True
+
+
+def _body(data: bytes, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}

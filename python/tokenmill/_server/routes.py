@@ -12,6 +12,7 @@ from tokenmill import SamplingParams
 from tokenmill._server import bodies
 from tokenmill._server.chat_job import ChatJob
 from tokenmill._server.completion_job import CompletionJob
+from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError, invalid
 from tokenmill._server.job import Json
 from tokenmill._server.keys import Caller
@@ -33,6 +34,9 @@ class _Routes:
     def _require_operator(self, request: Request) -> None:
         self._service.keys.require_operator(request.headers.get("authorization"))
 
+    def _require_observer(self, request: Request) -> None:
+        self._service.keys.require_observer(request.headers.get("authorization"))
+
     async def health(self, request: Request) -> Response:
         self._service.check_health()
         return Response()
@@ -40,7 +44,11 @@ class _Routes:
     async def health_generate(self, request: Request) -> Response:
         self._caller(request)
         self._service.check_health()
-        await self._service.llm.generate_async([0], SamplingParams(max_tokens=1))
+        probe = self._service.llm.generate_async([0], SamplingParams(max_tokens=1))
+        try:
+            await while_connected(request, probe.aresult())
+        finally:
+            probe.abort()
         self._service.check_health()
         return Response()
 
@@ -115,14 +123,14 @@ class _Routes:
         return await self._service.read(request, answer)
 
     async def iterations(self, request: Request) -> Response:
-        self._caller(request)
+        self._require_observer(request)
         llm = self._service.llm
         if not (llm.args.enable_iter_perf_stats or llm.args.enable_iter_req_stats):
             raise ApiError(404, "/metrics is off: enable_iter_perf_stats is false")
         return await self._service.in_thread(lambda: json_response(llm.get_stats(0)), slow=True)
 
     async def prometheus(self, request: Request) -> Response:
-        self._caller(request)
+        self._require_observer(request)
         return Response(self._service.metrics.text(), media_type="text/plain; version=0.0.4")
 
     async def cache_events(self, request: Request) -> Response:

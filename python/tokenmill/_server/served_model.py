@@ -1,5 +1,7 @@
 """The model as requests see it."""
 
+import dataclasses
+
 from tokenmill import LLM, SamplingParams
 from tokenmill._recipe import Extras, Recipe
 from tokenmill._server.adapters import Adapters
@@ -63,7 +65,7 @@ class ServedModel:
             caller.salt(body.cache_salt),
             body.priority,
             streaming=body.stream,
-            extras=extras,
+            extras=dataclasses.replace(extras, packs_logprobs=True),
             lora=self.find_adapter(body.model),
         )
 

@@ -21,11 +21,17 @@ _LAST_WORDS_SECONDS = 3  # for the errors that end a drain to reach their client
 _KEEP_ALIVE_SECONDS = 75  # above what clients and proxies keep, so that they close first
 
 
-def bind(host: str, port: int) -> list[socket.socket]:
+def bind(host: str, port: int, *, beyond_loopback: bool = False) -> list[socket.socket]:
     """A socket for each of the host's addresses. They refuse connections until the server runs."""
     sockets: list[socket.socket] = []
     try:
         found = dict.fromkeys(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        is_local = all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+        if not (is_local or beyond_loopback):
+            raise ValueError(
+                f"--host {host} lets other machines use this server, and it has no keys: give "
+                "--api-key, or --allow-unauthenticated if that is meant"
+            )
         for number, (family, kind, protocol, _, address) in enumerate(found, 1):
             try:
                 sockets.append(_bound(family, kind, protocol, (address[0], port, *address[2:])))
@@ -89,11 +95,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        addresses = [one.getsockname()[:2] for one in self._sockets]
-        is_local = all(ipaddress.ip_address(host).is_loopback for host, _ in addresses)
-        if not is_local and not self._service.settings.api_keys:
-            _log.warning("other machines can use this server, and it has no --api-key")
-        host, port = addresses[-1]
+        host, port = self._sockets[-1].getsockname()[:2]
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         _log.info(f"serving {self._service.model.name} at {url}")
 

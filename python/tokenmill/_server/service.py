@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from tokenmill import LLM, _log
 from tokenmill._server import bodies
+from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError
 from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Keys
@@ -19,6 +20,7 @@ from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
 
 _T = TypeVar("_T")
 _LARGE_BODY = 256 * 1024
+_HUGE_BODY = 2 * 2**20
 
 
 class Service:
@@ -33,9 +35,12 @@ class Service:
         self._jobs: set[Job] = set()
         self._closed = False
         self._body_bytes = 0
-        # Grammars and long texts have threads of their own, so ordinary requests pass them.
+        # Each kind of work has threads of its own, so ordinary requests pass the others. Checking a
+        # body takes many times its size in memory, while a new grammar mostly waits for its trial.
         self._quick = ThreadPoolExecutor(4, "tokenmill-request")
         self._slow = ThreadPoolExecutor(4, "tokenmill-slow-request")
+        self._huge = ThreadPoolExecutor(1, "tokenmill-huge-request")
+        self._guided = ThreadPoolExecutor(32, "tokenmill-guided-request")
 
     @property
     def failure(self) -> str | None:
@@ -60,10 +65,16 @@ class Service:
                 raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
             except ClientDisconnect:
                 raise ClientLeftError from None
-            slow = len(data) > _LARGE_BODY or b'"response_format"' in data or b'"tools"' in data
-            return await self.in_thread(lambda: use(bodies.read_json(bytes(data))), slow=slow)
+            pool = self._pool_for(data)
+            result = asyncio.wrap_future(pool.submit(lambda: use(bodies.read_json(bytes(data)))))
+            return await (result if pool is self._quick else while_connected(request, result))
         finally:
             self._body_bytes -= len(data)
+
+    def _pool_for(self, body: bytearray) -> ThreadPoolExecutor:
+        if len(body) > _LARGE_BODY:
+            return self._huge if len(body) > _HUGE_BODY else self._slow
+        return self._guided if b'"response_format"' in body or b'"tools"' in body else self._quick
 
     async def _receive(self, request: Request, data: bytearray) -> None:
         limit = self.settings.max_body_bytes
@@ -102,7 +113,7 @@ class Service:
             _log.warning(f"cancelling {len(self._jobs)} open requests")
 
     def stop_threads(self) -> None:
-        for pool in (self._quick, self._slow):
+        for pool in (self._quick, self._slow, self._huge, self._guided):
             pool.shutdown(cancel_futures=True)
 
 

@@ -20,7 +20,7 @@ from tokenmill._engine_config import engine_config
 from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
 from tokenmill._generation_config import banned_sequences, sampling_defaults
 from tokenmill._guided.compiler import Compiler
-from tokenmill._lora import adapter_ref
+from tokenmill._lora import adapter_ref, listed_adapters
 from tokenmill._parallel import serve_if_launched
 from tokenmill._progress import progress_bar
 from tokenmill._prompts import Options, make_requests, split_inputs
@@ -63,6 +63,7 @@ class LLM:
         config = engine_config(args, folder, loaded) | {"profile_kernels": self._profile_kernels}
         if args.load_format != "dummy":
             _fetch_weights(args, config)
+        adapters = listed_adapters(args)
 
         self._workers = workers = _start_workers(args, config)
         try:
@@ -90,6 +91,8 @@ class LLM:
         try:
             if args.guided_decoding_backend is not None:
                 self._model.need_compiler("guided_decoding_backend").prepare()
+            for adapter in adapters:
+                self.load_lora_adapter(adapter)
         except BaseException:
             self.shutdown()  # A notebook keeps the traceback, which would keep the model.
             raise
@@ -270,6 +273,8 @@ class LLM:
         self._dispatcher.refuse_in_processor("shut the LLM down")
         _stop(self._dispatcher, self._workers)
         self._finalizer.detach()
+        if self._model.compiler:
+            self._model.compiler.close()
 
     def __enter__(self) -> LLM:
         return self

@@ -92,7 +92,8 @@ TEST_P(AdaptersTest, PrefixesFollowTheWeightsAndNotTheId) {
   EXPECT_TRUE(same(copy, first));
 
   save(*weights(2), folder);
-  const Answer replaced = answer_of(engine, asking(AdapterRef{1}));
+  EXPECT_TRUE(same(answer_of(engine, asking(AdapterRef{1})), first));
+  const Answer replaced = answer_of(engine, asking(AdapterRef{1, folder.path()}));
   EXPECT_EQ(replaced.metrics.cached_tokens, 0);
   EXPECT_FALSE(same(replaced, first));
 }

@@ -52,6 +52,23 @@ class ThirdsConstraint final : public Constraint {
   std::vector<int> sums_{0};
 };
 
+// Two slow masks send the next twenty to the background, the first of which runs `then`.
+struct SlowConstraint final : Constraint {
+  explicit SlowConstraint(std::function<void()> action = [] {}) : then(std::move(action)) {}
+  bool is_independent() const override { return true; }
+  void allow(std::span<std::uint32_t> mask) override {
+    if (++masks <= 2) std::this_thread::sleep_for(std::chrono::milliseconds(12));
+    if (masks == 3) then();
+    thirds.allow(mask);
+  }
+  void advance(Token token) override { thirds.advance(token); }
+  void roll_back(int count) override { thirds.roll_back(count); }
+
+  std::function<void()> then;
+  int masks = 0;
+  ThirdsConstraint thirds;
+};
+
 // An engine whose ranks, if its config asks for several, are threads with the same seams.
 class ThreadedEngine {
  public:

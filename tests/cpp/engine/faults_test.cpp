@@ -88,6 +88,35 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   }
 }
 
+TEST_P(FaultsTest, StepsGoOnWithoutASequenceWhoseMasksAreSlow) {
+  EngineCore engine(small_config(),
+                    {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }});
+  Request plain{.prompt = tiny_prompt(9), .stop = {.max_tokens = 40, .ignore_eos = true}};
+  const auto slow = [&](const std::function<void()>& then) {
+    Request request = plain;
+    request.make_constraint = [then] { return std::make_unique<SlowConstraint>(then); };
+    return request;
+  };
+  Request quick = plain;
+  quick.make_constraint = [] { return std::make_unique<ThirdsConstraint>(); };
+  quick.cache.salt = "its own";
+  const Answer expected = answer_of(engine, quick);
+
+  std::promise<void> stuck;
+  std::promise<void> released;
+  const auto wait = [&] {
+    stuck.set_value();
+    released.get_future().wait();
+  };
+  const RequestId waiting = engine.submit({slow(wait)}).front();
+  stuck.get_future().wait();
+  EXPECT_EQ(answer_of(engine, plain).tokens().size(), 40);
+  released.set_value();
+  EXPECT_EQ(await_answer(engine, waiting).tokens(), expected.tokens());
+  EXPECT_EQ(answer_of(engine, slow([] { throw std::runtime_error("too hard"); })).error,
+            "the constraint failed: too hard");
+}
+
 TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
   for (const int stages : {1, 2}) {
     EngineConfig config = small_config();

@@ -70,6 +70,9 @@ Request random_request(Dice& dice) {
     request.make_constraint = [independent = request.prompt.size() % 3 != 0] {
       return std::make_unique<ThirdsConstraint>(independent);
     };
+    if (request.prompt.size() % 4 == 0) {
+      request.make_constraint = [] { return std::make_unique<SlowConstraint>(); };
+    }
   }
   if (dice.one_in(12)) {
     request.logits_processor = [](const LogitsView& view) {

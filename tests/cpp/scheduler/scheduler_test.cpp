@@ -2,6 +2,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <set>
+
 #include "simulation.h"
 
 namespace tokenmill {
@@ -188,6 +190,64 @@ TEST(Scheduler, ALargeRequestIsNotStarvedBySmallOnes) {
     sim.step();
   }
   EXPECT_GT(sim.outcome(large).finished_at, 0);
+}
+
+TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
+  Simulation sim({.pages = 256, .slots = 32, .rows = 64, .fair_rows = true});
+  Request wide{.prompt = token_range(0, 2), .stop = {.max_tokens = 12}};
+  wide.n = 20;
+  const RequestId id = sim.submit(wide);
+  for (int step = 0; step < 4; ++step) sim.step();
+  sim.submit(token_range(10, 1), 3);
+  sim.submit(token_range(20, 1), 2);
+  std::multiset<int> slots;
+  for (const std::size_t spans : {3, 4, 2}) {
+    const StepPlan* plan = sim.launch();
+    ASSERT_EQ(plan->spans.size(), spans);
+    for (const Span& span : plan->spans) slots.insert(span.slot);
+    sim.commit();
+  }
+  for (int slot = 0; slot < wide.n; ++slot) EXPECT_LE(slots.count(slot), 1);
+  EXPECT_EQ(widths(sim.launch()), Ints(20, 1));
+  sim.finish();
+  EXPECT_EQ(sim.outcome(id).tokens.at(19), Simulation::expected(wide.prompt, 12));
+}
+
+// Its lists take nearly a sixteenth of the heap.
+Request with_long_lists(int first_token, int choices) {
+  Request request{.prompt = token_range(first_token, 2), .stop = {.max_tokens = 6}};
+  request.n = choices;
+  request.sampling.bad_sequences = {std::vector<Token>(kMaxListWords - 1)};
+  return request;
+}
+
+TEST(Scheduler, ChoicesShareOneCopyOfLongLists) {
+  Simulation sim({.pages = 256, .slots = 32, .rows = 64});
+  sim.submit(with_long_lists(0, 32));
+  std::size_t staged = 0;
+  std::size_t widest = 0;
+  std::set<int> places;
+  while (const StepPlan* plan = sim.launch()) {
+    staged += plan->lists.size();
+    widest = std::max(widest, plan->spans.size());
+    for (const SlotSetup& setup : plan->setups) places.insert(setup.settings.bad_sequences.first);
+    sim.commit();
+  }
+  EXPECT_EQ(staged, kMaxListWords);
+  EXPECT_EQ(places.size(), 1);
+  EXPECT_EQ(widest, 32);
+  sim.scheduler().audit();
+}
+
+TEST(Scheduler, ARequestPassesThoseThatWaitForRoomForTheirLists) {
+  Simulation sim({.pages = 256, .slots = 32, .rows = 64});
+  RequestId last = 0;
+  for (int i = 0; i < 20; ++i) last = sim.submit(with_long_lists(i, 1));
+  const RequestId plain =
+      sim.submit({.prompt = {40}, .stop = {.max_tokens = 1, .end_tokens = {1}}});
+  sim.finish();
+  EXPECT_LT(sim.outcome(plain).finished_at, sim.outcome(1).finished_at);
+  EXPECT_EQ(sim.outcome(last).tokens.at(0), Simulation::expected(token_range(19, 2), 6));
 }
 
 TEST(Scheduler, StopsInsideAcceptedDrafts) {

@@ -50,7 +50,8 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
                                                            .chunked_prefill = setup.chunked_prefill,
                                                            .drafts = setup.drafts,
                                                            .pace_unit = setup.pace_unit,
-                                                           .tile_rows = setup.tile_rows});
+                                                           .tile_rows = setup.tile_rows,
+                                                           .fair_rows = setup.fair_rows});
 }
 
 RequestId Simulation::submit(Request request) {

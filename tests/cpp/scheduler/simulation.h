@@ -25,6 +25,7 @@ struct SimulationSetup {
   int route_backlog = 0;  // a position has one routed expert, which is its token
   int pace_unit = 0;
   int tile_rows = 0;
+  bool fair_rows = false;
   int window_bytes = 256;  // per token, of a layer with a window
   int longest = 0;         // if set, the pool is the least in which so many positions fit
 };

@@ -1,0 +1,48 @@
+"""The core's packed log-probabilities, as entries of `CompletionOutput.logprobs`."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tokenmill.executor.result import Logprob
+
+if TYPE_CHECKING:
+    from tokenmill import _core
+
+_TOKEN = struct.Struct("ifi")  # id, log-probability, rank
+
+
+def chosen_logprob(position: _core.Position) -> float:
+    logprob: float = _TOKEN.unpack_from(position, -_TOKEN.size)[1]
+    return logprob
+
+
+def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:
+    if simple:
+        return chosen_logprob(position)
+    *top, chosen = _TOKEN.iter_unpack(position)
+    return {token: Logprob(logprob, rank) for token, logprob, rank in (*top[:count], chosen)}
+
+
+class PackedEntries:
+    """Stands in for a list of entries, which would take ten times the memory.
+
+    An entry is made each time that it is read, so this suits a reader who passes each on once.
+    """
+
+    def __init__(self, positions: list[_core.Position], count: int) -> None:
+        self.positions = positions
+        self._count = count
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __iter__(self) -> Iterator[dict[int, Logprob] | float]:
+        return (logprob_entry(position, self._count, False) for position in self.positions)
+
+    def __getitem__(self, part: int | slice) -> PackedEntries | dict[int, Logprob] | float:
+        if isinstance(part, slice):
+            return PackedEntries(self.positions[part], self._count)
+        return logprob_entry(self.positions[part], self._count, False)

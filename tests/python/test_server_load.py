@@ -1,0 +1,110 @@
+"""What keeps one request from holding up the others. benchmarks/isolation.py has the timings."""
+
+import contextlib
+import json
+import threading
+
+import pytest
+
+from serving import HELLO, Served, eventually
+from tiny import Gate
+from tokenmill._guided.trial import Trials
+from tokenmill._server import bodies, responses
+from tokenmill._server.errors import ApiError
+from tokenmill._server.settings import MAX_CONTAINERS
+
+WIDE = {"messages": HELLO, "n": 8, "max_tokens": 12, "seed": 1, "ignore_eos": True}
+WIDE |= {"logprobs": True, "top_logprobs": 20}
+
+
+@pytest.fixture(scope="module")
+def served(cpu_llm):
+    with Served(cpu_llm) as running:
+        yield running
+        running.wait_until_idle()
+
+
+@contextlib.contextmanager
+def holding(monkeypatch, owner, name, applies):
+    """Calls of the function that it `applies` to wait inside the block. Gives those that came."""
+    held, released, original = [], threading.Event(), getattr(owner, name)
+
+    def wait(*arguments):
+        if applies(*arguments):
+            held.append(arguments)
+            released.wait()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, wait)
+    try:
+        yield held
+    finally:
+        released.set()
+
+
+def test_a_wide_reply_goes_out_in_small_pieces_that_add_up(served, monkeypatch):
+    def body(data, more, original=responses._body):
+        writes.append(data.count(b'"logprob"'))
+        return original(data, more)
+
+    writes = []
+    monkeypatch.setattr(responses, "_body", body)
+    monkeypatch.setattr(responses, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(responses, "_ONE_WRITE", 100)
+    whole = served.fetch("/v1/chat/completions", WIDE)[1]["choices"]
+    assert max(writes) == 12 * 21
+
+    writes.clear()
+    *events, last, _ = served.fetch("/v1/chat/completions", WIDE | {"stream": True})[1].split(
+        "\n\n"
+    )
+    assert (last, max(writes) <= 64) == ("data: [DONE]", True)
+    streamed = [[] for _ in whole]
+    for [choice] in (json.loads(event.removeprefix("data: "))["choices"] for event in events):
+        streamed[choice["index"]] += choice["logprobs"]["content"]
+    tokens = [[one["token"] for one in entries] for entries in streamed]
+    assert tokens == [[one["token"] for one in choice["logprobs"]["content"]] for choice in whole]
+
+
+def test_a_body_with_too_many_containers_is_refused_before_it_is_parsed():
+    with pytest.raises(ApiError, match="arrays and objects"):
+        bodies.read_json(b'{"a": [' + b"[]," * MAX_CONTAINERS)
+    text = "\\" + '[{\\"' * MAX_CONTAINERS + "\\"
+    assert bodies.read_json(json.dumps({"a": text, "b": text}).encode()) == {"a": text, "b": text}
+
+
+def test_huge_bodies_are_checked_one_at_a_time_and_others_pass_them(served, monkeypatch):
+    huge = json.dumps({"prompt": "red"}).ljust(3 * 2**20)
+    with holding(monkeypatch, bodies, "read_json", lambda data: len(data) > 2**21) as held:
+        first, abandoned = served.send("/tokenize", huge), served.send("/tokenize", huge)
+        eventually(lambda: held and served.server._service._body_bytes == 2 * len(huge))
+        assert served.fetch("/tokenize", huge[: 2**20])[0] == 200
+        abandoned.close()
+        eventually(lambda: served.server._service._body_bytes == len(huge))
+    with contextlib.closing(first):
+        assert first.getresponse().status == 200
+    assert len(held) == 1
+
+
+def test_a_known_grammar_passes_those_that_are_being_compiled(served, monkeypatch):
+    def body(regex):
+        return {"prompt": "red", "response_format": {"type": "regex", "regex": regex}}
+
+    served.fetch("/v1/completions", body("known"))
+    with holding(monkeypatch, Trials, "run", lambda *unused: True) as held:
+        waiting = [served.send("/v1/completions", body("(")) for _ in range(5)]
+        eventually(lambda: len(held) == 5)
+        assert served.fetch("/v1/completions", body("known"))[1]["choices"][0]["text"] == "known"
+    for connection in waiting:
+        with contextlib.closing(connection):
+            assert connection.getresponse().status == 400
+
+
+def test_a_probe_whose_monitor_gives_up_is_cancelled(served):
+    requests = served.llm._dispatcher._open.by_id
+    with served.processing(Gate()) as gate, gate:
+        probe = served.send("/health_generate")
+        gate.reached.wait()
+        [request] = requests.values()
+        probe.close()
+        eventually(request.aborted)

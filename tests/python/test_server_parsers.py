@@ -104,6 +104,7 @@ VALUES = [
     "ends in\n</function>",
     "a\n</parameter>\nb\n</arg_value>\nc",
     "Close with </parameter></function></tool_call> or </arg_value></tool_call> always.",
+    "Go on with </parameter> <parameter=note> or end with </parameter></function></tool_call>\nOK",
     "Open with <parameter=note> or <arg_key> or <tool_call>.",
     '<parameters>\n<param name="a">1</param>\n<param name="note">2</param>\n</parameters>',
     "<html><city>a</city>\n<note>b</note></html>",
@@ -155,6 +156,8 @@ def test_the_schema_decides_what_a_tagged_value_is(parser, write, key, text, val
         '{"name": "send", "arguments": "{\\"to\\": \\"Ann\\", \\"body\\": \\"Hi\\"}"}',
         '{"name": "send", "parameters": {"to": "Ann", "body": "Hi"}, "id": "a"}',
         '{"type": "function", "function": {"name": "send", "arguments": {"to":"Ann","body":"Hi"}}}',
+        '{"name": "send", "args": {"to": "Ann", "body": "Hi"}}',
+        '[{"name": "send", "arguments": {"to": "Ann", "body": "Hi"}}]',
         '{"name": "send", "to": "Ann", "body": "Hi"}',
         "{'name': 'send', 'arguments': {'to': 'Ann', 'body': 'Hi'}}",
         '{name: "send", arguments: {to: Ann, body: "Hi",},}',
@@ -198,7 +201,12 @@ def test_quoted_markup_is_text(parser, write, quote):
         return  # DeepSeek's own fence would end the quote.
     text = quote.replace("LINES", lines) if "LINES" in quote else quote.replace("CALL", call)
     assert read(parser, text) == ("", text, [])
-    assert read(parser, f"{text}\n\n{call}") == ("", text, [SEND])
+    for rules in ({}, {"several": False}):
+        assert stream(parser, [f"{text}\n\n{write(NOW)}"], **rules) == ("", text, [("now", "{}")])
+    assert stream(parser, [f"{write(NOW)}\nOr:\n\n{text}"])[1:] == (
+        f"Or:\n\n{text}",
+        [("now", "{}")],
+    )
 
 
 @pytest.mark.parametrize("before", ["A ` alone.\n", "`a` ", "```\na\n```", "So:\n    ", "~a "])
@@ -219,6 +227,7 @@ def test_a_call_after_markdown_is_made(before):
         ("llama3", ' {"name": "Ann", "parameters": {}} is JSON'),
         ("llama3", 'Is {"name": "now"} one?'),
         ("llama3", '{"name": "now", "description": "The time.", "parameters": {}}'),
+        ("llama3", f'{{"example": {llama3(NOW)}}}'),
         ("llama3", "<|python_tag|>print(1)"),
         ("mistral", "[1] now {} [TOOL_CALLS] is a tag"),
     ],
@@ -235,11 +244,22 @@ def test_an_unmarked_call_can_be_the_whole_reply_and_a_marked_one_can_name_any_f
 
 def test_a_call_that_no_grammar_has_checked_breaks_no_promise():
     strict = {"functions": [Function(name="send", strict=True), Function(name="now")]}
+    twice = "<think>" + WRITERS["nemotron"][0](NOW) * 2
+    assert read("nemotron", twice, required=True) == ("", "", [NOW, NOW])
     unmarked = qwen3_coder(SEND).removeprefix("<tool_call>")
     assert read("qwen3_coder", unmarked, **strict) == ("", unmarked, [])
     assert read("qwen3_coder", f"{unmarked}\n{qwen3_coder(NOW)}", several=False).calls == [SEND]
-    answer = dumped({"example": json.loads(llama3(NOW))})
+    answer = f"[1, {llama3(NOW)}]"
     assert read("llama3", answer, answer_has_grammar=True) == ("", answer, [])
+
+
+@pytest.mark.parametrize(("parser", "write"), [way for way in WAYS if way[1] is not llama3])
+def test_a_forced_call_ends_where_its_grammar_does(parser, write):
+    text = "</think></arg_value></tool_call></parameter></function>"
+    call = ("weather", {"at": {"a": text}, "city": "</think>\n<parameter=note>"})
+    assert read(parser, f"<think>Go.\n{write(call)}", required=True) == ("Go.", "", [call])
+    drafted = f"<think>{write(SEND)}</think>{write(NOW)}"
+    assert read(parser, drafted, required=True) == (write(SEND), "", [NOW])
 
 
 @pytest.mark.parametrize(("parser", "write"), WAYS)

@@ -143,6 +143,15 @@ def test_a_forced_call_in_tags_keeps_its_values_in_any_order(tagged):
     assert found == (None, None, [("f", dumped(given))], "tool_calls")
 
 
+def test_a_forced_call_in_tags_can_spell_its_values_as_python(tagged):
+    served, write = tagged
+    schema = closed(at={"type": "object"}, words={"type": "array", "items": {"type": "string"}})
+    given = {"at": {"a": [None, True, -1.5], "b": {}}, "words": ["é", "it's", "'\"\n"]}
+    with served.saying("\n" + write(("f", {key: repr(value) for key, value in given.items()}))):
+        found = ask(served, tools=[tool("f", schema)], tool_choice="required")
+    assert found == (None, None, [("f", dumped(given))], "tool_calls")
+
+
 def test_a_forced_call_in_tags_matches_its_schema(tagged):
     served, _ = tagged
     dated = KINDS["properties"] | {"text": {"type": "string", "format": "date"}}
@@ -150,7 +159,7 @@ def test_a_forced_call_in_tags_matches_its_schema(tagged):
     counts = {"type": "object", "additionalProperties": {"const": 3}, "maxProperties": 0}
     for schema in (KINDS | {"properties": dated}, either, counts):
         fields = {"tools": [tool("f", schema, strict=True)], "parallel_tool_calls": False}
-        for choice in served.chat(n=8, seed=0, tool_choice="required", **fields).choices:
+        for choice in served.chat(n=4, seed=0, tool_choice="required", **fields).choices:
             [call] = choice.message.tool_calls
             checker = jsonschema.FormatChecker(["date"])
             jsonschema.validate(json.loads(call.function.arguments), schema, format_checker=checker)

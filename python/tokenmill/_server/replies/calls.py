@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tokenmill._server.bodies import Function
 from tokenmill._server.replies.loose_json import LooseJson, quoted, read_whole
@@ -49,16 +49,19 @@ class Calls:
         return {one.name: Parameters(one.parameters or {}) for one in self.functions}
 
 
-class Sink(Protocol):
-    def begin(self, name: str) -> None: ...
-    def write(self, arguments: str) -> None: ...
+class Sink:
+    """Hears of calls as they are read. This one ignores them."""
 
-
-class Discard:
-    def begin(self, name: str) -> None:
+    def begin(self, head: "Head") -> None:
         pass
 
     def write(self, arguments: str) -> None:
+        pass
+
+    def end_arguments(self) -> None:
+        pass
+
+    def end_call(self) -> None:
         pass
 
 
@@ -86,6 +89,8 @@ class CallReader:
         """Takes the head of a call in the form that it fits best, or nothing."""
         scanner = self._scanner
         start, best, end = scanner.at, None, scanner.at
+        if (yield from self._is_stray_bracket()):
+            return None
         for form in self._calls.format.forms:
             head = yield from self._head(form, is_next=False)
             head = head and self._allowed(head, grammar_sees_mark if form.mark else is_first)
@@ -107,16 +112,23 @@ class CallReader:
                 leads += [f'{{"name":"{name}","{form.key}":' for name in self._known]
         return any(text.startswith(lead) or lead.startswith(text) for lead in leads)
 
+    def read_call(self, head: Head, sink: Sink) -> Parse[int]:
+        """Takes the rest of a call. Returns how many tags closed it."""
+        sink.begin(head)
+        yield from self._arguments(head, sink)
+        sink.end_arguments()
+        yield from self._after_arguments(head)
+        self._scanner.missed_text = False
+        tail = yield from self._markup.take(head.form.tail)
+        sink.end_call()
+        return tail.tags
+
     def read_run(self, first: Head, sink: Sink) -> Parse[int]:
         """Takes a call and those that follow it directly. Returns how many tags closed them."""
         scanner, form, tags = self._scanner, first.form, 0
         head: Head | None = first
         while head:
-            sink.begin(head.name)
-            yield from self._arguments(head, sink)
-            scanner.missed_text = False
-            tags += (yield from self._markup.take(form.tail)).tags
-            sink.write("")
+            tags += yield from self.read_call(head, sink)
             if form.between:
                 yield from scanner.space()
                 yield from scanner.run(_SEPARATOR, 1)
@@ -124,12 +136,26 @@ class CallReader:
             if scanner.missed_text and self._rest_is_markup(form):
                 break
             following = yield from self._head(form, is_next=True)
-            if not (head := following and self._allowed(following, head.is_forced)):
+            has_grammar = head.is_forced and self._calls.several
+            if not (head := following and self._allowed(following, has_grammar)):
                 scanner.rewind(start)
         tags += (yield from self._markup.take(form.last)).tags
         if scanner.missed_text and self._rest_is_markup(form):
             scanner.skip_rest()
         return tags
+
+    def _is_stray_bracket(self) -> Parse[bool]:
+        """A quick test that spares code and mathematics a try at each form."""
+        scanner = self._scanner
+        bracket = yield from scanner.peek()
+        if bracket not in "<[{" or (yield from self._markup.next_tag()):
+            return False
+        scanner.at += 1
+        following = yield from scanner.after_space()
+        scanner.at -= 1
+        if bracket == "{":
+            return not (following.isalpha() or following in "\"'")
+        return bracket + following != "[{"
 
     def _rest_is_markup(self, form: Form) -> bool:
         scanner = self._scanner
@@ -143,7 +169,8 @@ class CallReader:
         calls = self._calls
         if calls.have_grammar and has_grammar and not head.slips and head.form in calls.format.own:
             return head._replace(is_forced=True)
-        return head if calls.allows_prose and head.name not in calls.strict else None
+        is_free = head.name in self._known or not calls.have_grammar
+        return head if is_free and calls.allows_prose and head.name not in calls.strict else None
 
     def _head(self, form: Form, is_next: bool) -> Parse[Head | None]:
         """The caller rewinds after None."""
@@ -209,7 +236,7 @@ class CallReader:
                 return None
             yield from scanner.space()
             if (yield from scanner.peek()) == "{":
-                if key in _ARGUMENT_KEYS and name:
+                if name and self._means_arguments(key, name):
                     return Head(form, name, reading.slips, is_clear, braces=braces)
                 if key == "function":  # as OpenAI's API wraps a call
                     scanner.at += 1
@@ -232,6 +259,10 @@ class CallReader:
             return None
         is_clear = is_clear and bool(reading.tags or members.keys() & _ARGUMENT_KEYS)
         return Head(form, name, reading.slips, is_clear, arguments)
+
+    def _means_arguments(self, key: str, name: str) -> bool:
+        is_parameter = name in self._known and key in self._known[name].schemas
+        return key in _ARGUMENT_KEYS or (key.startswith(("arg", "param")) and not is_parameter)
 
     def _next_key(self) -> Parse[str | None]:
         scanner = self._scanner
@@ -267,15 +298,19 @@ class CallReader:
             yield from scanner.space()
             ends = None if head.is_forced else functools.partial(self._ends_in_string, head.form)
             yield from LooseJson(scanner, ends).value(sink.write)
-            while head.braces and (yield from scanner.after_space()) == ",":
-                if (yield from self._next_key()) is None:
-                    break
-                yield from self._json.value(Discard().write)
-            yield from self._close_object(head.braces)
         else:
             is_strict = head.name in self._calls.strict
             reader = self._tagged(head.form, head.name)
             yield from reader.read(sink.write, is_forced=head.is_forced, is_strict=is_strict)
+
+    def _after_arguments(self, head: Head) -> Parse[None]:
+        if head.form.argument:
+            return
+        while head.braces and (yield from self._scanner.after_space()) == ",":
+            if (yield from self._next_key()) is None:
+                break
+            yield from self._json.value(Sink().write)
+        yield from self._close_object(head.braces)
 
     def _ends_in_string(self, form: Form) -> Parse[bool]:
         """Whether a string lost its quote: the call's closing tags end the reply, or the line."""

@@ -1,8 +1,9 @@
 """The grammar of a whole chat reply: free reasoning, then an answer or calls to tools."""
 
+import json
 from collections.abc import Mapping
 
-from tokenmill._guided.grammars import Grammars, json_schema
+from tokenmill._guided.grammars import Grammars, check_size, json_schema
 from tokenmill._server.bodies import Function
 from tokenmill._server.replies.calls import Calls
 from tokenmill._server.replies.lark import GAP, Lark, escaped
@@ -23,12 +24,17 @@ def reply_grammar(
     calls = calls if calls and calls.have_grammar else None
     if calls is None and (answer is None or thinking is None):
         return answer
+    if calls:
+        check_size(json.dumps([one.parameters for one in calls.functions], ensure_ascii=False))
     lark = Lark(special)
     runs = {form: _run(lark, calls, form) for form in calls.format.own} if calls else {}
     if calls and calls.allows_prose:
         options = _among_prose(lark, calls, runs, thinking)
     else:
-        options = [f"{lark.literal(form.mark)} {run} {GAP}" for form, run in runs.items()]
+        options = [
+            f"{GAP if form.mark else ''} {lark.literal(form.mark)} {run} {GAP}"
+            for form, run in runs.items()
+        ]
         options += [lark.include(answer)] if answer and not (calls and calls.required) else []
     reply = lark.rule(" | ".join(options))
     return lark.finish(_after_thought(lark, thinking, reply, runs) if thinking else reply)
@@ -39,7 +45,7 @@ def _after_thought(lark: Lark, thinking: Thinking, reply: str, runs: Mapping[For
     closed = lark.until(thinking.close, lark.terminal(r"/[^\xFF]+/") + "?")
     thought = f"{closed} /\\n{{0,2}}/ {reply}"
     # A call at the start of a line can end the reply in place of the closing tag.
-    lines = lark.terminal(r"/([^\xFF]*\n)?[ \t\r]*/")
+    lines = lark.terminal(rf"/([^\xFF]*\n|[ \t\r\n]*{escaped(thinking.open)})?[ \t\r]*/")
     if calls := [
         f"{lark.until(form.mark, lines)} {run}" for form, run in runs.items() if form.mark
     ]:
@@ -60,7 +66,8 @@ def _among_prose(
     unlike = [rf"\s*{escaped(text)}.*" for text in reserved]
     prose = lark.text(".+", *unlike)
     # What follows a single call can only close the Markdown that quotes it.
-    after = prose if calls.several else lark.text(r"\s*[`~].*")
+    marks = (f".*{escaped(form.mark)}.*" for form in runs if form.mark)
+    after = prose if calls.several else lark.text(r"\s*[`~].*", *marks)
     options, marked = [prose], []
     for form, run in runs.items():
         if not form.mark:

@@ -1,13 +1,14 @@
-"""Builds a grammar in llguidance's dialect of Lark."""
+"""Builds a grammar in llguidance's dialect of Lark, with short names since its size is limited."""
 
 import json
 import re
 from collections.abc import Mapping
 
-from tokenmill._guided.grammars import Grammars
+from tokenmill._guided.grammars import MAX_BYTES, Grammars
 from tokenmill._server.replies.tool_formats import Steps
 
 GAP = "GAP?"
+MOST_IN_ANY_ORDER = 64  # the bits of a rule's parameter
 
 
 class Lark:
@@ -16,22 +17,31 @@ class Lark:
         self.special = special
         self._names: dict[tuple[str, str, str], str] = {}
         # Without a bound, a model can write white space until max_tokens.
-        self._lines = [r"GAP: /[ \n]{1,4}/"]
+        self._lines = [r"GAP: /[ \t\r\n]{1,8}/"]
         self._included: Grammars = []
+        self._size = 0
 
     def rule(self, body: str, options: str = "") -> str:
-        return self._define("rule", options, body)
+        return self._define("r", options, body)
 
     def terminal(self, body: str) -> str:
-        return self._define("TERMINAL", "", body)
+        return self._define("T", "", body)
 
     def text(self, pattern: str, *excluded: str) -> str:
         """A terminal for what matches one pattern and none of the others."""
         return self.terminal(" & ~".join(f"/(?su:{one})/" for one in (pattern, *excluded)))
 
+    def recursive(self, name: str, body: str) -> str:
+        """A rule whose body can use its name."""
+        if (line := f"{name}: {body}") not in self._lines:
+            self._lines.append(line)
+        return name
+
     def any_order(self, items: list[str], required: int) -> str:
-        """At most 64 items, each at most once. The first `required` must be there."""
-        name = f"order{len(self._lines)}"
+        """Each item at most once. The first `required` must be there."""
+        if not items:
+            return ""
+        name = f"o{len(self._lines)}"
         choices = [f'"" %if is_ones([0:{required}])' if required else '""']
         for bit, item in enumerate(items):
             choices.append(f"{item} {name}::set_bit({bit}) %if bit_clear({bit})")
@@ -40,8 +50,9 @@ class Lark:
 
     def include(self, grammars: Grammars) -> str:
         [grammar] = grammars
-        key = ("part", "", json.dumps(grammar))
+        key = ("part", "", json.dumps(grammar, ensure_ascii=False))
         if key not in self._names:
+            self._count(key[2])
             name = f"part{len(self._included)}"
             self._included.append({"name": name, **grammar})
             self._names[key] = self.rule(f"@{name}")
@@ -72,9 +83,16 @@ class Lark:
         lines = ['%llguidance {"allow_invalid_utf8": true}', f"start: {start}", *self._lines]
         return [{"lark_grammar": "\n".join(lines)}, *self._included]
 
+    def _count(self, text: str) -> None:
+        """Stops early the work on a grammar that would be refused."""
+        self._size += len(text)
+        if self._size > MAX_BYTES:
+            raise ValueError(f"the grammar of the tools has more than {MAX_BYTES} bytes, the limit")
+
     def _define(self, kind: str, options: str, body: str) -> str:
         key = (kind, options, body)
         if key not in self._names:
+            self._count(body)
             self._names[key] = f"{kind}{len(self._lines)}"
             self._lines.append(f"{self._names[key]}{options}: {body}")
         return self._names[key]

@@ -9,7 +9,8 @@ from tokenmill._server.replies.loose_json import PYTHON_WORDS, quoted, read_whol
 
 Schema = Mapping[str, Any]
 
-_MOST_BRANCHES = 256  # References can form a loop, and unions multiply.
+ANNOTATIONS = {"description", "title", "default", "examples"}
+_MOST_BRANCHES = 64  # References can form a loop, and unions multiply.
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
 _FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()  # noqa: SIM905
@@ -74,7 +75,7 @@ class Parameter:
     def needs_quotes(self) -> bool:
         """Whether a grammar can enforce the schema only on JSON."""
         if self.takes_anything:
-            return bool(self.schema.keys() - {"description", "title", "default", "examples"})
+            return bool(self.schema.keys() - ANNOTATIONS)
         return any(
             branch.get("format") in _FORMATS
             or any(keyword in branch for keyword in _COMPOSED)

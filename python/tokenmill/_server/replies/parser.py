@@ -92,12 +92,12 @@ class ReplyParser:
         self._answer_start = self._settled = scanner.at
 
     def _read_thoughts(self, close: str, start: int) -> Parse[bool]:
-        """True at the closing tag, which counts anywhere but alone between backticks."""
+        """True at the closing tag, unless it stands between backticks or a grammar made it data."""
         scanner, thoughts = self._scanner, self._thoughts
         plain = re.compile(f"[^{re.escape(close[0])}]*")
         while (yield from scanner.peek()):
             here = scanner.at
-            if not (yield from scanner.accept(close)):
+            if thoughts.is_in_forced_arguments or not (yield from scanner.accept(close)):
                 scanner.at += 1
                 scanner.arrived(plain)
             elif scanner.slice(max(here - 1, 0), here) != "`" or (yield from scanner.peek()) != "`":

@@ -5,7 +5,7 @@ import enum
 import re
 from typing import Any
 
-from tokenmill._server.replies.calls import CallReader, Calls, Discard, Head
+from tokenmill._server.replies.calls import CallReader, Calls, Head, Sink
 from tokenmill._server.replies.markdown import Markdown, to_end_of_span
 from tokenmill._server.replies.scanning import Parse, Scanner
 
@@ -48,13 +48,14 @@ class Trimmed:
         return text
 
 
-class _Section(abc.ABC):
+class _Section(Sink, abc.ABC):
     def __init__(self, calls: Calls | None) -> None:
         self.scanner = Scanner()
         self.may_be_in_call = False
         self._calls = calls
         self._markdown = Markdown()
         self._is_blank = True
+        self._has_grammar = bool(calls and calls.have_grammar)
         self._heeds_markdown = True
         self._parse = self._read(CallReader(self.scanner, calls)) if calls else self._read_text()
 
@@ -87,14 +88,14 @@ class _Section(abc.ABC):
             self._take_text(scanner.slice(start, scanner.at))
 
     def _read(self, reader: CallReader) -> Parse[None]:
-        scanner, markdown = self.scanner, self._markdown
+        scanner = self.scanner
         while character := (yield from scanner.peek()):
-            start = scanner.at
+            start, markdown = scanner.at, self._markdown
             if character in "<[{" or (markdown.starts_line and not character.isspace()):
                 self.may_be_in_call = True
-                was_call = yield from self._try_calls(reader, character)
+                is_taken = yield from self._try_calls(reader, character)
                 self.may_be_in_call = self._is_blank = False
-                if was_call:
+                if is_taken:
                     continue
             scanner.at = max(scanner.at, start + 1)
             if not (character == "\n" or (markdown.starts_line and character.isspace())):
@@ -108,7 +109,7 @@ class _Section(abc.ABC):
         scanner, markdown = self.scanner, self._markdown
         start = scanner.at
         if markdown.is_in_block(character) and self._heeds_markdown:
-            return False
+            return (yield from self._skip_forced_calls(reader))
         scanner.missed_text = False
         head = yield from self._find(reader)
         in_span = markdown.span and self._heeds_markdown
@@ -126,17 +127,33 @@ class _Section(abc.ABC):
         if in_span:
             # A stray backtick on an earlier line is not closed by one in the call's own values.
             if markdown.starts_line and not markdown.span_is_on_line:
-                yield from reader.read_run(head, Discard())
+                yield from reader.read_run(head, Sink())
             if (yield from to_end_of_span(scanner, markdown.span)) or scanner.missed_text:
-                return False
+                if not head.is_forced:
+                    return False
+                scanner.rewind(start)
+                return (yield from self._skip_forced_calls(reader))
             scanner.rewind(body)
         if not head.is_clear:
-            is_closed = yield from reader.read_run(head, Discard())
+            is_closed = yield from reader.read_run(head, Sink())
             if not is_closed and not (yield from self._is_all_there_is(head)):
                 scanner.rewind(start)
                 return False
             scanner.rewind(body)
         yield from self._take_calls(reader, head, start)
+        return True
+
+    def _skip_forced_calls(self, reader: CallReader) -> Parse[bool]:
+        """A grammar holds quoted calls too. Nothing in their values may pass for a checked call."""
+        scanner = self.scanner
+        start = scanner.at
+        head = (yield from self._find(reader)) if self._has_grammar else None
+        if not (head and head.is_forced):
+            scanner.rewind(start)
+            return False
+        yield from (reader.read_run if head.form.last else reader.read_call)(head, Sink())
+        self._markdown.feed(".")
+        self._take_text(scanner.slice(start, scanner.at))
         return True
 
     def _is_all_there_is(self, head: Head) -> Parse[bool]:
@@ -152,8 +169,8 @@ class Reasoning(_Section):
         super().__init__(calls)
         self.calls_start: int | None = None
         self.ends_in_calls = False
+        self.is_in_forced_arguments = False
         # A grammar lets a call end the reasoning at the start of any line.
-        self._has_grammar = bool(calls and calls.have_grammar)
         self._heeds_markdown = not self._has_grammar
         self._read_to = 0
         self._calls_stand_apart = False  # They began a line, and tags closed them.
@@ -162,6 +179,12 @@ class Reasoning(_Section):
     def settled(self) -> int:
         """The text before this is reasoning, whatever follows."""
         return self._read_to if self.calls_start is None else self.calls_start
+
+    def begin(self, head: Head) -> None:
+        self.is_in_forced_arguments = head.is_forced
+
+    def end_arguments(self) -> None:
+        self.is_in_forced_arguments = False
 
     def _take_text(self, text: str) -> None:
         self._read_to = self.scanner.at
@@ -174,7 +197,7 @@ class Reasoning(_Section):
 
     def _take_calls(self, reader: CallReader, head: Head, start: int) -> Parse[None]:
         self._begin_calls(start)
-        is_closed = yield from reader.read_run(head, Discard())
+        is_closed = yield from reader.read_run(head, self)
         self._calls_stand_apart &= bool(is_closed)
         yield from self.scanner.space()
         self._markdown = Markdown()
@@ -210,18 +233,21 @@ class Answer(_Section):
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def begin(self, name: str) -> None:
+    def begin(self, head: Head) -> None:
         assert self._calls
         self._flush_arguments()
         self._is_surplus = self.count > 0 and not self._calls.several
         if not self._is_surplus:
             call = {"index": self.count, "id": self._calls.format.new_id(), "type": "function"}
-            self._deltas.append(call | {"function": {"name": name, "arguments": ""}})
+            self._deltas.append(call | {"function": {"name": head.name, "arguments": ""}})
             self.count += 1
 
     def write(self, arguments: str) -> None:
         if not self._is_surplus:
             self._arguments.append(arguments)
+        self._mark(Part.CALL)
+
+    def end_call(self) -> None:
         self._mark(Part.CALL)
 
     def _flush_arguments(self) -> None:
@@ -246,9 +272,12 @@ class Answer(_Section):
     def _find(self, reader: CallReader) -> Parse[Head | None]:
         assert self._calls
         scanner = self.scanner
-        if not (self._is_blank or self._calls.allows_prose):
+        if not (self.content.is_empty or self._calls.allows_prose):
             return None
-        is_quoted = scanner.at > 0 and scanner.slice(scanner.at - 1, scanner.at) == "`"
+        before = scanner.slice(max(scanner.at - 4, 0), scanner.at)
+        if before.rstrip().endswith('":') and (yield from scanner.peek()) in "{[":
+            return None  # It is a value in other JSON.
+        is_quoted = before.endswith("`")
         return (yield from reader.find(grammar_sees_mark=not is_quoted, is_first=self._is_blank))
 
     def _take_calls(self, reader: CallReader, head: Head, start: int) -> Parse[None]:

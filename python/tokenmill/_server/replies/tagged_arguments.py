@@ -4,12 +4,11 @@ Nothing escapes a tag inside a value, so a value ends only where the markup of a
 """
 
 import enum
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenmill._server.replies.loose_json import Write, quoted
+from tokenmill._server.replies.loose_json import LooseJson, Write, quoted
 from tokenmill._server.replies.markup import Markup, Reading
 from tokenmill._server.replies.parameters import Parameters
 from tokenmill._server.replies.scanning import Parse, Scanner
@@ -76,6 +75,9 @@ class TaggedArguments:
             if head is None and (not self._key_is_lost or (yield from self._call_ends())):
                 break
             self._key_is_lost = False
+            if is_forced and head and head.slot and self._is_json(head.slot):
+                yield from self._copy_json(head.slot, write)
+                continue
             value = yield from self._begin_value(head, write)
             end = yield from self._find_end(value, write)
             text = yield from self._finish_value(value, end, write)
@@ -111,6 +113,22 @@ class TaggedArguments:
         self._scanner.at = start
         return ends
 
+    def _is_json(self, key: str) -> bool:
+        """Whether the grammar of a forced call takes only JSON for this value."""
+        parameter = self._parameters[key]
+        can_be_text = parameter.strings or parameter.words or parameter.takes_anything
+        return not can_be_text or (self._is_strict and parameter.needs_quotes)
+
+    def _copy_json(self, key: str, write: Write) -> Parse[None]:
+        self._write_key(key, write)
+        yield from self._scanner.space()
+        yield from LooseJson(self._scanner).value(write)
+        yield from self._markup.take((self._tags.close,))
+
+    def _write_key(self, key: str, write: Write) -> None:
+        write(f"{', ' if self._given else ''}{quoted(key)}: ")
+        self._given.add(key)
+
     def _begin_value(self, head: Reading | None, write: Write) -> Parse[_Value]:
         scanner = self._scanner
         key, slips = (head.slot, head.slips) if head else (None, 1)
@@ -119,12 +137,10 @@ class TaggedArguments:
             yield from scanner.run(_LINE_FEEDS)
         elif self._tags.margin or not head.has_last:  # Or a gap stands for a lost tag.
             has_margin = yield from scanner.accept("\n")
-        streams = False
-        if key is not None:
-            parameter = self._parameters[key]
-            if streams := parameter.is_text and not (self._is_strict and parameter.needs_quotes):
-                write(f'{", " if self._given else ""}{quoted(key)}: "')
-                self._given.add(key)
+        streams = key is not None and self._parameters[key].is_text
+        if key is not None and streams:
+            self._write_key(key, write)
+            write('"')
         return _Value(key, slips, scanner.at, scanner.at, streams, has_margin)
 
     def _finish_value(self, value: _Value, end: int | None, write: Write) -> Parse[str | None]:
@@ -146,13 +162,8 @@ class TaggedArguments:
         return text
 
     def _write_argument(self, key: str, text: str, write: Write) -> None:
-        parameter = self._parameters[key]
-        if self._is_strict and parameter.needs_quotes and _is_json(text):
-            written = text.strip()
-        else:
-            written = parameter.as_json(text, self._is_forced)
-        write(f"{', ' if self._given else ''}{quoted(key)}: {written}")
-        self._given.add(key)
+        self._write_key(key, write)
+        write(self._parameters[key].as_json(text, self._is_forced))
 
     def _stream(self, value: _Value, end: int, write: Write) -> None:
         if value.streams and end > value.written:
@@ -241,20 +252,14 @@ class TaggedArguments:
 
     def _free_end(self, value: _Value) -> Parse[_End]:
         scanner = self._scanner
-        starts_line = scanner.slice(scanner.at - 1, scanner.at) == "\n"
+        # Around a value that has margins, tags stand on lines of their own.
+        is_amid_line = value.has_margin and scanner.slice(scanner.at - 1, scanner.at) != "\n"
         closing = yield from self._close(value)
         # A model that misspelt this value's head may do so throughout.
         if head := (yield from self.head(most=1 + value.slips * 2 - closing.slips)):
-            is_new = head.slot not in self._given and head.slot != value.key
-            is_wanted = is_new and (
-                head.slot in self._parameters.schemas or not self._parameters.schemas
-            )
-            if closing.tags and (is_wanted or not value.shows_argument):
-                return _End.ARGUMENT
-            if is_wanted and head.tags and (starts_line or not value.has_margin):
-                return _End.ARGUMENT
-            value.shows_argument = True
-            return _End.NO
+            if is_amid_line and (yield from scanner.peek()) != "\n":
+                return _End.NO
+            return self._end_before(head, value, is_closed=bool(closing.tags))
         tag = yield from self._markup.next_tag()
         if tag and not (closing.tags or tag.is_closing):
             return _End.NO
@@ -266,7 +271,7 @@ class TaggedArguments:
         if scanner.missed_text:
             return _End.CALL if closing.tags and not closing.slips else _End.CUT
         yield from scanner.run(_BLANKS)
-        if is_whole and (yield from scanner.peek()) in "\r\n":
+        if is_whole and not is_amid_line and (yield from scanner.peek()) in "\r\n":
             return _End.CALL
         yield from scanner.space()
         if not (yield from scanner.peek()) or (yield from self._take_head()):
@@ -274,10 +279,11 @@ class TaggedArguments:
         scanner.at = end
         return _End.MAYBE
 
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    def _end_before(self, head: Reading, value: _Value, is_closed: bool) -> _End:
+        keys = self._parameters.schemas
+        is_new = head.slot not in self._given and head.slot != value.key
+        is_wanted = is_new and (head.slot in keys or not keys)
+        if (is_wanted and (is_closed or head.tags)) or (is_closed and not value.shows_argument):
+            return _End.ARGUMENT
+        value.shows_argument = True
+        return _End.NO

@@ -95,6 +95,7 @@ class ToolFormat:
 
 
 _HERMES = Form("<tool_call>\nOBJECT\n</tool_call>")
+_HERMES_LIST = Form("OBJECT", first="<tool_call>[", between=",", last="]</tool_call>")
 _QWEN_CODER = Form(
     "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
     argument="<parameter=KEY>\nVALUE\n</parameter>",
@@ -120,12 +121,13 @@ TOOL_FORMATS = {
     "deepseek_v3": ToolFormat((_DEEPSEEK_V3,), (_DEEPSEEK_V31,)),
     "deepseek_v31": ToolFormat((_DEEPSEEK_V31,), (_DEEPSEEK_V3,)),
     "glm4": ToolFormat((_GLM,), (_HERMES,)),
-    "hermes": ToolFormat((_HERMES,), (_QWEN_CODER,)),
+    "hermes": ToolFormat((_HERMES,), (_QWEN_CODER, _HERMES_LIST)),
     "llama3": ToolFormat(
         (
             Form("OBJECT", between=";", key="parameters"),
             Form("OBJECT", first="<|python_tag|>", between=";", key="parameters"),
-        )
+        ),
+        (Form("OBJECT", first="[", between=",", last="]", key="parameters"),),
     ),
     "mistral": ToolFormat(
         (
@@ -139,7 +141,7 @@ TOOL_FORMATS = {
     "nemotron": ToolFormat(
         (Form("OBJECT", first="<TOOLCALL>[", between=",", last="]</TOOLCALL>"),)
     ),
-    "qwen3_coder": ToolFormat((_QWEN_CODER,), (_HERMES,)),
+    "qwen3_coder": ToolFormat((_QWEN_CODER,), (_HERMES, _HERMES_LIST)),
 }
 TOOL_FORMATS["qwen3"] = TOOL_FORMATS["hermes"]
 

@@ -136,7 +136,7 @@ class TaggedArguments:
         if head is None:
             yield from scanner.run(_LINE_FEEDS)
         elif self._tags.margin or not head.has_last:  # Or a gap stands for a lost tag.
-            has_margin = yield from scanner.accept("\n")
+            has_margin = (yield from scanner.accept("\n")) and bool(self._tags.margin)
         streams = key is not None and self._parameters[key].is_text
         if key is not None and streams:
             self._write_key(key, write)
@@ -252,12 +252,14 @@ class TaggedArguments:
 
     def _free_end(self, value: _Value) -> Parse[_End]:
         scanner = self._scanner
+        start = scanner.at
         # Around a value that has margins, tags stand on lines of their own.
-        is_amid_line = value.has_margin and scanner.slice(scanner.at - 1, scanner.at) != "\n"
+        is_amid_line = value.has_margin and scanner.slice(start - 1, start) != "\n"
         closing = yield from self._close(value)
         # A model that misspelt this value's head may do so throughout.
         if head := (yield from self.head(most=1 + value.slips * 2 - closing.slips)):
-            if is_amid_line and (yield from scanner.peek()) != "\n":
+            markup = scanner.slice(start, scanner.at) + (yield from scanner.peek())
+            if is_amid_line and "\n" not in markup:
                 return _End.NO
             return self._end_before(head, value, is_closed=bool(closing.tags))
         tag = yield from self._markup.next_tag()

@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from tokenizers import AddedToken
@@ -127,6 +128,7 @@ KINDS = {
         "flag": {"type": "boolean"},
         "count": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 9}, {"enum": ["all"]}]},
         "code": {"type": ["string", "null"], "pattern": "^[a-c/]{2}$"},
+        "day": {"type": "string", "format": "date"},
         "pair": {"$ref": "#/$defs/Pair"},
     },
     "required": ["flag", "code"],
@@ -138,6 +140,7 @@ def test_a_forced_call_in_tags_keeps_its_values_in_any_order(tagged):
     served, write = tagged
     text = 'if a < b:\n  print("</parameter> or </arg_value> c")\n'
     given = {"pair": {"a": 2}, "code": "a/", "text": text, "count": 7, "flag": True}
+    given["day"] = "2024-02-29"
     with served.saying(write(("f", given | {"flag": "True"}))):
         found = ask(served, tools=[tool("f", KINDS, strict=True)], tool_choice="required")
     assert found == (None, None, [("f", dumped(given))], "tool_calls")
@@ -154,14 +157,14 @@ def test_a_forced_call_in_tags_can_spell_its_values_as_python(tagged):
 
 def test_a_forced_call_in_tags_matches_its_schema(tagged):
     served, _ = tagged
-    dated = KINDS["properties"] | {"text": {"type": "string", "format": "date"}}
+    formats = {"text": {"type": "string", "format": "ipv4"}}
     either = {"anyOf": [closed(a={"const": 1}), closed(b={"const": "2"})]}
     counts = {"type": "object", "additionalProperties": {"const": 3}, "maxProperties": 0}
-    for schema in (KINDS | {"properties": dated}, either, counts):
+    for schema in (KINDS | {"properties": KINDS["properties"] | formats}, either, counts):
         fields = {"tools": [tool("f", schema, strict=True)], "parallel_tool_calls": False}
         for choice in served.chat(n=4, seed=0, tool_choice="required", **fields).choices:
             [call] = choice.message.tool_calls
-            checker = jsonschema.FormatChecker(["date"])
+            checker = jsonschema.FormatChecker(["date", "ipv4"])
             jsonschema.validate(json.loads(call.function.arguments), schema, format_checker=checker)
 
 
@@ -175,6 +178,19 @@ def test_a_call_can_end_the_reasoning_and_the_budget_waits_for_it(tagged, fields
         assert ask(served, **fields) == ("Go.", None, CALLS[:1], "tool_calls")
     with served.saying(f"<think>{'o' * 21}{write(MEANT[1])}"):
         assert ask(served, **fields) == ("o" * 20, None, CALLS[1:], "tool_calls")
+
+
+def test_a_keyword_that_no_grammar_enforces_is_refused_for_a_strict_function(tagged):
+    served, _ = tagged
+    word = {"type": "string"}
+    for keyword, schema in {
+        "dependentRequired": closed(a=word) | {"dependentRequired": {"a": ["b"]}},
+        "not": closed(a=word | {"not": {"const": "x"}}),
+        "format": closed(a=word | {"format": "poem"}),
+    }.items():
+        with pytest.raises(openai.BadRequestError, match=keyword):
+            served.chat(tools=[tool("f", schema, strict=True)], max_tokens=1)
+        assert served.chat(tools=[tool("f", schema)], tool_choice="required", max_tokens=1).choices
 
 
 def test_a_forced_call_can_follow_a_draft_in_the_reasoning(tagged):
@@ -253,6 +269,17 @@ def test_a_reply_cut_off_inside_a_call_says_length(served):
     with served.saying(HERMES):
         *_, calls, reason = ask(served, tools=TOOLS, max_tokens=50)
     assert (calls, reason) == ([("weather", CALLS[0][1][:5])], "length")
+
+
+def test_a_call_that_was_cut_can_be_sent_back(cpu_llm):
+    template = TEMPLATE.replace("arguments | tojson", "arguments | items | list")
+    with Served(cpu_llm, chat_template=template, tool_parser="qwen3_coder") as served:
+        with served.saying(qwen3_coder(MEANT[0])):
+            message = served.chat(tools=TOOLS, max_tokens=55).choices[0].message
+        [call] = message.tool_calls
+        assert call.function.arguments.startswith('{"city": "K')
+        result = {"role": "tool", "tool_call_id": call.id, "content": "2"}
+        assert served.chat([*HELLO, message.model_dump(), result], max_tokens=1).choices
 
 
 def test_a_schema_applies_after_the_reasoning(served):

@@ -1,10 +1,12 @@
 """What a function's schema says of values that are written between tags, where 7 looks like "7"."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tokenmill._guided import formats
 from tokenmill._server.replies.loose_json import PYTHON_WORDS, quoted, read_whole
 
 Schema = Mapping[str, Any]
@@ -13,8 +15,7 @@ ANNOTATIONS = {"description", "title", "default", "examples"}
 _MOST_BRANCHES = 64  # References can form a loop, and unions multiply.
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
-_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()  # noqa: SIM905
-_COMPOSED = ("allOf", "anyOf", "oneOf", "not", "if", "$ref")
+_NOT_ON_TEXT = ("format", "allOf", "anyOf", "oneOf", "not", "if", "$ref", "$dynamicRef")
 
 
 class Parameters:
@@ -66,21 +67,32 @@ class Parameter:
     def is_text(self) -> bool:
         return bool(self.strings or self.words) and not (self.others or self.takes_anything)
 
+    @functools.cached_property
+    def texts(self) -> list[Schema]:
+        """`strings`, with a pattern in place of each format that has one."""
+        texts: list[Schema] = []
+        for branch in self.strings:
+            text = dict(branch)
+            if isinstance(name := text.get("format"), str):
+                own = formats.keywords_for(name)
+                if not ("pattern" in own and "pattern" in text):
+                    del text["format"]
+                    text |= own
+            texts.append(text)
+        return texts
+
     @property
     def takes_any_text(self) -> bool:
         limits = {"minLength", "maxLength", "pattern"}
-        return any(not limits & branch.keys() for branch in self.strings)
+        return any(not limits & branch.keys() for branch in self.texts)
 
-    @property
+    @functools.cached_property
     def needs_quotes(self) -> bool:
         """Whether a grammar can enforce the schema only on JSON."""
         if self.takes_anything:
             return bool(self.schema.keys() - ANNOTATIONS)
         return any(
-            branch.get("format") in _FORMATS
-            or any(keyword in branch for keyword in _COMPOSED)
-            or whole_pattern(branch) is None
-            for branch in self.strings
+            branch.keys() & _NOT_ON_TEXT or whole_pattern(branch) is None for branch in self.texts
         )
 
     def as_json(self, text: str, is_forced: bool) -> str:

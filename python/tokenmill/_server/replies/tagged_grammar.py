@@ -18,6 +18,8 @@ from tokenmill._server.replies.tool_formats import TaggedArgument
 
 # These tie an object's members to each other, or limit keys that the schema does not list.
 _ACROSS_MEMBERS = {"anyOf", "oneOf", "allOf", "patternProperties", "minProperties", "maxProperties"}
+_ACROSS_MEMBERS |= {"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "enum"}
+_ACROSS_MEMBERS |= {"const", "propertyNames", "unevaluatedProperties"}
 _STRING = r"(?u:Q([^Q\\\x00-\x1f]|\\([Q\\\/bfnrt]|u[0-9a-fA-F]{4}))*Q)"  # Q is its quote.
 _SCALARS = {
     "integer": "/-?(0|[1-9][0-9]{0,99})/",
@@ -85,7 +87,7 @@ class TaggedGrammar:
             return self._free_text()
         else:
             choices = [self._closed(lark.literal(word)) for word in parameter.words]
-            choices += map(self._limited_text, parameter.strings)
+            choices += map(self._limited_text, parameter.texts)
             if parameter.words or parameter.strings:
                 choices += map(self._json, parameter.others)
             elif either := _either_spelling(lark, parameter.schema):

@@ -81,8 +81,10 @@ struct GraphConfig {
 };
 
 struct EngineConfig {
-  std::string model{};             ///< A folder in Hugging Face's layout.
-  std::string config_overrides{};  ///< A JSON object whose keys replace those of config.json.
+  std::string model{};  ///< A folder in Hugging Face's layout.
+  /// A JSON object whose keys replace those of config.json. One that the model does not know is
+  /// refused.
+  std::string config_overrides{};
   DeviceChoice device = DeviceChoice::kAuto;
   Precision dtype = Precision::kAuto;
   LoadFormat load_format = LoadFormat::kSafetensors;

@@ -4,17 +4,10 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/error.h"
+#include "checkpoint/stored_scales.h"
 
 namespace tokenmill {
 namespace {
-
-// The scales of this rank's rectangle of one part, laid out as an `Operand`'s.
-struct PartScales {
-  Scaling scaling = Scaling::kNone;
-  std::vector<float> weight{};
-  float input = 0;  // if static
-};
 
 class LinearLoad {
  public:
@@ -27,7 +20,8 @@ class LinearLoad {
         dummy_{.deviation = spec.dummy_gain / std::sqrt(static_cast<float>(spec.inputs.total))} {
     for (const LinearPart& part : spec.parts) {
       outputs_ += part.outputs.count;
-      scales_.push_back(loader.dummy() ? dummy_scales(part) : stored_scales(part));
+      scales_.push_back(loader.dummy() ? dummy_scales(part)
+                                       : read_part_scales(part, spec.inputs, loader));
     }
   }
 
@@ -52,77 +46,16 @@ class LinearLoad {
   }
 
  private:
-  void require_whole_blocks(const LinearPart& part) const {
-    require(part.outputs.first % kScaleBlock == 0 && spec_.inputs.first % kScaleBlock == 0,
-            "this many ranks would split the 128x128 blocks of {}", part.module);
-  }
-
   PartScales dummy_scales(const LinearPart& part) const {
     Scaling scaling = quantize_ ? Scaling::kRow : Scaling::kNone;
     if (!spec_.keep_wide && loader_.scheme().covers(part.module)) {
       scaling = loader_.scheme().weights;
     }
-    if (scaling == Scaling::kBlock) require_whole_blocks(part);
+    if (scaling == Scaling::kBlock) require_whole_blocks(part, spec_.inputs);
     const float scale = dummy_.deviation * std::numbers::sqrt3_v<float> / kFp8Max;
     return {scaling,
             std::vector<float>(scale_count(scaling, part.outputs.count, spec_.inputs.count), scale),
             kDummyActivationScale};
-  }
-
-  PartScales stored_scales(const LinearPart& part) const {
-    const StoredTensor& weight = loader_.get(part.module + part.suffix);
-    if (weight.dtype() != DType::kFp8) return {};
-    require<CheckpointError>(part.stacked == 0,
-                             "{}: {} holds FP8 experts in one tensor, which is not supported; use "
-                             "the unquantised model",
-                             weight.file->path(), weight.name);
-    weight.require_shape({part.outputs.total, spec_.inputs.total});
-    require<CheckpointError>(loader_.scheme().weights != Scaling::kNone,
-                             "{}: {} is FP8, and neither config.json nor hf_quant_config.json says "
-                             "how it was quantised; download the whole model",
-                             weight.file->path(), weight.name);
-    // Despite its name, weight_scale_inv multiplies too.
-    const StoredTensor* stored = loader_.find(part.module + ".weight_scale_inv");
-    if (stored == nullptr) stored = &loader_.get(part.module + ".weight_scale");
-    PartScales scales = loader_.scheme().weights == Scaling::kBlock ? block_scales(part, *stored)
-                                                                    : row_scales(part, *stored);
-    for (const float scale : scales.weight) {
-      require<CheckpointError>(std::isfinite(scale) && scale >= 0,
-                               "{}: {} holds the scale {}; quantise the model again",
-                               stored->file->path(), stored->name, scale);
-    }
-    if (activations_ == Scaling::kTensor) {
-      const std::string name = part.module + ".input_scale";
-      scales.input = loader_.read_scale({name, part.module + ".activation_scale"});
-      if (scales.input == 0) loader_.get(name);  // throws
-    }
-    return scales;
-  }
-
-  static PartScales row_scales(const LinearPart& part, const StoredTensor& stored) {
-    if (stored.bytes == size_of(stored.dtype())) return {Scaling::kTensor, stored.read_floats()};
-    if (stored.shape != Shape{part.outputs.total}) stored.require_shape({part.outputs.total, 1});
-    const std::vector<float> all = stored.read_floats();
-    const auto first = all.begin() + part.outputs.first;
-    return {Scaling::kRow, {first, first + part.outputs.count}};
-  }
-
-  PartScales block_scales(const LinearPart& part, const StoredTensor& stored) const {
-    const Slice& rows = part.outputs;
-    const Slice& cols = spec_.inputs;
-    const std::int64_t stored_cols = ceil_div(cols.total, kScaleBlock);
-    stored.require_shape({ceil_div(rows.total, kScaleBlock), stored_cols});
-    require_whole_blocks(part);
-    const std::vector<float> all = stored.read_floats();
-    std::vector<float> own(scale_count(Scaling::kBlock, rows.count, cols.count));
-    const Operand layout{{nullptr, DType::kFp8, rows.count, cols.count}, Scaling::kBlock};
-    for (std::int64_t row = 0; row < rows.count; row += kScaleBlock) {
-      for (std::int64_t col = 0; col < cols.count; col += kScaleBlock) {
-        own[scale_index(layout, row, col)] =
-            all[(rows.first + row) / kScaleBlock * stored_cols + (cols.first + col) / kScaleBlock];
-      }
-    }
-    return {Scaling::kBlock, std::move(own)};
   }
 
   bool runs_in_fp8() const {
@@ -181,9 +114,8 @@ class LinearLoad {
       transfer.scaling = scales.scaling;
       if (scales.scaling != Scaling::kNone) transfer.scales = loader_.upload(scales.weight);
     }
-    Shape shape{part.outputs.total, spec_.inputs.total};
-    if (part.stacked > 0) shape = {part.stacked, shape[0] / part.stacked, shape[1]};
-    loader_.fill(part.module + part.suffix, shape, transfer, dummy_);
+    loader_.fill(part.module + part.suffix,
+                 part.stored_shape(part.stored_rows(), spec_.inputs.total), transfer, dummy_);
     if (spec_.bias) {
       loader_.fill_vector(part.module + ".bias", part.outputs, layer.bias.col_range(row, rows),
                           {.deviation = 0.1F});

@@ -1,7 +1,8 @@
 #include "checkpoint/model_config.h"
 
+#include <algorithm>
+#include <initializer_list>
 #include <limits>
-#include <set>
 
 #include "base/error.h"
 #include "checkpoint/file.h"
@@ -17,6 +18,30 @@ Json read_config_file(const std::string& folder) {
   return Json::read(folder + "/config.json");
 }
 
+using Keys = std::initializer_list<std::string_view>;
+
+bool is_among(const std::string& key, Keys keys) { return std::ranges::count(keys, key) > 0; }
+
+// Other spellings of keys that are read, and what any config may hold without changing a result.
+bool is_common_key(const std::string& key) {
+  return is_among(key, {"dtype", "torch_dtype", "rope_parameters", "text_config", "bos_token_id",
+                        "pad_token_id", "use_cache"});
+}
+
+bool is_rope_key(const std::string& key) {
+  return is_among(key, {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor",
+                        "original_max_position_embeddings", "low_freq_factor", "high_freq_factor",
+                        "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale",
+                        "mscale_all_dim", "mrope_section", "mrope_interleaved"});
+}
+
+void require_known_key(bool known, const std::string& key) {
+  require(known,
+          "model_kwargs (config_overrides) has the key {:.200}, which this model neither reads nor "
+          "has in its config.json; correct or remove it",
+          key);
+}
+
 }  // namespace
 
 ModelConfig::ModelConfig(std::string folder, const std::string& overrides)
@@ -24,7 +49,8 @@ ModelConfig::ModelConfig(std::string folder, const std::string& overrides)
   apply(file_);
   if (overrides.empty()) return;
   try {
-    apply(Json::parse(overrides, "config_overrides"));
+    overrides_ = Json::parse(overrides, "config_overrides");
+    apply(*overrides_);
   } catch (const CheckpointError& error) {
     throw InvalidArgument(error.what());
   }
@@ -51,12 +77,36 @@ void ModelConfig::apply(const Json& settings) {
 }
 
 Json ModelConfig::operator[](const std::string& key) const {
+  asked_.insert(key);
   const auto found = values_.find(key);
   return found == values_.end() ? file_[key] : found->second;
 }
 
 int ModelConfig::size(const std::string& key, int most) const {
   return static_cast<int>((*this)[key].integer(1, most));
+}
+
+bool ModelConfig::overrides(const std::string& key) const {
+  return overrides_ && ((*overrides_)[key].stated() || (*overrides_)["text_config"][key].stated());
+}
+
+void ModelConfig::require_known_overrides() const {
+  if (!overrides_) return;
+  const auto in_file = [&](const auto& look_up) {
+    return look_up(file_).stated() || look_up(file_["text_config"]).stated();
+  };
+  for (const Json& settings : {*overrides_, (*overrides_)["text_config"]}) {
+    for (const std::string& key : settings.keys()) {
+      const auto member = [&](const Json& file) { return file[key]; };
+      require_known_key(asked_.contains(key) || is_common_key(key) || in_file(member), key);
+    }
+    for (const char* rope : {"rope_scaling", "rope_parameters"}) {
+      for (const std::string& key : settings[rope].keys()) {
+        const auto member = [&](const Json& file) { return file[rope][key]; };
+        require_known_key(is_rope_key(key) || in_file(member), text("{}.{}", rope, key));
+      }
+    }
+  }
 }
 
 std::vector<Token> ModelConfig::end_tokens(int vocab_size) const {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,12 +28,19 @@ class ModelConfig {
   // Of config.json and generation_config.json together, less those that cannot be generated.
   std::vector<Token> end_tokens(int vocab_size) const;
 
+  bool overrides(const std::string& key) const;
+  // Once the model is built: throws `InvalidArgument` for an override that nothing has asked for
+  // and that config.json does not have either, which is most likely misspelt.
+  void require_known_overrides() const;
+
  private:
   void apply(const Json& settings);
 
   std::string folder_;
   Json file_;
+  std::optional<Json> overrides_;
   std::map<std::string, Json> values_;
+  mutable std::set<std::string> asked_;
 };
 
 }  // namespace tokenmill

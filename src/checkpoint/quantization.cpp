@@ -1,6 +1,7 @@
 #include "checkpoint/quantization.h"
 
 #include <fnmatch.h>
+#include <strings.h>
 
 #include <algorithm>
 
@@ -48,10 +49,16 @@ void append_items(std::vector<Json>& list, const Json& more) {
 QuantizationScheme read_modelopt(const Json& settings) {
   QuantizationScheme scheme;
   const Json algorithm = settings["quant_algo"];
-  if (algorithm.string_or("") == "FP8") {
+  // ModelOpt writes some names in lower case.
+  const auto is = [&](const char* name) {
+    return strcasecmp(algorithm.string_or("").c_str(), name) == 0;
+  };
+  if (is("FP8")) {
     scheme.weights = scheme.activations = Scaling::kTensor;
-  } else if (algorithm.string_or("") == "FP8_PER_CHANNEL_PER_TOKEN") {
+  } else if (is("FP8_PER_CHANNEL_PER_TOKEN")) {
     scheme.weights = scheme.activations = Scaling::kRow;
+  } else if (is("FP8_PB_WO") || is("FP8_BLOCK_SCALES")) {
+    scheme = {.weights = Scaling::kBlock, .activations = Scaling::kGroup};
   } else if (algorithm.present()) {
     refuse_quantization(algorithm);
   }
@@ -65,7 +72,9 @@ QuantizationScheme read_modelopt(const Json& settings) {
 // transformers' own "fp8": blocks, or without a block size one scale per tensor.
 QuantizationScheme read_plain_fp8(const Json& settings) {
   if (settings["fmt"].string_or("e4m3") != "e4m3") refuse_quantization(settings["fmt"]);
-  if (settings["scale_fmt"].string_or("float") != "float") {
+  // "ue8m0" only says that the scales are powers of two.
+  if (const std::string scales = settings["scale_fmt"].string_or("float");
+      scales != "float" && scales != "ue8m0") {
     refuse_quantization(settings["scale_fmt"]);
   }
   const Json activations = settings["activation_scheme"];

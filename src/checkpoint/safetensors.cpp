@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
+#include <set>
 
 #include "base/error.h"
 #include "checkpoint/json.h"
@@ -14,6 +16,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr std::int64_t kMaxTensorBytes = std::int64_t{1} << 48;
 constexpr std::size_t kMaxTensorRank = 8;
+constexpr const char* kPowersOfTwo = "F8_E8M0";
 
 // 0 for a type that is not known: such a tensor is an error only if the model needs it.
 int stored_element_bytes(const std::string& type) {
@@ -131,13 +134,25 @@ void StoredTensor::require_shape(const Shape& expected) const {
       file->path(), name, shape_text(shape), shape_text(expected));
 }
 
-std::vector<float> StoredTensor::read_floats() const {
-  const std::int64_t count = bytes / size_of(dtype());
-  std::vector<float> raw(count);
-  file->read(raw.data(), offset, bytes);
-  std::vector<float> values(count);
-  widen(raw.data(), dtype(), values.data(), count);
-  return values;
+std::int64_t StoredTensor::values() const {
+  return bytes / (type == kPowersOfTwo ? 1 : size_of(dtype()));
+}
+
+std::vector<float> StoredTensor::read_floats() const { return read_floats(0, values()); }
+
+std::vector<float> StoredTensor::read_floats(std::int64_t first, std::int64_t count) const {
+  const std::int64_t element = type == kPowersOfTwo ? 1 : size_of(dtype());
+  std::vector<std::uint8_t> raw(count * element);
+  file->read(raw.data(), offset + first * element, std::ssize(raw));
+  std::vector<float> wide(count);
+  if (type == kPowersOfTwo) {
+    std::ranges::transform(raw, wide.begin(), [](int code) {
+      return code == 255 ? NAN : std::ldexp(1.0F, code - 127);
+    });
+  } else {
+    widen(raw.data(), dtype(), wide.data(), count);
+  }
+  return wide;
 }
 
 bool StoredTensor::same_values(const StoredTensor& other) const {
@@ -184,6 +199,16 @@ TensorIndex read_checkpoint(const std::string& folder) {
                            "load_format \"dummy\" for random ones",
                            folder);
   return read_shards(folder, Json::read(index)["weight_map"]);
+}
+
+std::vector<std::string> checkpoint_files(const std::string& folder) {
+  const std::string single = "model.safetensors";
+  const std::string index = single + ".index.json";
+  if (path_exists(folder + "/" + single) || !path_exists(folder + "/" + index)) return {single};
+  std::set<std::string> names{index};
+  const Json weight_map = Json::read(folder + "/" + index)["weight_map"];
+  for (const std::string& tensor : weight_map.keys()) names.insert(weight_map[tensor].string());
+  return {names.begin(), names.end()};
 }
 
 }  // namespace tokenmill

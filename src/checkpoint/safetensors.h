@@ -23,7 +23,10 @@ struct StoredTensor {
 
   DType dtype() const;  // throws for a type that no op takes
   void require_shape(const Shape& expected) const;
-  std::vector<float> read_floats() const;  // for scales and the like
+  // For scales and the like: all values, or `count` from `first` on. These also take F8_E8M0.
+  std::vector<float> read_floats() const;
+  std::vector<float> read_floats(std::int64_t first, std::int64_t count) const;
+  std::int64_t values() const;
   bool same_values(const StoredTensor& other) const;
 };
 
@@ -33,5 +36,7 @@ using TensorIndex = std::map<std::string, StoredTensor>;
 TensorIndex read_safetensors(const std::string& path);
 // model.safetensors, or else the shards that model.safetensors.index.json names.
 TensorIndex read_checkpoint(const std::string& folder);
+// The names of the files that it would read now.
+std::vector<std::string> checkpoint_files(const std::string& folder);
 
 }  // namespace tokenmill

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoint/unused_tensors.h"
 
 namespace tokenmill {
 namespace {
@@ -24,6 +25,7 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
     : options_(options),
       device_(device),
       folder_(config.folder()),
+      cut_short_(config.overrides("num_hidden_layers")),
       scheme_(read_quantization(config)),
       tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {
   if (options.stands_in) scheme_.drop_hard_patterns();
@@ -137,6 +139,8 @@ void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer tr
   if (places()) transfers_.push_back(transfer);
 }
 
+void WeightLoader::check_unused() const { check_unused_tensors(tensors_, used_, cut_short_); }
+
 void WeightLoader::reserve() {
   const std::int64_t free = device_.free_bytes();
   require<OutOfMemory>(bytes_ <= free,
@@ -144,7 +148,6 @@ void WeightLoader::reserve() {
                        "narrower dtype, several GPUs or a device with more memory{}",
                        byte_size(bytes_), device_.name(), byte_size(free),
                        device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
-  report_unused();
   if (widened_layers_ > 0) {
     log_line(Severity::kWarning, "{} FP8 layers run widened, which saves no memory or time: {}",
              widened_layers_,
@@ -154,16 +157,6 @@ void WeightLoader::reserve() {
   memory_ = device_.allocate(bytes_, "the model's weights");
   bytes_ = 0;
   surveying_ = false;
-}
-
-void WeightLoader::report_unused() const {
-  std::vector<std::string> unused;
-  for (const auto& [name, tensor] : tensors_) {
-    if (!used_.contains(name) && !name.ends_with(".inv_freq")) unused.push_back(name);
-  }
-  if (unused.empty()) return;
-  log_line(Severity::kWarning, "the config has no use for {} stored tensors, such as {:.200}",
-           unused.size(), unused.front());
 }
 
 Buffer WeightLoader::finish(Stream& stream) {

@@ -64,20 +64,22 @@ class WeightLoader {
   // While it skips, layers are checked as in a survey, and take no memory.
   bool skips() const { return skips_; }
   void set_skipping(bool skips) { skips_ = skips; }
+  // Whether what is being built will run.
+  bool places() const { return !surveying_ && !skips_; }
 
   std::int64_t bytes() const { return bytes_; }
+  // After the survey of a whole model: see `check_unused_tensors`.
+  void check_unused() const;
   // Ends the survey, with `OutOfMemory` if the weights do not fit.
   void reserve();
   // Fills the weights and hands over their memory. The stream is idle afterwards.
   Buffer finish(Stream& stream);
 
  private:
-  void report_unused() const;
-  bool places() const { return !surveying_ && !skips_; }
-
   Options options_;
   Device& device_;
   std::string folder_;
+  bool cut_short_;  // the caller chose the number of layers
   QuantizationScheme scheme_;
   TensorIndex tensors_;
   std::set<std::string> used_;

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
-#include <fstream>
 #include <limits>
 
 #include "base/error.h"
+#include "device/control_group.h"
 #include "device/cpu_features.h"
 #include "device/cpu_stream.h"
 #include "device/device.h"
@@ -27,16 +27,6 @@ struct CpuGraph final : Graph {
   std::vector<std::function<void()>> work;
 };
 
-// The number after `key` in a file of "key number ..." lines, or -1.
-std::int64_t read_counter(const char* path, const std::string& key) {
-  std::ifstream file(path);
-  for (std::string word; file >> word;) {
-    std::int64_t value = 0;
-    if (word == key && file >> value) return value;
-  }
-  return -1;
-}
-
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : pool_(threads > 0 ? threads : ThreadPool::available_cores()) {}
@@ -49,14 +39,10 @@ class CpuDevice final : public Device {
   bool has_fp8() const override { return false; }
 
   std::int64_t free_bytes() const override {
-    const std::int64_t kibibytes = read_counter("/proc/meminfo", "MemAvailable:");
-    std::int64_t free = kibibytes < 0 ? std::numeric_limits<std::int64_t>::max() : kibibytes * 1024;
-    std::int64_t limit = 0;
-    if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-      const std::int64_t used = read_counter("/sys/fs/cgroup/memory.stat", "anon");
-      free = std::min(free, limit - std::max<std::int64_t>(used, 0));
-    }
-    return free;
+    const std::optional<std::int64_t> kibibytes = read_counter("/proc/meminfo", "MemAvailable:");
+    const std::int64_t free =
+        kibibytes ? *kibibytes * 1024 : std::numeric_limits<std::int64_t>::max();
+    return std::min(free, control_group_free_bytes().value_or(free));
   }
 
   Buffer allocate(std::int64_t bytes, const char* purpose) override {

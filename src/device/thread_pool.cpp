@@ -3,10 +3,9 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "base/error.h"
-#include "base/portable.h"
+#include "device/control_group.h"
 
 namespace tokenmill {
 namespace {
@@ -51,11 +50,7 @@ int ThreadPool::available_cores() {
   cpu_set_t allowed;
   auto cores = static_cast<std::int64_t>(std::thread::hardware_concurrency());
   if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) cores = CPU_COUNT(&allowed);
-  std::int64_t quota = 0;
-  std::int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, ceil_div(quota, period));
-  }
+  cores = std::min(cores, control_group_cores().value_or(cores));
   return static_cast<int>(std::max<std::int64_t>(cores, 1));
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/kv_scales.h"
 #include "kernels/attention.h"
 #include "kernels/pointwise.h"
 #include "kernels/rope.h"
@@ -45,17 +46,8 @@ LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
   return spec;
 }
 
-// `kind` is 'k' or 'v'. The names are ModelOpt's, compressed-tensors' and an older one for both.
-float read_kv_scale(const Scope& scope, char kind) {
-  WeightLoader& weights = scope.context().weights;
-  if (weights.dummy()) return weights.scheme().fp8_kv ? kDummyActivationScale : 1;
-  const float scale =
-      weights.read_scale({text("{0}.{1}_proj.{1}_scale", scope.path(), kind),
-                          text("{}.{}_scale", scope.path(), kind), scope.path() + ".kv_scale"});
-  return scale > 0 ? scale : 1;
-}
-
-KvCache declare_kv_cache(const Scope& scope, const AttentionShape& shape) {
+KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
+                         const AttentionShape& shape, const Rotary& rotary) {
   BuildContext& context = scope.context();
   if (context.kv_dtype == DType::kFp8 && shape.head_dim % 16 != 0) {
     require(!context.kv_dtype_demanded,
@@ -64,14 +56,20 @@ KvCache declare_kv_cache(const Scope& scope, const AttentionShape& shape) {
             shape.head_dim);
     context.kv_dtype = context.dtype;
   }
-  const float key_scale = read_kv_scale(scope, 'k');
-  const float value_scale = read_kv_scale(scope, 'v');
-  const bool fp8 = context.kv_dtype == DType::kFp8;
+  const KvSource source{.module = scope.path(),
+                        .outputs = scope.share_heads(config.shape.kv_heads, shape.head_dim),
+                        .inputs = config.inputs > 0 ? config.inputs : config.hidden,
+                        .input_norms = config.input_norms,
+                        .bias = config.qkv_bias,
+                        .head_norms = config.head_norms,
+                        .one_plus = config.one_plus,
+                        .rope_factor = rotary.factor()};
+  const KvScales scales = find_kv_scales(source, context.kv_dtype == DType::kFp8, context.weights);
   return {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
                                                shape.window),
           .dtype = context.kv_dtype,
-          .key_scale = fp8 ? key_scale : 1,
-          .value_scale = fp8 ? value_scale : 1};
+          .key_scale = scales.key,
+          .value_scale = scales.value};
 }
 
 }  // namespace
@@ -89,7 +87,7 @@ Attention::Attention(const Scope& scope, const AttentionConfig& config, const Ro
       gated_(config.gated),
       softmax_scale_(config.softmax_scale > 0 ? config.softmax_scale
                                               : 1 / std::sqrt(static_cast<float>(shape_.head_dim))),
-      cache_(declare_kv_cache(scope, shape_)),
+      cache_(declare_kv_cache(scope, config, shape_, rotary)),
       plan_key_(scope.step_key(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads,
                                     shape_.head_dim, cache_.state.kind, name_of(cache_.dtype)))) {
   if (config.head_norms) {

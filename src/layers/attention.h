@@ -17,6 +17,7 @@ struct AttentionConfig {
   bool gated = false;       // each head of q_proj ends in a gate, whose sigmoid scales its output
   float softmax_scale = 0;  // 0: one over the root of the head size
   int inputs = 0;           // of the queries, keys and values; 0 is `hidden`
+  std::vector<std::string> input_norms{"input_layernorm"};  // see `KvSource`
 };
 
 // Causal grouped-query attention with rotary positions. It declares its pages of keys and values.

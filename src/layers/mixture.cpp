@@ -76,15 +76,15 @@ LinearWeights load_stacked_experts(const Scope& tensor, const Slice& held, int l
     }
   }
   const BuildContext& context = tensor.context();
-  // Stacked FP8 is refused when it is stored, so dummy weights do not get block scales either.
-  spec.keep_wide = context.weights.scheme().weights == Scaling::kBlock;
+  // One part may hold many matrices, and the kernels need each to fill its blocks of scales.
+  spec.always_widen =
+      context.weights.scheme().weights == Scaling::kBlock && outputs.count % kScaleBlock != 0;
   return load_linear_weights(spec, context.dtype, context.weights);
 }
 
 bool has_stacked_experts(const Scope& scope, const MixtureConfig& config) {
   if (config.stacked) return true;
-  return !config.squared_relu &&
-         scope.context().weights.find((scope / config.names.stacked_gate_up).path()) != nullptr;
+  return scope.context().weights.find((scope / config.names.stacked_gate_up).path()) != nullptr;
 }
 
 struct ExpertProjection {
@@ -134,7 +134,8 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   const Slice inputs = Slice::whole(config.latent > 0 ? config.latent : config.hidden);
   const Slice width = held_width(scope, config.width);
   if (has_stacked_experts(scope, config)) {
-    gate_up_ = load_stacked_experts(scope / names.stacked_gate_up, held_, 2, width, inputs);
+    gate_up_ = load_stacked_experts(scope / names.stacked_gate_up, held_, squared_relu_ ? 1 : 2,
+                                    width, inputs);
     down_ = load_stacked_experts(scope / names.stacked_down, held_, 1, inputs, width);
   } else {
     gate_up_ = squared_relu_ ? load_experts(scope, held_, {names.up}, width, inputs)

@@ -37,6 +37,7 @@ class Rotary {
   Rotary(const Scope& scope, const RopeConfig& config);
 
   int max_positions() const { return max_positions_; }
+  float factor() const { return factor_; }
   Matrix angles(Step& step) const;  // as `RopeAngles` writes them
 
  private:

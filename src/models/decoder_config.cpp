@@ -60,8 +60,11 @@ DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& d
 }
 
 void DecoderConfig::read_windows(const ModelConfig& config, bool enabled, int first_layer) {
-  const Json size = config["sliding_window"];
-  const int window = enabled ? size.integer_or(size.stated() ? 0 : 4096, 1, kMaxPositions) : 0;
+  int window = 0;
+  if (enabled) {
+    const Json size = config["sliding_window"];
+    window = size.integer_or(size.stated() ? 0 : 4096, 1, kMaxPositions);
+  }
   for (int layer = first_layer; layer < layers; ++layer) windows[layer] = window;
 
   const Json list = config["layer_types"];

@@ -19,13 +19,20 @@ RecurrentConfig granite_mamba(const ModelConfig& config, const NormConfig& norm)
   return mamba;
 }
 
-MixtureConfig granite_experts(const ModelConfig& config, const DecoderConfig& c) {
+MixtureConfig granite_experts(const ModelConfig& config, const DecoderConfig& c,
+                              const Scope& root) {
   MixtureConfig mixture = SparseConfig(config, c, "intermediate_size").mixture;
   mixture.router.normalise = true;
   mixture.names = {.router = "block_sparse_moe.router.layer",
                    .experts = "block_sparse_moe.experts",
                    .stacked_gate_up = "block_sparse_moe.input_linear.weight",
                    .stacked_down = "block_sparse_moe.output_linear.weight"};
+  // transformers 5 renames the published tensors.
+  if (root.context().weights.find("model.layers.0.block_sparse_moe.router.weight") != nullptr) {
+    mixture.names.router = "block_sparse_moe.router";
+    mixture.names.stacked_gate_up = "block_sparse_moe.experts.gate_up_proj";
+    mixture.names.stacked_down = "block_sparse_moe.experts.down_proj";
+  }
   mixture.stacked = mixture.shared_fused = true;
   mixture.shared_width = c.mlp.intermediate;
   mixture.shared_name = "shared_mlp";
@@ -53,7 +60,7 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
   c.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
   const std::vector<bool> recurrent = read_recurrent_layers(config, c.layers, 0);
   const bool sparse = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
-  const MixtureConfig mixture = sparse ? granite_experts(config, c) : MixtureConfig{};
+  const MixtureConfig mixture = sparse ? granite_experts(config, c, root) : MixtureConfig{};
 
   const Scope s = root / "model";
   const Rotary rotary(s, c.rope);

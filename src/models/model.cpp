@@ -173,9 +173,11 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   info.max_positions = network.max_positions;
   info.end_tokens = model.end_tokens(info.vocab_size);
   info.weight_bytes = weights.bytes();
+  model.require_known_overrides();
 
   Buffer memory;
   if (loads) {
+    weights.check_unused();
     weights.reserve();
     network = build(target.state);
     memory = weights.finish(target.stream);

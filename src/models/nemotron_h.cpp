@@ -55,6 +55,7 @@ MixtureConfig nemotron_experts(const ModelConfig& config, const DecoderConfig& c
   MixtureConfig& mixture = experts.mixture;
   mixture.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(1));
   mixture.squared_relu = true;
+  mixture.names.stacked_gate_up = "experts.up_proj";
   mixture.shared_width = read_gemm_width(config, "moe_shared_expert_intermediate_size");
   if (config["moe_latent_size"].present())
     mixture.latent = read_gemm_width(config, "moe_latent_size");
@@ -98,6 +99,7 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
   if (config["attention_bias"].flag_or(false))
     config["attention_bias"].refuse("this family has none");
   if (config["sliding_window"].present()) config["sliding_window"].refuse("this family has none");
+  c.attention.input_norms = {"norm"};
   c.mlp.bias = config["mlp_bias"].flag_or(false);
   const RecurrentConfig mamba = nemotron_mamba(config, c.norm);
   const auto sparse_layers = static_cast<int>(std::ranges::count(pattern, 'E'));

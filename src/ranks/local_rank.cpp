@@ -26,11 +26,20 @@ std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& n
   return open_cpu_device(config.cpu_threads.value_or(0));
 }
 
+std::vector<CheckpointStamp> stamp_checkpoints(const EngineConfig& config) {
+  std::vector<CheckpointStamp> stamps;
+  if (config.load_format == LoadFormat::kDummy) return stamps;
+  stamps.emplace_back(config.model);
+  if (!config.speculation.model.empty()) stamps.emplace_back(config.speculation.model);
+  return stamps;
+}
+
 }  // namespace
 
 LocalRank::LocalRank(const EngineConfig& config, const EngineSeams& seams)
     : config_(config),
       seams_(seams),
+      stamps_(stamp_checkpoints(config)),
       device_(seams.open_device ? seams.open_device() : choose_device(config, device_note_)),
       stream_(device_->make_stream()) {}
 
@@ -57,6 +66,7 @@ ModelReport LocalRank::load() {
     drafter_ =
         seams_.make_drafter ? seams_.make_drafter(target) : make_drafter(config_, *model_, target);
   }
+  for (const CheckpointStamp& stamp : stamps_) stamp.require_unchanged();
   const ModelInfo& about = model_->info();
   adapters_ =
       std::make_unique<LocalAdapters>(config_.lora, about.adapter_targets, about.dtype, *device_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/checkpoint_stamp.h"
 #include "lora/local_adapters.h"
 #include "ranks/ranks.h"
 
@@ -30,6 +31,7 @@ class LocalRank final : public Ranks {
  private:
   EngineConfig config_;
   EngineSeams seams_;
+  std::vector<CheckpointStamp> stamps_;  // from before any rank reads a weight
   std::string device_note_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;

@@ -1,5 +1,5 @@
-// An Eagle3 head: a projection of the target's features, and a Llama layer whose attention reads
-// the next token's embedding beside them.
+// An Eagle3 head: a projection of the target's features, and a Llama or Qwen3 layer whose attention
+// reads the next token's embedding beside them.
 
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
@@ -28,6 +28,7 @@ OutputHead load_draft_head(const Scope& scope, const Eagle3Config& config) {
 AttentionConfig joined_attention(const DecoderConfig& c) {
   AttentionConfig attention = c.attention_of(0);
   attention.inputs = 2 * c.norm.size;
+  attention.input_norms = {"input_layernorm", "hidden_norm"};
   return attention;
 }
 
@@ -197,7 +198,9 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
                         .read = read_head_tensors},
                        target.device);
   const std::vector<Token> tokens = read_draft_tokens(weights, head);
-  const bool numbered = weights.find("layers.0.hidden_norm.weight") != nullptr;
+  const std::string first =
+      weights.find("layers.0.hidden_norm.weight") != nullptr ? "layers.0" : "midlayer";
+  head.decoder.attention.head_norms |= weights.find(first + ".self_attn.q_norm.weight") != nullptr;
   Eagle3Memory memory;
   const auto build = [&](StateLayout& state) {
     BuildContext context{.weights = weights,
@@ -208,7 +211,7 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
                          .kv_dtype = about.kv_dtype,
                          .window_limits = config.kv_cache.max_attention_window};
     const Scope root(context);
-    return Eagle3Layers(head, root, root / (numbered ? "layers.0" : "midlayer"));
+    return Eagle3Layers(head, root, root / first);
   };
   StateLayout trial_state = target.state;
   const std::optional<Embedding> surveyed = build(trial_state).embedding;
@@ -221,6 +224,7 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
                        .has_state = true,
                        .weight_bytes = weights.bytes()};
 
+  weights.check_unused();
   weights.reserve();
   Eagle3Layers layers = build(target.state);
   target.state.declare_lookahead(1);

@@ -10,6 +10,15 @@ namespace {
 
 constexpr std::size_t kMaxTaps = 16;
 
+bool has_qwen3_layer(const ModelConfig& config) {
+  return config["model_type"].string_or("") == "qwen3";
+}
+
+DecoderDefaults layer_defaults(const ModelConfig& config) {
+  if (!has_qwen3_layer(config)) return {.max_positions = 2048};
+  return {.kv_heads = 32, .head_dim = 128, .max_positions = 32768};
+}
+
 std::vector<int> read_taps(const ModelConfig& config, const std::vector<int>& chosen, int layers) {
   std::vector<int> taps;
   for (const int layer : chosen) {
@@ -48,8 +57,8 @@ ModelConfig read_eagle3_file(const std::string& folder) {
   if (!config["draft_vocab_size"].present()) {
     config["draft_vocab_size"].refuse("an Eagle3 head states it, so this is something else");
   }
-  if (config["model_type"].string_or("llama") != "llama") {
-    config["model_type"].refuse("only Eagle3 heads with Llama's layer are supported");
+  if (config["model_type"].string_or("llama") != "llama" && !has_qwen3_layer(config)) {
+    config["model_type"].refuse("only Eagle3 heads with Llama's or Qwen3's layer are supported");
   }
   for (const char* key :
        {"use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"}) {
@@ -61,7 +70,7 @@ ModelConfig read_eagle3_file(const std::string& folder) {
 
 Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
                            const std::vector<int>& layers)
-    : decoder(config, {.max_positions = 2048}),
+    : decoder(config, layer_defaults(config)),
       draft_vocab(config.size("draft_vocab_size", decoder.vocabulary.size)),
       target_hidden(model.hidden),
       taps(read_taps(config, layers, model.layers)),
@@ -87,6 +96,9 @@ Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
                        config["layer_types"].present() && config["sliding_window"].present());
   decoder.attention.qkv_bias = decoder.attention.output_bias =
       config["attention_bias"].flag_or(false);
+  // Flat configs may name Qwen3 for a Llama layer, so there the stored tensors decide.
+  decoder.attention.head_norms =
+      has_qwen3_layer(config) && config["transformer_layer_config"].present();
   decoder.mlp.bias = config["mlp_bias"].flag_or(false);
 }
 

@@ -16,7 +16,8 @@ from checkpoints import Tensors
 def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_embedding=False):
     """`sizes` is a flat config. Tokens outside the draft vocabulary are spread at random."""
     tensors, hidden = Tensors(), sizes["hidden_size"]
-    kv = hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
+    size = sizes.get("head_dim", hidden // sizes["num_attention_heads"])
+    queries, kv = size * sizes["num_attention_heads"], size * sizes["num_key_value_heads"]
     tensors.linear("fc", hidden, taps * target_hidden)
     if sizes.get("norm_before_fc"):
         tensors.norm("input_norm", taps * target_hidden)
@@ -27,9 +28,11 @@ def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_e
         layer, inputs = (f"layers.{index}", hidden) if index else (first, 2 * hidden)
         tensors.norm(f"{layer}.input_layernorm", hidden)
         tensors.norm(f"{layer}.post_attention_layernorm", hidden)
-        for name, outputs in [("q", hidden), ("k", kv), ("v", kv)]:
+        for name, outputs in [("q", queries), ("k", kv), ("v", kv)]:
             tensors.linear(f"{layer}.self_attn.{name}_proj", outputs, inputs)
-        tensors.linear(f"{layer}.self_attn.o_proj", hidden, hidden)
+            if sizes["model_type"] == "qwen3" and name != "v":
+                tensors.norm(f"{layer}.self_attn.{name}_norm", size)
+        tensors.linear(f"{layer}.self_attn.o_proj", hidden, queries)
         tensors.mlp(f"{layer}.mlp", hidden, sizes["intermediate_size"])
     tensors.norm("norm", hidden)
     vocab, choices = sizes["vocab_size"], sizes["draft_vocab_size"]
@@ -59,13 +62,15 @@ class Eagle3:
         return x * scale * self.tensors[f"{name}.weight"]
 
     def attention(self, name, x):
-        size = self.sizes["hidden_size"] // self.sizes["num_attention_heads"]
+        size = len(self.tensors[f"{name}.q_proj.weight"]) // self.sizes["num_attention_heads"]
         frequencies = self.sizes.get("rope_theta", 1e4) ** (-torch.arange(0, size, 2) / size)
         angles = (torch.arange(x.shape[1])[:, None] * frequencies).repeat(1, 2)
         q, k, v = (
             self.linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, size)).transpose(1, 2)
             for part in "qkv"
         )
+        if self.sizes["model_type"] == "qwen3":
+            q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
 
         def rotated(heads):
             low, high = heads.chunk(2, -1)

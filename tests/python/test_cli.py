@@ -233,8 +233,9 @@ def test_layers_profiles_a_batch_just_over_a_tile_whole(cli, device):
 @pytest.mark.parametrize("name", [*presets.CONFIGS, "llama-3.1-8b-fp8"])
 def test_every_named_shape_runs_when_shrunk(cli, tmp_path, name):
     shrunk = {"num_hidden_layers": 1, "intermediate_size": 128, "hidden_size": 128}
-    shrunk |= {"vocab_size": 256, "head_dim": 32, "eos_token_id": 1}
-    shrunk |= {"hybrid_override_pattern": "M"}
+    shrunk |= {"vocab_size": 256, "eos_token_id": 1}
+    shrunk |= {} if "deepseek" in name else {"head_dim": 32}
+    shrunk |= {"hybrid_override_pattern": "M"} if "nemotron" in name else {}
     (tmp_path / "c.yaml").write_text(json.dumps({"model_kwargs": shrunk, "device": "cpu"}))
     cli(f"bench -m {name} latency --config c.yaml --isl 2 --osl 2 --warmup 0 --report-json r")
     engine = read_json("r")["engine"]

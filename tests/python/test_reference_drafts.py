@@ -63,6 +63,11 @@ HEADS = {
         [0, 6],
         {"first": "layers.0", "own_embedding": True},
     ),
+    "qwen3_layer": (
+        speculators({"model_type": "qwen3", "head_dim": 32}, norm_output=False),
+        [2, 4, 5],
+        {"first": "layers.0"},
+    ),
 }
 
 

@@ -176,9 +176,12 @@ def test_two_layers_at_full_width(tmp_path, device, name):
     assert_close_along_the_same_routes(runs, exact, peer)
 
 
-def test_a_checkpoint_saved_by_transformers(tmp_path):
-    model = load_reference(write_sparse(tmp_path / "made", FAMILIES["deepseek_v3"]))
-    model.save_pretrained(tmp_path / "saved")
+@pytest.mark.parametrize(
+    ("name", "published_names"), [("deepseek_v3", True), ("deepseek_v3", False), ("mixtral", False)]
+)
+def test_a_checkpoint_saved_by_transformers(tmp_path, name, published_names):
+    model = load_reference(write_sparse(tmp_path / "made", FAMILIES[name]))
+    model.save_pretrained(tmp_path / "saved", save_original_format=published_names)
     assert_matches_in_fp32(run_tiny(tmp_path / "saved", "cpu", "float32"), model)
 
 

@@ -39,6 +39,7 @@ class Format:
     scale_name: str = "weight_scale"
     scale_dtype: torch.dtype = torch.float32
     kv_scales: dict = field(default_factory=dict)
+    four_dimensions: bool = False  # of block scales: [rows, 1, columns, 1]
 
 
 def compressed(weights, activations, **more):
@@ -85,6 +86,16 @@ FORMATS = {
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         scale_name="weight_scale_inv",
     ),
+    "block_powers_of_two": Format(
+        "block",
+        "group",
+        {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"},
+        scale_name="weight_scale_inv",
+        scale_dtype=torch.float8_e8m0fnu,
+    ),
+    "modelopt_block": Format(
+        "block", "group", exported={"quant_algo": "fp8_pb_wo"}, four_dimensions=True
+    ),
 }
 
 
@@ -111,6 +122,8 @@ def write_pair(folder, form, model=CONFIG, make=make_tensors):
         stored[f"{module}.weight"] = to_fp8(weight, each)
         wide[f"{module}.weight"] = stored[f"{module}.weight"].float() * each
         scalar = form.weights == "tensor"
+        if form.four_dimensions:
+            scales = scales[:, None, :, None]
         stored[f"{module}.{form.scale_name}"] = scales.reshape(()) if scalar else scales
         if form.activations == "static":
             stored[f"{module}.input_scale"] = torch.tensor([INPUT_SCALE])

@@ -92,11 +92,13 @@ def test_4096_decoded_tokens_do_not_drift(tmp_path, device, name):
         assert_close(tmp_path, runs, dtype)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "nemotron_3", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["mamba2", "nemotron_3", "granite", "qwen3_5_moe"])
 def test_a_checkpoint_saved_by_transformers(tmp_path, name):
     model = load_reference(write_hybrid(tmp_path / "made", FAMILIES[name]))
-    model.save_pretrained(tmp_path / "saved")
-    assert_matches_in_fp32(run_tiny(tmp_path / "saved", "cpu", "float32"), model)
+    for published_names in (True, False):
+        folder = tmp_path / str(published_names)
+        model.save_pretrained(folder, save_original_format=published_names)
+        assert_matches_in_fp32(run_tiny(folder, "cpu", "float32", lengths=[23]), model)
 
 
 def test_the_state_has_the_type_that_the_caller_or_else_the_config_names(tmp_path):

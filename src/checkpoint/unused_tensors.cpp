@@ -1,0 +1,69 @@
+#include "checkpoint/unused_tensors.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tokenmill {
+namespace {
+
+// Prefixes of a tensor's name, such as "model.layers." and "model.layers.7.". Empty for a tensor
+// outside the layers, and for MTP's, of which only the first module is ever used.
+struct LayerName {
+  std::string list{};
+  std::string layer{};
+};
+
+LayerName layer_of(const std::string& tensor) {
+  constexpr std::string_view kLayers = "layers.";
+  const std::size_t found = tensor.find(kLayers);
+  if (found == std::string::npos || tensor.starts_with("mtp.")) return {};
+  const std::size_t number = found + kLayers.size();
+  return {tensor.substr(0, number), tensor.substr(0, tensor.find('.', number) + 1)};
+}
+
+// Quantisers leave scales that go unused, and biases of zero where the model has none.
+bool changes_results(const StoredTensor& tensor) {
+  if (!tensor.name.ends_with(".bias")) return tensor.name.ends_with(".weight");
+  return std::ranges::any_of(tensor.read_floats(), [](float value) { return value != 0; });
+}
+
+}  // namespace
+
+void check_unused_tensors(const TensorIndex& tensors, const std::set<std::string>& used,
+                          bool cut_short) {
+  std::set<std::string> lists;
+  std::set<std::string> layers;
+  for (const std::string& name : used) {
+    const auto [list, layer] = layer_of(name);
+    if (list.empty()) continue;
+    lists.insert(list);
+    layers.insert(layer);
+  }
+  std::vector<std::string> others;
+  for (const auto& [name, tensor] : tensors) {
+    if (used.contains(name) || name.ends_with(".inv_freq")) continue;
+    others.push_back(name);
+    const auto [list, layer] = layer_of(name);
+    // DeepSeek-V3 and GLM store their MTP modules as further layers.
+    if (!lists.contains(list) || tensors.contains(layer + "eh_proj.weight")) continue;
+    if (layers.contains(layer)) {
+      require<CheckpointError>(!changes_results(tensor),
+                               "{} holds {:.200}, which the config's layers have no use for; check "
+                               "that config.json and any overrides belong to these weights",
+                               tensor.file->path(), name);
+    } else {
+      require<CheckpointError>(cut_short || !changes_results(tensor),
+                               "{} holds {:.200}, beyond the layers that config.json states; "
+                               "correct num_hidden_layers there, or set it in model_kwargs to run "
+                               "only the first layers",
+                               tensor.file->path(), name);
+    }
+  }
+  if (others.empty()) return;
+  log_line(Severity::kInfo, "{} stored tensors are not loaded, such as {:.200}", others.size(),
+           others.front());
+}
+
+}  // namespace tokenmill

@@ -1,6 +1,7 @@
 // tokenmill._core: the engine for Python. Every call into the engine releases the GIL, because the
 // engine's thread takes it to run logits processors and drafters.
 
+#include <cxxabi.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
@@ -16,8 +17,25 @@
 namespace tokenmill::bindings {
 namespace {
 
-// Takes the GIL back outside a destructor: an interpreter that is exiting ends a daemon thread
-// right there, by unwinding it, and that must not meet a `noexcept`.
+// An interpreter that is exiting ends any other thread that asks for the GIL, by unwinding it.
+// Destructors would then touch Python without the GIL, so the thread rests here until the process
+// ends. `call` itself must own no Python object.
+template <class Call>
+auto unless_exiting(Call call) {
+  try {
+    return call();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+py::object call_python(const py::object& function, const py::tuple& arguments) {
+  PyObject* result =
+      unless_exiting([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); });
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 template <class Call>
 void without_gil(Call call) {
   std::exception_ptr error;
@@ -27,7 +45,7 @@ void without_gil(Call call) {
   } catch (...) {
     error = std::current_exception();
   }
-  PyEval_RestoreThread(state);
+  unless_exiting([&] { PyEval_RestoreThread(state); });
   if (error) std::rethrow_exception(error);
 }
 
@@ -38,12 +56,12 @@ std::string describe(const py::error_already_set& error) {
 
 // Python edits copies of the logits, so an array that it keeps stays valid.
 void run_processor(const py::object& process, std::span<const LogitsView> views, bool batched) {
-  const py::gil_scoped_acquire gil;
+  const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
   try {
     const py::list rows = to_list(views, [](const LogitsView& view) {
       return py::make_tuple(view.request, to_tokens(view.tokens), to_buffer(view.logits));
     });
-    process(rows, batched);
+    call_python(process, py::make_tuple(rows, batched));
     for (std::size_t i = 0; i < views.size(); ++i) {
       const py::object edited = rows[i].cast<py::tuple>()[2];
       std::memcpy(views[i].logits.data(), PyByteArray_AsString(edited.ptr()),
@@ -56,20 +74,22 @@ void run_processor(const py::object& process, std::span<const LogitsView> views,
 
 bool ask_may_end_thinking(const py::object& ask, const LogitsView& view,
                           std::span<const Token> news) {
-  const py::gil_scoped_acquire gil;
+  const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
   try {
-    return ask(view.request, view.choice, to_tokens(news)).cast<bool>();
+    return call_python(ask, py::make_tuple(view.request, view.choice, to_tokens(news)))
+        .cast<bool>();
   } catch (const py::error_already_set& error) {
     throw Error(describe(error));
   }
 }
 
 void run_drafter(const py::object& draft, std::span<DraftView> views) {
-  const py::gil_scoped_acquire gil;
+  const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
   try {
-    const py::list drafts = draft(to_list(views, [](const DraftView& view) {
+    const py::list rows = to_list(views, [](const DraftView& view) {
       return py::make_tuple(view.request, view.choice, to_tokens(view.tokens), view.max_drafts);
-    }));
+    });
+    const py::list drafts = call_python(draft, py::make_tuple(rows));
     for (std::size_t i = 0; i < views.size(); ++i) {
       views[i].drafts = drafts[i].cast<std::vector<Token>>();
     }
@@ -111,7 +131,7 @@ class PythonEngine {
     }
     PyThreadState* state = PyEval_SaveThread();
     engine_.reset();
-    PyEval_RestoreThread(state);
+    unless_exiting([&] { PyEval_RestoreThread(state); });
   }
 
   py::object info() const { return to_info(engine().info()); }
@@ -193,8 +213,10 @@ class PythonEngine {
     without_gil([&] { engine().audit(); });
   }
 
-  void shutdown() {
-    if (!forked()) without_gil([&] { engine_->shutdown(); });
+  bool shutdown(int milliseconds) {
+    bool stopped = true;
+    if (!forked()) without_gil([&] { stopped = engine_->shutdown(Timeout(milliseconds)); });
+    return stopped;
   }
 
  private:

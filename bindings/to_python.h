@@ -111,6 +111,7 @@ inline py::object to_info(const EngineInfo& info) {
                   {"vocab_size", info.vocab_size},
                   {"max_seq_len", info.max_seq_len},
                   {"max_num_tokens", info.max_num_tokens},
+                  {"attention_window", info.attention_window},
                   {"expert_layers", info.expert_layers},
                   {"experts_per_token", info.experts_per_token},
                   {"end_tokens", info.end_tokens},

@@ -31,15 +31,12 @@ struct RelaxedRule {
 // Chooses or scores one token per row, each by its slot's settings, and writes the row's record.
 // Order: bias, penalties, bans and the mask, temperature, min-p, top-k, renormalise, top-p. Filters
 // only find a threshold, and ties with it stay; the draw is the Gumbel argmax above it, with noise
-// keyed by (seed, choice, position, token id). Greedy ties go to the lowest id. NaN counts as
-// -infinity and +infinity as the largest float, so the token is always inside the vocabulary.
+// keyed by (seed, choice, position, token id). Greedy ties go to the lowest id. +infinity counts as
+// the largest float. A row that has no token to give writes one of `RowFormat`'s two codes.
 //
 // A rank is 1 + the number of strictly likelier tokens. Top entries are the likeliest first, then
 // the lowest id, and leave out tokens that cannot be drawn. Greedy's processed log-probabilities
 // follow penalties and bans, at temperature 1.
-//
-// If bans and the mask leave nothing, the row takes the largest raw logit and reports raw
-// log-probabilities. If the raw logits hold nothing either, that is token 0, at -infinity.
 struct Sample {
   static constexpr const char* kName = "sample";
   Batch batch{};

@@ -72,7 +72,7 @@ struct PrepareStep {
 };
 
 // Keeps each span's sampled tokens for as long as they equal its drafts, and one more. It moves the
-// slot on, and marks it done at a stop token or at its length limit.
+// slot on, and marks it done at a stop token, at its length limit or at a row without a token.
 struct AcceptTokens {
   static constexpr const char* kName = "accept";
   StepMemory memory{};

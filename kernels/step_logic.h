@@ -121,9 +121,10 @@ TM_PORTABLE void accept_span(const StepMemory& memory, int index) {
   const std::int32_t* records = memory.results + memory.header().records;
   int accepted = 0;
   for (bool goes_on = planned.sampled > 0 && span.tokens > 0; goes_on;) {
-    slot.newest = records[planned.row_record(planned.scored + accepted, memory.vocab)];
+    const std::int32_t token = records[planned.row_record(planned.scored + accepted, memory.vocab)];
+    slot.newest = token < 0 ? 0 : token;  // a drafter may still embed it
     slot.position = span.start + span.certain + accepted;
-    slot.done = ends_sequence(memory, slot) ? 1 : 0;
+    slot.done = token < 0 || ends_sequence(memory, slot) ? 1 : 0;
     goes_on = slot.done == 0 && span.certain + accepted < span.tokens &&
               slot.drafts[accepted] == slot.newest;
     ++accepted;

@@ -38,7 +38,7 @@ install_build_tools() {
     die "$python is older than Python 3.10: set PYTHON to a newer one"
 }
 
-# The tests start real ranks through OpenMPI. Ray comes with the package's test extra.
+# One test joins the processes of OpenMPI's mpirun. Ray comes with the package's test extra.
 install_test_tools() { install_build_tools libgtest-dev libgmock-dev openmpi-bin "$@"; }
 
 # Prints the path of an nvcc that can build the kernels, or fails.

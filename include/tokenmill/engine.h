@@ -67,7 +67,9 @@ class TOKENMILL_API Engine {
   std::optional<std::string> failure() const;
 
   /// Cancels open requests, stops the thread and frees all memory. Responses can still be taken.
-  void shutdown();
+  /// It waits for the running step and its callbacks. If the timeout ends first it returns false,
+  /// and the engine stops when they have ended; the destructor waits for that.
+  bool shutdown(Timeout timeout = std::nullopt);
 
  private:
   class Impl;

@@ -31,8 +31,8 @@ class TOKENMILL_API Rendezvous {
 
 /// The model runs on `tensor * pipeline` ranks. If there are several, each is a process of its own.
 ///
-/// Unless it is given a `rendezvous`, the engine starts them through OpenMPI's mpirun. In a program
-/// that mpirun has started with that many processes it joins those instead: the first gets the
+/// Unless it is given a `rendezvous`, the engine starts them on this machine. In a program that
+/// OpenMPI's mpirun has started with that many processes it joins those instead: the first gets the
 /// engine, and in the others `Engine`'s constructor serves it and then exits.
 struct ParallelConfig {
   int tensor = 1;    ///< Ranks that share each layer.

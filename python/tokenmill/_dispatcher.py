@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tokenmill import _core
+from tokenmill import _core, _log
 from tokenmill._speculation import ask_drafter
 from tokenmill.errors import EngineStoppedError
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from tokenmill._request_output import RequestOutput
 
 Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
+
+# How long shutting down waits for one call of the user's code, and for the whole running step.
+_CALLBACK_SECONDS = 3
+_STEP_SECONDS = 10
 
 
 class _OpenRequests:
@@ -31,6 +36,7 @@ class _OpenRequests:
         self.batched_processor = batched_processor
         self.drafter = drafter
         self.processing_thread: int | None = None
+        self.processing_since = 0.0
 
     def process_logits(self, rows: list[_core.LogitsRow], batched: bool) -> None:
         """Runs on the engine's thread."""
@@ -41,7 +47,7 @@ class _OpenRequests:
         ids = [row[0] for row in rows]
         tokens = [[row[1]] for row in rows]
         logits = [np.frombuffer(row[2], np.float32).reshape(1, 1, -1) for row in rows]
-        self.processing_thread = threading.get_ident()
+        self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
         try:
             if batched and self.batched_processor is not None:
                 returned = self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
@@ -61,7 +67,7 @@ class _OpenRequests:
 
     def draft(self, rows: list[_core.DraftRow]) -> list[list[int]]:
         """Runs on the engine's thread."""
-        self.processing_thread = threading.get_ident()
+        self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
         try:
             return ask_drafter(self.drafter, rows)
         except BaseException as error:
@@ -91,18 +97,30 @@ def _check_edited_in_place(returned: Any, logits: Any) -> None:
         raise TypeError("a logits processor must edit the logits in place, not return new ones")
 
 
+def _load_engine(config: dict[str, Any], requests: _OpenRequests) -> _core.Engine:
+    """On a daemon thread, so that Ctrl-C interrupts this one and the program need not wait."""
+    loaded: Future[_core.Engine] = Future()
+
+    def load() -> None:
+        try:
+            callbacks = requests.process_logits, requests.draft, requests.may_end_thinking
+            loaded.set_result(_core.Engine(config, *callbacks))
+        except BaseException as error:
+            loaded.set_exception(error)
+
+    loader = threading.Thread(target=load, name="tokenmill-load", daemon=True)
+    loader.start()
+    loader.join()
+    return loaded.result()
+
+
 class Dispatcher:
     def __init__(
         self, config: dict[str, Any], batched_processor: Callable[..., Any] | None, drafter: Any
     ) -> None:
         self._open = _OpenRequests(batched_processor, drafter)
-        # Loaded on another thread, so that Ctrl-C can interrupt this one.
-        loader = ThreadPoolExecutor(1, "tokenmill-load")
-        try:
-            callbacks = self._open.process_logits, self._open.draft, self._open.may_end_thinking
-            self.engine = loader.submit(_core.Engine, config, *callbacks).result()
-        finally:
-            loader.shutdown(wait=False)
+        self.engine = _load_engine(config, self._open)
+        self._abandoned = False
         self.stopped = False
         self.why_stopped = "the engine has been shut down"
         # A daemon, because Python waits for other threads before it runs the exit handler that
@@ -138,12 +156,40 @@ class Dispatcher:
             )
 
     def shutdown(self) -> None:
-        self.engine.shutdown()
+        """An engine that does not stop is left to the dispatcher's thread, which outlives it."""
+        if self._abandoned:
+            return
+        try:
+            obstacle = self._stop_engine()
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
+        if obstacle is not None:
+            _log.warning(f"shutting down without waiting for {obstacle}")
+            self._abandon()
+            return
         self.stopped = True
         self._open.batched_processor = self._open.drafter = None
         # The last reference to an LLM can be a request, which ends on that very thread.
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _stop_engine(self) -> str | None:
+        """Returns what kept it from stopping. The waits are short, so that Ctrl-C gets through."""
+        began = time.monotonic()
+        while not self.engine.shutdown(100):
+            now, calls = time.monotonic(), self._open
+            waited = now - max(began, calls.processing_since)
+            if calls.processing_thread is not None and waited > _CALLBACK_SECONDS:
+                return "a logits processor or a drafter that does not return"
+            # That thread ends with the last step. After it the engine only frees its memory.
+            if self._thread.is_alive() and now - began > _STEP_SECONDS:
+                return "the running step"
+        return None
+
+    def _abandon(self) -> None:
+        self._abandoned = True
+        self._fail_all(self.why_stopped)
 
     def _run(self) -> None:
         try:
@@ -152,7 +198,7 @@ class Dispatcher:
         except EngineStoppedError as error:
             self._fail_all(str(error))
         except BaseException as error:
-            self.engine.shutdown()
+            self.engine.shutdown(0)
             self._fail_all(f"handling a response failed: {error!r}")
             raise
 
@@ -167,7 +213,7 @@ class Dispatcher:
                     continue
                 request._deliver(response, self.engine)
                 if response[1]:
-                    del by_id[response[0]]
+                    by_id.pop(response[0], None)
                 waiters += request._waiters
         finally:
             _wake(waiters)

@@ -1,4 +1,4 @@
-"""The sizes of a job with several ranks, and its processes under OpenMPI."""
+"""The sizes of a job with several ranks, and its processes outside Ray."""
 
 import os
 import sys

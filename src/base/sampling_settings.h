@@ -49,6 +49,9 @@ struct SamplingSettings {
 // Unused top entries have token -1.
 struct RowFormat {
   static constexpr int kHeaderWords = 3;
+  // In place of a token; the other words then mean nothing. Either ends the sequence.
+  static constexpr std::int32_t kBadLogits = -2;  // one is NaN, or all are -infinity
+  static constexpr std::int32_t kAllBanned = -3;  // bans and the mask leave no token
   std::int16_t top = -1;  // -1: no log-probabilities, and logprob and rank are not written
   std::int16_t logits = 0;
 

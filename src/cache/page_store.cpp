@@ -149,10 +149,10 @@ void PageStore::drop(CachedPage& cached) {
   tree_.prune(cached.node);
 }
 
-void PageStore::drop_unheld(PrefixNode* root) {
+void PageStore::drop_unheld(const std::vector<PrefixNode*>& nodes) {
   // Listed first, because dropping prunes; a node lasts as long as one of its pages does.
   std::vector<CachedPage*> unheld;
-  for (PrefixNode* node : tree_.list(root)) {
+  for (PrefixNode* node : nodes) {
     for (CachedPage& cached : node->pages) {
       if (cached.queue != nullptr) unheld.push_back(&cached);
     }

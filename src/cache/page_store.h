@@ -40,7 +40,8 @@ class PageStore {
   // Raises a block's priority; for one without pages, which is about to get some, sets it.
   void retain(PrefixNode& node, const Retention& retention);
   // Drops all that nobody holds below `root`, or everywhere.
-  void drop_unheld(PrefixNode* root = nullptr);
+  void drop_unheld(PrefixNode* root = nullptr) { drop_unheld(tree_.list(root)); }
+  void drop_unheld(const std::vector<PrefixNode*>& nodes);
 
   void begin_plan(TimePoint now);
   // Starts moving a held page to the device, if there is room there and in the plan.

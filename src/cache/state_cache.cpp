@@ -208,6 +208,20 @@ void StateCache::close(int slot) {
   holding = {};
 }
 
+void StateCache::forget(const std::string& scope, std::span<const Token> tokens) {
+  std::vector<PrefixNode*> path;
+  PrefixNode* parent = store_.tree().find_root(scope);
+  for (int block = 0; parent != nullptr && block * page_tokens_ < std::ssize(tokens); ++block) {
+    PrefixNode* whole = PrefixTree::find_child(*parent, key_of(tokens, block, page_tokens_));
+    const auto [closest, shared] =
+        PrefixTree::closest_child(*parent, tokens.subspan(block * page_tokens_));
+    if (whole != nullptr) path.push_back(whole);
+    if (shared > 0 && closest != whole) path.push_back(closest);
+    parent = whole;
+  }
+  store_.drop_unheld(path);
+}
+
 bool StateCache::append_page(int slot, int kind, int missing, std::int64_t& budget) {
   const std::int64_t cost = layout_.page_cost(kind);
   if (budget < cost) return false;

@@ -52,6 +52,9 @@ class StateCache {
   // blocks that it will compute, so that others wait for them.
   void confirm(int slot, std::span<const Token> tokens);
   void close(int slot);
+  bool has_hit(int slot) const { return holdings_[slot].hit > 0; }
+  // Drops the blocks that these tokens would reuse, unless a slot holds them.
+  void forget(const std::string& scope, std::span<const Token> tokens);
 
   // Brings the match to the device and gives the slot its own copy of what it will write to.
   // Returns true once its spans can run; they may be in the same plan.

@@ -40,7 +40,7 @@ std::unique_ptr<Ranks> open_ranks(const EngineConfig& config, const EngineSeams&
   if (sizes.tensor * sizes.pipeline == 1 && sizes.rendezvous == nullptr) {
     return std::make_unique<LocalRank>(config, seams);
   }
-  return std::make_unique<RemoteRanks>(config, wake);
+  return std::make_unique<RemoteRanks>(config, seams.rank_patience, wake);
 }
 
 std::int64_t device_slabs(const KvCacheConfig& config, const SlabLayout& layout, std::int64_t free,
@@ -87,6 +87,14 @@ int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::
                        "{}; give it more memory or lower max_seq_len", shortage);
   log_line(Severity::kWarning, "{}; sequences are limited to that", shortage);
   return longest;
+}
+
+int narrowest_window(const StateNeeds& state, int max_seq_len) {
+  int narrowest = max_seq_len;
+  for (const StateKind& kind : state.kinds) {
+    if (kind.window > 0) narrowest = std::min(narrowest, kind.window);
+  }
+  return narrowest < max_seq_len ? narrowest : 0;
 }
 
 // A user's drafter has no part on the device.
@@ -197,6 +205,7 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
   info.quantization = about.quantization;
   info.vocab_size = about.vocab_size;
   info.max_seq_len = max_seq_len;
+  info.attention_window = narrowest_window(about.state, max_seq_len);
   info.expert_layers = about.routes.layers;
   info.experts_per_token = about.routes.choices;
   info.end_tokens = about.end_tokens;

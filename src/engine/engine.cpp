@@ -73,7 +73,7 @@ void Engine::audit() { impl_->audit(); }
 
 std::optional<std::string> Engine::failure() const { return impl_->mailbox().failure(); }
 
-void Engine::shutdown() { impl_->shutdown(); }
+bool Engine::shutdown(Timeout timeout) { return impl_->shutdown(timeout); }
 
 void check_config(const EngineConfig& config) {
   validate(config);

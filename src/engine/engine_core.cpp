@@ -22,6 +22,7 @@ EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : m
     adapters_->stop();
     { const std::lock_guard last_user_left(adapter_users_); }
     loop.reset();  // a dead engine returns its memory too
+    freeing_.set_value();
   });
 }
 
@@ -92,11 +93,15 @@ void EngineCore::audit() {
   }
 }
 
-void EngineCore::shutdown() {
+bool EngineCore::shutdown(Timeout timeout) {
   mailbox_.request_stop();
-  if (mailbox_.on_engine_thread()) return;  // from a callback: it stops once that returns
+  if (mailbox_.on_engine_thread()) return false;  // from a callback: it stops once that returns
+  if (timeout && *timeout < kForever && freed_.wait_for(*timeout) != std::future_status::ready) {
+    return false;
+  }
   const std::lock_guard lock(joining_);
   if (thread_.joinable()) thread_.join();
+  return true;
 }
 
 }  // namespace tokenmill

@@ -25,7 +25,7 @@ class EngineCore {
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters();
   void audit();
-  void shutdown();
+  bool shutdown(Timeout timeout = std::nullopt);
 
  private:
   // Keeps `adapters_` alive, or throws `EngineStopped`.
@@ -36,6 +36,8 @@ class EngineCore {
   RequestLimits limits_;
   AdapterCache* adapters_ = nullptr;  // the thread's
   std::shared_mutex adapter_users_;
+  std::promise<void> freeing_;  // fulfilled as the thread's last act
+  std::shared_future<void> freed_ = freeing_.get_future();
   std::mutex joining_;
   std::thread thread_;
 };

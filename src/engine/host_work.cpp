@@ -22,6 +22,11 @@ bool mask_allows(std::span<const std::uint32_t> mask, Token token) {
   return (mask[token / 32] >> token % 32 & 1) != 0;
 }
 
+bool can_be_sampled(std::span<const float> logits) {
+  return std::ranges::none_of(logits, [](float logit) { return std::isnan(logit); }) &&
+         std::ranges::any_of(logits, [](float logit) { return logit > -INFINITY; });
+}
+
 }  // namespace
 
 template <class Callback>
@@ -56,6 +61,7 @@ void HostWork::find_dead_ends(const StepPlan& plan, int ticket, const std::int32
     const int accepted = reinterpret_cast<const SpanRecord*>(results + span.record)->accepted;
     for (int row = 0; row < accepted; ++row) {
       const Token token = results[span.row_record(span.scored + row, vocab_)];
+      if (token < 0) break;
       if (mask_allows(masks.subspan((span.first_mask + row) * words, words), token)) continue;
       scheduler_.sequence_in(span.slot).dead_end = row;
       break;
@@ -196,7 +202,10 @@ void HostWork::process_logits(const StepPlan& plan) {
     return LogitsView{sequences[i]->job->id, sequences[i]->news.index, sequences[i]->tokens,
                       std::span(logits_).subspan(i * vocab_, vocab_)};
   };
+  // What the model itself got wrong is for the sampler to report.
+  std::vector<bool> came_sound(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
+    came_sound[i] = can_be_sampled(view_of(i).logits);
     const Job& job = *sequences[i]->job;
     if (job.request.logits_processor == nullptr || has_ended(*sequences[i])) continue;
     guard({&job.id, 1}, "the logits processor", [&] { job.request.logits_processor(view_of(i)); });
@@ -211,8 +220,8 @@ void HostWork::process_logits(const StepPlan& plan) {
   }
   if (!views.empty()) guard(requests, "the batched logits processor", [&] { batched_(views); });
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    if (std::ranges::none_of(view_of(i).logits, [](float logit) { return logit > -INFINITY; })) {
-      scheduler_.fail(sequences[i]->job->id, "every logit is -inf or NaN after the processors");
+    if (came_sound[i] && !can_be_sampled(view_of(i).logits)) {
+      scheduler_.fail(sequences[i]->job->id, "the logits processors left NaN, or only -inf");
     }
   }
   runner_.write_logits(rows, logits_.data());

@@ -91,7 +91,6 @@ void Mailbox::request_stop() {
 template <class Ready>
 void Mailbox::wait_for_mail(std::unique_lock<std::mutex>& lock, Timeout timeout,
                             const Ready& ready) {
-  constexpr std::chrono::hours kForever(24 * 365 * 10);  // longer would overflow the clock
   const auto done = [&] { return finished_ || ready(); };
   if (timeout && *timeout < kForever) {
     has_mail_.wait_for(lock, std::max(*timeout, std::chrono::milliseconds(0)), done);

@@ -14,6 +14,8 @@
 
 namespace tokenmill {
 
+constexpr std::chrono::hours kForever(24 * 365 * 10);  // a longer timeout would overflow the clock
+
 // All that crosses between callers' threads and the engine's. No user's code runs under its lock:
 // callbacks are neither called nor destroyed here.
 class Mailbox {

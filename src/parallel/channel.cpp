@@ -7,11 +7,6 @@
 namespace tokenmill {
 namespace {
 
-struct FrameHead {
-  std::uint64_t tag = 0;
-  std::uint64_t bytes = 0;
-};
-
 // The last is the base of the others.
 template <class... Kinds>
 struct ErrorKinds {
@@ -61,11 +56,33 @@ void Channel::send(int peer, Tag tag, std::span<const std::byte> message) {
   peers_[peer].socket.write(std::as_bytes(std::span(&head, 1)), message);
 }
 
+bool Channel::try_signal(int peer, Tag tag, std::chrono::milliseconds patience) {
+  const FrameHead head{static_cast<std::uint64_t>(tag)};
+  const std::unique_lock lock(peers_[peer].sending, patience);
+  return lock.owns_lock() && peers_[peer].socket.write(std::as_bytes(std::span(&head, 1)));
+}
+
+std::optional<Bytes> Channel::try_receive(int peer, Tag tag) {
+  const std::lock_guard lock(mutex_);
+  std::deque<Bytes>& inbox = peers_[peer].inbox[static_cast<int>(tag)];
+  if (inbox.empty()) return std::nullopt;
+  Bytes message = std::move(inbox.front());
+  inbox.pop_front();
+  return message;
+}
+
+bool Channel::is_awaited(Tag tag) const {
+  const std::lock_guard lock(mutex_);
+  return waiters_[static_cast<int>(tag)] > 0;
+}
+
 Bytes Channel::receive(int peer, Tag tag) {
   std::unique_lock lock(mutex_);
   std::deque<Bytes>& inbox = peers_[peer].inbox[static_cast<int>(tag)];
+  ++waiters_[static_cast<int>(tag)];
   arrived_[static_cast<int>(tag)].wait(
       lock, [&] { return stopped_ || !inbox.empty() || peers_[peer].gone; });
+  --waiters_[static_cast<int>(tag)];
   if (stopped_) stopped_->raise();
   if (inbox.empty()) departure_of(peer).raise();
   Bytes message = std::move(inbox.front());
@@ -123,15 +140,21 @@ void Channel::read_all() {
 }
 
 std::optional<Channel::Parting> Channel::read_message(int peer) {
-  const Socket& socket = peers_[peer].socket;
-  FrameHead head;
-  Bytes message;
-  bool whole = socket.read(std::as_writable_bytes(std::span(&head, 1)));
-  if (whole) {
-    message.resize(head.bytes);
-    whole = socket.read(message) && head.tag < arrived_.size();
+  Peer& from = peers_[peer];
+  const FrameHead& head = from.head;
+  while (from.received < sizeof(head) + from.body.size()) {
+    const std::ptrdiff_t got = from.socket.read_some(
+        from.received < sizeof(head)
+            ? std::as_writable_bytes(std::span(&from.head, 1)).subspan(from.received)
+            : std::span(from.body).subspan(from.received - sizeof(head)));
+    if (got == 0) return std::nullopt;
+    if (got < 0) return Parting{departure_of(peer)};
+    from.received += got;
+    if (from.received == sizeof(head)) from.body.resize(head.bytes);
   }
-  if (!whole) return Parting{departure_of(peer)};
+  from.received = 0;
+  Bytes message = std::exchange(from.body, {});
+  if (head.tag >= arrived_.size()) return Parting{departure_of(peer)};
   const auto tag = static_cast<Tag>(head.tag);
   if (tag == Tag::kFailure) return Parting{from_wire<WireError>(std::move(message))};
   if (tag == Tag::kGoodbye) return Parting{};

@@ -26,6 +26,7 @@ enum class Tag : std::uint8_t {
   kAdapterCheck,
   kAdapterRead,
   kAdapterUpload,
+  kPulse,    // the engine asks, and a rank says how it is doing
   kFailure,  // the channel's own, like the next
   kGoodbye,
 };
@@ -59,8 +60,13 @@ class Channel {
 
   // What cannot be delivered is dropped: the next `receive` tells why.
   void send(int peer, Tag tag, std::span<const std::byte> message);
+  // Sends an empty message, unless another to that peer is still on its way after `patience`.
+  bool try_signal(int peer, Tag tag, std::chrono::milliseconds patience);
   // Throws once the peer has gone and left nothing, or after `stop_receiving`.
   Bytes receive(int peer, Tag tag);
+  std::optional<Bytes> try_receive(int peer, Tag tag);
+  // Whether a thread waits in `receive` for this tag.
+  bool is_awaited(Tag tag) const;
   void await_departure(int peer, std::chrono::steady_clock::time_point deadline);
 
   // From now on `receive` and `require_open` throw this. The first reason stays.
@@ -69,9 +75,18 @@ class Channel {
   void hang_up();
 
  private:
+  struct FrameHead {
+    std::uint64_t tag = 0;
+    std::uint64_t bytes = 0;
+  };
+
   struct Peer {
     Socket socket;
-    std::mutex sending;
+    std::timed_mutex sending;
+    // The reader's: the message that is arriving, and how much of it and its head is here.
+    FrameHead head;
+    Bytes body;
+    std::size_t received = 0;
     // Under `mutex_`.
     std::array<std::deque<Bytes>, static_cast<int>(Tag::kFailure)> inbox;
     bool gone = false;
@@ -82,7 +97,8 @@ class Channel {
   };
 
   void read_all();
-  // Returns nothing while more may come.
+  // Returns nothing while more may come. It never waits, so a peer that stops in the middle of a
+  // message does not silence the others.
   std::optional<Parting> read_message(int peer);
   WireError departure_of(int peer) const;
 
@@ -91,6 +107,7 @@ class Channel {
   OnFailure on_failure_;
   mutable std::mutex mutex_;
   std::array<std::condition_variable, static_cast<int>(Tag::kGoodbye) + 1> arrived_;  // per tag
+  std::array<int, static_cast<int>(Tag::kFailure)> waiters_{};                        // per tag
   std::optional<WireError> stopped_;
   std::thread reader_;
 };

@@ -30,7 +30,7 @@ std::vector<char*> as_c_strings(const std::vector<std::string>& strings) {
   sigemptyset(&none);
   const pid_t id = vfork();
   if (id != 0) return id;
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
   setsid();
   sigprocmask(SIG_SETMASK, &none, nullptr);
   dup2(input, STDIN_FILENO);
@@ -58,6 +58,7 @@ std::string ChildProcess::run(const Command& command) {
     const std::lock_guard lock(mutex_);
     id_ = id = spawn_program(as_c_strings(command.arguments).data(),
                              as_c_strings(command.environment).data(), input[0]);
+    changed_.notify_all();
   }
   const std::string error = last_system_error();
   for (const int end : input) close(end);
@@ -74,12 +75,15 @@ std::string ChildProcess::run(const Command& command) {
               status.si_status);
 }
 
+void ChildProcess::await_exit(std::chrono::steady_clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline, [&] { return ended_; });
+}
+
 ChildProcess::~ChildProcess() {
   std::unique_lock lock(mutex_);
-  for (const int signal : {SIGTERM, SIGKILL}) {
-    if (changed_.wait_for(lock, std::chrono::seconds(2), [&] { return ended_; })) break;
-    if (id_ > 0) kill(id_, signal);
-  }
+  changed_.wait(lock, [&] { return ended_ || id_ > 0; });
+  if (id_ > 0) kill(id_, SIGKILL);
   lock.unlock();
   watcher_.join();
 }

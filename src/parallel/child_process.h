@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -25,8 +26,10 @@ class ChildProcess {
   // `on_exit` is told, on another thread, how the program ended or why it never began.
   ChildProcess(Command command, std::function<void(const std::string&)> on_exit);
   ChildProcess(const ChildProcess&) = delete;
-  // Gives it two seconds to end by itself.
+  // Kills it, which also ends one that has been stopped.
   ~ChildProcess();
+
+  void await_exit(std::chrono::steady_clock::time_point deadline);
 
  private:
   std::string run(const Command& command);

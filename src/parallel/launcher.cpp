@@ -13,16 +13,8 @@
 namespace tokenmill {
 namespace {
 
-// For ranks on one machine. They only pass a ticket, so MPI needs none of its networks.
-constexpr std::array kMpiSettings{
-    "OMPI_MCA_pml=ob1",
-    "OMPI_MCA_btl=self,vader",
-    "OMPI_MCA_btl_vader_single_copy_mechanism=none",  // containers forbid the others
-    "OMPI_MCA_oob_tcp_if_include=lo",
-    "OMPI_MCA_plm_rsh_agent=false",  // or it insists on finding ssh
-    "OMPI_MCA_odls_base_sigkill_timeout=0",
-    "PMIX_MCA_gds=hash",  // the shared-memory stores fail in some containers
-};
+// For all ranks to exit by themselves, once the engine has hung up.
+constexpr std::chrono::seconds kExitPatience(2);
 
 std::vector<std::string> rank_program(const ParallelConfig& config) {
   std::vector<std::string> command = config.rank_command;
@@ -51,8 +43,8 @@ std::vector<std::string> rank_program(const ParallelConfig& config) {
 }
 
 // Without what would make the child take itself for a part of this process's own job.
-std::vector<std::string> child_environment(const std::vector<std::string>& settings) {
-  std::vector<std::string> environment = settings;
+std::vector<std::string> child_environment() {
+  std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const auto starts = [&](const char* prefix) {
       return std::string_view(*entry).starts_with(prefix);
@@ -66,15 +58,6 @@ std::vector<std::string> child_environment(const std::vector<std::string>& setti
 
 }  // namespace
 
-Launcher::Folder::Folder() : path(std::filesystem::temp_directory_path() / "tokenmill-XXXXXX") {
-  if (mkdtemp(path.data()) == nullptr) fail<Error>("cannot make {}: {}", path, last_system_error());
-}
-
-Launcher::Folder::~Folder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path, ignored);
-}
-
 Launcher::Launcher(const ParallelConfig& config)
     : ranks_(config.tensor * config.pipeline), rendezvous_(config.rendezvous) {
   if (rendezvous_ != nullptr) return;
@@ -87,30 +70,23 @@ Launcher::Launcher(const ParallelConfig& config)
     rendezvous_ = std::make_shared<Rendezvous>(place->is_local ? "" : host);
     broadcast_ticket(rendezvous_->ticket());
     // The first rank is a process of its own too, so that a fault never has to end this one.
-    start(program, {});
+    start(program, 0);
     return;
   }
-  const std::optional<std::string> mpirun = find_program("mpirun");
-  require<Error>(mpirun.has_value(),
-                 "{} ranks need OpenMPI, and mpirun is not on PATH; install it (apt-get install "
-                 "openmpi-bin), or use Ray",
-                 ranks_);
+  // Not through mpirun, whose control port listens on every interface and cannot be told otherwise.
   rendezvous_ = std::make_shared<Rendezvous>();
-  std::vector<std::string> arguments{
-      *mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--quiet",
-      "-n",    std::to_string(ranks_)};
-  arguments.insert(arguments.end(), program.begin(), program.end());
-  std::vector<std::string> settings(kMpiSettings.begin(), kMpiSettings.end());
-  // Jobs that start together would race to make the usual one.
-  settings.push_back("OMPI_MCA_orte_tmpdir_base=" + session_.emplace().path);
-  start(std::move(arguments), settings);
+  for (int rank = 0; rank < ranks_; ++rank) start(program, rank);
 }
 
-// mpirun passes its standard input on to the first rank.
-void Launcher::start(std::vector<std::string> arguments, const std::vector<std::string>& settings) {
-  child_.emplace(
-      ChildProcess::Command{std::move(arguments), child_environment(settings),
-                            rendezvous_->ticket() + "\n"},
+Launcher::~Launcher() {
+  const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
+  for (ChildProcess& child : children_) child.await_exit(deadline);
+}
+
+void Launcher::start(const std::vector<std::string>& program, int rank) {
+  children_.emplace_back(
+      ChildProcess::Command{program, child_environment(),
+                            text("{}\n{}\n", rendezvous_->ticket(), rank)},
       [rendezvous = rendezvous_](const std::string& how) {
         rendezvous->cancel(text("{} before the ranks had joined; see its standard error", how));
       });
@@ -124,13 +100,15 @@ bool is_launched_rank(const ParallelConfig& config) {
 
 std::pair<std::string, int> launched_ticket() {
   const std::optional<MpiPlace> place = mpi_place();
-  const int rank = place ? place->rank : 0;
+  int rank = place ? place->rank : 0;
   std::string ticket;
   if (rank == 0) {
     require(isatty(STDIN_FILENO) == 0, "this program is for the engine or mpirun to start");
     std::getline(std::cin, ticket);
   }
-  return {place ? broadcast_ticket(ticket) : ticket, rank};
+  if (place) return {broadcast_ticket(ticket), rank};
+  std::cin >> rank;
+  return {ticket, rank};
 }
 
 }  // namespace tokenmill

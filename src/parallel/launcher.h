@@ -1,5 +1,7 @@
 #pragma once
 
+#include <list>
+
 #include "parallel/child_process.h"
 #include "parallel/rendezvous.h"
 
@@ -10,24 +12,18 @@ namespace tokenmill {
 class Launcher {
  public:
   explicit Launcher(const ParallelConfig& config);
+  Launcher(const Launcher&) = delete;
+  ~Launcher();
 
   Meeting gather() { return Rendezvous::Impl::of(*rendezvous_).gather(ranks_); }
 
  private:
-  // A new folder, which goes with all that it holds.
-  struct Folder {
-    Folder();
-    Folder(const Folder&) = delete;
-    ~Folder();
-    std::string path;
-  };
-
-  void start(std::vector<std::string> arguments, const std::vector<std::string>& settings);
+  // It gets its ticket and its rank on its standard input, a line each.
+  void start(const std::vector<std::string>& program, int rank);
 
   int ranks_;
   std::shared_ptr<Rendezvous> rendezvous_;
-  std::optional<Folder> session_;
-  std::optional<ChildProcess> child_;
+  std::list<ChildProcess> children_;
 };
 
 // Whether mpirun has started this process to be a rank of that engine, and not to have it.

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-// OpenMPI starts the ranks and hands them their ticket. It is loaded for that alone: a receive that
-// waits in it spins on a core, and does not return when its peer dies.
+// In a job that mpirun has started, OpenMPI hands the ranks their ticket. It is loaded for that
+// alone: a receive that waits in it spins on a core, and does not return when its peer dies.
 
 namespace tokenmill {
 

@@ -106,9 +106,10 @@ class RankServer {
     local_->warm_up();
     note("is ready");
     answer();
+    if (!local_->device_report().on_gpu) pulse_.count_processor_time();
     const int tensor = config.parallel.tensor;
     step_server_.emplace(
-        channel_, local_->runner(), setup,
+        channel_, pulse_, local_->runner(), setup,
         StepServer::Role{.reports = rank_ % tensor == 0,
                          .samples = rank_ + tensor >= channel_.ranks(),
                          .synchronous = !local_->device_report().on_gpu && !setup.readback_worker});
@@ -186,6 +187,7 @@ class RankServer {
   int sharers_ = 1;  // of its device's memory, itself included
   std::atomic<bool> leaving_ = false;
   Channel channel_;
+  PulseServer pulse_{channel_};
   std::optional<LocalRank> local_;
   std::optional<StepServer> step_server_;
   std::optional<AdapterServer> adapter_server_;

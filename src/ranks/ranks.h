@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -11,6 +12,14 @@ namespace tokenmill {
 
 class Scheduler;
 
+// When a rank counts as hung. Limits are numbers of intervals, so a pause of the engine's own
+// process is not held against its ranks.
+struct RankPatience {
+  std::chrono::milliseconds interval{1000};
+  int silent = 8;     // without an answer
+  int stalled = 120;  // in one step, without progress
+};
+
 // Replaces parts of an engine, and watches it. Tests use it; the public API leaves it empty.
 struct EngineSeams {
   std::function<std::unique_ptr<Device>()> open_device{};
@@ -20,6 +29,7 @@ struct EngineSeams {
   std::function<StepPlan(const StepPlan&)> deliver_plan{};
   std::function<void(const Scheduler&)> after_commit{};
   std::optional<int> tile_rows{};  // in place of the device's: see `Rota`
+  RankPatience rank_patience{};
   bool graphs_on_cpu = false;
   bool warms_up_on_cpu = false;
   bool poison = false;

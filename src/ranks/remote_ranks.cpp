@@ -19,14 +19,17 @@ RankJob job_for(const EngineConfig& config) {
 
 }  // namespace
 
-RemoteRanks::RemoteRanks(const EngineConfig& config, const std::function<void()>& wake)
+RemoteRanks::RemoteRanks(const EngineConfig& config, const RankPatience& patience,
+                         const std::function<void()>& wake)
     : stage_ranks_(config.parallel.tensor), launcher_(config.parallel) {
-  channel_ = std::make_shared<Channel>(
-      launcher_.gather().sockets, [wake](Channel& channel, int /*rank*/, const WireError& error) {
-        channel.stop_receiving(error);
-        channel.hang_up();
-        wake();
-      });
+  const auto give_up = [wake](Channel& channel, int /*rank*/, const WireError& error) {
+    channel.stop_receiving(error);
+    channel.hang_up();
+    wake();
+  };
+  channel_ = std::make_shared<Channel>(launcher_.gather().sockets, give_up);
+  watch_.emplace(*channel_, patience,
+                 [this, give_up](const WireError& hang) { give_up(*channel_, 0, hang); });
   std::vector<WireReader> answers = ask(to_wire(job_for(config)));
   device_ = answers.front().read<DeviceReport>();
   for (WireReader& answer : std::span(answers).subspan(1)) {

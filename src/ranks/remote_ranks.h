@@ -1,6 +1,7 @@
 #pragma once
 
 #include "parallel/launcher.h"
+#include "ranks/pulse.h"
 #include "ranks/remote_adapters.h"
 #include "ranks/remote_runner.h"
 
@@ -11,7 +12,8 @@ namespace tokenmill {
 class RemoteRanks final : public Ranks {
  public:
   // Returns once each has its device. `wake` is called, from another thread, on a failure.
-  RemoteRanks(const EngineConfig& config, const std::function<void()>& wake);
+  RemoteRanks(const EngineConfig& config, const RankPatience& patience,
+              const std::function<void()>& wake);
   RemoteRanks(const RemoteRanks&) = delete;
   ~RemoteRanks() override;
 
@@ -34,6 +36,7 @@ class RemoteRanks final : public Ranks {
   std::unique_ptr<Device> host_ = open_cpu_device(1);
   Launcher launcher_;
   std::shared_ptr<Channel> channel_;
+  std::optional<RankWatch> watch_;
   DeviceReport device_;
   RouteLog routes_;
   std::vector<std::vector<int>> logged_layers_;  // per stage

@@ -7,7 +7,10 @@ void StepServer::run() {
     WireReader message(channel_.receive(channel_.engine(), Tag::kStep));
     const auto command = message.read<StepCommand>();
     if (command == StepCommand::kStop) return;
+    const bool awaits_device = command == StepCommand::kWait || command == StepCommand::kReadLogits;
+    pulse_.note(awaits_device ? RankActivity::kAwaitsDevice : RankActivity::kWorks);
     obey(command, message);
+    pulse_.note(RankActivity::kWaits);
   }
 }
 

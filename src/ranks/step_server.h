@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ranks/protocol.h"
+#include "ranks/pulse.h"
 
 namespace tokenmill {
 
@@ -15,8 +16,10 @@ class StepServer {
     bool synchronous = false;
   };
 
-  StepServer(Channel& channel, StepRunner& runner, const RunnerSetup& setup, const Role& role)
+  StepServer(Channel& channel, PulseServer& pulse, StepRunner& runner, const RunnerSetup& setup,
+             const Role& role)
       : channel_(channel),
+        pulse_(pulse),
         runner_(runner),
         vocab_(setup.limits.vocab),
         role_(role),
@@ -30,6 +33,7 @@ class StepServer {
   void report(int ticket);
 
   Channel& channel_;
+  PulseServer& pulse_;
   StepRunner& runner_;
   std::size_t vocab_;
   Role role_;

@@ -53,6 +53,8 @@ struct alignas(64) Sequence {
   int dead_end = -1;  // the row of its committing span whose token its constraint does not allow
   // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
   int route_backlog = -1;
+  bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves
+  bool retried = false;  // after that it was recomputed, and takes no drafts
   std::int16_t adapter = -1;  // its slot on the device
   std::int16_t rank_groups = 0;
   std::vector<Token> tokens;  // the prompt and the committed output

@@ -116,22 +116,29 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
 void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimePoint now) {
   Sequence& sequence = *by_slot_[span.slot];
   --sequence.in_flight;
-  if (sequence.stage == Sequence::Stage::kEnded) return;
+  if (sequence.stage == Sequence::Stage::kEnded || sequence.spoiled) return;
   Job& job = *sequence.job;
   const int vocab = setup_.limits.vocab;
   const auto& record = *reinterpret_cast<const SpanRecord*>(results + span.record);
   for (int row = 0; row < span.scored; ++row) {
-    job.add_score(results + span.row_record(row, vocab), vocab);
+    const std::int32_t* scores = results + span.row_record(row, vocab);
+    if (scores[0] == RowFormat::kBadLogits) return fail_for_nan(job);
+    job.add_score(scores, vocab);
   }
   // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
   FinishReason reason = FinishReason::kNone;
   int added = 0;
   while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
-    if (added == sequence.dead_end) {
-      return end_job(job, "the constraint allows no token, or only banned ones");
+    const std::int32_t* row = results + span.row_record(span.scored + added, vocab);
+    if (row[0] == RowFormat::kBadLogits) return meet_nan(sequence, span);
+    if (row[0] == RowFormat::kAllBanned || added == sequence.dead_end) {
+      return end_job(job, sequence.masked ? "the constraint allows no token, or only banned ones"
+                                          : "the request's bans leave no token");
     }
-    reason = job.add_token(sequence, results + span.row_record(span.scored + added++, vocab),
-                           span.sampled_format, vocab);
+    reason = job.add_token(sequence, row, span.sampled_format, vocab);
+    ++added;
+    ++totals_.generated_tokens;
+    ++job.metrics.generated_tokens;
   }
   const int start = sequence.computed;
   if (span.start == Span::kOnDevice) {
@@ -152,8 +159,6 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   if (span.sampled == 0) return;
 
   if (setup_.drafts > 0) sequence.drafts.assign(record.drafts, record.drafts + record.draft_count);
-  totals_.generated_tokens += added;
-  job.metrics.generated_tokens += added;
   ++job.metrics.generation_steps;
   job.metrics.last_token = now;
   const bool first = !job.metrics.first_token;
@@ -169,6 +174,27 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     cache_.publish_final_state(span.slot, sequence.tokens, sequence.computed, added > 1);
   }
   end(sequence, reason);
+}
+
+// Tensor cores multiply masked values by zero, so NaN at one token also reaches earlier tokens of
+// its tile. It may thus have come from a rejected draft, or from another request through the
+// prefix cache. The sequence is then recomputed once, with neither.
+void Scheduler::meet_nan(Sequence& sequence, const Span& span) {
+  const bool checked_drafts = span.start == Span::kOnDevice && span.tokens > 1;
+  if (sequence.retried || !(checked_drafts || cache_.has_hit(span.slot))) {
+    return fail_for_nan(*sequence.job);
+  }
+  sequence.spoiled = sequence.retried = sequence.frugal = true;
+  if (std::exchange(sequence.stage, Sequence::Stage::kPreempted) == Sequence::Stage::kRunning) {
+    ++leaving_;
+  }
+}
+
+void Scheduler::fail_for_nan(Job& job) {
+  for (Sequence& sequence : job.sequences) sequence.spoiled = true;
+  end_job(job,
+          "the model's logits hold NaN, or only -inf; check its weights and the adapter's, and if "
+          "the dtype is float16 try bfloat16");
 }
 
 // For a span that had rows for `room` drafts.
@@ -193,6 +219,9 @@ void Scheduler::settle() {
     if (sequence->stage == Sequence::Stage::kRunning || sequence->in_flight > 0) return false;
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
+    if (std::exchange(sequence->spoiled, false)) {
+      cache_.forget(scope_of(*sequence->job), sequence->tokens);
+    }
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
     --leaving_;

@@ -99,6 +99,8 @@ class Scheduler {
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
+  void meet_nan(Sequence& sequence, const Span& span);
+  void fail_for_nan(Job& job);
   void count_drafts(Sequence& sequence, int room, int accepted, bool ended);
   void end(Sequence& sequence, FinishReason reason);
   void end_job(Job& job, const std::optional<std::string>& error);

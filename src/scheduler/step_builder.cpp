@@ -60,8 +60,9 @@ void StepBuilder::add_generation(Sequence& sequence, int drafts) {
   const int last = sequence.max_length - 1;
   if (sequence.planned_least >= last || must_await_mask(sequence)) return;
   const RowFormat format = sequence.format;
-  int width = std::min({drafts > 0 && !sequence.processed && !sequence.slow_masks ? 1 + drafts : 1,
-                        last - sequence.planned_least, rows_left(), logit_room(format)});
+  const bool takes_drafts = !sequence.processed && !sequence.slow_masks && !sequence.retried;
+  int width = std::min({drafts > 0 && takes_drafts ? 1 + drafts : 1, last - sequence.planned_least,
+                        rows_left(), logit_room(format)});
   if (width <= 0) return;
   const int covered = reserve(sequence, std::min(sequence.planned_most + width, last));
   if (covered < last) width = std::min(width, covered - sequence.planned_most);

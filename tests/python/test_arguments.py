@@ -95,6 +95,7 @@ def test_whatever_works_is_read_somewhere():
     aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llmapi.llm_args))
     source += "".join(f".{alias}" for alias in aliases)
     source += "".join(f".{key}" for key in re.findall(r'"(\w+_parallel_size)"', source))
+    source += inspect.getsource(llmapi.KvCacheConfig._refuse_sinks)
     assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
 
 
@@ -174,9 +175,28 @@ def test_arguments_without_effect_change_no_result(make_llm, cpu_llm):
         ({"device": "gpu"}, ValueError, "device must be 'auto' or 'cuda' or 'cpu'"),
         ({"max_seq_len": 2**40}, ValueError, "max_seq_len must be at most"),
         ({"model_kwargs": {"a": {1}}}, ValueError, "model_kwargs"),
+        ({"model_kwargs": {"rope_thetta": 1}}, ValueError, "model_kwargs .* rope_thetta"),
+        ({"model_kwargs": {"text_config": {"layers": 1}}}, ValueError, "the key layers"),
+        ({"model_kwargs": {"rope_scaling": {"factr": 2}}}, ValueError, r"rope_scaling\.factr"),
+        ({"model_kwargs": {"sliding_window": 9}}, ValueError, "sliding_window, which this model"),
         ({"revision": "main"}, ValueError, "needs a Hub id"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(tiny_folder, arguments, error, message):
     with pytest.raises(error, match=message):
         LLM(tiny_folder, load_format="dummy", **arguments)
+
+
+def test_model_kwargs_may_name_what_the_config_leaves_out(make_llm):
+    known = {"attention_bias": True, "torch_dtype": "float16", "use_cache": False}
+    assert make_llm(model_kwargs=known, dtype="auto").info["dtype"] == "float16"
+
+
+def test_sink_tokens_are_refused_wherever_a_window_would_drop_them(make_llm):
+    sinks = {"sink_token_length": 4}
+    assert make_llm(kv_cache_config=sinks).info["attention_window"] == 0
+    with pytest.raises(NotImplementedError, match=r"sink_token_length .*here 64"):
+        llmapi.KvCacheConfig(max_attention_window=[64], **sinks)
+    mistral = {"model_type": "mistral", "sliding_window": 9}
+    with pytest.raises(NotImplementedError, match=r"sink_token_length .*here 9"):
+        make_llm(kv_cache_config=sinks, model_kwargs=mistral)

@@ -65,8 +65,17 @@ def test_a_rank_that_dies_ends_every_request_and_process(make_llm, device, new_c
     for stream in streams:
         with pytest.raises(RequestError, match=r"rank 1|nccl"):
             stream.result(deadline - time.monotonic())
-    assert len(started) == 3
+    assert len(started) == 2
     assert_all_end(started, deadline)
+
+
+def test_a_rank_that_is_stopped_is_named_and_ended(make_llm, new_children):
+    llm = make_llm(tensor_parallel_size=2)
+    started = new_children()
+    processes_of(llm)[1].suspend()
+    with pytest.raises(RequestError, match=r"^rank 1 hung: no answer for 8 s"):
+        llm.generate_async([7]).result(60)
+    assert_all_end(started, time.monotonic() + LIMIT)
 
 
 def test_an_idle_engine_notices_too(make_llm, new_children):
@@ -81,7 +90,7 @@ def test_an_idle_engine_notices_too(make_llm, new_children):
 
 @pytest.mark.parametrize("killed", [1, 2])
 def test_an_engine_that_wakes_late_names_the_rank_that_died_first(tiny_folder, killed):
-    """By then mpirun has ended the others."""
+    """By then the others have died too."""
     command = [sys.executable, "-c", LATE_SCRIPT, str(tiny_folder)]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as parent:
@@ -89,8 +98,9 @@ def test_an_engine_that_wakes_late_names_the_rank_that_died_first(tiny_folder, k
             ranks = [psutil.Process(rank) for rank in json.loads(parent.stdout.readline())]
             parent.send_signal(signal.SIGSTOP)
             os.waitpid(parent.pid, os.WUNTRACED)
-            ranks[killed].kill()
-            assert_all_end(ranks, time.monotonic() + LIMIT)
+            for rank in (ranks[killed], ranks[0], ranks[3]):
+                rank.kill()
+                assert_all_end([rank], time.monotonic() + LIMIT)
             parent.send_signal(signal.SIGCONT)
             errors = parent.communicate(timeout=30)[1]
             assert set(re.findall(r"rank (\d) died", errors)) == {str(killed)}
@@ -120,26 +130,22 @@ def test_ranks_that_end_before_they_join_are_an_error(make_llm, monkeypatch, new
     with pytest.raises(Error, match="before the ranks had joined"):
         make_llm()
     assert not new_children()
-    config["rank_command"] = [sys.executable]
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(Error, match="apt-get install openmpi-bin"):
-        make_llm()
 
 
-def test_killing_the_parent_leaves_no_process(tiny_folder):
+def test_ranks_use_loopback_alone_and_end_with_their_parent(tiny_folder):
     command = [sys.executable, "-c", SCRIPT, str(tiny_folder), "2"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         try:
             assert json.loads(parent.stdout.readline())[2] == []
             started = psutil.Process(parent.pid).children(recursive=True)
             # Nothing listens for ranks any more.
-            ranks = [process for process in started if not process.children()]
-            assert {one.status for rank in ranks for one in rank.net_connections()} == {
-                psutil.CONN_ESTABLISHED
-            }
+            family = [psutil.Process(parent.pid), *started]
+            sockets = {(it.status, it.laddr.ip) for one in family for it in one.net_connections()}
+            assert sockets == {(psutil.CONN_ESTABLISHED, "127.0.0.1")}
+            started[0].suspend()
         finally:
             parent.kill()
-    assert len(started) == 3
+    assert len(started) == 2
     assert_all_end(started, time.monotonic() + LIMIT)
 
 

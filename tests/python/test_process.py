@@ -101,6 +101,50 @@ def test_ctrl_c_returns_and_cancels(start, wait):
     assert output.count("running") < 1000
 
 
+@pytest.mark.parametrize("hang", ["threading.Event().wait()", "while True: time.sleep(0)"])
+def test_ctrl_c_ends_a_program_whose_processor_never_returns(start, hang):
+    script = f"""
+        import signal
+        from tokenmill import _dispatcher
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _dispatcher._CALLBACK_SECONDS = 0.1
+
+        def hang(*arguments):
+            print("running", flush=True)
+            {hang}
+
+        try:
+            with open_llm() as llm:
+                waiting = llm.generate_async([7], SamplingParams(logits_processor=hang))
+                time.sleep(200)
+        except KeyboardInterrupt:
+            waiting.result(60)
+    """
+    process = start(script)
+    assert process.stdout.readline() == "running\n"
+    process.send_signal(signal.SIGINT)
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    assert "without waiting for a logits processor" in errors
+    assert errors.endswith("RequestError: the engine has been shut down\n")
+
+
+def test_ctrl_c_ends_a_program_that_is_still_loading(start):
+    script = """
+        import signal
+        from tokenmill import _core, _engine_config
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        config = {"tensor": 2, "rendezvous": _core.Rendezvous("")}  # to which no rank comes
+        _engine_config.parallel_config = lambda args: config
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            open_llm()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert finish(start(script)) == "interrupted\n"
+
+
 def test_an_idle_llm_wakes_no_thread(start):
     script = """
         def switches():

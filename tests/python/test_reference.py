@@ -15,7 +15,7 @@ from reference import (
     teacher_forced,
 )
 from tokenmill import SamplingParams
-from tokenmill.errors import CheckpointError, OutOfMemoryError
+from tokenmill.errors import CheckpointError, OutOfMemoryError, RequestError
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 LLAMA3 = {
@@ -160,12 +160,44 @@ def test_overrides_and_window_limits_change_the_model(tmp_path):
     assert_matches_in_fp32(runs, load_reference(tmp_path))
 
 
+def test_only_stored_tensors_that_would_change_the_result_are_refused(tmp_path):
+    config, layer = make_config(), "model.layers.0."
+    harmless = {
+        f"{layer}self_attn.rotary_emb.inv_freq": torch.ones(12),
+        f"{layer}self_attn.q_proj.bias": torch.zeros(144),
+        f"{layer}self_attn.q_scale": torch.ones(1),
+        "model.layers.3.eh_proj.weight": torch.ones(2),
+        "vision_tower.layers.9.fc.weight": torch.ones(2),
+        "v_head.summary.weight": torch.ones(2),
+    }
+    write_checkpoint(tmp_path, config, make_tensors(config) | harmless)
+    assert run_tiny(tmp_path, "cpu", "float32", lengths=[3])
+    for name in ("mlp.up_proj.bias", "self_attn.q_norm.weight"):
+        write_checkpoint(tmp_path, config, make_tensors(config) | {layer + name: torch.ones(8)})
+        with pytest.raises(CheckpointError, match=f"{name}, which the config's layers"):
+            run_tiny(tmp_path, "cpu", "float32")
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_nan_logits_end_their_own_request(tmp_path, device, temperature):
+    tensors = make_tensors(make_config())
+    tensors["model.embed_tokens.weight"][9, 0] = torch.nan
+    write_checkpoint(tmp_path, make_config(), tensors)
+    params = SamplingParams(max_tokens=4, temperature=temperature, bad_token_ids=[9])
+    with open_llm(tmp_path, device, "bfloat16", skip_tokenizer_init=True) as llm:
+        spoiled, sound = (llm.generate_async([7] * 40 + [end], params) for end in (9, 8))
+        with pytest.raises(RequestError, match="logits hold NaN"):
+            spoiled.result(60)
+        assert sound.result(60).outputs[0].length == 4
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"rope_scaling": {"rope_type": "longrope"}}, 'rope_type is "longrope".*supported'),
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*supported"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
+        ({"num_hidden_layers": 2}, r"holds model\.layers\.2\..*correct num_hidden_layers"),
         ({"intermediate_size": 200}, r"gate_proj.weight has shape \[208, 144\].*\[200, 144\]"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq.*not supported"),
     ],

@@ -112,14 +112,13 @@ def test_a_dead_engine_fails_its_clients_and_the_process(tiny_folder):
 def test_a_dead_rank_fails_the_clients_and_the_process(tiny_folder):
     with started(tiny_folder, f"{TINY} --tp_size 2", ("-c", STEERED)) as (process, served, _):
         stream = served.complete(stream=True)
-        [launcher] = psutil.Process(process.pid).children()
-        ranks = {rank.environ()["OMPI_COMM_WORLD_RANK"]: rank for rank in launcher.children()}
-        ranks["1"].kill()
+        killed, other = psutil.Process(process.pid).children()
+        killed.kill()
         process.stdin.close()
-        with pytest.raises(openai.APIError, match="rank 1 died"):
+        with pytest.raises(openai.APIError, match=r"rank \d died"):
             list(stream)
         assert process.wait(10) == 1
-        assert not launcher.is_running()
+        assert not other.is_running()
 
 
 def test_a_stopped_engine_fails_health(make_llm, monkeypatch):

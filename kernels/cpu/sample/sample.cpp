@@ -20,9 +20,29 @@ struct CpuScratch {
   std::int32_t* counts;
 };
 
+using Quad = float __attribute__((vector_size(16)));
+
+// Whether no logit is NaN, and some are above -infinity.
+bool is_usable(Logits logits) {
+  using Flags = std::int32_t __attribute__((vector_size(16)));
+  Flags numbers = {-1, -1, -1, -1};
+  Flags drawable = {};
+  for (std::size_t at = 0; at < logits.size(); at += 4) {
+    Quad four = {kBanned, kBanned, kBanned, kBanned};
+    if (at + 4 <= logits.size()) {
+      std::memcpy(&four, &logits[at], sizeof(Quad));
+    } else {
+      std::memcpy(&four, &logits[at], logits.subspan(at).size_bytes());
+    }
+    numbers &= four >= kBanned;
+    drawable |= four > kBanned;
+  }
+  return (numbers[0] & numbers[1] & numbers[2] & numbers[3]) != 0 &&
+         (drawable[0] | drawable[1] | drawable[2] | drawable[3]) != 0;
+}
+
 // The lowest id with the largest logit. Only the winning block is searched one by one.
 int likeliest(Logits logits) {
-  using Quad = float __attribute__((vector_size(16)));
   constexpr int kBlock = 128;
   const int vocab = static_cast<int>(logits.size());
   float best = kBanned;
@@ -185,6 +205,7 @@ void sample_cpu_row(const Sample& op, std::int64_t index, const CpuScratch& scra
   if (row.span < 0) return;
   const Logits raw(op.logits.at<float>(index), op.logits.cols);
   const Record record{op.results + row.record};
+  if (!is_usable(raw)) return record.set_token(RowFormat::kBadLogits);
   if (row.format.logits != 0) {
     std::memcpy(record.words + row.format.logits_offset(), raw.data(), raw.size_bytes());
   }
@@ -198,22 +219,19 @@ void sample_cpu_row(const Sample& op, std::int64_t index, const CpuScratch& scra
     const Logits logits = edited ? edit(raw, context, row.mask, scratch) : raw;
     token = likeliest(logits);
     Distribution distribution{.largest = clean(logits[token])};
-    if (distribution.largest == kBanned) {
-      token = likeliest(raw);
-    } else {
-      if (!is_greedy(settings)) {
-        distribution.set_temperature(settings.temperature);
-        distribution.apply_min_p(settings.min_p, settings.temperature);
-        filter(logits, context, scratch.ordered, distribution);
-        token = draw(logits, distribution, Noise(settings, row.position));
-      }
-      if (op.relaxed.top_k > 0 && keeps_draft(logits, context, distribution)) {
-        token = context.token_at(row.position);
-      }
-      if (!reported && settings.processed_logprobs != 0) {
-        report(logits, distribution, token, row.format.top, record);
-        reported = true;
-      }
+    if (distribution.largest == kBanned) return record.set_token(RowFormat::kAllBanned);
+    if (!is_greedy(settings)) {
+      distribution.set_temperature(settings.temperature);
+      distribution.apply_min_p(settings.min_p, settings.temperature);
+      filter(logits, context, scratch.ordered, distribution);
+      token = draw(logits, distribution, Noise(settings, row.position));
+    }
+    if (op.relaxed.top_k > 0 && keeps_draft(logits, context, distribution)) {
+      token = context.token_at(row.position);
+    }
+    if (!reported && settings.processed_logprobs != 0) {
+      report(logits, distribution, token, row.format.top, record);
+      reported = true;
     }
   }
   record.set_token(token);

@@ -14,6 +14,12 @@ namespace {
 constexpr int kScanThreads = 256;
 constexpr int kScanLoads = 4;
 
+// As `clean`, but NaN becomes +infinity, and so wins the scan.
+__device__ float scanned(float logit) { return isnan(logit) ? INFINITY : fminf(logit, FLT_MAX); }
+
+// Whether the scan met no NaN, and something above -infinity.
+__device__ bool is_usable(Pick likeliest) { return isfinite(picked_logit(likeliest)); }
+
 // `parts` is [rows, kMaxRowParts]. Block (x, y) scans part y of row x.
 __global__ void __launch_bounds__(kScanThreads)
     scan_logits(Matrix logits, const LogitRow* rows, Pick* parts, int part_quads) {
@@ -37,14 +43,14 @@ __global__ void __launch_bounds__(kScanThreads)
 #pragma unroll
     for (int i = 0; i < kScanLoads; ++i) {
       const int token = 4 * min(first + i * kScanThreads, end - 1);
-      leader.offer(clean(loaded[i].x), token);
-      leader.offer(clean(loaded[i].y), token + 1);
-      leader.offer(clean(loaded[i].z), token + 2);
-      leader.offer(clean(loaded[i].w), token + 3);
+      leader.offer(scanned(loaded[i].x), token);
+      leader.offer(scanned(loaded[i].y), token + 1);
+      leader.offer(scanned(loaded[i].z), token + 2);
+      leader.offer(scanned(loaded[i].w), token + 3);
     }
   }
   const int last = vocab / 4 * 4 + thread;
-  if (blockIdx.y == 0 && last < vocab) leader.offer(clean(row[last]), last);
+  if (blockIdx.y == 0 && last < vocab) leader.offer(scanned(row[last]), last);
 
   const Pick best = lane_max(leader.pick());
   if (thread % 32 == 0) per_warp[thread / 32] = best;
@@ -72,7 +78,7 @@ __device__ int draw_token(const Field& field, const Distribution& distribution, 
   return picked_token(over_block(best, Larger{}, shared));
 }
 
-// The row's token, or -1 if nothing is allowed. Leaves in `distribution` what it was drawn from.
+// The row's token, or `kAllBanned`. Leaves in `distribution` what it was drawn from.
 __device__ int choose_token(const Row& row, const RowContext& context, Pick likeliest,
                             Distribution& distribution, Shared& shared) {
   const SamplingSettings& settings = context.settings;
@@ -84,7 +90,7 @@ __device__ int choose_token(const Row& row, const RowContext& context, Pick like
     likeliest = over_block(leader.pick(), Larger{}, shared);
   }
   distribution.largest = picked_logit(likeliest);
-  if (distribution.largest == kBanned) return -1;
+  if (distribution.largest == kBanned) return RowFormat::kAllBanned;
   if (is_greedy(settings)) return picked_token(likeliest);
 
   distribution.set_temperature(settings.temperature);
@@ -175,6 +181,10 @@ __device__ void sample_row(const Sample& op, int index, Pick likeliest, std::int
   const LogitRow& wanted = op.rows[index];
   const Record record{op.results + wanted.record};
   const Row raw{op.logits.at<float>(index), static_cast<int>(op.logits.cols)};
+  if (!is_usable(likeliest)) {
+    if (threadIdx.x == 0) record.set_token(RowFormat::kBadLogits);
+    return;
+  }
   if (wanted.format.logits != 0) {
     std::int32_t* copy = record.words + wanted.format.logits_offset();
     for (int token = static_cast<int>(threadIdx.x); token < raw.vocab; token += kThreads) {
@@ -202,11 +212,10 @@ __device__ void sample_row(const Sample& op, int index, Pick likeliest, std::int
         token = context.token_at(wanted.position);
       }
     }
-    processed = token >= 0 && context.settings.processed_logprobs != 0;
-    if (token < 0) token = picked_token(likeliest);
+    processed = context.settings.processed_logprobs != 0;
   }
   if (threadIdx.x == 0) record.set_token(token);
-  if (wanted.format.top < 0) return;
+  if (token < 0 || wanted.format.top < 0) return;
   if (!processed) {
     row = raw;
     distribution = {picked_logit(likeliest)};
@@ -248,7 +257,8 @@ __global__ void __launch_bounds__(kThreads)
       continue;
     }
     wait_for_previous_kernel();
-    const int token = picked_token(likeliest(index));
+    const Pick best = likeliest(index);
+    const int token = is_usable(best) ? picked_token(best) : RowFormat::kBadLogits;
     if (lane == 0) op.results[row.record] = token;
   }
   wait_for_previous_kernel();

@@ -89,6 +89,7 @@ class LLM:
             compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
         )
         try:
+            (args.kv_cache_config or KvCacheConfig())._refuse_sinks(info["attention_window"])
             if args.guided_decoding_backend is not None:
                 self._model.need_compiler("guided_decoding_backend").prepare()
             for adapter in adapters:

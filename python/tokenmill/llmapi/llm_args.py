@@ -270,8 +270,8 @@ class KvCacheConfig(Settings):
     secondary_offload_min_priority: int | None = within(None, 0, 100)
     max_attention_window: list[int] | None = within(None, 1)
     event_buffer_max_size: int = within(0, 0)
+    sink_token_length: int | None = within(None, 0)
 
-    sink_token_length: int | None = no_effect(None)
     onboard_blocks: bool = no_effect(True)
     use_uvm: bool = no_effect(False)
 
@@ -282,6 +282,12 @@ class KvCacheConfig(Settings):
     def _check_together(self) -> None:
         if self.dtype == "nvfp4":
             refuse("KvCacheConfig.dtype='nvfp4'")
+        self._refuse_sinks(min(self.max_attention_window or [0]))
+
+    def _refuse_sinks(self, window: int) -> None:
+        """Without a window every token attends to the first ones anyway."""
+        if self.sink_token_length and window:
+            refuse(f"KvCacheConfig.sink_token_length with an attention window (here {window})")
 
 
 @dataclass(kw_only=True)
@@ -423,7 +429,7 @@ class LlmArgs(Settings):
         if self.orchestrator_type != "ray" and self.ray_worker_extension_cls is not None:
             raise ValueError("ray_worker_extension_cls needs orchestrator_type='ray'")
         if self.orchestrator_type == "ray" and self.gpus_per_node is not None:
-            raise ValueError("gpus_per_node is for OpenMPI: Ray gives each rank a GPU itself")
+            raise ValueError("gpus_per_node cannot go with Ray, which gives each rank a GPU itself")
 
 
 TorchLlmArgs = LlmArgs

@@ -1,23 +1,21 @@
 #include "engine_fixture.h"
 
 #include "base/error.h"
+#include "kernels/embed.h"
 #include "ranks/rank_server.h"
 #include "stand_in_ops.h"
 
 namespace tokenmill {
 namespace {
 
-class RecurrentModel final : public Model {
+// Passes everything on to another model.
+class WrappedModel : public Model {
  public:
-  RecurrentModel(const EngineConfig& config, const ModelTarget& target)
-      : inner_(load_model(config, target)), state_(target.state.declare_fixed(5000)) {}
+  explicit WrappedModel(std::unique_ptr<Model> inner) : inner_(std::move(inner)) {}
 
   const ModelInfo& info() const override { return inner_->info(); }
   const Network& network() const override { return inner_->network(); }
-  Residual embed(Step& step) const override {
-    step.run(StirTokens{step.batch(), state_, kTinyVocab});
-    return inner_->embed(step);
-  }
+  Residual embed(Step& step) const override { return inner_->embed(step); }
   void run_layers(Step& step, Residual& x, int first, int end) const override {
     inner_->run_layers(step, x, first, end);
   }
@@ -28,7 +26,49 @@ class RecurrentModel final : public Model {
 
  private:
   std::unique_ptr<Model> inner_;
+};
+
+class RecurrentModel final : public WrappedModel {
+ public:
+  RecurrentModel(const EngineConfig& config, const ModelTarget& target)
+      : WrappedModel(load_model(config, target)), state_(target.state.declare_fixed(5000)) {}
+
+  Residual embed(Step& step) const override {
+    step.run(StirTokens{step.batch(), state_, kTinyVocab});
+    return WrappedModel::embed(step);
+  }
+
+ private:
   StateRef state_;
+};
+
+// Adds a second embedding, which is zero but for one row of NaN.
+class SpoiledModel final : public WrappedModel {
+ public:
+  SpoiledModel(std::unique_ptr<Model> inner, const ModelTarget& target, Token token,
+               std::shared_ptr<std::atomic<bool>> active)
+      : WrappedModel(std::move(inner)),
+        table_{nullptr, info().dtype, kTinyVocab, info().hidden},
+        memory_(target.device.allocate(table_.bytes(), "a test")),
+        active_(std::move(active)) {
+    table_.data = memory_.data();
+    target.stream.fill(table_.data, 0, table_.bytes());
+    target.stream.fill(table_.at(token), 0xff, table_.bytes() / kTinyVocab);
+    target.stream.synchronize();
+  }
+
+  Residual embed(Step& step) const override {
+    const Matrix second = step.keep(step.batch().rows, table_.cols, table_.dtype);
+    step.run(Embed{table_, step.batch().token_ids, second});
+    Residual x = WrappedModel::embed(step);
+    if (active_ == nullptr || *active_) x += second;
+    return x;
+  }
+
+ private:
+  Matrix table_;
+  Buffer memory_;
+  std::shared_ptr<std::atomic<bool>> active_;
 };
 
 class ScriptedDrafter final : public Drafter {
@@ -100,6 +140,14 @@ std::vector<Token> tiny_prompt(int length, int seed) {
 void add_recurrent_layer(EngineSeams& seams) {
   seams.load_model = [](const EngineConfig& config, const ModelTarget& target) {
     return std::make_unique<RecurrentModel>(config, target);
+  };
+}
+
+void spoil_token(EngineSeams& seams, Token token,
+                 const std::shared_ptr<std::atomic<bool>>& active) {
+  seams.load_model = [=, load = seams.load_model ? seams.load_model : load_model](
+                         const EngineConfig& config, const ModelTarget& target) {
+    return std::make_unique<SpoiledModel>(load(config, target), target, token, active);
   };
 }
 

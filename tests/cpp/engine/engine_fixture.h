@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <thread>
 
@@ -33,6 +34,9 @@ std::vector<Token> tiny_prompt(int length, int seed = 0);
 // Seams that add the stand-in layer to a model, and a drafter that follows `script`.
 void add_recurrent_layer(EngineSeams& seams);
 void add_scripted_drafter(EngineSeams& seams, std::vector<Token> script, int drafts, int lookahead);
+// Gives the token an embedding of NaN, in steps launched while `active` is null or true.
+void spoil_token(EngineSeams& seams, Token token,
+                 const std::shared_ptr<std::atomic<bool>>& active = nullptr);
 // Teaches a script the sequence's output, except that every `wrong_every`th token is wrong.
 void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
                    const std::vector<Token>& output, int wrong_every);

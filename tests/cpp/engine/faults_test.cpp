@@ -3,6 +3,7 @@
 #include <future>
 
 #include "engine_fixture.h"
+#include "support/bad_input.h"
 #include "support/hooked_device.h"
 
 namespace tokenmill {
@@ -67,9 +68,7 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   requests[2].use_batched_logits_processor = true;
   requests[3].make_constraint = [] { return nullptr; };
   requests[4].make_constraint = [] { return std::make_unique<FixedConstraint>(0); };
-  requests[5].logits_processor = [](const LogitsView& view) {
-    std::ranges::fill(view.logits, NAN);
-  };
+  requests[5].logits_processor = [](const LogitsView& view) { view.logits[17] = NAN; };
   requests[6].logits_processor = [](const LogitsView& view) {
     std::ranges::fill(view.logits, -INFINITY);
   };
@@ -84,7 +83,7 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   EXPECT_THAT(await_answer(engine, 4).error.value_or(""), testing::HasSubstr("returned null"));
   EXPECT_EQ(await_answer(engine, 5).error, kDeadEnd);
   for (const RequestId id : {6, 7}) {
-    EXPECT_EQ(await_answer(engine, id).error, "every logit is -inf or NaN after the processors");
+    EXPECT_EQ(await_answer(engine, id).error, "the logits processors left NaN, or only -inf");
   }
 }
 
@@ -141,6 +140,94 @@ TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
       EXPECT_EQ(answer.error, kDeadEnd);
     }
   }
+}
+
+TEST_P(FaultsTest, ARequestFailsRatherThanTakeABannedToken) {
+  EngineCore engine(small_config());
+  Request request{
+      .prompt = {1}, .sampling = {.no_repeat_ngram_size = 1}, .stop = {.max_tokens = 9}};
+  for (Token token = 3; token < kTinyVocab; ++token)
+    request.sampling.bad_sequences.push_back({token});
+  const Answer answer = answer_of(engine, request);
+  EXPECT_THAT(answer.tokens(), testing::UnorderedElementsAre(0, 2));
+  EXPECT_EQ(answer.error, "the request's bans leave no token");
+}
+
+// The first step alone meets NaN, which leaves it in blocks whose tokens are sound.
+TEST_P(FaultsTest, NanInTheCacheFailsNoOtherRequestAndIsDropped) {
+  EngineConfig config = small_config();
+  config.max_num_tokens = 16;
+  config.graphs.enabled = false;
+  const Request request{.prompt = tiny_prompt(40), .stop = {.max_tokens = 1}};
+  EngineCore cold(config);
+  const std::vector<Token> expected = answer_of(cold, request).tokens();
+
+  for (const int together : {1, 2}) {
+    EngineSeams seams{.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
+    const auto spoils = std::make_shared<std::atomic<bool>>(true);
+    spoil_token(seams, request.prompt[3], spoils);
+    seams.deliver_plan = [&, steps = 0](const StepPlan& plan) mutable {
+      *spoils = steps++ == 0;
+      return plan;
+    };
+    EngineCore engine(config, seams);
+    engine.submit(std::vector<Request>(together, request));
+    EXPECT_THAT(await_answer(engine, 1).error.value_or(""), testing::HasSubstr("logits hold NaN"));
+    if (together == 2) {
+      const Answer follower = await_answer(engine, 2);
+      EXPECT_EQ(follower.tokens(), expected);
+      EXPECT_EQ(follower.metrics.preemptions, 1);
+    }
+    engine.audit();
+    const Answer later = answer_of(engine, request);
+    EXPECT_EQ(later.tokens(), expected);
+    EXPECT_EQ(later.metrics.cached_tokens, 0);
+  }
+}
+
+TEST_P(FaultsTest, ARejectedDraftThatGivesNanChangesNothing) {
+  constexpr Token kSpoiled = 200;
+  EngineConfig config = small_config();
+  config.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
+  config.speculation.drafter = [](std::span<DraftView> views) {
+    for (DraftView& view : views) view.drafts = {kSpoiled, 1};
+  };
+  EngineSeams seams;
+  spoil_token(seams, kSpoiled);
+  EngineCore engine(config, seams);
+  const Request request{
+      .prompt = {1, 2}, .sampling = {.bias = {{7, 100.0F}}}, .stop = {.max_tokens = 20}};
+  const Answer answer = answer_of(engine, request);
+  EXPECT_EQ(answer.error, std::nullopt);
+  EXPECT_EQ(answer.tokens(), std::vector<Token>(20, 7));
+}
+
+TEST_P(CpuFaultsTest, FilesThatChangeWhileTheyLoadAreRefused) {
+  for (const std::string name : {"config.json", "model.safetensors.index.json", "shard"}) {
+    const TinyModel model;
+    model.write("model.safetensors.index.json", R"({"weight_map": {"tensor": "shard"}})");
+    model.write("shard", "old");
+    const EngineSeams seams{.load_model = [&](const EngineConfig&, const ModelTarget& target) {
+      std::unique_ptr<Model> loaded = load_model(model.config(), target);
+      model.write("notes.txt", "harmless");
+      model.write(name, "newer");
+      return loaded;
+    }};
+    EXPECT_TRUE(refuses(name + " changed while the model was being loaded", [&] {
+      EngineCore({.model = model.path(), .device = DeviceChoice::kCpu}, seams);
+    }));
+  }
+}
+
+TEST_P(FaultsTest, ShutdownCanGiveUpOnACallback) {
+  Gate gate;
+  EngineCore engine(small_config());
+  engine.submit({gate.request()});
+  gate.await_entry();
+  EXPECT_FALSE(engine.shutdown(std::chrono::milliseconds(1)));
+  EXPECT_THROW(engine.submit({Request{.prompt = {4}}}), EngineStopped);
+  gate.open();
+  EXPECT_TRUE(engine.shutdown(kDeadline));
 }
 
 TEST_P(CpuFaultsTest, ACallbackThatWouldWaitForItsOwnEngineFailsInstead) {

@@ -1,6 +1,8 @@
 // Random workloads over random combinations of every feature. Each request must equal its run alone
 // on a cold engine with every speed feature off: exactly on the CPU and when deterministic, and
 // otherwise by its log-probabilities under teacher forcing.
+#include <gmock/gmock.h>
+
 #include <array>
 #include <cmath>
 #include <map>
@@ -80,6 +82,23 @@ Request random_request(Dice& dice) {
     };
   }
   return request;
+}
+
+constexpr Token kSpoiledToken = kTinyVocab - 1;
+
+// A request that reads that token, in its prompt or as its first output, or else never does.
+void set_spoiling(Request& request, bool spoils, Dice& dice) {
+  std::ranges::replace(request.prompt, kSpoiledToken, 0);
+  if (!spoils) return request.sampling.bad_sequences.push_back({kSpoiledToken});
+  if (dice.one_in(2)) {
+    // Within the narrowest window of the last token.
+    const int last = static_cast<int>(request.prompt.size()) - 1;
+    request.prompt[std::max(last - dice.between(0, 2), 0)] = kSpoiledToken;
+    return;
+  }
+  request.sampling.bias = {{kSpoiledToken, 100.0F}};
+  request.stop = {.max_tokens = 9};
+  request.make_constraint = nullptr;
 }
 
 // Overrides that give the tiny model experts, and perhaps latent attention. Unless results are
@@ -237,6 +256,8 @@ class MixTest : public EngineFixture {
   TinyModel head_{R"({"num_hidden_layers": 1, "draft_vocab_size": 150})"};
   bool can_be_exact_ = true;
   ParallelConfig sizes_;  // of the next round
+  bool spoils_ = false;   // every fourth request meets NaN
+  int failed_for_nan_ = 0;
   Statistics seen_;
   Statistics hybrids_[2];  // Mamba-2, then the delta rule
   int cancelled_ = 0;
@@ -287,6 +308,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(seams);
+  if (spoils_) spoil_token(seams, kSpoiledToken);
   const bool mtp = method == DraftMethod::kMtp;  // which DeepSeek-V3 and Qwen3.5 have
   const bool experts = round % 7 >= 4 || (mtp && round % 7 != 2);
   const bool latent = round % 2 == 0 || mtp;
@@ -325,8 +347,10 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     Request& request = requests.emplace_back(random_request(dice));
     if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
     if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
-    if (method == DraftMethod::kNGram && i >= 11) request = requests[i - 11];  // for its pool
+    if (method == DraftMethod::kNGram && i >= 11 && !spoils_)
+      request = requests[i - 11];  // for its pool
     request.output.routed_experts = experts && i % 4 != 0;
+    if (spoils_) set_spoiling(request, i % 4 == 2, dice);
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, seams, round, dice);
@@ -366,6 +390,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
       Request turn = requests[response.request - 1];
       const std::vector<Token> reply = answers[response.request - 1].tokens();
       if (!recurrent || submitted < kRequests || requests.size() == kRequests + 4) continue;
+      if (alone[response.request - 1].error) continue;
       if (reply.empty() || turn.prompt.size() + reply.size() > 52) continue;
       turn.prompt.insert(turn.prompt.end(), reply.begin(), reply.end());
       reply_ends.emplace(requests.size(), static_cast<int>(turn.prompt.size()) - 1);
@@ -377,6 +402,18 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
 
   for (std::size_t i = 0; i < requests.size(); ++i) {
     SCOPED_TRACE(testing::Message() << "request " << i);
+    if (spoils_ && i < kRequests && i % 4 == 2) {
+      EXPECT_THAT(alone[i].error.value_or(""), testing::HasSubstr("logits hold NaN"));
+      if (answers[i].error) {  // unless it was cancelled first
+        EXPECT_EQ(answers[i].error, alone[i].error);
+        ++failed_for_nan_;
+      }
+      for (const auto& [index, choice] : answers[i].choices) {
+        EXPECT_EQ(choice.finish_reason, FinishReason::kCancelled);
+        EXPECT_LE(choice.tokens.size(), 1);
+      }
+      continue;
+    }
     ASSERT_EQ(answers[i].error, std::nullopt);
     ASSERT_EQ(answers[i].choices.size(), requests[i].n);
     if (!exact) {
@@ -481,6 +518,20 @@ TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
   EXPECT_GT(adapted_preemptions_, 0);
   EXPECT_GT(adapted_drafts_, 0);
   EXPECT_GT(adapters_brought_back_, 0);
+}
+
+TEST_P(MixTest, NanEndsItsOwnRequestAndHarmsNoOther) {
+  constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram,      DraftMethod::kEagle3,
+                                DraftMethod::kMtp,  DraftMethod::kDraftModel, DraftMethod::kUser};
+  spoils_ = true;
+  for (int round = 300; round < (kSanitized ? 302 : 307) && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    sizes_.pipeline = round == 305 && !on_gpu() ? 2 : 1;
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 4 == 0);
+  }
+  EXPECT_GT(failed_for_nan_, 4);
+  EXPECT_GT(tokens_checked_, 100);
+  EXPECT_GT(seen_.cached_tokens, 0);
 }
 
 TEST_P(MixTest, RanksChangeNoAnswer) {

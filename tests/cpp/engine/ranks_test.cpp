@@ -10,6 +10,7 @@
 #include "engine_fixture.h"
 #include "parallel/channel.h"
 #include "parallel/rendezvous.h"
+#include "ranks/pulse.h"
 #include "ranks/sizes.h"
 #include "support/bad_input.h"
 
@@ -211,6 +212,59 @@ TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
   for (const RequestId id : engine.core().submit(requests)) {
     EXPECT_EQ(await_answer(engine.core(), id).error, "rank 3: the card is on fire");
   }
+}
+
+// After the two calls that size the step's buffers, the second rank waits until it is let go.
+class HangingDrafter final : public Drafter {
+ public:
+  explicit HangingDrafter(std::shared_future<void> let_go)
+      : Drafter({.max_drafts = 1}), let_go_(std::move(let_go)) {}
+
+  void propose(Step& step, const DraftInputs& /*in*/) const override {
+    if (step.ranks().rank() == 1 && ++calls_ > 2) let_go_.wait_for(kDeadline);
+    step.all_reduce(step.scratch(1, 8, DType::kF32));
+  }
+
+ private:
+  std::shared_future<void> let_go_;
+  mutable int calls_ = 0;
+};
+
+TEST(RankFault, ARankThatIsStuckInAStepIsNamedAndNotTheOneThatWaitsForIt) {
+  const TinyModel model;
+  std::promise<void> let_go;
+  EngineSeams seams{.rank_patience = {std::chrono::milliseconds(10), 6000, 100}};
+  seams.make_drafter = [until = let_go.get_future().share()](const ModelTarget&) {
+    return std::make_unique<HangingDrafter>(until);
+  };
+  ThreadedEngine engine(config_for_ranks(model, {.tensor = 2}), seams);
+  EXPECT_EQ(answer_of(engine.core(), {.prompt = {1}}).error,
+            "rank 1 hung: no progress in a step for 1 s");
+  let_go.set_value();
+}
+
+TEST(RankFault, ARankThatStopsInsideAMessageIsNamedAlone) {
+  const Socket listener = Socket::listen(true);
+  std::vector<Socket> ranks;
+  std::vector<Socket> sockets(3);
+  for (int rank = 0; rank < 2; ++rank) {
+    ranks.push_back(Socket::connect(kLoopback, listener.port()));
+    await_event(listener.handle(), POLLIN);
+    sockets[rank] = listener.accept();
+  }
+  const auto ignore = [](Channel&, int, const WireError&) {};
+  Channel engine(std::move(sockets), ignore);
+  const std::array<std::uint64_t, 2> head{static_cast<std::uint64_t>(Tag::kResults), 100};
+  ranks[1].write(std::as_bytes(std::span(head)), Bytes(50));
+  std::vector<Socket> to_engine(3);
+  to_engine[2] = std::move(ranks[0]);
+  Channel sound(std::move(to_engine), ignore);
+  const PulseServer answers(sound);
+
+  std::promise<std::string> told;
+  const RankWatch watch(engine, {std::chrono::milliseconds(10), 100, 100},
+                        [&](const WireError& hang) { told.set_value(hang.message); });
+  EXPECT_EQ(told.get_future().get(), "rank 1 hung: no answer for 1 s");
 }
 
 TEST(Sizes, AreCheckedWhateverPatternsNameTheQuantisedLayers) {

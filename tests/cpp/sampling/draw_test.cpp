@@ -69,7 +69,8 @@ SampleCase random_sample_case(int vocab, std::mt19937& random) {
   };
   const auto token = [&] { return static_cast<int>(random() % either({7, vocab})) % vocab; };
   SampleCase one = {random_values(vocab, random(), either({0.01F, 1.0F, 5.0F}))};
-  for (int i = 0; i < 7; ++i) one.logits[token()] += either({0.0F, 8.0F, NAN});
+  for (int i = 0; i < 7; ++i) one.logits[token()] += either({0.0F, 8.0F, -INFINITY});
+  if (random() % 20 == 0) one.logits[token()] = NAN;
   one.settings = {.seed = random(),
                   .temperature = either({0.0F, 0.7F, 1.0F}),
                   .top_k = either({0, 0, 3, 50, 400}),

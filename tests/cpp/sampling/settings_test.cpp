@@ -163,8 +163,9 @@ TEST_P(SampleTest, AGivenTokenIsScoredFromTheRawLogits) {
 }
 
 TEST_P(SampleTest, ReturnedLogitsAreTheRawBits) {
-  const SampleCase one = {
-      .logits = {1, NAN, kEndless, -0.0F, 3}, .bias = {{0, 1}}, .format = {.top = 1, .logits = 1}};
+  const SampleCase one = {.logits = {1, -kEndless, kEndless, -0.0F, 3},
+                          .bias = {{0, 1}},
+                          .format = {.top = 1, .logits = 1}};
   const SampleOutcome outcome = sample_one(one);
   for (int i = 0; i < 5; ++i) EXPECT_EQ(outcome.words[5 + i], std::bit_cast<int>(one.logits[i]));
 }
@@ -179,12 +180,12 @@ TEST_P(SampleTest, InertRowsWriteNothing) {
 TEST_P(SampleTest, ExtremeNumbersGiveNoNaN) {
   for (const float temperature : {0.0F, 1e-44F, 1e-30F, 1.0F}) {
     const SamplingSettings settings = {.temperature = temperature, .top_k = 3, .top_p = 0.9};
-    EXPECT_THAT(probabilities({{NAN, kEndless, -kEndless, 1, kEndless}, settings}),
+    EXPECT_THAT(probabilities({{-kEndless, kEndless, -kEndless, 1, kEndless}, settings}),
                 proportional_to({0, 1, 0, 0, 1}));
-    EXPECT_THAT(probabilities({{NAN, -3e38, 3e38, NAN, 0}, settings}),
+    EXPECT_THAT(probabilities({{-kEndless, -3e38, 3e38, -kEndless, 0}, settings}),
                 proportional_to({0, 0, 1, 0, 0}));
   }
-  EXPECT_THAT(probabilities({{1, NAN, 50}, {.temperature = kEndless, .top_p = 0.99}}),
+  EXPECT_THAT(probabilities({{1, -kEndless, 50}, {.temperature = kEndless, .top_p = 0.99}}),
               proportional_to({1, 0, 1}));
   const SampleOutcome cold =
       sample_one({.logits = {1, 30, 2},
@@ -194,22 +195,39 @@ TEST_P(SampleTest, ExtremeNumbersGiveNoNaN) {
   for (const float logprob : cold.top_logprobs) EXPECT_TRUE(std::isfinite(logprob));
 }
 
-TEST_P(SampleTest, WithNothingAllowedTheLargestRawLogitIsTaken) {
-  const SampleOutcome banned = sample_one({.logits = logits_for({1, 2, 1}),
-                                           .settings = {.temperature = 1, .processed_logprobs = 1},
-                                           .bad_sequences = {{1}},
-                                           .allowed = {false, true, false},
-                                           .format = {.top = 0}});
-  EXPECT_EQ(banned.token, 1);
-  EXPECT_NEAR(banned.logprob, std::log(0.5), 1e-6);
+TEST_P(SampleTest, ARowWithNothingAllowedSaysSo) {
+  for (const float temperature : {0.0F, 1.0F}) {
+    const SampleOutcome banned = sample_one({.logits = logits_for({1, 2, 1}),
+                                             .settings = {.temperature = temperature},
+                                             .bad_sequences = {{1}},
+                                             .allowed = {false, true, false},
+                                             .format = {.top = 0}});
+    EXPECT_EQ(banned.token, RowFormat::kAllBanned);
+  }
+}
 
-  const std::vector<float> nothing(300, NAN);
-  EXPECT_EQ(sample_one({nothing}).token, 0);
-  const SampleOutcome broken = sample_one(
-      {.logits = nothing, .settings = {.temperature = 1, .top_p = 0.5}, .format = {.top = 1}});
-  EXPECT_EQ(broken.token, 0);
-  EXPECT_EQ(broken.logprob, -kEndless);
-  EXPECT_THAT(broken.top_tokens, ElementsAre(-1));
+TEST_P(SampleTest, OneNanAnywhereOrNoNumberSpoilsItsRowAlone) {
+  constexpr int kVocab = 9003;
+  const std::vector<float> sound = random_values(kVocab, 1);
+  std::vector<std::vector<float>> spoiled{std::vector<float>(kVocab, NAN),
+                                          std::vector<float>(kVocab, -kEndless)};
+  for (const int token : {0, 5001, kVocab - 1}) spoiled.emplace_back(sound)[token] = -NAN;
+  const std::vector<SampleCase> kinds{{},
+                                      {.settings = {.temperature = 1, .top_p = 0.5}},
+                                      {.bad_sequences = {{0}, {5001}, {kVocab - 1}}},
+                                      {.format = {.top = 2, .logits = 1}},
+                                      {.format = {.top = 0}, .given = 7}};
+  for (SampleCase kind : kinds) {
+    kind.logits = sound;
+    std::vector<SampleCase> cases{kind};
+    for (const std::vector<float>& logits : spoiled) cases.emplace_back(kind).logits = logits;
+    const std::vector<SampleOutcome> outcomes = sample_all(cases);
+    EXPECT_GE(outcomes[0].token, 0);
+    EXPECT_EQ(outcomes[0].words, sample_one(kind).words);
+    for (std::size_t i = 1; i < cases.size(); ++i) {
+      EXPECT_EQ(outcomes[i].token, RowFormat::kBadLogits) << i;
+    }
+  }
 }
 
 }  // namespace

@@ -52,23 +52,6 @@ void HostWork::run(const StepPlan& plan, int ticket) {
   process_logits(plan);
 }
 
-void HostWork::find_dead_ends(const StepPlan& plan, int ticket, const std::int32_t* results) {
-  if (plan.totals.mask_rows == 0) return;
-  const std::size_t words = ceil_div(vocab_, 32);
-  const std::span<const std::uint32_t> masks = mask_memory(plan.totals.mask_rows, ticket);
-  for (const Span& span : plan.spans) {
-    if (span.first_mask < 0) continue;
-    const int accepted = reinterpret_cast<const SpanRecord*>(results + span.record)->accepted;
-    for (int row = 0; row < accepted; ++row) {
-      const Token token = results[span.row_record(span.scored + row, vocab_)];
-      if (token < 0) break;
-      if (mask_allows(masks.subspan((span.first_mask + row) * words, words), token)) continue;
-      scheduler_.sequence_in(span.slot).dead_end = row;
-      break;
-    }
-  }
-}
-
 bool HostWork::drafts_for(const StepPlan& plan) const {
   return drafter_ != nullptr && std::ranges::any_of(plan.spans, checks_drafts);
 }

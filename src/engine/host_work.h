@@ -27,10 +27,7 @@ class HostWork {
 
   // Every earlier plan has committed, so the sequences' tokens and drafts are the device's.
   void run(const StepPlan& plan, int ticket);
-  // Before that plan commits: finds the rows whose tokens are outside their masks. The sampler has
-  // to choose some token, even if the mask and the request's bans leave none.
-  void find_dead_ends(const StepPlan& plan, int ticket, const std::int32_t* results);
-  // After it has committed.
+  // After that plan has committed.
   void start_slow_masks(int ticket) { slow_masks_.start(ticket); }
 
   // Whether the user's drafter must fill rows of the plan. `draft` does that, before the step

@@ -126,7 +126,6 @@ void StepLoop::commit_oldest() {
   const TimePoint now = std::chrono::steady_clock::now();
   std::optional<IterationStats> iteration;
   if (iteration_stats_ && !flight.plan.spans.empty()) iteration = describe(flight, now);
-  host_work_.find_dead_ends(flight.plan, flight.ticket, results);
   scheduler_.commit(flight.plan, results, now);
   host_work_.start_slow_masks(flight.ticket);
   if (flight.in_graph) ++graph_steps_;

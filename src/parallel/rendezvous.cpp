@@ -62,9 +62,12 @@ std::vector<Caller> admit_ranks(const Socket& listener, const std::string& secre
   std::deque<Caller> callers;
   for (int missing = end - first; missing > 0;) {
     check();
-    require<Error>(std::chrono::steady_clock::now() < deadline,
-                   "{} of {} ranks have not joined after {} minutes", missing, end,
-                   kMeetingPatience.count());
+    if (std::chrono::steady_clock::now() > deadline) {
+      const auto absent = std::ranges::find_if(
+          admitted, [](const Caller& caller) { return !caller.socket.is_open(); });
+      fail<Error>("rank {} has not joined after {} minutes; {} of {} ranks are missing",
+                  first + (absent - admitted.begin()), kMeetingPatience.count(), missing, end);
+    }
     std::vector<pollfd> watched{{listener.handle(), POLLIN, 0}};
     for (const Caller& caller : callers) watched.push_back({caller.socket.handle(), POLLIN, 0});
     poll(watched.data(), watched.size(), /*timeout=*/50);

@@ -50,7 +50,6 @@ struct alignas(64) Sequence {
   int planned_most = 0;
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
-  int dead_end = -1;  // the row of its committing span whose token its constraint does not allow
   // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
   int route_backlog = -1;
   bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves

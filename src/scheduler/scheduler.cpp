@@ -131,7 +131,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
     const std::int32_t* row = results + span.row_record(span.scored + added, vocab);
     if (row[0] == RowFormat::kBadLogits) return meet_nan(sequence, span);
-    if (row[0] == RowFormat::kAllBanned || added == sequence.dead_end) {
+    if (row[0] == RowFormat::kAllBanned) {
       return end_job(job, sequence.masked ? "the constraint allows no token, or only banned ones"
                                           : "the request's bans leave no token");
     }

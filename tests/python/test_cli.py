@@ -199,6 +199,16 @@ def test_a_sweep_has_a_row_for_each_level(cli):
     assert [line.split()[0] for line in said.out.splitlines()[-2:]] == ["1", "4"]
 
 
+def test_a_sweep_drafts_nothing_from_its_earlier_levels(cli, tmp_path):
+    def acceptance(**pool):
+        drafter = {"decoding_type": "NGram", "max_draft_len": 3, "max_concurrency": 8} | pool
+        (tmp_path / "small.yaml").write_text(f"{SMALL}\nspeculative_config: {json.dumps(drafter)}")
+        cli("bench sweep TINY --isl 4 --osl 16 --concurrency 1,2 --report-json r")
+        return read_json("r")["levels"][1]["decoding_stats"]
+
+    assert acceptance() == acceptance(is_public_pool=False) != acceptance(is_public_pool=True)
+
+
 def test_a_sweep_is_plotted(cli, tmp_path):
     pytest.importorskip("matplotlib")
     cli("bench sweep TINY --isl 4 --osl 3 --concurrency 1,2 --plot curve.png")

@@ -225,6 +225,10 @@ def sweep(
     check_can_write(plot, report_json)
     with model_flags.open(context) as model:
         arguments = _llm_arguments(model, engine, scheduling)
+        # Each level repeats the last one's requests, whose replies NGram's pool would give away.
+        drafter = arguments.get("speculative_config")
+        if isinstance(drafter, dict) and str(drafter.get("decoding_type")).lower() == "ngram":
+            drafter.setdefault("is_public_pool", False)
         count = rounds * levels[-1]
         tasks = workload.tasks(model, arguments, count, default_count=count, default_osl=128)
         session = _Session(model, arguments, workload, tasks)

@@ -58,7 +58,8 @@ void Channel::send(int peer, Tag tag, std::span<const std::byte> message) {
 
 bool Channel::try_signal(int peer, Tag tag, std::chrono::milliseconds patience) {
   const FrameHead head{static_cast<std::uint64_t>(tag)};
-  const std::unique_lock lock(peers_[peer].sending, patience);
+  // The Thread sanitizer does not see a lock that is timed by the steady clock.
+  const std::unique_lock lock(peers_[peer].sending, std::chrono::system_clock::now() + patience);
   return lock.owns_lock() && peers_[peer].socket.write(std::as_bytes(std::span(&head, 1)));
 }
 

@@ -169,7 +169,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def load(model: str | Path, arguments: dict[str, Any], kind: type[LLM] = LLM) -> LLM:
-    """While the model loads, Ctrl-C ends the process: Python would wait for the load to finish."""
+    """While the model loads, Ctrl-C ends the process: Python would wait for its downloads."""
     if threading.current_thread() is not threading.main_thread():
         return kind(model, **arguments)
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,7 +1,7 @@
 """How much one heavy request slows the others.
 
 Beside each load, a monitor polls /health and a client sends one short request after another. The
-server runs a narrow model with 49,152 tokens, under a cap on its memory. The script fails if
+server runs SmolLM2-135M's shape on random weights, under a cap on its memory. The script fails if
 /health ever takes a second, or if the short request's median exceeds three times its median
 on the idle server.
 """
@@ -15,19 +15,20 @@ import multiprocessing.synchronize
 import resource
 import statistics
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from local_server import NARROW, serving, write_tokenizer
+from local_server import serving, shrink, write_tokenizer
+
+from tokenmill._bench.presets import preset_folder
 
 VOCAB = 49152
 MIB = 2**20
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-SHORT = {"prompt": "Hello", "max_tokens": 64, "temperature": 0, "ignore_eos": True}
+SHORT = {"prompt": "Hello", "max_tokens": 32, "temperature": 0, "ignore_eos": True}
 
 
 class Load(NamedTuple):
@@ -99,17 +100,10 @@ def measure(address: str, load: Load | None, seconds: float) -> tuple[list[float
             return health.result(), short
 
 
-def write_model(folder: Path) -> None:
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": VOCAB}
-    config |= NARROW | {"max_position_embeddings": 8192, "eos_token_id": 2}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "engine.yaml").write_text("kv_cache_config: {max_tokens: 262144}")
-    write_tokenizer(folder)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--narrow", action="store_true", help="one layer, 64 wide")
     parser.add_argument("--seconds", type=float, default=10, help="for each load")
     parser.add_argument("--spare-mib", type=int, default=1024, help="beyond the idle server's")
     parser.add_argument("--only", default="", help="the loads whose names hold this")
@@ -117,8 +111,12 @@ def main() -> None:
 
     failed = False
     print("load                /health, worst   short: usual  median   worst   peak memory")
-    with tempfile.TemporaryDirectory() as temporary:
-        write_model(folder := Path(temporary))
+    with preset_folder("smollm2-135m") as folder:
+        if options.narrow:
+            shrink(folder)
+        write_tokenizer(folder)
+        cache_tokens = 2**18 if options.narrow else 2**14
+        (folder / "engine.yaml").write_text(f"kv_cache_config: {{max_tokens: {cache_tokens}}}")
         flags = ["--device", options.device, "--cpu-threads", "1"]
         for name, load in loads().items():
             if options.only not in name:

@@ -95,7 +95,7 @@ class GenerationBody(Body):
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[str, Any] | None = None  # pydantic would make an error for each bad value.
     stop: Annotated[List[Stop], Field(max_length=MAX_STOPS)] | Stop | None = None
     response_format: ResponseFormat | None = None
     user: str | None = None
@@ -225,9 +225,10 @@ def _check_structure(data: bytes) -> None:
     outside = ~np.logical_xor.accumulate(text == ord('"'))
     opens = outside & ((text == ord("[")) | (text == ord("{")))
     closes = outside & ((text == ord("]")) | (text == ord("}")))
-    if np.count_nonzero(opens) > MAX_CONTAINERS:
-        raise ApiError(400, f"the body's JSON has more than {MAX_CONTAINERS} arrays and objects")
-    steps = np.where(opens[opens | closes][: 2 * MAX_CONTAINERS], 1, -1)
+    most = max(MAX_CONTAINERS, len(data) // 32)  # The operator may allow larger bodies.
+    if np.count_nonzero(opens) > most:
+        raise ApiError(400, f"the body's JSON has more than {most} arrays and objects")
+    steps = np.where(opens[opens | closes][: 2 * most], 1, -1)
     if steps.cumsum().max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")
 

@@ -18,6 +18,7 @@ from tokenmill._server.job import Job
 from tokenmill._server.service import Service
 
 _SLICE_SECONDS = 0.0003
+_PAUSE_SECONDS = 0.001
 _ONE_WRITE = 2**20  # bytes
 _STREAM_START = {
     "type": "http.response.start",
@@ -43,6 +44,11 @@ def explain(error: Exception) -> ApiError:
 
 def error_response(service: Service, error: Exception) -> Response:
     known = explain(error)
+    # Its frames hold the body, in a cycle that would wait for the garbage collector.
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
     service.metrics.refused.labels(known.status).inc()
     return json_response(known.body, known.status, known.headers)
 
@@ -112,7 +118,9 @@ class JobResponse(Response):
                     chunk, is_last = _take_slice(events)
                 if chunk or (is_last and job.done):
                     await send(_body(chunk, more=not (is_last and job.done)))
-                if not is_last or job.has_news:
+                if not is_last:  # Other threads need the GIL and a core too.
+                    await asyncio.sleep(_PAUSE_SECONDS if self._service.open_jobs > 1 else 0)
+                elif job.has_news:
                     await asyncio.sleep(0)  # No wait above need have let other requests run.
 
     async def _watch(self, receive: Receive) -> None:

@@ -37,11 +37,13 @@ def sampling_params(body: GenerationBody, model: ModelFacts, **others: Any) -> S
     )
 
 
-def _bias(by_token: dict[str, float], vocab_size: int) -> Any:
+def _bias(by_token: dict[str, Any], vocab_size: int) -> Any:
     bias = np.zeros(vocab_size, np.float32)
     for key, value in by_token.items():
         if not (key.isdecimal() and len(key) < 12 and int(key) < vocab_size):
             raise invalid("logit_bias", f"has {key[:20]!r}: ids go from 0 to {vocab_size - 1}")
+        if type(value) not in (int, float) or not -100 <= value <= 100:
+            raise invalid(f"logit_bias.{key}", "must be a number from -100 to 100")
         bias[int(key)] = value
     return bias
 

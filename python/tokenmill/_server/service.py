@@ -48,6 +48,10 @@ class Service:
         dispatcher = self.llm._dispatcher
         return dispatcher.why_stopped if dispatcher.stopped else None
 
+    @property
+    def open_jobs(self) -> int:
+        return len(self._jobs)
+
     def check_health(self) -> None:
         if self.failure:
             raise ApiError(503, self.failure, code="engine_stopped")

@@ -59,11 +59,12 @@ struct alignas(64) Sequence {
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
-  bool frugal = false;   // it reuses and publishes nothing, and takes the fewest pages
-  bool batched = false;  // it waits for its prefix as part of the running static batch
-  int reported = 0;      // output tokens that responses have carried
-  int routed = 0;        // positions whose experts it has reported, or holds as news
-  ChoiceOutput news;     // all else since the last response
+  bool frugal = false;         // it reuses and publishes nothing, and takes the fewest pages
+  bool batched = false;        // it waits for its prefix as part of the running static batch
+  std::int64_t last_turn = 0;  // see `FairShare`
+  int reported = 0;            // output tokens that responses have carried
+  int routed = 0;              // positions whose experts it has reported, or holds as news
+  ChoiceOutput news;           // all else since the last response
   std::unique_ptr<Constraint> constraint;
   int constrained = 0;                   // output tokens that the constraint has moved past
   std::chrono::nanoseconds mask_debt{};  // time that its recent masks took beyond their allowance
@@ -82,7 +83,6 @@ struct Job {
   Job(const Job&) = delete;
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
-  bool is_wide() const { return open >= 16; }
   bool has_long_lists() const { return std::ssize(lists) > kSlotListWords; }
   bool ends_on(Token token) const;
   // Whether the sequence is yet to score prompt tokens. Only choice 0 does.

@@ -47,6 +47,9 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   read_prompts_ = demand > 0 || holders_.size() > before;
   if (read_prompts_) add_chunks(builder);
+  const bool full = free_slots_.empty() || crowded_ || making_way_;
+  fair_share_.end_plan(found_no_room_ || awaits_lists_ || adapter_waits_.for_room ||
+                       !builder.starved().empty() || (full && !(queue_.empty() && next_.empty())));
   awaits_masks_ = builder.awaits_masks();
   if (!plan.spans.empty()) making_way_ = false;
   if (setup_.drafts > 0 && !plan.spans.empty()) plan_drafting(plan);
@@ -68,8 +71,7 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   const bool row_each = drafts <= 0 && !pipelined && !read_prompts_;
   rota_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
   std::vector<Sequence*> resting;
-  wide_.clear();
-  bool narrow_prompts = std::exchange(narrow_arrived_, false);
+  std::vector<Sequence*> wide;
   int demand = 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
   for (std::size_t i = 0; i < holders_.size(); ++i) {
@@ -80,9 +82,9 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
     if (!is_running(sequence)) continue;
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
-      narrow_prompts |= !sequence->job->is_wide();
-    } else if (setup_.fair_rows && sequence->job->is_wide()) {
-      wide_.push_back(sequence);
+      fair_share_.note_prompt(*sequence->job);
+    } else if (fair_share_.limits(*sequence->job)) {
+      wide.push_back(sequence);
     } else if (rota_.rests(i)) {
       resting.push_back(sequence);
     } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
@@ -92,23 +94,14 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   for (Sequence* sequence : resting) {
     if (!rota_.fills_tiles(plan.totals.rows)) builder.add_generation(*sequence, drafts);
   }
-  add_wide_generations(builder, plan, narrow_prompts, drafts);
+  fair_share_.divide(static_cast<int>(plan.spans.size()));
+  fair_share_.take_turns(wide, [&](Sequence& sequence) {
+    const int rows = plan.totals.rows;
+    builder.add_generation(sequence, drafts);
+    return plan.totals.rows > rows;
+  });
   builder.group_by_adapter();
   return demand;
-}
-
-// On a CPU a step takes as long as it has rows, so a request with a hundred choices would slow
-// every other a hundredfold. While others run, such requests get only as many spans as those, in
-// turns.
-void Scheduler::add_wide_generations(StepBuilder& builder, const StepPlan& plan, bool others_wait,
-                                     int drafts) {
-  const std::size_t narrow = plan.spans.size();
-  const std::size_t share =
-      narrow > 0 || others_wait ? std::max<std::size_t>(narrow, 1) : wide_.size();
-  if (share >= wide_.size()) wide_turn_ = 0;
-  for (std::size_t tried = 0; tried < wide_.size() && plan.spans.size() < narrow + share; ++tried) {
-    builder.add_generation(*wide_[wide_turn_++ % wide_.size()], drafts);
-  }
 }
 
 int Scheduler::generation_room() const {
@@ -141,6 +134,7 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
   const bool takes_new = !batched || holders_.empty();
   std::size_t passed_over = 0;  // for adapters or lists, and which no static batch keeps a slot for
   awaits_lists_ = false;
+  found_no_room_ = false;
   for (auto next = next_.begin(); !free_slots_.empty() && (rows > 0 || batched);) {
     if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
@@ -177,7 +171,8 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       continue;
     }
     const Admission admission = try_admit(sequence, capacity, now);
-    if (admission == Admission::kNoRoom) return;
+    found_no_room_ = admission == Admission::kNoRoom;
+    if (found_no_room_) return;
     if (admission == Admission::kAwaitsLists) {
       ++passed_over;
       ++next;
@@ -310,7 +305,10 @@ void Scheduler::add_chunks(StepBuilder& builder) {
         left(sequence) <= setup_.limits.rows) {
       return;
     }
+    if (!fair_share_.allows_chunk(*sequence->job)) continue;
+    const int rows = builder.rows_left();
     builder.add_chunk(*sequence, tokens);
+    if (builder.rows_left() < rows) fair_share_.count_chunk(*sequence->job);
   }
 }
 

@@ -19,14 +19,15 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       draft_policy_(setup.drafts, setup.draft_rule),
       pace_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
             setup.limits.slots),
-      rota_(setup.tile_rows) {
+      rota_(setup.tile_rows),
+      fair_share_(setup.fair_rows && setup.policies.capacity != CapacityPolicy::kStaticBatch) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::submit(std::unique_ptr<Job> job) {
   if (setup_.draft_pool) job->settings.pool_scope = draft_pool_.scope_of(job->request.cache.salt);
   queue_.push(*job);
-  narrow_arrived_ |= !job->is_wide();
+  fair_share_.note_prompt(*job);
   pace_.add_request(job->prompt_length(), job->sequences.front().max_length - job->prompt_length());
   ++totals_.queued_requests;
   const RequestId id = job->id;

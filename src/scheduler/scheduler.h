@@ -7,6 +7,7 @@
 #include "cache/state_cache.h"
 #include "scheduler/draft_policy.h"
 #include "scheduler/draft_pool.h"
+#include "scheduler/fair_share.h"
 #include "scheduler/job.h"
 #include "scheduler/list_heap.h"
 #include "scheduler/pace.h"
@@ -35,7 +36,7 @@ struct SchedulerSetup {
   int microbatches = 0;
   int pace_unit = 0;       // see `Pace`
   int tile_rows = 0;       // see `Rota`
-  bool fair_rows = false;  // see `add_wide_generations`
+  bool fair_rows = false;  // see `FairShare`
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -82,8 +83,6 @@ class Scheduler {
   // planning.cpp
   bool fill(StepPlan& plan, TimePoint now);
   int add_generations(StepBuilder& builder, const StepPlan& plan);
-  void add_wide_generations(StepBuilder& builder, const StepPlan& plan, bool others_wait,
-                            int drafts);
   void admit(Capacity& capacity, int rows, TimePoint now);
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
@@ -127,10 +126,8 @@ class Scheduler {
   DraftPolicy draft_policy_;
   Pace pace_;
   Rota rota_;
-  std::vector<Sequence*> wide_;  // those of wide jobs that can generate in this plan
-  std::size_t wide_turn_ = 0;
-  bool narrow_arrived_ = false;  // since the last plan
-  bool read_prompts_ = false;    // the last plan did
+  FairShare fair_share_;
+  bool read_prompts_ = false;  // the last plan did
   DraftPool draft_pool_;
   // What the last admission found.
   struct AdapterWaits {
@@ -138,9 +135,10 @@ class Scheduler {
     bool for_room = false;
     std::vector<std::pair<RequestId, std::string>> failures;
   } adapter_waits_;
-  bool awaits_lists_ = false;  // the last admission found no room for some job's
-  bool awaits_masks_ = false;  // the last plan left a sequence out for its mask
-  int proposed_ = 0;           // the drafts that the last plan with spans asked for
+  bool awaits_lists_ = false;   // the last admission found no room for some job's
+  bool found_no_room_ = false;  // or for a sequence's pages
+  bool awaits_masks_ = false;   // the last plan left a sequence out for its mask
+  int proposed_ = 0;            // the drafts that the last plan with spans asked for
 };
 
 }  // namespace tokenmill

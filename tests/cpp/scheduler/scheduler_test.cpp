@@ -213,6 +213,22 @@ TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
   EXPECT_EQ(sim.outcome(id).tokens.at(19), Simulation::expected(wide.prompt, 12));
 }
 
+TEST(Scheduler, AWideRequestTakesShortStepsUnlessOthersWaitForItsSlots) {
+  Simulation sim({.pages = 512, .slots = 80, .rows = 128, .fair_rows = true});
+  Request wide{.prompt = token_range(0, 1), .stop = {.max_tokens = 8}};
+  wide.n = 79;
+  sim.submit(wide);
+  for (int step = 0; step < 6; ++step) sim.step();
+  EXPECT_EQ(widths(sim.launch()), Ints(32, 1));
+  sim.commit();
+  sim.submit(token_range(10, 1), 9);
+  sim.submit(token_range(20, 1), 9);
+  sim.step();
+  EXPECT_EQ(widths(sim.launch()), Ints(80, 1));
+  sim.commit();
+  sim.finish();
+}
+
 // Its lists take nearly a sixteenth of the heap.
 Request with_long_lists(int first_token, int choices) {
   Request request{.prompt = token_range(first_token, 2), .stop = {.max_tokens = 6}};
@@ -312,6 +328,7 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
     const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
     SimulationSetup setup = random_simulation(random);
     setup.tile_rows = seed % 4;
+    setup.fair_rows = seed % 7 == 0;
     Simulation sim(setup);
     std::vector<Request> requests;
     std::set<RequestId> cancelled;
@@ -323,6 +340,7 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
                       .priority = static_cast<float>(below(3)) / 2,
                       .cache = {.salt = below(5) == 0 ? "other" : ""}};
       request.prompt[below(int(request.prompt.size()))] += below(2);
+      if (setup.fair_rows && i % 10 == 2) request.n = 20;
       if (i % 3 == 0) {  // the next turn of an earlier one
         const Request& earlier = requests[i - 3];
         const auto reply = Simulation::expected(earlier.prompt, earlier.stop.max_tokens);

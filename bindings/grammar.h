@@ -11,6 +11,7 @@
 #include <span>
 #include <string>
 
+#include "memory_watch.h"
 #include "tokenmill/error.h"
 #include "tokenmill/request.h"
 #include "unique_items.h"
@@ -24,15 +25,19 @@ class Grammar final : public Constraint {
 
   // An independent copy in the same state.
   std::unique_ptr<Constraint> clone() const {
-    return std::make_unique<Grammar>(*this, calls_.clone(matcher_.get()));
+    return std::make_unique<Grammar>(*this,
+                                     watch_->run([&] { return calls_.clone(matcher_.get()); }));
   }
   Grammar(const Grammar& like, void* matcher)
-      : calls_(like.calls_), matcher_(matcher, calls_.free), unique_(like.unique_) {}
+      : calls_(like.calls_),
+        matcher_(matcher, calls_.free),
+        unique_(like.unique_),
+        watch_(like.watch_) {}
 
   void keep_unique(UniqueItems unique) { unique_ = std::move(unique); }
 
   void allow(std::span<std::uint32_t> mask) override {
-    check(calls_.mask(matcher_.get(), mask.data(), mask.size_bytes()));
+    check(watch_->run([&] { return calls_.mask(matcher_.get(), mask.data(), mask.size_bytes()); }));
     if (!unique_) return;
     unique_->forbid_repeats(mask, [&](std::span<const std::uint32_t> tokens) {
       const std::int32_t valid = calls_.validate(matcher_.get(), tokens.data(), tokens.size());
@@ -40,7 +45,8 @@ class Grammar final : public Constraint {
     });
   }
   void advance(Token token) override {
-    check(calls_.consume(matcher_.get(), static_cast<std::uint32_t>(token)));
+    const auto id = static_cast<std::uint32_t>(token);
+    check(watch_->run([&] { return calls_.consume(matcher_.get(), id); }));
     if (unique_) unique_->advance(token);
   }
   void roll_back(int count) override {
@@ -86,6 +92,7 @@ class Grammar final : public Constraint {
   Calls calls_;
   std::unique_ptr<void, void (*)(void*)> matcher_;
   std::optional<UniqueItems> unique_;
+  std::shared_ptr<MemoryWatch> watch_ = std::make_shared<MemoryWatch>();  // shared with its copies
 };
 
 }  // namespace tokenmill::bindings

@@ -77,7 +77,9 @@ bool UniqueItems::can_differ(const JsonCursor& cursor, Search& search) {
 // Those that leave them at once are tried first, which in an unconstrained string takes one probe.
 bool UniqueItems::find_difference(const JsonCursor& cursor, Search& search) {
   std::vector<std::pair<std::uint32_t, JsonCursor>> alike;
-  for (int byte = cursor.in_string() ? ' ' : '!'; byte < (cursor.in_string() ? 256 : 127); ++byte) {
+  // Outside a string, white space changes nothing.
+  const auto [first, end] = cursor.in_string() ? std::pair(0x20, 0x100) : std::pair(0x21, 0x7F);
+  for (int byte = first; byte < end; ++byte) {
     const int token = spellings_->of_byte[byte];
     if (token < 0) continue;
     if (--search.probes_left < 0) return true;

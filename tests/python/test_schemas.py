@@ -76,6 +76,7 @@ TYPES = [
     (pydantic.UUID4, "9f1c2d3e-4a5b-4c6d-8e7f-0a1b2c3d4e5f"),
     (datetime.date, "2024-02-29"),
     (datetime.datetime, "2000-02-29T23:59:59+01:00"),
+    (datetime.timedelta, "P1DT86400S"),
     (pydantic.IPvAnyAddress, "fe80::1"),
     (pydantic.IPvAnyNetwork, "10.128.0.0/9"),
     (ipaddress.IPv6Interface, "2001:db8::1/64"),

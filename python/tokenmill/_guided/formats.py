@@ -92,6 +92,8 @@ def keywords_for(name: str) -> dict[str, Any]:
     """What stands in for `"format": name`. llguidance enforces the remaining ones, or refuses."""
     if name in _PATTERNS:
         return {"pattern": f"^(?:{_PATTERNS[name]})$"}
+    if name == "duration":  # Longer numbers would not fit a timedelta.
+        return {"format": name, "pattern": "^(?:[A-Z]+[0-9]{1,6})*[A-Z]*$"}
     if name == "zoneinfo":
         zones = (zone.replace("+", r"\+") for zone in sorted(zoneinfo.available_timezones()))
         return {"pattern": f"^{_any_of(*zones)}$"}

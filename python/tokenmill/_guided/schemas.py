@@ -119,7 +119,7 @@ class _Rewriter:
                 return {keyword: _without_nul(value)}
             case "format":
                 own = formats.keywords_for(value)
-                return self._keyword("pattern", own) if "pattern" in own else own
+                return own | self._keyword("pattern", own) if "pattern" in own else own
             case "const" | "enum":
                 numbers.check_constant(value)
                 return {keyword: value}

@@ -2,9 +2,9 @@
 
 import asyncio
 
+import pydantic
 import pytest
 
-from schemas import closed
 from tokenmill import LLM, SamplingParams
 from tokenmill.llmapi import GuidedDecodingParams
 
@@ -36,8 +36,8 @@ def test_a_stream_stops_at_a_stop_string(real):
     assert "".join(asyncio.run(read())) == " 5, 6, 7"
 
 
-def test_a_model_with_nothing_to_say_in_json_does_not_fill_it_with_white_space(real):
-    guide = GuidedDecodingParams(json=closed(ok={"type": "boolean"}))
+def test_a_model_with_nothing_to_say_in_json_soon_ends_it(real):
+    guide = GuidedDecodingParams(json=pydantic.create_model("Answer", ok=(bool, ...)))
     params = SamplingParams(max_tokens=19, guided_decoding=guide)
     output = real.chat([{"role": "user", "content": "Name three rivers."}], params).outputs[0]
     assert output.finish_reason == "stop"

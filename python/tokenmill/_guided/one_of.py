@@ -6,7 +6,8 @@ llguidance proves that itself, but not through `$ref`, which is how pydantic wri
 import json
 from typing import Any
 
-Schema = dict[str, Any]
+from tokenmill._guided.subschemas import Schema, target
+
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
 
 
@@ -45,7 +46,7 @@ def _leaves(schema: Any, definitions: Schema) -> list[Schema]:
         elif node.keys() & {"type", "const", "enum"}:
             leaves.append(node)
         elif "$ref" in node:
-            waiting.append(definitions[node["$ref"].removeprefix("#/$defs/")])
+            waiting.append(target(node, definitions))
         elif inner := node.get("anyOf") or node.get("oneOf") or node.get("allOf", [])[:1]:
             waiting += inner
         else:

@@ -8,8 +8,7 @@ from typing import Any
 
 from tokenmill._guided import formats, lookaround, numbers, one_of, regex_tree
 from tokenmill._guided.references import References
-
-Schema = dict[str, Any]
+from tokenmill._guided.subschemas import Schema, applying
 
 _AS_THEY_ARE = {"type", "required", "minLength", "maxLength", "minItems", "maxItems"}
 _AS_THEY_ARE |= {"minProperties", "maxProperties"}
@@ -52,8 +51,6 @@ class _Rewriter:
         self._names: dict[int, str] = {}  # in the new $defs, by a target's id()
         self._targets: list[tuple[str, Any]] = []
         self._choices: list[Schema] = []  # those with oneOf
-        self._steps: list[float] = []
-        self._combines = False  # Some value must match two schemas.
         self.has_key_patterns = False
 
     def run(self) -> Schema:
@@ -61,8 +58,13 @@ class _Rewriter:
         definitions = {name: self._schema(target) for name, target in self._targets}  # It grows.
         for choice in self._choices:
             one_of.simplify(choice, definitions)
-        if self._combines:
-            numbers.check_combined(self._steps)
+        everything = applying([result], definitions, deep=True)
+        combined = applying(filter(_combines, everything), definitions, deep=True)
+        numbers.check_combined(node["multipleOf"] for node in combined if "multipleOf" in node)
+        shared = set(map(id, combined))
+        for node in everything:
+            if id(node) not in shared and _lists_its_keys(node):
+                node["additionalProperties"] = False
         return result | {"$defs": definitions}
 
     def _schema(self, node: Any) -> Any:
@@ -96,8 +98,6 @@ class _Rewriter:
             result["patternProperties"] = {_without_nul(key): patterns[key] for key in patterns}
         if "oneOf" in result:
             self._choices.append(result)
-        beside = len(result.keys() - {"type"}) > 1 or len(result.get("allOf", ())) > 1
-        self._combines |= beside and bool(result.keys() & {*_APPLICATORS, "patternProperties"})
         self.has_key_patterns |= "patternProperties" in result
         return result
 
@@ -124,9 +124,7 @@ class _Rewriter:
                 numbers.check_constant(value)
                 return {keyword: value}
             case "multipleOf":
-                result = numbers.multiples(node)
-                self._steps += [value] if keyword in result else []
-                return result
+                return numbers.multiples(node)
             case "uniqueItems" if value:
                 if not self._keeps_unique:
                     raise ValueError("only a schema of the whole reply can have it")
@@ -188,6 +186,22 @@ class _Rewriter:
             elif keyword != "type" and self._keyword(keyword, names):
                 raise ValueError(f"it cannot have this {keyword}")
         return patterns
+
+
+def _combines(node: Schema) -> bool:
+    """Whether a value, or a member of it, is held against two schemas here."""
+    if "oneOf" in node or len(node.get("allOf", ())) > 1:
+        return True
+    joining = node.keys() & {*_APPLICATORS, "patternProperties", "const", "enum"}
+    return bool(joining) and len(node.keys() - {"type"}) > 1
+
+
+def _lists_its_keys(node: Schema) -> bool:
+    """Such an object gets no others, which a model would invent until its tokens run out."""
+    names, required = node.get("properties"), node.get("required", [])
+    if not names or node.keys() & {"additionalProperties", "minProperties"}:
+        return False
+    return isinstance(required, list) and all(str(name) in names for name in required)
 
 
 def _without_nul(pattern: str) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from tokenmill._guided.subschemas import Schema, applying, tuple_of
+
 if TYPE_CHECKING:
     from tokenmill._core import Place
 
-Schema = dict[str, Any]
 _MOST_PLACES = 10_000
 
 
@@ -18,13 +19,14 @@ def take_places(schema: Schema) -> list[Place]:
     A place stands for all the subschemas that may apply at a path. So where one branch of a union
     wants unique items, the other branches' arrays at that path get them too.
     """
-    if not (marked := [node for node in _all_subschemas(schema) if any(_demands(node))]):
+    everything = applying([schema], schema["$defs"], deep=True)
+    if not (marked := [node for node in everything if any(_demands(node))]):
         return []
     groups: list[list[Schema]] = []
     numbers: dict[frozenset[int], int] = {}
 
     def place_of(nodes: Iterable[Any]) -> int:
-        if not (group := _applying(nodes, schema["$defs"])):
+        if not (group := applying(nodes, schema["$defs"])):
             return -1
         if (key := frozenset(map(id, group))) not in numbers:
             numbers[key] = len(groups)
@@ -38,7 +40,7 @@ def take_places(schema: Schema) -> list[Place]:
     for group in groups:  # It grows.
         items, keys = map(any, zip(*map(_demands, group), strict=True))
         names = dict.fromkeys(name for node in group for name in node.get("properties", ()))
-        longest = max(len(_tuple_of(node)[0]) for node in group)
+        longest = max(len(tuple_of(node)[0]) for node in group)
         by_key = {name: place_of(_members(group, name)) for name in names}
         by_index = [place_of(_items(group, index)) for index in range(longest)]
         other_key, later_index = place_of(_members(group, None)), place_of(_items(group, longest))
@@ -54,32 +56,6 @@ def _demands(node: Schema) -> tuple[bool, bool]:
     return "uniqueItems" in node, type(least) is int and least > 1
 
 
-def _all_subschemas(schema: Schema) -> Iterable[Schema]:
-    waiting: list[Any] = [schema, *schema["$defs"].values()]
-    while waiting:
-        if isinstance(node := waiting.pop(), dict):
-            yield node
-            listed, rest = _tuple_of(node)
-            waiting += [*node.get("properties", {}).values(), *_members([node], None)]
-            waiting += [*listed, rest, *_branches(node)]
-
-
-def _branches(node: Schema) -> list[Any]:
-    return [*node.get("allOf", ()), *node.get("anyOf", ()), *node.get("oneOf", ())]
-
-
-def _applying(nodes: Iterable[Any], definitions: Schema) -> list[Schema]:
-    found: dict[int, Schema] = {}
-    waiting = list(nodes)
-    while waiting:
-        if isinstance(node := waiting.pop(), dict) and id(node) not in found:
-            found[id(node)] = node
-            waiting += _branches(node)
-            if "$ref" in node:
-                waiting.append(definitions[node["$ref"].removeprefix("#/$defs/")])
-    return list(found.values())
-
-
 def _members(group: list[Schema], name: str | None) -> Iterable[Any]:
     for node in group:
         yield node.get("properties", {}).get(name, node.get("additionalProperties"))
@@ -87,12 +63,5 @@ def _members(group: list[Schema], name: str | None) -> Iterable[Any]:
 
 
 def _items(group: list[Schema], index: int) -> Iterable[Any]:
-    for listed, rest in map(_tuple_of, group):
+    for listed, rest in map(tuple_of, group):
         yield listed[index] if index < len(listed) else rest
-
-
-def _tuple_of(node: Schema) -> tuple[list[Any], Any]:
-    """The schemas of an array's first items, and that of the others."""
-    if isinstance(items := node.get("items"), list):
-        return items, node.get("additionalItems")
-    return node.get("prefixItems", []), items

@@ -47,7 +47,7 @@ def loads() -> dict[str, Load]:
         "wide stream": Load(CHAT, wide | {"stream": True, "max_tokens": 1500}),
         "wide reply": Load(CHAT, wide | {"max_tokens": 50}),
         "8 MiB of text": Load("/tokenize", {"prompt": "1 " * (4 * MIB - 64)}),
-        "8 MiB of ids": Load(TEXT, {"prompt": [1] * (4 * MIB - 64)}),
+        "8 MiB of ids": Load(TEXT, {"prompt": [999] * (2 * MIB - 64)}),
         "8 MiB of arrays": Load(TEXT, {"prompt": [[]] * (8 * MIB // 3 - 64)}),
         "8 MiB of messages": Load(CHAT, {"messages": [{"role": "user", "content": "a"}] * 250_000}),
         "ambiguous grammar": Load(TEXT, long | {"response_format": ambiguous}),

@@ -11,7 +11,7 @@ from tiny import Gate
 from tokenmill._guided.trial import Trials
 from tokenmill._server import bodies, responses
 from tokenmill._server.errors import ApiError
-from tokenmill._server.settings import MAX_CONTAINERS
+from tokenmill._server.settings import MAX_CONTAINERS, MAX_VALUES
 
 WIDE = {"messages": HELLO, "n": 8, "max_tokens": 12, "seed": 1, "ignore_eos": True}
 WIDE |= {"logprobs": True, "top_logprobs": 20}
@@ -66,9 +66,11 @@ def test_a_wide_reply_goes_out_in_small_pieces_that_add_up(served, monkeypatch):
     assert tokens == [[one["token"] for one in choice["logprobs"]["content"]] for choice in whole]
 
 
-def test_a_body_with_too_many_containers_is_refused_before_it_is_parsed():
+def test_a_body_with_too_many_values_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="arrays and objects"):
         bodies.read_json(b'{"a": [' + b"[]," * MAX_CONTAINERS)
+    with pytest.raises(ApiError, match="values"):
+        bodies.read_json(b'{"a": [' + b"1," * MAX_VALUES)
     text = "\\" + '[{\\"' * MAX_CONTAINERS + "\\"
     assert bodies.read_json(json.dumps({"a": text, "b": text}).encode()) == {"a": text, "b": text}
 

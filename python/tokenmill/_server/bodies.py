@@ -16,6 +16,7 @@ from tokenmill._server.settings import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TOOLS,
+    MAX_VALUES,
 )
 
 _T = TypeVar("_T")
@@ -219,7 +220,7 @@ def read_json(data: bytes) -> dict[str, Any]:
 
 def _check_structure(data: bytes) -> None:
     """Before parsing, which holds the GIL from start to end. These passes mostly release it."""
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    if len(data) < 2 * MAX_VALUES and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = ~np.logical_xor.accumulate(text == ord('"'))
@@ -228,6 +229,9 @@ def _check_structure(data: bytes) -> None:
     most = max(MAX_CONTAINERS, len(data) // 32)  # The operator may allow larger bodies.
     if np.count_nonzero(opens) > most:
         raise ApiError(400, f"the body's JSON has more than {most} arrays and objects")
+    values = max(MAX_VALUES, len(data) // 4)
+    if np.count_nonzero(outside & (text == ord(","))) >= values:
+        raise ApiError(400, f"the body's JSON has more than {values} values")
     steps = np.where(opens[opens | closes][: 2 * most], 1, -1)
     if steps.cumsum().max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")

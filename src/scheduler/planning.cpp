@@ -23,7 +23,10 @@ StepPlan Scheduler::plan(TimePoint now) {
     adapter_waits_ = {};
     const bool freed = fill(plan, now);
     for (const auto& [request, error] : adapter_waits_.failures) fail(request, error);
-    if (!plan.empty()) ++in_flight_;
+    if (!plan.empty()) {
+      ++in_flight_;
+      gap_bound_.planned(now);
+    }
     if (in_flight_ > 0 || jobs_.empty()) return plan;
     if (freed || !adapter_waits_.failures.empty()) continue;
     if (awaits_masks_ || (adapter_waits_.any && holders_.empty())) return plan;
@@ -41,8 +44,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   plan.spans.reserve(std::min<std::size_t>(limits.slots, holders_.size() + 64));
 
   const int demand = add_generations(builder, plan);
-  if (const auto rows = pace_.prompt_rows(std::ssize(jobs_), plan.totals.rows))
-    builder.leave_rows(*rows);
+  limit_prompt_rows(builder, plan);
   const std::size_t before = holders_.size();
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   read_prompts_ = demand > 0 || holders_.size() > before;
@@ -102,6 +104,16 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   });
   builder.group_by_adapter();
   return demand;
+}
+
+void Scheduler::limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const {
+  const int generating = plan.totals.rows;
+  if (const auto rows = pace_.prompt_rows(std::ssize(jobs_), generating)) builder.leave_rows(*rows);
+  if (queue_.empty() && next_.empty() && !read_prompts_) return;  // as a rule, no prompt is left
+  const auto streams = [&](const Span& span) { return by_slot_[span.slot]->job->streaming; };
+  if (const auto rows = gap_bound_.prompt_rows(generating)) {
+    if (std::ranges::any_of(plan.spans, streams)) builder.leave_rows(*rows);
+  }
 }
 
 int Scheduler::generation_room() const {

@@ -19,6 +19,7 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       draft_policy_(setup.drafts, setup.draft_rule),
       pace_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
             setup.limits.slots),
+      gap_bound_(setup.pace_unit),
       rota_(setup.tile_rows),
       fair_share_(setup.fair_rows && setup.policies.capacity != CapacityPolicy::kStaticBatch) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
@@ -93,6 +94,7 @@ void Scheduler::report(Job& job) {
 }
 
 void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePoint now) {
+  gap_bound_.committed(plan, now);
   --in_flight_;
   cache_.store().finish_transfers(plan);
   for (const PageCopy& copy : plan.copies) {

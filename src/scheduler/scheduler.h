@@ -8,6 +8,7 @@
 #include "scheduler/draft_policy.h"
 #include "scheduler/draft_pool.h"
 #include "scheduler/fair_share.h"
+#include "scheduler/gap_bound.h"
 #include "scheduler/job.h"
 #include "scheduler/list_heap.h"
 #include "scheduler/pace.h"
@@ -34,7 +35,7 @@ struct SchedulerSetup {
   // If positive, a sequence generates in one step at a time, and a step takes one of this many
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
-  int pace_unit = 0;       // see `Pace`
+  int pace_unit = 0;       // see `Pace` and `GapBound`
   int tile_rows = 0;       // see `Rota`
   bool fair_rows = false;  // see `FairShare`
 };
@@ -88,6 +89,7 @@ class Scheduler {
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   bool adapter_is_ready(Job& job);
   int generation_room() const;
+  void limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const;
   int demand_of(const Sequence& sequence) const;
   int draft_room() const;
   void plan_drafting(StepPlan& plan);
@@ -125,6 +127,7 @@ class Scheduler {
   Statistics totals_;
   DraftPolicy draft_policy_;
   Pace pace_;
+  GapBound gap_bound_;
   Rota rota_;
   FairShare fair_share_;
   bool read_prompts_ = false;  // the last plan did

@@ -386,6 +386,30 @@ TEST(Scheduler, RandomWorkloadsEndOnceWithTheRightTokens) {
   EXPECT_GT(seen.kv_cache.onboarded_blocks, 100);
 }
 
+// A step takes 20 ms, and 1 ms for each row of a prompt: four decoding steps allow up to 61 rows.
+TEST(Scheduler, BoundsTheTimeThatStreamsWaitForPrompts) {
+  for (const bool streaming : {true, false}) {
+    Simulation sim({.pages = 1024, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
+    const auto step = [&] {
+      const int rows = sim.launch()->totals.rows;
+      sim.now += std::chrono::milliseconds(19 + rows);
+      sim.commit();
+      return rows;
+    };
+    Request request{.prompt = token_range(0, 4)};
+    request.stop.max_tokens = 60;
+    request.output.streaming = streaming;
+    sim.submit(request);
+    for (int i = 0; i < 5; ++i) step();
+    for (int i = 0; i < 3; ++i) sim.submit(token_range(i, 400), 1);
+    int widest = 0;
+    for (int i = 0; i < 12; ++i) widest = std::max(widest, step());
+    EXPECT_LE(widest, streaming ? 61 : 256);
+    EXPECT_GE(widest, streaming ? 48 : 256);
+    sim.finish();
+  }
+}
+
 TEST(Scheduler, SetsNoPaceWhereTheSlotsLimitTheBatch) {
   Simulation sim(
       {.pages = 96, .slots = 8, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});

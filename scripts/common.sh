@@ -45,7 +45,8 @@ install_test_tools() { install_build_tools libgtest-dev libgmock-dev openmpi-bin
 find_nvcc() {
   local nvcc
   for nvcc in "${CUDACXX:-}" nvcc /usr/local/cuda/bin/nvcc; do
-    if [[ $("$nvcc" --version 2>/dev/null) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] >= 12)); then
+    if [[ $("$nvcc" --version 2>/dev/null) =~ release\ ([0-9]+)\.([0-9]+) ]] &&
+      ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 1204)); then
       command -v "$nvcc"
       return
     fi
@@ -64,7 +65,7 @@ choose_architectures() {
     tr -d '. ' | awk '/^[0-9]+$/ && $1 >= 80') || true
   [[ -n $wanted$capabilities ]] || return 0
   if ! nvcc=$(find_nvcc); then
-    say "using the CPU: the GPU needs nvcc from CUDA 12 or later, on PATH or in CUDACXX"
+    say "using the CPU: the GPU needs nvcc from CUDA 12.4 or later, on PATH or in CUDACXX"
     return 0
   fi
   if [[ -z $wanted ]]; then

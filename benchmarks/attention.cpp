@@ -94,6 +94,7 @@ struct Layout {
         batch.context_tokens += start + group.tokens;
       }
       batch.max_span_tokens = std::max(batch.max_span_tokens, group.tokens);
+      if (group.tokens >= WideSpans::kLeastTokens) batch.wide.longest = group.start + group.tokens;
     }
     const std::int64_t page_bytes = kLayers * part_bytes + kStateAlignment;
     for (int page = 0; page < pages; ++page) tables.push_back(page * page_bytes / kStateAlignment);
@@ -210,6 +211,17 @@ class Benchmark {
     return seconds[seconds.size() / 2] / kLayers;
   }
 
+  static void round_to_fp8(std::vector<float>& values) {
+    const float scale =
+        std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); })) / kFp8Max;
+    const float factor = 1 / scale;
+    std::vector<std::byte> codes(values.size());
+    for (float& value : values) value *= factor;
+    narrow(values.data(), codes.data(), DType::kFp8, std::ssize(values));
+    widen(codes.data(), DType::kFp8, values.data(), std::ssize(values));
+    for (float& value : values) value *= scale;
+  }
+
   // The largest relative error among some heads of some rows.
   double sampled_error(int layer) {
     const PagedAttention op = attention(layer);
@@ -222,6 +234,10 @@ class Benchmark {
                                  reinterpret_cast<std::uint16_t*>(qkv_.data());
       const int table = layout_.spans[layout_.row_spans[row]].table[0];
       const int page_tokens = batch_.page_tokens();
+      std::vector<float> own(size);
+      for (int i = 0; i < size; ++i) own[i] = static_cast<float>(qkv_[query + i]);
+      if (op.may_round_queries() && layout_.spans[layout_.row_spans[row]].tokens > 1)
+        round_to_fp8(own);
       std::vector<double> sums(size);
       double total = 0;
       for (int at = 0; at <= layout_.positions[row]; ++at) {
@@ -232,7 +248,7 @@ class Benchmark {
         const std::int64_t key = page / size_of(cache_) + line * size;
         const std::int64_t value = key + size * shape_.kv_heads * page_tokens;
         double score = 0;
-        for (int i = 0; i < size; ++i) score += qkv_[query + i] * pool_[key + i];
+        for (int i = 0; i < size; ++i) score += own[i] * pool_[key + i];
         const double weight = std::exp(score * op.softmax_scale);
         total += weight;
         for (int i = 0; i < size; ++i) sums[i] += weight * pool_[value + i];
@@ -270,6 +286,8 @@ bool run_workloads(const std::vector<std::string>& words) {
       {"prompt-1x2048", {{1, 0, 2048}}},
       {"prompt-4x2048", {{4, 0, 2048}}},
       {"prompt-1x8192", {{1, 0, 8192}}},
+      {"prompt-8192-after-24576", {{1, 24576, 8192}}},
+      {"prompt-1x8192-head256", {{1, 0, 8192}}, {24, 4, 256}},
       {"prompt-16x128", {{16, 0, 128}}},
       {"prompt-4x2048-head64", {{4, 0, 2048}}, kLlama1B},
       {"decode-128x2048", {{128, 2047, 1}}},

@@ -18,7 +18,7 @@
 
 #include "base/error.h"
 #include "kernels/convert.h"
-#include "kernels/latent.h"
+#include "kernels/latent_prefill.h"
 #include "rig.h"
 
 namespace tokenmill {
@@ -160,19 +160,43 @@ std::string time_latent(Rig& rig, const LatentCase& c) {
   batch.page_tables = rig.upload(tables);
   batch.pool =
       rig.random(std::ssize(tables) * kTimedLayers, part_bytes / 2, DType::kBF16).at<std::byte>(0);
+  const bool expands = c.tokens >= WideSpans::kLeastTokens && prefers_expanded(rig.stream());
+  void* plan = rig.random(1, latent_plan_bytes(batch.rows, rig.stream()), DType::kBF16).data;
+  run(PlanLatent{batch, shape, expands, plan}, rig.stream());
+  const auto report = [&](const Cost& cost, double seconds) {
+    return text("{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s", 1e6 * seconds,
+                cost.flops / seconds / 1e12, cost.bytes / seconds / 1e12);
+  };
+  const Matrix queries = rig.random(batch.rows, c.heads * shape.line(), DType::kBF16);
+  if (expands) {
+    const int context = batch.wide.context = c.sequences * WideSpans::context_of(0, c.length);
+    const AttendExpanded op{
+        .batch = batch,
+        .heads = c.heads,
+        .plan = plan,
+        .queries = {queries.col_range(0, kExpandedKeyDim), shape.line()},
+        .rotated_queries = {queries.col_range(shape.rank, kExpandedRopeDim), shape.line()},
+        .keys_values =
+            rig.random(context, c.heads * (kExpandedKeyDim + kExpandedValueDim), DType::kBF16),
+        .rotated_keys = rig.random(context, kExpandedRopeDim, DType::kBF16),
+        .softmax_scale = 0.07F,
+        .log_sums = rig.random(batch.rows, c.heads, DType::kF32),
+        .out = rig.random(batch.rows, c.heads * kExpandedValueDim, DType::kBF16)};
+    return report(op.cost(), rig.seconds([&](int /*layer*/) { run(op, rig.stream()); }));
+  }
   AttendLatent op{.batch = batch,
                   .shape = shape,
-                  .queries = rig.random(batch.rows, c.heads * shape.line(), DType::kBF16),
+                  .queries = queries,
                   .softmax_scale = 0.07F,
                   .partials = rig.random(AttendLatent::kPartialRows,
                                          shape.rank + AttendLatent::kPartialExtra, DType::kF32),
-                  .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16)};
+                  .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16),
+                  .plan = plan};
   const double seconds = rig.seconds([&](int layer) {
     op.cache.offset = layer * part_bytes;
     run(op, rig.stream());
   });
-  return text("{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s", 1e6 * seconds,
-              op.cost().flops / seconds / 1e12, op.cost().bytes / seconds / 1e12);
+  return report(op.cost(), seconds);
 }
 
 void run_cases(const std::vector<std::string>& words) {
@@ -198,8 +222,13 @@ void run_cases(const std::vector<std::string>& words) {
       }
     }
   }
-  for (const LatentCase& c :
-       {LatentCase{16, 128, 1, 4096}, {16, 1, 1, 4096}, {128, 32, 1, 4096}, {16, 1, 2048, 2048}}) {
+  for (const LatentCase& c : {LatentCase{16, 128, 1, 4096},
+                              {16, 300, 1, 1250},
+                              {16, 1, 1, 4096},
+                              {128, 32, 1, 4096},
+                              {16, 8, 1000, 1000},
+                              {16, 1, 8192, 16384},
+                              {128, 1, 4096, 4096}}) {
     run_case(text("latent heads={} {}x{} at {}", c.heads, c.sequences, c.tokens, c.length),
              [&](Rig& rig) { return time_latent(rig, c); });
   }

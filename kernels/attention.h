@@ -34,6 +34,15 @@ struct PagedAttention {
   Operand out{};
   bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
 
+  // Over a long context in an FP8 cache, Hopper multiplies the keys as they are stored: it rounds
+  // each head of a wide span's queries to FP8, scaled to its largest value. Weights and values are
+  // still multiplied in FP16, so no long sum is made in the FP8 tensor cores' short accumulators.
+  bool may_round_queries() const {
+    constexpr int kLongContext = 4096;
+    return cache.dtype == DType::kFp8 && shape.head_dim == 128 &&
+           batch.wide.longest - first_visible(batch.wide.longest, shape.window) > kLongContext;
+  }
+
   Cost cost() const {
     return {batch.context_tokens * static_cast<double>(kv_bytes_per_token(shape, cache.dtype)) +
                 static_cast<double>(queries.bytes() + out.values.bytes()),

@@ -5,6 +5,7 @@
 
 #include "base/portable.h"
 #include "base/state_layout.h"
+#include "base/wide_spans.h"
 
 namespace tokenmill {
 
@@ -39,6 +40,7 @@ struct Batch {
   const std::uint32_t* page_tables = nullptr;  // page addresses in `kStateAlignment` bytes
   std::byte* pool = nullptr;
   std::int64_t pool_bytes = 0;
+  WideSpans wide{};
   // For profiles alone: positions read, and (query, key) pairs, summed over the spans.
   double context_tokens = 0;
   double attended_pairs = 0;

@@ -3,6 +3,7 @@
 #include "kernels/latent.h"
 
 #include "base/error.h"
+#include "kernels/latent_prefill.h"
 
 namespace tokenmill {
 namespace {
@@ -56,10 +57,51 @@ void validate(const AttendLatent& op) {
   require(op.softmax_scale > 0, "latent_attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
   require(has_aligned_shape(op.queries, rows, shape.heads * shape.line(), op.out.dtype) &&
-              has_aligned_shape(op.out, rows, shape.heads * shape.rank, op.out.dtype) &&
+              has_aligned_shape(op.out, std::min<std::int64_t>(op.out.rows, rows),
+                                shape.heads * shape.rank, op.out.dtype) &&
               has_aligned_shape(op.partials, AttendLatent::kPartialRows,
                                 shape.rank + AttendLatent::kPartialExtra, DType::kF32),
           "latent_attention: the matrices do not fit {} rows of {} heads", rows, shape.heads);
+}
+
+void validate(const GatherLatents& op) {
+  const Matrix& lines = op.lines;
+  require((op.first | lines.rows) % WideSpans::kAlignment == 0 && size_of(lines.dtype) == 2 &&
+              lines.cols % 8 == 0 && has_aligned_shape(lines, lines.rows, lines.cols, lines.dtype),
+          "gather_latents: {} lines from {} on must be whole tiles of {}, in a 16-bit type",
+          lines.rows, op.first, WideSpans::kAlignment);
+}
+
+void validate(const AttendExpanded& op) {
+  const int rows = op.batch.rows;
+  const std::int64_t chunk = op.keys_values.rows;
+  const DType dtype = op.out.dtype;
+  require(op.softmax_scale > 0, "expanded_attention: the softmax scale must be positive, not {}",
+          op.softmax_scale);
+  require((op.first | chunk) % WideSpans::kAlignment == 0 &&
+              (op.queries.step | op.rotated_queries.step) % 8 == 0 &&
+              has_aligned_shape(op.queries.first, rows, kExpandedKeyDim, dtype) &&
+              has_aligned_shape(op.rotated_queries.first, rows, kExpandedRopeDim, dtype) &&
+              has_aligned_shape(op.keys_values, chunk,
+                                op.heads * (kExpandedKeyDim + kExpandedValueDim), dtype) &&
+              has_aligned_shape(op.rotated_keys, chunk, kExpandedRopeDim, dtype) &&
+              has_aligned_shape(op.log_sums, rows, op.heads, DType::kF32) &&
+              has_aligned_shape(op.out, rows, op.heads * kExpandedValueDim, dtype),
+          "expanded_attention: the matrices do not fit {} rows of {} heads", rows, op.heads);
+}
+
+std::int64_t latent_plan_bytes(int rows, Stream& stream) {
+  if constexpr (kHasCuda) {
+    if (stream.kind() == DeviceKind::kCuda) return cuda_latent_plan_bytes(rows);
+  }
+  return 0;
+}
+
+bool prefers_expanded(Stream& stream) {
+  if constexpr (kHasCuda) {
+    if (stream.kind() == DeviceKind::kCuda) return prefers_expanded_cuda(as_cuda(stream));
+  }
+  return false;
 }
 
 }  // namespace tokenmill

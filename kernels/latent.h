@@ -80,11 +80,26 @@ struct HeadGemm {
   }
 };
 
-// Causal attention over cached lines for any mix of spans, whose own lines are already cached.
+// Cuts a step's latent attention into work for the device, once for all layers of one shape.
+struct PlanLatent {
+  static constexpr const char* kName = "plan_latent";
+  Batch batch{};
+  LatentShape shape{};
+  bool expands = false;  // wide spans take the form of latent_prefill.h
+  void* plan = nullptr;  // `latent_plan_bytes`, in any state
+
+  static Cost cost() { return {}; }
+};
+
+std::int64_t latent_plan_bytes(int rows, Stream& stream);
+std::int64_t cuda_latent_plan_bytes(int rows);
+
+// Causal attention over cached lines for any mix of spans. Their own lines are already cached, and
+// earlier ones were before `PlanLatent` ran.
 struct AttendLatent {
   static constexpr const char* kName = "latent_attention";
-  // Of `partials`. A step with few rows cuts their contexts into parts, to keep the GPU busy.
-  static constexpr int kPartialRows = 8192;
+  // Of `partials`. Long contexts are cut into parts, to keep the GPU busy.
+  static constexpr int kPartialRows = 10240;
   static constexpr int kPartialExtra = 4;
 
   Batch batch{};
@@ -93,7 +108,10 @@ struct AttendLatent {
   StateRef cache{};
   float softmax_scale = 1;
   Matrix partials{};  // [kPartialRows, rank + kPartialExtra] FP32, in any state
-  Matrix out{};       // [rows, heads * rank]; inert rows are left unwritten
+  // [rows, heads * rank]. Inert rows are left unwritten. If the plan expands, so may be those of
+  // wide spans, and `out` may end after the last other row.
+  Matrix out{};
+  void* plan = nullptr;  // as `PlanLatent` left it
 
   Cost cost() const {
     return {batch.context_tokens * shape.line() * size_of(out.dtype) +
@@ -110,6 +128,8 @@ void run_cpu(const CacheLatent& op, ThreadPool& pool);
 void run_cuda(const CacheLatent& op, CudaStream& stream);
 void run_cpu(const HeadGemm& op, ThreadPool& pool);
 void run_cuda(const HeadGemm& op, CudaStream& stream);
+void run_cpu(const PlanLatent& op, ThreadPool& pool);
+void run_cuda(const PlanLatent& op, CudaStream& stream);
 void run_cpu(const AttendLatent& op, ThreadPool& pool);
 void run_cuda(const AttendLatent& op, CudaStream& stream);
 

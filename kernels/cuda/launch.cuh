@@ -38,6 +38,14 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
             const Args&... args) {
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
   if (shape.shared > 32 * 1024) {  // static shared memory counts towards the default 48 KiB too
+    cudaFuncAttributes needs{};
+    if (stream.gpu().max_shared_bytes <= kLeastSharedBytes) {
+      check_cuda(cudaFuncGetAttributes(&needs, kernel), "reading a kernel's attributes");
+    }
+    const int bytes = shape.shared + static_cast<int>(needs.sharedSizeBytes);
+    require<DeviceError>(bytes <= stream.gpu().max_shared_bytes,
+                         "a kernel needs {} bytes of shared memory, and this GPU gives a block {}",
+                         bytes, stream.gpu().max_shared_bytes);
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
         "raising a kernel's shared memory");

@@ -95,6 +95,9 @@ __device__ inline void copy_16(std::uint32_t to, const void* from, bool real = t
 __device__ inline void copy_4(std::uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+__device__ inline void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPendingGroups>
 __device__ void wait_for_copies() {
@@ -150,6 +153,13 @@ __device__ inline std::uint32_t pack(float low, float high, DType dtype) {
   return dtype == DType::kBF16 ? pack<__nv_bfloat16>(low, high) : pack<__half>(low, high);
 }
 
+// As FP16, saturated.
+__device__ inline std::uint32_t pack_finite_fp16(float low, float high) {
+  std::uint32_t word = 0;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 __device__ inline float2 unpack(std::uint32_t word, DType dtype) {
   if (dtype == DType::kBF16) return {__uint_as_float(word << 16), __uint_as_float(word & ~0xffffU)};
   return {__half2float(__ushort_as_half(word & 0xffff)),
@@ -190,10 +200,7 @@ __device__ inline uint2 widen_fp8(std::uint32_t word) {
 // Two BF16 values as FP16, saturated.
 __device__ inline std::uint32_t bf16_to_fp16(std::uint32_t word) {
   const float2 pair = unpack(word, DType::kBF16);
-  word = pack<__half>(pair.x, pair.y);
-  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0x7bff7bffU));
-  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0xfbfffbffU));
-  return word;
+  return pack_finite_fp16(pair.x, pair.y);
 }
 
 // Four 8 x 8 matrices of 16-bit values from shared memory, as fragments of mma.m16n8k16. Lane l

@@ -25,13 +25,14 @@ struct MapShape {
   cuuint64_t extents[3];
   cuuint32_t box[3];
   CUtensorMapL2promotion promotion;
+  cuuint64_t outer_stride;  // in bytes, of the third dimension
 };
 
-// Every dimension but the first steps by one row of the matrix.
+// The second dimension steps by one row of the matrix.
 CUtensorMap encode_map(const Matrix& matrix, const MapShape& shape) {
   static const auto encode = find_map_encoder();
   const auto stride = static_cast<cuuint64_t>(matrix.stride * size_of(matrix.dtype));
-  const cuuint64_t strides[] = {stride, stride};
+  const cuuint64_t strides[] = {stride, shape.outer_stride};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -50,7 +51,8 @@ CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataTyp
                              .extents = {units, static_cast<cuuint64_t>(matrix.rows)},
                              .box = {static_cast<cuuint32_t>(kSliceBytes / unit),
                                      static_cast<cuuint32_t>(box_rows)},
-                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B});
+                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             .outer_stride = 0});
 }
 
 }  // namespace
@@ -66,14 +68,28 @@ CUtensorMap typed_slice_map(const Matrix& matrix, int box_rows) {
                        2);
 }
 
-CUtensorMap sliding_map(const Matrix& matrix, int box_rows) {
-  const auto rows = static_cast<cuuint32_t>(box_rows);
-  return encode_map(matrix, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+CUtensorMap stacked_slice_map(const Matrix& matrix, int box_rows, int box_slices) {
+  const auto slices = static_cast<cuuint64_t>(matrix.cols * size_of(matrix.dtype) / kSliceBytes);
+  return encode_map(matrix, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
                              .rank = 3,
-                             .extents = {static_cast<cuuint64_t>(matrix.cols), rows,
-                                         static_cast<cuuint64_t>(matrix.rows)},
-                             .box = {kSliceBytes / 2, rows, 1},
-                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+                             .extents = {kSliceBytes, static_cast<cuuint64_t>(matrix.rows), slices},
+                             .box = {kSliceBytes, static_cast<cuuint32_t>(box_rows),
+                                     static_cast<cuuint32_t>(box_slices)},
+                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             .outer_stride = kSliceBytes});
+}
+
+CUtensorMap sliding_map(const void* memory, std::int64_t bytes, int line_bytes, int row_bytes,
+                        int box_rows) {
+  const Matrix lines{const_cast<void*>(memory), DType::kF16, bytes / line_bytes, row_bytes / 2};
+  const auto rows = static_cast<cuuint32_t>(box_rows);
+  return encode_map(lines, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                            .rank = 3,
+                            .extents = {static_cast<cuuint64_t>(lines.cols), rows,
+                                        static_cast<cuuint64_t>(lines.rows)},
+                            .box = {kSliceBytes / 2, rows, 1},
+                            .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                            .outer_stride = static_cast<cuuint64_t>(line_bytes)});
 }
 
 }  // namespace tokenmill

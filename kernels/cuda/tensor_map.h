@@ -16,8 +16,11 @@ constexpr int kSliceBytes = 128;
 CUtensorMap slice_map(const Matrix& matrix, int box_rows);
 // The same boxes over a 16-bit matrix whose type the engine knows, so that it can add to it.
 CUtensorMap typed_slice_map(const Matrix& matrix, int box_rows);
-// A 16-bit matrix as [line, row of a box, column], in which lines and rows both step by one of its
-// rows. So a box can start anywhere and stop after any number of rows.
-CUtensorMap sliding_map(const Matrix& matrix, int box_rows);
+// A matrix of whole slices as [slice, row, byte], in boxes of several slices of some rows.
+CUtensorMap stacked_slice_map(const Matrix& matrix, int box_rows, int box_slices);
+// Memory as 16-bit values [line, row of a box, column], in which a line starts every `line_bytes`.
+// So a box can start at any line and stop after any number of rows.
+CUtensorMap sliding_map(const void* memory, std::int64_t bytes, int line_bytes, int row_bytes,
+                        int box_rows);
 
 }  // namespace tokenmill

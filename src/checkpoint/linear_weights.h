@@ -30,9 +30,9 @@ struct LinearSpec {
   bool bias = false;
   bool keep_wide = false;     // quantised only if it is stored so
   bool always_widen = false;  // even if it is stored as FP8
-  bool whole_blocks = false;  // widened if even its last part ends inside a block of scales
-  bool caller_sums = false;   // the parts of the result, if ranks split its inputs
-  float dummy_gain = 1;       // the deviation of its dummy outputs, for inputs of deviation 1
+  bool experts = false;  // for `ExpertGemm`, so even its last part must fill its blocks of scales
+  bool caller_sums = false;  // the parts of the result, if ranks split its inputs
+  float dummy_gain = 1;      // the deviation of its dummy outputs, for inputs of deviation 1
 };
 
 // A linear layer as this device will multiply it.

@@ -149,10 +149,12 @@ void WeightLoader::reserve() {
                        byte_size(bytes_), device_.name(), byte_size(free),
                        device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
   if (widened_layers_ > 0) {
-    log_line(Severity::kWarning, "{} FP8 layers run widened, which saves no memory or time: {}",
-             widened_layers_,
-             device_.has_fp8() ? "no FP8 kernel takes their shapes or unquantised activations"
-                               : "this device cannot multiply FP8");
+    log_line(
+        Severity::kWarning, "{} FP8 layers run widened, which saves no memory or time: {}",
+        widened_layers_,
+        device_.has_fp8()
+            ? "no FP8 kernel for this device takes their shapes, scales or unquantised activations"
+            : "this device cannot multiply FP8");
   }
   memory_ = device_.allocate(bytes_, "the model's weights");
   bytes_ = 0;

@@ -32,7 +32,7 @@ class WeightLoader {
 
   bool dummy() const { return options_.dummy; }
   bool quantizes() const { return options_.quantize && scheme_.weights == Scaling::kNone; }
-  bool device_has_fp8() const { return device_.has_fp8(); }
+  const Device& device() const { return device_; }
   const QuantizationScheme& scheme() const { return scheme_; }
 
   // Null if the checkpoint lacks it, and always for dummy weights.

@@ -37,6 +37,8 @@ class Device {
   virtual std::string name() const = 0;
   virtual std::int64_t free_bytes() const = 0;
   virtual bool has_fp8() const = 0;  // tensor cores that multiply FP8
+  // A dense GEMM with block scales that is no slower than a 16-bit one.
+  virtual bool has_block_fp8() const { return has_fp8(); }
 
   // `purpose` names the memory in an error. On the CPU, pages cost nothing until they are touched.
   virtual Buffer allocate(std::int64_t bytes, const char* purpose) = 0;

@@ -107,7 +107,7 @@ void* Attention::planned_workspace(Step& step) const {
   });
 }
 
-bool Attention::project(Step& step, const Operand& input, const Matrix& angles,
+bool Attention::project(Step& step, const LinearInput& input, const Matrix& angles,
                         const Matrix& qkv) const {
   const std::int64_t gates = gated_ ? std::int64_t{shape_.heads} * shape_.head_dim : 0;
   const RopeAndCache rope{.batch = step.batch(),
@@ -138,7 +138,7 @@ Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) c
 
   const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
   const bool fused =
-      project(step, input.present() ? Operand{input} : x.input_of(qkv_, step), angles, qkv);
+      project(step, input.present() ? LinearInput(input) : x.input_of(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
   const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
                                : output_.piecewise_input(step, batch.rows);

@@ -33,7 +33,7 @@ class Attention {
  private:
   void* planned_workspace(Step& step) const;
   // Returns whether RoPE was part of the GEMM.
-  bool project(Step& step, const Operand& input, const Matrix& angles, const Matrix& qkv) const;
+  bool project(Step& step, const LinearInput& input, const Matrix& angles, const Matrix& qkv) const;
 
   AttentionShape shape_;  // this rank's
   Rotary rotary_;

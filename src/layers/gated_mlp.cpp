@@ -26,17 +26,19 @@ GatedMlp::GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& wid
 
 Matrix GatedMlp::operator()(Step& step, const Normed& x) const {
   const Step::Frame frame(step);
-  const Operand in = x.input_of(gate_up_, step);
-  const Operand gated = down_.input(step, in.values.rows);
+  const LinearInput in = x.input_of(gate_up_, step);
+  const Operand gated = down_.input(step, in.rows());
   gate_up_.swiglu(step, in, gated);
   return x.finish(step, down_, gated);
 }
 
-void GatedMlp::operator()(Step& step, const Matrix& x, const Matrix& out) const {
+void GatedMlp::operator()(Step& step, const LinearInput& x, const Matrix& out) const {
   const Step::Frame frame(step);
-  const Operand gated = down_.input(step, x.rows);
-  gate_up_.swiglu(step, {x}, gated);
-  down_(step, gated, out);
+  const Operand gated = down_.input(step, x.rows());
+  gate_up_.swiglu(step, x, gated);
+  LinearInput in(gated);
+  in.settles = x.settles;
+  down_(step, in, out);
 }
 
 }  // namespace tokenmill

@@ -19,7 +19,10 @@ class GatedMlp {
       : GatedMlp(scope, config, scope.share(config.intermediate)) {}
 
   Matrix operator()(Step& step, const Normed& x) const;
-  void operator()(Step& step, const Matrix& x, const Matrix& out) const;
+  void operator()(Step& step, const LinearInput& x, const Matrix& out) const;
+  bool uses_gemv(const Step& step, std::int64_t rows) const {
+    return gate_up_.uses_gemv(step, rows);
+  }
 
  private:
   GatedMlp(const Scope& scope, const MlpConfig& config, const Slice& width);

@@ -1,6 +1,7 @@
 #include "layers/latent_attention.h"
 
 #include "base/error.h"
+#include "kernels/latent_prefill.h"
 #include "kernels/rms_norm.h"
 
 namespace tokenmill {
@@ -10,6 +11,8 @@ namespace {
 constexpr float kLatentEpsilon = 1e-6F;
 // Makes dummy attention sharp enough to pick out tokens, so that context and position matter.
 constexpr float kDummyQueryGain = 2;
+// The expanded form takes this many positions at a time for 16 heads, and fewer for more: 256 MiB.
+constexpr int kChunkPositions = 32768;
 
 LatentAttentionConfig latent_config_on_rank(const Scope& scope, LatentAttentionConfig config,
                                             int layer, int max_positions) {
@@ -72,7 +75,12 @@ LatentAttention::LatentAttention(const Scope& scope, const LatentAttentionConfig
                .inputs = scope.share_heads(config.shape.heads, config.value_dim),
                .bias = config.bias},
               scope, "gemm output"),
-      cache_(declare_latents(scope.context(), config_.shape)) {
+      cache_(declare_latents(scope.context(), config_.shape)),
+      can_expand_(config.key_dim == kExpandedKeyDim && config.shape.rope_dim == kExpandedRopeDim &&
+                  config.value_dim == kExpandedValueDim && config_.shape.window == 0),
+      plan_keys_{scope.step_key(text("latent {} {}", config_.shape.heads, config_.shape.window)),
+                 scope.step_key(text("expanded latent {}", config_.shape.heads))} {
+  scope.context().reads_wide_spans |= can_expand_;
   if (config.query_rank == 0) return;
   query_norm_ = (scope / "q_a_layernorm").vector(config.query_rank, RmsNorm::kDummyWeight);
   query_.emplace(LinearSpec{.parts = {query_part(scope / "q_b_proj", config)},
@@ -109,12 +117,16 @@ void LatentAttention::expand(Step& step, const HeadGemm& op, const char* label) 
   step.run(adapt);
 }
 
-void LatentAttention::make_queries(Step& step, const Normed& x, const Matrix& queries) const {
-  const Step::Frame frame(step);
+LatentAttention::Queries LatentAttention::make_queries(Step& step, const Normed& x) const {
   const LatentShape& shape = config_.shape;
+  const int rows = step.batch().rows;
+  const Matrix absorbed = step.scratch(rows, shape.heads * shape.line(), expansion_.dtype);
   const Matrix angles = rotary_.angles(step);
-  const Matrix inputs = step.scratch(queries.rows, input_.outputs(), queries.dtype);
-  input_(step, x.input_of(input_, step), inputs);
+  const Matrix inputs = step.scratch(rows, input_.outputs(), absorbed.dtype);
+  {
+    const Step::Frame frame(step);
+    input_(step, x.input_of(input_, step), inputs);
+  }
   const std::int64_t query_cols = inputs.cols - shape.line();
   const Matrix projected = project_queries(step, inputs.col_range(0, query_cols));
   step.run(CacheLatent{.batch = step.batch(),
@@ -125,44 +137,94 @@ void LatentAttention::make_queries(Step& step, const Normed& x, const Matrix& qu
                        .projected = projected,
                        .angles = angles,
                        .interleaved = config_.interleaved,
-                       .queries = queries,
+                       .queries = absorbed,
                        .cache = cache_});
-  expand(step,
-         HeadGemm{.heads = shape.heads,
-                  .x = {projected.col_range(0, config_.key_dim), projected.cols / shape.heads},
-                  .weight = {expansion_.row_range(0, config_.key_dim),
-                             expansion_.rows / shape.heads * shape.rank},
-                  .transposed = true,
-                  .out = {queries.col_range(0, shape.rank), shape.line()}},
-         "absorb keys");
+  return {{projected.col_range(0, config_.key_dim), projected.cols / shape.heads}, absorbed};
 }
 
-Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
+void LatentAttention::attend_absorbed(Step& step, void* plan, const Queries& queries,
+                                      const Matrix& values) const {
   const Step::Frame frame(step);
   const LatentShape& shape = config_.shape;
-  const int rows = step.batch().rows;
-  const DType dtype = expansion_.dtype;
-  const Matrix queries = step.scratch(rows, shape.heads * shape.line(), dtype);
-  make_queries(step, x, queries);
-
-  const Matrix mixed = step.scratch(rows, shape.heads * shape.rank, dtype);
+  const std::int64_t head_weights = expansion_.rows / shape.heads * shape.rank;
+  expand(step,
+         HeadGemm{.heads = shape.heads,
+                  .x = {queries.plain.first.row_range(0, values.rows), queries.plain.step},
+                  .weight = {expansion_.row_range(0, config_.key_dim), head_weights},
+                  .transposed = true,
+                  .out = {queries.absorbed.row_range(0, values.rows).col_range(0, shape.rank),
+                          shape.line()}},
+         "absorb keys");
+  const Matrix mixed = step.scratch(values.rows, shape.heads * shape.rank, values.dtype);
   step.run(
       AttendLatent{.batch = step.batch(),
                    .shape = shape,
-                   .queries = queries,
+                   .queries = queries.absorbed,
                    .cache = cache_,
                    .softmax_scale = config_.softmax_scale,
                    .partials = step.scratch(AttendLatent::kPartialRows,
                                             shape.rank + AttendLatent::kPartialExtra, DType::kF32),
-                   .out = mixed});
-  const Matrix values = step.scratch(rows, shape.heads * config_.value_dim, dtype);
-  expand(step,
-         HeadGemm{.heads = shape.heads,
-                  .x = {mixed.col_range(0, shape.rank), shape.rank},
-                  .weight = {expansion_.row_range(config_.key_dim, config_.value_dim),
-                             expansion_.rows / shape.heads * shape.rank},
-                  .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
-         "expand values");
+                   .out = mixed,
+                   .plan = plan});
+  expand(
+      step,
+      HeadGemm{.heads = shape.heads,
+               .x = {mixed.col_range(0, shape.rank), shape.rank},
+               .weight = {expansion_.row_range(config_.key_dim, config_.value_dim), head_weights},
+               .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
+      "expand values");
+}
+
+void LatentAttention::attend_expanded(Step& step, void* plan, const Queries& queries,
+                                      const Matrix& values) const {
+  const Step::Frame frame(step);
+  const LatentShape& shape = config_.shape;
+  const Batch& batch = step.batch();
+  const int chunk = round_up(kChunkPositions / ceil_div(shape.heads, 16), WideSpans::kAlignment);
+  const Matrix log_sums = step.scratch(batch.rows, shape.heads, DType::kF32);
+  for (int first = 0; first < batch.wide.context; first += chunk) {
+    const Step::Frame chunk_frame(step);
+    const int count = std::min(chunk, batch.wide.context - first);
+    const Matrix lines = step.scratch(count, shape.line(), values.dtype);
+    const Matrix keys_values = step.scratch(count, expansion_.rows, values.dtype);
+    step.run(GatherLatents{
+        .batch = batch, .cache = cache_, .plan = plan, .first = first, .lines = lines});
+    step.run(
+        Gemm{.x = {lines.col_range(0, shape.rank)}, .weight = {expansion_}, .out = {keys_values}},
+        "gemm expansion");
+    step.run(AttendExpanded{
+        .batch = batch,
+        .heads = shape.heads,
+        .plan = plan,
+        .first = first,
+        .queries = queries.plain,
+        .rotated_queries = {queries.absorbed.col_range(shape.rank, shape.rope_dim), shape.line()},
+        .keys_values = keys_values,
+        .rotated_keys = lines.col_range(shape.rank, shape.rope_dim),
+        .softmax_scale = config_.softmax_scale,
+        .log_sums = log_sums,
+        .out = values});
+  }
+}
+
+Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
+  const Step::Frame frame(step);
+  const Batch& batch = step.batch();
+  const bool expands = can_expand_ && batch.wide.context > 0 && !expansion_adapters_.active(step) &&
+                       prefers_expanded(step.stream());
+  void* plan = step.once(plan_keys_[expands ? 1 : 0], [&] {
+    void* memory = step.keep_bytes(latent_plan_bytes(batch.rows, step.stream()));
+    step.run(
+        PlanLatent{.batch = batch, .shape = config_.shape, .expands = expands, .plan = memory});
+    return memory;
+  });
+  const Queries queries = make_queries(step, x);
+  const Matrix values =
+      step.scratch(batch.rows, config_.shape.heads * config_.value_dim, expansion_.dtype);
+  // First, because it leaves anything in the rows of wide spans.
+  const int absorbed_rows = expands ? batch.wide.narrow_rows : batch.rows;
+  if (absorbed_rows > 0) attend_absorbed(step, plan, queries, values.row_range(0, absorbed_rows));
+  if (expands) attend_expanded(step, plan, queries, values);
   return x.finish(step, output_, {values});
 }
 

@@ -19,8 +19,8 @@ struct LatentAttentionConfig {
   float softmax_scale = 1;
 };
 
-// Multi-head latent attention. It declares pages of latents, which every rank holds whole. Prompts
-// take the same absorbed form as decoding, so a token's result does not depend on which it was.
+// Multi-head latent attention. It declares pages of latents, which every rank holds whole. Decoding
+// takes the absorbed form, and wide spans the expanded one where the stream prefers it.
 class LatentAttention {
  public:
   LatentAttention(const Scope& scope, const LatentAttentionConfig& config, const Rotary& rotary,
@@ -29,9 +29,18 @@ class LatentAttention {
   Matrix operator()(Step& step, const Normed& x) const;
 
  private:
+  // A step's queries.
+  struct Queries {
+    HeadMatrices plain;  // the part of each head that is not rotated
+    Matrix absorbed;     // [rows, heads * line], with only the rotated end of each head written
+  };
+
   Matrix project_queries(Step& step, const Matrix& compressed) const;
   // Also caches the step's latents.
-  void make_queries(Step& step, const Normed& x, const Matrix& queries) const;
+  Queries make_queries(Step& step, const Normed& x) const;
+  // `values` is [rows, heads * value_dim], and for the absorbed form may be only its first rows.
+  void attend_absorbed(Step& step, void* plan, const Queries& queries, const Matrix& values) const;
+  void attend_expanded(Step& step, void* plan, const Queries& queries, const Matrix& values) const;
   // Runs one of the two absorbed halves of the expansion: the keys' if it is transposed.
   void expand(Step& step, const HeadGemm& op, const char* label) const;
 
@@ -47,6 +56,8 @@ class LatentAttention {
   AdapterSite expansion_adapters_;
   Linear output_;
   StateRef cache_;
+  bool can_expand_;
+  const void* plan_keys_[2];  // without and with the expanded form
 };
 
 }  // namespace tokenmill

@@ -1,6 +1,7 @@
 #include "layers/linear.h"
 
 #include "kernels/convert.h"
+#include "kernels/rms_norm.h"
 #include "kernels/swiglu.h"
 
 namespace tokenmill {
@@ -42,8 +43,17 @@ Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, c
       dtype_(weight.dtype),
       label_(label) {}
 
+bool Linear::uses_gemv(const Step& step, std::int64_t rows) const {
+  return step.rank_groups() == 0 && prefers_gemv(rows, weights_.weight.values, step.stream());
+}
+
+bool Linear::runs_as_gemv(const Step& step, const LinearInput& x) const {
+  return x.operand.scaling == Scaling::kNone && uses_gemv(step, x.rows());
+}
+
 Operand Linear::input(Step& step, std::int64_t rows) const {
-  if (!adapters_.active(step)) return multiplied_input(step, weights_, rows);
+  if (!adapters_.active(step) && !uses_gemv(step, rows))
+    return multiplied_input(step, weights_, rows);
   return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
 }
 
@@ -52,21 +62,38 @@ Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
   return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
 }
 
-Gemm Linear::gemm(Step& step, const Operand& x, const Operand& out) const {
-  return {.x = converted_for(step, weights_, x),
+Gemv Linear::gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) const {
+  return {.x = x.for_gemv(),
+          .weight = weights_.weight,
+          .bias = weights_.bias,
+          .out = out,
+          .epilogue = epilogue,
+          .settles = x.settles};
+}
+
+Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
+  Operand in = x.operand;
+  if (x.norm.present()) {
+    in = multiplied_input(step, weights_, x.rows());
+    step.run(
+        RmsNormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
+  }
+  return {.x = converted_for(step, weights_, in),
           .weight = weights_.weight,
           .bias = weights_.bias,
           .out = out,
           .next_weight = step.weight_after(weights_.weight.values)};
 }
 
-void Linear::operator()(Step& step, const Operand& x, const Matrix& out,
+void Linear::operator()(Step& step, const LinearInput& x, const Matrix& out,
                         const std::int32_t* gather) const {
   const Step::Frame frame(step);
   if (adapters_.active(step)) {
-    const Shrink shrink = adapters_.shrink(step, x.values, gather);
+    const Shrink shrink = adapters_.shrink(step, x.operand.values, gather);
     step.run(GemmAndShrink{gemm(step, x, {out}), shrink}, label_);
     step.run(Expand{.low = shrink.low, .bias = weights_.bias, .out = out});
+  } else if (runs_as_gemv(step, x)) {
+    step.run(gemv(x, {out}, Epilogue::kStore), label_);
   } else {
     step.run(gemm(step, x, {out}), label_);
   }
@@ -74,20 +101,31 @@ void Linear::operator()(Step& step, const Operand& x, const Matrix& out,
 }
 
 bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
-  if (adapters_.active(step)) return false;
+  if (adapters_.active(step) || sums_ranks_) return false;
+  if (runs_as_gemv(step, x)) {
+    step.run(gemv(x, {sum}, Epilogue::kAdd), label_);
+    return true;
+  }
   const Step::Frame frame(step);
   const Operand converted{x.values, weights_.input_scaling};
   Gemm op{converted, weights_.weight, weights_.bias, {sum}, Epilogue::kAdd};
   op.x.values.dtype = weights_.weight.values.dtype;
-  if (sums_ranks_ || !can_fuse(op, step.stream())) return false;
+  if (!can_fuse(op, step.stream())) return false;
   op = gemm(step, x, op.out);
   op.epilogue = Epilogue::kAdd;
   step.run(op, label_);
   return true;
 }
 
-bool Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const {
-  if (adapters_.active(step)) {
+bool Linear::rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache& rope) const {
+  const bool as_gemv = runs_as_gemv(step, x);
+  if (as_gemv && fits_gemv(rope)) {
+    Gemv both = gemv(x, {rope.qkv}, Epilogue::kStore);
+    both.rope = rope;
+    step.run(both, label_);
+    return true;
+  }
+  if (adapters_.active(step) || as_gemv) {
     (*this)(step, x, rope.qkv);
   } else {
     const Step::Frame frame(step);
@@ -102,11 +140,15 @@ bool Linear::rope_and_cache(Step& step, const Operand& x, const RopeAndCache& ro
   return false;
 }
 
-void Linear::swiglu(Step& step, const Operand& x, const Operand& out) const {
+void Linear::swiglu(Step& step, const LinearInput& x, const Operand& out) const {
+  const bool as_gemv = runs_as_gemv(step, x);
+  if (as_gemv && !scaled_at_run_time(out.scaling)) {
+    return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
+  }
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
-  const Matrix gate_up = step.scratch(x.values.rows, outputs(), dtype_);
-  if (adapters_.active(step)) {
+  const Matrix gate_up = step.scratch(x.rows(), outputs(), dtype_);
+  if (adapters_.active(step) || as_gemv) {
     (*this)(step, x, gate_up);
     return step.run(SwiGlu{.gate_up = gate_up, .out = out});
   }

@@ -2,6 +2,7 @@
 
 #include "checkpoint/linear_weights.h"
 #include "kernels/gemm_rope.h"
+#include "kernels/gemv.h"
 #include "layers/adapter_site.h"
 #include "layers/scope.h"
 #include "layers/step.h"
@@ -12,6 +13,22 @@ namespace tokenmill {
 Operand multiplied_input(Step& step, const LinearWeights& layer, std::int64_t rows);
 // `x` in that form: itself, or a quantised copy as scratch.
 Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x);
+
+// What a layer multiplies: `operand`, or if `norm` is present its RMS norm with that weight, which
+// is then computed by the layer.
+struct LinearInput {
+  LinearInput(const Operand& operand) : operand(operand) {}
+  LinearInput(const Matrix& values, const Matrix& norm = {}, float epsilon = 0)
+      : operand{values}, norm(norm), epsilon(epsilon) {}
+
+  std::int64_t rows() const { return operand.values.rows; }
+  GemvInput for_gemv() const { return {operand.values, norm, epsilon}; }
+
+  Operand operand;
+  Matrix norm{};
+  float epsilon = 0;
+  bool settles = false;  // see `Gemv`
+};
 
 // y = x * weight^T + bias. Quantisation, adapters and sharding end here: callers ask for a place to
 // write the input, and ranks that split the inputs sum their outputs.
@@ -24,6 +41,10 @@ class Linear {
 
   std::int64_t outputs() const { return weights_.weight.values.rows; }
 
+  // Whether it runs this many rows as a `Gemv`, which takes them unquantised and can normalise
+  // them.
+  bool uses_gemv(const Step& step, std::int64_t rows) const;
+
   // Scratch in the form that this layer multiplies, so that the op which fills it also quantises.
   // Adapters read it unquantised.
   Operand input(Step& step, std::int64_t rows) const;
@@ -31,17 +52,19 @@ class Linear {
   Operand piecewise_input(Step& step, std::int64_t rows) const;
 
   // x has the batch's rows, or those that `gather` names.
-  void operator()(Step& step, const Operand& x, const Matrix& out,
+  void operator()(Step& step, const LinearInput& x, const Matrix& out,
                   const std::int32_t* gather = nullptr) const;
   // sum += the result, if one kernel can do that. Otherwise nothing runs.
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
   // Writes `rope.qkv` and runs `rope`. Returns whether one kernel did both.
-  bool rope_and_cache(Step& step, const Operand& x, const RopeAndCache& rope) const;
+  bool rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache& rope) const;
   // out = silu(gate) * up, for a layer whose parts are those two.
-  void swiglu(Step& step, const Operand& x, const Operand& out) const;
+  void swiglu(Step& step, const LinearInput& x, const Operand& out) const;
 
  private:
-  Gemm gemm(Step& step, const Operand& x, const Operand& out) const;
+  bool runs_as_gemv(const Step& step, const LinearInput& x) const;
+  Gemv gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) const;
+  Gemm gemm(Step& step, const LinearInput& x, const Operand& out) const;
 
   LinearWeights weights_;
   AdapterSite adapters_;

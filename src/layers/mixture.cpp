@@ -2,10 +2,10 @@
 
 #include "base/error.h"
 #include "kernels/convert.h"
+#include "kernels/expert_gemv.h"
 #include "kernels/pointwise.h"
 #include "kernels/row_lora.h"
 #include "kernels/swiglu.h"
-#include "layers/relu_mlp.h"
 #include "lora/target.h"
 
 namespace tokenmill {
@@ -53,7 +53,7 @@ LinearWeights load_experts(const Scope& scope, const Slice& held,
     if (expert >= held.first && expert < held.first + held.count) continue;
     scope.context().weights.leave_to_others((scope / "experts" / expert).path() + ".");
   }
-  spec.whole_blocks = true;
+  spec.experts = true;
   return load_linear_weights(spec, scope.context().dtype, scope.context().weights);
 }
 
@@ -171,9 +171,9 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
                       .fused = config.shared_fused,
                       .caller_sums = config.latent == 0};
   if (squared_relu_) {
-    shared_ = ReluMlp(shared, mlp);
+    shared_relu_.emplace(shared, mlp);
   } else {
-    shared_ = GatedMlp(shared, mlp);
+    shared_.emplace(shared, mlp);
   }
 }
 
@@ -269,10 +269,12 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x,
   return out;
 }
 
-Matrix Mixture::run_shared(Step& step, const Matrix& x) const {
-  if (!shared_) return {};
-  const Matrix out = step.scratch(x.rows, x.cols, x.dtype);
-  shared_(step, x, out);
+Matrix Mixture::run_shared(Step& step, const LinearInput& x) const {
+  if (!shared_ && !shared_relu_) return {};
+  const Matrix& in = x.operand.values;
+  const Matrix out = step.scratch(in.rows, in.cols, in.dtype);
+  if (shared_) (*shared_)(step, x, out);
+  if (shared_relu_) (*shared_relu_)(step, x, out);
   return out;
 }
 
@@ -284,15 +286,59 @@ void Mixture::run_latent(Step& step, const Routes& routes, const Matrix& x,
       CombineExperts{.routes = routes, .values = run_experts(step, routes, narrow), .out = narrow});
   if (step.ranks().size() > 1) step.all_reduce(narrow);
   latent_->out(step, {narrow}, out);
-  if (!shared_) return;
-  step.run(
-      Pointwise{.formula = Formula::kAdd, .in = out, .other = run_shared(step, x), .out = out});
+  if (const Matrix shared = run_shared(step, x); shared.present()) {
+    step.run(Pointwise{.formula = Formula::kAdd, .in = out, .other = shared, .out = out});
+  }
+}
+
+bool Mixture::uses_gemv(const Step& step) const {
+  return !squared_relu_ && !latent_ && step.rank_groups() == 0 && has_gemv(step.stream()) &&
+         fits_expert_gemv(step.batch().rows, rule_.choices, gate_up_.weight.values,
+                          down_.weight.values);
+}
+
+Matrix Mixture::run_as_gemv(Step& step, const Normed& x) const {
+  const Step::Frame frame(step);
+  const int rows = step.batch().rows;
+  const bool alone = step.ranks().size() == 1;
+  const Matrix out = alone ? x.stream() : x.update(step);
+  LinearInput input = x.input_of(router_, step);
+  const Matrix logits = step.scratch(rows, router_.outputs(), DType::kF32);
+  // The experts spread evenly over the GPU only behind a `Gemv` that settles.
+  input.settles = true;
+  const bool shared_follows = shared_ && shared_->uses_gemv(step, rows);
+  if (shared_follows) router_(step, input, logits);
+  const Matrix shared = run_shared(step, input);
+  if (!shared_follows) router_(step, input, logits);
+  step.run(ExpertGemv{
+      .batch = step.batch(),
+      .rule = rule_,
+      .logits = logits.col_range(0, rule_.experts),
+      .bias = router_bias_,
+      .log = log_,
+      .log_layer = log_layer_,
+      .logits_settled = shared_follows,
+      .first_expert = static_cast<int>(held_.first),
+      .held_experts = static_cast<int>(held_.count),
+      .x = input.for_gemv(),
+      .gate_up = gate_up_.weight,
+      .down = down_.weight,
+      .gated =
+          step.scratch(std::int64_t{rows} * rule_.choices, down_.weight.values.cols, out.dtype),
+      .shared = shared,
+      .shared_gate = logits.cols > rule_.experts ? logits.col_range(rule_.experts, 1) : Matrix{},
+      .out = out,
+      .adds = alone});
+  if (alone) return {};
+  step.all_reduce(out);
+  return out;
 }
 
 Matrix Mixture::operator()(Step& step, const Normed& x) const {
+  if (uses_gemv(step)) return run_as_gemv(step, x);
   const Step::Frame frame(step);
   const Matrix out = x.update(step);
-  const Matrix input = x.input_of(router_, step).values;
+  const Matrix input = x.computed_for(router_, step).values;
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
   router_(step, {input}, logits);
   Convert quantise;

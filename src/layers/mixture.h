@@ -1,10 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "kernels/experts.h"
-#include "layers/norm.h"
+#include "layers/relu_mlp.h"
 
 namespace tokenmill {
 
@@ -52,13 +51,15 @@ class Mixture {
     Linear out;
   };
 
+  bool uses_gemv(const Step& step) const;
+  Matrix run_as_gemv(Step& step, const Normed& x) const;
   Routes route(Step& step, const Matrix& logits, const Convert& input) const;
   // `quantised` is absent, or `x` as the experts multiply it.
   Matrix run_experts(Step& step, const Routes& routes, const Matrix& x,
                      const Operand& quantised = {}) const;
   bool adapts_experts(const Step& step) const;
   Matrix run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const;
-  Matrix run_shared(Step& step, const Matrix& x) const;
+  Matrix run_shared(Step& step, const LinearInput& x) const;
   void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 
   RouterRule rule_;
@@ -71,7 +72,8 @@ class Mixture {
   TargetRange down_targets_;
   bool squared_relu_;
   std::optional<Latent> latent_;
-  std::function<void(Step&, const Matrix&, const Matrix&)> shared_;  // may be empty
+  std::optional<GatedMlp> shared_;  // one of these at most
+  std::optional<ReluMlp> shared_relu_;
   RouteLog log_;
   int log_layer_;
 };

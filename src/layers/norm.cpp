@@ -5,7 +5,13 @@
 
 namespace tokenmill {
 
-Operand Normed::input_of(const Linear& reader, Step& step) const {
+LinearInput Normed::input_of(const Linear& reader, Step& step) const {
+  if (x_.pending.present() || !reader.uses_gemv(step, x_.sum.rows))
+    return computed_for(reader, step);
+  return {x_.sum, weight_, epsilon_};
+}
+
+Operand Normed::computed_for(const Linear& reader, Step& step) const {
   const Operand out = gathered_for(reader, step, nullptr, x_.sum.rows);
   x_.pending = {};
   return out;

@@ -18,12 +18,17 @@ class Normed {
       : weight_(weight), epsilon_(epsilon), x_(x) {}
 
   // Makes the pending addition, and writes the norm as scratch for `reader`.
-  Operand input_of(const Linear& reader, Step& step) const;
+  // If there is no such addition, a reader that can compute the norm is left to.
+  LinearInput input_of(const Linear& reader, Step& step) const;
+  // The same, always computed.
+  Operand computed_for(const Linear& reader, Step& step) const;
   // The norm of `count` chosen rows (-1 gives zeros), which leaves the stream as it is.
   Operand gathered_for(const Linear& reader, Step& step, const std::int32_t* rows,
                        std::int64_t count) const;
   // Where the reader's result goes, to be added to the stream. All layers take turns with it.
   Matrix update(Step& step) const;
+  // The stream, for a reader that adds its result itself.
+  const Matrix& stream() const { return x_.sum; }
   // Adds `writer(in)` to the stream, or writes it as the update. Returns what is left to add.
   Matrix finish(Step& step, const Linear& writer, const Operand& in) const;
   // Cuts the stream and `in` down to the wanted rows, where that is allowed and pays.

@@ -236,7 +236,7 @@ Matrix Recurrent::operator()(Step& step, const Normed& x) const {
   convolve.batch = scan.batch = step.batch();
   convolve.plan = scan.plan = position_.plan(step);
 
-  const Operand in = x.input_of(delta_input_ ? *delta_input_ : input_, step);
+  const LinearInput in = x.input_of(delta_input_ ? *delta_input_ : input_, step);
   const Matrix projected = step.scratch(rows, input_.outputs(), dtype);
   input_(step, in, projected);
   if (delta_input_) {

@@ -16,8 +16,8 @@ ReluMlp::ReluMlp(const Scope& scope, const MlpConfig& config)
             scope, "gemm down"),
       dtype_(scope.context().dtype) {}
 
-Operand ReluMlp::activations(Step& step, const Operand& x) const {
-  const Matrix wide = step.scratch(x.values.rows, up_.outputs(), dtype_);
+Operand ReluMlp::activations(Step& step, const LinearInput& x) const {
+  const Matrix wide = step.scratch(x.rows(), up_.outputs(), dtype_);
   up_(step, x, wide);
   step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = wide, .out = wide});
   return {wide};
@@ -28,9 +28,9 @@ Matrix ReluMlp::operator()(Step& step, const Normed& x) const {
   return x.finish(step, down_, activations(step, x.input_of(up_, step)));
 }
 
-void ReluMlp::operator()(Step& step, const Matrix& x, const Matrix& out) const {
+void ReluMlp::operator()(Step& step, const LinearInput& x, const Matrix& out) const {
   const Step::Frame frame(step);
-  down_(step, activations(step, {x}), out);
+  down_(step, activations(step, x), out);
 }
 
 }  // namespace tokenmill

@@ -10,10 +10,10 @@ class ReluMlp {
   ReluMlp(const Scope& scope, const MlpConfig& config);
 
   Matrix operator()(Step& step, const Normed& x) const;
-  void operator()(Step& step, const Matrix& x, const Matrix& out) const;
+  void operator()(Step& step, const LinearInput& x, const Matrix& out) const;
 
  private:
-  Operand activations(Step& step, const Operand& x) const;
+  Operand activations(Step& step, const LinearInput& x) const;
 
   Linear up_;
   Linear down_;

@@ -30,6 +30,7 @@ struct BuildContext {
   Placement placement{};
   bool drafter_embeds = false;       // so the last stage needs the embedding too
   std::vector<int> logged_layers{};  // of the route log: those that this stage writes
+  bool reads_wide_spans = false;     // see `ModelInfo`
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".

@@ -162,6 +162,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
+    info.reads_wide_spans = context.reads_wide_spans;
     info.logged_layers = std::move(context.logged_layers);
     return network;
   };

@@ -31,6 +31,7 @@ struct ModelInfo {
   RouteLog routes{};
   std::vector<int> logged_layers{};  // of that log: those that this stage writes
   std::vector<AdapterTarget> adapter_targets{};
+  bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its

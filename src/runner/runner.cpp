@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "base/error.h"
+#include "kernels/gemv.h"
 #include "kernels/report_routes.h"
 #include "runner/stage.h"
 #include "runner/staging.h"
@@ -15,6 +16,9 @@ namespace {
 
 constexpr std::int64_t kWordBytes = sizeof(std::int32_t);
 constexpr std::int64_t kRehearsalBytes = std::int64_t{1} << 44;
+constexpr int kRehearsalContext = 1 << 16;  // more than any layer takes at a time
+// Over a longer context, what a model saves by knowing its wide spans outweighs what a graph saves.
+constexpr int kMostContextInGraphs = 2048;
 
 }  // namespace
 
@@ -64,8 +68,15 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
 
   // The rehearsal's addresses only have to be non-null: nothing runs.
   StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
+  largest.wide = {.context = kRehearsalContext, .narrow_rows = limits.rows};
   const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
-  const std::int64_t plain_bytes = record(largest, 0, rehearsal);
+  std::int64_t plain_bytes = record(largest, 0, rehearsal);
+  // Few rows stay unquantised, so they may take more than a few more do.
+  for (int rows = 1; rows <= kMaxGemvRows && rows < limits.rows; rows *= 2) {
+    const StepShape few{rows, std::min(rows, limits.slots), std::min(rows, limits.logit_rows), rows,
+                        most_drafts()};
+    plain_bytes = std::max(plain_bytes, record(few, 0, rehearsal));
+  }
   if (parts.adapters != nullptr) largest.rank_groups = parts.adapters->max_groups;
   activations_ =
       parts.device.allocate(std::max(plain_bytes, record(largest, 0, rehearsal)), purpose);
@@ -97,7 +108,7 @@ void Runner::warm_up() {
   for (int rows = 1; rows < 2 * limits.rows; rows *= 2) {
     const int tokens = std::min(rows, limits.rows);
     if (tokens <= limits.slots) run_shape({tokens, tokens, tokens, 1});
-    if (tokens > 1) run_shape({tokens, 1, 1, tokens});
+    if (tokens > 1) run_shape({tokens, 1, 1, tokens, 0, 0, {WideSpans::context_of(0, tokens)}});
   }
   parts_.stream.synchronize();
   std::vector<KernelTime> discarded;
@@ -116,6 +127,7 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.staged),
           .pool = pages_.pool().data(),
           .pool_bytes = pages_.pool().bytes(),
+          .wide = shape.wide,
           .context_tokens = static_cast<double>(totals_.context_tokens),
           .attended_pairs = static_cast<double>(totals_.attended_pairs)};
 }
@@ -174,7 +186,8 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
 
 void Runner::choose_shape(const StepShape& exact) {
   const std::optional<StepShape> bucket = buckets_.bucket(exact);
-  in_graph_ = bucket && exact.spans > 0;
+  in_graph_ = bucket && exact.spans > 0 &&
+              !(parts_.model.info().reads_wide_spans && exact.wide.context > kMostContextInGraphs);
   shape_ = in_graph_ ? *bucket : exact;
 }
 

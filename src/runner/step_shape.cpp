@@ -6,6 +6,8 @@
 namespace tokenmill {
 namespace {
 
+static_assert(kMaxDrafts + 1 < WideSpans::kLeastTokens, "the host must know a wide span's start");
+
 // Up to 128 rows a step costs what its weights do, so padding is nearly free; beyond that it is
 // kept to a small share.
 int next_graph_size(int size) {
@@ -17,9 +19,20 @@ int next_graph_size(int size) {
 }  // namespace
 
 StepShape exact_shape(const StepPlan& plan) {
-  return {plan.totals.rows,       static_cast<int>(plan.spans.size()),
-          plan.totals.logit_rows, plan.totals.max_span_tokens,
-          plan.totals.drafts,     plan.totals.rank_groups};
+  WideSpans wide;
+  for (const Span& span : plan.spans) {
+    const int context = WideSpans::context_of(span.start, span.tokens);
+    wide.context += context;
+    if (context > 0) wide.longest = std::max(wide.longest, span.start + span.tokens);
+    if (context == 0) wide.narrow_rows = span.first_row + span.tokens;
+  }
+  return {plan.totals.rows,
+          static_cast<int>(plan.spans.size()),
+          plan.totals.logit_rows,
+          plan.totals.max_span_tokens,
+          plan.totals.drafts,
+          plan.totals.rank_groups,
+          wide};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/plan.h"
+#include "base/wide_spans.h"
 #include "tokenmill/config.h"
 
 namespace tokenmill {
@@ -17,6 +18,7 @@ struct StepShape {
   int max_span_tokens = 0;
   int drafts = 0;       // to propose
   int rank_groups = 0;  // of adapters
+  WideSpans wide{};
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -26,6 +26,7 @@ inline DraftRows keep_draft_rows(Step& step, int max_positions) {
 inline Batch batch_of_draft_rows(Batch batch, const DraftRows& rows) {
   batch.rows = batch.span_count = rows.count;
   batch.max_span_tokens = 1;
+  batch.wide = {};
   batch.spans = rows.spans;
   batch.token_ids = rows.token_ids;
   batch.positions = rows.positions;

@@ -57,6 +57,14 @@ FP8_CASES = {
     "block": FAMILIES["deepseek_v3"] | BLOCKS | {"num_key_value_heads": 4, "q_lora_rank": 128},
 }
 
+# Shapes that Hopper's kernels for few rows, and for MLA's expanded form, take.
+HOPPER_CASES = {
+    "deepseek_v2": {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"num_key_value_heads": 4},
+    "qwen2_moe": {"shared_expert_intermediate_size": 192, "mlp_only_layers": []},
+    "glm4_moe": {"head_dim": 256},
+}
+
 
 def write_sparse(folder, config):
     return write_checkpoint(folder, config, make_sparse_tensors(config))
@@ -136,6 +144,17 @@ def test_16_bit_error_is_at_most_twice_transformers(tmp_path, device, name, dtyp
     write_sparse(tmp_path, FAMILIES[name])
     runs = run_tiny(tmp_path, device, dtype)
     exact, peer = load_reference(tmp_path), load_reference(tmp_path, dtype)
+    assert_close_along_the_same_routes(runs, exact, peer)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", HOPPER_CASES)
+def test_long_prompts_and_few_rows_keep_that_error(tmp_path, device, name):
+    write_sparse(tmp_path, FAMILIES[name] | BLOCKS | HOPPER_CASES[name])
+    runs = run_tiny(
+        tmp_path, device, "bfloat16", lengths=(23, 700, 2400), max_num_tokens=600, max_seq_len=2500
+    )
+    exact, peer = load_reference(tmp_path), load_reference(tmp_path, "bfloat16")
     assert_close_along_the_same_routes(runs, exact, peer)
 
 

@@ -4,9 +4,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <numbers>
+#include <span>
 
 #include "kernels/cpu/linear/rows.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/latent_prefill.h"
 
 namespace tokenmill {
 namespace {
@@ -121,6 +125,53 @@ void attend_latent_head(const AttendLatent& op, std::int64_t row, int head) {
   simd::narrow(sums, op.out.at(row, head * shape.rank), op.out.dtype, shape.rank);
 }
 
+// Calls `visit(span, offset)` for each wide span; its position 0 is that row of the chunk.
+template <class Visit>
+void for_each_wide_span(const Batch& batch, int first, const Visit& visit) {
+  int offset = -first;
+  for (const BatchSpan& span : std::span(batch.spans, batch.span_count)) {
+    const int room = WideSpans::context_of(span.start, span.tokens);
+    if (room > 0) visit(span, offset);
+    offset += room;
+  }
+}
+
+template <class T>
+void attend_expanded_head(const AttendExpanded& op, std::int64_t row, int head, int offset) {
+  const int begin = std::max(offset, 0);
+  const int end =
+      std::min(offset + op.batch.positions[row] + 1, static_cast<int>(op.keys_values.rows));
+  if (begin >= end) return;
+  const DType dtype = op.out.dtype;
+  float query[kExpandedKeyDim];
+  float rotated[kExpandedRopeDim];
+  simd::widen(op.queries[head].at(row), dtype, query, kExpandedKeyDim);
+  simd::widen(op.rotated_queries[head].at(row), dtype, rotated, kExpandedRopeDim);
+  const int column = head * (kExpandedKeyDim + kExpandedValueDim);
+  float* scores = thread_floats(ScratchUse::kRow, end);
+  for (int i = begin; i < end; ++i) {
+    scores[i] = (latent_dot(query, op.keys_values.at<T>(i, column), kExpandedKeyDim) +
+                 latent_dot(rotated, op.rotated_keys.at<T>(i), kExpandedRopeDim)) *
+                op.softmax_scale * std::numbers::log2e_v<float>;
+  }
+  float& log_sum = *op.log_sums.at<float>(row, head);
+  void* out = op.out.at(row, head * kExpandedValueDim);
+  const float earlier = offset < 0 ? log_sum : -INFINITY;
+  const float largest = std::max(earlier, *std::max_element(scores + begin, scores + end));
+  float mass = std::exp2(earlier - largest);
+  float sums[kExpandedValueDim] = {};
+  if (offset < 0) add_multiple(sums, mass, static_cast<const T*>(out), kExpandedValueDim);
+  for (int i = begin; i < end; ++i) {
+    const float weight = std::exp2(scores[i] - largest);
+    mass += weight;
+    add_multiple(sums, weight, op.keys_values.at<T>(i, column + kExpandedKeyDim),
+                 kExpandedValueDim);
+  }
+  for (float& sum : sums) sum /= mass;
+  simd::narrow(sums, out, dtype, kExpandedValueDim);
+  log_sum = largest + std::log2(mass);
+}
+
 }  // namespace
 
 void run_cpu(const CacheLatent& op, ThreadPool& pool) {
@@ -139,12 +190,41 @@ void run_cpu(const HeadGemm& op, ThreadPool& pool) {
   });
 }
 
+void run_cpu(const PlanLatent& /*op*/, ThreadPool& /*pool*/) {}
+
 void run_cpu(const AttendLatent& op, ThreadPool& pool) {
   validate(op);
   const std::int64_t heads = op.shape.heads;
   simd::with_element(op.out.dtype, [&]<class T>(T) {
-    pool.for_each(op.batch.rows * heads, [&](std::int64_t task, int /*thread*/) {
+    pool.for_each(op.out.rows * heads, [&](std::int64_t task, int /*thread*/) {
       attend_latent_head<T>(op, task / heads, static_cast<int>(task % heads));
+    });
+  });
+}
+
+void run_cpu(const GatherLatents& op, ThreadPool& /*pool*/) {
+  validate(op);
+  const auto rows = static_cast<int>(op.lines.rows);
+  const auto bytes = static_cast<int>(op.lines.cols * size_of(op.lines.dtype));
+  for (int row = 0; row < rows; ++row) std::memset(op.lines.at(row), 0, bytes);
+  for_each_wide_span(op.batch, op.first, [&](const BatchSpan& span, int offset) {
+    for (int row = std::max(offset, 0); row < std::min(offset + span.start + span.tokens, rows);
+         ++row) {
+      std::memcpy(op.lines.at(row),
+                  latent_line<std::byte>(op.batch, span, op.cache, bytes, row - offset), bytes);
+    }
+  });
+}
+
+void run_cpu(const AttendExpanded& op, ThreadPool& pool) {
+  validate(op);
+  const std::int64_t heads = op.heads;
+  simd::with_element(op.out.dtype, [&]<class T>(T) {
+    for_each_wide_span(op.batch, op.first, [&](const BatchSpan& span, int offset) {
+      pool.for_each(span.tokens * heads, [&](std::int64_t task, int /*thread*/) {
+        attend_expanded_head<T>(op, span.first_row + task / heads, static_cast<int>(task % heads),
+                                offset);
+      });
     });
   });
 }

@@ -212,7 +212,7 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
     plan.job_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
   } else if (gpu.hopper && widest > kJobRows && batch.page_shift >= 4 &&
-             (shape.head_dim == 64 || shape.head_dim == 128)) {
+             (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256)) {
     plan.prompt_blocks = gpu.sm_count;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {

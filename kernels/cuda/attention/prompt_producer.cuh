@@ -4,20 +4,17 @@
 
 #include <cuda.h>
 
+#include "kernels/cuda/attention/flash.cuh"
 #include "kernels/cuda/attention/plan.h"
-#include "kernels/cuda/attention/wgmma.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace tokenmill::attention {
 
-constexpr int kWarpgroup = 128;
-constexpr int kPromptTileTokens = kPanelRows;
 static_assert(kPromptRows == kPanelRows);
 
 // Named barriers. Those of the consumers come in pairs, one for each warpgroup.
 constexpr int kProducerBarrier = 1;
-constexpr int kTurnBarrier = 2;
-constexpr int kQueryBarrier = 4;
+constexpr int kQueryBarrier = kTurnBarrier + 2;
 
 // Up to 128 rows at one KV head. Its tiles start at `begin`, which is a multiple of the box.
 struct PromptItem {
@@ -26,36 +23,51 @@ struct PromptItem {
   int table;
   int begin;
   int end;
-
-  __device__ int tiles() const { return ceil_div(end - begin, kPromptTileTokens); }
+  int tiles;
 };
 
 // The tokens that one tensor copy brings.
 TM_PORTABLE int box_shift(int page_shift) { return page_shift < 6 ? page_shift : 6; }
 
-template <class Stored, int kDim>
-struct PromptShared {
-  static constexpr int kStages = 256 / kDim;
-  static constexpr int kTileBytes = kDim / 64 * kPanelBytes;
+// An FP8 cache is widened on its way to shared memory, but for its keys if `kFp8Scores`.
+template <class Element, int kHeadDim, bool kFp8Scores = false>
+struct PromptShape {
+  using Stored = Element;
+  using Value = MathType<Stored>;
+  using Key = std::conditional_t<kFp8Scores, Stored, Value>;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kTokens = kDim > 128 ? 64 : 128;  // of a tile
+  static constexpr int kItems = kDim > 128 ? 1 : 2;      // whose queries shared memory holds
+  static constexpr int kStages = kDim == 64 ? 4 : 2;
+  static constexpr int kRowBytes = kDim * sizeof(Stored);
+  static constexpr int kLineBytes =
+      kRowBytes < kStateAlignment ? kRowBytes : kStateAlignment;  // see `sliding_map`
+  static constexpr bool kWidensValues = sizeof(Stored) == 1;
+  static constexpr bool kWidensKeys = kWidensValues && !kFp8Scores;
+  static constexpr int kCodes = kTokens * kDim / 16 / kWarpgroup;  // a thread's chunks of a tile
+  using Ring = KvRing<kTokens, kDim * sizeof(Key), kDim * sizeof(Value), kStages>;
+};
 
-  std::byte queries[2][kTileBytes];         // and then their outputs
-  std::byte tiles[2][kStages][kTileBytes];  // keys, values
-  // FP8 keys and values wait here to be widened; each thread reads only what it copied.
-  uint4 codes[2][sizeof(Stored) == 1 ? kDim / 16 : 1][kWarpgroup];
+template <class Shape>
+struct PromptShared {
+  std::byte queries[Shape::kItems][Shape::kDim / 64 * kPanelBytes];  // and then their outputs
+  typename Shape::Ring ring;
+  // FP8 waits here to be widened. If keys do, this is keys and values, and each thread reads only
+  // what it copied. Otherwise it is a ring of two tiles of values, as the copy engine brings them.
+  alignas(1024) uint4 codes[2][Shape::kWidensValues ? Shape::kCodes : 1][kWarpgroup];
+  Barrier codes_full[2];
   PromptItem items[2];
   Barrier item_full[2];  // with its queries
   Barrier item_empty[2];
-  Barrier full[2][kStages];
-  Barrier empty[2][kStages];
   unsigned claimed[2];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class Stored, int kDim>
+template <class Shape>
 class PromptProducer {
  public:
-  using Shared = PromptShared<Stored, kDim>;
+  using Shared = PromptShared<Shape>;
 
   __device__ PromptProducer(const Problem& problem, const CUtensorMap& pool, Shared& shared)
       : problem_(problem), pool_(pool), shared_(shared) {}
@@ -65,14 +77,14 @@ class PromptProducer {
     PromptItem item = item_at(blockIdx.x);
     wait_for_previous_kernel();
     RingCursor items;
-    while (true) {
-      if constexpr (kFp8) {
+    for (int turn = 0;; turn ^= 1) {
+      if constexpr (Shape::kWidensKeys) {
         fetch_codes(item, 0, 0);
-        fetch_codes(item, 1, item.tiles());
+        fetch_codes(item, 1, item.tiles);
       }
       announce(item, items);
       // Keys run one tile ahead of values, as the consumers use them.
-      const int tiles = item.tiles();
+      const int tiles = item.tiles;
       unsigned claim = 0;
       for (int tile = 0; tile <= tiles && (kFp8 || threadIdx.x < 32); ++tile) {
         if (tile < tiles) load<0>(item, tile);
@@ -80,14 +92,14 @@ class PromptProducer {
         if (tile == tiles - 1 && threadIdx.x == 0) {
           claim = atomicInc(&problem_.plan.header->next_prompt_item, item_count - 1);
         }
-        if constexpr (kFp8) fetch_codes(item, 0, tile + 1);
+        if constexpr (Shape::kWidensKeys) fetch_codes(item, 0, tile + 1);
         if (tile > 0) load<1>(item, tile - 1);
-        if constexpr (kFp8) fetch_codes(item, 1, tile);
+        if constexpr (Shape::kWidensKeys) fetch_codes(item, 1, tile);
       }
-      if (threadIdx.x == 0) shared_.claimed[items.slot] = problem_.plan.header->prompt_sms + claim;
+      if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prompt_sms + claim;
       meet(kProducerBarrier, kWarpgroup);
-      const unsigned next = shared_.claimed[items.slot];
-      items.advance(2);
+      const unsigned next = shared_.claimed[turn];
+      items.advance(Shape::kItems);
       if (next >= item_count) break;
       item = item_at(next);
     }
@@ -96,8 +108,13 @@ class PromptProducer {
   }
 
  private:
-  static constexpr bool kFp8 = sizeof(Stored) == 1;
-  static constexpr int kRowBytes = kDim * sizeof(Stored);
+  static constexpr int kDim = Shape::kDim;
+  static constexpr int kTokens = Shape::kTokens;
+  static constexpr int kCodes = Shape::kCodes;
+  static constexpr bool kFp8 = Shape::kWidensValues;
+  static constexpr int kRowBytes = Shape::kRowBytes;
+  static constexpr int kPanels = ceil_div(kRowBytes, 128);
+  static constexpr int kTilePanelBytes = Shape::Ring::kTilePanelBytes;
 
   // Within a span: a few heads at a time, and for those the longest rows first.
   __device__ PromptItem item_at(int index) const {
@@ -109,10 +126,12 @@ class PromptProducer {
     const int first = (jobs - 1 - rank % jobs) * kPromptRows;
     const RowRange rows{job.rows.batch_row, job.rows.start, first,
                         min(kPromptRows, job.rows.count - first)};
-    return {
-        rows, rank / jobs * job.heads_together + local % job.heads_together, job.table,
-        rows.begin(problem_.group, problem_.shape.window) & -(1 << box_shift(problem_.page_shift)),
-        rows.end(problem_.group)};
+    const int begin =
+        rows.begin(problem_.group, problem_.shape.window) & -(1 << box_shift(problem_.page_shift));
+    const int end = rows.end(problem_.group);
+    return {rows,      rank / jobs * job.heads_together + local % job.heads_together,
+            job.table, begin,
+            end,       ceil_div(end - begin, kTokens)};
   }
 
   __device__ void announce(const PromptItem& item, const RingCursor& items) {
@@ -140,68 +159,83 @@ class PromptProducer {
   template <int kHalf>
   __device__ void load(const PromptItem& item, int tile) {
     RingCursor& ring = rings_[kHalf];
-    if constexpr (kFp8) {
-      widen_codes(kHalf, ring);
-    } else {
-      copy_boxes(item, kHalf, tile, ring);
+    uint4 codes[kCodes];
+    if constexpr (Shape::kWidensKeys) {
+      wait_for_copies<1>();
+#pragma unroll
+      for (int i = 0; i < kCodes; ++i) codes[i] = shared_.codes[kHalf][i][threadIdx.x];
+      widen(codes, kHalf, ring);
+    } else if constexpr (kFp8 && kHalf == 1) {
+      read_value_codes(codes);
+      widen(codes, kHalf, ring);
+    } else if (threadIdx.x < 32) {
+      const TileBox box = find_box(item, kHalf, tile);
+      if constexpr (kFp8) {
+        copy_boxes(find_box(item, 1, tile), shared_.codes[copied_codes_],
+                   shared_.codes_full[copied_codes_]);
+        copied_codes_ ^= 1;
+      }
+      shared_.ring.empty[kHalf][ring.slot].wait(ring.parity ^ 1);
+      copy_boxes(box, shared_.ring.tile(kHalf, ring.slot), shared_.ring.full[kHalf][ring.slot]);
     }
-    ring.advance(Shared::kStages);
+    ring.advance(Shape::kStages);
   }
+
+  // A lane of the first warp has one panel of one box of a tile.
+  struct TileBox {
+    int token;
+    int cut;
+    int line;
+  };
 
   // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
   // after it (see `sliding_map`). Only values need that: stale keys give scores that the mask
   // replaces.
-  __device__ void copy_boxes(const PromptItem& item, int half, int tile, const RingCursor& ring) {
-    constexpr int kPanels = kDim / 64;
+  __device__ TileBox find_box(const PromptItem& item, int half, int tile) const {
     const int shift = box_shift(problem_.page_shift);
-    const int panel = threadIdx.x % kPanels;
     const int token = threadIdx.x / kPanels << shift;
-    const int position = item.begin + tile * kPromptTileTokens + token;
-    const bool real = token < kPromptTileTokens && position < item.end;
-    int cut = 1 << shift;
-    int line = 0;
-    if (real) {
-      const int part = half * problem_.shape.kv_heads + item.kv_head;
-      const std::uint64_t offset = problem_.kv_offset(item.table, part, position, kRowBytes);
-      cut = half == 0 ? 0 : max(position + cut - item.end, 0);
-      line = static_cast<int>(offset / kRowBytes) - cut;
-    }
-    Barrier& full = shared_.full[half][ring.slot];
-    shared_.empty[half][ring.slot].wait(ring.parity ^ 1);
-    if (threadIdx.x == 0) full.arrive_expecting(Shared::kTileBytes);
+    const int position = item.begin + tile * kTokens + token;
+    if (token >= kTokens || position >= item.end) return {token, 1 << shift, 0};
+    const int part = half * problem_.shape.kv_heads + item.kv_head;
+    const std::uint64_t offset = problem_.kv_offset(item.table, part, position, kRowBytes);
+    const int cut = half == 0 ? 0 : max(position + (1 << shift) - item.end, 0);
+    return {token, cut, static_cast<int>((offset - cut * kRowBytes) / Shape::kLineBytes)};
+  }
+
+  __device__ void copy_boxes(const TileBox& box, void* tile, Barrier& full) const {
+    const int panel = threadIdx.x % kPanels;
+    if (threadIdx.x == 0) full.arrive_expecting(kTokens * kRowBytes);
     __syncwarp();
-    if (token >= kPromptTileTokens) return;
+    if (box.token >= kTokens) return;
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared_.tiles[half][ring.slot]) +
-                                                 panel * kPanelBytes + token * 128),
-        "l"(&pool_), "r"(64 * panel), "r"(cut), "r"(line), "r"(full.address())
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(tile) + panel * kTilePanelBytes +
+                                                 box.token * 128),
+        "l"(&pool_), "r"(64 * panel), "r"(box.cut), "r"(box.line), "r"(full.address())
         : "memory");
   }
 
   // Eight neighbouring threads have four chunks of two rows, which spreads their wide stores over
   // all banks.
-  static __device__ int code_chunk() {
-    return threadIdx.x % 4 + (kDim == 128 ? threadIdx.x / 8 % 2 * 4 : 0);
-  }
+  static __device__ int code_chunk() { return threadIdx.x % 4 + threadIdx.x / 8 % (kDim / 64) * 4; }
   static __device__ int code_row(int i) {
-    const int first = kDim == 128 ? threadIdx.x / 16 * 2 + threadIdx.x / 4 % 2 : threadIdx.x / 4;
+    const int first = threadIdx.x / (kDim / 8) * 2 + threadIdx.x / 4 % 2;
     return first + i * (kWarpgroup * 16 / kDim);
   }
 
   // Commits one group of copies, which is empty past the last tile.
   __device__ void fetch_codes(const PromptItem& item, int half, int tile) {
-    if (tile < item.tiles()) {
+    if (tile < item.tiles) {
       const int part = half * problem_.shape.kv_heads + item.kv_head;
-      std::int64_t offsets[kDim / 16];
-      const int first = item.begin + tile * kPromptTileTokens;
+      std::int64_t offsets[kCodes];
+      const int first = item.begin + tile * kTokens;
 #pragma unroll
-      for (int i = 0; i < kDim / 16; ++i) {
+      for (int i = 0; i < kCodes; ++i) {
         const int position = min(first + code_row(i), item.end - 1);
         offsets[i] = problem_.kv_offset(item.table, part, position, kRowBytes);
       }
 #pragma unroll
-      for (int i = 0; i < kDim / 16; ++i) {
+      for (int i = 0; i < kCodes; ++i) {
         copy_16(shared_address(&shared_.codes[half][i][threadIdx.x]),
                 problem_.layer + 16 * code_chunk() + offsets[i], first + code_row(i) < item.end);
       }
@@ -209,32 +243,43 @@ class PromptProducer {
     commit_copies();
   }
 
-  __device__ void widen_codes(int half, const RingCursor& ring) {
-    wait_for_copies<1>();
-    uint4 codes[kDim / 16];
+  // The barrier frees their buffer for the next tile but one.
+  __device__ void read_value_codes(uint4 (&codes)[kCodes]) {
+    shared_.codes_full[read_codes_.slot].wait(read_codes_.parity);
+    const auto* tile = reinterpret_cast<const std::byte*>(shared_.codes[read_codes_.slot]);
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) codes[i] = shared_.codes[half][i][threadIdx.x];
-    shared_.empty[half][ring.slot].wait(ring.parity ^ 1);
-    std::byte* tile = shared_.tiles[half][ring.slot];
+    for (int i = 0; i < kCodes; ++i) {
+      codes[i] = *reinterpret_cast<const uint4*>(tile + swizzled(code_row(0), code_chunk()) +
+                                                 (code_row(i) - code_row(0)) * 128);
+    }
+    read_codes_.advance(2);
+    meet(kProducerBarrier, kWarpgroup);
+  }
+
+  __device__ void widen(const uint4 (&codes)[kCodes], int half, const RingCursor& ring) {
+    shared_.ring.empty[half][ring.slot].wait(ring.parity ^ 1);
+    std::byte* tile = shared_.ring.tile(half, ring.slot);
     const auto store = [&](int i, int chunk, std::uint32_t first, std::uint32_t second) {
       const uint2 low = widen_fp8(first);
       const uint2 high = widen_fp8(second);
-      *reinterpret_cast<uint4*>(tile + swizzled(code_row(0), chunk) +
+      *reinterpret_cast<uint4*>(tile + swizzled(code_row(0), chunk, kTilePanelBytes) +
                                 (code_row(i) - code_row(0)) * 128) = {low.x, low.y, high.x, high.y};
     };
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
+    for (int i = 0; i < kCodes; ++i) {
       store(i, 2 * code_chunk(), codes[i].x, codes[i].y);
       store(i, 2 * code_chunk() + 1, codes[i].z, codes[i].w);
     }
     fence_async_proxy();
-    shared_.full[half][ring.slot].arrive();
+    shared_.ring.full[half][ring.slot].arrive();
   }
 
   const Problem& problem_;
   const CUtensorMap& pool_;
   Shared& shared_;
   RingCursor rings_[2];
+  RingCursor read_codes_;
+  int copied_codes_ = 0;
 };
 
 #endif

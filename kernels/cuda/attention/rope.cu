@@ -14,9 +14,9 @@ namespace {
 using namespace ptx;
 
 constexpr int kRopeThreads = 128;
-constexpr int kRopeHeadsPerThread = 3;
 
-// Not a dependent launch, so the batch is final for every kernel that comes after it.
+// Not a dependent launch, and it publishes its writes before it ends. So the batch and the angles
+// are final for every kernel that comes after it.
 __global__ void rope_angles_kernel(RopeAngles op) {
   const int position = op.batch.positions[blockIdx.x];
   if (position < 0) return;
@@ -29,6 +29,7 @@ __global__ void rope_angles_kernel(RopeAngles op) {
     out[i] = cosine * op.factor;
     out[i + half] = sine * op.factor;
   }
+  __threadfence();
 }
 
 __device__ void unpack_4(uint2 words, DType dtype, float (&values)[4]) {
@@ -40,12 +41,15 @@ __device__ void unpack_4(uint2 words, DType dtype, float (&values)[4]) {
   values[3] = high.y;
 }
 
-__device__ float norm_gain(const Matrix& weights, int index) {
-  if (weights.dtype == DType::kF32) return static_cast<const float*>(weights.data)[index];
-  return unpack(static_cast<const std::uint16_t*>(weights.data)[index], weights.dtype).x;
+__device__ void load_gains(const Matrix& weights, int first, float (&gains)[4]) {
+  if (weights.dtype != DType::kF32)
+    return unpack_4(*weights.at<uint2>(0, first), weights.dtype, gains);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) gains[i] = *weights.at<float>(0, first + i);
 }
 
 // A block has part of one row. 1 << lane_shift lanes share a head, each with four of its pairs.
+template <int kHeads>
 __global__ void __launch_bounds__(kRopeThreads)
     rope_and_cache_kernel(const __grid_constant__ RopeAndCache op, int lane_shift) {
   release_next_kernel();
@@ -57,10 +61,6 @@ __global__ void __launch_bounds__(kRopeThreads)
   if (position >= 0) {
     page = batch.page<std::byte>(batch.spans[span], op.cache.state, position >> batch.page_shift);
   }
-  // Ties the look-up to this side of the wait, where it costs nothing.
-  asm volatile("" : "+l"(page));
-  wait_for_previous_kernel();
-  if (position < 0) return;
 
   const int size = op.shape.head_dim;
   const int half = size / 2;
@@ -72,24 +72,34 @@ __global__ void __launch_bounds__(kRopeThreads)
   const int first_value = op.shape.heads + op.shape.kv_heads;
   const int head_count = col < half ? first_value + op.shape.kv_heads : 0;
   const auto head_of = [&](int i) -> int {
-    return ((blockIdx.y * kRopeHeadsPerThread + i) * kRopeThreads + threadIdx.x) >> lane_shift;
+    return ((blockIdx.y * kHeads + i) * kRopeThreads + threadIdx.x) >> lane_shift;
   };
   auto* qkv = op.qkv.at<std::uint16_t>(row);
-  uint2 words[kRopeHeadsPerThread][2] = {};
+  const float* angles = op.angles.at<float>(row, min(col, pairs - 4));
+  const float4 cos4 = *reinterpret_cast<const float4*>(angles);
+  const float4 sin4 = *reinterpret_cast<const float4*>(angles + pairs);
+  float early_gains[2][4] = {};
+  if (const Matrix& weights = head_of(0) < op.shape.heads ? op.query_norm : op.key_norm;
+      kHeads == 1 && weights.present() && head_count > 0) {
+    load_gains(weights, cols[0], early_gains[0]);
+    load_gains(weights, cols[1], early_gains[1]);
+  }
+  // Ties the look-up to this side of the wait, where it costs nothing.
+  asm volatile("" : "+l"(page));
+  wait_for_previous_kernel();
+  if (position < 0) return;
+  uint2 words[kHeads][2] = {};
 #pragma unroll
-  for (int i = 0; i < kRopeHeadsPerThread; ++i) {
+  for (int i = 0; i < kHeads; ++i) {
     if (head_of(i) >= head_count) continue;
     words[i][0] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + cols[0]);
     words[i][1] = *reinterpret_cast<const uint2*>(qkv + head_of(i) * size + cols[1]);
   }
-  const float* angles = op.angles.at<float>(row, min(col, pairs - 4));
-  const float4 cos4 = *reinterpret_cast<const float4*>(angles);
-  const float4 sin4 = *reinterpret_cast<const float4*>(angles + pairs);
   const float cosines[4] = {cos4.x, cos4.y, cos4.z, cos4.w};
   const float sines[4] = {sin4.x, sin4.y, sin4.z, sin4.w};
 
 #pragma unroll
-  for (int i = 0; i < kRopeHeadsPerThread; ++i) {
+  for (int i = 0; i < kHeads; ++i) {
     const int head = head_of(i);
     float x[2][4];
     unpack_4(words[i][0], op.qkv.dtype, x[0]);
@@ -105,8 +115,12 @@ __global__ void __launch_bounds__(kRopeThreads)
       if (weights.present() && head < min(first_value, head_count)) {
         const float scale = rsqrtf(squares / static_cast<float>(size) + op.epsilon);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          x[j / 4][j % 4] *= scale * norm_gain(weights, cols[j / 4] + j % 4);
+        for (int j = 0; j < 2; ++j) {
+          float gains[4];
+          if (kHeads > 1) load_gains(weights, cols[j], gains);
+#pragma unroll
+          for (int k = 0; k < 4; ++k)
+            x[j][k] *= scale * (kHeads > 1 ? gains[k] : early_gains[j][k]);
         }
       }
     }
@@ -145,8 +159,11 @@ void run_cuda(const RopeAndCache& op, CudaStream& stream) {
   require_half_type(op.qkv.dtype, RopeAndCache::kName);
   const int lane_shift = std::bit_width(static_cast<unsigned>(op.shape.head_dim / 8 - 1));
   const int lanes = (op.shape.heads + 2 * op.shape.kv_heads) << lane_shift;
-  const int blocks = ceil_div(lanes, attention::kRopeThreads * attention::kRopeHeadsPerThread);
-  launch(attention::rope_and_cache_kernel,
+  // Few rows wait for each instruction, and many for memory.
+  constexpr int kMostHeads = 3;
+  const bool few = op.batch.rows <= 64;
+  const int blocks = ceil_div(lanes, attention::kRopeThreads * (few ? 1 : kMostHeads));
+  launch(few ? attention::rope_and_cache_kernel<1> : attention::rope_and_cache_kernel<kMostHeads>,
          {.blocks = dim3(op.batch.rows, blocks),
           .threads = attention::kRopeThreads,
           .dependent = true},

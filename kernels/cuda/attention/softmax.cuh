@@ -28,7 +28,8 @@ struct RunningSoftmax {
   // Turns scores, in fragments of eight columns, into weights. The whole warp calls `on_move` if
   // the outputs so far need `rescale`.
   template <int kFragments, class OnMove>
-  __device__ void weigh(float (&scores)[kFragments][4], float scale, const OnMove& on_move) {
+  __device__ void weigh(float (&scores)[kFragments][4], const float (&scales)[2],
+                        const OnMove& on_move) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -39,7 +40,7 @@ struct RunningSoftmax {
         even = fmaxf(even, scores[i][2 * row]);
         odd = fmaxf(odd, scores[i][2 * row + 1]);
       }
-      top[row] = fmaxf(even, odd) * scale;
+      top[row] = fmaxf(even, odd) * scales[row];
     }
     if (__any_sync(kAllLanes, top[0] > peak[0] + kHeadroom || top[1] > peak[1] + kHeadroom)) {
 #pragma unroll
@@ -57,7 +58,7 @@ struct RunningSoftmax {
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        scores[i][j] = fast_exp2(fmaf(scores[i][j], scale, -peak[j / 2]));
+        scores[i][j] = fast_exp2(fmaf(scores[i][j], scales[j / 2], -peak[j / 2]));
         total[j / 2] += scores[i][j];
       }
     }

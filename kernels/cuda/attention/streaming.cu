@@ -19,10 +19,11 @@ constexpr int kStreamThreads = 32 * kStreamWarps;
 template <class Stored, int kDim>
 class StreamingConsumer {
  public:
-  __device__ StreamingConsumer(const Problem& problem, StreamingShared<kDim>& shared, int warp)
-      : problem_(problem), shared_(shared), warp_(warp) {}
+  __device__ StreamingConsumer(const Problem& problem, const StreamingOptions& options,
+                               StreamingShared<kDim>& shared, int warp)
+      : problem_(problem), options_(options), shared_(shared), warp_(warp) {}
 
-  __device__ void run(int stages) {
+  __device__ void run() {
     if (threadIdx.x % 32 == 0) {
       const float* scale = problem_.out_scale;
       shared_.out_factors[warp_] = scale != nullptr ? inverse_scale(*scale) : 1;
@@ -33,7 +34,7 @@ class StreamingConsumer {
       segment_ = &shared_.segments[parity];
       if (segment_->rows.count == 0) return;
       begin_segment();
-      release(shared_.segment_empty);
+      if (!shares_queries()) release(shared_.segment_empty);
       for (int from = segment_->begin & -kTileTokens; from < segment_->end; from += kTileTokens) {
         shared_.full[ring.slot].wait(ring.parity);
         const std::byte* stage =
@@ -47,16 +48,17 @@ class StreamingConsumer {
           }
         }
         release(shared_.empty[ring.slot]);
-        ring.advance(stages);
+        ring.advance(options_.stages);
       }
       if (segment_->parts == 1 && row_shift_ == 2) {
         write_own_rows<0>();
         write_own_rows<1>();
-        continue;
+      } else {
+        combine_warps<0>();
+        if (segment_->rows.count > 8) combine_warps<1>();
+        if (segment_->parts > 1) combine_blocks();
       }
-      combine_warps<0>();
-      if (segment_->rows.count > 8) combine_warps<1>();
-      if (segment_->parts > 1) combine_blocks();
+      if (shares_queries()) release(shared_.segment_empty);
     }
   }
 
@@ -66,6 +68,11 @@ class StreamingConsumer {
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr int kQuads = kDim / 4;
 
+  __device__ bool shares_queries() const { return kDim > 128 && options_.outputs_at == 0; }
+  __device__ WarpOutputs<kDim>& warp_outputs() const {
+    return *reinterpret_cast<WarpOutputs<kDim>*>(reinterpret_cast<std::byte*>(&shared_) +
+                                                 options_.outputs_at);
+  }
   static __device__ int line() { return threadIdx.x % 32 / 4; }
   static __device__ int quarter() { return threadIdx.x % 4; }
 
@@ -155,7 +162,8 @@ class StreamingConsumer {
         values[index] = stage + value_offset(token);
       }
     }
-    softmax_.weigh(scores, problem_.score_scale, [&] { softmax_.rescale(outputs_); });
+    softmax_.weigh(scores, {problem_.score_scale, problem_.score_scale},
+                   [&] { softmax_.rescale(outputs_); });
     const std::uint32_t weights[4] = {
         pack<Math>(scores[0][0], scores[0][1]), pack<Math>(scores[0][2], scores[0][3]),
         pack<Math>(scores[1][0], scores[1][1]), pack<Math>(scores[1][2], scores[1][3])};
@@ -264,7 +272,7 @@ class StreamingConsumer {
   template <int kHalf>
   __device__ void combine_warps() {
     const float total = quad_sum(softmax_.total[kHalf]);
-    float* own = shared_.outputs[warp_][line()];
+    float* own = warp_outputs()[warp_][line()];
     meet(1, kStreamThreads);
     if (line() < segment_->rows.count) {
 #pragma unroll
@@ -284,7 +292,7 @@ class StreamingConsumer {
 #pragma unroll
       for (int i = 0; i < kStreamWarps; ++i) {
         const int from = index / 8 + (i << row_shift_);
-        const float* source = shared_.outputs[from & (kStreamWarps - 1)][index % 8];
+        const float* source = warp_outputs()[from & (kStreamWarps - 1)][index % 8];
         parts[i] = {*reinterpret_cast<const float4*>(source + col),
                     from < kStreamWarps ? source[kDim] : -INFINITY, source[kDim + 1]};
       }
@@ -342,6 +350,7 @@ class StreamingConsumer {
   }
 
   const Problem& problem_;
+  const StreamingOptions& options_;
   StreamingShared<kDim>& shared_;
   int warp_;
   const Segment* segment_;
@@ -387,7 +396,7 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
       if (options.releases_at_once) release_next_kernel();
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
-      StreamingConsumer<Stored, kDim>(problem, shared, warp).run(options.stages);
+      StreamingConsumer<Stored, kDim>(problem, options, shared, warp).run();
     }
   }
   // The end of this kernel must imply the end of the one ahead.
@@ -396,23 +405,27 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
 
 template <class Stored, int kDim>
 void launch_streaming_as(const Problem& problem, bool releases_at_once, CudaStream& stream) {
-  constexpr int kFixed = sizeof(StreamingShared<kDim>);
+  constexpr int kHead = sizeof(StreamingShared<kDim>);
+  constexpr int kOutputs = sizeof(WarpOutputs<kDim>);
   constexpr int kStage = StreamingStage<Stored, kDim>::kBytes;
+  static_assert(kOutputs <= sizeof(StreamingShared<kDim>::queries));
+  static_assert(kHead + (kDim > 128 ? 0 : kOutputs) + kStage <= kLeastSharedBytes);
   const GpuTraits& gpu = stream.gpu();
+  const int outputs = kHead + kOutputs + kStage <= gpu.max_shared_bytes ? kOutputs : 0;
   // Two blocks share an SM if each still gets two stages.
-  int stages = ((gpu.max_shared_bytes - 1024) / 2 - kFixed) / kStage;
-  if (stages < 2) stages = (gpu.max_shared_bytes - kFixed) / kStage;
-  require(stages > 0, "attention: this GPU has too little shared memory for heads of {}",
-          problem.shape.head_dim);
+  int stages = ((gpu.max_shared_bytes - 1024) / 2 - kHead - outputs) / kStage;
+  if (stages < 2) stages = (gpu.max_shared_bytes - kHead - outputs) / kStage;
   stages = std::min(stages, kMaxStreamStages);
+  const int ring_end = kHead + stages * kStage;
   launch(streaming_kernel<Stored, kDim>,
          {.blocks = static_cast<unsigned>(problem.plan.blocks),
           .threads = kStreamThreads + 32,
-          .shared = kFixed + stages * kStage,
+          .shared = ring_end + outputs,
           .dependent = true},
          stream, problem,
          StreamingOptions{stages, gpu.hopper && problem.shape.head_dim == kDim,
-                          problem.plan.prompt_blocks > 0, releases_at_once});
+                          problem.plan.prompt_blocks > 0, releases_at_once,
+                          outputs > 0 ? ring_end : 0});
 }
 
 }  // namespace

@@ -29,15 +29,18 @@ template <int kDim>
 struct alignas(128) StreamingShared {
   // Rows are padded against bank conflicts.
   std::uint16_t queries[kJobRows][kDim + 8];
-  float outputs[kStreamWarps][8][kDim + 4];  // then the peak and the total
-  Segment segments[2];                       // by parity
-  Barrier segment_full;                      // with its queries
+  Segment segments[2];   // by parity
+  Barrier segment_full;  // with its queries
   Barrier segment_empty;
   Barrier full[kMaxStreamStages];
   Barrier empty[kMaxStreamStages];
   float out_factors[kStreamWarps];  // all alike, and kept here for want of registers
   int merges;                       // this block finished the last part of the unit
 };
+
+// Where the warps put eight rows each to combine them: outputs, then the peak and the total.
+template <int kDim>
+using WarpOutputs = float[kStreamWarps][8][kDim + 4];
 
 // Rows are padded with zeros to `kDim` and otherwise lie as they do in a page, so that plain bulk
 // copies can bring them. In place of a swizzle, each piece of 16 tokens starts 32 bytes further
@@ -59,6 +62,9 @@ struct StreamingOptions {
   bool follows_prompts = false;
   // The next GEMM may load its weights on the SMs that the one ahead leaves.
   bool releases_at_once = false;
+  // Of the `WarpOutputs` in shared memory. Where that is short they are at 0, over the queries, and
+  // the next segment's queries wait for them.
+  int outputs_at = 0;
 };
 
 template <class Stored, int kDim>

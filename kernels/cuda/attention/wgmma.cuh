@@ -1,7 +1,9 @@
 #pragma once
 
-// Hopper's warpgroup products, over tiles of 16-bit values in the 128-byte swizzle: rows of 64
-// values, in which 16-byte chunk c of row r lies at place c ^ (r % 8).
+// Hopper's warpgroup products, over tiles in the 128-byte swizzle: rows of 128 bytes,
+// in which 16-byte chunk c of row r lies at place c ^ (r % 8).
+
+#include <cuda.h>
 
 #include "kernels/cuda/ptx.cuh"
 
@@ -10,18 +12,28 @@ namespace tokenmill::attention {
 using namespace ptx;
 
 constexpr int kPanelRows = 128;
-constexpr int kPanelBytes = kPanelRows * 128;  // a wider tile is several panels of 64 columns
+constexpr int kPanelBytes = kPanelRows * 128;  // a wider tile is several panels
 
-__device__ inline int swizzled(int row, int chunk) {
-  return chunk / 8 * kPanelBytes + row * 128 + ((chunk ^ row) & 7) * 16;
+__device__ inline int swizzled(int row, int chunk, int panel_bytes = kPanelBytes) {
+  return chunk / 8 * panel_bytes + row * 128 + ((chunk ^ row) & 7) * 16;
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// Starts to copy the box of a `slice_map` at this byte of this row.
+__device__ inline void load_panel(void* to, const CUtensorMap& map, int byte, int row,
+                                  Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(byte), "r"(row), "r"(landed.address())
+      : "memory");
+}
+
 // The half of a matrix descriptor that varies: the address, and the step between panels. Adding
 // bytes / 16 moves it.
-__device__ inline std::uint32_t describe(const void* tile) {
-  return (shared_address(tile) & 0x3ffff) >> 4 | (kPanelBytes >> 4) << 16;
+__device__ inline std::uint32_t describe(const void* tile, int panel_bytes) {
+  return (shared_address(tile) & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16;
 }
 __device__ inline std::uint64_t full_descriptor(std::uint32_t low) {
   constexpr std::uint64_t kEightRows = 1024 >> 4;
@@ -61,36 +73,54 @@ __device__ void pin(float (&values)[kFragments][4]) {
     PRODUCT(".f32.bf16.bf16");               \
   }
 
-// c[64, 128] = a[64, 16] b[128, 16]', added to c if `kAdd`.
+// c[64, n] = a[64, 32 bytes] b[n, 32 bytes]', added to c if `kAdd`.
 template <class T, bool kAdd>
 __device__ void multiply_transposed(float (&c)[16][4], std::uint32_t a, std::uint32_t b) {
-#define TM_WG_SHARED(types)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16" types " {" TM_WG_LOW ", " TM_WG_HIGH \
-               "}, %64, %65, %66, 1, 1, 0, 0;"                                                \
-               : TM_WG_32(0), TM_WG_32(8)                                                     \
+#define TM_WG_SHARED(shape, layout)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128" shape " {" TM_WG_LOW ", " TM_WG_HIGH \
+               "}, %64, %65, %66, 1, 1" layout ";"                                         \
+               : TM_WG_32(0), TM_WG_32(8)                                                  \
                : "l"(full_descriptor(a)), "l"(full_descriptor(b)), "n"(kAdd ? 1 : 0))
-  TM_WG_TYPED(TM_WG_SHARED)
+#define TM_WG_HALVES(types) TM_WG_SHARED("k16" types, ", 0, 0")
+  if constexpr (sizeof(T) == 1) {
+    TM_WG_SHARED("k32.f32.e4m3.e4m3", "");
+  } else {
+    TM_WG_TYPED(TM_WG_HALVES)
+  }
 }
 
-// c[64, n] += a[64, 16] b[16, n], with a in registers.
-template <class T>
-__device__ void multiply_add(float (&c)[16][4], const std::uint32_t (&a)[4], std::uint32_t b) {
+template <class T, bool kAdd>
+__device__ void multiply_transposed(float (&c)[8][4], std::uint32_t a, std::uint32_t b) {
+#define TM_WG_SHORT(types)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" types " {" TM_WG_LOW \
+               "}, %32, %33, %34, 1, 1, 0, 0;"                               \
+               : TM_WG_32(0)                                                 \
+               : "l"(full_descriptor(a)), "l"(full_descriptor(b)), "n"(kAdd ? 1 : 0))
+  TM_WG_TYPED(TM_WG_SHORT)
+}
+
+// c[64, 8 * kFragments] += a[64, 16] b[16, 8 * kFragments], with a in registers.
+template <class T, int kFragments>
+__device__ void multiply_add(float (&c)[kFragments][4], const std::uint32_t (&a)[4],
+                             std::uint32_t b, int panel_bytes) {
 #define TM_WG_WIDE(types)                                                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16" types " {" TM_WG_LOW ", " TM_WG_HIGH \
                "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                    \
-               : TM_WG_32(0), TM_WG_32(8)                                                     \
+               : TM_WG_32(first), TM_WG_32(first + 8)                                         \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
-  TM_WG_TYPED(TM_WG_WIDE)
-}
-
-template <class T>
-__device__ void multiply_add(float (&c)[8][4], const std::uint32_t (&a)[4], std::uint32_t b) {
 #define TM_WG_NARROW(types)                                                  \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" types " {" TM_WG_LOW \
                "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                   \
                : TM_WG_32(0)                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
-  TM_WG_TYPED(TM_WG_NARROW)
+  if constexpr (kFragments == 8) {
+    TM_WG_TYPED(TM_WG_NARROW)
+  } else {
+#pragma unroll
+    for (int first = 0; first < kFragments; first += 16, b += 2 * panel_bytes / 16) {
+      TM_WG_TYPED(TM_WG_WIDE)
+    }
+  }
 }
 
 #undef TM_WG_4
@@ -100,6 +130,8 @@ __device__ void multiply_add(float (&c)[8][4], const std::uint32_t (&a)[4], std:
 #undef TM_WG_HIGH
 #undef TM_WG_TYPED
 #undef TM_WG_SHARED
+#undef TM_WG_HALVES
+#undef TM_WG_SHORT
 #undef TM_WG_WIDE
 #undef TM_WG_NARROW
 

@@ -2,8 +2,8 @@
 // counts each knows where its own go. One block needs no kernel boundary between these phases.
 
 #include <algorithm>
-#include <cfloat>
 
+#include "kernels/cuda/experts/choose.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/warp.cuh"
@@ -21,36 +21,6 @@ constexpr int kRouteBlocksPerSm = 4;  // so that 8,192 rows need one round
 #else
 constexpr int kRouteBlocksPerSm = 1;
 #endif
-
-// Unsigned numbers in the order of the floats.
-__device__ unsigned ordered(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
-}
-
-// Lane g judges group g.
-__device__ void rule_out_groups(const RouterRule& rule, float* keys) {
-  const int lane = threadIdx.x % 32;
-  const int size = rule.experts / rule.groups;
-  float best = -INFINITY;
-  float second = -INFINITY;
-  for (int i = 0; i < size && lane < rule.groups; ++i) {
-    const float key = keys[lane * size + i];
-    second = fmaxf(second, fminf(best, key));
-    best = fmaxf(best, key);
-  }
-  const float merit = rule.group_top == 2 && size > 1 ? best + second : best;
-  int ahead = 0;
-  for (int other = 0; other < rule.groups; ++other) {
-    const float theirs = __shfl_sync(kAllLanes, merit, other);
-    if (theirs > merit || (theirs == merit && other < lane)) ++ahead;
-  }
-  const unsigned kept = __ballot_sync(kAllLanes, ahead < rule.kept_groups);
-  __syncwarp();
-  for (int e = lane; e < rule.experts; e += 32) {
-    if ((kept >> (e / size) & 1) == 0) keys[e] = -INFINITY;
-  }
-}
 
 __device__ void quantise_row(const Convert& op, int row) {
   constexpr int kLoads = 4;  // on their way at once
@@ -76,33 +46,8 @@ __device__ void quantise_row(const Convert& op, int row) {
   }
 }
 
-// Gives lane l choice l. Keys are `ordered`, and padded with zeros to a multiple of 4.
-__device__ int take_best(unsigned* keys, int experts, int choices) {
-  const int lane = threadIdx.x % 32;
-  int own = 0;
-#pragma unroll 1
-  for (int choice = 0; choice < choices; ++choice) {
-    unsigned best_key = 0;
-    int best = kMaxExperts;
-#pragma unroll 1
-    for (int first = 4 * lane; first < experts; first += 4 * 32) {
-      const uint4 four = *reinterpret_cast<const uint4*>(keys + first);
-      const unsigned key = max(max(four.x, four.y), max(four.z, four.w));
-      if (key <= best_key) continue;
-      best_key = key;
-      best = first + (key == four.x ? 0 : (key == four.y ? 1 : (key == four.z ? 2 : 3)));
-    }
-    const unsigned winning_key = __reduce_max_sync(kAllLanes, best_key);
-    const int winner = __reduce_min_sync(kAllLanes, best_key == winning_key ? best : kMaxExperts);
-    if (winner == best) keys[winner] = 0;
-    if (choice == lane) own = winner;
-  }
-  return own;
-}
-
-// Lane l scores experts l, l + 32 and so on, and ends with choice l.
 __device__ void choose_experts(const RouteTokens& op, int row) {
-  __shared__ __align__(16) float all_keys[kRouteWarps][kMaxExperts];
+  __shared__ float all_keys[kRouteWarps][kMaxExperts];
   float* keys = all_keys[threadIdx.x / 32];
   const RouterRule& rule = op.rule;
   const int lane = threadIdx.x % 32;
@@ -129,39 +74,10 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
     return;
   }
 
-  float largest = -INFINITY;
-#pragma unroll 4
-  for (int e = lane; e < rule.experts; e += 32) largest = fmaxf(largest, keys[e] = logits[e]);
-  float mass = 0;
-  if (!rule.sigmoid) {
-    largest = lane_max(largest);
-    for (int e = lane; e < rule.experts; e += 32) mass += expf(keys[e] - largest);
-    mass = lane_sum(mass);
-  }
-  const auto score = [&](float logit) {
-    return rule.sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest) / mass;
-  };
-  for (int e = lane; e < rule.experts; e += 32) {
-    // NaN becomes the least number, so that even then a row's experts exist and differ.
-    keys[e] = fmaxf(score(keys[e]) + (op.bias != nullptr ? op.bias[e] : 0), -FLT_MAX);
-  }
-  if (rule.kept_groups < rule.groups) {
-    __syncwarp();
-    rule_out_groups(rule, keys);
-  }
-
-  __syncwarp();
-  auto* ranks = reinterpret_cast<unsigned*>(keys);
-  for (int e = lane; e < round_up(rule.experts, 4); e += 32) {
-    ranks[e] = e < rule.experts ? ordered(__uint_as_float(ranks[e])) : 0;
-  }
-  __syncwarp();
-  const int own = take_best(ranks, rule.experts, rule.choices);
-  const float weight = lane < rule.choices ? score(logits[own]) : 0;
-  const float sum = lane_sum(weight);
+  const auto [own, weight] = choose(rule, logits, op.bias, keys);
   if (lane >= rule.choices) return;
   op.routes.chosen[pair] = own;
-  op.routes.weights[pair] = weight * (rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale);
+  op.routes.weights[pair] = weight;
   if (entry != nullptr) entry[op.log_layer * rule.choices + lane] = static_cast<std::int16_t>(own);
 }
 

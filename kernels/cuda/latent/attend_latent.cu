@@ -1,11 +1,11 @@
-// A block takes 16 heads of one row, and all of its context or one part. Lines come 32 at a time,
+// A block takes 16 heads of the rows in its share (see plan.h). Lines come 32 at a time,
 // and are read from memory once for all those heads, as keys and as values. The warps share the
 // work by columns: each has a quarter of every score, and after they have added those up, a quarter
 // of the output. Narrower lines are padded with zeros.
 
-#include <algorithm>
 #include <numbers>
 
+#include "kernels/cuda/latent/plan.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/warp.cuh"
@@ -17,38 +17,39 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kHeads = 16;
-constexpr int kLines = 32;
 constexpr int kLinesPerCopy = kThreads / 8;  // eight lanes copy a line
 constexpr int kLineValues = kMaxLatentRank + kMaxLatentRopeDim;
 constexpr int kLineStride =
     2 * kLineValues + 16;  // bytes; the padding spreads lines over the banks
 constexpr int kKeyCols = kLineValues / kWarps;
 constexpr int kValueCols = kMaxLatentRank / kWarps;
-constexpr int kLeastPart = 2 * kLines;
-constexpr int kMostParts = 64;
 
 struct AttendShared {
   std::byte lines[2][kLines][kLineStride];
   float4 scores[kWarps][kLines / 8][32];
 };
 
-// How a row's context is cut into at most `most` parts.
+// Which shares have a row's tiles. On a deterministic stream the first has them all.
 struct Parts {
-  int first;  // position
-  int size;
+  int first_tile;  // in the line
+  int tiles;
+  int first_share;
   int count;
 
-  __device__ Parts(int position, int window, int most)
-      : first(first_visible(position, window)),
-        size(max(round_up(ceil_div(position + 1 - first, most), kLines), kLeastPart)),
-        count(ceil_div(position + 1 - first, size)) {}
-};
+  __device__ Parts(const Plan& plan, int row, int quota, bool splits)
+      : first_tile(plan.row_begins[row] + kSetUpTiles),
+        tiles(plan.row_begins[row + 1] - first_tile),
+        first_share(first_tile / quota),
+        count(splits && tiles > 2 ? (first_tile + tiles - 1) / quota - first_share + 1 : 1) {}
 
-// A part's unscaled sums, then its largest score and its mass.
-__device__ float* partial_of(const AttendLatent& op, int row, int head, int part, int most_parts) {
-  return op.partials.at<float>((row * op.shape.heads + head) * most_parts + part);
-}
+  // A part's unscaled sums, then its largest score and its mass. A share has at most two parts: one
+  // that continues a row, and one that begins a row.
+  __device__ float* partial(const AttendLatent& op, int part, int head) const {
+    const int slot = 2 * (first_share + part) + (part == 0 ? 1 : 0);
+    return static_cast<float*>(op.partials.data) +
+           (slot * op.shape.heads + head) * op.partials.stride;
+  }
+};
 
 // A lane holds heads lane / 4 and 8 more. Scores are in powers of 2.
 template <class T>
@@ -60,8 +61,13 @@ class AttendBlock {
   __device__ void attend(int first, int end) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
     find_lines(span, first, end);
+    if (first + kLines > span.start) wait_for_previous_kernel();
+    __syncthreads();  // every warp has done with the block's last row
     load_lines(first, end, 0);
     find_lines(span, first + kLines, end);
+    prefetch_lines();
+    wait_for_previous_kernel();
+    release_next_kernel();
     load_queries();
 #pragma unroll 1
     for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
@@ -80,13 +86,14 @@ class AttendBlock {
   }
 
   // To the output if the row has one part.
-  __device__ void store(bool whole, int most_parts) const {
+  __device__ void store(const Parts& parts, int part) const {
+    const bool whole = parts.count == 1;
     const LatentShape& shape = op_.shape;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int head = first_head_ + lane() / 4 + 8 * h;
       if (head >= shape.heads) continue;
-      float* partial = whole ? nullptr : partial_of(op_, row_, head, blockIdx.y, most_parts);
+      float* partial = whole ? nullptr : parts.partial(op_, part, head);
       T* out = op_.out.template at<T>(row_, head * shape.rank);
       const float inverse = 1 / mass_[h];
 #pragma unroll
@@ -259,39 +266,46 @@ class AttendBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    attend_latent_kernel(const __grid_constant__ AttendLatent op) {
+    attend_latent_kernel(const __grid_constant__ AttendLatent op, Plan plan, bool splits) {
   extern __shared__ __align__(16) std::byte attend_shared[];
-  wait_for_previous_kernel();
-  release_next_kernel();
-  const int head_tiles = ceil_div(op.shape.heads, kHeads);
-  const int row = blockIdx.x / head_tiles;
-  const int position = op.batch.positions[row];
-  if (position < 0) return;
-  const Parts parts(position, op.shape.window, gridDim.y);
-  if (blockIdx.y >= parts.count) return;
-  const int first = parts.first + blockIdx.y * parts.size;
-  AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
-                       blockIdx.x % head_tiles * kHeads);
-  block.attend(first, min(first + parts.size, position + 1));
-  block.store(parts.count == 1, gridDim.y);
+  const int share = blockIdx.y;
+  const int quota = plan.header->quota;
+#pragma unroll 1
+  for (int row = plan.header->first_rows[share];
+       row < op.out.rows && plan.row_begins[row] < (share + 1) * quota; ++row) {
+    const Parts parts(plan, row, quota, splits);
+    const int part = share - parts.first_share;
+    if (parts.tiles <= 0 || part < 0 || part >= parts.count) continue;
+    const int position = op.batch.positions[row];
+    const int oldest = first_visible(position, op.shape.window);
+    const auto position_at = [&](int at) {
+      return oldest + (at * quota - parts.first_tile) * kLines;
+    };
+    AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
+                         blockIdx.x * kHeads);
+    block.attend(part == 0 ? oldest : position_at(share),
+                 part + 1 == parts.count ? position + 1 : position_at(share + 1));
+    block.store(parts, part);
+  }
+  // The end of this kernel must imply the end of the one ahead.
+  if (share == 0) wait_for_previous_kernel();
 }
 
 // A block per row and head; a thread sums four columns over the parts, in their order.
 __global__ void __launch_bounds__(kThreads)
-    merge_parts_kernel(const __grid_constant__ AttendLatent op, int most_parts) {
+    merge_parts_kernel(const __grid_constant__ AttendLatent op, Plan plan) {
   release_next_kernel();
-  wait_for_previous_kernel();
   const int row = blockIdx.x;
   const int head = blockIdx.y;
   const int rank = op.shape.rank;
-  const int position = op.batch.positions[row];
-  if (position < 0) return;
-  const int count = Parts(position, op.shape.window, most_parts).count;
+  const Parts parts(plan, row, plan.header->quota, true);
+  const int count = parts.count;
+  if (count > 1 || row == 0) wait_for_previous_kernel();
   if (count == 1) return;
   __shared__ float2 totals[kMostParts];
   if (threadIdx.x < count) {
     totals[threadIdx.x] =
-        *reinterpret_cast<const float2*>(partial_of(op, row, head, threadIdx.x, most_parts) + rank);
+        *reinterpret_cast<const float2*>(parts.partial(op, threadIdx.x, head) + rank);
   }
   __syncthreads();
   const int col = 4 * threadIdx.x;
@@ -303,8 +317,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 8
   for (int part = 0; part < count; ++part) {
     const float fade = ptx::fast_exp2(totals[part].x - largest);
-    const float4 own =
-        *reinterpret_cast<const float4*>(partial_of(op, row, head, part, most_parts) + col);
+    const float4 own = *reinterpret_cast<const float4*>(parts.partial(op, part, head) + col);
     mass += fade * totals[part].y;
     sums = {sums.x + fade * own.x, sums.y + fade * own.y, sums.z + fade * own.z,
             sums.w + fade * own.w};
@@ -319,22 +332,21 @@ __global__ void __launch_bounds__(kThreads)
 void run_cuda(const AttendLatent& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
-  if (op.batch.rows == 0) return;
-  const int blocks = op.batch.rows * ceil_div(op.shape.heads, kHeads);
-  const int resident = std::min(2 * stream.gpu().sm_count, AttendLatent::kPartialRows / kHeads);
-  const int parts = stream.deterministic() ? 1 : std::clamp(resident / blocks, 1, kMostParts);
+  if (op.out.rows == 0) return;
+  const Plan plan(op.plan, op.batch.rows);
+  const bool splits = !stream.deterministic();
   with_half_type(op.out.dtype, AttendLatent::kName, [&]<class T>(T) {
     launch(attend_latent_kernel<T>,
-           {.blocks = dim3(blocks, parts),
+           {.blocks = dim3(ceil_div(op.shape.heads, kHeads), share_count(op.shape, stream.gpu())),
             .threads = kThreads,
             .shared = sizeof(AttendShared),
             .dependent = true},
-           stream, op);
+           stream, op, plan, splits);
   });
-  if (parts == 1) return;
+  if (!splits) return;
   launch(merge_parts_kernel,
-         {.blocks = dim3(op.batch.rows, op.shape.heads), .threads = kThreads, .dependent = true},
-         stream, op, parts);
+         {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .dependent = true},
+         stream, op, plan);
 }
 
 }  // namespace tokenmill

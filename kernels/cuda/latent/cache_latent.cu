@@ -1,4 +1,4 @@
-// A block per row.
+// A row's first block normalises its latent. In the others a thread rotates one pair of some heads.
 
 #include "kernels/cuda/linear/values.cuh"
 #include "kernels/cuda/warp.cuh"
@@ -9,27 +9,19 @@ namespace latent {
 namespace {
 
 constexpr int kCacheThreads = kMaxLatentRank / 4;
+constexpr int kHeadsAtOnce = kCacheThreads / 32;
+static_assert(kMaxLatentRopeDim <= 2 * 32);
 
+// These read all that is constant before they wait for the kernel ahead.
 template <class T>
-__global__ void __launch_bounds__(kCacheThreads)
-    cache_latent_kernel(const __grid_constant__ CacheLatent op) {
-  release_next_kernel();
-  wait_for_previous_kernel();
-  const Batch& batch = op.batch;
-  const LatentShape& shape = op.shape;
-  const int row = blockIdx.x;
-  const int position = batch.positions[row];
-  if (position < 0) return;
-  T* line =
-      latent_line<T>(batch, batch.spans[batch.row_spans[row]], op.cache, shape.line(), position);
-
+__device__ void normalise_latent(const CacheLatent& op, int row, T* line) {
+  const int rank = op.shape.rank;
   const int col = 4 * threadIdx.x;
   float values[4] = {};
   float gains[4] = {};
-  if (col < shape.rank) {
-    linear::unpack(linear::read_packed<4>(op.latent.at<T>(row, col)), values);
-    linear::unpack(linear::read_packed<4>(op.norm.at<T>(0, col)), gains);
-  }
+  if (col < rank) linear::unpack(linear::read_packed<4>(op.norm.at<T>(0, col)), gains);
+  wait_for_previous_kernel();
+  if (col < rank) linear::unpack(linear::read_packed<4>(op.latent.at<T>(row, col)), values);
   float squares = 0;
   for (const float value : values) squares += value * value;
   squares = lane_sum(squares);
@@ -38,28 +30,49 @@ __global__ void __launch_bounds__(kCacheThreads)
   __syncthreads();
   squares = 0;
   for (const float part : warp_squares) squares += part;
-  const float scale = rsqrtf(squares / static_cast<float>(shape.rank) + op.epsilon);
+  const float scale = rsqrtf(squares / static_cast<float>(rank) + op.epsilon);
   for (int i = 0; i < 4; ++i) values[i] = values[i] * scale * gains[i];
-  if (col < shape.rank) linear::write_packed(linear::pack<T>(values), line + col);
+  if (col < rank) linear::write_packed(linear::pack<T>(values), line + col);
+}
 
-  // The key is one more head.
+// The key is one more head.
+template <class T>
+__device__ void rotate_heads(const CacheLatent& op, int row, T* line) {
+  const LatentShape& shape = op.shape;
   const int half = shape.rope_dim / 2;
+  const int i = threadIdx.x % 32;
   const int head_width = static_cast<int>(op.projected.cols) / shape.heads;
-  const float* angles = op.angles.at<float>(row);
-  for (int index = threadIdx.x; index < (shape.heads + 1) * half; index += kCacheThreads) {
-    const int head = index / half;
-    const int i = index % half;
+  const float cosine = i < half ? op.angles.at<float>(row)[i] : 0;
+  const float sine = i < half ? op.angles.at<float>(row)[i + half] : 0;
+  const T* key = op.latent.at<T>(row, shape.rank);
+  const T* projected = op.projected.at<T>(row, head_width - shape.rope_dim);
+  T* queries = op.queries.at<T>(row);
+  wait_for_previous_kernel();
+  for (int head = (blockIdx.y - 1) * kHeadsAtOnce + threadIdx.x / 32;
+       head <= shape.heads && i < half; head += (gridDim.y - 1) * kHeadsAtOnce) {
     const bool is_key = head == shape.heads;
-    const T* from = is_key ? op.latent.at<T>(row, shape.rank)
-                           : op.projected.at<T>(row, (head + 1) * head_width - shape.rope_dim);
-    T* to = (is_key ? line : op.queries.at<T>(row, head * shape.line())) + shape.rank;
+    const T* from = is_key ? key : projected + head * head_width;
+    T* to = (is_key ? line : queries + head * shape.line()) + shape.rank;
     const auto low = static_cast<float>(from[op.interleaved ? 2 * i : i]);
     const auto high = static_cast<float>(from[op.interleaved ? 2 * i + 1 : i + half]);
-    const float cosine = angles[i];
-    const float sine = angles[i + half];
     to[i] = static_cast<T>(low * cosine - high * sine);
     to[i + half] = static_cast<T>(high * cosine + low * sine);
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kCacheThreads)
+    cache_latent_kernel(const __grid_constant__ CacheLatent op) {
+  release_next_kernel();
+  const Batch& batch = op.batch;
+  const int row = blockIdx.x;
+  const int position = batch.positions[row];
+  if (position < 0) return wait_for_previous_kernel();
+  T* line =
+      latent_line<T>(batch, batch.spans[batch.row_spans[row]], op.cache, op.shape.line(), position);
+  asm volatile("" : "+l"(line));  // ties the look-up to this side of the wait
+  if (blockIdx.y == 0) return normalise_latent(op, row, line);
+  rotate_heads(op, row, line);
 }
 
 }  // namespace
@@ -67,9 +80,12 @@ __global__ void __launch_bounds__(kCacheThreads)
 
 void run_cuda(const CacheLatent& op, CudaStream& stream) {
   validate(op);
+  const int rotators = op.batch.rows <= 64 ? ceil_div(op.shape.heads + 1, latent::kHeadsAtOnce) : 1;
   with_half_type(op.latent.dtype, CacheLatent::kName, [&]<class T>(T) {
     launch(latent::cache_latent_kernel<T>,
-           {.blocks = dim3(op.batch.rows), .threads = latent::kCacheThreads, .dependent = true},
+           {.blocks = dim3(op.batch.rows, 1 + rotators),
+            .threads = latent::kCacheThreads,
+            .dependent = true},
            stream, op);
   });
 }

@@ -11,6 +11,7 @@ namespace {
 constexpr int kSide = 64;
 constexpr int kHeadThreads = 128;
 constexpr int kHeadStages = 4;
+constexpr int kFewRowInputs = 512;
 constexpr int kSquareStride = 2 * kSide + 16;  // bytes; the padding spreads rows over the banks
 constexpr int kSquareBytes = kSide * kSquareStride;
 
@@ -32,12 +33,18 @@ __global__ void __launch_bounds__(kHeadThreads)
     head_gemm_kernel(const __grid_constant__ HeadGemm op) {
   extern __shared__ __align__(16) std::byte head_shared[];
   release_next_kernel();
-  wait_for_previous_kernel();
   const Matrix x = op.x[blockIdx.z];
   const Matrix weight = op.weight[blockIdx.z];
   const int first_row = blockIdx.x * kSide;
   const int first_col = blockIdx.y * kSide;
   const int steps = ceil_div(static_cast<int>(x.cols), kSide);
+  // Few rows would otherwise wait for memory at every step.
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < steps * kSide; i += kHeadThreads) {
+    const int row = kTransposed ? i : first_col + i / steps;
+    const int col = kTransposed ? first_col : i % steps * kSide;
+    if (row < weight.rows) ptx::prefetch_line(weight.at(row, col));
+  }
+  wait_for_previous_kernel();
   const auto stage_of = [&](int step) -> std::uint32_t {
     return ptx::shared_address(head_shared) + step % kHeadStages * 2 * kSquareBytes;
   };
@@ -95,6 +102,55 @@ __global__ void __launch_bounds__(kHeadThreads)
   }
 }
 
+// For up to 8 rows, which take the narrow side of mma.sync. A block has 16 outputs of one head, and
+// a warp 128 of their inputs, whose weights wait in its registers for the kernel ahead.
+template <class T>
+__global__ void __launch_bounds__(kHeadThreads)
+    few_row_head_kernel(const __grid_constant__ HeadGemm op) {
+  constexpr int kChunks = kFewRowInputs / kHeadThreads;
+  __shared__ float4 warp_sums[kHeadThreads];
+  release_next_kernel();
+  const Matrix x = op.x[blockIdx.y];
+  const Matrix weight = op.weight[blockIdx.y];
+  const Matrix out = op.out[blockIdx.y];
+  const int line = threadIdx.x % 32 / 4;
+  const int output = blockIdx.x * 16 + line;
+  const int first = threadIdx.x / 32 * 32 * kChunks + threadIdx.x % 4 * 8;
+  const auto read = [&](const Matrix& matrix, int row, uint4(&chunks)[kChunks]) {
+    const auto* from = reinterpret_cast<const uint4*>(static_cast<const T*>(matrix.data) +
+                                                      row * matrix.stride + first);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      chunks[i] =
+          row < matrix.rows && first + 32 * i < matrix.cols ? __ldcg(from + 4 * i) : uint4{};
+    }
+  };
+  uint4 top[kChunks];
+  uint4 bottom[kChunks];
+  uint4 own[kChunks];
+  read(weight, output, top);
+  read(weight, output + 8, bottom);
+  wait_for_previous_kernel();
+  read(x, line, own);
+  float sums[2][4] = {};
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    ptx::mma<T>(sums[0], {top[i].x, bottom[i].x, top[i].y, bottom[i].y}, own[i].x, own[i].y);
+    ptx::mma<T>(sums[1], {top[i].z, bottom[i].z, top[i].w, bottom[i].w}, own[i].z, own[i].w);
+  }
+  warp_sums[threadIdx.x] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1],
+                            sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+  __syncthreads();
+  // Warp i finishes element i of every lane's fragment.
+  const int element = threadIdx.x / 32;
+  const float* parts = &warp_sums[threadIdx.x % 32].x + element;
+  const int row = threadIdx.x % 4 * 2 + element % 2;
+  const int col = output + element / 2 * 8;
+  if (row >= out.rows || col >= out.cols) return;
+  static_cast<T*>(out.data)[row * out.stride + col] =
+      static_cast<T>((parts[0] + parts[128]) + (parts[256] + parts[384]));
+}
+
 }  // namespace
 }  // namespace latent
 
@@ -105,6 +161,14 @@ void run_cuda(const HeadGemm& op, CudaStream& stream) {
   const auto stages =
       static_cast<int>(std::min<std::int64_t>(ceil_div(op.x.first.cols, kSide), kHeadStages));
   with_half_type(out.dtype, HeadGemm::kName, [&]<class T>(T) {
+    if (!op.transposed && out.rows > 0 && out.rows <= 8 && op.x.first.cols <= kFewRowInputs &&
+        !stream.deterministic()) {
+      return launch(few_row_head_kernel<T>,
+                    {.blocks = dim3(ceil_div(out.cols, 16), op.heads),
+                     .threads = kHeadThreads,
+                     .dependent = true},
+                    stream, op);
+    }
     launch(op.transposed ? head_gemm_kernel<T, true> : head_gemm_kernel<T, false>,
            {.blocks = dim3(ceil_div(out.rows, kSide), ceil_div(out.cols, kSide), op.heads),
             .threads = kHeadThreads,

@@ -1,7 +1,7 @@
 #pragma once
 
-// `RopeAndCache` as the end of the streaming GEMM, and with its bits. A thread has one row, four
-// columns of the first half of a head, and their partners in the second.
+// `RopeAndCache` as the end of a product with few rows, and with its bits. A thread has one row,
+// four columns of the first half of a head, and their partners in the second.
 
 #include "kernels/cuda/attention/rotate.cuh"
 #include "kernels/cuda/linear/values.cuh"

@@ -171,6 +171,18 @@ struct SwiGluSource {
   }
 };
 
+// Aligned 16-bit rows. `ConvertSource` takes anything, and so waits for each load in turn.
+template <class T>
+struct HalfSource {
+  Matrix in;
+
+  using Loaded = Packed<T, kChunk>;
+  __device__ Loaded load(std::int64_t row, int col) const {
+    return read_packed<kChunk>(static_cast<const T*>(in.data) + row * in.stride + col);
+  }
+  __device__ static void compute(const Loaded& loaded, Chunk& values) { unpack(loaded, values); }
+};
+
 struct ConvertSource {
   Operand in;
 
@@ -313,13 +325,17 @@ int threads_for_row(std::int64_t cols, int held, int most) {
       std::clamp<std::int64_t>(round_up(ceil_div(cols, kChunk * held), 32), 32, most));
 }
 
-void require_whole_chunks(const Matrix& matrix, const char* op) {
+bool has_whole_chunks(const Matrix& matrix) {
   const int size = size_of(matrix.dtype);
-  require(
-      (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.stride * size | matrix.cols * size) %
-              16 ==
-          0,
-      "{}: rows of {} values do not start and end at multiples of 16 bytes", op, matrix.cols);
+  return (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.stride * size |
+          matrix.cols * size) %
+             16 ==
+         0;
+}
+
+void require_whole_chunks(const Matrix& matrix, const char* op) {
+  require(has_whole_chunks(matrix),
+          "{}: rows of {} values do not start and end at multiples of 16 bytes", op, matrix.cols);
 }
 
 template <class Source>
@@ -365,7 +381,12 @@ void run_cuda(const SwiGlu& op, CudaStream& stream) {
 
 void run_cuda(const Convert& op, CudaStream& stream) {
   validate(op);
-  linear::map_rows(linear::ConvertSource{op.in}, op.out, stream);
+  const Matrix& in = op.in.values;
+  if (size_of(in.dtype) != 2 || !linear::has_whole_chunks(in)) {
+    return linear::map_rows(linear::ConvertSource{op.in}, op.out, stream);
+  }
+  with_half_type(in.dtype, Convert::kName,
+                 [&]<class T>(T) { linear::map_rows(linear::HalfSource<T>{in}, op.out, stream); });
 }
 
 void run_cuda(const QuantiseWeights& op, CudaStream& stream) {

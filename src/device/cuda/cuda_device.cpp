@@ -26,9 +26,10 @@ class CudaDevice final : public Device {
     name_ = properties.name;
     gpu_.sm_count = properties.multiProcessorCount;
     gpu_.capability = properties.major * 10 + properties.minor;
-    gpu_.max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
-    gpu_.hopper =
-        kBuiltForHopper && gpu_.capability == 90 && !environment_flag("TOKENMILL_PORTABLE_KERNELS");
+    const bool portable = environment_flag("TOKENMILL_PORTABLE_KERNELS");
+    gpu_.max_shared_bytes =
+        portable ? kLeastSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
+    gpu_.hopper = kBuiltForHopper && gpu_.capability == 90 && !portable;
     require<DeviceError>(gpu_.capability >= kLeastCapability,
                          "{} is sm_{}, and this build needs sm_{} or later", name_, gpu_.capability,
                          kLeastCapability);
@@ -42,6 +43,7 @@ class CudaDevice final : public Device {
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   std::string name() const override { return name_; }
   bool has_fp8() const override { return gpu_.capability >= 89; }
+  bool has_block_fp8() const override { return gpu_.hopper; }
   bool pins_host_memory() const override { return pins_; }
 
   std::int64_t free_bytes() const override {

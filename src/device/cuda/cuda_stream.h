@@ -13,6 +13,9 @@ namespace tokenmill {
 // Throws `DeviceError`, naming `what`, unless the status is success.
 void check_cuda(cudaError_t status, const char* what);
 
+// The shared memory that a block can have on sm_86, sm_89 and sm_120. Portable kernels fit in it.
+constexpr int kLeastSharedBytes = 99 * 1024;
+
 struct GpuTraits {
   int sm_count = 0;
   int capability = 0;        // 90 for Hopper

@@ -24,6 +24,17 @@ class HeadTable {
                     kStarts];
   }
 
+  // Gives every stretch of 64 values the largest magnitude 448 / 64, and FP8's precision.
+  void fit_fp8() {
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      float value = i % 64 == 0 ? kFp8Max : 64 * values_[i];
+      std::byte code{};
+      narrow(&value, &code, DType::kFp8, 1);
+      widen(&code, DType::kFp8, &value, 1);
+      values_[i] = value / 64;
+    }
+  }
+
  private:
   static constexpr int kStarts = 8191;
   std::vector<float> values_;
@@ -32,6 +43,7 @@ class HeadTable {
 struct AttentionCase : SceneSettings {
   bool fp8_out = false;
   float query_deviation = 2;
+  bool fp8_queries = false;  // FP8 holds them exactly, when scaled to their largest
 };
 
 constexpr float kOutScale = 0.01F;
@@ -43,6 +55,7 @@ class AttentionScene : public Scene {
       : Scene(test, test_spans),
         queries_(1, test.query_deviation, test.dtype),
         kv_(2, test.fp8_cache ? 40 : 1, cache.dtype) {
+    if (test.fp8_queries) queries_.fit_fp8();
     for (int span = 0; span < counts.span_count; ++span) {
       if (spans[span].tokens == 0) continue;
       const int first = first_visible(spans[span].start, test.shape.window) & -counts.page_tokens();
@@ -316,6 +329,62 @@ TEST_P(AttentionTest, Fp8StaysAccurateOverLongContexts) {
     const double at_2k = error_of(test, {{2048 - tokens, tokens}});
     EXPECT_LT(at_2k, tolerance(test));
     EXPECT_LT(error_of(test, {{65536 - tokens, tokens}}), 2 * at_2k) << tokens << " tokens";
+  }
+}
+
+TEST_P(AttentionTest, ReadsPromptsWithHeadsOf256) {
+  for (const bool fp8 : {false, true}) {
+    check({{{6, 1, 256}, DType::kBF16, fp8, fp8 ? 6 : 4}, fp8}, {{0, 333}, {500, 1}, {130, 77}});
+    check({{{4, 2, 256, 90}, DType::kF16, fp8}}, {{100, 200}});
+  }
+}
+
+// Queries that FP8 holds exactly leave the products of FP8 queries no more room than the others.
+TEST_P(AttentionTest, MultipliesLongContextsInFp8) {
+  for (const int page_shift : {4, 6}) {
+    AttentionCase test{{{8, 2, 128}, DType::kBF16, true, page_shift}};
+    test.fp8_queries = true;
+    const AttentionScene scene(test, {{5000, 3}, {0, 150}, {4100, on_gpu() ? 900 : 2}});
+    PagedAttention op = prepare(test, scene);
+    op.batch.wide.longest = 5000;
+    ASSERT_TRUE(op.may_round_queries());
+    launch(op);
+    EXPECT_LT(error_of(op, scene), tolerance(test));
+  }
+}
+
+// Each query is drawn to one key, anywhere among 32,768, and must come back with that key's value.
+TEST_P(AttentionTest, RetrievesOneKeyOfALongFp8Context) {
+  constexpr int kContext = 32768;
+  constexpr int kSize = 128;
+  const AttentionShape shape{4, 1, kSize};
+  const int tokens = on_gpu() ? 2048 : 1;
+  Scene scene({shape, DType::kBF16, true}, {{kContext - tokens, tokens}});
+  const std::vector<float> kv = random_values(2 * kContext * kSize, 5, 40, DType::kFp8);
+  for (int i = 0; i < 2 * kContext; ++i) {
+    narrow(&kv[i * kSize], &scene.pool[scene.offset(0, i % 2, i / 2)], DType::kFp8, kSize);
+  }
+  Batch batch = place(scene);
+  batch.wide.longest = kContext;
+  const auto needle = [&](int index) {
+    return &kv[mix_bits(index) % (kContext - tokens) * 2 * kSize];
+  };
+  std::vector<float> queries = random_values(batch.rows * shape.heads * kSize, 6, 0.3F);
+  for (int i = 0; i < std::ssize(queries); ++i) queries[i] += needle(i / kSize)[i % kSize] / 16;
+  const PagedAttention op{batch,
+                          shape,
+                          upload(queries, batch.rows, DType::kBF16),
+                          scene.cache,
+                          1 / std::sqrt(float{kSize}),
+                          poisoned(attention_workspace_bytes(batch, shape, stream())),
+                          {poisoned(batch.rows, shape.heads * kSize, DType::kBF16)}};
+  launch(op);
+  const std::vector<float> out = download(op.out.values);
+  for (int index = 0; index < tokens * shape.heads; ++index) {
+    std::vector<float> value(needle(index) + kSize, needle(index) + 2 * kSize);
+    for (float& element : value) element *= scene.cache.value_scale;
+    const auto first = out.begin() + index * kSize;
+    ASSERT_LT(relative_error({first, first + kSize}, value), 0.05) << "query " << index;
   }
 }
 

@@ -1,4 +1,5 @@
 #include "kernels/gemm_rope.h"
+#include "kernels/gemv.h"
 
 #include <algorithm>
 #include <cmath>
@@ -48,7 +49,8 @@ class RopeTest : public SceneTest {
 
   // A GEMM whose result is exactly `qkv`: each row of x picks out one column of the weight.
   Gemm gemm_giving(std::vector<float>& qkv, const Matrix& out, DType operands) {
-    const int inputs = on_gpu() && out.rows <= 16 ? 528 : 48;  // enough for a GPU to split
+    int inputs = on_gpu() && out.rows <= 16 ? 528 : 48;  // enough for a GPU to split
+    if (as_gemv_) inputs = 128;
     const std::vector<float> weight = random_values(out.cols * inputs, 4, 1, operands);
     std::vector<float> x(out.rows * inputs);
     for (std::int64_t row = 0; row < out.rows; ++row) {
@@ -57,10 +59,14 @@ class RopeTest : public SceneTest {
       for (int col = 0; col < out.cols; ++col)
         qkv[row * out.cols + col] = weight[col * inputs + input];
     }
-    Gemm gemm{.x = {upload(x, out.rows, operands)},
+    Gemm gemm{.x = {upload(x, out.rows, as_gemv_ ? out.dtype : operands)},
               .weight = {upload(weight, out.cols, operands)},
               .out = {out}};
     if (operands != DType::kFp8) return gemm;
+    if (as_gemv_) {
+      gemm.weight = {gemm.weight.values, Scaling::kTensor, upload(std::vector<float>{1})};
+      return gemm;
+    }
     gemm.x = {gemm.x.values, Scaling::kTensor, upload(std::vector<float>{4})};
     gemm.weight = {gemm.weight.values, Scaling::kTensor, upload(std::vector<float>{0.25F})};
     return gemm;
@@ -92,7 +98,10 @@ class RopeTest : public SceneTest {
                           kEpsilon,
                           scene.cache};
     run(RopeAngles{batch, upload(frequencies), kFactor, op.angles}, stream());
-    if (operands) {
+    if (as_gemv_) {
+      const Gemm gemm = gemm_giving(qkv, op.qkv, operands.value_or(settings.dtype));
+      run(Gemv{.x = {gemm.x.values}, .weight = gemm.weight, .out = gemm.out, .rope = op}, stream());
+    } else if (operands) {
       const GemmAndRope both{gemm_giving(qkv, op.qkv, *operands), op};
       if (on_gpu() && !can_fuse(both, stream())) GTEST_SKIP() << "no fused kernel on this GPU";
       run(both, stream());
@@ -126,6 +135,8 @@ class RopeTest : public SceneTest {
     }
     EXPECT_TRUE(pool == scene.pool) << "something else in the cache changed";
   }
+
+  bool as_gemv_ = false;
 };
 
 TEST_P(RopeTest, RotatesAndCachesEveryType) {
@@ -195,6 +206,15 @@ TEST_P(RopeTest, FusedAfterABiasHasTheBitsOfTheSeparateOps) {
     const auto fused = results(true);
     EXPECT_TRUE(fused == results(false)) << "FP8 " << fp8_cache;
   }
+}
+
+TEST_P(RopeTest, IsTheEndOfAGemv) {
+  if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
+  as_gemv_ = true;
+  const std::vector<TestSpan> spans{{130001, 1}, {61, 4}, {7, 0}, {900, 1}};
+  check({{2, 1, 16}, DType::kF16, true, 4}, false, {}, 0, spans);
+  check({{21, 3, 128}, DType::kBF16, false}, false, DType::kFp8, 0, spans);
+  check({{9, 3, 80}, DType::kBF16, true}, false, {}, 0, {{5, 1}});
 }
 
 TEST_P(RopeTest, NormalisesEveryHeadSize) {

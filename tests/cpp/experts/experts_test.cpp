@@ -4,6 +4,7 @@
 #include <set>
 
 #include "kernels/convert.h"
+#include "kernels/expert_gemv.h"
 #include "linear/linear_test.h"
 #include "support/bad_input.h"
 
@@ -110,6 +111,62 @@ class ExpertsTest : public LinearOpTest {
       }
     }
     check_places(op.routes);
+  }
+
+  // The rank holds all experts but the first two and the last.
+  void check_gemv(const RouterRule& rule, int rows, DType dtype, Scaling scaling, bool shared) {
+    SCOPED_TRACE(testing::Message() << rows << " rows, " << rule.experts << " experts");
+    constexpr int kHidden = 256;
+    constexpr int kWidth = 128;
+    const int held = rule.experts - 3;
+    std::vector<float> logits = random_values(rows * rule.experts, rows);
+    for (float& logit : logits) logit = std::round(logit * 16) / 16;
+    const RouteTokens routing = prepare(rule, logits);
+    const KnownOperand x = random_operand(rows, kHidden, dtype, Scaling::kNone);
+    const KnownOperand extra = random_operand(rows, kHidden, dtype, Scaling::kNone, 0.2F);
+    const KnownOperand gates = random_operand(rows, 1, DType::kF32, Scaling::kNone);
+    const KnownOperand gate_up = random_operand(held * 2 * kWidth, kHidden, dtype, scaling, 0.06F);
+    const KnownOperand down = random_operand(held * kHidden, kWidth, dtype, scaling, 0.2F);
+    const ExpertGemv op{.batch = routing.batch,
+                        .rule = rule,
+                        .logits = routing.logits,
+                        .logits_settled = shared,
+                        .first_expert = 2,
+                        .held_experts = held,
+                        .x = {x.operand.values},
+                        .gate_up = gate_up.operand,
+                        .down = down.operand,
+                        .gated = poisoned(rows * rule.choices, kWidth, dtype),
+                        .shared = shared ? extra.operand.values : Matrix{},
+                        .shared_gate = shared ? gates.operand.values : Matrix{},
+                        .out = shared ? x.operand.values : poisoned(rows, kHidden, dtype),
+                        .adds = shared};
+    run(op, stream());
+
+    std::vector<float> expected(rows * kHidden);
+    for (int i = 0; shared && i < rows * kHidden; ++i) {
+      expected[i] = x.values[i] + extra.values[i] / (1 + std::exp(-gates.values[i / kHidden]));
+    }
+    for (int row = 0; row < rows; ++row) {
+      if (is_inert(row)) continue;
+      const float* in = &x.values[row * kHidden];
+      for (const Choice& choice : expected_choices(rule, &logits[row * rule.experts], {})) {
+        const int expert = choice.expert - op.first_expert;
+        if (expert < 0 || expert >= held) continue;
+        for (int j = 0; j < kWidth; ++j) {
+          const float* weights = &gate_up.values[(expert * 2 * kWidth + j) * kHidden];
+          const double gate = std::inner_product(in, in + kHidden, weights, 0.0);
+          const double up = std::inner_product(in, in + kHidden, weights + kWidth * kHidden, 0.0);
+          const double gated = choice.weight * gate / (1 + std::exp(-gate)) * up;
+          for (int i = 0; i < kHidden; ++i) {
+            expected[row * kHidden + i] +=
+                static_cast<float>(gated * down.values[(expert * kHidden + i) * kWidth + j]);
+          }
+        }
+      }
+    }
+    // The activations between the two products are rounded too.
+    EXPECT_LT(relative_error(download(op.out), expected), 1.5 * rounding(dtype));
   }
 
   void check_places(const Routes& routes) {
@@ -278,6 +335,16 @@ TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
     check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 272, 256, true});
     check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 912, 128});
   }
+}
+
+TEST_P(ExpertsTest, RunsAWholeMixtureForFewRows) {
+  if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
+  const RouterRule plain{.experts = 9, .choices = 3, .normalise = true};
+  check_gemv(plain, 1, DType::kBF16, Scaling::kNone, false);
+  check_gemv(plain, 3, DType::kF16, Scaling::kNone, true);
+  check_gemv(plain, 2, DType::kF16, Scaling::kRow, true);
+  check_gemv({.experts = 40, .choices = 16, .sigmoid = true, .groups = 4, .kept_groups = 3}, 8,
+             DType::kBF16, Scaling::kBlock, false);
 }
 
 TEST_P(ExpertsTest, CombinesWithAndWithoutASharedExpert) {

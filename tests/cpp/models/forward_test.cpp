@@ -171,6 +171,16 @@ TEST_P(Forward, AStepExpectsWeightsInTheOrderOfTheFirst) {
   EXPECT_EQ(expected_after({0, 1, 2}), (std::vector<std::int64_t>{2, 3, 0}));
 }
 
+TEST_P(Forward, BlockFp8IsWidenedWhereItsGemmWouldBeSlow) {
+  const RandomCheckpoint checkpoint(Storage::kFp8Block);
+  PretendDevice ada(device(), can_run_fp8());
+  ada.block_fp8 = false;
+  PretendDevice ampere(device(), false);
+  const EngineConfig config{.model = checkpoint.stored.path()};
+  EXPECT_EQ(ModelHarness(config, ada).logits(tokens_),
+            ModelHarness(config, ampere).logits(tokens_));
+}
+
 TEST_P(Forward, QuantisesWhileLoading) {
   const RandomCheckpoint checkpoint(Storage::kWide, 2, 32);
   const Logits expected = reference(checkpoint.stored);

@@ -20,6 +20,7 @@ class PretendDevice final : public Device {
   std::string name() const override { return real_.name(); }
   std::int64_t free_bytes() const override { return free; }
   bool has_fp8() const override { return fp8_; }
+  bool has_block_fp8() const override { return fp8_ && block_fp8; }
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     ++allocations;
     return real_.allocate(bytes, purpose);
@@ -33,6 +34,7 @@ class PretendDevice final : public Device {
   void bind_thread() override { real_.bind_thread(); }
 
   std::int64_t free = std::int64_t{1} << 30;
+  bool block_fp8 = true;
   int allocations = 0;
 
  private:

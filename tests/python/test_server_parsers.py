@@ -275,6 +275,16 @@ def test_calls_in_reasoning_are_made_only_if_no_answer_follows(parser, write):
         assert read(parser, f"<think>{thought}</think>{write(NOW)}") == (thought, "", [NOW])
 
 
+@pytest.mark.parametrize(("parser", "write"), WAYS)
+@pytest.mark.parametrize("value", ["</think>", 'a\n</think>\n\n"b" </think> c'])
+def test_a_value_in_the_reasoning_can_hold_the_tag_that_ends_it(parser, write, value):
+    calls = [("send", {"to": value, "body": value}), ("weather", {"city": value})]
+    text = write(*calls)
+    for ending in ("", "\n</think>"):
+        assert read(parser, f"<think>Go.\n{text}{ending}") == ("Go.", "", calls)
+    assert read(parser, f"<think>Or\n{text}\nNo.</think>Yes.") == (f"Or\n{text}\nNo.", "Yes.", [])
+
+
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

@@ -12,7 +12,7 @@ import tiny
 from schemas import SCHEMAS, closed
 from serving import HELLO, Served
 from tokenmill._server.replies.tool_formats import TOOL_FORMATS
-from written_calls import WRITERS, dumped, glm4, hermes, qwen3_coder
+from written_calls import WRITERS, dumped, glm4, hermes, llama3, qwen3_coder
 
 TEMPLATE = (
     "{{ tools | tojson(ensure_ascii=true) }}{% for message in messages %}"
@@ -199,6 +199,23 @@ def test_a_forced_call_can_follow_a_draft_in_the_reasoning(tagged):
     with served.saying(f"<think>{draft}</think>{write(MEANT[0])}"):
         found = ask(served, tools=TOOLS, tool_choice="required")
     assert found == (draft, None, CALLS[:1], "tool_calls")
+
+
+@pytest.mark.parametrize("is_special", [False, True])
+def test_a_draft_of_llamas_cannot_swallow_the_forced_call(make_llm, tmp_path, is_special):
+    llm = with_special_tags(make_llm, tmp_path, "llama3" if is_special else "hermes")
+    settings = {"chat_template": TEMPLATE, "tool_parser": "llama3", "reasoning_parser": "qwen3"}
+    fields = {"tools": SMALL_TOOLS, "tool_choice": "required"}
+    now = llama3(MEANT[1])
+    draft = f"<|python_tag|>{now}"
+    with Served(llm, **settings) as served:
+        with served.saying(f"<think>{draft}\n</think>{now}"):
+            assert ask(served, **fields) == (draft, None, CALLS[1:], "tool_calls")
+        with served.saying(f"<think>Go.\n{draft}; {now}"):
+            assert ask(served, **fields) == ("Go.", None, CALLS[1:] * 2, "tool_calls")
+        for gap in ("; ", " "):
+            with served.saying(f'<think>{draft}{gap}{now[:-2]}"a": "</think>{now}'):
+                check_calls(served.chat(seed=0, max_tokens=500, **fields).choices[0])
 
 
 def test_the_budget_ends_reasoning_that_has_no_tag_and_leaves_the_answer_alone(cpu_llm):

@@ -123,6 +123,25 @@ class CallReader:
         sink.end_call()
         return tail.tags
 
+    def take_whole_arguments(self, head: Head, beyond: int) -> Parse[bool]:
+        """Whether they go on past a position, and then end with no need of mending."""
+        scanner = self._scanner
+        start = scanner.at
+        yield from self._arguments(head, Sink())
+        end = scanner.at
+        if end <= beyond:
+            return False
+        if (text := scanner.slice(start, end).lstrip()).startswith("{"):
+            try:
+                json.loads(text, strict=False)
+            except (ValueError, RecursionError):
+                return False
+            return True
+        tail = yield from self._markup.take(head.form.tail)
+        scanner.at = end
+        # Otherwise the closing tags may be those of a later call.
+        return bool(tail.tags) and head.form.mark not in scanner.slice(beyond, end)
+
     def read_run(self, first: Head, sink: Sink) -> Parse[int]:
         """Takes a call and those that follow it directly. Returns how many tags closed them."""
         scanner, form, tags = self._scanner, first.form, 0

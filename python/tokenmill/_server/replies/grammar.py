@@ -43,13 +43,16 @@ def reply_grammar(
 def _after_thought(lark: Lark, thinking: Thinking, reply: str, runs: Mapping[Form, str]) -> str:
     # A thinking budget can end it inside a character.
     closed = lark.until(thinking.close, lark.terminal(r"/[^\xFF]+/") + "?")
-    thought = f"{closed} /\\n{{0,2}}/ {reply}"
+    answer = f"/\\n{{0,2}}/ {reply}"
+    thought = f"{closed} {answer}"
     # A call at the start of a line can end the reply in place of the closing tag.
     lines = lark.terminal(rf"/([^\xFF]*\n|[ \t\r\n]*{escaped(thinking.open)})?[ \t\r]*/")
-    if calls := [
-        f"{lark.until(form.mark, lines)} {run}" for form, run in runs.items() if form.mark
-    ]:
-        call = lark.rule(" | ".join(calls))
+    calls = {form: f"{lark.until(form.mark, lines)} {runs[form]}" for form in runs if form.mark}
+    for form in [form for form in calls if form.is_open_ended]:
+        ending = f"({lark.literal(thinking.close)} {answer})?"
+        thought = f"({thought} | {calls.pop(form)} {GAP} {ending})"
+    if calls:
+        call = lark.rule(" | ".join(calls.values()))
         thought = f"({call}* {thought} | {call}+ {GAP})"
     opening = lark.literal(thinking.open)
     if not thinking.has_begun:
@@ -76,7 +79,7 @@ def _among_prose(
         # After a backtick a tag is quoted. A special token cannot be a part of prose, though.
         lead = prose if form.mark in lark.special else lark.text(".*[^`]", *unlike)
         call = f"{lark.until(form.mark, lead + '?')} {run}"
-        if form.between and not form.last:  # Prose could pass for the next call.
+        if form.is_open_ended:
             options.append(f"{call} {GAP}")
         else:
             marked.append(call)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from tokenmill._server.replies.calls import Calls
+from tokenmill._server.replies.calls import CallReader, Calls
 from tokenmill._server.replies.reasoning import Thinking
 from tokenmill._server.replies.scanning import Parse, Scanner
 from tokenmill._server.replies.sections import Answer, Part, Reasoning, Trimmed
@@ -22,6 +22,7 @@ class ReplyParser:
         self.reasoning_end: int | None = None if thinking else 0
         self.is_reasoning = bool(thinking and thinking.has_begun)
         self._thinking = thinking
+        self._calls = calls
         self._scanner = Scanner()
         self._thoughts = Reasoning(calls)
         self._reasoning = Trimmed()
@@ -92,17 +93,31 @@ class ReplyParser:
         self._answer_start = self._settled = scanner.at
 
     def _read_thoughts(self, close: str, start: int) -> Parse[bool]:
-        """True at the closing tag, unless it stands between backticks or a grammar made it data."""
+        """True at the closing tag, unless it stands between backticks or in a call's value."""
         scanner, thoughts = self._scanner, self._thoughts
         plain = re.compile(f"[^{re.escape(close[0])}]*")
         while (yield from scanner.peek()):
             here = scanner.at
-            if thoughts.is_in_forced_arguments or not (yield from scanner.accept(close)):
+            is_forced = thoughts.open_call and thoughts.open_call[0].is_forced
+            if is_forced or not (yield from scanner.accept(close)):
                 scanner.at += 1
                 scanner.arrived(plain)
+            elif (yield from self._take_rest_of_arguments(start)):
+                pass
             elif scanner.slice(max(here - 1, 0), here) != "`" or (yield from scanner.peek()) != "`":
                 return True
             thoughts.feed(scanner.slice(here, scanner.at))
             self._reasoning.add(scanner.slice(self._settled, start + thoughts.settled))
             self._settled = start + thoughts.settled
+        return False
+
+    def _take_rest_of_arguments(self, start: int) -> Parse[bool]:
+        """After a closing tag inside a call: whether the call goes on, or was a draft given up."""
+        scanner, calls, call = self._scanner, self._calls, self._thoughts.open_call
+        if calls is None or call is None or calls.have_grammar:  # A grammar took the tag as such.
+            return False
+        after_tag, scanner.at = scanner.at, start + call[1]
+        if (yield from CallReader(scanner, calls).take_whole_arguments(call[0], after_tag)):
+            return True
+        scanner.at = after_tag
         return False

@@ -169,7 +169,7 @@ class Reasoning(_Section):
         super().__init__(calls)
         self.calls_start: int | None = None
         self.ends_in_calls = False
-        self.is_in_forced_arguments = False
+        self.open_call: tuple[Head, int] | None = None  # and where its arguments began
         # A grammar lets a call end the reasoning at the start of any line.
         self._heeds_markdown = not self._has_grammar
         self._read_to = 0
@@ -181,10 +181,10 @@ class Reasoning(_Section):
         return self._read_to if self.calls_start is None else self.calls_start
 
     def begin(self, head: Head) -> None:
-        self.is_in_forced_arguments = head.is_forced
+        self.open_call = head, self.scanner.at
 
     def end_arguments(self) -> None:
-        self.is_in_forced_arguments = False
+        self.open_call = None
 
     def _take_text(self, text: str) -> None:
         self._read_to = self.scanner.at

@@ -61,6 +61,8 @@ class Form:
         head, body, tail = re.split("(OBJECT|ARGUMENTS)", call)
         self.first, self.head, self.tail, self.last = map(_steps, (first, head, tail, last))
         self.between = between
+        # Free text after such a run could pass for its next call, so a grammar allows none.
+        self.is_open_ended = bool(between) and not last
         self.key = key if body == "OBJECT" else None
         self.argument = None
         self.steps = self.first + self.head + self.tail + self.last

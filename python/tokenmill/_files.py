@@ -1,7 +1,6 @@
 """Text files as people save them, and a model's files from a folder or the Hugging Face Hub."""
 
 import codecs
-import glob
 import json
 import os
 from pathlib import Path
@@ -91,13 +90,20 @@ def lacks_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool =
 
 def fetch_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool = False) -> None:
     """Completes that copy, from the same commit."""
+    _fetch(str(name), folder, _HEAD_WEIGHTS if is_head else [_SINGLE, *_shards(folder)])
+
+
+def _fetch(repository: str, folder: Path, files: list[str]) -> None:
+    """Those that the commit has. On this thread, as Ctrl-C would wait for `snapshot_download`'s."""
     import huggingface_hub
 
-    files = _HEAD_WEIGHTS if is_head else [_SINGLE, *map(glob.escape, _shards(folder))]
     try:
-        huggingface_hub.snapshot_download(str(name), revision=folder.name, allow_patterns=files)
+        offered = huggingface_hub.list_repo_files(repository, revision=folder.name)
+        for file in files:
+            if file in offered:
+                huggingface_hub.hf_hub_download(repository, file, revision=folder.name)
     except Exception as error:
-        raise _not_supplied(str(name), error) from error
+        raise _not_supplied(repository, error) from error
 
 
 def _shards(folder: Path) -> list[str]:
@@ -160,10 +166,12 @@ def find_adapter(name: str | os.PathLike[str]) -> Path:
             folder = Path(config).parent
             if any((folder / file).exists() for file in _ADAPTER_WEIGHTS):
                 return folder
-        files = ["adapter_config.json", *_ADAPTER_WEIGHTS]
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=files))
+        files = ["adapter_config.json"]
+        folder = Path(huggingface_hub.snapshot_download(str(name), allow_patterns=files))
     except Exception as error:
         raise _not_supplied(str(name), error) from error
+    _fetch(str(name), folder, _ADAPTER_WEIGHTS)
+    return folder
 
 
 def _not_supplied(repository: str, error: Exception) -> CheckpointError:

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import shutil
+import threading
 
 import huggingface_hub.constants
 import numpy as np
@@ -13,6 +14,7 @@ import tiny
 from conftest import open_tiny
 from tokenmill import LLM
 from tokenmill._bench.random_weights import projection_shapes
+from tokenmill._files import find_adapter
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import DraftTargetDecodingConfig
 
@@ -31,7 +33,7 @@ class Hub:
     def snapshot(self, name):
         return self.root / "cache" / f"models--owner--{name}" / "snapshots" / COMMIT
 
-    def download(self, repository, *, revision, allow_patterns):
+    def download(self, repository, *, revision=None, allow_patterns):
         self.revisions.append(revision)
         if self.is_down:
             raise ConnectionError("no\nnetwork")
@@ -42,9 +44,22 @@ class Hub:
         (snapshot.parents[1] / "refs/main").write_text(COMMIT)
         for file in (self.root / name).iterdir():
             if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                assert file.suffix != ".safetensors", "Ctrl-C would wait for these weights"
                 self.sent.append(file.name)
                 shutil.copy(file, snapshot)
         return str(snapshot)
+
+    def list(self, repository, *, revision):
+        self.download(repository, revision=revision, allow_patterns=[])
+        return [file.name for file in (self.root / repository.removeprefix("owner/")).iterdir()]
+
+    def download_file(self, repository, file, *, revision):
+        # Python waits for a pool's threads, even after Ctrl-C.
+        assert threading.current_thread() is threading.main_thread()
+        self.sent.append(file)
+        self.revisions.append(revision)
+        name = repository.removeprefix("owner/")
+        shutil.copy(self.root / name / file, self.snapshot(name))
 
     def publish(self, name, shards=("model.safetensors",), **config):
         folder = tiny.write_model(self.root / name, config=config, generation_config={})
@@ -75,6 +90,8 @@ def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download_file)
     return hub
 
 
@@ -121,6 +138,15 @@ def test_a_drafters_weights_come_too(hub):
     drafter = DraftTargetDecodingConfig(max_draft_len=2, speculative_model="owner/small")
     generate("tiny", speculative_config=drafter)
     assert hub.weights_sent == ["model.safetensors"] * 2
+
+
+def test_an_adapters_weights_come_from_the_commit_of_its_config(hub):
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    (hub.root / "tuned").mkdir()
+    for file in [*files, "optimizer.pt"]:
+        (hub.root / "tuned" / file).touch()
+    assert find_adapter("owner/tuned") == hub.snapshot("tuned")
+    assert (hub.sent, hub.revisions[-1]) == (files, COMMIT)
 
 
 def test_a_copy_that_may_lack_end_tokens_is_completed_if_it_can_be(hub):

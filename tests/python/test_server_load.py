@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import random
 import threading
 
+import pydantic_core
 import pytest
 
 from serving import HELLO, Served, eventually
 from tiny import Gate
 from tokenmill._guided.trial import Trials
-from tokenmill._server import bodies, responses
+from tokenmill._server import body_json, responses
 from tokenmill._server.errors import ApiError
 from tokenmill._server.settings import MAX_CONTAINERS, MAX_VALUES
 
@@ -68,16 +70,56 @@ def test_a_wide_reply_goes_out_in_small_pieces_that_add_up(served, monkeypatch):
 
 def test_a_body_with_too_many_values_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="arrays and objects"):
-        bodies.read_json(b'{"a": [' + b"[]," * MAX_CONTAINERS)
+        body_json.read_json(b'{"a": [' + b"[]," * MAX_CONTAINERS)
     with pytest.raises(ApiError, match="values"):
-        bodies.read_json(b'{"a": [' + b"1," * MAX_VALUES)
+        body_json.read_json(b'{"a": [' + b"1," * MAX_VALUES)
     text = "\\" + '[{\\"' * MAX_CONTAINERS + "\\"
-    assert bodies.read_json(json.dumps({"a": text, "b": text}).encode()) == {"a": text, "b": text}
+    assert body_json.read_json(json.dumps({"a": text, "b": text}).encode()) == {
+        "a": text,
+        "b": text,
+    }
+
+
+def test_a_large_body_is_parsed_in_pieces(monkeypatch):
+    def from_json(text, original=pydantic_core.from_json, **options):
+        sizes.append(len(text))
+        return original(text, **options)
+
+    sizes = []
+    monkeypatch.setattr(pydantic_core, "from_json", from_json)
+    body = {"prompt": [[1], list(range(50_000))], "bias": dict.fromkeys(map(str, range(20_000)))}
+    assert body_json.read_json(json.dumps(body).encode()) == body
+    assert max(sizes) <= body_json._PIECE + 2
+
+
+def test_a_body_in_pieces_is_read_or_refused_as_it_would_be_whole(monkeypatch):
+    def value(depth):
+        members = [value(depth - 1) for _ in range(draw.randint(0, 4) if depth else 0)]
+        pairs = (f"{draw.choice(strings)} :{one}" for one in members)
+        forms = [f"[{', '.join(members)}]", f" {{{','.join(pairs)}}}\n"]
+        return draw.choice([*forms * depth, *draw.sample([*strings, "1", "null", "[     ]"], 1)])
+
+    def outcome(read, data):
+        try:
+            return json.dumps(read(data))
+        except (ValueError, ApiError):
+            return None
+
+    draw = random.Random(0)
+    strings = [json.dumps(text, ensure_ascii=False) for text in ("", "é", '",]}:[{', "a\\")]
+    for _ in range(1500):
+        monkeypatch.setattr(body_json, "_PIECE", draw.choice([1, 4, 16, 64]))
+        text = f'"a": {value(3)}'
+        for _ in range(draw.randint(0, 2)):
+            at = draw.randrange(len(text))
+            text = text[:at] + draw.choice(["", *'[]{},:"\\ \f']) + text[at + draw.randint(0, 1) :]
+        data = f"{{{text}}}".encode()
+        assert outcome(body_json.read_json, data) == outcome(pydantic_core.from_json, data), data
 
 
 def test_huge_bodies_are_checked_one_at_a_time_and_others_pass_them(served, monkeypatch):
     huge = json.dumps({"prompt": "red"}).ljust(3 * 2**20)
-    with holding(monkeypatch, bodies, "read_json", lambda data: len(data) > 2**21) as held:
+    with holding(monkeypatch, body_json, "read_json", lambda data: len(data) > 2**21) as held:
         first, abandoned = served.send("/tokenize", huge), served.send("/tokenize", huge)
         eventually(lambda: held and served.server._service._body_bytes == 2 * len(huge))
         assert served.fetch("/tokenize", huge[: 2**20])[0] == 200

@@ -1,23 +1,14 @@
 """The bodies of requests. A field that is not here is refused, and null is a field's default."""
 
-import codecs
 import difflib
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import numpy as np
 import pydantic
 import pydantic_core
 from pydantic import Field
 
 from tokenmill._server.errors import ApiError, invalid
-from tokenmill._server.settings import (
-    MAX_CONTAINERS,
-    MAX_NESTING,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    MAX_TOOLS,
-    MAX_VALUES,
-)
+from tokenmill._server.settings import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
 _T = TypeVar("_T")
 List = Annotated[list[_T], Field(fail_fast=True)]  # A million bad items make one error.
@@ -205,36 +196,6 @@ class LoadAdapterBody(UnloadAdapterBody):
 
 
 BodyT = TypeVar("BodyT", bound=Part)
-
-
-def read_json(data: bytes) -> dict[str, Any]:
-    _check_structure(data)
-    try:
-        value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return value
-
-
-def _check_structure(data: bytes) -> None:
-    """Before parsing, which holds the GIL from start to end. These passes mostly release it."""
-    if len(data) < 2 * MAX_VALUES and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
-        return
-    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside = ~np.logical_xor.accumulate(text == ord('"'))
-    opens = outside & ((text == ord("[")) | (text == ord("{")))
-    closes = outside & ((text == ord("]")) | (text == ord("}")))
-    most = max(MAX_CONTAINERS, len(data) // 32)  # The operator may allow larger bodies.
-    if np.count_nonzero(opens) > most:
-        raise ApiError(400, f"the body's JSON has more than {most} arrays and objects")
-    values = max(MAX_VALUES, len(data) // 4)
-    if np.count_nonzero(outside & (text == ord(","))) >= values:
-        raise ApiError(400, f"the body's JSON has more than {values} values")
-    steps = np.where(opens[opens | closes][: 2 * most], 1, -1)
-    if steps.cumsum().max(initial=0) > MAX_NESTING:
-        raise ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} levels deep")
 
 
 def check(kind: type[BodyT], value: dict[str, Any]) -> BodyT:

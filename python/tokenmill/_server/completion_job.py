@@ -100,6 +100,8 @@ def _prompts(given: str | list[Any]) -> list[Any]:
     for prompt in prompts:
         if prompt in ("", []):
             raise invalid("prompt", "is empty")
-        if not (type(prompt) is str or (type(prompt) is list and set(map(type, prompt)) == {int})):
+        # A loop in Python, unlike map(), lets other threads run among millions of ids.
+        are_ids = type(prompt) is list and all(type(one) is int for one in prompt)
+        if not (are_ids or type(prompt) is str):
             raise invalid("prompt", "must be text, a list of token ids, or a list of either")
     return prompts

@@ -9,7 +9,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from tokenmill import LLM, _log
-from tokenmill._server import bodies
+from tokenmill._server import body_json
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError
 from tokenmill._server.job import Job, Json
@@ -70,7 +70,7 @@ class Service:
             except ClientDisconnect:
                 raise ClientLeftError from None
             pool = self._pool_for(data)
-            result = asyncio.wrap_future(pool.submit(lambda: use(bodies.read_json(bytes(data)))))
+            result = asyncio.wrap_future(pool.submit(lambda: use(body_json.read_json(bytes(data)))))
             return await (result if pool is self._quick else while_connected(request, result))
         finally:
             self._body_bytes -= len(data)

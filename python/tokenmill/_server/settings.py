@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 MAX_NESTING = 100  # levels of JSON in a body
 MAX_CONTAINERS = 2**18  # arrays and objects in a body; each takes 20 times its text in memory
-MAX_VALUES = 2**21  # members of those; no other request runs while they are parsed
+MAX_VALUES = 2**21  # members of those; a token id takes 10 times its text
 MAX_HEADER_BYTES = 64 * 1024
 BODIES_AT_ONCE = 32  # Bodies that are being read or checked take at most this many of the largest.
 MAX_STOPS = 64

@@ -28,21 +28,17 @@ def render_chat(tokenizer: Tokenizer, conversation: Conversation, **options: Any
         tokenizer.apply_chat_template, chat_template=template, tokenize=False, **options
     )
     messages = _place_instructions([_plain(message) for message in conversation], template)
-    if any(map(_calls, messages)) and _drops_calls_beside_text(template):
-        messages = [part for message in messages for part in _text_then_calls(message)]
-    failures, without_calls = [], []
-    for form in _forms_of_calls(messages):
-        try:
-            prompt, may_lack_calls = _with_fitting_content(form, render)
-        except ValueError as error:
-            failures.append(error)
-            continue
-        if not (may_lack_calls and _ignores_calls(prompt, form, render)):
-            return prompt
-        without_calls.append(prompt)
-    if without_calls:
-        return without_calls[0]
-    raise failures[0]
+    try:
+        return _with_fitting_calls(messages, template, render)
+    except ValueError:
+        # These change what the model reads, so they wait until the template has refused.
+        tools = [_with_all_keys(tool) for tool in options["tools"]] if has_tools else None
+        knows_calls = _shows_calls(template, None) or _shows_calls(template, "Yes.")
+        spelt = messages if knows_calls else _calls_as_text(messages)
+        if spelt != messages or tools != options.get("tools"):
+            with contextlib.suppress(ValueError):
+                return _with_fitting_calls(spelt, template, functools.partial(render, tools=tools))
+        raise
 
 
 def join_parts(parts: Sequence[Any]) -> str:
@@ -74,6 +70,15 @@ def _plain(given: Mapping[str, Any]) -> Message:
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         message["reasoning"] = message["reasoning_content"] = reasoning
     return message
+
+
+def _with_all_keys(tool: Any) -> Any:
+    """OpenAI lets a function leave out what some templates read without asking."""
+    if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+        return tool
+    parameters = function.get("parameters") or {"type": "object"}
+    filled = {"description": function.get("description") or ""}
+    return tool | {"function": function | filled | {"parameters": {"properties": {}} | parameters}}
 
 
 # System and developer messages
@@ -126,6 +131,24 @@ def _probe(template: str, messages: list[Message]) -> str:
 # Earlier tool calls
 
 
+def _with_fitting_calls(messages: list[Message], template: str, render: _Render) -> ChatPrompt:
+    if any(map(_calls, messages)) and _drops_calls_beside_text(template):
+        messages = [part for message in messages for part in _text_then_calls(message)]
+    failures, without_calls = [], []
+    for form in _forms_of_calls(messages):
+        try:
+            prompt, may_lack_calls = _with_fitting_content(form, render)
+        except ValueError as error:
+            failures.append(error)
+            continue
+        if not (may_lack_calls and _ignores_calls(prompt, form, render)):
+            return prompt
+        without_calls.append(prompt)
+    if without_calls:
+        return without_calls[0]
+    raise failures[0]
+
+
 def _forms_of_calls(messages: list[Message]) -> Iterator[list[Message]]:
     """The likeliest first. Most templates take arguments as an object, and DeepSeek's as text."""
     if not any(map(_calls, messages)):
@@ -174,15 +197,20 @@ def _as_text(arguments: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _drops_calls_beside_text(template: str) -> bool:
-    def shows(content: str | None, arguments: Any) -> bool:
+def _shows_calls(template: str, content: str | None) -> bool:
+    """Whether the template writes out the calls of a reply that has this content."""
+
+    def shows(arguments: Any) -> bool:
         call = {"id": "123456789", "type": "function"}
         calls = [call | {"function": {"name": "probed_function", "arguments": arguments}}]
         reply = {"role": "assistant", "content": content, "tool_calls": calls}
         return "probed_function" in _probe(template, [{"role": "user", "content": "Go."}, reply])
 
-    beside_text, alone = (shows(text, {}) or shows(text, "{}") for text in ("Yes.", None))
-    return alone and not beside_text
+    return shows({}) or shows("{}")
+
+
+def _drops_calls_beside_text(template: str) -> bool:
+    return _shows_calls(template, None) and not _shows_calls(template, "Yes.")
 
 
 def _text_then_calls(message: Message) -> list[Message]:
@@ -214,6 +242,25 @@ def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
                 split.append(result)
         split += after.values()
     return split
+
+
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    """For a template that knows no calls: each as a grammar forces it, and results as a user's."""
+
+    def spelt(message: Message) -> Message:
+        functions = (call["function"] for call in _calls(message))
+        calls = (JsonObject(name=f["name"], arguments=_parsed(f["arguments"])) for f in functions)
+        lines = filter(None, [message["content"], *calls])
+        return {"role": message["role"], "content": "\n".join(map(str, lines))}
+
+    turns: list[Message] = []
+    runs = itertools.groupby(messages, lambda one: one["role"] in ("user", "tool"))
+    for run in (list(run) for _, run in runs):
+        if any(one["role"] == "tool" for one in run):
+            turns.append({"role": "user", "content": _joined(run)["content"]})
+        else:
+            turns += [spelt(one) if _calls(one) else one for one in run]
+    return turns
 
 
 def _with_fitting_content(messages: list[Message], render: _Render) -> tuple[ChatPrompt, bool]:

@@ -68,6 +68,30 @@ def test_an_earlier_call_is_shown_in_any_form(shown, source, arguments, expected
     assert shown(calling(arguments, content=content), source) == f"a:{expected};t:0;"
 
 
+def test_a_forced_call_goes_back_to_a_template_that_knows_only_turns_of_text(shown):
+    alternates = (
+        "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('turns') }}"
+        "{% endif %}{{ m.content + '' }}"
+    )
+    source = f"{{% for m in messages %}}{alternates};{{% endfor %}}"
+    messages = [*turns(("user", "a")), *calling('{"q":1}', '{"q'), *turns(("user", "b"))]
+    calls = '{"name": "find", "arguments": {"q": 1}}\n{"name": "find", "arguments": "{\\"q"}'
+    assert shown(messages, source) == f"a;{calls};0\n\n1\n\nb;"
+    with pytest.raises(ValueError, match="turns"):
+        shown(messages[1:], source)
+
+
+@pytest.mark.parametrize("given", [{}, {"description": None, "parameters": None}])
+def test_a_function_needs_only_a_name(cpu_llm, given):
+    source = (
+        "{% set f = tools[0].function %}{{ f.name + f.description }}"
+        "({{ f.parameters.properties.keys() | join }}){{ messages[0].content }}"
+    )
+    tools = [{"type": "function", "function": {"name": "now", **given}}]
+    reply = cpu_llm.chat(turns(("user", "a")), ONE, tools=tools, chat_template=source)
+    assert reply.prompt == "now()a"
+
+
 def test_content_stays_as_it_was_sent_if_the_template_takes_both(shown):
     source = template("{{ 'null' if m.content is none else 'text' }}", "{{ f.name }}")
     assert shown(calling("{}"), source).startswith("a:nullfind;")

@@ -239,6 +239,19 @@ def test_stop_strings_end_the_content_alone(served):
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("aba", 6)
 
 
+@pytest.mark.parametrize("before", ["", "So."])
+def test_a_stop_string_can_begin_in_the_space_after_a_call(served, before):
+    def content(stop, **more):
+        *_, text, calls, _ = ask(served, tools=TOOLS, stop=stop, extra_body=more)
+        assert calls == CALLS[1:]
+        return (text or "").removeprefix(before).strip()
+
+    with served.saying(f"{before}{hermes(MEANT[1])}\n\nResult: 1"):
+        assert content(["\n\n", "\nResult:"]) == ""
+        assert content("\nResult:", include_stop_str_in_output=True) == "Result:"
+        assert content(["\nResults", "\n\nResult: 12"]) == "Result: 1"
+
+
 @pytest.mark.parametrize(
     ("text", "tokens"),
     [("<think>red \u9f9c</think>\n\nSo.", 7), (f"<think>ab{HERMES}", 3), ("<think>a", 2), ("a", 0)],

@@ -8,6 +8,8 @@ from tokenmill._server.replies.scanning import Scanner
 from tokenmill._server.replies.sections import Part
 from tokenmill._text import Detokenizer, StopMatcher
 
+_LONGEST_GAP = 64  # characters of white space after a call that a stop string can begin with
+
 
 class ContentStops:
     """A `StopMatcher` for a reply's content. Only a stop string with one of `tags` ends a call."""
@@ -33,6 +35,7 @@ class ContentStops:
         self._shown = 0
         self._part = Part.REASONING
         self._matcher: StopMatcher | None = None  # for the current run of one part
+        self._repeated = 0  # characters that the matcher will give, but were shown before
 
     def add(self, piece: str, *, is_token: bool = True) -> str:
         if is_token:
@@ -60,19 +63,31 @@ class ContentStops:
         return text
 
     def _match(self, part: Part, end: int) -> str:
-        text = ""
+        text = gap = ""
         if part is not self._part:
-            text = self._matcher.flush() if self._matcher else ""
+            text = self._matcher.flush()[self._repeated :] if self._matcher else ""
             stops = self._stops.get(part)
+            if stops and self._part is Part.CALL:
+                gap = self._gap_after_call(stops)
+            self._repeated = len(gap)
             self._part = part
             self._matcher = StopMatcher(stops, self._include_stop, 0) if stops else None
         end = min(max(end, self._text.at), self._text.size)
         piece, self._text.at = self._text.slice(self._text.at, end), end
         if self._matcher:
-            piece = self._matcher.add(piece)
+            given = self._matcher.add(gap + piece)
+            piece, self._repeated = given[self._repeated :], max(self._repeated - len(given), 0)
             self.matched = self._matcher.matched
         self._shown += len(text) + len(piece)
         return text + piece
+
+    def _gap_after_call(self, stops: Sequence[str]) -> str:
+        """White space that can begin a stop string such as "\\nResult:", but not be all of one."""
+        before = self._text.slice(max(self._text.at - _LONGEST_GAP, 0), self._text.at)
+        gap = before[len(before.rstrip()) :]
+        while any(stop in gap for stop in stops):
+            gap = gap[1:]
+        return gap
 
 
 class BudgetGate:

@@ -142,14 +142,15 @@ Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) c
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
   const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
                                : output_.piecewise_input(step, batch.rows);
-  step.run(PagedAttention{.batch = batch,
-                          .shape = shape_,
-                          .queries = qkv.col_range(0, width),
-                          .cache = cache_,
-                          .softmax_scale = softmax_scale_,
-                          .workspace = workspace,
-                          .out = mixed,
-                          .follows_gemm = fused});
+  const PagedAttention attention{.batch = batch,
+                                 .shape = shape_,
+                                 .queries = qkv.col_range(0, width),
+                                 .cache = cache_,
+                                 .softmax_scale = softmax_scale_,
+                                 .workspace = workspace,
+                                 .out = mixed,
+                                 .follows_gemm = fused};
+  if (!x.wants_no_rows()) step.run(attention);
   if (gated_) {
     step.run(Pointwise{.formula = Formula::kSigmoidGate,
                        .in = mixed.values,

@@ -31,6 +31,8 @@ class Normed {
   const Matrix& stream() const { return x_.sum; }
   // Adds `writer(in)` to the stream, or writes it as the update. Returns what is left to add.
   Matrix finish(Step& step, const Linear& writer, const Operand& in) const;
+  // Whether `narrow` will keep no row, as for a chunk that does not end its prompt.
+  bool wants_no_rows() const { return x_.may_narrow && x_.wanted.count == 0; }
   // Cuts the stream and `in` down to the wanted rows, where that is allowed and pays.
   Operand narrow(Step& step, const Operand& in) const;
 

@@ -164,6 +164,7 @@ inline EngineConfig read_engine_config(const Fields& from) {
   from.read("iteration_stats_size", to.iteration_stats_size);
   from.read("request_stats", to.request_stats);
   from.read("profile_kernels", to.profile_kernels);
+  from.read("replayed_routes", to.replayed_routes);
   to.kv_cache = read_kv_cache_config(from.section("kv_cache"));
   to.speculation = read_speculation_config(from.section("speculation"));
   to.lora = read_lora_config(from.section("lora"));

@@ -120,6 +120,9 @@ struct EngineConfig {
   int iteration_stats_size = 0;  ///< How many unread `IterationStats` are kept; 0 records none.
   bool request_stats = false;    ///< Fill `IterationStats::requests`.
   bool profile_kernels = false;  ///< Time every kernel, without graphs: see `take_kernel_times`.
+  /// For benchmarks: experts that tokens take in place of those that the routers choose. One list
+  /// serves all layers with experts, or each has its own. A list is [tokens, experts per token].
+  std::vector<std::vector<int>> replayed_routes{};
 
   /// A request's tokens and log-probabilities have the same bits whatever else runs, and however it
   /// is cut, cached or drafted. That needs Hopper on a GPU, and always holds on the CPU.

@@ -1,9 +1,12 @@
 #include "layers/mixture.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "kernels/convert.h"
 #include "kernels/expert_gemv.h"
 #include "kernels/pointwise.h"
+#include "kernels/replay_routes.h"
 #include "kernels/row_lora.h"
 #include "kernels/swiglu.h"
 #include "lora/target.h"
@@ -117,6 +120,19 @@ TargetRange add_expert_targets(const Scope& experts, const Slice& held, const Li
   return range;
 }
 
+Matrix load_replayed_routes(const Scope& scope, const RouterRule& rule, int layer) {
+  const auto& layers = scope.context().replayed_routes;
+  if (layers.empty()) return {};
+  const std::vector<int>& experts = layers[layer % layers.size()];
+  const auto exists = [&](int expert) { return expert >= 0 && expert < rule.experts; };
+  require(!experts.empty() && experts.size() % rule.choices == 0 &&
+              std::ranges::all_of(experts, exists),
+          "the routing to replay in {} must give each token {} of its {} experts", scope.path(),
+          rule.choices, rule.experts);
+  return {scope.context().weights.upload(std::vector<float>(experts.begin(), experts.end())),
+          DType::kF32, std::ssize(experts) / rule.choices, rule.choices};
+}
+
 }  // namespace
 
 Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log,
@@ -157,12 +173,13 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
     latent_ = Latent{projection("fc1_latent_proj", config.latent, config.hidden),
                      projection("fc2_latent_proj", config.hidden, config.latent)};
   }
+  if (log.layers > 0) replayed_ = load_replayed_routes(scope, rule_, log_layer);
   if (config.router_bias) {
     WeightLoader& weights = scope.context().weights;
     const Matrix bias = weights.allocate(1, rule_.experts, DType::kF32);
     weights.fill_vector((scope / "gate" / "e_score_correction_bias").path(),
                         Slice::whole(rule_.experts), bias, {.deviation = 0.01F});
-    router_bias_ = bias.at<float>(0);
+    if (!replayed_.present()) router_bias_ = bias.at<float>(0);
   }
   if (config.shared_width == 0) return;
   const Scope shared = scope / config.shared_name;
@@ -175,6 +192,12 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   } else {
     shared_.emplace(shared, mlp);
   }
+}
+
+void Mixture::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
+  router_(step, x, logits);
+  if (!replayed_.present()) return;
+  step.run(ReplayRoutes{step.batch(), replayed_, logits.col_range(0, rule_.experts)});
 }
 
 Routes Mixture::route(Step& step, const Matrix& logits, const Convert& input) const {
@@ -307,9 +330,9 @@ Matrix Mixture::run_as_gemv(Step& step, const Normed& x) const {
   // The experts spread evenly over the GPU only behind a `Gemv` that settles.
   input.settles = true;
   const bool shared_follows = shared_ && shared_->uses_gemv(step, rows);
-  if (shared_follows) router_(step, input, logits);
+  if (shared_follows) score_experts(step, input, logits);
   const Matrix shared = run_shared(step, input);
-  if (!shared_follows) router_(step, input, logits);
+  if (!shared_follows) score_experts(step, input, logits);
   step.run(ExpertGemv{
       .batch = step.batch(),
       .rule = rule_,
@@ -340,7 +363,7 @@ Matrix Mixture::operator()(Step& step, const Normed& x) const {
   const Matrix out = x.update(step);
   const Matrix input = x.computed_for(router_, step).values;
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
-  router_(step, {input}, logits);
+  score_experts(step, input, logits);
   Convert quantise;
   if (!latent_ && gate_up_.input_scaling == Scaling::kTensor) {
     quantise = {.in = {input}, .out = multiplied_input(step, gate_up_, input.rows)};

@@ -53,6 +53,7 @@ class Mixture {
 
   bool uses_gemv(const Step& step) const;
   Matrix run_as_gemv(Step& step, const Normed& x) const;
+  void score_experts(Step& step, const LinearInput& x, const Matrix& logits) const;
   Routes route(Step& step, const Matrix& logits, const Convert& input) const;
   // `quantised` is absent, or `x` as the experts multiply it.
   Matrix run_experts(Step& step, const Routes& routes, const Matrix& x,
@@ -66,6 +67,7 @@ class Mixture {
   Slice held_;
   Linear router_;  // the shared expert's gate is its last output
   const float* router_bias_ = nullptr;
+  Matrix replayed_;        // absent, or as in `ReplayRoutes`
   LinearWeights gate_up_;  // of all held experts, stacked
   LinearWeights down_;
   TargetRange gate_up_targets_;  // for adapters; none if they leave this model alone

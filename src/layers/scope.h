@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct BuildContext {
   bool drafter_embeds = false;       // so the last stage needs the embedding too
   std::vector<int> logged_layers{};  // of the route log: those that this stage writes
   bool reads_wide_spans = false;     // see `ModelInfo`
+  std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".

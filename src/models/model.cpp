@@ -159,7 +159,8 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .wants_mtp = method == DraftMethod::kMtp,
         .adapter_targets = &info.adapter_targets,
         .placement = target.placement,
-        .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3};
+        .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3,
+        .replayed_routes = config.replayed_routes};
     Network network = family.build(model, Scope(context));
     info.kv_dtype = context.kv_dtype;
     info.reads_wide_spans = context.reads_wide_spans;
@@ -168,6 +169,11 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   };
   StateLayout trial_state = target.state;
   Network network = build(trial_state);
+  const auto replayed = static_cast<int>(config.replayed_routes.size());
+  require(replayed == 0 || (network.routes.layers > 0 && replayed == 1) ||
+              replayed == network.routes.layers,
+          "the routing to replay has {} layers, and the model has {} with experts", replayed,
+          network.routes.layers);
   info.vocab_size = network.vocabulary.size();
   info.layers = static_cast<int>(network.blocks.size());
   info.hidden = network.vocabulary.hidden();

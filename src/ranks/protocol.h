@@ -88,7 +88,7 @@ TM_WIRE_MEMBERS(EngineConfig, model, config_overrides, device, dtype, load_forma
                 fail_if_sequence_does_not_fit, chunked_prefill, steps_in_flight, stream_interval,
                 cpu_threads, kv_cache, scheduler, graphs, speculation, lora, parallel,
                 force_async_readback, batched_logits_processor, iteration_stats_size, request_stats,
-                profile_kernels, deterministic)
+                profile_kernels, replayed_routes, deterministic)
 TM_WIRE_MEMBERS(KvCacheConfig, free_memory_fraction, max_tokens, max_bytes, tokens_per_block, dtype,
                 recurrent_dtype, block_reuse, partial_reuse, copy_on_partial_reuse,
                 host_cache_bytes, offload_min_priority, max_attention_window, event_buffer_size)

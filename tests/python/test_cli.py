@@ -52,7 +52,7 @@ def test_the_module_runs_and_help_names_the_commands(cli):
         subprocess.check_output(command, text=True, cwd=STARTED_IN) == f"tokenmill {__version__}\n"
     )
     assert all(name in cli("").out for name in ("generate", "chat", "bench"))
-    for name in ("throughput", "latency", "sweep", "layers", "prepare-dataset"):
+    for name in ("throughput", "latency", "sweep", "layers", "routing", "prepare-dataset"):
         assert name in cli("bench").out
         assert "--model" in cli(f"bench {name} --help").out
 

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.dataset import random_tasks
 from tokenmill._bench.report import Report, figure, format_engine, table
+from tokenmill._bench.routing import Routing
 
 
-class ProfiledLLM(LLM):
-    _profile_kernels = True
+def profiled_llm(routing: Routing | None) -> type[LLM]:
+    """With a routing, its tokens take those experts."""
+    replayed = [] if routing is None else routing.reshape(len(routing), -1).tolist()
+    config = {"profile_kernels": True, "replayed_routes": replayed}
+    return type("ProfiledLLM", (LLM,), {"_benchmark_config": config})
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ def _profile(llm: LLM, prompts: list[list[int]], tokens: int, limits: Ceilings) 
             "flops": kernel["flops"] / steps,
         }
         for kernel in engine.take_kernel_times()
-        if kernel["calls"]
+        if kernel["calls"] and kernel["name"] != "replay_routes"
     ]
     kernels.sort(key=lambda kernel: -kernel["time_us"])
     return {"steps": steps, "ceilings": vars(limits), "kernels": kernels}

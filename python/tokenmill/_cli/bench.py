@@ -19,6 +19,7 @@ from tokenmill._cli.bench_flags import (
     SchedulingFlags,
     WorkloadFlags,
 )
+from tokenmill._cli.bench_routing import ReplayFlags, expert_counts
 from tokenmill._cli.options import EngineFlags, load, with_flag_groups
 from tokenmill._writing import check_can_write, write_text
 from tokenmill.llmapi import KvCacheConfig
@@ -262,6 +263,7 @@ def layers(
         float | None, Option(min=0, max=1e9, help="The device's TFLOP/s. Known for the H100 SXM.")
     ] = None,
     report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
+    replay: ReplayFlags,
     engine: EngineFlags,
     scheduling: SchedulingFlags,
 ) -> None:
@@ -280,7 +282,9 @@ def layers(
             block = (checked.kv_cache_config or KvCacheConfig()).tokens_per_block
             context = math.ceil(context / block) * block
         arguments = {"max_seq_len": context + 1 + steps} | arguments
-        with load(model.source, arguments, profiling.ProfiledLLM) as llm:
+        tokens, passes = (batch_size, steps) if phase == "decode" else (batch_size * context, 1)
+        kind = profiling.profiled_llm(replay.routing(model, arguments, tokens, passes))
+        with load(model.source, arguments, kind) as llm:
             limits = profiling.Ceilings(bandwidth, tflops).or_measured(llm)
             if phase == "decode":
                 figures = profiling.profile_decoding(llm, batch_size, context, steps, limits)
@@ -291,3 +295,35 @@ def layers(
     print(profiling.format_layers(report))
     if report_json:
         write_text(report_json, to_json(report))
+
+
+@app.command()
+@with_flag_groups
+def routing(
+    *,
+    context: typer.Context,
+    model_flags: ModelFlags,
+    dataset: Annotated[Path, Option(help="JSON lines, as prepare-dataset writes them.")],
+    calibration_file_path: Annotated[Path, Option(help="Write the routing here.")],
+    batch_size: Annotated[int, Option(min=1, help="The dataset's first requests to run.")] = 1,
+    steps: Annotated[int, Option(min=1, help="Decode steps to record.")] = 16,
+    engine: EngineFlags,
+    scheduling: SchedulingFlags,
+) -> None:
+    """Record the experts that real prompts take, for `layers` to replay."""
+    from tokenmill._bench.routing import collect, to_calibration
+
+    check_can_write(calibration_file_path)
+    with model_flags.open(context) as model:
+        arguments = _llm_arguments(model, engine, scheduling, max_batch_size=batch_size)
+        experts, _ = expert_counts(model, arguments)
+        tasks = WorkloadFlags(dataset=dataset).tasks(model, arguments, batch_size, 0, 0)
+        prompts = [task.input_ids for task in tasks]
+        arguments = {"max_seq_len": max(map(len, prompts)) + 1 + steps} | arguments
+        with load(model.source, arguments) as llm:
+            recorded = collect(llm, prompts, steps)
+    write_text(calibration_file_path, to_calibration(recorded, experts))
+    print(
+        f"Wrote {calibration_file_path}: iteration 0 has {recorded[0].shape[1]} prompt tokens, and "
+        f"iterations 1 to {steps} decode {len(prompts)} each."
+    )

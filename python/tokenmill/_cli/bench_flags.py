@@ -47,13 +47,18 @@ class Model:
         return read_model_json(self._folder / "config.json")
 
     def vocab_size(self, overrides: Any = None) -> int:
+        return self.size(("vocab_size",), overrides)
+
+    def size(self, names: tuple[str, ...], overrides: Any = None) -> int:
+        """A count in the model's config, under any of its names."""
         config = self.config()
         size = None
         for settings in (config, overrides):
             for level in (settings, isinstance(settings, dict) and settings.get("text_config")):
-                size = level.get("vocab_size", size) if isinstance(level, dict) else size
+                if isinstance(level, dict):
+                    size = next((level[name] for name in names if name in level), size)
         if not isinstance(size, int) or size < 1:
-            raise CheckpointError(f"{self._folder / 'config.json'} is missing or has no vocab_size")
+            raise CheckpointError(f"{self._folder / 'config.json'} is missing or has no {names[0]}")
         return size
 
 

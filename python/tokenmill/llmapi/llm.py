@@ -11,7 +11,7 @@ import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenmill import _core, _log
 from tokenmill._conversation import render_chat
@@ -51,7 +51,7 @@ class LLM:
     `model` is a folder in Hugging Face's layout or a Hub id. The keywords are `LlmArgs`' fields.
     """
 
-    _profile_kernels = False
+    _benchmark_config: ClassVar[dict[str, Any]] = {}  # for the engine, beyond what arguments set
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
         self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
@@ -60,7 +60,7 @@ class LLM:
         loaded, why_no_tokenizer = _find_tokenizer(args, folder)
         defaults = sampling_defaults(folder) if args.generation_config == "auto" else {}
         banned = banned_sequences(folder)
-        config = engine_config(args, folder, loaded) | {"profile_kernels": self._profile_kernels}
+        config = engine_config(args, folder, loaded) | self._benchmark_config
         if args.load_format != "dummy":
             _fetch_weights(args, config)
         adapters = listed_adapters(args)

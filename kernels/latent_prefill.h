@@ -47,7 +47,7 @@ struct AttendExpanded {
 
   Cost cost() const {
     const double share = static_cast<double>(keys_values.rows) / batch.wide.context;
-    return {static_cast<double>(keys_values.bytes() + 5 * out.bytes() / 2),
+    return {static_cast<double>(keys_values.bytes()) + 2.5 * static_cast<double>(out.bytes()),
             2 * share * batch.attended_pairs * heads *
                 (kExpandedKeyDim + kExpandedRopeDim + kExpandedValueDim)};
   }

@@ -72,7 +72,8 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
   std::int64_t plain_bytes = record(largest, 0, rehearsal);
   // Few rows stay unquantised, so they may take more than a few more do.
-  for (int rows = 1; rows <= kMaxGemvRows && rows < limits.rows; rows *= 2) {
+  for (int rows = 1; has_gemv(parts.stream) && rows <= kMaxGemvRows && rows < limits.rows;
+       rows *= 2) {
     const StepShape few{rows, std::min(rows, limits.slots), std::min(rows, limits.logit_rows), rows,
                         most_drafts()};
     plain_bytes = std::max(plain_bytes, record(few, 0, rehearsal));

@@ -53,7 +53,7 @@ class FairShare {
 
  private:
   static constexpr int kWide = 16;  // open choices
-  static constexpr int kSpansAlone = 32;
+  static constexpr int kSpansAlone = 16;
 
   const Job* account(const Job& job) const { return shared_ ? nullptr : &job; }
 

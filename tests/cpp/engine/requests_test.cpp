@@ -196,7 +196,7 @@ TEST_P(RequestsTest, StatisticsDescribeEachStep) {
   const std::vector<KernelTime> times = engine.mailbox().take_kernel_times();
   const auto attention = std::ranges::find(times, "attention", &KernelTime::name);
   ASSERT_NE(attention, times.end());
-  EXPECT_EQ(attention->calls, 2 * 5);
+  EXPECT_EQ(attention->calls, 2 * 5 - 2);  // the first two chunks need none in the last layer
 }
 
 TEST_P(RequestsTest, ManyThreadsSubmitAwaitAndCancel) {

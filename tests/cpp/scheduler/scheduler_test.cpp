@@ -208,7 +208,7 @@ TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
     sim.commit();
   }
   for (int slot = 0; slot < wide.n; ++slot) EXPECT_LE(slots.count(slot), 1);
-  EXPECT_EQ(widths(sim.launch()), Ints(20, 1));
+  EXPECT_EQ(widths(sim.launch()), Ints(16, 1));
   sim.finish();
   EXPECT_EQ(sim.outcome(id).tokens.at(19), Simulation::expected(wide.prompt, 12));
 }
@@ -219,7 +219,7 @@ TEST(Scheduler, AWideRequestTakesShortStepsUnlessOthersWaitForItsSlots) {
   wide.n = 79;
   sim.submit(wide);
   for (int step = 0; step < 6; ++step) sim.step();
-  EXPECT_EQ(widths(sim.launch()), Ints(32, 1));
+  EXPECT_EQ(widths(sim.launch()), Ints(16, 1));
   sim.commit();
   sim.submit(token_range(10, 1), 9);
   sim.submit(token_range(20, 1), 9);

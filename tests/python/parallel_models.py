@@ -221,11 +221,13 @@ def processes_of(llm):
 
 
 def assert_all_end(processes, deadline):
-    """An orphan that nobody reaps has ended too."""
+    """One that nobody reaps has ended too, once its last thread has closed its sockets."""
 
     def runs(process):
         try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            return process.is_running() and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            )
         except psutil.NoSuchProcess:
             return False
 

@@ -204,7 +204,8 @@ def test_a_sweep_drafts_nothing_from_its_earlier_levels(cli, tmp_path):
         drafter = {"decoding_type": "NGram", "max_draft_len": 3, "max_concurrency": 8} | pool
         (tmp_path / "small.yaml").write_text(f"{SMALL}\nspeculative_config: {json.dumps(drafter)}")
         cli("bench sweep TINY --isl 4 --osl 16 --concurrency 1,2 --report-json r")
-        return read_json("r")["levels"][1]["decoding_stats"]
+        # How many steps two clients share depends on when they send.
+        return read_json("r")["levels"][1]["decoding_stats"] | {"steps": None}
 
     assert acceptance() == acceptance(is_public_pool=False) != acceptance(is_public_pool=True)
 

@@ -131,6 +131,8 @@ def test_shell(page, chat_model, stand_in, tmp_path, monkeypatch):
         for words in commands(page):
             if words[0] in RUN_ELSEWHERE or words[:2] == ["tokenmill", "serve"]:  # see test_python
                 continue
+            if {"routing", "--replay-file-path"} & set(words):  # see test_routing_replay
+                continue
             line = shlex.join(words).replace("/adapters", str(tmp_path))
             line = line.replace("localhost:8000", f"127.0.0.1:{served.port}")
             line = re.sub(SMALL_COUNTS, r"--\1 4", re.sub(LARGE_MODEL, str(stand_in), line))

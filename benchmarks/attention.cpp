@@ -5,7 +5,7 @@
 //
 // attention_cudnn.py times cuDNN on the same prompts.
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 
 #include <algorithm>
 #include <chrono>
@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "device/device.h"
-#include "kernels/rope.h"
+#include "kernels/attention/rope.h"
 
 namespace tokenmill {
 namespace {

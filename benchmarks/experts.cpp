@@ -4,7 +4,7 @@
 //
 //   bench_experts [word...]    runs the cases whose names hold any of the words
 
-#include "kernels/experts.h"
+#include "kernels/moe/experts.h"
 
 #include <algorithm>
 #include <cmath>
@@ -17,8 +17,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "kernels/convert.h"
-#include "kernels/latent_prefill.h"
+#include "kernels/mla/prefill.h"
+#include "kernels/pointwise/convert.h"
 #include "rig.h"
 
 namespace tokenmill {

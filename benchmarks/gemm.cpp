@@ -16,13 +16,13 @@
 
 #include "base/error.h"
 #include "device/device.h"
-#include "kernels/convert.h"
-#include "kernels/fill_random.h"
-#include "kernels/gemm.h"
-#include "kernels/rms_norm.h"
-#include "kernels/swiglu.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/norm/rms_norm.h"
+#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/swiglu.h"
 #ifdef TOKENMILL_CUDA
-#include "kernels/cuda/linear/gemm_routes.h"
+#include "kernels/gemm/cuda/gemm_kernels.h"
 #endif
 
 namespace tokenmill {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "device/device.h"
-#include "kernels/sample.h"
+#include "kernels/sampling/sample.h"
 
 namespace tokenmill {
 namespace {

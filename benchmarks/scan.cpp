@@ -3,12 +3,12 @@
 //
 //   bench_scan
 
-#include "kernels/scan.h"
+#include "kernels/recurrent/scan.h"
 
 #include <cstdio>
 
-#include "kernels/convolve.h"
-#include "kernels/gated_norm.h"
+#include "kernels/recurrent/convolve.h"
+#include "kernels/recurrent/gated_norm.h"
 #include "rig.h"
 
 namespace tokenmill {

@@ -19,7 +19,7 @@ set_target_properties(
                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 # What the engine starts for each rank. It finds the library wherever the prefix is moved.
-add_executable(tokenmill-rank tools/rank.cpp)
+add_executable(tokenmill-rank src/ranks/main.cpp)
 target_link_libraries(tokenmill-rank PRIVATE tokenmill)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(tokenmill-rank PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})

@@ -1,9 +1,10 @@
 # tokenmill_core is the whole engine as a static archive, for the tests, the benchmarks and the
 # Python module.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp kernels/*.cpp kernels/*.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     src/*.cpp kernels/*.cpp kernels/*.cu)
+list(REMOVE_ITEM sources src/ranks/main.cpp)
 if(NOT TOKENMILL_WITH_CUDA)
-  file(GLOB_RECURSE cuda_sources src/device/cuda/* src/parallel/cuda/* kernels/cuda/*)
-  list(REMOVE_ITEM sources ${cuda_sources})
+  list(FILTER sources EXCLUDE REGEX "/cuda/")
 endif()
 
 add_library(tokenmill_core STATIC ${sources})
@@ -19,7 +20,7 @@ if(TOKENMILL_WITH_CUDA)
   set_property(SOURCE src/device/cuda/cuda_device.cpp APPEND PROPERTY COMPILE_DEFINITIONS
                ${TOKENMILL_CUDA_DEFINITIONS})
   # Where cuBLASLt and NCCL are looked for if the system's loader does not find them.
-  set_property(SOURCE kernels/cuda/linear/library_gemm.cpp src/parallel/cuda/nccl_communicator.cpp
+  set_property(SOURCE kernels/gemm/cuda/library_gemm.cpp src/parallel/cuda/nccl_communicator.cpp
                APPEND PROPERTY COMPILE_DEFINITIONS
                TOKENMILL_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   target_link_libraries(tokenmill_core PUBLIC CUDA::cudart_static)
@@ -27,6 +28,6 @@ endif()
 # Watching the GEMM reread its operands would take most of the engine tests' time. It touches only
 # constant weights and a step's activations, which the ops around it are watched on.
 if(TOKENMILL_SANITIZE STREQUAL "thread")
-  set_source_files_properties(kernels/cpu/linear/gemm.cpp PROPERTIES
+  set_source_files_properties(kernels/gemm/cpu/gemm.cpp PROPERTIES
                               COMPILE_OPTIONS -fno-sanitize=thread SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

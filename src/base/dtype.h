@@ -18,7 +18,7 @@ TM_PORTABLE constexpr int size_of(DType dtype) {
 const char* name_of(DType dtype);
 
 // Host conversions of `count` values. Narrowing rounds to nearest even; FP8 saturates. They are
-// exact and unhurried: hot CPU loops use kernels/cpu/simd.h.
+// exact and unhurried: hot CPU loops use kernels/common/cpu/simd.h.
 void widen(const void* source, DType dtype, float* destination, std::int64_t count);
 void narrow(const float* source, void* destination, DType dtype, std::int64_t count);
 

@@ -3,7 +3,7 @@
 #include <set>
 #include <vector>
 
-#include "base/slab_layout.h"
+#include "plan/slab_layout.h"
 
 namespace tokenmill {
 

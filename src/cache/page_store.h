@@ -4,9 +4,9 @@
 #include <deque>
 #include <utility>
 
-#include "base/plan.h"
 #include "cache/page_pool.h"
 #include "cache/prefix_tree.h"
+#include "plan/plan.h"
 #include "tokenmill/config.h"
 #include "tokenmill/statistics.h"
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "base/slab_layout.h"
+#include "plan/slab_layout.h"
 #include "tokenmill/response.h"
 
 namespace tokenmill {

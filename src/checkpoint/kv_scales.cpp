@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "checkpoint/stored_scales.h"
 #include "device/thread_pool.h"
-#include "kernels/cpu/linear/rows.h"
+#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 
 namespace tokenmill {
 

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
-#include "kernels/convert.h"
-#include "kernels/quantise_weights.h"
+#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/quantise_weights.h"
 
 namespace tokenmill {
 namespace {

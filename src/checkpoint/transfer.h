@@ -4,7 +4,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "device/device.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 
 namespace tokenmill {
 

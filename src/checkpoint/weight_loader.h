@@ -6,7 +6,7 @@
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/transfer.h"
-#include "kernels/fill_random.h"
+#include "kernels/pointwise/fill_random.h"
 
 namespace tokenmill {
 

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "device/gpus.h"
 #include "engine/engine_core.h"
-#include "parallel/launcher.h"
+#include "parallel/launch/launcher.h"
 #include "ranks/sizes.h"
 
 namespace tokenmill {

@@ -9,7 +9,7 @@
 #include <thread>
 #include <unordered_set>
 
-#include "scheduler/job.h"
+#include "scheduler/request_state.h"
 #include "tokenmill/engine.h"
 
 namespace tokenmill {

@@ -6,9 +6,9 @@
 #include <limits>
 
 #include "base/error.h"
-#include "base/plan.h"
-#include "kernels/lora.h"
-#include "parallel/rendezvous.h"
+#include "kernels/lora/lora.h"
+#include "parallel/launch/rendezvous.h"
+#include "plan/plan.h"
 
 namespace tokenmill {
 namespace {

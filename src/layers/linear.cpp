@@ -1,8 +1,8 @@
 #include "layers/linear.h"
 
-#include "kernels/convert.h"
-#include "kernels/rms_norm.h"
-#include "kernels/swiglu.h"
+#include "kernels/norm/rms_norm.h"
+#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/swiglu.h"
 
 namespace tokenmill {
 namespace {

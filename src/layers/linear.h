@@ -1,8 +1,8 @@
 #pragma once
 
 #include "checkpoint/linear_weights.h"
-#include "kernels/gemm_rope.h"
-#include "kernels/gemv.h"
+#include "kernels/gemm/gemm_rope.h"
+#include "kernels/gemm/gemv.h"
 #include "layers/adapter_site.h"
 #include "layers/scope.h"
 #include "layers/step.h"

@@ -1,7 +1,7 @@
 #include "layers/norm.h"
 
-#include "kernels/embed.h"
-#include "kernels/rms_norm.h"
+#include "kernels/norm/rms_norm.h"
+#include "kernels/pointwise/embed.h"
 
 namespace tokenmill {
 

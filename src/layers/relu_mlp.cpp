@@ -1,6 +1,6 @@
 #include "layers/relu_mlp.h"
 
-#include "kernels/pointwise.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 

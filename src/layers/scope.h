@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "base/state_layout.h"
 #include "checkpoint/weight_loader.h"
 #include "parallel/communicator.h"
+#include "plan/state_layout.h"
 
 namespace tokenmill {
 

@@ -6,9 +6,9 @@
 
 #include "base/matrix.h"
 #include "device/profiler.h"
-#include "kernels/batch.h"
-#include "kernels/lora.h"
-#include "kernels/op.h"
+#include "kernels/common/batch.h"
+#include "kernels/common/op.h"
+#include "kernels/lora/lora.h"
 #include "parallel/communicator.h"
 
 namespace tokenmill {

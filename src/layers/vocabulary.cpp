@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/convert.h"
-#include "kernels/embed.h"
-#include "kernels/parallel.h"
-#include "kernels/pointwise.h"
+#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/embed.h"
+#include "kernels/pointwise/pointwise.h"
+#include "kernels/step/parallel.h"
 
 namespace tokenmill {
 namespace {

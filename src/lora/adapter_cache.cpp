@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "kernels/lora.h"
+#include "kernels/lora/lora.h"
 #include "lora/peft_files.h"
 
 namespace tokenmill {

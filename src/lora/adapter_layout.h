@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/lora.h"
+#include "kernels/lora/lora.h"
 #include "lora/peft_modules.h"
 
 namespace tokenmill {

@@ -1,6 +1,6 @@
 #include "lora/adapter_places.h"
 
-#include "kernels/lora.h"
+#include "kernels/lora/lora.h"
 
 namespace tokenmill {
 namespace {

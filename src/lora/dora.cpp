@@ -7,7 +7,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 #include "lora/fetched_rows.h"
 
 namespace tokenmill {

@@ -4,7 +4,7 @@
 
 #include "device/stream.h"
 #include "device/thread_pool.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 
 namespace tokenmill {
 

@@ -1,6 +1,6 @@
 #include "lora/fetched_rows.h"
 
-#include "kernels/cpu/linear/rows.h"
+#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "device/stream.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 
 namespace tokenmill {
 

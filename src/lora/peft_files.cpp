@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
-#include "kernels/cpu/linear/rows.h"
+#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {

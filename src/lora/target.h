@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/transfer.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 
 namespace tokenmill {
 

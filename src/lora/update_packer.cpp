@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "kernels/cpu/linear/rows.h"
+#include "kernels/common/cpu/rows.h"
 #include "lora/dora.h"
 #include "lora/fetched_rows.h"
 

@@ -4,13 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "base/sampling_settings.h"
-#include "base/state_layout.h"
 #include "device/device.h"
-#include "kernels/route_log.h"
+#include "kernels/moe/route_log.h"
 #include "layers/residual.h"
 #include "layers/step.h"
 #include "lora/target.h"
+#include "plan/sampling_settings.h"
+#include "plan/state_layout.h"
 #include "tokenmill/config.h"
 
 namespace tokenmill {

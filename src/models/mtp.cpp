@@ -1,6 +1,6 @@
 #include "models/mtp.h"
 
-#include "models/decoder_config.h"
+#include "models/families/decoder_config.h"
 
 namespace tokenmill {
 

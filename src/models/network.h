@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
-#include "kernels/route_log.h"
+#include "kernels/moe/route_log.h"
 #include "layers/vocabulary.h"
 
 namespace tokenmill {

@@ -9,9 +9,9 @@
 #include <optional>
 #include <thread>
 
+#include "base/wire.h"
 #include "parallel/hang_ups.h"
-#include "parallel/socket.h"
-#include "parallel/wire.h"
+#include "parallel/launch/socket.h"
 
 namespace tokenmill {
 

@@ -1,5 +1,5 @@
 #include "device/cpu_stream.h"
-#include "kernels/cpu/linear/rows.h"
+#include "kernels/common/cpu/rows.h"
 #include "parallel/collectives.h"
 
 namespace tokenmill {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "parallel/socket.h"
+#include "parallel/launch/socket.h"
 
 namespace tokenmill {
 

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "kernels/gemm.h"
-#include "parallel/socket.h"
+#include "kernels/gemm/gemm.h"
+#include "parallel/launch/socket.h"
 #include "speculation/drafters.h"
 
 namespace tokenmill {

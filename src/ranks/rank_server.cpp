@@ -6,7 +6,7 @@
 
 #include "device/gpus.h"
 #include "parallel/collectives.h"
-#include "parallel/launcher.h"
+#include "parallel/launch/launcher.h"
 #include "ranks/adapter_server.h"
 #include "ranks/local_rank.h"
 #include "ranks/sizes.h"

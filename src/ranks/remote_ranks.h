@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/launcher.h"
+#include "parallel/launch/launcher.h"
 #include "ranks/pulse.h"
 #include "ranks/remote_adapters.h"
 #include "ranks/remote_runner.h"

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "base/plan.h"
 #include "device/device.h"
+#include "plan/plan.h"
 
 namespace tokenmill {
 

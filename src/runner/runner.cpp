@@ -6,10 +6,10 @@
 #include <cstddef>
 
 #include "base/error.h"
-#include "kernels/gemv.h"
-#include "kernels/report_routes.h"
+#include "kernels/gemm/gemv.h"
+#include "kernels/moe/report_routes.h"
 #include "runner/stage.h"
-#include "runner/staging.h"
+#include "runner/upload.h"
 
 namespace tokenmill {
 namespace {

@@ -3,12 +3,12 @@
 #include <map>
 #include <span>
 
-#include "kernels/step.h"
+#include "device/readback.h"
+#include "kernels/step/step.h"
 #include "models/model.h"
 #include "runner/page_mover.h"
 #include "runner/step_runner.h"
 #include "runner/step_shape.h"
-#include "sampling/readback.h"
 #include "speculation/drafter.h"
 
 namespace tokenmill {

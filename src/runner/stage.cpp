@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/draft.h"
+#include "kernels/draft/draft.h"
 
 namespace tokenmill {
 namespace {

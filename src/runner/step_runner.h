@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "base/plan.h"
-#include "kernels/parallel.h"
+#include "kernels/step/parallel.h"
+#include "plan/plan.h"
 #include "tokenmill/statistics.h"
 
 namespace tokenmill {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/plan.h"
-#include "base/wide_spans.h"
+#include "plan/plan.h"
+#include "plan/wide_spans.h"
 #include "tokenmill/config.h"
 
 namespace tokenmill {

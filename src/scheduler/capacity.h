@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cache/state_cache.h"
-#include "scheduler/job.h"
+#include "scheduler/request_state.h"
 
 namespace tokenmill {
 

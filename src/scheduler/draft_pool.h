@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "base/plan.h"
+#include "plan/plan.h"
 
 namespace tokenmill {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include "base/sampling_settings.h"
+#include "plan/sampling_settings.h"
 
 namespace tokenmill {
 

@@ -5,14 +5,14 @@
 #include <unordered_map>
 
 #include "cache/state_cache.h"
-#include "scheduler/draft_policy.h"
 #include "scheduler/draft_pool.h"
-#include "scheduler/fair_share.h"
-#include "scheduler/gap_bound.h"
-#include "scheduler/job.h"
 #include "scheduler/list_heap.h"
-#include "scheduler/pace.h"
-#include "scheduler/rota.h"
+#include "scheduler/policies/draft_policy.h"
+#include "scheduler/policies/fair_share.h"
+#include "scheduler/policies/gap_bound.h"
+#include "scheduler/policies/pace.h"
+#include "scheduler/policies/rota.h"
+#include "scheduler/request_state.h"
 #include "scheduler/step_builder.h"
 #include "scheduler/waiting_queue.h"
 

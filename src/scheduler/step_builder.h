@@ -4,7 +4,7 @@
 
 #include "cache/state_cache.h"
 #include "scheduler/capacity.h"
-#include "scheduler/job.h"
+#include "scheduler/request_state.h"
 
 namespace tokenmill {
 

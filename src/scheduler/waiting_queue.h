@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "scheduler/job.h"
+#include "scheduler/request_state.h"
 
 namespace tokenmill {
 

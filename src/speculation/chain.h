@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/draft.h"
+#include "kernels/draft/draft.h"
 #include "layers/step.h"
 
 // What the drafters that are networks share: passes of one row per sequence, a draft from each.

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/step.h"
+#include "kernels/step/step.h"
 #include "layers/step.h"
 
 namespace tokenmill {

@@ -3,8 +3,8 @@
 
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
-#include "kernels/convert.h"
-#include "models/sparse_decoder.h"
+#include "kernels/pointwise/convert.h"
+#include "models/families/moe_decoder.h"
 #include "speculation/drafters.h"
 #include "speculation/eagle3_config.h"
 #include "speculation/head.h"

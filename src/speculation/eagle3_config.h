@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/decoder_config.h"
+#include "models/families/decoder_config.h"
 #include "models/model.h"
 
 namespace tokenmill {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "kernels/embed.h"
+#include "kernels/pointwise/embed.h"
 #include "speculation/chain.h"
 
 namespace tokenmill {

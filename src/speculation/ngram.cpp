@@ -1,4 +1,4 @@
-#include "kernels/ngram.h"
+#include "kernels/draft/ngram.h"
 
 #include "speculation/drafters.h"
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import hybrid_checkpoints as hybrid
-import sparse_checkpoints as sparse
+import moe_checkpoints as sparse
 from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
 from tokenmill import LLM, SamplingParams
 from tokenmill.llmapi import (

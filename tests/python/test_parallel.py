@@ -10,7 +10,7 @@ import time
 import pytest
 
 import hybrid_checkpoints as hybrid
-import sparse_checkpoints as sparse
+import moe_checkpoints as sparse
 from checkpoints import make_config, write_checkpoint
 from conftest import keep_ray_local
 from parallel_models import (

@@ -19,7 +19,7 @@ import hybrid_checkpoints as hybrid
 from checkpoints import VOCAB, Tensors, make_config, write_checkpoint
 from draft_heads import Eagle3, Mtp, make_eagle3_tensors
 from reference import FP32_BOUND, load_reference, open_llm, random_prompts
-from sparse_checkpoints import FAMILIES, make_sparse_tensors
+from moe_checkpoints import FAMILIES, make_sparse_tensors
 from tiny import exactly
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import Eagle3DecodingConfig, MTPDecodingConfig

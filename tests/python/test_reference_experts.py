@@ -20,7 +20,7 @@ from reference import (
     random_prompts,
     run_tiny,
 )
-from sparse_checkpoints import FAMILIES, YARN, make_sparse_tensors
+from moe_checkpoints import FAMILIES, YARN, make_sparse_tensors
 from test_reference_fp8 import FORMATS, load_imitation, rounded_input, write_pair
 from tokenmill import SamplingParams
 from tokenmill._bench import presets

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybrid_checkpoints as hybrid
-import sparse_checkpoints as sparse
+import moe_checkpoints as sparse
 from checkpoints import (
     BLOCK,
     largest_over_448,

@@ -16,8 +16,8 @@ from peft_adapters import (
     write_adapter,
 )
 from reference import assert_matches_in_fp32, load_reference, open_llm
-from sparse_checkpoints import FAMILIES as SPARSE
-from sparse_checkpoints import make_sparse_tensors
+from moe_checkpoints import FAMILIES as SPARSE
+from moe_checkpoints import make_sparse_tensors
 from tokenmill import SamplingParams
 from tokenmill.llmapi import LoRARequest
 

@@ -18,8 +18,8 @@ from peft_adapters import (
     write_adapter,
 )
 from reference import assert_matches_in_fp32, generate, load_reference, open_llm, random_prompts
-from sparse_checkpoints import FAMILIES as SPARSE
-from sparse_checkpoints import make_sparse_tensors
+from moe_checkpoints import FAMILIES as SPARSE
+from moe_checkpoints import make_sparse_tensors
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from conftest import open_tiny
-from sparse_checkpoints import FAMILIES
+from moe_checkpoints import FAMILIES
 from test_cli import cli as cli
 from tokenmill import SamplingParams
 from tokenmill._bench import routing

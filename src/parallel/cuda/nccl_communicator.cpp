@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "device/cuda/cuda_stream.h"
-#include "kernels/op.h"
+#include "kernels/common/op.h"
 #include "parallel/collectives.h"
 #include "parallel/library.h"
 

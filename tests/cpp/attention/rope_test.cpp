@@ -1,5 +1,5 @@
-#include "kernels/gemm_rope.h"
-#include "kernels/gemv.h"
+#include "kernels/gemm/gemm_rope.h"
+#include "kernels/gemm/gemv.h"
 
 #include <algorithm>
 #include <cmath>

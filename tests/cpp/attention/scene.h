@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "kernels/batch.h"
-#include "kernels/kv_cache.h"
+#include "kernels/attention/kv_cache.h"
+#include "kernels/common/batch.h"
 #include "support/device_test.h"
 
 namespace tokenmill {

@@ -9,7 +9,7 @@
 
 #include "engine_fixture.h"
 #include "parallel/channel.h"
-#include "parallel/rendezvous.h"
+#include "parallel/launch/rendezvous.h"
 #include "ranks/pulse.h"
 #include "ranks/sizes.h"
 #include "support/bad_input.h"

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "engine_fixture.h"
-#include "scheduler/draft_policy.h"
+#include "scheduler/policies/draft_policy.h"
 
 namespace tokenmill {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/step.h"
+#include "kernels/step/step.h"
 
 // Two ops that exist to prove the seams: recurrent state, and drafting.
 

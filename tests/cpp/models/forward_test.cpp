@@ -8,7 +8,7 @@
 #include "base/format.h"
 #include "layers/linear.h"
 #include "models/harness.h"
-#include "models/sparse_checkpoint.h"
+#include "models/moe_checkpoint.h"
 #include "support/bad_input.h"
 #include "support/device_test.h"
 

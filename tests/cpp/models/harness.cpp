@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/format.h"
-#include "kernels/operand.h"
+#include "kernels/common/operand.h"
 #include "support/device_test.h"
 
 namespace tokenmill {

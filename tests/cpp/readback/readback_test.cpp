@@ -1,4 +1,4 @@
-#include "sampling/readback.h"
+#include "device/readback.h"
 
 #include <algorithm>
 #include <atomic>

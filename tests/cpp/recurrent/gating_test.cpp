@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "kernels/gated_norm.h"
-#include "kernels/pointwise.h"
+#include "kernels/pointwise/pointwise.h"
+#include "kernels/recurrent/gated_norm.h"
 #include "support/device_test.h"
 
 namespace tokenmill {

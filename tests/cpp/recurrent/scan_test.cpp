@@ -1,12 +1,12 @@
 // A recurrent layer's ops, from the plan to the scan, against its equations in double precision.
 
-#include "kernels/scan.h"
+#include "kernels/recurrent/scan.h"
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
 
-#include "kernels/convolve.h"
+#include "kernels/recurrent/convolve.h"
 #include "support/device_test.h"
 
 namespace tokenmill {

@@ -4,7 +4,7 @@
 #include <random>
 #include <set>
 
-#include "kernels/sample_rules.h"
+#include "kernels/sampling/sample_rules.h"
 #include "sampling/sample_fixture.h"
 
 // The draw itself, and whole vocabularies against a reference that sorts.

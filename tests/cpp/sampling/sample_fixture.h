@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/sample.h"
+#include "kernels/sampling/sample.h"
 #include "support/device_test.h"
 
 namespace tokenmill {

@@ -1,0 +1,274 @@
+#include "kernels/attention/cuda/plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+#include "kernels/common/cuda/launch.cuh"
+#include "kernels/common/cuda/ptx.cuh"
+#include "kernels/common/cuda/warp.cuh"
+
+namespace tokenmill {
+namespace attention {
+namespace {
+
+using namespace ptx;
+
+constexpr int kPlanThreads = 512;
+constexpr std::int64_t kL2Share = 16 << 20;
+
+struct WorkCount {
+  std::int64_t tiles;
+  int jobs;
+  int prompt_jobs;
+
+  __device__ WorkCount operator+(const WorkCount& other) const {
+    return {tiles + other.tiles, jobs + other.jobs, prompt_jobs + other.prompt_jobs};
+  }
+};
+
+// Starting and ending an item or a unit takes about as long as this many of its tiles.
+constexpr int kSetUpTiles = 2;
+
+// A step's work, in an SM's time for one of the prompt kernel's tiles. The factors are an H100's.
+struct Efforts {
+  __device__ Efforts(float prompt_tiles, float streamed_tiles, DType cache)
+      : prompts(prompt_tiles),
+        streaming(streamed_tiles * (cache == DType::kFp8 ? 0.25F : 0.33F)),
+        streaming_on_all(streamed_tiles * (cache == DType::kFp8 ? 0.37F : 0.86F)) {}
+
+  static constexpr float kPromptsWhenShared = 1.3F;  // their loads queue behind the other kernel's
+
+  float prompts;
+  float streaming;
+  float streaming_on_all;  // where memory is the limit
+};
+
+// The SMs for the prompt kernel. If that is all of them, the kernels run in turn. Every thread of
+// the block calls it, and tries one number.
+__device__ int choose_prompt_sms(const Efforts& efforts, int items, int sms) {
+  __shared__ unsigned long long best;  // a time, and below it the SMs left for streaming
+  if (items == 0) return 0;
+  const auto prompts_on = [&](int share) {
+    return efforts.prompts / static_cast<float>(items) * static_cast<float>(ceil_div(items, share));
+  };
+  const auto ranked = [&](float time, int share) {
+    return std::uint64_t{__float_as_uint(time)} << 32 | static_cast<unsigned>(sms - share);
+  };
+  if (threadIdx.x == 0) {
+    best = ranked(prompts_on(sms) + efforts.streaming_on_all / static_cast<float>(sms), sms);
+  }
+  __syncthreads();
+  if (const int share = static_cast<int>(threadIdx.x) + 1; share <= items && share < sms) {
+    const float time = fmaxf(Efforts::kPromptsWhenShared * prompts_on(share),
+                             efforts.streaming / static_cast<float>(sms - share));
+    atomicMin(&best, ranked(time, share));
+  }
+  __syncthreads();
+  return sms - static_cast<int>(best & 0xffffffffU);
+}
+
+// Returns `total` plus the counts of earlier threads, and adds those of all threads to `total`.
+__device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
+  __shared__ WorkCount warps[kPlanThreads / 32];
+  const int lane = threadIdx.x % 32;
+  WorkCount sum = own;
+  for (int step = 1; step < 32; step *= 2) {
+    const WorkCount earlier{__shfl_up_sync(kAllLanes, sum.tiles, step),
+                            __shfl_up_sync(kAllLanes, sum.jobs, step),
+                            __shfl_up_sync(kAllLanes, sum.prompt_jobs, step)};
+    if (lane >= step) sum = sum + earlier;
+  }
+  if (lane == 31) warps[threadIdx.x / 32] = sum;
+  __syncthreads();
+  sum = sum + WorkCount{-own.tiles, -own.jobs, -own.prompt_jobs};
+  for (int warp = 0; warp < kPlanThreads / 32; ++warp) {
+    if (warp == threadIdx.x / 32) sum = sum + total;
+    total = total + warps[warp];
+  }
+  __syncthreads();
+  return sum;
+}
+
+// One block. It does not release the next kernel early, and publishes its writes before it ends, so
+// the attention kernels may read the plan and the page tables before they wait.
+__global__ void __launch_bounds__(kPlanThreads)
+    plan_kernel(Plan plan, Batch batch, AttentionShape shape, Group group, KvCache cache) {
+  __shared__ int least_quota;  // no tile is longer, so every block of a split unit has a part
+  // Integers, so that their terms may come in any order.
+  __shared__ unsigned long long prompt_tiles;
+  __shared__ unsigned long long cached_tiles;  // that the streaming kernel reads, for one KV head
+  if (threadIdx.x == 0) {
+    least_quota = 1;
+    prompt_tiles = 0;
+    cached_tiles = 0;
+  }
+  WorkCount total{};
+  for (int base = 0; base < batch.span_count; base += kPlanThreads) {
+    const int index = base + threadIdx.x;
+    RowRange all{};
+    int table = 0;
+    if (index < batch.span_count) {
+      const BatchSpan& span = batch.spans[index];
+      all = {span.first_row, span.start, 0, span.tokens * group.size};
+      table = span.table[cache.state.kind];
+    }
+    const auto job_rows = [&](int job) {
+      return RowRange{all.batch_row, all.start, job * plan.job_rows,
+                      min(plan.job_rows, all.count - job * plan.job_rows)};
+    };
+    const auto tiles_of = [&](const RowRange& rows) {
+      return ((rows.end(group) - 1) >> kTileShift) -
+             (rows.begin(group, shape.window) >> kTileShift) + 1;
+    };
+    const auto length_of = [&](int job) {
+      return std::int64_t{unit_length(job_rows(job), tiles_of(job_rows(job)))} * shape.kv_heads;
+    };
+
+    // Few rows over a long history would leave most of the GPU idle unless they are split.
+    const int prompt_jobs = ceil_div(all.count, kPromptRows);
+    const int history = all.start - first_visible(all.start, shape.window);
+    const bool is_prompt = plan.prompt_blocks > 0 && all.count > kJobRows &&
+                           (history < 512 || 3 * prompt_jobs * shape.kv_heads > plan.prompt_blocks);
+    WorkCount own{0, is_prompt ? 0 : ceil_div(all.count, plan.job_rows),
+                  is_prompt ? prompt_jobs : 0};
+    for (int job = 0; job < own.jobs; ++job) own.tiles += length_of(job);
+
+    WorkCount at = scan_work(own, total);
+    if (const int tiles = own.jobs > 0 ? tiles_of(job_rows(own.jobs - 1)) : 0; tiles > 0) {
+      // One block merges all parts of a unit, so past the square root more parts only cost time.
+      const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
+      atomicMax(&least_quota, max(2, root / 2) << row_shift_of(job_rows(0)));
+      atomicAdd(&cached_tiles, std::int64_t{tiles} * own.jobs);
+    }
+    for (int job = 0; job < own.jobs; ++job) {
+      plan.jobs[at.jobs + job] = {job_rows(job), at.tiles, table, own.jobs == 1};
+      at.tiles += length_of(job);
+    }
+    if (is_prompt) {
+      const std::int64_t head_bytes =
+          std::int64_t{4} * shape.head_dim * (history + all.count / group.size);
+      int heads = shape.kv_heads;
+      while (heads % 2 == 0 && heads * head_bytes > kL2Share) heads /= 2;
+      for (int job = 0; job < prompt_jobs; ++job) {
+        plan.prompt_jobs[at.prompt_jobs + job] = {all, table, at.prompt_jobs, heads};
+      }
+      const int middle = all.start + group.token(all.count / 2);
+      const std::int64_t mean_tiles =
+          (middle - first_visible(middle, shape.window)) / kPromptRows + 1 + kSetUpTiles;
+      atomicAdd(&prompt_tiles, mean_tiles * prompt_jobs * shape.kv_heads);
+    }
+  }
+  __syncthreads();
+  const int prompt_items = total.prompt_jobs * shape.kv_heads;
+  const std::int64_t streamed_tiles = total.tiles + total.jobs * shape.kv_heads * kSetUpTiles;
+  const int prompt_sms = choose_prompt_sms(
+      {static_cast<float>(prompt_tiles), static_cast<float>(streamed_tiles), cache.dtype},
+      prompt_items, plan.prompt_blocks);
+  const int blocks = plan.blocks - (prompt_sms < plan.prompt_blocks ? 2 * prompt_sms : 0);
+
+  const std::int64_t quota = max(ceil_div(total.tiles, blocks), std::int64_t{least_quota});
+  for (int block = threadIdx.x; block < plan.blocks; block += kPlanThreads) {
+    int low = block * quota < total.tiles ? 0 : -1;
+    for (int high = total.jobs; low >= 0 && high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (plan.jobs[middle].first_tile <= block * quota ? low : high) = middle;
+    }
+    plan.first_jobs[block] = low;
+    plan.arrivals[block] = 0;
+  }
+  if (threadIdx.x == 0) {
+    plan.jobs[total.jobs] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
+    const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim * shape.kv_heads;
+    *plan.header = {quota, static_cast<std::int64_t>(cached_tiles) * tile_bytes <= kL2Share,
+                    prompt_items, min(prompt_sms, prompt_items), 0};
+  }
+  __threadfence();
+}
+
+bool has_aligned_rows(const Matrix& matrix, int bytes) {
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % bytes == 0 &&
+         matrix.stride * size_of(matrix.dtype) % bytes == 0;
+}
+
+}  // namespace
+
+Group group_of(const AttentionShape& shape) {
+  const int size = shape.heads / shape.kv_heads;
+  return {size, static_cast<std::uint32_t>(ceil_div(std::int64_t{1} << 31, size))};
+}
+
+Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
+                  const GpuTraits& gpu) {
+  const int group = shape.heads / shape.kv_heads;
+  const std::int64_t widest = std::int64_t{batch.max_span_tokens} * group;
+  require(widest * group < std::int64_t{1} << 31,
+          "attention: {} tokens of one sequence are too many for one step; lower max_num_tokens",
+          batch.max_span_tokens);
+  Plan plan;
+  plan.blocks = 2 * gpu.sm_count;
+  plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kJobRows));
+  if (gpu.deterministic) {
+    plan.job_rows = 16;
+    plan.whole_tiles = std::numeric_limits<int>::max();
+  } else if (gpu.hopper && widest > kJobRows && batch.page_shift >= 4 &&
+             (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256)) {
+    plan.prompt_blocks = gpu.sm_count;
+  }
+  const auto take = [&]<class T>(T*& array, std::int64_t count) {
+    if (workspace != nullptr) {
+      array = reinterpret_cast<T*>(static_cast<std::byte*>(workspace) + plan.bytes);
+    }
+    plan.bytes += round_up(count * std::int64_t{sizeof(T)}, 256);
+  };
+  const std::int64_t rows = std::int64_t{batch.rows} * group;
+  take(plan.header, 1);
+  take(plan.first_jobs, plan.blocks);
+  take(plan.arrivals, plan.blocks);
+  take(plan.jobs, rows / plan.job_rows + batch.span_count + 1);
+  take(plan.prompt_jobs, rows / kPromptRows + batch.span_count);
+  take(plan.partials, std::int64_t{2} * plan.blocks * plan.partial_rows * (shape.head_dim + 4));
+  return plan;
+}
+
+}  // namespace attention
+
+std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
+                                            CudaStream& stream) {
+  return attention::lay_out_plan(nullptr, batch, shape, stream.gpu()).bytes;
+}
+
+void run_cuda(const PlanAttention& op, CudaStream& stream) {
+  check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
+  launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
+         attention::lay_out_plan(op.workspace, op.batch, op.shape, stream.gpu()), op.batch,
+         op.shape, attention::group_of(op.shape), op.cache);
+}
+
+void run_cuda(const PagedAttention& op, CudaStream& stream) {
+  check_attention(op);
+  require_half_type(op.queries.dtype, PagedAttention::kName);
+  require(op.batch.page_shift >= 2, "attention: a page must hold at least 4 tokens, not {}",
+          op.batch.page_tokens());
+  require(
+      attention::has_aligned_rows(op.queries, 16) && attention::has_aligned_rows(op.out.values, 16),
+      "attention: rows of the queries and of the output must start at multiples of 16 bytes");
+  const bool fp8 = op.cache.dtype == DType::kFp8;
+  const attention::Problem problem{
+      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream.gpu()),
+      .shape = op.shape,
+      .group = attention::group_of(op.shape),
+      .page_shift = op.batch.page_shift,
+      .page_tables = op.batch.page_tables,
+      .layer = op.batch.pool + op.cache.state.offset,
+      .queries = op.queries,
+      .out = op.out.values,
+      .score_scale =
+          op.softmax_scale * (fp8 ? op.cache.key_scale : 1) * std::numbers::log2e_v<float>,
+      .value_scale = fp8 ? op.cache.value_scale : 1,
+      .out_scale = op.out.scaling == Scaling::kTensor ? op.out.scales : nullptr};
+  if (problem.plan.prompt_blocks > 0) attention::launch_prompts(problem, op, stream);
+  attention::launch_streaming(problem, op, stream);
+}
+
+}  // namespace tokenmill

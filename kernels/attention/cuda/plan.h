@@ -1,0 +1,145 @@
+#pragma once
+
+// The query heads that share a KV head are packed together: "row" r of a span is head r % group of
+// its token r / group. Two kernels divide the spans between them:
+//
+// - The streaming kernel runs anything. A job is up to 64 rows of a span, a unit is a job at one KV
+//   head, and a tile is 64 positions of a unit. All tiles of the step form one line, each as long
+//   as its arithmetic, and each block takes the tiles that start in an equal stretch of it. So a
+//   long unit is split and a short one is not.
+// - On Hopper, the prompt kernel takes wide spans, 128 rows at a time and unsplit.
+//
+// One is bound by memory and the other by arithmetic, so they run side by side, each on its share
+// of the SMs, unless that would take longer than in turn.
+//
+// A deterministic stream runs only the streaming kernel, on unsplit jobs of 16 rows. Which warp
+// adds a key, and when, then depends on nothing but the key's position.
+
+#include <cstdint>
+
+#include "device/cuda/cuda_stream.h"
+#include "kernels/attention/attention.h"
+
+namespace tokenmill::attention {
+
+constexpr int kJobRows = 64;
+constexpr int kTileShift = 6;
+constexpr int kTileTokens = 1 << kTileShift;
+// Merging through global memory takes about as long as this many tiles, so such units stay whole.
+constexpr int kWholeTiles = 6;
+constexpr int kPromptRows = 128;
+
+// Divides by the group size without a division. Exact while row * size is below 2^31.
+struct Group {
+  int size = 1;
+  std::uint32_t reciprocal = 0;  // 2^31 / size, rounded up
+
+  TM_PORTABLE int token(int row) const {
+    return static_cast<int>(std::uint64_t{2U * row} * reciprocal >> 32);
+  }
+};
+
+// Rows `first` to `first + count - 1` of a span.
+struct alignas(16) RowRange {
+  int batch_row = 0;  // of the span's first token
+  int start = 0;      // the position of that token
+  int first = 0;
+  int count = 0;
+
+  // The positions that any of the rows attends to.
+  TM_PORTABLE int begin(const Group& group, int window) const {
+    return first_visible(start + group.token(first), window);
+  }
+  TM_PORTABLE int end(const Group& group) const {
+    return start + group.token(first + count - 1) + 1;
+  }
+};
+
+// The warps share out 1 << row_shift groups of 16 rows, and a tile has that length in the line.
+TM_PORTABLE int row_shift_of(const RowRange& rows) {
+  return rows.count > 32 ? 2 : (rows.count > 16 ? 1 : 0);
+}
+
+// In the line. A wide unit ends with an empty tile, for the cost of starting and ending it.
+TM_PORTABLE int unit_length(const RowRange& rows, int tiles) {
+  return (tiles + (rows.count > 16 ? 1 : 0)) << row_shift_of(rows);
+}
+
+struct Job {
+  RowRange rows{};
+  std::int64_t first_tile = 0;  // its place in the line; the greatest value ends the list
+  int table = 0;
+  int sole = 0;  // no other job reads its span's KV
+};
+
+// A span has one of these, all alike, for each 128 of its rows.
+struct PromptJob {
+  RowRange rows{};  // the whole span
+  int table = 0;
+  int first_job = 0;
+  int heads_together = 0;  // KV heads that fit L2 at once; divides `kv_heads`
+};
+
+struct PlanHeader {
+  std::int64_t quota = 0;  // of the line, per block
+  bool fits_l2 = false;    // all the streaming kernel's KV
+  int prompt_items = 0;    // prompt jobs times KV heads
+  int prompt_sms = 0;      // the prompt kernel's other blocks end at once
+  // The counters here and in `Plan::arrivals` wrap to 0 with their last use, for the next layer.
+  unsigned next_prompt_item = 0;
+};
+
+// The workspace. A block splits at most two units: one that it continues and one that it begins.
+struct Plan {
+  PlanHeader* header = nullptr;
+  int* first_jobs = nullptr;     // [blocks]; -1 for a block with nothing to do
+  unsigned* arrivals = nullptr;  // [blocks]: finished parts of the unit that a block begins
+  Job* jobs = nullptr;
+  PromptJob* prompt_jobs = nullptr;
+  float* partials = nullptr;  // [blocks, 2, partial_rows, head_dim + 4]: outputs, peak, total
+  std::int64_t bytes = 0;
+  int blocks = 0;
+  int partial_rows = 0;
+  int prompt_blocks = 0;  // 0 if the prompt kernel takes no span
+  int job_rows = kJobRows;
+  int whole_tiles = kWholeTiles;
+};
+
+Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
+                  const GpuTraits& gpu);
+Group group_of(const AttentionShape& shape);
+
+// What both kernels are given.
+struct Problem {
+  Plan plan{};
+  AttentionShape shape{};
+  Group group{};
+  int page_shift = 0;
+  const std::uint32_t* page_tables = nullptr;
+  const std::byte* layer = nullptr;  // the pool, moved on to this layer's part of a page
+  Matrix queries{};
+  Matrix out{};
+  float score_scale = 0;             // to base-2 logits
+  float value_scale = 0;             // of the cache
+  const float* out_scale = nullptr;  // if `out` is FP8
+
+  // The element of `matrix` at which a span's row begins.
+  TM_PORTABLE std::int64_t element(const Matrix& matrix, const RowRange& rows, int row,
+                                   int kv_head) const {
+    const int token = group.token(rows.first + row);
+    const int head = (kv_head - token) * group.size + rows.first + row;
+    return (rows.batch_row + token) * matrix.stride + std::int64_t{head} * shape.head_dim;
+  }
+
+  // Bytes from `layer` to a position's keys, or its values if `part` is `kv_heads` more.
+  TM_PORTABLE std::int64_t kv_offset(int table, int part, int position, int row_bytes) const {
+    const int line = (part << page_shift) + (position & ((1 << page_shift) - 1));
+    return std::int64_t{page_tables[table + (position >> page_shift)]} * kStateAlignment +
+           std::int64_t{line} * row_bytes;
+  }
+};
+
+void launch_streaming(const Problem& problem, const PagedAttention& op, CudaStream& stream);
+void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream);
+
+}  // namespace tokenmill::attention

@@ -1,0 +1,174 @@
+#pragma once
+
+// The main loop of Hopper's prefill kernels. Two warpgroups take 64 query rows each and use the
+// tensor cores in turns, so that one's softmax runs under the other's products. The schedule is
+// that of FlashAttention-3 (Shah et al., 2024).
+
+#include "kernels/attention/cuda/sm90/wgmma.cuh"
+#include "kernels/attention/cuda/softmax.cuh"
+
+namespace tokenmill::attention {
+
+constexpr int kWarpgroup = 128;
+constexpr int kConsumerWarps = 8;  // they follow the warpgroup that loads
+constexpr int kTurnBarrier = 2;    // and the next: named barriers, one for each warpgroup
+
+// Rings of key tiles and of value tiles, in panels of `kTokens` rows by 128 bytes.
+template <int kTokens, int kKeyBytes, int kValueBytes, int kStageCount>
+struct KvRing {
+  static constexpr int kStages = kStageCount;
+  static constexpr int kTileTokens = kTokens;
+  static constexpr int kKeyRowBytes = kKeyBytes;
+  static constexpr int kValueDim = kValueBytes / 2;
+  static constexpr int kTilePanelBytes = kTokens * 128;
+
+  std::byte keys[kStages][kTokens * kKeyBytes];
+  std::byte values[kStages][kTokens * kValueBytes];
+  Barrier full[2][kStages];  // keys, values
+  Barrier empty[2][kStages];
+
+  __device__ std::byte* tile(int half, int slot) { return half == 0 ? keys[slot] : values[slot]; }
+  __device__ void init(int key_writers, int value_writers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[0][stage].init(key_writers);
+      full[1][stage].init(value_writers);
+      empty[0][stage].init(kConsumerWarps);
+      empty[1][stage].init(kConsumerWarps);
+    }
+  }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// A warpgroup's rows. Queries and keys are of type `Key`, and values of type `Value`. A thread has
+// the rows `row(0)` and `row(1)` of the block's 128.
+template <class Key, class Value, class Ring>
+class FlashRows {
+ public:
+  static constexpr int kTokens = Ring::kTileTokens;
+
+  __device__ FlashRows(Ring& ring, int warpgroup) : ring_(ring), warpgroup_(warpgroup) {
+    if (warpgroup_ == 1) end_turn();
+  }
+
+  static __device__ int lane() { return threadIdx.x % 32; }
+  static __device__ int first_row() { return (threadIdx.x - kWarpgroup) / 32 * 16; }  // the warp's
+  static __device__ int row(int half) { return first_row() + 8 * half + lane() / 4; }
+  static __device__ void release(Barrier& barrier) {
+    if (lane() == 0) barrier.arrive();
+  }
+
+  __device__ void clear() {
+    softmax = {};
+#pragma unroll
+    for (int i = 0; i < Ring::kValueDim / 2; ++i) outputs[i / 4][i % 4] = 0;
+  }
+
+  // Adds the ring's next `tiles` to the outputs, which must be zeros unless `kResumes`. `queries`
+  // is in panels of 128 rows, and `scales` turn each row's products into base-2 logits.
+  // `scored(tile)` is called once a tile's scores are known, and may `mask` them.
+  template <bool kResumes = false, class Scored>
+  __device__ void attend(const std::byte* queries, int tiles, const float (&scales)[2],
+                         const Scored& scored) {
+    const std::uint32_t own_queries = describe(queries + warpgroup_ * 64 * 128, kPanelBytes);
+    ring_.full[0][at_.slot].wait(at_.parity);
+    start_scores(own_queries, at_.slot);
+    wait_for_products<0>();
+    pin(scores_);
+    release(ring_.empty[0][at_.slot]);
+    scored(0);
+    softmax.weigh(scores_, scales, [&] {
+      if constexpr (kResumes) softmax.rescale(outputs);
+    });
+    pack_weights();
+
+#pragma unroll 1
+    for (int tile = 1; tile < tiles; ++tile) {
+      const RingCursor previous = at_;
+      at_.advance(Ring::kStages);
+      ring_.full[0][at_.slot].wait(at_.parity);
+      begin_turn();
+      start_scores(own_queries, at_.slot);
+      ring_.full[1][previous.slot].wait(previous.parity);
+      start_outputs(previous.slot);
+      end_turn();
+      wait_for_products<1>();
+      pin(scores_);
+      release(ring_.empty[0][at_.slot]);
+      scored(tile);
+      bool moved = false;
+      softmax.weigh(scores_, scales, [&] { moved = true; });
+      pin(scores_);
+      wait_for_products<0>();
+      pin(outputs);
+      release(ring_.empty[1][previous.slot]);
+      if (moved) softmax.rescale(outputs);
+      pack_weights();
+    }
+
+    ring_.full[1][at_.slot].wait(at_.parity);
+    start_outputs(at_.slot);
+    wait_for_products<0>();
+    pin(outputs);
+    release(ring_.empty[1][at_.slot]);
+    at_.advance(Ring::kStages);
+  }
+
+  // Leaves a row only the tile's keys `oldest` to `newest`. Either may lie outside the tile.
+  __device__ void mask(int half, int oldest, int newest) {
+    const unsigned age = 2 * (lane() % 4) - oldest;
+    const unsigned visible = newest + 1 - oldest;
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      if (age + i / 2 * 8 + i % 2 >= visible) scores_[i / 2][2 * half + i % 2] = -INFINITY;
+    }
+  }
+
+  RunningSoftmax softmax;
+  float outputs[Ring::kValueDim / 8][4];  // not yet divided by the softmax's totals
+
+ private:
+  __device__ void begin_turn() const { meet(kTurnBarrier + warpgroup_, 2 * kWarpgroup); }
+  __device__ void end_turn() const { pass(kTurnBarrier + 1 - warpgroup_, 2 * kWarpgroup); }
+
+  __device__ void start_scores(std::uint32_t queries, int slot) {
+    const std::uint32_t keys = describe(ring_.keys[slot], Ring::kTilePanelBytes);
+    begin_products();
+    multiply_transposed<Key, false>(scores_, queries, keys);
+#pragma unroll
+    for (int k = 1; k < Ring::kKeyRowBytes / 32; ++k) {
+      multiply_transposed<Key, true>(scores_, queries + k / 4 * kPanelBytes / 16 + k % 4 * 2,
+                                     keys + k / 4 * Ring::kTilePanelBytes / 16 + k % 4 * 2);
+    }
+    commit_products();
+  }
+
+  __device__ void start_outputs(int slot) {
+    const std::uint32_t values = describe(ring_.values[slot], Ring::kTilePanelBytes);
+    pin(outputs);
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < kTokens / 16; ++k) {
+      multiply_add<Value>(outputs, weights_[k], values + k * 128, Ring::kTilePanelBytes);
+    }
+    commit_products();
+  }
+
+  __device__ void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      weights_[i / 4][i % 4] =
+          pack<Value>(scores_[i / 2][i % 2 * 2], scores_[i / 2][i % 2 * 2 + 1]);
+    }
+  }
+
+  Ring& ring_;
+  int warpgroup_;
+  RingCursor at_;
+  float scores_[kTokens / 8][4];
+  std::uint32_t weights_[kTokens / 16][4];
+};
+
+#endif
+
+}  // namespace tokenmill::attention

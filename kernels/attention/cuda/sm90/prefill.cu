@@ -1,0 +1,234 @@
+// Attention for wide spans on Hopper. Resident blocks claim items of 128 rows. One warpgroup loads,
+// and two run the loop of flash.cuh.
+
+#include "kernels/attention/cuda/sm90/prefill_producer.cuh"
+#include "kernels/common/cuda/sm90/tma.h"
+#include "kernels/common/cuda/warp.cuh"
+
+namespace tokenmill::attention {
+namespace {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class Shape>
+class PromptConsumer {
+ public:
+  using Shared = PromptShared<Shape>;
+
+  __device__ PromptConsumer(const Problem& problem, Shared& shared, int warpgroup)
+      : problem_(problem), shared_(shared), warpgroup_(warpgroup), rows_(shared.ring, warpgroup) {}
+
+  __device__ void run() {
+    for (;; items_.advance(Shape::kItems)) {
+      shared_.item_full[items_.slot].wait(items_.parity);
+      if (item().rows.count == 0) return;
+      prepare_queries();
+      attend();
+      write_outputs();
+      Rows::release(shared_.item_empty[items_.slot]);
+    }
+  }
+
+ private:
+  using Stored = typename Shape::Stored;
+  using Math = typename Shape::Value;
+  using Rows = FlashRows<typename Shape::Key, Math, typename Shape::Ring>;
+  static constexpr int kDim = Shape::kDim;
+  static constexpr int kChunks = kDim / 8;
+
+  __device__ const PromptItem& item() const { return shared_.items[items_.slot]; }
+  __device__ std::byte* queries() const { return shared_.queries[items_.slot]; }
+  static __device__ int lane() { return Rows::lane(); }
+  static __device__ int first_row() { return Rows::first_row(); }
+
+  __device__ void prepare_queries() {
+    if constexpr (sizeof(typename Shape::Key) == 1) {
+      quantise_queries(0);
+      quantise_queries(1);
+    } else if (sizeof(Stored) == 1 && problem_.queries.dtype == DType::kBF16) {
+#pragma unroll
+      for (int i = 0; i < kChunks / 2; ++i) {
+        auto* words =
+            reinterpret_cast<uint4*>(queries() + i / 4 * kPanelBytes + first_row() * 128) +
+            i % 4 * 32 + lane();
+        const uint4 x = *words;
+        *words = {bf16_to_fp16(x.x), bf16_to_fp16(x.y), bf16_to_fp16(x.z), bf16_to_fp16(x.w)};
+      }
+    }
+    fence_async_proxy();
+    if constexpr (sizeof(Stored) == 1) meet(kQueryBarrier + warpgroup_, kWarpgroup);
+  }
+
+  // In place, into the first panel, with a scale for each row. A quad shares one.
+  __device__ void quantise_queries(int half) {
+    static_assert(kDim == 128);
+    const auto chunk_at = [&](int chunk) {
+      return reinterpret_cast<uint4*>(queries() + swizzled(Rows::row(half), chunk));
+    };
+    float2 pairs[16];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = *chunk_at(lane() % 4 * 4 + i);
+      const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = pairs[4 * i + j] = unpack(words[j], problem_.queries.dtype);
+        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      }
+    }
+    // Never 0, which would turn a masked score into NaN.
+    const float scale = fmaxf(quad_max(largest), 1e-20F) / kFp8Max;
+    const float factor = __frcp_rn(scale);
+    score_scales_[half] = problem_.score_scale * scale;
+    const auto codes = [&](int i) {
+      return pack<Stored>(pairs[i].x * factor, pairs[i].y * factor) |
+             pack<Stored>(pairs[i + 1].x * factor, pairs[i + 1].y * factor) << 16;
+    };
+    __syncwarp();
+    *chunk_at(lane() % 4 * 2) = {codes(0), codes(2), codes(4), codes(6)};
+    *chunk_at(lane() % 4 * 2 + 1) = {codes(8), codes(10), codes(12), codes(14)};
+  }
+
+  __device__ void attend() {
+    const int tiles = item().tiles;
+    // Tiles that start within these bounds need no mask.
+    const int plain_from = first_visible(item().end - 1, problem_.shape.window);
+    const int plain_to =
+        item().rows.start + problem_.group.token(item().rows.first) + 1 - Shape::kTokens;
+    const int begin = item().begin;
+    rows_.clear();
+    rows_.attend(queries(), tiles, score_scales_, [&](int tile) {
+      const int position = begin + tile * Shape::kTokens;
+      if (position < plain_from || position > plain_to) mask(position);
+    });
+  }
+
+  __device__ void mask(int tile_begin) {
+    const RowRange rows = item().rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = rows.start + problem_.group.token(rows.first + Rows::row(half));
+      rows_.mask(half, first_visible(position, problem_.shape.window) - tile_begin,
+                 position - tile_begin);
+    }
+  }
+
+  __device__ void write_outputs() {
+    if (problem_.out.dtype == DType::kFp8) {
+      write_as<__nv_fp8_e4m3>(problem_.value_scale / *problem_.out_scale);
+    } else if (sizeof(Stored) == 1 && problem_.out.dtype == DType::kBF16) {
+      write_as<__nv_bfloat16>(problem_.value_scale);
+    } else {
+      write_as<Math>(problem_.value_scale);
+    }
+    __syncwarp();
+  }
+
+  // Through the warp's own query rows, so that global stores are whole lines.
+  template <class Out>
+  __device__ void write_as(float scale) {
+    using Pair = std::conditional_t<sizeof(Out) == 1, std::uint16_t, std::uint32_t>;
+    constexpr int kOutChunks = kDim * sizeof(Out) / 16;
+    std::byte* staged = queries();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = __fdividef(scale, quad_sum(rows_.softmax.total[half]));
+      const int row = first_row() + 8 * half + lane() / 4;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const int byte = 8 * i * sizeof(Out);
+        reinterpret_cast<Pair*>(staged + swizzled(row, byte / 16) + byte % 16)[lane() % 4] =
+            pack<Out>(rows_.outputs[i][2 * half] * factor, rows_.outputs[i][2 * half + 1] * factor);
+      }
+    }
+    __syncwarp();
+    const RowRange rows = item().rows;
+    const int kv_head = item().kv_head;
+    const int chunk = lane() % kOutChunks;
+#pragma unroll
+    for (int i = 0; i < kOutChunks / 2; ++i) {
+      const int row = first_row() + i * (32 / kOutChunks) + lane() / kOutChunks;
+      const uint4 words = *reinterpret_cast<const uint4*>(staged + swizzled(row, chunk));
+      Out* out =
+          static_cast<Out*>(problem_.out.data) + problem_.element(problem_.out, rows, row, kv_head);
+      if (row < rows.count) reinterpret_cast<uint4*>(out)[chunk] = words;
+    }
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  int warpgroup_;
+  RingCursor items_;
+  Rows rows_;
+  float score_scales_[2] = {problem_.score_scale, problem_.score_scale};
+};
+
+#endif
+
+template <class Shape>
+__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+    prompt_kernel(const __grid_constant__ Problem problem,
+                  const __grid_constant__ CUtensorMap pool) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Shared = PromptShared<Shape>;
+  extern __shared__ __align__(1024) std::byte prompt_memory[];
+  auto& shared = *reinterpret_cast<Shared*>(prompt_memory);
+  // The streaming kernel comes next and does not wait, so every block must before it ends or
+  // releases it.
+  if (blockIdx.x >= problem.plan.header->prompt_sms) return wait_for_previous_kernel();
+  if (threadIdx.x < 2) {
+    shared.item_full[threadIdx.x].init(kWarpgroup + 1);
+    shared.item_empty[threadIdx.x].init(kConsumerWarps);
+    shared.codes_full[threadIdx.x].init(1);
+    if (threadIdx.x == 0) {
+      shared.ring.init(Shape::kWidensKeys ? kWarpgroup : 1, Shape::kWidensValues ? kWarpgroup : 1);
+    }
+    fence_async_proxy();
+  }
+  __syncthreads();
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
+  if (warpgroup == 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    PromptProducer<Shape>(problem, pool, shared).run();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    wait_for_previous_kernel();
+    release_next_kernel();
+    PromptConsumer<Shape>(problem, shared, warpgroup - 1).run();
+  }
+#endif
+}
+
+template <class Shape>
+void launch_prompts_as(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
+  const CUtensorMap pool = Shape::kWidensKeys
+                               ? CUtensorMap{}
+                               : sliding_map(problem.layer, op.batch.pool_bytes, Shape::kLineBytes,
+                                             Shape::kRowBytes, 1 << box_shift(problem.page_shift));
+  launch(prompt_kernel<Shape>,
+         {.blocks = static_cast<unsigned>(problem.plan.prompt_blocks),
+          .threads = 3 * kWarpgroup,
+          .shared = sizeof(PromptShared<Shape>),
+          .dependent = true},
+         stream, problem, pool);
+}
+
+}  // namespace
+
+void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
+  const auto launch_for = [&]<class Stored>(Stored /*type*/) {
+    if (op.shape.head_dim == 64)
+      return launch_prompts_as<PromptShape<Stored, 64>>(problem, op, stream);
+    if (op.shape.head_dim == 128)
+      return launch_prompts_as<PromptShape<Stored, 128>>(problem, op, stream);
+    launch_prompts_as<PromptShape<Stored, 256>>(problem, op, stream);
+  };
+  if (op.may_round_queries()) {
+    return launch_prompts_as<PromptShape<__nv_fp8_e4m3, 128, true>>(problem, op, stream);
+  }
+  if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
+  with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);
+}
+
+}  // namespace tokenmill::attention

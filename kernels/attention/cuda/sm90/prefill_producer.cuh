@@ -1,0 +1,287 @@
+#pragma once
+
+// The prompt kernel's shared memory, and the warpgroup that fills it.
+
+#include <cuda.h>
+
+#include "kernels/attention/cuda/plan.h"
+#include "kernels/attention/cuda/sm90/flash.cuh"
+#include "kernels/common/cuda/launch.cuh"
+
+namespace tokenmill::attention {
+
+static_assert(kPromptRows == kPanelRows);
+
+// Named barriers. Those of the consumers come in pairs, one for each warpgroup.
+constexpr int kProducerBarrier = 1;
+constexpr int kQueryBarrier = kTurnBarrier + 2;
+
+// Up to 128 rows at one KV head. Its tiles start at `begin`, which is a multiple of the box.
+struct PromptItem {
+  RowRange rows;  // none: the block's work is over
+  int kv_head;
+  int table;
+  int begin;
+  int end;
+  int tiles;
+};
+
+// The tokens that one tensor copy brings.
+TM_PORTABLE int box_shift(int page_shift) { return page_shift < 6 ? page_shift : 6; }
+
+// An FP8 cache is widened on its way to shared memory, but for its keys if `kFp8Scores`.
+template <class Element, int kHeadDim, bool kFp8Scores = false>
+struct PromptShape {
+  using Stored = Element;
+  using Value = MathType<Stored>;
+  using Key = std::conditional_t<kFp8Scores, Stored, Value>;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kTokens = kDim > 128 ? 64 : 128;  // of a tile
+  static constexpr int kItems = kDim > 128 ? 1 : 2;      // whose queries shared memory holds
+  static constexpr int kStages = kDim == 64 ? 4 : 2;
+  static constexpr int kRowBytes = kDim * sizeof(Stored);
+  static constexpr int kLineBytes =
+      kRowBytes < kStateAlignment ? kRowBytes : kStateAlignment;  // see `sliding_map`
+  static constexpr bool kWidensValues = sizeof(Stored) == 1;
+  static constexpr bool kWidensKeys = kWidensValues && !kFp8Scores;
+  static constexpr int kCodes = kTokens * kDim / 16 / kWarpgroup;  // a thread's chunks of a tile
+  using Ring = KvRing<kTokens, kDim * sizeof(Key), kDim * sizeof(Value), kStages>;
+};
+
+template <class Shape>
+struct PromptShared {
+  std::byte queries[Shape::kItems][Shape::kDim / 64 * kPanelBytes];  // and then their outputs
+  typename Shape::Ring ring;
+  // FP8 waits here to be widened. If keys do, this is keys and values, and each thread reads only
+  // what it copied. Otherwise it is a ring of two tiles of values, as the copy engine brings them.
+  alignas(1024) uint4 codes[2][Shape::kWidensValues ? Shape::kCodes : 1][kWarpgroup];
+  Barrier codes_full[2];
+  PromptItem items[2];
+  Barrier item_full[2];  // with its queries
+  Barrier item_empty[2];
+  unsigned claimed[2];
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class Shape>
+class PromptProducer {
+ public:
+  using Shared = PromptShared<Shape>;
+
+  __device__ PromptProducer(const Problem& problem, const CUtensorMap& pool, Shared& shared)
+      : problem_(problem), pool_(pool), shared_(shared) {}
+
+  __device__ void run() {
+    const unsigned item_count = problem_.plan.header->prompt_items;
+    PromptItem item = item_at(blockIdx.x);
+    wait_for_previous_kernel();
+    RingCursor items;
+    for (int turn = 0;; turn ^= 1) {
+      if constexpr (Shape::kWidensKeys) {
+        fetch_codes(item, 0, 0);
+        fetch_codes(item, 1, item.tiles);
+      }
+      announce(item, items);
+      // Keys run one tile ahead of values, as the consumers use them.
+      const int tiles = item.tiles;
+      unsigned claim = 0;
+      for (int tile = 0; tile <= tiles && (kFp8 || threadIdx.x < 32); ++tile) {
+        if (tile < tiles) load<0>(item, tile);
+        // Late, so that work goes to the block that will be free first.
+        if (tile == tiles - 1 && threadIdx.x == 0) {
+          claim = atomicInc(&problem_.plan.header->next_prompt_item, item_count - 1);
+        }
+        if constexpr (Shape::kWidensKeys) fetch_codes(item, 0, tile + 1);
+        if (tile > 0) load<1>(item, tile - 1);
+        if constexpr (Shape::kWidensKeys) fetch_codes(item, 1, tile);
+      }
+      if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prompt_sms + claim;
+      meet(kProducerBarrier, kWarpgroup);
+      const unsigned next = shared_.claimed[turn];
+      items.advance(Shape::kItems);
+      if (next >= item_count) break;
+      item = item_at(next);
+    }
+    announce({}, items);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+ private:
+  static constexpr int kDim = Shape::kDim;
+  static constexpr int kTokens = Shape::kTokens;
+  static constexpr int kCodes = Shape::kCodes;
+  static constexpr bool kFp8 = Shape::kWidensValues;
+  static constexpr int kRowBytes = Shape::kRowBytes;
+  static constexpr int kPanels = ceil_div(kRowBytes, 128);
+  static constexpr int kTilePanelBytes = Shape::Ring::kTilePanelBytes;
+
+  // Within a span: a few heads at a time, and for those the longest rows first.
+  __device__ PromptItem item_at(int index) const {
+    const int kv_heads = problem_.shape.kv_heads;
+    const PromptJob job = problem_.plan.prompt_jobs[index / kv_heads];
+    const int jobs = ceil_div(job.rows.count, kPromptRows);
+    const int local = index - job.first_job * kv_heads;
+    const int rank = local / job.heads_together;
+    const int first = (jobs - 1 - rank % jobs) * kPromptRows;
+    const RowRange rows{job.rows.batch_row, job.rows.start, first,
+                        min(kPromptRows, job.rows.count - first)};
+    const int begin =
+        rows.begin(problem_.group, problem_.shape.window) & -(1 << box_shift(problem_.page_shift));
+    const int end = rows.end(problem_.group);
+    return {rows,      rank / jobs * job.heads_together + local % job.heads_together,
+            job.table, begin,
+            end,       ceil_div(end - begin, kTokens)};
+  }
+
+  __device__ void announce(const PromptItem& item, const RingCursor& items) {
+    constexpr int kChunks = kDim / 8;
+    shared_.item_empty[items.slot].wait(items.parity ^ 1);
+    const auto* queries = static_cast<const std::uint16_t*>(problem_.queries.data);
+    const int chunk = threadIdx.x % kChunks;
+#pragma unroll 2
+    for (int row = threadIdx.x / kChunks; row < kPromptRows && item.rows.count > 0;
+         row += kWarpgroup / kChunks) {
+      const int real_row = min(row, item.rows.count - 1);
+      copy_16(shared_address(shared_.queries[items.slot]) + swizzled(row, chunk),
+              queries + problem_.element(problem_.queries, item.rows, real_row, item.kv_head) +
+                  8 * chunk,
+              row == real_row);
+    }
+    shared_.item_full[items.slot].arrive_after_copies();
+    if (threadIdx.x == 0) {
+      shared_.items[items.slot] = item;
+      shared_.item_full[items.slot].arrive();
+    }
+  }
+
+  // `kHalf` is 0 for keys and 1 for values. Values past the item's end arrive as zeros.
+  template <int kHalf>
+  __device__ void load(const PromptItem& item, int tile) {
+    RingCursor& ring = rings_[kHalf];
+    uint4 codes[kCodes];
+    if constexpr (Shape::kWidensKeys) {
+      wait_for_copies<1>();
+#pragma unroll
+      for (int i = 0; i < kCodes; ++i) codes[i] = shared_.codes[kHalf][i][threadIdx.x];
+      widen(codes, kHalf, ring);
+    } else if constexpr (kFp8 && kHalf == 1) {
+      read_value_codes(codes);
+      widen(codes, kHalf, ring);
+    } else if (threadIdx.x < 32) {
+      const TileBox box = find_box(item, kHalf, tile);
+      if constexpr (kFp8) {
+        copy_boxes(find_box(item, 1, tile), shared_.codes[copied_codes_],
+                   shared_.codes_full[copied_codes_]);
+        copied_codes_ ^= 1;
+      }
+      shared_.ring.empty[kHalf][ring.slot].wait(ring.parity ^ 1);
+      copy_boxes(box, shared_.ring.tile(kHalf, ring.slot), shared_.ring.full[kHalf][ring.slot]);
+    }
+    ring.advance(Shape::kStages);
+  }
+
+  // A lane of the first warp has one panel of one box of a tile.
+  struct TileBox {
+    int token;
+    int cut;
+    int line;
+  };
+
+  // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
+  // after it (see `sliding_map`). Only values need that: stale keys give scores that the mask
+  // replaces.
+  __device__ TileBox find_box(const PromptItem& item, int half, int tile) const {
+    const int shift = box_shift(problem_.page_shift);
+    const int token = threadIdx.x / kPanels << shift;
+    const int position = item.begin + tile * kTokens + token;
+    if (token >= kTokens || position >= item.end) return {token, 1 << shift, 0};
+    const int part = half * problem_.shape.kv_heads + item.kv_head;
+    const std::uint64_t offset = problem_.kv_offset(item.table, part, position, kRowBytes);
+    const int cut = half == 0 ? 0 : max(position + (1 << shift) - item.end, 0);
+    return {token, cut, static_cast<int>((offset - cut * kRowBytes) / Shape::kLineBytes)};
+  }
+
+  __device__ void copy_boxes(const TileBox& box, void* tile, Barrier& full) const {
+    const int panel = threadIdx.x % kPanels;
+    if (threadIdx.x == 0) full.arrive_expecting(kTokens * kRowBytes);
+    __syncwarp();
+    if (box.token >= kTokens) return;
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(tile) + panel * kTilePanelBytes +
+                                                 box.token * 128),
+        "l"(&pool_), "r"(64 * panel), "r"(box.cut), "r"(box.line), "r"(full.address())
+        : "memory");
+  }
+
+  // Eight neighbouring threads have four chunks of two rows, which spreads their wide stores over
+  // all banks.
+  static __device__ int code_chunk() { return threadIdx.x % 4 + threadIdx.x / 8 % (kDim / 64) * 4; }
+  static __device__ int code_row(int i) {
+    const int first = threadIdx.x / (kDim / 8) * 2 + threadIdx.x / 4 % 2;
+    return first + i * (kWarpgroup * 16 / kDim);
+  }
+
+  // Commits one group of copies, which is empty past the last tile.
+  __device__ void fetch_codes(const PromptItem& item, int half, int tile) {
+    if (tile < item.tiles) {
+      const int part = half * problem_.shape.kv_heads + item.kv_head;
+      std::int64_t offsets[kCodes];
+      const int first = item.begin + tile * kTokens;
+#pragma unroll
+      for (int i = 0; i < kCodes; ++i) {
+        const int position = min(first + code_row(i), item.end - 1);
+        offsets[i] = problem_.kv_offset(item.table, part, position, kRowBytes);
+      }
+#pragma unroll
+      for (int i = 0; i < kCodes; ++i) {
+        copy_16(shared_address(&shared_.codes[half][i][threadIdx.x]),
+                problem_.layer + 16 * code_chunk() + offsets[i], first + code_row(i) < item.end);
+      }
+    }
+    commit_copies();
+  }
+
+  // The barrier frees their buffer for the next tile but one.
+  __device__ void read_value_codes(uint4 (&codes)[kCodes]) {
+    shared_.codes_full[read_codes_.slot].wait(read_codes_.parity);
+    const auto* tile = reinterpret_cast<const std::byte*>(shared_.codes[read_codes_.slot]);
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      codes[i] = *reinterpret_cast<const uint4*>(tile + swizzled(code_row(0), code_chunk()) +
+                                                 (code_row(i) - code_row(0)) * 128);
+    }
+    read_codes_.advance(2);
+    meet(kProducerBarrier, kWarpgroup);
+  }
+
+  __device__ void widen(const uint4 (&codes)[kCodes], int half, const RingCursor& ring) {
+    shared_.ring.empty[half][ring.slot].wait(ring.parity ^ 1);
+    std::byte* tile = shared_.ring.tile(half, ring.slot);
+    const auto store = [&](int i, int chunk, std::uint32_t first, std::uint32_t second) {
+      const uint2 low = widen_fp8(first);
+      const uint2 high = widen_fp8(second);
+      *reinterpret_cast<uint4*>(tile + swizzled(code_row(0), chunk, kTilePanelBytes) +
+                                (code_row(i) - code_row(0)) * 128) = {low.x, low.y, high.x, high.y};
+    };
+#pragma unroll
+    for (int i = 0; i < kCodes; ++i) {
+      store(i, 2 * code_chunk(), codes[i].x, codes[i].y);
+      store(i, 2 * code_chunk() + 1, codes[i].z, codes[i].w);
+    }
+    fence_async_proxy();
+    shared_.ring.full[half][ring.slot].arrive();
+  }
+
+  const Problem& problem_;
+  const CUtensorMap& pool_;
+  Shared& shared_;
+  RingCursor rings_[2];
+  RingCursor read_codes_;
+  int copied_codes_ = 0;
+};
+
+#endif
+
+}  // namespace tokenmill::attention

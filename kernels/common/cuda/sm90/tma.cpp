@@ -1,0 +1,95 @@
+#include "kernels/common/cuda/sm90/tma.h"
+
+#include "base/error.h"
+#include "device/cuda/cuda_stream.h"
+
+namespace tokenmill {
+namespace {
+
+// Found through the runtime, so that nothing links the driver.
+decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
+  void* function = nullptr;
+  const char* name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 12050
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check_cuda(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  require<DeviceError>(function != nullptr, "the NVIDIA driver has no {}", name);
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+struct MapShape {
+  CUtensorMapDataType type;
+  cuuint32_t rank;
+  cuuint64_t extents[3];
+  cuuint32_t box[3];
+  CUtensorMapL2promotion promotion;
+  cuuint64_t outer_stride;  // in bytes, of the third dimension
+};
+
+// The second dimension steps by one row of the matrix.
+CUtensorMap encode_map(const Matrix& matrix, const MapShape& shape) {
+  static const auto encode = find_map_encoder();
+  const auto stride = static_cast<cuuint64_t>(matrix.stride * size_of(matrix.dtype));
+  const cuuint64_t strides[] = {stride, shape.outer_stride};
+  const cuuint32_t steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, shape.type, shape.rank, matrix.data, shape.extents, strides, shape.box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, shape.promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require<DeviceError>(status == CUDA_SUCCESS, "the driver refused a [{}, {}] matrix: error {}",
+                       matrix.rows, matrix.cols, static_cast<int>(status));
+  return map;
+}
+
+CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataType type, int unit) {
+  const auto units = static_cast<cuuint64_t>(matrix.cols * size_of(matrix.dtype) / unit);
+  return encode_map(matrix, {.type = type,
+                             .rank = 2,
+                             .extents = {units, static_cast<cuuint64_t>(matrix.rows)},
+                             .box = {static_cast<cuuint32_t>(kSliceBytes / unit),
+                                     static_cast<cuuint32_t>(box_rows)},
+                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             .outer_stride = 0});
+}
+
+}  // namespace
+
+CUtensorMap slice_map(const Matrix& matrix, int box_rows) {
+  return encode_slices(matrix, box_rows, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1);
+}
+
+CUtensorMap typed_slice_map(const Matrix& matrix, int box_rows) {
+  const bool half = matrix.dtype == DType::kF16;
+  return encode_slices(matrix, box_rows,
+                       half ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                       2);
+}
+
+CUtensorMap stacked_slice_map(const Matrix& matrix, int box_rows, int box_slices) {
+  const auto slices = static_cast<cuuint64_t>(matrix.cols * size_of(matrix.dtype) / kSliceBytes);
+  return encode_map(matrix, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                             .rank = 3,
+                             .extents = {kSliceBytes, static_cast<cuuint64_t>(matrix.rows), slices},
+                             .box = {kSliceBytes, static_cast<cuuint32_t>(box_rows),
+                                     static_cast<cuuint32_t>(box_slices)},
+                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             .outer_stride = kSliceBytes});
+}
+
+CUtensorMap sliding_map(const void* memory, std::int64_t bytes, int line_bytes, int row_bytes,
+                        int box_rows) {
+  const Matrix lines{const_cast<void*>(memory), DType::kF16, bytes / line_bytes, row_bytes / 2};
+  const auto rows = static_cast<cuuint32_t>(box_rows);
+  return encode_map(lines, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                            .rank = 3,
+                            .extents = {static_cast<cuuint64_t>(lines.cols), rows,
+                                        static_cast<cuuint64_t>(lines.rows)},
+                            .box = {kSliceBytes / 2, rows, 1},
+                            .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                            .outer_stride = static_cast<cuuint64_t>(line_bytes)});
+}
+
+}  // namespace tokenmill

@@ -1,9 +1,0 @@
-#include "kernels/replay_routes.h"
-
-#include "kernels/cuda/items.cuh"
-
-namespace tokenmill {
-
-void run_cuda(const ReplayRoutes& op, CudaStream& stream) { launch_items(op, stream); }
-
-}  // namespace tokenmill

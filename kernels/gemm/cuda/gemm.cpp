@@ -1,0 +1,97 @@
+#include "kernels/gemm/gemm.h"
+
+#include "base/error.h"
+#include "kernels/gemm/cuda/gemm_kernels.h"
+
+namespace tokenmill {
+namespace {
+
+enum class GemmRoute : std::uint8_t { kLibrary, kStreaming, kTiled };
+
+// Below this, cuBLASLt's choice of tile sizes gains more than our epilogues do.
+constexpr double kLeastTiledOccupancy = 0.8;
+// Below this, the streaming kernel's smaller tiles do.
+constexpr double kLeastDeterministicOccupancy = 0.5;
+
+GemmRoute fastest_gemm_route(const Gemm& op, const GpuTraits& gpu) {
+  if (!gpu.hopper) return GemmRoute::kLibrary;
+  if (op.x.values.rows <= 64) return GemmRoute::kStreaming;
+  // Our two kernels add a row's products in the same order. cuBLASLt's order depends on the rows.
+  if (gpu.deterministic) {
+    const bool tiled = linear::suits_tiled_gemm(op) &&
+                       linear::tiled_gemm_occupancy(op, gpu) >= kLeastDeterministicOccupancy;
+    return tiled ? GemmRoute::kTiled : GemmRoute::kStreaming;
+  }
+  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  if (!linear::suits_tiled_gemm(op)) return GemmRoute::kLibrary;
+  return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
+             ? GemmRoute::kTiled
+             : GemmRoute::kLibrary;
+}
+
+void require_gpu_layout(const Gemm& op) {
+  require(op.x.values.dtype != DType::kF32,
+          "gemm: the GPU runs bfloat16, float16 and FP8, not float32");
+  for (const Matrix& matrix : {op.x.values, op.weight.values, op.out.values}) {
+    const auto stride = static_cast<std::uintptr_t>(matrix.stride * size_of(matrix.dtype));
+    require((reinterpret_cast<std::uintptr_t>(matrix.data) | stride) % 16 == 0,
+            "gemm: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes",
+            matrix.rows, matrix.cols);
+  }
+}
+
+}  // namespace
+
+bool linear::try_sharing_gemm(const Gemm& op, CudaStream& stream) {
+  if (op.out.values.bytes() == 0 || fastest_gemm_route(op, stream.gpu()) != GemmRoute::kStreaming) {
+    return false;
+  }
+  validate(op);
+  require_gpu_layout(op);
+  run_streaming_gemm(op, plan_streaming_gemm(op, stream.gpu(), true), stream);
+  return true;
+}
+
+bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
+  const GemmRoute route = fastest_gemm_route(op, stream.gpu());
+  // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
+  if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && route != GemmRoute::kStreaming;
+  // Only the tiled kernel's SwiGLU can round as the separate ops do.
+  return stream.deterministic() ? route == GemmRoute::kTiled : route != GemmRoute::kLibrary;
+}
+
+bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
+  const GemmRoute route = fastest_gemm_route(op.gemm, stream.gpu());
+  if (route == GemmRoute::kStreaming) return linear::suits_streaming_gemm(op);
+  return route == GemmRoute::kTiled && linear::suits_tiled_gemm(op);
+}
+
+void run_cuda(const GemmAndRope& op, CudaStream& stream) {
+  validate(op.gemm);
+  require_gpu_layout(op.gemm);
+  check_kv_cache(GemmAndRope::kName, op.rope.shape, op.rope.cache, op.rope.qkv.dtype);
+  require(can_fuse_cuda(op, stream), "gemm: no kernel for this shape has RoPE built in");
+  if (linear::suits_streaming_gemm(op)) return linear::run_streaming_gemm(op, stream);
+  linear::run_tiled_gemm(op, stream);
+}
+
+void run_cuda(const Gemm& op, CudaStream& stream) {
+  validate(op);
+  require_gpu_layout(op);
+  if (op.out.values.rows == 0 || op.out.values.cols == 0) return;
+  const GemmRoute route = fastest_gemm_route(op, stream.gpu());
+  if (route == GemmRoute::kTiled) return linear::run_tiled_gemm(op, stream);
+  require(op.epilogue == Epilogue::kStore || stream.gpu().hopper,
+          "gemm: no kernel for this GPU has that epilogue built in");
+  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  if (route == GemmRoute::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
+  if (stream.gpu().hopper) {
+    return linear::run_streaming_gemm(op, linear::plan_streaming_gemm(op, stream.gpu()), stream);
+  }
+  require<DeviceError>(op.x.values.dtype == DType::kFp8,
+                       "cuBLASLt cannot multiply [{}, {}] by {} outputs in {}", op.x.values.rows,
+                       op.x.values.cols, op.weight.values.rows, name_of(op.x.values.dtype));
+  linear::run_portable_fp8_gemm(op, stream);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,352 @@
+// A block takes 16 heads of the rows in its share (see plan.h). Lines come 32 at a time,
+// and are read from memory once for all those heads, as keys and as values. The warps share the
+// work by columns: each has a quarter of every score, and after they have added those up, a quarter
+// of the output. Narrower lines are padded with zeros.
+
+#include <numbers>
+
+#include "kernels/common/cuda/launch.cuh"
+#include "kernels/common/cuda/ptx.cuh"
+#include "kernels/common/cuda/warp.cuh"
+#include "kernels/mla/cuda/plan.h"
+#include "kernels/mla/mla.h"
+
+namespace tokenmill {
+namespace latent {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kLinesPerCopy = kThreads / 8;  // eight lanes copy a line
+constexpr int kLineValues = kMaxLatentRank + kMaxLatentRopeDim;
+constexpr int kLineStride =
+    2 * kLineValues + 16;  // bytes; the padding spreads lines over the banks
+constexpr int kKeyCols = kLineValues / kWarps;
+constexpr int kValueCols = kMaxLatentRank / kWarps;
+
+struct AttendShared {
+  std::byte lines[2][kLines][kLineStride];
+  float4 scores[kWarps][kLines / 8][32];
+};
+
+// Which shares have a row's tiles. On a deterministic stream the first has them all.
+struct Parts {
+  int first_tile;  // in the line
+  int tiles;
+  int first_share;
+  int count;
+
+  __device__ Parts(const Plan& plan, int row, int quota, bool splits)
+      : first_tile(plan.row_begins[row] + kSetUpTiles),
+        tiles(plan.row_begins[row + 1] - first_tile),
+        first_share(first_tile / quota),
+        count(splits && tiles > 2 ? (first_tile + tiles - 1) / quota - first_share + 1 : 1) {}
+
+  // A part's unscaled sums, then its largest score and its mass. A share has at most two parts: one
+  // that continues a row, and one that begins a row.
+  __device__ float* partial(const AttendLatent& op, int part, int head) const {
+    const int slot = 2 * (first_share + part) + (part == 0 ? 1 : 0);
+    return static_cast<float*>(op.partials.data) +
+           (slot * op.shape.heads + head) * op.partials.stride;
+  }
+};
+
+// A lane holds heads lane / 4 and 8 more. Scores are in powers of 2.
+template <class T>
+class AttendBlock {
+ public:
+  __device__ AttendBlock(const AttendLatent& op, AttendShared& shared, int row, int first_head)
+      : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
+
+  __device__ void attend(int first, int end) {
+    const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
+    find_lines(span, first, end);
+    if (first + kLines > span.start) wait_for_previous_kernel();
+    __syncthreads();  // every warp has done with the block's last row
+    load_lines(first, end, 0);
+    find_lines(span, first + kLines, end);
+    prefetch_lines();
+    wait_for_previous_kernel();
+    release_next_kernel();
+    load_queries();
+#pragma unroll 1
+    for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
+      ptx::wait_for_copies<0>();
+      __syncthreads();  // these lines have landed, and every warp has done with the last
+      if (position + kLines < end) load_lines(position + kLines, end, stage ^ 1);
+      find_lines(span, position + 2 * kLines, end);
+      const std::uint32_t lines = ptx::shared_address(shared_.lines[stage]);
+      float scores[kLines / 8][4];
+      score(lines, scores);
+      soften(scores, end - position);
+      prefetch_lines();
+      add_values(lines, scores);
+    }
+    for (float& mass : mass_) mass = quad_sum(mass);
+  }
+
+  // To the output if the row has one part.
+  __device__ void store(const Parts& parts, int part) const {
+    const bool whole = parts.count == 1;
+    const LatentShape& shape = op_.shape;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int head = first_head_ + lane() / 4 + 8 * h;
+      if (head >= shape.heads) continue;
+      float* partial = whole ? nullptr : parts.partial(op_, part, head);
+      T* out = op_.out.template at<T>(row_, head * shape.rank);
+      const float inverse = 1 / mass_[h];
+#pragma unroll
+      for (int j = 0; j < kValueCols / 8; ++j) {
+        const int col = warp() * kValueCols + 8 * j + lane() % 4 * 2;
+        const float2 pair{sums_[j][2 * h], sums_[j][2 * h + 1]};
+        if (col >= shape.rank) continue;
+        if (whole) {
+          *reinterpret_cast<std::uint32_t*>(out + col) =
+              ptx::pack<T>(pair.x * inverse, pair.y * inverse);
+        } else {
+          *reinterpret_cast<float2*>(partial + col) = pair;
+        }
+      }
+      if (!whole && warp() == 0 && lane() % 4 == 0) {
+        *reinterpret_cast<float2*>(partial + shape.rank) = {largest_[h], mass_[h]};
+      }
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int warp() { return threadIdx.x / 32; }
+
+  // A turn ahead of `load_lines`, so that no copy waits for the page table.
+  __device__ void find_lines(const BatchSpan& span, int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kLines; i += kLinesPerCopy) {
+      const int position = min(first + i + static_cast<int>(threadIdx.x) / 8, end - 1);
+      next_lines_[i / kLinesPerCopy] =
+          latent_line<const T>(op_.batch, span, op_.cache, op_.shape.line(), position);
+    }
+  }
+
+  // Lines from `end` on are zeros, whatever the cache holds.
+  __device__ void load_lines(int first, int end, int stage) const {
+    const int width = op_.shape.line();
+#pragma unroll
+    for (int i = 0; i < kLines; i += kLinesPerCopy) {
+      const int line = i + threadIdx.x / 8;
+      const T* from = next_lines_[i / kLinesPerCopy];
+      const std::uint32_t to = ptx::shared_address(shared_.lines[stage][line]);
+#pragma unroll
+      for (int j = 0; j < kLineValues; j += 64) {
+        const int col = j + threadIdx.x % 8 * 8;
+        const bool real = col < width && first + line < end;
+        ptx::copy_16(to + 2 * col, from + (real ? col : 0), real);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  // Shared memory has room for one turn's lines on their way, which leaves gaps in the traffic.
+  __device__ void prefetch_lines() const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % 8 != 0) return;
+    for (const T* line : next_lines_) ptx::prefetch_bulk(line, 2 * op_.shape.line());
+#endif
+  }
+
+  __device__ void load_queries() {
+    const int width = op_.shape.line();
+    const T* queries = op_.queries.template at<T>(row_);
+#pragma unroll
+    for (int k = 0; k < kKeyCols / 16; ++k) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int head = first_head_ + lane() / 4 + i % 2 * 8;
+        const int col = warp() * kKeyCols + 16 * k + i / 2 * 8 + lane() % 4 * 2;
+        queries_[k][i] = head < op_.shape.heads && col < width
+                             ? *reinterpret_cast<const std::uint32_t*>(queries + head * width + col)
+                             : 0;
+      }
+    }
+  }
+
+  // Every warp ends with the same bits.
+  __device__ void score(std::uint32_t lines, float (&scores)[kLines / 8][4]) const {
+    float own[kLines / 8][4] = {};
+#pragma unroll
+    for (int k = 0; k < kKeyCols / 16; ++k) {
+#pragma unroll
+      for (int n = 0; n < kLines; n += 16) {
+        std::uint32_t keys[4];
+        ptx::load_fragments(keys, lines + (n + lane() / 16 * 8 + lane() % 8) * kLineStride +
+                                      2 * (warp() * kKeyCols + 16 * k + lane() / 8 % 2 * 8));
+        ptx::mma<T>(own[n / 8], queries_[k], keys[0], keys[1]);
+        ptx::mma<T>(own[n / 8 + 1], queries_[k], keys[2], keys[3]);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kLines / 8; ++j) {
+      shared_.scores[warp()][j][lane()] = {own[j][0], own[j][1], own[j][2], own[j][3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kLines / 8; ++j) {
+      scores[j][0] = scores[j][1] = scores[j][2] = scores[j][3] = 0;
+#pragma unroll
+      for (int other = 0; other < kWarps; ++other) {
+        const float4 part = shared_.scores[other][j][lane()];
+        scores[j][0] += part.x;
+        scores[j][1] += part.y;
+        scores[j][2] += part.z;
+        scores[j][3] += part.w;
+      }
+    }
+  }
+
+  // Turns the first `real` scores into weights and the rest into zeros, and rescales the past.
+  __device__ void soften(float (&scores)[kLines / 8][4], int real) {
+    const float scale = op_.softmax_scale * std::numbers::log2e_v<float>;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float largest = largest_[h];
+#pragma unroll
+      for (int i = 0; i < kLines / 4; ++i) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        score = i / 2 * 8 + lane() % 4 * 2 + i % 2 < real ? score * scale : -INFINITY;
+        largest = fmaxf(largest, score);
+      }
+      largest = quad_max(largest);
+      const float fade = ptx::fast_exp2(largest_[h] - largest);
+      largest_[h] = largest;
+      mass_[h] *= fade;
+#pragma unroll
+      for (int i = 0; i < kLines / 4; ++i) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        score = ptx::fast_exp2(score - largest);
+        mass_[h] += score;
+      }
+#pragma unroll
+      for (auto& sums : sums_) {
+        sums[2 * h] *= fade;
+        sums[2 * h + 1] *= fade;
+      }
+    }
+  }
+
+  __device__ void add_values(std::uint32_t lines, const float (&weights)[kLines / 8][4]) {
+#pragma unroll
+    for (int k = 0; k < kLines; k += 16) {
+      std::uint32_t a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float(&four)[4] = weights[k / 8 + i / 2];
+        a[i] = ptx::pack<T>(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int n = 0; n < kValueCols; n += 16) {
+        std::uint32_t values[4];
+        ptx::load_fragments<true>(values, lines + (k + lane() % 16) * kLineStride +
+                                              2 * (warp() * kValueCols + n + lane() / 16 * 8));
+        ptx::mma<T>(sums_[n / 8], a, values[0], values[1]);
+        ptx::mma<T>(sums_[n / 8 + 1], a, values[2], values[3]);
+      }
+    }
+  }
+
+  const AttendLatent& op_;
+  AttendShared& shared_;
+  int row_;
+  int first_head_;
+  const T* next_lines_[kLines / kLinesPerCopy];
+  std::uint32_t queries_[kKeyCols / 16][4];
+  float sums_[kValueCols / 8][4] = {};
+  float largest_[2] = {-INFINITY, -INFINITY};
+  float mass_[2] = {};  // until the end, only this lane's share
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    attend_latent_kernel(const __grid_constant__ AttendLatent op, Plan plan, bool splits) {
+  extern __shared__ __align__(16) std::byte attend_shared[];
+  const int share = blockIdx.y;
+  const int quota = plan.header->quota;
+#pragma unroll 1
+  for (int row = plan.header->first_rows[share];
+       row < op.out.rows && plan.row_begins[row] < (share + 1) * quota; ++row) {
+    const Parts parts(plan, row, quota, splits);
+    const int part = share - parts.first_share;
+    if (parts.tiles <= 0 || part < 0 || part >= parts.count) continue;
+    const int position = op.batch.positions[row];
+    const int oldest = first_visible(position, op.shape.window);
+    const auto position_at = [&](int at) {
+      return oldest + (at * quota - parts.first_tile) * kLines;
+    };
+    AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
+                         blockIdx.x * kHeads);
+    block.attend(part == 0 ? oldest : position_at(share),
+                 part + 1 == parts.count ? position + 1 : position_at(share + 1));
+    block.store(parts, part);
+  }
+  // The end of this kernel must imply the end of the one ahead.
+  if (share == 0) wait_for_previous_kernel();
+}
+
+// A block per row and head; a thread sums four columns over the parts, in their order.
+__global__ void __launch_bounds__(kThreads)
+    merge_parts_kernel(const __grid_constant__ AttendLatent op, Plan plan) {
+  release_next_kernel();
+  const int row = blockIdx.x;
+  const int head = blockIdx.y;
+  const int rank = op.shape.rank;
+  const Parts parts(plan, row, plan.header->quota, true);
+  const int count = parts.count;
+  if (count > 1 || row == 0) wait_for_previous_kernel();
+  if (count == 1) return;
+  __shared__ float2 totals[kMostParts];
+  if (threadIdx.x < count) {
+    totals[threadIdx.x] =
+        *reinterpret_cast<const float2*>(parts.partial(op, threadIdx.x, head) + rank);
+  }
+  __syncthreads();
+  const int col = 4 * threadIdx.x;
+  if (col >= rank) return;
+  float largest = -INFINITY;
+  for (int part = 0; part < count; ++part) largest = fmaxf(largest, totals[part].x);
+  float mass = 0;
+  float4 sums{};
+#pragma unroll 8
+  for (int part = 0; part < count; ++part) {
+    const float fade = ptx::fast_exp2(totals[part].x - largest);
+    const float4 own = *reinterpret_cast<const float4*>(parts.partial(op, part, head) + col);
+    mass += fade * totals[part].y;
+    sums = {sums.x + fade * own.x, sums.y + fade * own.y, sums.z + fade * own.z,
+            sums.w + fade * own.w};
+  }
+  ptx::store_4(op.out.at(row, head * rank), col, op.out.dtype,
+               {sums.x / mass, sums.y / mass, sums.z / mass, sums.w / mass});
+}
+
+}  // namespace
+}  // namespace latent
+
+void run_cuda(const AttendLatent& op, CudaStream& stream) {
+  using namespace latent;
+  validate(op);
+  if (op.out.rows == 0) return;
+  const Plan plan(op.plan, op.batch.rows);
+  const bool splits = !stream.deterministic();
+  with_half_type(op.out.dtype, AttendLatent::kName, [&]<class T>(T) {
+    launch(attend_latent_kernel<T>,
+           {.blocks = dim3(ceil_div(op.shape.heads, kHeads), share_count(op.shape, stream.gpu())),
+            .threads = kThreads,
+            .shared = sizeof(AttendShared),
+            .dependent = true},
+           stream, op, plan, splits);
+  });
+  if (!splits) return;
+  launch(merge_parts_kernel,
+         {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .dependent = true},
+         stream, op, plan);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,136 @@
+#pragma once
+
+#include "base/matrix.h"
+#include "kernels/attention/kv_cache.h"
+#include "kernels/common/batch.h"
+#include "kernels/common/op.h"
+
+// Multi-head latent attention in its absorbed form. A token caches one line: its latent, then its
+// rotated key. For every head the whole line is the key and the latent is the value, so queries are
+// mapped into the latent's space first, and results out of it afterwards.
+
+namespace tokenmill {
+
+constexpr int kMaxLatentRank = 512;
+constexpr int kMaxLatentRopeDim = 64;
+
+struct LatentShape {
+  int heads = 0;
+  int rank = 0;      // a multiple of 8
+  int rope_dim = 0;  // likewise
+  int window = 0;    // as in `AttentionShape`
+
+  TM_PORTABLE int line() const { return rank + rope_dim; }
+};
+
+// A layer's part of a page is [page_tokens, line], in the activations' type.
+template <class T>
+TM_PORTABLE T* latent_line(const Batch& batch, const BatchSpan& span, StateRef cache, int line,
+                           int position) {
+  return batch.page<T>(span, cache, position >> batch.page_shift) +
+         (position & (batch.page_tokens() - 1)) * line;
+}
+
+// Normalises each live row's latent, rotates its key and caches both. It rotates the end of each
+// head of `projected` into the end of that head of `queries`.
+struct CacheLatent {
+  static constexpr const char* kName = "cache_latent";
+  Batch batch{};
+  LatentShape shape{};
+  Matrix latent{};  // [rows, line]
+  Matrix norm{};    // [1, rank]
+  float epsilon = 0;
+  Matrix projected{};  // [rows, heads * (any width + rope_dim)]
+  Matrix angles{};     // from `RopeAngles`
+  // Inputs 2i and 2i + 1 are a pair, not i and i + rope_dim / 2. Outputs are in the second order.
+  bool interleaved = false;
+  Matrix queries{};  // [rows, heads * line]
+  StateRef cache{};
+
+  Cost cost() const {
+    return {
+        2.0 * batch.rows * (shape.line() + shape.heads * shape.rope_dim) * size_of(latent.dtype),
+        0};
+  }
+};
+
+// One matrix per head, each `step` values after the one before.
+struct HeadMatrices {
+  Matrix first{};
+  std::int64_t step = 0;
+
+  TM_PORTABLE Matrix operator[](int head) const {
+    return {first.at(0, head * step), first.dtype, first.rows, first.cols, first.stride};
+  }
+};
+
+// For each head, out = x * weight^T, summed in FP32. All sizes and strides are multiples of 8.
+struct HeadGemm {
+  static constexpr const char* kName = "head_gemm";
+  int heads = 0;
+  HeadMatrices x{};         // [rows, inputs]
+  HeadMatrices weight{};    // [outputs, inputs]
+  bool transposed = false;  // the weight is [inputs, outputs] instead
+  HeadMatrices out{};       // [rows, outputs]
+
+  Cost cost() const {
+    return {
+        static_cast<double>(heads * (x.first.bytes() + weight.first.bytes() + out.first.bytes())),
+        2.0 * static_cast<double>(heads * x.first.rows * x.first.cols * out.first.cols)};
+  }
+};
+
+// Cuts a step's latent attention into work for the device, once for all layers of one shape.
+struct PlanLatent {
+  static constexpr const char* kName = "plan_latent";
+  Batch batch{};
+  LatentShape shape{};
+  bool expands = false;  // wide spans take the form of latent_prefill.h
+  void* plan = nullptr;  // `latent_plan_bytes`, in any state
+
+  static Cost cost() { return {}; }
+};
+
+std::int64_t latent_plan_bytes(int rows, Stream& stream);
+std::int64_t cuda_latent_plan_bytes(int rows);
+
+// Causal attention over cached lines for any mix of spans. Their own lines are already cached, and
+// earlier ones were before `PlanLatent` ran.
+struct AttendLatent {
+  static constexpr const char* kName = "latent_attention";
+  // Of `partials`. Long contexts are cut into parts, to keep the GPU busy.
+  static constexpr int kPartialRows = 10240;
+  static constexpr int kPartialExtra = 4;
+
+  Batch batch{};
+  LatentShape shape{};
+  Matrix queries{};  // [rows, heads * line]
+  StateRef cache{};
+  float softmax_scale = 1;
+  Matrix partials{};  // [kPartialRows, rank + kPartialExtra] FP32, in any state
+  // [rows, heads * rank]. Inert rows are left unwritten. If the plan expands, so may be those of
+  // wide spans, and `out` may end after the last other row.
+  Matrix out{};
+  void* plan = nullptr;  // as `PlanLatent` left it
+
+  Cost cost() const {
+    return {batch.context_tokens * shape.line() * size_of(out.dtype) +
+                static_cast<double>(queries.bytes() + out.bytes()),
+            2 * batch.attended_pairs * shape.heads * (shape.line() + shape.rank)};
+  }
+};
+
+void validate(const CacheLatent& op);
+void validate(const HeadGemm& op);
+void validate(const AttendLatent& op);
+
+void run_cpu(const CacheLatent& op, ThreadPool& pool);
+void run_cuda(const CacheLatent& op, CudaStream& stream);
+void run_cpu(const HeadGemm& op, ThreadPool& pool);
+void run_cuda(const HeadGemm& op, CudaStream& stream);
+void run_cpu(const PlanLatent& op, ThreadPool& pool);
+void run_cuda(const PlanLatent& op, CudaStream& stream);
+void run_cpu(const AttendLatent& op, ThreadPool& pool);
+void run_cuda(const AttendLatent& op, CudaStream& stream);
+
+}  // namespace tokenmill

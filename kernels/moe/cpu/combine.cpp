@@ -1,0 +1,32 @@
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/common/cpu/rows.h"
+#include "kernels/moe/experts.h"
+
+namespace tokenmill {
+
+void run_cpu(const CombineExperts& op, ThreadPool& pool) {
+  validate(op);
+  const Routes& routes = op.routes;
+  const std::int64_t hidden = op.out.cols;
+  pool.for_each(routes.rows, [&](std::int64_t row, int /*thread*/) {
+    float* sums = thread_floats(ScratchUse::kRow, 2 * hidden);
+    float* values = sums + hidden;
+    const auto add = [&](const Matrix& matrix, std::int64_t index, float weight) {
+      load_row({matrix}, index, values);
+      for (std::int64_t i = 0; i < hidden; ++i) sums[i] += weight * values[i];
+    };
+    std::fill_n(sums, hidden, 0.0F);
+    for (std::int64_t pair = row * routes.choices; pair < (row + 1) * routes.choices; ++pair) {
+      if (routes.places[pair] >= 0) add(op.values, routes.places[pair], routes.weights[pair]);
+    }
+    if (op.shared.present()) {
+      const bool gated = op.shared_gate.present();
+      add(op.shared, row, gated ? 1 / (1 + std::exp(-*op.shared_gate.at<float>(row))) : 1);
+    }
+    store_row(sums, {op.out}, row, op.out.dtype);
+  });
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,70 @@
+// A thread sums 8 columns of one row.
+
+#include "kernels/common/cuda/values.cuh"
+#include "kernels/moe/experts.h"
+
+namespace tokenmill {
+namespace experts {
+namespace {
+
+constexpr int kCombineThreads = 128;
+constexpr int kCombineCols = 8;
+
+template <class T>
+__global__ void __launch_bounds__(kCombineThreads)
+    combine_kernel(const __grid_constant__ CombineExperts op) {
+  using Chunk = linear::Packed<T, kCombineCols>;
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const Routes& routes = op.routes;
+  const int row = blockIdx.x;
+  const int col = static_cast<int>(blockIdx.y * kCombineThreads + threadIdx.x) * kCombineCols;
+  if (col >= op.out.cols) return;
+  float sums[kCombineCols] = {};
+  const auto add = [&](const Chunk& chunk, float weight) {
+    float values[kCombineCols];
+    linear::unpack(chunk, values);
+#pragma unroll
+    for (int i = 0; i < kCombineCols; ++i) sums[i] += weight * values[i];
+  };
+  constexpr int kLoads = 8;  // on their way at once
+  for (int first = 0; first < routes.choices; first += kLoads) {
+    int places[kLoads];
+    float weights[kLoads];
+    Chunk chunks[kLoads] = {};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const bool exists = first + i < routes.choices;
+      places[i] = exists ? routes.places[row * routes.choices + first + i] : -1;
+      weights[i] = exists ? routes.weights[row * routes.choices + first + i] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (places[i] < 0) continue;
+      chunks[i] = linear::read_packed<kCombineCols>(op.values.at<T>(places[i], col));
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) add(chunks[i], weights[i]);
+  }
+  if (op.shared.present()) {
+    const bool gated = op.shared_gate.present();
+    add(linear::read_packed<kCombineCols>(op.shared.at<T>(row, col)),
+        gated ? 1 / (1 + expf(-*op.shared_gate.at<float>(row))) : 1);
+  }
+  linear::write_packed(linear::pack<T>(sums), op.out.at<T>(row, col));
+}
+
+}  // namespace
+}  // namespace experts
+
+void run_cuda(const CombineExperts& op, CudaStream& stream) {
+  using namespace experts;
+  validate(op);
+  const dim3 blocks(op.routes.rows, ceil_div(op.out.cols, kCombineThreads * kCombineCols));
+  with_half_type(op.out.dtype, CombineExperts::kName, [&]<class T>(T) {
+    launch(combine_kernel<T>, {.blocks = blocks, .threads = kCombineThreads, .dependent = true},
+           stream, op);
+  });
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/moe/experts.h"
+
+namespace tokenmill::experts {
+
+// Hopper's kernel for tall tiles of BF16 or FP8, without block scales, whose outputs fill 256 rows
+// of the weight at a time.
+bool suits_wide_gemm(const ExpertGemm& op);
+void run_wide_gemm(const ExpertGemm& op, CudaStream& stream);
+
+}  // namespace tokenmill::experts

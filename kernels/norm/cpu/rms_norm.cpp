@@ -1,0 +1,63 @@
+#include "kernels/norm/rms_norm.h"
+
+#include <cmath>
+
+#include "kernels/common/cpu/rows.h"
+
+namespace tokenmill {
+namespace {
+
+void add_values(float* values, const float* other, std::int64_t count) {
+  simd::dispatch([=]<class V>() {
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const std::int64_t left = count - i;
+      simd::store_first(
+          simd::load_first<V>(values + i, left) + simd::load_first<V>(other + i, left), values + i,
+          left);
+    }
+  });
+}
+
+void normalise_values(float* values, const float* gains, std::int64_t count, float epsilon) {
+  simd::dispatch([=]<class V>() {
+    V squares;
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const V value = simd::load_first<V>(values + i, count - i);
+      squares = fma(value, value, squares);
+    }
+    const V factor = V::splat(1 / std::sqrt(sum(squares) / static_cast<float>(count) + epsilon));
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const std::int64_t left = count - i;
+      const V value = simd::load_first<V>(values + i, left) * factor;
+      simd::store_first(value * simd::load_first<V>(gains + i, left), values + i, left);
+    }
+  });
+}
+
+}  // namespace
+
+void run_cpu(const RmsNormOp& op, ThreadPool& pool) {
+  validate(op);
+  const std::int64_t hidden = op.residual.cols;
+  const DType dtype = op.residual.dtype;
+  for_each_matrix_row(op.out.values, pool, [&](std::int64_t row, float* values) {
+    const std::int64_t source = op.gather != nullptr ? op.gather[row] : row;
+    if (source < 0) {
+      std::fill_n(values, hidden, 0.0F);
+      return store_row(values, op.out, row, dtype);
+    }
+    float* other = values + hidden;
+    load_row({op.residual}, source, values);
+    if (op.delta.present()) {
+      load_row({op.delta}, source, other);
+      add_values(values, other, hidden);
+      round_values(values, hidden, dtype);
+      if (op.gather == nullptr) store_row(values, {op.residual}, row, dtype);
+    }
+    load_row({op.weight}, 0, other);
+    normalise_values(values, other, hidden, op.epsilon);
+    store_row(values, op.out, row, dtype);
+  });
+}
+
+}  // namespace tokenmill

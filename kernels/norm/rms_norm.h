@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/common/op.h"
+#include "kernels/common/operand.h"
+
+namespace tokenmill {
+
+// residual += delta, rounded to its type; out = residual / rms(residual) * weight, in FP32.
+struct RmsNormOp {
+  static constexpr const char* kName = "rms_norm";
+  Matrix residual{};  // [rows, hidden]
+  Matrix delta{};     // [rows, hidden], or absent
+  Matrix weight{};    // [1, hidden]
+  float epsilon = 0;
+  Operand out{};  // [rows, hidden], of the residual's type or FP8
+  // If set, [out rows]: row i of `out` is made from this row of the inputs, or is zero for -1, and
+  // the residual is left unchanged.
+  const std::int32_t* gather = nullptr;
+
+  Cost cost() const {
+    const std::int64_t passes = delta.present() ? 3 : 1;
+    return {static_cast<double>(out.values.bytes() +
+                                passes * residual.row_range(0, out.values.rows).bytes()),
+            0};
+  }
+};
+
+void validate(const RmsNormOp& op);
+void run_cpu(const RmsNormOp& op, ThreadPool& pool);
+void run_cuda(const RmsNormOp& op, CudaStream& stream);
+
+}  // namespace tokenmill

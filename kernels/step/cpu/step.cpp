@@ -1,0 +1,17 @@
+#include "kernels/step/step_logic.h"
+
+namespace tokenmill {
+
+void run_cpu(const PrepareStep& op, ThreadPool& /*pool*/) {
+  for (int index = 0; index < op.batch.span_count; ++index) prepare_span(op, index, {});
+}
+
+void run_cpu(const AcceptTokens& op, ThreadPool& /*pool*/) {
+  for (int index = 0; index < op.batch.span_count; ++index) accept_span(op.memory, index);
+}
+
+void run_cpu(const ReportDrafts& op, ThreadPool& /*pool*/) {
+  for (int index = 0; index < op.batch.span_count; ++index) report_span_drafts(op.memory, index);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,44 @@
+#include "kernels/common/cuda/launch.cuh"
+#include "kernels/step/step_logic.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kSpansPerBlock = 64;
+
+// A block per span.
+__global__ void prepare_step_kernel(const PrepareStep op) {
+  prepare_span(op, static_cast<int>(blockIdx.x),
+               {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)});
+}
+
+// A thread per span, here and below.
+__global__ void accept_tokens_kernel(const StepMemory memory) {
+  accept_span(memory, static_cast<int>(blockIdx.x * kSpansPerBlock + threadIdx.x));
+}
+
+__global__ void report_drafts_kernel(const StepMemory memory) {
+  report_span_drafts(memory, static_cast<int>(blockIdx.x * kSpansPerBlock + threadIdx.x));
+}
+
+LaunchShape thread_per_span(const Batch& batch) {
+  return {.blocks = dim3(ceil_div(batch.span_count, kSpansPerBlock)), .threads = kSpansPerBlock};
+}
+
+}  // namespace
+
+void run_cuda(const PrepareStep& op, CudaStream& stream) {
+  const int threads = op.batch.max_span_tokens > 32 || op.batch.span_count < 64 ? 256 : 32;
+  launch(prepare_step_kernel, {.blocks = dim3(op.batch.span_count), .threads = threads}, stream,
+         op);
+}
+
+void run_cuda(const AcceptTokens& op, CudaStream& stream) {
+  launch(accept_tokens_kernel, thread_per_span(op.batch), stream, op.memory);
+}
+
+void run_cuda(const ReportDrafts& op, CudaStream& stream) {
+  launch(report_drafts_kernel, thread_per_span(op.batch), stream, op.memory);
+}
+
+}  // namespace tokenmill

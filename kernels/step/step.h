@@ -1,0 +1,100 @@
+#pragma once
+
+#include "kernels/common/batch.h"
+#include "kernels/common/op.h"
+#include "kernels/common/slot.h"
+#include "kernels/sampling/sample.h"
+#include "plan/plan.h"
+
+// The ops that begin and end a step. Between them the device carries each sequence on by itself.
+
+namespace tokenmill {
+
+// One of `count` threads that share a piece of work.
+struct Lane {
+  int index = 0;
+  int count = 1;
+};
+
+// The first words of a staged plan. Its other parts follow, packed, at these word offsets.
+struct StagedHeader {
+  std::int32_t span_count = 0;
+  std::int32_t rows = 0;
+  std::int32_t logit_rows = 0;
+  std::int32_t spans = 0;
+  std::int32_t setups = 0;
+  std::int32_t tokens = 0;
+  std::int32_t lists = 0;
+  std::int32_t tables[kMaxStateKinds] = {};
+  std::int32_t records = 0;  // where this step's records start in the results
+  PoolUpdate pool{};
+};
+
+// Device memory that every step uses at the same addresses.
+struct StepMemory {
+  std::int32_t* staged = nullptr;
+  Slot* slots = nullptr;
+  std::int32_t* lists = nullptr;
+  BatchSpan* spans = nullptr;  // these four are what `Batch` points to
+  std::int32_t* token_ids = nullptr;
+  std::int32_t* positions = nullptr;
+  std::int32_t* row_spans = nullptr;
+  LogitRow* logit_rows = nullptr;
+  std::int32_t* logit_sources = nullptr;  // the row that each is made from, or -1
+  std::int32_t* results = nullptr;        // a block per step in flight
+  int vocab = 0;
+
+  TM_PORTABLE const StagedHeader& header() const {
+    return *reinterpret_cast<const StagedHeader*>(staged);
+  }
+  TM_PORTABLE const Span& planned(int index) const {
+    return reinterpret_cast<const Span*>(staged + header().spans)[index];
+  }
+  TM_PORTABLE SpanRecord& record(const Span& span) const {
+    return *reinterpret_cast<SpanRecord*>(results + header().records + span.record);
+  }
+  // After `AcceptTokens`: whether the span's sequence has a new token, and will take another step.
+  TM_PORTABLE bool goes_on(int index) const {
+    if (index >= header().span_count) return false;
+    return record(planned(index)).accepted > 0 && slots[planned(index).slot].done == 0;
+  }
+};
+
+// Resolves the staged plan against the slots: sets up new slots, derives each span's positions and
+// tokens, writes those to the history, and makes padding and ended sequences inert.
+struct PrepareStep {
+  static constexpr const char* kName = "prepare_step";
+  StepMemory memory{};
+  Batch batch{};
+  int logit_rows = 0;  // padded
+
+  static Cost cost() { return {}; }
+};
+
+// Keeps each span's sampled tokens for as long as they equal its drafts, and one more. It moves the
+// slot on, and marks it done at a stop token, at its length limit or at a row without a token.
+struct AcceptTokens {
+  static constexpr const char* kName = "accept";
+  StepMemory memory{};
+  Batch batch{};
+
+  static Cost cost() { return {}; }
+};
+
+// Copies the slots' next drafts to the spans' records.
+struct ReportDrafts {
+  static constexpr const char* kName = "report_drafts";
+  StepMemory memory{};
+  Batch batch{};
+
+  static Cost cost() { return {}; }
+};
+
+void run_cpu(const PrepareStep& op, ThreadPool& pool);
+void run_cuda(const PrepareStep& op, CudaStream& stream);
+void run_cpu(const AcceptTokens& op, ThreadPool& pool);
+void run_cuda(const AcceptTokens& op, CudaStream& stream);
+void run_cpu(const ReportDrafts& op, ThreadPool& pool);
+void run_cuda(const ReportDrafts& op, CudaStream& stream);
+
+}  // namespace tokenmill

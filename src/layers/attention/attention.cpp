@@ -1,0 +1,163 @@
+#include "layers/attention/attention.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "checkpoint/kv_scales.h"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/rope.h"
+#include "kernels/pointwise/pointwise.h"
+
+namespace tokenmill {
+namespace {
+
+// Makes dummy attention sharp enough to pick out tokens, so that context and position matter.
+constexpr float kDummyQkvGain = 1.5F;
+
+AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole, int layer,
+                             int max_positions) {
+  return {.heads = scope.own_heads(whole.heads, "attention"),
+          .kv_heads = static_cast<int>(scope.share_heads(whole.kv_heads, 1).count),
+          .head_dim = whole.head_dim,
+          .window = scope.limited_window(whole.window, layer, max_positions)};
+}
+
+LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
+  const AttentionShape& shape = config.shape;
+  const Slice kv = scope.share_heads(shape.kv_heads, shape.head_dim);
+  LinearSpec spec{
+      .parts = {{(scope / "q_proj").path(), scope.share_heads(shape.heads, shape.head_dim)},
+                {(scope / "k_proj").path(), kv},
+                {(scope / "v_proj").path(), kv}},
+      .inputs = Slice::whole(config.inputs > 0 ? config.inputs : config.hidden),
+      .bias = config.qkv_bias,
+      .dummy_gain = kDummyQkvGain};
+  if (!config.gated) return spec;
+  // The gates move from between the queries to after the values.
+  const LinearPart both = spec.parts.front();
+  const Slice& own = both.outputs;
+  std::vector<LinearPart> queries;
+  for (std::int64_t row = 2 * own.first; row < 2 * (own.first + own.count);
+       row += 2 * shape.head_dim) {
+    queries.push_back({both.module, {row, shape.head_dim, 2 * own.total}});
+    spec.parts.push_back({both.module, {row + shape.head_dim, shape.head_dim, 2 * own.total}});
+  }
+  spec.parts.insert(spec.parts.erase(spec.parts.begin()), queries.begin(), queries.end());
+  return spec;
+}
+
+KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
+                         const AttentionShape& shape, const Rotary& rotary) {
+  BuildContext& context = scope.context();
+  if (context.kv_dtype == DType::kFp8 && shape.head_dim % 16 != 0) {
+    require(!context.kv_dtype_demanded,
+            "an FP8 KV cache needs a head size that is a multiple of 16, and this model's is {}; "
+            "leave the cache's dtype at auto",
+            shape.head_dim);
+    context.kv_dtype = context.dtype;
+  }
+  const KvSource source{.module = scope.path(),
+                        .outputs = scope.share_heads(config.shape.kv_heads, shape.head_dim),
+                        .inputs = config.inputs > 0 ? config.inputs : config.hidden,
+                        .input_norms = config.input_norms,
+                        .bias = config.qkv_bias,
+                        .head_norms = config.head_norms,
+                        .one_plus = config.one_plus,
+                        .rope_factor = rotary.factor()};
+  const KvScales scales = find_kv_scales(source, context.kv_dtype == DType::kFp8, context.weights);
+  return {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
+                                               shape.window),
+          .dtype = context.kv_dtype,
+          .key_scale = scales.key,
+          .value_scale = scales.value};
+}
+
+}  // namespace
+
+Attention::Attention(const Scope& scope, const AttentionConfig& config, const Rotary& rotary,
+                     int layer)
+    : shape_(shape_on_rank(scope, config.shape, layer, rotary.max_positions())),
+      rotary_(rotary),
+      qkv_(qkv_spec(scope, config), scope, "gemm qkv"),
+      output_({.parts = {{(scope / "o_proj").path(), Slice::whole(config.hidden)}},
+               .inputs = scope.share_heads(config.shape.heads, config.shape.head_dim),
+               .bias = config.output_bias},
+              scope, "gemm output"),
+      epsilon_(config.epsilon),
+      gated_(config.gated),
+      softmax_scale_(config.softmax_scale > 0 ? config.softmax_scale
+                                              : 1 / std::sqrt(static_cast<float>(shape_.head_dim))),
+      cache_(declare_kv_cache(scope, config, shape_, rotary)),
+      plan_key_(scope.step_key(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads,
+                                    shape_.head_dim, cache_.state.kind, name_of(cache_.dtype)))) {
+  if (config.head_norms) {
+    query_norm_ =
+        (scope / "q_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
+    key_norm_ = (scope / "k_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
+  }
+}
+
+void* Attention::planned_workspace(Step& step) const {
+  return step.once(plan_key_, [&] {
+    const Batch& batch = step.batch();
+    void* workspace = step.keep_bytes(attention_workspace_bytes(batch, shape_, step.stream()));
+    step.run(
+        PlanAttention{.batch = batch, .shape = shape_, .cache = cache_, .workspace = workspace});
+    return workspace;
+  });
+}
+
+bool Attention::project(Step& step, const LinearInput& input, const Matrix& angles,
+                        const Matrix& qkv) const {
+  const std::int64_t gates = gated_ ? std::int64_t{shape_.heads} * shape_.head_dim : 0;
+  const RopeAndCache rope{.batch = step.batch(),
+                          .shape = shape_,
+                          .qkv = qkv.col_range(0, qkv.cols - gates),
+                          .angles = angles,
+                          .query_norm = query_norm_,
+                          .key_norm = key_norm_,
+                          .epsilon = epsilon_,
+                          .cache = cache_};
+  if (!gated_) return qkv_.rope_and_cache(step, input, rope);
+  qkv_(step, input, qkv);
+  step.run(rope);
+  return false;
+}
+
+void Attention::cache(Step& step, const Matrix& input) const {
+  const Step::Frame frame(step);
+  const Matrix angles = rotary_.angles(step);
+  project(step, {input}, angles, step.scratch(input.rows, qkv_.outputs(), input.dtype));
+}
+
+Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) const {
+  const Step::Frame frame(step);
+  const Batch& batch = step.batch();
+  void* workspace = planned_workspace(step);
+  const Matrix angles = rotary_.angles(step);
+
+  const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
+  const bool fused =
+      project(step, input.present() ? LinearInput(input) : x.input_of(qkv_, step), angles, qkv);
+  const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
+  const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
+                               : output_.piecewise_input(step, batch.rows);
+  const PagedAttention attention{.batch = batch,
+                                 .shape = shape_,
+                                 .queries = qkv.col_range(0, width),
+                                 .cache = cache_,
+                                 .softmax_scale = softmax_scale_,
+                                 .workspace = workspace,
+                                 .out = mixed,
+                                 .follows_gemm = fused};
+  if (!x.wants_no_rows()) step.run(attention);
+  if (gated_) {
+    step.run(Pointwise{.formula = Formula::kSigmoidGate,
+                       .in = mixed.values,
+                       .other = qkv.col_range(qkv.cols - width, width),
+                       .out = mixed.values});
+  }
+  return x.finish(step, output_, x.narrow(step, mixed));
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,231 @@
+#include "layers/attention/mla.h"
+
+#include "base/error.h"
+#include "kernels/mla/prefill.h"
+#include "kernels/norm/rms_norm.h"
+
+namespace tokenmill {
+namespace {
+
+// transformers gives the inner norms this, whatever `rms_norm_eps` is.
+constexpr float kLatentEpsilon = 1e-6F;
+// Makes dummy attention sharp enough to pick out tokens, so that context and position matter.
+constexpr float kDummyQueryGain = 2;
+// The expanded form takes this many positions at a time for 16 heads, and fewer for more: 256 MiB.
+constexpr int kChunkPositions = 32768;
+
+LatentAttentionConfig latent_config_on_rank(const Scope& scope, LatentAttentionConfig config,
+                                            int layer, int max_positions) {
+  config.shape.heads = scope.own_heads(config.shape.heads, "attention");
+  config.shape.window = scope.limited_window(config.shape.window, layer, max_positions);
+  return config;
+}
+
+LinearPart query_part(const Scope& scope, const LatentAttentionConfig& config) {
+  return {scope.path(),
+          scope.share_heads(config.shape.heads, config.key_dim + config.shape.rope_dim)};
+}
+
+LinearSpec latent_input_spec(const Scope& scope, const LatentAttentionConfig& config) {
+  LinearPart queries{(scope / "q_a_proj").path(), Slice::whole(config.query_rank)};
+  if (config.query_rank == 0) {
+    queries = query_part(scope / "q_proj", config);
+    require<CheckpointError>(!config.bias, "attention_bias needs a q_lora_rank; use another model");
+  }
+  return {.parts = {queries,
+                    {(scope / "kv_a_proj_with_mqa").path(), Slice::whole(config.shape.line())}},
+          .inputs = Slice::whole(config.hidden),
+          .bias = config.bias,
+          .dummy_gain = config.query_rank == 0 ? kDummyQueryGain : 1};
+}
+
+LinearSpec expansion_spec(const Scope& scope, const LatentAttentionConfig& config) {
+  const Scope module = scope / "kv_b_proj";
+  const Slice outputs = module.share_heads(config.shape.heads, config.key_dim + config.value_dim);
+  return {.parts = {{module.path(), outputs}},
+          .inputs = Slice::whole(config.shape.rank),
+          .keep_wide = true,
+          .always_widen = true};
+}
+
+Matrix load_expansion(const Scope& scope, const LatentAttentionConfig& config) {
+  const BuildContext& context = scope.context();
+  return load_linear_weights(expansion_spec(scope, config), context.dtype, context.weights)
+      .weight.values;
+}
+
+StateRef declare_latents(BuildContext& context, const LatentShape& shape) {
+  require(!context.kv_dtype_demanded,
+          "latent attention has no FP8 KV cache; leave the cache's dtype at auto");
+  context.kv_dtype = context.dtype;
+  return context.state.declare_paged(shape.line() * size_of(context.dtype), shape.window);
+}
+
+}  // namespace
+
+LatentAttention::LatentAttention(const Scope& scope, const LatentAttentionConfig& config,
+                                 const Rotary& rotary, int layer)
+    : config_(latent_config_on_rank(scope, config, layer, rotary.max_positions())),
+      rotary_(rotary),
+      input_(latent_input_spec(scope, config), scope, "gemm latent"),
+      latent_norm_((scope / "kv_a_layernorm").vector(config.shape.rank, RmsNorm::kDummyWeight)),
+      expansion_(load_expansion(scope, config)),
+      expansion_adapters_(expansion_spec(scope, config), {expansion_}, scope),
+      output_({.parts = {{(scope / "o_proj").path(), Slice::whole(config.hidden)}},
+               .inputs = scope.share_heads(config.shape.heads, config.value_dim),
+               .bias = config.bias},
+              scope, "gemm output"),
+      cache_(declare_latents(scope.context(), config_.shape)),
+      can_expand_(config.key_dim == kExpandedKeyDim && config.shape.rope_dim == kExpandedRopeDim &&
+                  config.value_dim == kExpandedValueDim && config_.shape.window == 0),
+      plan_keys_{scope.step_key(text("latent {} {}", config_.shape.heads, config_.shape.window)),
+                 scope.step_key(text("expanded latent {}", config_.shape.heads))} {
+  scope.context().reads_wide_spans |= can_expand_;
+  if (config.query_rank == 0) return;
+  query_norm_ = (scope / "q_a_layernorm").vector(config.query_rank, RmsNorm::kDummyWeight);
+  query_.emplace(LinearSpec{.parts = {query_part(scope / "q_b_proj", config)},
+                            .inputs = Slice::whole(config.query_rank),
+                            .dummy_gain = kDummyQueryGain},
+                 scope, "gemm query");
+}
+
+Matrix LatentAttention::project_queries(Step& step, const Matrix& compressed) const {
+  if (!query_) return compressed;
+  const Matrix projected = step.scratch(compressed.rows, query_->outputs(), compressed.dtype);
+  const Operand normed = query_->input(step, compressed.rows);
+  step.run(RmsNormOp{
+      .residual = compressed, .weight = query_norm_, .epsilon = kLatentEpsilon, .out = normed});
+  (*query_)(step, normed, projected);
+  return projected;
+}
+
+void LatentAttention::expand(Step& step, const HeadGemm& op, const char* label) const {
+  if (!expansion_adapters_.active(step)) return step.run(op, label);
+  const bool keys = op.transposed;
+  AdaptHeads adapt{.tables = step.adapters(),
+                   .target = expansion_adapters_.targets().first,
+                   .batch = step.batch(),
+                   .form = RowUpdate::Form::kGains,
+                   .heads = op.heads,
+                   .wide = keys ? op.out : op.x,
+                   .narrow = keys ? op.x : op.out,
+                   .first_output = keys ? 0 : config_.key_dim,
+                   .head_outputs = config_.key_dim + config_.value_dim};
+  if (keys) step.run(adapt);
+  step.run(op, label);
+  adapt.form = keys ? RowUpdate::Form::kTransposed : RowUpdate::Form::kForward;
+  step.run(adapt);
+}
+
+LatentAttention::Queries LatentAttention::make_queries(Step& step, const Normed& x) const {
+  const LatentShape& shape = config_.shape;
+  const int rows = step.batch().rows;
+  const Matrix absorbed = step.scratch(rows, shape.heads * shape.line(), expansion_.dtype);
+  const Matrix angles = rotary_.angles(step);
+  const Matrix inputs = step.scratch(rows, input_.outputs(), absorbed.dtype);
+  {
+    const Step::Frame frame(step);
+    input_(step, x.input_of(input_, step), inputs);
+  }
+  const std::int64_t query_cols = inputs.cols - shape.line();
+  const Matrix projected = project_queries(step, inputs.col_range(0, query_cols));
+  step.run(CacheLatent{.batch = step.batch(),
+                       .shape = shape,
+                       .latent = inputs.col_range(query_cols, shape.line()),
+                       .norm = latent_norm_,
+                       .epsilon = kLatentEpsilon,
+                       .projected = projected,
+                       .angles = angles,
+                       .interleaved = config_.interleaved,
+                       .queries = absorbed,
+                       .cache = cache_});
+  return {{projected.col_range(0, config_.key_dim), projected.cols / shape.heads}, absorbed};
+}
+
+void LatentAttention::attend_absorbed(Step& step, void* plan, const Queries& queries,
+                                      const Matrix& values) const {
+  const Step::Frame frame(step);
+  const LatentShape& shape = config_.shape;
+  const std::int64_t head_weights = expansion_.rows / shape.heads * shape.rank;
+  expand(step,
+         HeadGemm{.heads = shape.heads,
+                  .x = {queries.plain.first.row_range(0, values.rows), queries.plain.step},
+                  .weight = {expansion_.row_range(0, config_.key_dim), head_weights},
+                  .transposed = true,
+                  .out = {queries.absorbed.row_range(0, values.rows).col_range(0, shape.rank),
+                          shape.line()}},
+         "absorb keys");
+  const Matrix mixed = step.scratch(values.rows, shape.heads * shape.rank, values.dtype);
+  step.run(
+      AttendLatent{.batch = step.batch(),
+                   .shape = shape,
+                   .queries = queries.absorbed,
+                   .cache = cache_,
+                   .softmax_scale = config_.softmax_scale,
+                   .partials = step.scratch(AttendLatent::kPartialRows,
+                                            shape.rank + AttendLatent::kPartialExtra, DType::kF32),
+                   .out = mixed,
+                   .plan = plan});
+  expand(
+      step,
+      HeadGemm{.heads = shape.heads,
+               .x = {mixed.col_range(0, shape.rank), shape.rank},
+               .weight = {expansion_.row_range(config_.key_dim, config_.value_dim), head_weights},
+               .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
+      "expand values");
+}
+
+void LatentAttention::attend_expanded(Step& step, void* plan, const Queries& queries,
+                                      const Matrix& values) const {
+  const Step::Frame frame(step);
+  const LatentShape& shape = config_.shape;
+  const Batch& batch = step.batch();
+  const int chunk = round_up(kChunkPositions / ceil_div(shape.heads, 16), WideSpans::kAlignment);
+  const Matrix log_sums = step.scratch(batch.rows, shape.heads, DType::kF32);
+  for (int first = 0; first < batch.wide.context; first += chunk) {
+    const Step::Frame chunk_frame(step);
+    const int count = std::min(chunk, batch.wide.context - first);
+    const Matrix lines = step.scratch(count, shape.line(), values.dtype);
+    const Matrix keys_values = step.scratch(count, expansion_.rows, values.dtype);
+    step.run(GatherLatents{
+        .batch = batch, .cache = cache_, .plan = plan, .first = first, .lines = lines});
+    step.run(
+        Gemm{.x = {lines.col_range(0, shape.rank)}, .weight = {expansion_}, .out = {keys_values}},
+        "gemm expansion");
+    step.run(AttendExpanded{
+        .batch = batch,
+        .heads = shape.heads,
+        .plan = plan,
+        .first = first,
+        .queries = queries.plain,
+        .rotated_queries = {queries.absorbed.col_range(shape.rank, shape.rope_dim), shape.line()},
+        .keys_values = keys_values,
+        .rotated_keys = lines.col_range(shape.rank, shape.rope_dim),
+        .softmax_scale = config_.softmax_scale,
+        .log_sums = log_sums,
+        .out = values});
+  }
+}
+
+Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
+  const Step::Frame frame(step);
+  const Batch& batch = step.batch();
+  const bool expands = can_expand_ && batch.wide.context > 0 && !expansion_adapters_.active(step) &&
+                       prefers_expanded(step.stream());
+  void* plan = step.once(plan_keys_[expands ? 1 : 0], [&] {
+    void* memory = step.keep_bytes(latent_plan_bytes(batch.rows, step.stream()));
+    step.run(
+        PlanLatent{.batch = batch, .shape = config_.shape, .expands = expands, .plan = memory});
+    return memory;
+  });
+  const Queries queries = make_queries(step, x);
+  const Matrix values =
+      step.scratch(batch.rows, config_.shape.heads * config_.value_dim, expansion_.dtype);
+  // First, because it leaves anything in the rows of wide spans.
+  const int absorbed_rows = expands ? batch.wide.narrow_rows : batch.rows;
+  if (absorbed_rows > 0) attend_absorbed(step, plan, queries, values.row_range(0, absorbed_rows));
+  if (expands) attend_expanded(step, plan, queries, values);
+  return x.finish(step, output_, {values});
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,262 @@
+#include "layers/recurrent/recurrent.h"
+
+#include "base/format.h"
+#include "kernels/recurrent/gated_norm.h"
+
+namespace tokenmill {
+namespace {
+
+// A field of a stored matrix: this many rows for each head, or for each group.
+struct ScanField {
+  bool per_head = false;
+  int width = 0;
+};
+
+// This rank's rows of fields that are stored one after another. Neighbours are joined, so that a
+// matrix that is not cut stays one part.
+std::vector<Slice> held_rows(const ScanShare& share, const std::vector<ScanField>& fields) {
+  std::vector<Slice> rows;
+  std::int64_t total = 0;
+  for (const auto& [per_head, width] : fields) {
+    const Slice& held = per_head ? share.heads : share.groups;
+    const std::int64_t first = total + held.first * width;
+    if (rows.empty() || rows.back().first + rows.back().count != first) rows.push_back({first});
+    rows.back().count += held.count * width;
+    total += held.total * width;
+  }
+  for (Slice& slice : rows) slice.total = total;
+  return rows;
+}
+
+void add_held_rows(LinearSpec& spec, const Scope& module, const ScanShare& share,
+                   const std::vector<ScanField>& fields) {
+  for (const Slice& rows : held_rows(share, fields)) spec.parts.push_back({module.path(), rows});
+}
+
+// A stored matrix repeats the fields for each group. The parts take them in `order`, each over all
+// of this rank's groups.
+std::vector<LinearPart> deinterleave(const Scope& module, const ScanShare& share,
+                                     const std::vector<ScanField>& fields,
+                                     std::initializer_list<int> order) {
+  const std::int64_t stored_heads = share.heads.total / share.groups.total;
+  const std::int64_t held_heads = share.heads.count / share.groups.count;
+  std::vector<std::int64_t> firsts{0};
+  for (const auto& [per_head, width] : fields) {
+    firsts.push_back(firsts.back() + width * (per_head ? stored_heads : 1));
+  }
+  std::vector<LinearPart> parts;
+  for (const int field : order) {
+    const auto [per_head, width] = fields[field];
+    const std::int64_t skipped = per_head ? share.heads.first % stored_heads * width : 0;
+    for (std::int64_t i = 0; i < share.groups.count; ++i) {
+      parts.push_back({module.path(),
+                       {(share.groups.first + i) * firsts.back() + firsts[field] + skipped,
+                        width * (per_head ? held_heads : 1), share.groups.total * firsts.back()}});
+    }
+  }
+  return parts;
+}
+
+std::vector<ScanField> channel_fields(const ScanShape& shape) {
+  const ScanField values{true, shape.value_dim};
+  const ScanField keys{false, shape.key_dim};
+  if (shape.delta) return {keys, keys, values};
+  return {values, keys, keys};
+}
+
+LinearSpec recurrent_input_spec(const Scope& scope, const RecurrentConfig& config,
+                                const ScanShare& share) {
+  const ScanField values{true, config.shape.value_dim};
+  const ScanField keys{false, config.shape.key_dim};
+  LinearSpec spec{.inputs = Slice::whole(config.hidden), .bias = config.projection_bias};
+  if (!config.shape.delta) {
+    add_held_rows(spec, scope / "in_proj", share, {values, values, keys, keys, {true, 1}});
+  } else if (config.interleaved) {
+    spec.parts =
+        deinterleave(scope / "in_proj_qkvz", share, {keys, keys, values, values}, {3, 0, 1, 2});
+  } else {
+    add_held_rows(spec, scope / "in_proj_z", share, {values});
+    add_held_rows(spec, scope / "in_proj_qkv", share, channel_fields(config.shape));
+  }
+  return spec;
+}
+
+LinearSpec delta_input_spec(const Scope& scope, const RecurrentConfig& config,
+                            const ScanShare& share) {
+  LinearSpec spec{.parts = {{(scope / "in_proj_b").path(), share.heads},
+                            {(scope / "in_proj_a").path(), share.heads}},
+                  .inputs = Slice::whole(config.hidden),
+                  .keep_wide = true,
+                  .always_widen = true};
+  if (config.interleaved) {
+    spec.parts = deinterleave(scope / "in_proj_ba", share, {{true, 1}, {true, 1}}, {0, 1});
+  }
+  return spec;
+}
+
+// The slices of a stored vector, one after another.
+Matrix load_slices(const Scope& tensor, const std::vector<Slice>& slices, DType dtype,
+                   const DummyValues& dummy) {
+  WeightLoader& weights = tensor.context().weights;
+  std::int64_t count = 0;
+  for (const Slice& slice : slices) count += slice.count;
+  const Matrix values = weights.allocate(1, count, dtype);
+  std::int64_t first = 0;
+  for (const Slice& slice : slices) {
+    weights.fill_vector(tensor.path(), slice, values.col_range(first, slice.count), dummy);
+    first += slice.count;
+  }
+  return values;
+}
+
+const float* load_floats(const Scope& tensor, const std::vector<Slice>& slices,
+                         const DummyValues& dummy) {
+  return load_slices(tensor, slices, DType::kF32, dummy).at<float>(0);
+}
+
+Convolve load_convolution(const Scope& scope, const RecurrentConfig& config,
+                          const ScanShare& share) {
+  BuildContext& context = scope.context();
+  const int channels = share.shape.channels();
+  const std::vector<Slice> held = held_rows(share, channel_fields(config.shape));
+  const Matrix taps = context.weights.allocate(channels, kConvolutionTaps, DType::kF32);
+  std::int64_t first = 0;
+  for (const Slice& rows : held) {
+    context.weights.fill((scope / "weight").path(), {rows.total, 1, kConvolutionTaps},
+                         {.rows = rows,
+                          .cols = Slice::whole(kConvolutionTaps),
+                          .out = {taps.row_range(first, rows.count)}},
+                         {.deviation = 0.5F});
+    first += rows.count;
+  }
+  const std::int64_t bytes = Convolve::window_bytes(channels, context.dtype, context.max_drafts);
+  return {.weights = taps.at<float>(0),
+          .bias = config.convolution_bias ? load_floats(scope / "bias", held, {.deviation = 0.1F})
+                                          : nullptr,
+          .window = context.state.declare_fixed(bytes).offset};
+}
+
+ScanShare share_scan(const Scope& scope, const ScanShape& whole) {
+  const int heads = scope.own_heads(whole.heads, "recurrent");
+  ScanShare share{scope.share_heads(whole.heads, 1), scope.share_heads(whole.groups, 1), whole};
+  share.shape.heads = heads;
+  share.shape.groups = static_cast<int>(share.groups.count);
+  return share;
+}
+
+ScanState declare_scan_state(BuildContext& context, const RecurrentConfig& config,
+                             const ScanShape& shape) {
+  ScanState state{.dtype = context.recurrent_dtype.value_or(config.state_dtype),
+                  .drafts = context.max_drafts};
+  const std::int64_t checkpoint_bytes = shape.state_values() * size_of(state.dtype);
+  const std::int64_t ring_bytes = state.drafts * Scan::draft_bytes(shape, context.dtype);
+  state.checkpoint = context.state.declare_fixed(checkpoint_bytes + ring_bytes).offset;
+  state.ring = state.checkpoint + checkpoint_bytes;
+  return state;
+}
+
+}  // namespace
+
+RecurrentPosition::RecurrentPosition(const Scope& scope)
+    : state_(scope.context().state.declare_fixed(sizeof(std::int32_t))),
+      key_(scope.step_key(text("recurrence {}", state_.offset))) {}
+
+RecurrentPlan RecurrentPosition::plan(Step& step) const {
+  const Batch& batch = step.batch();
+  void* memory = step.once(key_, [&] {
+    void* kept = step.keep_bytes(RecurrentPlan::bytes(batch));
+    step.run(PlanRecurrence{batch, state_, RecurrentPlan::at(kept, batch)});
+    return kept;
+  });
+  return RecurrentPlan::at(memory, batch);
+}
+
+Recurrent::Recurrent(const Scope& scope, const RecurrentConfig& config,
+                     const RecurrentPosition& position)
+    : position_(position),
+      share_(share_scan(scope, config.shape)),
+      input_(recurrent_input_spec(scope, config, share_), scope, "gemm recurrent input"),
+      output_({.parts = {{(scope / "out_proj").path(), Slice::whole(config.hidden)}},
+               .inputs = scope.share_heads(config.shape.heads, config.shape.value_dim),
+               .bias = config.projection_bias},
+              scope, "gemm recurrent output"),
+      convolve_(load_convolution(scope / "conv1d", config, share_)),
+      // Dummy heads remember from a few tokens to a few hundred.
+      gates_{.shape = share_.shape,
+             .step_bias = load_floats(scope / "dt_bias", {share_.heads}, {-1, 0.5F}),
+             .log_rates = load_floats(scope / "A_log", {share_.heads}, {-2.5F, 1}),
+             .least_step = config.least_step,
+             .most_step = config.most_step},
+      scan_{.shape = share_.shape,
+            .state = declare_scan_state(scope.context(), config, share_.shape)},
+      norm_(load_slices(
+          scope / "norm.weight",
+          {config.shape.delta ? Slice::whole(config.shape.value_dim)
+                              : scope.share_heads(config.shape.heads, config.shape.value_dim)},
+          scope.context().dtype, RmsNorm::kDummyWeight)),
+      epsilon_(config.epsilon) {
+  if (config.shape.delta) {
+    delta_input_.emplace(delta_input_spec(scope, config, share_), scope, "gemm delta gates");
+  } else {
+    scan_.skip = load_floats(scope / "D", {share_.heads}, {1, 0.1F});
+  }
+}
+
+void Recurrent::normalise(Step& step, const Matrix& values, const Matrix& gate) const {
+  const ScanShape& shape = share_.shape;
+  GatedNorm norm{.in = values,
+                 .gate = gate,
+                 .weight = norm_,
+                 .group = shape.delta ? shape.value_dim : shape.value_width() / shape.groups,
+                 .gate_first = !shape.delta,
+                 .epsilon = epsilon_};
+  // Mamba's norm is of a whole group, which is on several ranks if there are more of those.
+  const Communicator& ranks = step.ranks();
+  if (const std::int64_t sharers = ranks.size() / share_.groups.total;
+      !shape.delta && sharers > 1) {
+    const Matrix squares = step.scratch(ranks.size(), values.rows, DType::kF32);
+    norm.squares = squares.row_range(ranks.rank(), 1);
+    step.run(norm);
+    step.all_gather(squares);
+    norm.squares = squares.row_range(share_.groups.first * sharers, sharers);
+  }
+  norm.out = values;
+  step.run(norm);
+}
+
+Matrix Recurrent::operator()(Step& step, const Normed& x) const {
+  const Step::Frame frame(step);
+  const ScanShape& shape = scan_.shape;
+  const int rows = step.batch().rows;
+  const int width = shape.value_width();
+  const DType dtype = norm_.dtype;
+  Convolve convolve = convolve_;
+  MakeGates gates = gates_;
+  Scan scan = scan_;
+  convolve.batch = scan.batch = step.batch();
+  convolve.plan = scan.plan = position_.plan(step);
+
+  const LinearInput in = x.input_of(delta_input_ ? *delta_input_ : input_, step);
+  const Matrix projected = step.scratch(rows, input_.outputs(), dtype);
+  input_(step, in, projected);
+  if (delta_input_) {
+    const Matrix both = step.scratch(rows, delta_input_->outputs(), DType::kF32);
+    (*delta_input_)(step, in, both);
+    gates.strengths = both.col_range(0, shape.heads);
+    gates.steps = both.col_range(shape.heads, shape.heads);
+  } else {
+    gates.steps = projected.col_range(width + shape.channels(), shape.heads);
+  }
+  convolve.in = projected.col_range(width, shape.channels());
+  convolve.out = gates.channels = scan.channels = step.scratch(rows, shape.channels(), dtype);
+  scan.gates = gates.out =
+      step.scratch(rows, shape.heads * sizeof(Gates), DType::kFp8).at<Gates>(0);
+  scan.out = step.scratch(rows, width, dtype);
+  step.run(convolve);
+  step.run(gates);
+  step.run(scan);
+  normalise(step, scan.out, projected.col_range(0, width));
+  return x.finish(step, output_, {scan.out});
+}
+
+}  // namespace tokenmill

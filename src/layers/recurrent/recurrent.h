@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/recurrent/convolve.h"
+#include "kernels/recurrent/scan.h"
+#include "layers/norm.h"
+
+namespace tokenmill {
+
+struct RecurrentConfig {
+  int hidden = 0;
+  ScanShape shape{};
+  bool projection_bias = false;
+  bool convolution_bias = false;
+  bool interleaved = false;  // the delta rule's projections are stored a group at a time
+  float epsilon = 0;
+  float least_step = 0;
+  float most_step = INFINITY;
+  DType state_dtype = DType::kF32;  // unless the caller chose one
+};
+
+// The position of a sequence's checkpoint, which all recurrent layers of a model share, as copies
+// of this share a plan within a step.
+class RecurrentPosition {
+ public:
+  explicit RecurrentPosition(const Scope& scope);
+
+  RecurrentPlan plan(Step& step) const;
+
+ private:
+  StateRef state_;
+  const void* key_;
+};
+
+// A rank's heads, and the groups whose keys and queries they read. Ranks repeat a group if there
+// are fewer groups than ranks.
+struct ScanShare {
+  Slice heads{};
+  Slice groups{};
+  ScanShape shape{};  // of those
+};
+
+// A Mamba-2 or a gated delta layer: projection, convolution, scan, gated norm and projection. It
+// declares its fixed state.
+class Recurrent {
+ public:
+  Recurrent(const Scope& scope, const RecurrentConfig& config, const RecurrentPosition& position);
+
+  Matrix operator()(Step& step, const Normed& x) const;
+
+ private:
+  void normalise(Step& step, const Matrix& values, const Matrix& gate) const;
+
+  RecurrentPosition position_;
+  ScanShare share_;
+  Linear input_;                       // the norm's gate, the channels, and Mamba's steps
+  std::optional<Linear> delta_input_;  // strengths, then steps; checkpoints leave it unquantised
+  Linear output_;
+  // The ops, less what belongs to a step.
+  Convolve convolve_;
+  MakeGates gates_;
+  Scan scan_;
+  Matrix norm_;
+  float epsilon_;
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,49 @@
+#include "runner/upload.h"
+
+#include <cstring>
+
+#include "kernels/step/step.h"
+
+namespace tokenmill {
+namespace {
+
+template <class T>
+constexpr int kWordsOf = sizeof(T) / sizeof(std::int32_t);
+
+}  // namespace
+
+std::int64_t staging_words(const StepLimits& limits) {
+  const std::int64_t per_slot = kWordsOf<SlotSetup> + kWordsOf<Span> + 1;  // 1: the next token
+  return round_up(kWordsOf<StagedHeader>, 2) + limits.slots * per_slot + limits.rows +
+         limits.staged_list_words + limits.table_entries;
+}
+
+std::int64_t stage_plan(const StepPlan& plan, const SlabLayout& layout, int records,
+                        std::int32_t* words) {
+  int used = round_up(kWordsOf<StagedHeader>, 2);
+  const auto append = [&]<class T>(const std::vector<T>& values) {
+    const int offset = used;
+    if (!values.empty()) std::memcpy(words + offset, values.data(), values.size() * sizeof(T));
+    used += static_cast<int>(values.size()) * kWordsOf<T>;
+    return offset;
+  };
+  StagedHeader header{.span_count = static_cast<int>(plan.spans.size()),
+                      .rows = plan.totals.rows,
+                      .logit_rows = plan.totals.logit_rows,
+                      .records = records,
+                      .pool = plan.totals.pool};
+  header.setups = append(plan.setups);  // first, because it holds 64-bit seeds
+  header.spans = append(plan.spans);
+  header.tokens = append(plan.tokens);
+  header.lists = append(plan.lists);
+  for (int kind = 0; kind < layout.kind_count(); ++kind) {
+    header.tables[kind] = used;
+    for (const PageId page : plan.pages[kind]) {
+      words[used++] = static_cast<std::int32_t>(layout.offset(kind, page) / kStateAlignment);
+    }
+  }
+  std::memcpy(words, &header, sizeof(header));
+  return used;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tokenmill {
+
+// The most words that `stage_plan` writes for a plan within the limits.
+std::int64_t staging_words(const StepLimits& limits);
+
+// Packs a plan for the device, behind a `StagedHeader`, turning page ids into this rank's
+// addresses. `records` is where its results go. Returns the words written.
+std::int64_t stage_plan(const StepPlan& plan, const SlabLayout& layout, int records,
+                        std::int32_t* words);
+
+}  // namespace tokenmill

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "plan/plan.h"
+#include "tokenmill/response.h"
+
+namespace tokenmill {
+
+struct Adapter;
+struct Job;
+
+// A sequence's next mask, made between its steps. Its thread owns the rest until `ready` is set.
+struct BackgroundMask {
+  std::atomic<bool> ready = false;
+  std::unique_ptr<Constraint> constraint;
+  std::vector<Token> tokens;  // that the constraint must move past first
+  std::vector<std::uint32_t> mask;
+  std::exception_ptr error;
+  std::chrono::nanoseconds time{};
+};
+
+// One choice of a request. The host knows what has been committed, and bounds on what the steps in
+// flight will add. A step of thousands of sequences costs what its cache misses do, so all that
+// planning and committing a plain token touch is at the start, here and in `Job`.
+struct alignas(64) Sequence {
+  enum class Stage : std::uint8_t {
+    kWaiting,  // for a slot
+    kRunning,
+    kPreempted,  // gives up its slot once its steps in flight have committed
+    kEnded,      // likewise, if it still has one
+  };
+
+  Job* job = nullptr;
+  Stage stage = Stage::kWaiting;
+  bool needs_setup = false;
+  bool masked = false;      // it has a constraint
+  bool processed = false;   // it has a logits processor
+  bool slow_masks = false;  // it sits out steps while each is made, and checks no drafts
+  RowFormat format{};       // of its generated tokens
+  int slot = -1;
+  int in_flight = 0;      // spans and copies that are planned and not committed
+  int computed = 0;       // positions whose state is committed
+  int planned_least = 0;  // and will be, once the steps in flight are
+  int planned_most = 0;
+  int fed = 0;  // the host supplies the tokens below this position; then the device continues
+  int max_length = 0;
+  // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
+  int route_backlog = -1;
+  bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves
+  bool retried = false;  // after that it was recomputed, and takes no drafts
+  std::int16_t adapter = -1;  // its slot on the device
+  std::int16_t rank_groups = 0;
+  std::vector<Token> tokens;  // the prompt and the committed output
+  std::vector<Token> drafts;  // the device's guesses after the last of those
+
+  bool frugal = false;         // it reuses and publishes nothing, and takes the fewest pages
+  bool batched = false;        // it waits for its prefix as part of the running static batch
+  std::int64_t last_turn = 0;  // see `FairShare`
+  int reported = 0;            // output tokens that responses have carried
+  int routed = 0;              // positions whose experts it has reported, or holds as news
+  ChoiceOutput news;           // all else since the last response
+  std::unique_ptr<Constraint> constraint;
+  int constrained = 0;                   // output tokens that the constraint has moved past
+  std::chrono::nanoseconds mask_debt{};  // time that its recent masks took beyond their allowance
+  std::shared_ptr<BackgroundMask> next_mask;
+
+  bool awaits_mask() const { return slow_masks && !(next_mask && next_mask->ready); }
+  bool feeding() const { return planned_least < fed; }
+  // Takes what is new of a record that starts at position `first` and is valid up to `computed`.
+  void add_routes(const std::int32_t* record, int first, const StepLimits& limits);
+};
+
+// An accepted request: its sequences, and what they have produced.
+struct Job {
+  // The request's end tokens include the checkpoint's.
+  Job(Request valid, int max_seq_len);
+  Job(const Job&) = delete;
+
+  int prompt_length() const { return static_cast<int>(request.prompt.size()); }
+  bool has_long_lists() const { return std::ssize(lists) > kSlotListWords; }
+  bool ends_on(Token token) const;
+  // Whether the sequence is yet to score prompt tokens. Only choice 0 does.
+  bool scores(const Sequence& sequence) const;
+  // Whether the other choices' news must wait, because the prompt's scores come no later.
+  bool awaits_scores() const;
+  RowFormat scored_format() const;
+  // Of the row that a span of tokens from the host samples.
+  RowFormat first_format(const Sequence& sequence) const;
+
+  // These take one row's record. `add_token` returns why the sequence ends there, if it does.
+  void add_score(const std::int32_t* record, int vocab);
+  FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
+                         int vocab);
+  // Moves all that is new into a response, the final one if no choice is open.
+  Response take_response();
+
+  std::uint64_t stop_filter = 0;  // bit t % 64 is set if an output that ends in t may have to stop
+  bool streaming = false;
+  bool wants_scores = false;  // of the prompt; here because every step asks, and `request` is cold
+  bool report_due = false;
+  int unreported_steps = 0;
+  RequestMetrics metrics;
+
+  RequestId id = 0;
+  Request request;
+  SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
+  std::vector<std::int32_t> lists;
+  // Long lists are on the device once, while any choice has a slot.
+  ListRef long_lists;
+  bool long_lists_staged = false;
+  std::vector<Sequence> sequences;
+  int open;           // sequences that have not ended
+  int slots = 0;      // that its sequences hold
+  int overtaken = 0;  // times, by requests of a higher priority
+  int scored = 0;     // prompt positions whose rows are committed
+  std::optional<std::string> error;
+  std::vector<PositionLogprobs> prompt_logprobs;
+  std::vector<float> context_logits;
+  std::shared_ptr<Adapter> adapter;  // from `AdapterCache::find`, if the request has one
+  bool holds_adapter = false;        // on the device, from its first try at a slot to its end
+  std::string adapter_digest;        // once the adapter is there
+
+ private:
+  void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab);
+  FinishReason stop_reason(Sequence& sequence) const;
+};
+
+}  // namespace tokenmill

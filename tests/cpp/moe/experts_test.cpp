@@ -1,0 +1,432 @@
+#include "kernels/moe/experts.h"
+
+#include <numeric>
+#include <set>
+
+#include "gemm/linear_test.h"
+#include "kernels/moe/expert_gemv.h"
+#include "kernels/pointwise/convert.h"
+#include "support/bad_input.h"
+
+namespace tokenmill {
+namespace {
+
+struct Choice {
+  int expert;
+  double weight;
+};
+
+// The rule, by sorting and in double precision.
+std::vector<Choice> expected_choices(const RouterRule& rule, const float* logits,
+                                     const std::vector<float>& bias) {
+  std::vector<double> scores(rule.experts);
+  double mass = 0;
+  for (int e = 0; e < rule.experts; ++e) mass += scores[e] = std::exp(double{logits[e]});
+  for (double& score : scores) score /= rule.sigmoid ? 1 + score : mass;
+  const auto best_first = [](int first, int count, const auto& merit) {
+    std::vector<int> order(count);
+    std::iota(order.begin(), order.end(), first);
+    std::ranges::stable_sort(order, std::greater{}, merit);
+    return order;
+  };
+  const auto key = [&](int e) { return scores[e] + (bias.empty() ? 0 : bias[e]); };
+  const int size = rule.experts / rule.groups;
+  const std::vector<int> groups = best_first(0, rule.groups, [&](int group) {
+    const std::vector<int> members = best_first(group * size, size, key);
+    return key(members[0]) + (rule.group_top == 2 ? key(members[1]) : 0);
+  });
+  const std::set<int> kept(groups.begin(), groups.begin() + rule.kept_groups);
+  std::vector<Choice> choices;
+  double sum = 0;
+  for (const int e : best_first(0, rule.experts, key)) {
+    if (!kept.contains(e / size) || std::ssize(choices) == rule.choices) continue;
+    choices.push_back({e, scores[e] * rule.scale});
+    sum += scores[e];
+  }
+  for (Choice& choice : choices) choice.weight /= rule.normalise ? sum : 1;
+  return choices;
+}
+
+struct GemmCase {
+  DType dtype = DType::kBF16;
+  Scaling x = Scaling::kNone;
+  Scaling weight = Scaling::kNone;
+  Scaling out = Scaling::kNone;
+  int inputs = 0;
+  int cols = 0;
+  bool gated = false;  // and gathered, as in a layer
+};
+
+class ExpertsTest : public LinearOpTest {
+ protected:
+  static bool is_inert(int row) { return row % 7 == 5; }
+
+  // Inert rows have NaN for logits.
+  RouteTokens prepare(const RouterRule& rule, std::vector<float> logits, int first = 0,
+                      int held = 0) {
+    const auto rows = static_cast<int>(logits.size() / rule.experts);
+    std::vector<std::int32_t> positions(rows);
+    for (int row = 0; row < rows; ++row) {
+      positions[row] = is_inert(row) ? -1 : row;
+      if (is_inert(row)) std::fill_n(&logits[row * rule.experts], rule.experts, NAN);
+    }
+    Routes routes{rows, rule.choices, rule.experts, first, held > 0 ? held : rule.experts};
+    routes.place_at(poisoned(routes.bytes()));
+    return {.batch = {.rows = rows, .positions = upload(positions)},
+            .rule = rule,
+            .logits = upload(logits, rows, DType::kF32),
+            .routes = routes};
+  }
+
+  // Of six experts, nearly all rows take the second, and none the fourth.
+  Routes uneven_routes(int rows) {
+    std::vector<float> logits = random_values(rows * 6, rows);
+    for (int row = 0; row < rows; ++row) {
+      logits[row * 6 + 1] += 4;
+      logits[row * 6 + 3] = -30;
+    }
+    const RouteTokens op = prepare({.experts = 6, .choices = 2}, logits);
+    run(op, stream());
+    return op.routes;
+  }
+
+  void check_choices(const RouterRule& rule, int rows, bool biased, int first = 0, int held = 0) {
+    SCOPED_TRACE(testing::Message() << rows << " rows, " << rule.experts << " experts");
+    // Logits lie on a grid, so that scores either tie exactly or differ by more than rounding.
+    std::vector<float> logits = random_values(rows * rule.experts, rows);
+    for (float& logit : logits) logit = std::round(logit * 16) / 16;
+    const std::vector<float> bias = random_values(biased ? rule.experts : 0, 1, 0.2F);
+    RouteTokens op = prepare(rule, logits, first, held);
+    if (biased) op.bias = upload(bias);
+    run(op, stream());
+    const auto chosen = download(op.routes.chosen, op.routes.pairs());
+    const auto weights = download(op.routes.weights, op.routes.pairs());
+    for (int row = 0; row < rows; ++row) {
+      const auto expected = is_inert(row)
+                                ? std::vector<Choice>(rule.choices, {-1, 0})
+                                : expected_choices(rule, &logits[row * rule.experts], bias);
+      for (int i = 0; i < rule.choices; ++i) {
+        ASSERT_EQ(chosen[row * rule.choices + i], expected[i].expert) << "row " << row;
+        ASSERT_NEAR(weights[row * rule.choices + i], expected[i].weight, 2e-6) << "row " << row;
+      }
+    }
+    check_places(op.routes);
+  }
+
+  // The rank holds all experts but the first two and the last.
+  void check_gemv(const RouterRule& rule, int rows, DType dtype, Scaling scaling, bool shared) {
+    SCOPED_TRACE(testing::Message() << rows << " rows, " << rule.experts << " experts");
+    constexpr int kHidden = 256;
+    constexpr int kWidth = 128;
+    const int held = rule.experts - 3;
+    std::vector<float> logits = random_values(rows * rule.experts, rows);
+    for (float& logit : logits) logit = std::round(logit * 16) / 16;
+    const RouteTokens routing = prepare(rule, logits);
+    const KnownOperand x = random_operand(rows, kHidden, dtype, Scaling::kNone);
+    const KnownOperand extra = random_operand(rows, kHidden, dtype, Scaling::kNone, 0.2F);
+    const KnownOperand gates = random_operand(rows, 1, DType::kF32, Scaling::kNone);
+    const KnownOperand gate_up = random_operand(held * 2 * kWidth, kHidden, dtype, scaling, 0.06F);
+    const KnownOperand down = random_operand(held * kHidden, kWidth, dtype, scaling, 0.2F);
+    const ExpertGemv op{.batch = routing.batch,
+                        .rule = rule,
+                        .logits = routing.logits,
+                        .logits_settled = shared,
+                        .first_expert = 2,
+                        .held_experts = held,
+                        .x = {x.operand.values},
+                        .gate_up = gate_up.operand,
+                        .down = down.operand,
+                        .gated = poisoned(rows * rule.choices, kWidth, dtype),
+                        .shared = shared ? extra.operand.values : Matrix{},
+                        .shared_gate = shared ? gates.operand.values : Matrix{},
+                        .out = shared ? x.operand.values : poisoned(rows, kHidden, dtype),
+                        .adds = shared};
+    run(op, stream());
+
+    std::vector<float> expected(rows * kHidden);
+    for (int i = 0; shared && i < rows * kHidden; ++i) {
+      expected[i] = x.values[i] + extra.values[i] / (1 + std::exp(-gates.values[i / kHidden]));
+    }
+    for (int row = 0; row < rows; ++row) {
+      if (is_inert(row)) continue;
+      const float* in = &x.values[row * kHidden];
+      for (const Choice& choice : expected_choices(rule, &logits[row * rule.experts], {})) {
+        const int expert = choice.expert - op.first_expert;
+        if (expert < 0 || expert >= held) continue;
+        for (int j = 0; j < kWidth; ++j) {
+          const float* weights = &gate_up.values[(expert * 2 * kWidth + j) * kHidden];
+          const double gate = std::inner_product(in, in + kHidden, weights, 0.0);
+          const double up = std::inner_product(in, in + kHidden, weights + kWidth * kHidden, 0.0);
+          const double gated = choice.weight * gate / (1 + std::exp(-gate)) * up;
+          for (int i = 0; i < kHidden; ++i) {
+            expected[row * kHidden + i] +=
+                static_cast<float>(gated * down.values[(expert * kHidden + i) * kWidth + j]);
+          }
+        }
+      }
+    }
+    // The activations between the two products are rounded too.
+    EXPECT_LT(relative_error(download(op.out), expected), 1.5 * rounding(dtype));
+  }
+
+  void check_places(const Routes& routes) {
+    const auto chosen = download(routes.chosen, routes.pairs());
+    const auto places = download(routes.places, routes.pairs());
+    const auto sources = download(routes.sources, routes.pairs());
+    const auto tiles = download(routes.tiles, routes.most_tiles());
+    std::vector<std::set<int>> by_expert(routes.held_experts);
+    for (int pair = 0; pair < routes.pairs(); ++pair) {
+      const int expert = chosen[pair] - routes.first_expert;
+      ASSERT_EQ(places[pair] >= 0, expert >= 0 && expert < routes.held_experts);
+      if (places[pair] < 0) continue;
+      ASSERT_EQ(sources.at(places[pair]), pair / routes.choices);
+      ASSERT_TRUE(by_expert[expert].insert(places[pair]).second);
+    }
+    int tile = 0;
+    for (int expert = 0, place = 0; expert < routes.held_experts; ++expert) {
+      const auto count = static_cast<int>(by_expert[expert].size());
+      if (count == 0) continue;
+      ASSERT_EQ(*by_expert[expert].begin(), place);
+      ASSERT_EQ(*by_expert[expert].rbegin(), place + count - 1);
+      for (const int first = tile; tile < first + ceil_div(count, routes.tile_rows()); ++tile) {
+        const ExpertTile& entry = tiles.at(tile);
+        ASSERT_EQ(std::vector({entry.expert, entry.first_tile, entry.first_place, entry.places}),
+                  std::vector({expert, first, place, count}));
+      }
+      place += count;
+    }
+    for (; tile < routes.most_tiles(); ++tile) ASSERT_EQ(tiles[tile].places, 0);
+  }
+
+  void check_gemm(const Routes& routes, const GemmCase& c) {
+    SCOPED_TRACE(testing::Message() << routes.rows << " rows, " << c.inputs << " to " << c.cols
+                                    << ", gated " << c.gated << ", " << name_of(c.dtype)
+                                    << ", scalings " << int(c.x) << int(c.weight));
+    const int outputs = c.gated ? 2 * c.cols : c.cols;
+    const KnownOperand x =
+        random_operand(c.gated ? routes.rows : routes.pairs(), c.inputs, c.dtype, c.x);
+    const KnownOperand weight = random_operand(routes.held_experts * outputs, c.inputs, c.dtype,
+                                               c.weight, 1 / std::sqrt(float(c.inputs)));
+    const Operand out = output(routes.pairs(), c.cols, c.dtype, c.out, 0.25F);
+    const ExpertGemm op{routes,         x.operand, c.gated,
+                        weight.operand, out,       c.gated ? Epilogue::kSwiGlu : Epilogue::kStore};
+    if (!can_fuse(op, stream())) {
+      EXPECT_THROW(run(op, stream()), Error);
+      return;
+    }
+    run(op, stream());
+
+    std::vector<float> actual = scaled_values(out);
+    const auto chosen = download(routes.chosen, routes.pairs());
+    const auto places = download(routes.places, routes.pairs());
+    const auto used = std::ranges::count_if(places, [](int place) { return place >= 0; });
+    std::vector<float> expected(used * c.cols);
+    for (int pair = 0; pair < routes.pairs(); ++pair) {
+      if (places[pair] < 0) continue;
+      const float* row = &x.values[(c.gated ? pair / routes.choices : places[pair]) * c.inputs];
+      const auto dot = [&](int output) {
+        const float* weights = &weight.values[(chosen[pair] * outputs + output) * c.inputs];
+        return std::inner_product(row, row + c.inputs, weights, 0.0);
+      };
+      for (int col = 0; col < c.cols; ++col) {
+        const double sum = dot(col);
+        expected[places[pair] * c.cols + col] =
+            c.gated ? sum / (1 + std::exp(-sum)) * dot(c.cols + col) : sum;
+      }
+    }
+    EXPECT_TRUE(std::all_of(actual.begin() + used * c.cols, actual.end(), [](float value) {
+      return std::isnan(value);
+    })) << "a place that is not in use was written";
+    actual.resize(expected.size());
+    // The CPU also rounds gate and up, as the unfused ops do.
+    const bool rounds_thrice = c.gated && c.out == Scaling::kNone;
+    EXPECT_LT(relative_error(actual, expected),
+              rounding(out.values.dtype) * (rounds_thrice ? 2 : 1));
+  }
+};
+TM_TEST_ON_EACH_DEVICE(ExpertsTest);
+
+TEST_P(ExpertsTest, ChoosesAndPlacesByEveryRule) {
+  for (const int rows : {1, 16, 17, 150}) {
+    check_choices({.experts = 8, .choices = 2, .normalise = true}, rows, false);
+    check_choices({.experts = 60, .choices = 4}, rows, false);
+    check_choices({.experts = 160, .choices = 6, .groups = 8, .kept_groups = 3, .scale = 2}, rows,
+                  false);
+    check_choices({256, 8, /*sigmoid=*/true, 8, 4, /*group_top=*/2, /*normalise=*/true, 2.5F}, rows,
+                  true);
+  }
+  check_choices({.experts = kMaxExperts, .choices = kMaxExpertChoices}, 9, false);
+  check_choices({.experts = 24, .choices = 8}, 1700, false);
+}
+
+TEST_P(ExpertsTest, QuantisesTheExpertsInputAsConvertDoes) {
+  for (const DType dtype : activation_types()) {
+    for (const auto& [rows, cols] : {std::pair{3, 48}, {40, 1072}}) {
+      RouteTokens op = prepare({.experts = 6, .choices = 2}, random_values(rows * 6, 1));
+      const Operand in = random_operand(rows, cols, dtype, Scaling::kNone).operand;
+      op.input = {in, output(rows, cols, dtype, Scaling::kTensor)};
+      const Convert alone{in, output(rows, cols, dtype, Scaling::kTensor)};
+      run(op, stream());
+      run(alone, stream());
+      EXPECT_EQ(download(op.input.out.values), download(alone.out.values));
+      check_places(op.routes);
+    }
+  }
+}
+
+TEST_P(ExpertsTest, PlacesOnlyTheExpertsOfThisRank) {
+  for (const int rows : {3, 90}) check_choices({.experts = 12, .choices = 3}, rows, false, 4, 5);
+}
+
+TEST_P(ExpertsTest, LogitsThatAreNotNumbersStillGetDistinctExperts) {
+  for (const bool sigmoid : {false, true}) {
+    const RouteTokens op = prepare({40, 3, sigmoid, 4, 2, 2}, std::vector<float>(40, NAN));
+    run(op, stream());
+    EXPECT_EQ(download(op.routes.chosen, 3), std::vector({0, 1, 2}));
+  }
+}
+
+// 1 and 30 rows make short tiles, and 170 tall ones; the busy expert needs more than one of either.
+// The long rows go round the GPU's ring of stages, and end inside a slice.
+TEST_P(ExpertsTest, MultipliesEveryWideType) {
+  for (const int rows : {1, 30, 170}) {
+    const Routes routes = uneven_routes(rows);
+    for (const DType dtype : activation_types()) {
+      check_gemm(routes, {.dtype = dtype, .inputs = 456, .cols = 72, .gated = true});
+      check_gemm(routes, {.dtype = dtype, .inputs = 24, .cols = 136});
+    }
+  }
+}
+
+// Outputs that fill Hopper's wide tiles; with 1,500 rows a block takes several.
+TEST_P(ExpertsTest, MultipliesWideTiles) {
+  using enum Scaling;
+  for (const int rows : {170, 1500}) {
+    if (!on_gpu() && rows > 170) break;
+    const Routes routes = uneven_routes(rows);
+    const int cols = rows > 170 ? 896 : 128;
+    const int inputs = rows > 170 ? 144 : 656;
+    check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, inputs, cols, true});
+    check_gemm(routes, {DType::kBF16, kNone, kNone, kNone, 72, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kTensor, kRow, kTensor, inputs, cols, true});
+    check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 48, cols, true});
+    check_gemm(routes, {DType::kBF16, kRow, kTensor, kNone, 48, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, inputs, 2 * cols});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kGroup, inputs, std::max(cols, 256), true});
+  }
+}
+
+// So many short jobs that each pair of blocks claims several, and the second op reuses the
+// counters.
+TEST_P(ExpertsTest, SharesOutManyWideTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no tiles to share out";
+  const Routes routes = uneven_routes(1500);
+  check_gemm(routes, {.dtype = DType::kBF16, .inputs = 8, .cols = 33 * 128, .gated = true});
+  check_gemm(routes, {.dtype = DType::kBF16, .inputs = 8, .cols = 25 * 256});
+}
+
+TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
+  using enum Scaling;
+  for (const int rows : {30, 170}) {
+    const Routes routes = uneven_routes(rows);
+    check_gemm(routes, {DType::kBF16, kTensor, kRow, kTensor, 144, 80, true});
+    check_gemm(routes, {DType::kBF16, kRow, kTensor, kNone, 912, 24, true});
+    check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 48, 136});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 272, 256, true});
+    check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 912, 128});
+  }
+}
+
+TEST_P(ExpertsTest, RunsAWholeMixtureForFewRows) {
+  if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
+  const RouterRule plain{.experts = 9, .choices = 3, .normalise = true};
+  check_gemv(plain, 1, DType::kBF16, Scaling::kNone, false);
+  check_gemv(plain, 3, DType::kF16, Scaling::kNone, true);
+  check_gemv(plain, 2, DType::kF16, Scaling::kRow, true);
+  check_gemv({.experts = 40, .choices = 16, .sigmoid = true, .groups = 4, .kept_groups = 3}, 8,
+             DType::kBF16, Scaling::kBlock, false);
+}
+
+TEST_P(ExpertsTest, CombinesWithAndWithoutASharedExpert) {
+  constexpr int kRows = 13;
+  constexpr int kHidden = 1032;
+  const RouteTokens route =
+      prepare({.experts = 16, .choices = 10}, random_values(kRows * 16, 1), 2, 12);
+  run(route, stream());
+  const Routes& routes = route.routes;
+  const auto places = download(routes.places, routes.pairs());
+  const auto weights = download(routes.weights, routes.pairs());
+  const std::vector<float> gates = random_values(kRows, 2);
+  for (const DType dtype : activation_types()) {
+    const KnownOperand values = random_operand(routes.pairs(), kHidden, dtype, Scaling::kNone);
+    const KnownOperand shared = random_operand(kRows, kHidden, dtype, Scaling::kNone);
+    for (const auto& [has_shared, has_gate] :
+         {std::pair{false, false}, {true, false}, {true, true}}) {
+      const CombineExperts op{
+          routes, values.operand.values, has_shared ? shared.operand.values : Matrix{},
+          has_gate ? upload(gates, kRows, DType::kF32) : Matrix{}, poisoned(kRows, kHidden, dtype)};
+      run(op, stream());
+      std::vector<float> expected(std::size_t{kRows} * kHidden);
+      for (int i = 0; i < kRows * kHidden; ++i) {
+        const int row = i / kHidden;
+        double sum = has_shared ? shared.values[i] / (has_gate ? 1 + std::exp(-gates[row]) : 1) : 0;
+        for (int pair = row * routes.choices; pair < (row + 1) * routes.choices; ++pair) {
+          if (places[pair] < 0) continue;
+          sum += weights[pair] * values.values[places[pair] * kHidden + i % kHidden];
+        }
+        expected[i] = static_cast<float>(sum);
+      }
+      EXPECT_LT(relative_error(download(op.out), expected), rounding(dtype));
+    }
+  }
+}
+
+// One graph serves routings that it never saw, in matrices whose last rows lie past 2^31 values.
+TEST_P(ExpertsTest, AGraphReplaysOtherRoutesPastTwoBillionValues) {
+  constexpr int kRows = 40;
+  constexpr int kWidth = 8;
+  constexpr std::int64_t kStride = std::int64_t{1} << 26;
+  const Buffer memory = device().allocate(kRows * kStride * 2, "a test");
+  const auto far = [&](int index) {
+    return Matrix{memory.data<std::uint16_t>() + index * kWidth, DType::kBF16, kRows, kWidth,
+                  kStride};
+  };
+  const KnownOperand x = random_operand(kRows, kWidth, DType::kBF16, Scaling::kNone);
+  const KnownOperand weight = random_operand(5 * kWidth, kWidth, DType::kBF16, Scaling::kNone);
+  run(Convert{x.operand, {far(0)}}, stream());
+  run(Convert{weight.operand, {far(1)}}, stream());
+  const RouteTokens route =
+      prepare({.experts = 5, .choices = 1, .normalise = true}, random_values(kRows * 5, 1));
+  const Matrix out = poisoned(kRows, kWidth, DType::kBF16);
+  const auto graph = stream().capture([&] {
+    run(route, stream());
+    run(ExpertGemm{route.routes, {far(0)}, true, {far(1)}, {far(2)}}, stream());
+    run(CombineExperts{.routes = route.routes, .values = far(2), .out = far(3)}, stream());
+    run(Convert{{far(3)}, {out}}, stream());
+  });
+  for (const int spread : {1, 5}) {  // first, all rows go to the last expert
+    const auto expert_of = [&](int row) { return 4 - row % spread; };
+    std::vector<float> logits(std::size_t{kRows} * 5);
+    std::vector<float> expected(std::size_t{kRows} * kWidth);
+    for (int row = 0; row < kRows; ++row) {
+      logits[row * 5 + expert_of(row)] = 1;
+      for (int col = 0; col < kWidth && !is_inert(row); ++col) {
+        const float* values = &x.values[row * kWidth];
+        expected[row * kWidth + col] =
+            std::inner_product(values, values + kWidth,
+                               &weight.values[(expert_of(row) * kWidth + col) * kWidth], 0.0F);
+      }
+    }
+    run(Convert{{upload(logits, kRows, DType::kF32)}, {route.logits}}, stream());
+    stream().replay(*graph);
+    EXPECT_LT(relative_error(download(out), expected), rounding(DType::kBF16));
+  }
+}
+
+TEST_P(ExpertsTest, RefusesMoreChoicesThanTheGroupsHold) {
+  const RouteTokens op = prepare({8, 3, false, 4, 1}, random_values(8, 1));
+  EXPECT_TRUE(refuses<InvalidArgument>("3 experts from 1 groups of 2", [&] { run(op, stream()); }));
+}
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,4 +1,4 @@
-// Times a mixture of experts from router to combine, and latent attention, as a step runs them: one
+// Times an MoE layer of experts from router to combine, and MLA, as a step runs them: one
 // graph over several layers, so that none finds its weights or its cache in L2. Rows are random,
 // and a random router chooses their experts.
 //
@@ -24,7 +24,7 @@
 namespace tokenmill {
 namespace {
 
-struct MixtureShape {
+struct MoeShape {
   const char* name;
   int hidden;
   int width;
@@ -38,9 +38,9 @@ struct NumberFormat {
   Scaling weights;
 };
 
-// One layer's ops, in the order that `Mixture` runs them.
-struct TimedMixture {
-  TimedMixture(Rig& rig, const MixtureShape& shape, const NumberFormat& format, int rows) {
+// One layer's ops, in the order that `Moe` runs them.
+struct TimedMoe {
+  TimedMoe(Rig& rig, const MoeShape& shape, const NumberFormat& format, int rows) {
     Routes routes{rows, shape.choices, shape.experts, 0, shape.experts};
     routes.place_at(rig.bytes(routes.bytes()));
     const auto weight = [&](std::int64_t outputs, int inputs, Scaling scaling) {
@@ -99,9 +99,8 @@ struct TimedMixture {
   CombineExperts combine;
 };
 
-std::string time_mixture(Rig& rig, const MixtureShape& shape, const NumberFormat& format,
-                         int rows) {
-  std::vector<TimedMixture> layers;
+std::string time_moe(Rig& rig, const MoeShape& shape, const NumberFormat& format, int rows) {
+  std::vector<TimedMoe> layers;
   layers.reserve(kTimedLayers);
   for (int i = 0; i < kTimedLayers; ++i) layers.emplace_back(rig, shape, format, rows);
   const double seconds = rig.seconds([&](int i) { layers[i].run_all(rig.stream()); });
@@ -109,7 +108,7 @@ std::string time_mixture(Rig& rig, const MixtureShape& shape, const NumberFormat
     return 1e6 * rig.seconds([&](int i) { run(layers[i].*op, rig.stream()); });
   };
   double distinct = 0;
-  for (const TimedMixture& layer : layers) {
+  for (const TimedMoe& layer : layers) {
     distinct += static_cast<double>(layer.distinct_experts(rig.stream())) / kTimedLayers;
   }
   const double values = 3.0 * shape.hidden * shape.width;  // of one expert
@@ -118,22 +117,22 @@ std::string time_mixture(Rig& rig, const MixtureShape& shape, const NumberFormat
       "route {:.1f}, gate_up {:.1f}, down {:.1f}, combine {:.1f} us",
       1e6 * seconds, 2 * values * rows * shape.choices / seconds / 1e12,
       distinct * values * size_of(layers[0].down.weight.values.dtype) / seconds / 1e12, distinct,
-      microseconds(&TimedMixture::router), microseconds(&TimedMixture::route),
-      microseconds(&TimedMixture::gate_up), microseconds(&TimedMixture::down),
-      microseconds(&TimedMixture::combine));
+      microseconds(&TimedMoe::router), microseconds(&TimedMoe::route),
+      microseconds(&TimedMoe::gate_up), microseconds(&TimedMoe::down),
+      microseconds(&TimedMoe::combine));
 }
 
 // `sequences` spans of `tokens` tokens, which end at `length`.
-struct LatentCase {
+struct MlaCase {
   int heads;
   int sequences;
   int tokens;
   int length;
 };
 
-std::string time_latent(Rig& rig, const LatentCase& c) {
+std::string time_mla(Rig& rig, const MlaCase& c) {
   constexpr int kPageShift = 6;
-  const LatentShape shape{c.heads, kMaxLatentRank, kMaxLatentRopeDim};
+  const MlaShape shape{c.heads, kMaxLatentRank, kMaxLatentRopeDim};
   const int pages = ceil_div(c.length, 1 << kPageShift);
   const std::int64_t part_bytes = std::int64_t{2} * shape.line() << kPageShift;
   std::vector<std::uint32_t> tables(c.sequences * pages);
@@ -161,8 +160,8 @@ std::string time_latent(Rig& rig, const LatentCase& c) {
   batch.pool =
       rig.random(std::ssize(tables) * kTimedLayers, part_bytes / 2, DType::kBF16).at<std::byte>(0);
   const bool expands = c.tokens >= WideSpans::kLeastTokens && prefers_expanded(rig.stream());
-  void* plan = rig.random(1, latent_plan_bytes(batch.rows, rig.stream()), DType::kBF16).data;
-  run(PlanLatent{batch, shape, expands, plan}, rig.stream());
+  void* plan = rig.random(1, mla_plan_bytes(batch.rows, rig.stream()), DType::kBF16).data;
+  run(PlanMla{batch, shape, expands, plan}, rig.stream());
   const auto report = [&](const Cost& cost, double seconds) {
     return text("{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s", 1e6 * seconds,
                 cost.flops / seconds / 1e12, cost.bytes / seconds / 1e12);
@@ -184,14 +183,14 @@ std::string time_latent(Rig& rig, const LatentCase& c) {
         .out = rig.random(batch.rows, c.heads * kExpandedValueDim, DType::kBF16)};
     return report(op.cost(), rig.seconds([&](int /*layer*/) { run(op, rig.stream()); }));
   }
-  AttendLatent op{.batch = batch,
-                  .shape = shape,
-                  .queries = queries,
-                  .softmax_scale = 0.07F,
-                  .partials = rig.random(AttendLatent::kPartialRows,
-                                         shape.rank + AttendLatent::kPartialExtra, DType::kF32),
-                  .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16),
-                  .plan = plan};
+  AttendAbsorbed op{.batch = batch,
+                    .shape = shape,
+                    .queries = queries,
+                    .softmax_scale = 0.07F,
+                    .partials = rig.random(AttendAbsorbed::kPartialRows,
+                                           shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
+                    .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16),
+                    .plan = plan};
   const double seconds = rig.seconds([&](int layer) {
     op.cache.offset = layer * part_bytes;
     run(op, rig.stream());
@@ -211,26 +210,26 @@ void run_cases(const std::vector<std::string>& words) {
     std::printf("%-36s %s\n", name.c_str(), time(rig).c_str());
     std::fflush(stdout);
   };
-  for (const MixtureShape& shape :
-       {MixtureShape{"qwen3-30b-a3b", 2048, 768, 128, 8}, {"mixtral-8x7b", 4096, 14336, 8, 2}}) {
+  for (const MoeShape& shape :
+       {MoeShape{"qwen3-30b-a3b", 2048, 768, 128, 8}, {"mixtral-8x7b", 4096, 14336, 8, 2}}) {
     for (const NumberFormat& format : {NumberFormat{"bf16", Scaling::kNone, Scaling::kNone},
                                        {"fp8", Scaling::kTensor, Scaling::kRow},
                                        {"fp8-block", Scaling::kGroup, Scaling::kBlock}}) {
       for (const int rows : {1, 32, 512, 8192}) {
         run_case(text("{} {} rows={}", shape.name, format.name, rows),
-                 [&](Rig& rig) { return time_mixture(rig, shape, format, rows); });
+                 [&](Rig& rig) { return time_moe(rig, shape, format, rows); });
       }
     }
   }
-  for (const LatentCase& c : {LatentCase{16, 128, 1, 4096},
-                              {16, 300, 1, 1250},
-                              {16, 1, 1, 4096},
-                              {128, 32, 1, 4096},
-                              {16, 8, 1000, 1000},
-                              {16, 1, 8192, 16384},
-                              {128, 1, 4096, 4096}}) {
+  for (const MlaCase& c : {MlaCase{16, 128, 1, 4096},
+                           {16, 300, 1, 1250},
+                           {16, 1, 1, 4096},
+                           {128, 32, 1, 4096},
+                           {16, 8, 1000, 1000},
+                           {16, 1, 8192, 16384},
+                           {128, 1, 4096, 4096}}) {
     run_case(text("latent heads={} {}x{} at {}", c.heads, c.sequences, c.tokens, c.length),
-             [&](Rig& rig) { return time_latent(rig, c); });
+             [&](Rig& rig) { return time_mla(rig, c); });
   }
 }
 

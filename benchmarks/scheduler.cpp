@@ -54,9 +54,9 @@ class Workload {
     Request request{.prompt = std::vector<Token>(128),
                     .stop = {.max_tokens = 96 + static_cast<int>(random_() % 65)}};
     std::ranges::generate(request.prompt, [&] { return random_token(); });
-    auto job = std::make_unique<Job>(std::move(request), 4096);
-    job->id = ++last_id_;
-    scheduler_->submit(std::move(job));
+    auto state = std::make_unique<RequestState>(std::move(request), 4096);
+    state->id = ++last_id_;
+    scheduler_->submit(std::move(state));
   }
 
   int waiting_;

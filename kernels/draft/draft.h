@@ -86,7 +86,7 @@ struct BeginDrafts {
     const BatchSpan& span = batch.spans[index];
     const int next = batch.positions[row] + 1;
     if (planned.sampled == 0) {
-      return memory.staged[memory.header().tokens + planned.input + next - span.start];
+      return memory.uploaded[memory.header().tokens + planned.input + next - span.start];
     }
     const Slot& slot = memory.slots[span.slot];
     return next < slot.position ? batch.history(span, next) : slot.newest;

@@ -16,7 +16,7 @@ struct FillPool {
 
   TM_PORTABLE void copy_share(Lane lane) const {
     const PoolUpdate& update = memory.header().pool;
-    const std::int32_t* words = memory.staged + memory.header().lists + update.added.first;
+    const std::int32_t* words = memory.uploaded + memory.header().lists + update.added.first;
     const int count = update.added.words / 2;
     for (int i = lane.index; i < count; i += lane.count) {
       pool[(update.written - count + i) % PoolEntry::kCapacity] = {words[2 * i], words[2 * i + 1]};

@@ -5,7 +5,7 @@
 #include "kernels/moe/experts.h"
 
 // Low-rank updates of layers in which a row meets several matrices: routed experts, and the heads
-// of latent attention's expansion. Rows share little there, so each op is a list of independent
+// of MLA's expansion. Rows share little there, so each op is a list of independent
 // `RowUpdate`s, which it finds from device memory alone. Rows without an adapter are never written.
 
 namespace tokenmill {

@@ -1,4 +1,4 @@
-// What the ops of latent attention check on every device.
+// What the ops of MLA check on every device.
 
 #include "kernels/mla/mla.h"
 
@@ -8,7 +8,7 @@
 namespace tokenmill {
 namespace {
 
-void require_latent_shape(const LatentShape& shape, const char* op) {
+void require_mla_shape(const MlaShape& shape, const char* op) {
   require(shape.heads > 0 && shape.rank > 0 && shape.rank % 8 == 0 &&
               shape.rank <= kMaxLatentRank && shape.rope_dim > 0 && shape.rope_dim % 8 == 0 &&
               shape.rope_dim <= kMaxLatentRopeDim,
@@ -25,8 +25,8 @@ bool has_aligned_shape(const Matrix& matrix, std::int64_t rows, std::int64_t col
 }  // namespace
 
 void validate(const CacheLatent& op) {
-  const LatentShape& shape = op.shape;
-  require_latent_shape(shape, CacheLatent::kName);
+  const MlaShape& shape = op.shape;
+  require_mla_shape(shape, CacheLatent::kName);
   const int rows = op.batch.rows;
   const DType dtype = op.latent.dtype;
   const std::int64_t head = std::max<std::int64_t>(op.projected.cols / shape.heads, shape.rope_dim);
@@ -50,17 +50,17 @@ void validate(const HeadGemm& op) {
           outputs);
 }
 
-void validate(const AttendLatent& op) {
-  const LatentShape& shape = op.shape;
-  require_latent_shape(shape, AttendLatent::kName);
+void validate(const AttendAbsorbed& op) {
+  const MlaShape& shape = op.shape;
+  require_mla_shape(shape, AttendAbsorbed::kName);
   const int rows = op.batch.rows;
   require(op.softmax_scale > 0, "latent_attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
   require(has_aligned_shape(op.queries, rows, shape.heads * shape.line(), op.out.dtype) &&
               has_aligned_shape(op.out, std::min<std::int64_t>(op.out.rows, rows),
                                 shape.heads * shape.rank, op.out.dtype) &&
-              has_aligned_shape(op.partials, AttendLatent::kPartialRows,
-                                shape.rank + AttendLatent::kPartialExtra, DType::kF32),
+              has_aligned_shape(op.partials, AttendAbsorbed::kPartialRows,
+                                shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
           "latent_attention: the matrices do not fit {} rows of {} heads", rows, shape.heads);
 }
 
@@ -90,9 +90,9 @@ void validate(const AttendExpanded& op) {
           "expanded_attention: the matrices do not fit {} rows of {} heads", rows, op.heads);
 }
 
-std::int64_t latent_plan_bytes(int rows, Stream& stream) {
+std::int64_t mla_plan_bytes(int rows, Stream& stream) {
   if constexpr (kHasCuda) {
-    if (stream.kind() == DeviceKind::kCuda) return cuda_latent_plan_bytes(rows);
+    if (stream.kind() == DeviceKind::kCuda) return cuda_mla_plan_bytes(rows);
   }
   return 0;
 }

@@ -5,16 +5,16 @@
 #include "kernels/common/batch.h"
 #include "kernels/common/op.h"
 
-// Multi-head latent attention in its absorbed form. A token caches one line: its latent, then its
-// rotated key. For every head the whole line is the key and the latent is the value, so queries are
-// mapped into the latent's space first, and results out of it afterwards.
+// Multi-head latent attention (MLA) in its absorbed form. A token caches one line: its latent, then
+// its rotated key. For every head the whole line is the key and the latent is the value, so queries
+// are mapped into the latent's space first, and results out of it afterwards.
 
 namespace tokenmill {
 
 constexpr int kMaxLatentRank = 512;
 constexpr int kMaxLatentRopeDim = 64;
 
-struct LatentShape {
+struct MlaShape {
   int heads = 0;
   int rank = 0;      // a multiple of 8
   int rope_dim = 0;  // likewise
@@ -36,7 +36,7 @@ TM_PORTABLE T* latent_line(const Batch& batch, const BatchSpan& span, StateRef c
 struct CacheLatent {
   static constexpr const char* kName = "cache_latent";
   Batch batch{};
-  LatentShape shape{};
+  MlaShape shape{};
   Matrix latent{};  // [rows, line]
   Matrix norm{};    // [1, rank]
   float epsilon = 0;
@@ -80,30 +80,30 @@ struct HeadGemm {
   }
 };
 
-// Cuts a step's latent attention into work for the device, once for all layers of one shape.
-struct PlanLatent {
-  static constexpr const char* kName = "plan_latent";
+// Cuts a step's MLA into work for the device, once for all layers of one shape.
+struct PlanMla {
+  static constexpr const char* kName = "plan_mla";
   Batch batch{};
-  LatentShape shape{};
-  bool expands = false;  // wide spans take the form of latent_prefill.h
-  void* plan = nullptr;  // `latent_plan_bytes`, in any state
+  MlaShape shape{};
+  bool expands = false;  // wide spans take the form of prefill.h
+  void* plan = nullptr;  // `mla_plan_bytes`, in any state
 
   static Cost cost() { return {}; }
 };
 
-std::int64_t latent_plan_bytes(int rows, Stream& stream);
-std::int64_t cuda_latent_plan_bytes(int rows);
+std::int64_t mla_plan_bytes(int rows, Stream& stream);
+std::int64_t cuda_mla_plan_bytes(int rows);
 
 // Causal attention over cached lines for any mix of spans. Their own lines are already cached, and
-// earlier ones were before `PlanLatent` ran.
-struct AttendLatent {
-  static constexpr const char* kName = "latent_attention";
+// earlier ones were before `PlanMla` ran.
+struct AttendAbsorbed {
+  static constexpr const char* kName = "absorbed_attention";
   // Of `partials`. Long contexts are cut into parts, to keep the GPU busy.
   static constexpr int kPartialRows = 10240;
   static constexpr int kPartialExtra = 4;
 
   Batch batch{};
-  LatentShape shape{};
+  MlaShape shape{};
   Matrix queries{};  // [rows, heads * line]
   StateRef cache{};
   float softmax_scale = 1;
@@ -111,7 +111,7 @@ struct AttendLatent {
   // [rows, heads * rank]. Inert rows are left unwritten. If the plan expands, so may be those of
   // wide spans, and `out` may end after the last other row.
   Matrix out{};
-  void* plan = nullptr;  // as `PlanLatent` left it
+  void* plan = nullptr;  // as `PlanMla` left it
 
   Cost cost() const {
     return {batch.context_tokens * shape.line() * size_of(out.dtype) +
@@ -122,15 +122,15 @@ struct AttendLatent {
 
 void validate(const CacheLatent& op);
 void validate(const HeadGemm& op);
-void validate(const AttendLatent& op);
+void validate(const AttendAbsorbed& op);
 
 void run_cpu(const CacheLatent& op, ThreadPool& pool);
 void run_cuda(const CacheLatent& op, CudaStream& stream);
 void run_cpu(const HeadGemm& op, ThreadPool& pool);
 void run_cuda(const HeadGemm& op, CudaStream& stream);
-void run_cpu(const PlanLatent& op, ThreadPool& pool);
-void run_cuda(const PlanLatent& op, CudaStream& stream);
-void run_cpu(const AttendLatent& op, ThreadPool& pool);
-void run_cuda(const AttendLatent& op, CudaStream& stream);
+void run_cpu(const PlanMla& op, ThreadPool& pool);
+void run_cuda(const PlanMla& op, CudaStream& stream);
+void run_cpu(const AttendAbsorbed& op, ThreadPool& pool);
+void run_cuda(const AttendAbsorbed& op, CudaStream& stream);
 
 }  // namespace tokenmill

@@ -2,9 +2,10 @@
 
 #include "kernels/mla/mla.h"
 
-// Multi-head latent attention in its expanded form, for wide spans: under a third of the absorbed
-// form's arithmetic. Their contexts (see `WideSpans`) are taken a chunk at a time: `GatherLatents`,
-// a GEMM that makes every head's keys and values from the latents, then `AttendExpanded`.
+// Multi-head latent attention (MLA) in its expanded form, for wide spans: under a third of the
+// absorbed form's arithmetic. Their contexts (see `WideSpans`) are taken a chunk at a time:
+// `GatherLatents`, a GEMM that makes every head's keys and values from the latents, then
+// `AttendExpanded`.
 
 namespace tokenmill {
 
@@ -22,7 +23,7 @@ struct GatherLatents {
   static constexpr const char* kName = "gather_latents";
   Batch batch{};
   StateRef cache{};
-  void* plan = nullptr;  // as `PlanLatent` left it, with `expands`
+  void* plan = nullptr;  // as `PlanMla` left it, with `expands`
   int first = 0;         // of the chunk in the contexts; a multiple of `WideSpans::kAlignment`
   Matrix lines{};        // [a multiple of that too, line]
 

@@ -5,8 +5,8 @@
 
 namespace tokenmill {
 
-// All of a mixture of gated experts after its router, for the rows of a `Gemv`: `RouteTokens`, both
-// of the experts' products and `CombineExperts`.
+// All of an MoE layer of gated experts after its router, for the rows of a `Gemv`: `RouteTokens`,
+// both of the experts' products and `CombineExperts`.
 struct ExpertGemv {
   static constexpr const char* kName = "expert_gemv";
   static constexpr int kMostPairs = 128;

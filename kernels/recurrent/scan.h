@@ -5,14 +5,14 @@
 #include "base/matrix.h"
 #include "kernels/recurrent/plan.h"
 
-// Mamba-2 and the gated delta rule are one recurrence. Each head has a state S, [value_dim,
+// Mamba-2 and GDN are one recurrence. Each head has a state S, [value_dim,
 // key_dim], and each token gives it a value v, a key k, a query q and four gates:
 //
 //   S *= exp(log_decay)
 //   S += (write * v - erase * S k) k^T
 //   out = read * S q + skip * v
 //
-// Mamba-2 calls v, k and q x, B and C, and never erases. The delta rule's gates also make its keys
+// Mamba-2 calls v, k and q x, B and C, and never erases. GDN's gates also make its keys
 // and queries unit vectors.
 
 namespace tokenmill {
@@ -29,7 +29,7 @@ struct ScanShape {
   TM_PORTABLE int group_heads() const { return heads / groups; }
   TM_PORTABLE int value_width() const { return heads * value_dim; }
   TM_PORTABLE int key_width() const { return groups * key_dim; }
-  // A token's channels are its values, keys and queries, or for the delta rule the reverse.
+  // A token's channels are its values, keys and queries, or for GDN the reverse.
   TM_PORTABLE int channels() const { return value_width() + 2 * key_width(); }
   TM_PORTABLE int first_value() const { return delta ? 2 * key_width() : 0; }
   TM_PORTABLE int first_key() const { return delta ? key_width() : value_width(); }
@@ -50,7 +50,7 @@ struct MakeGates {
   ScanShape shape{};
   Matrix channels{};                 // [rows, shape.channels()]
   Matrix steps{};                    // [rows, heads], of that type or FP32
-  Matrix strengths{};                // likewise, for the delta rule: their sigmoids are its beta
+  Matrix strengths{};                // likewise, for GDN: their sigmoids are its beta
   const float* step_bias = nullptr;  // [heads]
   const float* log_rates = nullptr;  // [heads]: log_decay = -exp(this) * the time step
   float least_step = 0;

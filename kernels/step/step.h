@@ -16,8 +16,8 @@ struct Lane {
   int count = 1;
 };
 
-// The first words of a staged plan. Its other parts follow, packed, at these word offsets.
-struct StagedHeader {
+// The first words of a uploaded plan. Its other parts follow, packed, at these word offsets.
+struct UploadHeader {
   std::int32_t span_count = 0;
   std::int32_t rows = 0;
   std::int32_t logit_rows = 0;
@@ -32,7 +32,7 @@ struct StagedHeader {
 
 // Device memory that every step uses at the same addresses.
 struct StepMemory {
-  std::int32_t* staged = nullptr;
+  std::int32_t* uploaded = nullptr;
   Slot* slots = nullptr;
   std::int32_t* lists = nullptr;
   BatchSpan* spans = nullptr;  // these four are what `Batch` points to
@@ -44,11 +44,11 @@ struct StepMemory {
   std::int32_t* results = nullptr;        // a block per step in flight
   int vocab = 0;
 
-  TM_PORTABLE const StagedHeader& header() const {
-    return *reinterpret_cast<const StagedHeader*>(staged);
+  TM_PORTABLE const UploadHeader& header() const {
+    return *reinterpret_cast<const UploadHeader*>(uploaded);
   }
   TM_PORTABLE const Span& planned(int index) const {
-    return reinterpret_cast<const Span*>(staged + header().spans)[index];
+    return reinterpret_cast<const Span*>(uploaded + header().spans)[index];
   }
   TM_PORTABLE SpanRecord& record(const Span& span) const {
     return *reinterpret_cast<SpanRecord*>(results + header().records + span.record);
@@ -60,8 +60,8 @@ struct StepMemory {
   }
 };
 
-// Resolves the staged plan against the slots: sets up new slots, derives each span's positions and
-// tokens, writes those to the history, and makes padding and ended sequences inert.
+// Resolves the uploaded plan against the slots: sets up new slots, derives each span's positions
+// and tokens, writes those to the history, and makes padding and ended sequences inert.
 struct PrepareStep {
   static constexpr const char* kName = "prepare_step";
   StepMemory memory{};

@@ -7,12 +7,13 @@
 namespace tokenmill {
 
 TM_PORTABLE void set_up_slot(const StepMemory& memory, const Span& planned, Lane lane) {
-  const StagedHeader& header = memory.header();
+  const UploadHeader& header = memory.header();
   const SlotSetup& setup =
-      reinterpret_cast<const SlotSetup*>(memory.staged + header.setups)[planned.setup];
+      reinterpret_cast<const SlotSetup*>(memory.uploaded + header.setups)[planned.setup];
   if (lane.index == 0) memory.slots[planned.slot] = Slot{.settings = setup.settings};
   for (int word = lane.index; word < setup.heap.words; word += lane.count) {
-    memory.lists[setup.heap.first + word] = memory.staged[header.lists + setup.staged.first + word];
+    memory.lists[setup.heap.first + word] =
+        memory.uploaded[header.lists + setup.uploaded.first + word];
   }
 }
 
@@ -51,7 +52,7 @@ TM_PORTABLE void clear_logit_row(const StepMemory& memory, int row) {
 
 TM_PORTABLE void prepare_span(const PrepareStep& op, int index, Lane lane) {
   const StepMemory& memory = op.memory;
-  const StagedHeader& header = memory.header();
+  const UploadHeader& header = memory.header();
   // All spans share the padding.
   const int first = index * lane.count + lane.index;
   const int stride = op.batch.span_count * lane.count;
@@ -69,7 +70,7 @@ TM_PORTABLE void prepare_span(const PrepareStep& op, int index, Lane lane) {
   const BatchSpan span = resolve_span(memory, planned);
   if (lane.index == 0) memory.spans[index] = span;
   const Slot& slot = memory.slots[span.slot];
-  const std::int32_t* input = memory.staged + header.tokens + planned.input;
+  const std::int32_t* input = memory.uploaded + header.tokens + planned.input;
   const int first_with_logits = planned.tokens - planned.scored - planned.sampled;
   for (int i = lane.index; i < planned.tokens; i += lane.count) {
     const int row = span.first_row + i;

@@ -277,7 +277,7 @@ int StateCache::grow(int slot, int positions, std::int64_t& budget) {
     for (int kind = 0; kind < layout_.kind_count(); ++kind) {
       const Table& table = holding.tables[kind];
       if (kind == fixed_kind_ || std::ssize(table.pages) > block) continue;
-      if (holding.client.frugal &&
+      if (holding.client.minimal_pages &&
           block - table.first >= layout_.least_pages(kind, holding.client.max_positions)) {
         return holding.covered;
       }

@@ -14,7 +14,7 @@ struct CacheClient {
   int max_positions = 0;  // the most it will ever compute
   // It never holds more than `SlabLayout::least_pages` of a kind, so a window's pages cannot spread
   // over slabs that another kind needs. Its chunks are then about a page long.
-  bool frugal = false;
+  bool minimal_pages = false;
 };
 
 // How much of a sequence is cached. It is valid until the cache next changes.

@@ -8,7 +8,8 @@
 namespace tokenmill {
 
 // The versions of a model's config and weight files at one moment. A trainer or a download may
-// write to the folder while it loads, and a mixture of two checkpoints would run without complaint.
+// write to the folder while it loads, and an MoE layer of two checkpoints would run without
+// complaint.
 class CheckpointStamp {
  public:
   explicit CheckpointStamp(const std::string& folder);

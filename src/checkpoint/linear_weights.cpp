@@ -30,7 +30,7 @@ class LinearLoad {
                              return part.scaling != Scaling::kNone;
                            });
     const bool fp8 = quantised && runs_in_fp8();
-    if (quantised && !spec_.always_widen) loader_.count_fp8_layer(!fp8);
+    if (quantised && !spec_.always_dequantise) loader_.count_fp8_layer(!fp8);
     LinearWeights layer;
     layer.weight.values =
         loader_.allocate(outputs_, spec_.inputs.count, fp8 ? DType::kFp8 : dtype_);
@@ -60,7 +60,7 @@ class LinearLoad {
 
   bool runs_in_fp8() const {
     if (!loader_.device().has_fp8() || activations_ == Scaling::kNone) return false;
-    if (spec_.always_widen || spec_.inputs.count % 16 != 0) return false;
+    if (spec_.always_dequantise || spec_.inputs.count % 16 != 0) return false;
     for (std::size_t i = 0; i < scales_.size(); ++i) {
       if (scales_[i].scaling == Scaling::kNone && !quantize_) return false;
       if (scales_[i].scaling != Scaling::kBlock) continue;

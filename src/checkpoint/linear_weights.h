@@ -28,8 +28,8 @@ struct LinearSpec {
   std::vector<LinearPart> parts{};
   Slice inputs{};
   bool bias = false;
-  bool keep_wide = false;     // quantised only if it is stored so
-  bool always_widen = false;  // even if it is stored as FP8
+  bool keep_wide = false;          // quantised only if it is stored so
+  bool always_dequantise = false;  // even if it is stored as FP8
   bool experts = false;  // for `ExpertGemm`, so even its last part must fill its blocks of scales
   bool caller_sums = false;  // the parts of the result, if ranks split its inputs
   float dummy_gain = 1;      // the deviation of its dummy outputs, for inputs of deviation 1
@@ -43,7 +43,7 @@ struct LinearWeights {
   float* input_scale = nullptr;  // for kTensor
 };
 
-// FP8 stays FP8 where the device and the shapes allow, and is otherwise widened to `dtype`.
+// FP8 stays FP8 where the device and the shapes allow, and is otherwise dequantised to `dtype`.
 LinearWeights load_linear_weights(const LinearSpec& spec, DType dtype, WeightLoader& loader);
 
 }  // namespace tokenmill

@@ -14,15 +14,15 @@ namespace {
 constexpr std::size_t kReaderThreads = 8;
 
 // A transfer's values as they are stored, packed at `memory`.
-Matrix staged_values(const Transfer& transfer, void* memory) {
+Matrix upload_values(const Transfer& transfer, void* memory) {
   return {memory, transfer.tensor->dtype(), transfer.rows.count, transfer.cols.count};
 }
 
-// Cuts transfers into whole rows that fit a staging buffer, or into the fewest rows possible.
+// Cuts transfers into whole rows that fit an upload buffer, or into the fewest rows possible.
 std::vector<Transfer> cut_transfers(const std::vector<Transfer>& transfers, std::int64_t bytes) {
   std::vector<Transfer> pieces;
   for (const Transfer& transfer : transfers) {
-    const Operand stored{staged_values(transfer, nullptr), transfer.scaling, transfer.scales};
+    const Operand stored{upload_values(transfer, nullptr), transfer.scaling, transfer.scales};
     const std::int64_t unit = stored.scaling == Scaling::kBlock ? kScaleBlock : 1;
     const std::int64_t unit_bytes = unit * stored.values.cols * size_of(stored.values.dtype);
     const std::int64_t rows = unit * std::max<std::int64_t>(1, bytes / unit_bytes);
@@ -55,7 +55,7 @@ class TransferRun {
       : pieces_(std::move(pieces)), device_(device), stream_(stream) {
     std::int64_t most_rows = 0;
     for (const Transfer& piece : pieces_) {
-      slot_bytes_ = std::max(slot_bytes_, round_up(staged_values(piece, nullptr).bytes(), 256));
+      slot_bytes_ = std::max(slot_bytes_, round_up(upload_values(piece, nullptr).bytes(), 256));
       most_rows = std::max(most_rows, piece.rows.count);
     }
     host_ = device.allocate_host(slot_bytes_ * readers(), "reading weights");
@@ -83,7 +83,7 @@ class TransferRun {
       device_.bind_thread();
       const std::unique_ptr<Event> copied = device_.make_event();
       for (std::size_t index = next_++; index < pieces_.size(); index = next_++) {
-        const Matrix host = staged_values(pieces_[index], slot);
+        const Matrix host = upload_values(pieces_[index], slot);
         read_piece(pieces_[index], host);
         send(pieces_[index], host, *copied);
         copied->synchronize();
@@ -103,7 +103,7 @@ class TransferRun {
     stream_.copy(as_stored ? out.data : scratch_.data(), host.data, host.bytes());
     stream_.record(copied);
     if (as_stored) return;
-    Operand in{staged_values(piece, scratch_.data()), piece.scaling, piece.scales};
+    Operand in{upload_values(piece, scratch_.data()), piece.scaling, piece.scales};
     if (piece.round_to_fp8) {
       const Operand fp8{{scratch_.data() + slot_bytes_, DType::kFp8, out.rows, out.cols},
                         Scaling::kRow,
@@ -131,8 +131,8 @@ class TransferRun {
 }  // namespace
 
 void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
-                   std::int64_t staging_bytes) {
-  TransferRun(cut_transfers(transfers, staging_bytes), device, stream).run();
+                   std::int64_t upload_bytes) {
+  TransferRun(cut_transfers(transfers, upload_bytes), device, stream).run();
 }
 
 }  // namespace tokenmill

@@ -25,17 +25,17 @@ struct Transfer {
   Slice cols{};
   // [rows.count, cols.count]. Values of the stored type are copied, and others converted.
   Operand out{};
-  // The rectangle's scales on the device, for widening FP8.
+  // The rectangle's scales on the device, for dequantising FP8.
   Scaling scaling = Scaling::kNone;
   float* scales = nullptr;
-  bool round_to_fp8 = false;  // quantise each row and widen it again
+  bool round_to_fp8 = false;  // quantise each row and dequantise it again
 };
 
-constexpr std::int64_t kStagingBytes = 8 << 20;
+constexpr std::int64_t kUploadBytes = 8 << 20;
 
-// Streams the rectangles to the device: each of a few threads reads into a staging buffer of its
+// Streams the rectangles to the device: each of a few threads reads into an upload buffer of its
 // own. The stream is idle afterwards, even after an error.
 void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
-                   std::int64_t staging_bytes = kStagingBytes);
+                   std::int64_t upload_bytes = kUploadBytes);
 
 }  // namespace tokenmill

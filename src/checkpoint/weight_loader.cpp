@@ -84,7 +84,7 @@ Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype)
   void* place = places() ? memory_.data() + bytes_ : static_cast<void*>(this);
   const Matrix matrix{place, dtype, rows, cols};
   if (!skips_) bytes_ += round_up(matrix.bytes(), kWeightAlignment);
-  require<CheckpointError>(surveying_ || bytes_ <= memory_.bytes(),
+  require<CheckpointError>(dry_run_ || bytes_ <= memory_.bytes(),
                            "the files in {} changed while they were being loaded", folder_);
   return matrix;
 }
@@ -148,17 +148,17 @@ void WeightLoader::reserve() {
                        "narrower dtype, several GPUs or a device with more memory{}",
                        byte_size(bytes_), device_.name(), byte_size(free),
                        device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
-  if (widened_layers_ > 0) {
+  if (dequantised_layers_ > 0) {
     log_line(
-        Severity::kWarning, "{} FP8 layers run widened, which saves no memory or time: {}",
-        widened_layers_,
+        Severity::kWarning, "{} FP8 layers run dequantised, which saves no memory or time: {}",
+        dequantised_layers_,
         device_.has_fp8()
             ? "no FP8 kernel for this device takes their shapes, scales or unquantised activations"
             : "this device cannot multiply FP8");
   }
   memory_ = device_.allocate(bytes_, "the model's weights");
   bytes_ = 0;
-  surveying_ = false;
+  dry_run_ = false;
 }
 
 Buffer WeightLoader::finish(Stream& stream) {

@@ -17,7 +17,7 @@ struct DummyValues {
 };
 
 // Gives layers their weights, from a checkpoint or at random. A model is built twice over it. The
-// first time is a survey: every tensor is checked and the memory is counted, and no pointer is
+// first time is a dry run: every tensor is checked and the memory is counted, and no pointer is
 // real. After `reserve`, the second build gets its places in one allocation, which `finish` fills.
 class WeightLoader {
  public:
@@ -59,18 +59,18 @@ class WeightLoader {
                    const DummyValues& dummy);
 
   // Counts a quantised layer by how it will run.
-  void count_fp8_layer(bool widened) { ++(widened ? widened_layers_ : fp8_layers_); }
+  void count_fp8_layer(bool dequantised) { ++(dequantised ? dequantised_layers_ : fp8_layers_); }
 
-  // While it skips, layers are checked as in a survey, and take no memory.
+  // While it skips, layers are checked as in a dry run, and take no memory.
   bool skips() const { return skips_; }
   void set_skipping(bool skips) { skips_ = skips; }
   // Whether what is being built will run.
-  bool places() const { return !surveying_ && !skips_; }
+  bool places() const { return !dry_run_ && !skips_; }
 
   std::int64_t bytes() const { return bytes_; }
-  // After the survey of a whole model: see `check_unused_tensors`.
+  // After the dry run of a whole model: see `check_unused_tensors`.
   void check_unused() const;
-  // Ends the survey, with `OutOfMemory` if the weights do not fit.
+  // Ends the dry run, with `OutOfMemory` if the weights do not fit.
   void reserve();
   // Fills the weights and hands over their memory. The stream is idle afterwards.
   Buffer finish(Stream& stream);
@@ -85,11 +85,11 @@ class WeightLoader {
   std::set<std::string> used_;
   std::map<std::pair<std::string, std::string>, bool> duplicates_;
 
-  bool surveying_ = true;
+  bool dry_run_ = true;
   bool skips_ = false;
   std::int64_t bytes_ = 0;
   int fp8_layers_ = 0;
-  int widened_layers_ = 0;
+  int dequantised_layers_ = 0;
   Buffer memory_;
   std::vector<std::pair<Matrix, std::vector<float>>> uploads_;
   std::vector<FillRandom> fills_;

@@ -41,8 +41,8 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  ++job_;
-  job_.notify_all();
+  ++round_;
+  round_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
@@ -64,8 +64,8 @@ void ThreadPool::run(std::int64_t tasks, const void* context, Call call) {
   tasks_ = tasks;
   unfinished_ = tasks;
   untaken_ = tasks;
-  ++job_;
-  job_.notify_all();
+  ++round_;
+  round_.notify_all();
   drain(0);
   for (unsigned spins = 0; unfinished_ != 0; ++spins) relax(static_cast<int>(spins % 256));
 }
@@ -82,9 +82,9 @@ void ThreadPool::drain(int thread) {
 
 void ThreadPool::work(int thread) {
   for (std::uint32_t seen = 0; !stopping_;) {
-    for (int spins = 0; job_ == seen && spins < kSpinsBeforeSleep; ++spins) relax(spins);
-    job_.wait(seen);
-    seen = job_;
+    for (int spins = 0; round_ == seen && spins < kSpinsBeforeSleep; ++spins) relax(spins);
+    round_.wait(seen);
+    seen = round_;
     drain(thread);
   }
 }

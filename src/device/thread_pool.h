@@ -39,11 +39,11 @@ class ThreadPool {
   const void* context_ = nullptr;
   Call call_ = nullptr;
   std::int64_t tasks_ = 0;
-  // A job ends when its tasks have, not when every worker has looked in: a worker that lost its
+  // A round ends when its tasks have, not when every worker has looked in: a worker that lost its
   // core holds up nothing that it has not taken.
   alignas(64) std::atomic<std::int64_t> untaken_ = 0;
   alignas(64) std::atomic<std::int64_t> unfinished_ = 0;
-  alignas(64) std::atomic<std::uint32_t> job_ = 0;
+  alignas(64) std::atomic<std::uint32_t> round_ = 0;
   std::atomic<bool> stopping_ = false;
   std::vector<std::thread> workers_;
 };

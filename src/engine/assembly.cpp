@@ -34,13 +34,13 @@ class PhaseClock {
   TimePoint last_ = std::chrono::steady_clock::now();
 };
 
-std::unique_ptr<Ranks> open_ranks(const EngineConfig& config, const EngineSeams& seams,
+std::unique_ptr<Ranks> open_ranks(const EngineConfig& config, const TestHooks& hooks,
                                   const std::function<void()>& wake) {
   const ParallelConfig& sizes = config.parallel;
   if (sizes.tensor * sizes.pipeline == 1 && sizes.rendezvous == nullptr) {
-    return std::make_unique<LocalRank>(config, seams);
+    return std::make_unique<LocalRank>(config, hooks);
   }
-  return std::make_unique<RemoteRanks>(config, seams.rank_patience, wake);
+  return std::make_unique<RemoteRanks>(config, hooks.rank_patience, wake);
 }
 
 std::int64_t device_slabs(const KvCacheConfig& config, const SlabLayout& layout, std::int64_t free,
@@ -121,14 +121,13 @@ DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& draft
 
 }  // namespace
 
-Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
-                   std::function<void()> wake) {
+Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::function<void()> wake) {
   validate(wanted);
   PhaseClock clock(info.startup);
   EngineConfig config = wanted;
   config.parallel = settle_parallel_sizes(wanted);
   const int stages = config.parallel.pipeline;
-  ranks = open_ranks(config, seams, wake);
+  ranks = open_ranks(config, hooks, wake);
   const DeviceReport device = ranks->device_report();
   const bool on_gpu = device.on_gpu;
   info.max_num_tokens =
@@ -152,11 +151,11 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
       .depth = config.steps_in_flight.value_or(stages + (on_gpu ? 1 : 0)),
       .readback_worker = config.force_async_readback || (on_gpu && !device.pins_host_memory),
       .profile = config.profile_kernels,
-      .poison = seams.poison,
-      .taps = drafting.taps};
+      .poison = hooks.poison,
+      .aux_layers = drafting.aux_layers};
   setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
   make_room_for_drafts(setup.limits, config.speculation);
-  setup.graphs.enabled &= (on_gpu || seams.graphs_on_cpu) && !config.profile_kernels;
+  setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
   adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
   ranks->prepare(about.state, setup);
   const PoolSizes pools{
@@ -167,7 +166,7 @@ Assembly::Assembly(const EngineConfig& wanted, const EngineSeams& seams,
   const bool paces = on_gpu && stages == 1 && config.chunked_prefill && !config.max_num_tokens;
   // A step with experts costs what reading them does, and a profile is of the batch as it is.
   const bool rests = on_gpu && about.routes.layers == 0 && !config.profile_kernels;
-  const int tile_rows = seams.tile_rows.value_or(rests ? kGpuTileRows : 0);
+  const int tile_rows = hooks.tile_rows.value_or(rests ? kGpuTileRows : 0);
   scheduler = std::make_unique<Scheduler>(
       *layout, SchedulerSetup{.limits = setup.limits,
                               .pools = pools,

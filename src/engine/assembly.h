@@ -15,7 +15,7 @@ namespace tokenmill {
 struct Assembly {
   // `wake` is called, from other threads, when an adapter has arrived or failed to, and when a rank
   // has failed.
-  Assembly(const EngineConfig& config, const EngineSeams& seams, std::function<void()> wake);
+  Assembly(const EngineConfig& config, const TestHooks& hooks, std::function<void()> wake);
 
   EngineInfo info;
   RequestLimits request_limits;

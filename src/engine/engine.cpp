@@ -82,7 +82,7 @@ void check_config(const EngineConfig& config) {
 
 void check_model(const EngineConfig& config) {
   check_config(config);
-  survey_whole_model(config);
+  dry_load_whole_model(config);
 }
 
 std::vector<std::string> gpu_ids() { return visible_gpus(); }

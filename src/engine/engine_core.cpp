@@ -8,8 +8,8 @@
 
 namespace tokenmill {
 
-EngineCore::EngineCore(const EngineConfig& config, const EngineSeams& seams) : mailbox_(config) {
-  auto loop = std::make_unique<StepLoop>(config, seams, mailbox_);
+EngineCore::EngineCore(const EngineConfig& config, const TestHooks& hooks) : mailbox_(config) {
+  auto loop = std::make_unique<StepLoop>(config, hooks, mailbox_);
   info_ = loop->parts().info;
   limits_ = loop->parts().request_limits;
   adapters_ = loop->parts().adapters.get();
@@ -47,8 +47,8 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   });
   // Adapters come after all else that can refuse, because finding one may replace another.
   mailbox_.require_room(requests.size());
-  std::vector<std::unique_ptr<Job>> jobs;
-  jobs.reserve(requests.size());
+  std::vector<std::unique_ptr<RequestState>> states;
+  states.reserve(requests.size());
   for_each_request([&](Request& request) {
     std::shared_ptr<Adapter> adapter;
     if (request.adapter) {
@@ -57,11 +57,11 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       request.adapter.reset();
     }
     enforce_thinking_budget(request);
-    jobs.push_back(std::make_unique<Job>(std::move(request), limits_.max_seq_len));
-    jobs.back()->adapter = std::move(adapter);
-    jobs.back()->metrics.arrived = now;
+    states.push_back(std::make_unique<RequestState>(std::move(request), limits_.max_seq_len));
+    states.back()->adapter = std::move(adapter);
+    states.back()->metrics.arrived = now;
   });
-  return mailbox_.post(jobs);
+  return mailbox_.post(states);
 }
 
 std::shared_lock<std::shared_mutex> EngineCore::use_adapters() {

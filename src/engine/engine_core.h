@@ -12,7 +12,7 @@ namespace tokenmill {
 // An engine without its public face: the mailbox, and the thread that owns everything else.
 class EngineCore {
  public:
-  explicit EngineCore(const EngineConfig& config, const EngineSeams& seams = {});
+  explicit EngineCore(const EngineConfig& config, const TestHooks& hooks = {});
   EngineCore(const EngineCore&) = delete;
   ~EngineCore();
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kLeastMaskRows = 64;
 
-bool has_ended(const Sequence& sequence) { return sequence.stage == Sequence::Stage::kEnded; }
+bool has_ended(const Sequence& sequence) { return sequence.status == Sequence::Status::kEnded; }
 
 bool checks_drafts(const Span& span) { return span.start == Span::kOnDevice && span.tokens > 1; }
 
@@ -64,8 +64,8 @@ void HostWork::draft(const StepPlan& plan) {
   for (const Span& span : plan.spans) {
     const Sequence& sequence = scheduler_.sequence_in(span.slot);
     if (!checks_drafts(span) || has_ended(sequence)) continue;
-    views.push_back({sequence.job->id, sequence.news.index, sequence.tokens, span.tokens - 1});
-    requests.push_back(sequence.job->id);
+    views.push_back({sequence.state->id, sequence.news.index, sequence.tokens, span.tokens - 1});
+    requests.push_back(sequence.state->id);
     spans.push_back(&span);
   }
   if (!views.empty()) guard(requests, "the drafter", [&] { drafter_(views); });
@@ -115,10 +115,10 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
   for (const Span& span : plan.spans) {
     Sequence& sequence = scheduler_.sequence_in(span.slot);
     if (span.first_mask < 0 || has_ended(sequence)) continue;
-    guard({&sequence.job->id, 1}, "the constraint", [&] {
+    guard({&sequence.state->id, 1}, "the constraint", [&] {
       if (sequence.slow_masks) return slow_masks_.take(sequence, rows_of(span), ticket);
       std::unique_ptr<Constraint>& constraint = sequence.constraint;
-      if (constraint == nullptr) constraint = sequence.job->request.make_constraint();
+      if (constraint == nullptr) constraint = sequence.state->request.make_constraint();
       require(constraint != nullptr, "make_constraint returned null");
       if (!constraint->is_independent()) return make_span_masks(sequence, span, rows_of(span));
       independent.push_back({&sequence, &span});
@@ -140,7 +140,7 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
   for (const Task& task : independent) {
     slow_masks_.charge(*task.sequence, task.time, ticket);
     if (task.error == nullptr) continue;
-    guard({&task.sequence->job->id, 1}, "the constraint",
+    guard({&task.sequence->state->id, 1}, "the constraint",
           [&] { std::rethrow_exception(task.error); });
   }
   runner_.write_masks(masks);
@@ -150,10 +150,10 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
 // tokens: what they sample is never used.
 void HostWork::make_span_masks(Sequence& sequence, const Span& span,
                                std::span<std::uint32_t> masks) const {
-  const Job& job = *sequence.job;
+  const RequestState& state = *sequence.state;
   Constraint& constraint = *sequence.constraint;
-  while (job.prompt_length() + sequence.constrained < std::ssize(sequence.tokens)) {
-    constraint.advance(sequence.tokens[job.prompt_length() + sequence.constrained++]);
+  while (state.prompt_length() + sequence.constrained < std::ssize(sequence.tokens)) {
+    constraint.advance(sequence.tokens[state.prompt_length() + sequence.constrained++]);
   }
   const std::size_t words = masks.size() / span.sampled;
   int row = 0;
@@ -162,7 +162,7 @@ void HostWork::make_span_masks(Sequence& sequence, const Span& span,
     fill_mask(constraint, mask, vocab_);
     if (row + 1 == span.sampled || row == std::ssize(sequence.drafts)) break;
     const Token draft = sequence.drafts[row];
-    if (!mask_allows(mask, draft) || job.ends_on(draft)) break;
+    if (!mask_allows(mask, draft) || state.ends_on(draft)) break;
     constraint.advance(draft);
   }
   if (row > 0) constraint.roll_back(row);
@@ -182,29 +182,30 @@ void HostWork::process_logits(const StepPlan& plan) {
   runner_.read_logits(rows, logits_.data());
 
   const auto view_of = [&](std::size_t i) {
-    return LogitsView{sequences[i]->job->id, sequences[i]->news.index, sequences[i]->tokens,
+    return LogitsView{sequences[i]->state->id, sequences[i]->news.index, sequences[i]->tokens,
                       std::span(logits_).subspan(i * vocab_, vocab_)};
   };
   // What the model itself got wrong is for the sampler to report.
   std::vector<bool> came_sound(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     came_sound[i] = can_be_sampled(view_of(i).logits);
-    const Job& job = *sequences[i]->job;
-    if (job.request.logits_processor == nullptr || has_ended(*sequences[i])) continue;
-    guard({&job.id, 1}, "the logits processor", [&] { job.request.logits_processor(view_of(i)); });
+    const RequestState& state = *sequences[i]->state;
+    if (state.request.logits_processor == nullptr || has_ended(*sequences[i])) continue;
+    guard({&state.id, 1}, "the logits processor",
+          [&] { state.request.logits_processor(view_of(i)); });
   }
   std::vector<LogitsView> views;
   std::vector<RequestId> requests;
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    const Job& job = *sequences[i]->job;
-    if (!job.request.use_batched_logits_processor || has_ended(*sequences[i])) continue;
+    const RequestState& state = *sequences[i]->state;
+    if (!state.request.use_batched_logits_processor || has_ended(*sequences[i])) continue;
     views.push_back(view_of(i));
-    requests.push_back(job.id);
+    requests.push_back(state.id);
   }
   if (!views.empty()) guard(requests, "the batched logits processor", [&] { batched_(views); });
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (came_sound[i] && !can_be_sampled(view_of(i).logits)) {
-      scheduler_.fail(sequences[i]->job->id, "the logits processors left NaN, or only -inf");
+      scheduler_.fail(sequences[i]->state->id, "the logits processors left NaN, or only -inf");
     }
   }
   runner_.write_logits(rows, logits_.data());

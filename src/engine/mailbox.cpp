@@ -45,22 +45,22 @@ std::int64_t Mailbox::queued() const {
          statistics_.finished_requests;
 }
 
-void Mailbox::check_room(std::size_t jobs) const {
+void Mailbox::check_room(std::size_t requests) const {
   if (closed_) throw_stopped();
-  require<QueueFull>(queued() + static_cast<std::int64_t>(jobs) <= max_queued_,
+  require<QueueFull>(queued() + static_cast<std::int64_t>(requests) <= max_queued_,
                      "{} requests wait already, and {} more would pass max_queued_requests, {}",
-                     queued(), jobs, max_queued_);
+                     queued(), requests, max_queued_);
 }
 
-std::vector<RequestId> Mailbox::post(std::vector<std::unique_ptr<Job>>& jobs) {
+std::vector<RequestId> Mailbox::post(std::vector<std::unique_ptr<RequestState>>& requests) {
   std::vector<RequestId> ids;
-  ids.reserve(jobs.size());
+  ids.reserve(requests.size());
   const std::lock_guard lock(mutex_);
-  check_room(jobs.size());
-  for (std::unique_ptr<Job>& job : jobs) {
-    job->id = ids.emplace_back(++last_id_);
-    open_.insert(job->id);
-    inbox_.jobs.push_back(std::move(job));
+  check_room(requests.size());
+  for (std::unique_ptr<RequestState>& state : requests) {
+    state->id = ids.emplace_back(++last_id_);
+    open_.insert(state->id);
+    inbox_.requests.push_back(std::move(state));
   }
   has_work_.notify_one();
   return ids;
@@ -154,9 +154,9 @@ void Mailbox::require_open() const {
   if (closed_) throw_stopped();
 }
 
-void Mailbox::require_room(std::size_t jobs) const {
+void Mailbox::require_room(std::size_t requests) const {
   const std::lock_guard lock(mutex_);
-  check_room(jobs);
+  check_room(requests);
 }
 
 void Mailbox::wake() {
@@ -168,7 +168,7 @@ void Mailbox::wake() {
 Mailbox::Inbox Mailbox::collect(bool wait) {
   std::unique_lock lock(mutex_);
   has_work_.wait(lock, [&] {
-    return !wait || woken_ || closed_ || !inbox_.jobs.empty() || !inbox_.cancellations.empty();
+    return !wait || woken_ || closed_ || !inbox_.requests.empty() || !inbox_.cancellations.empty();
   });
   woken_ = false;
   inbox_.stop = closed_;

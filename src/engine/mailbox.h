@@ -25,7 +25,7 @@ class Mailbox {
     std::optional<int> choice{};
   };
   struct Inbox {
-    std::vector<std::unique_ptr<Job>> jobs{};
+    std::vector<std::unique_ptr<RequestState>> requests{};
     std::vector<Cancellation> cancellations{};
     std::vector<std::promise<void>> audits{};  // dropped unanswered by an engine that stops
     bool stop = false;
@@ -40,8 +40,8 @@ class Mailbox {
 
   explicit Mailbox(const EngineConfig& config);
 
-  // For callers. `post` numbers the jobs, and leaves them with the caller if it throws.
-  std::vector<RequestId> post(std::vector<std::unique_ptr<Job>>& jobs);
+  // For callers. `post` numbers the requests, and leaves them with the caller if it throws.
+  std::vector<RequestId> post(std::vector<std::unique_ptr<RequestState>>& requests);
   void cancel(const Cancellation& cancellation);
   std::future<void> request_audit();
   void request_stop();
@@ -52,7 +52,7 @@ class Mailbox {
   std::vector<KernelTime> take_kernel_times();
   std::optional<std::string> failure() const;
   void require_open() const;
-  void require_room(std::size_t jobs) const;  // throws what `post` would now
+  void require_room(std::size_t requests) const;  // throws what `post` would now
   bool on_engine_thread() const { return engine_thread_ == std::this_thread::get_id(); }
 
   // Ends the wait in `collect`, or else the next.
@@ -73,7 +73,7 @@ class Mailbox {
   [[noreturn]] void throw_stopped() const;
   void require_other_thread() const;
   std::int64_t queued() const;
-  void check_room(std::size_t jobs) const;
+  void check_room(std::size_t requests) const;
 
   std::int64_t max_queued_;
   std::size_t max_iterations_;

@@ -37,15 +37,15 @@ SlowMasks::SlowMasks(Scheduler& scheduler, int vocab, std::function<void()> wake
       makers_(threads_) {}
 
 void SlowMasks::charge(Sequence& sequence, std::chrono::nanoseconds time, int ticket) {
-  if (sequence.stage == Sequence::Stage::kEnded) return;
-  const int width = std::max(sequence.job->open / (kAllowancesPerThread * threads_), 1);
+  if (sequence.status == Sequence::Status::kEnded) return;
+  const int width = std::max(sequence.state->open / (kAllowancesPerThread * threads_), 1);
   // One mask alone moves nothing: the system may only have paused its thread.
   const std::chrono::nanoseconds excess =
       std::min(time * width - kMaskAllowance, kMostMaskDebt / 2);
   sequence.mask_debt = std::clamp(sequence.mask_debt + excess, {}, kMostMaskDebt);
   sequence.slow_masks =
       sequence.slow_masks ? sequence.mask_debt.count() > 0 : sequence.mask_debt == kMostMaskDebt;
-  if (sequence.slow_masks) due_[ticket].emplace_back(sequence.job->id, sequence.news.index);
+  if (sequence.slow_masks) due_[ticket].emplace_back(sequence.state->id, sequence.news.index);
 }
 
 void SlowMasks::take(Sequence& sequence, std::span<std::uint32_t> mask, int ticket) {
@@ -62,7 +62,7 @@ void SlowMasks::start(int ticket) {
     if (sequence == nullptr) continue;
     const auto next = sequence->next_mask = std::make_shared<BackgroundMask>();
     next->constraint = std::move(sequence->constraint);
-    const int known = sequence->job->prompt_length() + sequence->constrained;
+    const int known = sequence->state->prompt_length() + sequence->constrained;
     next->tokens.assign(sequence->tokens.begin() + known, sequence->tokens.end());
     sequence->constrained += static_cast<int>(next->tokens.size());
     makers_.post([this, wanted = std::weak_ptr(next)] {

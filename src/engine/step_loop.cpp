@@ -5,12 +5,12 @@
 
 namespace tokenmill {
 
-StepLoop::StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox& mailbox)
-    : seams_(seams),
+StepLoop::StepLoop(const EngineConfig& config, const TestHooks& hooks, Mailbox& mailbox)
+    : hooks_(hooks),
       mailbox_(mailbox),
       iteration_stats_(config.iteration_stats_size > 0),
       request_stats_(config.request_stats),
-      parts_(config, seams, [&mailbox] { mailbox.wake(); }),
+      parts_(config, hooks, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
       runner_(parts_.ranks->runner()),
       host_work_(parts_.ranks->host_device(), scheduler_, runner_, parts_.info.vocab_size, config,
@@ -52,7 +52,7 @@ void StepLoop::run() {
 // Returns whether to go on.
 bool StepLoop::take_mail(bool wait) {
   Mailbox::Inbox inbox = mailbox_.collect(wait);
-  for (std::unique_ptr<Job>& job : inbox.jobs) scheduler_.submit(std::move(job));
+  for (std::unique_ptr<RequestState>& state : inbox.requests) scheduler_.submit(std::move(state));
   for (const auto& [request, choice] : inbox.cancellations) scheduler_.cancel(request, choice);
   if (!inbox.stop && !inbox.audits.empty()) audit(inbox.audits);
   return !inbox.stop;
@@ -76,7 +76,7 @@ void StepLoop::launch(StepPlan plan) {
   const TimePoint now = std::chrono::steady_clock::now();
   const int ticket = std::exchange(next_ticket_, (next_ticket_ + 1) % parts_.info.steps_in_flight);
   std::optional<StepPlan> delivered;
-  if (seams_.deliver_plan) delivered = seams_.deliver_plan(plan);
+  if (hooks_.deliver_plan) delivered = hooks_.deliver_plan(plan);
   const StepPlan& to_run = delivered ? *delivered : plan;
   if (host_work_.drafts_for(plan)) {
     catch_up();
@@ -85,7 +85,7 @@ void StepLoop::launch(StepPlan plan) {
   if (parts_.info.pipeline_parallel > 1) advance_slots(plan, ticket);
   runner_.begin(to_run, ticket);
   if (plan.totals.host_work == 0) {
-    runner_.launch(StepRunner::kAllStages);
+    runner_.launch(StepRunner::kAllPhases);
   } else {
     // The forward pass needs nothing from the host; the host needs the steps before it.
     runner_.launch(StepRunner::kForward);
@@ -131,7 +131,7 @@ void StepLoop::commit_oldest() {
   if (flight.in_graph) ++graph_steps_;
   last_commit_ = now;
   flights_.pop_front();
-  if (seams_.after_commit) seams_.after_commit(scheduler_);
+  if (hooks_.after_commit) hooks_.after_commit(scheduler_);
   deliver(std::move(iteration));
 }
 
@@ -146,13 +146,14 @@ IterationStats StepLoop::describe(const Flight& flight, TimePoint now) const {
       .totals = before};
   for (const Span& span : flight.plan.spans) {
     const Sequence& sequence = scheduler_.sequence_in(span.slot);
-    if (sequence.stage == Sequence::Stage::kEnded) continue;
+    if (sequence.status == Sequence::Status::kEnded) continue;
     const bool generating = span.start == Span::kOnDevice;
     ++(generating ? stats.generating_sequences : stats.prompt_sequences);
     if (!generating) stats.prompt_tokens += span.tokens;
     if (!request_stats_) continue;
-    const int generated = static_cast<int>(sequence.tokens.size()) - sequence.job->prompt_length();
-    stats.requests.push_back({sequence.job->id, sequence.news.index, generating, span.tokens,
+    const int generated =
+        static_cast<int>(sequence.tokens.size()) - sequence.state->prompt_length();
+    stats.requests.push_back({sequence.state->id, sequence.news.index, generating, span.tokens,
                               sequence.computed, generated});
     const int drafts = generating ? std::min<int>(span.tokens - 1, sequence.drafts.size()) : 0;
     stats.requests.back().drafts.assign(sequence.drafts.begin(), sequence.drafts.begin() + drafts);

@@ -12,7 +12,7 @@ namespace tokenmill {
 // is only this loop with a depth above one.
 class StepLoop {
  public:
-  StepLoop(const EngineConfig& config, const EngineSeams& seams, Mailbox& mailbox);
+  StepLoop(const EngineConfig& config, const TestHooks& hooks, Mailbox& mailbox);
 
   const Assembly& parts() const { return parts_; }
 
@@ -36,7 +36,7 @@ class StepLoop {
   IterationStats describe(const Flight& flight, TimePoint now) const;
   void deliver(std::optional<IterationStats> iteration = std::nullopt);
 
-  EngineSeams seams_;
+  TestHooks hooks_;
   Mailbox& mailbox_;
   bool iteration_stats_;
   bool request_stats_;

@@ -42,7 +42,7 @@ LowRank AdapterSite::prepare(Step& step, const Matrix& rows, const std::int32_t*
   // Room for splits even if there are none: the step that sizes the arena is too large for them.
   const int room =
       std::max(plan.rows, LowRank::kMostSplits * std::min(plan.rows, LowRank::kMostSplitRows));
-  const int groups = step.rank_groups();
+  const int groups = step.lora_rank_groups();
   return {.tables = step.adapters(),
           .dtype = rows.dtype,
           .targets = targets_,

@@ -14,7 +14,7 @@ class AdapterSite {
   // Of the embedding at `scope`, which has these tokens' rows.
   AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope);
 
-  bool active(const Step& step) const { return step.rank_groups() > 0 && targets_.count > 0; }
+  bool active(const Step& step) const { return step.lora_rank_groups() > 0 && targets_.count > 0; }
   const TargetRange& targets() const { return targets_; }
 
   // The op for the first half of the update, which it leaves in scratch. `gather` is as in

@@ -44,7 +44,7 @@ Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, c
       label_(label) {}
 
 bool Linear::uses_gemv(const Step& step, std::int64_t rows) const {
-  return step.rank_groups() == 0 && prefers_gemv(rows, weights_.weight.values, step.stream());
+  return step.lora_rank_groups() == 0 && prefers_gemv(rows, weights_.weight.values, step.stream());
 }
 
 bool Linear::runs_as_gemv(const Step& step, const LinearInput& x) const {

@@ -43,7 +43,7 @@ class Arena {
 // For each weight's address, the weight that was multiplied after it when it was first seen.
 using WeightOrder = std::unordered_map<const void*, Matrix>;
 
-// What layers see of the step that is being launched or captured. The arena is sized by a rehearsal
+// What layers see of the step that is being launched or captured. The arena is sized by a dry run
 // of the largest step, so a smaller one must not take more from it.
 class Step {
  public:
@@ -51,7 +51,7 @@ class Step {
     Stream& stream;
     Communicator& ranks;
     Profiler* profiler = nullptr;
-    bool rehearsal = false;  // nothing runs: only the arena is used, and it may have no memory
+    bool dry_run = false;  // nothing runs: only the arena is used, and it may have no memory
     WeightOrder* weight_order = nullptr;  // steps add to it, and its weights must outlive it
   };
 
@@ -96,20 +96,20 @@ class Step {
   const Batch& batch() const { return batch_; }
   Stream& stream() const { return context_.stream; }
   const Arena& arena() const { return arena_; }
-  void set_rehearsal(bool rehearsal) { context_.rehearsal = rehearsal; }
+  void set_dry_run(bool dry_run) { context_.dry_run = dry_run; }
 
   // No span's adapter has more groups of ranks. At 0, layers run as if there were no adapters.
-  int rank_groups() const { return rank_groups_; }
+  int lora_rank_groups() const { return lora_rank_groups_; }
   const AdapterTables& adapters() const { return adapters_; }
-  void set_adapters(const AdapterTables& tables, int rank_groups) {
+  void set_adapters(const AdapterTables& tables, int lora_rank_groups) {
     adapters_ = tables;
-    rank_groups_ = rank_groups;
+    lora_rank_groups_ = lora_rank_groups;
   }
 
   // `label` names the call in profiles.
   template <class Op>
   void run(const Op& op, const char* label = Op::kName) {
-    if (context_.rehearsal) return;
+    if (context_.dry_run) return;
     tokenmill::run(op, context_.stream);
     if (context_.profiler != nullptr) {
       const Cost cost = op.cost();
@@ -122,7 +122,7 @@ class Step {
   // Calls `exchange(stream)`, which moves `bytes` between ranks.
   template <class Exchange>
   void communicate(const char* label, std::int64_t bytes, const Exchange& exchange) {
-    if (context_.rehearsal) return;
+    if (context_.dry_run) return;
     exchange(context_.stream);
     if (context_.profiler != nullptr) context_.profiler->mark(label, static_cast<double>(bytes), 0);
   }
@@ -153,7 +153,7 @@ class Step {
  private:
   Context context_;
   AdapterTables adapters_;
-  int rank_groups_ = 0;
+  int lora_rank_groups_ = 0;
   const void* last_weight_ = nullptr;
   Batch batch_;
   Arena arena_;

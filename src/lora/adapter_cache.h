@@ -19,7 +19,7 @@ class AdapterCache {
  public:
   struct Residence {
     int slot = -1;  // while it has not arrived
-    int rank_groups = 0;
+    int lora_rank_groups = 0;
     std::string digest{};
     std::optional<std::string> error{};  // it never will
   };

@@ -18,7 +18,7 @@ class FetchedRows {
 
   FetchedRows(const Operand& weight, std::int64_t first, std::int64_t count, Stream& stream);
 
-  // Row `first + index`, widened and scaled.
+  // Row `first + index`, dequantised and scaled.
   void load(std::int64_t index, float* values) const;
 
  private:

@@ -119,7 +119,7 @@ class LoadedModel final : public Model {
   std::set<std::string> step_keys_;
 };
 
-// Without `loads` it only surveys, and the model can do nothing but tell about itself.
+// Without `loads` it is a dry run, and the model can do nothing but tell about itself.
 std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget& target,
                                    bool loads) {
   for (const int window : config.kv_cache.max_attention_window) {
@@ -200,8 +200,8 @@ std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget&
   return build_model(config, target, /*loads=*/true);
 }
 
-ModelInfo survey_model(const EngineConfig& config, Communicator& ranks,
-                       const Placement& placement) {
+ModelInfo dry_load_model(const EngineConfig& config, Communicator& ranks,
+                         const Placement& placement) {
   const std::unique_ptr<Device> cpu = open_cpu_device(1);
   const std::unique_ptr<Stream> stream = cpu->make_stream();
   StateLayout state(config.kv_cache.tokens_per_block);

@@ -65,6 +65,7 @@ struct ModelTarget {
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
 // What that would give, from the config alone and with the same refusals.
-ModelInfo survey_model(const EngineConfig& config, Communicator& ranks, const Placement& placement);
+ModelInfo dry_load_model(const EngineConfig& config, Communicator& ranks,
+                         const Placement& placement);
 
 }  // namespace tokenmill

@@ -29,7 +29,7 @@ class Communicator {
   int size_;
 };
 
-// A rank with no one to talk to: the only one, or one whose share of a model is only surveyed.
+// A rank with no one to talk to: the only one, or one whose share of a model gets only a dry run.
 class SingleRank final : public Communicator {
  public:
   SingleRank() : Communicator(0, 1) {}

@@ -73,9 +73,9 @@ StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
       std::int64_t{ceil_div(longest, layout.page_tokens()) + 1} * layout.kind_count();
   limits.table_entries =
       static_cast<int>(std::min(one_table * limits.slots, std::max(one_table, kTableEntries)));
-  limits.staged_list_words = kMaxListWords + 2 * vocab;
+  limits.upload_list_words = kMaxListWords + 2 * vocab;
   limits.heap_words =
-      limits.slots * kSlotListWords + limits.staged_list_words * std::min(limits.slots, 16);
+      limits.slots * kSlotListWords + limits.upload_list_words * std::min(limits.slots, 16);
   return limits;
 }
 

@@ -58,7 +58,7 @@ constexpr int Span::row_record(int row, int vocab) const {
 // Starts a slot afresh, and copies its lists from `StepPlan::lists` to the list heap.
 struct SlotSetup {
   SamplingSettings settings{};
-  ListRef staged{};
+  ListRef uploaded{};
   ListRef heap{};  // empty if another choice has put them there
 };
 
@@ -96,9 +96,9 @@ struct StepTotals {
   std::int32_t mask_rows = 0;
   std::int32_t max_span_tokens = 0;
   std::int32_t result_words = 0;
-  std::int32_t host_work = 0;    // spans that the host must see to before they are sampled
-  std::int32_t drafts = 0;       // the most that each sequence proposes for its next step
-  std::int32_t rank_groups = 0;  // the most of any span's adapter; 0 if none has one
+  std::int32_t host_work = 0;         // spans that the host must see to before they are sampled
+  std::int32_t drafts = 0;            // the most that each sequence proposes for its next step
+  std::int32_t lora_rank_groups = 0;  // the most of any span's adapter; 0 if none has one
   PoolUpdate pool{};
   std::int64_t context_tokens = 0;  // see `Batch`
   std::int64_t attended_pairs = 0;
@@ -132,7 +132,7 @@ struct StepLimits {
   int logit_rows = 0;
   int returned_rows = 0;  // of those, rows whose logits go to the host
   int table_entries = 0;
-  int staged_list_words = 0;
+  int upload_list_words = 0;
   int heap_words = 0;
   int route_ids = 0;      // routed experts per position; two share a word
   int route_backlog = 0;  // of all spans together

@@ -36,11 +36,11 @@ std::vector<CheckpointStamp> stamp_checkpoints(const EngineConfig& config) {
 
 }  // namespace
 
-LocalRank::LocalRank(const EngineConfig& config, const EngineSeams& seams)
+LocalRank::LocalRank(const EngineConfig& config, const TestHooks& hooks)
     : config_(config),
-      seams_(seams),
+      hooks_(hooks),
       stamps_(stamp_checkpoints(config)),
-      device_(seams.open_device ? seams.open_device() : choose_device(config, device_note_)),
+      device_(hooks.open_device ? hooks.open_device() : choose_device(config, device_note_)),
       stream_(device_->make_stream()) {}
 
 void LocalRank::join(std::unique_ptr<Communicator> ranks, std::unique_ptr<Communicator> stages) {
@@ -59,12 +59,12 @@ ModelReport LocalRank::load() {
   const int most_drafts = speculation.method != DraftMethod::kNone ? speculation.max_drafts : 0;
   const Placement placement{stages_->rank(), stages_->size(), config_.parallel.experts.value_or(1)};
   const ModelTarget target{
-      *device_, *stream_, *ranks_, state, seams_.make_drafter ? kMaxDrafts : most_drafts,
+      *device_, *stream_, *ranks_, state, hooks_.make_drafter ? kMaxDrafts : most_drafts,
       placement};
-  model_ = seams_.load_model ? seams_.load_model(config_, target) : load_model(config_, target);
+  model_ = hooks_.load_model ? hooks_.load_model(config_, target) : load_model(config_, target);
   if (placement.is_last()) {
     drafter_ =
-        seams_.make_drafter ? seams_.make_drafter(target) : make_drafter(config_, *model_, target);
+        hooks_.make_drafter ? hooks_.make_drafter(target) : make_drafter(config_, *model_, target);
   }
   for (const CheckpointStamp& stamp : stamps_) stamp.require_unchanged();
   const ModelInfo& about = model_->info();
@@ -100,7 +100,7 @@ void LocalRank::allocate_pools(std::int64_t device_slabs, std::int64_t host_slab
 }
 
 void LocalRank::warm_up() {
-  if (device_->kind() == DeviceKind::kCuda || seams_.warms_up_on_cpu) runner_->warm_up();
+  if (device_->kind() == DeviceKind::kCuda || hooks_.warms_up_on_cpu) runner_->warm_up();
 }
 
 }  // namespace tokenmill

@@ -11,7 +11,7 @@ namespace tokenmill {
 class LocalRank final : public Ranks {
  public:
   // Opens the device. It is the only rank, unless it joins others.
-  LocalRank(const EngineConfig& config, const EngineSeams& seams);
+  LocalRank(const EngineConfig& config, const TestHooks& hooks);
 
   Stream& stream() const { return *stream_; }
   // Before `load`. A null group is one that it is alone in.
@@ -30,7 +30,7 @@ class LocalRank final : public Ranks {
 
  private:
   EngineConfig config_;
-  EngineSeams seams_;
+  TestHooks hooks_;
   std::vector<CheckpointStamp> stamps_;  // from before any rank reads a weight
   std::string device_note_;
   std::unique_ptr<Device> device_;

@@ -8,13 +8,13 @@
 
 // What the engine and its ranks tell each other.
 //
-// Under `Tag::kStartUp` the engine sends a `RankJob`, and then the arguments of each method of
+// Under `Tag::kStartUp` the engine sends a `RankSetup`, and then the arguments of each method of
 // `Ranks` in turn. Every rank answers each message with the method's result, so no rank begins one
 // phase before all have ended the last.
 
 namespace tokenmill {
 
-struct RankJob {
+struct RankSetup {
   EngineConfig config{};
   Severity least_severity = Severity::kInfo;
 };
@@ -66,7 +66,7 @@ struct AdapterReply {
   std::string digest{};
 };
 
-TM_WIRE_MEMBERS(RankJob, config, least_severity)
+TM_WIRE_MEMBERS(RankSetup, config, least_severity)
 TM_WIRE_MEMBERS(StepReport, records, kernel_times)
 TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number)
 TM_WIRE_MEMBERS(UploadRequest, number, place)
@@ -80,8 +80,9 @@ TM_WIRE_MEMBERS(StateNeeds, page_tokens, lookahead, kinds)
 TM_WIRE_MEMBERS(ModelReport, architecture, vocab_size, max_positions, end_tokens, dtype, kv_dtype,
                 quantization, routes, logged_layers, drafter, state, ranks)
 TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
-TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, taps, has_state, has_pool, weight_bytes, relaxed)
-TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, taps)
+TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
+                relaxed)
+TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, aux_layers)
 
 TM_WIRE_MEMBERS(EngineConfig, model, config_overrides, device, dtype, load_format, quantization,
                 max_batch_size, max_num_tokens, max_seq_len, max_input_len,

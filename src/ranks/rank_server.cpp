@@ -69,7 +69,7 @@ class RankServer {
   }
 
   void start_up() {
-    auto [config, severity] = hear().read<RankJob>();
+    auto [config, severity] = hear().read<RankSetup>();
     // One rank's warnings are those of all.
     if (rank_ > 0 && severity != Severity::kDebug) severity = std::max(severity, Severity::kError);
     if (options_.owns_process) set_least_severity(severity);
@@ -130,7 +130,7 @@ class RankServer {
     const int gpu = options_.gpu.value_or(place % per_node.value_or(neighbours));
     const bool has_gpu = gpu >= 0 && gpu < std::ssize(gpus);
     if (has_gpu) select_gpu(gpu);
-    local_.emplace(config, options_.seams);
+    local_.emplace(config, options_.hooks);
     if (!local_->device_report().on_gpu) return "CPU of " + host;
     require<DeviceError>(has_gpu,
                          "it needs GPU {} of {}, where {} ranks run and {} GPUs are visible; use "

@@ -8,7 +8,7 @@ struct RankOptions {
   std::optional<int> gpu{};  // as for `serve_rank`
   // Otherwise it is a thread of a test, on the CPU, and returns after a fault.
   bool owns_process = true;
-  EngineSeams seams{};
+  TestHooks hooks{};
 };
 
 // A rank's whole life: it meets the engine, starts up as it is told, and serves steps.

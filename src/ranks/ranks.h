@@ -21,7 +21,7 @@ struct RankPatience {
 };
 
 // Replaces parts of an engine, and watches it. Tests use it; the public API leaves it empty.
-struct EngineSeams {
+struct TestHooks {
   std::function<std::unique_ptr<Device>()> open_device{};
   std::function<std::unique_ptr<Model>(const EngineConfig&, const ModelTarget&)> load_model{};
   std::function<std::unique_ptr<Drafter>(const ModelTarget&)> make_drafter{};

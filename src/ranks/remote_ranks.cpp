@@ -8,13 +8,13 @@ namespace {
 // For the ranks to end their steps and free their devices, before they are made to exit.
 constexpr std::chrono::seconds kGoodbyePatience(5);
 
-RankJob job_for(const EngineConfig& config) {
-  RankJob job{config, least_logged_severity()};
+RankSetup setup_for(const EngineConfig& config) {
+  RankSetup setup{config, least_logged_severity()};
   // A rank may have another working directory.
-  for (std::string* path : {&job.config.model, &job.config.speculation.model}) {
+  for (std::string* path : {&setup.config.model, &setup.config.speculation.model}) {
     if (!path->empty()) *path = std::filesystem::absolute(*path);
   }
-  return job;
+  return setup;
 }
 
 }  // namespace
@@ -30,7 +30,7 @@ RemoteRanks::RemoteRanks(const EngineConfig& config, const RankPatience& patienc
   channel_ = std::make_shared<Channel>(launcher_.gather().sockets, give_up);
   watch_.emplace(*channel_, patience,
                  [this, give_up](const WireError& hang) { give_up(*channel_, 0, hang); });
-  std::vector<WireReader> answers = ask(to_wire(job_for(config)));
+  std::vector<WireReader> answers = ask(to_wire(setup_for(config)));
   device_ = answers.front().read<DeviceReport>();
   for (WireReader& answer : std::span(answers).subspan(1)) {
     device_.pins_host_memory &= answer.read<DeviceReport>().pins_host_memory;

@@ -23,8 +23,8 @@ void RemoteRunner::begin(const StepPlan& plan, int ticket) {
   send(0, ranks_, to_wire(StepCommand::kBegin, ticket, to_bytes(plan)));
 }
 
-void RemoteRunner::launch(unsigned stages) {
-  send(0, ranks_, to_wire(StepCommand::kLaunch, stages));
+void RemoteRunner::launch(unsigned phases) {
+  send(0, ranks_, to_wire(StepCommand::kLaunch, phases));
 }
 
 void RemoteRunner::end(const StepPlan& plan, int ticket) {

@@ -12,7 +12,7 @@ class RemoteRunner final : public StepRunner {
                std::vector<std::vector<int>> logged_layers);
 
   void begin(const StepPlan& plan, int ticket) override;
-  void launch(unsigned stages) override;
+  void launch(unsigned phases) override;
   void end(const StepPlan& plan, int ticket) override;
   const std::int32_t* wait(int ticket) override;
   void read_logits(std::span<const int> rows, float* logits) override;

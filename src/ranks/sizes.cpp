@@ -10,12 +10,12 @@ namespace {
 
 constexpr int kMostListedSize = 64;
 
-void survey_drafter(const EngineConfig& config, const ModelInfo& model, Communicator& ranks,
-                    const Placement& placement) {
+void dry_load_drafter(const EngineConfig& config, const ModelInfo& model, Communicator& ranks,
+                      const Placement& placement) {
   if (config.speculation.method == DraftMethod::kEagle3) {
-    survey_eagle3(config, model, ranks);
+    dry_load_eagle3(config, model, ranks);
   } else if (config.speculation.method == DraftMethod::kDraftModel) {
-    survey_model(draft_model_config(config), ranks, placement);
+    dry_load_model(draft_model_config(config), ranks, placement);
   }
 }
 
@@ -26,7 +26,7 @@ std::optional<std::string> obstacle_to(const EngineConfig& config, int tensor, i
     for (const int rank : std::set{1 % tensor, tensor - 1}) {
       SingleRank absent(rank, tensor);
       const Placement placement{.expert_groups = experts};
-      survey_drafter(config, survey_model(config, absent, placement), absent, placement);
+      dry_load_drafter(config, dry_load_model(config, absent, placement), absent, placement);
     }
   } catch (const InvalidArgument& error) {
     const std::string reason = error.what();
@@ -59,10 +59,10 @@ void check_sizes_for_gpus(const EngineConfig& config) {
           "NCCL's sums depends on the step's size; use a pipeline for more");
 }
 
-ModelInfo survey_whole_model(const EngineConfig& config) {
+ModelInfo dry_load_whole_model(const EngineConfig& config) {
   SingleRank alone;
-  ModelInfo whole = survey_model(config, alone, {});
-  survey_drafter(config, whole, alone, {});
+  ModelInfo whole = dry_load_model(config, alone, {});
+  dry_load_drafter(config, whole, alone, {});
   return whole;
 }
 
@@ -72,7 +72,7 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   if (tensor * settled.pipeline == 1) return settled;
   if (config.device == DeviceChoice::kCuda) check_sizes_for_gpus(config);
   // A drafter that no size would suit says so itself.
-  const ModelInfo whole = survey_whole_model(config);
+  const ModelInfo whole = dry_load_whole_model(config);
   require(settled.pipeline <= whole.layers,
           "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
           settled.pipeline, whole.layers, whole.layers);

@@ -5,8 +5,8 @@
 
 namespace tokenmill {
 
-// Surveys the model and its drafter as one rank would hold them.
-ModelInfo survey_whole_model(const EngineConfig& config);
+// A dry run of loading the model and its drafter as one rank would hold them.
+ModelInfo dry_load_whole_model(const EngineConfig& config);
 
 // `config.parallel`, with `experts` chosen if there are several ranks. Sizes that do not divide the
 // model, or its drafter, throw `InvalidArgument` with those that do. It reads only configs.

@@ -15,8 +15,8 @@ namespace tokenmill {
 namespace {
 
 constexpr std::int64_t kWordBytes = sizeof(std::int32_t);
-constexpr std::int64_t kRehearsalBytes = std::int64_t{1} << 44;
-constexpr int kRehearsalContext = 1 << 16;  // more than any layer takes at a time
+constexpr std::int64_t kDryRunBytes = std::int64_t{1} << 44;
+constexpr int kDryRunContext = 1 << 16;  // more than any layer takes at a time
 // Over a longer context, what a model saves by knowing its wide spans outweighs what a graph saves.
 constexpr int kMostContextInGraphs = 2048;
 
@@ -37,7 +37,7 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   const StepLimits& limits = setup.limits;
   const char* const purpose = "a step's buffers (lower max_batch_size or max_num_tokens)";
   const std::int64_t result_words = std::int64_t{limits.result_words()} * setup.depth;
-  memory_ = {.staged = allocate<std::int32_t>(staging_words(limits), purpose),
+  memory_ = {.uploaded = allocate<std::int32_t>(upload_words(limits), purpose),
              .slots = allocate<Slot>(limits.slots, purpose),
              .lists = allocate<std::int32_t>(limits.heap_words, purpose),
              .spans = allocate<BatchSpan>(limits.slots, purpose),
@@ -57,8 +57,8 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   sampler_workspace_ = allocate<std::byte>(
       samples() ? sample_workspace_bytes(sampled_rows, limits.vocab, parts.device.kind()) : 0,
       purpose);
-  host_staging_ =
-      parts.device.allocate_host(staging_words(limits) * kWordBytes * setup.depth, purpose);
+  host_upload_ =
+      parts.device.allocate_host(upload_words(limits) * kWordBytes * setup.depth, purpose);
   host_results_ = parts.device.allocate_host(result_words * kWordBytes, purpose);
   if (!samples()) {
     progress_ = allocate<SlotProgress>(limits.slots, purpose);
@@ -66,21 +66,20 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
         parts.device.allocate_host(limits.slots * sizeof(SlotProgress) * setup.depth, purpose);
   }
 
-  // The rehearsal's addresses only have to be non-null: nothing runs.
+  // The dry run's addresses only have to be non-null: nothing runs.
   StepShape largest{limits.rows, limits.slots, limits.logit_rows, limits.rows, most_drafts()};
-  largest.wide = {.context = kRehearsalContext, .narrow_rows = limits.rows};
-  const Arena rehearsal(reinterpret_cast<std::byte*>(memory_.staged), kRehearsalBytes);
-  std::int64_t plain_bytes = record(largest, 0, rehearsal);
+  largest.wide = {.context = kDryRunContext, .narrow_rows = limits.rows};
+  const Arena dry_run(reinterpret_cast<std::byte*>(memory_.uploaded), kDryRunBytes);
+  std::int64_t plain_bytes = record(largest, 0, dry_run);
   // Few rows stay unquantised, so they may take more than a few more do.
   for (int rows = 1; has_gemv(parts.stream) && rows <= kMaxGemvRows && rows < limits.rows;
        rows *= 2) {
     const StepShape few{rows, std::min(rows, limits.slots), std::min(rows, limits.logit_rows), rows,
                         most_drafts()};
-    plain_bytes = std::max(plain_bytes, record(few, 0, rehearsal));
+    plain_bytes = std::max(plain_bytes, record(few, 0, dry_run));
   }
-  if (parts.adapters != nullptr) largest.rank_groups = parts.adapters->max_groups;
-  activations_ =
-      parts.device.allocate(std::max(plain_bytes, record(largest, 0, rehearsal)), purpose);
+  if (parts.adapters != nullptr) largest.lora_rank_groups = parts.adapters->max_groups;
+  activations_ = parts.device.allocate(std::max(plain_bytes, record(largest, 0, dry_run)), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
 }
 
@@ -103,7 +102,7 @@ void Runner::warm_up() {
   const auto run_shape = [&](StepShape shape) {
     shape.drafts = most_drafts();
     choose_shape(shape);
-    launch(kAllStages);
+    launch(kAllPhases);
   };
   // cuBLASLt changes kernels with the number of rows, and loads each on first use.
   for (int rows = 1; rows < 2 * limits.rows; rows *= 2) {
@@ -125,7 +124,7 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .token_ids = memory_.token_ids,
           .positions = memory_.positions,
           .row_spans = memory_.row_spans,
-          .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.staged),
+          .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.uploaded),
           .pool = pages_.pool().data(),
           .pool_bytes = pages_.pool().bytes(),
           .wide = shape.wide,
@@ -137,22 +136,22 @@ int Runner::most_drafts() const {
   return parts_.drafter != nullptr ? parts_.drafter->traits().max_drafts : 0;
 }
 
-// The one forward path. Stages that are not asked for are rehearsed, which gives those after them
+// The one forward path. Phases that are not asked for get a dry run, which gives those after them
 // the addresses of what they left. Returns the arena's peak.
-std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena) {
+std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena) {
   const Model& model = parts_.model;
   const Batch batch = batch_of(shape);
   const Matrix logits = logits_.row_range(0, shape.logit_rows);
   Step step({parts_.stream, parts_.ranks, profiler_.get(), false, &weight_order_}, batch, arena);
-  if (profiler_ != nullptr && stages != 0) profiler_->mark(nullptr);
+  if (profiler_ != nullptr && phases != 0) profiler_->mark(nullptr);
 
-  step.set_rehearsal((stages & kForward) == 0);
+  step.set_dry_run((phases & kForward) == 0);
   step.run(PrepareStep{memory_, batch, shape.logit_rows});
-  if (shape.rank_groups > 0) step.set_adapters(*parts_.adapters, shape.rank_groups);
+  if (shape.lora_rank_groups > 0) step.set_adapters(*parts_.adapters, shape.lora_rank_groups);
   // Adapters are found by a row's place in the batch, so with them no row is dropped.
-  const RowChoice wanted{shape.rank_groups == 0 ? memory_.logit_sources : nullptr,
+  const RowChoice wanted{shape.lora_rank_groups == 0 ? memory_.logit_sources : nullptr,
                          shape.logit_rows};
-  const auto [x, features] = run_stage(model, step, parts_.stages, setup_.taps, wanted);
+  const auto [x, features] = run_stage(model, step, parts_.stages, setup_.aux_layers, wanted);
   const RouteLog& log = model.info().routes;
   if (!samples()) {
     if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
@@ -160,7 +159,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   }
   if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
 
-  step.set_rehearsal((stages & kSample) == 0);
+  step.set_dry_run((phases & kSample) == 0);
   if (shape.logit_rows > 0) {
     step.run(Sample{
         .batch = batch,
@@ -176,7 +175,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned stages, Arena arena
   step.run(AcceptTokens{memory_, batch});
   if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
 
-  step.set_rehearsal((stages & kDraft) == 0);
+  step.set_dry_run((phases & kDraft) == 0);
   step.set_adapters({}, 0);  // drafters guess without them
   if (parts_.drafter != nullptr) {
     parts_.drafter->propose(step, {memory_, features, logits_, shape.drafts});
@@ -194,11 +193,10 @@ void Runner::choose_shape(const StepShape& exact) {
 
 void Runner::begin(const StepPlan& plan, int ticket) {
   Stream& stream = parts_.stream;
-  std::int32_t* staging =
-      host_staging_.data<std::int32_t>() + ticket * staging_words(setup_.limits);
+  std::int32_t* upload = host_upload_.data<std::int32_t>() + ticket * upload_words(setup_.limits);
   const std::int64_t words =
-      stage_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), staging);
-  stream.copy(memory_.staged, staging, words * kWordBytes);
+      pack_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), upload);
+  stream.copy(memory_.uploaded, upload, words * kWordBytes);
   pages_.copy_pages(plan, stream);
   if (setup_.poison) {
     stream.fill(activations_.data(), 0xff, activations_.bytes());
@@ -208,15 +206,15 @@ void Runner::begin(const StepPlan& plan, int ticket) {
   choose_shape(exact_shape(plan));
 }
 
-void Runner::launch(unsigned stages) {
-  if (!samples()) stages &= kForward;
-  if (shape_.spans == 0 || stages == 0) return;
-  const auto run_stages = [&] {
-    record(shape_, stages, Arena(activations_.data(), activations_.bytes()));
+void Runner::launch(unsigned phases) {
+  if (!samples()) phases &= kForward;
+  if (shape_.spans == 0 || phases == 0) return;
+  const auto run_phases = [&] {
+    record(shape_, phases, Arena(activations_.data(), activations_.bytes()));
   };
-  if (!in_graph_) return run_stages();
-  std::unique_ptr<Graph>& graph = graphs_[{shape_, stages}];
-  if (graph == nullptr) graph = parts_.stream.capture(run_stages);
+  if (!in_graph_) return run_phases();
+  std::unique_ptr<Graph>& graph = graphs_[{shape_, phases}];
+  if (graph == nullptr) graph = parts_.stream.capture(run_phases);
   parts_.stream.replay(*graph);
 }
 
@@ -263,9 +261,9 @@ void Runner::write_drafts(int slot, std::span<const Token> drafts) {
 
 void Runner::advance_slots(std::span<const SlotProgress> progress, int ticket) {
   if (samples() || progress.empty()) return;
-  SlotProgress* staged = host_progress_.data<SlotProgress>() + ticket * setup_.limits.slots;
-  std::ranges::copy(progress, staged);
-  parts_.stream.copy(progress_, staged, static_cast<std::int64_t>(progress.size_bytes()));
+  SlotProgress* uploaded = host_progress_.data<SlotProgress>() + ticket * setup_.limits.slots;
+  std::ranges::copy(progress, uploaded);
+  parts_.stream.copy(progress_, uploaded, static_cast<std::int64_t>(progress.size_bytes()));
   run(AdvanceSlots{progress_, static_cast<int>(progress.size()), memory_.slots}, parts_.stream);
 }
 

@@ -20,7 +20,7 @@ struct RunnerSetup {
   bool readback_worker = false;
   bool profile = false;
   bool poison = false;  // fill activations and the pool with NaN, to show who reads them unwritten
-  std::vector<int> taps{};  // the drafter's, which only the last stage has
+  std::vector<int> aux_layers{};  // the drafter's, which only the last stage has
 };
 
 // What a runner runs. All of it outlives the runner.
@@ -37,7 +37,7 @@ struct RunnerParts {
 };
 
 // Runs plans on this rank's device. Inside a step nothing is allocated and nothing is read by the
-// host. A ticket owns its staging and result buffers.
+// host. A ticket owns its upload and result buffers.
 class Runner final : public StepRunner {
  public:
   // Takes all its memory but the pools, so that those can be sized by what is left.
@@ -50,7 +50,7 @@ class Runner final : public StepRunner {
   void warm_up();
 
   void begin(const StepPlan& plan, int ticket) override;
-  void launch(unsigned stages) override;
+  void launch(unsigned phases) override;
   void end(const StepPlan& plan, int ticket) override;
   const std::int32_t* wait(int ticket) override;
   void read_logits(std::span<const int> rows, float* logits) override;
@@ -66,7 +66,7 @@ class Runner final : public StepRunner {
   T* allocate(std::int64_t count, const char* purpose);
   Batch batch_of(const StepShape& shape) const;
   int most_drafts() const;
-  std::int64_t record(const StepShape& shape, unsigned stages, Arena arena);
+  std::int64_t record(const StepShape& shape, unsigned phases, Arena arena);
   bool samples() const { return parts_.stages.rank() + 1 == parts_.stages.size(); }
   void choose_shape(const StepShape& exact);
 
@@ -79,13 +79,13 @@ class Runner final : public StepRunner {
   std::uint32_t* masks_ = nullptr;
   void* sampler_workspace_ = nullptr;
   Buffer activations_;
-  Buffer host_staging_;
+  Buffer host_upload_;
   Buffer host_results_;
   SlotProgress* progress_ = nullptr;  // these two unless it samples
   Buffer host_progress_;
   PageMover pages_;
   std::map<std::pair<StepShape, unsigned>, std::unique_ptr<Graph>> graphs_;
-  WeightOrder weight_order_;  // learnt in the rehearsal
+  WeightOrder weight_order_;  // learnt in the dry run
   std::unique_ptr<Profiler> profiler_;
   Readback readback_;  // last: it drains before the buffers go
 

@@ -23,32 +23,33 @@ void send_rows(Step& step, Communicator& stages, const Matrix& rows) {
 }  // namespace
 
 StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
-                      std::span<const int> taps, const RowChoice& wanted) {
+                      std::span<const int> aux_layers, const RowChoice& wanted) {
   const ModelInfo& about = model.info();
   const Placement place{stages.rank(), stages.size()};
   const int first = place.first_layer(about.layers);
   const int end = place.end_layer(about.layers);
   const int rows = step.batch().rows;
-  const auto taps_before = [&](int layer) {
-    return !taps.empty() && std::ranges::min(taps) < layer;
+  const auto reads_before = [&](int layer) {
+    return !aux_layers.empty() && std::ranges::min(aux_layers) < layer;
   };
 
   Residual x =
       place.is_first() ? model.embed(step) : Residual{step.keep(rows, about.hidden, about.dtype)};
   Matrix features;
-  if (!taps.empty()) features = step.keep(rows, std::ssize(taps) * about.hidden, about.dtype);
+  if (!aux_layers.empty())
+    features = step.keep(rows, std::ssize(aux_layers) * about.hidden, about.dtype);
   if (!place.is_first()) receive_rows(step, stages, x.sum);
-  if (taps_before(first)) receive_rows(step, stages, features);
+  if (reads_before(first)) receive_rows(step, stages, features);
 
   const auto tap_at = [&](int layer) {
-    for (std::int64_t tap = 0; tap < std::ssize(taps); ++tap) {
-      if (taps[tap] != layer) continue;
+    for (std::int64_t aux = 0; aux < std::ssize(aux_layers); ++aux) {
+      if (aux_layers[aux] != layer) continue;
       step.run(
-          CopyResidual{x.sum, x.pending, features.col_range(tap * about.hidden, about.hidden)});
+          CopyResidual{x.sum, x.pending, features.col_range(aux * about.hidden, about.hidden)});
     }
   };
   // The last layer may drop no row that a drafter reads.
-  if (std::ranges::count(taps, about.layers) == 0) x.wanted = wanted;
+  if (std::ranges::count(aux_layers, about.layers) == 0) x.wanted = wanted;
   for (int layer = first; layer < end; ++layer) {
     tap_at(layer);
     model.run_layers(step, x, layer, layer + 1);
@@ -62,7 +63,7 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
   const Matrix whole = step.scratch(rows, about.hidden, about.dtype);
   step.run(CopyResidual{x.sum, x.pending, whole});
   send_rows(step, stages, whole);
-  if (taps_before(end)) send_rows(step, stages, features);
+  if (reads_before(end)) send_rows(step, stages, features);
   return {x, features};
 }
 

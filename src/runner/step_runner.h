@@ -14,14 +14,14 @@ namespace tokenmill {
 class StepRunner {
  public:
   // The parts of a step, which can be launched together or one after another.
-  enum Stages : unsigned { kForward = 1, kSample = 2, kDraft = 4, kAllStages = 7 };
+  enum Phases : unsigned { kForward = 1, kSample = 2, kDraft = 4, kAllPhases = 7 };
 
   virtual ~StepRunner() = default;
 
-  // A step is `begin`, `launch` of each stage, `end`, and at any time after that `wait`, oldest
+  // A step is `begin`, `launch` of each phase, `end`, and at any time after that `wait`, oldest
   // first. Only `wait` waits for the device. Its records stay valid until the ticket is used again.
   virtual void begin(const StepPlan& plan, int ticket) = 0;
-  virtual void launch(unsigned stages) = 0;
+  virtual void launch(unsigned phases) = 0;
   virtual void end(const StepPlan& plan, int ticket) = 0;
   virtual const std::int32_t* wait(int ticket) = 0;
 

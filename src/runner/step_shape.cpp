@@ -31,7 +31,7 @@ StepShape exact_shape(const StepPlan& plan) {
           plan.totals.logit_rows,
           plan.totals.max_span_tokens,
           plan.totals.drafts,
-          plan.totals.rank_groups,
+          plan.totals.lora_rank_groups,
           wide};
 }
 
@@ -65,7 +65,7 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
                    std::min(sequences, limits_.logit_rows),
                    width,
                    exact.drafts,
-                   exact.rank_groups};
+                   exact.lora_rank_groups};
 }
 
 }  // namespace tokenmill

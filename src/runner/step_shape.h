@@ -16,8 +16,8 @@ struct StepShape {
   int spans = 0;
   int logit_rows = 0;
   int max_span_tokens = 0;
-  int drafts = 0;       // to propose
-  int rank_groups = 0;  // of adapters
+  int drafts = 0;            // to propose
+  int lora_rank_groups = 0;  // of adapters
   WideSpans wide{};
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)

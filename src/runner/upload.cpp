@@ -12,22 +12,22 @@ constexpr int kWordsOf = sizeof(T) / sizeof(std::int32_t);
 
 }  // namespace
 
-std::int64_t staging_words(const StepLimits& limits) {
+std::int64_t upload_words(const StepLimits& limits) {
   const std::int64_t per_slot = kWordsOf<SlotSetup> + kWordsOf<Span> + 1;  // 1: the next token
-  return round_up(kWordsOf<StagedHeader>, 2) + limits.slots * per_slot + limits.rows +
-         limits.staged_list_words + limits.table_entries;
+  return round_up(kWordsOf<UploadHeader>, 2) + limits.slots * per_slot + limits.rows +
+         limits.upload_list_words + limits.table_entries;
 }
 
-std::int64_t stage_plan(const StepPlan& plan, const SlabLayout& layout, int records,
-                        std::int32_t* words) {
-  int used = round_up(kWordsOf<StagedHeader>, 2);
+std::int64_t pack_plan(const StepPlan& plan, const SlabLayout& layout, int records,
+                       std::int32_t* words) {
+  int used = round_up(kWordsOf<UploadHeader>, 2);
   const auto append = [&]<class T>(const std::vector<T>& values) {
     const int offset = used;
     if (!values.empty()) std::memcpy(words + offset, values.data(), values.size() * sizeof(T));
     used += static_cast<int>(values.size()) * kWordsOf<T>;
     return offset;
   };
-  StagedHeader header{.span_count = static_cast<int>(plan.spans.size()),
+  UploadHeader header{.span_count = static_cast<int>(plan.spans.size()),
                       .rows = plan.totals.rows,
                       .logit_rows = plan.totals.logit_rows,
                       .records = records,

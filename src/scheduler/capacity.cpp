@@ -6,7 +6,7 @@ namespace tokenmill {
 
 Claim Capacity::claim_of(const Sequence& sequence) const {
   const Claim claim = cache_.claim(sequence.slot);
-  return sequence.stage == Sequence::Stage::kRunning ? claim : Claim{.own = claim.own};
+  return sequence.status == Sequence::Status::kRunning ? claim : Claim{.own = claim.own};
 }
 
 std::int64_t Capacity::need_of(const Claim& claim) const {

@@ -13,7 +13,7 @@ namespace {
 // them again.
 constexpr std::size_t kMostPassed = 1024;
 
-bool is_running(const Sequence* sequence) { return sequence->stage == Sequence::Stage::kRunning; }
+bool is_running(const Sequence* sequence) { return sequence->status == Sequence::Status::kRunning; }
 
 }  // namespace
 
@@ -27,7 +27,7 @@ StepPlan Scheduler::plan(TimePoint now) {
       ++in_flight_;
       gap_bound_.planned(now);
     }
-    if (in_flight_ > 0 || jobs_.empty()) return plan;
+    if (in_flight_ > 0 || requests_.empty()) return plan;
     if (freed || !adapter_waits_.failures.empty()) continue;
     if (awaits_masks_ || (adapter_waits_.any && holders_.empty())) return plan;
     unblock();
@@ -84,8 +84,8 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
     if (!is_running(sequence)) continue;
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
-      fair_share_.note_prompt(*sequence->job);
-    } else if (fair_share_.limits(*sequence->job)) {
+      fair_share_.note_prompt(*sequence->state);
+    } else if (fair_share_.limits(*sequence->state)) {
       wide.push_back(sequence);
     } else if (rota_.rests(i)) {
       resting.push_back(sequence);
@@ -108,9 +108,10 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
 
 void Scheduler::limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const {
   const int generating = plan.totals.rows;
-  if (const auto rows = pace_.prompt_rows(std::ssize(jobs_), generating)) builder.leave_rows(*rows);
+  if (const auto rows = pace_.prompt_rows(std::ssize(requests_), generating))
+    builder.leave_rows(*rows);
   if (queue_.empty() && next_.empty() && !read_prompts_) return;  // as a rule, no prompt is left
-  const auto streams = [&](const Span& span) { return by_slot_[span.slot]->job->streaming; };
+  const auto streams = [&](const Span& span) { return by_slot_[span.slot]->state->streaming; };
   if (const auto rows = gap_bound_.prompt_rows(generating)) {
     if (std::ranges::any_of(plan.spans, streams)) builder.leave_rows(*rows);
   }
@@ -130,7 +131,7 @@ int Scheduler::draft_room() const {
 void Scheduler::plan_drafting(StepPlan& plan) {
   proposed_ = draft_policy_.next_length(static_cast<int>(holders_.size()) - leaving_, draft_room());
   plan.totals.drafts = proposed_;
-  if (setup_.draft_pool) draft_pool_.send(plan, setup_.limits.staged_list_words);
+  if (setup_.draft_pool) draft_pool_.send(plan, setup_.limits.upload_list_words);
 }
 
 // The rows of a step that a prompt should be able to count on.
@@ -151,9 +152,9 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
     if ((crowded_ || making_way_) && !holders_.empty()) return;
     const bool overtakes = takes_new && next == next_.begin() && may_overtake_next();
     if (overtakes) {
-      const Job* last = nullptr;  // a job's sequences are together
+      const RequestState* last = nullptr;  // a request's sequences are together
       for (Sequence* passed : next_) {
-        if (std::exchange(last, passed->job) != passed->job) ++passed->job->overtaken;
+        if (std::exchange(last, passed->state) != passed->state) ++passed->state->overtaken;
       }
     } else if (next == next_.end() &&
                (!takes_new || queue_.empty() ||
@@ -162,11 +163,11 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
     }
     if (overtakes || next == next_.end()) {
       std::list<Sequence*> choices;
-      Job& job = queue_.pop();
-      for (Sequence& sequence : job.sequences) {
-        if (sequence.stage == Sequence::Stage::kEnded) continue;
-        sequence.tokens.reserve(std::min(sequence.max_length, job.prompt_length() + 256));
-        sequence.tokens = job.request.prompt;
+      RequestState& state = queue_.pop();
+      for (Sequence& sequence : state.sequences) {
+        if (sequence.status == Sequence::Status::kEnded) continue;
+        sequence.tokens.reserve(std::min(sequence.max_length, state.prompt_length() + 256));
+        sequence.tokens = state.request.prompt;
         choices.push_back(&sequence);
       }
       next_.splice(std::exchange(next, choices.begin()), choices);
@@ -176,8 +177,8 @@ void Scheduler::admit(Capacity& capacity, int rows, TimePoint now) {
       ++next;
       continue;
     }
-    if (sequence.job->adapter && !adapter_is_ready(*sequence.job)) {
-      sequence.batched = sequence.job->holds_adapter;
+    if (sequence.state->adapter && !adapter_is_ready(*sequence.state)) {
+      sequence.batched = sequence.state->holds_adapter;
       if (!batched || !sequence.batched) ++passed_over;
       ++next;
       continue;
@@ -203,62 +204,63 @@ bool Scheduler::may_overtake_next() const {
   if (next_.empty() || queue_.empty()) return false;
   const float priority = queue_.front().request.priority;
   return std::ranges::all_of(next_, [&](const Sequence* sequence) {
-    const Job& job = *sequence->job;
-    return job.request.priority < priority && !job.metrics.first_scheduled &&
-           job.overtaken < WaitingQueue::kMostOvertakes;
+    const RequestState& state = *sequence->state;
+    return state.request.priority < priority && !state.metrics.first_scheduled &&
+           state.overtaken < WaitingQueue::kMostOvertakes;
   });
 }
 
-// Once a job finds no room for its adapter, none behind it takes hold of any, so room will come.
-bool Scheduler::adapter_is_ready(Job& job) {
-  if (!job.adapter_digest.empty()) return true;
-  if (!job.holds_adapter && !adapter_waits_.for_room) {
-    job.holds_adapter = setup_.adapters->hold(job.adapter);
-    adapter_waits_.for_room = !job.holds_adapter;
+// Once a request finds no room for its adapter, none behind it takes hold of any, so room will
+// come.
+bool Scheduler::adapter_is_ready(RequestState& state) {
+  if (!state.adapter_digest.empty()) return true;
+  if (!state.holds_adapter && !adapter_waits_.for_room) {
+    state.holds_adapter = setup_.adapters->hold(state.adapter);
+    adapter_waits_.for_room = !state.holds_adapter;
   }
   AdapterCache::Residence found;
-  if (job.holds_adapter) found = setup_.adapters->residence(*job.adapter);
-  if (found.error) adapter_waits_.failures.emplace_back(job.id, *found.error);
+  if (state.holds_adapter) found = setup_.adapters->residence(*state.adapter);
+  if (found.error) adapter_waits_.failures.emplace_back(state.id, *found.error);
   if (found.slot < 0) {
     adapter_waits_.any = true;
     return false;
   }
-  job.adapter_digest = std::move(found.digest);
-  for (Sequence& sequence : job.sequences) {
+  state.adapter_digest = std::move(found.digest);
+  for (Sequence& sequence : state.sequences) {
     sequence.adapter = static_cast<std::int16_t>(found.slot);
-    sequence.rank_groups = static_cast<std::int16_t>(found.rank_groups);
+    sequence.lora_rank_groups = static_cast<std::int16_t>(found.lora_rank_groups);
   }
   return true;
 }
 
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if
 // reuse is off.
-std::string Scheduler::scope_of(const Job& job) const {
-  if (setup_.cache.block_reuse) return job.adapter_digest + "salt " + job.request.cache.salt;
-  return job.sequences.size() > 1 ? text("request {}", job.id) : "";
+std::string Scheduler::scope_of(const RequestState& state) const {
+  if (setup_.cache.block_reuse) return state.adapter_digest + "salt " + state.request.cache.salt;
+  return state.sequences.size() > 1 ? text("request {}", state.id) : "";
 }
 
 Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
-  Job& job = *sequence.job;
-  // Once a job finds no room for its lists, none behind it takes any, so room will come.
-  const bool needs_heap = job.has_long_lists() && job.slots == 0;
+  RequestState& state = *sequence.state;
+  // Once a request finds no room for its lists, none behind it takes any, so room will come.
+  const bool needs_heap = state.has_long_lists() && state.slots == 0;
   if (needs_heap && awaits_lists_) return Admission::kAwaitsLists;
-  const CacheClient client{.scope = sequence.frugal ? "" : scope_of(job),
-                           .params = &job.request.cache,
-                           .prompt_length = job.prompt_length(),
+  const CacheClient client{.scope = sequence.minimal_pages ? "" : scope_of(state),
+                           .params = &state.request.cache,
+                           .prompt_length = state.prompt_length(),
                            .max_positions = sequence.max_length - 1,
-                           .frugal = sequence.frugal};
+                           .minimal_pages = sequence.minimal_pages};
   const auto known = static_cast<int>(sequence.tokens.size());
-  int reusable = job.scores(sequence) ? job.scored : known - 1;
+  int reusable = state.scores(sequence) ? state.scored : known - 1;
   const bool reports_routes = sequence.route_backlog >= 0;
   if (reports_routes) reusable = std::min(reusable, sequence.routed + setup_.limits.route_backlog);
   PrefixMatch match = cache_.find(client.scope, sequence.tokens, reusable);
   if (match.promised) return Admission::kAwaitsPrefix;
   if (needs_heap) {
-    const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(job.lists.size()));
+    const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(state.lists.size()));
     awaits_lists_ = !lists;
     if (!lists) return Admission::kAwaitsLists;
-    job.long_lists = *lists;
+    state.long_lists = *lists;
   }
 
   const int slot = free_slots_.back();
@@ -267,7 +269,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
     if (capacity.admit(slot) || (holders_.empty() && match.tokens == 0)) break;
     cache_.close(slot);
     if (!holders_.empty()) {
-      if (needs_heap) heap_.free(std::exchange(job.long_lists, {}));
+      if (needs_heap) heap_.free(std::exchange(state.long_lists, {}));
       return Admission::kNoRoom;
     }
     // Alone it fits, but not beside the page that it would copy from: take less of the match.
@@ -279,16 +281,16 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   free_slots_.pop_back();
   holders_.push_back(&sequence);
   by_slot_[slot] = &sequence;
-  ++job.slots;
-  sequence.stage = Sequence::Stage::kRunning;
+  ++state.slots;
+  sequence.status = Sequence::Status::kRunning;
   sequence.slot = slot;
   sequence.needs_setup = true;
   sequence.fed = known;
   sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;
   if (reports_routes) sequence.route_backlog = std::max(match.tokens - sequence.routed, 0);
-  if (!job.metrics.first_scheduled) {
-    job.metrics.first_scheduled = now;
-    job.metrics.cached_tokens = match.tokens;
+  if (!state.metrics.first_scheduled) {
+    state.metrics.first_scheduled = now;
+    state.metrics.cached_tokens = match.tokens;
     totals_.cached_tokens += match.tokens;
     --totals_.queued_requests;
     ++totals_.active_requests;
@@ -317,10 +319,10 @@ void Scheduler::add_chunks(StepBuilder& builder) {
         left(sequence) <= setup_.limits.rows) {
       return;
     }
-    if (!fair_share_.allows_chunk(*sequence->job)) continue;
+    if (!fair_share_.allows_chunk(*sequence->state)) continue;
     const int rows = builder.rows_left();
     builder.add_chunk(*sequence, tokens);
-    if (builder.rows_left() < rows) fair_share_.count_chunk(*sequence->job);
+    if (builder.rows_left() < rows) fair_share_.count_chunk(*sequence->state);
   }
 }
 
@@ -338,7 +340,7 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
     if (room >= waiting * cache_.block_cost()) break;
     if (!is_running(*victim)) continue;
     room += cache_.claim((*victim)->slot).own;
-    (*victim)->stage = Sequence::Stage::kPreempted;
+    (*victim)->status = Sequence::Status::kPreempted;
     ++leaving_;
     making_way_ = true;
   }
@@ -352,12 +354,12 @@ void Scheduler::preempt_for(const std::vector<Sequence*>& starved) {
 void Scheduler::unblock() {
   require<Error>(!holders_.empty(), "the scheduler can admit nothing into an empty pool");
   Sequence& victim = *holders_.back();
-  victim.stage = Sequence::Stage::kPreempted;
+  victim.status = Sequence::Status::kPreempted;
   ++leaving_;
   settle();
   crowded_ = true;
   if (!holders_.empty()) return;
-  victim.frugal = true;
+  victim.minimal_pages = true;
   next_.remove(&victim);
   next_.push_front(&victim);
   cache_.store().drop_unheld();

@@ -95,7 +95,7 @@ void Sequence::add_routes(const std::int32_t* record, int first, const StepLimit
   }
 }
 
-Job::Job(Request valid, int max_seq_len)
+RequestState::RequestState(Request valid, int max_seq_len)
     : streaming(valid.output.streaming),
       wants_scores(valid.output.prompt_logprobs || valid.output.context_logits),
       request(std::move(valid)),
@@ -110,7 +110,7 @@ Job::Job(Request valid, int max_seq_len)
   const bool sums_logprobs = output.logprobs || open > request.n;
   for (int choice = 0; choice < open; ++choice) {
     Sequence& sequence = sequences[choice];
-    sequence.job = this;
+    sequence.state = this;
     sequence.max_length = settings.max_length;
     sequence.news.index = choice;
     sequence.masked = request.make_constraint != nullptr;
@@ -122,40 +122,41 @@ Job::Job(Request valid, int max_seq_len)
   }
 }
 
-bool Job::ends_on(Token token) const {
+bool RequestState::ends_on(Token token) const {
   return has_token(request.stop.stop_tokens, token) ||
          (!request.stop.ignore_eos && has_token(request.stop.end_tokens, token));
 }
 
-bool Job::scores(const Sequence& sequence) const {
+bool RequestState::scores(const Sequence& sequence) const {
   return wants_scores && sequence.news.index == 0 && scored < prompt_length() - 1;
 }
 
-bool Job::awaits_scores() const {
-  return wants_scores && sequences[0].stage != Sequence::Stage::kEnded &&
+bool RequestState::awaits_scores() const {
+  return wants_scores && sequences[0].status != Sequence::Status::kEnded &&
          std::ssize(sequences[0].tokens) <= prompt_length();
 }
 
-RowFormat Job::scored_format() const {
+RowFormat RequestState::scored_format() const {
   return {static_cast<std::int16_t>(request.output.prompt_logprobs.value_or(-1)),
           static_cast<std::int16_t>(request.output.context_logits)};
 }
 
 // The row that gives the first token is also the last row of the prompt's logits.
-RowFormat Job::first_format(const Sequence& sequence) const {
+RowFormat RequestState::first_format(const Sequence& sequence) const {
   RowFormat format = sequence.format;
   if (request.output.context_logits && sequence.news.index == 0) format.logits = 1;
   return format;
 }
 
-void Job::add_score(const std::int32_t* record, int vocab) {
+void RequestState::add_score(const std::int32_t* record, int vocab) {
   const RowFormat format = scored_format();
   if (format.top >= 0) prompt_logprobs.push_back(read_logprobs(record, format.top));
   if (format.logits != 0) append_logits(context_logits, record + format.logits_offset(), vocab);
   ++scored;
 }
 
-void Job::add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab) {
+void RequestState::add_details(Sequence& sequence, const std::int32_t* record, RowFormat format,
+                               int vocab) {
   ChoiceOutput& news = sequence.news;
   if (news.cumulative_logprob) *news.cumulative_logprob += std::bit_cast<float>(record[1]);
   if (request.output.logprobs) news.logprobs.push_back(read_logprobs(record, format.top));
@@ -167,7 +168,7 @@ void Job::add_details(Sequence& sequence, const std::int32_t* record, RowFormat 
   }
 }
 
-FinishReason Job::stop_reason(Sequence& sequence) const {
+FinishReason RequestState::stop_reason(Sequence& sequence) const {
   const StopParams& stop = request.stop;
   const std::span output = std::span(sequence.tokens).subspan(prompt_length());
   if (std::ssize(output) <= stop.min_tokens) return FinishReason::kNone;
@@ -183,8 +184,8 @@ FinishReason Job::stop_reason(Sequence& sequence) const {
   return FinishReason::kNone;
 }
 
-FinishReason Job::add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
-                            int vocab) {
+FinishReason RequestState::add_token(Sequence& sequence, const std::int32_t* record,
+                                     RowFormat format, int vocab) {
   sequence.tokens.push_back(record[0]);
   if (format.top >= 0 || format.logits != 0) add_details(sequence, record, format, vocab);
   if ((stop_filter & filter_bit(record[0])) != 0) {
@@ -196,7 +197,7 @@ FinishReason Job::add_token(Sequence& sequence, const std::int32_t* record, RowF
                                                             : FinishReason::kNone;
 }
 
-Response Job::take_response() {
+Response RequestState::take_response() {
   Response response{.request = id, .is_final = open == 0, .error = error, .metrics = metrics};
   if (std::ssize(sequences[0].tokens) > prompt_length()) {
     response.prompt_logprobs = std::exchange(prompt_logprobs, {});

@@ -13,7 +13,7 @@
 namespace tokenmill {
 
 struct Adapter;
-struct Job;
+struct RequestState;
 
 // A sequence's next mask, made between its steps. Its thread owns the rest until `ready` is set.
 struct BackgroundMask {
@@ -27,17 +27,17 @@ struct BackgroundMask {
 
 // One choice of a request. The host knows what has been committed, and bounds on what the steps in
 // flight will add. A step of thousands of sequences costs what its cache misses do, so all that
-// planning and committing a plain token touch is at the start, here and in `Job`.
+// planning and committing a plain token touch is at the start, here and in `RequestState`.
 struct alignas(64) Sequence {
-  enum class Stage : std::uint8_t {
+  enum class Status : std::uint8_t {
     kWaiting,  // for a slot
     kRunning,
     kPreempted,  // gives up its slot once its steps in flight have committed
     kEnded,      // likewise, if it still has one
   };
 
-  Job* job = nullptr;
-  Stage stage = Stage::kWaiting;
+  RequestState* state = nullptr;
+  Status status = Status::kWaiting;
   bool needs_setup = false;
   bool masked = false;      // it has a constraint
   bool processed = false;   // it has a logits processor
@@ -55,11 +55,11 @@ struct alignas(64) Sequence {
   bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves
   bool retried = false;  // after that it was recomputed, and takes no drafts
   std::int16_t adapter = -1;  // its slot on the device
-  std::int16_t rank_groups = 0;
+  std::int16_t lora_rank_groups = 0;
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
-  bool frugal = false;         // it reuses and publishes nothing, and takes the fewest pages
+  bool minimal_pages = false;  // it reuses and publishes nothing, and takes the fewest pages
   bool batched = false;        // it waits for its prefix as part of the running static batch
   std::int64_t last_turn = 0;  // see `FairShare`
   int reported = 0;            // output tokens that responses have carried
@@ -77,10 +77,10 @@ struct alignas(64) Sequence {
 };
 
 // An accepted request: its sequences, and what they have produced.
-struct Job {
+struct RequestState {
   // The request's end tokens include the checkpoint's.
-  Job(Request valid, int max_seq_len);
-  Job(const Job&) = delete;
+  RequestState(Request valid, int max_seq_len);
+  RequestState(const RequestState&) = delete;
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
   bool has_long_lists() const { return std::ssize(lists) > kSlotListWords; }
@@ -113,7 +113,7 @@ struct Job {
   std::vector<std::int32_t> lists;
   // Long lists are on the device once, while any choice has a slot.
   ListRef long_lists;
-  bool long_lists_staged = false;
+  bool long_lists_uploaded = false;
   std::vector<Sequence> sequences;
   int open;           // sequences that have not ended
   int slots = 0;      // that its sequences hold

@@ -25,72 +25,74 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
-void Scheduler::submit(std::unique_ptr<Job> job) {
-  if (setup_.draft_pool) job->settings.pool_scope = draft_pool_.scope_of(job->request.cache.salt);
-  queue_.push(*job);
-  fair_share_.note_prompt(*job);
-  pace_.add_request(job->prompt_length(), job->sequences.front().max_length - job->prompt_length());
+void Scheduler::submit(std::unique_ptr<RequestState> state) {
+  if (setup_.draft_pool)
+    state->settings.pool_scope = draft_pool_.scope_of(state->request.cache.salt);
+  queue_.push(*state);
+  fair_share_.note_prompt(*state);
+  pace_.add_request(state->prompt_length(),
+                    state->sequences.front().max_length - state->prompt_length());
   ++totals_.queued_requests;
-  const RequestId id = job->id;
-  jobs_.emplace(id, std::move(job));
+  const RequestId id = state->id;
+  requests_.emplace(id, std::move(state));
 }
 
 void Scheduler::cancel(RequestId request, std::optional<int> choice) {
-  const auto found = jobs_.find(request);
-  if (found == jobs_.end()) return;
-  Job& job = *found->second;
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return;
+  RequestState& state = *found->second;
   if (!choice) {
-    end_job(job, std::nullopt);
-  } else if (*choice >= 0 && *choice < std::ssize(job.sequences)) {
-    end(job.sequences[*choice], FinishReason::kCancelled);
+    end_request(state, std::nullopt);
+  } else if (*choice >= 0 && *choice < std::ssize(state.sequences)) {
+    end(state.sequences[*choice], FinishReason::kCancelled);
   }
   settle();
 }
 
 void Scheduler::fail(RequestId request, const std::string& error) {
-  const auto found = jobs_.find(request);
-  if (found == jobs_.end()) return;
-  end_job(*found->second, error);
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return;
+  end_request(*found->second, error);
   settle();
 }
 
 void Scheduler::end_all(const std::optional<std::string>& error) {
-  for (const auto& [id, job] : jobs_) end_job(*job, error);
+  for (const auto& [id, state] : requests_) end_request(*state, error);
   settle();
 }
 
-void Scheduler::end_job(Job& job, const std::optional<std::string>& error) {
-  if (job.open == 0) return;
-  job.error = error;
-  for (Sequence& sequence : job.sequences) end(sequence, FinishReason::kCancelled);
+void Scheduler::end_request(RequestState& state, const std::optional<std::string>& error) {
+  if (state.open == 0) return;
+  state.error = error;
+  for (Sequence& sequence : state.sequences) end(sequence, FinishReason::kCancelled);
 }
 
 void Scheduler::end(Sequence& sequence, FinishReason reason) {
-  const Sequence::Stage stage = std::exchange(sequence.stage, Sequence::Stage::kEnded);
-  if (stage == Sequence::Stage::kEnded) return;
-  if (stage == Sequence::Stage::kRunning) ++leaving_;
-  if (stage != Sequence::Stage::kWaiting) {
+  const Sequence::Status status = std::exchange(sequence.status, Sequence::Status::kEnded);
+  if (status == Sequence::Status::kEnded) return;
+  if (status == Sequence::Status::kRunning) ++leaving_;
+  if (status != Sequence::Status::kWaiting) {
     cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
-    if (setup_.draft_pool) draft_pool_.add(sequence.job->settings.pool_scope, sequence.tokens);
-    const int prompt = sequence.job->prompt_length();
+    if (setup_.draft_pool) draft_pool_.add(sequence.state->settings.pool_scope, sequence.tokens);
+    const int prompt = sequence.state->prompt_length();
     pace_.add_reply(static_cast<int>(sequence.tokens.size()) - prompt,
                     sequence.max_length - prompt);
   } else if (!sequence.tokens.empty()) {
     next_.remove(&sequence);
   }
   sequence.news.finish_reason = reason;
-  Job& job = *sequence.job;
-  if (--job.open == 0) {
-    if (!job.metrics.first_scheduled) queue_.erase(job);
-    --(job.metrics.first_scheduled ? totals_.active_requests : totals_.queued_requests);
+  RequestState& state = *sequence.state;
+  if (--state.open == 0) {
+    if (!state.metrics.first_scheduled) queue_.erase(state);
+    --(state.metrics.first_scheduled ? totals_.active_requests : totals_.queued_requests);
     ++totals_.finished_requests;
   }
-  if (job.open == 0 || job.streaming) report(job);
+  if (state.open == 0 || state.streaming) report(state);
 }
 
-void Scheduler::report(Job& job) {
-  if (job.awaits_scores()) return;
-  if (!std::exchange(job.report_due, true)) due_.push_back(&job);
+void Scheduler::report(RequestState& state) {
+  if (state.awaits_scores()) return;
+  if (!std::exchange(state.report_due, true)) due_.push_back(&state);
 }
 
 void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePoint now) {
@@ -107,7 +109,7 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
   for (std::size_t i = 0; i < plan.spans.size(); ++i) {
     prefetch_start(sequence_of(i + 2 * kPrefetchDistance));
     const Sequence& soon = *sequence_of(i + kPrefetchDistance);
-    prefetch_start(soon.job);
+    prefetch_start(soon.state);
     __builtin_prefetch(soon.tokens.data() + soon.tokens.size());
     cache_.prefetch(soon.slot);
     commit_span(plan.spans[i], results, now);
@@ -119,14 +121,14 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
 void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimePoint now) {
   Sequence& sequence = *by_slot_[span.slot];
   --sequence.in_flight;
-  if (sequence.stage == Sequence::Stage::kEnded || sequence.spoiled) return;
-  Job& job = *sequence.job;
+  if (sequence.status == Sequence::Status::kEnded || sequence.spoiled) return;
+  RequestState& state = *sequence.state;
   const int vocab = setup_.limits.vocab;
   const auto& record = *reinterpret_cast<const SpanRecord*>(results + span.record);
   for (int row = 0; row < span.scored; ++row) {
     const std::int32_t* scores = results + span.row_record(row, vocab);
-    if (scores[0] == RowFormat::kBadLogits) return fail_for_nan(job);
-    job.add_score(scores, vocab);
+    if (scores[0] == RowFormat::kBadLogits) return fail_for_nan(state);
+    state.add_score(scores, vocab);
   }
   // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
   FinishReason reason = FinishReason::kNone;
@@ -135,13 +137,14 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     const std::int32_t* row = results + span.row_record(span.scored + added, vocab);
     if (row[0] == RowFormat::kBadLogits) return meet_nan(sequence, span);
     if (row[0] == RowFormat::kAllBanned) {
-      return end_job(job, sequence.masked ? "the constraint allows no token, or only banned ones"
-                                          : "the request's bans leave no token");
+      return end_request(state, sequence.masked
+                                    ? "the constraint allows no token, or only banned ones"
+                                    : "the request's bans leave no token");
     }
-    reason = job.add_token(sequence, row, span.sampled_format, vocab);
+    reason = state.add_token(sequence, row, span.sampled_format, vocab);
     ++added;
     ++totals_.generated_tokens;
-    ++job.metrics.generated_tokens;
+    ++state.metrics.generated_tokens;
   }
   const int start = sequence.computed;
   if (span.start == Span::kOnDevice) {
@@ -162,18 +165,18 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   if (span.sampled == 0) return;
 
   if (setup_.drafts > 0) sequence.drafts.assign(record.drafts, record.drafts + record.draft_count);
-  ++job.metrics.generation_steps;
-  job.metrics.last_token = now;
-  const bool first = !job.metrics.first_token;
-  if (first) job.metrics.first_token = now;
-  if (job.streaming &&
-      (first || ++job.unreported_steps >= std::int64_t{setup_.stream_interval} * job.open ||
+  ++state.metrics.generation_steps;
+  state.metrics.last_token = now;
+  const bool first = !state.metrics.first_token;
+  if (first) state.metrics.first_token = now;
+  if (state.streaming &&
+      (first || ++state.unreported_steps >= std::int64_t{setup_.stream_interval} * state.open ||
        setup_.stream_interval == 1)) {
-    report(job);
+    report(state);
   }
   if (reason == FinishReason::kNone) return;
   // The device knows these two ends, so later steps leave its state alone. It runs past the others.
-  if (reason == FinishReason::kLength || job.ends_on(sequence.tokens.back())) {
+  if (reason == FinishReason::kLength || state.ends_on(sequence.tokens.back())) {
     cache_.publish_final_state(span.slot, sequence.tokens, sequence.computed, added > 1);
   }
   end(sequence, reason);
@@ -185,26 +188,27 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
 void Scheduler::meet_nan(Sequence& sequence, const Span& span) {
   const bool checked_drafts = span.start == Span::kOnDevice && span.tokens > 1;
   if (sequence.retried || !(checked_drafts || cache_.has_hit(span.slot))) {
-    return fail_for_nan(*sequence.job);
+    return fail_for_nan(*sequence.state);
   }
-  sequence.spoiled = sequence.retried = sequence.frugal = true;
-  if (std::exchange(sequence.stage, Sequence::Stage::kPreempted) == Sequence::Stage::kRunning) {
+  sequence.spoiled = sequence.retried = sequence.minimal_pages = true;
+  if (std::exchange(sequence.status, Sequence::Status::kPreempted) == Sequence::Status::kRunning) {
     ++leaving_;
   }
 }
 
-void Scheduler::fail_for_nan(Job& job) {
-  for (Sequence& sequence : job.sequences) sequence.spoiled = true;
-  end_job(job,
-          "the model's logits hold NaN, or only -inf; check its weights and the adapter's, and if "
-          "the dtype is float16 try bfloat16");
+void Scheduler::fail_for_nan(RequestState& state) {
+  for (Sequence& sequence : state.sequences) sequence.spoiled = true;
+  end_request(
+      state,
+      "the model's logits hold NaN, or only -inf; check its weights and the adapter's, and if "
+      "the dtype is float16 try bfloat16");
 }
 
 // For a span that had rows for `room` drafts.
 void Scheduler::count_drafts(Sequence& sequence, int room, int accepted, bool ended) {
   const int drafted = std::min(room, static_cast<int>(sequence.drafts.size()));
-  sequence.job->metrics.drafted_tokens += drafted;
-  sequence.job->metrics.accepted_drafts += accepted;
+  sequence.state->metrics.drafted_tokens += drafted;
+  sequence.state->metrics.accepted_drafts += accepted;
   totals_.drafted_tokens += drafted;
   totals_.accepted_drafts += accepted;
   if (drafted > 0) ++totals_.draft_checks;
@@ -213,32 +217,32 @@ void Scheduler::count_drafts(Sequence& sequence, int room, int accepted, bool en
 
 // Writes the responses that are due, and frees whatever no step in flight can touch any more.
 void Scheduler::settle() {
-  std::vector<Job*> spent;
-  for (Job* job : std::exchange(due_, {})) {
-    responses_.push_back(job->take_response());
-    if (job->open == 0 && job->slots == 0) spent.push_back(job);
+  std::vector<RequestState*> spent;
+  for (RequestState* state : std::exchange(due_, {})) {
+    responses_.push_back(state->take_response());
+    if (state->open == 0 && state->slots == 0) spent.push_back(state);
   }
   const auto leaves = [&](Sequence* sequence) {
-    if (sequence->stage == Sequence::Stage::kRunning || sequence->in_flight > 0) return false;
+    if (sequence->status == Sequence::Status::kRunning || sequence->in_flight > 0) return false;
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
     if (std::exchange(sequence->spoiled, false)) {
-      cache_.forget(scope_of(*sequence->job), sequence->tokens);
+      cache_.forget(scope_of(*sequence->state), sequence->tokens);
     }
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
     --leaving_;
-    Job& job = *sequence->job;
-    if (--job.slots == 0 && job.open == 0) spent.push_back(&job);
-    if (job.slots == 0 && job.has_long_lists()) {
-      heap_.free(std::exchange(job.long_lists, {}));
-      job.long_lists_staged = false;
+    RequestState& state = *sequence->state;
+    if (--state.slots == 0 && state.open == 0) spent.push_back(&state);
+    if (state.slots == 0 && state.has_long_lists()) {
+      heap_.free(std::exchange(state.long_lists, {}));
+      state.long_lists_uploaded = false;
     }
-    if (sequence->stage == Sequence::Stage::kPreempted) {
-      sequence->stage = Sequence::Stage::kWaiting;
-      const auto younger = [&](const Sequence* other) { return other->job->id > job.id; };
+    if (sequence->status == Sequence::Status::kPreempted) {
+      sequence->status = Sequence::Status::kWaiting;
+      const auto younger = [&](const Sequence* other) { return other->state->id > state.id; };
       next_.insert(std::ranges::find_if(next_, younger), sequence);
-      ++job.metrics.preemptions;
+      ++state.metrics.preemptions;
       ++totals_.preemptions;
     } else {
       crowded_ = false;
@@ -246,21 +250,21 @@ void Scheduler::settle() {
     return true;
   };
   if (leaving_ > 0) std::erase_if(holders_, leaves);
-  for (Job* job : spent) {
-    if (!setup_.cache.block_reuse && job->sequences.size() > 1) {
-      PrefixNode* root = cache_.store().tree().find_root(scope_of(*job));
+  for (RequestState* state : spent) {
+    if (!setup_.cache.block_reuse && state->sequences.size() > 1) {
+      PrefixNode* root = cache_.store().tree().find_root(scope_of(*state));
       if (root != nullptr) cache_.store().drop_unheld(root);
     }
-    if (job->adapter) setup_.adapters->release(std::move(job->adapter), job->holds_adapter);
-    jobs_.erase(RequestId{job->id});
+    if (state->adapter) setup_.adapters->release(std::move(state->adapter), state->holds_adapter);
+    requests_.erase(RequestId{state->id});
   }
 }
 
 Sequence* Scheduler::open_sequence(RequestId request, int choice) const {
-  const auto found = jobs_.find(request);
-  if (found == jobs_.end()) return nullptr;
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return nullptr;
   Sequence& sequence = found->second->sequences[choice];
-  return sequence.stage == Sequence::Stage::kEnded ? nullptr : &sequence;
+  return sequence.status == Sequence::Status::kEnded ? nullptr : &sequence;
 }
 
 std::vector<Response> Scheduler::take_responses() { return std::exchange(responses_, {}); }
@@ -277,7 +281,7 @@ void Scheduler::audit() const {
     require<Error>(by_slot_[sequence->slot] == sequence, "audit: a slot has two sequences");
   }
   int heap_words = setup_.limits.slots * kSlotListWords + heap_.free_words();
-  for (const auto& [id, job] : jobs_) heap_words += job->long_lists.words;
+  for (const auto& [id, state] : requests_) heap_words += state->long_lists.words;
   require<Error>(heap_words == setup_.limits.heap_words, "audit: lists leaked");
   require<Error>(std::ssize(holders_) + std::ssize(free_slots_) == setup_.limits.slots,
                  "audit: slots leaked");

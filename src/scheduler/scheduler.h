@@ -31,7 +31,7 @@ struct SchedulerSetup {
   DraftRule draft_rule{};
   int draft_reach = 0;  // positions past a span's end at which the drafter wants to write state
   bool draft_pool = false;
-  AdapterCache* adapters = nullptr;  // needed if any job has one
+  AdapterCache* adapters = nullptr;  // needed if any request has one
   // If positive, a sequence generates in one step at a time, and a step takes one of this many
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
@@ -47,8 +47,8 @@ class Scheduler {
  public:
   Scheduler(const SlabLayout& layout, const SchedulerSetup& setup);
 
-  // Ids ascend. One sequence of the job, alone, fits the pool.
-  void submit(std::unique_ptr<Job> job);
+  // Ids ascend. One sequence of the request, alone, fits the pool.
+  void submit(std::unique_ptr<RequestState> state);
   // These do nothing to what has already ended.
   void cancel(RequestId request, std::optional<int> choice = std::nullopt);
   void fail(RequestId request, const std::string& error);
@@ -60,7 +60,7 @@ class Scheduler {
   // `results` holds the plan's records.
   void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
 
-  bool idle() const { return jobs_.empty() && in_flight_ == 0; }
+  bool idle() const { return requests_.empty() && in_flight_ == 0; }
   // For a slot named in a plan in flight.
   Sequence& sequence_in(int slot) const { return *by_slot_[slot]; }
   // Null if the choice has ended.
@@ -87,7 +87,7 @@ class Scheduler {
   void admit(Capacity& capacity, int rows, TimePoint now);
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
-  bool adapter_is_ready(Job& job);
+  bool adapter_is_ready(RequestState& state);
   int generation_room() const;
   void limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const;
   int demand_of(const Sequence& sequence) const;
@@ -96,23 +96,23 @@ class Scheduler {
   void add_chunks(StepBuilder& builder);
   void preempt_for(const std::vector<Sequence*>& starved);
   void unblock();
-  std::string scope_of(const Job& job) const;
+  std::string scope_of(const RequestState& state) const;
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
   void meet_nan(Sequence& sequence, const Span& span);
-  void fail_for_nan(Job& job);
+  void fail_for_nan(RequestState& state);
   void count_drafts(Sequence& sequence, int room, int accepted, bool ended);
   void end(Sequence& sequence, FinishReason reason);
-  void end_job(Job& job, const std::optional<std::string>& error);
-  void report(Job& job);
+  void end_request(RequestState& state, const std::optional<std::string>& error);
+  void report(RequestState& state);
   void settle();
 
   SchedulerSetup setup_;
   int page_tokens_;
   StateCache cache_;
   ListHeap heap_;  // for long lists
-  std::unordered_map<RequestId, std::unique_ptr<Job>> jobs_;
+  std::unordered_map<RequestId, std::unique_ptr<RequestState>> requests_;
   WaitingQueue queue_;
   std::list<Sequence*> next_;       // out of the queue, or preempted, and waiting for a slot
   std::vector<Sequence*> holders_;  // of slots, in the order of admission
@@ -120,9 +120,9 @@ class Scheduler {
   std::vector<int> free_slots_;
   int leaving_ = 0;  // holders that have ended or been preempted
   int in_flight_ = 0;
-  bool crowded_ = false;     // see `unblock`
-  bool making_way_ = false;  // see `preempt_for`
-  std::vector<Job*> due_;    // for a response
+  bool crowded_ = false;            // see `unblock`
+  bool making_way_ = false;         // see `preempt_for`
+  std::vector<RequestState*> due_;  // for a response
   std::vector<Response> responses_;
   Statistics totals_;
   DraftPolicy draft_policy_;
@@ -138,7 +138,7 @@ class Scheduler {
     bool for_room = false;
     std::vector<std::pair<RequestId, std::string>> failures;
   } adapter_waits_;
-  bool awaits_lists_ = false;   // the last admission found no room for some job's
+  bool awaits_lists_ = false;   // the last admission found no room for some request's
   bool found_no_room_ = false;  // or for a sequence's pages
   bool awaits_masks_ = false;   // the last plan left a sequence out for its mask
   int proposed_ = 0;            // the drafts that the last plan with spans asked for

@@ -5,8 +5,8 @@
 namespace tokenmill {
 namespace {
 
-int words_to_stage(const Job& job) {
-  return job.long_lists_staged ? 0 : static_cast<int>(job.lists.size());
+int words_to_upload(const RequestState& state) {
+  return state.long_lists_uploaded ? 0 : static_cast<int>(state.lists.size());
 }
 
 }  // namespace
@@ -78,21 +78,21 @@ void StepBuilder::add_generation(Sequence& sequence, int drafts) {
 void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   if (must_await_mask(sequence)) return;
   if (!resume(sequence)) return note_if_starved(sequence);
-  const Job& job = *sequence.job;
+  const RequestState& state = *sequence.state;
   if (sequence.needs_setup &&
-      std::ssize(plan_.lists) + words_to_stage(job) > limits_.staged_list_words) {
+      std::ssize(plan_.lists) + words_to_upload(state) > limits_.upload_list_words) {
     return;
   }
   if (route_backlog_ + sequence.route_backlog > limits_.route_backlog) return;
   Span span{.start = sequence.planned_least,
-            .scored_format = job.scored_format(),
-            .sampled_format = job.first_format(sequence)};
+            .scored_format = state.scored_format(),
+            .sampled_format = state.first_format(sequence)};
   int end = std::min(sequence.fed, span.start + std::min(tokens, rows_left()));
   // Only the token-by-token scan replays drafts, and it is slow for a whole prompt.
   if (cache_.replays_at(sequence.slot, span.start)) end = std::min(end, span.start + 1);
   // Rows from here on need logits.
-  const bool scores = job.scores(sequence);
-  const int first_logit = std::max(span.start, scores ? job.scored : sequence.fed - 1);
+  const bool scores = state.scores(sequence);
+  const int first_logit = std::max(span.start, scores ? state.scored : sequence.fed - 1);
   const RowFormat widest{.logits =
                              static_cast<std::int16_t>(span.sampled_format.logits |
                                                        (scores ? span.scored_format.logits : 0))};
@@ -120,7 +120,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
 }
 
 void StepBuilder::group_by_adapter() {
-  if (plan_.totals.rank_groups == 0) return;
+  if (plan_.totals.lora_rank_groups == 0) return;
   std::ranges::stable_sort(plan_.spans, {}, &Span::adapter);
   int rows = 0;
   int logit_rows = 0;
@@ -131,11 +131,12 @@ void StepBuilder::group_by_adapter() {
 }
 
 void StepBuilder::set_up(Sequence& sequence, Span& span) {
-  Job& job = *sequence.job;
-  const int first = job.has_long_lists() ? job.long_lists.first : sequence.slot * kSlotListWords;
-  const int words = words_to_stage(job);
-  SlotSetup setup{.settings = job.settings,
-                  .staged = {static_cast<int>(plan_.lists.size()), words},
+  RequestState& state = *sequence.state;
+  const int first =
+      state.has_long_lists() ? state.long_lists.first : sequence.slot * kSlotListWords;
+  const int words = words_to_upload(state);
+  SlotSetup setup{.settings = state.settings,
+                  .uploaded = {static_cast<int>(plan_.lists.size()), words},
                   .heap = {first, words}};
   setup.settings.choice = sequence.news.index;
   for (ListRef* list :
@@ -144,8 +145,8 @@ void StepBuilder::set_up(Sequence& sequence, Span& span) {
   }
   span.setup = static_cast<int>(plan_.setups.size());
   plan_.setups.push_back(setup);
-  plan_.lists.insert(plan_.lists.end(), job.lists.begin(), job.lists.begin() + words);
-  job.long_lists_staged = job.has_long_lists();
+  plan_.lists.insert(plan_.lists.end(), state.lists.begin(), state.lists.begin() + words);
+  state.long_lists_uploaded = state.has_long_lists();
 }
 
 void StepBuilder::append(Sequence& sequence, Span span) {
@@ -153,7 +154,7 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   if (std::exchange(sequence.needs_setup, false)) set_up(sequence, span);
   span.slot = sequence.slot;
   span.adapter = sequence.adapter;
-  totals.rank_groups = std::max<int>(totals.rank_groups, sequence.rank_groups);
+  totals.lora_rank_groups = std::max<int>(totals.lora_rank_groups, sequence.lora_rank_groups);
   span.first_row = std::exchange(totals.rows, totals.rows + span.tokens);
   span.first_logit = totals.logit_rows;
   totals.logit_rows += span.scored + span.sampled;

@@ -16,34 +16,34 @@ class WaitingQueue {
 
   bool empty() const { return by_age_.empty(); }
 
-  void push(Job& job) {
-    by_age_.emplace_hint(by_age_.end(), job.id, &job);
-    by_priority_.emplace_hint(by_priority_.end(), -job.request.priority, job.id);
+  void push(RequestState& state) {
+    by_age_.emplace_hint(by_age_.end(), state.id, &state);
+    by_priority_.emplace_hint(by_priority_.end(), -state.request.priority, state.id);
   }
 
-  void erase(const Job& job) {
-    by_age_.erase(job.id);
-    by_priority_.erase({-job.request.priority, job.id});
+  void erase(const RequestState& state) {
+    by_age_.erase(state.id);
+    by_priority_.erase({-state.request.priority, state.id});
   }
 
-  Job& front() const {
+  RequestState& front() const {
     return *(overtakes_ < kMostOvertakes ? by_age_.at(by_priority_.begin()->second)
                                          : by_age_.begin()->second);
   }
 
-  Job& pop() {
-    Job& job = front();
-    if (&job == by_age_.begin()->second) {
-      job.overtaken = std::exchange(overtakes_, 0);
+  RequestState& pop() {
+    RequestState& state = front();
+    if (&state == by_age_.begin()->second) {
+      state.overtaken = std::exchange(overtakes_, 0);
     } else {
       ++overtakes_;
     }
-    erase(job);
-    return job;
+    erase(state);
+    return state;
   }
 
  private:
-  std::map<RequestId, Job*> by_age_;
+  std::map<RequestId, RequestState*> by_age_;
   std::set<std::pair<float, RequestId>> by_priority_;
   int overtakes_ = 0;
 };

@@ -12,7 +12,7 @@ struct DrafterTraits {
   int max_drafts = 0;  // at most `kMaxDrafts`
   double cost = 0;     // of one draft, roughly, as a share of the target's step
   // It reads the target's residual stream as that enters these layers, or leaves the last.
-  std::vector<int> taps{};
+  std::vector<int> aux_layers{};
   bool has_state = false;  // which it writes ahead of the sequence, up to `Span::draft_end`
   bool has_pool = false;   // it wants `StepTotals::pool`
   std::int64_t weight_bytes = 0;
@@ -21,7 +21,7 @@ struct DrafterTraits {
 
 struct DraftInputs {
   StepMemory memory{};
-  Matrix features{};  // [rows, taps * hidden]
+  Matrix features{};  // [rows, aux_layers * hidden]
   Matrix logits{};    // [spans or more, vocab] FP32, free to overwrite
   int drafts = 0;     // the most to propose; with none, it only keeps its state up to date
 };

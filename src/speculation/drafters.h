@@ -14,7 +14,7 @@ std::unique_ptr<Drafter> make_drafter(const EngineConfig& config, const Model& m
 
 std::unique_ptr<Drafter> make_ngram_drafter(const SpeculationConfig& config, Device& device);
 // Throws what loading the head on these ranks would, as far as its config shows.
-void survey_eagle3(const EngineConfig& config, const ModelInfo& model, const Communicator& ranks);
+void dry_load_eagle3(const EngineConfig& config, const ModelInfo& model, const Communicator& ranks);
 std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& model,
                                      const ModelTarget& target);
 std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const Model& model,

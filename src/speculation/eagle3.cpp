@@ -46,7 +46,8 @@ struct Eagle3Layers {
   Eagle3Layers(const Eagle3Config& config, const Scope& root, const Scope& first)
       : embedding(load_own_embedding(config, root / "embed_tokens")),
         fc(load_wide_linear(root / "fc", Slice::whole(config.decoder.norm.size),
-                            std::ssize(config.taps) * config.target_hidden, "gemm draft input")),
+                            std::ssize(config.aux_layers) * config.target_hidden,
+                            "gemm draft input")),
         rotary(root, config.decoder.rope),
         token_norm(first / "input_layernorm", config.decoder.norm),
         state_norm(first / "hidden_norm", config.decoder.norm),
@@ -56,13 +57,13 @@ struct Eagle3Layers {
         norm(root / "norm", config.decoder.norm),
         head(load_draft_head(root / "lm_head", config)) {
     const DecoderConfig& c = config.decoder;
-    const auto taps = static_cast<int>(config.taps.size());
+    const auto aux_layers = static_cast<int>(config.aux_layers.size());
     if (config.norm_before_fc) {
       feature_norms.emplace_back(root / "input_norm",
-                                 NormConfig{taps * config.target_hidden, c.norm.epsilon});
+                                 NormConfig{aux_layers * config.target_hidden, c.norm.epsilon});
     }
-    for (int tap = 0; config.fc_norm && tap < taps; ++tap) {
-      feature_norms.emplace_back(root / "fc_norm" / tap,
+    for (int aux = 0; config.fc_norm && aux < aux_layers; ++aux) {
+      feature_norms.emplace_back(root / "fc_norm" / aux,
                                  NormConfig{config.target_hidden, c.norm.epsilon});
     }
     for (int layer = 1; layer < c.layers; ++layer) {
@@ -167,7 +168,8 @@ TensorIndex read_head_tensors(const std::string& folder) {
 
 }  // namespace
 
-void survey_eagle3(const EngineConfig& config, const ModelInfo& model, const Communicator& ranks) {
+void dry_load_eagle3(const EngineConfig& config, const ModelInfo& model,
+                     const Communicator& ranks) {
   const ModelConfig file = read_eagle3_file(config.speculation.model);
   const std::unique_ptr<Device> cpu = open_cpu_device(1);
   WeightLoader weights(
@@ -214,13 +216,13 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
     return Eagle3Layers(head, root, root / first);
   };
   StateLayout trial_state = target.state;
-  const std::optional<Embedding> surveyed = build(trial_state).embedding;
-  const std::int64_t unread_bytes = surveyed ? surveyed->table().bytes() : 0;
+  const std::optional<Embedding> dry_run = build(trial_state).embedding;
+  const std::int64_t unread_bytes = dry_run ? dry_run->table().bytes() : 0;
   const double share =
       static_cast<double>(weights.bytes() - unread_bytes) / static_cast<double>(about.weight_bytes);
   DrafterTraits traits{.max_drafts = config.speculation.max_drafts,
                        .cost = std::max(share, 1.0 / about.layers),
-                       .taps = head.taps,
+                       .aux_layers = head.aux_layers,
                        .has_state = true,
                        .weight_bytes = weights.bytes()};
 

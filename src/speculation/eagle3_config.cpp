@@ -8,7 +8,7 @@
 namespace tokenmill {
 namespace {
 
-constexpr std::size_t kMaxTaps = 16;
+constexpr std::size_t kMaxAuxLayers = 16;
 
 bool has_qwen3_layer(const ModelConfig& config) {
   return config["model_type"].string_or("") == "qwen3";
@@ -19,26 +19,27 @@ DecoderDefaults layer_defaults(const ModelConfig& config) {
   return {.kv_heads = 32, .head_dim = 128, .max_positions = 32768};
 }
 
-std::vector<int> read_taps(const ModelConfig& config, const std::vector<int>& chosen, int layers) {
-  std::vector<int> taps;
+std::vector<int> read_aux_layers(const ModelConfig& config, const std::vector<int>& chosen,
+                                 int layers) {
+  std::vector<int> aux_layers;
   for (const int layer : chosen) {
     require(layer >= 0 && layer < layers,
             "the Eagle3 layers to capture include {}, and the model has layers 0 to {}", layer,
             layers - 1);
-    taps.push_back(layer + 1);
+    aux_layers.push_back(layer + 1);
   }
   // At the top the key names the layers entered; inside `eagle_config`, the layers left.
   const char* key = "eagle_aux_hidden_state_layer_ids";
   const int shift = config[key].present() ? 0 : 1;
   const Json stated = shift == 0 ? config[key] : config["eagle_config"][key];
   for (const Json& item : chosen.empty() ? stated.items() : std::vector<Json>{}) {
-    taps.push_back(static_cast<int>(item.integer(0, kMaxPositions)) + shift);
-    if (taps.back() > layers)
+    aux_layers.push_back(static_cast<int>(item.integer(0, kMaxPositions)) + shift);
+    if (aux_layers.back() > layers)
       item.refuse(text("the model that it drafts for has {} layers", layers));
   }
-  require(taps.size() <= kMaxTaps, "an Eagle3 head may read {} layers, not {}", kMaxTaps,
-          taps.size());
-  if (!taps.empty()) return taps;
+  require(aux_layers.size() <= kMaxAuxLayers, "an Eagle3 head may read {} layers, not {}",
+          kMaxAuxLayers, aux_layers.size());
+  if (!aux_layers.empty()) return aux_layers;
   require<CheckpointError>(layers >= 3,
                            "an Eagle3 head reads layers 2, L / 2 and L - 3 by default, and the "
                            "model has only {}; name the layers to capture",
@@ -73,7 +74,7 @@ Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
     : decoder(config, layer_defaults(config)),
       draft_vocab(config.size("draft_vocab_size", decoder.vocabulary.size)),
       target_hidden(model.hidden),
-      taps(read_taps(config, layers, model.layers)),
+      aux_layers(read_aux_layers(config, layers, model.layers)),
       norm_before_residual(config["norm_before_residual"].flag_or(false)),
       norm_before_fc(config["norm_before_fc"].flag_or(false)),
       fc_norm(config["fc_norm"].flag_or(false)),

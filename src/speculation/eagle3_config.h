@@ -14,7 +14,7 @@ struct Eagle3Config {
   DecoderConfig decoder;
   int draft_vocab;
   int target_hidden;
-  std::vector<int> taps;
+  std::vector<int> aux_layers;
   bool norm_before_residual;  // the layer's residual is the normed state
   bool norm_before_fc;        // one norm over all features
   bool fc_norm;               // a norm for each

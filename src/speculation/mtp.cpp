@@ -66,7 +66,7 @@ std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const
   return std::make_unique<MtpDrafter>(
       DrafterTraits{.max_drafts = config.max_drafts,
                     .cost = 2.0 / about.layers,
-                    .taps = {about.layers},
+                    .aux_layers = {about.layers},
                     .has_state = true,
                     .relaxed = relaxed_rule(config, about.vocab_size)},
       model.network());

@@ -19,49 +19,49 @@ constexpr std::int64_t kL2Share = 16 << 20;
 
 struct WorkCount {
   std::int64_t tiles;
-  int jobs;
-  int prompt_jobs;
+  int items;
+  int prefill_items;
 
   __device__ WorkCount operator+(const WorkCount& other) const {
-    return {tiles + other.tiles, jobs + other.jobs, prompt_jobs + other.prompt_jobs};
+    return {tiles + other.tiles, items + other.items, prefill_items + other.prefill_items};
   }
 };
 
-// Starting and ending an item or a unit takes about as long as this many of its tiles.
+// Starting and ending a task or a unit takes about as long as this many of its tiles.
 constexpr int kSetUpTiles = 2;
 
-// A step's work, in an SM's time for one of the prompt kernel's tiles. The factors are an H100's.
+// A step's work, in an SM's time for one of the prefill kernel's tiles. The factors are an H100's.
 struct Efforts {
-  __device__ Efforts(float prompt_tiles, float streamed_tiles, DType cache)
-      : prompts(prompt_tiles),
-        streaming(streamed_tiles * (cache == DType::kFp8 ? 0.25F : 0.33F)),
-        streaming_on_all(streamed_tiles * (cache == DType::kFp8 ? 0.37F : 0.86F)) {}
+  __device__ Efforts(float prefill_tiles, float streamed_tiles, DType cache)
+      : prompts(prefill_tiles),
+        split_kv(streamed_tiles * (cache == DType::kFp8 ? 0.25F : 0.33F)),
+        split_kv_on_all(streamed_tiles * (cache == DType::kFp8 ? 0.37F : 0.86F)) {}
 
   static constexpr float kPromptsWhenShared = 1.3F;  // their loads queue behind the other kernel's
 
   float prompts;
-  float streaming;
-  float streaming_on_all;  // where memory is the limit
+  float split_kv;
+  float split_kv_on_all;  // where memory is the limit
 };
 
-// The SMs for the prompt kernel. If that is all of them, the kernels run in turn. Every thread of
+// The SMs for the prefill kernel. If that is all of them, the kernels run in turn. Every thread of
 // the block calls it, and tries one number.
-__device__ int choose_prompt_sms(const Efforts& efforts, int items, int sms) {
-  __shared__ unsigned long long best;  // a time, and below it the SMs left for streaming
-  if (items == 0) return 0;
+__device__ int choose_prefill_sms(const Efforts& efforts, int tasks, int sms) {
+  __shared__ unsigned long long best;  // a time, and below it the SMs left for split_kv
+  if (tasks == 0) return 0;
   const auto prompts_on = [&](int share) {
-    return efforts.prompts / static_cast<float>(items) * static_cast<float>(ceil_div(items, share));
+    return efforts.prompts / static_cast<float>(tasks) * static_cast<float>(ceil_div(tasks, share));
   };
   const auto ranked = [&](float time, int share) {
     return std::uint64_t{__float_as_uint(time)} << 32 | static_cast<unsigned>(sms - share);
   };
   if (threadIdx.x == 0) {
-    best = ranked(prompts_on(sms) + efforts.streaming_on_all / static_cast<float>(sms), sms);
+    best = ranked(prompts_on(sms) + efforts.split_kv_on_all / static_cast<float>(sms), sms);
   }
   __syncthreads();
-  if (const int share = static_cast<int>(threadIdx.x) + 1; share <= items && share < sms) {
+  if (const int share = static_cast<int>(threadIdx.x) + 1; share <= tasks && share < sms) {
     const float time = fmaxf(Efforts::kPromptsWhenShared * prompts_on(share),
-                             efforts.streaming / static_cast<float>(sms - share));
+                             efforts.split_kv / static_cast<float>(sms - share));
     atomicMin(&best, ranked(time, share));
   }
   __syncthreads();
@@ -75,13 +75,13 @@ __device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
   WorkCount sum = own;
   for (int step = 1; step < 32; step *= 2) {
     const WorkCount earlier{__shfl_up_sync(kAllLanes, sum.tiles, step),
-                            __shfl_up_sync(kAllLanes, sum.jobs, step),
-                            __shfl_up_sync(kAllLanes, sum.prompt_jobs, step)};
+                            __shfl_up_sync(kAllLanes, sum.items, step),
+                            __shfl_up_sync(kAllLanes, sum.prefill_items, step)};
     if (lane >= step) sum = sum + earlier;
   }
   if (lane == 31) warps[threadIdx.x / 32] = sum;
   __syncthreads();
-  sum = sum + WorkCount{-own.tiles, -own.jobs, -own.prompt_jobs};
+  sum = sum + WorkCount{-own.tiles, -own.items, -own.prefill_items};
   for (int warp = 0; warp < kPlanThreads / 32; ++warp) {
     if (warp == threadIdx.x / 32) sum = sum + total;
     total = total + warps[warp];
@@ -96,11 +96,11 @@ __global__ void __launch_bounds__(kPlanThreads)
     plan_kernel(Plan plan, Batch batch, AttentionShape shape, Group group, KvCache cache) {
   __shared__ int least_quota;  // no tile is longer, so every block of a split unit has a part
   // Integers, so that their terms may come in any order.
-  __shared__ unsigned long long prompt_tiles;
-  __shared__ unsigned long long cached_tiles;  // that the streaming kernel reads, for one KV head
+  __shared__ unsigned long long prefill_tiles;
+  __shared__ unsigned long long cached_tiles;  // that the split-KV kernel reads, for one KV head
   if (threadIdx.x == 0) {
     least_quota = 1;
-    prompt_tiles = 0;
+    prefill_tiles = 0;
     cached_tiles = 0;
   }
   WorkCount total{};
@@ -113,75 +113,76 @@ __global__ void __launch_bounds__(kPlanThreads)
       all = {span.first_row, span.start, 0, span.tokens * group.size};
       table = span.table[cache.state.kind];
     }
-    const auto job_rows = [&](int job) {
-      return RowRange{all.batch_row, all.start, job * plan.job_rows,
-                      min(plan.job_rows, all.count - job * plan.job_rows)};
+    const auto item_rows = [&](int item) {
+      return RowRange{all.batch_row, all.start, item * plan.item_rows,
+                      min(plan.item_rows, all.count - item * plan.item_rows)};
     };
     const auto tiles_of = [&](const RowRange& rows) {
       return ((rows.end(group) - 1) >> kTileShift) -
              (rows.begin(group, shape.window) >> kTileShift) + 1;
     };
-    const auto length_of = [&](int job) {
-      return std::int64_t{unit_length(job_rows(job), tiles_of(job_rows(job)))} * shape.kv_heads;
+    const auto length_of = [&](int item) {
+      return std::int64_t{unit_length(item_rows(item), tiles_of(item_rows(item)))} * shape.kv_heads;
     };
 
     // Few rows over a long history would leave most of the GPU idle unless they are split.
-    const int prompt_jobs = ceil_div(all.count, kPromptRows);
+    const int prefill_items = ceil_div(all.count, kPrefillRows);
     const int history = all.start - first_visible(all.start, shape.window);
-    const bool is_prompt = plan.prompt_blocks > 0 && all.count > kJobRows &&
-                           (history < 512 || 3 * prompt_jobs * shape.kv_heads > plan.prompt_blocks);
-    WorkCount own{0, is_prompt ? 0 : ceil_div(all.count, plan.job_rows),
-                  is_prompt ? prompt_jobs : 0};
-    for (int job = 0; job < own.jobs; ++job) own.tiles += length_of(job);
+    const bool is_prefill =
+        plan.prefill_blocks > 0 && all.count > kItemRows &&
+        (history < 512 || 3 * prefill_items * shape.kv_heads > plan.prefill_blocks);
+    WorkCount own{0, is_prefill ? 0 : ceil_div(all.count, plan.item_rows),
+                  is_prefill ? prefill_items : 0};
+    for (int item = 0; item < own.items; ++item) own.tiles += length_of(item);
 
     WorkCount at = scan_work(own, total);
-    if (const int tiles = own.jobs > 0 ? tiles_of(job_rows(own.jobs - 1)) : 0; tiles > 0) {
+    if (const int tiles = own.items > 0 ? tiles_of(item_rows(own.items - 1)) : 0; tiles > 0) {
       // One block merges all parts of a unit, so past the square root more parts only cost time.
       const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
-      atomicMax(&least_quota, max(2, root / 2) << row_shift_of(job_rows(0)));
-      atomicAdd(&cached_tiles, std::int64_t{tiles} * own.jobs);
+      atomicMax(&least_quota, max(2, root / 2) << row_shift_of(item_rows(0)));
+      atomicAdd(&cached_tiles, std::int64_t{tiles} * own.items);
     }
-    for (int job = 0; job < own.jobs; ++job) {
-      plan.jobs[at.jobs + job] = {job_rows(job), at.tiles, table, own.jobs == 1};
-      at.tiles += length_of(job);
+    for (int item = 0; item < own.items; ++item) {
+      plan.items[at.items + item] = {item_rows(item), at.tiles, table, own.items == 1};
+      at.tiles += length_of(item);
     }
-    if (is_prompt) {
+    if (is_prefill) {
       const std::int64_t head_bytes =
           std::int64_t{4} * shape.head_dim * (history + all.count / group.size);
       int heads = shape.kv_heads;
       while (heads % 2 == 0 && heads * head_bytes > kL2Share) heads /= 2;
-      for (int job = 0; job < prompt_jobs; ++job) {
-        plan.prompt_jobs[at.prompt_jobs + job] = {all, table, at.prompt_jobs, heads};
+      for (int item = 0; item < prefill_items; ++item) {
+        plan.prefill_items[at.prefill_items + item] = {all, table, at.prefill_items, heads};
       }
       const int middle = all.start + group.token(all.count / 2);
       const std::int64_t mean_tiles =
-          (middle - first_visible(middle, shape.window)) / kPromptRows + 1 + kSetUpTiles;
-      atomicAdd(&prompt_tiles, mean_tiles * prompt_jobs * shape.kv_heads);
+          (middle - first_visible(middle, shape.window)) / kPrefillRows + 1 + kSetUpTiles;
+      atomicAdd(&prefill_tiles, mean_tiles * prefill_items * shape.kv_heads);
     }
   }
   __syncthreads();
-  const int prompt_items = total.prompt_jobs * shape.kv_heads;
-  const std::int64_t streamed_tiles = total.tiles + total.jobs * shape.kv_heads * kSetUpTiles;
-  const int prompt_sms = choose_prompt_sms(
-      {static_cast<float>(prompt_tiles), static_cast<float>(streamed_tiles), cache.dtype},
-      prompt_items, plan.prompt_blocks);
-  const int blocks = plan.blocks - (prompt_sms < plan.prompt_blocks ? 2 * prompt_sms : 0);
+  const int prefill_tasks = total.prefill_items * shape.kv_heads;
+  const std::int64_t streamed_tiles = total.tiles + total.items * shape.kv_heads * kSetUpTiles;
+  const int prefill_sms = choose_prefill_sms(
+      {static_cast<float>(prefill_tiles), static_cast<float>(streamed_tiles), cache.dtype},
+      prefill_tasks, plan.prefill_blocks);
+  const int blocks = plan.blocks - (prefill_sms < plan.prefill_blocks ? 2 * prefill_sms : 0);
 
   const std::int64_t quota = max(ceil_div(total.tiles, blocks), std::int64_t{least_quota});
   for (int block = threadIdx.x; block < plan.blocks; block += kPlanThreads) {
     int low = block * quota < total.tiles ? 0 : -1;
-    for (int high = total.jobs; low >= 0 && high - low > 1;) {
+    for (int high = total.items; low >= 0 && high - low > 1;) {
       const int middle = (low + high) / 2;
-      (plan.jobs[middle].first_tile <= block * quota ? low : high) = middle;
+      (plan.items[middle].first_tile <= block * quota ? low : high) = middle;
     }
-    plan.first_jobs[block] = low;
+    plan.first_items[block] = low;
     plan.arrivals[block] = 0;
   }
   if (threadIdx.x == 0) {
-    plan.jobs[total.jobs] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
+    plan.items[total.items] = {.first_tile = std::numeric_limits<std::int64_t>::max()};
     const std::int64_t tile_bytes = 4 * kTileTokens * shape.head_dim * shape.kv_heads;
     *plan.header = {quota, static_cast<std::int64_t>(cached_tiles) * tile_bytes <= kL2Share,
-                    prompt_items, min(prompt_sms, prompt_items), 0};
+                    prefill_tasks, min(prefill_sms, prefill_tasks), 0};
   }
   __threadfence();
 }
@@ -207,13 +208,13 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
           batch.max_span_tokens);
   Plan plan;
   plan.blocks = 2 * gpu.sm_count;
-  plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kJobRows));
+  plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kItemRows));
   if (gpu.deterministic) {
-    plan.job_rows = 16;
+    plan.item_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
-  } else if (gpu.hopper && widest > kJobRows && batch.page_shift >= 4 &&
+  } else if (gpu.hopper && widest > kItemRows && batch.page_shift >= 4 &&
              (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256)) {
-    plan.prompt_blocks = gpu.sm_count;
+    plan.prefill_blocks = gpu.sm_count;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {
     if (workspace != nullptr) {
@@ -223,10 +224,10 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   };
   const std::int64_t rows = std::int64_t{batch.rows} * group;
   take(plan.header, 1);
-  take(plan.first_jobs, plan.blocks);
+  take(plan.first_items, plan.blocks);
   take(plan.arrivals, plan.blocks);
-  take(plan.jobs, rows / plan.job_rows + batch.span_count + 1);
-  take(plan.prompt_jobs, rows / kPromptRows + batch.span_count);
+  take(plan.items, rows / plan.item_rows + batch.span_count + 1);
+  take(plan.prefill_items, rows / kPrefillRows + batch.span_count);
   take(plan.partials, std::int64_t{2} * plan.blocks * plan.partial_rows * (shape.head_dim + 4));
   return plan;
 }
@@ -267,8 +268,8 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
           op.softmax_scale * (fp8 ? op.cache.key_scale : 1) * std::numbers::log2e_v<float>,
       .value_scale = fp8 ? op.cache.value_scale : 1,
       .out_scale = op.out.scaling == Scaling::kTensor ? op.out.scales : nullptr};
-  if (problem.plan.prompt_blocks > 0) attention::launch_prompts(problem, op, stream);
-  attention::launch_streaming(problem, op, stream);
+  if (problem.plan.prefill_blocks > 0) attention::launch_prompts(problem, op, stream);
+  attention::launch_split_kv(problem, op, stream);
 }
 
 }  // namespace tokenmill

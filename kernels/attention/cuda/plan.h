@@ -3,16 +3,17 @@
 // The query heads that share a KV head are packed together: "row" r of a span is head r % group of
 // its token r / group. Two kernels divide the spans between them:
 //
-// - The streaming kernel runs anything. A job is up to 64 rows of a span, a unit is a job at one KV
+// - The split-KV kernel runs anything. An item is up to 64 rows of a span, a unit is an item at one
+// KV
 //   head, and a tile is 64 positions of a unit. All tiles of the step form one line, each as long
 //   as its arithmetic, and each block takes the tiles that start in an equal stretch of it. So a
 //   long unit is split and a short one is not.
-// - On Hopper, the prompt kernel takes wide spans, 128 rows at a time and unsplit.
+// - On Hopper, the prefill kernel takes wide spans, 128 rows at a time and unsplit.
 //
 // One is bound by memory and the other by arithmetic, so they run side by side, each on its share
 // of the SMs, unless that would take longer than in turn.
 //
-// A deterministic stream runs only the streaming kernel, on unsplit jobs of 16 rows. Which warp
+// A deterministic stream runs only the split-KV kernel, on unsplit items of 16 rows. Which warp
 // adds a key, and when, then depends on nothing but the key's position.
 
 #include <cstdint>
@@ -22,12 +23,12 @@
 
 namespace tokenmill::attention {
 
-constexpr int kJobRows = 64;
+constexpr int kItemRows = 64;
 constexpr int kTileShift = 6;
 constexpr int kTileTokens = 1 << kTileShift;
 // Merging through global memory takes about as long as this many tiles, so such units stay whole.
 constexpr int kWholeTiles = 6;
-constexpr int kPromptRows = 128;
+constexpr int kPrefillRows = 128;
 
 // Divides by the group size without a division. Exact while row * size is below 2^31.
 struct Group {
@@ -65,43 +66,43 @@ TM_PORTABLE int unit_length(const RowRange& rows, int tiles) {
   return (tiles + (rows.count > 16 ? 1 : 0)) << row_shift_of(rows);
 }
 
-struct Job {
+struct WorkItem {
   RowRange rows{};
   std::int64_t first_tile = 0;  // its place in the line; the greatest value ends the list
   int table = 0;
-  int sole = 0;  // no other job reads its span's KV
+  int sole = 0;  // no other item reads its span's KV
 };
 
 // A span has one of these, all alike, for each 128 of its rows.
-struct PromptJob {
+struct PrefillWorkItem {
   RowRange rows{};  // the whole span
   int table = 0;
-  int first_job = 0;
+  int first_item = 0;
   int heads_together = 0;  // KV heads that fit L2 at once; divides `kv_heads`
 };
 
 struct PlanHeader {
   std::int64_t quota = 0;  // of the line, per block
-  bool fits_l2 = false;    // all the streaming kernel's KV
-  int prompt_items = 0;    // prompt jobs times KV heads
-  int prompt_sms = 0;      // the prompt kernel's other blocks end at once
+  bool fits_l2 = false;    // all the split-KV kernel's KV
+  int prefill_tasks = 0;   // prefill items times KV heads
+  int prefill_sms = 0;     // the prefill kernel's other blocks end at once
   // The counters here and in `Plan::arrivals` wrap to 0 with their last use, for the next layer.
-  unsigned next_prompt_item = 0;
+  unsigned next_prefill_task = 0;
 };
 
 // The workspace. A block splits at most two units: one that it continues and one that it begins.
 struct Plan {
   PlanHeader* header = nullptr;
-  int* first_jobs = nullptr;     // [blocks]; -1 for a block with nothing to do
+  int* first_items = nullptr;    // [blocks]; -1 for a block with nothing to do
   unsigned* arrivals = nullptr;  // [blocks]: finished parts of the unit that a block begins
-  Job* jobs = nullptr;
-  PromptJob* prompt_jobs = nullptr;
+  WorkItem* items = nullptr;
+  PrefillWorkItem* prefill_items = nullptr;
   float* partials = nullptr;  // [blocks, 2, partial_rows, head_dim + 4]: outputs, peak, total
   std::int64_t bytes = 0;
   int blocks = 0;
   int partial_rows = 0;
-  int prompt_blocks = 0;  // 0 if the prompt kernel takes no span
-  int job_rows = kJobRows;
+  int prefill_blocks = 0;  // 0 if the prefill kernel takes no span
+  int item_rows = kItemRows;
   int whole_tiles = kWholeTiles;
 };
 
@@ -139,7 +140,7 @@ struct Problem {
   }
 };
 
-void launch_streaming(const Problem& problem, const PagedAttention& op, CudaStream& stream);
+void launch_split_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 
 }  // namespace tokenmill::attention

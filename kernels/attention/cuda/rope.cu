@@ -15,7 +15,7 @@ using namespace ptx;
 
 constexpr int kRopeThreads = 128;
 
-// Not a dependent launch, and it publishes its writes before it ends. So the batch and the angles
+// Not a PDL launch, and it publishes its writes before it ends. So the batch and the angles
 // are final for every kernel that comes after it.
 __global__ void rope_angles_kernel(RopeAngles op) {
   const int position = op.batch.positions[blockIdx.x];
@@ -164,9 +164,7 @@ void run_cuda(const RopeAndCache& op, CudaStream& stream) {
   const bool few = op.batch.rows <= 64;
   const int blocks = ceil_div(lanes, attention::kRopeThreads * (few ? 1 : kMostHeads));
   launch(few ? attention::rope_and_cache_kernel<1> : attention::rope_and_cache_kernel<kMostHeads>,
-         {.blocks = dim3(op.batch.rows, blocks),
-          .threads = attention::kRopeThreads,
-          .dependent = true},
+         {.blocks = dim3(op.batch.rows, blocks), .threads = attention::kRopeThreads, .pdl = true},
          stream, op, lane_shift);
 }
 

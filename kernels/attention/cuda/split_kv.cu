@@ -17,10 +17,10 @@ constexpr int kStreamThreads = 32 * kStreamWarps;
 // a dot product and of tokens in a sum is free, so both are chosen to make every read of KV wide
 // and free of bank conflicts.
 template <class Stored, int kDim>
-class StreamingConsumer {
+class SplitKvConsumer {
  public:
-  __device__ StreamingConsumer(const Problem& problem, const StreamingOptions& options,
-                               StreamingShared<kDim>& shared, int warp)
+  __device__ SplitKvConsumer(const Problem& problem, const SplitKvOptions& options,
+                             SplitKvShared<kDim>& shared, int warp)
       : problem_(problem), options_(options), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
@@ -37,18 +37,18 @@ class StreamingConsumer {
       if (!shares_queries()) release(shared_.segment_empty);
       for (int from = segment_->begin & -kTileTokens; from < segment_->end; from += kTileTokens) {
         shared_.full[ring.slot].wait(ring.parity);
-        const std::byte* stage =
-            reinterpret_cast<const std::byte*>(&shared_ + 1) + ring.slot * Stage::kBytes;
+        const std::byte* buffer =
+            reinterpret_cast<const std::byte*>(&shared_ + 1) + ring.slot * TileBuffer::kBytes;
 #pragma unroll 1
         for (int slice = warp_ >> row_shift_; slice < 4; slice += 4 >> row_shift_) {
           if (from < plain_from_ || from > plain_to_) {
-            attend<true>(stage, from, slice);
+            attend<true>(buffer, from, slice);
           } else {
-            attend<false>(stage, from, slice);
+            attend<false>(buffer, from, slice);
           }
         }
         release(shared_.empty[ring.slot]);
-        ring.advance(options_.stages);
+        ring.advance(options_.buffers);
       }
       if (segment_->parts == 1 && row_shift_ == 2) {
         write_own_rows<0>();
@@ -64,7 +64,7 @@ class StreamingConsumer {
 
  private:
   using Math = MathType<Stored>;
-  using Stage = StreamingStage<Stored, kDim>;
+  using TileBuffer = SplitKvBuffer<Stored, kDim>;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
   static constexpr int kQuads = kDim / 4;
 
@@ -81,7 +81,7 @@ class StreamingConsumer {
     return 16 * (quarter ^ 2 * (index % 2)) + 4 * slice + 2 * (index % 2) + index / 2;
   }
   static __device__ int value_offset(int token) {
-    return Stage::kValues + Stage::offset_of(token) + 8 * sizeof(Stored) * line();
+    return TileBuffer::kValues + TileBuffer::offset_of(token) + 8 * sizeof(Stored) * line();
   }
   __device__ int own_row(int half) const {
     return 16 * (warp_ & ((1 << row_shift_) - 1)) + 8 * half + line();
@@ -124,15 +124,15 @@ class StreamingConsumer {
   }
 
   template <bool kMasked>
-  __device__ void attend(const std::byte* stage, int tile_begin, int slice) {
+  __device__ void attend(const std::byte* buffer, int tile_begin, int slice) {
     float scores[2][4] = {};
-    const std::byte* slice_rows = stage + 4 * slice * Stage::kRowBytes;
+    const std::byte* slice_rows = buffer + 4 * slice * TileBuffer::kRowBytes;
 #pragma unroll
-    for (int i = 0; i < Stage::kRowBytes / 64; ++i) {
+    for (int i = 0; i < TileBuffer::kRowBytes / 64; ++i) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         const uint4 keys = *reinterpret_cast<const uint4*>(slice_rows + key_offset_ +
-                                                           n * Stage::kRowBytes + 64 * i);
+                                                           n * TileBuffer::kRowBytes + 64 * i);
         if constexpr (kFp8) {
           const std::uint32_t words[4] = {keys.x, keys.y, keys.z, keys.w};
 #pragma unroll
@@ -150,7 +150,7 @@ class StreamingConsumer {
     const std::byte* values[4];
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      values[index] = slice_rows + value_offsets_[index % 2] + index / 2 * Stage::kRowBytes;
+      values[index] = slice_rows + value_offsets_[index % 2] + index / 2 * TileBuffer::kRowBytes;
     }
     if constexpr (kMasked) {
       mask(scores, tile_begin, slice);
@@ -159,7 +159,7 @@ class StreamingConsumer {
       for (int index = 0; index < 4; ++index) {
         const int token = min(max(token_of(slice, quarter(), index), segment_->begin - tile_begin),
                               segment_->end - 1 - tile_begin);
-        values[index] = stage + value_offset(token);
+        values[index] = buffer + value_offset(token);
       }
     }
     softmax_.weigh(scores, {problem_.score_scale, problem_.score_scale},
@@ -350,16 +350,16 @@ class StreamingConsumer {
   }
 
   const Problem& problem_;
-  const StreamingOptions& options_;
-  StreamingShared<kDim>& shared_;
+  const SplitKvOptions& options_;
+  SplitKvShared<kDim>& shared_;
   int warp_;
   const Segment* segment_;
   int row_shift_;  // 1 << row_shift_ warps have different rows
   // Tiles that start within these bounds need no mask.
   int plain_from_;
   int plain_to_;
-  // Within a stage, for the first slice.
-  int key_offset_ = Stage::offset_of(token_of(0, line() / 2, line() % 2)) + 16 * quarter();
+  // Within a buffer, for the first slice.
+  int key_offset_ = TileBuffer::offset_of(token_of(0, line() / 2, line() % 2)) + 16 * quarter();
   int value_offsets_[2] = {value_offset(token_of(0, quarter(), 0)),
                            value_offset(token_of(0, quarter(), 1))};
   std::uint32_t queries_[kDim / 16][4];
@@ -370,13 +370,13 @@ class StreamingConsumer {
 // `kDim` is the head size, rounded up.
 template <class Stored, int kDim>
 __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
-    streaming_kernel(const __grid_constant__ Problem problem,
-                     const __grid_constant__ StreamingOptions options) {
-  extern __shared__ __align__(128) std::byte streaming_memory[];
-  auto& shared = *reinterpret_cast<StreamingShared<kDim>*>(streaming_memory);
-  const int first_job = problem.plan.first_jobs[blockIdx.x];
-  if (first_job >= 0) {
-    if (threadIdx.x < options.stages) {
+    split_kv_kernel(const __grid_constant__ Problem problem,
+                    const __grid_constant__ SplitKvOptions options) {
+  extern __shared__ __align__(128) std::byte split_kv_memory[];
+  auto& shared = *reinterpret_cast<SplitKvShared<kDim>*>(split_kv_memory);
+  const int first_item = problem.plan.first_items[blockIdx.x];
+  if (first_item >= 0) {
+    if (threadIdx.x < options.buffers) {
       shared.full[threadIdx.x].init(options.bulk_copies ? 1 : 32);
       shared.empty[threadIdx.x].init(kStreamWarps);
       if (threadIdx.x == 0) {
@@ -391,12 +391,12 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
     // Through a shuffle, so that the compiler keeps what follows from it in uniform registers.
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     if (warp == kStreamWarps) {
-      StreamingProducer<Stored, kDim>(problem, options, shared).run(problem.plan.jobs + first_job);
+      SplitKvProducer<Stored, kDim>(problem, options, shared).run(problem.plan.items + first_item);
     } else {
       if (options.releases_at_once) release_next_kernel();
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
-      StreamingConsumer<Stored, kDim>(problem, options, shared, warp).run();
+      SplitKvConsumer<Stored, kDim>(problem, options, shared, warp).run();
     }
   }
   // The end of this kernel must imply the end of the one ahead.
@@ -404,41 +404,40 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
 }
 
 template <class Stored, int kDim>
-void launch_streaming_as(const Problem& problem, bool releases_at_once, CudaStream& stream) {
-  constexpr int kHead = sizeof(StreamingShared<kDim>);
+void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStream& stream) {
+  constexpr int kHead = sizeof(SplitKvShared<kDim>);
   constexpr int kOutputs = sizeof(WarpOutputs<kDim>);
-  constexpr int kStage = StreamingStage<Stored, kDim>::kBytes;
-  static_assert(kOutputs <= sizeof(StreamingShared<kDim>::queries));
-  static_assert(kHead + (kDim > 128 ? 0 : kOutputs) + kStage <= kLeastSharedBytes);
+  constexpr int kBuffer = SplitKvBuffer<Stored, kDim>::kBytes;
+  static_assert(kOutputs <= sizeof(SplitKvShared<kDim>::queries));
+  static_assert(kHead + (kDim > 128 ? 0 : kOutputs) + kBuffer <= kLeastSharedBytes);
   const GpuTraits& gpu = stream.gpu();
-  const int outputs = kHead + kOutputs + kStage <= gpu.max_shared_bytes ? kOutputs : 0;
-  // Two blocks share an SM if each still gets two stages.
-  int stages = ((gpu.max_shared_bytes - 1024) / 2 - kHead - outputs) / kStage;
-  if (stages < 2) stages = (gpu.max_shared_bytes - kHead - outputs) / kStage;
-  stages = std::min(stages, kMaxStreamStages);
-  const int ring_end = kHead + stages * kStage;
-  launch(streaming_kernel<Stored, kDim>,
+  const int outputs = kHead + kOutputs + kBuffer <= gpu.max_shared_bytes ? kOutputs : 0;
+  // Two blocks share an SM if each still gets two buffers.
+  int buffers = ((gpu.max_shared_bytes - 1024) / 2 - kHead - outputs) / kBuffer;
+  if (buffers < 2) buffers = (gpu.max_shared_bytes - kHead - outputs) / kBuffer;
+  buffers = std::min(buffers, kMostSplitKvBuffers);
+  const int ring_end = kHead + buffers * kBuffer;
+  launch(split_kv_kernel<Stored, kDim>,
          {.blocks = static_cast<unsigned>(problem.plan.blocks),
           .threads = kStreamThreads + 32,
           .shared = ring_end + outputs,
-          .dependent = true},
+          .pdl = true},
          stream, problem,
-         StreamingOptions{stages, gpu.hopper && problem.shape.head_dim == kDim,
-                          problem.plan.prompt_blocks > 0, releases_at_once,
-                          outputs > 0 ? ring_end : 0});
+         SplitKvOptions{buffers, gpu.hopper && problem.shape.head_dim == kDim,
+                        problem.plan.prefill_blocks > 0, releases_at_once,
+                        outputs > 0 ? ring_end : 0});
 }
 
 }  // namespace
 
-void launch_streaming(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
+void launch_split_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
   // Behind RoPE's own kernel, so early a start of the next GEMM was measured to lose up to 5%.
   const bool early = op.follows_gemm && op.batch.rows <= 16;
   const auto launch_for = [&]<class Stored>(Stored /*type*/) {
-    if (problem.shape.head_dim <= 64)
-      return launch_streaming_as<Stored, 64>(problem, early, stream);
+    if (problem.shape.head_dim <= 64) return launch_split_kv_as<Stored, 64>(problem, early, stream);
     if (problem.shape.head_dim <= 128)
-      return launch_streaming_as<Stored, 128>(problem, early, stream);
-    launch_streaming_as<Stored, 256>(problem, early, stream);
+      return launch_split_kv_as<Stored, 128>(problem, early, stream);
+    launch_split_kv_as<Stored, 256>(problem, early, stream);
   };
   if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
   with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The streaming kernel's shared memory, and the warp that fills it.
+// The split-KV kernel's shared memory, and the warp that fills it.
 
 #include "kernels/attention/cuda/plan.h"
 #include "kernels/common/cuda/launch.cuh"
@@ -11,7 +11,7 @@ namespace tokenmill::attention {
 
 using namespace ptx;
 
-constexpr int kMaxStreamStages = 8;
+constexpr int kMostSplitKvBuffers = 8;
 constexpr int kStreamWarps = 4;  // that compute
 
 // A block's share of a unit.
@@ -24,16 +24,16 @@ struct Segment {
   int parts;        // consecutive blocks that share the unit
 };
 
-// The start of shared memory. A ring of stages follows, each a tile's keys and then its values.
+// The start of shared memory. A ring of buffers follows, each a tile's keys and then its values.
 template <int kDim>
-struct alignas(128) StreamingShared {
+struct alignas(128) SplitKvShared {
   // Rows are padded against bank conflicts.
-  std::uint16_t queries[kJobRows][kDim + 8];
+  std::uint16_t queries[kItemRows][kDim + 8];
   Segment segments[2];   // by parity
   Barrier segment_full;  // with its queries
   Barrier segment_empty;
-  Barrier full[kMaxStreamStages];
-  Barrier empty[kMaxStreamStages];
+  Barrier full[kMostSplitKvBuffers];
+  Barrier empty[kMostSplitKvBuffers];
   float out_factors[kStreamWarps];  // all alike, and kept here for want of registers
   int merges;                       // this block finished the last part of the unit
 };
@@ -46,7 +46,7 @@ using WarpOutputs = float[kStreamWarps][8][kDim + 4];
 // copies can bring them. In place of a swizzle, each piece of 16 tokens starts 32 bytes further
 // round the banks than the one before.
 template <class Stored, int kDim>
-struct StreamingStage {
+struct SplitKvBuffer {
   static constexpr int kRowBytes = kDim * sizeof(Stored);
   static constexpr int kPieceBytes = 16 * kRowBytes + 32;
   static constexpr int kValues = 4 * kPieceBytes;
@@ -55,10 +55,10 @@ struct StreamingStage {
   static __device__ int offset_of(unsigned token) { return token * kRowBytes + token / 16 * 32; }
 };
 
-struct StreamingOptions {
-  int stages = 0;
+struct SplitKvOptions {
+  int buffers = 0;
   bool bulk_copies = false;
-  // The prompt kernel is ahead, and has waited for all that this one reads.
+  // The prefill kernel is ahead, and has waited for all that this one reads.
   bool follows_prompts = false;
   // The next GEMM may load its weights on the SMs that the one ahead leaves.
   bool releases_at_once = false;
@@ -68,34 +68,34 @@ struct StreamingOptions {
 };
 
 template <class Stored, int kDim>
-class StreamingProducer {
+class SplitKvProducer {
  public:
-  __device__ StreamingProducer(const Problem& problem, const StreamingOptions& options,
-                               StreamingShared<kDim>& shared)
+  __device__ SplitKvProducer(const Problem& problem, const SplitKvOptions& options,
+                             SplitKvShared<kDim>& shared)
       : problem_(problem), options_(options), shared_(shared) {}
 
-  __device__ void run(const Job* next) {
+  __device__ void run(const WorkItem* next) {
     const std::int64_t quota = problem_.plan.header->quota;
     const std::int64_t line_begin = blockIdx.x * quota;
     waited_ = options_.follows_prompts;
     fits_l2_ = problem_.plan.header->fits_l2;
-    for (Job job = *next; job.first_tile < line_begin + quota;) {
-      const Job following = *++next;
-      const int begin = job.rows.begin(problem_.group, problem_.shape.window);
-      const int end = job.rows.end(problem_.group);
+    for (WorkItem item = *next; item.first_tile < line_begin + quota;) {
+      const WorkItem following = *++next;
+      const int begin = item.rows.begin(problem_.group, problem_.shape.window);
+      const int end = item.rows.end(problem_.group);
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;
       const bool whole = tiles <= problem_.plan.whole_tiles;
-      const int shift = row_shift_of(job.rows);
-      const int reach = ((tiles - 1) << shift) + 1;   // to just past the start of its last tile
-      std::int64_t at = job.first_tile - line_begin;  // the unit's place in this block's stretch
+      const int shift = row_shift_of(item.rows);
+      const int reach = ((tiles - 1) << shift) + 1;    // to just past the start of its last tile
+      std::int64_t at = item.first_tile - line_begin;  // the unit's place in this block's stretch
       const auto first_position_from = [&](std::int64_t place) {
         return (tile + ((static_cast<int>(place - at) + (1 << shift) - 1) >> shift)) << kTileShift;
       };
       for (int head = 0; head < problem_.shape.kv_heads && at < quota;
-           ++head, at += unit_length(job.rows, tiles)) {
+           ++head, at += unit_length(item.rows, tiles)) {
         if (at + reach <= 0 || (whole && at < 0)) continue;
-        Segment segment{job.rows, head, begin, end, static_cast<int>(blockIdx.x), 1};
+        Segment segment{item.rows, head, begin, end, static_cast<int>(blockIdx.x), 1};
         if (!whole && at < 0) {
           segment.begin = first_position_from(0);
           segment.first_block -= ceil_div(static_cast<int>(-at), clamped(quota));
@@ -105,21 +105,21 @@ class StreamingProducer {
           segment.end = first_position_from(quota);
           segment.parts += ceil_div(static_cast<int>(at + reach - quota), clamped(quota));
         }
-        load_segment(segment, job);
+        load_segment(segment, item);
       }
-      job = following;
+      item = following;
     }
     announce({});
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
-  using Stage = StreamingStage<Stored, kDim>;
+  using TileBuffer = SplitKvBuffer<Stored, kDim>;
 
   // Consecutive rows of a tile that share a page and a piece. The first 16 lanes have the keys'.
   struct Run {
     const std::byte* from = nullptr;
-    int to = 0;  // within the stage
+    int to = 0;  // within the buffer
     int rows = 0;
   };
 
@@ -129,7 +129,7 @@ class StreamingProducer {
   static __device__ int lane() { return threadIdx.x % 32; }
   __device__ int row_bytes() const { return problem_.shape.head_dim * sizeof(Stored); }
 
-  __device__ Run run_of(const Segment& segment, const Job& job, int tile_begin) const {
+  __device__ Run run_of(const Segment& segment, const WorkItem& item, int tile_begin) const {
     const int shift = min(problem_.page_shift, 4);
     const int half = lane() / 16;
     const int start = tile_begin + (lane() % 16 << shift);
@@ -138,36 +138,36 @@ class StreamingProducer {
     if (begin >= end) return {};
     const int part = half * problem_.shape.kv_heads + segment.kv_head;
     const int token = begin - tile_begin;
-    return {problem_.layer + problem_.kv_offset(job.table, part, begin, row_bytes()),
-            half * Stage::kValues + Stage::offset_of(token), end - begin};
+    return {problem_.layer + problem_.kv_offset(item.table, part, begin, row_bytes()),
+            half * TileBuffer::kValues + TileBuffer::offset_of(token), end - begin};
   }
 
   // While the kernel ahead still runs, the ring is filled from positions before the span.
-  __device__ void load_segment(const Segment& segment, const Job& job) {
+  __device__ void load_segment(const Segment& segment, const WorkItem& item) {
     const int old_end = min(segment.rows.start, segment.end - 1);
     bool announced = false;
 #pragma unroll 1
     for (int from = segment.begin & -kTileTokens; from < segment.end; from += kTileTokens) {
-      const Run run = run_of(segment, job, from);
+      const Run run = run_of(segment, item, from);
       if (!waited_ && (ring_.parity != 0 || from + kTileTokens > old_end)) {
-        prefetch(segment, job, from);
+        prefetch(segment, item, from);
         wait_for_previous_kernel();
         waited_ = true;
       }
       if (waited_ && !announced) announce(segment);
       announced = waited_;
       load_tile(run, min(segment.end, from + kTileTokens) - max(segment.begin, from),
-                job.sole != 0);
+                item.sole != 0);
     }
   }
 
   // L2 is coherent, so this is safe while the kernel ahead still writes the newest rows.
-  __device__ void prefetch(const Segment& segment, const Job& job, int from) const {
+  __device__ void prefetch(const Segment& segment, const WorkItem& item, int from) const {
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 1
     for (; fits_l2_ && options_.bulk_copies && from < segment.end; from += kTileTokens) {
-      const Run run = run_of(segment, job, from);
-      if (run.rows > 0) prefetch_bulk(run.from, run.rows * Stage::kRowBytes);
+      const Run run = run_of(segment, item, from);
+      if (run.rows > 0) prefetch_bulk(run.from, run.rows * TileBuffer::kRowBytes);
     }
 #endif
   }
@@ -193,21 +193,21 @@ class StreamingProducer {
   }
 
   __device__ void load_tile(const Run& run, int tile_rows, bool read_once) {
-    const std::uint32_t stage = shared_address(&shared_ + 1) + ring_.slot * Stage::kBytes;
+    const std::uint32_t buffer = shared_address(&shared_ + 1) + ring_.slot * TileBuffer::kBytes;
     Barrier& full = shared_.full[ring_.slot];
     shared_.empty[ring_.slot].wait(ring_.parity ^ 1);
-    ring_.advance(options_.stages);
+    ring_.advance(options_.buffers);
 #if __CUDA_ARCH__ >= 900
     if (options_.bulk_copies) {
-      if (lane() == 0) full.arrive_expecting(2 * tile_rows * Stage::kRowBytes);
+      if (lane() == 0) full.arrive_expecting(2 * tile_rows * TileBuffer::kRowBytes);
       __syncwarp();
       if (run.rows > 0) {
-        copy_bulk(stage + run.to, run.from, run.rows * Stage::kRowBytes, full, read_once);
+        copy_bulk(buffer + run.to, run.from, run.rows * TileBuffer::kRowBytes, full, read_once);
       }
       return;
     }
 #endif
-    constexpr int kChunks = Stage::kRowBytes / 16;
+    constexpr int kChunks = TileBuffer::kRowBytes / 16;
     const int row = lane() / kChunks;
     const int column = lane() % kChunks * 16;
     const bool real = column < row_bytes();
@@ -216,13 +216,13 @@ class StreamingProducer {
       const int owner = __ffs(static_cast<int>(owners)) - 1;
       const auto* from = reinterpret_cast<const std::byte*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(run.from), owner));
-      const std::uint32_t to = stage + __shfl_sync(kAllLanes, run.to, owner);
+      const std::uint32_t to = buffer + __shfl_sync(kAllLanes, run.to, owner);
       const int rows = __shfl_sync(kAllLanes, run.rows, owner);
       from += row * row_bytes() + (real ? column : 0);
 #pragma unroll
       for (int base = 0; base < 16; base += 32 / kChunks) {
         if (base + row < rows) {
-          copy_16(to + base * Stage::kRowBytes + 16 * lane(), from + base * row_bytes(), real);
+          copy_16(to + base * TileBuffer::kRowBytes + 16 * lane(), from + base * row_bytes(), real);
         }
       }
     }
@@ -230,8 +230,8 @@ class StreamingProducer {
   }
 
   const Problem& problem_;
-  const StreamingOptions& options_;
-  StreamingShared<kDim>& shared_;
+  const SplitKvOptions& options_;
+  SplitKvShared<kDim>& shared_;
   RingCursor ring_;
   int segment_parity_ = 0;
   bool waited_;

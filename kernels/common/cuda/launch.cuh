@@ -17,7 +17,7 @@ struct LaunchShape {
   int cluster = 1;  // blocks along x; Hopper only
   // Lets the kernel start before the one ahead of it has ended. It must then call
   // `wait_for_previous_kernel` before it touches anything that earlier kernels read or write.
-  bool dependent = false;
+  bool pdl = false;
 };
 
 __device__ inline void wait_for_previous_kernel() {
@@ -26,7 +26,7 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// Once every block has called this or ended, a dependent kernel may start.
+// Once every block has called this or ended, a kernel launched with PDL may start.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -56,7 +56,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.dependent && stream.gpu().hopper) {
+  if (shape.pdl && stream.gpu().hopper) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
 #if CUDART_VERSION >= 13000  // CUDA 12 also runs on drivers from before this attribute

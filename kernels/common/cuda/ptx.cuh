@@ -1,7 +1,7 @@
 #pragma once
 
 // Instructions that CUDA C++ does not spell. Shared memory is addressed by 32-bit offsets. Those
-// for the Hopper GEMMs' clusters and tensor maps are in linear/hopper.cuh.
+// for the Hopper GEMMs' clusters and tensor maps are in sm90/hopper.cuh.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -1,4 +1,4 @@
-// None of these is a dependent launch: the layers that follow may read their batch before they
+// None of these is a PDL launch: the layers that follow may read their batch before they
 // wait.
 
 #include "kernels/common/cuda/items.cuh"

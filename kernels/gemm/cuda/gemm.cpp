@@ -6,27 +6,27 @@
 namespace tokenmill {
 namespace {
 
-enum class GemmRoute : std::uint8_t { kLibrary, kStreaming, kTiled };
+enum class GemmKernel : std::uint8_t { kLibrary, kSkinny, kTiled };
 
 // Below this, cuBLASLt's choice of tile sizes gains more than our epilogues do.
 constexpr double kLeastTiledOccupancy = 0.8;
-// Below this, the streaming kernel's smaller tiles do.
+// Below this, the skinny kernel's smaller tiles do.
 constexpr double kLeastDeterministicOccupancy = 0.5;
 
-GemmRoute fastest_gemm_route(const Gemm& op, const GpuTraits& gpu) {
-  if (!gpu.hopper) return GemmRoute::kLibrary;
-  if (op.x.values.rows <= 64) return GemmRoute::kStreaming;
+GemmKernel fastest_gemm_kernel(const Gemm& op, const GpuTraits& gpu) {
+  if (!gpu.hopper) return GemmKernel::kLibrary;
+  if (op.x.values.rows <= 64) return GemmKernel::kSkinny;
   // Our two kernels add a row's products in the same order. cuBLASLt's order depends on the rows.
   if (gpu.deterministic) {
     const bool tiled = linear::suits_tiled_gemm(op) &&
                        linear::tiled_gemm_occupancy(op, gpu) >= kLeastDeterministicOccupancy;
-    return tiled ? GemmRoute::kTiled : GemmRoute::kStreaming;
+    return tiled ? GemmKernel::kTiled : GemmKernel::kSkinny;
   }
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
-  if (!linear::suits_tiled_gemm(op)) return GemmRoute::kLibrary;
+  if (!linear::suits_tiled_gemm(op)) return GemmKernel::kLibrary;
   return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
-             ? GemmRoute::kTiled
-             : GemmRoute::kLibrary;
+             ? GemmKernel::kTiled
+             : GemmKernel::kLibrary;
 }
 
 void require_gpu_layout(const Gemm& op) {
@@ -43,27 +43,27 @@ void require_gpu_layout(const Gemm& op) {
 }  // namespace
 
 bool linear::try_sharing_gemm(const Gemm& op, CudaStream& stream) {
-  if (op.out.values.bytes() == 0 || fastest_gemm_route(op, stream.gpu()) != GemmRoute::kStreaming) {
+  if (op.out.values.bytes() == 0 || fastest_gemm_kernel(op, stream.gpu()) != GemmKernel::kSkinny) {
     return false;
   }
   validate(op);
   require_gpu_layout(op);
-  run_streaming_gemm(op, plan_streaming_gemm(op, stream.gpu(), true), stream);
+  run_skinny_gemm(op, plan_skinny_gemm(op, stream.gpu(), true), stream);
   return true;
 }
 
 bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
-  const GemmRoute route = fastest_gemm_route(op, stream.gpu());
+  const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
-  if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && route != GemmRoute::kStreaming;
+  if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && kernel != GemmKernel::kSkinny;
   // Only the tiled kernel's SwiGLU can round as the separate ops do.
-  return stream.deterministic() ? route == GemmRoute::kTiled : route != GemmRoute::kLibrary;
+  return stream.deterministic() ? kernel == GemmKernel::kTiled : kernel != GemmKernel::kLibrary;
 }
 
 bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
-  const GemmRoute route = fastest_gemm_route(op.gemm, stream.gpu());
-  if (route == GemmRoute::kStreaming) return linear::suits_streaming_gemm(op);
-  return route == GemmRoute::kTiled && linear::suits_tiled_gemm(op);
+  const GemmKernel kernel = fastest_gemm_kernel(op.gemm, stream.gpu());
+  if (kernel == GemmKernel::kSkinny) return linear::suits_skinny_gemm(op);
+  return kernel == GemmKernel::kTiled && linear::suits_tiled_gemm(op);
 }
 
 void run_cuda(const GemmAndRope& op, CudaStream& stream) {
@@ -71,7 +71,7 @@ void run_cuda(const GemmAndRope& op, CudaStream& stream) {
   require_gpu_layout(op.gemm);
   check_kv_cache(GemmAndRope::kName, op.rope.shape, op.rope.cache, op.rope.qkv.dtype);
   require(can_fuse_cuda(op, stream), "gemm: no kernel for this shape has RoPE built in");
-  if (linear::suits_streaming_gemm(op)) return linear::run_streaming_gemm(op, stream);
+  if (linear::suits_skinny_gemm(op)) return linear::run_skinny_gemm(op, stream);
   linear::run_tiled_gemm(op, stream);
 }
 
@@ -79,14 +79,14 @@ void run_cuda(const Gemm& op, CudaStream& stream) {
   validate(op);
   require_gpu_layout(op);
   if (op.out.values.rows == 0 || op.out.values.cols == 0) return;
-  const GemmRoute route = fastest_gemm_route(op, stream.gpu());
-  if (route == GemmRoute::kTiled) return linear::run_tiled_gemm(op, stream);
+  const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
+  if (kernel == GemmKernel::kTiled) return linear::run_tiled_gemm(op, stream);
   require(op.epilogue == Epilogue::kStore || stream.gpu().hopper,
           "gemm: no kernel for this GPU has that epilogue built in");
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
-  if (route == GemmRoute::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
+  if (kernel == GemmKernel::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
   if (stream.gpu().hopper) {
-    return linear::run_streaming_gemm(op, linear::plan_streaming_gemm(op, stream.gpu()), stream);
+    return linear::run_skinny_gemm(op, linear::plan_skinny_gemm(op, stream.gpu()), stream);
   }
   require<DeviceError>(op.x.values.dtype == DType::kFp8,
                        "cuBLASLt cannot multiply [{}, {}] by {} outputs in {}", op.x.values.rows,

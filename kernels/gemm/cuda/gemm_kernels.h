@@ -23,22 +23,22 @@ void run_broadcast(const float* value, float* copies, std::int64_t count, CudaSt
 bool try_sharing_gemm(const Gemm& op, CudaStream& stream);
 
 // Hopper, any op: streams the weights once per 128 rows, and is meant for few rows.
-struct StreamingPlan {
+struct SkinnyPlan {
   int tokens = 0;    // rows of x in a tile: 8, 16, 32, 64 or 128
   int groups = 0;    // a tile has 64 rows of the weight for each
   int splits = 0;    // blocks that share a tile's inputs, as a cluster: 1, 2, 4 or 8
   int clusters = 0;  // as many as there are tiles if `splits` is above 1
-  int slices = 0;    // 128-byte slices of the inputs in a stage
-  int stages = 0;
+  int slices = 0;    // 128-byte slices of the inputs in a buffer
+  int buffers = 0;
   bool one_sum = false;  // FP8 stays in the tensor cores' sums to the end, as in the tiled kernel
   bool shares = false;   // see `try_sharing_gemm`
   bool prefetches = false;  // part of `Gemm::next_weight`
 };
-StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool shares = false);
-void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream);
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares = false);
+void run_skinny_gemm(const Gemm& op, const SkinnyPlan& plan, CudaStream& stream);
 // It rotates up to 16 rows, of whole heads that have no norm and whose size is a multiple of 64.
-bool suits_streaming_gemm(const GemmAndRope& op);
-void run_streaming_gemm(const GemmAndRope& op, CudaStream& stream);
+bool suits_skinny_gemm(const GemmAndRope& op);
+void run_skinny_gemm(const GemmAndRope& op, CudaStream& stream);
 
 // Hopper, for many rows: tiles of 128 x 256. It takes no bias or block scales, stores FP32 only
 // from 16-bit operands, and rotates only heads of 128 that have no norm.

@@ -110,9 +110,8 @@ void run_scale_sums(const Gemm& op, const Matrix& sums, CudaStream& stream) {
 }
 
 void run_broadcast(const float* value, float* copies, std::int64_t count, CudaStream& stream) {
-  launch(broadcast_kernel,
-         {.blocks = dim3(ceil_div(count, 256)), .threads = 256, .dependent = true}, stream, value,
-         copies, count);
+  launch(broadcast_kernel, {.blocks = dim3(ceil_div(count, 256)), .threads = 256, .pdl = true},
+         stream, value, copies, count);
 }
 
 }  // namespace tokenmill::linear

@@ -329,7 +329,7 @@ __global__ void __launch_bounds__(kLoraThreads, kBlocksPerSm)
 LaunchShape shape_for(const LowRank& low, int items, const CudaStream& stream) {
   return {.blocks = dim3(std::min(low.tile_count * items, kBlocksPerSm * stream.gpu().sm_count)),
           .threads = kLoraThreads,
-          .dependent = true};
+          .pdl = true};
 }
 
 void launch_shrink(const Shrink& op, bool x_is_final, CudaStream& stream) {
@@ -351,8 +351,7 @@ void run_cuda(const Shrink& op, CudaStream& stream) {
   if (op.token_ids == nullptr) return launch_shrink(op, false, stream);
   with_half_type(op.low.dtype, Shrink::kName, [&]<class T>(T) {
     launch(look_up_kernel<T>,
-           {.blocks = dim3(op.low.tile_count), .threads = kLoraThreads, .dependent = true}, stream,
-           op);
+           {.blocks = dim3(op.low.tile_count), .threads = kLoraThreads, .pdl = true}, stream, op);
   });
 }
 

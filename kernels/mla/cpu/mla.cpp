@@ -1,4 +1,4 @@
-// The CPU twins of latent attention's ops.
+// The CPU twins of MLA's ops.
 
 #include "kernels/mla/mla.h"
 
@@ -56,7 +56,7 @@ void rotate_pairs(const CacheLatent& op, const float* angles, const void* from, 
 
 void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   const Batch& batch = op.batch;
-  const LatentShape& shape = op.shape;
+  const MlaShape& shape = op.shape;
   const int position = batch.positions[row];
   if (position < 0) return;
   const DType dtype = op.latent.dtype;
@@ -98,9 +98,9 @@ void multiply_head_row(const HeadGemm& op, int head, std::int64_t row) {
 }
 
 template <class T>
-void attend_latent_head(const AttendLatent& op, std::int64_t row, int head) {
+void attend_absorbed_head(const AttendAbsorbed& op, std::int64_t row, int head) {
   const Batch& batch = op.batch;
-  const LatentShape& shape = op.shape;
+  const MlaShape& shape = op.shape;
   const int position = batch.positions[row];
   if (position < 0) return;
   const BatchSpan& span = batch.spans[batch.row_spans[row]];
@@ -190,14 +190,14 @@ void run_cpu(const HeadGemm& op, ThreadPool& pool) {
   });
 }
 
-void run_cpu(const PlanLatent& /*op*/, ThreadPool& /*pool*/) {}
+void run_cpu(const PlanMla& /*op*/, ThreadPool& /*pool*/) {}
 
-void run_cpu(const AttendLatent& op, ThreadPool& pool) {
+void run_cpu(const AttendAbsorbed& op, ThreadPool& pool) {
   validate(op);
   const std::int64_t heads = op.shape.heads;
   simd::with_element(op.out.dtype, [&]<class T>(T) {
     pool.for_each(op.out.rows * heads, [&](std::int64_t task, int /*thread*/) {
-      attend_latent_head<T>(op, task / heads, static_cast<int>(task % heads));
+      attend_absorbed_head<T>(op, task / heads, static_cast<int>(task % heads));
     });
   });
 }

@@ -44,7 +44,7 @@ struct Parts {
 
   // A part's unscaled sums, then its largest score and its mass. A share has at most two parts: one
   // that continues a row, and one that begins a row.
-  __device__ float* partial(const AttendLatent& op, int part, int head) const {
+  __device__ float* partial(const AttendAbsorbed& op, int part, int head) const {
     const int slot = 2 * (first_share + part) + (part == 0 ? 1 : 0);
     return static_cast<float*>(op.partials.data) +
            (slot * op.shape.heads + head) * op.partials.stride;
@@ -55,7 +55,7 @@ struct Parts {
 template <class T>
 class AttendBlock {
  public:
-  __device__ AttendBlock(const AttendLatent& op, AttendShared& shared, int row, int first_head)
+  __device__ AttendBlock(const AttendAbsorbed& op, AttendShared& shared, int row, int first_head)
       : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
 
   __device__ void attend(int first, int end) {
@@ -70,12 +70,12 @@ class AttendBlock {
     release_next_kernel();
     load_queries();
 #pragma unroll 1
-    for (int position = first, stage = 0; position < end; position += kLines, stage ^= 1) {
+    for (int position = first, buffer = 0; position < end; position += kLines, buffer ^= 1) {
       ptx::wait_for_copies<0>();
       __syncthreads();  // these lines have landed, and every warp has done with the last
-      if (position + kLines < end) load_lines(position + kLines, end, stage ^ 1);
+      if (position + kLines < end) load_lines(position + kLines, end, buffer ^ 1);
       find_lines(span, position + 2 * kLines, end);
-      const std::uint32_t lines = ptx::shared_address(shared_.lines[stage]);
+      const std::uint32_t lines = ptx::shared_address(shared_.lines[buffer]);
       float scores[kLines / 8][4];
       score(lines, scores);
       soften(scores, end - position);
@@ -88,7 +88,7 @@ class AttendBlock {
   // To the output if the row has one part.
   __device__ void store(const Parts& parts, int part) const {
     const bool whole = parts.count == 1;
-    const LatentShape& shape = op_.shape;
+    const MlaShape& shape = op_.shape;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int head = first_head_ + lane() / 4 + 8 * h;
@@ -129,13 +129,13 @@ class AttendBlock {
   }
 
   // Lines from `end` on are zeros, whatever the cache holds.
-  __device__ void load_lines(int first, int end, int stage) const {
+  __device__ void load_lines(int first, int end, int buffer) const {
     const int width = op_.shape.line();
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesPerCopy) {
       const int line = i + threadIdx.x / 8;
       const T* from = next_lines_[i / kLinesPerCopy];
-      const std::uint32_t to = ptx::shared_address(shared_.lines[stage][line]);
+      const std::uint32_t to = ptx::shared_address(shared_.lines[buffer][line]);
 #pragma unroll
       for (int j = 0; j < kLineValues; j += 64) {
         const int col = j + threadIdx.x % 8 * 8;
@@ -253,7 +253,7 @@ class AttendBlock {
     }
   }
 
-  const AttendLatent& op_;
+  const AttendAbsorbed& op_;
   AttendShared& shared_;
   int row_;
   int first_head_;
@@ -266,7 +266,7 @@ class AttendBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    attend_latent_kernel(const __grid_constant__ AttendLatent op, Plan plan, bool splits) {
+    attend_absorbed_kernel(const __grid_constant__ AttendAbsorbed op, Plan plan, bool splits) {
   extern __shared__ __align__(16) std::byte attend_shared[];
   const int share = blockIdx.y;
   const int quota = plan.header->quota;
@@ -293,7 +293,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // A block per row and head; a thread sums four columns over the parts, in their order.
 __global__ void __launch_bounds__(kThreads)
-    merge_parts_kernel(const __grid_constant__ AttendLatent op, Plan plan) {
+    merge_parts_kernel(const __grid_constant__ AttendAbsorbed op, Plan plan) {
   release_next_kernel();
   const int row = blockIdx.x;
   const int head = blockIdx.y;
@@ -329,24 +329,24 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 }  // namespace latent
 
-void run_cuda(const AttendLatent& op, CudaStream& stream) {
+void run_cuda(const AttendAbsorbed& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
   if (op.out.rows == 0) return;
   const Plan plan(op.plan, op.batch.rows);
   const bool splits = !stream.deterministic();
-  with_half_type(op.out.dtype, AttendLatent::kName, [&]<class T>(T) {
-    launch(attend_latent_kernel<T>,
+  with_half_type(op.out.dtype, AttendAbsorbed::kName, [&]<class T>(T) {
+    launch(attend_absorbed_kernel<T>,
            {.blocks = dim3(ceil_div(op.shape.heads, kHeads), share_count(op.shape, stream.gpu())),
             .threads = kThreads,
             .shared = sizeof(AttendShared),
-            .dependent = true},
+            .pdl = true},
            stream, op, plan, splits);
   });
   if (!splits) return;
   launch(merge_parts_kernel,
-         {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .dependent = true},
-         stream, op, plan);
+         {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .pdl = true}, stream,
+         op, plan);
 }
 
 }  // namespace tokenmill

@@ -38,7 +38,7 @@ __device__ void normalise_latent(const CacheLatent& op, int row, T* line) {
 // The key is one more head.
 template <class T>
 __device__ void rotate_heads(const CacheLatent& op, int row, T* line) {
-  const LatentShape& shape = op.shape;
+  const MlaShape& shape = op.shape;
   const int half = shape.rope_dim / 2;
   const int i = threadIdx.x % 32;
   const int head_width = static_cast<int>(op.projected.cols) / shape.heads;
@@ -85,7 +85,7 @@ void run_cuda(const CacheLatent& op, CudaStream& stream) {
     launch(latent::cache_latent_kernel<T>,
            {.blocks = dim3(op.batch.rows, 1 + rotators),
             .threads = latent::kCacheThreads,
-            .dependent = true},
+            .pdl = true},
            stream, op);
   });
 }

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kSide = 64;
 constexpr int kHeadThreads = 128;
-constexpr int kHeadStages = 4;
+constexpr int kHeadBuffers = 4;
 constexpr int kFewRowInputs = 512;
 constexpr int kSquareStride = 2 * kSide + 16;  // bytes; the padding spreads rows over the banks
 constexpr int kSquareBytes = kSide * kSquareStride;
@@ -45,31 +45,31 @@ __global__ void __launch_bounds__(kHeadThreads)
     if (row < weight.rows) ptx::prefetch_line(weight.at(row, col));
   }
   wait_for_previous_kernel();
-  const auto stage_of = [&](int step) -> std::uint32_t {
-    return ptx::shared_address(head_shared) + step % kHeadStages * 2 * kSquareBytes;
+  const auto buffer_of = [&](int step) -> std::uint32_t {
+    return ptx::shared_address(head_shared) + step % kHeadBuffers * 2 * kSquareBytes;
   };
   const auto load = [&](int step) {
     if (step < steps) {
       const int input = step * kSide;
-      copy_square(stage_of(step), x, first_row, input);
-      copy_square(stage_of(step) + kSquareBytes, weight, kTransposed ? input : first_col,
+      copy_square(buffer_of(step), x, first_row, input);
+      copy_square(buffer_of(step) + kSquareBytes, weight, kTransposed ? input : first_col,
                   kTransposed ? first_col : input);
     }
     ptx::commit_copies();
   };
 #pragma unroll 1
-  for (int step = 0; step < kHeadStages - 1; ++step) load(step);
+  for (int step = 0; step < kHeadBuffers - 1; ++step) load(step);
 
   const int lane = threadIdx.x % 32;
   const int warp_row = threadIdx.x / 32 * 16;
   float sums[kSide / 8][4] = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    ptx::wait_for_copies<kHeadStages - 2>();
+    ptx::wait_for_copies<kHeadBuffers - 2>();
     __syncthreads();
-    load(step + kHeadStages - 1);
+    load(step + kHeadBuffers - 1);
     const auto at = [&](int square, int row, int col) {
-      return stage_of(step) + square * kSquareBytes + row * kSquareStride + 2 * col;
+      return buffer_of(step) + square * kSquareBytes + row * kSquareStride + 2 * col;
     };
 #pragma unroll
     for (int k = 0; k < kSide; k += 16) {
@@ -158,22 +158,21 @@ void run_cuda(const HeadGemm& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
   const Matrix& out = op.out.first;
-  const auto stages =
-      static_cast<int>(std::min<std::int64_t>(ceil_div(op.x.first.cols, kSide), kHeadStages));
+  const auto buffers =
+      static_cast<int>(std::min<std::int64_t>(ceil_div(op.x.first.cols, kSide), kHeadBuffers));
   with_half_type(out.dtype, HeadGemm::kName, [&]<class T>(T) {
     if (!op.transposed && out.rows > 0 && out.rows <= 8 && op.x.first.cols <= kFewRowInputs &&
         !stream.deterministic()) {
-      return launch(few_row_head_kernel<T>,
-                    {.blocks = dim3(ceil_div(out.cols, 16), op.heads),
-                     .threads = kHeadThreads,
-                     .dependent = true},
-                    stream, op);
+      return launch(
+          few_row_head_kernel<T>,
+          {.blocks = dim3(ceil_div(out.cols, 16), op.heads), .threads = kHeadThreads, .pdl = true},
+          stream, op);
     }
     launch(op.transposed ? head_gemm_kernel<T, true> : head_gemm_kernel<T, false>,
            {.blocks = dim3(ceil_div(out.rows, kSide), ceil_div(out.cols, kSide), op.heads),
             .threads = kHeadThreads,
-            .shared = stages * 2 * kSquareBytes,
-            .dependent = true},
+            .shared = buffers * 2 * kSquareBytes,
+            .pdl = true},
            stream, op);
   });
 }

@@ -50,7 +50,7 @@ __device__ void plan_query_tiles(const Batch& batch, const Plan& plan) {
   }
 }
 
-__device__ void plan_shares(const PlanLatent& op, const Plan& plan, int shares) {
+__device__ void plan_shares(const PlanMla& op, const Plan& plan, int shares) {
   __shared__ int least_quota;
   const Batch& batch = op.batch;
   if (threadIdx.x == 0) least_quota = 2;
@@ -84,7 +84,7 @@ __device__ void plan_shares(const PlanLatent& op, const Plan& plan, int shares) 
 // One block. It does not release the next kernel early, and publishes its writes before it ends, so
 // later kernels may read the plan, the batch and older lines of the cache before they wait.
 __global__ void __launch_bounds__(kPlanThreads)
-    plan_latent_kernel(const __grid_constant__ PlanLatent op, Plan plan, int shares) {
+    plan_mla_kernel(const __grid_constant__ PlanMla op, Plan plan, int shares) {
   if (op.expands) plan_query_tiles(op.batch, plan);
   plan_shares(op, plan, shares);
   __threadfence();
@@ -93,14 +93,14 @@ __global__ void __launch_bounds__(kPlanThreads)
 }  // namespace
 }  // namespace latent
 
-std::int64_t cuda_latent_plan_bytes(int rows) {
+std::int64_t cuda_mla_plan_bytes(int rows) {
   using latent::Plan;
   return Plan::kHeaderBytes + std::int64_t{sizeof(latent::QueryTile)} * Plan::most_tiles(rows) +
          std::int64_t{sizeof(int)} * (rows + 1);
 }
 
-void run_cuda(const PlanLatent& op, CudaStream& stream) {
-  launch(latent::plan_latent_kernel, {.blocks = 1, .threads = latent::kPlanThreads}, stream, op,
+void run_cuda(const PlanMla& op, CudaStream& stream) {
+  launch(latent::plan_mla_kernel, {.blocks = 1, .threads = latent::kPlanThreads}, stream, op,
          latent::Plan(op.plan, op.batch.rows), latent::share_count(op.shape, stream.gpu()));
 }
 

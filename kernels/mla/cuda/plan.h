@@ -1,6 +1,6 @@
 #pragma once
 
-// How a step's latent attention is cut into work, once for all layers.
+// How a step's MLA is cut into work, once for all layers.
 //
 // Absorbed form: a tile is 32 cached lines of one row. All tiles of the step form one line, and
 // each block takes an equal share of it, for 16 heads. So long rows are split and short ones are
@@ -19,7 +19,7 @@ constexpr int kHeads = 16;
 constexpr int kLines = 32;
 constexpr int kSetUpTiles = 2;  // the time that starting a row takes; it comes before its tiles
 constexpr int kMostParts = 96;  // of a row
-constexpr int kMostBlocks = AttendLatent::kPartialRows / (2 * kHeads);
+constexpr int kMostBlocks = AttendAbsorbed::kPartialRows / (2 * kHeads);
 constexpr int kQueryTileRows = 128;
 
 struct alignas(16) QueryTile {
@@ -51,7 +51,7 @@ struct Plan {
   int* row_begins;   // [rows + 1]: places in the line
 };
 
-inline int share_count(const LatentShape& shape, const GpuTraits& gpu) {
+inline int share_count(const MlaShape& shape, const GpuTraits& gpu) {
   return std::max(std::min(2 * gpu.sm_count, kMostBlocks) / ceil_div(shape.heads, kHeads), 1);
 }
 

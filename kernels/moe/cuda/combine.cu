@@ -62,8 +62,8 @@ void run_cuda(const CombineExperts& op, CudaStream& stream) {
   validate(op);
   const dim3 blocks(op.routes.rows, ceil_div(op.out.cols, kCombineThreads * kCombineCols));
   with_half_type(op.out.dtype, CombineExperts::kName, [&]<class T>(T) {
-    launch(combine_kernel<T>, {.blocks = blocks, .threads = kCombineThreads, .dependent = true},
-           stream, op);
+    launch(combine_kernel<T>, {.blocks = blocks, .threads = kCombineThreads, .pdl = true}, stream,
+           op);
   });
 }
 

@@ -25,17 +25,17 @@ struct TileShape {
   static constexpr bool kShort = kTokens == Routes::kShortTile;
   static constexpr int kWeights = kShort ? 64 : 128;
   static constexpr int kThreads = 2 * kWeights;
-  static constexpr int kStages = kShort ? 6 : (kTokens == 64 ? 4 : 3);
+  static constexpr int kBuffers = kShort ? 6 : (kTokens == 64 ? 4 : 3);
   // Before Hopper, an SM has shared memory for only one tall block.
   static constexpr int kBlocksPerSm = kShort ? 3 : (kHopper ? 2 : 1);
 
   struct Shared {
     union {
       // Chunk c of row r, 16 bytes, is at c ^ (r % 8): wgmma's swizzle, which ldmatrix likes too.
-      std::byte stages[kStages][kWeights + kTokens][kSliceBytes];
+      std::byte buffers[kBuffers][kWeights + kTokens][kSliceBytes];
       float sums[kTokens][kWeights + 4];
     };
-    float slice_scales[kScalesSlices ? kStages : 1][kTokens];
+    float slice_scales[kScalesSlices ? kBuffers : 1][kTokens];
     float token_scales[kTokens];
   };
 };
@@ -56,7 +56,7 @@ class ExpertBlock {
   using T = typename Shape::T;
   static constexpr int kTokens = Shape::kTokens;
   static constexpr int kWeights = Shape::kWeights;
-  static constexpr int kStages = Shape::kStages;
+  static constexpr int kBuffers = Shape::kBuffers;
   static constexpr int kRowsPerCopy = Shape::kThreads / 8;  // eight lanes copy a row's slice
   // Element 4 * j + 2 * h + e is the warp's row lane / 4 + 8 * h by token 8 * j + lane % 4 * 2 + e.
   using Sums = float[kTokens / 2];
@@ -70,7 +70,7 @@ class ExpertBlock {
     find_rows();
     const int slices = ceil_div(row_bytes_, kSliceBytes);
 #pragma unroll 1
-    for (int slice = 0; slice < kStages - 1; ++slice) load(slice, slice);
+    for (int slice = 0; slice < kBuffers - 1; ++slice) load(slice, slice);
     const float* weight_scales = nullptr;
     if constexpr (Shape::kScalesSlices) {
       weight_scales =
@@ -81,17 +81,18 @@ class ExpertBlock {
     Sums slice_sums = {};
     Sums& sums = Shape::kScalesSlices ? slice_sums : totals;
 #pragma unroll 1
-    for (int slice = 0, stage = 0; slice < slices; ++slice) {
+    for (int slice = 0, buffer = 0; slice < slices; ++slice) {
       float weight_scale = 1;
       if constexpr (Shape::kScalesSlices) weight_scale = weight_scales[slice];
-      ptx::wait_for_copies<kStages - 2>();
+      ptx::wait_for_copies<kBuffers - 2>();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
       if constexpr (Shape::kWgmma) ptx::fence_async_proxy();
 #endif
       __syncthreads();  // this slice has landed, and every warp has done with the one before
-      multiply(sums, stage, [&] { load(slice + kStages - 1, (stage > 0 ? stage : kStages) - 1); });
-      if constexpr (Shape::kScalesSlices) add_scaled(totals, sums, stage, weight_scale);
-      stage = stage + 1 < kStages ? stage + 1 : 0;
+      multiply(sums, buffer,
+               [&] { load(slice + kBuffers - 1, (buffer > 0 ? buffer : kBuffers) - 1); });
+      if constexpr (Shape::kScalesSlices) add_scaled(totals, sums, buffer, weight_scale);
+      buffer = buffer + 1 < kBuffers ? buffer + 1 : 0;
     }
     ptx::wait_for_copies<0>();
     __syncthreads();
@@ -152,14 +153,14 @@ class ExpertBlock {
   }
 
   // Commits one group of copies, which is empty past the last slice. The tail of that is zeros.
-  __device__ void load(int slice, int stage) const {
+  __device__ void load(int slice, int buffer) const {
     if (slice * kSliceBytes < row_bytes_) {
       const int first = threadIdx.x / 8;
       const int chunk = threadIdx.x % 8;
       const bool inside = slice * kSliceBytes + 16 * chunk < row_bytes_;
       const int offset = inside ? slice * kSliceBytes + 16 * chunk : 0;
       const std::uint32_t to =
-          ptx::shared_address(shared_.stages[stage][first]) + 16 * (chunk ^ (first % 8));
+          ptx::shared_address(shared_.buffers[buffer][first]) + 16 * (chunk ^ (first % 8));
 #pragma unroll
       for (int i = 0; i < kWeights / kRowsPerCopy; ++i) {
         copy_weights(to + i * kRowsPerCopy * kSliceBytes, weights_[i] + offset, inside);
@@ -170,18 +171,18 @@ class ExpertBlock {
                      inside && first + i * kRowsPerCopy < tokens_);
       }
       if (Shape::kScalesSlices && threadIdx.x < kTokens) {
-        copy_scale(&shared_.slice_scales[stage][threadIdx.x],
+        copy_scale(&shared_.slice_scales[buffer][threadIdx.x],
                    op_.x.scales + slice * round_up(op_.x.values.rows, 4) + scaled_row_);
       }
     }
     ptx::commit_copies();
   }
 
-  // Adds a stage's products to `sums`, or under block scales replaces them. `meanwhile` is called
+  // Adds a buffer's products to `sums`, or under block scales replaces them. `meanwhile` is called
   // once, as early as it does not hold up the tensor cores.
   template <class Work>
-  __device__ void multiply(Sums& sums, int stage, const Work& meanwhile) const {
-    const std::uint32_t weights = ptx::shared_address(shared_.stages[stage]);
+  __device__ void multiply(Sums& sums, int buffer, const Work& meanwhile) const {
+    const std::uint32_t weights = ptx::shared_address(shared_.buffers[buffer]);
     const std::uint32_t tokens = weights + kWeights * kSliceBytes;
     if constexpr (Shape::kWgmma) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -233,8 +234,8 @@ class ExpertBlock {
     }
   }
 
-  __device__ void add_scaled(Sums& totals, const Sums& sums, int stage, float weight_scale) const {
-    const auto* scales = reinterpret_cast<const float2*>(shared_.slice_scales[stage]);
+  __device__ void add_scaled(Sums& totals, const Sums& sums, int buffer, float weight_scale) const {
+    const auto* scales = reinterpret_cast<const float2*>(shared_.slice_scales[buffer]);
 #pragma unroll
     for (int j = 0; j < kTokens / 8; ++j) {
       const float2 pair = scales[4 * j + threadIdx.x % 4];
@@ -327,7 +328,7 @@ void launch_tiles(const ExpertGemm& op, CudaStream& stream) {
          {.blocks = dim3(blocks),
           .threads = Shape::kThreads,
           .shared = sizeof(typename Shape::Shared),
-          .dependent = true},
+          .pdl = true},
          stream, op, col_tiles);
 }
 

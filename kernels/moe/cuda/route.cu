@@ -195,8 +195,8 @@ void run_cuda(const RouteTokens& op, CudaStream& stream) {
   validate(op);
   if (op.input.in.values.present()) require_half_type(op.input.in.values.dtype, RouteTokens::kName);
   const auto run_phases = [&](int blocks, int phases) {
-    launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .dependent = true},
-           stream, op, phases);
+    launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .pdl = true}, stream,
+           op, phases);
   };
   const int blocks = ceil_div(op.routes.rows, kRouteWarps);
   if (blocks <= 1) return run_phases(blocks, kChoose | kCount | kPlace);

@@ -102,7 +102,7 @@ void run_cuda(const RmsNormOp& op, CudaStream& stream) {
     launch(held == 2 ? rms_norm_kernel<T, 2> : rms_norm_kernel<T, 6>,
            {.blocks = dim3(op.out.values.rows),
             .threads = threads_for_row(hidden, held, kMostNormThreads),
-            .dependent = true},
+            .pdl = true},
            stream, op);
   });
 }

@@ -30,8 +30,8 @@ __global__ void __launch_bounds__(kPointwiseThreads)
 void run_cuda(const Pointwise& op, CudaStream& stream) {
   validate(op);
   const dim3 blocks(op.out.rows, ceil_div(op.out.cols, kPointwiseThreads * kPointwiseCols));
-  launch(pointwise_kernel, {.blocks = blocks, .threads = kPointwiseThreads, .dependent = true},
-         stream, op);
+  launch(pointwise_kernel, {.blocks = blocks, .threads = kPointwiseThreads, .pdl = true}, stream,
+         op);
 }
 
 }  // namespace tokenmill

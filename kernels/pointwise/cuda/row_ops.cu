@@ -192,7 +192,7 @@ void map_rows(const Source& source, const Operand& out, CudaStream& stream) {
   const bool whole_rows = out.scaling == Scaling::kRow;
   const int threads = threads_for_row(shape.cols, kMapHeld, whole_rows ? kMostRowThreads : 128);
   const dim3 blocks(shape.rows, whole_rows ? 1 : ceil_div(shape.cols, threads * kMapHeld * kChunk));
-  launch(map_rows_kernel<Source>, {.blocks = blocks, .threads = threads, .dependent = true}, stream,
+  launch(map_rows_kernel<Source>, {.blocks = blocks, .threads = threads, .pdl = true}, stream,
          source, out);
 }
 
@@ -230,7 +230,7 @@ void run_cuda(const Embed& op, CudaStream& stream) {
   launch(linear::embed_kernel,
          {.blocks = dim3(op.out.rows),
           .threads = linear::threads_for_row(op.out.cols, 1, 512),
-          .dependent = true},
+          .pdl = true},
          stream, op);
 }
 

@@ -31,7 +31,7 @@ constexpr int kWarpRows = 16;
 constexpr int kChunkWarps = 4;
 constexpr int kChunkThreads = 32 * kChunkWarps;
 constexpr int kChunkRows = kWarpRows * kChunkWarps;
-constexpr int kStages = 3;
+constexpr int kBuffers = 3;
 constexpr int kSpansAtOnce = 16;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -48,7 +48,7 @@ template <int kKeyDim>
 struct ChunkMemory {
   // With few warps to an SM, two chunks between barriers give each more to do while it waits.
   static constexpr int kTogether = kKeyDim <= 128 ? 2 : 1;
-  ChunkInputs<kKeyDim> stages[kStages][kTogether];
+  ChunkInputs<kKeyDim> buffers[kBuffers][kTogether];
   float links[kChunkWarps][kChunk][kChunk];  // [s][t]: how much of u[s] is taken from u[t]
 };
 
@@ -136,7 +136,7 @@ __device__ void add_product(Tile& tile, const std::uint32_t (&a)[4], const std::
   mma<T>(tile[1], a, b[1], b[3]);
 }
 
-template <class T, int kKeyDim, bool kDelta>
+template <class T, int kKeyDim, bool kGdn>
 class WarpScan {
  public:
   // `row` is the first of its rows of the state.
@@ -201,7 +201,7 @@ class WarpScan {
       to_operand<T>(state_[2 * i], state_[2 * i + 1], state);
       add_product<T>(answers, query, state);
       add_product<T>(scores, query, key);
-      if constexpr (kDelta) {
+      if constexpr (kGdn) {
         add_product<T>(recalled, state, key);
         add_product<T>(overlaps, key, key);
       }
@@ -224,13 +224,13 @@ class WarpScan {
         written[j][at] = own.write * (e == 0 ? pair.x : pair.y);
         scores[j][at] = j <= h && col <= row ? scores[j][at] * between : 0;
         answers[j][at] *= fast_exp2(row_sums[h]);
-        if constexpr (kDelta) {
+        if constexpr (kGdn) {
           written[j][at] -= own.erase * fast_exp2(col_sum) * recalled[j][at];
           links[row][col] = row < col ? own.erase * between * overlaps[j][at] : 0;
         }
       }
     });
-    if constexpr (kDelta) substitute(links, written);
+    if constexpr (kGdn) substitute(links, written);
 
     std::uint32_t written_words[4];
     std::uint32_t score_words[4];
@@ -320,7 +320,7 @@ class WarpScan {
   float state_[kKeyDim / 8][4] = {};
 };
 
-template <class T, int kKeyDim, bool kDelta>
+template <class T, int kKeyDim, bool kGdn>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     chunk_scan_kernel(const __grid_constant__ Scan op, int group_blocks) {
   extern __shared__ uint4 chunk_memory[];
@@ -336,7 +336,7 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
 
   for (int index = blockIdx.y; index < op.plan.long_spans[0]; index += gridDim.y) {
     const RecurrentSpan span = op.plan.spans[op.plan.long_spans[1 + index]];
-    WarpScan<T, kKeyDim, kDelta> scan(op, rows.first + (has_rows ? warp * kWarpRows : 0));
+    WarpScan<T, kKeyDim, kGdn> scan(op, rows.first + (has_rows ? warp * kWarpRows : 0));
     if (has_rows && span.start > 0) scan.load(span.page);
       // The tokens up to the snapshot, then the rest.
 #pragma unroll 1
@@ -345,21 +345,21 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
       const int tokens = part == 0 ? span.snapshot_after : span.tokens - span.snapshot_after;
       ChunkFetcher<kKeyDim> fetcher(op, rows, first_row, tokens);
 #pragma unroll 1
-      for (int stage = 0; stage < kStages - 1; ++stage) fetcher.fetch(memory.stages[stage]);
+      for (int buffer = 0; buffer < kBuffers - 1; ++buffer) fetcher.fetch(memory.buffers[buffer]);
 #pragma unroll 1
-      for (int done = 0, stage = 0; done < tokens; done += kTogether * kChunk) {
-        ptx::wait_for_copies<kStages - 2>();
-        __syncthreads();  // this stage has landed, and all have left the one before it
-        fetcher.fetch(memory.stages[(stage > 0 ? stage : kStages) - 1]);
+      for (int done = 0, buffer = 0; done < tokens; done += kTogether * kChunk) {
+        ptx::wait_for_copies<kBuffers - 2>();
+        __syncthreads();  // this buffer has landed, and all have left the one before it
+        fetcher.fetch(memory.buffers[(buffer > 0 ? buffer : kBuffers) - 1]);
         if (has_rows) {
 #pragma unroll
           for (int i = 0; i < kTogether; ++i) {
             const int first = done + i * kChunk;
-            scan.advance(memory.stages[stage][i], memory.links[warp], first_row + first,
+            scan.advance(memory.buffers[buffer][i], memory.links[warp], first_row + first,
                          tokens - first);
           }
         }
-        stage = stage + 1 < kStages ? stage + 1 : 0;
+        buffer = buffer + 1 < kBuffers ? buffer + 1 : 0;
       }
       if (has_rows) scan.store(part == 0 ? span.snapshot_page : span.page);
       ptx::wait_for_copies<0>();
@@ -368,16 +368,16 @@ __global__ void __launch_bounds__(kChunkThreads, 2)
   }
 }
 
-template <int kKeyDim, bool kDelta>
+template <int kKeyDim, bool kGdn>
 void launch_chunk_scan(const Scan& op, CudaStream& stream) {
   const ScanShape& shape = op.shape;
   const int group_blocks = ceil_div(shape.group_heads() * shape.value_dim, kChunkRows);
   const dim3 blocks(shape.groups * group_blocks,
                     std::min({op.batch.span_count, op.batch.rows / kChunk, kSpansAtOnce}));
-  // Not a dependent launch: its few, long blocks should spread over an idle GPU, and not crowd onto
+  // Not a PDL launch: its few, long blocks should spread over an idle GPU, and not crowd onto
   // the first SMs that have room.
   with_half_type(op.channels.dtype, Scan::kName, [&]<class T>(T) {
-    launch(chunk_scan_kernel<T, kKeyDim, kDelta>,
+    launch(chunk_scan_kernel<T, kKeyDim, kGdn>,
            {.blocks = blocks,
             .threads = kChunkThreads,
             .shared = static_cast<int>(sizeof(ChunkMemory<kKeyDim>))},

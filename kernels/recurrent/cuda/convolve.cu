@@ -109,8 +109,7 @@ void run_cuda(const Convolve& op, CudaStream& stream) {
   require_half_type(op.in.dtype, Convolve::kName);
   const int tiles = op.batch.max_span_tokens > kTileRows ? ceil_div(op.batch.rows, kTileRows) : 0;
   const dim3 blocks(op.batch.span_count + tiles, ceil_div(op.in.cols, 8 * kConvolveThreads));
-  launch(convolve_kernel, {.blocks = blocks, .threads = kConvolveThreads, .dependent = true},
-         stream, op);
+  launch(convolve_kernel, {.blocks = blocks, .threads = kConvolveThreads, .pdl = true}, stream, op);
 }
 
 }  // namespace tokenmill

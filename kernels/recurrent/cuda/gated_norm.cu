@@ -70,7 +70,7 @@ void run_cuda(const GatedNorm& op, CudaStream& stream) {
   require_half_type(op.in.dtype, GatedNorm::kName);
   const dim3 blocks(op.in.rows, ceil_div(op.in.cols / op.group, kNormWarps));
   launch(op.squares.present() ? gated_norm_kernel<true> : gated_norm_kernel<false>,
-         {.blocks = blocks, .threads = 32 * kNormWarps, .dependent = true}, stream, op);
+         {.blocks = blocks, .threads = 32 * kNormWarps, .pdl = true}, stream, op);
 }
 
 }  // namespace tokenmill

@@ -53,8 +53,7 @@ void run_cuda(const MakeGates& op, CudaStream& stream) {
   validate(op);
   require_half_type(op.channels.dtype, MakeGates::kName);
   const dim3 blocks(op.channels.rows, ceil_div(op.shape.groups, kGateWarps));
-  launch(gates_kernel, {.blocks = blocks, .threads = 32 * kGateWarps, .dependent = true}, stream,
-         op);
+  launch(gates_kernel, {.blocks = blocks, .threads = 32 * kGateWarps, .pdl = true}, stream, op);
 }
 
 }  // namespace tokenmill

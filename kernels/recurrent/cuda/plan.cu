@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kPlanThreads = 256;
 
-// One block. Not a dependent launch, so the batch is final for every kernel that comes after it.
+// One block. Not a PDL launch, so the batch is final for every kernel that comes after it.
 __global__ void __launch_bounds__(kPlanThreads)
     plan_kernel(const __grid_constant__ PlanRecurrence op) {
   std::int32_t* long_spans = op.plan.long_spans;

@@ -171,13 +171,11 @@ void run_cuda(const Scan& op, CudaStream& stream) {
   const int span_blocks = ceil_div(op.shape.value_width(), kBlockRows);
   launch(op.shape.key_dim <= 4 * kPieceCols ? token_scan_kernel<4>
                                             : token_scan_kernel<kMaxScanKeyDim / kPieceCols>,
-         {.blocks = dim3(op.batch.span_count * span_blocks),
-          .threads = kScanThreads,
-          .dependent = true},
+         {.blocks = dim3(op.batch.span_count * span_blocks), .threads = kScanThreads, .pdl = true},
          stream, op, span_blocks, chunked, stream.deterministic() && op.state.dtype != DType::kF32);
   const int drafts = std::clamp(op.batch.max_span_tokens - 1, 0, op.state.drafts);
   launch(keep_drafts_kernel,
-         {.blocks = dim3(op.batch.span_count, drafts), .threads = kScanThreads, .dependent = true},
+         {.blocks = dim3(op.batch.span_count, drafts), .threads = kScanThreads, .pdl = true},
          stream, op);
 }
 

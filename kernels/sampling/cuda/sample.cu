@@ -297,13 +297,13 @@ void run_cuda(const Sample& op, CudaStream& stream) {
   auto* parts = static_cast<sampling::Pick*>(op.workspace);
   auto* scratch = reinterpret_cast<std::int32_t*>(parts + std::int64_t{rows} * kMaxRowParts);
   launch(sampling::scan_logits,
-         {.blocks = dim3(rows, part_count), .threads = sampling::kScanThreads, .dependent = true},
-         stream, op.logits, op.rows, parts, part_quads);
+         {.blocks = dim3(rows, part_count), .threads = sampling::kScanThreads, .pdl = true}, stream,
+         op.logits, op.rows, parts, part_quads);
   launch(op.relaxed.top_k > 0 ? sampling::finish_rows<true> : sampling::finish_rows<false>,
          {.blocks = dim3(std::min({rows, stream.gpu().sm_count, sampling::kMaxCudaLanes})),
           .threads = sampling::kThreads,
           .shared = shared,
-          .dependent = true},
+          .pdl = true},
          stream, op, parts, part_count, scratch);
 }
 

@@ -14,19 +14,18 @@ constexpr float kDummyQueryGain = 2;
 // The expanded form takes this many positions at a time for 16 heads, and fewer for more: 256 MiB.
 constexpr int kChunkPositions = 32768;
 
-LatentAttentionConfig latent_config_on_rank(const Scope& scope, LatentAttentionConfig config,
-                                            int layer, int max_positions) {
+MlaConfig mla_config_on_rank(const Scope& scope, MlaConfig config, int layer, int max_positions) {
   config.shape.heads = scope.own_heads(config.shape.heads, "attention");
   config.shape.window = scope.limited_window(config.shape.window, layer, max_positions);
   return config;
 }
 
-LinearPart query_part(const Scope& scope, const LatentAttentionConfig& config) {
+LinearPart query_part(const Scope& scope, const MlaConfig& config) {
   return {scope.path(),
           scope.share_heads(config.shape.heads, config.key_dim + config.shape.rope_dim)};
 }
 
-LinearSpec latent_input_spec(const Scope& scope, const LatentAttentionConfig& config) {
+LinearSpec mla_input_spec(const Scope& scope, const MlaConfig& config) {
   LinearPart queries{(scope / "q_a_proj").path(), Slice::whole(config.query_rank)};
   if (config.query_rank == 0) {
     queries = query_part(scope / "q_proj", config);
@@ -39,35 +38,33 @@ LinearSpec latent_input_spec(const Scope& scope, const LatentAttentionConfig& co
           .dummy_gain = config.query_rank == 0 ? kDummyQueryGain : 1};
 }
 
-LinearSpec expansion_spec(const Scope& scope, const LatentAttentionConfig& config) {
+LinearSpec expansion_spec(const Scope& scope, const MlaConfig& config) {
   const Scope module = scope / "kv_b_proj";
   const Slice outputs = module.share_heads(config.shape.heads, config.key_dim + config.value_dim);
   return {.parts = {{module.path(), outputs}},
           .inputs = Slice::whole(config.shape.rank),
           .keep_wide = true,
-          .always_widen = true};
+          .always_dequantise = true};
 }
 
-Matrix load_expansion(const Scope& scope, const LatentAttentionConfig& config) {
+Matrix load_expansion(const Scope& scope, const MlaConfig& config) {
   const BuildContext& context = scope.context();
   return load_linear_weights(expansion_spec(scope, config), context.dtype, context.weights)
       .weight.values;
 }
 
-StateRef declare_latents(BuildContext& context, const LatentShape& shape) {
-  require(!context.kv_dtype_demanded,
-          "latent attention has no FP8 KV cache; leave the cache's dtype at auto");
+StateRef declare_latents(BuildContext& context, const MlaShape& shape) {
+  require(!context.kv_dtype_demanded, "MLA has no FP8 KV cache; leave the cache's dtype at auto");
   context.kv_dtype = context.dtype;
   return context.state.declare_paged(shape.line() * size_of(context.dtype), shape.window);
 }
 
 }  // namespace
 
-LatentAttention::LatentAttention(const Scope& scope, const LatentAttentionConfig& config,
-                                 const Rotary& rotary, int layer)
-    : config_(latent_config_on_rank(scope, config, layer, rotary.max_positions())),
+Mla::Mla(const Scope& scope, const MlaConfig& config, const Rotary& rotary, int layer)
+    : config_(mla_config_on_rank(scope, config, layer, rotary.max_positions())),
       rotary_(rotary),
-      input_(latent_input_spec(scope, config), scope, "gemm latent"),
+      input_(mla_input_spec(scope, config), scope, "gemm latent"),
       latent_norm_((scope / "kv_a_layernorm").vector(config.shape.rank, RmsNorm::kDummyWeight)),
       expansion_(load_expansion(scope, config)),
       expansion_adapters_(expansion_spec(scope, config), {expansion_}, scope),
@@ -89,7 +86,7 @@ LatentAttention::LatentAttention(const Scope& scope, const LatentAttentionConfig
                  scope, "gemm query");
 }
 
-Matrix LatentAttention::project_queries(Step& step, const Matrix& compressed) const {
+Matrix Mla::project_queries(Step& step, const Matrix& compressed) const {
   if (!query_) return compressed;
   const Matrix projected = step.scratch(compressed.rows, query_->outputs(), compressed.dtype);
   const Operand normed = query_->input(step, compressed.rows);
@@ -99,7 +96,7 @@ Matrix LatentAttention::project_queries(Step& step, const Matrix& compressed) co
   return projected;
 }
 
-void LatentAttention::expand(Step& step, const HeadGemm& op, const char* label) const {
+void Mla::expand(Step& step, const HeadGemm& op, const char* label) const {
   if (!expansion_adapters_.active(step)) return step.run(op, label);
   const bool keys = op.transposed;
   AdaptHeads adapt{.tables = step.adapters(),
@@ -117,8 +114,8 @@ void LatentAttention::expand(Step& step, const HeadGemm& op, const char* label) 
   step.run(adapt);
 }
 
-LatentAttention::Queries LatentAttention::make_queries(Step& step, const Normed& x) const {
-  const LatentShape& shape = config_.shape;
+Mla::Queries Mla::make_queries(Step& step, const Normed& x) const {
+  const MlaShape& shape = config_.shape;
   const int rows = step.batch().rows;
   const Matrix absorbed = step.scratch(rows, shape.heads * shape.line(), expansion_.dtype);
   const Matrix angles = rotary_.angles(step);
@@ -142,10 +139,10 @@ LatentAttention::Queries LatentAttention::make_queries(Step& step, const Normed&
   return {{projected.col_range(0, config_.key_dim), projected.cols / shape.heads}, absorbed};
 }
 
-void LatentAttention::attend_absorbed(Step& step, void* plan, const Queries& queries,
-                                      const Matrix& values) const {
+void Mla::attend_absorbed(Step& step, void* plan, const Queries& queries,
+                          const Matrix& values) const {
   const Step::Frame frame(step);
-  const LatentShape& shape = config_.shape;
+  const MlaShape& shape = config_.shape;
   const std::int64_t head_weights = expansion_.rows / shape.heads * shape.rank;
   expand(step,
          HeadGemm{.heads = shape.heads,
@@ -156,16 +153,16 @@ void LatentAttention::attend_absorbed(Step& step, void* plan, const Queries& que
                           shape.line()}},
          "absorb keys");
   const Matrix mixed = step.scratch(values.rows, shape.heads * shape.rank, values.dtype);
-  step.run(
-      AttendLatent{.batch = step.batch(),
-                   .shape = shape,
-                   .queries = queries.absorbed,
-                   .cache = cache_,
-                   .softmax_scale = config_.softmax_scale,
-                   .partials = step.scratch(AttendLatent::kPartialRows,
-                                            shape.rank + AttendLatent::kPartialExtra, DType::kF32),
-                   .out = mixed,
-                   .plan = plan});
+  step.run(AttendAbsorbed{
+      .batch = step.batch(),
+      .shape = shape,
+      .queries = queries.absorbed,
+      .cache = cache_,
+      .softmax_scale = config_.softmax_scale,
+      .partials = step.scratch(AttendAbsorbed::kPartialRows,
+                               shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
+      .out = mixed,
+      .plan = plan});
   expand(
       step,
       HeadGemm{.heads = shape.heads,
@@ -175,10 +172,10 @@ void LatentAttention::attend_absorbed(Step& step, void* plan, const Queries& que
       "expand values");
 }
 
-void LatentAttention::attend_expanded(Step& step, void* plan, const Queries& queries,
-                                      const Matrix& values) const {
+void Mla::attend_expanded(Step& step, void* plan, const Queries& queries,
+                          const Matrix& values) const {
   const Step::Frame frame(step);
-  const LatentShape& shape = config_.shape;
+  const MlaShape& shape = config_.shape;
   const Batch& batch = step.batch();
   const int chunk = round_up(kChunkPositions / ceil_div(shape.heads, 16), WideSpans::kAlignment);
   const Matrix log_sums = step.scratch(batch.rows, shape.heads, DType::kF32);
@@ -207,15 +204,14 @@ void LatentAttention::attend_expanded(Step& step, void* plan, const Queries& que
   }
 }
 
-Matrix LatentAttention::operator()(Step& step, const Normed& x) const {
+Matrix Mla::operator()(Step& step, const Normed& x) const {
   const Step::Frame frame(step);
   const Batch& batch = step.batch();
   const bool expands = can_expand_ && batch.wide.context > 0 && !expansion_adapters_.active(step) &&
                        prefers_expanded(step.stream());
   void* plan = step.once(plan_keys_[expands ? 1 : 0], [&] {
-    void* memory = step.keep_bytes(latent_plan_bytes(batch.rows, step.stream()));
-    step.run(
-        PlanLatent{.batch = batch, .shape = config_.shape, .expands = expands, .plan = memory});
+    void* memory = step.keep_bytes(mla_plan_bytes(batch.rows, step.stream()));
+    step.run(PlanMla{.batch = batch, .shape = config_.shape, .expands = expands, .plan = memory});
     return memory;
   });
   const Queries queries = make_queries(step, x);

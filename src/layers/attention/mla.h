@@ -8,23 +8,22 @@
 
 namespace tokenmill {
 
-struct LatentAttentionConfig {
+struct MlaConfig {
   int hidden = 0;
-  LatentShape shape{};  // over all ranks
-  int query_rank = 0;   // 0: queries come straight from the input
-  int key_dim = 0;      // of a head, without its rotated part
+  MlaShape shape{};    // over all ranks
+  int query_rank = 0;  // 0: queries come straight from the input
+  int key_dim = 0;     // of a head, without its rotated part
   int value_dim = 0;
   bool bias = false;
   bool interleaved = false;  // as in `CacheLatent`
   float softmax_scale = 1;
 };
 
-// Multi-head latent attention. It declares pages of latents, which every rank holds whole. Decoding
-// takes the absorbed form, and wide spans the expanded one where the stream prefers it.
-class LatentAttention {
+// Multi-head latent attention (MLA). It declares pages of latents, which every rank holds whole.
+// Decoding takes the absorbed form, and wide spans the expanded one where the stream prefers it.
+class Mla {
  public:
-  LatentAttention(const Scope& scope, const LatentAttentionConfig& config, const Rotary& rotary,
-                  int layer);
+  Mla(const Scope& scope, const MlaConfig& config, const Rotary& rotary, int layer);
 
   Matrix operator()(Step& step, const Normed& x) const;
 
@@ -44,7 +43,7 @@ class LatentAttention {
   // Runs one of the two absorbed halves of the expansion: the keys' if it is transposed.
   void expand(Step& step, const HeadGemm& op, const char* label) const;
 
-  LatentAttentionConfig config_;  // with this rank's shape
+  MlaConfig config_;  // with this rank's shape
   Rotary rotary_;
   Linear input_;  // the queries or their compressed form, then the latent's line
   std::optional<Linear> query_;

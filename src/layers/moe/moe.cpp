@@ -30,12 +30,12 @@ Slice held_width(const Scope& scope, int width) {
   return (scope / "experts").share(width, context.ranks.rank() % sharers, sharers);
 }
 
-LinearSpec router_spec(const Scope& scope, const MixtureConfig& config) {
+LinearSpec router_spec(const Scope& scope, const MoeConfig& config) {
   LinearSpec spec{
       .parts = {{(scope / config.names.router).path(), Slice::whole(config.router.experts)}},
       .inputs = Slice::whole(config.hidden),
       .keep_wide = true,
-      .always_widen = true};
+      .always_dequantise = true};
   if (config.shared_gate) {
     spec.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
   }
@@ -80,12 +80,12 @@ LinearWeights load_stacked_experts(const Scope& tensor, const Slice& held, int l
   }
   const BuildContext& context = tensor.context();
   // One part may hold many matrices, and the kernels need each to fill its blocks of scales.
-  spec.always_widen =
+  spec.always_dequantise =
       context.weights.scheme().weights == Scaling::kBlock && outputs.count % kScaleBlock != 0;
   return load_linear_weights(spec, context.dtype, context.weights);
 }
 
-bool has_stacked_experts(const Scope& scope, const MixtureConfig& config) {
+bool has_stacked_experts(const Scope& scope, const MoeConfig& config) {
   if (config.stacked) return true;
   return scope.context().weights.find((scope / config.names.stacked_gate_up).path()) != nullptr;
 }
@@ -135,8 +135,7 @@ Matrix load_replayed_routes(const Scope& scope, const RouterRule& rule, int laye
 
 }  // namespace
 
-Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log,
-                 int log_layer)
+Moe::Moe(const Scope& scope, const MoeConfig& config, const RouteLog& log, int log_layer)
     : rule_(config.router),
       held_(held_experts(scope, rule_.experts)),
       router_(router_spec(scope, config), scope, "gemm router"),
@@ -194,13 +193,13 @@ Mixture::Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog
   }
 }
 
-void Mixture::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
+void Moe::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
   router_(step, x, logits);
   if (!replayed_.present()) return;
   step.run(ReplayRoutes{step.batch(), replayed_, logits.col_range(0, rule_.experts)});
 }
 
-Routes Mixture::route(Step& step, const Matrix& logits, const Convert& input) const {
+Routes Moe::route(Step& step, const Matrix& logits, const Convert& input) const {
   Routes routes{.rows = step.batch().rows,
                 .choices = rule_.choices,
                 .experts = rule_.experts,
@@ -218,12 +217,12 @@ Routes Mixture::route(Step& step, const Matrix& logits, const Convert& input) co
   return routes;
 }
 
-bool Mixture::adapts_experts(const Step& step) const {
-  return step.rank_groups() > 0 && down_targets_.count > 0;
+bool Moe::adapts_experts(const Step& step) const {
+  return step.lora_rank_groups() > 0 && down_targets_.count > 0;
 }
 
 // Adapters need each projection's result before the activation, and its input unquantised.
-Matrix Mixture::run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const {
+Matrix Moe::run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const {
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
   const auto project = [&](bool first, const Matrix& in, const Matrix& result) {
@@ -258,8 +257,8 @@ Matrix Mixture::run_unfused_experts(Step& step, const Routes& routes, const Matr
   return out;
 }
 
-Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x,
-                            const Operand& quantised) const {
+Matrix Moe::run_experts(Step& step, const Routes& routes, const Matrix& x,
+                        const Operand& quantised) const {
   // Fusing skips a rounding, so a row's bits would depend on whether its step has adapters.
   const bool fusing_shows =
       step.stream().deterministic() && step.stream().kind() == DeviceKind::kCuda;
@@ -292,7 +291,7 @@ Matrix Mixture::run_experts(Step& step, const Routes& routes, const Matrix& x,
   return out;
 }
 
-Matrix Mixture::run_shared(Step& step, const LinearInput& x) const {
+Matrix Moe::run_shared(Step& step, const LinearInput& x) const {
   if (!shared_ && !shared_relu_) return {};
   const Matrix& in = x.operand.values;
   const Matrix out = step.scratch(in.rows, in.cols, in.dtype);
@@ -301,8 +300,7 @@ Matrix Mixture::run_shared(Step& step, const LinearInput& x) const {
   return out;
 }
 
-void Mixture::run_latent(Step& step, const Routes& routes, const Matrix& x,
-                         const Matrix& out) const {
+void Moe::run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const {
   const Matrix narrow = step.scratch(x.rows, latent_->in.outputs(), x.dtype);
   latent_->in(step, {x}, narrow);
   step.run(
@@ -314,13 +312,13 @@ void Mixture::run_latent(Step& step, const Routes& routes, const Matrix& x,
   }
 }
 
-bool Mixture::uses_gemv(const Step& step) const {
-  return !squared_relu_ && !latent_ && step.rank_groups() == 0 && has_gemv(step.stream()) &&
+bool Moe::uses_gemv(const Step& step) const {
+  return !squared_relu_ && !latent_ && step.lora_rank_groups() == 0 && has_gemv(step.stream()) &&
          fits_expert_gemv(step.batch().rows, rule_.choices, gate_up_.weight.values,
                           down_.weight.values);
 }
 
-Matrix Mixture::run_as_gemv(Step& step, const Normed& x) const {
+Matrix Moe::run_as_gemv(Step& step, const Normed& x) const {
   const Step::Frame frame(step);
   const int rows = step.batch().rows;
   const bool alone = step.ranks().size() == 1;
@@ -357,7 +355,7 @@ Matrix Mixture::run_as_gemv(Step& step, const Normed& x) const {
   return out;
 }
 
-Matrix Mixture::operator()(Step& step, const Normed& x) const {
+Matrix Moe::operator()(Step& step, const Normed& x) const {
   if (uses_gemv(step)) return run_as_gemv(step, x);
   const Step::Frame frame(step);
   const Matrix out = x.update(step);

@@ -7,7 +7,7 @@
 
 namespace tokenmill {
 
-// The names of a mixture's layers in a checkpoint.
+// The names of an MoE layer's layers in a checkpoint.
 struct ExpertNames {
   const char* gate = "gate_proj";
   const char* up = "up_proj";
@@ -20,7 +20,7 @@ struct ExpertNames {
   const char* stacked_down = "experts.down_proj";
 };
 
-struct MixtureConfig {
+struct MoeConfig {
   int hidden = 0;
   int width = 0;  // of one routed expert
   RouterRule router{};
@@ -38,10 +38,10 @@ struct MixtureConfig {
 // Each row goes through the few gated MLPs that a router picks for it, and through the shared one.
 // A rank holds a range of the experts and of their width, sees every row, and adds its part to the
 // other ranks'.
-class Mixture {
+class Moe {
  public:
   // It writes its choices to layer `log_layer` of `log`.
-  Mixture(const Scope& scope, const MixtureConfig& config, const RouteLog& log, int log_layer);
+  Moe(const Scope& scope, const MoeConfig& config, const RouteLog& log, int log_layer);
 
   Matrix operator()(Step& step, const Normed& x) const;
 

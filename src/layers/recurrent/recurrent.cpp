@@ -81,13 +81,13 @@ LinearSpec recurrent_input_spec(const Scope& scope, const RecurrentConfig& confi
   return spec;
 }
 
-LinearSpec delta_input_spec(const Scope& scope, const RecurrentConfig& config,
-                            const ScanShare& share) {
+LinearSpec gdn_input_spec(const Scope& scope, const RecurrentConfig& config,
+                          const ScanShare& share) {
   LinearSpec spec{.parts = {{(scope / "in_proj_b").path(), share.heads},
                             {(scope / "in_proj_a").path(), share.heads}},
                   .inputs = Slice::whole(config.hidden),
                   .keep_wide = true,
-                  .always_widen = true};
+                  .always_dequantise = true};
   if (config.interleaved) {
     spec.parts = deinterleave(scope / "in_proj_ba", share, {{true, 1}, {true, 1}}, {0, 1});
   }
@@ -196,7 +196,7 @@ Recurrent::Recurrent(const Scope& scope, const RecurrentConfig& config,
           scope.context().dtype, RmsNorm::kDummyWeight)),
       epsilon_(config.epsilon) {
   if (config.shape.delta) {
-    delta_input_.emplace(delta_input_spec(scope, config, share_), scope, "gemm delta gates");
+    gdn_input_.emplace(gdn_input_spec(scope, config, share_), scope, "gemm gdn gates");
   } else {
     scan_.skip = load_floats(scope / "D", {share_.heads}, {1, 0.1F});
   }
@@ -236,12 +236,12 @@ Matrix Recurrent::operator()(Step& step, const Normed& x) const {
   convolve.batch = scan.batch = step.batch();
   convolve.plan = scan.plan = position_.plan(step);
 
-  const LinearInput in = x.input_of(delta_input_ ? *delta_input_ : input_, step);
+  const LinearInput in = x.input_of(gdn_input_ ? *gdn_input_ : input_, step);
   const Matrix projected = step.scratch(rows, input_.outputs(), dtype);
   input_(step, in, projected);
-  if (delta_input_) {
-    const Matrix both = step.scratch(rows, delta_input_->outputs(), DType::kF32);
-    (*delta_input_)(step, in, both);
+  if (gdn_input_) {
+    const Matrix both = step.scratch(rows, gdn_input_->outputs(), DType::kF32);
+    (*gdn_input_)(step, in, both);
     gates.strengths = both.col_range(0, shape.heads);
     gates.steps = both.col_range(shape.heads, shape.heads);
   } else {

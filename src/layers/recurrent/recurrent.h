@@ -13,7 +13,7 @@ struct RecurrentConfig {
   ScanShape shape{};
   bool projection_bias = false;
   bool convolution_bias = false;
-  bool interleaved = false;  // the delta rule's projections are stored a group at a time
+  bool interleaved = false;  // GDN's projections are stored a group at a time
   float epsilon = 0;
   float least_step = 0;
   float most_step = INFINITY;
@@ -41,7 +41,7 @@ struct ScanShare {
   ScanShape shape{};  // of those
 };
 
-// A Mamba-2 or a gated delta layer: projection, convolution, scan, gated norm and projection. It
+// A Mamba-2 or a GDN layer: projection, convolution, scan, gated norm and projection. It
 // declares its fixed state.
 class Recurrent {
  public:
@@ -54,8 +54,8 @@ class Recurrent {
 
   RecurrentPosition position_;
   ScanShare share_;
-  Linear input_;                       // the norm's gate, the channels, and Mamba's steps
-  std::optional<Linear> delta_input_;  // strengths, then steps; checkpoints leave it unquantised
+  Linear input_;                     // the norm's gate, the channels, and Mamba's steps
+  std::optional<Linear> gdn_input_;  // strengths, then steps; checkpoints leave it unquantised
   Linear output_;
   // The ops, less what belongs to a step.
   Convolve convolve_;

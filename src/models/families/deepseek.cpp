@@ -1,4 +1,4 @@
-// DeepSeek-V2 and V3: latent attention, leading dense layers and shared experts.
+// DeepSeek-V2 and V3: MLA, leading dense layers and shared experts.
 
 #include <cmath>
 
@@ -14,7 +14,7 @@ DecoderConfig deepseek_config(const ModelConfig& config, int max_positions) {
       config, {.head_dim = 64, .max_positions = max_positions, .head_dim_key = "qk_rope_head_dim"});
   c.read_windows(config, false);
   if (c.attention.shape.kv_heads != c.attention.shape.heads) {
-    config["num_key_value_heads"].refuse("latent attention needs it to equal num_attention_heads");
+    config["num_key_value_heads"].refuse("MLA needs it to equal num_attention_heads");
   }
   return c;
 }
@@ -28,26 +28,25 @@ double yarn_sharpening(const Json& scaling) {
 }
 
 Network deepseek_network(const ModelConfig& config, const DecoderConfig& c,
-                         const SparseConfig& experts, const Scope& root, bool interleaved) {
+                         const MoeDecoderConfig& experts, const Scope& root, bool interleaved) {
   const Json query_rank = config["q_lora_rank"];  // null: queries are not compressed
   const bool compressed = query_rank.present() || !query_rank.stated();
-  LatentAttentionConfig latent{
-      .hidden = c.norm.size,
-      .shape = {.heads = c.attention.shape.heads,
-                .rank = read_gemm_width(config, "kv_lora_rank", kMaxLatentRank),
-                .rope_dim = c.attention.shape.head_dim},
-      .query_rank = compressed ? read_gemm_width(config, "q_lora_rank") : 0,
-      .key_dim = read_gemm_width(config, "qk_nope_head_dim", kMaxHeadDim),
-      .value_dim = read_gemm_width(config, "v_head_dim", kMaxHeadDim),
-      .bias = config["attention_bias"].flag_or(false),
-      .interleaved = interleaved};
+  MlaConfig latent{.hidden = c.norm.size,
+                   .shape = {.heads = c.attention.shape.heads,
+                             .rank = read_gemm_width(config, "kv_lora_rank", kMaxLatentRank),
+                             .rope_dim = c.attention.shape.head_dim},
+                   .query_rank = compressed ? read_gemm_width(config, "q_lora_rank") : 0,
+                   .key_dim = read_gemm_width(config, "qk_nope_head_dim", kMaxHeadDim),
+                   .value_dim = read_gemm_width(config, "v_head_dim", kMaxHeadDim),
+                   .bias = config["attention_bias"].flag_or(false),
+                   .interleaved = interleaved};
   if (latent.shape.rope_dim > kMaxLatentRopeDim) {
     config["qk_rope_head_dim"].refuse(text("at most {} is supported", kMaxLatentRopeDim));
   }
   latent.softmax_scale = static_cast<float>(yarn_sharpening(config["rope_scaling"]) /
                                             std::sqrt(latent.key_dim + latent.shape.rope_dim));
-  return sparse_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
-    return LatentAttention(s, latent, rotary, layer);
+  return moe_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
+    return Mla(s, latent, rotary, layer);
   });
 }
 
@@ -62,7 +61,7 @@ Network build_deepseek_v2(const ModelConfig& config, const Scope& root) {
     config["scoring_func"].refuse("this family has only softmax");
   }
   const DecoderConfig c = deepseek_config(config, 2048);
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/0, /*shared=*/2, /*scale=*/1);
   const std::string method = config["topk_method"].string_or("greedy");
   if (method == "group_limited_greedy") {
@@ -75,7 +74,7 @@ Network build_deepseek_v2(const ModelConfig& config, const Scope& root) {
 
 Network build_deepseek_v3(const ModelConfig& config, const Scope& root) {
   const DecoderConfig c = deepseek_config(config, 4096);
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/3, /*shared=*/1, /*scale=*/2.5);
   experts.read_biased_router(config, /*groups=*/8, /*kept_groups=*/4);
   experts.read_mtp(config);

@@ -11,11 +11,11 @@ Network build_glm4_moe(const ModelConfig& config, const Scope& root) {
   c.read_windows(config, false);
   c.attention.qkv_bias = config["attention_bias"].flag_or(false);
   c.attention.head_norms = config["use_qk_norm"].flag_or(false);
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/1, /*shared=*/1, /*scale=*/1);
   experts.read_biased_router(config, /*groups=*/1, /*kept_groups=*/1);
   experts.read_mtp(config);
-  return sparse_network(c, experts, root);
+  return moe_network(c, experts, root);
 }
 
 }  // namespace tokenmill

@@ -19,24 +19,23 @@ RecurrentConfig granite_mamba(const ModelConfig& config, const NormConfig& norm)
   return mamba;
 }
 
-MixtureConfig granite_experts(const ModelConfig& config, const DecoderConfig& c,
-                              const Scope& root) {
-  MixtureConfig mixture = SparseConfig(config, c, "intermediate_size").mixture;
-  mixture.router.normalise = true;
-  mixture.names = {.router = "block_sparse_moe.router.layer",
-                   .experts = "block_sparse_moe.experts",
-                   .stacked_gate_up = "block_sparse_moe.input_linear.weight",
-                   .stacked_down = "block_sparse_moe.output_linear.weight"};
+MoeConfig granite_experts(const ModelConfig& config, const DecoderConfig& c, const Scope& root) {
+  MoeConfig moe = MoeDecoderConfig(config, c, "intermediate_size").moe;
+  moe.router.normalise = true;
+  moe.names = {.router = "block_sparse_moe.router.layer",
+               .experts = "block_sparse_moe.experts",
+               .stacked_gate_up = "block_sparse_moe.input_linear.weight",
+               .stacked_down = "block_sparse_moe.output_linear.weight"};
   // transformers 5 renames the published tensors.
   if (root.context().weights.find("model.layers.0.block_sparse_moe.router.weight") != nullptr) {
-    mixture.names.router = "block_sparse_moe.router";
-    mixture.names.stacked_gate_up = "block_sparse_moe.experts.gate_up_proj";
-    mixture.names.stacked_down = "block_sparse_moe.experts.down_proj";
+    moe.names.router = "block_sparse_moe.router";
+    moe.names.stacked_gate_up = "block_sparse_moe.experts.gate_up_proj";
+    moe.names.stacked_down = "block_sparse_moe.experts.down_proj";
   }
-  mixture.stacked = mixture.shared_fused = true;
-  mixture.shared_width = c.mlp.intermediate;
-  mixture.shared_name = "shared_mlp";
-  return mixture;
+  moe.stacked = moe.shared_fused = true;
+  moe.shared_width = c.mlp.intermediate;
+  moe.shared_name = "shared_mlp";
+  return moe;
 }
 
 }  // namespace
@@ -60,7 +59,7 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
   c.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
   const std::vector<bool> recurrent = read_recurrent_layers(config, c.layers, 0);
   const bool sparse = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
-  const MixtureConfig mixture = sparse ? granite_experts(config, c, root) : MixtureConfig{};
+  const MoeConfig moe = sparse ? granite_experts(config, c, root) : MoeConfig{};
 
   const Scope s = root / "model";
   const Rotary rotary(s, c.rope);
@@ -68,7 +67,7 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
   std::optional<RecurrentPosition> position;
   Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
                   .max_positions = c.rope.max_positions,
-                  .routes = declare_route_log(s, sparse ? c.layers : 0, mixture)};
+                  .routes = declare_route_log(s, sparse ? c.layers : 0, moe)};
   for (int layer = 0; layer < c.layers; ++layer) {
     const Scope own = s / "layers" / layer;
     if (recurrent[layer] && !position) position.emplace(s);
@@ -78,9 +77,9 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
     block.add(own / "input_layernorm", c.norm,
               recurrent[layer] ? Layer(Recurrent(own / "mamba", mamba, *position))
                                : Attention(own / "self_attn", c.attention, rotary, layer));
-    block.add(own / "post_attention_layernorm", c.norm,
-              sparse ? Layer(Mixture(own, mixture, network.routes, layer))
-                     : GatedMlp(own / "shared_mlp", c.mlp));
+    block.add(
+        own / "post_attention_layernorm", c.norm,
+        sparse ? Layer(Moe(own, moe, network.routes, layer)) : GatedMlp(own / "shared_mlp", c.mlp));
   }
   return network;
 }

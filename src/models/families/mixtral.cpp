@@ -8,13 +8,13 @@ Network build_mixtral(const ModelConfig& config, const Scope& root) {
   DecoderConfig c(
       config, {.kv_heads = 8, .max_positions = 131072, .epsilon = 1e-5, .rope = {.theta = 1e6}});
   c.read_windows(config, config["sliding_window"].present());
-  SparseConfig experts(config, c, "intermediate_size");
+  MoeDecoderConfig experts(config, c, "intermediate_size");
   // transformers 5 renames the published module.
   const bool renamed = root.context().weights.find("model.layers.0.mlp.gate.weight") != nullptr;
   if (!renamed) experts.module = "block_sparse_moe";
-  experts.mixture.names = {.gate = "w1", .up = "w3", .down = "w2"};
-  experts.mixture.router.normalise = true;
-  return sparse_network(c, experts, root);
+  experts.moe.names = {.gate = "w1", .up = "w3", .down = "w2"};
+  experts.moe.router.normalise = true;
+  return moe_network(c, experts, root);
 }
 
 }  // namespace tokenmill

@@ -20,17 +20,17 @@ int read_expert_count(const ModelConfig& config) {
 
 }  // namespace
 
-SparseConfig::SparseConfig(const ModelConfig& config, const DecoderConfig& decoder,
-                           const char* width_key)
-    : mixture{.hidden = decoder.norm.size, .width = read_gemm_width(config, width_key)},
+MoeDecoderConfig::MoeDecoderConfig(const ModelConfig& config, const DecoderConfig& decoder,
+                                   const char* width_key)
+    : moe{.hidden = decoder.norm.size, .width = read_gemm_width(config, width_key)},
       sparse(decoder.layers, true) {
-  RouterRule& router = mixture.router;
+  RouterRule& router = moe.router;
   router.experts = read_expert_count(config);
   router.choices = config.size("num_experts_per_tok", std::min(router.experts, kMaxExpertChoices));
 }
 
-void SparseConfig::read_groups(const ModelConfig& config, int groups, int kept_groups) {
-  RouterRule& router = mixture.router;
+void MoeDecoderConfig::read_groups(const ModelConfig& config, int groups, int kept_groups) {
+  RouterRule& router = moe.router;
   router.groups = config["n_group"].integer_or(groups, 1, kMaxExpertGroups);
   if (router.experts % router.groups != 0) {
     config["n_group"].refuse(text("it must divide the {} experts", router.experts));
@@ -43,18 +43,18 @@ void SparseConfig::read_groups(const ModelConfig& config, int groups, int kept_g
   }
 }
 
-void SparseConfig::read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared,
-                                      double scale) {
+void MoeDecoderConfig::read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared,
+                                          double scale) {
   if (config["moe_layer_freq"].integer_or(1, 1, kMaxPositions) != 1) {
     config["moe_layer_freq"].refuse("only leading layers can be dense, so use another model");
   }
   const int dense = config["first_k_dense_replace"].integer_or(dense_layers, 0, kMaxPositions);
   std::fill_n(sparse.begin(), std::min<std::size_t>(dense, sparse.size()), false);
-  mixture.shared_width = mixture.width * config["n_shared_experts"].integer_or(shared, 0, 64);
-  mixture.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(scale));
+  moe.shared_width = moe.width * config["n_shared_experts"].integer_or(shared, 0, 64);
+  moe.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(scale));
 }
 
-void SparseConfig::read_biased_router(const ModelConfig& config, int groups, int kept_groups) {
+void MoeDecoderConfig::read_biased_router(const ModelConfig& config, int groups, int kept_groups) {
   for (const auto& [key, only] :
        {std::pair{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}}) {
     if (config[key].string_or(only) != only)
@@ -62,12 +62,12 @@ void SparseConfig::read_biased_router(const ModelConfig& config, int groups, int
   }
   read_groups(config, groups, kept_groups);
   const Json normalise = config["norm_topk_prob"];
-  mixture.router.normalise = normalise.flag_or(!normalise.stated());
-  mixture.router.sigmoid = mixture.router_bias = true;
-  mixture.router.group_top = 2;
+  moe.router.normalise = normalise.flag_or(!normalise.stated());
+  moe.router.sigmoid = moe.router_bias = true;
+  moe.router.group_top = 2;
 }
 
-void SparseConfig::read_qwen_layers(const ModelConfig& config) {
+void MoeDecoderConfig::read_qwen_layers(const ModelConfig& config) {
   const int step = config["decoder_sparse_step"].integer_or(1, 1, kMaxPositions);
   for (int layer = 0; layer < std::ssize(sparse); ++layer) sparse[layer] = (layer + 1) % step == 0;
   for (const Json& item : config["mlp_only_layers"].items()) {
@@ -76,21 +76,21 @@ void SparseConfig::read_qwen_layers(const ModelConfig& config) {
   }
 }
 
-void SparseConfig::read_gated_shared_expert(const ModelConfig& config) {
-  mixture.shared_width = read_gemm_width(config, "shared_expert_intermediate_size");
-  mixture.shared_name = "shared_expert";
-  mixture.shared_gate = true;
+void MoeDecoderConfig::read_gated_shared_expert(const ModelConfig& config) {
+  moe.shared_width = read_gemm_width(config, "shared_expert_intermediate_size");
+  moe.shared_name = "shared_expert";
+  moe.shared_gate = true;
 }
 
-RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& mixture) {
+RouteLog declare_route_log(const Scope& scope, int layers, const MoeConfig& moe) {
   RouteLog log;
   log.layers = layers;
-  log.choices = mixture.router.choices;
+  log.choices = moe.router.choices;
   log.state = scope.context().state.declare_paged(log.words() * std::int64_t{sizeof(std::int32_t)});
   return log;
 }
 
-void SparseConfig::read_mtp(const ModelConfig& config) {
+void MoeDecoderConfig::read_mtp(const ModelConfig& config) {
   has_mtp = states_mtp(config, "num_nextn_predict_layers", 1);
 }
 
@@ -104,8 +104,8 @@ std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope
                   std::move(block));
 }
 
-Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root) {
-  return sparse_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
+Network moe_network(const DecoderConfig& c, const MoeDecoderConfig& experts, const Scope& root) {
+  return moe_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
     return Attention(s, c.attention_of(layer), rotary, layer);
   });
 }

@@ -10,10 +10,10 @@
 
 namespace tokenmill {
 
-struct SparseConfig {
+struct MoeDecoderConfig {
   // Reads the number of experts, under any of its names, and how many of them a token takes. Every
   // layer is sparse, and routes by a plain softmax.
-  SparseConfig(const ModelConfig& config, const DecoderConfig& decoder, const char* width_key);
+  MoeDecoderConfig(const ModelConfig& config, const DecoderConfig& decoder, const char* width_key);
 
   // Reads `n_group` and `topk_group`, with these defaults.
   void read_groups(const ModelConfig& config, int groups, int kept_groups);
@@ -27,14 +27,14 @@ struct SparseConfig {
   void read_gated_shared_expert(const ModelConfig& config);
   void read_mtp(const ModelConfig& config);
 
-  MixtureConfig mixture;
+  MoeConfig moe;
   const char* module = "mlp";
   bool has_mtp = false;      // as DeepSeek-V3 stores it: one more layer after the last
   std::vector<bool> sparse;  // per layer; the others have a gated MLP
 };
 
 // The pages in which this many layers note their routes.
-RouteLog declare_route_log(const Scope& scope, int layers, const MixtureConfig& mixture);
+RouteLog declare_route_log(const Scope& scope, int layers, const MoeConfig& moe);
 
 template <class Mixer, class Mlp>
 struct DecoderBlock final : Block {
@@ -60,14 +60,14 @@ std::unique_ptr<MtpModule> load_deepseek_mtp(const DecoderConfig& c, const Scope
 
 // `make_attention(scope, rotary, layer)` builds one layer's attention.
 template <class MakeAttention>
-Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root,
-                       const MakeAttention& make_attention) {
+Network moe_network(const DecoderConfig& c, const MoeDecoderConfig& experts, const Scope& root,
+                    const MakeAttention& make_attention) {
   const Scope s = root / "model";
   const Rotary rotary(s, c.rope);
   Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
                   .max_positions = c.rope.max_positions};
   const RouteLog log = network.routes = declare_route_log(
-      root, static_cast<int>(std::ranges::count(experts.sparse, true)), experts.mixture);
+      root, static_cast<int>(std::ranges::count(experts.sparse, true)), experts.moe);
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
     const StagePart part(s, layer, c.layers);
     const Scope block = s / "layers" / layer;
@@ -76,7 +76,7 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
       network.blocks.emplace_back(new DecoderBlock(c, block, attention, mlp));
     };
     if (experts.sparse[layer]) {
-      add(Mixture(block / experts.module, experts.mixture, log, log_layer++));
+      add(Moe(block / experts.module, experts.moe, log, log_layer++));
     } else {
       add(GatedMlp(block / "mlp", c.mlp));
     }
@@ -85,7 +85,7 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
     const StagePart part(s, s.context().placement.is_last());
     const Scope extra = s / "layers" / c.layers;
     const auto attention = make_attention(extra / "self_attn", rotary, c.layers - 1);
-    const Mixture mlp(extra / experts.module, experts.mixture, {}, 0);
+    const Moe mlp(extra / experts.module, experts.moe, {}, 0);
     network.mtp = load_deepseek_mtp(
         c, extra, std::unique_ptr<Block>(new DecoderBlock(c, extra, attention, mlp)));
   }
@@ -93,6 +93,6 @@ Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, cons
 }
 
 // With grouped-query attention.
-Network sparse_network(const DecoderConfig& c, const SparseConfig& experts, const Scope& root);
+Network moe_network(const DecoderConfig& c, const MoeDecoderConfig& experts, const Scope& root);
 
 }  // namespace tokenmill

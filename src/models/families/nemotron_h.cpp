@@ -1,5 +1,5 @@
 // Nemotron-H and Nemotron-3. Each layer is one of Mamba-2, attention without positions, an MLP and
-// a mixture of experts.
+// an MoE layer of experts.
 
 #include "base/error.h"
 #include "layers/relu_mlp.h"
@@ -48,18 +48,17 @@ RecurrentConfig nemotron_mamba(const ModelConfig& config, const NormConfig& norm
   return mamba;
 }
 
-MixtureConfig nemotron_experts(const ModelConfig& config, const DecoderConfig& c) {
+MoeConfig nemotron_experts(const ModelConfig& config, const DecoderConfig& c) {
   if (c.mlp.bias) config["mlp_bias"].refuse("experts cannot have biases, so use another model");
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_biased_router(config, 1, 1);
-  MixtureConfig& mixture = experts.mixture;
-  mixture.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(1));
-  mixture.squared_relu = true;
-  mixture.names.stacked_gate_up = "experts.up_proj";
-  mixture.shared_width = read_gemm_width(config, "moe_shared_expert_intermediate_size");
-  if (config["moe_latent_size"].present())
-    mixture.latent = read_gemm_width(config, "moe_latent_size");
-  return mixture;
+  MoeConfig& moe = experts.moe;
+  moe.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(1));
+  moe.squared_relu = true;
+  moe.names.stacked_gate_up = "experts.up_proj";
+  moe.shared_width = read_gemm_width(config, "moe_shared_expert_intermediate_size");
+  if (config["moe_latent_size"].present()) moe.latent = read_gemm_width(config, "moe_latent_size");
+  return moe;
 }
 
 std::unique_ptr<MtpModule> load_nemotron_mtp(const ModelConfig& config, const DecoderConfig& c,
@@ -75,7 +74,7 @@ std::unique_ptr<MtpModule> load_nemotron_mtp(const ModelConfig& config, const De
   }
   auto block = std::make_unique<HybridBlock>();
   block->add(s / "0.norm", c.norm, Attention(s / "0.mixer", c.attention, rotary, c.layers - 1));
-  block->add(s / "1.norm", c.norm, Mixture(s / "1.mixer", nemotron_experts(config, c), {}, 0));
+  block->add(s / "1.norm", c.norm, Moe(s / "1.mixer", nemotron_experts(config, c), {}, 0));
   return load_mtp({s / "0.enorm", s / "0.hnorm", s / "0.eh_proj", s / "1.final_layernorm"}, c.norm,
                   std::move(block));
 }
@@ -102,8 +101,8 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
   c.attention.input_norms = {"norm"};
   c.mlp.bias = config["mlp_bias"].flag_or(false);
   const RecurrentConfig mamba = nemotron_mamba(config, c.norm);
-  const auto sparse_layers = static_cast<int>(std::ranges::count(pattern, 'E'));
-  const MixtureConfig mixture = sparse_layers > 0 ? nemotron_experts(config, c) : MixtureConfig{};
+  const auto moe_layers = static_cast<int>(std::ranges::count(pattern, 'E'));
+  const MoeConfig moe = moe_layers > 0 ? nemotron_experts(config, c) : MoeConfig{};
 
   // transformers renames the published prefix.
   const bool renamed = root.context().weights.find("model.norm_f.weight") != nullptr;
@@ -112,7 +111,7 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
   const RecurrentPosition position(s);
   Network network{.vocabulary = {{s / "embeddings", s / "norm_f", root / "lm_head"}, c.vocabulary},
                   .max_positions = c.rope.max_positions,
-                  .routes = declare_route_log(s, sparse_layers, mixture)};
+                  .routes = declare_route_log(s, moe_layers, moe)};
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
     const StagePart part(s, layer, c.layers);
     const Scope block = s / "layers" / layer;
@@ -121,7 +120,7 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
     if (pattern[layer] == 'M') chosen = Recurrent(mixer, mamba, position);
     if (pattern[layer] == '*') chosen = Attention(mixer, c.attention, rotary, layer);
     if (pattern[layer] == '-') chosen = ReluMlp(mixer, c.mlp);
-    if (pattern[layer] == 'E') chosen = Mixture(mixer, mixture, network.routes, log_layer++);
+    if (pattern[layer] == 'E') chosen = Moe(mixer, moe, network.routes, log_layer++);
     HybridBlock::append_to(network).add(block / "norm", c.norm, std::move(chosen));
   }
   if (root.context().wants_mtp && states_mtp(config, "num_nextn_predict_layers", 0)) {

@@ -1,4 +1,4 @@
-// Qwen3-Next and the text model of Qwen3.5: gated delta layers, with gated attention among them.
+// Qwen3-Next and the text model of Qwen3.5: GDN layers, with gated attention among them.
 
 #include "models/families/hybrid.h"
 #include "models/mtp.h"
@@ -22,14 +22,14 @@ DecoderConfig qwen_hybrid_config(const ModelConfig& config, int kv_heads, const 
 }
 
 // Its layer always has attention.
-std::unique_ptr<MtpModule> load_qwen_mtp(const DecoderConfig& c, const SparseConfig* experts,
+std::unique_ptr<MtpModule> load_qwen_mtp(const DecoderConfig& c, const MoeDecoderConfig* experts,
                                          const Scope& s, const Rotary& rotary) {
   const Scope own = s / "layers" / 0;
   auto block = std::make_unique<HybridBlock>();
   block->add(own / "input_layernorm", c.norm,
              Attention(own / "self_attn", c.attention, rotary, c.layers - 1));
   block->add(own / "post_attention_layernorm", c.norm,
-             experts != nullptr ? HybridBlock::Layer(Mixture(own / "mlp", experts->mixture, {}, 0))
+             experts != nullptr ? HybridBlock::Layer(Moe(own / "mlp", experts->moe, {}, 0))
                                 : GatedMlp(own / "mlp", c.mlp));
   return load_mtp({s / "pre_fc_norm_embedding", s / "pre_fc_norm_hidden", s / "fc", s / "norm"},
                   c.norm, std::move(block));
@@ -37,7 +37,7 @@ std::unique_ptr<MtpModule> load_qwen_mtp(const DecoderConfig& c, const SparseCon
 
 // `experts` is null for a dense model.
 Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
-                            const SparseConfig* experts, bool interleaved, const Scope& root) {
+                            const MoeDecoderConfig* experts, bool interleaved, const Scope& root) {
   RecurrentConfig delta = read_recurrent(
       config,
       {config["linear_num_value_heads"], config["linear_num_key_heads"],
@@ -57,7 +57,7 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
                   .max_positions = c.rope.max_positions};
   if (experts != nullptr) {
     const auto layers = static_cast<int>(std::ranges::count(experts->sparse, true));
-    network.routes = declare_route_log(s, layers, experts->mixture);
+    network.routes = declare_route_log(s, layers, experts->moe);
   }
   for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
     const StagePart part(s, layer, c.layers);
@@ -69,7 +69,7 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
                                : Attention(own / "self_attn", c.attention, rotary, layer));
     block.add(own / "post_attention_layernorm", c.norm,
               experts != nullptr && experts->sparse[layer]
-                  ? Layer(Mixture(own / "mlp", experts->mixture, network.routes, log_layer++))
+                  ? Layer(Moe(own / "mlp", experts->moe, network.routes, log_layer++))
                   : GatedMlp(own / "mlp", c.mlp));
   }
   if (root.context().wants_mtp && states_mtp(config, "mtp_num_hidden_layers", 1)) {
@@ -86,10 +86,10 @@ Network qwen_hybrid_network(const ModelConfig& config, const DecoderConfig& c,
 
 Network build_qwen3_next(const ModelConfig& config, const Scope& root) {
   const DecoderConfig c = qwen_hybrid_config(config, 2, "intermediate_size");
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_qwen_layers(config);
   experts.read_gated_shared_expert(config);
-  experts.mixture.router.normalise = config["norm_topk_prob"].flag_or(true);
+  experts.moe.router.normalise = config["norm_topk_prob"].flag_or(true);
   return qwen_hybrid_network(config, c, &experts, /*interleaved=*/true, root);
 }
 
@@ -100,9 +100,9 @@ Network build_qwen3_5(const ModelConfig& config, const Scope& root) {
 
 Network build_qwen3_5_moe(const ModelConfig& config, const Scope& root) {
   const DecoderConfig c = qwen_hybrid_config(config, 2, "shared_expert_intermediate_size");
-  SparseConfig experts(config, c, "moe_intermediate_size");
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
   experts.read_gated_shared_expert(config);
-  experts.mixture.router.normalise = true;
+  experts.moe.router.normalise = true;
   return qwen_hybrid_network(config, c, &experts, /*interleaved=*/false, root);
 }
 

@@ -5,9 +5,9 @@
 namespace tokenmill {
 namespace {
 
-SparseConfig qwen_experts(const ModelConfig& config, const DecoderConfig& c) {
-  SparseConfig experts(config, c, "moe_intermediate_size");
-  experts.mixture.router.normalise = config["norm_topk_prob"].flag_or(false);
+MoeDecoderConfig qwen_experts(const ModelConfig& config, const DecoderConfig& c) {
+  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
+  experts.moe.router.normalise = config["norm_topk_prob"].flag_or(false);
   experts.read_qwen_layers(config);
   return experts;
 }
@@ -25,9 +25,9 @@ Network build_qwen2_moe(const ModelConfig& config, const Scope& root) {
       if (layer % 2 == 1 || layer >= end) c.windows[layer] = 0;
     }
   }
-  SparseConfig experts = qwen_experts(config, c);
+  MoeDecoderConfig experts = qwen_experts(config, c);
   experts.read_gated_shared_expert(config);
-  return sparse_network(c, experts, root);
+  return moe_network(c, experts, root);
 }
 
 Network build_qwen3_moe(const ModelConfig& config, const Scope& root) {
@@ -35,7 +35,7 @@ Network build_qwen3_moe(const ModelConfig& config, const Scope& root) {
   c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
   c.attention.head_norms = true;
   c.read_windows(config, config["use_sliding_window"].flag_or(false));
-  return sparse_network(c, qwen_experts(config, c), root);
+  return moe_network(c, qwen_experts(config, c), root);
 }
 
 }  // namespace tokenmill

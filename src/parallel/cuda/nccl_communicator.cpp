@@ -58,7 +58,7 @@ const Nccl& load_nccl(const NcclSetup& setup) {
   return nccl;
 }
 
-// NCCL's kernels never release the next one early, so a dependent launch may follow any of them.
+// NCCL's kernels never release the next one early, so a PDL launch may follow any of them.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const Nccl& nccl, Channel& channel, const RankGroup& group)

@@ -15,12 +15,12 @@ class FairShare {
  public:
   explicit FairShare(bool enabled) : enabled_(enabled), applies_(enabled) {}
 
-  bool limits(const Job& job) const { return applies_ && job.open >= kWide; }
+  bool limits(const RequestState& state) const { return applies_ && state.open >= kWide; }
 
-  // The next plan may read this job's prompt.
-  void note_prompt(const Job& job) { narrow_prompts_ |= job.open < kWide; }
-  // Once the other jobs' generating sequences have their spans. Wide jobs' prompts get as many
-  // more.
+  // The next plan may read this request's prompt.
+  void note_prompt(const RequestState& state) { narrow_prompts_ |= state.open < kWide; }
+  // Once the other requests' generating sequences have their spans. Wide requests' prompts get as
+  // many more.
   void divide(int narrow_spans) {
     shared_ = narrow_spans > 0 || narrow_prompts_;
     share_ = shared_ ? std::max(narrow_spans, 1) : kSpansAlone;
@@ -31,7 +31,7 @@ class FairShare {
   void take_turns(std::vector<Sequence*>& wide, const Add& add) {
     std::ranges::stable_sort(wide, {}, &Sequence::last_turn);
     for (Sequence* sequence : wide) {
-      int& taken = taken_[account(*sequence->job)];
+      int& taken = taken_[account(*sequence->state)];
       if (taken >= share_ || !add(*sequence)) continue;
       ++taken;
       sequence->last_turn = ++turns_;
@@ -39,9 +39,11 @@ class FairShare {
     taken_.clear();
   }
 
-  bool allows_chunk(const Job& job) { return !limits(job) || taken_[account(job)] < share_; }
-  void count_chunk(const Job& job) {
-    if (limits(job)) ++taken_[account(job)];
+  bool allows_chunk(const RequestState& state) {
+    return !limits(state) || taken_[account(state)] < share_;
+  }
+  void count_chunk(const RequestState& state) {
+    if (limits(state)) ++taken_[account(state)];
   }
 
   // Whoever waits for room gains most if the wide requests end soon, so then they are not limited.
@@ -55,14 +57,16 @@ class FairShare {
   static constexpr int kWide = 16;  // open choices
   static constexpr int kSpansAlone = 16;
 
-  const Job* account(const Job& job) const { return shared_ ? nullptr : &job; }
+  const RequestState* account(const RequestState& state) const {
+    return shared_ ? nullptr : &state;
+  }
 
   bool enabled_;
   bool applies_;
   bool narrow_prompts_ = false;
   bool shared_ = false;
   int share_ = 0;
-  std::map<const Job*, int> taken_;
+  std::map<const RequestState*, int> taken_;
   std::int64_t turns_ = 0;
 };
 

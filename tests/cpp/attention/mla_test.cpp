@@ -11,10 +11,10 @@
 namespace tokenmill {
 namespace {
 
-class LatentTest : public SceneTest {
+class MlaTest : public SceneTest {
  protected:
   // A scene whose keys and values together take one line.
-  static Scene scene_for(const LatentShape& shape, DType dtype, const std::vector<TestSpan>& spans,
+  static Scene scene_for(const MlaShape& shape, DType dtype, const std::vector<TestSpan>& spans,
                          int page_shift, std::int64_t unused_bytes = 0) {
     return {{{1, 1, shape.line() / 2, shape.window}, dtype, false, page_shift, unused_bytes},
             spans};
@@ -29,7 +29,7 @@ class LatentTest : public SceneTest {
     return dtype == DType::kBF16 ? 1.0 / 256 : 1.0 / 2048;
   }
 
-  void check_caching(const LatentShape& shape, DType dtype, bool interleaved) {
+  void check_caching(const MlaShape& shape, DType dtype, bool interleaved) {
     constexpr float kEpsilon = 0.1F;
     const Scene scene = scene_for(shape, dtype, {{0, 3}, {14, 4}, {7, 0}}, 2);
     const Batch batch = place(scene);
@@ -88,7 +88,7 @@ class LatentTest : public SceneTest {
   }
 
   // Fills the cache. Returns its lines by span, from position 0.
-  static std::vector<std::vector<float>> cache_lines(const LatentShape& shape, Scene& scene) {
+  static std::vector<std::vector<float>> cache_lines(const MlaShape& shape, Scene& scene) {
     const DType dtype = scene.settings.dtype;
     const int line = shape.line();
     std::vector<std::vector<float>> lines;
@@ -103,9 +103,9 @@ class LatentTest : public SceneTest {
     return lines;
   }
 
-  void* planned(const Batch& batch, const LatentShape& shape, bool expands) {
-    void* plan = poisoned(latent_plan_bytes(batch.rows, stream()) + 1);
-    run(PlanLatent{batch, shape, expands, plan}, stream());
+  void* planned(const Batch& batch, const MlaShape& shape, bool expands) {
+    void* plan = poisoned(mla_plan_bytes(batch.rows, stream()) + 1);
+    run(PlanMla{batch, shape, expands, plan}, stream());
     return plan;
   }
 
@@ -114,7 +114,7 @@ class LatentTest : public SceneTest {
     constexpr int kHeads = 3;
     constexpr int kWidth = kExpandedKeyDim + kExpandedValueDim;
     constexpr int kQuery = kExpandedKeyDim + kExpandedRopeDim;
-    const LatentShape shape{kHeads, kWidth, kExpandedRopeDim};
+    const MlaShape shape{kHeads, kWidth, kExpandedRopeDim};
     const DType dtype = scene.settings.dtype;
     const auto lines = cache_lines(shape, scene);
     Batch batch = place(scene);
@@ -179,7 +179,7 @@ class LatentTest : public SceneTest {
     }
   }
 
-  void check_attention(const LatentShape& shape, Scene scene, bool expands = false) {
+  void check_attention(const MlaShape& shape, Scene scene, bool expands = false) {
     const DType dtype = scene.settings.dtype;
     SCOPED_TRACE(testing::Message() << shape.heads << " heads of " << shape.line() << ", "
                                     << scene.counts.rows << " rows, " << name_of(dtype));
@@ -187,15 +187,15 @@ class LatentTest : public SceneTest {
     const auto lines = cache_lines(shape, scene);
     const Batch batch = place(scene);
     const auto queries = random_values(batch.rows * shape.heads * line, 1, 1, dtype);
-    const AttendLatent op{
-        batch,
-        shape,
-        upload(queries, batch.rows, dtype),
-        scene.cache.state,
-        2 / std::sqrt(static_cast<float>(line)),
-        poisoned(AttendLatent::kPartialRows, shape.rank + AttendLatent::kPartialExtra, DType::kF32),
-        poisoned(batch.rows, shape.heads * shape.rank, dtype),
-        planned(batch, shape, expands)};
+    const AttendAbsorbed op{batch,
+                            shape,
+                            upload(queries, batch.rows, dtype),
+                            scene.cache.state,
+                            2 / std::sqrt(static_cast<float>(line)),
+                            poisoned(AttendAbsorbed::kPartialRows,
+                                     shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
+                            poisoned(batch.rows, shape.heads * shape.rank, dtype),
+                            planned(batch, shape, expands)};
     run(op, stream());
 
     const std::vector<float> out = download(op.out);
@@ -222,16 +222,16 @@ class LatentTest : public SceneTest {
     }
   }
 };
-TM_TEST_ON_EACH_DEVICE(LatentTest);
+TM_TEST_ON_EACH_DEVICE(MlaTest);
 
-TEST_P(LatentTest, NormalisesRotatesAndCaches) {
+TEST_P(MlaTest, NormalisesRotatesAndCaches) {
   for (const DType dtype : activation_types()) {
     check_caching({5, 512, 64}, dtype, true);
     check_caching({3, 40, 24}, dtype, false);
   }
 }
 
-TEST_P(LatentTest, MultipliesEachHeadByItsOwnWeightEitherWayRound) {
+TEST_P(MlaTest, MultipliesEachHeadByItsOwnWeightEitherWayRound) {
   constexpr int kHeads = 3;
   constexpr int kGap = 8;  // values between the heads of x
   for (const DType dtype : activation_types()) {
@@ -269,23 +269,23 @@ TEST_P(LatentTest, MultipliesEachHeadByItsOwnWeightEitherWayRound) {
 }
 
 // With few rows a GPU cuts the long contexts into parts.
-TEST_P(LatentTest, DecodesAtFullWidth) {
-  const LatentShape shape{16, 512, 64};
+TEST_P(MlaTest, DecodesAtFullWidth) {
+  const MlaShape shape{16, 512, 64};
   for (const DType dtype : activation_types()) {
     check_attention(shape, scene_for(shape, dtype, {{0, 1}, {700, 1}, {9, 0}, {63, 2}}, 6));
   }
 }
 
-TEST_P(LatentTest, MixesPromptsAndDecodingWithAnyNumberOfHeads) {
+TEST_P(MlaTest, MixesPromptsAndDecodingWithAnyNumberOfHeads) {
   for (const int heads : {3, 20}) {
-    const LatentShape shape{heads, 40, 16};
+    const MlaShape shape{heads, 40, 16};
     check_attention(shape, scene_for(shape, DType::kF16, {{0, 100}, {300, 1}, {45, 37}}, 2));
     check_attention(shape, scene_for(shape, DType::kF16, {{5000, 1}}, 4));
   }
 }
 
-TEST_P(LatentTest, DecodesMoreRowsThanTheGpuHasBlocks) {
-  const LatentShape shape{2, 16, 8};
+TEST_P(MlaTest, DecodesMoreRowsThanTheGpuHasBlocks) {
+  const MlaShape shape{2, 16, 8};
   std::vector<TestSpan> spans{{20000, 1}};
   for (int i = 0; i < 600; ++i) spans.push_back({i * 37 % 450, i == 300 ? 70 : 1});
   for (const bool expands : {false, true}) {
@@ -293,16 +293,16 @@ TEST_P(LatentTest, DecodesMoreRowsThanTheGpuHasBlocks) {
   }
 }
 
-TEST_P(LatentTest, ExpandsWideSpansAChunkAtATime) {
+TEST_P(MlaTest, ExpandsWideSpansAChunkAtATime) {
   if (on_gpu() && !prefers_expanded(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
-  const LatentShape shape{1, kExpandedKeyDim + kExpandedValueDim, kExpandedRopeDim};
+  const MlaShape shape{1, kExpandedKeyDim + kExpandedValueDim, kExpandedRopeDim};
   const std::vector<TestSpan> spans{{40, 1}, {0, 130}, {9, 63}, {330, 64}, {5, 0}, {100, 290}};
   check_expanded(scene_for(shape, DType::kBF16, spans, 4), 1280);
   check_expanded(scene_for(shape, DType::kF16, spans, 6), 384);
 }
 
-TEST_P(LatentTest, KeepsToAWindowPastFourGigabytes) {
-  const LatentShape shape{2, 136, 8, 75};
+TEST_P(MlaTest, KeepsToAWindowPastFourGigabytes) {
+  const MlaShape shape{2, 136, 8, 75};
   check_attention(shape,
                   scene_for(shape, DType::kBF16, {{70, 9}, {333, 1}}, 3, std::int64_t{1} << 32));
 }

@@ -208,7 +208,7 @@ TEST_P(TransferTest, CopiesOrConvertsARectangleInPieces) {
   }
 }
 
-TEST_P(TransferTest, EachPieceOfFp8IsWidenedByItsOwnScales) {
+TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
   for (const Scaling scaling : {Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
     Floats scales(scale_count(scaling, kRows, kCols));
     for (std::size_t i = 0; i < scales.size(); ++i) scales[i] = static_cast<float>(2 + i % 13);
@@ -231,9 +231,9 @@ TEST_P(TransferTest, EachPieceWritesTheScalesOfItsRows) {
                     static_cast<float*>(poisoned(kRows * 4))};
   send({store(DType::kBF16), Slice::whole(kRows), Slice::whole(kCols), out});
   const Floats scales = download(out.scales, kRows);
-  Floats widened = download(out.values);
-  for (std::int64_t i = 0; i < kRows * kCols; ++i) widened[i] *= scales[i / kCols];
-  EXPECT_LT(relative_error(widened, values_), 0.04);  // three bits of mantissa
+  Floats dequantised = download(out.values);
+  for (std::int64_t i = 0; i < kRows * kCols; ++i) dequantised[i] *= scales[i / kCols];
+  EXPECT_LT(relative_error(dequantised, values_), 0.04);  // three bits of mantissa
 }
 
 TEST_P(TransferTest, AFileThatShrinksWhileItIsReadIsAnError) {

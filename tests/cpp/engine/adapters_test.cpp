@@ -36,7 +36,7 @@ class AdaptersTest : public EngineFixture {
     return relative_error(left.choices.at(0).logits, right.choices.at(0).logits) <=
            (on_gpu() ? 0.01 : 0);
   }
-  static EngineSeams audited() {
+  static TestHooks audited() {
     return {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
   }
 };

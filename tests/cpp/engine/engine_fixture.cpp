@@ -137,24 +137,22 @@ std::vector<Token> tiny_prompt(int length, int seed) {
   return tokens;
 }
 
-void add_recurrent_layer(EngineSeams& seams) {
-  seams.load_model = [](const EngineConfig& config, const ModelTarget& target) {
+void add_recurrent_layer(TestHooks& hooks) {
+  hooks.load_model = [](const EngineConfig& config, const ModelTarget& target) {
     return std::make_unique<RecurrentModel>(config, target);
   };
 }
 
-void spoil_token(EngineSeams& seams, Token token,
-                 const std::shared_ptr<std::atomic<bool>>& active) {
-  seams.load_model = [=, load = seams.load_model ? seams.load_model : load_model](
+void spoil_token(TestHooks& hooks, Token token, const std::shared_ptr<std::atomic<bool>>& active) {
+  hooks.load_model = [=, load = hooks.load_model ? hooks.load_model : load_model](
                          const EngineConfig& config, const ModelTarget& target) {
     return std::make_unique<SpoiledModel>(load(config, target), target, token, active);
   };
 }
 
-void add_scripted_drafter(EngineSeams& seams, std::vector<Token> script, int drafts,
-                          int lookahead) {
+void add_scripted_drafter(TestHooks& hooks, std::vector<Token> script, int drafts, int lookahead) {
   script.resize(FollowScript::kEntries, -1);
-  seams.make_drafter = [=, script = std::move(script)](const ModelTarget& target) {
+  hooks.make_drafter = [=, script = std::move(script)](const ModelTarget& target) {
     target.state.declare_lookahead(lookahead);
     return std::make_unique<ScriptedDrafter>(target, script, drafts);
   };
@@ -178,16 +176,16 @@ void ThirdsConstraint::allow(std::span<std::uint32_t> mask) {
   }
 }
 
-ThreadedEngine::ThreadedEngine(EngineConfig config, const EngineSeams& seams) {
+ThreadedEngine::ThreadedEngine(EngineConfig config, const TestHooks& hooks) {
   const int ranks = config.parallel.tensor * config.parallel.pipeline;
   check_config(config);
   if (ranks > 1) config.parallel.rendezvous = std::make_shared<Rendezvous>();
   for (int rank = 0; ranks > 1 && rank < ranks; ++rank) {
-    ranks_.emplace_back([ticket = config.parallel.rendezvous->ticket(), rank, seams] {
-      run_rank(ticket, rank, {.owns_process = false, .seams = seams});
+    ranks_.emplace_back([ticket = config.parallel.rendezvous->ticket(), rank, hooks] {
+      run_rank(ticket, rank, {.owns_process = false, .hooks = hooks});
     });
   }
-  core_.emplace(config, seams);
+  core_.emplace(config, hooks);
 }
 
 EngineConfig EngineFixture::small_config() const {

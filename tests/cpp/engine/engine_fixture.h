@@ -32,10 +32,10 @@ Answer answer_of(EngineCore& engine, Request request);
 std::vector<Token> tiny_prompt(int length, int seed = 0);
 
 // Seams that add the stand-in layer to a model, and a drafter that follows `script`.
-void add_recurrent_layer(EngineSeams& seams);
-void add_scripted_drafter(EngineSeams& seams, std::vector<Token> script, int drafts, int lookahead);
+void add_recurrent_layer(TestHooks& hooks);
+void add_scripted_drafter(TestHooks& hooks, std::vector<Token> script, int drafts, int lookahead);
 // Gives the token an embedding of NaN, in steps launched while `active` is null or true.
-void spoil_token(EngineSeams& seams, Token token,
+void spoil_token(TestHooks& hooks, Token token,
                  const std::shared_ptr<std::atomic<bool>>& active = nullptr);
 // Teaches a script the sequence's output, except that every `wrong_every`th token is wrong.
 void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
@@ -73,10 +73,10 @@ struct SlowConstraint final : Constraint {
   ThirdsConstraint thirds;
 };
 
-// An engine whose ranks, if its config asks for several, are threads with the same seams.
+// An engine whose ranks, if its config asks for several, are threads with the same hooks.
 class ThreadedEngine {
  public:
-  explicit ThreadedEngine(EngineConfig config, const EngineSeams& seams = {});
+  explicit ThreadedEngine(EngineConfig config, const TestHooks& hooks = {});
 
   EngineCore& core() { return *core_; }
 

@@ -15,7 +15,7 @@ TM_TEST_ON_EACH_DEVICE(FaultsTest);
 // Those that hook the device.
 class CpuFaultsTest : public EngineFixture {
  protected:
-  static EngineSeams hooked(const std::function<void(HookedDevice&)>& hook) {
+  static TestHooks hooked(const std::function<void(HookedDevice&)>& hook) {
     return {.open_device = [hook] {
       auto device = std::make_unique<HookedDevice>();
       device->plain_streams = 1;
@@ -163,14 +163,14 @@ TEST_P(FaultsTest, NanInTheCacheFailsNoOtherRequestAndIsDropped) {
   const std::vector<Token> expected = answer_of(cold, request).tokens();
 
   for (const int together : {1, 2}) {
-    EngineSeams seams{.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
+    TestHooks hooks{.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
     const auto spoils = std::make_shared<std::atomic<bool>>(true);
-    spoil_token(seams, request.prompt[3], spoils);
-    seams.deliver_plan = [&, steps = 0](const StepPlan& plan) mutable {
+    spoil_token(hooks, request.prompt[3], spoils);
+    hooks.deliver_plan = [&, steps = 0](const StepPlan& plan) mutable {
       *spoils = steps++ == 0;
       return plan;
     };
-    EngineCore engine(config, seams);
+    EngineCore engine(config, hooks);
     engine.submit(std::vector<Request>(together, request));
     EXPECT_THAT(await_answer(engine, 1).error.value_or(""), testing::HasSubstr("logits hold NaN"));
     if (together == 2) {
@@ -192,9 +192,9 @@ TEST_P(FaultsTest, ARejectedDraftThatGivesNanChangesNothing) {
   config.speculation.drafter = [](std::span<DraftView> views) {
     for (DraftView& view : views) view.drafts = {kSpoiled, 1};
   };
-  EngineSeams seams;
-  spoil_token(seams, kSpoiled);
-  EngineCore engine(config, seams);
+  TestHooks hooks;
+  spoil_token(hooks, kSpoiled);
+  EngineCore engine(config, hooks);
   const Request request{
       .prompt = {1, 2}, .sampling = {.bias = {{7, 100.0F}}}, .stop = {.max_tokens = 20}};
   const Answer answer = answer_of(engine, request);
@@ -207,14 +207,14 @@ TEST_P(CpuFaultsTest, FilesThatChangeWhileTheyLoadAreRefused) {
     const TinyModel model;
     model.write("model.safetensors.index.json", R"({"weight_map": {"tensor": "shard"}})");
     model.write("shard", "old");
-    const EngineSeams seams{.load_model = [&](const EngineConfig&, const ModelTarget& target) {
+    const TestHooks hooks{.load_model = [&](const EngineConfig&, const ModelTarget& target) {
       std::unique_ptr<Model> loaded = load_model(model.config(), target);
       model.write("notes.txt", "harmless");
       model.write(name, "newer");
       return loaded;
     }};
     EXPECT_TRUE(refuses(name + " changed while the model was being loaded", [&] {
-      EngineCore({.model = model.path(), .device = DeviceChoice::kCpu}, seams);
+      EngineCore({.model = model.path(), .device = DeviceChoice::kCpu}, hooks);
     }));
   }
 }
@@ -291,7 +291,7 @@ TEST_P(FaultsTest, CancellingOneChoiceLeavesTheOthers) {
 TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
   std::promise<void> second_step;
   const std::shared_future<void> launched = second_step.get_future();
-  EngineSeams seams = hooked([&](HookedDevice& device) {
+  TestHooks hooks = hooked([&](HookedDevice& device) {
     device.before_copy = [&] {
       EXPECT_EQ(launched.wait_for(kDeadline), std::future_status::ready);
     };
@@ -304,10 +304,10 @@ TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
     }
     std::promise<void>& second;
   };
-  seams.make_drafter = [&](const ModelTarget&) { return std::make_unique<Witness>(second_step); };
+  hooks.make_drafter = [&](const ModelTarget&) { return std::make_unique<Witness>(second_step); };
   EngineConfig config = small_config();
   config.force_async_readback = true;
-  EngineCore engine(config, seams);
+  EngineCore engine(config, hooks);
   EXPECT_TRUE(engine.info().async_readback);
   EXPECT_EQ(answer_of(engine, {.prompt = {1, 2}, .stop = {.max_tokens = 2}}).tokens().size(), 2);
 }

@@ -101,7 +101,7 @@ void set_spoiling(Request& request, bool spoils, Dice& dice) {
   request.make_constraint = nullptr;
 }
 
-// Overrides that give the tiny model experts, and perhaps latent attention. Unless results are
+// Overrides that give the tiny model experts, and perhaps MLA. Unless results are
 // exact, a near-tie could send a token elsewhere and move its log-probabilities by any amount, so
 // then it takes them all.
 std::string with_experts(bool latent, bool exact) {
@@ -114,7 +114,7 @@ std::string with_experts(bool latent, bool exact) {
               family, exact ? 3 : 6);
 }
 
-// Overrides that give the tiny model a Mamba-2 or a gated delta layer before its attention.
+// Overrides that give the tiny model a Mamba-2 or a GDN layer before its attention.
 std::string with_recurrence(bool delta) {
   if (delta) {
     return R"({"model_type": "qwen3_5_text", "full_attention_interval": 2,
@@ -145,7 +145,7 @@ std::vector<AdapterRef> mix_adapters(bool experts, bool latent, bool hybrid, boo
   return adapters;
 }
 
-void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round, Dice& dice) {
+void turn_on_speed_features(EngineConfig& config, TestHooks& hooks, int round, Dice& dice) {
   config.steps_in_flight = 1 + round % 4;
   config.max_batch_size = dice.between(2, 9);
   config.max_num_tokens = dice.between(5, 70);
@@ -161,11 +161,11 @@ void turn_on_speed_features(EngineConfig& config, EngineSeams& seams, int round,
   cache.block_reuse = !dice.one_in(6);
   cache.partial_reuse = !dice.one_in(4);
   if (cache.block_reuse && dice.one_in(2)) cache.host_cache_bytes = dice.between(40, 400) * 1024;
-  seams.tile_rows = 2 + round % 3;
-  seams.graphs_on_cpu = true;
-  seams.poison = true;
-  seams.deliver_plan = [](const StepPlan& plan) { return plan_from_bytes(to_bytes(plan)); };
-  seams.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); };
+  hooks.tile_rows = 2 + round % 3;
+  hooks.graphs_on_cpu = true;
+  hooks.poison = true;
+  hooks.deliver_plan = [](const StepPlan& plan) { return plan_from_bytes(to_bytes(plan)); };
+  hooks.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); };
 }
 
 std::vector<float> flatten(const std::vector<PositionLogprobs>& positions) {
@@ -259,7 +259,7 @@ class MixTest : public EngineFixture {
   bool spoils_ = false;   // every fourth request meets NaN
   int failed_for_nan_ = 0;
   Statistics seen_;
-  Statistics hybrids_[2];  // Mamba-2, then the delta rule
+  Statistics hybrids_[2];  // Mamba-2, then GDN
   int cancelled_ = 0;
   int resumed_replies_ = 0;
   int adapted_after_a_hit_ = 0;
@@ -302,13 +302,13 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   SCOPED_TRACE(exact ? "exact" : "close");
   Dice dice(round);
   EngineConfig config = small_config();
-  EngineSeams seams;
+  TestHooks hooks;
   config.deterministic = exact;
   if (exact && dice.one_in(4)) config.dtype = Precision::kBFloat16;
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
-  if (round % 3 == 0) add_recurrent_layer(seams);
-  if (spoils_) spoil_token(seams, kSpoiledToken);
+  if (round % 3 == 0) add_recurrent_layer(hooks);
+  if (spoils_) spoil_token(hooks, kSpoiledToken);
   const bool mtp = method == DraftMethod::kMtp;  // which DeepSeek-V3 and Qwen3.5 have
   const bool experts = round % 7 >= 4 || (mtp && round % 7 != 2);
   const bool latent = round % 2 == 0 || mtp;
@@ -335,7 +335,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   plain.steps_in_flight = 1;
   plain.graphs.enabled = false;
   plain.kv_cache.block_reuse = false;
-  ThreadedEngine cold_ranks(plain, seams);
+  ThreadedEngine cold_ranks(plain, hooks);
   EngineCore& cold = cold_ranks.core();
 
   std::vector<AdapterRef> adapters;
@@ -353,11 +353,11 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     if (spoils_) set_spoiling(request, i % 4 == 2, dice);
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
-  turn_on_speed_features(config, seams, round, dice);
+  turn_on_speed_features(config, hooks, round, dice);
   if (method != DraftMethod::kNone) {
     config.speculation = random_speculation(method, script, dice);
   } else if (dice.one_in(2) || (hybrid && round < 14)) {
-    add_scripted_drafter(seams, script, dice.between(1, 5), dice.between(0, 1));
+    add_scripted_drafter(hooks, script, dice.between(1, 5), dice.between(0, 1));
   }
   if (adapted) config.lora.max_device_adapters = round % 3 == 0 ? 1 : 2;
   // Few sequences share so few adapters, so only a small pool makes them preempt each other.
@@ -366,7 +366,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     config.max_batch_size = 8;
     config.kv_cache.max_tokens = 80;
   }
-  ThreadedEngine ranks(config, seams);
+  ThreadedEngine ranks(config, hooks);
   EngineCore& engine = ranks.core();
 
   std::vector<Answer> answers(requests.size());

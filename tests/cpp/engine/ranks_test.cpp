@@ -158,16 +158,16 @@ TEST(Channel, TellsOfFailuresInTheOrderOfTheHangUpsHoweverLateItReads) {
 
 TEST(Pipeline, KeepsAStepOfOtherSequencesInFlightForEachStage) {
   const TinyModel model(R"({"num_hidden_layers": 3})");
-  EngineSeams seams;
+  TestHooks hooks;
   int in_flight = 0;
   std::vector<std::pair<int, std::size_t>> launches;  // the steps in flight, and this one's spans
-  seams.deliver_plan = [&](const StepPlan& plan) {
+  hooks.deliver_plan = [&](const StepPlan& plan) {
     launches.emplace_back(++in_flight, plan.spans.size());
     return plan;
   };
-  seams.after_commit = [&](const Scheduler&) { --in_flight; };
+  hooks.after_commit = [&](const Scheduler&) { --in_flight; };
   {
-    ThreadedEngine engine(config_for_ranks(model, {.pipeline = 3}), seams);
+    ThreadedEngine engine(config_for_ranks(model, {.pipeline = 3}), hooks);
     const std::vector<Request> requests(6, {.prompt = {1}, .stop = {.max_tokens = 10}});
     for (const RequestId id : engine.core().submit(requests)) await_answer(engine.core(), id);
   }
@@ -193,21 +193,21 @@ class FailingDrafter final : public Drafter {
 TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
   const TinyModel model;
   const EngineConfig config = config_for_ranks(model, {.tensor = 2, .pipeline = 2});
-  EngineSeams seams;
+  TestHooks hooks;
   int good_calls = 0;
-  seams.make_drafter = [&](const ModelTarget&) {
+  hooks.make_drafter = [&](const ModelTarget&) {
     return std::make_unique<FailingDrafter>(good_calls);
   };
   EXPECT_TRUE(
-      refuses<DeviceError>("rank 3: the card is on fire", [&] { ThreadedEngine(config, seams); }));
+      refuses<DeviceError>("rank 3: the card is on fire", [&] { ThreadedEngine(config, hooks); }));
 
   good_calls = 6;
-  EngineSeams warming = seams;
+  TestHooks warming = hooks;
   warming.warms_up_on_cpu = true;
   EXPECT_TRUE(refuses<DeviceError>("rank 3: the card is on fire",
                                    [&] { ThreadedEngine(config, warming); }));
 
-  ThreadedEngine engine(config, seams);
+  ThreadedEngine engine(config, hooks);
   const std::vector<Request> requests(3, {.prompt = {1}, .stop = {.max_tokens = 50}});
   for (const RequestId id : engine.core().submit(requests)) {
     EXPECT_EQ(await_answer(engine.core(), id).error, "rank 3: the card is on fire");
@@ -233,11 +233,11 @@ class HangingDrafter final : public Drafter {
 TEST(RankFault, ARankThatIsStuckInAStepIsNamedAndNotTheOneThatWaitsForIt) {
   const TinyModel model;
   std::promise<void> let_go;
-  EngineSeams seams{.rank_patience = {std::chrono::milliseconds(10), 6000, 100}};
-  seams.make_drafter = [until = let_go.get_future().share()](const ModelTarget&) {
+  TestHooks hooks{.rank_patience = {std::chrono::milliseconds(10), 6000, 100}};
+  hooks.make_drafter = [until = let_go.get_future().share()](const ModelTarget&) {
     return std::make_unique<HangingDrafter>(until);
   };
-  ThreadedEngine engine(config_for_ranks(model, {.tensor = 2}), seams);
+  ThreadedEngine engine(config_for_ranks(model, {.tensor = 2}), hooks);
   EXPECT_EQ(answer_of(engine.core(), {.prompt = {1}}).error,
             "rank 1 hung: no progress in a step for 1 s");
   let_go.set_value();

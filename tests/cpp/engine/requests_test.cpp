@@ -162,9 +162,9 @@ TEST_P(RequestsTest, AConstraintHoldsThroughDrafts) {
   std::vector<Token> script;
   EngineCore plain(small_config());
   add_to_script(script, request.prompt, answer_of(plain, request).tokens(), 4);
-  EngineSeams seams;
-  add_scripted_drafter(seams, script, 4, 0);
-  EngineCore engine(small_config(), seams);
+  TestHooks hooks;
+  add_scripted_drafter(hooks, script, 4, 0);
+  EngineCore engine(small_config(), hooks);
   const Answer answer = answer_of(engine, request);
   EXPECT_GT(answer.metrics.accepted_drafts, 0);
   int sum = 0;

@@ -2,7 +2,7 @@
 
 #include "kernels/step/step.h"
 
-// Two ops that exist to prove the seams: recurrent state, and drafting.
+// Two ops that exist to prove the hooks: recurrent state, and drafting.
 
 namespace tokenmill {
 

@@ -99,19 +99,19 @@ TEST_P(Forward, SharedWorkRunsOnceAndQuantisingIsFusedIntoProducers) {
 
 TEST_P(Forward, Fp8CheckpointsMatchTheirDequantisedTwins) {
   for (const Storage storage : kFp8Storages) {
-    // With heads of 48, the fused q, k and v of a block checkpoint have to be widened.
+    // With heads of 48, the fused q, k and v of a block checkpoint have to be dequantised.
     for (const int head_dim : {128, 48}) {
       SCOPED_TRACE(text("storage {}, heads of {}", static_cast<int>(storage), head_dim));
       const RandomCheckpoint checkpoint(storage, 1, head_dim);
       const Logits expected = reference(checkpoint.dequantised);
       PretendDevice plain(device(), false);
-      ModelHarness widened({.model = checkpoint.stored.path()}, plain);
-      EXPECT_LT(relative_error(widened.logits(tokens_), expected), noise());
+      ModelHarness dequantised({.model = checkpoint.stored.path()}, plain);
+      EXPECT_LT(relative_error(dequantised.logits(tokens_), expected), noise());
       if (!can_run_fp8()) continue;
       PretendDevice fp8(device(), true);
       ModelHarness native({.model = checkpoint.stored.path()}, fp8);
       EXPECT_EQ(native.info().quantization, "fp8");
-      EXPECT_LT(native.info().weight_bytes, widened.info().weight_bytes * 3 / 4);
+      EXPECT_LT(native.info().weight_bytes, dequantised.info().weight_bytes * 3 / 4);
       EXPECT_LT(relative_error(native.logits(tokens_), expected), kFp8Noise);
       EXPECT_LT(relative_error(native.logits(tokens_, 3), expected), kFp8Noise);
     }
@@ -136,7 +136,7 @@ TEST_P(Forward, AFusedFp8LayerKeepsEachPartsScales) {
     const LinearSpec spec{.parts = {{"model.layers.0.self_attn.q_proj", {128, 256, 512}},
                                     {"model.layers.0.self_attn.k_proj", Slice::whole(256)}},
                           .inputs = Slice::whole(kInputs)};
-    const Linear survey(spec, Scope(context), "gemm");
+    const Linear dry_run(spec, Scope(context), "gemm");
     weights.reserve();
     const Linear linear(spec, Scope(context), "gemm");
     const Buffer memory = weights.finish(stream());
@@ -171,7 +171,7 @@ TEST_P(Forward, AStepExpectsWeightsInTheOrderOfTheFirst) {
   EXPECT_EQ(expected_after({0, 1, 2}), (std::vector<std::int64_t>{2, 3, 0}));
 }
 
-TEST_P(Forward, BlockFp8IsWidenedWhereItsGemmWouldBeSlow) {
+TEST_P(Forward, BlockFp8IsDequantisedWhereItsGemmWouldBeSlow) {
   const RandomCheckpoint checkpoint(Storage::kFp8Block);
   PretendDevice ada(device(), can_run_fp8());
   ada.block_fp8 = false;
@@ -344,7 +344,7 @@ TEST(Ranks, ShareTheWeightsAndAgreeWithOneRank) {
 }
 
 TEST(Ranks, ShareExpertsAndLatentHeads) {
-  const SparseCheckpoint checkpoint;
+  const MoeCheckpoint checkpoint;
   const std::vector<Token> tokens = random_tokens(9, 3);
   const auto logits_on = [&](Communicator* rank) {
     const std::unique_ptr<Device> cpu = open_cpu_device(1);

@@ -138,11 +138,11 @@ std::vector<float> ModelHarness::run_step(const std::vector<Token>& tokens, int 
     model_->head(step, x, rows, logits);
     return logits;
   };
-  // The real step gets no more memory than its rehearsal took.
-  const Buffer unused = map_host_memory(kHarnessArenaBytes, "a rehearsal");
-  Step rehearsal({*stream_, ranks_, nullptr, true}, batch, {unused.data(), unused.bytes()});
-  forward(rehearsal);
-  const std::int64_t bytes = rehearsal.arena().peak_bytes();
+  // The real step gets no more memory than its dry run took.
+  const Buffer unused = map_host_memory(kHarnessArenaBytes, "a dry run");
+  Step dry_run({*stream_, ranks_, nullptr, true}, batch, {unused.data(), unused.bytes()});
+  forward(dry_run);
+  const std::int64_t bytes = dry_run.arena().peak_bytes();
   Step step({*stream_, ranks_, profiler_}, batch, {poisoned(bytes), bytes});
   const Matrix logits = forward(step);
 

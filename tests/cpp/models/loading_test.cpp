@@ -163,7 +163,7 @@ TEST_F(Loading, FuzzedConfigsAreRefusedOrLoad) {
   std::mt19937 random(1);
   int loaded = 0;
   int refused = 0;
-  testing::internal::CaptureStderr();  // each load warns that its FP8 layers are widened
+  testing::internal::CaptureStderr();  // each load warns that its FP8 layers are dequantised
   for (int round = 0; round < 600; ++round) {
     model.write("config.json", mutated(config, config.size(), random));
     try {

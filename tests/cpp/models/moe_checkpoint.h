@@ -7,9 +7,9 @@
 
 namespace tokenmill {
 
-// One layer of DeepSeek-V2 with random weights: latent attention, five experts and a shared one.
-struct SparseCheckpoint : TinyModel {
-  SparseCheckpoint()
+// One layer of DeepSeek-V2 with random weights: MLA, five experts and a shared one.
+struct MoeCheckpoint : TinyModel {
+  MoeCheckpoint()
       : TinyModel(R"({"model_type": "deepseek_v2", "num_hidden_layers": 1,
             "tie_word_embeddings": true, "num_key_value_heads": 6, "q_lora_rank": null,
             "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24,

@@ -287,7 +287,7 @@ TEST_P(ExpertsTest, LogitsThatAreNotNumbersStillGetDistinctExperts) {
 }
 
 // 1 and 30 rows make short tiles, and 170 tall ones; the busy expert needs more than one of either.
-// The long rows go round the GPU's ring of stages, and end inside a slice.
+// The long rows go round the GPU's ring of buffers, and end inside a slice.
 TEST_P(ExpertsTest, MultipliesEveryWideType) {
   for (const int rows : {1, 30, 170}) {
     const Routes routes = uneven_routes(rows);
@@ -316,7 +316,7 @@ TEST_P(ExpertsTest, MultipliesWideTiles) {
   }
 }
 
-// So many short jobs that each pair of blocks claims several, and the second op reuses the
+// So many short work items that each pair of blocks claims several, and the second op reuses the
 // counters.
 TEST_P(ExpertsTest, SharesOutManyWideTiles) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU has no tiles to share out";
@@ -337,7 +337,7 @@ TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
   }
 }
 
-TEST_P(ExpertsTest, RunsAWholeMixtureForFewRows) {
+TEST_P(ExpertsTest, RunsAWholeMoeForFewRows) {
   if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
   const RouterRule plain{.experts = 9, .choices = 3, .normalise = true};
   check_gemv(plain, 1, DType::kBF16, Scaling::kNone, false);

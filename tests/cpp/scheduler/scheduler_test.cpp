@@ -240,16 +240,16 @@ Request with_long_lists(int first_token, int choices) {
 TEST(Scheduler, ChoicesShareOneCopyOfLongLists) {
   Simulation sim({.pages = 256, .slots = 32, .rows = 64});
   sim.submit(with_long_lists(0, 32));
-  std::size_t staged = 0;
+  std::size_t uploaded = 0;
   std::size_t widest = 0;
   std::set<int> places;
   while (const StepPlan* plan = sim.launch()) {
-    staged += plan->lists.size();
+    uploaded += plan->lists.size();
     widest = std::max(widest, plan->spans.size());
     for (const SlotSetup& setup : plan->setups) places.insert(setup.settings.bad_sequences.first);
     sim.commit();
   }
-  EXPECT_EQ(staged, kMaxListWords);
+  EXPECT_EQ(uploaded, kMaxListWords);
   EXPECT_EQ(places.size(), 1);
   EXPECT_EQ(widest, 32);
   sim.scheduler().audit();
@@ -282,7 +282,7 @@ TEST(Scheduler, StopsInsideAcceptedDrafts) {
 }
 
 TEST(Scheduler, AForkedProcessDrawsSeedsOfItsOwn) {
-  const auto draw = [] { return Job({.prompt = {1}}, 8).settings.seed; };
+  const auto draw = [] { return RequestState({.prompt = {1}}, 8).settings.seed; };
   draw();
   std::array<int, 2> ends{};
   ASSERT_EQ(pipe(ends.data()), 0);

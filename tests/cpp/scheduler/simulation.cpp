@@ -55,9 +55,9 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
 }
 
 RequestId Simulation::submit(Request request) {
-  auto job = std::make_unique<Job>(std::move(request), kSimulatedLength);
-  job->id = ++last_id_;
-  scheduler_->submit(std::move(job));
+  auto state = std::make_unique<RequestState>(std::move(request), kSimulatedLength);
+  state->id = ++last_id_;
+  scheduler_->submit(std::move(state));
   return last_id_;
 }
 

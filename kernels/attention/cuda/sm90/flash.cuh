@@ -14,26 +14,26 @@ constexpr int kConsumerWarps = 8;  // they follow the warpgroup that loads
 constexpr int kTurnBarrier = 2;    // and the next: named barriers, one for each warpgroup
 
 // Rings of key tiles and of value tiles, in panels of `kTokens` rows by 128 bytes.
-template <int kTokens, int kKeyBytes, int kValueBytes, int kStageCount>
+template <int kTokens, int kKeyBytes, int kValueBytes, int kBufferCount>
 struct KvRing {
-  static constexpr int kStages = kStageCount;
+  static constexpr int kBuffers = kBufferCount;
   static constexpr int kTileTokens = kTokens;
   static constexpr int kKeyRowBytes = kKeyBytes;
   static constexpr int kValueDim = kValueBytes / 2;
   static constexpr int kTilePanelBytes = kTokens * 128;
 
-  std::byte keys[kStages][kTokens * kKeyBytes];
-  std::byte values[kStages][kTokens * kValueBytes];
-  Barrier full[2][kStages];  // keys, values
-  Barrier empty[2][kStages];
+  std::byte keys[kBuffers][kTokens * kKeyBytes];
+  std::byte values[kBuffers][kTokens * kValueBytes];
+  Barrier full[2][kBuffers];  // keys, values
+  Barrier empty[2][kBuffers];
 
   __device__ std::byte* tile(int half, int slot) { return half == 0 ? keys[slot] : values[slot]; }
   __device__ void init(int key_writers, int value_writers) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      full[0][stage].init(key_writers);
-      full[1][stage].init(value_writers);
-      empty[0][stage].init(kConsumerWarps);
-      empty[1][stage].init(kConsumerWarps);
+    for (int buffer = 0; buffer < kBuffers; ++buffer) {
+      full[0][buffer].init(key_writers);
+      full[1][buffer].init(value_writers);
+      empty[0][buffer].init(kConsumerWarps);
+      empty[1][buffer].init(kConsumerWarps);
     }
   }
 };
@@ -85,7 +85,7 @@ class FlashRows {
 #pragma unroll 1
     for (int tile = 1; tile < tiles; ++tile) {
       const RingCursor previous = at_;
-      at_.advance(Ring::kStages);
+      at_.advance(Ring::kBuffers);
       ring_.full[0][at_.slot].wait(at_.parity);
       begin_turn();
       start_scores(own_queries, at_.slot);
@@ -111,7 +111,7 @@ class FlashRows {
     wait_for_products<0>();
     pin(outputs);
     release(ring_.empty[1][at_.slot]);
-    at_.advance(Ring::kStages);
+    at_.advance(Ring::kBuffers);
   }
 
   // Leaves a row only the tile's keys `oldest` to `newest`. Either may lie outside the tile.

@@ -1,4 +1,4 @@
-// Attention for wide spans on Hopper. Resident blocks claim items of 128 rows. One warpgroup loads,
+// Attention for wide spans on Hopper. Resident blocks claim tasks of 128 rows. One warpgroup loads,
 // and two run the loop of flash.cuh.
 
 #include "kernels/attention/cuda/sm90/prefill_producer.cuh"
@@ -11,21 +11,21 @@ namespace {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class Shape>
-class PromptConsumer {
+class PrefillConsumer {
  public:
-  using Shared = PromptShared<Shape>;
+  using Shared = PrefillShared<Shape>;
 
-  __device__ PromptConsumer(const Problem& problem, Shared& shared, int warpgroup)
+  __device__ PrefillConsumer(const Problem& problem, Shared& shared, int warpgroup)
       : problem_(problem), shared_(shared), warpgroup_(warpgroup), rows_(shared.ring, warpgroup) {}
 
   __device__ void run() {
-    for (;; items_.advance(Shape::kItems)) {
-      shared_.item_full[items_.slot].wait(items_.parity);
-      if (item().rows.count == 0) return;
+    for (;; tasks_.advance(Shape::kTasks)) {
+      shared_.task_full[tasks_.slot].wait(tasks_.parity);
+      if (task().rows.count == 0) return;
       prepare_queries();
       attend();
       write_outputs();
-      Rows::release(shared_.item_empty[items_.slot]);
+      Rows::release(shared_.task_empty[tasks_.slot]);
     }
   }
 
@@ -36,8 +36,8 @@ class PromptConsumer {
   static constexpr int kDim = Shape::kDim;
   static constexpr int kChunks = kDim / 8;
 
-  __device__ const PromptItem& item() const { return shared_.items[items_.slot]; }
-  __device__ std::byte* queries() const { return shared_.queries[items_.slot]; }
+  __device__ const PrefillTask& task() const { return shared_.tasks[tasks_.slot]; }
+  __device__ std::byte* queries() const { return shared_.queries[tasks_.slot]; }
   static __device__ int lane() { return Rows::lane(); }
   static __device__ int first_row() { return Rows::first_row(); }
 
@@ -91,12 +91,12 @@ class PromptConsumer {
   }
 
   __device__ void attend() {
-    const int tiles = item().tiles;
+    const int tiles = task().tiles;
     // Tiles that start within these bounds need no mask.
-    const int plain_from = first_visible(item().end - 1, problem_.shape.window);
+    const int plain_from = first_visible(task().end - 1, problem_.shape.window);
     const int plain_to =
-        item().rows.start + problem_.group.token(item().rows.first) + 1 - Shape::kTokens;
-    const int begin = item().begin;
+        task().rows.start + problem_.group.token(task().rows.first) + 1 - Shape::kTokens;
+    const int begin = task().begin;
     rows_.clear();
     rows_.attend(queries(), tiles, score_scales_, [&](int tile) {
       const int position = begin + tile * Shape::kTokens;
@@ -105,7 +105,7 @@ class PromptConsumer {
   }
 
   __device__ void mask(int tile_begin) {
-    const RowRange rows = item().rows;
+    const RowRange rows = task().rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int position = rows.start + problem_.group.token(rows.first + Rows::row(half));
@@ -130,7 +130,7 @@ class PromptConsumer {
   __device__ void write_as(float scale) {
     using Pair = std::conditional_t<sizeof(Out) == 1, std::uint16_t, std::uint32_t>;
     constexpr int kOutChunks = kDim * sizeof(Out) / 16;
-    std::byte* staged = queries();
+    std::byte* results = queries();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float factor = __fdividef(scale, quad_sum(rows_.softmax.total[half]));
@@ -138,18 +138,18 @@ class PromptConsumer {
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const int byte = 8 * i * sizeof(Out);
-        reinterpret_cast<Pair*>(staged + swizzled(row, byte / 16) + byte % 16)[lane() % 4] =
+        reinterpret_cast<Pair*>(results + swizzled(row, byte / 16) + byte % 16)[lane() % 4] =
             pack<Out>(rows_.outputs[i][2 * half] * factor, rows_.outputs[i][2 * half + 1] * factor);
       }
     }
     __syncwarp();
-    const RowRange rows = item().rows;
-    const int kv_head = item().kv_head;
+    const RowRange rows = task().rows;
+    const int kv_head = task().kv_head;
     const int chunk = lane() % kOutChunks;
 #pragma unroll
     for (int i = 0; i < kOutChunks / 2; ++i) {
       const int row = first_row() + i * (32 / kOutChunks) + lane() / kOutChunks;
-      const uint4 words = *reinterpret_cast<const uint4*>(staged + swizzled(row, chunk));
+      const uint4 words = *reinterpret_cast<const uint4*>(results + swizzled(row, chunk));
       Out* out =
           static_cast<Out*>(problem_.out.data) + problem_.element(problem_.out, rows, row, kv_head);
       if (row < rows.count) reinterpret_cast<uint4*>(out)[chunk] = words;
@@ -159,7 +159,7 @@ class PromptConsumer {
   const Problem& problem_;
   Shared& shared_;
   int warpgroup_;
-  RingCursor items_;
+  RingCursor tasks_;
   Rows rows_;
   float score_scales_[2] = {problem_.score_scale, problem_.score_scale};
 };
@@ -168,18 +168,18 @@ class PromptConsumer {
 
 template <class Shape>
 __global__ void __launch_bounds__(3 * kWarpgroup, 1)
-    prompt_kernel(const __grid_constant__ Problem problem,
-                  const __grid_constant__ CUtensorMap pool) {
+    prefill_kernel(const __grid_constant__ Problem problem,
+                   const __grid_constant__ CUtensorMap pool) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Shared = PromptShared<Shape>;
-  extern __shared__ __align__(1024) std::byte prompt_memory[];
-  auto& shared = *reinterpret_cast<Shared*>(prompt_memory);
-  // The streaming kernel comes next and does not wait, so every block must before it ends or
+  using Shared = PrefillShared<Shape>;
+  extern __shared__ __align__(1024) std::byte prefill_memory[];
+  auto& shared = *reinterpret_cast<Shared*>(prefill_memory);
+  // The split-KV kernel comes next and does not wait, so every block must before it ends or
   // releases it.
-  if (blockIdx.x >= problem.plan.header->prompt_sms) return wait_for_previous_kernel();
+  if (blockIdx.x >= problem.plan.header->prefill_sms) return wait_for_previous_kernel();
   if (threadIdx.x < 2) {
-    shared.item_full[threadIdx.x].init(kWarpgroup + 1);
-    shared.item_empty[threadIdx.x].init(kConsumerWarps);
+    shared.task_full[threadIdx.x].init(kWarpgroup + 1);
+    shared.task_empty[threadIdx.x].init(kConsumerWarps);
     shared.codes_full[threadIdx.x].init(1);
     if (threadIdx.x == 0) {
       shared.ring.init(Shape::kWidensKeys ? kWarpgroup : 1, Shape::kWidensValues ? kWarpgroup : 1);
@@ -190,12 +190,12 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    PromptProducer<Shape>(problem, pool, shared).run();
+    PrefillProducer<Shape>(problem, pool, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     wait_for_previous_kernel();
     release_next_kernel();
-    PromptConsumer<Shape>(problem, shared, warpgroup - 1).run();
+    PrefillConsumer<Shape>(problem, shared, warpgroup - 1).run();
   }
 #endif
 }
@@ -206,11 +206,11 @@ void launch_prompts_as(const Problem& problem, const PagedAttention& op, CudaStr
                                ? CUtensorMap{}
                                : sliding_map(problem.layer, op.batch.pool_bytes, Shape::kLineBytes,
                                              Shape::kRowBytes, 1 << box_shift(problem.page_shift));
-  launch(prompt_kernel<Shape>,
-         {.blocks = static_cast<unsigned>(problem.plan.prompt_blocks),
+  launch(prefill_kernel<Shape>,
+         {.blocks = static_cast<unsigned>(problem.plan.prefill_blocks),
           .threads = 3 * kWarpgroup,
-          .shared = sizeof(PromptShared<Shape>),
-          .dependent = true},
+          .shared = sizeof(PrefillShared<Shape>),
+          .pdl = true},
          stream, problem, pool);
 }
 
@@ -219,13 +219,13 @@ void launch_prompts_as(const Problem& problem, const PagedAttention& op, CudaStr
 void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
   const auto launch_for = [&]<class Stored>(Stored /*type*/) {
     if (op.shape.head_dim == 64)
-      return launch_prompts_as<PromptShape<Stored, 64>>(problem, op, stream);
+      return launch_prompts_as<PrefillShape<Stored, 64>>(problem, op, stream);
     if (op.shape.head_dim == 128)
-      return launch_prompts_as<PromptShape<Stored, 128>>(problem, op, stream);
-    launch_prompts_as<PromptShape<Stored, 256>>(problem, op, stream);
+      return launch_prompts_as<PrefillShape<Stored, 128>>(problem, op, stream);
+    launch_prompts_as<PrefillShape<Stored, 256>>(problem, op, stream);
   };
   if (op.may_round_queries()) {
-    return launch_prompts_as<PromptShape<__nv_fp8_e4m3, 128, true>>(problem, op, stream);
+    return launch_prompts_as<PrefillShape<__nv_fp8_e4m3, 128, true>>(problem, op, stream);
   }
   if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
   with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The prompt kernel's shared memory, and the warpgroup that fills it.
+// The prefill kernel's shared memory, and the warpgroup that fills it.
 
 #include <cuda.h>
 
@@ -10,14 +10,14 @@
 
 namespace tokenmill::attention {
 
-static_assert(kPromptRows == kPanelRows);
+static_assert(kPrefillRows == kPanelRows);
 
 // Named barriers. Those of the consumers come in pairs, one for each warpgroup.
 constexpr int kProducerBarrier = 1;
 constexpr int kQueryBarrier = kTurnBarrier + 2;
 
 // Up to 128 rows at one KV head. Its tiles start at `begin`, which is a multiple of the box.
-struct PromptItem {
+struct PrefillTask {
   RowRange rows;  // none: the block's work is over
   int kv_head;
   int table;
@@ -31,79 +31,79 @@ TM_PORTABLE int box_shift(int page_shift) { return page_shift < 6 ? page_shift :
 
 // An FP8 cache is widened on its way to shared memory, but for its keys if `kFp8Scores`.
 template <class Element, int kHeadDim, bool kFp8Scores = false>
-struct PromptShape {
+struct PrefillShape {
   using Stored = Element;
   using Value = MathType<Stored>;
   using Key = std::conditional_t<kFp8Scores, Stored, Value>;
   static constexpr int kDim = kHeadDim;
   static constexpr int kTokens = kDim > 128 ? 64 : 128;  // of a tile
-  static constexpr int kItems = kDim > 128 ? 1 : 2;      // whose queries shared memory holds
-  static constexpr int kStages = kDim == 64 ? 4 : 2;
+  static constexpr int kTasks = kDim > 128 ? 1 : 2;      // whose queries shared memory holds
+  static constexpr int kBuffers = kDim == 64 ? 4 : 2;
   static constexpr int kRowBytes = kDim * sizeof(Stored);
   static constexpr int kLineBytes =
       kRowBytes < kStateAlignment ? kRowBytes : kStateAlignment;  // see `sliding_map`
   static constexpr bool kWidensValues = sizeof(Stored) == 1;
   static constexpr bool kWidensKeys = kWidensValues && !kFp8Scores;
   static constexpr int kCodes = kTokens * kDim / 16 / kWarpgroup;  // a thread's chunks of a tile
-  using Ring = KvRing<kTokens, kDim * sizeof(Key), kDim * sizeof(Value), kStages>;
+  using Ring = KvRing<kTokens, kDim * sizeof(Key), kDim * sizeof(Value), kBuffers>;
 };
 
 template <class Shape>
-struct PromptShared {
-  std::byte queries[Shape::kItems][Shape::kDim / 64 * kPanelBytes];  // and then their outputs
+struct PrefillShared {
+  std::byte queries[Shape::kTasks][Shape::kDim / 64 * kPanelBytes];  // and then their outputs
   typename Shape::Ring ring;
   // FP8 waits here to be widened. If keys do, this is keys and values, and each thread reads only
   // what it copied. Otherwise it is a ring of two tiles of values, as the copy engine brings them.
   alignas(1024) uint4 codes[2][Shape::kWidensValues ? Shape::kCodes : 1][kWarpgroup];
   Barrier codes_full[2];
-  PromptItem items[2];
-  Barrier item_full[2];  // with its queries
-  Barrier item_empty[2];
+  PrefillTask tasks[2];
+  Barrier task_full[2];  // with its queries
+  Barrier task_empty[2];
   unsigned claimed[2];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class Shape>
-class PromptProducer {
+class PrefillProducer {
  public:
-  using Shared = PromptShared<Shape>;
+  using Shared = PrefillShared<Shape>;
 
-  __device__ PromptProducer(const Problem& problem, const CUtensorMap& pool, Shared& shared)
+  __device__ PrefillProducer(const Problem& problem, const CUtensorMap& pool, Shared& shared)
       : problem_(problem), pool_(pool), shared_(shared) {}
 
   __device__ void run() {
-    const unsigned item_count = problem_.plan.header->prompt_items;
-    PromptItem item = item_at(blockIdx.x);
+    const unsigned task_count = problem_.plan.header->prefill_tasks;
+    PrefillTask task = task_at(blockIdx.x);
     wait_for_previous_kernel();
-    RingCursor items;
+    RingCursor tasks;
     for (int turn = 0;; turn ^= 1) {
       if constexpr (Shape::kWidensKeys) {
-        fetch_codes(item, 0, 0);
-        fetch_codes(item, 1, item.tiles);
+        fetch_codes(task, 0, 0);
+        fetch_codes(task, 1, task.tiles);
       }
-      announce(item, items);
+      announce(task, tasks);
       // Keys run one tile ahead of values, as the consumers use them.
-      const int tiles = item.tiles;
+      const int tiles = task.tiles;
       unsigned claim = 0;
       for (int tile = 0; tile <= tiles && (kFp8 || threadIdx.x < 32); ++tile) {
-        if (tile < tiles) load<0>(item, tile);
+        if (tile < tiles) load<0>(task, tile);
         // Late, so that work goes to the block that will be free first.
         if (tile == tiles - 1 && threadIdx.x == 0) {
-          claim = atomicInc(&problem_.plan.header->next_prompt_item, item_count - 1);
+          claim = atomicInc(&problem_.plan.header->next_prefill_task, task_count - 1);
         }
-        if constexpr (Shape::kWidensKeys) fetch_codes(item, 0, tile + 1);
-        if (tile > 0) load<1>(item, tile - 1);
-        if constexpr (Shape::kWidensKeys) fetch_codes(item, 1, tile);
+        if constexpr (Shape::kWidensKeys) fetch_codes(task, 0, tile + 1);
+        if (tile > 0) load<1>(task, tile - 1);
+        if constexpr (Shape::kWidensKeys) fetch_codes(task, 1, tile);
       }
-      if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prompt_sms + claim;
+      if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prefill_sms + claim;
       meet(kProducerBarrier, kWarpgroup);
       const unsigned next = shared_.claimed[turn];
-      items.advance(Shape::kItems);
-      if (next >= item_count) break;
-      item = item_at(next);
+      tasks.advance(Shape::kTasks);
+      if (next >= task_count) break;
+      task = task_at(next);
     }
-    announce({}, items);
+    announce({}, tasks);
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
@@ -117,47 +117,47 @@ class PromptProducer {
   static constexpr int kTilePanelBytes = Shape::Ring::kTilePanelBytes;
 
   // Within a span: a few heads at a time, and for those the longest rows first.
-  __device__ PromptItem item_at(int index) const {
+  __device__ PrefillTask task_at(int index) const {
     const int kv_heads = problem_.shape.kv_heads;
-    const PromptJob job = problem_.plan.prompt_jobs[index / kv_heads];
-    const int jobs = ceil_div(job.rows.count, kPromptRows);
-    const int local = index - job.first_job * kv_heads;
-    const int rank = local / job.heads_together;
-    const int first = (jobs - 1 - rank % jobs) * kPromptRows;
-    const RowRange rows{job.rows.batch_row, job.rows.start, first,
-                        min(kPromptRows, job.rows.count - first)};
+    const PrefillWorkItem item = problem_.plan.prefill_items[index / kv_heads];
+    const int items = ceil_div(item.rows.count, kPrefillRows);
+    const int local = index - item.first_item * kv_heads;
+    const int rank = local / item.heads_together;
+    const int first = (items - 1 - rank % items) * kPrefillRows;
+    const RowRange rows{item.rows.batch_row, item.rows.start, first,
+                        min(kPrefillRows, item.rows.count - first)};
     const int begin =
         rows.begin(problem_.group, problem_.shape.window) & -(1 << box_shift(problem_.page_shift));
     const int end = rows.end(problem_.group);
-    return {rows,      rank / jobs * job.heads_together + local % job.heads_together,
-            job.table, begin,
-            end,       ceil_div(end - begin, kTokens)};
+    return {rows,       rank / items * item.heads_together + local % item.heads_together,
+            item.table, begin,
+            end,        ceil_div(end - begin, kTokens)};
   }
 
-  __device__ void announce(const PromptItem& item, const RingCursor& items) {
+  __device__ void announce(const PrefillTask& task, const RingCursor& tasks) {
     constexpr int kChunks = kDim / 8;
-    shared_.item_empty[items.slot].wait(items.parity ^ 1);
+    shared_.task_empty[tasks.slot].wait(tasks.parity ^ 1);
     const auto* queries = static_cast<const std::uint16_t*>(problem_.queries.data);
     const int chunk = threadIdx.x % kChunks;
 #pragma unroll 2
-    for (int row = threadIdx.x / kChunks; row < kPromptRows && item.rows.count > 0;
+    for (int row = threadIdx.x / kChunks; row < kPrefillRows && task.rows.count > 0;
          row += kWarpgroup / kChunks) {
-      const int real_row = min(row, item.rows.count - 1);
-      copy_16(shared_address(shared_.queries[items.slot]) + swizzled(row, chunk),
-              queries + problem_.element(problem_.queries, item.rows, real_row, item.kv_head) +
+      const int real_row = min(row, task.rows.count - 1);
+      copy_16(shared_address(shared_.queries[tasks.slot]) + swizzled(row, chunk),
+              queries + problem_.element(problem_.queries, task.rows, real_row, task.kv_head) +
                   8 * chunk,
               row == real_row);
     }
-    shared_.item_full[items.slot].arrive_after_copies();
+    shared_.task_full[tasks.slot].arrive_after_copies();
     if (threadIdx.x == 0) {
-      shared_.items[items.slot] = item;
-      shared_.item_full[items.slot].arrive();
+      shared_.tasks[tasks.slot] = task;
+      shared_.task_full[tasks.slot].arrive();
     }
   }
 
-  // `kHalf` is 0 for keys and 1 for values. Values past the item's end arrive as zeros.
+  // `kHalf` is 0 for keys and 1 for values. Values past the task's end arrive as zeros.
   template <int kHalf>
-  __device__ void load(const PromptItem& item, int tile) {
+  __device__ void load(const PrefillTask& task, int tile) {
     RingCursor& ring = rings_[kHalf];
     uint4 codes[kCodes];
     if constexpr (Shape::kWidensKeys) {
@@ -169,16 +169,16 @@ class PromptProducer {
       read_value_codes(codes);
       widen(codes, kHalf, ring);
     } else if (threadIdx.x < 32) {
-      const TileBox box = find_box(item, kHalf, tile);
+      const TileBox box = find_box(task, kHalf, tile);
       if constexpr (kFp8) {
-        copy_boxes(find_box(item, 1, tile), shared_.codes[copied_codes_],
+        copy_boxes(find_box(task, 1, tile), shared_.codes[copied_codes_],
                    shared_.codes_full[copied_codes_]);
         copied_codes_ ^= 1;
       }
       shared_.ring.empty[kHalf][ring.slot].wait(ring.parity ^ 1);
       copy_boxes(box, shared_.ring.tile(kHalf, ring.slot), shared_.ring.full[kHalf][ring.slot]);
     }
-    ring.advance(Shape::kStages);
+    ring.advance(Shape::kBuffers);
   }
 
   // A lane of the first warp has one panel of one box of a tile.
@@ -191,14 +191,14 @@ class PromptProducer {
   // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
   // after it (see `sliding_map`). Only values need that: stale keys give scores that the mask
   // replaces.
-  __device__ TileBox find_box(const PromptItem& item, int half, int tile) const {
+  __device__ TileBox find_box(const PrefillTask& task, int half, int tile) const {
     const int shift = box_shift(problem_.page_shift);
     const int token = threadIdx.x / kPanels << shift;
-    const int position = item.begin + tile * kTokens + token;
-    if (token >= kTokens || position >= item.end) return {token, 1 << shift, 0};
-    const int part = half * problem_.shape.kv_heads + item.kv_head;
-    const std::uint64_t offset = problem_.kv_offset(item.table, part, position, kRowBytes);
-    const int cut = half == 0 ? 0 : max(position + (1 << shift) - item.end, 0);
+    const int position = task.begin + tile * kTokens + token;
+    if (token >= kTokens || position >= task.end) return {token, 1 << shift, 0};
+    const int part = half * problem_.shape.kv_heads + task.kv_head;
+    const std::uint64_t offset = problem_.kv_offset(task.table, part, position, kRowBytes);
+    const int cut = half == 0 ? 0 : max(position + (1 << shift) - task.end, 0);
     return {token, cut, static_cast<int>((offset - cut * kRowBytes) / Shape::kLineBytes)};
   }
 
@@ -224,20 +224,20 @@ class PromptProducer {
   }
 
   // Commits one group of copies, which is empty past the last tile.
-  __device__ void fetch_codes(const PromptItem& item, int half, int tile) {
-    if (tile < item.tiles) {
-      const int part = half * problem_.shape.kv_heads + item.kv_head;
+  __device__ void fetch_codes(const PrefillTask& task, int half, int tile) {
+    if (tile < task.tiles) {
+      const int part = half * problem_.shape.kv_heads + task.kv_head;
       std::int64_t offsets[kCodes];
-      const int first = item.begin + tile * kTokens;
+      const int first = task.begin + tile * kTokens;
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
-        const int position = min(first + code_row(i), item.end - 1);
-        offsets[i] = problem_.kv_offset(item.table, part, position, kRowBytes);
+        const int position = min(first + code_row(i), task.end - 1);
+        offsets[i] = problem_.kv_offset(task.table, part, position, kRowBytes);
       }
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
         copy_16(shared_address(&shared_.codes[half][i][threadIdx.x]),
-                problem_.layer + 16 * code_chunk() + offsets[i], first + code_row(i) < item.end);
+                problem_.layer + 16 * code_chunk() + offsets[i], first + code_row(i) < task.end);
       }
     }
     commit_copies();

@@ -62,23 +62,23 @@ struct Barrier {
   }
 };
 
-// A place in a ring of stages, each with a barrier for "filled" and one for "read".
+// A place in a ring of buffers, each with a barrier for "filled" and one for "read".
 struct RingCursor {
-  SharedAddress barriers;  // 16 bytes per stage
-  int stages;
-  int stage = 0;
+  SharedAddress barriers;  // 16 bytes per buffer
+  int buffers;
+  int buffer = 0;
   int parity = 0;
 
-  __device__ Barrier filled() const { return {barriers + 16 * stage}; }
-  __device__ Barrier read() const { return {barriers + 16 * stage + 8}; }
+  __device__ Barrier filled() const { return {barriers + 16 * buffer}; }
+  __device__ Barrier read() const { return {barriers + 16 * buffer + 8}; }
   __device__ void advance() {
-    if (++stage < stages) return;
-    stage = 0;
+    if (++buffer < buffers) return;
+    buffer = 0;
     parity ^= 1;
   }
   __device__ void retreat() {
-    if (stage-- > 0) return;
-    stage = stages - 1;
+    if (buffer-- > 0) return;
+    buffer = buffers - 1;
     parity ^= 1;
   }
   __device__ void init_all(int readers, int writers = 1) const {

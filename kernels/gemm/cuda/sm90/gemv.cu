@@ -32,12 +32,13 @@ struct DenseArgs {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Attention runs while its output's weight is loaded, and its own loads would queue up behind
-// those. So until x is there, a paced block asks for a stage about as often as memory delivers one.
+// those. So until x is there, a paced block asks for a buffer about as often as memory delivers
+// one.
 __device__ void load_tiles(const DenseArgs& args, Ring& ring, std::uint32_t shared) {
-  constexpr int kStageCycles = 1200;
+  constexpr int kBufferCycles = 1200;
   const auto pause = [&] {
     if (!args.paced) return;
-    const auto until = clock64() + kStageCycles;
+    const auto until = clock64() + kBufferCycles;
     while (*static_cast<volatile int*>(&ring.waiting) != 0 && clock64() < until) __nanosleep(50);
   };
   HalfLoader loader(args.weight, args.layout, ring, shared);
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   linear::RopeColumns rope;
   if (kRotates && finishes && lane() < 2) rope.find_line(op.rope, token);
   TileConsumer<Stored> consumer(args.weight, args.layout, ring, shared);
-  const std::uint32_t x = InputStage<T, Stored>::own_row(args.layout, shared);
+  const std::uint32_t x = InputRows<T, Stored>::own_row(args.layout, shared);
   const bool gated = work.spacing == kHalfRows;
   const auto out_type = static_cast<DType>(held(static_cast<int>(op.out.values.dtype)));
   const T* biases = held_row<T>(op.bias, 0, finishes);
@@ -78,11 +79,11 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   void* out = held_row<void>(op.out.values, token, true);
   const float out_scale = linear::row_scale(op.out, 0);
   const int own_col = held(lane() / kHalfRows % 2 * args.weight.gap + lane() % kHalfRows);
-  const InputStage<T, Stored> input(op.x, args.layout, shared);
+  const InputRows<T, Stored> input(op.x, args.layout, shared);
   wait_for_previous_kernel();
   release_next_kernel();
   ring.waiting = 0;
-  input.stage();
+  input.buffer();
 
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
@@ -151,10 +152,7 @@ void run_cuda(const Gemv& op, CudaStream& stream) {
       fits_rings && !op.x.norm.present()};
   with_types(x.dtype, op.weight.values.dtype, [&]<class T, class Stored>(T, Stored) {
     launch(rotates ? gemv_kernel<T, Stored, true> : gemv_kernel<T, Stored, false>,
-           {.blocks = dim3(blocks),
-            .threads = kThreads,
-            .shared = args.layout.bytes,
-            .dependent = true},
+           {.blocks = dim3(blocks), .threads = kThreads, .shared = args.layout.bytes, .pdl = true},
            stream, args);
   });
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 // What Hopper's kernels for few rows share. A block takes tiles of 16 weight rows, in two halves of
-// 8. A thread for each half fills a ring of stages by TMA, and never waits for the kernel ahead. A
-// stage has up to eight 128-byte slices of a tile, one for each warp that multiplies. Blocks take
+// 8. A thread for each half fills a ring of buffers by TMA, and never waits for the kernel ahead. A
+// buffer has up to eight 128-byte slices of a tile, one for each warp that multiplies. Blocks take
 // half an SM, so that one kernel's ring fills while the other computes. The rows of x are "tokens",
 // and take the narrow side of mma.sync.
 //
@@ -25,8 +25,8 @@ constexpr int kConsumers = 32 * kWarps;
 constexpr int kThreads = kConsumers + 64;
 constexpr int kTileRows = 16;
 constexpr int kHalfRows = kTileRows / 2;
-constexpr int kMostStages = 16;
-constexpr int kStageScales = 12;                     // of a half: its rows', or its slices' blocks'
+constexpr int kMostBuffers = 16;
+constexpr int kBufferScales = 12;                    // of a half: its rows', or its slices' blocks'
 constexpr int kSumsStride = kWarps * kTileRows + 4;  // floats, from token to token
 static_assert(kGemvSliceBytes == kSliceBytes);
 
@@ -49,17 +49,17 @@ struct Weight {
       : gap(static_cast<int>(gap)),
         slices(static_cast<int>(weight.values.cols * size_of(weight.values.dtype)) / kSliceBytes),
         steps(ceil_div(slices, kWarps)),
-        stage_slices(ceil_div(slices, steps)),
+        buffer_slices(ceil_div(slices, steps)),
         scaling(weight.scaling),
         scales(weight.scales),
-        map(stacked_slice_map(weight.values, kHalfRows, stage_slices)) {}
+        map(stacked_slice_map(weight.values, kHalfRows, buffer_slices)) {}
 
-  TM_PORTABLE int stage_bytes() const { return stage_slices * kTileRows * kSliceBytes; }
+  TM_PORTABLE int buffer_bytes() const { return buffer_slices * kTileRows * kSliceBytes; }
 
   int gap;
   int slices;  // of a row
-  int steps;   // stages that a row takes
-  int stage_slices;
+  int steps;   // buffers that a row takes
+  int buffer_slices;
   Scaling scaling;
   const float* scales;
   CUtensorMap map;
@@ -76,8 +76,8 @@ struct Layout {
     constexpr int kLeastRing = 64 * 1024;
     const int sums_bytes = 2 * set_bytes();
     const int rest = sums_bytes + static_cast<int>(x_rows) * x_stride;
-    stages = std::min(std::max(kHalfSm - rest, kLeastRing) / weight.stage_bytes(), kMostStages);
-    sums_at = stages * weight.stage_bytes();
+    buffers = std::min(std::max(kHalfSm - rest, kLeastRing) / weight.buffer_bytes(), kMostBuffers);
+    sums_at = buffers * weight.buffer_bytes();
     x_at = sums_at + sums_bytes;
     bytes = sums_at + rest;
   }
@@ -87,18 +87,18 @@ struct Layout {
   }
 
   int tokens;
-  int warp_shift;  // 1 << warp_shift warps stage each token
+  int warp_shift;  // 1 << warp_shift warps buffer each token
   int x_stride;    // padded, to spread tokens over the banks
-  int stages;
+  int buffers;
   int sums_at;
   int x_at;
   int bytes;
 };
 
 struct Ring {
-  ptx::Barrier full[kMostStages];
-  ptx::Barrier empty[kMostStages];
-  alignas(16) float scales[kMostStages][2][kStageScales];
+  ptx::Barrier full[kMostBuffers];
+  ptx::Barrier empty[kMostBuffers];
+  alignas(16) float scales[kMostBuffers][2][kBufferScales];
   int waiting;  // for the kernel ahead
 };
 
@@ -146,7 +146,7 @@ __device__ inline void store_shared(std::uint32_t address, float value) {
 // A barrier of the whole block must follow.
 __device__ inline void init_ring(Ring& ring, const Weight& weight) {
   if (threadIdx.x == kConsumers) linear::prefetch_map(weight.map);
-  if (threadIdx.x >= kMostStages) return;
+  if (threadIdx.x >= kMostBuffers) return;
   ring.full[threadIdx.x].init(2);
   ring.empty[threadIdx.x].init(kWarps);
   ring.waiting = 1;
@@ -157,23 +157,23 @@ class RingPlace {
  public:
   __device__ RingPlace(const Weight& weight, const Layout& layout, Ring& ring)
       : barriers_(held(ptx::shared_address(&ring))),
-        stages_(held(layout.stages)),
-        stage_bytes_(held(weight.stage_bytes())) {}
+        buffers_(held(layout.buffers)),
+        buffer_bytes_(held(weight.buffer_bytes())) {}
 
   __device__ linear::Barrier full() const { return {barriers_ + 8 * at_.slot}; }
-  __device__ linear::Barrier empty() const { return {full().address + 8 * kMostStages}; }
+  __device__ linear::Barrier empty() const { return {full().address + 8 * kMostBuffers}; }
   __device__ std::uint32_t scales() const {
-    return barriers_ + 16 * kMostStages + at_.slot * 8 * kStageScales;
+    return barriers_ + 16 * kMostBuffers + at_.slot * 8 * kBufferScales;
   }
-  __device__ int offset() const { return at_.slot * stage_bytes_; }
-  __device__ int half_bytes() const { return stage_bytes_ >> 1; }
+  __device__ int offset() const { return at_.slot * buffer_bytes_; }
+  __device__ int half_bytes() const { return buffer_bytes_ >> 1; }
   __device__ int parity() const { return at_.parity; }
-  __device__ void advance() { at_.advance(stages_); }
+  __device__ void advance() { at_.advance(buffers_); }
 
  private:
   std::uint32_t barriers_;
-  int stages_;
-  int stage_bytes_;
+  int buffers_;
+  int buffer_bytes_;
   ptx::RingCursor at_;
 };
 
@@ -187,22 +187,22 @@ class HalfLoader {
         to_(held(shared + half() * at_.half_bytes())),
         row_offset_(held(half() * weight.gap)),
         slices_(held(weight.slices)),
-        stage_slices_(held(weight.stage_slices)),
+        buffer_slices_(held(weight.buffer_slices)),
         scaling_(static_cast<Scaling>(held(static_cast<int>(weight.scaling)))),
         scales_(held(weight.scales)) {}
 
-  // All slices of the tile that starts with this row. `after_stage()` follows each.
-  template <class AfterStage>
-  __device__ void load(int first_row, const AfterStage& after_stage) {
+  // All slices of the tile that starts with this row. `after_buffer()` follows each.
+  template <class AfterBuffer>
+  __device__ void load(int first_row, const AfterBuffer& after_buffer) {
     const int row = first_row + row_offset_;
     const bool blocks = scaling_ == Scaling::kBlock;
     const int padded_slices = (slices_ + 3) & -4;
     const float* scales = scales_ + (blocks ? (row >> 7) * padded_slices : row);
     static_assert(kScaleBlock == 1 << 7);
 #pragma unroll 1
-    for (int slice = 0; slice < slices_; slice += stage_slices_, at_.advance()) {
+    for (int slice = 0; slice < slices_; slice += buffer_slices_, at_.advance()) {
       const int first_scale = blocks ? slice & -4 : 0;  // a bulk copy moves multiples of 16 bytes
-      const int scale_bytes = blocks ? 4 * min(kStageScales, padded_slices - first_scale)
+      const int scale_bytes = blocks ? 4 * min(kBufferScales, padded_slices - first_scale)
                                      : (scaling_ == Scaling::kRow ? 4 * kHalfRows : 0);
       const linear::Barrier full = at_.full();
       at_.empty().wait(at_.parity() ^ 1);
@@ -214,10 +214,10 @@ class HalfLoader {
           "l"(static_cast<std::uint64_t>(linear::CachePolicy::kEvictFirst))
           : "memory");
       if (scale_bytes > 0) {
-        linear::load_bytes(at_.scales() + half() * 4 * kStageScales, scales + first_scale,
+        linear::load_bytes(at_.scales() + half() * 4 * kBufferScales, scales + first_scale,
                            scale_bytes, full);
       }
-      after_stage();
+      after_buffer();
     }
   }
 
@@ -229,7 +229,7 @@ class HalfLoader {
   std::uint32_t to_;
   int row_offset_;
   int slices_;
-  int stage_slices_;
+  int buffer_slices_;
   Scaling scaling_;
   const float* scales_;
 };
@@ -244,8 +244,8 @@ class TileConsumer {
     const int row = lane() / 4;
     const int token = lane() % 4 * 2;
     slices_ = held(weight.slices);
-    stage_slices_ = held(weight.stage_slices);
-    own_end_ = held(warp() < weight.stage_slices ? weight.slices - warp() : 0);
+    buffer_slices_ = held(weight.buffer_slices);
+    own_end_ = held(warp() < weight.buffer_slices ? weight.slices - warp() : 0);
     weights_ = held(shared + (warp() * kHalfRows + row) * kSliceBytes + 16 * (token ^ row));
     x_offset_ = held((8 * warp() + token) * 16 * kRuns);
     scale_offset_ = held(4 * (weight.scaling == Scaling::kRow ? row : warp()));
@@ -265,7 +265,7 @@ class TileConsumer {
   // `Math<Stored>`, or is zeros if that is 0.
   __device__ void add(std::uint32_t x) {
 #pragma unroll 1
-    for (int slice = 0; slice < slices_; slice += stage_slices_, at_.advance()) {
+    for (int slice = 0; slice < slices_; slice += buffer_slices_, at_.advance()) {
       if (slice < own_end_) {
         add_slice(x, slice);
       } else {
@@ -328,7 +328,7 @@ class TileConsumer {
       fold();
       const std::uint32_t scale = at_.scales() + scale_offset_ + 4 * (slice & scale_mask_);
       scales_[0] = load_shared_float(scale);
-      scales_[1] = load_shared_float(scale + 4 * kStageScales);
+      scales_[1] = load_shared_float(scale + 4 * kBufferScales);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -350,13 +350,13 @@ class TileConsumer {
 
   RingPlace at_;
   int slices_;
-  int stage_slices_;
-  int own_end_;            // stages that start before this slice have one for this warp
-  std::uint32_t weights_;  // the lane's first chunk in the first stage
+  int buffer_slices_;
+  int own_end_;            // buffers that start before this slice have one for this warp
+  std::uint32_t weights_;  // the lane's first chunk in the first buffer
   int x_offset_;
   int scale_offset_;
   int scale_mask_;
-  int scaled_;  // by the stages' scales
+  int scaled_;  // by the buffers' scales
   float tensor_scale_;
   int own_tokens_;  // of the two that the lane has sums of, and more
   int finishes_;

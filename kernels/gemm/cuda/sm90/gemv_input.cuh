@@ -8,10 +8,10 @@ namespace tokenmill::gemv {
 
 // Brings x, of type `T`, to shared memory as `Math<Stored>`, normalised. A thread has chunks of 8.
 template <class T, class Stored>
-class InputStage {
+class InputRows {
  public:
   // May come before the wait for the previous kernel.
-  __device__ InputStage(const GemvInput& x, const Layout& layout, std::uint32_t shared) {
+  __device__ InputRows(const GemvInput& x, const Layout& layout, std::uint32_t shared) {
     const int token = warp() >> layout.warp_shift;
     const int threads = 32 << layout.warp_shift;
     const int first = threadIdx.x & (threads - 1);
@@ -35,7 +35,7 @@ class InputStage {
   }
 
   // It ends with a barrier.
-  __device__ void stage() const {
+  __device__ void buffer() const {
     uint4 words[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) words[i] = i < count_ ? __ldcg(from_ + i * step_) : uint4{};

@@ -36,7 +36,7 @@ class HeldTile {
   }
 
   __device__ void write(int box, WarpOutput& output, const CUtensorMap& map, bool add) const {
-    stage<Out>(box, output);
+    buffer<Out>(box, output);
     output.send({map, col_ / kBoxCols + box, row_}, add);
   }
 
@@ -45,8 +45,8 @@ class HeldTile {
   static constexpr int kBoxPairs = kBoxCols / 4;
 
   template <class Stored>
-  __device__ void stage(int box, WarpOutput& output) const {
-    output.stage<Stored>([&](int pair) { return codes_[box * kBoxPairs + pair]; });
+  __device__ void buffer(int box, WarpOutput& output) const {
+    output.buffer<Stored>([&](int pair) { return codes_[box * kBoxPairs + pair]; });
   }
 
   std::uint32_t codes_[kSteps * kBoxPairs];
@@ -159,10 +159,10 @@ class HeldHeads : public HeldTile<Out> {
       row = batch.pool + page + op.cache.state.offset + line * kHeadDim * size_of(op.cache.dtype);
     }
     if (op.cache.dtype != DType::kFp8) {
-      this->template stage<Out>(box, output);
+      this->template buffer<Out>(box, output);
       output.scatter(row, box % 2 * kSliceBytes);
     } else if (box % 2 == 0) {
-      this->template stage<Fp8>(box, output);
+      this->template buffer<Fp8>(box, output);
       output.scatter(row, 0);
     }
   }

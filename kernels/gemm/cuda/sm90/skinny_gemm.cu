@@ -1,8 +1,8 @@
 // Hopper's GEMM for few rows, whose time is that of reading the weight once. The weight takes
-// wgmma's 64-row side and the rows of x ("tokens") its narrow side. One warp feeds a ring of stages
-// with the copy engine, and fills it with weights while the kernels ahead still run, which hides
-// norms and attention. Where tiles are too few for the SMs, a cluster splits the inputs and adds
-// its sums in the order of its ranks.
+// wgmma's 64-row side and the rows of x ("tokens") its narrow side. One warp feeds a ring of
+// buffers with the copy engine, and fills it with weights while the kernels ahead still run, which
+// hides norms and attention. Where tiles are too few for the SMs, a cluster splits the inputs and
+// adds its sums in the order of its ranks.
 
 #include <algorithm>
 
@@ -13,14 +13,14 @@
 namespace tokenmill::linear {
 namespace {
 
-constexpr int kMostStreamingStages = 32;
+constexpr int kMostSkinnyBuffers = 32;
 constexpr int kMostRotatedRows = 16;  // so that a thread finishes one row at most
 constexpr std::int64_t kWholeSmWeightBytes = 16 << 20;
 constexpr std::int64_t kMostPrefetchedBytes = 6 << 20;  // 2 microseconds of an H100's reads
 
 // A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows, and under
 // RoPE, rows of a head's first half and their partners.
-struct StreamingShape {
+struct SkinnyShape {
   int tokens;
   int groups;
 
@@ -28,10 +28,10 @@ struct StreamingShape {
   TM_PORTABLE constexpr int weight_bytes() const { return weight_rows() * kSliceBytes; }
   TM_PORTABLE constexpr int slice_bytes() const { return weight_bytes() + tokens * kSliceBytes; }
   TM_PORTABLE constexpr int sums_stride() const { return weight_rows() + 4; }
-  // After the stages: the barriers, a scale per token, and a tile of sums. Block scales add a scale
-  // per token for each stage.
+  // After the buffers: the barriers, a scale per token, and a tile of sums. Block scales add a
+  // scale per token for each buffer.
   TM_PORTABLE constexpr int fixed_bytes() const {
-    return 16 * kMostStreamingStages + 4 * tokens * (1 + sums_stride());
+    return 16 * kMostSkinnyBuffers + 4 * tokens * (1 + sums_stride());
   }
   TM_PORTABLE int tile_cols(const Gemm& op) const {
     return op.epilogue == Epilogue::kSwiGlu ? weight_rows() / 2 : weight_rows();
@@ -56,11 +56,11 @@ struct WeightPieces {
   int bytes = 0;
 };
 
-struct StreamingArgs {
+struct SkinnyArgs {
   CUtensorMap weight;
   CUtensorMap x;
   Gemm op;
-  StreamingPlan plan;
+  SkinnyPlan plan;
   WeightPieces next;
   RopeAndCache rope;  // its `qkv` is absent if there is none
 };
@@ -68,8 +68,8 @@ struct StreamingArgs {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class T, int kTokens, int kGroups, bool kRotates>
-class StreamingBlock {
-  static constexpr StreamingShape kShape{kTokens, kGroups};
+class SkinnyBlock {
+  static constexpr SkinnyShape kShape{kTokens, kGroups};
   static constexpr int kHalfRows = kShape.weight_rows() / 2;
   static constexpr int kWeightBytes = kShape.weight_bytes();
   static constexpr int kSliceStride = kShape.slice_bytes();
@@ -84,12 +84,12 @@ class StreamingBlock {
   };
 
  public:
-  __device__ StreamingBlock(const StreamingArgs& args, std::byte* shared)
-      : args_(args), op_(args.op), plan_(args.plan), stages_(shared_address(shared)) {
-    const StreamingShape shape{kTokens, kGroups};
-    const int ring_bytes = plan_.stages * plan_.slices * kSliceStride;
-    ring_ = {stages_ + ring_bytes, plan_.stages};
-    token_scales_ = reinterpret_cast<float*>(shared + ring_bytes + 16 * kMostStreamingStages);
+  __device__ SkinnyBlock(const SkinnyArgs& args, std::byte* shared)
+      : args_(args), op_(args.op), plan_(args.plan), buffers_(shared_address(shared)) {
+    const SkinnyShape shape{kTokens, kGroups};
+    const int ring_bytes = plan_.buffers * plan_.slices * kSliceStride;
+    ring_ = {buffers_ + ring_bytes, plan_.buffers};
+    token_scales_ = reinterpret_cast<float*>(shared + ring_bytes + 16 * kMostSkinnyBuffers);
     split_shift_ = __ffs(plan_.splits) - 1;
     rank_ = static_cast<int>(blockIdx.x) & (plan_.splits - 1);
     const int steps = ceil_div(input_slices(op_), plan_.slices);
@@ -150,11 +150,11 @@ class StreamingBlock {
     return {index % token_tiles_ * kTokens, index / token_tiles_ * tile_cols_};
   }
   __device__ float* sums_tile() const { return token_scales_ + kTokens; }
-  __device__ float* group_scales(int stage) const {
-    return sums_tile() + kTokens * (kSumsStride + stage);
+  __device__ float* group_scales(int buffer) const {
+    return sums_tile() + kTokens * (kSumsStride + buffer);
   }
   __device__ SharedAddress slice_at(const RingCursor& ring, int slice) const {
-    return stages_ + (ring.stage * plan_.slices + slice) * kSliceStride;
+    return buffers_ + (ring.buffer * plan_.slices + slice) * kSliceStride;
   }
   __device__ void advance(Position& at) const {
     if (++at.step < steps_) return;
@@ -192,7 +192,7 @@ class StreamingBlock {
                                                       ring.filled());
     }
     if (block_scaled()) {
-      load_bytes(shared_address(group_scales(ring.stage)),
+      load_bytes(shared_address(group_scales(ring.buffer)),
                  op_.x.scales + scale_index(op_.x, at.tile.token, first * kScaleBlock),
                  group_scale_bytes(at.tile), ring.filled());
     }
@@ -233,7 +233,7 @@ class StreamingBlock {
       block_scales[1] = op_.weight.scales + scale_index(op_.weight, weight_rows[1], 0);
     }
     const int group_offset = static_cast<int>(threadIdx.x) / 128 * 64 * kSliceBytes;
-    // FP8 tensor cores drop the low bits of a long sum, so as a rule each stage starts one afresh.
+    // FP8 tensor cores drop the low bits of a long sum, so as a rule each buffer starts one afresh.
     Sums fresh;
     Sums& sums = kFp8 ? fresh : totals;
     const int end_step = first_step_ + steps_;
@@ -253,7 +253,7 @@ class StreamingBlock {
       } while (++slice < plan_.slices);
       wait_for_slices<0>(sums);
       if (block_scaled()) {
-        const float* token_scales = group_scales(ring_.stage);
+        const float* token_scales = group_scales(ring_.buffer);
 #pragma unroll
         for (int i = 0; i < kTokens / 2; ++i) {
           totals[i] += sums[i] * (scales[i / 2 % 2] * token_scales[token_of(i)]);
@@ -362,16 +362,16 @@ class StreamingBlock {
     }
   }
 
-  const StreamingArgs& args_;
+  const SkinnyArgs& args_;
   const Gemm& op_;
-  const StreamingPlan& plan_;
-  SharedAddress stages_;
+  const SkinnyPlan& plan_;
+  SharedAddress buffers_;
   RingCursor ring_;
   float* token_scales_;
   int split_shift_;
   int rank_;
   int first_step_;
-  int steps_;  // stages per tile, in this block
+  int steps_;  // buffers per tile, in this block
   int tile_cols_;
   int token_tiles_;
   int tiles_;
@@ -382,30 +382,30 @@ class StreamingBlock {
 
 template <class T, int kTokens, int kGroups, bool kRotates = false>
 __global__ void __launch_bounds__(128 * kGroups + 32, kGroups == 1 ? 2 : 1)
-    streaming_gemm_kernel(const __grid_constant__ StreamingArgs args) {
+    skinny_gemm_kernel(const __grid_constant__ SkinnyArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) std::byte streaming_shared[];
-  StreamingBlock<T, kTokens, kGroups, kRotates>(args, streaming_shared).run();
+  extern __shared__ __align__(1024) std::byte skinny_shared[];
+  SkinnyBlock<T, kTokens, kGroups, kRotates>(args, skinny_shared).run();
 #endif
 }
 
 template <class T>
-auto streaming_kernel_for(const StreamingPlan& plan, bool rotates) {
-  if (rotates && plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1, true>;
-  if (rotates) return streaming_gemm_kernel<T, kMostRotatedRows, 1, true>;
-  if (plan.tokens == 8) return streaming_gemm_kernel<T, 8, 1>;
-  if (plan.tokens == 16) return streaming_gemm_kernel<T, 16, 1>;
-  if (plan.tokens == 32) return streaming_gemm_kernel<T, 32, 1>;
-  if (plan.tokens == 64 && plan.groups == 1) return streaming_gemm_kernel<T, 64, 1>;
-  if (plan.tokens == 64) return streaming_gemm_kernel<T, 64, 2>;
-  return streaming_gemm_kernel<T, 128, 2>;
+auto skinny_kernel_for(const SkinnyPlan& plan, bool rotates) {
+  if (rotates && plan.tokens == 8) return skinny_gemm_kernel<T, 8, 1, true>;
+  if (rotates) return skinny_gemm_kernel<T, kMostRotatedRows, 1, true>;
+  if (plan.tokens == 8) return skinny_gemm_kernel<T, 8, 1>;
+  if (plan.tokens == 16) return skinny_gemm_kernel<T, 16, 1>;
+  if (plan.tokens == 32) return skinny_gemm_kernel<T, 32, 1>;
+  if (plan.tokens == 64 && plan.groups == 1) return skinny_gemm_kernel<T, 64, 1>;
+  if (plan.tokens == 64) return skinny_gemm_kernel<T, 64, 2>;
+  return skinny_gemm_kernel<T, 128, 2>;
 }
 
-int streaming_stage_bytes(const StreamingPlan& plan) {
-  return plan.slices * StreamingShape{plan.tokens, plan.groups}.slice_bytes();
+int skinny_buffer_bytes(const SkinnyPlan& plan) {
+  return plan.slices * SkinnyShape{plan.tokens, plan.groups}.slice_bytes();
 }
 
-WeightPieces pieces_of(const Matrix& weight, const StreamingPlan& plan) {
+WeightPieces pieces_of(const Matrix& weight, const SkinnyPlan& plan) {
   const int blocks = plan.clusters * plan.splits;
   const auto per_block = [&](std::int64_t bytes) { return bytes / blocks / 256 * 256; };
   if (!plan.prefetches) return {};
@@ -413,45 +413,45 @@ WeightPieces pieces_of(const Matrix& weight, const StreamingPlan& plan) {
           static_cast<int>(per_block(std::min(weight.bytes() / 8, kMostPrefetchedBytes)))};
 }
 
-void launch_streaming(const Gemm& op, const RopeAndCache& rope, const StreamingPlan& plan,
-                      CudaStream& stream) {
-  const StreamingShape shape{plan.tokens, plan.groups};
-  const StreamingArgs args{slice_map(op.weight.values, shape.weight_rows() / 2),
-                           slice_map(op.x.values, plan.tokens),
-                           op,
-                           plan,
-                           pieces_of(op.next_weight, plan),
-                           rope};
+void launch_skinny(const Gemm& op, const RopeAndCache& rope, const SkinnyPlan& plan,
+                   CudaStream& stream) {
+  const SkinnyShape shape{plan.tokens, plan.groups};
+  const SkinnyArgs args{slice_map(op.weight.values, shape.weight_rows() / 2),
+                        slice_map(op.x.values, plan.tokens),
+                        op,
+                        plan,
+                        pieces_of(op.next_weight, plan),
+                        rope};
   const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
   with_operand_type(op.x.values.dtype, [&]<class T>(T) {
     launch(
-        streaming_kernel_for<T>(plan, rope.qkv.present()),
+        skinny_kernel_for<T>(plan, rope.qkv.present()),
         {.blocks = dim3(plan.clusters * plan.splits),
          .threads = 128 * plan.groups + 32,
-         .shared = plan.stages * (streaming_stage_bytes(plan) + scale_bytes) + shape.fixed_bytes(),
+         .shared = plan.buffers * (skinny_buffer_bytes(plan) + scale_bytes) + shape.fixed_bytes(),
          .cluster = plan.splits,
-         .dependent = true},
+         .pdl = true},
         stream, args);
   });
 }
 
 }  // namespace
 
-StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
-  StreamingPlan plan{.tokens = 8, .splits = 1, .shares = shares};
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
+  SkinnyPlan plan{.tokens = 8, .splits = 1, .shares = shares};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
   // Without splits, only narrower tiles can spread a small weight over the SMs.
   while (gpu.deterministic && plan.tokens > 32 &&
-         2 * StreamingShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sm_count) {
+         2 * SkinnyShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sm_count) {
     plan.tokens /= 2;
   }
-  const bool many_tiles = StreamingShape{plan.tokens, 1}.tiles(op) > gpu.sm_count;
+  const bool many_tiles = SkinnyShape{plan.tokens, 1}.tiles(op) > gpu.sm_count;
   plan.groups = plan.tokens > 64 || (plan.tokens == 64 && many_tiles) ? 2 : 1;
   // Blocks that could share an SM get placed unevenly, which costs a large weight more than its
   // earlier start gains.
   // But tiles that are just too many to split in two would leave a third of the SMs or more unused,
   // so those are split in four, and three blocks share an SM.
-  const int narrow_tiles = StreamingShape{plan.tokens, 1}.tiles(op);
+  const int narrow_tiles = SkinnyShape{plan.tokens, 1}.tiles(op);
   const bool crowded = !gpu.deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sm_count &&
                        3 * narrow_tiles <= 2 * gpu.sm_count;
   const bool whole_sm =
@@ -459,7 +459,7 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool sha
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
   plan.one_sum = gpu.deterministic && !block_scaled;
   plan.slices = block_scaled ? 1 : (whole_sm && plan.groups == 1 ? 4 : 2);
-  const StreamingShape shape{plan.tokens, plan.groups};
+  const SkinnyShape shape{plan.tokens, plan.groups};
 
   const int tiles = shape.tiles(op);
   const int steps = ceil_div(input_slices(op), plan.slices);
@@ -480,25 +480,25 @@ StreamingPlan plan_streaming_gemm(const Gemm& op, const GpuTraits& gpu, bool sha
   const bool beside_attention = plan.tokens <= 16 && plan.splits > 1 && steps <= 16;
   int budget = (crowded ? 74 : 110) * 1024;
   if (whole_sm) budget = beside_attention ? 120 * 1024 : gpu.max_shared_bytes;
-  plan.stages = std::min(kMostStreamingStages,
-                         (budget - shape.fixed_bytes()) /
-                             (streaming_stage_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));
+  plan.buffers = std::min(kMostSkinnyBuffers,
+                          (budget - shape.fixed_bytes()) /
+                              (skinny_buffer_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));
   return plan;
 }
 
-void run_streaming_gemm(const Gemm& op, const StreamingPlan& plan, CudaStream& stream) {
-  launch_streaming(op, {}, plan, stream);
+void run_skinny_gemm(const Gemm& op, const SkinnyPlan& plan, CudaStream& stream) {
+  launch_skinny(op, {}, plan, stream);
 }
 
-bool suits_streaming_gemm(const GemmAndRope& op) {
+bool suits_skinny_gemm(const GemmAndRope& op) {
   const RopeAndCache& rope = op.rope;
   return op.gemm.x.values.rows <= kMostRotatedRows && rope.qkv.dtype != DType::kF32 &&
          rope.shape.head_dim % 64 == 0 && rope.angles.cols == rope.shape.head_dim &&
          !rope.query_norm.present() && !rope.key_norm.present();
 }
 
-void run_streaming_gemm(const GemmAndRope& op, CudaStream& stream) {
-  launch_streaming(op.gemm, op.rope, plan_streaming_gemm(op.gemm, stream.gpu()), stream);
+void run_skinny_gemm(const GemmAndRope& op, CudaStream& stream) {
+  launch_skinny(op.gemm, op.rope, plan_skinny_gemm(op.gemm, stream.gpu()), stream);
 }
 
 }  // namespace tokenmill::linear

@@ -1,7 +1,7 @@
 // Hopper's GEMM for many rows. A resident block per SM takes tiles of 128 rows of x by 256 of the
-// weight: one warp feeds a ring of stages, and two warpgroups multiply 64 rows each. The two blocks
-// of a cluster take the same weights, and each loads half of them for both. Scales, SwiGLU, RoPE
-// and quantisation are applied in registers.
+// weight: one warp feeds a ring of buffers, and two warpgroups multiply 64 rows each. The two
+// blocks of a cluster take the same weights, and each loads half of them for both. Scales, SwiGLU,
+// RoPE and quantisation are applied in registers.
 
 #include <algorithm>
 
@@ -16,8 +16,8 @@ enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a
 // SwiGLU's tiles may have halves of this many weights instead, where that evens out the last round.
 constexpr int kNarrowHalfRows = 112;
 
-// A job is two tiles, one for each block of a cluster. Most are two row tiles under one column
-// tile; an odd row tile at the end is taken two column tiles at a time, with nothing shared.
+// A work item is two tiles, one for each block of a cluster. Most are two row tiles under one
+// column tile; an odd row tile at the end is taken two column tiles at a time, with nothing shared.
 struct TiledArgs {
   CUtensorMap x;
   CUtensorMap weight;
@@ -27,7 +27,7 @@ struct TiledArgs {
   int slices;
   int col_tiles;
   int row_tiles;
-  int jobs;
+  int items;
   bool rounds;  // SwiGLU gives the bits of the separate ops
 };
 
@@ -62,7 +62,7 @@ class TiledBlock {
       : args_(args),
         op_(args.op),
         shared_(shared),
-        ring_{shared_address(shared.barriers), kTiledStages},
+        ring_{shared_address(shared.barriers), kTiledBuffers},
         output_(shared_address(shared.out[threadIdx.x / 32])) {}
 
   __device__ void run() {
@@ -81,7 +81,8 @@ class TiledBlock {
       if (threadIdx.x == 256) produce();
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-      for (int job = blockIdx.x / 2; job < args_.jobs; job += gridDim.x / 2) consume(tile_of(job));
+      for (int item = blockIdx.x / 2; item < args_.items; item += gridDim.x / 2)
+        consume(tile_of(item));
       write_held([](int /*step*/) {});
       output_.drain();
     }
@@ -92,16 +93,16 @@ class TiledBlock {
     return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
   }
 
-  // Jobs cross a band of rows before they move to the next two column tiles, so that those running
-  // together share both operands in the L2 cache. An odd row tile belongs to the last band.
-  __device__ Tile tile_of(int job) const {
+  // Work items cross a band of rows before they move to the next two column tiles, so that those
+  // running together share both operands in the L2 cache. An odd row tile belongs to the last band.
+  __device__ Tile tile_of(int item) const {
     const int rank = blockIdx.x % 2;
     const int row_pairs = args_.row_tiles / 2;
-    const int band = min(job / (kBandPairs * args_.col_tiles), (row_pairs - 1) / kBandPairs);
+    const int band = min(item / (kBandPairs * args_.col_tiles), (row_pairs - 1) / kBandPairs);
     const int first_pair = band * kBandPairs;
     const int pairs = min(kBandPairs, row_pairs - first_pair);
     const int odd = first_pair + pairs == row_pairs ? args_.row_tiles % 2 : 0;
-    const int in_band = job - first_pair * args_.col_tiles;
+    const int in_band = item - first_pair * args_.col_tiles;
     const int first_col = in_band / (2 * pairs + odd) * 2;
     const int place = in_band % (2 * pairs + odd) - odd;
     if (place < 0) return {2 * row_pairs * kTiledRows, (first_col + rank) * kTileCols, false};
@@ -110,13 +111,13 @@ class TiledBlock {
   }
 
   __device__ SharedAddress box_at(int box) const {
-    return shared_address(shared_.stages[ring_.stage][box]);
+    return shared_address(shared_.buffers[ring_.buffer][box]);
   }
 
   __device__ void produce() {
     const int rank = blockIdx.x % 2;
-    for (int job = blockIdx.x / 2; job < args_.jobs; job += gridDim.x / 2) {
-      const Tile tile = tile_of(job);
+    for (int item = blockIdx.x / 2; item < args_.items; item += gridDim.x / 2) {
+      const Tile tile = tile_of(item);
       for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
         const auto weights = [&](int half) {
           return Box{args_.weight, slice, tile.col + half * second_half()};
@@ -133,7 +134,7 @@ class TiledBlock {
       }
     }
     // The block must outlive the other's last signals to it.
-    for (int i = 0; i < kTiledStages; ++i, ring_.advance()) ring_.read().wait(ring_.parity ^ 1);
+    for (int i = 0; i < kTiledBuffers; ++i, ring_.advance()) ring_.read().wait(ring_.parity ^ 1);
   }
 
   __device__ static void release(const Product& product) {
@@ -233,7 +234,7 @@ class TiledBlock {
     const Matrix& out = op_.out.values;
 #pragma unroll
     for (int box = 0; box < ceil_div(kTileCols, kBoxCols); ++box) {
-      output_.stage<Out>(
+      output_.buffer<Out>(
           [&](int pair) { return codes(min(box * kBoxCols / 4 + pair, kTileCols / 4 - 1)); });
       if constexpr (kTileCols % kBoxCols == 0) {
         output_.send({args_.out, col / kBoxCols + box, row}, false);
@@ -287,14 +288,14 @@ struct Tiling {
       : half_rows(half_rows),
         row_tiles(static_cast<int>(ceil_div(op.x.values.rows, kTiledRows))),
         col_tiles(static_cast<int>(ceil_div(op.weight.values.rows, 2 * half_rows))),
-        jobs(row_tiles / 2 * col_tiles + row_tiles % 2 * ceil_div(col_tiles, 2)) {}
+        items(row_tiles / 2 * col_tiles + row_tiles % 2 * ceil_div(col_tiles, 2)) {}
 
-  int time(const GpuTraits& gpu) const { return ceil_div(jobs, gpu.sm_count / 2) * half_rows; }
+  int time(const GpuTraits& gpu) const { return ceil_div(items, gpu.sm_count / 2) * half_rows; }
 
   int half_rows;
   int row_tiles;
   int col_tiles;
-  int jobs;
+  int items;
 };
 
 // Narrow tiles read more for each product, so they must save a sixteenth.
@@ -318,16 +319,16 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
                        .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
                        .col_tiles = tiling.col_tiles,
                        .row_tiles = tiling.row_tiles,
-                       .jobs = tiling.jobs,
+                       .items = tiling.items,
                        .rounds = stream.deterministic()};
-  const int clusters = std::min(args.jobs, stream.gpu().sm_count / 2);
+  const int clusters = std::min(args.items, stream.gpu().sm_count / 2);
   with_operand_type(x.dtype, [&]<class T>(T) {
     launch(tiled_kernel_for<T>(op, rope.qkv.present(), tiling.half_rows),
            {.blocks = dim3(2 * clusters),
             .threads = 384,
             .shared = sizeof(TiledShared),
             .cluster = 2,
-            .dependent = true},
+            .pdl = true},
            stream, args);
   });
 }
@@ -350,8 +351,8 @@ bool suits_tiled_gemm(const GemmAndRope& op) {
 }
 
 double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu) {
-  const int jobs = choose_tiling(op, gpu).jobs;
-  return static_cast<double>(jobs) / round_up(jobs, gpu.sm_count / 2);
+  const int items = choose_tiling(op, gpu).items;
+  return static_cast<double>(items) / round_up(items, gpu.sm_count / 2);
 }
 
 void run_tiled_gemm(const Gemm& op, CudaStream& stream) { launch_tiled(op, {}, stream); }

@@ -13,7 +13,7 @@ constexpr int kWarpBoxBytes = kWarpBoxRows * kSliceBytes;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Two swizzled boxes of shared memory, used in turns. Each `stage` is followed by a `send` or a
+// Two swizzled boxes of shared memory, used in turns. Each `buffer` is followed by a `send` or a
 // `scatter`.
 class WarpOutput {
  public:
@@ -22,7 +22,7 @@ class WarpOutput {
 
   // `codes(pair)` is a pair as `narrow_pair<Out>` gives it, or as it is for FP32.
   template <class Out, class Codes>
-  __device__ void stage(const Codes& codes) {
+  __device__ void buffer(const Codes& codes) {
     box_ = both_ - box_;
     if (lane() == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
     __syncwarp();

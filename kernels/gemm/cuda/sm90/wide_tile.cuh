@@ -8,14 +8,14 @@
 namespace tokenmill::linear {
 
 constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under SwiGLU
-constexpr int kTiledStages = 4;
+constexpr int kTiledBuffers = 4;
 constexpr int kTiledBoxBytes = kTiledRows * kSliceBytes;
 
 struct TiledShared {
-  std::byte stages[kTiledStages][3][kTiledBoxBytes];  // x, then the two halves
-  std::byte out[8][2][kWarpBoxBytes];                 // two boxes for each warp
-  float weight_scales[2][2 * kTiledRows];             // for each warpgroup
-  std::uint64_t barriers[kTiledStages][2];
+  std::byte buffers[kTiledBuffers][3][kTiledBoxBytes];  // x, then the two halves
+  std::byte out[8][2][kWarpBoxBytes];                   // two boxes for each warp
+  float weight_scales[2][2 * kTiledRows];               // for each warpgroup
+  std::uint64_t barriers[kTiledBuffers][2];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

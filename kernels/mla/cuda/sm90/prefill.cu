@@ -1,4 +1,4 @@
-// Latent attention's expanded form on Hopper. One thread of a block claims items and loads them by
+// MLA's expanded form on Hopper. One thread of a block claims items and loads them by
 // TMA; two warpgroups run the loop of attention/flash.cuh over heads of 192 and 128.
 
 #include <numbers>
@@ -134,7 +134,7 @@ class ExpandedProducer {
 
   __device__ ptx::Barrier& take_slot(int half, int bytes) {
     const ptx::RingCursor at = rings_[half];
-    rings_[half].advance(ExpandedRing::kStages);
+    rings_[half].advance(ExpandedRing::kBuffers);
     shared_.ring.empty[half][at.slot].wait(at.parity ^ 1);
     shared_.ring.full[half][at.slot].arrive_expecting(bytes);
     return shared_.ring.full[half][at.slot];
@@ -279,9 +279,7 @@ void run_cuda(const GatherLatents& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
   launch(gather_latents_kernel,
-         {.blocks = dim3(op.lines.rows / kGatherWarps),
-          .threads = 32 * kGatherWarps,
-          .dependent = true},
+         {.blocks = dim3(op.lines.rows / kGatherWarps), .threads = 32 * kGatherWarps, .pdl = true},
          stream, op, Plan(op.plan, op.batch.rows));
 }
 
@@ -297,7 +295,7 @@ void run_cuda(const AttendExpanded& op, CudaStream& stream) {
            {.blocks = dim3(stream.gpu().sm_count),
             .threads = 3 * kWarpgroup,
             .shared = sizeof(ExpandedShared),
-            .dependent = true},
+            .pdl = true},
            stream, op, maps, Plan(op.plan, op.batch.rows));
   });
 }

@@ -1,4 +1,4 @@
-// Two kernels on the tiles of linear/gemv.cuh. Every block of both chooses all rows' experts for
+// Two kernels on the tiles of gemv.cuh. Every block of both chooses all rows' experts for
 // itself, which takes less time than hearing of them. The first multiplies all tokens by each
 // expert that any chose. In the second a tile's slices run over all those experts, so its sums are
 // final.
@@ -110,9 +110,9 @@ struct GateUpTile {
 };
 
 // Copies `gated` to shared memory, a warp for each pair's row.
-class GatedStage {
+class GatedRows {
  public:
-  __device__ GatedStage(const Matrix& gated, const Layout& layout, std::uint32_t shared)
+  __device__ GatedRows(const Matrix& gated, const Layout& layout, std::uint32_t shared)
       : from_(held(gated.at<std::byte>(warp(), 8 * lane()))),
         to_(held(shared + layout.x_at + warp() * layout.x_stride + 16 * lane())),
         pairs_(held(static_cast<int>(gated.rows) - warp())),
@@ -121,7 +121,7 @@ class GatedStage {
         to_stride_(held(layout.x_stride)) {}
 
   // It ends with a barrier.
-  __device__ void stage() const {
+  __device__ void buffer() const {
 #pragma unroll 1
     for (int pair = 0; pair < pairs_; pair += kWarps) {
 #pragma unroll 1
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const ExpertGemv& op = args.op;
   const Weight& weight = args.weight;
   init_ring(ring, weight);
-  const InputStage<T, Stored> input(op.x, args.layout, shared);
+  const InputRows<T, Stored> input(op.x, args.layout, shared);
   BlockRouter router(op, chosen);
   GateUpTile tile(held(weight.gap));
   HalfLoader loader(weight, args.layout, ring, shared);
@@ -170,10 +170,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   wait_for_previous_kernel();
   release_next_kernel();
-  input.stage();
+  input.buffer();
 
   TileConsumer<Stored> consumer(weight, args.layout, ring, shared);
-  const std::uint32_t x = InputStage<T, Stored>::own_row(args.layout, shared);
+  const std::uint32_t x = InputRows<T, Stored>::own_row(args.layout, shared);
 #pragma unroll 1
   for (; count > tile.index; tile.advance()) {
     const int pair = chosen.pairs[tile.index][warp()];
@@ -217,7 +217,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x >= kConsumers) return;
   if (blockIdx.x == 0) router.write_log();
   TileConsumer<Stored> consumer(args.weight, layout, ring, shared);
-  const GatedStage gated(op.gated, layout, shared);
+  const GatedRows gated(op.gated, layout, shared);
   const bool finishes = consumer.finishes() && lane() < kTileRows;
   T* out = held_row<T>(op.out, warp(), finishes);
   const T* sums = held_row<T>(op.out, warp(), finishes && op.adds);
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const std::int8_t* own_pairs = &chosen.pairs[0][lane() / 4];
   wait_for_previous_kernel();
   release_next_kernel();
-  gated.stage();
+  gated.buffer();
 
 #pragma unroll 1
   for (int col = blockIdx.x * kTileRows + lane() % kTileRows; col < hidden;
@@ -260,8 +260,7 @@ void run_cuda(const ExpertGemv& op, CudaStream& stream) {
   require(stream.gpu().hopper, "expert_gemv needs the kernels for Hopper GPUs");
   const auto run_kernel = [&](auto kernel, const Weight& weight, const Matrix& x) {
     const Layout layout(weight, op.batch.rows, x.rows, x.cols);
-    launch(kernel,
-           {.blocks = dim3(sms), .threads = kThreads, .shared = layout.bytes, .dependent = true},
+    launch(kernel, {.blocks = dim3(sms), .threads = kThreads, .shared = layout.bytes, .pdl = true},
            stream, ExpertArgs{op, weight, layout});
   };
   with_types(op.out.dtype, op.gate_up.values.dtype, [&]<class T, class Stored>(T, Stored) {

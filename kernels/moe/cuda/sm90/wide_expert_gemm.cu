@@ -24,12 +24,13 @@ struct WideArgs {
   ExpertGemm op;
   int slices;
   int col_tiles;
-  int tile_jobs;  // for each entry of the routes' tiles; a job is a tile for each block of a pair
-  int most_jobs;
+  int tile_items;  // for each entry of the routes' tiles; a work item is a tile for each block of a
+                   // pair
+  int most_items;
 };
 
 struct WideShared : TiledShared {
-  JobQueueShared queue;
+  WorkQueueShared queue;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -55,7 +56,7 @@ class WideExpertBlock {
       : args_(args),
         op_(args.op),
         shared_(shared),
-        ring_{shared_address(shared.barriers), kTiledStages},
+        ring_{shared_address(shared.barriers), kTiledBuffers},
         output_(shared_address(shared.out[threadIdx.x / 32 % 8])),
         queue_(shared.queue, args.op.routes.claims) {}
 
@@ -80,7 +81,7 @@ class WideExpertBlock {
       asm volatile("cp.async.wait_all;" ::: "memory");
       if (threadIdx.x == kConsumers) queue_.finish(leader);
       // The block must outlive the other's last signals to it.
-      for (int i = 0; i < kTiledStages && threadIdx.x == kConsumers; ++i, ring_.advance()) {
+      for (int i = 0; i < kTiledBuffers && threadIdx.x == kConsumers; ++i, ring_.advance()) {
         ring_.read().wait(ring_.parity ^ 1);
       }
     } else {
@@ -93,30 +94,30 @@ class WideExpertBlock {
  private:
   __device__ static int rank() { return blockIdx.x % 2; }
   __device__ bool all_copy() const { return kBlockScales || op_.gather; }
-  // Block scales leave the room for rows' scales free, and it holds each stage's for its tokens.
-  __device__ float* stage_scales() const {
-    static_assert(sizeof(shared_.weight_scales) == kTiledStages * kTiledRows * sizeof(float));
-    return &shared_.weight_scales[0][0] + ring_.stage * kTiledRows;
+  // Block scales leave the room for rows' scales free, and it holds each buffer's for its tokens.
+  __device__ float* buffer_scales() const {
+    static_assert(sizeof(shared_.weight_scales) == kTiledBuffers * kTiledRows * sizeof(float));
+    return &shared_.weight_scales[0][0] + ring_.buffer * kTiledRows;
   }
   __device__ int second_half() const {
     return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
   }
-  __device__ ExpertTile entry_of(int job) const {
-    return job < args_.most_jobs ? op_.routes.tiles[job / args_.tile_jobs] : ExpertTile{};
+  __device__ ExpertTile entry_of(int item) const {
+    return item < args_.most_items ? op_.routes.tiles[item / args_.tile_items] : ExpertTile{};
   }
 
-  // An expert's jobs go through its tokens before they move to its next weights, so that each
-  // weight comes from memory once. The next job's entry is read a job ahead.
+  // An expert's items go through its tokens before they move to its next weights, so that each
+  // weight comes from memory once. The next item's entry is read a work item ahead.
   template <class Body>
   __device__ void for_each_tile(bool leader, const Body& body) {
-    int next_job = JobQueue::first();
-    ExpertTile next = entry_of(next_job);
+    int next_item = WorkQueue::first();
+    ExpertTile next = entry_of(next_item);
 #pragma unroll 1
     while (next.places > 0) {
       const ExpertTile entry = next;
-      const int index = next_job - entry.first_tile * args_.tile_jobs;
-      next_job = queue_.next(leader);
-      next = entry_of(next_job);
+      const int index = next_item - entry.first_tile * args_.tile_items;
+      next_item = queue_.next(leader);
+      next = entry_of(next_item);
       // Two tiles of columns at a time: pairs of token tiles in each, then any odd one in both.
       const int token_tiles = ceil_div(entry.places, kTiledRows);
       const int turn = index % token_tiles;
@@ -136,7 +137,7 @@ class WideExpertBlock {
   }
 
   __device__ SharedAddress box_at(int box) const {
-    return shared_address(shared_.stages[ring_.stage][box]);
+    return shared_address(shared_.buffers[ring_.buffer][box]);
   }
 
   // Tokens past the tile's last repeat it, and their sums are dropped.
@@ -173,7 +174,7 @@ class WideExpertBlock {
         if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
       }
       if constexpr (kBlockScales) {
-        ptx::copy_4(shared_address(stage_scales() + threadIdx.x % kProducers), scale);
+        ptx::copy_4(shared_address(buffer_scales() + threadIdx.x % kProducers), scale);
         scale += round_up(op_.x.values.rows, 4);
       }
       const int offset = slice * kSliceBytes + 16 * chunk;
@@ -225,7 +226,7 @@ class WideExpertBlock {
       const float weight_scales[2] = {__ldg(scales + slice), __ldg(scales + second_scales + slice)};
       ring_.filled().wait(ring_.parity);
       if (op_.gather) ptx::fence_async_proxy();
-      const float token_scales[2] = {stage_scales()[token], stage_scales()[token + 8]};
+      const float token_scales[2] = {buffer_scales()[token], buffer_scales()[token + 8]};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float sums[kTiledRows / 2];
@@ -328,7 +329,7 @@ class WideExpertBlock {
     constexpr int kBoxCols = kSliceBytes / sizeof(Out);
 #pragma unroll
     for (int box = 0; box < kTileCols / kBoxCols; ++box) {
-      output_.stage<Out>([&](int pair) { return outputs(box * kBoxCols / 4 + pair); });
+      output_.buffer<Out>([&](int pair) { return outputs(box * kBoxCols / 4 + pair); });
       // The places after the tile's last are another's.
       if (first_token + kWarpBoxRows <= tile.tokens) {
         output_.send({args_.out, tile.col / kBoxCols + box, tile.place + first_token}, false);
@@ -343,7 +344,7 @@ class WideExpertBlock {
   TiledShared& shared_;
   RingCursor ring_;
   WarpOutput output_;
-  JobQueue queue_;
+  WorkQueue queue_;
 };
 
 #endif
@@ -390,21 +391,21 @@ bool suits_wide_gemm(const ExpertGemm& op) {
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
   const Matrix& x = op.x.values;
   const auto col_tiles = static_cast<int>(op.outputs() / (2 * kTiledRows));
-  const int tile_jobs = ceil_div(col_tiles, 2);
+  const int tile_items = ceil_div(col_tiles, 2);
   const WideArgs args{.x = slice_map(x, kTiledRows),
                       .weight = slice_map(op.weight.values, kTiledRows),
                       .out = slice_map(op.out.values, kWarpBoxRows),
                       .op = op,
                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
                       .col_tiles = col_tiles,
-                      .tile_jobs = tile_jobs,
-                      .most_jobs = op.routes.most_tiles() * tile_jobs};
+                      .tile_items = tile_items,
+                      .most_items = op.routes.most_tiles() * tile_items};
   launch(wide_kernel_for(op),
-         {.blocks = dim3(2 * std::min(args.most_jobs, stream.gpu().sm_count / 2)),
+         {.blocks = dim3(2 * std::min(args.most_items, stream.gpu().sm_count / 2)),
           .threads = 384,
           .shared = sizeof(WideShared),
           .cluster = 2,
-          .dependent = true},
+          .pdl = true},
          stream, args);
 }
 

@@ -4,24 +4,24 @@
 
 namespace tokenmill::experts {
 
-struct JobQueueShared {
-  // More than the jobs by which a block's first thread can be ahead of its last, plus the lead.
+struct WorkQueueShared {
+  // More than the items by which a block's first thread can be ahead of its last, plus the lead.
   static constexpr int kSlots = 8;
   std::uint64_t barriers[kSlots];
-  int jobs[kSlots];
+  int items[kSlots];
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Hands numbered jobs of unequal lengths to clusters of two blocks, as each becomes free. A cluster
-// starts with three of its own. One thread of it then claims a job for each that it begins, and
-// tells both blocks a turn later, so that nothing waits for memory.
-class JobQueue {
-  static constexpr int kSlots = JobQueueShared::kSlots;
+// Hands numbered items of unequal lengths to clusters of two blocks, as each becomes free. A
+// cluster starts with three of its own. One thread of it then claims a work item for each that it
+// begins, and tells both blocks a turn later, so that nothing waits for memory.
+class WorkQueue {
+  static constexpr int kSlots = WorkQueueShared::kSlots;
 
  public:
   // `counters` are two zeros, and are again when the kernel ends.
-  __device__ JobQueue(JobQueueShared& shared, unsigned* counters)
+  __device__ WorkQueue(WorkQueueShared& shared, unsigned* counters)
       : shared_(shared), counters_(counters) {}
 
   // By one thread, before the cluster first meets.
@@ -31,7 +31,7 @@ class JobQueue {
 
   __device__ static int first() { return blockIdx.x / 2; }
 
-  // At the start of each job, gives the next. One thread of the cluster is its `leader`.
+  // At the start of each item, gives the next. One thread of the cluster is its `leader`.
   __device__ int next(bool leader) {
     if (leader) {
       tell();
@@ -55,25 +55,25 @@ class JobQueue {
   }
 
   __device__ void tell() const {
-    const int job = turn_ == 0 ? first() + 2 * clusters() : 3 * clusters() + claimed_;
+    const int item = turn_ == 0 ? first() + 2 * clusters() : 3 * clusters() + claimed_;
     const int slot = turn_ % kSlots;
 #pragma unroll
     for (int rank = 0; rank < 2; ++rank) {
       asm volatile(
           "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], 4;\n"
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-              linear::in_block(linear::shared_address(&shared_.jobs[slot]), rank)),
-          "r"(job), "r"(linear::in_block(barrier(slot).address, rank))
+              linear::in_block(linear::shared_address(&shared_.items[slot]), rank)),
+          "r"(item), "r"(linear::in_block(barrier(slot).address, rank))
           : "memory");
     }
   }
 
   __device__ int heard(unsigned turn) const {
     barrier(turn % kSlots).wait(turn / kSlots % 2);
-    return shared_.jobs[turn % kSlots];
+    return shared_.items[turn % kSlots];
   }
 
-  JobQueueShared& shared_;
+  WorkQueueShared& shared_;
   unsigned* counters_;
   unsigned turn_ = 0;
   int claimed_ = 0;

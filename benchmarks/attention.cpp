@@ -125,7 +125,7 @@ class Benchmark {
         out_(device.allocate(2 * query_width() * batch_.rows * kRotations, "the outputs")),
         workspace_(device.allocate(attention_workspace_bytes(batch_, shape_, stream), "the plan")) {
     batch_.spans = upload(layout_.spans);
-    batch_.positions = upload(layout_.positions);
+    batch_.set_positions(upload(layout_.positions));
     batch_.row_spans = upload(layout_.row_spans);
     batch_.page_tables = upload(layout_.tables);
     batch_.pool = pool_.data();

@@ -49,7 +49,7 @@ struct TimedMoe {
     router = {.x = {rig.random(rows, shape.hidden, DType::kBF16)},
               .weight = weight(shape.experts, shape.hidden, Scaling::kNone),
               .out = {rig.random(rows, shape.experts, DType::kF32)}};
-    route = {.batch = {.rows = rows, .positions = rig.upload(std::vector<std::int32_t>(rows))},
+    route = {.batch = {.rows = rows, .cache_index = rig.upload(std::vector<std::int32_t>(rows))},
              .rule = {.experts = shape.experts, .choices = shape.choices, .normalise = true},
              .logits = router.out.values,
              .routes = routes};
@@ -154,7 +154,7 @@ std::string time_mla(Rig& rig, const MlaCase& c) {
     }
   }
   batch.spans = rig.upload(spans);
-  batch.positions = rig.upload(positions);
+  batch.set_positions(rig.upload(positions));
   batch.row_spans = rig.upload(row_spans);
   batch.page_tables = rig.upload(tables);
   batch.pool =

@@ -44,10 +44,10 @@ if(newest_portable)  # PTX, for cards newer than those listed
          " -gencode=arch=compute_${newest_portable},code=compute_${newest_portable}")
 endif()
 
-string(REGEX MATCH "^[0-9]+" least_capability "${TOKENMILL_CUDA_ARCHITECTURES}")
-set(hopper_kernels false)
+string(REGEX REPLACE "[a-z]" "" capabilities "${TOKENMILL_CUDA_ARCHITECTURES}")
+string(REPLACE ";" "," capabilities "${capabilities}")
+set(wgmma false)
 if("90a" IN_LIST TOKENMILL_CUDA_ARCHITECTURES)
-  set(hopper_kernels true)
+  set(wgmma true)
 endif()
-set(TOKENMILL_CUDA_DEFINITIONS
-    TOKENMILL_LEAST_CAPABILITY=${least_capability} TOKENMILL_HOPPER_KERNELS=${hopper_kernels})
+set(TOKENMILL_CUDA_DEFINITIONS TOKENMILL_CAPABILITIES=${capabilities} TOKENMILL_WGMMA=${wgmma})

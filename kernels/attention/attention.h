@@ -40,7 +40,7 @@ struct PagedAttention {
   bool may_round_queries() const {
     constexpr int kLongContext = 4096;
     return cache.dtype == DType::kFp8 && shape.head_dim == 128 &&
-           batch.wide.longest - first_visible(batch.wide.longest, shape.window) > kLongContext;
+           batch.wide.longest - shape.visibility.begin(batch.wide.longest) > kLongContext;
   }
 
   Cost cost() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/dtype.h"
+#include "kernels/common/visibility.h"
 #include "plan/state_layout.h"
 
 namespace tokenmill {
@@ -11,7 +12,7 @@ struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;  // divides `heads`
   int head_dim = 0;  // a multiple of 8, up to 256
-  int window = 0;    // a token attends to this many positions, its own included; 0 is all
+  Visibility visibility{};
 };
 
 // One layer's keys and values. Its part of a page is [2, kv_heads, page_tokens, head_dim], keys
@@ -25,11 +26,6 @@ struct KvCache {
 
 inline std::int64_t kv_bytes_per_token(const AttentionShape& shape, DType dtype) {
   return std::int64_t{2} * shape.kv_heads * shape.head_dim * size_of(dtype);
-}
-
-// The oldest position that the token at `position` attends to.
-TM_PORTABLE int first_visible(int position, int window) {
-  return window > 0 && position >= window ? position - window + 1 : 0;
 }
 
 // Throws, naming `op`, unless the kernels can run this shape with these types.

@@ -7,8 +7,8 @@
 
 namespace tokenmill {
 
-// Each row's rotations, once per step for all layers. The angle is position * frequency, rounded to
-// FP32 as transformers rounds it.
+// Each row's rotations, once per step for all layers. The angle is RoPE position * frequency,
+// rounded to FP32 as transformers rounds it.
 struct RopeAngles {
   static constexpr const char* kName = "rope_angles";
   Batch batch{};

@@ -14,7 +14,7 @@ namespace tokenmill {
 struct BatchSpan {
   std::int32_t first_row = 0;  // ascending over the spans that have tokens
   std::int32_t tokens = 0;     // live rows; 0 for padding and for a sequence that has ended
-  std::int32_t start = 0;      // the position of the first; earlier ones are in the cache
+  std::int32_t start = 0;      // the cache index of the first; earlier ones are in the cache
   std::int32_t certain = 0;    // leading tokens that are not drafts
   std::int32_t slot = 0;
   std::int32_t adapter = -1;
@@ -31,13 +31,17 @@ struct BatchSpan {
 struct Batch {
   int rows = 0;
   int span_count = 0;
-  int max_span_tokens = 0;                     // no span is wider
-  int page_shift = 0;                          // a page holds 1 << page_shift tokens
-  const BatchSpan* spans = nullptr;            // [span_count]
-  const std::int32_t* token_ids = nullptr;     // [rows]; 0 on inert rows
-  const std::int32_t* positions = nullptr;     // [rows]; -1 on inert rows
-  const std::int32_t* row_spans = nullptr;     // [rows]; -1 on inert rows
-  const std::uint32_t* page_tables = nullptr;  // page addresses in `kStateAlignment` bytes
+  int max_span_tokens = 0;                  // no span is wider
+  int page_shift = 0;                       // a page holds 1 << page_shift tokens
+  const BatchSpan* spans = nullptr;         // [span_count]
+  const std::int32_t* token_ids = nullptr;  // [rows]; 0 on inert rows
+  // A row is placed in three ways, each [rows] and -1 on inert rows. For plain text they are one
+  // array. What a row attends to is a fourth matter: see `Visibility`.
+  const std::int32_t* positions = nullptr;       // in its sequence
+  const std::int32_t* cache_index = nullptr;     // where its state goes; consecutive within a span
+  const std::int32_t* rope_positions = nullptr;  // what RoPE rotates it by
+  const std::int32_t* row_spans = nullptr;       // [rows]; -1 on inert rows
+  const std::uint32_t* page_tables = nullptr;    // page addresses in `kStateAlignment` bytes
   std::byte* pool = nullptr;
   std::int64_t pool_bytes = 0;
   WideSpans wide{};
@@ -45,6 +49,7 @@ struct Batch {
   double context_tokens = 0;
   double attended_pairs = 0;
 
+  void set_positions(const std::int32_t* all) { positions = cache_index = rope_positions = all; }
   TM_PORTABLE int page_tokens() const { return 1 << page_shift; }
 
   // Bytes from `pool` to a layer's part of a block. Fixed state is block 0.

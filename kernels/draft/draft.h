@@ -84,7 +84,7 @@ struct BeginDrafts {
     if (index < 0) return 0;
     const Span& planned = memory.planned(index);
     const BatchSpan& span = batch.spans[index];
-    const int next = batch.positions[row] + 1;
+    const int next = batch.cache_index[row] + 1;
     if (planned.sampled == 0) {
       return memory.uploaded[memory.header().tokens + planned.input + next - span.start];
     }

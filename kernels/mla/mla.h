@@ -18,7 +18,7 @@ struct MlaShape {
   int heads = 0;
   int rank = 0;      // a multiple of 8
   int rope_dim = 0;  // likewise
-  int window = 0;    // as in `AttentionShape`
+  Visibility visibility{};
 
   TM_PORTABLE int line() const { return rank + rope_dim; }
 };

@@ -59,12 +59,12 @@ class LinearLoad {
   }
 
   bool runs_in_fp8() const {
-    if (!loader_.device().has_fp8() || activations_ == Scaling::kNone) return false;
+    if (!loader_.device().profile().fp8 || activations_ == Scaling::kNone) return false;
     if (spec_.always_dequantise || spec_.inputs.count % 16 != 0) return false;
     for (std::size_t i = 0; i < scales_.size(); ++i) {
       if (scales_[i].scaling == Scaling::kNone && !quantize_) return false;
       if (scales_[i].scaling != Scaling::kBlock) continue;
-      if (!spec_.experts && !loader_.device().has_block_fp8()) return false;
+      if (!spec_.experts && !loader_.device().profile().block_fp8) return false;
       const bool ends_inside_block = spec_.parts[i].outputs.count % kScaleBlock != 0;
       const bool must_fill = spec_.experts || i + 1 < scales_.size();
       if (ends_inside_block && must_fill) return false;

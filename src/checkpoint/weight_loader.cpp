@@ -143,16 +143,17 @@ void WeightLoader::check_unused() const { check_unused_tensors(tensors_, used_, 
 
 void WeightLoader::reserve() {
   const std::int64_t free = device_.free_bytes();
-  require<OutOfMemory>(bytes_ <= free,
-                       "the model's weights need {}, and {} has {} free; use a smaller model, a "
-                       "narrower dtype, several GPUs or a device with more memory{}",
-                       byte_size(bytes_), device_.name(), byte_size(free),
-                       device_.has_fp8() && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
+  require<OutOfMemory>(
+      bytes_ <= free,
+      "the model's weights need {}, and {} has {} free; use a smaller model, a "
+      "narrower dtype, several GPUs or a device with more memory{}",
+      byte_size(bytes_), device_.name(), byte_size(free),
+      device_.profile().fp8 && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
   if (dequantised_layers_ > 0) {
     log_line(
         Severity::kWarning, "{} FP8 layers run dequantised, which saves no memory or time: {}",
         dequantised_layers_,
-        device_.has_fp8()
+        device_.profile().fp8
             ? "no FP8 kernel for this device takes their shapes, scales or unquantised activations"
             : "this device cannot multiply FP8");
   }

@@ -29,14 +29,15 @@ struct CpuGraph final : Graph {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : pool_(threads > 0 ? threads : ThreadPool::available_cores()) {}
+  CpuDevice(int threads, const DeviceProfile& profile)
+      : profile_(profile), pool_(threads > 0 ? threads : ThreadPool::available_cores()) {}
 
   DeviceKind kind() const override { return DeviceKind::kCpu; }
   std::string name() const override {
     return text("CPU, {} thread{}, {}", pool_.size(), pool_.size() == 1 ? "" : "s",
                 name_of(cpu_level()));
   }
-  bool has_fp8() const override { return false; }
+  const DeviceProfile& profile() const override { return profile_; }
 
   std::int64_t free_bytes() const override {
     const std::optional<std::int64_t> kibibytes = read_counter("/proc/meminfo", "MemAvailable:");
@@ -59,6 +60,7 @@ class CpuDevice final : public Device {
   void bind_thread() override {}
 
  private:
+  DeviceProfile profile_;
   ThreadPool pool_;
 };
 
@@ -101,8 +103,8 @@ Buffer map_host_memory(std::int64_t bytes, const char* purpose) {
   return {data, bytes, [bytes](void* memory) { munmap(memory, bytes); }};
 }
 
-std::unique_ptr<Device> open_cpu_device(int threads) {
-  return std::make_unique<CpuDevice>(threads);
+std::unique_ptr<Device> open_cpu_device(int threads, const DeviceProfile& profile) {
+  return std::make_unique<CpuDevice>(threads, profile);
 }
 
 #ifndef TOKENMILL_CUDA

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "device/profile.h"
 #include "device/stream.h"
 
 namespace tokenmill {
@@ -36,9 +37,7 @@ class Device {
   virtual DeviceKind kind() const = 0;
   virtual std::string name() const = 0;
   virtual std::int64_t free_bytes() const = 0;
-  virtual bool has_fp8() const = 0;  // tensor cores that multiply FP8
-  // A dense GEMM with block scales that is no slower than a 16-bit one.
-  virtual bool has_block_fp8() const { return has_fp8(); }
+  virtual const DeviceProfile& profile() const = 0;
 
   // `purpose` names the memory in an error. On the CPU, pages cost nothing until they are touched.
   virtual Buffer allocate(std::int64_t bytes, const char* purpose) = 0;
@@ -54,7 +53,8 @@ class Device {
 };
 
 // `threads` of 0 takes the cores that this process may use.
-std::unique_ptr<Device> open_cpu_device(int threads = 0);
+// Its ops take FP8 too, so under a GPU's profile it runs that GPU's paths.
+std::unique_ptr<Device> open_cpu_device(int threads = 0, const DeviceProfile& profile = {});
 // Throws `DeviceError` with the reason if no GPU can be used.
 std::unique_ptr<Device> open_cuda_device(bool deterministic = false);
 

@@ -134,7 +134,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                        target.device);
   const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
-  const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.has_fp8());
+  const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
   const bool quantised = weights.quantizes() || weights.scheme().weights != Scaling::kNone;
   ModelInfo info{.architecture = family.architecture,
                  .dtype = dtype,

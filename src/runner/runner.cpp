@@ -123,6 +123,8 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .spans = memory_.spans,
           .token_ids = memory_.token_ids,
           .positions = memory_.positions,
+          .cache_index = memory_.positions,
+          .rope_positions = memory_.positions,
           .row_spans = memory_.row_spans,
           .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.uploaded),
           .pool = pages_.pool().data(),

@@ -29,7 +29,7 @@ inline Batch batch_of_draft_rows(Batch batch, const DraftRows& rows) {
   batch.wide = {};
   batch.spans = rows.spans;
   batch.token_ids = rows.token_ids;
-  batch.positions = rows.positions;
+  batch.set_positions(rows.positions);
   batch.row_spans = rows.row_spans;
   batch.attended_pairs = batch.context_tokens;
   return batch;

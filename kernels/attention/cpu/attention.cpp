@@ -23,7 +23,7 @@ struct alignas(64) HeadState {
   float output[kMaxHeadDim];
   float totals[simd::kLanes];
   float peak;
-  int position;
+  int cache_index;
 };
 
 struct alignas(64) AttentionScratch {
@@ -156,13 +156,13 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
     std::fill_n(head.output, width, 0.0F);
     std::fill_n(head.totals, simd::kLanes, 0.0F);
     head.peak = std::numeric_limits<float>::lowest();
-    head.position = span.start + (task.first + index) / group;
+    head.cache_index = span.start + (task.first + index) / group;
   }
 
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const float scale = op.softmax_scale * (fp8 ? op.cache.key_scale : 1);
-  const int begin = first_visible(scratch.heads[0].position, op.shape.window);
-  const int end = scratch.heads[task.count - 1].position + 1;
+  const int begin = op.shape.visibility.begin(scratch.heads[0].cache_index);
+  const int end = Visibility::end(scratch.heads[task.count - 1].cache_index);
   for (int block = begin & -kKeyBlock; block < end; block += kKeyBlock) {
     const int from = std::max(begin, block);
     const int to = std::min(end, block + kKeyBlock);
@@ -171,8 +171,8 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
     simd::dispatch([&]<class V>() {
       for (int index = 0; index < task.count; ++index) {
         HeadState& head = scratch.heads[index];
-        const int first = std::max(first_visible(head.position, op.shape.window), from) - block;
-        const int last = std::min(head.position + 1, to) - block;
+        const int first = std::max(op.shape.visibility.begin(head.cache_index), from) - block;
+        const int last = std::min(Visibility::end(head.cache_index), to) - block;
         if (first < last) attend_block<V>(scratch, first, last, width, scale, head);
       }
     });

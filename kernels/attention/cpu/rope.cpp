@@ -27,12 +27,12 @@ void rotate_head(float* head, const float* angles, int half) {
 
 void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
   const Batch& batch = op.batch;
-  const int position = batch.positions[row];
-  if (position < 0) return;
+  const int cache_index = batch.cache_index[row];
+  if (cache_index < 0) return;
   const int heads = op.shape.heads;
   const int size = op.shape.head_dim;
   auto* page = batch.page<std::byte>(batch.spans[batch.row_spans[row]], op.cache.state,
-                                     position >> batch.page_shift);
+                                     cache_index >> batch.page_shift);
   for (int index = 0; index < heads + 2 * op.shape.kv_heads; ++index) {
     void* source = op.qkv.at(row, std::int64_t{index} * size);
     float head[kMaxHeadDim];
@@ -51,8 +51,8 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
       const float inverse = 1 / (is_value ? op.cache.value_scale : op.cache.key_scale);
       for (int i = 0; i < size; ++i) head[i] *= inverse;
     }
-    const std::int64_t line =
-        (std::int64_t{index - heads} << batch.page_shift) + (position & (batch.page_tokens() - 1));
+    const std::int64_t line = (std::int64_t{index - heads} << batch.page_shift) +
+                              (cache_index & (batch.page_tokens() - 1));
     simd::narrow(head, page + line * size * size_of(op.cache.dtype), op.cache.dtype, size);
   }
 }
@@ -62,7 +62,7 @@ void rope_and_cache_row(const RopeAndCache& op, std::int64_t row) {
 void run_cpu(const RopeAngles& op, ThreadPool& pool) {
   const std::int64_t half = op.out.cols / 2;
   pool.for_each(op.batch.rows, [&](std::int64_t row, int /*thread*/) {
-    const int position = op.batch.positions[row];
+    const int position = op.batch.rope_positions[row];
     if (position < 0) return;
     auto* out = op.out.at<float>(row);
     for (std::int64_t i = 0; i < half; ++i) {

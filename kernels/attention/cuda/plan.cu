@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     };
     const auto tiles_of = [&](const RowRange& rows) {
       return ((rows.end(group) - 1) >> kTileShift) -
-             (rows.begin(group, shape.window) >> kTileShift) + 1;
+             (rows.begin(group, shape.visibility) >> kTileShift) + 1;
     };
     const auto length_of = [&](int item) {
       return std::int64_t{unit_length(item_rows(item), tiles_of(item_rows(item)))} * shape.kv_heads;
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kPlanThreads)
 
     // Few rows over a long history would leave most of the GPU idle unless they are split.
     const int prefill_items = ceil_div(all.count, kPrefillRows);
-    const int history = all.start - first_visible(all.start, shape.window);
+    const int history = all.start - shape.visibility.begin(all.start);
     const bool is_prefill =
         plan.prefill_blocks > 0 && all.count > kItemRows &&
         (history < 512 || 3 * prefill_items * shape.kv_heads > plan.prefill_blocks);
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kPlanThreads)
       }
       const int middle = all.start + group.token(all.count / 2);
       const std::int64_t mean_tiles =
-          (middle - first_visible(middle, shape.window)) / kPrefillRows + 1 + kSetUpTiles;
+          (middle - shape.visibility.begin(middle)) / kPrefillRows + 1 + kSetUpTiles;
       atomicAdd(&prefill_tiles, mean_tiles * prefill_items * shape.kv_heads);
     }
   }
@@ -200,21 +200,21 @@ Group group_of(const AttentionShape& shape) {
 }
 
 Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
-                  const GpuTraits& gpu) {
+                  const DeviceProfile& gpu) {
   const int group = shape.heads / shape.kv_heads;
   const std::int64_t widest = std::int64_t{batch.max_span_tokens} * group;
   require(widest * group < std::int64_t{1} << 31,
           "attention: {} tokens of one sequence are too many for one step; lower max_num_tokens",
           batch.max_span_tokens);
   Plan plan;
-  plan.blocks = 2 * gpu.sm_count;
+  plan.blocks = 2 * gpu.sms;
   plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kItemRows));
   if (gpu.deterministic) {
     plan.item_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
-  } else if (gpu.hopper && widest > kItemRows && batch.page_shift >= 4 &&
+  } else if (gpu.wgmma && widest > kItemRows && batch.page_shift >= 4 &&
              (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256)) {
-    plan.prefill_blocks = gpu.sm_count;
+    plan.prefill_blocks = gpu.sms;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {
     if (workspace != nullptr) {

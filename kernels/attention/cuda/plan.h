@@ -43,16 +43,16 @@ struct Group {
 // Rows `first` to `first + count - 1` of a span.
 struct alignas(16) RowRange {
   int batch_row = 0;  // of the span's first token
-  int start = 0;      // the position of that token
+  int start = 0;      // the cache index of that token
   int first = 0;
   int count = 0;
 
-  // The positions that any of the rows attends to.
-  TM_PORTABLE int begin(const Group& group, int window) const {
-    return first_visible(start + group.token(first), window);
+  // The cache indices that any of the rows attends to.
+  TM_PORTABLE int begin(const Group& group, Visibility visibility) const {
+    return visibility.begin(start + group.token(first));
   }
   TM_PORTABLE int end(const Group& group) const {
-    return start + group.token(first + count - 1) + 1;
+    return Visibility::end(start + group.token(first + count - 1));
   }
 };
 
@@ -107,7 +107,7 @@ struct Plan {
 };
 
 Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
-                  const GpuTraits& gpu);
+                  const DeviceProfile& gpu);
 Group group_of(const AttentionShape& shape);
 
 // What both kernels are given.
@@ -133,9 +133,9 @@ struct Problem {
   }
 
   // Bytes from `layer` to a position's keys, or its values if `part` is `kv_heads` more.
-  TM_PORTABLE std::int64_t kv_offset(int table, int part, int position, int row_bytes) const {
-    const int line = (part << page_shift) + (position & ((1 << page_shift) - 1));
-    return std::int64_t{page_tables[table + (position >> page_shift)]} * kStateAlignment +
+  TM_PORTABLE std::int64_t kv_offset(int table, int part, int cache_index, int row_bytes) const {
+    const int line = (part << page_shift) + (cache_index & ((1 << page_shift) - 1));
+    return std::int64_t{page_tables[table + (cache_index >> page_shift)]} * kStateAlignment +
            std::int64_t{line} * row_bytes;
   }
 };

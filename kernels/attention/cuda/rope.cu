@@ -18,7 +18,7 @@ constexpr int kRopeThreads = 128;
 // Not a PDL launch, and it publishes its writes before it ends. So the batch and the angles
 // are final for every kernel that comes after it.
 __global__ void rope_angles_kernel(RopeAngles op) {
-  const int position = op.batch.positions[blockIdx.x];
+  const int position = op.batch.rope_positions[blockIdx.x];
   if (position < 0) return;
   const int half = static_cast<int>(op.out.cols / 2);
   auto* out = op.out.at<float>(blockIdx.x);
@@ -55,11 +55,12 @@ __global__ void __launch_bounds__(kRopeThreads)
   release_next_kernel();
   const Batch& batch = op.batch;
   const int row = blockIdx.x;
-  const int position = batch.positions[row];
+  const int cache_index = batch.cache_index[row];
   const int span = batch.row_spans[row];
   std::byte* page = nullptr;
-  if (position >= 0) {
-    page = batch.page<std::byte>(batch.spans[span], op.cache.state, position >> batch.page_shift);
+  if (cache_index >= 0) {
+    page =
+        batch.page<std::byte>(batch.spans[span], op.cache.state, cache_index >> batch.page_shift);
   }
 
   const int size = op.shape.head_dim;
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(kRopeThreads)
   // Ties the look-up to this side of the wait, where it costs nothing.
   asm volatile("" : "+l"(page));
   wait_for_previous_kernel();
-  if (position < 0) return;
+  if (cache_index < 0) return;
   uint2 words[kHeads][2] = {};
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(kRopeThreads)
     const bool cached = head >= op.shape.heads;
     const DType dtype = cached ? op.cache.dtype : op.qkv.dtype;
     const int line = cached ? ((head - op.shape.heads) << batch.page_shift) +
-                                  (position & (batch.page_tokens() - 1))
+                                  (cache_index & (batch.page_tokens() - 1))
                             : head;
     float scale = 1;
     if (dtype == DType::kFp8) {

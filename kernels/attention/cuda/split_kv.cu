@@ -96,8 +96,9 @@ class SplitKvConsumer {
     const RowRange& rows = segment_->rows;
     row_shift_ = row_shift_of(rows);
     plain_from_ =
-        max(first_visible(rows.end(problem_.group) - 1, problem_.shape.window), segment_->begin);
-    plain_to_ = min(rows.start + problem_.group.token(rows.first) + 1, segment_->end) - kTileTokens;
+        max(problem_.shape.visibility.begin(rows.end(problem_.group) - 1), segment_->begin);
+    plain_to_ = min(Visibility::end(rows.start + problem_.group.token(rows.first)), segment_->end) -
+                kTileTokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Word by word: from wider loads, ptxas would move each fragment together at every use.
@@ -175,9 +176,9 @@ class SplitKvConsumer {
     const RowRange rows = segment_->rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int position = rows.start + problem_.group.token(rows.first + own_row(half));
-      const int first = max(first_visible(position, problem_.shape.window), segment_->begin);
-      const int last = min(position, segment_->end - 1);
+      const int cache_index = rows.start + problem_.group.token(rows.first + own_row(half));
+      const int first = max(problem_.shape.visibility.begin(cache_index), segment_->begin);
+      const int last = min(Visibility::end(cache_index), segment_->end) - 1;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const int at = tile_begin + token_of(slice, quarter(), index);
@@ -410,11 +411,11 @@ void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStrea
   constexpr int kBuffer = SplitKvBuffer<Stored, kDim>::kBytes;
   static_assert(kOutputs <= sizeof(SplitKvShared<kDim>::queries));
   static_assert(kHead + (kDim > 128 ? 0 : kOutputs) + kBuffer <= kLeastSharedBytes);
-  const GpuTraits& gpu = stream.gpu();
-  const int outputs = kHead + kOutputs + kBuffer <= gpu.max_shared_bytes ? kOutputs : 0;
+  const DeviceProfile& gpu = stream.gpu();
+  const int outputs = kHead + kOutputs + kBuffer <= gpu.shared_bytes ? kOutputs : 0;
   // Two blocks share an SM if each still gets two buffers.
-  int buffers = ((gpu.max_shared_bytes - 1024) / 2 - kHead - outputs) / kBuffer;
-  if (buffers < 2) buffers = (gpu.max_shared_bytes - kHead - outputs) / kBuffer;
+  int buffers = ((gpu.shared_bytes - 1024) / 2 - kHead - outputs) / kBuffer;
+  if (buffers < 2) buffers = (gpu.shared_bytes - kHead - outputs) / kBuffer;
   buffers = std::min(buffers, kMostSplitKvBuffers);
   const int ring_end = kHead + buffers * kBuffer;
   launch(split_kv_kernel<Stored, kDim>,
@@ -423,7 +424,7 @@ void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStrea
           .shared = ring_end + outputs,
           .pdl = true},
          stream, problem,
-         SplitKvOptions{buffers, gpu.hopper && problem.shape.head_dim == kDim,
+         SplitKvOptions{buffers, gpu.tma && problem.shape.head_dim == kDim,
                         problem.plan.prefill_blocks > 0, releases_at_once,
                         outputs > 0 ? ring_end : 0});
 }

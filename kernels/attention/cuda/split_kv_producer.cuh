@@ -81,7 +81,7 @@ class SplitKvProducer {
     fits_l2_ = problem_.plan.header->fits_l2;
     for (WorkItem item = *next; item.first_tile < line_begin + quota;) {
       const WorkItem following = *++next;
-      const int begin = item.rows.begin(problem_.group, problem_.shape.window);
+      const int begin = item.rows.begin(problem_.group, problem_.shape.visibility);
       const int end = item.rows.end(problem_.group);
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;

@@ -39,13 +39,13 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
   if (shape.shared > 32 * 1024) {  // static shared memory counts towards the default 48 KiB too
     cudaFuncAttributes needs{};
-    if (stream.gpu().max_shared_bytes <= kLeastSharedBytes) {
+    if (stream.gpu().shared_bytes <= kLeastSharedBytes) {
       check_cuda(cudaFuncGetAttributes(&needs, kernel), "reading a kernel's attributes");
     }
     const int bytes = shape.shared + static_cast<int>(needs.sharedSizeBytes);
-    require<DeviceError>(bytes <= stream.gpu().max_shared_bytes,
+    require<DeviceError>(bytes <= stream.gpu().shared_bytes,
                          "a kernel needs {} bytes of shared memory, and this GPU gives a block {}",
-                         bytes, stream.gpu().max_shared_bytes);
+                         bytes, stream.gpu().shared_bytes);
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
         "raising a kernel's shared memory");
@@ -56,14 +56,14 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.pdl && stream.gpu().hopper) {
+  if (shape.pdl && stream.gpu().pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
 #if CUDART_VERSION >= 13000  // CUDA 12 also runs on drivers from before this attribute
     // An SM divides its memory anew only when it is idle. So a small kernel gives up the L1 cache,
     // and the GEMM after it can move in early. A large one needs the cache for its loads in flight.
     const std::int64_t blocks = std::int64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;
-    if (blocks <= 4 * stream.gpu().sm_count) {
+    if (blocks <= 4 * stream.gpu().sms) {
       attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
       attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
     }

@@ -13,8 +13,8 @@ constexpr double kLeastTiledOccupancy = 0.8;
 // Below this, the skinny kernel's smaller tiles do.
 constexpr double kLeastDeterministicOccupancy = 0.5;
 
-GemmKernel fastest_gemm_kernel(const Gemm& op, const GpuTraits& gpu) {
-  if (!gpu.hopper) return GemmKernel::kLibrary;
+GemmKernel fastest_gemm_kernel(const Gemm& op, const DeviceProfile& gpu) {
+  if (!gpu.wgmma) return GemmKernel::kLibrary;
   if (op.x.values.rows <= 64) return GemmKernel::kSkinny;
   // Our two kernels add a row's products in the same order. cuBLASLt's order depends on the rows.
   if (gpu.deterministic) {
@@ -55,7 +55,7 @@ bool linear::try_sharing_gemm(const Gemm& op, CudaStream& stream) {
 bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
   const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
-  if (op.epilogue == Epilogue::kAdd) return stream.gpu().hopper && kernel != GemmKernel::kSkinny;
+  if (op.epilogue == Epilogue::kAdd) return stream.gpu().wgmma && kernel != GemmKernel::kSkinny;
   // Only the tiled kernel's SwiGLU can round as the separate ops do.
   return stream.deterministic() ? kernel == GemmKernel::kTiled : kernel != GemmKernel::kLibrary;
 }
@@ -81,11 +81,11 @@ void run_cuda(const Gemm& op, CudaStream& stream) {
   if (op.out.values.rows == 0 || op.out.values.cols == 0) return;
   const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
   if (kernel == GemmKernel::kTiled) return linear::run_tiled_gemm(op, stream);
-  require(op.epilogue == Epilogue::kStore || stream.gpu().hopper,
+  require(op.epilogue == Epilogue::kStore || stream.gpu().wgmma,
           "gemm: no kernel for this GPU has that epilogue built in");
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
   if (kernel == GemmKernel::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
-  if (stream.gpu().hopper) {
+  if (stream.gpu().wgmma) {
     return linear::run_skinny_gemm(op, linear::plan_skinny_gemm(op, stream.gpu()), stream);
   }
   require<DeviceError>(op.x.values.dtype == DType::kFp8,

@@ -34,7 +34,7 @@ struct SkinnyPlan {
   bool shares = false;   // see `try_sharing_gemm`
   bool prefetches = false;  // part of `Gemm::next_weight`
 };
-SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares = false);
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const DeviceProfile& gpu, bool shares = false);
 void run_skinny_gemm(const Gemm& op, const SkinnyPlan& plan, CudaStream& stream);
 // It rotates up to 16 rows, of whole heads that have no norm and whose size is a multiple of 64.
 bool suits_skinny_gemm(const GemmAndRope& op);
@@ -45,7 +45,7 @@ void run_skinny_gemm(const GemmAndRope& op, CudaStream& stream);
 bool suits_tiled_gemm(const Gemm& op);
 bool suits_tiled_gemm(const GemmAndRope& op);
 // The share of the SMs' time that the tiles fill, counting the last round as a whole one.
-double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu);
+double tiled_gemm_occupancy(const Gemm& op, const DeviceProfile& gpu);
 void run_tiled_gemm(const Gemm& op, CudaStream& stream);
 void run_tiled_gemm(const GemmAndRope& op, CudaStream& stream);
 

@@ -249,7 +249,7 @@ bool try_library_gemm(const Gemm& op, CudaStream& stream) {
     return false;
   }
   const bool row_scales = op.x.scaling == Scaling::kRow || op.weight.scaling == Scaling::kRow;
-  if (row_scales && !stream.gpu().hopper) return try_scaling_afterwards(op, state, stream);
+  if (row_scales && !stream.gpu().wgmma) return try_scaling_afterwards(op, state, stream);
 
   // Row scales are on both operands or on neither.
   Gemm matched = op;

@@ -327,7 +327,7 @@ __global__ void __launch_bounds__(kLoraThreads, kBlocksPerSm)
 }
 
 LaunchShape shape_for(const LowRank& low, int items, const CudaStream& stream) {
-  return {.blocks = dim3(std::min(low.tile_count * items, kBlocksPerSm * stream.gpu().sm_count)),
+  return {.blocks = dim3(std::min(low.tile_count * items, kBlocksPerSm * stream.gpu().sms)),
           .threads = kLoraThreads,
           .pdl = true};
 }

@@ -57,11 +57,11 @@ void rotate_pairs(const CacheLatent& op, const float* angles, const void* from, 
 void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   const Batch& batch = op.batch;
   const MlaShape& shape = op.shape;
-  const int position = batch.positions[row];
-  if (position < 0) return;
+  const int cache_index = batch.cache_index[row];
+  if (cache_index < 0) return;
   const DType dtype = op.latent.dtype;
   auto* line = latent_line<std::byte>(batch, batch.spans[batch.row_spans[row]], op.cache,
-                                      shape.line() * size_of(dtype), position);
+                                      shape.line() * size_of(dtype), cache_index);
   float values[kMaxLatentRank];
   float gains[kMaxLatentRank];
   simd::widen(op.latent.at(row), dtype, values, shape.rank);
@@ -101,11 +101,11 @@ template <class T>
 void attend_absorbed_head(const AttendAbsorbed& op, std::int64_t row, int head) {
   const Batch& batch = op.batch;
   const MlaShape& shape = op.shape;
-  const int position = batch.positions[row];
-  if (position < 0) return;
+  const int cache_index = batch.cache_index[row];
+  if (cache_index < 0) return;
   const BatchSpan& span = batch.spans[batch.row_spans[row]];
-  const int first = first_visible(position, shape.window);
-  const int count = position + 1 - first;
+  const int first = shape.visibility.begin(cache_index);
+  const int count = Visibility::end(cache_index) - first;
   const auto line = [&](int i) {
     return latent_line<const T>(batch, span, op.cache, shape.line(), first + i);
   };
@@ -139,8 +139,8 @@ void for_each_wide_span(const Batch& batch, int first, const Visit& visit) {
 template <class T>
 void attend_expanded_head(const AttendExpanded& op, std::int64_t row, int head, int offset) {
   const int begin = std::max(offset, 0);
-  const int end =
-      std::min(offset + op.batch.positions[row] + 1, static_cast<int>(op.keys_values.rows));
+  const int end = std::min(offset + Visibility::end(op.batch.cache_index[row]),
+                           static_cast<int>(op.keys_values.rows));
   if (begin >= end) return;
   const DType dtype = op.out.dtype;
   float query[kExpandedKeyDim];

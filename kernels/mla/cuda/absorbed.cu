@@ -70,15 +70,16 @@ class AttendBlock {
     release_next_kernel();
     load_queries();
 #pragma unroll 1
-    for (int position = first, buffer = 0; position < end; position += kLines, buffer ^= 1) {
+    for (int cache_index = first, buffer = 0; cache_index < end;
+         cache_index += kLines, buffer ^= 1) {
       ptx::wait_for_copies<0>();
       __syncthreads();  // these lines have landed, and every warp has done with the last
-      if (position + kLines < end) load_lines(position + kLines, end, buffer ^ 1);
-      find_lines(span, position + 2 * kLines, end);
+      if (cache_index + kLines < end) load_lines(cache_index + kLines, end, buffer ^ 1);
+      find_lines(span, cache_index + 2 * kLines, end);
       const std::uint32_t lines = ptx::shared_address(shared_.lines[buffer]);
       float scores[kLines / 8][4];
       score(lines, scores);
-      soften(scores, end - position);
+      soften(scores, end - cache_index);
       prefetch_lines();
       add_values(lines, scores);
     }
@@ -122,9 +123,9 @@ class AttendBlock {
   __device__ void find_lines(const BatchSpan& span, int first, int end) {
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesPerCopy) {
-      const int position = min(first + i + static_cast<int>(threadIdx.x) / 8, end - 1);
+      const int cache_index = min(first + i + static_cast<int>(threadIdx.x) / 8, end - 1);
       next_lines_[i / kLinesPerCopy] =
-          latent_line<const T>(op_.batch, span, op_.cache, op_.shape.line(), position);
+          latent_line<const T>(op_.batch, span, op_.cache, op_.shape.line(), cache_index);
     }
   }
 
@@ -276,15 +277,15 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Parts parts(plan, row, quota, splits);
     const int part = share - parts.first_share;
     if (parts.tiles <= 0 || part < 0 || part >= parts.count) continue;
-    const int position = op.batch.positions[row];
-    const int oldest = first_visible(position, op.shape.window);
+    const int cache_index = op.batch.cache_index[row];
+    const int oldest = op.shape.visibility.begin(cache_index);
     const auto position_at = [&](int at) {
       return oldest + (at * quota - parts.first_tile) * kLines;
     };
     AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
                          blockIdx.x * kHeads);
     block.attend(part == 0 ? oldest : position_at(share),
-                 part + 1 == parts.count ? position + 1 : position_at(share + 1));
+                 part + 1 == parts.count ? Visibility::end(cache_index) : position_at(share + 1));
     block.store(parts, part);
   }
   // The end of this kernel must imply the end of the one ahead.

@@ -66,10 +66,10 @@ __global__ void __launch_bounds__(kCacheThreads)
   release_next_kernel();
   const Batch& batch = op.batch;
   const int row = blockIdx.x;
-  const int position = batch.positions[row];
-  if (position < 0) return wait_for_previous_kernel();
-  T* line =
-      latent_line<T>(batch, batch.spans[batch.row_spans[row]], op.cache, op.shape.line(), position);
+  const int cache_index = batch.cache_index[row];
+  if (cache_index < 0) return wait_for_previous_kernel();
+  T* line = latent_line<T>(batch, batch.spans[batch.row_spans[row]], op.cache, op.shape.line(),
+                           cache_index);
   asm volatile("" : "+l"(line));  // ties the look-up to this side of the wait
   if (blockIdx.y == 0) return normalise_latent(op, row, line);
   rotate_heads(op, row, line);

@@ -57,11 +57,12 @@ __device__ void plan_shares(const PlanMla& op, const Plan& plan, int shares) {
   int total = 0;
   for (int base = 0; base < batch.rows; base += kPlanThreads) {
     const int row = base + threadIdx.x;
-    const int position = row < batch.rows ? batch.positions[row] : -1;
+    const int cache_index = row < batch.rows ? batch.cache_index[row] : -1;
     int tiles = 0;
-    if (position >= 0 &&
+    if (cache_index >= 0 &&
         !(op.expands && batch.spans[batch.row_spans[row]].tokens >= WideSpans::kLeastTokens)) {
-      tiles = ceil_div(position + 1 - first_visible(position, op.shape.window), kLines);
+      tiles =
+          ceil_div(Visibility::end(cache_index) - op.shape.visibility.begin(cache_index), kLines);
     }
     const int begin = scan_block(tiles > 0 ? kSetUpTiles + tiles : 0, total);
     if (row < batch.rows) plan.row_begins[row] = begin;

@@ -25,8 +25,8 @@ constexpr int kQueryTileRows = 128;
 struct alignas(16) QueryTile {
   int first_row;
   int rows;
-  int position;  // of the first row
-  int context;   // where its span's position 0 is in the wide spans' contexts
+  int cache_index;  // of the first row
+  int context;      // where its span's position 0 is in the wide spans' contexts
 };
 
 struct PlanHeader {
@@ -51,8 +51,8 @@ struct Plan {
   int* row_begins;   // [rows + 1]: places in the line
 };
 
-inline int share_count(const MlaShape& shape, const GpuTraits& gpu) {
-  return std::max(std::min(2 * gpu.sm_count, kMostBlocks) / ceil_div(shape.heads, kHeads), 1);
+inline int share_count(const MlaShape& shape, const DeviceProfile& gpu) {
+  return std::max(std::min(2 * gpu.sms, kMostBlocks) / ceil_div(shape.heads, kHeads), 1);
 }
 
 }  // namespace tokenmill::latent

@@ -47,8 +47,8 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
   const RouterRule& rule = op.rule;
   std::int32_t* chosen = op.routes.chosen + row * rule.choices;
   float* weights = op.routes.weights + row * rule.choices;
-  const int position = op.batch.positions[row];
-  if (position < 0) {
+  const int cache_index = op.batch.cache_index[row];
+  if (cache_index < 0) {
     std::fill_n(chosen, rule.choices, -1);
     std::fill_n(weights, rule.choices, 0.0F);
     return;
@@ -71,7 +71,8 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
   const float factor = rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale;
   for (int i = 0; i < rule.choices; ++i) weights[i] *= factor;
   if (op.log.layers == 0) return;
-  std::int16_t* entry = op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], position);
+  std::int16_t* entry =
+      op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
   for (int i = 0; i < rule.choices; ++i) {
     entry[op.log_layer * rule.choices + i] = static_cast<std::int16_t>(chosen[i]);
   }

@@ -342,7 +342,7 @@ void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
     }
     return launch_tiles<TileShape<T, Routes::kShortTile, kBlockScales, false>>(op, stream);
   }
-  if (stream.gpu().hopper) {
+  if (stream.gpu().wgmma) {
     return launch_tiles<TileShape<T, kBlockScales ? 64 : 128, kBlockScales, true>>(op, stream);
   }
   launch_tiles<TileShape<T, 64, kBlockScales, false>>(op, stream);
@@ -352,7 +352,7 @@ void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
 }  // namespace experts
 
 bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream) {
-  return stream.gpu().hopper && !stream.deterministic() && experts::suits_wide_gemm(op);
+  return stream.gpu().wgmma && !stream.deterministic() && experts::suits_wide_gemm(op);
 }
 
 void run_cuda(const ExpertGemm& op, CudaStream& stream) {

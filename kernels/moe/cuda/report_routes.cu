@@ -16,7 +16,7 @@ __global__ void report_routes_kernel(const __grid_constant__ ReportRoutes op) {
 
 void run_cuda(const ReportRoutes& op, CudaStream& stream) {
   const int spans = op.batch.span_count;
-  const int sharers = std::clamp(2 * stream.gpu().sm_count / std::max(spans, 1), 1, 64);
+  const int sharers = std::clamp(2 * stream.gpu().sms / std::max(spans, 1), 1, 64);
   launch(report_routes_kernel, {.blocks = dim3(spans, sharers), .threads = 256}, stream, op);
 }
 

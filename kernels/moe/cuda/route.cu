@@ -53,10 +53,10 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   const int lane = threadIdx.x % 32;
   const int pair = row * rule.choices + lane;
   const float* logits = op.logits.at<float>(row);
-  const int position = op.batch.positions[row];
+  const int cache_index = op.batch.cache_index[row];
   std::int16_t* entry = nullptr;
-  if (position >= 0 && op.log.layers > 0) {
-    entry = op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], position);
+  if (cache_index >= 0 && op.log.layers > 0) {
+    entry = op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
   }
   // The look-ups above need only the batch, which is final before any layer starts.
   asm volatile("" : "+l"(entry));
@@ -66,7 +66,7 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
     ptx::prefetch_bulk(in.at(row), 2 * static_cast<int>(in.cols));
   }
 #endif
-  if (position < 0) {
+  if (cache_index < 0) {
     if (lane < rule.choices) {
       op.routes.chosen[pair] = -1;
       op.routes.weights[pair] = 0;

@@ -284,12 +284,12 @@ void run_cuda(const Sample& op, CudaStream& stream) {
   require(op.logits.dtype == DType::kF32 && (rows == 1 || op.logits.stride % 4 == 0),
           "sample: logits must be float32 in 16-byte aligned rows");
   const int shared = static_cast<int>(sizeof(sampling::Shared)) + ceil_div(vocab, 32) * 4;
-  require(shared <= stream.gpu().max_shared_bytes,
+  require(shared <= stream.gpu().shared_bytes,
           "sample: a vocabulary of {} tokens is too large for this GPU's shared memory", vocab);
 
   // Enough blocks that the last wave is short, each with whole rounds of loads.
   constexpr int kRoundQuads = sampling::kScanLoads * sampling::kScanThreads;
-  const int wanted_parts = std::min(ceil_div(stream.gpu().sm_count * 96, rows), kMaxRowParts);
+  const int wanted_parts = std::min(ceil_div(stream.gpu().sms * 96, rows), kMaxRowParts);
   const int quads = std::max(vocab / 4, 1);
   const int part_quads = round_up(ceil_div(quads, wanted_parts), kRoundQuads);
   const int part_count = ceil_div(quads, part_quads);
@@ -300,7 +300,7 @@ void run_cuda(const Sample& op, CudaStream& stream) {
          {.blocks = dim3(rows, part_count), .threads = sampling::kScanThreads, .pdl = true}, stream,
          op.logits, op.rows, parts, part_quads);
   launch(op.relaxed.top_k > 0 ? sampling::finish_rows<true> : sampling::finish_rows<false>,
-         {.blocks = dim3(std::min({rows, stream.gpu().sm_count, sampling::kMaxCudaLanes})),
+         {.blocks = dim3(std::min({rows, stream.gpu().sms, sampling::kMaxCudaLanes})),
           .threads = sampling::kThreads,
           .shared = shared,
           .pdl = true},

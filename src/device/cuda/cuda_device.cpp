@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "device/cuda/cuda_stream.h"
@@ -6,13 +9,57 @@
 namespace tokenmill {
 namespace {
 
-// What this build's kernels were compiled for.
-constexpr int kLeastCapability = TOKENMILL_LEAST_CAPABILITY;
-constexpr bool kBuiltForHopper = TOKENMILL_HOPPER_KERNELS;
+// The compute capabilities that this build's kernels were compiled for, oldest first.
+constexpr std::array kBuiltFor{TOKENMILL_CAPABILITIES};
+constexpr bool kBuiltWithWgmma = TOKENMILL_WGMMA;
+
+// An H100 is bound by arithmetic from about 200 rows on. Others scale from there.
+double balance_rows(int index, int capability, int sms) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, name, index), "reading the GPU's properties");
+    return std::max(static_cast<double>(value), 1.0);
+  };
+  // Products per cycle of an SM's 16-bit tensor cores.
+  const int rate = capability / 10 == 10 ? 4096
+                   : capability == 90    ? 2048
+                   : capability == 80    ? 1024
+                                         : 512;
+  const double products = attribute(cudaDevAttrClockRate) * sms * rate;
+  const double bytes =
+      attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 4;
+  constexpr double kH100ProductsPerByte = 160;
+  return std::clamp(200 * products / bytes / kH100ProductsPerByte, 50.0, 800.0);
+}
+
+DeviceProfile profile_of(int index, const cudaDeviceProp& gpu) {
+  const int capability = gpu.major * 10 + gpu.minor;
+  const bool portable = environment_flag("TOKENMILL_PORTABLE_KERNELS");
+  // The code that the driver picks. What it compiles from older PTX has only that PTX's features.
+  int code = 0;
+  for (const int built : kBuiltFor) {
+    if (built / 10 == gpu.major && built <= capability && !portable) code = built;
+  }
+  constexpr int kTileRows = 128;
+  constexpr int kTilesAcross = 4096 / 256;
+  const bool wgmma = kBuiltWithWgmma && code == 90;
+  const int sms = gpu.multiProcessorCount;
+  return {
+      .wgmma = wgmma,
+      .tma = code >= 90,
+      .pdl = code >= 90,
+      .fp8 = capability >= 89,
+      .block_fp8 = wgmma,
+      .sms = sms,
+      .shared_bytes = portable ? kLeastSharedBytes : static_cast<int>(gpu.sharedMemPerBlockOptin),
+      .tile_rows = kTileRows,
+      .wave_rows = std::max(sms / kTilesAcross, 4) * kTileRows,
+      .balance_rows = balance_rows(index, capability, sms)};
+}
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(bool deterministic) {
+  explicit CudaDevice(bool deterministic) : deterministic_(deterministic) {
     int count = 0;
     const cudaError_t status = cudaGetDeviceCount(&count);
     require<DeviceError>(status != cudaErrorInsufficientDriver,
@@ -24,26 +71,20 @@ class CudaDevice final : public Device {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
     name_ = properties.name;
-    gpu_.sm_count = properties.multiProcessorCount;
-    gpu_.capability = properties.major * 10 + properties.minor;
-    const bool portable = environment_flag("TOKENMILL_PORTABLE_KERNELS");
-    gpu_.max_shared_bytes =
-        portable ? kLeastSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin);
-    gpu_.hopper = kBuiltForHopper && gpu_.capability == 90 && !portable;
-    require<DeviceError>(gpu_.capability >= kLeastCapability,
-                         "{} is sm_{}, and this build needs sm_{} or later", name_, gpu_.capability,
-                         kLeastCapability);
+    const int capability = properties.major * 10 + properties.minor;
+    require<DeviceError>(capability >= kBuiltFor[0],
+                         "{} is sm_{}, and this build needs sm_{} or later", name_, capability,
+                         kBuiltFor[0]);
+    profile_ = profile_of(index_, properties);
     check_cuda(cudaSetDevice(index_), "opening the GPU");
-    require(gpu_.hopper || !deterministic,
+    require(profile_.wgmma || !deterministic,
             "deterministic needs the kernels for Hopper GPUs, which cannot run on this {}", name_);
-    gpu_.deterministic = deterministic;
     pins_ = should_pin_host_memory();
   }
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   std::string name() const override { return name_; }
-  bool has_fp8() const override { return gpu_.capability >= 89; }
-  bool has_block_fp8() const override { return gpu_.hopper; }
+  const DeviceProfile& profile() const override { return profile_; }
   bool pins_host_memory() const override { return pins_; }
 
   std::int64_t free_bytes() const override {
@@ -73,7 +114,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Stream> make_stream() override {
-    return std::make_unique<CudaStream>(*this, gpu_);
+    return std::make_unique<CudaStream>(*this, deterministic_);
   }
   std::unique_ptr<Event> make_event(bool timed) override { return make_cuda_event(timed); }
   void bind_thread() override { check_cuda(cudaSetDevice(index_), "binding a thread to the GPU"); }
@@ -90,7 +131,8 @@ class CudaDevice final : public Device {
 
   int index_ = 0;
   std::string name_;
-  GpuTraits gpu_;
+  DeviceProfile profile_;
+  bool deterministic_;
   bool pins_ = false;
 };
 

@@ -47,8 +47,8 @@ void check_cuda(cudaError_t status, const char* what) {
 
 std::unique_ptr<Event> make_cuda_event(bool timed) { return std::make_unique<CudaEvent>(timed); }
 
-CudaStream::CudaStream(Device& device, const GpuTraits& gpu)
-    : Stream(DeviceKind::kCuda), device_(device), gpu_(gpu) {
+CudaStream::CudaStream(Device& device, bool deterministic)
+    : Stream(DeviceKind::kCuda), device_(device), deterministic_(deterministic) {
   check_cuda(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "creating a stream");
 }
 

@@ -16,25 +16,15 @@ void check_cuda(cudaError_t status, const char* what);
 // The shared memory that a block can have on sm_86, sm_89 and sm_120. Portable kernels fit in it.
 constexpr int kLeastSharedBytes = 99 * 1024;
 
-struct GpuTraits {
-  int sm_count = 0;
-  int capability = 0;        // 90 for Hopper
-  int max_shared_bytes = 0;  // per block, once asked for
-  // Whether sm_90a kernels may run: a Hopper card, a build that holds them, and no
-  // TOKENMILL_PORTABLE_KERNELS=1.
-  bool hopper = false;
-  bool deterministic = false;  // see `Stream`; only with `hopper`
-};
-
 class CudaStream final : public Stream {
  public:
-  CudaStream(Device& device, const GpuTraits& gpu);
+  CudaStream(Device& device, bool deterministic);
   ~CudaStream() override;
 
   cudaStream_t handle() const { return handle_; }
   Device& device() const { return device_; }
-  const GpuTraits& gpu() const { return gpu_; }
-  bool deterministic() const override { return gpu_.deterministic; }
+  const DeviceProfile& gpu() const { return device_.profile(); }
+  bool deterministic() const override { return deterministic_; }
 
   // An op family's state for this stream, such as a library handle or a fixed workspace: built as
   // `T(stream)` on first use, and destroyed with the stream. First use may come during a capture.
@@ -55,7 +45,7 @@ class CudaStream final : public Stream {
 
  private:
   Device& device_;
-  GpuTraits gpu_;
+  bool deterministic_;
   cudaStream_t handle_ = nullptr;
   std::map<std::type_index, std::shared_ptr<void>> attachments_;
 };

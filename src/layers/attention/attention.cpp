@@ -19,7 +19,7 @@ AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole, in
   return {.heads = scope.own_heads(whole.heads, "attention"),
           .kv_heads = static_cast<int>(scope.share_heads(whole.kv_heads, 1).count),
           .head_dim = whole.head_dim,
-          .window = scope.limited_window(whole.window, layer, max_positions)};
+          .visibility = {scope.limited_window(whole.visibility.window, layer, max_positions)}};
 }
 
 LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
@@ -66,7 +66,7 @@ KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
                         .rope_factor = rotary.factor()};
   const KvScales scales = find_kv_scales(source, context.kv_dtype == DType::kFp8, context.weights);
   return {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
-                                               shape.window),
+                                               shape.visibility.window),
           .dtype = context.kv_dtype,
           .key_scale = scales.key,
           .value_scale = scales.value};

@@ -16,7 +16,8 @@ constexpr int kChunkPositions = 32768;
 
 MlaConfig mla_config_on_rank(const Scope& scope, MlaConfig config, int layer, int max_positions) {
   config.shape.heads = scope.own_heads(config.shape.heads, "attention");
-  config.shape.window = scope.limited_window(config.shape.window, layer, max_positions);
+  config.shape.visibility.window =
+      scope.limited_window(config.shape.visibility.window, layer, max_positions);
   return config;
 }
 
@@ -56,7 +57,8 @@ Matrix load_expansion(const Scope& scope, const MlaConfig& config) {
 StateRef declare_latents(BuildContext& context, const MlaShape& shape) {
   require(!context.kv_dtype_demanded, "MLA has no FP8 KV cache; leave the cache's dtype at auto");
   context.kv_dtype = context.dtype;
-  return context.state.declare_paged(shape.line() * size_of(context.dtype), shape.window);
+  return context.state.declare_paged(shape.line() * size_of(context.dtype),
+                                     shape.visibility.window);
 }
 
 }  // namespace
@@ -74,8 +76,9 @@ Mla::Mla(const Scope& scope, const MlaConfig& config, const Rotary& rotary, int 
               scope, "gemm output"),
       cache_(declare_latents(scope.context(), config_.shape)),
       can_expand_(config.key_dim == kExpandedKeyDim && config.shape.rope_dim == kExpandedRopeDim &&
-                  config.value_dim == kExpandedValueDim && config_.shape.window == 0),
-      plan_keys_{scope.step_key(text("latent {} {}", config_.shape.heads, config_.shape.window)),
+                  config.value_dim == kExpandedValueDim && config_.shape.visibility.window == 0),
+      plan_keys_{scope.step_key(
+                     text("latent {} {}", config_.shape.heads, config_.shape.visibility.window)),
                  scope.step_key(text("expanded latent {}", config_.shape.heads))} {
   scope.context().reads_wide_spans |= can_expand_;
   if (config.query_rank == 0) return;

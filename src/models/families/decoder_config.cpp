@@ -86,7 +86,7 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled, int fi
 
 AttentionConfig DecoderConfig::attention_of(int layer) const {
   AttentionConfig result = attention;
-  result.shape.window = windows[layer];
+  result.shape.visibility.window = windows[layer];
   return result;
 }
 

@@ -58,7 +58,7 @@ class AttentionScene : public Scene {
     if (test.fp8_queries) queries_.fit_fp8();
     for (int span = 0; span < counts.span_count; ++span) {
       if (spans[span].tokens == 0) continue;
-      const int first = first_visible(spans[span].start, test.shape.window) & -counts.page_tokens();
+      const int first = test.shape.visibility.begin(spans[span].start) & -counts.page_tokens();
       for (int at = first; at < spans[span].start + spans[span].tokens; ++at) {
         for (int part = 0; part < 2 * test.shape.kv_heads; ++part) {
           narrow(kv_.at(sequences[span], part, at), &pool[offset(span, part, at)], cache.dtype,
@@ -88,7 +88,7 @@ class AttentionScene : public Scene {
   double worst_error(const std::vector<float>& out, double budget) const {
     double work = 0;
     for (const int position : positions) {
-      work += 1.0 * width() * (position + 1 - first_visible(position, settings.shape.window));
+      work += 1.0 * width() * (position + 1 - settings.shape.visibility.begin(position));
     }
     const auto every = static_cast<std::uint64_t>(work / budget) + 1;
     double worst = 0;
@@ -111,7 +111,7 @@ class AttentionScene : public Scene {
   std::vector<float> expected(int row) const {
     const AttentionShape& shape = settings.shape;
     const int sequence = sequences[row_spans[row]];
-    const int first = first_visible(positions[row], shape.window);
+    const int first = shape.visibility.begin(positions[row]);
     std::vector<float> out;
     for (int head = 0; head < shape.heads; ++head) {
       const int kv_head = head / (shape.heads / shape.kv_heads);
@@ -191,8 +191,9 @@ class AttentionTest : public SceneTest {
     const AttentionShape& shape = test.shape;
     EXPECT_LT(error_of(test, spans), tolerance(test))
         << shape.heads << "/" << shape.kv_heads << " heads of " << shape.head_dim << ", window "
-        << shape.window << ", pages of " << (1 << test.page_shift) << ", " << name_of(test.dtype)
-        << (test.fp8_cache ? ", FP8 cache" : "") << (test.fp8_out ? ", FP8 out" : "");
+        << shape.visibility.window << ", pages of " << (1 << test.page_shift) << ", "
+        << name_of(test.dtype) << (test.fp8_cache ? ", FP8 cache" : "")
+        << (test.fp8_out ? ", FP8 out" : "");
   }
 
   // Decodes, drafts, an ended sequence, a fresh prompt and later chunks, short and long.

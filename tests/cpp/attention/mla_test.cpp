@@ -16,8 +16,9 @@ class MlaTest : public SceneTest {
   // A scene whose keys and values together take one line.
   static Scene scene_for(const MlaShape& shape, DType dtype, const std::vector<TestSpan>& spans,
                          int page_shift, std::int64_t unused_bytes = 0) {
-    return {{{1, 1, shape.line() / 2, shape.window}, dtype, false, page_shift, unused_bytes},
-            spans};
+    return {
+        {{1, 1, shape.line() / 2, shape.visibility.window}, dtype, false, page_shift, unused_bytes},
+        spans};
   }
   static std::int64_t line_offset(const Scene& scene, int span, int position) {
     const int in_page = position % scene.counts.page_tokens();
@@ -96,7 +97,7 @@ class MlaTest : public SceneTest {
       const auto index = static_cast<int>(lines.size());
       const int end = span.tokens > 0 ? span.start + span.tokens : 0;
       lines.push_back(random_values(end * line, 10 + index, 1, dtype));
-      for (int at = first_visible(span.start, shape.window); at < end; ++at) {
+      for (int at = shape.visibility.begin(span.start); at < end; ++at) {
         narrow(&lines[index][at * line], &scene.pool[line_offset(scene, index, at)], dtype, line);
       }
     }
@@ -206,7 +207,7 @@ class MlaTest : public SceneTest {
       if (expands && scene.spans[scene.row_spans[row]].tokens >= WideSpans::kLeastTokens) continue;
       std::vector<double> sums(shape.rank);
       double mass = 0;
-      for (int at = first_visible(position, shape.window); at <= position; ++at) {
+      for (int at = shape.visibility.begin(position); at <= position; ++at) {
         const float* key = &lines[scene.row_spans[row]][at * line];
         const double weight = std::exp(
             std::inner_product(key, key + line, &queries[index * line], 0.0) * op.softmax_scale);

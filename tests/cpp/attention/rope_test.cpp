@@ -76,13 +76,16 @@ class RopeTest : public SceneTest {
   // H100.
   void check(SceneSettings settings, bool normalise, std::optional<DType> operands = {},
              int unrotated = 0, std::vector<TestSpan> spans = {}) {
-    settings.shape.window = 4;  // so that far positions take few pages
+    settings.shape.visibility.window = 4;  // so that far positions take few pages
     const AttentionShape& shape = settings.shape;
     SCOPED_TRACE(testing::Message() << "heads of " << shape.head_dim << ", "
                                     << name_of(settings.dtype) << ", FP8 " << settings.fp8_cache);
     if (spans.empty()) spans = {{0, 9}, {61, 6}, {7, 0}, {130001, operands && on_gpu() ? 1100 : 2}};
     const Scene scene(settings, spans);
-    const Batch batch = place(scene);
+    Batch batch = place(scene);
+    std::vector<std::int32_t> turns = scene.positions;  // apart from where the rows are cached
+    for (std::int32_t& turn : turns) turn ^= turn < 0 ? 0 : 21;
+    batch.rope_positions = upload(turns);
     const int size = shape.head_dim;
     const int heads = shape.heads + 2 * shape.kv_heads;
     auto qkv = random_values(std::int64_t{batch.rows} * heads * size, 1, 1, settings.dtype);
@@ -120,7 +123,7 @@ class RopeTest : public SceneTest {
       const std::int64_t first = std::int64_t{index} * size;
       std::vector<float> expected(qkv.begin() + first, qkv.begin() + first + size);
       std::vector<float> actual(rotated.begin() + first, rotated.begin() + first + size);
-      if (part < shape.kv_heads) rotate(expected, position, gains[part < 0 ? 0 : 1], frequencies);
+      if (part < shape.kv_heads) rotate(expected, turns[row], gains[part < 0 ? 0 : 1], frequencies);
       if (part >= 0) {
         std::byte* stored = &pool[scene.offset(scene.row_spans[row], part, position)];
         widen(stored, scene.cache.dtype, actual.data(), size);

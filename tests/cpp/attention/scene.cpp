@@ -28,7 +28,7 @@ Scene::Scene(const SceneSettings& settings, const std::vector<TestSpan>& test_sp
     counts.max_span_tokens = std::max(counts.max_span_tokens, given.tokens);
 
     page_tables.push_back(kAbsent);
-    const int first = first_visible(given.start, settings.shape.window) >> shift;
+    const int first = settings.shape.visibility.begin(given.start) >> shift;
     span.table[cache.state.kind] = static_cast<int>(page_tables.size()) - first;
     for (int at = first << shift; given.tokens > 0 && at < given.start + given.tokens;
          at += 1 << shift) {
@@ -66,7 +66,8 @@ std::int64_t Scene::offset(int span, int part, int position) const {
 Batch SceneTest::place(const Scene& scene) {
   Batch batch = scene.counts;
   batch.spans = upload(scene.spans);
-  batch.positions = upload(scene.positions);
+  // Attention has no use for `batch.positions`, which stays null.
+  batch.cache_index = batch.rope_positions = upload(scene.positions);
   batch.row_spans = upload(scene.row_spans);
   batch.page_tables = upload(scene.page_tables);
   batch.pool = pools_.emplace_back(device().allocate(batch.pool_bytes, "a test")).data();
@@ -83,7 +84,7 @@ void SceneTest::replace(const Batch& batch, Scene scene) {
   scene.positions.resize(batch.rows, -1);
   scene.row_spans.resize(batch.rows, -1);
   overwrite(batch.spans, scene.spans);
-  overwrite(batch.positions, scene.positions);
+  overwrite(batch.cache_index, scene.positions);
   overwrite(batch.row_spans, scene.row_spans);
   overwrite(batch.page_tables, scene.page_tables);
   overwrite(batch.pool + scene.settings.unused_bytes, scene.pool);

@@ -123,7 +123,7 @@ TEST_P(GemmTest, TakesManyOutputs) {
 }
 
 TEST_P(GemmTest, MultipliesEveryFp8Pair) {
-  if (!device().has_fp8() && on_gpu()) GTEST_SKIP() << "no FP8 tensor cores";
+  if (!device().profile().fp8 && on_gpu()) GTEST_SKIP() << "no FP8 tensor cores";
   for (const auto& [x, weight] : kFp8Pairs) {
     for (const std::int64_t rows : {1, 6, 33, 67, 132}) {
       const DType dtype = rows % 3 == 0 ? DType::kF16 : DType::kBF16;
@@ -143,7 +143,7 @@ TEST_P(GemmTest, FusesSwiGlu) {
       c.bias = rows == 11;
       check(c);
     }
-    if (!device().has_fp8() && on_gpu()) continue;
+    if (!device().profile().fp8 && on_gpu()) continue;
     c.dtype = DType::kBF16;
     c.bias = false;
     for (const auto& [x, weight] : kFp8Pairs) {
@@ -163,7 +163,7 @@ TEST_P(GemmTest, AddsToItsOutput) {
       c.bias = rows == 70;
       check(c);
     }
-    if (!device().has_fp8() && on_gpu()) continue;
+    if (!device().profile().fp8 && on_gpu()) continue;
     c.dtype = DType::kBF16;
     for (const auto& [x, weight] : kFp8Pairs) {
       c.x = x;
@@ -182,7 +182,7 @@ TEST_P(GemmTest, FillsTheGpu) {
     if (epilogue == Epilogue::kAdd) c.inputs = 336;
     c.dtype = epilogue == Epilogue::kAdd ? DType::kF16 : DType::kBF16;
     check(c);
-    if (!device().has_fp8()) continue;
+    if (!device().profile().fp8) continue;
     c.dtype = DType::kBF16;
     c.x = c.weight = Scaling::kRow;
     check(c);
@@ -196,7 +196,7 @@ TEST_P(GemmTest, FusesSwiGluOverManyRounds) {
     GemmCase c{.rows = rows, .outputs = 28608, .inputs = 16, .epilogue = Epilogue::kSwiGlu};
     c.dtype = rows == 500 ? DType::kF16 : DType::kBF16;
     check(c);
-    if (!device().has_fp8()) continue;
+    if (!device().profile().fp8) continue;
     c.x = c.out = Scaling::kTensor;
     c.weight = Scaling::kRow;
     check(c);

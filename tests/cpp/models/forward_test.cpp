@@ -35,7 +35,7 @@ class Forward : public DeviceTest {
  protected:
   // Beside the FP32 that the CPU runs these models in, only a GPU's BF16 adds noise.
   double noise() const { return on_gpu() ? kBf16Noise : 1e-5; }
-  bool can_run_fp8() { return !on_gpu() || device().has_fp8(); }
+  bool can_run_fp8() { return !on_gpu() || device().profile().fp8; }
   Logits reference(const TinyModel& model) {
     const std::unique_ptr<Device> cpu = open_cpu_device(1);
     return ModelHarness({.model = model.path()}, *cpu).logits(tokens_);

@@ -127,7 +127,7 @@ std::vector<float> ModelHarness::run_step(const std::vector<Token>& tokens, int 
   std::vector<Token> ids(tokens.begin() + start, tokens.begin() + start + live);
   ids.push_back(0);
   batch.token_ids = upload(ids);
-  batch.positions = ascending(start, 1);
+  batch.set_positions(ascending(start, 1));
   batch.row_spans = ascending(0, 0);
   const std::int32_t* rows = ascending(0, 1);
 

@@ -14,13 +14,14 @@ namespace tokenmill {
 // of a GPU that has it.
 class PretendDevice final : public Device {
  public:
-  PretendDevice(Device& real, bool fp8) : real_(real), fp8_(fp8) {}
+  PretendDevice(Device& real, bool fp8) : pretended(real.profile()), real_(real) {
+    pretended.fp8 = pretended.block_fp8 = fp8;
+  }
 
   DeviceKind kind() const override { return real_.kind(); }
   std::string name() const override { return real_.name(); }
   std::int64_t free_bytes() const override { return free; }
-  bool has_fp8() const override { return fp8_; }
-  bool has_block_fp8() const override { return fp8_ && block_fp8; }
+  const DeviceProfile& profile() const override { return pretended; }
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     ++allocations;
     return real_.allocate(bytes, purpose);
@@ -34,12 +35,11 @@ class PretendDevice final : public Device {
   void bind_thread() override { real_.bind_thread(); }
 
   std::int64_t free = std::int64_t{1} << 30;
-  bool block_fp8 = true;
+  DeviceProfile pretended;
   int allocations = 0;
 
  private:
   Device& real_;
-  bool fp8_;
 };
 
 // A model with one sequence's pages and no engine around it. Its memory starts as NaN.

@@ -72,7 +72,7 @@ class ExpertsTest : public LinearOpTest {
     }
     Routes routes{rows, rule.choices, rule.experts, first, held > 0 ? held : rule.experts};
     routes.place_at(poisoned(routes.bytes()));
-    return {.batch = {.rows = rows, .positions = upload(positions)},
+    return {.batch = {.rows = rows, .cache_index = upload(positions)},
             .rule = rule,
             .logits = upload(logits, rows, DType::kF32),
             .routes = routes};

@@ -19,7 +19,7 @@ class HookedDevice final : public Device {
   DeviceKind kind() const override { return cpu_->kind(); }
   std::string name() const override { return cpu_->name(); }
   std::int64_t free_bytes() const override { return cpu_->free_bytes(); }
-  bool has_fp8() const override { return false; }
+  const DeviceProfile& profile() const override { return cpu_->profile(); }
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     before_allocate();
     return cpu_->allocate(bytes, purpose);

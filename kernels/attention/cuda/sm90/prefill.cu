@@ -93,14 +93,15 @@ class PrefillConsumer {
   __device__ void attend() {
     const int tiles = task().tiles;
     // Tiles that start within these bounds need no mask.
-    const int plain_from = first_visible(task().end - 1, problem_.shape.window);
+    const int plain_from = problem_.shape.visibility.begin(task().end - 1);
     const int plain_to =
-        task().rows.start + problem_.group.token(task().rows.first) + 1 - Shape::kTokens;
+        Visibility::end(task().rows.start + problem_.group.token(task().rows.first)) -
+        Shape::kTokens;
     const int begin = task().begin;
     rows_.clear();
     rows_.attend(queries(), tiles, score_scales_, [&](int tile) {
-      const int position = begin + tile * Shape::kTokens;
-      if (position < plain_from || position > plain_to) mask(position);
+      const int cache_index = begin + tile * Shape::kTokens;
+      if (cache_index < plain_from || cache_index > plain_to) mask(cache_index);
     });
   }
 
@@ -108,9 +109,9 @@ class PrefillConsumer {
     const RowRange rows = task().rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int position = rows.start + problem_.group.token(rows.first + Rows::row(half));
-      rows_.mask(half, first_visible(position, problem_.shape.window) - tile_begin,
-                 position - tile_begin);
+      const int cache_index = rows.start + problem_.group.token(rows.first + Rows::row(half));
+      rows_.mask(half, problem_.shape.visibility.begin(cache_index) - tile_begin,
+                 Visibility::end(cache_index) - 1 - tile_begin);
     }
   }
 

@@ -126,8 +126,8 @@ class PrefillProducer {
     const int first = (items - 1 - rank % items) * kPrefillRows;
     const RowRange rows{item.rows.batch_row, item.rows.start, first,
                         min(kPrefillRows, item.rows.count - first)};
-    const int begin =
-        rows.begin(problem_.group, problem_.shape.window) & -(1 << box_shift(problem_.page_shift));
+    const int begin = rows.begin(problem_.group, problem_.shape.visibility) &
+                      -(1 << box_shift(problem_.page_shift));
     const int end = rows.end(problem_.group);
     return {rows,       rank / items * item.heads_together + local % item.heads_together,
             item.table, begin,
@@ -194,11 +194,11 @@ class PrefillProducer {
   __device__ TileBox find_box(const PrefillTask& task, int half, int tile) const {
     const int shift = box_shift(problem_.page_shift);
     const int token = threadIdx.x / kPanels << shift;
-    const int position = task.begin + tile * kTokens + token;
-    if (token >= kTokens || position >= task.end) return {token, 1 << shift, 0};
+    const int cache_index = task.begin + tile * kTokens + token;
+    if (token >= kTokens || cache_index >= task.end) return {token, 1 << shift, 0};
     const int part = half * problem_.shape.kv_heads + task.kv_head;
-    const std::uint64_t offset = problem_.kv_offset(task.table, part, position, kRowBytes);
-    const int cut = half == 0 ? 0 : max(position + (1 << shift) - task.end, 0);
+    const std::uint64_t offset = problem_.kv_offset(task.table, part, cache_index, kRowBytes);
+    const int cut = half == 0 ? 0 : max(cache_index + (1 << shift) - task.end, 0);
     return {token, cut, static_cast<int>((offset - cut * kRowBytes) / Shape::kLineBytes)};
   }
 
@@ -231,8 +231,8 @@ class PrefillProducer {
       const int first = task.begin + tile * kTokens;
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
-        const int position = min(first + code_row(i), task.end - 1);
-        offsets[i] = problem_.kv_offset(task.table, part, position, kRowBytes);
+        const int cache_index = min(first + code_row(i), task.end - 1);
+        offsets[i] = problem_.kv_offset(task.table, part, cache_index, kRowBytes);
       }
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {

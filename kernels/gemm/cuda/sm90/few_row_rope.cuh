@@ -15,11 +15,11 @@ class RopeColumns {
   __device__ void find_line(const RopeAndCache& op, int row) {
     const Batch& batch = op.batch;
     row_ = row;
-    const int position = row < batch.rows ? batch.positions[row] : -1;
-    if (position < 0) return;
+    const int cache_index = row < batch.rows ? batch.cache_index[row] : -1;
+    if (cache_index < 0) return;
     const BatchSpan& span = batch.spans[batch.row_spans[row]];
-    line_ = batch.page<std::byte>(span, op.cache.state, position >> batch.page_shift) +
-            (position & (batch.page_tokens() - 1)) * op.shape.head_dim * size_of(op.cache.dtype);
+    line_ = batch.page<std::byte>(span, op.cache.state, cache_index >> batch.page_shift) +
+            (cache_index & (batch.page_tokens() - 1)) * op.shape.head_dim * size_of(op.cache.dtype);
     asm volatile("" : "+l"(line_));  // ties the look-up to this side of the wait
   }
 

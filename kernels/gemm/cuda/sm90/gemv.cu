@@ -126,13 +126,13 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 }  // namespace gemv
 
 bool has_gemv_cuda(const CudaStream& stream) {
-  return stream.gpu().hopper && !stream.deterministic();
+  return stream.gpu().wgmma && !stream.deterministic();
 }
 
 void run_cuda(const Gemv& op, CudaStream& stream) {
   using namespace gemv;
   validate(op);
-  require(stream.gpu().hopper, "gemv needs the kernels for Hopper GPUs");
+  require(stream.gpu().wgmma, "gemv needs wgmma");
   const bool rotates = op.rope.qkv.present();
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
   const auto cols = static_cast<int>(op.out.values.cols);
@@ -142,7 +142,7 @@ void run_cuda(const Gemv& op, CudaStream& stream) {
   const Matrix& x = op.x.values;
   const Layout layout(weight, x.rows, x.rows, x.cols);
   // A block on every SM, even with no tile, keeps two of the next kernel's from sharing one.
-  const int blocks = stream.gpu().sm_count;
+  const int blocks = stream.gpu().sms;
   const bool fits_rings = op.weight.values.bytes() <= std::int64_t{blocks} * layout.sums_at;
   const DenseArgs args{
       op,

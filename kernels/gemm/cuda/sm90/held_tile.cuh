@@ -70,8 +70,8 @@ class HeldHeads : public HeldTile<Out> {
   struct Loaded {
     float2 cosines[kStepPairs];
     float2 sines[kStepPairs];
-    int position;  // these two of row `lane % 16`
-    int link;      // its span, then its page table, then its page
+    int cache_index;  // these two of row `lane % 16`
+    int link;         // its span, then its page table, then its page
   };
 
   __device__ void write(int step, Loaded& loaded, WarpOutput& output, const CUtensorMap& queries,
@@ -107,12 +107,12 @@ class HeldHeads : public HeldTile<Out> {
     if (step == 0) {
       const int row = this->row_ + threadIdx.x % kWarpBoxRows;
       const bool cached = row < batch.rows && part_of(1, op) >= 0;
-      loaded.position = cached ? batch.positions[row] : -1;
+      loaded.cache_index = cached ? batch.cache_index[row] : -1;
       loaded.link = cached ? batch.row_spans[row] : -1;
-    } else if (step == 1 && loaded.position >= 0) {
+    } else if (step == 1 && loaded.cache_index >= 0) {
       loaded.link = batch.spans[loaded.link].table[op.cache.state.kind];
-    } else if (step == 2 && loaded.position >= 0) {
-      loaded.link = batch.page_tables[loaded.link + (loaded.position >> batch.page_shift)];
+    } else if (step == 2 && loaded.cache_index >= 0) {
+      loaded.link = batch.page_tables[loaded.link + (loaded.cache_index >> batch.page_shift)];
     }
   }
 
@@ -153,9 +153,9 @@ class HeldHeads : public HeldTile<Out> {
     const Batch& batch = op.batch;
     const std::int64_t page =
         std::int64_t{static_cast<std::uint32_t>(loaded.link)} * kStateAlignment;
-    const int line = (part << batch.page_shift) + (loaded.position & (batch.page_tokens() - 1));
+    const int line = (part << batch.page_shift) + (loaded.cache_index & (batch.page_tokens() - 1));
     std::byte* row = nullptr;
-    if (loaded.position >= 0) {
+    if (loaded.cache_index >= 0) {
       row = batch.pool + page + op.cache.state.offset + line * kHeadDim * size_of(op.cache.dtype);
     }
     if (op.cache.dtype != DType::kFp8) {

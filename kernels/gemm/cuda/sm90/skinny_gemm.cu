@@ -437,23 +437,23 @@ void launch_skinny(const Gemm& op, const RopeAndCache& rope, const SkinnyPlan& p
 
 }  // namespace
 
-SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const DeviceProfile& gpu, bool shares) {
   SkinnyPlan plan{.tokens = 8, .splits = 1, .shares = shares};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
   // Without splits, only narrower tiles can spread a small weight over the SMs.
   while (gpu.deterministic && plan.tokens > 32 &&
-         2 * SkinnyShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sm_count) {
+         2 * SkinnyShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sms) {
     plan.tokens /= 2;
   }
-  const bool many_tiles = SkinnyShape{plan.tokens, 1}.tiles(op) > gpu.sm_count;
+  const bool many_tiles = SkinnyShape{plan.tokens, 1}.tiles(op) > gpu.sms;
   plan.groups = plan.tokens > 64 || (plan.tokens == 64 && many_tiles) ? 2 : 1;
   // Blocks that could share an SM get placed unevenly, which costs a large weight more than its
   // earlier start gains.
   // But tiles that are just too many to split in two would leave a third of the SMs or more unused,
   // so those are split in four, and three blocks share an SM.
   const int narrow_tiles = SkinnyShape{plan.tokens, 1}.tiles(op);
-  const bool crowded = !gpu.deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sm_count &&
-                       3 * narrow_tiles <= 2 * gpu.sm_count;
+  const bool crowded = !gpu.deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sms &&
+                       3 * narrow_tiles <= 2 * gpu.sms;
   const bool whole_sm =
       plan.tokens >= 64 || (op.weight.values.bytes() >= kWholeSmWeightBytes && !crowded);
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
@@ -465,13 +465,13 @@ SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
   const int steps = ceil_div(input_slices(op), plan.slices);
   // Clusters of four whole SMs would leave some SMs of each GPC unused, and need a second round.
   const int most_splits = gpu.deterministic ? 1 : (whole_sm ? 2 : 8);
-  const int most_blocks = whole_sm ? gpu.sm_count : gpu.sm_count * 3 / (crowded ? 1 : 2);
+  const int most_blocks = whole_sm ? gpu.sms : gpu.sms * 3 / (crowded ? 1 : 2);
   while (plan.splits < most_splits && 2 * plan.splits * tiles <= most_blocks &&
          4 * plan.splits <= steps) {
     plan.splits *= 2;
   }
   // The fewest blocks that need no extra round, so that all of them end together.
-  plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sm_count));
+  plan.clusters = ceil_div(tiles, ceil_div(tiles, gpu.sms));
 
   plan.prefetches = whole_sm;  // smaller blocks start beside those of the GEMM ahead
 
@@ -479,7 +479,7 @@ SkinnyPlan plan_skinny_gemm(const Gemm& op, const GpuTraits& gpu, bool shares) {
   // of attention's, or those that had to wait for an SM would end last.
   const bool beside_attention = plan.tokens <= 16 && plan.splits > 1 && steps <= 16;
   int budget = (crowded ? 74 : 110) * 1024;
-  if (whole_sm) budget = beside_attention ? 120 * 1024 : gpu.max_shared_bytes;
+  if (whole_sm) budget = beside_attention ? 120 * 1024 : gpu.shared_bytes;
   plan.buffers = std::min(kMostSkinnyBuffers,
                           (budget - shape.fixed_bytes()) /
                               (skinny_buffer_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));

@@ -290,7 +290,7 @@ struct Tiling {
         col_tiles(static_cast<int>(ceil_div(op.weight.values.rows, 2 * half_rows))),
         items(row_tiles / 2 * col_tiles + row_tiles % 2 * ceil_div(col_tiles, 2)) {}
 
-  int time(const GpuTraits& gpu) const { return ceil_div(items, gpu.sm_count / 2) * half_rows; }
+  int time(const DeviceProfile& gpu) const { return ceil_div(items, gpu.sms / 2) * half_rows; }
 
   int half_rows;
   int row_tiles;
@@ -299,7 +299,7 @@ struct Tiling {
 };
 
 // Narrow tiles read more for each product, so they must save a sixteenth.
-Tiling choose_tiling(const Gemm& op, const GpuTraits& gpu) {
+Tiling choose_tiling(const Gemm& op, const DeviceProfile& gpu) {
   const Tiling wide(op, kTiledRows);
   if (op.epilogue != Epilogue::kSwiGlu || op.out.values.dtype != op.x.values.dtype) return wide;
   const Tiling narrow(op, kNarrowHalfRows);
@@ -321,7 +321,7 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
                        .row_tiles = tiling.row_tiles,
                        .items = tiling.items,
                        .rounds = stream.deterministic()};
-  const int clusters = std::min(args.items, stream.gpu().sm_count / 2);
+  const int clusters = std::min(args.items, stream.gpu().sms / 2);
   with_operand_type(x.dtype, [&]<class T>(T) {
     launch(tiled_kernel_for<T>(op, rope.qkv.present(), tiling.half_rows),
            {.blocks = dim3(2 * clusters),
@@ -350,9 +350,9 @@ bool suits_tiled_gemm(const GemmAndRope& op) {
          !op.rope.query_norm.present() && !op.rope.key_norm.present();
 }
 
-double tiled_gemm_occupancy(const Gemm& op, const GpuTraits& gpu) {
+double tiled_gemm_occupancy(const Gemm& op, const DeviceProfile& gpu) {
   const int items = choose_tiling(op, gpu).items;
-  return static_cast<double>(items) / round_up(items, gpu.sm_count / 2);
+  return static_cast<double>(items) / round_up(items, gpu.sms / 2);
 }
 
 void run_tiled_gemm(const Gemm& op, CudaStream& stream) { launch_tiled(op, {}, stream); }

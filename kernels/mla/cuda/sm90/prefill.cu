@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(32 * kGatherWarps)
   const uint4* from = nullptr;
   if (last >= 0) {
     const QueryTile tile = plan.tiles[last];
-    const int position = op.first + row - tile.context;
+    const int cache_index = op.first + row - tile.context;
     const BatchSpan& span = op.batch.spans[op.batch.row_spans[tile.first_row]];
-    if (position < tile.position + tile.rows) {
-      from = latent_line<const uint4>(op.batch, span, op.cache, chunks, position);
+    if (cache_index < tile.cache_index + tile.rows) {
+      from = latent_line<const uint4>(op.batch, span, op.cache, chunks, cache_index);
     }
   }
   wait_for_previous_kernel();
@@ -91,7 +91,7 @@ class ExpandedProducer {
       const int chunk_begin = op_.first - tile.context;
       const int begin = max(chunk_begin, 0);
       const int end =
-          min(chunk_begin + static_cast<int>(op_.keys_values.rows), tile.position + tile.rows);
+          min(chunk_begin + static_cast<int>(op_.keys_values.rows), tile.cache_index + tile.rows);
       if (begin < end) load({tile, index / tiles, begin, ceil_div(end - begin, kKeyTile)});
     }
     shared_.item_empty.wait(item_parity_ ^= 1);
@@ -170,9 +170,9 @@ class ExpandedConsumer {
       rows_.template attend<true>(shared_.queries, item.key_tiles, {scale, scale}, [&](int tile) {
         if (tile + 1 == item.key_tiles) Rows::release(shared_.item_empty);
         const int first = item.begin + tile * kKeyTile;
-        if (first + kKeyTile - 1 <= item.tile.position) return;
-        rows_.mask(0, -first, item.tile.position + Rows::row(0) - first);
-        rows_.mask(1, -first, item.tile.position + Rows::row(1) - first);
+        if (first + kKeyTile - 1 <= item.tile.cache_index) return;
+        rows_.mask(0, -first, item.tile.cache_index + Rows::row(0) - first);
+        rows_.mask(1, -first, item.tile.cache_index + Rows::row(1) - first);
       });
       write(item);
     }
@@ -272,7 +272,7 @@ CUtensorMap map_heads(const HeadMatrices& matrices, int heads) {
 }  // namespace latent
 
 bool prefers_expanded_cuda(const CudaStream& stream) {
-  return stream.gpu().hopper && !stream.deterministic();
+  return stream.gpu().wgmma && !stream.deterministic();
 }
 
 void run_cuda(const GatherLatents& op, CudaStream& stream) {
@@ -286,13 +286,13 @@ void run_cuda(const GatherLatents& op, CudaStream& stream) {
 void run_cuda(const AttendExpanded& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
-  require(stream.gpu().hopper, "expanded_attention needs the kernels for Hopper GPUs");
+  require(stream.gpu().wgmma, "expanded_attention needs wgmma");
   const ExpandedMaps maps{map_heads(op.queries, op.heads), map_heads(op.rotated_queries, op.heads),
                           slice_map(op.keys_values, kKeyTile),
                           slice_map(op.rotated_keys, kKeyTile)};
   with_half_type(op.out.dtype, AttendExpanded::kName, [&]<class T>(T) {
     launch(attend_expanded_kernel<T>,
-           {.blocks = dim3(stream.gpu().sm_count),
+           {.blocks = dim3(stream.gpu().sms),
             .threads = 3 * kWarpgroup,
             .shared = sizeof(ExpandedShared),
             .pdl = true},

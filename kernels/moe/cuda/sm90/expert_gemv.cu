@@ -34,7 +34,7 @@ class BlockRouter {
   __device__ BlockRouter(const ExpertGemv& op, ChosenExperts& chosen)
       : op_(op),
         chosen_(chosen),
-        position_(warp() < op.batch.rows ? op.batch.positions[warp()] : -1) {
+        cache_index_(warp() < op.batch.rows ? op.batch.cache_index[warp()] : -1) {
     logits_ = held(static_cast<const float*>(op.logits.data) + warp() * op.logits.stride);
     rule_ = op.rule;
     rule_.experts = held(rule_.experts);
@@ -48,7 +48,7 @@ class BlockRouter {
   // Returns how many experts there are. The ring is its scratch, and it ends with a barrier.
   __device__ int route(std::byte* ring) {
     int local = -1;
-    if (position_ >= 0) {
+    if (cache_index_ >= 0) {
       choice_ = experts::choose(rule_, logits_, op_.bias,
                                 reinterpret_cast<float*>(ring) + warp() * kMaxExperts);
       if (rule_.kept_groups < rule_.groups) ptx::fence_async_proxy();
@@ -77,17 +77,17 @@ class BlockRouter {
   }
 
   __device__ void write_log() const {
-    if (position_ < 0 || op_.log.layers == 0 || lane() >= rule_.choices) return;
+    if (cache_index_ < 0 || op_.log.layers == 0 || lane() >= rule_.choices) return;
     const Batch& batch = op_.batch;
     op_.log.entry(batch, batch.spans[batch.row_spans[warp()]],
-                  position_)[op_.log_layer * rule_.choices + lane()] =
+                  cache_index_)[op_.log_layer * rule_.choices + lane()] =
         static_cast<std::int16_t>(choice_.expert);
   }
 
  private:
   const ExpertGemv& op_;
   ChosenExperts& chosen_;
-  int position_;  // of the warp's token
+  int cache_index_;  // of the warp's token
   RouterRule rule_;
   const float* logits_;
   experts::Choice choice_{};
@@ -256,8 +256,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void run_cuda(const ExpertGemv& op, CudaStream& stream) {
   using namespace gemv;
   validate(op);
-  const int sms = stream.gpu().sm_count;
-  require(stream.gpu().hopper, "expert_gemv needs the kernels for Hopper GPUs");
+  const int sms = stream.gpu().sms;
+  require(stream.gpu().wgmma, "expert_gemv needs wgmma");
   const auto run_kernel = [&](auto kernel, const Weight& weight, const Matrix& x) {
     const Layout layout(weight, op.batch.rows, x.rows, x.cols);
     launch(kernel, {.blocks = dim3(sms), .threads = kThreads, .shared = layout.bytes, .pdl = true},

@@ -401,7 +401,7 @@ void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
                       .tile_items = tile_items,
                       .most_items = op.routes.most_tiles() * tile_items};
   launch(wide_kernel_for(op),
-         {.blocks = dim3(2 * std::min(args.most_items, stream.gpu().sm_count / 2)),
+         {.blocks = dim3(2 * std::min(args.most_items, stream.gpu().sms / 2)),
           .threads = 384,
           .shared = sizeof(WideShared),
           .cluster = 2,

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/portable.h"
+
+namespace tokenmill {
+
+// Which of its sequence's cached tokens a row attends to, as a range of cache indices. Kernels ask
+// this and nothing else: neither a row's position nor its rotation decides what it sees.
+struct Visibility {
+  int window = 0;  // a row sees this many tokens, ending with its own; 0 is all up to its own
+
+  // For the row whose own keys and values are at `cache_index`. Both ascend with it.
+  TM_PORTABLE int begin(int cache_index) const {
+    return window > 0 && cache_index >= window ? cache_index - window + 1 : 0;
+  }
+  TM_PORTABLE static int end(int cache_index) { return cache_index + 1; }
+};
+
+}  // namespace tokenmill

@@ -20,7 +20,7 @@
 #include "kernels/norm/rms_norm.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/fill_random.h"
-#include "kernels/pointwise/swiglu.h"
+#include "kernels/pointwise/glu.h"
 #ifdef TOKENMILL_CUDA
 #include "kernels/gemm/cuda/gemm_kernels.h"
 #endif
@@ -90,7 +90,7 @@ class LayerBench {
     if (op.out.scaling != Scaling::kRow && runner(op)) return;
     require(projection == kGateUp && runner({op.x, op.weight, {}, gate_up_}), "no kernel for {}",
             kProjectionNames[projection]);
-    run(SwiGlu{gate_up_.values, gated_}, *stream_);
+    run(Glu{gate_up_.values, gated_}, *stream_);
   }
 
   void chain(int layer, const GemmRunner& runner) {

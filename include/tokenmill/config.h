@@ -70,6 +70,10 @@ struct SchedulerConfig {
   QueuePolicy queue = QueuePolicy::kFirstComeFirstServed;
   /// `submit` throws `QueueFull` while this many accepted requests have not started.
   std::int64_t max_queued_requests = 1 << 20;
+  /// On a GPU, reads prompts in smaller chunks under load, and while streams are decoding.
+  bool pacing = true;
+  /// On a GPU, lets a few decoding sequences skip a step in turns when that saves a GEMM tile.
+  bool batch_trimming = true;
 };
 
 /// CUDA graphs are captured on first use, one per size of step. The CPU has no use for them.

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/embed.h"
+#include "kernels/pointwise/glu.h"
 #include "kernels/pointwise/quantise_weights.h"
-#include "kernels/pointwise/swiglu.h"
 
 namespace tokenmill {
 
@@ -18,9 +18,9 @@ void validate(const Pointwise& op) {
           binary ? "two inputs" : "one input", op.out.rows, op.out.cols);
 }
 
-void validate(const SwiGlu& op) {
-  require(op.gate_up.cols % 2 == 0, "swiglu: cannot halve {} columns", op.gate_up.cols);
-  require_activation(op.out, op.gate_up.rows, op.gate_up.cols / 2, op.gate_up.dtype, SwiGlu::kName);
+void validate(const Glu& op) {
+  require(op.gate_up.cols % 2 == 0, "glu: cannot halve {} columns", op.gate_up.cols);
+  require_activation(op.out, op.gate_up.rows, op.gate_up.cols / 2, op.gate_up.dtype, Glu::kName);
 }
 
 void validate(const Convert& op) {

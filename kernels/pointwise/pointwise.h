@@ -4,12 +4,14 @@
 
 #include "base/matrix.h"
 #include "kernels/common/op.h"
+#include "kernels/pointwise/activation.h"
 
 namespace tokenmill {
 
 enum class Formula : std::uint8_t {
   kScale,        // in * factor
-  kSquaredRelu,  // max(in, 0)^2
+  kActivate,     // activation(in)
+  kSoftcap,      // factor * tanh(in / factor)
   kSigmoidGate,  // in * sigmoid(other)
   kAdd,          // in + other
 };
@@ -18,6 +20,7 @@ enum class Formula : std::uint8_t {
 struct Pointwise {
   static constexpr const char* kName = "pointwise";
   Formula formula = Formula::kScale;
+  Activation activation = Activation::kSilu;
   Matrix in{};     // [rows, cols]
   Matrix other{};  // [rows, cols], if the formula has it
   float factor = 1;
@@ -27,7 +30,8 @@ struct Pointwise {
 
   TM_PORTABLE float apply(float x, float y) const {
     if (formula == Formula::kScale) return x * factor;
-    if (formula == Formula::kSquaredRelu) return x < 0 ? 0 : x * x;
+    if (formula == Formula::kActivate) return activate(activation, x);
+    if (formula == Formula::kSoftcap) return factor * tanhf(x / factor);
     return formula == Formula::kAdd ? x + y : x / (1 + expf(-y));
   }
 };

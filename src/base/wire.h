@@ -103,7 +103,8 @@ class WireReader {
       using Item = typename T::value_type;
       const auto count = read<std::size_t>();
       require_left(count);
-      value.resize(count);
+      if constexpr (requires { value.resize(count); }) value.resize(count);
+      require<Error>(count == value.size(), "a message between ranks has an array of another size");
       if constexpr (std::is_trivially_copyable_v<Item>) {
         take(value.data(), count * sizeof(Item));
       } else {

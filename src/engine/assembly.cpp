@@ -14,12 +14,6 @@ namespace {
 constexpr std::int64_t kDefaultCpuPoolBytes = std::int64_t{2} << 30;
 // Left free on a GPU for what is loaded on first use: kernels, graphs and library workspaces.
 constexpr std::int64_t kGpuReserveBytes = std::int64_t{512} << 20;
-// See `StepCosts`: roughly the ratio of arithmetic to memory bandwidth.
-constexpr double kGpuBalanceRows = 200;
-constexpr double kCpuBalanceRows = 3;
-// Rows whose GEMM tiles fill an H100 once, for 4,096 outputs.
-constexpr int kGpuPaceRows = 1024;
-constexpr int kGpuTileRows = 128;
 
 class PhaseClock {
  public:
@@ -112,9 +106,9 @@ void make_room_for_drafts(StepLimits& limits, const SpeculationConfig& config) {
 }
 
 DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& drafter,
-                     const ModelReport& model, bool on_gpu) {
+                     const ModelReport& model, const DeviceProfile& device) {
   if (config.method == DraftMethod::kNone || !config.schedule.empty()) return {config.schedule};
-  return {.costs = StepCosts{.balance_rows = on_gpu ? kGpuBalanceRows : kCpuBalanceRows,
+  return {.costs = StepCosts{.balance_rows = device.balance_rows,
                              .has_experts = model.routes.layers > 0,
                              .draft = drafter.cost}};
 }
@@ -128,7 +122,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   config.parallel = settle_parallel_sizes(wanted);
   const int stages = config.parallel.pipeline;
   ranks = open_ranks(config, hooks, wake);
-  const DeviceReport device = ranks->device_report();
+  DeviceReport device = ranks->device_report();
+  if (hooks.adjust_profile) hooks.adjust_profile(device.profile);
   const bool on_gpu = device.on_gpu;
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
@@ -163,26 +158,27 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
       host_slabs(config.kv_cache, *layout)};
   const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
   ranks->allocate_pools(pools.device_slabs, pools.host_slabs);
-  const bool paces = on_gpu && stages == 1 && config.chunked_prefill && !config.max_num_tokens;
+  const bool paces = config.scheduler.pacing && stages == 1 && config.chunked_prefill;
   // A step with experts costs what reading them does, and a profile is of the batch as it is.
-  const bool rests = on_gpu && about.routes.layers == 0 && !config.profile_kernels;
-  const int tile_rows = hooks.tile_rows.value_or(rests ? kGpuTileRows : 0);
+  const bool trims =
+      config.scheduler.batch_trimming && about.routes.layers == 0 && !config.profile_kernels;
   scheduler = std::make_unique<Scheduler>(
-      *layout, SchedulerSetup{.limits = setup.limits,
-                              .pools = pools,
-                              .policies = config.scheduler,
-                              .cache = config.kv_cache,
-                              .chunked_prefill = config.chunked_prefill,
-                              .drafts = drafting.max_drafts,
-                              .stream_interval = config.stream_interval,
-                              .draft_rule = draft_rule(config.speculation, drafting, about, on_gpu),
-                              .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
-                              .draft_pool = drafting.has_pool,
-                              .adapters = adapters.get(),
-                              .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
-                              .pace_unit = paces ? kGpuPaceRows : 0,
-                              .tile_rows = tile_rows,
-                              .fair_rows = !on_gpu && stages == 1});
+      *layout,
+      SchedulerSetup{.limits = setup.limits,
+                     .pools = pools,
+                     .policies = config.scheduler,
+                     .cache = config.kv_cache,
+                     .chunked_prefill = config.chunked_prefill,
+                     .drafts = drafting.max_drafts,
+                     .stream_interval = config.stream_interval,
+                     .draft_rule = draft_rule(config.speculation, drafting, about, device.profile),
+                     .draft_reach = drafting.has_state ? drafting.max_drafts : 0,
+                     .draft_pool = drafting.has_pool,
+                     .adapters = adapters.get(),
+                     .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
+                     .pace_unit = paces ? device.profile.wave_rows : 0,
+                     .tile_rows = trims ? device.profile.tile_rows : 0,
+                     .fair_rows = !on_gpu && stages == 1});
   clock.end("buffers");
   ranks->warm_up();
   clock.end("warm-up");

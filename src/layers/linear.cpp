@@ -2,7 +2,7 @@
 
 #include "kernels/norm/rms_norm.h"
 #include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/swiglu.h"
+#include "kernels/pointwise/glu.h"
 
 namespace tokenmill {
 namespace {
@@ -150,7 +150,7 @@ void Linear::swiglu(Step& step, const LinearInput& x, const Operand& out) const 
   const Matrix gate_up = step.scratch(x.rows(), outputs(), dtype_);
   if (adapters_.active(step) || as_gemv) {
     (*this)(step, x, gate_up);
-    return step.run(SwiGlu{.gate_up = gate_up, .out = out});
+    return step.run(Glu{.gate_up = gate_up, .out = out});
   }
   const Gemm plain = gemm(step, x, {gate_up});
   Gemm fused = plain;
@@ -161,7 +161,7 @@ void Linear::swiglu(Step& step, const LinearInput& x, const Operand& out) const 
     step.run(fused, label_);
   } else {
     step.run(plain, label_);
-    step.run(SwiGlu{.gate_up = gate_up, .out = out});
+    step.run(Glu{.gate_up = gate_up, .out = out});
   }
 }
 

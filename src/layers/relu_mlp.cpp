@@ -19,7 +19,10 @@ ReluMlp::ReluMlp(const Scope& scope, const MlpConfig& config)
 Operand ReluMlp::activations(Step& step, const LinearInput& x) const {
   const Matrix wide = step.scratch(x.rows(), up_.outputs(), dtype_);
   up_(step, x, wide);
-  step.run(Pointwise{.formula = Formula::kSquaredRelu, .in = wide, .out = wide});
+  step.run(Pointwise{.formula = Formula::kActivate,
+                     .activation = Activation::kSquaredRelu,
+                     .in = wide,
+                     .out = wide});
   return {wide};
 }
 

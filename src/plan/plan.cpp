@@ -1,65 +1,10 @@
 #include "plan/plan.h"
 
 #include <algorithm>
-#include <cstring>
-#include <type_traits>
 
-#include "base/error.h"
 #include "base/portable.h"
 
 namespace tokenmill {
-namespace {
-
-template <class Plan, class Visit>
-void for_each_list(Plan& plan, const Visit& visit) {
-  visit(plan.spans);
-  visit(plan.tokens);
-  for (auto& pages : plan.pages) visit(pages);
-  visit(plan.setups);
-  visit(plan.lists);
-  visit(plan.copies);
-  visit(plan.offloads);
-  visit(plan.onboards);
-}
-
-}  // namespace
-
-std::vector<std::byte> to_bytes(const StepPlan& plan) {
-  std::vector<std::byte> bytes;
-  const auto write = [&]<class T>(const T* values, std::size_t count) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    if (count == 0) return;
-    bytes.resize(bytes.size() + count * sizeof(T));
-    std::memcpy(&bytes[bytes.size() - count * sizeof(T)], values, count * sizeof(T));
-  };
-  write(&plan.totals, 1);
-  for_each_list(plan, [&](const auto& list) {
-    const auto count = static_cast<std::uint32_t>(list.size());
-    write(&count, 1);
-    write(list.data(), count);
-  });
-  return bytes;
-}
-
-StepPlan plan_from_bytes(std::span<const std::byte> bytes) {
-  const auto take = [&](std::size_t size) {
-    require(size <= bytes.size(), "a step's plan is cut short");
-    const std::byte* data = bytes.data();
-    bytes = bytes.subspan(size);
-    return data;
-  };
-  StepPlan plan;
-  std::memcpy(&plan.totals, take(sizeof(plan.totals)), sizeof(plan.totals));
-  for_each_list(plan, [&]<class T>(std::vector<T>& list) {
-    std::uint32_t count = 0;
-    std::memcpy(&count, take(sizeof(count)), sizeof(count));
-    const std::byte* data = take(count * sizeof(T));
-    list.resize(count);
-    if (count > 0) std::memcpy(list.data(), data, count * sizeof(T));
-  });
-  require(bytes.empty(), "a step's plan has {} bytes too many", bytes.size());
-  return plan;
-}
 
 StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
                               const SlabLayout& layout) {

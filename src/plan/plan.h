@@ -121,9 +121,6 @@ struct StepPlan {
   }
 };
 
-std::vector<std::byte> to_bytes(const StepPlan& plan);
-StepPlan plan_from_bytes(std::span<const std::byte> bytes);
-
 // What a plan may hold: the scheduler keeps to it, and the runner's buffers are this large.
 struct StepLimits {
   int vocab = 0;

@@ -50,7 +50,7 @@ void LocalRank::join(std::unique_ptr<Communicator> ranks, std::unique_ptr<Commun
 
 DeviceReport LocalRank::device_report() const {
   return {device_->kind() == DeviceKind::kCuda, device_->pins_host_memory(), device_->name(),
-          device_note_};
+          device_note_, device_->profile()};
 }
 
 ModelReport LocalRank::load() {

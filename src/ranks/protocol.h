@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "parallel/channel.h"
+#include "ranks/config_wire.h"
 #include "ranks/ranks.h"
 
 // What the engine and its ranks tell each other.
@@ -67,6 +68,7 @@ struct AdapterReply {
 };
 
 TM_WIRE_MEMBERS(RankSetup, config, least_severity)
+TM_WIRE_MEMBERS(StepPlan, totals, spans, tokens, pages, setups, lists, copies, offloads, onboards)
 TM_WIRE_MEMBERS(StepReport, records, kernel_times)
 TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number)
 TM_WIRE_MEMBERS(UploadRequest, number, place)
@@ -75,7 +77,7 @@ TM_WIRE_MEMBERS(AdapterPlace, slot, pages)
 TM_WIRE_MEMBERS(AdapterWeights, config, tensors)
 TM_WIRE_MEMBERS(AdapterTensor, shape, values)
 TM_WIRE_MEMBERS(KernelTime, name, calls, seconds, bytes, flops)
-TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note)
+TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note, profile)
 TM_WIRE_MEMBERS(StateNeeds, page_tokens, lookahead, kinds)
 TM_WIRE_MEMBERS(ModelReport, architecture, vocab_size, max_positions, end_tokens, dtype, kv_dtype,
                 quantization, routes, logged_layers, drafter, state, ranks)
@@ -83,25 +85,5 @@ TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
 TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
                 relaxed)
 TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, aux_layers)
-
-TM_WIRE_MEMBERS(EngineConfig, model, config_overrides, device, dtype, load_format, quantization,
-                max_batch_size, max_num_tokens, max_seq_len, max_input_len,
-                fail_if_sequence_does_not_fit, chunked_prefill, steps_in_flight, stream_interval,
-                cpu_threads, kv_cache, scheduler, graphs, speculation, lora, parallel,
-                force_async_readback, batched_logits_processor, iteration_stats_size, request_stats,
-                profile_kernels, replayed_routes, deterministic)
-TM_WIRE_MEMBERS(KvCacheConfig, free_memory_fraction, max_tokens, max_bytes, tokens_per_block, dtype,
-                recurrent_dtype, block_reuse, partial_reuse, copy_on_partial_reuse,
-                host_cache_bytes, offload_min_priority, max_attention_window, event_buffer_size)
-TM_WIRE_MEMBERS(GraphConfig, enabled, padding, max_tokens, sizes)
-TM_WIRE_MEMBERS(SpeculationConfig, method, max_drafts, schedule, model, ngram, eagle3_layers,
-                relaxed, drafter)
-TM_WIRE_MEMBERS(LoraConfig, reserve, max_rank, modules, max_device_adapters, device_memory_fraction,
-                max_host_adapters, host_bytes)
-
-// Not how the ranks were started.
-inline auto wire_members(ParallelConfig& config) {
-  return std::tie(config.tensor, config.pipeline, config.experts, config.gpus_per_node);
-}
 
 }  // namespace tokenmill

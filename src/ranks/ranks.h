@@ -28,7 +28,7 @@ struct TestHooks {
   // What the runner gets for a plan, as another rank would after it had travelled.
   std::function<StepPlan(const StepPlan&)> deliver_plan{};
   std::function<void(const Scheduler&)> after_commit{};
-  std::optional<int> tile_rows{};  // in place of the device's: see `Rota`
+  std::function<void(DeviceProfile&)> adjust_profile{};  // as the scheduler sees it
   RankPatience rank_patience{};
   bool graphs_on_cpu = false;
   bool warms_up_on_cpu = false;
@@ -40,6 +40,7 @@ struct DeviceReport {
   bool pins_host_memory = false;
   std::string name{};
   std::string note{};  // as in `EngineInfo`
+  DeviceProfile profile{};
 };
 
 // A `StateLayout` without its layers. All ranks use one that has room for the needs of each.

@@ -20,7 +20,7 @@ void RemoteRunner::send(int first, int end, const Bytes& message) {
 
 void RemoteRunner::begin(const StepPlan& plan, int ticket) {
   in_graph_ = !plan.spans.empty() && buckets_.bucket(exact_shape(plan));
-  send(0, ranks_, to_wire(StepCommand::kBegin, ticket, to_bytes(plan)));
+  send(0, ranks_, to_wire(StepCommand::kBegin, ticket, plan));
 }
 
 void RemoteRunner::launch(unsigned phases) {

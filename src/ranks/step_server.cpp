@@ -18,7 +18,7 @@ void StepServer::obey(StepCommand command, WireReader& message) {
   switch (command) {
     case StepCommand::kBegin: {
       const auto ticket = message.read<int>();
-      plan_ = plan_from_bytes(message.read<Bytes>());
+      plan_ = message.read<StepPlan>();
       return runner_.begin(plan_, ticket);
     }
     case StepCommand::kLaunch:

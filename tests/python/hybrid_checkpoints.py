@@ -119,7 +119,7 @@ def add_mamba(tensors, module, sizes, bias, convolution_bias):
     tensors.linear(f"{module}.out_proj", HIDDEN, width, bias)
 
 
-def add_delta(tensors, module, config):
+def add_gdn(tensors, module, config):
     heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
     width = heads * size
     channels = width + 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]
@@ -205,7 +205,7 @@ def add_qwen_layer(tensors, layer, config, index):
     norms = {"input_layernorm": HIDDEN, "post_attention_layernorm": HIDDEN}
     interval = config.get("full_attention_interval")
     if (index + 1) % interval if interval else config["layer_types"][index] == "linear_attention":
-        add_delta(tensors, f"{layer}.linear_attn", config)
+        add_gdn(tensors, f"{layer}.linear_attn", config)
     else:
         add_attention(tensors, f"{layer}.self_attn", config, gated=True)
         norms |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], config["head_dim"])

@@ -80,7 +80,7 @@ def add_attention(tensors, module, config):
     tensors.linear(f"{module}.o_proj", hidden, heads * size, bias and family == "qwen3_moe")
 
 
-def add_latent_attention(tensors, module, config):
+def add_mla(tensors, module, config):
     hidden, heads, rank = (
         config["hidden_size"],
         config["num_attention_heads"],
@@ -123,7 +123,7 @@ def add_experts(tensors, layer, config):
         tensors.mlp(f"{module}.shared_experts", hidden, shared * width)
 
 
-def make_sparse_tensors(config):
+def make_moe_tensors(config):
     tensors, hidden = Tensors(), config["hidden_size"]
     tensors.add("model.embed_tokens.weight", (config["vocab_size"], hidden), 0, 0.2)
     tensors.norm("model.norm", hidden)
@@ -132,7 +132,7 @@ def make_sparse_tensors(config):
         layer = f"model.layers.{index}"
         tensors.norm(f"{layer}.input_layernorm", hidden)
         tensors.norm(f"{layer}.post_attention_layernorm", hidden)
-        add = add_latent_attention if "kv_lora_rank" in config else add_attention
+        add = add_mla if "kv_lora_rank" in config else add_attention
         add(tensors, f"{layer}.self_attn", config)
         if (
             index < config.get("first_k_dense_replace", 0)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import hybrid_checkpoints as hybrid
-import moe_checkpoints as sparse
+import moe_checkpoints
 from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
 from tokenmill import LLM, SamplingParams
 from tokenmill.llmapi import (
@@ -88,16 +88,16 @@ def dense(root):
 
 def moe(root):
     """With a shared expert and windows. It is its own draft model."""
-    config = sparse.FAMILIES["qwen2_moe"]
+    config = moe_checkpoints.FAMILIES["qwen2_moe"]
     drafter = DraftTargetDecodingConfig(speculative_model=root / "model", **DRAFTS)
-    return config, sparse.make_sparse_tensors(config), drafter
+    return config, moe_checkpoints.make_moe_tensors(config), drafter
 
 
 def latent(root):
     """Its fourth layer is the MTP module."""
-    config = sparse.FAMILIES["deepseek_v3"] | {"n_routed_experts": 8}
+    config = moe_checkpoints.FAMILIES["deepseek_v3"] | {"n_routed_experts": 8}
     tensors = Tensors()
-    tensors.update(sparse.make_sparse_tensors(config | {"num_hidden_layers": 4}))
+    tensors.update(moe_checkpoints.make_moe_tensors(config | {"num_hidden_layers": 4}))
     for name in ("enorm", "hnorm", "shared_head.norm"):
         tensors.norm(MTP_MODULE + name, 96)
     tensors.linear(MTP_MODULE + "eh_proj", 96, 2 * 96)

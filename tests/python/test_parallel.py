@@ -10,7 +10,7 @@ import time
 import pytest
 
 import hybrid_checkpoints as hybrid
-import moe_checkpoints as sparse
+import moe_checkpoints
 from checkpoints import make_config, write_checkpoint
 from conftest import keep_ray_local
 from parallel_models import (
@@ -112,8 +112,8 @@ def test_ranks_that_no_launcher_started_need_no_mpi(alone, device, monkeypatch):
     ],
 )
 def test_the_other_families_and_odd_sizes(tmp_path, capfd, family, sizes):
-    if family in sparse.FAMILIES:
-        config, make_tensors = sparse.FAMILIES[family], sparse.make_sparse_tensors
+    if family in moe_checkpoints.FAMILIES:
+        config, make_tensors = moe_checkpoints.FAMILIES[family], moe_checkpoints.make_moe_tensors
     else:
         config, make_tensors = hybrid.FAMILIES[family], hybrid.make_hybrid_tensors
     folder = write_checkpoint(tmp_path, config, make_tensors(config))

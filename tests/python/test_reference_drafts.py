@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hybrid_checkpoints as hybrid
 from checkpoints import VOCAB, Tensors, make_config, write_checkpoint
 from draft_heads import Eagle3, Mtp, make_eagle3_tensors
+from moe_checkpoints import FAMILIES, make_moe_tensors
 from reference import FP32_BOUND, load_reference, open_llm, random_prompts
-from moe_checkpoints import FAMILIES, make_sparse_tensors
 from tiny import exactly
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import Eagle3DecodingConfig, MTPDecodingConfig
@@ -192,7 +192,7 @@ def draw_mtp_tensors(head, *naming):
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_mtp_drafts_match_transformers(family, device, tmp_path):
     config = FAMILIES[family] if device == "cpu" else with_every_expert(FAMILIES[family])
-    tensors = make_sparse_tensors(config)
+    tensors = make_moe_tensors(config)
     model = load_reference(write_checkpoint(tmp_path / "whole", config, tensors))
     head = Mtp(model)
     tensors |= draw_mtp_tensors(head, "model.layers.2")

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from checkpoints import VOCAB, write_checkpoint
+from moe_checkpoints import FAMILIES, YARN, make_moe_tensors
 from reference import (
     assert_at_most_twice_the_error,
     assert_matches_in_fp32,
@@ -20,7 +21,6 @@ from reference import (
     random_prompts,
     run_tiny,
 )
-from moe_checkpoints import FAMILIES, YARN, make_sparse_tensors
 from test_reference_fp8 import FORMATS, load_imitation, rounded_input, write_pair
 from tokenmill import SamplingParams
 from tokenmill._bench import presets
@@ -67,7 +67,7 @@ HOPPER_CASES = {
 
 
 def write_sparse(folder, config):
-    return write_checkpoint(folder, config, make_sparse_tensors(config))
+    return write_checkpoint(folder, config, make_moe_tensors(config))
 
 
 class Follower:
@@ -160,7 +160,7 @@ def test_long_prompts_and_few_rows_keep_that_error(tmp_path, device, name):
 
 @pytest.mark.parametrize("name", FP8_CASES)
 def test_fp8_matches_the_dequantised_weights_and_its_roundings(tmp_path, device, name):
-    quantised, wide = write_pair(tmp_path, FORMATS[name], FP8_CASES[name], make_sparse_tensors)
+    quantised, wide = write_pair(tmp_path, FORMATS[name], FP8_CASES[name], make_moe_tensors)
     exact = load_reference(wide)
     if device == "cpu":
         assert_matches_in_fp32(run_tiny(quantised, "cpu", "float32"), exact)
@@ -178,7 +178,7 @@ def test_two_ranks_each_take_their_part_of_the_fp8_scales(tmp_path, name):
         config |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 64)
     else:
         config |= {"head_dim": 128}
-    quantised, wide = write_pair(tmp_path, FORMATS[name], config, make_sparse_tensors)
+    quantised, wide = write_pair(tmp_path, FORMATS[name], config, make_moe_tensors)
     runs = run_tiny(quantised, "cpu", "float32", lengths=(23,), tensor_parallel_size=2)
     assert_matches_in_fp32(runs, load_reference(wide))
 
@@ -188,7 +188,7 @@ def test_two_ranks_each_take_their_part_of_the_fp8_scales(tmp_path, name):
 def test_two_layers_at_full_width(tmp_path, device, name):
     config = presets.CONFIGS[name] | {"num_hidden_layers": 2}
     config |= {"vocab_size": VOCAB, "eos_token_id": 2}
-    tensors = {key: values.bfloat16() for key, values in make_sparse_tensors(config).items()}
+    tensors = {key: values.bfloat16() for key, values in make_moe_tensors(config).items()}
     write_checkpoint(tmp_path, config, tensors)
     runs = run_tiny(tmp_path, device, "bfloat16", lengths=(300, 23), max_num_tokens=256)
     exact, peer = load_reference(tmp_path), load_reference(tmp_path, "bfloat16")
@@ -243,7 +243,7 @@ def test_routes_are_refused_for_a_dense_model(cpu_llm):
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(tmp_path, family, settings, message):
-    write_checkpoint(tmp_path, FAMILIES[family] | settings, make_sparse_tensors(FAMILIES[family]))
+    write_checkpoint(tmp_path, FAMILIES[family] | settings, make_moe_tensors(FAMILIES[family]))
     with pytest.raises(CheckpointError, match=message):
         open_llm(tmp_path, "cpu", "auto", skip_tokenizer_init=True)
 

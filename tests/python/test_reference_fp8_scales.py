@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybrid_checkpoints as hybrid
-import moe_checkpoints as sparse
+import moe_checkpoints
 from checkpoints import (
     BLOCK,
     largest_over_448,
@@ -86,7 +86,7 @@ def test_hybrids_find_their_cache_scales(tmp_path, family):
 
 
 GRANITE = hybrid.FAMILIES["granite"] | {"num_local_experts": 4, "num_experts_per_tok": 4}
-QWEN = sparse.FAMILIES["qwen3_moe"] | {"num_experts": 4, "num_experts_per_tok": 4}
+QWEN = moe_checkpoints.FAMILIES["qwen3_moe"] | {"num_experts": 4, "num_experts_per_tok": 4}
 QWEN |= {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
 # The format, the model and what follows the weight's name in that of its scales.
 STACKED = {
@@ -99,7 +99,9 @@ STACKED = {
 def stacked_tensors(config, folder):
     if config["model_type"] == "granitemoehybrid":
         return hybrid.make_hybrid_tensors(config)
-    model = load_reference(write_checkpoint(folder, config, sparse.make_sparse_tensors(config)))
+    model = load_reference(
+        write_checkpoint(folder, config, moe_checkpoints.make_moe_tensors(config))
+    )
     return dict(model.state_dict())
 
 

@@ -7,6 +7,8 @@ from peft import LoraConfig, MontecloraConfig, get_peft_model, get_peft_model_st
 from checkpoints import make_config, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
 from hybrid_checkpoints import make_hybrid_tensors
+from moe_checkpoints import FAMILIES as SPARSE
+from moe_checkpoints import make_moe_tensors
 from peft_adapters import (
     assert_bf16_is_as_close_as_peft_is,
     assert_fp8_is_no_worse_with_adapters,
@@ -16,8 +18,6 @@ from peft_adapters import (
     write_adapter,
 )
 from reference import assert_matches_in_fp32, load_reference, open_llm
-from moe_checkpoints import FAMILIES as SPARSE
-from moe_checkpoints import make_sparse_tensors
 from tokenmill import SamplingParams
 from tokenmill.llmapi import LoRARequest
 
@@ -47,7 +47,7 @@ OTHER_MODELS = {
     "qwen3_next": (HYBRIDS["qwen3_next"], make_hybrid_tensors, DELTA),
     "deepseek_v3": (
         SPARSE["deepseek_v3"],
-        make_sparse_tensors,
+        make_moe_tensors,
         ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
     ),
 }

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from checkpoints import Tensors, write_checkpoint
 from hybrid_checkpoints import FAMILIES as HYBRIDS
 from hybrid_checkpoints import make_hybrid_tensors
+from moe_checkpoints import FAMILIES as SPARSE
+from moe_checkpoints import make_moe_tensors
 from peft_adapters import (
     assert_bf16_is_as_close_as_peft_is,
     assert_fp8_is_no_worse_with_adapters,
@@ -18,8 +20,6 @@ from peft_adapters import (
     write_adapter,
 )
 from reference import assert_matches_in_fp32, generate, load_reference, open_llm, random_prompts
-from moe_checkpoints import FAMILIES as SPARSE
-from moe_checkpoints import make_sparse_tensors
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
 
@@ -41,13 +41,13 @@ VARIANTS = {
     "dora": {"r": 9, "use_dora": True, "target_modules": ["kv_b_proj"]},
 }
 OTHER_MODELS = {
-    "mixtral": (SPARSE["mixtral"], make_sparse_tensors, {"target_modules": "all-linear"}),
+    "mixtral": (SPARSE["mixtral"], make_moe_tensors, {"target_modules": "all-linear"}),
     "qwen2_moe": (
         SPARSE["qwen2_moe"],
-        make_sparse_tensors,
+        make_moe_tensors,
         {"target_parameters": [*BOTH, "gate.weight"], "rank_pattern": {"0.mlp.gate.weight": 2}},
     ),
-    "deepseek_v2": (SPARSE["deepseek_v2"], make_sparse_tensors, {"target_modules": ["kv_b_proj"]}),
+    "deepseek_v2": (SPARSE["deepseek_v2"], make_moe_tensors, {"target_modules": ["kv_b_proj"]}),
     "granite": (
         HYBRIDS["granite"],
         make_hybrid_tensors,
@@ -65,7 +65,7 @@ OTHER_MODELS = {
 def deepseek(tmp_path_factory):
     """The model's folder, and None for itself before a folder for each variant."""
     root = tmp_path_factory.mktemp("experts")
-    base = write_checkpoint(root / "base", DEEPSEEK, make_sparse_tensors(DEEPSEEK))
+    base = write_checkpoint(root / "base", DEEPSEEK, make_moe_tensors(DEEPSEEK))
     adapters = [write_adapter(base, root / name, **options) for name, options in VARIANTS.items()]
     return base, [None, *adapters]
 
@@ -111,7 +111,7 @@ def test_other_kinds_of_model_match_peft(tmp_path, name):
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_a_module_for_each_expert_matches_peft(tmp_path, name):
     """As PEFT saved them under transformers 4. Today it converts them as it loads."""
-    weights, factors = make_sparse_tensors(SPARSE[name]), Tensors()
+    weights, factors = make_moe_tensors(SPARSE[name]), Tensors()
     modules = [key.removesuffix(".weight") for key in weights if ".experts." in key]
     for module in modules:
         add_factors(factors, module, weights[f"{module}.weight"], 6)
@@ -125,7 +125,7 @@ def test_a_module_for_each_expert_matches_peft(tmp_path, name):
 def test_dora_on_some_experts_matches_the_merged_model(tmp_path):
     """PEFT has no conversion for these."""
     config = SPARSE["qwen3_moe"]
-    weights, factors = make_sparse_tensors(config), Tensors()
+    weights, factors = make_moe_tensors(config), Tensors()
     base = write_checkpoint(tmp_path / "base", config, weights)
     for key in [key for key in weights if ".experts." in key][::2]:
         module = key.removesuffix(".weight")

@@ -10,8 +10,8 @@
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/embed.h"
 #include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/glu.h"
 #include "kernels/pointwise/quantise_weights.h"
-#include "kernels/pointwise/swiglu.h"
 
 namespace tokenmill {
 namespace {
@@ -32,12 +32,18 @@ float squared_fp8_error(const float* values, std::int64_t count, float scale) {
 
 }  // namespace
 
-void run_cpu(const SwiGlu& op, ThreadPool& pool) {
+void run_cpu(const Glu& op, ThreadPool& pool) {
   validate(op);
   const std::int64_t width = op.out.values.cols;
   for_each_matrix_row(op.out.values, pool, [&](std::int64_t row, float* values) {
     load_row({op.gate_up}, row, values);
-    apply_swiglu(values, values + width, width);
+    if (op.activation == Activation::kSilu) {
+      apply_swiglu(values, values + width, width);
+    } else {
+      for (std::int64_t i = 0; i < width; ++i) {
+        values[i] = activate(op.activation, values[i]) * values[width + i];
+      }
+    }
     store_row(values, op.out, row, op.gate_up.dtype);
   });
 }

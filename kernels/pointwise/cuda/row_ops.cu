@@ -6,17 +6,18 @@
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/embed.h"
 #include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/glu.h"
 #include "kernels/pointwise/quantise_weights.h"
-#include "kernels/pointwise/swiglu.h"
 
 namespace tokenmill {
 namespace linear {
 namespace {
 
 // A source gives a chunk in two steps, so that a thread's loads are all on their way at once.
-template <class T>
-struct SwiGluSource {
+template <class T, bool kSilu>
+struct GluSource {
   Matrix gate_up;
+  Activation activation;
 
   struct Loaded {
     Packed<T, kChunk> gate;
@@ -26,12 +27,14 @@ struct SwiGluSource {
     const T* gate = static_cast<const T*>(gate_up.data) + row * gate_up.stride + col;
     return {read_packed<kChunk>(gate), read_packed<kChunk>(gate + gate_up.cols / 2)};
   }
-  __device__ static void compute(const Loaded& loaded, Chunk& values) {
+  __device__ void compute(const Loaded& loaded, Chunk& values) const {
     Chunk up;
     unpack(loaded.gate, values);
     unpack(loaded.up, up);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = swiglu(values[i], up[i]);
+    for (int i = 0; i < kChunk; ++i) {
+      values[i] = kSilu ? swiglu(values[i], up[i]) : activate(activation, values[i]) * up[i];
+    }
     unpack(pack<T>(values), values);
   }
 };
@@ -88,7 +91,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     if (first + i * step < cols) loaded[i] = source.load(blockIdx.x, first + i * step);
   }
 #pragma unroll
-  for (int i = 0; i < kMapHeld; ++i) Source::compute(loaded[i], held[i]);
+  for (int i = 0; i < kMapHeld; ++i) source.compute(loaded[i], held[i]);
   if (writer.needs_row_scale()) {
     float largest = 0;
 #pragma unroll
@@ -96,13 +99,13 @@ __global__ void __launch_bounds__(kMostRowThreads)
     Chunk values;
 #pragma unroll 1
     for (int col = first + kMapHeld * step; col < cols; col += step) {
-      Source::compute(source.load(blockIdx.x, col), values);
+      source.compute(source.load(blockIdx.x, col), values);
       largest = largest_magnitude(values, largest);
     }
     writer.set_row_scale(largest);
 #pragma unroll 1
     for (int col = first + kMapHeld * step; col < cols; col += step) {
-      Source::compute(source.load(blockIdx.x, col), values);
+      source.compute(source.load(blockIdx.x, col), values);
       writer.write(values, col);
     }
   }
@@ -199,11 +202,15 @@ void map_rows(const Source& source, const Operand& out, CudaStream& stream) {
 }  // namespace
 }  // namespace linear
 
-void run_cuda(const SwiGlu& op, CudaStream& stream) {
+void run_cuda(const Glu& op, CudaStream& stream) {
   validate(op);
-  linear::require_whole_chunks(op.gate_up.col_range(0, op.out.values.cols), SwiGlu::kName);
-  with_half_type(op.gate_up.dtype, SwiGlu::kName, [&]<class T>(T) {
-    linear::map_rows(linear::SwiGluSource<T>{op.gate_up}, op.out, stream);
+  linear::require_whole_chunks(op.gate_up.col_range(0, op.out.values.cols), Glu::kName);
+  with_half_type(op.gate_up.dtype, Glu::kName, [&]<class T>(T) {
+    if (op.activation == Activation::kSilu) {
+      return linear::map_rows(linear::GluSource<T, true>{op.gate_up, op.activation}, op.out,
+                              stream);
+    }
+    linear::map_rows(linear::GluSource<T, false>{op.gate_up, op.activation}, op.out, stream);
   });
 }
 

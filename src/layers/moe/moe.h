@@ -2,23 +2,10 @@
 
 #include <optional>
 
-#include "kernels/moe/experts.h"
+#include "layers/moe/routed_experts.h"
 #include "layers/relu_mlp.h"
 
 namespace tokenmill {
-
-// The names of an MoE layer's layers in a checkpoint.
-struct ExpertNames {
-  const char* gate = "gate_proj";
-  const char* up = "up_proj";
-  const char* down = "down_proj";
-  const char* router = "gate";
-  const char* experts = "experts";  // their module in transformers 5, as adapters name it
-  // The tensors that hold all experts, if they are stored so: [experts, 2 * width, hidden] with the
-  // gate's rows first, and [experts, hidden, width].
-  const char* stacked_gate_up = "experts.gate_up_proj";
-  const char* stacked_down = "experts.down_proj";
-};
 
 struct MoeConfig {
   int hidden = 0;
@@ -55,24 +42,14 @@ class Moe {
   Matrix run_as_gemv(Step& step, const Normed& x) const;
   void score_experts(Step& step, const LinearInput& x, const Matrix& logits) const;
   Routes route(Step& step, const Matrix& logits, const Convert& input) const;
-  // `quantised` is absent, or `x` as the experts multiply it.
-  Matrix run_experts(Step& step, const Routes& routes, const Matrix& x,
-                     const Operand& quantised = {}) const;
-  bool adapts_experts(const Step& step) const;
-  Matrix run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const;
   Matrix run_shared(Step& step, const LinearInput& x) const;
   void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 
   RouterRule rule_;
-  Slice held_;
   Linear router_;  // the shared expert's gate is its last output
+  RoutedExperts experts_;
   const float* router_bias_ = nullptr;
-  Matrix replayed_;        // absent, or as in `ReplayRoutes`
-  LinearWeights gate_up_;  // of all held experts, stacked
-  LinearWeights down_;
-  TargetRange gate_up_targets_;  // for adapters; none if they leave this model alone
-  TargetRange down_targets_;
-  bool squared_relu_;
+  Matrix replayed_;  // absent, or as in `ReplayRoutes`
   std::optional<Latent> latent_;
   std::optional<GatedMlp> shared_;  // one of these at most
   std::optional<ReluMlp> shared_relu_;

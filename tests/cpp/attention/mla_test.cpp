@@ -16,9 +16,8 @@ class MlaTest : public SceneTest {
   // A scene whose keys and values together take one line.
   static Scene scene_for(const MlaShape& shape, DType dtype, const std::vector<TestSpan>& spans,
                          int page_shift, std::int64_t unused_bytes = 0) {
-    return {
-        {{1, 1, shape.line() / 2, shape.visibility.window}, dtype, false, page_shift, unused_bytes},
-        spans};
+    return {{{1, 1, shape.line() / 2, shape.visibility}, dtype, false, page_shift, unused_bytes},
+            spans};
   }
   static std::int64_t line_offset(const Scene& scene, int span, int position) {
     const int in_page = position % scene.counts.page_tokens();

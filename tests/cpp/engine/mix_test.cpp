@@ -10,6 +10,7 @@
 
 #include "base/format.h"
 #include "engine_fixture.h"
+#include "ranks/protocol.h"
 #include "stand_in_ops.h"
 #include "support/tiny_adapter.h"
 
@@ -161,10 +162,10 @@ void turn_on_speed_features(EngineConfig& config, TestHooks& hooks, int round, D
   cache.block_reuse = !dice.one_in(6);
   cache.partial_reuse = !dice.one_in(4);
   if (cache.block_reuse && dice.one_in(2)) cache.host_cache_bytes = dice.between(40, 400) * 1024;
-  hooks.tile_rows = 2 + round % 3;
+  hooks.adjust_profile = [round](DeviceProfile& profile) { profile.tile_rows = 2 + round % 3; };
   hooks.graphs_on_cpu = true;
   hooks.poison = true;
-  hooks.deliver_plan = [](const StepPlan& plan) { return plan_from_bytes(to_bytes(plan)); };
+  hooks.deliver_plan = [](const StepPlan& plan) { return from_wire<StepPlan>(to_wire(plan)); };
   hooks.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); };
 }
 

@@ -3,7 +3,7 @@
 #include "gemm/linear_test.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/fill_random.h"
-#include "kernels/pointwise/swiglu.h"
+#include "kernels/pointwise/glu.h"
 #include "tokenmill/error.h"
 
 namespace tokenmill {
@@ -278,7 +278,7 @@ TEST_P(CpuGemmTest, ARowHasTheSameBitsAloneOnOneThreadAndUnfused) {
     for (std::int64_t row = 0; row < kRows; ++row) {
       const Operand one_row{x.values.row_range(row, 1)};
       run_cpu(Gemm{one_row, weight, bias, {gate_up}}, one_thread);
-      run_cpu(SwiGlu{gate_up, {alone.row_range(row, 1)}}, one_thread);
+      run_cpu(Glu{gate_up, {alone.row_range(row, 1)}}, one_thread);
       run_cpu(Gemm{one_row, weight, {}, {wide_alone.row_range(row, 1)}}, one_thread);
     }
     EXPECT_EQ(download(together), download(alone));

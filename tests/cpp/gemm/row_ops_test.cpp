@@ -6,8 +6,8 @@
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/embed.h"
 #include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/glu.h"
 #include "kernels/pointwise/quantise_weights.h"
-#include "kernels/pointwise/swiglu.h"
 
 namespace tokenmill {
 namespace {
@@ -102,7 +102,7 @@ TEST_P(RowOpTest, SwiGluMatchesTheReference) {
       SCOPED_TRACE(testing::Message() << name_of(dtype) << ' ' << width);
       const float deviation = width == 1000 ? 40 : 2;  // gates past the range of exp, too
       const KnownOperand in = random_operand(kRows, 2 * width, dtype, Scaling::kNone, deviation);
-      const SwiGlu op{in.operand.values, output(kRows, width, dtype, Scaling::kNone)};
+      const Glu op{in.operand.values, output(kRows, width, dtype, Scaling::kNone)};
       run(op, stream());
       std::vector<float> expected(kRows * width);
       for (std::int64_t i = 0; i < kRows * width; ++i) {

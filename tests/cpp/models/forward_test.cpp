@@ -87,7 +87,7 @@ TEST_P(Forward, SharedWorkRunsOnceAndQuantisingIsFusedIntoProducers) {
     EngineConfig config = model.config();
     config.kv_cache.max_attention_window = {8, 4096};
     auto launches = ModelHarness(config, fp8).launches(tokens_);
-    launches.erase("swiglu");  // the GEMM's choice
+    launches.erase("glu");  // the GEMM's choice
     std::map<std::string, std::int64_t> expected{
         {"embed", 1},        {"rope_angles", 1},    {"plan_attention", 2}, {"rms_norm", 9},
         {"gemm qkv", 4},     {"rope_and_cache", 4}, {"attention", 4},      {"gemm output", 4},
@@ -174,7 +174,7 @@ TEST_P(Forward, AStepExpectsWeightsInTheOrderOfTheFirst) {
 TEST_P(Forward, BlockFp8IsDequantisedWhereItsGemmWouldBeSlow) {
   const RandomCheckpoint checkpoint(Storage::kFp8Block);
   PretendDevice ada(device(), can_run_fp8());
-  ada.block_fp8 = false;
+  ada.pretended.block_fp8 = false;
   PretendDevice ampere(device(), false);
   const EngineConfig config{.model = checkpoint.stored.path()};
   EXPECT_EQ(ModelHarness(config, ada).logits(tokens_),

@@ -77,17 +77,29 @@ TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
     const std::vector<float> in = random_values(kRows * kCols, 1, 2, dtype);
     const std::vector<float> other = random_values(kRows * kCols, 2, 2, dtype);
-    const auto check = [&](Formula formula, bool binary, float (*expect)(float, float)) {
+    const auto check = [&](Formula formula, bool binary, float (*expect)(float, float),
+                           Activation activation = {}) {
       std::vector<float> expected(in.size());
       for (std::size_t i = 0; i < in.size(); ++i) expected[i] = expect(in[i], other[i]);
       const Matrix values = upload(in, kRows, dtype);
-      run(Pointwise{formula, values, binary ? upload(other, kRows, dtype) : Matrix{}, 0.3F, values},
+      run(Pointwise{formula, activation, values, binary ? upload(other, kRows, dtype) : Matrix{},
+                    0.3F, values},
           stream());
       EXPECT_LT(relative_error(download(values), expected),
                 dtype == DType::kF32 ? 1e-6 : bound(dtype));
     };
     check(Formula::kScale, false, [](float x, float /*y*/) { return 0.3F * x; });
-    check(Formula::kSquaredRelu, false, [](float x, float /*y*/) { return x * std::max(x, 0.0F); });
+    const auto activates = [&](Activation activation, float (*expect)(float, float)) {
+      check(Formula::kActivate, false, expect, activation);
+    };
+    activates(Activation::kRelu, [](float x, float) { return std::max(x, 0.0F); });
+    activates(Activation::kSquaredRelu, [](float x, float) { return x * std::max(x, 0.0F); });
+    activates(Activation::kGelu,
+              [](float x, float) { return x * std::erfc(-x / std::sqrt(2.0F)) / 2; });
+    activates(Activation::kGeluTanh, [](float x, float) {
+      return x / (1 + std::exp(-1.5957691F * x * (1 + 0.044715F * x * x)));
+    });
+    check(Formula::kSoftcap, false, [](float x, float) { return 0.3F * std::tanh(x / 0.3F); });
     check(Formula::kSigmoidGate, true,
           [](float x, float y) { return x * (1 + std::tanh(y / 2)) / 2; });
     check(Formula::kAdd, true, [](float x, float y) { return x + y; });

@@ -148,7 +148,7 @@ const StepPlan* Simulation::launch() {
   int backlog = 0;
   for (const Span& span : plan.spans) backlog += std::max(span.route_backlog, 0);
   require<Error>(backlog <= setup_.route_backlog, "a step fetches {} cached routes", backlog);
-  return &flights_.emplace_back(Flight{plan_from_bytes(to_bytes(plan)), {}}).plan;
+  return &flights_.emplace_back(Flight{plan, {}}).plan;
 }
 
 // A step runs as late as it may, and its transfers before or after it, as they might on a GPU.

@@ -217,7 +217,7 @@ class TiledBlock {
     }
   }
 
-  // The codes that a plain GEMM and `SwiGlu` would give.
+  // The codes that a plain GEMM and `Glu` would give.
   __device__ std::uint32_t rounded_swiglu(float2 gate, float2 up, float out_factor) const {
     const auto rounded = [&](float2 pair) {
       return ptx::unpack(ptx::pack(pair.x, pair.y, op_.activations), op_.activations);

@@ -1,4 +1,4 @@
-"""Fixtures for every test: the devices, real SmolLM2, and tiny models with random weights."""
+"""Fixtures for every test: the devices, real models, and tiny models with random weights."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tiny import write_model
 from tokenmill import LLM
+from tokenmill._files import find_model
 from tokenmill.errors import DeviceError
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,20 +62,15 @@ def device(request):
     return request.param
 
 
+def hub_model(name):
+    """The folder of a real model. One that cannot be fetched fails the test, and never skips it."""
+    copy = os.environ.get("TOKENMILL_TEST_MODEL") if name == SMOLLM2 else None
+    return find_model(copy or name, None, weights=True)
+
+
 @pytest.fixture(scope="session")
 def smollm2():
-    """The folder of SmolLM2-135M-Instruct: TOKENMILL_TEST_MODEL, or a copy from the Hub."""
-    from tokenmill._files import find_model
-    from tokenmill.errors import CheckpointError
-
-    named = os.environ.get("TOKENMILL_TEST_MODEL")
-    try:
-        return find_model(named or SMOLLM2, None, weights=True)
-    except CheckpointError as error:
-        # A mirror may withhold the model. Any other failure could be the downloader's own.
-        if named or "403 Forbidden" not in str(error):
-            raise
-        pytest.skip(f"the Hub refuses {SMOLLM2}: set TOKENMILL_TEST_MODEL to a copy")
+    return hub_model(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

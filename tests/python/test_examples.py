@@ -25,11 +25,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Commands that this file cannot run, and what does.
 RUN_ELSEWHERE = {
-    "scripts/test": "the test stage",
-    "scripts/run": "the readme stage",
+    "scripts/test": "the test check",
+    "scripts/run": "the readme check",
     "scripts/wheel": "a release",
-    "cmake": "the example stage",
-    "pip": "the package stage",
+    "cmake": "the example check",
+    "pip": "the package check",
     "mpirun": "nothing, since it names two machines: test_parallel_process.py uses one",
     "compute-sanitizer": "a machine with a GPU",
 }
@@ -63,15 +63,6 @@ def stand_in(tmp_path_factory):
     return write_checkpoint(folder, config, tensors)
 
 
-@pytest.fixture
-def chat_model(request, stand_in):
-    """For examples whose output is not checked: SmolLM2, or the stand-in if the Hub refuses it."""
-    try:
-        return request.getfixturevalue("smollm2")
-    except pytest.skip.Exception:
-        return stand_in
-
-
 def test_no_example_is_in_a_language_that_nothing_runs():
     for page in PAGES:
         fences = re.findall(r"^```(.*)$", page.read_text(), re.MULTILINE)
@@ -90,10 +81,9 @@ def test_every_link_leads_to_a_file_and_its_heading():
 
 
 @pages_with("python")
-def test_python(page, request, stand_in, tmp_path, tmp_path_factory, monkeypatch, capfd):
-    model = request.getfixturevalue("smollm2" if page.name in PRINTS else "chat_model")
+def test_python(page, smollm2, stand_in, tmp_path, tmp_path_factory, monkeypatch, capfd):
     code = "\n".join(blocks(page, "python"))
-    code = code.replace(f'"{SMOLLM2}"', f'"{model}", device="cpu"')
+    code = code.replace(f'"{SMOLLM2}"', f'"{smollm2}", device="cpu"')
     code = re.sub(f'"({LARGE_MODEL})"', f'"{stand_in}", device="cpu"', code)
     code = code.replace("/adapters/sql", str(write_adapter(tmp_path)))
     (tmp_path / "my_package.py").write_text("class Probe: ...")
@@ -103,7 +93,7 @@ def test_python(page, request, stand_in, tmp_path, tmp_path_factory, monkeypatch
     if "localhost:8000" in code:
         [command] = [words for words in commands(page) if words[:2] == ["tokenmill", "serve"]]
         assert command[2:] == [SMOLLM2]
-        with started(model, "--device cpu") as (_, served, _):
+        with started(smollm2, "--device cpu") as (_, served, _):
             exec(code.replace("http://localhost:8000/v1", served.url), names)
             names["client"].close()
     else:
@@ -123,7 +113,7 @@ def commands(page):
 
 
 @pages_with("sh")
-def test_shell(page, chat_model, stand_in, tmp_path, monkeypatch):
+def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
     write_adapter(tmp_path / "sql")
@@ -150,7 +140,7 @@ def test_shell(page, chat_model, stand_in, tmp_path, monkeypatch):
                 continue
             assert program == "tokenmill", f"run {program} here, or list it in RUN_ELSEWHERE"
             if rest[0] != "bench":
-                rest += [] if "--model" in rest else ["--model", str(chat_model)]
+                rest += [] if "--model" in rest else ["--model", str(smollm2)]
                 rest += ["--max-tokens", "4"]
             if not {"serve", "prepare-dataset"} & set(rest):
                 rest += ["--device", "cpu"]

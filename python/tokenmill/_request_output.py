@@ -9,18 +9,27 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from tokenmill._choice import Choice, Progress, Rows
-from tokenmill._logprob_entries import logprob_entry
+from tokenmill._requests.choice import Choice, Progress, Rows
+from tokenmill._requests.logprob_entries import logprob_entry
 from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput
 
 if TYPE_CHECKING:
+    import asyncio
+
     from tokenmill import _core
-    from tokenmill._dispatcher import Dispatcher, Waiter
-    from tokenmill._recipe import Recipe
+    from tokenmill._requests.options import RequestOptions
+
+Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
+
+
+class _Dispatcher(Protocol):
+    engine: _core.Engine
+
+    def refuse_in_processor(self, action: str) -> None: ...
 
 
 class RequestOutput:
@@ -36,7 +45,7 @@ class RequestOutput:
     _cause: BaseException | None = None  # what a logits processor raised
 
     # The dispatcher's side. It lets go of the first three when the request ends.
-    _dispatcher: Dispatcher | None = None
+    _dispatcher: _Dispatcher | None = None
     _llm: object = None  # An open request keeps its LLM alive.
     _on_end: Callable[[RequestOutput], None] | None = None
     _ended = False
@@ -52,14 +61,16 @@ class RequestOutput:
     _prompt_logprobs: Sequence[Any] = ()
     _context_logits: Any = None
 
-    def __init__(self, prompt: str | None, prompt_token_ids: list[int], recipe: Recipe) -> None:
+    def __init__(
+        self, prompt: str | None, prompt_token_ids: list[int], options: RequestOptions
+    ) -> None:
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
-        self._recipe = recipe
+        self._options = options
         self._lock = threading.Lock()
         self._waiters: list[Waiter] = []
         # Responses, each with the progress of its choices if the dispatcher has read it.
-        self._inbox: Any = collections.deque() if recipe.streaming else []
+        self._inbox: Any = collections.deque() if options.streaming else []
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -70,7 +81,7 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         """Whether it has ended; for a stream, whether its end was read."""
-        return self._shown_all or (self._ended and not self._recipe.streaming)
+        return self._shown_all or (self._ended and not self._options.streaming)
 
     @property
     def error(self) -> str | None:
@@ -148,14 +159,14 @@ class RequestOutput:
         if not self._ended:
             raise TypeError(f"request {self.request_id} is still running: call result() first")
         self._show(everything=True)
-        dropped = ("_recipe", "_lock", "_waiters", "_inbox", "_cause")
+        dropped = ("_options", "_lock", "_waiters", "_inbox", "_cause")
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     # The dispatcher's side.
 
     def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
         progress = None
-        if self._recipe.stops:
+        if self._options.stops:
             if not self._choices:
                 with self._lock:
                     self._make_outputs()
@@ -184,7 +195,7 @@ class RequestOutput:
     # The reader's side.
 
     def _can_step(self) -> bool:
-        return self._ended or (self._recipe.streaming and bool(self._inbox))
+        return self._ended or (self._options.streaming and bool(self._inbox))
 
     def _wait(self, ready: Callable[[], bool], timeout: float | None) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -227,7 +238,7 @@ class RequestOutput:
             raise RequestError(self._error) from self._cause
 
     def _finish(self) -> RequestOutput:
-        if not self._shown_all and (self._iterated or self._recipe.streaming):
+        if not self._shown_all and (self._iterated or self._options.streaming):
             self._show(everything=True)
         self._raise_if_failed()
         return self
@@ -239,7 +250,7 @@ class RequestOutput:
             return False
         self._iterated = True
         if not self._shown_all:
-            self._show(everything=not self._recipe.streaming, count=count)
+            self._show(everything=not self._options.streaming, count=count)
         if self._shown_all:  # maybe by `result`, and then the diffs hold all that was left
             self._yielded_end = True
             self._raise_if_failed()
@@ -254,9 +265,9 @@ class RequestOutput:
 
     def _make_outputs(self) -> None:
         if not self._outputs:
-            recipe, prompt = self._recipe, self.prompt_token_ids
-            self._choices = [Choice(index, recipe, prompt) for index in range(recipe.choices)]
-            self._outputs = [choice.output for choice in self._choices[: recipe.params.n]]
+            options, prompt = self._options, self.prompt_token_ids
+            self._choices = [Choice(index, options, prompt) for index in range(options.choices)]
+            self._outputs = [choice.output for choice in self._choices[: options.params.n]]
 
     def _show(self, *, everything: bool, count: int = 1) -> None:
         if self._shown_all:
@@ -278,7 +289,7 @@ class RequestOutput:
                 self._conclude()
 
     def _apply(self, response: _core.Response, progress: list[tuple[int, Progress]]) -> None:
-        params, model = self._recipe.params, self._recipe.model
+        params, model = self._options.params, self._options.model
         *_, prompt_positions, context_logits, self._metrics = response
         if prompt_positions:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
@@ -299,10 +310,10 @@ class RequestOutput:
                 choice.output.request_perf_metrics = metrics
 
     def _conclude(self) -> None:
-        if self._recipe.selects:
+        if self._options.selects:
             ranked = [choice.output for choice in self._choices]
             ranked.sort(key=lambda output: -(output.cumulative_logprob or 0))
-            self._outputs = ranked[: self._recipe.params.n]
+            self._outputs = ranked[: self._options.params.n]
         for index, output in enumerate(self._outputs or ()):
             output.index = index
             output.finish_reason = output.finish_reason or "cancelled"

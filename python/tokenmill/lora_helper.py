@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill._settings import Settings, not_built, within
+from tokenmill._options.settings import Settings, not_built, within
 
 __all__ = ["LoraConfig"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill._settings import INT32_MAX, Settings, no_effect, not_built, within
+from tokenmill._options.settings import INT32_MAX, Settings, no_effect, not_built, within
 
 __all__ = [
     "BatchedLogitsProcessor",

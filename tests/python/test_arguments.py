@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tiny import exactly
-from tokenmill import LLM, LlmArgs, SamplingParams, _settings, llmapi
+from tokenmill import LLM, LlmArgs, SamplingParams, llmapi
+from tokenmill._options import llm_args, settings
 from tokenmill.llmapi.llm_args import DecodingBaseConfig
 from tokenmill.lora_helper import LoraConfig
 
@@ -83,16 +84,10 @@ def test_every_option_of_generate_is_listed():
 
 def test_whatever_works_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
-    source = "".join(
-        path.read_text()
-        for path in [
-            *package.glob("_*.py"),
-            *package.glob("_guided/*.py"),
-            package / "llmapi/llm.py",
-        ]
-    )
+    readers = [*package.glob("_[gorl]*/*.py"), *package.glob("_*.py"), package / "llmapi/llm.py"]
+    source = "".join(path.read_text() for path in readers if path.name != "llm_args.py")
     # An alias is read by moving it to the field that it stands for.
-    aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llmapi.llm_args))
+    aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llm_args))
     source += "".join(f".{alias}" for alias in aliases)
     source += "".join(f".{key}" for key in re.findall(r'"(\w+_parallel_size)"', source))
     source += inspect.getsource(llmapi.KvCacheConfig._refuse_sinks)
@@ -101,7 +96,7 @@ def test_whatever_works_is_read_somewhere():
 
 @pytest.mark.parametrize(("owner", "name"), listed("no effect", CLASSES))
 def test_what_has_no_effect_says_so_once(owner, name, capfd):
-    _settings.say_no_effect.cache_clear()
+    settings.say_no_effect.cache_clear()
     for _ in range(2):
         construct(owner, **{name: another_value(owner, name)})
     assert len(re.findall(f"{name} .* has no effect", capfd.readouterr().err)) == 1
@@ -125,11 +120,11 @@ def test_options_and_classes_that_are_not_built_raise_by_name(cpu_llm, owner, na
 
 def test_every_class_that_is_not_built_is_listed():
     names = {name for _, name in listed("not built", ["class"])}
-    assert {kind.__name__ for kind in _settings.NotBuilt.__subclasses__()} == names
+    assert {kind.__name__ for kind in settings.NotBuilt.__subclasses__()} == names
 
 
 def test_the_public_modules_are_those_listed_and_export_what_they_define():
-    root = Path(inspect.getfile(_settings)).parents[1]
+    root = Path(inspect.getfile(LLM)).parents[2]
     files = {
         ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
         for path in root.glob("tokenmill/**/*.py")

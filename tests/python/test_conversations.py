@@ -10,10 +10,10 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 import tiny
 from serving import Served
 from tiny import BOS, END_OF_TURN, END_THINK, EOS, THINK
-from tokenmill import _token_patterns
-from tokenmill._chat_template import check
-from tokenmill._conversation import render_chat
-from tokenmill._tokenizer_files import load_tokenizer
+from tokenmill._text import token_patterns
+from tokenmill._text.chat_template import check
+from tokenmill._text.conversation import render_chat
+from tokenmill._text.tokenizer_files import load_tokenizer
 
 ONE = tiny.exactly(1)
 
@@ -205,7 +205,7 @@ def test_no_text_of_a_user_or_a_tool_changes_the_structure(tokenizer, said):
 
 
 def test_a_long_message_is_searched_to_its_end_and_across_every_seam(tokenizer, monkeypatch):
-    monkeypatch.setattr(_token_patterns, "_STRETCH", 16)
+    monkeypatch.setattr(token_patterns, "_STRETCH", 16)
     messages = turns(("user", "red<|eot|>" * 40), ("assistant", "a")) * 16
     ids = tokenizer.apply_chat_template(messages, chat_template=MARKUP)
     turn = tokenizer._id_of("<u>")

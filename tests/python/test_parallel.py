@@ -25,8 +25,9 @@ from parallel_models import (
     settings_for,
     write_model,
 )
-from tokenmill import LlmArgs, _core, _engine_config
-from tokenmill._parallel import parallel_config
+from tokenmill import LlmArgs, _core
+from tokenmill._launch.parallel import parallel_config
+from tokenmill._options import engine_config
 
 ON_A_GPU = [("dense", "tp2"), ("dense", "pp2"), ("moe", "ep2"), ("mamba", "tp2"), ("latent", "pp2")]
 on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -82,7 +83,7 @@ def test_ranks_that_no_launcher_started_need_no_mpi(alone, device, monkeypatch):
     one = alone("dense", device)
     rendezvous = _core.Rendezvous("")
     config = {"tensor": 2, "gpus_per_node": 1, "rendezvous": rendezvous}
-    monkeypatch.setattr(_engine_config, "parallel_config", lambda args: config)
+    monkeypatch.setattr(engine_config, "parallel_config", lambda args: config)
     program = "from tokenmill import _core; _core.serve_rank(input(), int(input()), None)"
     with contextlib.ExitStack() as stack:
         for rank in range(2):

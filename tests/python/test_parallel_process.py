@@ -13,8 +13,8 @@ import pytest
 
 from parallel_models import assert_all_end, processes_of
 from tiny import exactly, write_model
-from tokenmill import _engine_config
 from tokenmill._cli.main import run
+from tokenmill._options import engine_config
 from tokenmill.errors import EngineStoppedError, Error, OutOfMemoryError, RequestError
 
 LIMIT = 10  # seconds from a fault to its errors, and to the end of every process
@@ -126,7 +126,7 @@ def test_a_failure_in_the_engine_ends_its_ranks(make_llm, new_children):
 
 def test_ranks_that_end_before_they_join_are_an_error(make_llm, monkeypatch, new_children):
     config = {"tensor": 2, "rank_command": ["false"]}
-    monkeypatch.setattr(_engine_config, "parallel_config", lambda args: config)
+    monkeypatch.setattr(engine_config, "parallel_config", lambda args: config)
     with pytest.raises(Error, match="before the ranks had joined"):
         make_llm()
     assert not new_children()

@@ -117,14 +117,15 @@ def test_collective_rpc_reaches_the_workers_while_they_serve(first):
     ("visible", "given", "expected"), [("5", 5, "a"), ("3,5", 5, "b"), (None, 1, "b")]
 )
 def test_report_device_id_counts_among_the_visible_gpus(monkeypatch, visible, given, expected):
-    from tokenmill import _core, _ray
+    from tokenmill import _core
+    from tokenmill._launch.ray import Worker
 
     monkeypatch.setattr(_core, "gpu_ids", lambda: ["a", "b"])
     monkeypatch.setattr(ray, "get_gpu_ids", lambda: [given])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert _ray.Worker().report_device_id() == expected
+    assert Worker().report_device_id() == expected
 
 
 def test_what_cannot_work_is_refused(make_llm, cpu_llm):

@@ -105,9 +105,9 @@ def test_ctrl_c_returns_and_cancels(start, wait):
 def test_ctrl_c_ends_a_program_whose_processor_never_returns(start, hang):
     script = f"""
         import signal
-        from tokenmill import _dispatcher
+        from tokenmill._requests import dispatcher
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        _dispatcher._CALLBACK_SECONDS = 0.1
+        dispatcher._CALLBACK_SECONDS = 0.1
 
         def hang(*arguments):
             print("running", flush=True)
@@ -132,10 +132,11 @@ def test_ctrl_c_ends_a_program_whose_processor_never_returns(start, hang):
 def test_ctrl_c_ends_a_program_that_is_still_loading(start):
     script = """
         import signal
-        from tokenmill import _core, _engine_config
+        from tokenmill import _core
+        from tokenmill._options import engine_config
         signal.signal(signal.SIGINT, signal.default_int_handler)
         config = {"tensor": 2, "rendezvous": _core.Rendezvous("")}  # to which no rank comes
-        _engine_config.parallel_config = lambda args: config
+        engine_config.parallel_config = lambda args: config
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             open_llm()

@@ -8,7 +8,7 @@ import tiny
 from conftest import open_tiny
 from tiny import EOS, THINK, VOCAB, say
 from tokenmill import SamplingParams
-from tokenmill._text import Detokenizer, StopMatcher
+from tokenmill._text.detokenizer import Detokenizer, StopMatcher
 
 PROMPT = [7, 8, tiny.END_OF_TURN]  # A reply begins here, so a space that comes first is dropped.
 GROUPINGS = (1, 2, 3, 100)

@@ -12,8 +12,8 @@ import sentencepiece
 from tokenizers import AddedToken, Tokenizer
 
 import tiny
-from tokenmill import _long_text
-from tokenmill._tokenizer_files import load_tokenizer
+from tokenmill._text import long_text
+from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill.errors import CheckpointError
 
 PROSE = (Path(__file__).parent / "public_domain.txt").read_text()
@@ -168,8 +168,8 @@ def test_a_tokenizer_and_its_prompts_can_go_to_another_process(cpu_llm):
 
 @pytest.mark.parametrize("make", [BYTES, PIECES])
 def test_a_long_text_is_encoded_in_windows_to_the_same_ids(monkeypatch, make):
-    monkeypatch.setattr(_long_text, "WINDOW", 500)
-    monkeypatch.setattr(_long_text, "_OVERLAP", 100)
+    monkeypatch.setattr(long_text, "WINDOW", 500)
+    monkeypatch.setattr(long_text, "_OVERLAP", 100)
     definition = json.loads(make().to_str())
     for run in ("z", "zz", "zzzz"):  # In a run of these, a cut shifts every later token.
         definition["model"]["vocab"][run * 2] = len(definition["model"]["vocab"])
@@ -186,9 +186,9 @@ def test_a_long_text_is_encoded_in_windows_to_the_same_ids(monkeypatch, make):
     words = ["red", " apple", " ", "\n", "z" * 37, "龜", "</s>", "<new>", " pie" * 9, "123"]
     texts = ["".join(draw.choices(words, k=600)) for _ in range(8)]
     for text in [*texts, PROSE, "a" + "z" * 5000, " " * 3000, "</s>" * 999]:
-        assert _long_text.encode_in_windows(encode, text) == backend.encode(text).ids[1:]
+        assert long_text.encode_in_windows(encode, text) == backend.encode(text).ids[1:]
     assert max(sizes) < 1000
     swallowed = "red" + " " * 1200 + "<new>" + "red" * 500
-    assert _long_text.encode_in_windows(encode, swallowed) == encode(swallowed)
+    assert long_text.encode_in_windows(encode, swallowed) == encode(swallowed)
     with pytest.raises(ValueError, match="no place to cut it"):
-        _long_text.encode_in_windows(encode, " " * 3000 + "<new>")
+        long_text.encode_in_windows(encode, " " * 3000 + "<new>")

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tokenmill._writing import check_can_write, replacing, write_text
+from tokenmill._bench.writing import check_can_write, replacing, write_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill._files import read_text
-from tokenmill._settings import refuse
+from tokenmill._options.settings import refuse
 from tokenmill.executor import LoRARequest
 
 Encode = Callable[[str], list[int]]

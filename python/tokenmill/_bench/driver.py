@@ -15,8 +15,8 @@ from typing import Any
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.dataset import Task
-from tokenmill._progress import progress_bar
-from tokenmill._prompts import Options
+from tokenmill._requests.progress import progress_bar
+from tokenmill._requests.prompts import CallOptions
 
 _WARMUP_TOKENS = 16
 
@@ -133,7 +133,7 @@ class _Sender:
         sent = time.monotonic()
         requests = self._llm._start(
             [task.input_ids for task in tasks],
-            Options(
+            CallOptions(
                 [params[task.output_tokens] for task in tasks],
                 lora_request=[task.adapter for task in tasks],
             ),

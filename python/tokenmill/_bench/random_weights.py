@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenmill._writing import replacing, write_text
+from tokenmill._bench.writing import replacing, write_text
 
 _LLAMA_LIKE = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 

@@ -10,7 +10,7 @@ import numpy as np
 import tokenmill
 from tokenmill import LLM
 from tokenmill._bench.driver import Run
-from tokenmill._records import acceptance_length
+from tokenmill._requests.records import acceptance_length
 from tokenmill.llmapi import SchedulerConfig
 
 Report = dict[str, Any]

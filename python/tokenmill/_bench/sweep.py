@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from tokenmill._bench.report import Report, figure, format_engine, table
-from tokenmill._writing import replacing
+from tokenmill._bench.writing import replacing
 
 
 def format_sweep(report: Report) -> str:

@@ -11,6 +11,7 @@ from typer import Option
 
 from tokenmill import LlmArgs
 from tokenmill._bench.dataset import Task
+from tokenmill._bench.writing import check_can_write, write_text
 from tokenmill._cli import bench_serve, prepare_dataset
 from tokenmill._cli.bench_flags import (
     Model,
@@ -21,7 +22,6 @@ from tokenmill._cli.bench_flags import (
 )
 from tokenmill._cli.bench_routing import ReplayFlags, expert_counts
 from tokenmill._cli.options import EngineFlags, load, with_flag_groups
-from tokenmill._writing import check_can_write, write_text
 from tokenmill.llmapi import KvCacheConfig
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from tokenmill._bench import presets
 from tokenmill._bench.dataset import Task, random_tasks, read_tasks
 from tokenmill._cli.options import LogLevel, read_yaml, set_log_level
 from tokenmill._files import find_model, find_vocabulary, read_model_json
-from tokenmill._settings import say_no_effect
-from tokenmill._tokenizer import Tokenizer
-from tokenmill._tokenizer_files import load_tokenizer
+from tokenmill._options.settings import say_no_effect
+from tokenmill._text.tokenizer import Tokenizer
+from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill.errors import CheckpointError
 
 _SHAPES = ", ".join(presets.CONFIGS)

@@ -13,9 +13,9 @@ import typer
 from typer import Option
 
 from tokenmill._bench.http_workload import Prompt, random_prompts, read_prompts
+from tokenmill._bench.writing import check_can_write, write_text
 from tokenmill._cli.bench_flags import ModelFlags
 from tokenmill._cli.options import with_flag_groups
-from tokenmill._writing import check_can_write, write_text
 
 _CLIENTS_PER_PROCESS = 64
 _WARMUP_TOKENS = 16

@@ -12,9 +12,9 @@ from typer import Option
 
 from tokenmill._bench.dataset import Task, format_tasks, json_lines, random_tasks
 from tokenmill._bench.random_weights import write_random_adapter
+from tokenmill._bench.writing import check_can_write, replacing
 from tokenmill._cli.bench_flags import ModelFlags
 from tokenmill._cli.options import with_flag_groups
-from tokenmill._writing import check_can_write, replacing
 from tokenmill.executor import LoRARequest
 
 app = typer.Typer(rich_markup_mode=None)

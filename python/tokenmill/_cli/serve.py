@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
 from tokenmill._files import read_text
-from tokenmill._parallel import serve_if_launched
+from tokenmill._launch.parallel import serve_if_launched
 from tokenmill._server.settings import ServerSettings
 
 _DEFAULTS = {
@@ -120,7 +120,7 @@ def _check_key(key: str, where: str) -> str:
 
 
 def _read_template(path: Path) -> str:
-    from tokenmill._chat_template import check
+    from tokenmill._text.chat_template import check
 
     if "{" not in (source := read_text(path)):
         raise ValueError(f"{path} holds no Jinja template")

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tokenmill import LLM, RequestOutput, SamplingParams, _log
 from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
-from tokenmill._conversation import render_chat
+from tokenmill._text.conversation import render_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Messages = list[dict[str, str]]

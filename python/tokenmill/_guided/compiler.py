@@ -10,7 +10,7 @@ from tokenmill import _core
 from tokenmill._guided import library
 from tokenmill._guided.grammars import Grammars, to_source
 from tokenmill._guided.trial import Trials
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.tokenizer import Tokenizer
 
 _KEPT = 32  # compiled grammars
 

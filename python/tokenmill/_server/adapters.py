@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 
 from tokenmill import LLM
-from tokenmill._lora import listed_adapters
+from tokenmill._options.lora import listed_adapters
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill.errors import CheckpointError
 from tokenmill.executor.request import LoRARequest

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tokenmill._conversation import is_call, join_parts, render_chat
 from tokenmill._server.bodies import ChatBody
 from tokenmill._server.errors import invalid
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.conversation import is_call, join_parts, render_chat
+from tokenmill._text.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = {"self", "conversation", "messages", "tools", "chat_template", "tokenize"}

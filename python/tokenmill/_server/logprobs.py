@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.tokenizer import Tokenizer
 from tokenmill.executor.result import Logprob
 
 Position = dict[int, Logprob]

@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tokenmill import _log
 from tokenmill._server.departure import departure
 from tokenmill._server.errors import ApiError, as_api_error
-from tokenmill._server.job import Job
+from tokenmill._server.reply import Reply
 from tokenmill._server.service import Service
 
 _SLICE_SECONDS = 0.0003
@@ -53,25 +53,25 @@ def error_response(service: Service, error: Exception) -> Response:
     return json_response(known.body, known.status, known.headers)
 
 
-class JobResponse(Response):
-    """Runs a job, and cancels it when the client leaves."""
+class ReplyResponse(Response):
+    """Runs a reply, and cancels it when the client leaves."""
 
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: Service, reply: Reply) -> None:
         super().__init__()
         self._service = service
-        self._job = job
+        self._reply = reply
         self._left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, job = self._service, self._job
+        service, reply = self._service, self._reply
         try:
-            service.begin(job)
+            service.begin(reply)
         except Exception as error:
             return await error_response(service, error)(scope, receive, send)
         watcher = asyncio.create_task(self._watch(receive))
         outcome = "abandoned"
         try:
-            if job.streams:
+            if reply.streams:
                 await self._stream(send)
             else:
                 await self._answer(send)
@@ -80,21 +80,21 @@ class JobResponse(Response):
             if self._left:
                 return None
             outcome = "failed"
-            if job.streams:
+            if reply.streams:
                 event = b"data: %b\n\n" % to_json(explain(error).body)
                 await send(_body(event, more=False))
             else:
                 await error_response(service, error)(scope, receive, send)
         finally:
             watcher.cancel()
-            service.end(job, outcome)
+            service.end(reply, outcome)
 
     async def _answer(self, send: Send) -> None:
-        job = self._job
-        await job.wait_for_end()
+        reply = self._reply
+        await reply.wait_for_end()
         if self._left:
             return
-        pieces = await self._service.in_thread(job.whole, slow=job.is_wordy)
+        pieces = await self._service.in_thread(reply.whole, slow=reply.is_wordy)
         length = sum(map(len, pieces))
         headers = [(b"content-length", b"%d" % length), (b"content-type", b"application/json")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -105,28 +105,28 @@ class JobResponse(Response):
         await send(_body(b"".join(pieces), more=False))
 
     async def _stream(self, send: Send) -> None:
-        job = self._job
+        reply = self._reply
         await send(_STREAM_START)
-        while not (job.done or self._left):
-            await job.wait_for_news()
-            events, is_last = job.events(), False
+        while not (reply.done or self._left):
+            await reply.wait_for_news()
+            events, is_last = reply.events(), False
             while not (is_last or self._left):
-                if job.scores_prompts:  # An event can then be as long as a prompt.
+                if reply.scores_prompts:  # An event can then be as long as a prompt.
                     write = functools.partial(_take_slice, events)
                     chunk, is_last = await self._service.in_thread(write, slow=True)
                 else:
                     chunk, is_last = _take_slice(events)
-                if chunk or (is_last and job.done):
-                    await send(_body(chunk, more=not (is_last and job.done)))
+                if chunk or (is_last and reply.done):
+                    await send(_body(chunk, more=not (is_last and reply.done)))
                 if not is_last:  # Other threads need the GIL and a core too.
-                    await asyncio.sleep(_PAUSE_SECONDS if self._service.open_jobs > 1 else 0)
-                elif job.has_news:
+                    await asyncio.sleep(_PAUSE_SECONDS if self._service.open_replies > 1 else 0)
+                elif reply.has_news:
                     await asyncio.sleep(0)  # No wait above need have let other requests run.
 
     async def _watch(self, receive: Receive) -> None:
         await departure(receive)
         self._left = True
-        self._job.cancel()
+        self._reply.cancel()
 
 
 def _take_slice(events: Iterator[bytes]) -> tuple[bytes, bool]:

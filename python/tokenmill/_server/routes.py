@@ -10,13 +10,13 @@ from starlette.exceptions import HTTPException
 import tokenmill
 from tokenmill import SamplingParams
 from tokenmill._server import bodies
-from tokenmill._server.chat_job import ChatJob
-from tokenmill._server.completion_job import CompletionJob
+from tokenmill._server.chat_reply import ChatReply
+from tokenmill._server.completion_reply import CompletionReply
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError, invalid
-from tokenmill._server.job import Json
 from tokenmill._server.keys import Caller
-from tokenmill._server.responses import JobResponse, error_response, json_response
+from tokenmill._server.reply import Json
+from tokenmill._server.responses import ReplyResponse, error_response, json_response
 from tokenmill._server.service import Service
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -92,10 +92,10 @@ class _Routes:
         self._require_operator(request)
         return await self._service.read(request, answer)
 
-    async def generate(self, kind: type[ChatJob | CompletionJob], request: Request) -> Response:
+    async def generate(self, kind: type[ChatReply | CompletionReply], request: Request) -> Response:
         caller = self._caller(request)
-        job = await self._service.read(request, lambda sent: kind(self._model, sent, caller))
-        return JobResponse(self._service, job)
+        reply = await self._service.read(request, lambda sent: kind(self._model, sent, caller))
+        return ReplyResponse(self._service, reply)
 
     async def tokenize(self, request: Request) -> Response:
         def answer(sent: Json) -> Response:
@@ -146,8 +146,8 @@ class _Routes:
 def make_app(service: Service) -> FastAPI:
     routes = _Routes(service)
     table: list[tuple[str, str, Handler]] = [
-        ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatJob)),
-        ("POST", "/v1/completions", functools.partial(routes.generate, CompletionJob)),
+        ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatReply)),
+        ("POST", "/v1/completions", functools.partial(routes.generate, CompletionReply)),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/load_lora_adapter", routes.load_adapter),

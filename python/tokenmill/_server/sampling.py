@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from tokenmill._guided import grammars
-from tokenmill._recipe import ModelFacts
+from tokenmill._options.settings import INT32_MAX
+from tokenmill._requests.options import ModelFacts
 from tokenmill._server.bodies import GenerationBody, ResponseFormat
 from tokenmill._server.errors import invalid
-from tokenmill._settings import INT32_MAX
 from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
 
 _SAME_NAME = (

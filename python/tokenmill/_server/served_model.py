@@ -3,13 +3,13 @@
 import dataclasses
 
 from tokenmill import LLM, SamplingParams
-from tokenmill._recipe import Extras, Recipe
+from tokenmill._requests.options import Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.settings import ServerSettings
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.tokenizer import Tokenizer
 from tokenmill.executor.request import LoRARequest
 
 
@@ -55,10 +55,10 @@ class ServedModel:
             raise self._too_long(str(len(ids)))
         return ids
 
-    def recipe(
+    def options(
         self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
-    ) -> Recipe:
-        return Recipe(
+    ) -> RequestOptions:
+        return RequestOptions(
             self.facts,
             params,
             None,

@@ -12,9 +12,9 @@ from tokenmill import LLM, _log
 from tokenmill._server import body_json
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError
-from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Keys
 from tokenmill._server.metrics import Metrics
+from tokenmill._server.reply import Json, Reply
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
 
@@ -32,7 +32,7 @@ class Service:
         self.model = ServedModel(llm, settings)
         self.keys = Keys(settings)
         self.metrics = Metrics(llm._dispatcher.engine.statistics)
-        self._jobs: set[Job] = set()
+        self._replies: set[Reply] = set()
         self._closed = False
         self._body_bytes = 0
         # Each kind of work has threads of its own, so ordinary requests pass the others. Checking a
@@ -49,8 +49,8 @@ class Service:
         return dispatcher.why_stopped if dispatcher.stopped else None
 
     @property
-    def open_jobs(self) -> int:
-        return len(self._jobs)
+    def open_replies(self) -> int:
+        return len(self._replies)
 
     def check_health(self) -> None:
         if self.failure:
@@ -97,24 +97,24 @@ class Service:
         pool = self._slow if slow else self._quick
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    def begin(self, job: Job) -> None:
+    def begin(self, reply: Reply) -> None:
         self.check_health()
-        self.llm._dispatcher.submit(job.requests, self.llm, None)
-        self._jobs.add(job)
+        self.llm._dispatcher.submit(reply.requests, self.llm, None)
+        self._replies.add(reply)
         self.metrics.accepted.inc()
 
-    def end(self, job: Job, outcome: str) -> None:
-        job.cancel()
-        self._jobs.remove(job)
-        self.metrics.record_end(job, outcome)
+    def end(self, reply: Reply, outcome: str) -> None:
+        reply.cancel()
+        self._replies.remove(reply)
+        self.metrics.record_end(reply, outcome)
 
     def close(self) -> None:
         """Fails the open requests, and all later ones."""
         self._closed = True
-        for job in self._jobs:
-            job.cancel(_shutting_down())
-        if self._jobs:
-            _log.warning(f"cancelling {len(self._jobs)} open requests")
+        for reply in self._replies:
+            reply.cancel(_shutting_down())
+        if self._replies:
+            _log.warning(f"cancelling {len(self._replies)} open requests")
 
     def stop_threads(self) -> None:
         for pool in (self._quick, self._slow, self._huge, self._guided):

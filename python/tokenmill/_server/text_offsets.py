@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from tokenmill._text import Detokenizer
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.detokenizer import Detokenizer
+from tokenmill._text.tokenizer import Tokenizer
 
 _SPACE = re.compile(r"\s+")
 

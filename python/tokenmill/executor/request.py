@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
 from tokenmill import _core
-from tokenmill._settings import refuse
+from tokenmill._options.settings import refuse
 
 __all__ = ["DEFAULT_REQUEST_PRIORITY", "LoRARequest"]
 

@@ -14,31 +14,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenmill import _core, _log
-from tokenmill._conversation import render_chat
-from tokenmill._dispatcher import Dispatcher
-from tokenmill._engine_config import engine_config
 from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
-from tokenmill._generation_config import banned_sequences, sampling_defaults
 from tokenmill._guided.compiler import Compiler
-from tokenmill._lora import adapter_ref, listed_adapters
-from tokenmill._parallel import serve_if_launched
-from tokenmill._progress import progress_bar
-from tokenmill._prompts import Options, make_requests, split_inputs
-from tokenmill._recipe import ModelFacts
-from tokenmill._records import Recorder, Records
+from tokenmill._launch.parallel import serve_if_launched
+from tokenmill._options.engine_config import engine_config
+from tokenmill._options.generation_config import banned_sequences, sampling_defaults
+from tokenmill._options.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
+from tokenmill._options.lora import adapter_ref, listed_adapters
+from tokenmill._options.settings import refuse
+from tokenmill._options.speculation import user_drafter
 from tokenmill._request_output import RequestOutput
-from tokenmill._settings import refuse
-from tokenmill._speculation import user_drafter
-from tokenmill._tokenizer import Conversation, Tokenizer
-from tokenmill._tokenizer_files import load_tokenizer
+from tokenmill._requests.dispatcher import Dispatcher
+from tokenmill._requests.options import ModelFacts
+from tokenmill._requests.progress import progress_bar
+from tokenmill._requests.prompts import CallOptions, make_requests, split_inputs
+from tokenmill._requests.records import Recorder, Records
+from tokenmill._text.conversation import render_chat
+from tokenmill._text.tokenizer import Conversation, Tokenizer
+from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
-from tokenmill.llmapi.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
 from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from tokenmill._ray import RayWorkers
+    from tokenmill._launch.ray import RayWorkers
 
 __all__ = ["LLM", "RequestOutput"]
 
@@ -137,7 +137,7 @@ class LLM:
             raise TypeError(f"use_tqdm must be true or false, not a {type(use_tqdm).__name__}")
         self._dispatcher.refuse_in_processor("call generate")
         prompts, is_list = split_inputs(inputs)
-        options = Options(
+        options = CallOptions(
             sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
         )
         ended: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
@@ -171,7 +171,7 @@ class LLM:
         prompts, is_list = split_inputs(inputs)
         if is_list and prompts:
             raise TypeError("generate_async takes one prompt: call it for each, or use generate")
-        options = Options(
+        options = CallOptions(
             sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
         )
         return self._start(prompts or [[]], options, streaming=streaming)[0]
@@ -286,7 +286,7 @@ class LLM:
     def _start(
         self,
         prompts: list[Any],
-        options: Options,
+        options: CallOptions,
         *,
         streaming: bool = False,
         on_end: Callable[[RequestOutput], None] | None = None,
@@ -333,7 +333,7 @@ def _fetch_weights(args: LlmArgs, config: dict[str, Any]) -> None:
 def _start_workers(args: LlmArgs, config: dict[str, Any]) -> RayWorkers | None:
     if args.orchestrator_type != "ray":
         return None
-    from tokenmill._ray import RayWorkers
+    from tokenmill._launch.ray import RayWorkers
 
     return RayWorkers(config, args.ray_worker_extension_cls)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenmill._server.replies.parser import News, ReplyParser
 from tokenmill._server.replies.scanning import Scanner
 from tokenmill._server.replies.sections import Part
-from tokenmill._text import Detokenizer, StopMatcher
+from tokenmill._text.detokenizer import Detokenizer, StopMatcher
 
 _LONGEST_GAP = 64  # characters of white space after a call that a stop string can begin with
 

@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tokenmill._chat_template import JsonObject
-from tokenmill._chat_template import render as render_template
-from tokenmill._control_tokens import ChatPrompt
-from tokenmill._tokenizer import Conversation, Tokenizer, check_conversation
+from tokenmill._text.chat_template import JsonObject
+from tokenmill._text.chat_template import render as render_template
+from tokenmill._text.control_tokens import ChatPrompt
+from tokenmill._text.tokenizer import Conversation, Tokenizer, check_conversation
 
 Message = dict[str, Any]
 _Render = Callable[[list[Message]], ChatPrompt]

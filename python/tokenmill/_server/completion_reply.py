@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests.options import Extras
 from tokenmill._server import bodies
 from tokenmill._server.errors import invalid
-from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Caller
 from tokenmill._server.logprobs import completion_logprobs
+from tokenmill._server.reply import Json, Reply
 from tokenmill._server.sampling import format_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.text_offsets import TextOffsets, offsets_in_given
-from tokenmill._text import decode_whole
+from tokenmill._text.detokenizer import decode_whole
 from tokenmill.executor.result import CompletionOutput
 
 
-class CompletionJob(Job):
+class CompletionReply(Reply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -34,7 +34,7 @@ class CompletionJob(Job):
         keep = params.truncate_prompt_tokens
         prompts = [model.prompt(one, body.add_special_tokens, keep) for one in given]
         extras = Extras(format_grammar(body.response_format), continues_prompt=True)
-        super().__init__(body, model, model.recipe(body, caller, params, extras), prompts)
+        super().__init__(body, model, model.options(body, caller, params, extras), prompts)
         self._echo = body.echo
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]
         self._only_scores = body.max_tokens == 0

@@ -1,6 +1,6 @@
 """Tokenising a long text in windows. In one piece it takes hundreds of bytes for each character."""
 
-from tokenmill._vocabulary import Encoder
+from tokenmill._text.vocabulary import Encoder
 
 WINDOW = 2**17  # characters
 _OVERLAP = 2**12

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill._files import find_adapter
+from tokenmill._options.llm_args import LlmArgs, PeftCacheConfig
 from tokenmill.executor.request import LoRARequest
-from tokenmill.llmapi.llm_args import LlmArgs, PeftCacheConfig
 from tokenmill.lora_helper import LoraConfig
 
 # TensorRT-LLM's names. Any other is taken as the checkpoint's own.

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a character
 _LONGEST_WAIT = 16  # A longer run of those is no character, and waiting would be quadratic.

@@ -11,12 +11,12 @@ from typing import Any
 
 from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
-from tokenmill._lora import adapter_ref
-from tokenmill._settings import INT32_MAX
-from tokenmill._text import Stops
-from tokenmill._tokenizer import Tokenizer, check_text
+from tokenmill._options.llm_args import KvCacheRetentionConfig
+from tokenmill._options.lora import adapter_ref
+from tokenmill._options.settings import INT32_MAX
+from tokenmill._text.detokenizer import Stops
+from tokenmill._text.tokenizer import Tokenizer, check_text
 from tokenmill.executor.request import LoRARequest
-from tokenmill.llmapi.llm_args import KvCacheRetentionConfig
 from tokenmill.sampling_params import LogprobMode, SamplingParams
 
 
@@ -59,7 +59,7 @@ class Extras:
     may_end_thinking: Callable[[int, list[int]], bool] | None = None
 
 
-class Recipe:
+class RequestOptions:
     """Shared by all the requests of one call that have the same settings; never changed."""
 
     def __init__(

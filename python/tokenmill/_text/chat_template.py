@@ -29,7 +29,7 @@ def check(source: str, where: str) -> None:
     """For a template that will serve every request."""
     import jinja2.nodes
 
-    from tokenmill._jinja import ENVIRONMENT, compile_template
+    from tokenmill._text.jinja import ENVIRONMENT, compile_template
 
     check_is_template(source, where)
     try:
@@ -42,7 +42,7 @@ def check(source: str, where: str) -> None:
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
-    from tokenmill._jinja import compile_template
+    from tokenmill._text.jinja import compile_template
 
     try:
         return compile_template(source).render(variables)

@@ -8,18 +8,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tokenmill import _core, _log
-from tokenmill._speculation import ask_drafter
+from tokenmill._options.speculation import ask_drafter
 from tokenmill.errors import EngineStoppedError
 
 if TYPE_CHECKING:
     import asyncio
 
-    from tokenmill._request_output import RequestOutput
-
-Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
+    from tokenmill._request_output import RequestOutput, Waiter
 
 # How long shutting down waits for one call of the user's code, and for the whole running step.
 _CALLBACK_SECONDS = 3
@@ -55,7 +53,7 @@ class _OpenRequests:
                 for part, row_logits in zip(parts, logits, strict=False):
                     _check_edited_in_place(part, row_logits)
             elif request := requests[0]:
-                for processor in request._recipe.processors:
+                for processor in request._options.processors:
                     returned = processor(ids[0], logits[0], tokens[0], None, None)
                     _check_edited_in_place(returned, logits[0])
         except BaseException as error:
@@ -82,7 +80,7 @@ class _OpenRequests:
         """Runs on the engine's thread."""
         with self.lock:
             request = self.by_id.get(request_id)
-        ask = request._recipe.extras.may_end_thinking if request else None
+        ask = request._options.extras.may_end_thinking if request else None
         return ask is None or ask(choice, tokens)
 
 
@@ -136,7 +134,7 @@ class Dispatcher:
     ) -> None:
         """All of them or none. `on_end` runs on the dispatcher's thread."""
         prompts = [request.prompt_token_ids for request in requests]
-        settings = [request._recipe.core for request in requests]
+        settings = [request._options.core for request in requests]
         ids: list[int] = []
         try:
             with self._open.lock:

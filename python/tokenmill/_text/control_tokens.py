@@ -12,10 +12,10 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill._chat_template import JsonObject
-from tokenmill._long_text import encode_in_windows
-from tokenmill._token_patterns import any_of, find_all, replace_all, starts_of
-from tokenmill._vocabulary import Encoder, Vocabulary
+from tokenmill._text.chat_template import JsonObject
+from tokenmill._text.long_text import encode_in_windows
+from tokenmill._text.token_patterns import any_of, find_all, replace_all, starts_of
+from tokenmill._text.vocabulary import Encoder, Vocabulary
 
 # Digits pass unchanged through a template's filters, such as tojson and upper.
 _MARK = f"9{secrets.randbelow(8**16):016o}"

@@ -6,15 +6,15 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill._control_tokens import ChatPrompt
-from tokenmill._recipe import Extras, ModelFacts, Recipe
+from tokenmill._options.settings import refuse
 from tokenmill._request_output import RequestOutput
-from tokenmill._settings import refuse
-from tokenmill._tokenizer import check_text
+from tokenmill._requests.options import Extras, ModelFacts, RequestOptions
+from tokenmill._text.control_tokens import ChatPrompt
+from tokenmill._text.tokenizer import check_text
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     """Each is one value for all prompts, or a list with one for each."""
 
     sampling_params: Any
@@ -25,11 +25,11 @@ class Options(NamedTuple):
 
 
 def make_requests(
-    model: ModelFacts, prompts: list[Any], options: Options, streaming: bool
+    model: ModelFacts, prompts: list[Any], options: CallOptions, streaming: bool
 ) -> list[RequestOutput]:
     """Checks and tokenises. An error starts with "request <index>: ", as the core's do."""
     columns = [_per_prompt(name, value, len(prompts)) for name, value in options._asdict().items()]
-    recipes: dict[tuple[int, ...], Recipe] = {}  # Options that prompts share are checked once.
+    checked: dict[tuple[int, ...], RequestOptions] = {}  # once for all the prompts that share them
     requests: list[RequestOutput] = []
     untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
     try:
@@ -37,9 +37,9 @@ def make_requests(
             text, ids = _read_prompt(prompt)
             continues = not (isinstance(text, ChatPrompt) and text.opens_reply)
             key = (id(params), id(retention), id(salt), id(priority), id(lora), continues)
-            if (recipe := recipes.get(key)) is None:
+            if (shared := checked.get(key)) is None:
                 extras = Extras(continues_prompt=continues)
-                recipe = recipes[key] = Recipe(
+                shared = checked[key] = RequestOptions(
                     model,
                     params,
                     retention,
@@ -49,13 +49,13 @@ def make_requests(
                     extras=extras,
                     lora=lora,
                 )
-            request = RequestOutput(text, ids or [], recipe)
+            request = RequestOutput(text, ids or [], shared)
             if text is not None and ids is None:
                 model.need_tokenizer("a text prompt")
                 check_text(text)
                 if not text:
                     raise ValueError("the prompt is empty")
-                untokenised.setdefault(recipe.params.add_special_tokens, []).append(request)
+                untokenised.setdefault(shared.params.add_special_tokens, []).append(request)
             requests.append(request)
     except (ValueError, TypeError, NotImplementedError) as error:
         error.args = (f"request {len(requests)}: {error}",)
@@ -66,7 +66,7 @@ def make_requests(
         for request, tokens in zip(group, encoded, strict=True):
             request.prompt_token_ids = tokens
     for request in requests:
-        if keep := request._recipe.params.truncate_prompt_tokens:
+        if keep := request._options.params.truncate_prompt_tokens:
             del request.prompt_token_ids[:-keep]
     return requests
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import _core
-from tokenmill.llmapi.llm_args import LlmArgs
+from tokenmill._options.llm_args import LlmArgs
 
 # The ranks import this very package, and never the user's script.
 _RANK_PROGRAM = (

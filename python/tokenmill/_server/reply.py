@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from tokenmill._recipe import Recipe
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests.options import RequestOptions
 from tokenmill._server.bodies import GenerationBody, StreamOptions
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.served_model import ServedModel
@@ -22,7 +22,7 @@ _VALUES_PER_EVENT = 64  # tokens, or log-probabilities
 _TOKENS_PER_ITEM = 256  # of all a prompt's choices, which are detokenised together
 
 
-class Job(abc.ABC):
+class Reply(abc.ABC):
     """Made on a worker thread, since that tokenises and compiles. It holds nothing until sent."""
 
     id_prefix: ClassVar[str]
@@ -30,14 +30,18 @@ class Job(abc.ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, body: GenerationBody, model: ServedModel, recipe: Recipe, prompts: list[list[int]]
+        self,
+        body: GenerationBody,
+        model: ServedModel,
+        options: RequestOptions,
+        prompts: list[list[int]],
     ) -> None:
         if body.stream_options and not body.stream:
             raise invalid("stream_options", "needs stream: true")
-        self.requests = [RequestOutput(None, ids, recipe) for ids in prompts]
+        self.requests = [RequestOutput(None, ids, options) for ids in prompts]
         self.streams = body.stream
         self.failure: ApiError | None = None  # why the server has cancelled it
-        self._params = recipe.params
+        self._params = options.params
         self._tokenizer = model.tokenizer
         self._check_logprobs(model.max_seq_len)
         self._options = body.stream_options or StreamOptions()
@@ -47,7 +51,7 @@ class Job(abc.ABC):
             "id": self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": body.model if recipe.core["adapter"] else model.name,
+            "model": body.model if options.core["adapter"] else model.name,
         }
         self._event_head = b"data: " + to_json(self._head)[:-1] + b',"choices":['
 
@@ -69,7 +73,7 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
-        """What is new in a choice, which is all of it unless the job streams."""
+        """What is new in a choice, which is all of it unless the reply streams."""
 
     def _generated(self, output: CompletionOutput) -> int:
         return output.length

@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenmill import _core
 from tokenmill._files import find_model
-from tokenmill._settings import INT32_MAX
-from tokenmill._tokenizer import Tokenizer
-from tokenmill.llmapi import llm_args
+from tokenmill._options import llm_args
+from tokenmill._options.settings import INT32_MAX
+from tokenmill._text.tokenizer import Tokenizer
 
 _DEFAULT_LENGTH = 3
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from tokenmill import _log
-from tokenmill._dispatcher import Dispatcher
+from tokenmill._requests.dispatcher import Dispatcher
 
 Record = dict[str, Any]
 

@@ -2,11 +2,10 @@
 
 import functools
 
-from tokenmill._recipe import Extras
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests.options import Extras
 from tokenmill._server import bodies, conversation
 from tokenmill._server.errors import invalid
-from tokenmill._server.job import Job, Json
 from tokenmill._server.keys import Caller
 from tokenmill._server.logprobs import chat_logprobs
 from tokenmill._server.replies import reasoning, tool_formats
@@ -15,14 +14,15 @@ from tokenmill._server.replies.grammar import reply_grammar
 from tokenmill._server.replies.parser import ReplyParser
 from tokenmill._server.replies.reasoning import Thinking
 from tokenmill._server.replies.watchers import BudgetGate, ContentStops, ReasoningCount
+from tokenmill._server.reply import Json, Reply
 from tokenmill._server.sampling import format_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
-from tokenmill._text import Detokenizer
-from tokenmill._tokenizer import Tokenizer
+from tokenmill._text.detokenizer import Detokenizer
+from tokenmill._text.tokenizer import Tokenizer
 from tokenmill.executor.result import CompletionOutput
 
 
-class ChatJob(Job):
+class ChatReply(Reply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -69,21 +69,21 @@ class ChatJob(Job):
             if has_parts
             else None,
         )
-        super().__init__(body, model, model.recipe(body, caller, params, extras), [prompt])
-        self._replies: dict[int, _Reply | None] = {}
+        super().__init__(body, model, model.options(body, caller, params, extras), [prompt])
+        self._messages: dict[int, _Message | None] = {}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
         message: Json = {}
-        if index not in self._replies:
+        if index not in self._messages:
             has_parts = self._has_parts
-            self._replies[index] = (
-                _Reply(self._new_parser(), self._new_detokenizer()) if has_parts else None
+            self._messages[index] = (
+                _Message(self._new_parser(), self._new_detokenizer()) if has_parts else None
             )
             message = {"role": "assistant", "content": ""}
-        reply = self._replies[index]
-        fields = reply.read(output) if reply else {"content": output.text_diff}
+        parts = self._messages[index]
+        fields = parts.read(output) if parts else {"content": output.text_diff}
         message |= {name: value for name, value in fields.items() if value}
-        has_calls = reply is not None and reply.parser.has_calls
+        has_calls = parts is not None and parts.parser.has_calls
         finish_reason: str | None = output.finish_reason
         if finish_reason == "stop" and has_calls:
             finish_reason = "tool_calls"
@@ -107,11 +107,11 @@ class ChatJob(Job):
         }
 
     def _usage(self) -> Json:
-        tokens = sum(reply.count.tokens for reply in self._replies.values() if reply)
+        tokens = sum(parts.count.tokens for parts in self._messages.values() if parts)
         return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": tokens}}
 
 
-class _Reply:
+class _Message:
     """One choice's text, split into the fields of a message."""
 
     def __init__(self, parser: ReplyParser, detokenizer: Detokenizer) -> None:

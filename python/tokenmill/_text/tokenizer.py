@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenmill._chat_template import check_is_template, mistral_template, render
-from tokenmill._control_tokens import ChatPrompt, ControlTokens, without_marks
-from tokenmill._long_text import WINDOW, encode_in_windows
-from tokenmill._vocabulary import Vocabulary
+from tokenmill._text.chat_template import check_is_template, mistral_template, render
+from tokenmill._text.control_tokens import ChatPrompt, ControlTokens, without_marks
+from tokenmill._text.long_text import WINDOW, encode_in_windows
+from tokenmill._text.vocabulary import Vocabulary
 
 Conversation = Sequence[Mapping[str, Any]]
 Templates = str | dict[str, str] | None  # one, or several by name

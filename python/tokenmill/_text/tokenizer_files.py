@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenmill import _tokenizer_classes
 from tokenmill._files import find_model, find_vocabulary, read_model_json, read_text
-from tokenmill._tokenizer import Framing, Templates, Tokenizer
-from tokenmill._vocabulary import (
+from tokenmill._text import tokenizer_classes
+from tokenmill._text.tokenizer import Framing, Templates, Tokenizer
+from tokenmill._text.vocabulary import (
     HuggingFaceVocabulary,
     SentencePieceVocabulary,
     TekkenVocabulary,
@@ -68,7 +68,7 @@ def _from_folder(folder: Path) -> Tokenizer:
     config = read_model_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older checkpoints name their tokens separately.
         config |= read_model_json(folder / "special_tokens_map.json")
-    class_name = _tokenizer_classes.choose(config, read_model_json(folder / "config.json"))
+    class_name = tokenizer_classes.choose(config, read_model_json(folder / "config.json"))
     if path.name == "tekken.json":
         loaded = _Loaded(TekkenVocabulary(read_model_json(path)), None, _TEKKEN_DEFAULTS)
     elif path.name.startswith("tokenizer.model"):
@@ -101,7 +101,7 @@ def _hugging_face(path: Path, config: Mapping[str, Any], class_name: str | None)
         backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(path), str(merges)))
         backend.decoder = tokenizers.decoders.ByteLevel()
         class_name = class_name or "GPT2Tokenizer"
-    defaults = _tokenizer_classes.configure(backend, class_name, config)
+    defaults = tokenizer_classes.configure(backend, class_name, config)
     known = backend.get_added_tokens_decoder()
     declared = _declared_tokens(path.parent, {**defaults, **config}, known)
     backend.add_tokens([entry for entry, _ in declared])

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenmill._lora import lora_config
-from tokenmill._parallel import parallel_config
-from tokenmill._speculation import speculation_config
-from tokenmill._tokenizer import Tokenizer
-from tokenmill.llmapi.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
+from tokenmill._launch.parallel import parallel_config
+from tokenmill._options.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
+from tokenmill._options.lora import lora_config
+from tokenmill._options.speculation import speculation_config
+from tokenmill._text.tokenizer import Tokenizer
 
 
 def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import base64
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenmill._token_bytes import token_bytes
-from tokenmill._token_patterns import any_of
+from tokenmill._text.token_bytes import token_bytes
+from tokenmill._text.token_patterns import any_of
 
 Encoder = Callable[[str], list[int]]
 _BRIEF = 1024  # characters or tokens, which take under a millisecond and so may hold the GIL

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from tokenmill import _core
-from tokenmill._logprob_entries import PackedEntries, chosen_logprob, logprob_entry
-from tokenmill._text import Detokenizer, StopMatcher, Stops, decode_whole
+from tokenmill._requests.logprob_entries import PackedEntries, chosen_logprob, logprob_entry
+from tokenmill._text.detokenizer import Detokenizer, StopMatcher, Stops, decode_whole
 from tokenmill.executor.result import CompletionOutput
 
 if TYPE_CHECKING:
-    from tokenmill._recipe import Recipe
+    from tokenmill._requests.options import RequestOptions
 
 _REASONS: dict[int, Literal["stop", "length", "cancelled"]] = {
     _core.END_TOKEN: "stop",
@@ -36,42 +36,42 @@ class Choice:
     They share only what is appended to, so `output` never changes under a user who is reading it.
     """
 
-    def __init__(self, index: int, recipe: Recipe, prompt: list[int]) -> None:
-        params, tokenizer = recipe.params, recipe.model.tokenizer
+    def __init__(self, index: int, options: RequestOptions, prompt: list[int]) -> None:
+        params, tokenizer = options.params, options.model.tokenizer
         self.output = CompletionOutput(index)
-        if recipe.extras.packs_logprobs and params.logprobs is not None:
+        if options.extras.packs_logprobs and params.logprobs is not None:
             self.output.logprobs = cast(list[Any], PackedEntries([], params.logprobs))
         self.ended = False
-        self._recipe = recipe
+        self._options = options
         self._echo = [] if params.exclude_input_from_output else prompt
         self._tokens: list[int] = []
         self._positions: list[_core.Position] = []
-        self._logits = Rows("float32", recipe.model.vocab_size)
-        self._routes = Rows("int16", *recipe.model.routes_shape)
+        self._logits = Rows("float32", options.model.vocab_size)
+        self._routes = Rows("int16", *options.model.routes_shape)
         self._prompt_length = len(prompt)
         self._cumulative_logprob: float | None = None
         self._shown = 0
 
-        self._tokenizer = tokenizer if params.detokenize or recipe.stops else None
+        self._tokenizer = tokenizer if params.detokenize or options.stops else None
         self._detokenizer: Detokenizer | None = None
         self._matcher: Stops | None = None
         self._echo_text = ""
-        self._follows = prompt[-1:] if recipe.extras.continues_prompt and not self._echo else []
-        shown = recipe.extras.shown_tokens
+        self._follows = prompt[-1:] if options.extras.continues_prompt and not self._echo else []
+        shown = options.extras.shown_tokens
         if params.include_stop_str_in_output:
-            shown = shown.union(recipe.special_stops)
-        if self._tokenizer and (recipe.streaming or recipe.stops or self._echo or shown):
+            shown = shown.union(options.special_stops)
+        if self._tokenizer and (options.streaming or options.stops or self._echo or shown):
             self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens, shown)
             self._detokenizer.follow(self._follows)
             self._echo_text = "".join(map(self._detokenizer.add, self._echo))
-        if recipe.stops:
-            self._matcher = (recipe.extras.stop_matcher or StopMatcher)(
-                recipe.stops, params.include_stop_str_in_output, params.min_tokens or 0
+        if options.stops:
+            self._matcher = (options.extras.stop_matcher or StopMatcher)(
+                options.stops, params.include_stop_str_in_output, params.min_tokens or 0
             )
 
     def read(self, news: _core.Choice) -> Progress:
         _, tokens, positions, logits, self._cumulative_logprob, reason, routes = news
-        params = self._recipe.params
+        params = self._options.params
         self._tokens += tokens
         self._positions += positions
         if logits is not None:
@@ -83,7 +83,7 @@ class Choice:
         kept = len(self._tokens)
         stop_reason: int | str | None = None
         if reason == _core.STOP_TOKEN:
-            stop_reason = self._recipe.special_stops.get(tokens[-1], tokens[-1])
+            stop_reason = self._options.special_stops.get(tokens[-1], tokens[-1])
             if not params.include_stop_str_in_output:
                 tokens, kept = tokens[:-1], kept - 1
         elif reason == _core.END_TOKEN and params.skip_special_tokens:
@@ -103,7 +103,7 @@ class Choice:
         if self._tokenizer is None:
             return ""
         if detokenizer is None:
-            skip = self._recipe.params.skip_special_tokens
+            skip = self._options.params.skip_special_tokens
             return decode_whole(self._tokenizer, tokens, skip, self._follows)
         if matcher is None:
             text = "".join(map(detokenizer.add, tokens))
@@ -124,7 +124,7 @@ class Choice:
         output._seen = (len(output.text), len(output.token_ids), len(output.logprobs))
 
     def show(self, progress: Progress) -> None:
-        output, params = self.output, self._recipe.params
+        output, params = self.output, self._options.params
         new = slice(self._shown, progress.tokens)
         self._shown = progress.tokens
         output.text += progress.new_text
@@ -138,7 +138,7 @@ class Choice:
         elif params.logprobs is not None:
             simple = params.logprobs_simple_format
             output.logprobs += [logprob_entry(at, params.logprobs, simple) for at in positions]
-        if params.logprobs is not None or self._recipe.selects:
+        if params.logprobs is not None or self._options.selects:
             total = output.cumulative_logprob or 0.0
             for position in positions:
                 total += chosen_logprob(position)
@@ -153,7 +153,7 @@ class Choice:
 
     def show_prompt_logprobs(self, entries: Sequence[Any]) -> None:
         """The prompt's entries come with choice 0's first token, which may follow this choice's."""
-        params = self._recipe.params
+        params = self._options.params
         whole = len(entries) == self._prompt_length - 1
         if whole and self._positions and not self.output.prompt_logprobs:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format

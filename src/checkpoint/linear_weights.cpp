@@ -109,6 +109,7 @@ class LinearLoad {
                  std::int64_t row) const {
     const std::int64_t rows = part.outputs.count;
     Transfer transfer{.rows = part.outputs, .cols = spec_.inputs, .out = layer.weight};
+    transfer.transposed = part.transposed;
     transfer.out.values = layer.weight.values.row_range(row, rows);
     transfer.out.scales += scale_index(layer.weight, row, 0);
     if (layer.weight.scaling == Scaling::kNone) {

@@ -15,10 +15,12 @@ struct LinearPart {
   Slice outputs{};
   int stacked = 0;  // if positive, it is stored as [stacked, outputs / stacked, inputs]
   const char* suffix = ".weight";  // from the module's name to the tensor's
+  bool transposed = false;  // stored as [inputs, outputs], like transformers' Conv1D; not stacked
 
   // Of the stored matrix, or of each of the stacked ones.
   std::int64_t stored_rows() const { return stacked > 0 ? outputs.total / stacked : outputs.total; }
   Shape stored_shape(std::int64_t rows, std::int64_t cols) const {
+    if (transposed) return {cols, rows};
     return stacked > 0 ? Shape{stacked, rows, cols} : Shape{rows, cols};
   }
 };

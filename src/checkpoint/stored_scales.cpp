@@ -88,6 +88,10 @@ void require_whole_blocks(const LinearPart& part, const Slice& inputs) {
 PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader) {
   const StoredTensor& weight = loader.get(part.module + part.suffix);
   if (weight.dtype() != DType::kFp8) return {};
+  require<CheckpointError>(!part.transposed,
+                           "{}: {} is FP8 and stored transposed, which is not supported; use the "
+                           "unquantised model with quantization \"fp8\"",
+                           weight.file->path(), weight.name);
   weight.require_shape(part.stored_shape(part.stored_rows(), inputs.total));
   const QuantizationScheme& scheme = loader.scheme();
   require<CheckpointError>(scheme.weights != Scaling::kNone,

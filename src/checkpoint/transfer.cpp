@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <thread>
 
@@ -41,6 +42,17 @@ std::vector<Transfer> cut_transfers(const std::vector<Transfer>& transfers, std:
 void read_piece(const Transfer& piece, const Matrix& host) {
   const StoredTensor& tensor = *piece.tensor;
   const std::int64_t element = size_of(host.dtype);
+  if (piece.transposed) {
+    std::vector<std::byte> column(host.rows * element);
+    for (std::int64_t col = 0; col < host.cols; ++col) {
+      const std::int64_t index = (piece.cols.first + col) * piece.rows.total + piece.rows.first;
+      tensor.file->read(column.data(), tensor.offset + index * element, host.rows * element);
+      for (std::int64_t row = 0; row < host.rows; ++row) {
+        std::memcpy(host.at(row, col), &column[row * element], element);
+      }
+    }
+    return;
+  }
   const std::int64_t rows_per_read = piece.cols.is_whole() ? host.rows : 1;
   for (std::int64_t row = 0; row < host.rows; row += rows_per_read) {
     const std::int64_t index = (piece.rows.first + row) * piece.cols.total + piece.cols.first;

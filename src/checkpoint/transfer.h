@@ -29,6 +29,7 @@ struct Transfer {
   Scaling scaling = Scaling::kNone;
   float* scales = nullptr;
   bool round_to_fp8 = false;  // quantise each row and dequantise it again
+  bool transposed = false;    // the tensor is [cols.total, rows.total]
 };
 
 constexpr std::int64_t kUploadBytes = 8 << 20;

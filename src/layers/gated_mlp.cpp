@@ -28,14 +28,14 @@ Matrix GatedMlp::operator()(Step& step, const Normed& x) const {
   const Step::Frame frame(step);
   const LinearInput in = x.input_of(gate_up_, step);
   const Operand gated = down_.input(step, in.rows());
-  gate_up_.swiglu(step, in, gated);
+  gate_up_.glu(step, in, Activation::kSilu, gated);
   return x.finish(step, down_, gated);
 }
 
 void GatedMlp::operator()(Step& step, const LinearInput& x, const Matrix& out) const {
   const Step::Frame frame(step);
   const Operand gated = down_.input(step, x.rows());
-  gate_up_.swiglu(step, x, gated);
+  gate_up_.glu(step, x, Activation::kSilu, gated);
   LinearInput in(gated);
   in.settles = x.settles;
   down_(step, in, out);

@@ -140,28 +140,28 @@ bool Linear::rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache
   return false;
 }
 
-void Linear::swiglu(Step& step, const LinearInput& x, const Operand& out) const {
+void Linear::glu(Step& step, const LinearInput& x, Activation activation,
+                 const Operand& out) const {
   const bool as_gemv = runs_as_gemv(step, x);
-  if (as_gemv && !scaled_at_run_time(out.scaling)) {
-    return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
-  }
+  const bool may_fuse = activation == Activation::kSilu && !scaled_at_run_time(out.scaling);
+  if (as_gemv && may_fuse) return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
   const Matrix gate_up = step.scratch(x.rows(), outputs(), dtype_);
   if (adapters_.active(step) || as_gemv) {
     (*this)(step, x, gate_up);
-    return step.run(Glu{.gate_up = gate_up, .out = out});
+    return step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
   }
   const Gemm plain = gemm(step, x, {gate_up});
   Gemm fused = plain;
   fused.out = out;
   fused.epilogue = Epilogue::kSwiGlu;
   fused.activations = dtype_;
-  if (!scaled_at_run_time(out.scaling) && can_fuse(fused, step.stream())) {
+  if (may_fuse && can_fuse(fused, step.stream())) {
     step.run(fused, label_);
   } else {
     step.run(plain, label_);
-    step.run(Glu{.gate_up = gate_up, .out = out});
+    step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
   }
 }
 

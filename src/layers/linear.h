@@ -3,6 +3,7 @@
 #include "checkpoint/linear_weights.h"
 #include "kernels/gemm/gemm_rope.h"
 #include "kernels/gemm/gemv.h"
+#include "kernels/pointwise/activation.h"
 #include "layers/adapter_site.h"
 #include "layers/scope.h"
 #include "layers/step.h"
@@ -58,8 +59,8 @@ class Linear {
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
   // Writes `rope.qkv` and runs `rope`. Returns whether one kernel did both.
   bool rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache& rope) const;
-  // out = silu(gate) * up, for a layer whose parts are those two.
-  void swiglu(Step& step, const LinearInput& x, const Operand& out) const;
+  // out = activation(gate) * up, for a layer whose parts are those two.
+  void glu(Step& step, const LinearInput& x, Activation activation, const Operand& out) const;
 
  private:
   bool runs_as_gemv(const Step& step, const LinearInput& x) const;

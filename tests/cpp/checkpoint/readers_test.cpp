@@ -208,6 +208,20 @@ TEST_P(TransferTest, CopiesOrConvertsARectangleInPieces) {
   }
 }
 
+TEST_P(TransferTest, TransposesARectangleInPieces) {
+  const Matrix out = poisoned(104, 201, DType::kBF16);
+  send({.tensor = store(DType::kF16),
+        .rows = {24, 104, kCols},
+        .cols = {7, 201, kRows},
+        .out = {out},
+        .transposed = true});
+  Floats expected;
+  for (int col = 24; col < 128; ++col) {
+    for (int row = 7; row < 208; ++row) expected.push_back(values_[row * kCols + col]);
+  }
+  EXPECT_EQ(download(out), expected);
+}
+
 TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
   for (const Scaling scaling : {Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
     Floats scales(scale_count(scaling, kRows, kCols));

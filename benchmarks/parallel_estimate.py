@@ -53,6 +53,7 @@ def measure(
 
     settings = {"max_batch_size": max(BATCHES), "max_num_tokens": PROMPT, "max_seq_len": PROMPT + 1}
     settings |= {"load_format": "dummy", "model_kwargs": share, "enable_iter_perf_stats": True}
+    settings |= {"scheduler_config": {"enable_pacing": False}}  # A prompt takes one step.
     with (
         preset_folder(options.model) as folder,
         LLM(folder, device=options.device, **settings) as llm,

@@ -17,6 +17,6 @@ def whole_steps(llm: LLM, batch: int) -> list[dict[str, Any]]:
     if batch not in usual:
         raise SystemExit(
             f"the usual step decoded {max(usual, default=0)} sequences, not {batch}: choose a "
-            "batch that fits the cache and is not just over a multiple of 128, where a few rest"
+            "batch that fits the cache and is not just over a multiple of 128, which is trimmed"
         )
     return [step for rows, step in decoding if rows == batch]

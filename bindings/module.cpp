@@ -105,11 +105,8 @@ class PythonEngine {
       : process_(std::move(process)),
         draft_(std::move(draft)),
         may_end_thinking_(std::move(may_end_thinking)) {
-    const Fields fields(settings);
-    EngineConfig config = read_engine_config(fields);
-    bool batched = false;
-    fields.read("batched_logits_processor", batched);
-    if (batched) {
+    auto config = read_fields<EngineConfig>(settings, "the config");
+    if (settings["batched_logits_processor"].cast<bool>()) {
       config.batched_logits_processor = [this](std::span<const LogitsView> views) {
         run_processor(process_, views, true);
       };
@@ -145,7 +142,7 @@ class PythonEngine {
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       try {
         if (const py::object entry = settings[i]; !entry.is(shared_by)) {
-          shared = read_request(Fields(entry));
+          shared = read_request(entry);
           shared_by = entry;
         }
         requests.emplace_back(shared).prompt = read_prompt(prompts[i].cast<py::list>());
@@ -171,7 +168,7 @@ class PythonEngine {
   }
 
   void load_adapter(const py::dict& settings) {
-    const AdapterRef adapter = read_adapter(Fields(settings));
+    const auto adapter = read_fields<AdapterRef>(settings, "an adapter");
     without_gil([&] { engine().load_adapter(adapter); });
   }
 
@@ -229,24 +226,20 @@ class PythonEngine {
     return *engine_;
   }
 
-  Request read_request(const Fields& fields) {
-    Request request = read_request_settings(fields);
-    bool processed = false;
-    fields.read("logits_processor", processed);
-    if (processed) {
+  Request read_request(const py::object& settings) {
+    auto request = read_fields<Request>(settings, "a request");
+    if (settings["logits_processor"].cast<bool>()) {
       request.logits_processor = [this](const LogitsView& view) {
         run_processor(process_, {&view, 1}, false);
       };
     }
-    bool asks = false;
-    fields.read("may_end_thinking", asks);
-    if (asks) {
+    if (settings["may_end_thinking"].cast<bool>()) {
       request.may_end_thinking = [this](const LogitsView& view, std::span<const Token> news) {
         return ask_may_end_thinking(may_end_thinking_, view, news);
       };
     }
     std::shared_ptr<Grammar> grammar;
-    fields.read("grammar", grammar);
+    read_into(grammar, settings["make_constraint"], "the grammar");
     if (grammar) request.make_constraint = [grammar] { return grammar->clone(); };
     return request;
   }
@@ -291,7 +284,7 @@ void define_parallel(py::module_& module) {
       .def("cancel", &Rendezvous::cancel);
   const auto checker = [](void (*check)(const EngineConfig&)) {
     return [check](const py::dict& settings) {
-      EngineConfig config = read_engine_config(Fields(settings));
+      auto config = read_fields<EngineConfig>(settings, "the config");
       if (config.speculation.method == DraftMethod::kUser) config.speculation.drafter = [](auto) {};
       without_gil([&] { check(config); });
     };
@@ -308,6 +301,12 @@ void define_parallel(py::module_& module) {
 void define_module(py::module_& module) {
   py::register_local_exception_translator(translate_error);
   module.attr("VERSION") = version();
+  py::dict rows;
+  const EngineConfig config;
+  const Request request;
+  add_rows(rows, "", &config);
+  add_rows(rows, "", &request);
+  module.attr("ROWS") = rows;
   module.attr("RUNNING") = static_cast<int>(FinishReason::kNone);
   module.attr("END_TOKEN") = static_cast<int>(FinishReason::kEndToken);
   module.attr("STOP_TOKEN") = static_cast<int>(FinishReason::kStopToken);

@@ -11,6 +11,7 @@
 #include <span>
 #include <utility>
 
+#include "fields/fields.h"
 #include "tokenmill/engine.h"
 
 namespace tokenmill::bindings {
@@ -214,6 +215,39 @@ inline py::object to_kernel_time(const KernelTime& kernel) {
                   {"seconds", kernel.seconds},
                   {"bytes", kernel.bytes},
                   {"flops", kernel.flops}});
+}
+
+// A default that is a number, a switch or an enum's name; otherwise None.
+template <class T>
+py::object to_default(const T& value) {
+  if constexpr (std::is_enum_v<T>) {
+    for (const auto& [name, named] : names_of(value)) {
+      if (named == value) return py::str(name);
+    }
+  }
+  if constexpr (std::is_arithmetic_v<T>) return py::cast(value);
+  return py::none();
+}
+
+inline py::tuple to_row(const char* meaning, const std::optional<Range>& range,
+                        const py::object& initial) {
+  if (!range) return py::make_tuple(meaning, py::none(), initial);
+  return py::make_tuple(meaning, py::make_tuple(range->least, range->most, range->above), initial);
+}
+
+// The rows under `T`, by path. What is inside an optional or a list has no default.
+template <class T>
+void add_rows(py::dict& rows, const std::string& prefix, const T* defaults) {
+  if constexpr (HasFields<T>) {
+    for_each_field<T>([&](const auto& row) {
+      const std::string path = prefix + std::string(row.name);
+      const auto* value = defaults ? &(defaults->*row.member) : nullptr;
+      rows[path.c_str()] = to_row(row.meaning, row.range, value ? to_default(*value) : py::none());
+      add_rows(rows, path + ".", value);
+    });
+  } else if constexpr (requires { requires HasFields<typename T::value_type>; }) {
+    add_rows<typename T::value_type>(rows, prefix, nullptr);
+  }
 }
 
 }  // namespace tokenmill::bindings

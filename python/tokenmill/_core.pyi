@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 VERSION: str
+# The tables of fields, by path in EngineConfig or Request: meaning, (least, most, above), default.
+ROWS: dict[str, tuple[str, tuple[int, int, bool] | None, Any]]
 # Why a choice ended.
 RUNNING: int
 END_TOKEN: int

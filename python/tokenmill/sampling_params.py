@@ -7,7 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill._options.settings import INT32_MAX, Settings, no_effect, not_built, within
+from tokenmill._options.settings import (
+    NATURAL,
+    POSITIVE,
+    Settings,
+    Use,
+    no_effect,
+    not_built,
+    own,
+    row,
+)
 
 __all__ = [
     "BatchedLogitsProcessor",
@@ -16,6 +25,8 @@ __all__ = [
     "LogprobMode",
     "SamplingParams",
 ]
+
+_PENALTY = Use.SERVER | Use.CHECKPOINT
 
 
 class LogprobMode(str, enum.Enum):
@@ -27,10 +38,10 @@ class LogprobMode(str, enum.Enum):
 class GuidedDecodingParams(Settings):
     """What the reply must match. At most one field is set."""
 
-    json: Any = None  # a schema: JSON text, a dict or a pydantic model
-    regex: str | None = None
-    grammar: str | None = None  # EBNF (GBNF) or Lark
-    json_object: bool = False
+    json: Any = own(None, "A schema: JSON text, a dict or a pydantic model")
+    regex: str | None = own(None, "A regular expression")
+    grammar: str | None = own(None, "EBNF (GBNF) or Lark")
+    json_object: bool = own(False, "Any JSON object")
 
     structural_tag: str | None = not_built(None)
 
@@ -81,57 +92,72 @@ class BatchedLogitsProcessor(abc.ABC):
 class SamplingParams(Settings):
     """The settings of a request. With none of the four filters set, decoding is greedy."""
 
-    max_tokens: int | None = within(32, 1, 2**63)
-    min_tokens: int | None = within(None, 0)
-    n: int = within(1, 1)
-    best_of: int | None = within(None, 1)
+    max_tokens: int | None = row("stop.max_tokens", range=(1, 2**63))
+    min_tokens: int | None = row("stop.min_tokens", None, Use.SERVER)
+    n: int = row("n", use=Use.SERVER)
+    best_of: int | None = row("best_of", None, Use.SERVER)
 
-    temperature: float | None = within(None, 0)
-    top_k: int | None = within(None, 0)
-    top_p: float | None = within(None, 0, 1)
-    min_p: float | None = within(None, 0, 1)
-    top_p_decay: float | None = within(None, 0, 1, above=True)
-    top_p_min: float | None = within(None, 0, 1, above=True)
-    top_p_reset_ids: int | None = within(None, -1)
-    seed: int | None = within(None, -(2**63), 2**64 - 1)
+    temperature: float | None = row("sampling.temperature", None, Use.FILTER | Use.EVERYWHERE)
+    top_k: int | None = row("sampling.top_k", None, Use.FILTER | Use.EVERYWHERE)
+    top_p: float | None = row("sampling.top_p", None, Use.FILTER | Use.EVERYWHERE)
+    min_p: float | None = row("sampling.min_p", None, Use.FILTER | Use.EVERYWHERE)
+    top_p_decay: float | None = row("sampling.top_p_decay", None, Use.FILTER)
+    top_p_min: float | None = row("sampling.top_p_min", None, Use.FILTER)
+    top_p_reset_ids: int | None = row("sampling.top_p_reset_token", None, Use.FILTER, unset=-1)
+    seed: int | None = row(
+        "sampling.seed", None, Use.FLAG | Use.SERVER, range=(-(2**63), 2**64 - 1)
+    )
 
-    repetition_penalty: float | None = within(None, 0, above=True)
-    presence_penalty: float | None = within(None, -INT32_MAX)
-    frequency_penalty: float | None = within(None, -INT32_MAX)
-    prompt_ignore_length: int | None = within(None, 0)
-    no_repeat_ngram_size: int | None = within(None, 0)
-    bad: str | list[str] | None = None
-    bad_token_ids: list[int] | None = within(None, 0)
-    embedding_bias: Any = None
-    logits_processor: Callable[..., Any] | list[Callable[..., Any]] | None = None
-    apply_batched_logits_processor: bool = False
-    thinking_token_budget: int | None = within(None, -1)
-    guided_decoding: GuidedDecodingParams | None = None
+    repetition_penalty: float | None = row("sampling.repetition_penalty", None, Use.EVERYWHERE)
+    presence_penalty: float | None = row("sampling.presence_penalty", None, _PENALTY)
+    frequency_penalty: float | None = row("sampling.frequency_penalty", None, _PENALTY)
+    prompt_ignore_length: int | None = row("sampling.prompt_ignore_length", None)
+    no_repeat_ngram_size: int | None = row("sampling.no_repeat_ngram_size", None, Use.CHECKPOINT)
+    bad: str | list[str] | None = own(None, "Banned strings, each as it tokenises alone")
+    bad_token_ids: list[int] | None = own(None, "Banned tokens", range=NATURAL)
+    embedding_bias: Any = own(None, "A number for each token, added to its logit")
+    logits_processor: Callable[..., Any] | list[Callable[..., Any]] | None = own(
+        None, "Edits the logits before each token"
+    )
+    apply_batched_logits_processor: bool = row("use_batched_logits_processor")
+    thinking_token_budget: int | None = row(
+        "sampling.thinking_budget.tokens", None, Use.SERVER, unset=-1
+    )
+    guided_decoding: GuidedDecodingParams | None = own(None, "What the output must match")
 
-    end_id: int | None = within(None, -1)
-    ignore_eos: bool = False
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = within(None, 0)
-    include_stop_str_in_output: bool = False
+    end_id: int | None = own(
+        None,
+        "Replaces the tokenizer's end token; those of the configs still count. -1 is `ignore_eos`",
+        range=NATURAL,
+        unset=-1,
+    )
+    ignore_eos: bool = row("stop.ignore_eos", use=Use.SERVER)
+    stop: str | list[str] | None = own(None, "Strings that end the output", Use.SERVER)
+    stop_token_ids: list[int] | None = own(None, "Tokens that end it", Use.SERVER, range=NATURAL)
+    include_stop_str_in_output: bool = own(False, "Keeps the stop string or token", Use.SERVER)
 
-    logprobs: int | None = within(None, 0, 100)
-    prompt_logprobs: int | None = within(None, 0, 100)
-    logprobs_mode: LogprobMode = LogprobMode.RAW
-    logprobs_simple_format: bool = False
-    prompt_logprobs_simple_format: bool = False
-    return_context_logits: bool = False
-    return_generation_logits: bool = False
-    return_routed_experts: bool = False
-    return_perf_metrics: bool = False
-    exclude_input_from_output: bool = True
+    logprobs: int | None = row("output.logprobs")
+    prompt_logprobs: int | None = row("output.prompt_logprobs")
+    logprobs_mode: LogprobMode = own(LogprobMode.RAW, "Before or after penalties and filters")
+    logprobs_simple_format: bool = own(False, "Plain numbers in place of dicts. Needs `logprobs=0`")
+    prompt_logprobs_simple_format: bool = own(False, "The same for the prompt")
+    return_context_logits: bool = row("output.context_logits")
+    return_generation_logits: bool = row("output.generation_logits")
+    return_routed_experts: bool = row("output.routed_experts")
+    return_perf_metrics: bool = own(False, "Fills `request_perf_metrics`")
+    exclude_input_from_output: bool = own(
+        True, "If false, tokens and text begin with the prompt; log-probabilities and logits do not"
+    )
 
-    detokenize: bool = True
-    add_special_tokens: bool = True
-    skip_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = within(None, 1)
+    detokenize: bool = own(True, "Outputs have text")
+    add_special_tokens: bool = own(True, "The tokenizer adds its own to a text prompt, such as BOS")
+    skip_special_tokens: bool = own(True, "The text leaves out special tokens", Use.SERVER)
+    truncate_prompt_tokens: int | None = own(
+        None, "Keeps this many of the prompt's last tokens", Use.SERVER, range=POSITIVE
+    )
 
-    pad_id: int | None = no_effect(None)
-    spaces_between_special_tokens: bool = no_effect(True)
+    pad_id: int | None = no_effect(None, "nothing is padded")
+    spaces_between_special_tokens: bool = no_effect(True, "fast tokenizers add none")
 
     use_beam_search: bool = not_built(False)
     length_penalty: float | None = not_built(None, 0)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/random.h"
+#include "fields/fields.h"
 
 namespace tokenmill {
 namespace {
@@ -14,23 +15,18 @@ SamplingSettings settings_of(const Request& request, int max_seq_len) {
   const SamplingParams& sampling = request.sampling;
   const auto prompt_length = static_cast<int>(request.prompt.size());
   const int room = max_seq_len - prompt_length;
-  return {.seed = sampling.seed ? *sampling.seed : random_bits(),
-          .temperature = sampling.temperature,
-          .top_k = sampling.top_k,
-          .top_p = sampling.top_p,
-          .min_p = sampling.min_p,
-          .top_p_decay = sampling.top_p_decay,
-          .top_p_min = sampling.top_p_min,
-          .top_p_reset_token = sampling.top_p_reset_token.value_or(-1),
-          .repetition_penalty = sampling.repetition_penalty,
-          .presence_penalty = sampling.presence_penalty,
-          .frequency_penalty = sampling.frequency_penalty,
-          .penalty_start = std::min(sampling.prompt_ignore_length, prompt_length),
-          .no_repeat_ngram = sampling.no_repeat_ngram_size,
-          .prompt_length = prompt_length,
-          .min_length = prompt_length + std::min(request.stop.min_tokens, room),
-          .max_length = prompt_length + std::min(request.stop.max_tokens, room),
-          .processed_logprobs = request.output.processed_logprobs ? 1 : 0};
+  SamplingSettings settings{.seed = sampling.seed ? *sampling.seed : random_bits(),
+                            .top_p_reset_token = sampling.top_p_reset_token.value_or(-1),
+                            .penalty_start = std::min(sampling.prompt_ignore_length, prompt_length),
+                            .no_repeat_ngram = sampling.no_repeat_ngram_size,
+                            .prompt_length = prompt_length,
+                            .min_length = prompt_length + std::min(request.stop.min_tokens, room),
+                            .max_length = prompt_length + std::min(request.stop.max_tokens, room),
+                            .processed_logprobs = request.output.processed_logprobs ? 1 : 0};
+  for_each_field<SamplingParams>([&](const auto& row) {
+    if constexpr (requires { row.on_device; }) settings.*row.on_device = sampling.*row.member;
+  });
+  return settings;
 }
 
 std::vector<std::int32_t> lists_of(const Request& request, SamplingSettings& settings) {

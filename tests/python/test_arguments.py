@@ -1,55 +1,30 @@
 """The docs' lists of arguments and of public names are complete and true."""
 
-import dataclasses
 import importlib
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from tiny import exactly
-from tokenmill import LLM, LlmArgs, SamplingParams, llmapi
+from tokenmill import LLM, LlmArgs, SamplingParams, _core, llmapi
 from tokenmill._options import llm_args, settings
-from tokenmill.llmapi.llm_args import DecodingBaseConfig
-from tokenmill.lora_helper import LoraConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
-CLASSES = {
-    "LLM": LlmArgs,
-    "SamplingParams": SamplingParams,
-    "GuidedDecodingParams": llmapi.GuidedDecodingParams,
-    "KvCacheConfig": llmapi.KvCacheConfig,
-    "SchedulerConfig": llmapi.SchedulerConfig,
-    "CudaGraphConfig": llmapi.CudaGraphConfig,
-    "KvCacheRetentionConfig": llmapi.KvCacheRetentionConfig,
-    "TokenRangeRetentionConfig": llmapi.KvCacheRetentionConfig.TokenRangeRetentionConfig,
-    "LoraConfig": LoraConfig,
-    "PeftCacheConfig": llmapi.PeftCacheConfig,
-    "DecodingBaseConfig": DecodingBaseConfig,
-    **{kind.__name__: kind for kind in DecodingBaseConfig.__subclasses__()},
-}
-REQUIRED = {"LLM": {"model": "."}, "Eagle3DecodingConfig": {"speculative_model": "."}}
+PAGES = "".join(page.read_text() for page in DOCS.glob("*.md"))
+NAMED = set(re.findall(r"\w+", " ".join(re.findall(r"(?<!`)`([^`\n]+)`", PAGES))))
+REFERENCE = runpy.run_path(DOCS.parent / "scripts/arguments.py")
+REQUIRED = {LlmArgs: {"model": "."}, llmapi.Eagle3DecodingConfig: {"speculative_model": "."}}
 
 
-def read_table():
-    """(owner, name, class) for each name of each row."""
-    pattern = r"^\| `?([\w ]+)`? \| (.*?) \| (works|no effect|not built) \|"
-    rows = re.findall(pattern, (DOCS / "tensorrt-llm.md").read_text(), re.MULTILINE)
-    return [
-        (owner, name, kind) for owner, names, kind in rows for name in re.findall("`(.+?)`", names)
-    ]
+def marked(mark, kinds=REFERENCE["CLASSES"]):
+    return [(kind, field.name) for kind in kinds for field in REFERENCE["fields"](kind, mark)]
 
 
-TABLE = read_table()
-
-
-def listed(kind, owners):
-    return [(owner, name) for owner, name, its in TABLE if its == kind and owner in owners]
-
-
-def another_value(owner, name):
-    default = CLASSES[owner].__dataclass_fields__[name].default
+def another_value(kind, name):
+    default = kind.__dataclass_fields__[name].default
     if isinstance(default, bool):
         return not default
     return {"tokenizer_mode": "slow", "postprocess_tokenizer_dir": "."}.get(
@@ -57,70 +32,78 @@ def another_value(owner, name):
     )
 
 
-def construct(owner, **values):
-    return CLASSES[owner](**REQUIRED.get(owner, {}), **values)
+def construct(kind, name):
+    return kind(**REQUIRED.get(kind, {}), **{name: another_value(kind, name)})
 
 
-@pytest.mark.parametrize("owner", CLASSES)
-def test_every_field_is_listed_once_in_its_class(owner):
-    def kind(field):
-        marks = [mark for mark in ("no_effect", "not_built") if mark in field.metadata]
-        return marks[0].replace("_", " ") if marks else "works"
-
-    own = inspect.get_annotations(CLASSES[owner])
-    fields = [
-        (owner, field.name, kind(field))
-        for field in dataclasses.fields(CLASSES[owner])
-        if field.name in own
-    ]
-    assert sorted(row for row in TABLE if row[0] == owner) == sorted(fields)
+def test_the_reference_is_current():
+    assert REFERENCE["page"]() == (DOCS / "arguments.md").read_text(), "run scripts/arguments.py"
+    exported = [kind for kind in vars(llmapi).values() if hasattr(kind, "__dataclass_fields__")]
+    assert {kind for kind in exported if issubclass(kind, settings.Settings)} <= {
+        *REFERENCE["CLASSES"]
+    }
 
 
-def test_every_option_of_generate_is_listed():
-    options = {*inspect.signature(LLM.generate).parameters}
-    options |= {*inspect.signature(LLM.generate_async).parameters}
-    assert options - {"self", "not_built"} <= {row[1] for row in TABLE if row[0] == "generate"}
-
-
-def test_whatever_works_is_read_somewhere():
+def test_whatever_works_has_a_meaning_and_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
-    readers = [*package.glob("_[gorl]*/*.py"), *package.glob("_*.py"), package / "llmapi/llm.py"]
+    readers = [*package.glob("_[gorl]*/*.py"), package / "llmapi/llm.py"]
     source = "".join(path.read_text() for path in readers if path.name != "llm_args.py")
-    # An alias is read by moving it to the field that it stands for.
-    aliases = re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llm_args))
-    source += "".join(f".{alias}" for alias in aliases)
-    source += "".join(f".{key}" for key in re.findall(r'"(\w+_parallel_size)"', source))
+    source += inspect.getsource(llmapi.RequestOutput)
     source += inspect.getsource(llmapi.KvCacheConfig._refuse_sinks)
-    assert [name for _, name in listed("works", CLASSES) if f".{name}" not in source] == []
+    # An alias is read by moving it to the field that it stands for.
+    source += str(re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llm_args)))
+    for kind, name in marked(None):
+        about = kind.__dataclass_fields__[name].metadata
+        assert about["meaning"], name
+        assert "path" in about or re.search(rf"[.'\"]{name}\b", source), name
 
 
-@pytest.mark.parametrize(("owner", "name"), listed("no effect", CLASSES))
-def test_what_has_no_effect_says_so_once(owner, name, capfd):
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"kv_cache": {"max_token": 1}}, "kv_cache has no field max_token"),
+        ({"scheduler": {"queue": "lifo"}}, "queue cannot be 'lifo'"),
+        ({"graphs": {"sizes": [1, 0]}}, "graphs.sizes is 0; it must be at least 1$"),
+        ({"lora": {"device_memory_fraction": 0}}, "is 0; it must be above 0 and at most 1"),
+        ({"speculation": {"ngram": {"max_size": 33}}}, "ngram.max_size is 33"),
+    ],
+)
+def test_the_core_refuses_what_its_tables_do_not_allow(config, message):
+    with pytest.raises(ValueError, match=message):
+        _core.check_config({"model": "."} | config)
+
+
+def test_the_switches_of_the_scheduler_reach_the_core():
+    given = llmapi.SchedulerConfig(enable_pacing=False)
+    scheduler = settings.to_core(given)["scheduler"]
+    assert (scheduler["pacing"], scheduler["batch_trimming"]) == (False, True)
+
+
+@pytest.mark.parametrize(("kind", "name"), marked("no_effect"))
+def test_what_has_no_effect_says_so_once(kind, name, capfd):
     settings.say_no_effect.cache_clear()
     for _ in range(2):
-        construct(owner, **{name: another_value(owner, name)})
+        construct(kind, name)
     assert len(re.findall(f"{name} .* has no effect", capfd.readouterr().err)) == 1
 
 
-@pytest.mark.parametrize(("owner", "name"), listed("not built", CLASSES))
-def test_what_is_not_built_raises_by_name(owner, name):
+@pytest.mark.parametrize(("kind", "name"), marked("not_built"))
+def test_what_is_not_built_raises_by_name(kind, name):
     with pytest.raises(NotImplementedError, match=name):
-        construct(owner, **{name: another_value(owner, name)})
+        construct(kind, name)
 
 
-@pytest.mark.parametrize(("owner", "name"), listed("not built", ["generate", "class"]))
-def test_options_and_classes_that_are_not_built_raise_by_name(cpu_llm, owner, name):
-    uses = {
-        "generate": lambda: cpu_llm.generate([7], **{name: object()}),
-        "class": lambda: getattr(llmapi, name)(),
-    }
-    with pytest.raises(NotImplementedError, match=name):
-        uses[owner]()
-
-
-def test_every_class_that_is_not_built_is_listed():
-    names = {name for _, name in listed("not built", ["class"])}
-    assert {kind.__name__ for kind in settings.NotBuilt.__subclasses__()} == names
+def test_the_docs_name_the_options_of_generate_and_what_else_is_not_built(cpu_llm):
+    options = {*inspect.signature(LLM.generate).parameters}
+    options |= {*inspect.signature(LLM.generate_async).parameters}
+    assert options - {"self", "not_built"} <= NAMED
+    uses = {kind.__name__: kind for kind in settings.NotBuilt.__subclasses__()}
+    for name in ("prompt_adapter_request", "disaggregated_params", "scheduling_params"):
+        uses[name] = lambda name=name: cpu_llm.generate([7], **{name: object()})
+    for name, use in uses.items():
+        assert name in NAMED
+        with pytest.raises(NotImplementedError, match=name):
+            use()
 
 
 def test_the_public_modules_are_those_listed_and_export_what_they_define():
@@ -141,19 +124,17 @@ def test_the_public_modules_are_those_listed_and_export_what_they_define():
 
 
 def test_the_docs_name_every_public_member(cpu_llm):
-    pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"(?<!`)`([^`\n]+)`", pages))))
     result = cpu_llm.generate([7], exactly(1))
     for thing in (cpu_llm, cpu_llm.tokenizer, cpu_llm.get_stats_async(), result, *result.outputs):
-        assert {name for name in dir(thing) if not name.startswith("_")} <= named
+        assert {name for name in dir(thing) if not name.startswith("_")} <= NAMED
 
 
 def test_arguments_without_effect_change_no_result(make_llm, cpu_llm):
-    def others(owner):
-        return {name: another_value(owner, name) for _, name in listed("no effect", [owner])}
+    def others(kind):
+        return {name: another_value(kind, name) for _, name in marked("no_effect", [kind])}
 
-    llm = make_llm(kv_cache_config=others("KvCacheConfig"), **others("LLM"))
-    result = llm.generate("red", exactly(8, **others("SamplingParams")))
+    llm = make_llm(kv_cache_config=others(llmapi.KvCacheConfig), **others(LlmArgs))
+    result = llm.generate("red", exactly(8, **others(SamplingParams)))
     assert result.outputs == cpu_llm.generate("red", exactly(8)).outputs
 
 

@@ -167,7 +167,7 @@ def test_the_server_streams_the_same_text_and_counts_drafts(make_llm, cpu_llm):
             "takes no speculative_m",
         ),
         ({"decoding_type": "NGram", "relaxed_topk": 2}, ValueError, "no setting 'relaxed_topk'"),
-        ({"decoding_type": "SA", "max_matching_ngram_size": 0}, ValueError, "-1 or above 0"),
+        ({"decoding_type": "SA", "max_matching_ngram_size": 0}, ValueError, "-1 or at least 1"),
         ({"decoding_type": "SA", "draft_len_schedule": {"4": 2}}, ValueError, "must map batch"),
         (
             {"decoding_type": "SA", "draft_len_schedule": {4: 3}, "max_draft_len": 2},

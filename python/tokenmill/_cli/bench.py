@@ -273,10 +273,11 @@ def layers(
 
     check_can_write(report_json)
     with model_flags.open(command) as model:
-        cache = {"enable_block_reuse": phase == "decode"}
-        arguments = _llm_arguments(
-            model, engine, scheduling, max_batch_size=batch_size, kv_cache_config=cache
-        )
+        defaults: dict[str, Any] = {
+            "kv_cache_config": {"enable_block_reuse": phase == "decode"},
+            "scheduler_config": {"enable_pacing": False},  # It would cut the step to profile.
+        }
+        arguments = _llm_arguments(model, engine, scheduling, max_batch_size=batch_size, **defaults)
         if phase == "decode":
             checked = LlmArgs._from_mapping({"model": model.source, **arguments})
             block = (checked.kv_cache_config or KvCacheConfig()).tokens_per_block

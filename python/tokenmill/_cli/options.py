@@ -10,13 +10,15 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Option
 
-from tokenmill import LLM, _log
+from tokenmill import LLM, LlmArgs, _log
 from tokenmill._files import read_text
+from tokenmill._options.settings import Use, fields_of
 
+_Group = TypeVar("_Group", bound=type)
 LogLevel = Annotated[
     Literal["debug", "verbose", "info", "warning", "error", "off"] | None,
     Option(help="The least level that is logged."),
@@ -56,23 +58,30 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flattened
 
 
+def with_flags_of(settings: type) -> Callable[[_Group], _Group]:
+    """Beneath `@dataclass`, gives a group each field of `settings` that is marked as a flag."""
+
+    def add(group: _Group) -> _Group:
+        for name, (field, kind) in fields_of(settings, Use.FLAG).items():
+            default = f" Default: {field.default}." if field.default else ""
+            option = Option(
+                f"--{name.replace('_', '-')}", help=f"{field.metadata['meaning']}.{default}"
+            )
+            group.__annotations__[name] = Annotated[kind | None, option]
+            setattr(group, name, None)
+        return group
+
+    return add
+
+
 @dataclass
+@with_flags_of(LlmArgs)
 class EngineFlags:
     """Each is None unless it was typed."""
 
     config: Annotated[
         Path | None,
         Option("--config", "--extra-llm-api-options", help="A YAML file of LLM arguments."),
-    ] = None
-    device: Annotated[
-        Literal["auto", "cuda", "cpu"] | None, Option(help="Default: a GPU if one can be used.")
-    ] = None
-    dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16"] | None,
-        Option(help="Default: the checkpoint's."),
-    ] = None
-    quantization: Annotated[
-        Literal["fp8"] | None, Option(help="Quantise the weights while loading.")
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"] | None, Option(help="Default: the checkpoint's.")
@@ -86,19 +95,10 @@ class EngineFlags:
             help="The KV cache's share of free memory. Default: 0.9.",
         ),
     ] = None
-    max_batch_size: Annotated[int | None, Option(help="Sequences that run at once.")] = None
-    max_num_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None
-    max_seq_len: Annotated[int | None, Option(help="Prompt and output together.")] = None
-    cpu_threads: Annotated[int | None, Option(help="Default: every core.")] = None
-    deterministic: Annotated[
-        bool | None, Option("--deterministic", help="The same bits whatever else is in the batch.")
-    ] = None
 
     def typed(self) -> dict[str, Any]:
         """As `LLM` arguments."""
-        same = ["device", "dtype", "quantization", "cpu_threads", "deterministic"]
-        same += ["max_batch_size", "max_num_tokens", "max_seq_len"]
-        return {name: getattr(self, name) for name in same} | {
+        return {name: getattr(self, name) for name in fields_of(LlmArgs, Use.FLAG)} | {
             "kv_cache_config": {
                 "dtype": self.kv_cache_dtype,
                 "free_gpu_memory_fraction": self.kv_cache_fraction,

@@ -9,7 +9,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tokenmill import LLM, RequestOutput, SamplingParams, _log
-from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
+from tokenmill._cli.options import (
+    EngineFlags,
+    LogLevel,
+    load,
+    set_log_level,
+    with_flag_groups,
+    with_flags_of,
+)
 from tokenmill._text.conversation import render_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,14 +37,9 @@ class ModelFlags:
 
 
 @dataclass
+@with_flags_of(SamplingParams)
 class SamplingFlags:
     max_tokens: Annotated[int, Option(help="The longest reply.")] = 512
-    temperature: Annotated[float | None, Option(help="Default: greedy decoding.")] = None
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the top.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 curbs repeats.")] = None
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="End at this text; repeatable.")] = None
 
     def params(self) -> SamplingParams:

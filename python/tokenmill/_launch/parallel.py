@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill import _core
 from tokenmill._options.llm_args import LlmArgs
+from tokenmill._options.settings import to_core
 
 # The ranks import this very package, and never the user's script.
 _RANK_PROGRAM = (
@@ -35,15 +36,12 @@ def _sizes(arguments: Mapping[str, Any]) -> tuple[int, int, int | None]:
 
 
 def parallel_config(args: LlmArgs) -> dict[str, Any]:
-    tensor, pipeline, experts = _sizes(vars(args))
-    config = {"tensor": tensor, "pipeline": pipeline, "experts": experts}
+    tensor, _, experts = _sizes(vars(args))
+    config = {**to_core(args)["parallel"], "tensor": tensor, "experts": experts}
     if args.orchestrator_type == "ray":
         return config
     command = [sys.executable, "-c", _RANK_PROGRAM, str(Path(__file__).parents[1])]
-    return config | {
-        "gpus_per_node": args.gpus_per_node,
-        "rank_command": [os.fsencode(word) for word in command],
-    }
+    return config | {"rank_command": [os.fsencode(word) for word in command]}
 
 
 def serve_if_launched(arguments: Mapping[str, Any]) -> None:

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill._files import read_model_json
+from tokenmill._options.settings import Use, fields_of
 from tokenmill.errors import CheckpointError
 from tokenmill.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"
-_PENALTIES = ["repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"]
 # Settings that change transformers' output and are not built, with the values that leave them off.
 _NOT_BUILT: dict[str, Any] = {
     "begin_suppress_tokens": [],
@@ -45,10 +45,10 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     if (samples := stated.get("do_sample")) is not None:
         # None also replaces the server's default: greedy, unless a request asks to sample.
         defaults["temperature"] = 1.0 if samples else None
-    names = (
-        _PENALTIES if samples is False else [*_PENALTIES, "temperature", "top_k", "top_p", "min_p"]
-    )
-    defaults |= {name: stated[name] for name in names if stated.get(name) is not None}
+    names = set(fields_of(SamplingParams, Use.CHECKPOINT))
+    if samples is False:
+        names -= set(fields_of(SamplingParams, Use.FILTER))
+    defaults |= {name: stated[name] for name in sorted(names) if stated.get(name) is not None}
     if stops := stated.get("stop_strings"):
         defaults["stop"] = stops
     try:

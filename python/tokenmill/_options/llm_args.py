@@ -1,21 +1,26 @@
-"""The arguments of `LLM`. docs/tensorrt-llm.md says what each does."""
+"""The arguments of `LLM`. docs/arguments.md is made from them."""
 
 import enum
 import os
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass
 from datetime import timedelta
 from typing import Any, ClassVar, Literal
 
 from tokenmill._options.settings import (
     INT32_MAX,
+    NATURAL,
+    POSITIVE,
     NotBuilt,
     Settings,
+    Use,
+    largest,
     no_effect,
     not_built,
+    own,
     refuse,
-    within,
+    row,
 )
 from tokenmill.lora_helper import LoraConfig
 
@@ -43,10 +48,6 @@ __all__ = [
     "UserProvidedDecodingConfig",
     "WaitingQueuePolicy",
 ]
-
-_INT64_MAX = 2**63 - 1
-_MAX_DRAFT_LEN = 15
-_MAX_NGRAM_SIZE = 32
 
 
 class CapacitySchedulerPolicy(str, enum.Enum):
@@ -78,8 +79,8 @@ class MoeConfig(NotBuilt):
 class PeftCacheConfig(Settings):
     """The memory of the two caches of adapters."""
 
-    host_cache_size: int | None = within(None, 1, _INT64_MAX)
-    device_cache_percent: float | None = within(None, 0, 1, above=True)
+    host_cache_size: int | None = row("lora.host_bytes")
+    device_cache_percent: float | None = row("lora.device_memory_fraction")
 
     optimal_adapter_size: int = no_effect(8)
     max_adapter_size: int = no_effect(64)
@@ -99,20 +100,20 @@ class DecodingBaseConfig(Settings):
     """What every kind of speculative decoding takes. In a dict, `decoding_type` names the kind."""
 
     decoding_type: ClassVar[str] = ""
-    _loads_model: ClassVar[bool] = False
+    _method: ClassVar[str] = "none"  # the core's name
 
-    max_draft_len: int | None = within(None, 1, _MAX_DRAFT_LEN)
-    draft_len_schedule: dict[int, int] | None = None
-    max_concurrency: int | None = within(None, 1)
-    speculative_model: str | os.PathLike[str] | None = None
-    speculative_model_dir: str | os.PathLike[str] | None = None
+    max_draft_len: int | None = row("speculation.max_drafts", None)
+    draft_len_schedule: dict[int, int] | None = row("speculation.schedule")
+    max_concurrency: int | None = own(None, "No drafts above this batch size", range=POSITIVE)
+    speculative_model: str | os.PathLike[str] | None = own(None, "A folder or a Hub id")
+    speculative_model_dir: str | os.PathLike[str] | None = own(None, "Another name for it")
 
-    enable_penalty: bool = no_effect(False)
+    enable_penalty: bool = no_effect(False, "penalties always apply")
 
     acceptance_rate_window_size: int | None = not_built(None)
-    acceptance_rate_threshold: float | None = not_built(None)
+    acceptance_rate_threshold: float | None = not_built(None, why="the length follows acceptance")
     use_rejection_sampling: bool = not_built(False)
-    use_dynamic_tree: bool | None = not_built(False, None)
+    use_dynamic_tree: bool | None = not_built(False, None, why="drafts form one chain")
     dynamic_tree_max_topK: int | None = not_built(None)
     max_total_draft_tokens: int | None = not_built(None)
     eagle_choices: Any = not_built(None)
@@ -136,14 +137,14 @@ class DecodingBaseConfig(Settings):
     def _check_together(self) -> None:
         name = type(self).__name__
         self._take_alias("speculative_model", "speculative_model_dir")
-        if self._loads_model != (self.speculative_model is not None):
-            wrong = "needs a" if self._loads_model else "takes no"
-            raise ValueError(f"{name} {wrong} speculative_model")
+        loads = self._method in ("eagle3", "draft_model")
+        if loads != (self.speculative_model is not None):
+            raise ValueError(f"{name} {'needs a' if loads else 'takes no'} speculative_model")
         if (schedule := self.draft_len_schedule) is None:
             return
         if self.max_concurrency is not None:
             raise ValueError(f"{name} takes max_concurrency or draft_len_schedule, not both")
-        most = self.max_draft_len or _MAX_DRAFT_LEN
+        most = self.max_draft_len or largest("speculation.max_drafts")
         if not schedule or not all(
             type(batch) is type(length) is int and 1 <= batch <= INT32_MAX and 0 <= length <= most
             for batch, length in schedule.items()
@@ -169,10 +170,11 @@ class NGramDecodingConfig(DecodingBaseConfig):
     """Drafts what followed an earlier occurrence of the last few tokens."""
 
     decoding_type: ClassVar[str] = "NGram"
+    _method: ClassVar[str] = "ngram"
 
-    max_matching_ngram_size: int = within(2, 1, _MAX_NGRAM_SIZE)
-    is_use_oldest: bool = True
-    is_public_pool: bool = True
+    max_matching_ngram_size: int = row("speculation.ngram.max_size")
+    is_use_oldest: bool = row("speculation.ngram.oldest")
+    is_public_pool: bool = row("speculation.ngram.shared")
 
     is_keep_all: bool = no_effect(True)
 
@@ -182,24 +184,20 @@ class SADecodingConfig(DecodingBaseConfig):
     """NGram with other defaults. A size of -1 is the largest."""
 
     decoding_type: ClassVar[str] = "SA"
+    _method: ClassVar[str] = "ngram"
 
-    max_matching_ngram_size: int = within(-1, -1, _MAX_NGRAM_SIZE)
-    enable_global_pool: bool = False
-
-    def _check_together(self) -> None:
-        if self.max_matching_ngram_size == 0:
-            raise ValueError("SADecodingConfig.max_matching_ngram_size must be -1 or above 0")
-        super()._check_together()
+    max_matching_ngram_size: int = row("speculation.ngram.max_size", -1, unset=-1)
+    enable_global_pool: bool = row("speculation.ngram.shared", False)
 
 
 @dataclass(kw_only=True)
 class Eagle3DecodingConfig(DecodingBaseConfig):
-    """`speculative_model` is a head that was trained for the model."""
+    """`speculative_model` is a head that was trained for the model. Also `EagleDecodingConfig`."""
 
     decoding_type: ClassVar[str] = "Eagle3"
-    _loads_model: ClassVar[bool] = True
+    _method: ClassVar[str] = "eagle3"
 
-    eagle3_layers_to_capture: list[int] | None = within(None, 0)
+    eagle3_layers_to_capture: list[int] | None = row("speculation.eagle3_layers")
 
     eagle3_one_model: bool | None = no_effect(True)
 
@@ -212,14 +210,19 @@ class MTPDecodingConfig(DecodingBaseConfig):
     """Drafts with the checkpoint's own multi-token prediction module."""
 
     decoding_type: ClassVar[str] = "MTP"
+    _method: ClassVar[str] = "mtp"
 
-    num_nextn_predict_layers: int | None = within(None, 1, _MAX_DRAFT_LEN)
+    num_nextn_predict_layers: int | None = own(
+        None, "Another name for `max_draft_len`", range=(1, largest("speculation.max_drafts"))
+    )
 
-    use_relaxed_acceptance_for_thinking: bool = False
-    relaxed_topk: int = within(1, 1)
-    relaxed_delta: float = within(0.0, 0, 1)
-    begin_thinking_phase_token: int | None = within(None, 0)
-    end_thinking_phase_token: int | None = within(None, 0)
+    use_relaxed_acceptance_for_thinking: bool = own(
+        False, "Keeps near misses while the model thinks, which changes the output"
+    )
+    relaxed_topk: int = row("speculation.relaxed.top_k", 1)
+    relaxed_delta: float = row("speculation.relaxed.delta", 0.0)
+    begin_thinking_phase_token: int | None = row("speculation.relaxed.open")
+    end_thinking_phase_token: int | None = row("speculation.relaxed.close")
 
     use_mtp_vanilla: bool = not_built(False)
 
@@ -240,16 +243,17 @@ class DraftTargetDecodingConfig(DecodingBaseConfig):
     """`speculative_model` is a smaller model with the same vocabulary."""
 
     decoding_type: ClassVar[str] = "Draft_Target"
-    _loads_model: ClassVar[bool] = True
+    _method: ClassVar[str] = "draft_model"
 
 
 @dataclass(kw_only=True)
 class UserProvidedDecodingConfig(DecodingBaseConfig):
-    """`drafter.prepare_draft_tokens(scheduled_requests, resource_manager)` runs before a step."""
+    """Drafts come from your own code."""
 
     decoding_type: ClassVar[str] = "User_Provided"
+    _method: ClassVar[str] = "user"
 
-    drafter: Any = None
+    drafter: Any = own(None, "Its `prepare_draft_tokens` runs before each step")
 
     resource_manager: Any = not_built(None)
 
@@ -263,22 +267,28 @@ class UserProvidedDecodingConfig(DecodingBaseConfig):
 
 @dataclass(kw_only=True)
 class KvCacheConfig(Settings):
-    """The pool takes the least of its three limits."""
+    """The cache takes the least of its three limits. The type `nvfp4` is not built."""
 
-    free_gpu_memory_fraction: float | None = within(0.9, 0, 1, above=True)
-    max_tokens: int | None = within(None, 1, _INT64_MAX)
-    max_gpu_total_bytes: int = within(0, 0, _INT64_MAX)
-    tokens_per_block: int = within(64, 4, 256)
-    dtype: Literal["auto", "fp8", "nvfp4"] = "auto"
-    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True
-    copy_on_partial_reuse: bool = True
-    host_cache_size: int | None = within(None, 0, _INT64_MAX)
-    secondary_offload_min_priority: int | None = within(None, 0, 100)
-    max_attention_window: list[int] | None = within(None, 1)
-    event_buffer_max_size: int = within(0, 0)
-    sink_token_length: int | None = within(None, 0)
+    free_gpu_memory_fraction: float | None = row("kv_cache.free_memory_fraction")
+    max_tokens: int | None = row("kv_cache.max_tokens")
+    max_gpu_total_bytes: int = row("kv_cache.max_bytes", 0, unset=0)
+    tokens_per_block: int = row("kv_cache.tokens_per_block")
+    dtype: Literal["auto", "fp8", "nvfp4"] = row("kv_cache.dtype")
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16", "bfloat16"] = row(
+        "kv_cache.recurrent_dtype"
+    )
+    enable_block_reuse: bool = row("kv_cache.block_reuse")
+    enable_partial_reuse: bool = row("kv_cache.partial_reuse")
+    copy_on_partial_reuse: bool = row("kv_cache.copy_on_partial_reuse")
+    host_cache_size: int | None = row("kv_cache.host_cache_bytes", None)
+    secondary_offload_min_priority: int | None = row("kv_cache.offload_min_priority", None)
+    max_attention_window: list[int] | None = row("kv_cache.max_attention_window")
+    event_buffer_max_size: int = row("kv_cache.event_buffer_size")
+    sink_token_length: int | None = own(
+        None,
+        "Not built with an attention window; without one, every token sees the first",
+        range=NATURAL,
+    )
 
     onboard_blocks: bool = no_effect(True)
     use_uvm: bool = no_effect(False)
@@ -300,10 +310,16 @@ class KvCacheConfig(Settings):
 
 @dataclass(kw_only=True)
 class SchedulerConfig(Settings):
-    capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
-    context_chunking_policy: ContextChunkingPolicy | None = None
-    waiting_queue_policy: WaitingQueuePolicy = WaitingQueuePolicy.FCFS
-    max_queued_requests: int = within(2**20, 1, _INT64_MAX)
+    """Which requests a step runs."""
+
+    capacity_scheduler_policy: CapacitySchedulerPolicy = row(
+        "scheduler.capacity", CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
+    )
+    context_chunking_policy: ContextChunkingPolicy | None = row("scheduler.chunking", None)
+    waiting_queue_policy: WaitingQueuePolicy = row("scheduler.queue", WaitingQueuePolicy.FCFS)
+    max_queued_requests: int = row("scheduler.max_queued_requests")
+    enable_pacing: bool = row("scheduler.pacing")
+    enable_batch_trimming: bool = row("scheduler.batch_trimming")
 
     dynamic_batch_config: DynamicBatchConfig | None = not_built(None)
 
@@ -312,9 +328,9 @@ class SchedulerConfig(Settings):
 class CudaGraphConfig(Settings):
     """Sizes count the tokens of a step, which is its batch size when it only decodes."""
 
-    batch_sizes: list[int] | None = within(None, 1)
-    max_batch_size: int = within(0, 0)
-    enable_padding: bool = True
+    batch_sizes: list[int] | None = row("graphs.sizes")
+    max_batch_size: int = row("graphs.max_tokens", 0, unset=0)
+    enable_padding: bool = row("graphs.padding")
 
     def _check_together(self) -> None:
         if self.batch_sizes and self.max_batch_size not in (0, max(self.batch_sizes)):
@@ -326,12 +342,12 @@ class CudaGraphConfig(Settings):
 
 @dataclass
 class TokenRangeRetentionConfig(Settings):
-    """Prompt positions [token_start, token_end); None is the prompt's end."""
+    """The priority of the cached blocks of a part of the prompt."""
 
-    token_start: int = within(0, 0)
-    token_end: int | None = within(None, 1)
-    priority: int = within(35, 0, 100)
-    duration_ms: timedelta | float | None = None
+    token_start: int = row("cache.prompt_retention.begin", 0)
+    token_end: int | None = row("cache.prompt_retention.end")
+    priority: int = row("cache.prompt_retention.retention.priority", 35)
+    duration_ms: timedelta | float | None = row("cache.prompt_retention.retention.duration")
 
 
 _TokenRange = TokenRangeRetentionConfig  # The class below takes the name for its attribute.
@@ -339,13 +355,13 @@ _TokenRange = TokenRangeRetentionConfig  # The class below takes the name for it
 
 @dataclass
 class KvCacheRetentionConfig(Settings):
-    """Priorities from 0 to 100 for a request's cached blocks; the lowest are evicted first."""
+    """Priorities for a request's cached blocks. The `decode_` fields are for its output."""
 
     TokenRangeRetentionConfig = _TokenRange
 
-    token_range_retention_configs: list[_TokenRange] = field(default_factory=list)
-    decode_retention_priority: int = within(35, 0, 100)
-    decode_duration_ms: timedelta | float | None = None
+    token_range_retention_configs: list[_TokenRange] = own(list, "Those of the prompt")
+    decode_retention_priority: int = row("cache.output_retention.priority")
+    decode_duration_ms: timedelta | float | None = row("cache.output_retention.duration")
 
     transfer_mode: Any = not_built(None)
     directory: str | None = not_built(None, "")
@@ -353,54 +369,64 @@ class KvCacheRetentionConfig(Settings):
 
 @dataclass(kw_only=True)
 class LlmArgs(Settings):
-    model: str | os.PathLike[str]
-    tokenizer: Any = None
-    skip_tokenizer_init: bool = False
-    revision: str | None = None
-    tokenizer_revision: str | None = None
-    model_kwargs: dict[str, Any] | None = None
-    load_format: Literal["auto", "dummy"] = "auto"
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    quantization: Literal["fp8"] | None = None
-    cpu_threads: int | None = within(None, 1)
-    deterministic: bool = False
+    """The arguments of `LLM(...)`, and the keys of a `--config` file."""
 
-    max_batch_size: int | None = within(2048, 1)
-    max_num_tokens: int | None = within(None, 1)
-    max_seq_len: int | None = within(None, 1)
-    max_input_len: int | None = within(None, 1)
-    fail_fast_on_attention_window_too_large: bool = False
-    enable_chunked_prefill: bool = True
-    disable_overlap_scheduler: bool = False
-    stream_interval: int = within(1, 1)
-    kv_cache_config: KvCacheConfig | None = field(default_factory=KvCacheConfig)
-    scheduler_config: SchedulerConfig | None = field(default_factory=SchedulerConfig)
-    cuda_graph_config: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)
-    speculative_config: DecodingBaseConfig | None = None
+    model: str | os.PathLike[str] = own(MISSING, "A Hugging Face folder or a Hub id")
+    tokenizer: Any = own(None, "A folder, a Hub id or a fast tokenizer. `None` is the model's")
+    skip_tokenizer_init: bool = own(False, "Prompts are token ids, and outputs have no text")
+    revision: str | None = own(None, "The Hub's branch, tag or commit")
+    tokenizer_revision: str | None = own(None, "The same for the tokenizer")
+    model_kwargs: dict[str, Any] | None = own(None, "Replace known keys of config.json")
+    load_format: Literal["auto", "dummy"] = row("load_format")
+    device: Literal["auto", "cuda", "cpu"] = row("device", use=Use.FLAG)
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = row("dtype", use=Use.FLAG)
+    quantization: Literal["fp8"] | None = row("quantization", None, Use.FLAG)
+    cpu_threads: int | None = row("cpu_threads", use=Use.FLAG)
+    deterministic: bool = row("deterministic", use=Use.FLAG)
 
-    tensor_parallel_size: int = within(1, 1)
-    pipeline_parallel_size: int = within(1, 1)
-    moe_expert_parallel_size: int | None = within(None, -1)
-    moe_tensor_parallel_size: int | None = within(None, -1)
-    gpus_per_node: int | None = within(None, 1)
-    orchestrator_type: Literal["mpi", "ray", "rpc"] | None = None
-    ray_worker_extension_cls: str | None = None
+    max_batch_size: int | None = row("max_batch_size", use=Use.FLAG)
+    max_num_tokens: int | None = row("max_num_tokens", use=Use.FLAG)
+    max_seq_len: int | None = row("max_seq_len", use=Use.FLAG)
+    max_input_len: int | None = row("max_input_len")
+    fail_fast_on_attention_window_too_large: bool = row("fail_if_sequence_does_not_fit")
+    enable_chunked_prefill: bool = row("chunked_prefill")
+    disable_overlap_scheduler: bool = own(False, "Plans a step only when the last has ended")
+    stream_interval: int = row("stream_interval")
+    kv_cache_config: KvCacheConfig | None = own(KvCacheConfig, "The KV cache")
+    scheduler_config: SchedulerConfig | None = own(SchedulerConfig, "The scheduler")
+    cuda_graph_config: CudaGraphConfig | None = own(CudaGraphConfig, "`None` turns graphs off")
+    speculative_config: DecodingBaseConfig | None = own(None, "Speculative decoding")
 
-    generation_config: Literal["trtllm", "auto"] = "trtllm"
-    enable_lora: bool = False
-    lora_config: LoraConfig | None = None
-    peft_cache_config: PeftCacheConfig | None = None
-    batched_logits_processor: Callable[..., Any] | None = None
-    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None
-    sampler_force_async_worker: bool = False
-    enable_iter_perf_stats: bool = False
-    enable_iter_req_stats: bool = False
-    return_perf_metrics: bool = False
-    max_stats_len: int = within(1000, 1)
+    tensor_parallel_size: int = row("parallel.tensor")
+    pipeline_parallel_size: int = row("parallel.pipeline")
+    moe_expert_parallel_size: int | None = row("parallel.experts", unset=-1)
+    moe_tensor_parallel_size: int | None = own(
+        None, "Ranks in such a group, which cut its experts by width", range=POSITIVE, unset=-1
+    )
+    gpus_per_node: int | None = row("parallel.gpus_per_node")
+    orchestrator_type: Literal["mpi", "ray", "rpc"] | None = own(
+        None, "`mpi`, the default, starts child processes or joins `mpirun`'s. `rpc` is not built"
+    )
+    ray_worker_extension_cls: str | None = own(None, "A `module.Class` for `collective_rpc`")
+
+    generation_config: Literal["trtllm", "auto"] = own(
+        "trtllm", "`auto` fills unset sampling settings from generation_config.json"
+    )
+    enable_lora: bool = row("lora.reserve")
+    lora_config: LoraConfig | None = own(None, "Implies `enable_lora`")
+    peft_cache_config: PeftCacheConfig | None = own(None, "Implies `enable_lora`")
+    batched_logits_processor: Callable[..., Any] | None = own(None, "Edits a whole step's logits")
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = own(
+        None, "Optional: prepares the vocabulary while loading. Both mean llguidance"
+    )
+    sampler_force_async_worker: bool = row("force_async_readback")
+    enable_iter_perf_stats: bool = own(False, "Records each step for `get_stats`")
+    enable_iter_req_stats: bool = row("request_stats")
+    return_perf_metrics: bool = own(False, "Fills every output's `request_perf_metrics`")
+    max_stats_len: int = own(1000, "Unread records that are kept", range=POSITIVE)
 
     tokenizer_mode: Literal["auto", "slow"] = no_effect("auto")
-    trust_remote_code: bool = no_effect(False)
+    trust_remote_code: bool = no_effect(False, "a checkpoint's own code never runs")
     backend: str | None = no_effect("pytorch")
     attn_backend: str = no_effect("TRTLLM")
     sampler_type: str = no_effect("auto")
@@ -429,9 +455,6 @@ class LlmArgs(Settings):
         super()._check()
 
     def _check_together(self) -> None:
-        for name in ("moe_expert_parallel_size", "moe_tensor_parallel_size"):
-            if getattr(self, name) == 0:
-                raise ValueError(f"{name} must be positive, or None")
         if self.orchestrator_type == "rpc":
             refuse("orchestrator_type='rpc'")
         if self.orchestrator_type != "ray" and self.ray_worker_extension_cls is not None:

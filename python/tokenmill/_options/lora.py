@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill._files import find_adapter
-from tokenmill._options.llm_args import LlmArgs, PeftCacheConfig
+from tokenmill._options.llm_args import LlmArgs
+from tokenmill._options.settings import to_core
 from tokenmill.executor.request import LoRARequest
-from tokenmill.lora_helper import LoraConfig
 
 # TensorRT-LLM's names. Any other is taken as the checkpoint's own.
 _MODULES = {
@@ -29,16 +29,11 @@ _MODULES = {
 
 
 def lora_config(args: LlmArgs) -> dict[str, Any]:
-    limits, cache = args.lora_config or LoraConfig(), args.peft_cache_config or PeftCacheConfig()
-    names = limits.lora_target_modules or []
-    return {
+    core: dict[str, Any] = to_core(args, args.lora_config, args.peft_cache_config)["lora"]
+    names = core.get("modules") or []
+    return core | {
         "reserve": bool(args.enable_lora or args.lora_config or args.peft_cache_config),
-        "max_rank": limits.max_lora_rank,
         "modules": [module for name in names for module in _MODULES.get(name, [name])],
-        "max_device_adapters": limits.max_loras,
-        "device_memory_fraction": cache.device_cache_percent,
-        "max_host_adapters": limits.max_cpu_loras,
-        "host_bytes": cache.host_cache_size,
     }
 
 

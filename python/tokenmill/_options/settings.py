@@ -1,6 +1,7 @@
 """Dataclasses of settings that check themselves against their annotations.
 
-Every field works, has no effect (`no_effect`) or is not built (`not_built`).
+A field goes to the core (`row`), is Python's to act on (`own`), has no effect (`no_effect`) or is
+not built (`not_built`).
 """
 
 from __future__ import annotations
@@ -18,27 +19,57 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
-from tokenmill import _log
+from tokenmill import _core, _log
 
 INT32_MAX = 2**31 - 1
+NATURAL, POSITIVE = (0, INT32_MAX), (1, INT32_MAX)
 _INTEGERS = (int, numbers.Integral)  # The first is quick to test, and the second covers numpy.
 _REALS = (float, numbers.Real)
 SettingsT = TypeVar("SettingsT", bound="Settings")
 
 
-def within(default: Any, low: float, high: float = INT32_MAX, *, above: bool = False) -> Any:
-    """A number, or a list of them, in [low, high]; with `above`, in (low, high]."""
-    return dataclasses.field(default=default, metadata={"range": (low, high, above)})
+class Use(enum.Flag):
+    """Where else a field shows, under its name."""
+
+    NONE = 0
+    FLAG = enum.auto()  # on the command line
+    SERVER = enum.auto()  # in the server's requests
+    CHECKPOINT = enum.auto()  # in generation_config.json
+    EVERYWHERE = FLAG | SERVER | CHECKPOINT
+    FILTER = enum.auto()  # It shapes sampling, so greedy decoding leaves it out.
 
 
-def no_effect(default: Any) -> Any:
+def own(default: Any, meaning: str, use: Use = Use.NONE, **metadata: Any) -> Any:
+    """A class as `default` makes one. `range` is (least, most), of a number or of a list's."""
+    metadata |= {"meaning": meaning, "use": use}
+    if isinstance(default, type):
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def row(path: str, default: Any = ..., use: Use = Use.NONE, **metadata: Any) -> Any:
+    """A field with the meaning, range and default of a row in src/fields/fields.h.
+
+    `unset` is a value that stands for None.
+    """
+    meaning, limits, initial = _core.ROWS[path]
+    metadata = {"path": path.split("."), "range": limits} | metadata
+    return own(initial if default is ... else default, meaning, use, **metadata)
+
+
+def largest(path: str) -> int:
+    """The top of a row's range."""
+    return (_core.ROWS[path][1] or NATURAL)[1]
+
+
+def no_effect(default: Any, why: str = "") -> Any:
     """A field that only tunes TensorRT-LLM's internals."""
-    return dataclasses.field(default=default, metadata={"no_effect": True})
+    return own(default, why, no_effect=True)
 
 
-def not_built(default: Any, *also: Any) -> Any:
+def not_built(default: Any, *also: Any, why: str = "") -> Any:
     """A field whose only accepted values are those that leave the feature off."""
-    return dataclasses.field(default=default, metadata={"not_built": (default, *also)})
+    return own(default, why, not_built=(default, *also))
 
 
 def refuse(feature: str) -> typing.NoReturn:
@@ -64,7 +95,7 @@ class Settings:
         """Checks and normalises every field. Fields can be assigned, so it runs again on use."""
         values = vars(self)
         kind: type = type(self)
-        fields, defaults = _fields(kind), _defaults(kind)
+        fields, defaults = fields_of(kind), _defaults(kind)
         for name in [name for name in values if values[name] is not defaults.get(name, _MISMATCH)]:
             if name not in fields:
                 raise _unknown(kind, name)
@@ -82,10 +113,37 @@ class Settings:
         return cls(**values)
 
 
+def to_core(*settings: Settings | None, without: Use = Use.NONE) -> dict[str, Any]:
+    """The values of the fields that have a row, nested as the core's structs are."""
+    root: dict[str, Any] = {}
+    for one in filter(None, settings):
+        kind: type = type(one)
+        for name, sections, key, unset in _rows(kind, without):
+            section, value = root, getattr(one, name)
+            for step in sections:
+                section = section.setdefault(step, {})
+            section[key] = None if value == unset else value
+    return root
+
+
 @functools.cache
-def _fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+def _rows(cls: type, without: Use) -> list[tuple[str, list[str], str, Any]]:
+    return [
+        (field.name, path[:-1], path[-1], field.metadata.get("unset"))
+        for field, _ in fields_of(cls).values()
+        if (path := field.metadata.get("path")) and not field.metadata["use"] & without
+    ]
+
+
+@functools.cache
+def fields_of(cls: type, use: Use = Use.NONE) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+    """Those that have this use, each with its type."""
     annotations = typing.get_type_hints(cls)
-    return {field.name: (field, annotations[field.name]) for field in dataclasses.fields(cls)}
+    return {
+        field.name: (field, annotations[field.name])
+        for field in dataclasses.fields(cls)
+        if use in field.metadata.get("use", Use.NONE)
+    }
 
 
 @functools.cache
@@ -98,7 +156,7 @@ def _prefix(cls: type) -> str:
 
 
 def _unknown(cls: type, name: object) -> ValueError:
-    close = difflib.get_close_matches(str(name), _fields(cls), n=1)
+    close = difflib.get_close_matches(str(name), fields_of(cls), n=1)
     hint = f"; did you mean {close[0]!r}?" if close else ""
     return ValueError(f"{cls.__name__} has no setting {name!r}{hint}")
 
@@ -118,14 +176,16 @@ def _checked(name: str, value: Any, field: dataclasses.Field[Any], annotation: A
         raise ValueError(f"{name} must be {_describe(annotation)}, not {reprlib.repr(value)}")
     if "no_effect" in field.metadata and converted != field.default:
         say_no_effect(name)
-    if "range" in field.metadata and converted is not None:
-        low, high, above = field.metadata["range"]
-        for number in converted if isinstance(converted, list) else [converted]:
-            if number < low or (above and number == low):
-                bound = "above" if above else "at least"
-                raise ValueError(f"{name} must be {bound} {low}, not {number}")
-            if number > high:
-                raise ValueError(f"{name} must be at most {high}, not {number}")
+    limits, unset = field.metadata.get("range"), field.metadata.get("unset")
+    for number in converted if isinstance(converted, list) else [converted]:
+        if limits and number != unset and isinstance(number, int | float):
+            least, most, *above = limits
+            if number < least or (any(above) and number == least):
+                bound = f"{'above' if any(above) else 'at least'} {least}"
+                allowed = bound if unset is None else f"{unset} or {bound}"
+                raise ValueError(f"{name} must be {allowed}, not {number}")
+            if number > most:
+                raise ValueError(f"{name} must be at most {most}, not {number}")
     return converted
 
 

@@ -10,71 +10,46 @@ from typing import Any
 from tokenmill import _core
 from tokenmill._files import find_model
 from tokenmill._options import llm_args
-from tokenmill._options.settings import INT32_MAX
+from tokenmill._options.settings import INT32_MAX, largest, to_core
 from tokenmill._text.tokenizer import Tokenizer
-
-_DEFAULT_LENGTH = 3
 
 
 def speculation_config(
-    args: llm_args.LlmArgs, tokenizer: Tokenizer | None
-) -> dict[str, Any] | None:
-    config = args.speculative_config
-    if config is None:
-        return None
-    schedule = config.draft_len_schedule
-    length = config.max_draft_len or (max(1, *schedule.values()) if schedule else _DEFAULT_LENGTH)
-    if config.max_concurrency is not None:
-        schedule = {config.max_concurrency: length}
-    common = {"max_drafts": length, "schedule": schedule, "relaxed": _relaxed(config, tokenizer)}
-    return common | _method(config)
-
-
-def _relaxed(
     config: llm_args.DecodingBaseConfig, tokenizer: Tokenizer | None
-) -> dict[str, Any] | None:
-    if not isinstance(config, llm_args.MTPDecodingConfig):
-        return None
-    if not config.use_relaxed_acceptance_for_thinking:
-        return None
+) -> dict[str, Any]:
+    core: dict[str, Any] = to_core(config)["speculation"] | {"method": config._method}
+    schedule = config.draft_len_schedule
+    usual = max(1, *schedule.values()) if schedule else _core.ROWS["speculation.max_drafts"][2]
+    core["max_drafts"] = config.max_draft_len or usual
+    if config.max_concurrency is not None:
+        core["schedule"] = {config.max_concurrency: core["max_drafts"]}
+    if (name := config.speculative_model) is not None:
+        is_head = config._method == "eagle3"
+        core["model"] = os.fsencode(find_model(name, None, weights=False, is_head=is_head))
+    if ngram := core.get("ngram"):
+        ngram["max_size"] = ngram["max_size"] or largest("speculation.ngram.max_size")
+    if layers := core.get("eagle3_layers"):
+        core["eagle3_layers"] = sorted(layers)
+    relaxed = core.pop("relaxed", None)
+    if (
+        isinstance(config, llm_args.MTPDecodingConfig)
+        and config.use_relaxed_acceptance_for_thinking
+    ):
+        for key, tag, which in (("open", "<think>", "begin"), ("close", "</think>", "end")):
+            if relaxed[key] is None:
+                relaxed[key] = _thinking_token(tokenizer, tag, which)
+        core["relaxed"] = relaxed
+    return core
 
-    def mark(given: int | None, tag: str, which: str) -> int:
-        if given is not None:
-            return given
-        ids = tokenizer.encode(tag, add_special_tokens=False) if tokenizer else []
-        if len(ids) != 1:
-            raise ValueError(
-                f"relaxed acceptance needs a tokenizer with a {tag} token, or "
-                f"{which}_thinking_phase_token"
-            )
-        return ids[0]
 
-    return {
-        "top_k": config.relaxed_topk,
-        "delta": config.relaxed_delta,
-        "open": mark(config.begin_thinking_phase_token, "<think>", "begin"),
-        "close": mark(config.end_thinking_phase_token, "</think>", "end"),
-    }
-
-
-def _method(config: llm_args.DecodingBaseConfig) -> dict[str, Any]:
-    def folder(*, is_head: bool) -> bytes:
-        name = config.speculative_model or ""
-        return os.fsencode(find_model(name, None, weights=False, is_head=is_head))
-
-    if isinstance(config, llm_args.NGramDecodingConfig):
-        ngram = {"oldest": config.is_use_oldest, "shared": config.is_public_pool}
-        return {"method": "ngram", "ngram": ngram | {"max_size": config.max_matching_ngram_size}}
-    if isinstance(config, llm_args.SADecodingConfig):
-        size = config.max_matching_ngram_size
-        size = llm_args._MAX_NGRAM_SIZE if size == -1 else size
-        return {"method": "ngram", "ngram": {"max_size": size, "shared": config.enable_global_pool}}
-    if isinstance(config, llm_args.Eagle3DecodingConfig):
-        layers = sorted(config.eagle3_layers_to_capture or ())
-        return {"method": "eagle3", "model": folder(is_head=True), "eagle3_layers": layers}
-    if isinstance(config, llm_args.DraftTargetDecodingConfig):
-        return {"method": "draft_model", "model": folder(is_head=False)}
-    return {"method": "mtp" if isinstance(config, llm_args.MTPDecodingConfig) else "user"}
+def _thinking_token(tokenizer: Tokenizer | None, tag: str, which: str) -> int:
+    ids = tokenizer.encode(tag, add_special_tokens=False) if tokenizer else []
+    if len(ids) != 1:
+        raise ValueError(
+            f"relaxed acceptance needs a tokenizer with a {tag} token, or "
+            f"{which}_thinking_phase_token"
+        )
+    return ids[0]
 
 
 def user_drafter(args: llm_args.LlmArgs) -> Any:

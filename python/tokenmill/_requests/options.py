@@ -1,4 +1,7 @@
-"""A request's settings, checked and split into the core's part and Python's."""
+"""A request's settings, checked and split into the core's part and Python's.
+
+`to_core` takes over each field that has a row. The functions here add what is no plain copy.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
 from tokenmill._options.llm_args import KvCacheRetentionConfig
 from tokenmill._options.lora import adapter_ref
-from tokenmill._options.settings import INT32_MAX
+from tokenmill._options.settings import INT32_MAX, Use, to_core
 from tokenmill._text.detokenizer import Stops
 from tokenmill._text.tokenizer import Tokenizer, check_text
 from tokenmill.executor.request import LoRARequest
@@ -98,19 +101,19 @@ class RequestOptions:
         self.choices = best_of if self.selects else params.n
         if not isinstance(priority, numbers.Real) or not 0 <= priority <= 1:
             raise ValueError(f"priority must be a number from 0 to 1, not {priority!r}")
-        self.core: dict[str, Any] = {
+        rows = to_core(params, without=Use.FILTER if params._greedy else Use.NONE)
+        self.core: dict[str, Any] = rows | {
             "n": self.choices,
             "best_of": best_of,
             "priority": priority,
-            "sampling": _sampling(params, model),
-            "thinking_budget": _thinking_budget(params, model, extras.starts_thinking),
+            "sampling": rows["sampling"] | _sampling(params, model, extras.starts_thinking),
             "may_end_thinking": extras.may_end_thinking is not None,
-            "stop": _stop(params, model, list(self.special_stops)),
-            "output": self._output(),
+            "stop": rows["stop"] | _stop(params, model, list(self.special_stops)),
+            "output": rows["output"] | self._output(),
             "cache": _cache(retention, salt),
             "adapter": None if lora is None else adapter_ref(lora),
             "logits_processor": bool(self.processors),
-            "use_batched_logits_processor": params.apply_batched_logits_processor,
+            "make_constraint": None,
         }
         guide = params.guided_decoding
         if grammar := extras.grammar or (guide and grammars.from_params(guide)):
@@ -122,7 +125,7 @@ class RequestOptions:
             if stop[name]:
                 raise ValueError(f"{name} cannot go with guided decoding, which decides the end")
         compiler = self.model.need_compiler("guided decoding")
-        self.core["grammar"] = compiler.compile(grammar)
+        self.core["make_constraint"] = compiler.compile(grammar)
         stop["end_tokens"] += compiler.end_tokens
 
     def _output(self) -> dict[str, Any]:
@@ -134,10 +137,6 @@ class RequestOptions:
             "logprobs": max((count for count in counts if count is not None), default=None),
             "processed_logprobs": params.logprobs is not None
             and params.logprobs_mode is LogprobMode.PROCESSED,
-            "prompt_logprobs": params.prompt_logprobs,
-            "context_logits": params.return_context_logits,
-            "generation_logits": params.return_generation_logits,
-            "routed_experts": params.return_routed_experts,
         }
 
 
@@ -160,30 +159,16 @@ def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> Sampl
     return params
 
 
-def _sampling(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
+def _sampling(params: SamplingParams, model: ModelFacts, starts_thinking: bool) -> dict[str, Any]:
     banned = model.banned_sequences + [[token] for token in params.bad_token_ids or ()]
     for text in _as_list(params.bad):
         banned.append(model.need_tokenizer("bad").encode(text, add_special_tokens=False))
-    settings = {
+    return {
+        "temperature": 0 if params._greedy else params.temperature or 1.0,
         "seed": None if params.seed is None else params.seed % 2**64,
-        "repetition_penalty": params.repetition_penalty,
-        "presence_penalty": params.presence_penalty,
-        "frequency_penalty": params.frequency_penalty,
-        "prompt_ignore_length": params.prompt_ignore_length,
-        "no_repeat_ngram_size": params.no_repeat_ngram_size,
         "bad_sequences": banned,
         "bias": _bias(params.embedding_bias, model.vocab_size),
-    }
-    if params._greedy:
-        return settings
-    return settings | {
-        "temperature": params.temperature or 1.0,
-        "top_k": params.top_k,
-        "top_p": params.top_p,
-        "min_p": params.min_p,
-        "top_p_decay": params.top_p_decay,
-        "top_p_min": params.top_p_min,
-        "top_p_reset_token": None if params.top_p_reset_ids == -1 else params.top_p_reset_ids,
+        "thinking_budget": _thinking_budget(params, model, starts_thinking),
     }
 
 
@@ -229,7 +214,6 @@ def _stop(params: SamplingParams, model: ModelFacts, special_stops: list[int]) -
         end = own if own is not None and own < model.vocab_size else None
     return {
         "max_tokens": min(params.max_tokens or INT32_MAX, INT32_MAX),
-        "min_tokens": params.min_tokens,
         "ignore_eos": params.ignore_eos or end == -1,
         "end_tokens": [] if end in (None, -1) else [end],
         "stop_tokens": [*(params.stop_token_ids or ()), *special_stops],
@@ -253,20 +237,13 @@ def _cache(retention: KvCacheRetentionConfig | None, salt: str | None) -> dict[s
             f"{type(retention).__name__}"
         )
     retention._check()
-    return {
-        "salt": salt,
-        "prompt_retention": [
-            {"begin": part.token_start, "end": part.token_end}
-            | _retention(part.priority, part.duration_ms)
-            for part in retention.token_range_retention_configs
-        ],
-        "output_retention": _retention(
-            retention.decode_retention_priority, retention.decode_duration_ms
-        ),
-    }
-
-
-def _retention(priority: int, duration: timedelta | float | None) -> dict[str, Any]:
-    if isinstance(duration, timedelta):
-        duration = duration / timedelta(milliseconds=1)
-    return {"priority": priority, "duration": None if duration is None else math.ceil(duration)}
+    cache = to_core(retention)["cache"]
+    ranges = [
+        to_core(part)["cache"]["prompt_retention"]
+        for part in retention.token_range_retention_configs
+    ]
+    for kept in (cache["output_retention"], *(part["retention"] for part in ranges)):
+        if isinstance(duration := kept["duration"], timedelta):
+            duration /= timedelta(milliseconds=1)
+        kept["duration"] = None if duration is None else math.ceil(duration)
+    return {**cache, "salt": salt, "prompt_retention": ranges}

@@ -1,14 +1,16 @@
 """The bodies of requests. A field that is not here is refused, and null is a field's default."""
 
 import difflib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 import pydantic_core
 from pydantic import Field
 
+from tokenmill._options.settings import Use, fields_of
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.settings import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from tokenmill.sampling_params import SamplingParams
 
 _T = TypeVar("_T")
 List = Annotated[list[_T], Field(fail_fast=True)]  # A million bad items make one error.
@@ -69,7 +71,17 @@ class Body(Part):
     model: str | None = None
 
 
-class GenerationBody(Body):
+SAMPLING_FIELDS = fields_of(SamplingParams, Use.SERVER)
+if TYPE_CHECKING:
+    _SamplingBody = Body
+else:
+    _TYPED = {name: (kind, field.default) for name, (field, kind) in SAMPLING_FIELDS.items()}
+    _SamplingBody = pydantic.create_model("SamplingBody", __base__=Body, **_TYPED)
+
+
+class GenerationBody(_SamplingBody):
+    """Adds OpenAI's own fields, and narrows some of `SAMPLING_FIELDS`."""
+
     not_built: ClassVar = {
         "lora_request": (),
         "disaggregated_params": (),
@@ -82,9 +94,6 @@ class GenerationBody(Body):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     n: int = Field(1, ge=1)
     best_of: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Any] | None = None  # pydantic would make an error for each bad value.
@@ -92,16 +101,7 @@ class GenerationBody(Body):
     response_format: ResponseFormat | None = None
     user: str | None = None
 
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool = False
     stop_token_ids: Annotated[List[TokenId], Field(max_length=MAX_STOPS)] | None = None
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = None
-    thinking_token_budget: int | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     priority: float = 0.5
 

@@ -7,16 +7,9 @@ import numpy as np
 from tokenmill._guided import grammars
 from tokenmill._options.settings import INT32_MAX
 from tokenmill._requests.options import ModelFacts
-from tokenmill._server.bodies import GenerationBody, ResponseFormat
+from tokenmill._server.bodies import SAMPLING_FIELDS, GenerationBody, ResponseFormat
 from tokenmill._server.errors import invalid
 from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
-
-_SAME_NAME = (
-    *("n", "best_of", "temperature", "top_p", "min_p", "seed", "min_tokens", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "thinking_token_budget"),
-    *("stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
-    "truncate_prompt_tokens",
-)
 
 
 class _ServedParams(SamplingParams):
@@ -25,12 +18,13 @@ class _ServedParams(SamplingParams):
 
 
 def sampling_params(body: GenerationBody, model: ModelFacts, **others: Any) -> SamplingParams:
-    settings = {name: getattr(body, name) for name in _SAME_NAME}
-    if body.temperature is None:
+    settings = {name: getattr(body, name) for name in SAMPLING_FIELDS}
+    if settings["temperature"] is None:
         settings["temperature"] = model.sampling_defaults.get("temperature", 1.0)
+    if settings["top_k"] == -1:
+        settings["top_k"] = 0
     return _ServedParams(
         **settings,
-        top_k=0 if body.top_k == -1 else body.top_k,
         prompt_ignore_length=INT32_MAX,
         embedding_bias=_bias(body.logit_bias, model.vocab_size) if body.logit_bias else None,
         **others,

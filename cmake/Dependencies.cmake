@@ -1,4 +1,4 @@
-# The system's packages where they exist, and a pinned release otherwise. Only headers are used.
+# The system's packages where they exist, and a pinned release otherwise.
 include(FetchContent)
 find_package(Threads REQUIRED)
 
@@ -9,7 +9,7 @@ function(tokenmill_fetch name repository tag)
   set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
-add_library(tokenmill_headers INTERFACE)
+add_library(tokenmill_dependencies INTERFACE)
 
 function(tokenmill_use_headers name header repository tag)
   find_path(TOKENMILL_${name}_INCLUDE ${header})
@@ -18,11 +18,24 @@ function(tokenmill_use_headers name header repository tag)
     tokenmill_fetch(${name} ${repository} ${tag} SOURCE_SUBDIR include)
     set(directory ${${name}_SOURCE_DIR}/include)
   endif()
-  target_include_directories(tokenmill_headers SYSTEM INTERFACE ${directory})
+  target_include_directories(tokenmill_dependencies SYSTEM INTERFACE ${directory})
 endfunction()
 
 tokenmill_use_headers(fmt fmt/core.h fmtlib/fmt 9.1.0)
 tokenmill_use_headers(json nlohmann/json.hpp nlohmann/json v3.11.3)
+
+# Static, because the library may need only the C++ runtime.
+find_library(TOKENMILL_pcre2_LIBRARY libpcre2-8.a)
+find_path(TOKENMILL_pcre2_INCLUDE pcre2.h)
+if(TOKENMILL_pcre2_LIBRARY AND TOKENMILL_pcre2_INCLUDE)
+  target_include_directories(tokenmill_dependencies SYSTEM INTERFACE ${TOKENMILL_pcre2_INCLUDE})
+  target_link_libraries(tokenmill_dependencies INTERFACE ${TOKENMILL_pcre2_LIBRARY})
+else()
+  tokenmill_fetch(pcre2 PCRE2Project/pcre2 pcre2-10.47 SOURCE_SUBDIR src)
+  add_subdirectory(${pcre2_SOURCE_DIR} pcre2 EXCLUDE_FROM_ALL)  # so nothing of it is installed
+  set_target_properties(pcre2-8-static PROPERTIES UNITY_BUILD OFF)
+  target_link_libraries(tokenmill_dependencies INTERFACE pcre2-8-static)
+endif()
 
 if(TOKENMILL_TESTS)
   find_package(GTest CONFIG QUIET)

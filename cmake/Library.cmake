@@ -9,7 +9,7 @@ endif()
 
 add_library(tokenmill_core STATIC ${sources})
 target_include_directories(tokenmill_core PUBLIC include src .)
-target_link_libraries(tokenmill_core PUBLIC tokenmill_headers Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tokenmill_core PUBLIC tokenmill_dependencies Threads::Threads ${CMAKE_DL_LIBS})
 set_property(SOURCE src/engine/engine.cpp APPEND PROPERTY COMPILE_DEFINITIONS
              TOKENMILL_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE src/base/format.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

@@ -42,6 +42,12 @@ void File::read(void* destination, std::int64_t offset, std::int64_t bytes) cons
   }
 }
 
+std::string File::read(std::int64_t offset, std::int64_t bytes) const {
+  std::string contents(bytes, '\0');
+  read(contents.data(), offset, bytes);
+  return contents;
+}
+
 bool path_exists(const std::string& path) {
   struct stat status {};
   return lstat(path.c_str(), &status) == 0;

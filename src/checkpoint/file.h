@@ -16,6 +16,7 @@ class File {
   const std::string& path() const { return path_; }
   std::int64_t size() const { return size_; }
   void read(void* destination, std::int64_t offset, std::int64_t bytes) const;
+  std::string read(std::int64_t offset, std::int64_t bytes) const;
 
  private:
   std::string path_;

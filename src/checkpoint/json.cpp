@@ -78,9 +78,7 @@ Json Json::parse(std::string_view document, const std::string& origin) {
 Json Json::read(const std::string& path) {
   const File file(path);
   check_json_size(file.size(), path);
-  std::string document(file.size(), '\0');
-  file.read(document.data(), 0, file.size());
-  return parse(document, path);
+  return parse(file.read(0, file.size()), path);
 }
 
 bool Json::present() const { return stated() && !value_->is_null(); }

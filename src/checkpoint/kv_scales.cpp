@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/stored_scales.h"
+#include "checkpoint/formats/fp8_scales.h"
 #include "device/thread_pool.h"
 #include "kernels/common/cpu/rows.h"
 
@@ -56,10 +56,10 @@ float bound_projection(const KvSource& source, const char* name, WeightLoader& l
   const StoredTensor& stored = loader.get(part.module + part.suffix);
   PartScales scales = read_part_scales(part, Slice::whole(source.inputs), loader);
   const std::int64_t row_bytes = stored.bytes / total;
-  std::vector<std::byte> bytes(rows * row_bytes);
-  stored.file->read(bytes.data(), stored.offset + first * row_bytes, std::ssize(bytes));
-  const Operand weight{
-      {bytes.data(), stored.dtype(), rows, source.inputs}, scales.scaling, scales.weight.data()};
+  std::string bytes = stored.file->read(stored.offset + first * row_bytes, rows * row_bytes);
+  const Operand weight{{bytes.data(), stored.dtype(), rows, source.inputs},
+                       scales.format.scaling,
+                       scales.weight.data()};
 
   std::vector<float> bounds(rows);
   if (source.bias) bounds = loader.get(part.module + ".bias").read_floats(first, rows);
@@ -99,9 +99,10 @@ KvScales find_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader) 
   }
   // The names are ModelOpt's, compressed-tensors' and an older one for both.
   const auto stored = [&](char kind) {
-    return loader.read_scale({text("{0}.{1}_proj.{1}_scale", source.module, kind),
-                              text("{}.{}_scale", source.module, kind),
-                              source.module + ".kv_scale"});
+    const StoredTensor* tensor =
+        loader.find_first({text("{0}.{1}_proj.{1}_scale", source.module, kind),
+                           text("{}.{}_scale", source.module, kind), source.module + ".kv_scale"});
+    return tensor != nullptr ? read_scale(*tensor) : 0;
   };
   KvScales scales{stored('k'), stored('v')};
   if (!fp8 || !loader.places()) return {};

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "checkpoint/stored_scales.h"
+#include "checkpoint/formats/fp8_scales.h"
 
 namespace tokenmill {
 namespace {
@@ -16,122 +16,111 @@ class LinearLoad {
         dtype_(dtype),
         loader_(loader),
         quantize_(loader.quantizes() && !spec.keep_wide),
-        activations_(quantize_ ? Scaling::kRow : loader.scheme().activations),
-        dummy_{.deviation = spec.dummy_gain / std::sqrt(static_cast<float>(spec.inputs.total))} {
+        dummy_{.deviation = spec.dummy_gain / std::sqrt(static_cast<float>(spec.inputs.total))},
+        weight_{.format = {dtype}, .inputs = spec.inputs.count} {
     for (const LinearPart& part : spec.parts) {
-      outputs_ += part.outputs.count;
+      weight_.outputs += part.outputs.count;
       scales_.push_back(loader.dummy() ? dummy_scales(part)
                                        : read_part_scales(part, spec.inputs, loader));
     }
   }
 
   LinearWeights load() {
-    const bool quantised = quantize_ || std::ranges::any_of(scales_, [](const PartScales& part) {
-                             return part.scaling != Scaling::kNone;
-                           });
+    const auto stored = [](const PartScales& part) { return part.format.quantised(); };
+    const bool quantised = quantize_ || std::ranges::any_of(scales_, stored);
     const bool fp8 = quantised && runs_in_fp8();
     if (quantised && !spec_.always_dequantise) loader_.count_fp8_layer(!fp8);
-    LinearWeights layer;
-    layer.weight.values =
-        loader_.allocate(outputs_, spec_.inputs.count, fp8 ? DType::kFp8 : dtype_);
-    if (fp8) place_scales(layer);
-    if (spec_.bias) layer.bias = loader_.allocate(1, outputs_, dtype_);
+    if (fp8) weight_.format = quantize_ ? kFp8Rows : scales_.front().format;
+    weight_.data = loader_.allocate(weight_.outputs, weight_.inputs, weight_.format.element).data;
+    if (fp8) place_scales();
+    const Matrix bias = spec_.bias ? loader_.allocate(1, weight_.outputs, dtype_) : Matrix{};
     std::int64_t row = 0;
     for (std::size_t i = 0; i < spec_.parts.size(); ++i) {
-      fill_part(spec_.parts[i], scales_[i], layer, row);
+      fill_part(spec_.parts[i], scales_[i], bias, row);
       row += spec_.parts[i].outputs.count;
     }
-    if (spec_.inputs.first != 0) layer.bias = {};
-    return layer;
+    return {weight_, spec_.inputs.first == 0 ? bias : Matrix{}};
   }
 
  private:
   PartScales dummy_scales(const LinearPart& part) const {
-    Scaling scaling = quantize_ ? Scaling::kRow : Scaling::kNone;
-    if (!spec_.keep_wide && loader_.scheme().covers(part.module)) {
-      scaling = loader_.scheme().weights;
-    }
-    if (scaling == Scaling::kBlock) require_whole_blocks(part, spec_.inputs);
+    if (spec_.keep_wide) return {};
+    const WeightFormat format =
+        quantize_ ? kFp8Rows : loader_.scheme().declared_format(part.module);
+    if (format.scaling == Scaling::kBlock) require_whole_blocks(part, spec_.inputs);
     const float scale = dummy_.deviation * std::numbers::sqrt3_v<float> / kFp8Max;
-    return {scaling,
-            std::vector<float>(scale_count(scaling, part.outputs.count, spec_.inputs.count), scale),
-            kDummyActivationScale};
+    const std::int64_t count = scale_count(format.scaling, part.outputs.count, weight_.inputs);
+    return {format, std::vector<float>(count, scale), kDummyActivationScale};
   }
 
+  // All parts read one input, so they must agree on how it is quantised.
   bool runs_in_fp8() const {
-    if (!loader_.device().profile().fp8 || activations_ == Scaling::kNone) return false;
-    if (spec_.always_dequantise || spec_.inputs.count % 16 != 0) return false;
-    for (std::size_t i = 0; i < scales_.size(); ++i) {
-      if (scales_[i].scaling == Scaling::kNone && !quantize_) return false;
-      if (scales_[i].scaling != Scaling::kBlock) continue;
-      if (!spec_.experts && !loader_.device().profile().block_fp8) return false;
-      const bool ends_inside_block = spec_.parts[i].outputs.count % kScaleBlock != 0;
-      const bool must_fill = spec_.experts || i + 1 < scales_.size();
-      if (ends_inside_block && must_fill) return false;
-    }
-    return true;
+    const DeviceProfile& device = loader_.device().profile();
+    if (!device.fp8 || spec_.always_dequantise || weight_.inputs % 16 != 0) return false;
+    if (quantize_) return true;
+    const Scaling activations = scales_.front().format.activations;
+    const auto differs = [&](const PartScales& part) {
+      return part.format.activations != activations;
+    };
+    if (activations == Scaling::kNone || std::ranges::any_of(scales_, differs)) return false;
+    if (activations != Scaling::kGroup) return true;
+    if (spec_.expert_outputs > 0) return spec_.expert_outputs % kScaleBlock == 0;
+    const auto fills = [](const LinearPart& part) { return part.outputs.count % kScaleBlock == 0; };
+    return device.block_fp8 && std::all_of(spec_.parts.begin(), spec_.parts.end() - 1, fills);
   }
 
   // Parts keep their own scales, so no stored value is rounded a second time.
-  void place_scales(LinearWeights& layer) const {
-    layer.input_scaling = activations_;
-    if (activations_ == Scaling::kTensor) {
-      layer.input_scale = loader_.upload({std::ranges::max(scales_, {}, &PartScales::input).input});
+  void place_scales() {
+    if (weight_.format.activations == Scaling::kTensor) {
+      weight_.input_scale =
+          loader_.upload({std::ranges::max(scales_, {}, &PartScales::input).input});
     }
     const PartScales& first = scales_.front();
-    if (first.scaling == Scaling::kNone) {  // the conversion will write them
-      layer.weight.scaling = Scaling::kRow;
-      layer.weight.scales = loader_.allocate(1, outputs_, DType::kF32).at<float>(0);
+    if (!first.format.quantised()) {  // the conversion will write them
+      weight_.scales = loader_.allocate(1, weight_.outputs, DType::kF32).at<float>(0);
       return;
     }
     const bool one_scale = std::ranges::all_of(scales_, [&](const PartScales& part) {
-      return part.scaling == Scaling::kTensor && part.weight == first.weight;
+      return part.format.scaling == Scaling::kTensor && part.weight == first.weight;
     });
-    if (one_scale) {
-      layer.weight.scaling = Scaling::kTensor;
-      layer.weight.scales = loader_.upload(first.weight);
-      return;
-    }
     std::vector<float> stacked;
-    for (std::size_t i = 0; i < scales_.size(); ++i) {
+    for (std::size_t i = 0; i < scales_.size() && !one_scale; ++i) {
       const std::vector<float>& part = scales_[i].weight;
-      if (scales_[i].scaling == Scaling::kTensor) {
+      if (scales_[i].format.scaling == Scaling::kTensor) {
         stacked.insert(stacked.end(), spec_.parts[i].outputs.count, part[0]);
+        weight_.format.scaling = Scaling::kRow;
       } else {
         stacked.insert(stacked.end(), part.begin(), part.end());
       }
     }
-    layer.weight.scaling = first.scaling == Scaling::kBlock ? Scaling::kBlock : Scaling::kRow;
-    layer.weight.scales = loader_.upload(std::move(stacked));
+    weight_.scales = loader_.upload(one_scale ? first.weight : stacked);
   }
 
-  void fill_part(const LinearPart& part, const PartScales& scales, const LinearWeights& layer,
+  void fill_part(const LinearPart& part, const PartScales& scales, const Matrix& bias,
                  std::int64_t row) const {
     const std::int64_t rows = part.outputs.count;
-    Transfer transfer{.rows = part.outputs, .cols = spec_.inputs, .out = layer.weight};
+    Transfer transfer{.rows = part.outputs, .cols = spec_.inputs, .out = weight_.operand()};
     transfer.transposed = part.transposed;
-    transfer.out.values = layer.weight.values.row_range(row, rows);
-    transfer.out.scales += scale_index(layer.weight, row, 0);
-    if (layer.weight.scaling == Scaling::kNone) {
+    transfer.out.scales += scale_index(transfer.out, row, 0);
+    transfer.out.values = weight_.values().row_range(row, rows);
+    if (!weight_.format.quantised()) {
       transfer.round_to_fp8 = quantize_;
-      transfer.scaling = scales.scaling;
-      if (scales.scaling != Scaling::kNone) transfer.scales = loader_.upload(scales.weight);
+      transfer.scaling = scales.format.scaling;
+      if (scales.format.quantised()) transfer.scales = loader_.upload(scales.weight);
     }
     loader_.fill(part.module + part.suffix,
                  part.stored_shape(part.stored_rows(), spec_.inputs.total), transfer, dummy_);
-    if (spec_.bias) {
-      loader_.fill_vector(part.module + ".bias", part.outputs, layer.bias.col_range(row, rows),
-                          {.deviation = 0.1F});
-    }
+    if (!spec_.bias) return;
+    loader_.fill_vector(part.module + ".bias", part.outputs, bias.col_range(row, rows),
+                        {.deviation = 0.1F});
   }
 
   const LinearSpec& spec_;
   DType dtype_;
   WeightLoader& loader_;
   bool quantize_;
-  Scaling activations_;
   DummyValues dummy_;
-  std::int64_t outputs_ = 0;
+  Weight weight_;
   std::vector<PartScales> scales_;  // per part
 };
 

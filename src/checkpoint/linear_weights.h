@@ -30,19 +30,17 @@ struct LinearSpec {
   std::vector<LinearPart> parts{};
   Slice inputs{};
   bool bias = false;
-  bool keep_wide = false;          // quantised only if it is stored so
-  bool always_dequantise = false;  // even if it is stored as FP8
-  bool experts = false;  // for `ExpertGemm`, so even its last part must fill its blocks of scales
-  bool caller_sums = false;  // the parts of the result, if ranks split its inputs
-  float dummy_gain = 1;      // the deviation of its dummy outputs, for inputs of deviation 1
+  bool keep_wide = false;           // quantised only if it is stored so
+  bool always_dequantise = false;   // even if it is stored as FP8
+  std::int64_t expert_outputs = 0;  // if it is for `ExpertGemm`: of each projection of each expert
+  bool caller_sums = false;         // the parts of the result, if ranks split its inputs
+  float dummy_gain = 1;             // the deviation of its dummy outputs, for inputs of deviation 1
 };
 
 // A linear layer as this device will multiply it.
 struct LinearWeights {
-  Operand weight{};  // [outputs, inputs]
-  Matrix bias{};     // [1, outputs]; of ranks that split the inputs, only the first has it
-  Scaling input_scaling = Scaling::kNone;
-  float* input_scale = nullptr;  // for kTensor
+  Weight weight{};
+  Matrix bias{};  // [1, outputs]; of ranks that split the inputs, only the first has it
 };
 
 // FP8 stays FP8 where the device and the shapes allow, and is otherwise dequantised to `dtype`.

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "checkpoint/json.h"
+#include "kernels/common/cpu/simd.h"
 
 namespace tokenmill {
 namespace {
@@ -24,12 +25,6 @@ int stored_element_bytes(const std::string& type) {
   if (type == "F32" || type == "I32" || type == "U32") return 4;
   if (type == "F16" || type == "BF16" || type == "I16" || type == "U16") return 2;
   return type == "BOOL" || type == "I8" || type == "U8" || type.starts_with("F8_") ? 1 : 0;
-}
-
-std::string shape_text(const Shape& shape) {
-  std::string sizes;
-  for (const std::int64_t size : shape) sizes += text("{}{}", sizes.empty() ? "" : ", ", size);
-  return "[" + sizes + "]";
 }
 
 // The offset is still relative to the end of the header.
@@ -117,6 +112,12 @@ TensorIndex read_shards(const std::string& folder, const Json& weight_map) {
 
 }  // namespace
 
+std::string shape_text(const Shape& shape) {
+  std::string sizes;
+  for (const std::int64_t size : shape) sizes += text("{}{}", sizes.empty() ? "" : ", ", size);
+  return "[" + sizes + "]";
+}
+
 DType StoredTensor::dtype() const {
   if (type == "F32") return DType::kF32;
   if (type == "F16") return DType::kF16;
@@ -150,7 +151,7 @@ std::vector<float> StoredTensor::read_floats(std::int64_t first, std::int64_t co
       return code == 255 ? NAN : std::ldexp(1.0F, code - 127);
     });
   } else {
-    widen(raw.data(), dtype(), wide.data(), count);
+    simd::widen(raw.data(), dtype(), wide.data(), count);
   }
   return wide;
 }
@@ -158,25 +159,19 @@ std::vector<float> StoredTensor::read_floats(std::int64_t first, std::int64_t co
 bool StoredTensor::same_values(const StoredTensor& other) const {
   if (type != other.type || shape != other.shape || bytes != other.bytes) return false;
   constexpr std::int64_t kPiece = 1 << 18;
-  std::string ours;
-  std::string theirs;
-  for (std::int64_t done = 0; done < bytes && ours == theirs; done += kPiece) {
+  for (std::int64_t done = 0; done < bytes; done += kPiece) {
     const std::int64_t count = std::min(kPiece, bytes - done);
-    ours.resize(count);
-    theirs.resize(count);
-    file->read(ours.data(), offset + done, count);
-    other.file->read(theirs.data(), other.offset + done, count);
+    if (file->read(offset + done, count) != other.file->read(other.offset + done, count))
+      return false;
   }
-  return ours == theirs;
+  return true;
 }
 
 TensorIndex read_safetensors(const std::string& path) {
   const auto file = std::make_shared<const File>(path);
   const std::int64_t length = read_header_length(*file);
   const std::int64_t start = 8 + length;
-  std::string document(length, '\0');
-  file->read(document.data(), start - length, length);
-  const Json header = Json::parse(document, "the header of " + path);
+  const Json header = Json::parse(file->read(start - length, length), "the header of " + path);
   TensorIndex tensors;
   for (const std::string& name : header.keys()) {
     if (name == "__metadata__") continue;

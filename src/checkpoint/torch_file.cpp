@@ -27,8 +27,7 @@ class FilePart {
     require_torch(
         offset >= 0 && bytes >= 0 && bytes <= kMaxTorchIndexBytes && offset <= file.size() - bytes,
         file, "a part of it is missing or too large");
-    bytes_.resize(bytes);
-    file.read(bytes_.data(), offset, bytes);
+    bytes_ = file.read(offset, bytes);
   }
 
   std::int64_t position() const { return position_; }

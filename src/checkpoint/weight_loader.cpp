@@ -1,6 +1,5 @@
 #include "checkpoint/weight_loader.h"
 
-#include <cmath>
 #include <numbers>
 
 #include "base/error.h"
@@ -27,19 +26,20 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       folder_(config.folder()),
       cut_short_(config.overrides("num_hidden_layers")),
       scheme_(read_quantization(config)),
-      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {
-  if (options.stands_in) scheme_.drop_hard_patterns();
+      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {}
+
+const StoredTensor* WeightLoader::find_first(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (!tensors_.contains(name)) continue;
+    used_.insert(name);
+    return &tensors_.at(name);
+  }
+  return nullptr;
 }
 
-const StoredTensor* WeightLoader::find(const std::string& name) {
-  const auto found = tensors_.find(name);
-  if (found == tensors_.end()) return nullptr;
-  used_.insert(name);
-  return &found->second;
-}
-
-const StoredTensor& WeightLoader::get(const std::string& name) {
-  if (const StoredTensor* tensor = find(name)) return *tensor;
+const StoredTensor& WeightLoader::get_first(const std::vector<std::string>& names) {
+  if (const StoredTensor* tensor = find_first(names)) return *tensor;
+  const std::string& name = names.back();
   const std::string module = name.substr(0, name.rfind('.'));
   require<CheckpointError>(!tensors_.contains(module + ".qweight"),
                            "{} holds {}.qweight: GPTQ and AWQ weights are not supported. Use the "
@@ -64,20 +64,6 @@ bool WeightLoader::duplicates(const std::string& name, const std::string& other)
     answer->second = get(name).same_values(get(other));
   }
   return answer->second;
-}
-
-float WeightLoader::read_scale(const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    const StoredTensor* tensor = find(name);
-    if (tensor == nullptr) continue;
-    if (tensor->bytes != size_of(tensor->dtype())) tensor->require_shape({1});
-    const float scale = tensor->read_floats()[0];
-    require<CheckpointError>(std::isnormal(scale) && scale > 0,
-                             "{}: {} is {}, and a scale must be positive; quantise the model again",
-                             tensor->file->path(), name, scale);
-    return scale;
-  }
-  return 0;
 }
 
 Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype) {

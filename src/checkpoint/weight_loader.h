@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/scheme.h"
 #include "checkpoint/transfer.h"
 #include "kernels/pointwise/fill_random.h"
 
@@ -23,27 +23,27 @@ class WeightLoader {
  public:
   struct Options {
     bool dummy = false;
-    bool quantize = false;   // to FP8 with a scale per row, if the checkpoint is not quantised
-    bool stands_in = false;  // dummy for stored weights, whose patterns it must not refuse
+    bool quantize = false;  // to FP8 with a scale per row, if the checkpoint is not quantised
     TensorIndex (*read)(const std::string& folder) = read_checkpoint;
   };
 
   WeightLoader(const ModelConfig& config, const Options& options, Device& device);
 
   bool dummy() const { return options_.dummy; }
-  bool quantizes() const { return options_.quantize && scheme_.weights == Scaling::kNone; }
+  bool quantizes() const { return options_.quantize && !scheme_.quantised(); }
   const Device& device() const { return device_; }
   const QuantizationScheme& scheme() const { return scheme_; }
 
   // Null if the checkpoint lacks it, and always for dummy weights.
-  const StoredTensor* find(const std::string& name);
-  const StoredTensor& get(const std::string& name);
+  const StoredTensor* find(const std::string& name) { return find_first({name}); }
+  const StoredTensor& get(const std::string& name) { return get_first({name}); }
+  // The same for the first of several names that is stored. An error gives the last.
+  const StoredTensor* find_first(const std::vector<std::string>& names);
+  const StoredTensor& get_first(const std::vector<std::string>& names);
   // Says that the tensors whose names start so have a use, on other ranks.
   void leave_to_others(const std::string& prefix);
   // Whether the checkpoint has both, with the same values.
   bool duplicates(const std::string& name, const std::string& other);
-  // The first of `names` that is stored, as one positive number; 0 if none is.
-  float read_scale(const std::vector<std::string>& names);
 
   Matrix allocate(std::int64_t rows, std::int64_t cols, DType dtype);
   float* upload(std::vector<float> values);

@@ -13,38 +13,55 @@ bool scaled_at_run_time(Scaling scaling) {
 
 }  // namespace
 
-Operand multiplied_input(Step& step, const LinearWeights& layer, std::int64_t rows) {
-  const Matrix& weight = layer.weight.values;
-  Operand x{step.scratch(rows, weight.cols, weight.dtype), layer.input_scaling, layer.input_scale};
+LinearBase::LinearBase(const LinearWeights& weights, const LinearSpec& spec, const Scope& scope,
+                       const char* label)
+    : weights_(weights),
+      adapters_(spec, weight().operand(), scope),
+      dtype_(scope.context().dtype),
+      experts_(spec.expert_outputs > 0),
+      label_(label) {}
+
+Operand LinearBase::wide_input(Step& step, std::int64_t rows) const {
+  return {step.scratch(rows, weight().inputs, dtype_)};
+}
+
+Operand LinearBase::multiplied_input(Step& step, std::int64_t rows) const {
+  const std::int64_t cols = weight().inputs;
+  const WeightFormat& format = weight().format;
+  Operand x{step.scratch(rows, cols, format.element), format.activations, weight().input_scale};
   if (scaled_at_run_time(x.scaling)) {
-    x.scales = step.scratch(1, scale_count(x.scaling, rows, weight.cols), DType::kF32).at<float>(0);
+    x.scales = step.scratch(1, scale_count(x.scaling, rows, cols), DType::kF32).at<float>(0);
   }
   return x;
 }
 
-Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x) {
-  if (x.scaling == layer.input_scaling) return x;
-  const Operand converted = multiplied_input(step, layer, x.values.rows);
-  step.run(Convert{.in = x, .out = converted});
-  return converted;
+Operand LinearBase::converted(Step& step, const Operand& x) const {
+  if (x.scaling == weight().format.activations) return x;
+  const Operand copy = multiplied_input(step, x.values.rows);
+  step.run(Convert{.in = x, .out = copy});
+  return copy;
+}
+
+// A kernel quantises its output only as it does its input, and never by rows, which span its tiles.
+bool LinearBase::has_glu_epilogue(Activation activation, Scaling out) const {
+  const Scaling in = weight().format.activations;
+  const bool static_scale = out == Scaling::kTensor && !scaled_at_run_time(in);
+  const bool groups = out == Scaling::kGroup && in == out && experts_;
+  return activation == Activation::kSilu && (out == Scaling::kNone || static_scale || groups);
 }
 
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
-    : weights_(load_linear_weights(spec, scope.context().dtype, scope.context().weights)),
-      adapters_(spec, weights_.weight, scope),
-      dtype_(scope.context().dtype),
-      sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums),
-      label_(label) {}
+    : LinearBase(load_linear_weights(spec, scope.context().dtype, scope.context().weights), spec,
+                 scope, label),
+      sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums) {}
 
 Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, const char* label)
-    : weights_{.weight = {weight}},
-      adapters_({.parts = {{scope.path(), outputs}}, .inputs = Slice::whole(weight.cols)},
-                weights_.weight, scope),
-      dtype_(weight.dtype),
-      label_(label) {}
+    : LinearBase({{{weight.dtype}, weight.rows, weight.cols, weight.data}},
+                 {.parts = {{scope.path(), outputs}}, .inputs = Slice::whole(weight.cols)}, scope,
+                 label) {}
 
 bool Linear::uses_gemv(const Step& step, std::int64_t rows) const {
-  return step.lora_rank_groups() == 0 && prefers_gemv(rows, weights_.weight.values, step.stream());
+  return step.lora_rank_groups() == 0 && prefers_gemv(rows, weight().values(), step.stream());
 }
 
 bool Linear::runs_as_gemv(const Step& step, const LinearInput& x) const {
@@ -52,19 +69,18 @@ bool Linear::runs_as_gemv(const Step& step, const LinearInput& x) const {
 }
 
 Operand Linear::input(Step& step, std::int64_t rows) const {
-  if (!adapters_.active(step) && !uses_gemv(step, rows))
-    return multiplied_input(step, weights_, rows);
-  return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
+  const bool wide = adapters_.active(step) || uses_gemv(step, rows);
+  return wide ? wide_input(step, rows) : multiplied_input(step, rows);
 }
 
 Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
-  if (!scaled_at_run_time(weights_.input_scaling)) return input(step, rows);
-  return {step.scratch(rows, weights_.weight.values.cols, dtype_)};
+  const bool wide = scaled_at_run_time(weight().format.activations);
+  return wide ? wide_input(step, rows) : input(step, rows);
 }
 
 Gemv Linear::gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) const {
   return {.x = x.for_gemv(),
-          .weight = weights_.weight,
+          .weight = weight().operand(),
           .bias = weights_.bias,
           .out = out,
           .epilogue = epilogue,
@@ -74,15 +90,16 @@ Gemv Linear::gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) c
 Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
   Operand in = x.operand;
   if (x.norm.present()) {
-    in = multiplied_input(step, weights_, x.rows());
+    in = multiplied_input(step, x.rows());
     step.run(
         RmsNormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
   }
-  return {.x = converted_for(step, weights_, in),
-          .weight = weights_.weight,
+  return {.x = converted(step, in),
+          .weight = weight().operand(),
           .bias = weights_.bias,
           .out = out,
-          .next_weight = step.weight_after(weights_.weight.values)};
+          .activations = dtype_,
+          .next_weight = step.weight_after(weight().values())};
 }
 
 void Linear::operator()(Step& step, const LinearInput& x, const Matrix& out,
@@ -107,9 +124,12 @@ bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
     return true;
   }
   const Step::Frame frame(step);
-  const Operand converted{x.values, weights_.input_scaling};
-  Gemm op{converted, weights_.weight, weights_.bias, {sum}, Epilogue::kAdd};
-  op.x.values.dtype = weights_.weight.values.dtype;
+  Gemm op{{x.values, weight().format.activations},
+          weight().operand(),
+          weights_.bias,
+          {sum},
+          Epilogue::kAdd};
+  op.x.values.dtype = weight().format.element;
   if (!can_fuse(op, step.stream())) return false;
   op = gemm(step, x, op.out);
   op.epilogue = Epilogue::kAdd;
@@ -143,26 +163,20 @@ bool Linear::rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache
 void Linear::glu(Step& step, const LinearInput& x, Activation activation,
                  const Operand& out) const {
   const bool as_gemv = runs_as_gemv(step, x);
-  const bool may_fuse = activation == Activation::kSilu && !scaled_at_run_time(out.scaling);
-  if (as_gemv && may_fuse) return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
+  if (as_gemv && has_glu_epilogue(activation, out.scaling)) {
+    return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
+  }
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
   const Matrix gate_up = step.scratch(x.rows(), outputs(), dtype_);
   if (adapters_.active(step) || as_gemv) {
     (*this)(step, x, gate_up);
-    return step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
-  }
-  const Gemm plain = gemm(step, x, {gate_up});
-  Gemm fused = plain;
-  fused.out = out;
-  fused.epilogue = Epilogue::kSwiGlu;
-  fused.activations = dtype_;
-  if (may_fuse && can_fuse(fused, step.stream())) {
-    step.run(fused, label_);
   } else {
-    step.run(plain, label_);
-    step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
+    const Gemm op = gemm(step, x, {gate_up});
+    if (try_glu(step, op, activation, out)) return;
+    step.run(op, label_);
   }
+  step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
 }
 
 }  // namespace tokenmill

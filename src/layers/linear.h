@@ -10,11 +10,6 @@
 
 namespace tokenmill {
 
-// Scratch for `rows` inputs of a layer, in the form that it multiplies.
-Operand multiplied_input(Step& step, const LinearWeights& layer, std::int64_t rows);
-// `x` in that form: itself, or a quantised copy as scratch.
-Operand converted_for(Step& step, const LinearWeights& layer, const Operand& x);
-
 // What a layer multiplies: `operand`, or if `norm` is present its RMS norm with that weight, which
 // is then computed by the layer.
 struct LinearInput {
@@ -31,16 +26,50 @@ struct LinearInput {
   bool settles = false;  // see `Gemv`
 };
 
+// What `Linear` and `ExpertLinear` share: a weight, its place among the adapters' targets, the
+// quantisation of its inputs and the choice of an epilogue.
+class LinearBase {
+ public:
+  const Weight& weight() const { return weights_.weight; }
+  // Scratch for `rows` inputs: unquantised, or in the form that a GEMM multiplies.
+  Operand wide_input(Step& step, std::int64_t rows) const;
+  Operand multiplied_input(Step& step, std::int64_t rows) const;
+
+ protected:
+  // Adapters know the modules of `spec`. `label` names the GEMM in profiles.
+  LinearBase(const LinearWeights& weights, const LinearSpec& spec, const Scope& scope,
+             const char* label);
+
+  // `x` in the form that a GEMM multiplies: itself, or a quantised copy as scratch.
+  Operand converted(Step& step, const Operand& x) const;
+  // Whether some kernel can apply this gate, and write the result with that scaling.
+  bool has_glu_epilogue(Activation activation, Scaling out) const;
+  // Runs a GEMM with the gate as its epilogue, if this step's kernel can. Otherwise nothing runs.
+  template <class Op>
+  bool try_glu(Step& step, Op op, Activation activation, const Operand& out) const {
+    op.out = out;
+    op.epilogue = Epilogue::kSwiGlu;
+    if (!has_glu_epilogue(activation, out.scaling) || !can_fuse(op, step.stream())) return false;
+    step.run(op, label_);
+    return true;
+  }
+
+  LinearWeights weights_;
+  AdapterSite adapters_;
+  DType dtype_;
+  bool experts_;
+  const char* label_;
+};
+
 // y = x * weight^T + bias. Quantisation, adapters and sharding end here: callers ask for a place to
 // write the input, and ranks that split the inputs sum their outputs.
-class Linear {
+class Linear : public LinearBase {
  public:
-  // `label` names its GEMM in profiles.
   Linear(const LinearSpec& spec, const Scope& scope, const char* label);
   // These outputs of the module at `scope`, over another layer's matrix.
   Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, const char* label);
 
-  std::int64_t outputs() const { return weights_.weight.values.rows; }
+  std::int64_t outputs() const { return weight().outputs; }
 
   // Whether it runs this many rows as a `Gemv`, which takes them unquantised and can normalise
   // them.
@@ -67,11 +96,7 @@ class Linear {
   Gemv gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) const;
   Gemm gemm(Step& step, const LinearInput& x, const Operand& out) const;
 
-  LinearWeights weights_;
-  AdapterSite adapters_;
-  DType dtype_;
   bool sums_ranks_ = false;
-  const char* label_;
 };
 
 }  // namespace tokenmill

@@ -13,37 +13,24 @@
 namespace tokenmill {
 namespace {
 
-class ImageDigest {
- public:
-  void add(std::uint64_t word) {
-    lanes_[0] = mix_bits(lanes_[0] ^ word);
-    lanes_[1] = mix_bits(lanes_[1] + word);
-  }
-  std::string words() const { return text("adapter {:016x}{:016x} ", lanes_[0], lanes_[1]); }
-
- private:
-  static std::array<std::uint64_t, 2> key() {
-    static const std::array<std::uint64_t, 2> kKey{random_bits(), random_bits()};
-    return kKey;
-  }
-
-  std::array<std::uint64_t, 2> lanes_ = key();
-};
-
+// The key is secret, so no one can make two adapters collide.
 std::string digest_of_image(const AdapterImage& image) {
-  ImageDigest digest;
+  static const std::array<std::uint64_t, 2> kKey{random_bits(), random_bits()};
+  std::array<std::uint64_t, 2> lanes = kKey;
+  const auto add = [&](std::uint64_t word) {
+    lanes = {mix_bits(lanes[0] ^ word), mix_bits(lanes[1] + word)};
+  };
   for (const AdapterImage::Entry& one : image.entries) {
-    digest.add(std::uint64_t{std::bit_cast<std::uint32_t>(one.entry.scale)} << 32 |
-               one.entry.gains);
-    digest.add(static_cast<std::uint64_t>(one.target) << 32 | one.groups.size());
-    digest.add(one.expert);
+    add(std::uint64_t{std::bit_cast<std::uint32_t>(one.entry.scale)} << 32 | one.entry.gains);
+    add(static_cast<std::uint64_t>(one.target) << 32 | one.groups.size());
+    add(one.expert);
   }
   for (std::int64_t at = 0; at < image.pages.bytes(); at += 8) {
     std::uint64_t word = 0;
     std::memcpy(&word, image.pages.data() + at, 8);
-    digest.add(word);
+    add(word);
   }
-  return digest.words();
+  return text("adapter {:016x}{:016x} ", lanes[0], lanes[1]);
 }
 
 // Beside a GPU, half the cores still leave the engine's threads theirs. On the CPU all are
@@ -59,8 +46,10 @@ int dora_threads(const Stream& stream) {
 AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& files, Stream& stream,
                                 const std::atomic<bool>& stop, const SumRowSquares& sum) {
   const AdapterPlan plan = layout.plan(files);
+  AdapterImage image;
+  image.size = plan.size;
   // Mapped memory starts as zeros, so the gaps between pieces do not disturb the digest.
-  AdapterImage image{map_host_memory(plan.pages * layout.page_bytes(), "an adapter")};
+  image.pages = map_host_memory(plan.size.pages * layout.page_bytes(), "an adapter");
   madvise(image.pages.data(), image.pages.bytes(), MADV_HUGEPAGE);  // a hint: all of it is touched
   ThreadPool pool(files.config.dora() ? dora_threads(stream) : 1);
   UpdatePacker packer(layout, files.origin, image.pages.data());

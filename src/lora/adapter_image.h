@@ -1,14 +1,13 @@
 #pragma once
 
-#include <atomic>
-
 #include "device/device.h"
 #include "lora/update_packer.h"
 
 namespace tokenmill {
 
-// An adapter in host memory, page for page as the device will hold it.
-struct AdapterImage {
+// An adapter in host memory, page for page as the device will hold it. Its digest is of the pages
+// and entries, under a key that is random for each process.
+struct AdapterImage final : StoredAdapter {
   // As in `TargetUpdate`. Tables of experts hold addresses, so `pages` leaves them blank.
   struct Entry {
     int target = 0;
@@ -20,7 +19,6 @@ struct AdapterImage {
 
   Buffer pages{};
   std::vector<Entry> entries{};
-  std::string digest{};  // of both, under a key that is random for each process
 };
 
 // Reads all the values, and calls `sum` once, if it is given. `stream` fetches the model's weights

@@ -10,19 +10,12 @@ namespace {
 
 constexpr std::int64_t kLongestAdapterCopy = 2 << 20;
 
-std::string shape_in_words(const Shape& shape) {
-  std::string words;
-  for (const std::int64_t size : shape) words += text("{}{}", words.empty() ? "" : ", ", size);
-  return words;
-}
-
 void require_peft_shape(const PeftFiles& files, const PeftTensor* tensor, const Shape& shape) {
   if (tensor == nullptr || tensor->stored.shape == shape) return;
   fail<CheckpointError>(
-      "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
+      "{}: {} is {}, and the model and the adapter's config call for {}; use the model that "
       "it was trained on",
-      files.origin, tensor->stored.name, shape_in_words(tensor->stored.shape),
-      shape_in_words(shape));
+      files.origin, tensor->stored.name, shape_text(tensor->stored.shape), shape_text(shape));
 }
 
 // As `LoraConfig::modules` has it.
@@ -210,18 +203,18 @@ AdapterPlan AdapterLayout::plan(const PeftFiles& files) const {
   for (const PeftModule& module : index_.modules(files)) {
     for (const int index : module.targets) {
       const TargetUpdate whole = read(files, module, index);
-      plan.rank = std::max(plan.rank, whole.rank);
+      plan.size.rank = std::max(plan.size.rank, whole.rank);
       for (const TargetUpdate& update : held_updates(files, module, targets_[index], whole)) {
         require<CheckpointError>(taken.emplace(index, update.expert).second,
                                  "{} names {} in two ways", files.origin, module.name);
-        plan.experts |= update.expert >= 0;
+        plan.size.experts |= update.expert >= 0;
         if (targets_[index].elsewhere) continue;
         (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
       }
     }
   }
-  require<CheckpointError>(plan.rank > 0, "{} has no LoRA tensors", files.origin);
-  plan.pages = place(plan.updates);
+  require<CheckpointError>(plan.size.rank > 0, "{} has no LoRA tensors", files.origin);
+  plan.size.pages = place(plan.updates);
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/lora/lora.h"
+#include "lora/adapter_store.h"
 #include "lora/peft_modules.h"
 
 namespace tokenmill {
@@ -33,9 +34,7 @@ struct TargetUpdate {
 struct AdapterPlan {
   std::vector<TargetUpdate> updates{};
   std::vector<TargetUpdate> unchanged{};  // these have only `base`
-  int rank = 0;
-  bool experts = false;  // it changes routed ones
-  std::int64_t pages = 0;
+  AdapterSize size{};
 };
 
 // How one model's adapters are cut into equal pages. The pieces are groups of eight ranks of one

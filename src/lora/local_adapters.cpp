@@ -3,10 +3,6 @@
 namespace tokenmill {
 namespace {
 
-struct LocalImage final : StoredAdapter {
-  AdapterImage image;
-};
-
 PeftFiles open_adapter(const AdapterRef& ref) {
   return ref.weights ? PeftFiles::open(*ref.weights, ref.id) : PeftFiles::open(ref.path);
 }
@@ -25,30 +21,21 @@ void LocalAdapters::open(const AdapterCapacity& capacity) {
   pool_.emplace(layout_, device_, capacity, reserve_);
 }
 
-AdapterSize LocalAdapters::size_of_adapter(const PeftFiles& files) const {
-  const AdapterPlan plan = layout_.plan(files);
-  return {plan.rank, plan.pages, plan.experts};
-}
-
 AdapterSize LocalAdapters::describe(const AdapterRef& ref) {
-  return size_of_adapter(open_adapter(ref));
+  return layout_.plan(open_adapter(ref)).size;
 }
 
 std::shared_ptr<const StoredAdapter> LocalAdapters::read_part(const AdapterRef& ref,
                                                               const std::atomic<bool>& stop,
                                                               const SumRowSquares& sum) {
-  const PeftFiles files = open_adapter(ref);
   device_.bind_thread();
-  auto stored = std::make_shared<LocalImage>();
-  stored->image = make_adapter_image(layout_, files, *device_.make_stream(), stop, sum);
-  stored->size = size_of_adapter(files);
-  stored->digest = stored->image.digest;
-  return stored;
+  return std::make_shared<AdapterImage>(
+      make_adapter_image(layout_, open_adapter(ref), *device_.make_stream(), stop, sum));
 }
 
 void LocalAdapters::upload(const StoredAdapter& adapter, const AdapterPlace& place) {
   device_.bind_thread();
-  pool_->upload(static_cast<const LocalImage&>(adapter).image, place);
+  pool_->upload(static_cast<const AdapterImage&>(adapter), place);
 }
 
 }  // namespace tokenmill

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "lora/adapter_pool.h"
-#include "lora/adapter_store.h"
 
 namespace tokenmill {
 
@@ -30,8 +29,6 @@ class LocalAdapters final : public AdapterStore {
                                                  const SumRowSquares& sum);
 
  private:
-  AdapterSize size_of_adapter(const PeftFiles& files) const;
-
   const AdapterLayout layout_;
   Device& device_;
   bool reserve_;

@@ -1,23 +1,17 @@
 #include "lora/peft_config.h"
 
-#include <regex.h>
-
 #include <algorithm>
 #include <cctype>
 #include <cmath>
-#include <memory>
 #include <set>
 
 #include "base/error.h"
-#include "checkpoint/json.h"
+#include "checkpoint/regex.h"
 
 namespace tokenmill {
 namespace {
 
 constexpr int kLargestStatedRank = 1 << 20;
-constexpr std::size_t kLongestPattern = 512;
-// `regcomp` copies what a + repeats, so nested ones double its time and memory at each level.
-constexpr int kMostRepeatedGroups = 4;
 
 bool is_turned_off(const Json& value) {
   if (value.is_object()) return value.keys().empty();
@@ -62,49 +56,10 @@ void refuse_other_peft_options(const Json& json) {
   }
 }
 
-bool is_repeat(char letter) { return letter == '*' || letter == '+' || letter == '?'; }
-
-// A Python regular expression as a POSIX one. Empty if it uses what they do not share.
-std::string posix_pattern(const std::string& pattern) {
-  std::string posix;
-  bool in_set = false;
-  int repeated_groups = 0;
-  for (std::size_t i = 0; i < pattern.size(); ++i) {
-    const char letter = pattern[i];
-    const char next = pattern[i + 1];
-    if (letter == '\\') {
-      if (next == 'd' || next == 'w') {
-        const std::string set = next == 'd' ? "0-9" : "0-9A-Za-z_";
-        posix += in_set ? set : text("[{}]", set);
-      } else if (next == '.' || next == '_') {
-        posix += in_set ? text("{}", next) : text("[{}]", next);
-      } else {
-        return "";
-      }
-      ++i;
-    } else if (letter == '(' && next == '?') {
-      if (pattern.compare(i, 3, "(?:") != 0) return "";
-      posix += letter;
-      i += 2;
-    } else if (letter == '{' || letter == '\0') {
-      return "";
-    } else if (!in_set && is_repeat(letter)) {
-      if (letter == '+' && posix.ends_with(')')) ++repeated_groups;
-      posix += letter;
-      if (next == '?') ++i;  // lazy, which does not change whether the whole name matches
-      if (is_repeat(pattern[i + 1]) || repeated_groups > kMostRepeatedGroups) return "";
-    } else {
-      in_set = letter == '[' || (in_set && letter != ']');
-      posix += letter;
-    }
-  }
-  return posix;
-}
-
 // A key must match a module's whole name, or its end after a dot.
 std::function<bool(const std::string&)> module_matcher(const std::string& key, const Json& value) {
   const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
-  if (std::ranges::all_of(key, plain)) {
+  if (std::ranges::all_of(key, plain)) {  // far quicker, and there may be one for each expert
     return [key](const std::string& module) {
       if (module.size() < key.size()) return false;
       const std::size_t start = module.size() - key.size();
@@ -113,19 +68,8 @@ std::function<bool(const std::string&)> module_matcher(const std::string& key, c
                         [](char wanted, char found) { return wanted == '.' || wanted == found; });
     };
   }
-  const std::string posix = key.size() > kLongestPattern ? "" : posix_pattern(key);
-  auto compiled = std::make_unique<regex_t>();
-  if (posix.empty() || regcomp(compiled.get(), text("^(.*[.])?({})$", posix).c_str(),
-                               REG_EXTENDED | REG_NOSUB) != 0) {
-    value.refuse("its key is not a regular expression that is supported, so name the modules");
-  }
-  const std::shared_ptr<regex_t> regex(compiled.release(), [](regex_t* spent) {
-    regfree(spent);
-    delete spent;
-  });
-  return [regex](const std::string& module) {
-    return regexec(regex.get(), module.c_str(), 0, nullptr, 0) == 0;
-  };
+  const Regex regex(text(R"((.*\.)?({})$)", key), value);
+  return [regex](const std::string& module) { return regex.matches(module); };
 }
 
 // The first pattern that matches wins, and `Json` forgets their order.

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
-#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {
@@ -23,12 +22,7 @@ std::string peft_weights_path(const std::string& folder) {
 
 std::vector<float> PeftTensor::read(std::int64_t first, std::int64_t count) const {
   if (values != nullptr) return {values + first, values + first + count};
-  const DType dtype = stored.dtype();
-  std::vector<std::byte> bytes(count * size_of(dtype));
-  stored.file->read(bytes.data(), stored.offset + first * size_of(dtype), std::ssize(bytes));
-  std::vector<float> wide(count);
-  load_row({{bytes.data(), dtype, 1, count}}, 0, wide.data());
-  return wide;
+  return stored.read_floats(first, count);
 }
 
 PeftFiles PeftFiles::open(const std::string& folder) {
@@ -36,9 +30,7 @@ PeftFiles PeftFiles::open(const std::string& folder) {
   const File file(peft_config_path(folder));
   require<CheckpointError>(file.size() <= kMaxPeftConfigBytes, "{} is larger than {}", file.path(),
                            byte_size(kMaxPeftConfigBytes));
-  std::string document(file.size(), '\0');
-  file.read(document.data(), 0, file.size());
-  PeftFiles files{peft_weights_path(folder), PeftConfig(document, file.path())};
+  PeftFiles files{peft_weights_path(folder), PeftConfig(file.read(0, file.size()), file.path())};
   const TensorIndex index = files.origin.ends_with(".bin") ? read_torch_file(files.origin)
                                                            : read_safetensors(files.origin);
   for (const auto& [name, tensor] : index) {

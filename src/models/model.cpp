@@ -129,13 +129,12 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   const ModelFamily& family = find_family(model);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
-                        .quantize = config.quantization == Quantization::kFp8,
-                        .stands_in = !loads},
+                        .quantize = config.quantization == Quantization::kFp8},
                        target.device);
   const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
   const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
-  const bool quantised = weights.quantizes() || weights.scheme().weights != Scaling::kNone;
+  const bool quantised = weights.quantizes() || weights.scheme().quantised();
   ModelInfo info{.architecture = family.architecture,
                  .dtype = dtype,
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype,

@@ -172,10 +172,8 @@ void dry_load_eagle3(const EngineConfig& config, const ModelInfo& model,
                      const Communicator& ranks) {
   const ModelConfig file = read_eagle3_file(config.speculation.model);
   const std::unique_ptr<Device> cpu = open_cpu_device(1);
-  WeightLoader weights(
-      file,
-      {.dummy = true, .quantize = config.quantization == Quantization::kFp8, .stands_in = true},
-      *cpu);
+  WeightLoader weights(file, {.dummy = true, .quantize = config.quantization == Quantization::kFp8},
+                       *cpu);
   StateLayout state(config.kv_cache.tokens_per_block);
   std::set<std::string> step_keys;
   BuildContext context{.weights = weights,

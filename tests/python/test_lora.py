@@ -78,7 +78,7 @@ def test_the_first_pattern_that_matches_wins(cpu_llm):
         ({"target_parameters": "experts.down_proj"}, {}, "target_parameters"),
         ({"an_option_of_next_year": 3}, {}, "an_option_of_next_year"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
-        ({"rank_pattern": {"(?!q)proj": 2}}, {}, "regular expression"),
+        ({"rank_pattern": {"(q_proj": 2}}, {}, "regular expression"),
         ({"use_dora": True}, {}, "no lora_magnitude_vector"),
         ({"r": 5}, {}, r"is \[4, 192\], .* \[5, 192\]"),
         ({"r": 65}, {}, "max_lora_rank is 64"),

@@ -40,9 +40,18 @@ class Format:
     scale_dtype: torch.dtype = torch.float32
     kv_scales: dict = field(default_factory=dict)
     four_dimensions: bool = False  # of block scales: [rows, 1, columns, 1]
+    others: dict = field(default_factory=dict)  # formats by the end of a module's name
+
+    def of(self, module):
+        return next((form for end, form in self.others.items() if module.endswith(end)), self)
 
 
-def compressed(weights, activations, **more):
+def is_quantised(module):
+    endings = ("_proj", "_proj_with_mqa", "_proj_qkvz", ".w1", ".w2", ".w3")
+    return module.endswith(endings) and module not in IGNORED
+
+
+def compressed(weights, activations, targets=("Linear",), **more):
     inputs = {
         "static": FLOAT8 | {"strategy": "tensor", "dynamic": False},
         "token": FLOAT8 | {"strategy": "token", "dynamic": True},
@@ -50,7 +59,7 @@ def compressed(weights, activations, **more):
     }
     blocks = [BLOCK, BLOCK] if weights == "block" else None
     group = {
-        "targets": ["Linear"],
+        "targets": targets,
         "weights": FLOAT8 | {"strategy": weights, "block_structure": blocks},
         "input_activations": inputs.get(activations),
     }
@@ -62,6 +71,28 @@ def compressed(weights, activations, **more):
         "kv_cache_scheme": FLOAT8 | {"strategy": "tensor"} if more else None,
     }
     return Format(weights, activations, config, scale_dtype=torch.bfloat16, **more)
+
+
+def compressed_groups():
+    """A name comes before a pattern, and k_proj differs from the layers that it is fused with."""
+    form = compressed("channel", "token")
+    name = "model.layers.0.mlp.down_proj"
+    form.others = {
+        (name, "k_proj"): compressed("tensor", "static", [name, "re:.*k_proj"]),
+        ("gate_proj", "up_proj"): compressed("block", "group", [r"re:(?!.*attn).*_proj$"]),
+    }
+    for index, other in enumerate(form.others.values()):
+        form.config["config_groups"][f"more_{index}"] = other.config["config_groups"]["group_0"]
+    form.config["format"] = "mixed-precision"
+    return form
+
+
+def modelopt_layers():
+    modules = filter(is_quantised, [name.removesuffix(".weight") for name in make_tensors(CONFIG)])
+    layers = {it: {"quant_algo": "FP8_PB_WO" if "down" in it else "FP8"} for it in modules}
+    exported = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    others = {"down_proj": Format("block", "group")}
+    return Format("tensor", "static", exported=exported, others=others)
 
 
 FORMATS = {
@@ -96,12 +127,9 @@ FORMATS = {
     "modelopt_block": Format(
         "block", "group", exported={"quant_algo": "fp8_pb_wo"}, four_dimensions=True
     ),
+    "compressed_groups": compressed_groups(),
+    "modelopt_layers": modelopt_layers(),
 }
-
-
-def is_quantised(module):
-    endings = ("_proj", "_proj_with_mqa", "_proj_qkvz", ".w1", ".w2", ".w3")
-    return module.endswith(endings) and module not in IGNORED
 
 
 def write_pair(folder, form, model=CONFIG, make=make_tensors):
@@ -110,22 +138,20 @@ def write_pair(folder, form, model=CONFIG, make=make_tensors):
     stored = dict(wide)
     random = torch.Generator().manual_seed(3)
     for module in filter(is_quantised, [name.removesuffix(".weight") for name in wide]):
-        weight = wide[f"{module}.weight"]
+        weight, own = wide[f"{module}.weight"], form.of(module)
         tiles = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": (BLOCK, BLOCK)}
-        tile = tiles[form.weights]
+        tile = tiles[own.weights]
         scales = largest_over_448(weight, *tile)
         # Far apart, so that one tile's scale cannot pass for another's.
-        scales = (scales * (1 + 7 * torch.rand(scales.shape, generator=random))).to(
-            form.scale_dtype
-        )
+        scales = (scales * (1 + 7 * torch.rand(scales.shape, generator=random))).to(own.scale_dtype)
         each = spread(scales, *tile, like=weight)
         stored[f"{module}.weight"] = to_fp8(weight, each)
         wide[f"{module}.weight"] = stored[f"{module}.weight"].float() * each
-        scalar = form.weights == "tensor"
-        if form.four_dimensions:
+        scalar = own.weights == "tensor"
+        if own.four_dimensions:
             scales = scales[:, None, :, None]
-        stored[f"{module}.{form.scale_name}"] = scales.reshape(()) if scalar else scales
-        if form.activations == "static":
+        stored[f"{module}.{own.scale_name}"] = scales.reshape(()) if scalar else scales
+        if own.activations == "static":
             stored[f"{module}.input_scale"] = torch.tensor([INPUT_SCALE])
     for layer in range(model["num_hidden_layers"]):
         for name, scale in form.kv_scales.items():

@@ -33,7 +33,11 @@ VARIANTS = {
         "r": 5,
         "target_modules": ALL,
         "rank_pattern": {"v_proj": 19, r"^model\.layers\.[01]\.mlp\.(?:up|down)_proj": 2},
-        "alpha_pattern": {r"layers\.\d+\.self_attn\.q_proj": 3, "1.mlp.up_proj": 1, "proj": 99},
+        "alpha_pattern": {
+            r"\d+\.self_attn\.(?![kvo])\w+": 3,
+            "1.mlp.up_proj": 1,
+            "proj": 99,
+        },
     },
     "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "embed_tokens", "lm_head"]},
     "vocabulary": {"r": 11, "target_modules": ["embed_tokens", "lm_head"]},

@@ -51,7 +51,7 @@ LinearSpec expansion_spec(const Scope& scope, const MlaConfig& config) {
 Matrix load_expansion(const Scope& scope, const MlaConfig& config) {
   const BuildContext& context = scope.context();
   return load_linear_weights(expansion_spec(scope, config), context.dtype, context.weights)
-      .weight.values;
+      .weight.values();
 }
 
 StateRef declare_latents(BuildContext& context, const MlaShape& shape) {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "kernels/moe/expert_gemv.h"
-#include "kernels/pointwise/activation.h"
-#include "layers/linear.h"
+#include "layers/expert_linear.h"
 
 namespace tokenmill {
 
@@ -46,16 +45,11 @@ class RoutedExperts {
   void run_as_gemv(Step& step, ExpertGemv op) const;
 
  private:
-  bool adapts_experts(const Step& step) const;
-  Matrix run_unfused_experts(Step& step, const Routes& routes, const Matrix& x) const;
-
   Slice held_;
   Activation activation_;
   bool gated_;
-  LinearWeights gate_up_;  // of all held experts, stacked
-  LinearWeights down_;
-  TargetRange gate_up_targets_;  // for adapters; none if they leave this model alone
-  TargetRange down_targets_;
+  ExpertLinear gate_up_;
+  ExpertLinear down_;
 };
 
 }  // namespace tokenmill

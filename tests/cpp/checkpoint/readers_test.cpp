@@ -2,8 +2,7 @@
 #include <unistd.h>
 
 #include "base/format.h"
-#include "checkpoint/model_config.h"
-#include "checkpoint/quantization.h"
+#include "checkpoint/formats/scheme.h"
 #include "checkpoint/transfer.h"
 #include "support/bad_input.h"
 #include "support/device_test.h"
@@ -76,13 +75,30 @@ TEST(ModelConfig, EndTokensComeFromBothFiles) {
 
 TEST(Quantization, PatternsChooseTheLayersOfDummyWeights) {
   const TinyModel model(R"({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8",
-      "ignore": ["model.layers.1*", "re:.*\\.o_proj$", "gate", "layers.2"]}})");
+      "ignore": ["model.layers.1*", "re:(?!.*layers.3).*\\.o_proj$", "gate", "layers.2"]}})");
   const QuantizationScheme scheme = read_quantization(ModelConfig(model.path(), ""));
-  EXPECT_TRUE(scheme.covers("model.layers.0.mlp.gate_proj"));
-  EXPECT_TRUE(scheme.covers("model.layers.20.mlp.up_proj"));
-  EXPECT_FALSE(scheme.covers("model.layers.2.mlp.up_proj"));
-  EXPECT_FALSE(scheme.covers("model.layers.1.mlp.up_proj"));
-  EXPECT_FALSE(scheme.covers("model.layers.0.self_attn.o_proj"));
+  for (const char* module : {"0.mlp.gate_proj", "20.mlp.up_proj", "3.self_attn.o_proj"}) {
+    EXPECT_TRUE(scheme.declared_format(text("model.layers.{}", module)).quantised()) << module;
+  }
+  for (const char* module : {"2.mlp.up_proj", "1.mlp.up_proj", "0.self_attn.o_proj", "0.gate"}) {
+    EXPECT_FALSE(scheme.declared_format(text("model.layers.{}", module)).quantised()) << module;
+  }
+}
+
+TEST(Regex, MatchesAsInPythonInBoundedTimeOrIsRefused) {
+  const auto matches = [](const std::string& pattern) {
+    return Regex(pattern, Json::parse("{}", "it")).matches("model.layers.21.mlp.experts.7.up_proj");
+  };
+  for (const char* pattern : {".*up.+?proj", R"(model\.(?!visual).*\d{2})", R"(((.*)*)*x|model)"}) {
+    EXPECT_TRUE(matches(pattern)) << pattern;
+  }
+  for (const char* pattern : {"layers", ".*up_.+?proj", ".*+proj", "((.+)+)+z|(.*)*x$"}) {
+    EXPECT_FALSE(matches(pattern)) << pattern;
+  }
+  const std::string deep = std::string(100'000, '(') + std::string(100'000, ')');
+  for (const char* pattern : {"(", "m{,2}", "(ab){999}", "((?=.).*)*\\d$", deep.c_str()}) {
+    EXPECT_TRUE(refuses("regular expression", [&] { matches(pattern); }));
+  }
 }
 
 TEST(Safetensors, ReadsTypesShapesAndValues) {

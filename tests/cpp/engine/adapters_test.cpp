@@ -4,7 +4,6 @@
 
 #include "base/format.h"
 #include "engine_fixture.h"
-#include "lora/peft_config.h"
 #include "support/bad_input.h"
 #include "support/safetensors_writer.h"
 #include "support/tiny_adapter.h"
@@ -200,20 +199,6 @@ TEST_P(AdaptersTest, AListThatIsRefusedReplacesNoAdapter) {
   EXPECT_EQ(engine.adapters().at(0).rank, 8);
   EXPECT_THROW(engine.submit({replacing, replacing, replacing}), QueueFull);
   EXPECT_EQ(engine.adapters().at(0).rank, 8);
-}
-
-TEST(PeftPatterns, RepeatAsInPythonOrAreRefused) {
-  const auto matches = [](const std::string& key, const char* module) {
-    return PeftConfig(text(R"({{"rank_pattern": {{"{}": 2}}}})", key), "it").rank(module) == 2;
-  };
-  EXPECT_TRUE(matches("up.+?proj", "mlp.up_proj"));
-  EXPECT_FALSE(matches("up_.+?proj", "mlp.up_proj"));
-  EXPECT_TRUE(matches("([a-z]+[._+])+?proj", "mlp.up_proj"));
-  std::string nested = "p";  // each level would double what is compiled
-  for (int level = 0; level < 12; ++level) nested = text("({})+", nested);
-  for (const std::string& key : {nested, std::string("up.*+proj"), std::string("p++")}) {
-    EXPECT_TRUE(refuses("regular expression", [&] { matches(key, "mlp.up_proj"); })) << key;
-  }
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
 #include "base/format.h"
 #include "checkpoint/file.h"
+#include "layers/moe/routed_experts.h"
 #include "models/harness.h"
 #include "support/bad_input.h"
+#include "support/device_test.h"
 
 namespace tokenmill {
 namespace {
@@ -81,6 +83,9 @@ TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
       {R"("quantization_config": {"quant_method": "awq", "bits": 4})", "\"awq\""},
       {R"("quantization_config": {"load_in_4bit": true})", "quant_method is missing"},
       {R"("quantization_config": {"quant_algo": "NVFP4"})", "NVFP4"},
+      {R"("quantization_config": {"quant_algo": "MIXED_PRECISION",
+           "quantized_layers": {"lm_head": {"quant_algo": "NVFP4"}}})",
+       "lm_head.quant_algo is"},
       {R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]})",
        "[64,64]"},
       {R"("quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"})",
@@ -149,6 +154,82 @@ TEST_F(Loading, ATiedHeadThatIsStoredTwiceIsHeldOnce) {
             distinct - round_up(4 * std::ssize(table.values), 256));
 }
 
+// Every expert is taken, so that rounding cannot change a route.
+TEST_F(Loading, NeighbouringModulesRunInAnyPairOfFormats) {
+  const std::string shape = R"("model_type": "qwen3_moe", "hidden_size": 128, "head_dim": 128,
+      "num_attention_heads": 2, "intermediate_size": 128, "moe_intermediate_size": 128,
+      "num_experts": 2, "num_experts_per_tok": 2, "mlp_only_layers": [0])";
+  PretendDevice fp8(*cpu_, true);
+  const std::vector<Token> tokens = random_tokens(9, 1);
+  ModelHarness wide(TinyModel("{" + shape + "}").config(), fp8);
+  const std::array algorithms{"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"};
+  for (int pair = 0; pair < 9; ++pair) {
+    const TinyModel model(text(R"({{{0}, "quantization_config": {{"quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {{"mlp": {{"quant_algo": "{1}"}}, "0.mlp.down_proj": {{"quant_algo": "{2}"}},
+        "mlp.experts.0.down_proj": {{"quant_algo": "{2}"}},
+        "mlp.experts.1.down_proj": {{"quant_algo": "{2}"}}}}}}}})",
+                               shape, algorithms[pair / 3], algorithms[pair % 3]));
+    ModelHarness mixed(model.config(), fp8);
+    EXPECT_LT(relative_error(mixed.logits(tokens), wide.logits(tokens)), 0.1) << pair;
+    const std::int64_t narrowed = 9 * 128 * 128;  // from FP32, less their scales
+    EXPECT_LT(mixed.info().weight_bytes, wide.info().weight_bytes - 2.9 * narrowed) << pair;
+  }
+}
+
+TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
+  static constexpr int kSize = 128;
+  PretendDevice fp8(*cpu_, true);
+  const std::unique_ptr<Stream> stream = fp8.make_stream();
+  const auto check = [&](Storage storage, Activation activation, bool gated) {
+    const TinyModel model(text("{{{}}}", quantization_config(storage)));
+    WeightLoader weights(ModelConfig(model.path(), ""), {.dummy = true}, fp8);
+    StateLayout state(16);
+    SingleRank rank;
+    std::set<std::string> keys;
+    BuildContext context{weights, state, rank, keys, DType::kF32};
+    const auto build = [&] {  // Dummy weights follow from their names.
+      const auto dense = [&](const std::string& name) {
+        return Linear({{{"experts.0." + name, Slice::whole(kSize)}}, Slice::whole(kSize)},
+                      Scope(context), "");
+      };
+      return std::tuple(RoutedExperts(Scope(context), {1, kSize, kSize, activation, gated}),
+                        dense("gate_proj"), dense("up_proj"), dense("down_proj"));
+    };
+    build();
+    weights.reserve();
+    const auto [experts, gate, up, down] = build();
+    const Buffer memory = weights.finish(*stream);
+    std::vector<std::byte> arena(1 << 16);
+    Step step({*stream, rank}, {}, {arena.data(), std::ssize(arena)});
+    const auto row = [](std::vector<float>& values) {
+      return Matrix{values.data(), DType::kF32, 1, kSize};
+    };
+    std::vector<float> x = random_values(kSize, 1), gates(kSize), ups(kSize), expected(kSize);
+    gate(step, row(x), row(gates));
+    up(step, row(x), row(ups));
+    for (int i = 0; i < kSize; ++i) {
+      ups[i] = gated ? activate(activation, gates[i]) * ups[i] : activate(activation, ups[i]);
+    }
+    down(step, row(ups), row(expected));
+    ExpertTile tile{.places = 1};
+    std::int32_t source = 0;
+    const Routes routes{.rows = 1,
+                        .choices = 1,
+                        .experts = 1,
+                        .held_experts = 1,
+                        .tiles = &tile,
+                        .sources = &source};
+    const float* out = experts(step, routes, row(x)).at<float>(0);
+    EXPECT_LT(relative_error({out, out + kSize}, expected), 1e-5);
+  };
+  for (const Storage storage :
+       {Storage::kWide, Storage::kFp8Tensor, Storage::kFp8Channel, Storage::kFp8Block}) {
+    for (const Activation activation : {Activation::kSilu, Activation::kGelu}) {
+      for (const bool gated : {false, true}) check(storage, activation, gated);
+    }
+  }
+}
+
 TEST_F(Loading, FuzzedConfigsAreRefusedOrLoad) {
   const TinyModel model(text(R"({{"model_type": "qwen3", "use_sliding_window": true,
       "sliding_window": 9, "max_window_layers": 1, "eos_token_id": [1, 2], "rms_norm_eps": 0.001,
@@ -157,8 +238,7 @@ TEST_F(Loading, FuzzedConfigsAreRefusedOrLoad) {
       "original_max_position_embeddings": 64}}, {}}})",
                              quantization_config(Storage::kFp8Channel)));
   const File file(model.path() + "/config.json");
-  std::string config(file.size(), ' ');
-  file.read(config.data(), 0, file.size());
+  const std::string config = file.read(0, file.size());
   device_.free = 1 << 20;
   std::mt19937 random(1);
   int loaded = 0;

@@ -1,4 +1,4 @@
-#include "checkpoint/stored_scales.h"
+#include "checkpoint/formats/fp8_scales.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,14 +7,6 @@
 
 namespace tokenmill {
 namespace {
-
-// The first that is stored. The last names the tensor in the error if none is.
-const StoredTensor& first_stored(const std::vector<std::string>& names, WeightLoader& loader) {
-  for (const std::string& name : names) {
-    if (const StoredTensor* tensor = loader.find(name)) return *tensor;
-  }
-  return loader.get(names.back());
-}
 
 // Quantisers differ in where they put dimensions of size 1.
 void require_scale_shape(const StoredTensor& stored, const Shape& expected) {
@@ -25,23 +17,21 @@ void require_scale_shape(const StoredTensor& stored, const Shape& expected) {
   if (squeezed(stored.shape) != squeezed(expected)) stored.require_shape(expected);
 }
 
-PartScales read_row_scales(const LinearPart& part, const StoredTensor& stored) {
-  if (stored.values() == 1) return {Scaling::kTensor, stored.read_floats()};
+std::vector<float> read_row_scales(const LinearPart& part, const StoredTensor& stored) {
   const Slice& rows = part.outputs;
-  if (part.stacked > 0 && stored.values() == part.stacked) {  // one for each expert
-    const std::vector<float> experts = stored.read_floats();
-    PartScales scales{Scaling::kRow};
-    for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row) {
-      scales.weight.push_back(experts[row / part.stored_rows()]);
-    }
-    return scales;
+  if (part.stacked == 0 || stored.values() != part.stacked) {
+    require_scale_shape(stored, part.stored_shape(part.stored_rows(), 1));
+    return stored.read_floats(rows.first, rows.count);
   }
-  require_scale_shape(stored, part.stored_shape(part.stored_rows(), 1));
-  return {Scaling::kRow, stored.read_floats(rows.first, rows.count)};
+  const std::vector<float> experts = stored.read_floats();  // one for each
+  std::vector<float> own(rows.count);
+  for (std::int64_t i = 0; i < rows.count; ++i)
+    own[i] = experts[(rows.first + i) / part.stored_rows()];
+  return own;
 }
 
-PartScales read_block_scales(const LinearPart& part, const Slice& cols,
-                             const StoredTensor& stored) {
+std::vector<float> read_block_scales(const LinearPart& part, const Slice& cols,
+                                     const StoredTensor& stored) {
   const Slice& rows = part.outputs;
   const std::int64_t stored_cols = ceil_div(cols.total, kScaleBlock);
   require_scale_shape(stored,
@@ -61,15 +51,12 @@ PartScales read_block_scales(const LinearPart& part, const Slice& cols,
           read[row / kScaleBlock * stored_cols + (cols.first + col) / kScaleBlock];
     }
   }
-  return {Scaling::kBlock, std::move(own)};
+  return own;
 }
 
-// Stacked experts may have one each, and share the largest.
-float read_input_scale(const std::string& weight, int stacked, WeightLoader& loader) {
-  const bool is_module = weight.ends_with(".weight");
-  const std::string stem = is_module ? weight.substr(0, weight.rfind('.') + 1) : weight + "_";
-  const StoredTensor& stored =
-      first_stored({stem + "activation_scale", stem + "input_scale"}, loader);
+}  // namespace
+
+float read_scale(const StoredTensor& stored, int stacked) {
   if (stored.values() != std::max(stacked, 1)) require_scale_shape(stored, {1});
   const float scale = std::ranges::max(stored.read_floats());
   require<CheckpointError>(std::isnormal(scale) && scale > 0,
@@ -77,8 +64,6 @@ float read_input_scale(const std::string& weight, int stacked, WeightLoader& loa
                            stored.file->path(), stored.name, scale);
   return scale;
 }
-
-}  // namespace
 
 void require_whole_blocks(const LinearPart& part, const Slice& inputs) {
   require(part.outputs.first % kScaleBlock == 0 && inputs.first % kScaleBlock == 0,
@@ -93,23 +78,34 @@ PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightL
                            "unquantised model with quantization \"fp8\"",
                            weight.file->path(), weight.name);
   weight.require_shape(part.stored_shape(part.stored_rows(), inputs.total));
-  const QuantizationScheme& scheme = loader.scheme();
-  require<CheckpointError>(scheme.weights != Scaling::kNone,
+  const bool is_module = weight.name.ends_with(".weight");
+  const std::string module =
+      is_module ? weight.name.substr(0, weight.name.rfind('.')) : weight.name;
+  const WeightFormat* format = loader.scheme().stored_format(module);
+  require<CheckpointError>(format != nullptr,
                            "{}: {} is FP8, and neither config.json nor hf_quant_config.json says "
                            "how it was quantised; download the whole model",
                            weight.file->path(), weight.name);
   // Despite its name, the inverse scale multiplies too.
-  const StoredTensor& stored = first_stored(
-      {weight.name + "_scale_inv", weight.name + "_weight_scale", weight.name + "_scale"}, loader);
-  PartScales scales = scheme.weights == Scaling::kBlock ? read_block_scales(part, inputs, stored)
-                                                        : read_row_scales(part, stored);
+  const StoredTensor& stored = loader.get_first(
+      {weight.name + "_scale_inv", weight.name + "_weight_scale", weight.name + "_scale"});
+  PartScales scales{*format};
+  if (format->scaling == Scaling::kBlock) {
+    scales.weight = read_block_scales(part, inputs, stored);
+  } else {
+    const bool one = stored.values() == 1;
+    scales.format.scaling = one ? Scaling::kTensor : Scaling::kRow;
+    scales.weight = one ? stored.read_floats() : read_row_scales(part, stored);
+  }
   for (const float scale : scales.weight) {
     require<CheckpointError>(std::isfinite(scale) && scale >= 0,
                              "{}: {} holds the scale {}; quantise the model again",
                              stored.file->path(), stored.name, scale);
   }
-  if (scheme.activations == Scaling::kTensor) {
-    scales.input = read_input_scale(weight.name, part.stacked, loader);
+  if (format->activations == Scaling::kTensor) {  // stacked experts share the largest of theirs
+    const std::string stem = module + (is_module ? "." : "_");
+    scales.input = read_scale(loader.get_first({stem + "activation_scale", stem + "input_scale"}),
+                              part.stacked);
   }
   return scales;
 }

@@ -1,4 +1,4 @@
-// Times an MoE layer of experts from router to combine, and MLA, as a step runs them: one
+// Times an MoE layer from router to combine, and MLA, as a step runs them: one
 // graph over several layers, so that none finds its weights or its cache in L2. Rows are random,
 // and a random router chooses their experts.
 //

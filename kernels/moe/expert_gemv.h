@@ -5,7 +5,7 @@
 
 namespace tokenmill {
 
-// All of an MoE layer of gated experts after its router, for the rows of a `Gemv`: `RouteTokens`,
+// All of an MoE layer with gated experts after its router, for the rows of a `Gemv`: `RouteTokens`,
 // both of the experts' products and `CombineExperts`.
 struct ExpertGemv {
   static constexpr const char* kName = "expert_gemv";

@@ -1,4 +1,4 @@
-// What the ops of an MoE layer of experts share on every device.
+// What the ops of an MoE layer share on every device.
 
 #include "kernels/moe/experts.h"
 

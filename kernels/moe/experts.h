@@ -4,7 +4,7 @@
 #include "kernels/moe/route_log.h"
 #include "kernels/pointwise/convert.h"
 
-// An MoE layer of experts in three ops. A pair is a row and one expert that it chose. Pairs get
+// An MoE layer in three ops. A pair is a row and one expert that it chose. Pairs get
 // places that put each expert's together, and the experts' activations have a row per place. No
 // count reaches the host, so a captured launch serves every routing.
 

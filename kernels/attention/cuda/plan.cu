@@ -200,7 +200,8 @@ Group group_of(const AttentionShape& shape) {
 }
 
 Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
-                  const DeviceProfile& gpu) {
+                  const CudaStream& stream) {
+  const DeviceProfile& gpu = stream.gpu();
   const int group = shape.heads / shape.kv_heads;
   const std::int64_t widest = std::int64_t{batch.max_span_tokens} * group;
   require(widest * group < std::int64_t{1} << 31,
@@ -209,7 +210,7 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   Plan plan;
   plan.blocks = 2 * gpu.sms;
   plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kItemRows));
-  if (gpu.deterministic) {
+  if (stream.deterministic()) {
     plan.item_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
   } else if (gpu.wgmma && widest > kItemRows && batch.page_shift >= 4 &&
@@ -236,14 +237,14 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
 
 std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
                                             CudaStream& stream) {
-  return attention::lay_out_plan(nullptr, batch, shape, stream.gpu()).bytes;
+  return attention::lay_out_plan(nullptr, batch, shape, stream).bytes;
 }
 
 void run_cuda(const PlanAttention& op, CudaStream& stream) {
   check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
   launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
-         attention::lay_out_plan(op.workspace, op.batch, op.shape, stream.gpu()), op.batch,
-         op.shape, attention::group_of(op.shape), op.cache);
+         attention::lay_out_plan(op.workspace, op.batch, op.shape, stream), op.batch, op.shape,
+         attention::group_of(op.shape), op.cache);
 }
 
 void run_cuda(const PagedAttention& op, CudaStream& stream) {
@@ -256,7 +257,7 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
       "attention: rows of the queries and of the output must start at multiples of 16 bytes");
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const attention::Problem problem{
-      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream.gpu()),
+      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream),
       .shape = op.shape,
       .group = attention::group_of(op.shape),
       .page_shift = op.batch.page_shift,

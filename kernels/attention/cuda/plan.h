@@ -4,10 +4,9 @@
 // its token r / group. Two kernels divide the spans between them:
 //
 // - The split-KV kernel runs anything. An item is up to 64 rows of a span, a unit is an item at one
-// KV
-//   head, and a tile is 64 positions of a unit. All tiles of the step form one line, each as long
-//   as its arithmetic, and each block takes the tiles that start in an equal stretch of it. So a
-//   long unit is split and a short one is not.
+//   KV head, and a tile is 64 positions of a unit. All tiles of the step form one line, each as
+//   long as its arithmetic, and each block takes the tiles that start in an equal stretch of it. So
+//   a long unit is split and a short one is not.
 // - On Hopper, the prefill kernel takes wide spans, 128 rows at a time and unsplit.
 //
 // One is bound by memory and the other by arithmetic, so they run side by side, each on its share
@@ -107,7 +106,7 @@ struct Plan {
 };
 
 Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
-                  const DeviceProfile& gpu);
+                  const CudaStream& stream);
 Group group_of(const AttentionShape& shape);
 
 // What both kernels are given.

@@ -13,11 +13,12 @@ constexpr double kLeastTiledOccupancy = 0.8;
 // Below this, the skinny kernel's smaller tiles do.
 constexpr double kLeastDeterministicOccupancy = 0.5;
 
-GemmKernel fastest_gemm_kernel(const Gemm& op, const DeviceProfile& gpu) {
+GemmKernel fastest_gemm_kernel(const Gemm& op, const CudaStream& stream) {
+  const DeviceProfile& gpu = stream.gpu();
   if (!gpu.wgmma) return GemmKernel::kLibrary;
   if (op.x.values.rows <= 64) return GemmKernel::kSkinny;
   // Our two kernels add a row's products in the same order. cuBLASLt's order depends on the rows.
-  if (gpu.deterministic) {
+  if (stream.deterministic()) {
     const bool tiled = linear::suits_tiled_gemm(op) &&
                        linear::tiled_gemm_occupancy(op, gpu) >= kLeastDeterministicOccupancy;
     return tiled ? GemmKernel::kTiled : GemmKernel::kSkinny;
@@ -43,17 +44,17 @@ void require_gpu_layout(const Gemm& op) {
 }  // namespace
 
 bool linear::try_sharing_gemm(const Gemm& op, CudaStream& stream) {
-  if (op.out.values.bytes() == 0 || fastest_gemm_kernel(op, stream.gpu()) != GemmKernel::kSkinny) {
+  if (op.out.values.bytes() == 0 || fastest_gemm_kernel(op, stream) != GemmKernel::kSkinny) {
     return false;
   }
   validate(op);
   require_gpu_layout(op);
-  run_skinny_gemm(op, plan_skinny_gemm(op, stream.gpu(), true), stream);
+  run_skinny_gemm(op, plan_skinny_gemm(op, stream, true), stream);
   return true;
 }
 
 bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
-  const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
+  const GemmKernel kernel = fastest_gemm_kernel(op, stream);
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
   if (op.epilogue == Epilogue::kAdd) return stream.gpu().wgmma && kernel != GemmKernel::kSkinny;
   // Only the tiled kernel's SwiGLU can round as the separate ops do.
@@ -61,7 +62,7 @@ bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
 }
 
 bool can_fuse_cuda(const GemmAndRope& op, CudaStream& stream) {
-  const GemmKernel kernel = fastest_gemm_kernel(op.gemm, stream.gpu());
+  const GemmKernel kernel = fastest_gemm_kernel(op.gemm, stream);
   if (kernel == GemmKernel::kSkinny) return linear::suits_skinny_gemm(op);
   return kernel == GemmKernel::kTiled && linear::suits_tiled_gemm(op);
 }
@@ -79,14 +80,14 @@ void run_cuda(const Gemm& op, CudaStream& stream) {
   validate(op);
   require_gpu_layout(op);
   if (op.out.values.rows == 0 || op.out.values.cols == 0) return;
-  const GemmKernel kernel = fastest_gemm_kernel(op, stream.gpu());
+  const GemmKernel kernel = fastest_gemm_kernel(op, stream);
   if (kernel == GemmKernel::kTiled) return linear::run_tiled_gemm(op, stream);
   require(op.epilogue == Epilogue::kStore || stream.gpu().wgmma,
           "gemm: no kernel for this GPU has that epilogue built in");
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
   if (kernel == GemmKernel::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
   if (stream.gpu().wgmma) {
-    return linear::run_skinny_gemm(op, linear::plan_skinny_gemm(op, stream.gpu()), stream);
+    return linear::run_skinny_gemm(op, linear::plan_skinny_gemm(op, stream), stream);
   }
   require<DeviceError>(op.x.values.dtype == DType::kFp8,
                        "cuBLASLt cannot multiply [{}, {}] by {} outputs in {}", op.x.values.rows,

@@ -34,7 +34,7 @@ struct SkinnyPlan {
   bool shares = false;   // see `try_sharing_gemm`
   bool prefetches = false;  // part of `Gemm::next_weight`
 };
-SkinnyPlan plan_skinny_gemm(const Gemm& op, const DeviceProfile& gpu, bool shares = false);
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const CudaStream& stream, bool shares = false);
 void run_skinny_gemm(const Gemm& op, const SkinnyPlan& plan, CudaStream& stream);
 // It rotates up to 16 rows, of whole heads that have no norm and whose size is a multiple of 64.
 bool suits_skinny_gemm(const GemmAndRope& op);

@@ -32,8 +32,7 @@ struct DenseArgs {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // Attention runs while its output's weight is loaded, and its own loads would queue up behind
-// those. So until x is there, a paced block asks for a buffer about as often as memory delivers
-// one.
+// those. So until x is there, a paced block fills its buffers only as fast as memory delivers them.
 __device__ void load_tiles(const DenseArgs& args, Ring& ring, std::uint32_t shared) {
   constexpr int kBufferCycles = 1200;
   const auto pause = [&] {
@@ -83,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   wait_for_previous_kernel();
   release_next_kernel();
   ring.waiting = 0;
-  input.buffer();
+  input.load();
 
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {

@@ -87,7 +87,7 @@ struct Layout {
   }
 
   int tokens;
-  int warp_shift;  // 1 << warp_shift warps buffer each token
+  int warp_shift;  // 1 << warp_shift warps load each token
   int x_stride;    // padded, to spread tokens over the banks
   int buffers;
   int sums_at;

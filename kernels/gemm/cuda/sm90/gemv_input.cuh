@@ -35,7 +35,7 @@ class InputRows {
   }
 
   // It ends with a barrier.
-  __device__ void buffer() const {
+  __device__ void load() const {
     uint4 words[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) words[i] = i < count_ ? __ldcg(from_ + i * step_) : uint4{};

@@ -437,11 +437,13 @@ void launch_skinny(const Gemm& op, const RopeAndCache& rope, const SkinnyPlan& p
 
 }  // namespace
 
-SkinnyPlan plan_skinny_gemm(const Gemm& op, const DeviceProfile& gpu, bool shares) {
+SkinnyPlan plan_skinny_gemm(const Gemm& op, const CudaStream& stream, bool shares) {
+  const DeviceProfile& gpu = stream.gpu();
+  const bool deterministic = stream.deterministic();
   SkinnyPlan plan{.tokens = 8, .splits = 1, .shares = shares};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
   // Without splits, only narrower tiles can spread a small weight over the SMs.
-  while (gpu.deterministic && plan.tokens > 32 &&
+  while (deterministic && plan.tokens > 32 &&
          2 * SkinnyShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sms) {
     plan.tokens /= 2;
   }
@@ -452,19 +454,19 @@ SkinnyPlan plan_skinny_gemm(const Gemm& op, const DeviceProfile& gpu, bool share
   // But tiles that are just too many to split in two would leave a third of the SMs or more unused,
   // so those are split in four, and three blocks share an SM.
   const int narrow_tiles = SkinnyShape{plan.tokens, 1}.tiles(op);
-  const bool crowded = !gpu.deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sms &&
+  const bool crowded = !deterministic && plan.tokens <= 16 && 2 * narrow_tiles > gpu.sms &&
                        3 * narrow_tiles <= 2 * gpu.sms;
   const bool whole_sm =
       plan.tokens >= 64 || (op.weight.values.bytes() >= kWholeSmWeightBytes && !crowded);
   const bool block_scaled = op.x.scaling == Scaling::kGroup;
-  plan.one_sum = gpu.deterministic && !block_scaled;
+  plan.one_sum = deterministic && !block_scaled;
   plan.slices = block_scaled ? 1 : (whole_sm && plan.groups == 1 ? 4 : 2);
   const SkinnyShape shape{plan.tokens, plan.groups};
 
   const int tiles = shape.tiles(op);
   const int steps = ceil_div(input_slices(op), plan.slices);
   // Clusters of four whole SMs would leave some SMs of each GPC unused, and need a second round.
-  const int most_splits = gpu.deterministic ? 1 : (whole_sm ? 2 : 8);
+  const int most_splits = deterministic ? 1 : (whole_sm ? 2 : 8);
   const int most_blocks = whole_sm ? gpu.sms : gpu.sms * 3 / (crowded ? 1 : 2);
   while (plan.splits < most_splits && 2 * plan.splits * tiles <= most_blocks &&
          4 * plan.splits <= steps) {
@@ -498,7 +500,7 @@ bool suits_skinny_gemm(const GemmAndRope& op) {
 }
 
 void run_skinny_gemm(const GemmAndRope& op, CudaStream& stream) {
-  launch_skinny(op.gemm, op.rope, plan_skinny_gemm(op.gemm, stream.gpu()), stream);
+  launch_skinny(op.gemm, op.rope, plan_skinny_gemm(op.gemm, stream), stream);
 }
 
 }  // namespace tokenmill::linear

@@ -121,7 +121,7 @@ class GatedRows {
         to_stride_(held(layout.x_stride)) {}
 
   // It ends with a barrier.
-  __device__ void buffer() const {
+  __device__ void load() const {
 #pragma unroll 1
     for (int pair = 0; pair < pairs_; pair += kWarps) {
 #pragma unroll 1
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   wait_for_previous_kernel();
   release_next_kernel();
-  input.buffer();
+  input.load();
 
   TileConsumer<Stored> consumer(weight, args.layout, ring, shared);
   const std::uint32_t x = InputRows<T, Stored>::own_row(args.layout, shared);
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const std::int8_t* own_pairs = &chosen.pairs[0][lane() / 4];
   wait_for_previous_kernel();
   release_next_kernel();
-  gated.buffer();
+  gated.load();
 
 #pragma unroll 1
   for (int col = blockIdx.x * kTileRows + lane() % kTileRows; col < hidden;

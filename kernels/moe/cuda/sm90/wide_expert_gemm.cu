@@ -24,8 +24,7 @@ struct WideArgs {
   ExpertGemm op;
   int slices;
   int col_tiles;
-  int tile_items;  // for each entry of the routes' tiles; a work item is a tile for each block of a
-                   // pair
+  int tile_items;  // for each entry of the routes' tiles; an item is a tile for both of a pair
   int most_items;
 };
 
@@ -107,7 +106,7 @@ class WideExpertBlock {
   }
 
   // An expert's items go through its tokens before they move to its next weights, so that each
-  // weight comes from memory once. The next item's entry is read a work item ahead.
+  // weight comes from memory once. The next item's entry is read a turn ahead.
   template <class Body>
   __device__ void for_each_tile(bool leader, const Body& body) {
     int next_item = WorkQueue::first();

@@ -4,8 +4,7 @@
 
 namespace tokenmill::experts {
 
-// Hopper's kernel for tall tiles of BF16 or FP8, without block scales, whose outputs fill 256 rows
-// of the weight at a time.
+// Hopper's kernel for tall tiles of BF16 or FP8, whose outputs fill 256 weight rows at a time.
 bool suits_wide_gemm(const ExpertGemm& op);
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream);
 

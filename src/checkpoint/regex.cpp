@@ -3,6 +3,8 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <array>
+
 namespace tokenmill {
 
 Regex::Regex(const std::string& pattern, Json origin) : origin_(std::move(origin)) {
@@ -26,15 +28,15 @@ bool Regex::matches(const std::string& name) const {
                                                pcre2_match_data_free);
   const std::shared_ptr<pcre2_match_context> limits(pcre2_match_context_create(nullptr),
                                                     pcre2_match_context_free);
-  pcre2_set_match_limit(limits.get(), kMostSteps);
   pcre2_set_heap_limit(limits.get(), kMostHeapKibibytes);
-  int found = pcre2_match(code_.get(), subject, name.size(), 0, 0, data.get(), limits.get());
+  // The DFA never backtracks. One step keeps it from look-around, for which it would recurse.
+  pcre2_set_match_limit(limits.get(), 1);
+  std::array<int, kDfaWorkspace> states;
+  int found = pcre2_dfa_match(code_.get(), subject, name.size(), 0, PCRE2_DFA_SHORTEST, data.get(),
+                              limits.get(), states.data(), states.size());
   if (found < PCRE2_ERROR_NOMATCH) {
-    // The DFA never backtracks. One step rules out look-around, for which it would recurse.
-    pcre2_set_match_limit(limits.get(), 1);
-    std::vector<int> states(kDfaWorkspace);
-    found = pcre2_dfa_match(code_.get(), subject, name.size(), 0, 0, data.get(), limits.get(),
-                            states.data(), states.size());
+    pcre2_set_match_limit(limits.get(), kMostSteps);
+    found = pcre2_match(code_.get(), subject, name.size(), 0, 0, data.get(), limits.get());
   }
   if (found >= PCRE2_ERROR_NOMATCH) return found >= 0;
   origin_.refuse("that regular expression is invalid or too complex, so name the modules");

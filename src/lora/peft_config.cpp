@@ -6,12 +6,12 @@
 #include <set>
 
 #include "base/error.h"
-#include "checkpoint/regex.h"
 
 namespace tokenmill {
 namespace {
 
 constexpr int kLargestStatedRank = 1 << 20;
+constexpr std::chrono::seconds kLongestMatching{20};  // each match is bounded, but not their number
 
 bool is_turned_off(const Json& value) {
   if (value.is_object()) return value.keys().empty();
@@ -56,20 +56,18 @@ void refuse_other_peft_options(const Json& json) {
   }
 }
 
-// A key must match a module's whole name, or its end after a dot.
-std::function<bool(const std::string&)> module_matcher(const std::string& key, const Json& value) {
-  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
-  if (std::ranges::all_of(key, plain)) {  // far quicker, and there may be one for each expert
-    return [key](const std::string& module) {
-      if (module.size() < key.size()) return false;
-      const std::size_t start = module.size() - key.size();
-      return (start == 0 || module[start - 1] == '.') &&
-             std::equal(key.begin(), key.end(), module.begin() + start,
-                        [](char wanted, char found) { return wanted == '.' || wanted == found; });
-    };
-  }
-  const Regex regex(text(R"((.*\.)?({})$)", key), value);
-  return [regex](const std::string& module) { return regex.matches(module); };
+bool is_plain_key(const std::string& key) {
+  return std::ranges::all_of(
+      key, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; });
+}
+
+// As its regular expression would, and far quicker: there may be a key for each expert.
+bool plain_key_matches(const std::string& key, const std::string& module) {
+  if (module.size() < key.size()) return false;
+  const std::size_t start = module.size() - key.size();
+  return (start == 0 || module[start - 1] == '.') &&
+         std::equal(key.begin(), key.end(), module.begin() + start,
+                    [](char wanted, char found) { return wanted == '.' || wanted == found; });
 }
 
 // The first pattern that matches wins, and `Json` forgets their order.
@@ -93,22 +91,20 @@ std::vector<std::string> keys_as_written(const Json& json, const std::string& na
 
 }  // namespace
 
-PeftConfig::PeftConfig(const std::string& document, const std::string& origin) {
+PeftConfig::PeftConfig(const std::string& document, const std::string& origin) : origin_(origin) {
   const Json json = Json::parse(document, origin);
   refuse_other_peft_options(json);
   rank_ = json["r"].integer_or(8, 1, kLargestStatedRank);
   alpha_ = json["lora_alpha"].positive_or(8);
   rank_stabilised_ = json["use_rslora"].flag_or(false);
   dora_ = json["use_dora"].flag_or(false);
-  for (const std::string& key : keys_as_written(json, "rank_pattern", document)) {
-    const Json value = json["rank_pattern"][key];
-    const auto rank = static_cast<double>(value.integer(1, kLargestStatedRank));
-    ranks_.push_back({module_matcher(key, value), rank});
-  }
-  for (const std::string& key : keys_as_written(json, "alpha_pattern", document)) {
-    const Json value = json["alpha_pattern"][key];
-    const double alpha = value.positive();
-    alphas_.push_back({module_matcher(key, value), alpha});
+  for (auto [name, overrides] : {std::pair{"rank_pattern", &ranks_}, {"alpha_pattern", &alphas_}}) {
+    for (const std::string& key : keys_as_written(json, name, document)) {
+      const Json value = json[name][key];
+      overrides->push_back(
+          {key, overrides == &ranks_ ? value.integer(1, kLargestStatedRank) : value.positive()});
+      if (!is_plain_key(key)) overrides->back().regex.emplace(text(R"((.*\.)?({})$)", key), value);
+    }
   }
   for (const Json& name : json["target_parameters"].items()) parameters_.push_back(name.string());
   if (const std::string version = json["peft_version"].string_or(""); !version.empty()) {
@@ -123,9 +119,18 @@ bool PeftConfig::targets_parameter(const std::string& name) const {
 }
 
 double PeftConfig::look_up(const std::vector<Override>& overrides, const std::string& module,
-                           double fallback) {
-  for (const Override& one : overrides) {
-    if (one.matches(module)) return one.value;
+                           double fallback) const {
+  for (const auto& [key, value, regex] : overrides) {
+    if (!regex) {
+      if (plain_key_matches(key, module)) return value;
+      continue;
+    }
+    const auto start = std::chrono::steady_clock::now();
+    if (regex->matches(module)) return value;
+    matching_ += std::chrono::steady_clock::now() - start;
+    require<CheckpointError>(
+        matching_ < kLongestMatching,
+        "{}: rank_pattern and alpha_pattern take too long to match, so name the modules", origin_);
   }
   return fallback;
 }

@@ -1,13 +1,16 @@
 #pragma once
 
-#include <functional>
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "checkpoint/regex.h"
+
 namespace tokenmill {
 
 // adapter_config.json. It throws `CheckpointError` for any option that is on and not implemented.
+// For one thread at a time.
 class PeftConfig {
  public:
   // `origin` names the document in errors.
@@ -24,14 +27,18 @@ class PeftConfig {
   std::optional<bool> swaps_stacked_factors() const { return swaps_stacked_factors_; }
 
  private:
+  // Its key must match a module's whole name, or its end after a dot.
   struct Override {
-    std::function<bool(const std::string&)> matches;
+    std::string key;
     double value = 0;
+    std::optional<Regex> regex{};  // unless the key is a plain name
   };
 
-  static double look_up(const std::vector<Override>& overrides, const std::string& module,
-                        double fallback);
+  double look_up(const std::vector<Override>& overrides, const std::string& module,
+                 double fallback) const;
 
+  std::string origin_;
+  mutable std::chrono::nanoseconds matching_{0};
   int rank_ = 0;
   double alpha_ = 0;
   bool rank_stabilised_ = false;

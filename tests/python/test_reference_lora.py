@@ -42,19 +42,24 @@ VARIANTS = {
     "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "embed_tokens", "lm_head"]},
     "vocabulary": {"r": 11, "target_modules": ["embed_tokens", "lm_head"]},
 }
-DELTA = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "v_proj", "o_proj"]
-OTHER_MODELS = {
-    "tied": (make_config("qwen3", tie_word_embeddings=True), None, ["embed_tokens", "lm_head"]),
-    "mamba2": (HYBRIDS["mamba2"], make_hybrid_tensors, ["in_proj"]),
-    "nemotron_h": (HYBRIDS["nemotron_h"], make_hybrid_tensors, ["in_proj", "k_proj", "up_proj"]),
-    "granite": (HYBRIDS["granite"], make_hybrid_tensors, r".*shared_mlp\.\w+_linear"),
-    "qwen3_next": (HYBRIDS["qwen3_next"], make_hybrid_tensors, DELTA),
-    "deepseek_v3": (
-        SPARSE["deepseek_v3"],
-        make_moe_tensors,
-        ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+# A family, and its target_modules or more options.
+OTHER_MODELS = [
+    ("tied", ["embed_tokens", "lm_head"]),
+    ("mamba2", ["in_proj"]),
+    ("nemotron_h", ["in_proj", "k_proj", "up_proj"]),
+    ("nemotron_3", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    ("granite", r".*shared_mlp\.\w+_linear"),
+    ("granite", {"target_parameters": [*EXPERTS, "router.weight"]}),
+    ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "v_proj", "o_proj"]),
+    ("deepseek_v2", ["kv_b_proj"]),
+    ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+    ("mixtral", "all-linear"),
+    (
+        "qwen2_moe",
+        {"target_parameters": [*EXPERTS, "gate.weight"], "rank_pattern": {"0.mlp.gate.weight": 2}},
     ),
-}
+]
 
 
 @pytest.fixture(scope="module")
@@ -95,11 +100,13 @@ def test_options_that_only_shape_the_training_are_accepted(tmp_path):
     assert_fp32_matches_peft(base, adapters)
 
 
-@pytest.mark.parametrize("name", OTHER_MODELS)
-def test_other_kinds_of_model_match_peft(tmp_path, name):
-    config, make_tensors, modules = OTHER_MODELS[name]
-    base = write_checkpoint(tmp_path / "base", config, make_tensors and make_tensors(config))
-    adapter = write_adapter(base, tmp_path / "adapter", r=10, target_modules=modules)
+@pytest.mark.parametrize(("family", "targets"), OTHER_MODELS)
+def test_other_kinds_of_model_match_peft(tmp_path, family, targets):
+    config = (HYBRIDS | SPARSE | {"tied": make_config("qwen3", tie_word_embeddings=True)})[family]
+    make = make_hybrid_tensors if family in HYBRIDS else make_moe_tensors
+    base = write_checkpoint(tmp_path / "base", config, None if family == "tied" else make(config))
+    options = targets if isinstance(targets, dict) else {"target_modules": targets}
+    adapter = write_adapter(base, tmp_path / "adapter", r=10, **({"target_modules": []} | options))
     [runs] = run_together(base, [adapter], "cpu", "float32")
     assert_matches_in_fp32(runs, load_adapted(base, adapter))
 

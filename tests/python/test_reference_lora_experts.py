@@ -7,8 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import Tensors, write_checkpoint
-from hybrid_checkpoints import FAMILIES as HYBRIDS
-from hybrid_checkpoints import make_hybrid_tensors
 from moe_checkpoints import FAMILIES as SPARSE
 from moe_checkpoints import make_moe_tensors
 from peft_adapters import (
@@ -39,25 +37,6 @@ VARIANTS = {
     "gate_up": {"r": 3, "target_modules": [], "target_parameters": BOTH[:1]},
     "down": {"r": 17, "use_rslora": True, "target_modules": [], "target_parameters": BOTH[1:]},
     "dora": {"r": 9, "use_dora": True, "target_modules": ["kv_b_proj"]},
-}
-OTHER_MODELS = {
-    "mixtral": (SPARSE["mixtral"], make_moe_tensors, {"target_modules": "all-linear"}),
-    "qwen2_moe": (
-        SPARSE["qwen2_moe"],
-        make_moe_tensors,
-        {"target_parameters": [*BOTH, "gate.weight"], "rank_pattern": {"0.mlp.gate.weight": 2}},
-    ),
-    "deepseek_v2": (SPARSE["deepseek_v2"], make_moe_tensors, {"target_modules": ["kv_b_proj"]}),
-    "granite": (
-        HYBRIDS["granite"],
-        make_hybrid_tensors,
-        {"target_parameters": [*BOTH, "router.weight"]},
-    ),
-    "nemotron_3": (
-        HYBRIDS["nemotron_3"],
-        make_hybrid_tensors,
-        {"target_parameters": ["experts.up_proj", "experts.down_proj"]},
-    ),
 }
 
 
@@ -97,15 +76,6 @@ def test_bf16_is_as_close_as_peft_is(deepseek, device):
 def test_an_fp8_base_is_no_worse_with_adapters_than_without(deepseek, device):
     base, adapters = deepseek
     assert_fp8_is_no_worse_with_adapters(base, [adapters[1], adapters[-1]], device)
-
-
-@pytest.mark.parametrize("name", OTHER_MODELS)
-def test_other_kinds_of_model_match_peft(tmp_path, name):
-    config, make_tensors, options = OTHER_MODELS[name]
-    base = write_checkpoint(tmp_path / "base", config, make_tensors(config))
-    adapter = write_adapter(base, tmp_path / "adapter", r=5, **({"target_modules": []} | options))
-    [runs] = run_together(base, [adapter], "cpu", "float32")
-    assert_matches_in_fp32(runs, load_adapted(base, adapter))
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])

@@ -17,7 +17,7 @@
 #include "base/error.h"
 #include "device/device.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/norm/rms_norm.h"
+#include "kernels/norm/norm.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/fill_random.h"
 #include "kernels/pointwise/glu.h"
@@ -101,7 +101,7 @@ class LayerBench {
       const bool added = runner(adding);
       if (!added) project(layer, projection, runner);
       const Matrix delta = added ? Matrix{} : delta_.values;
-      run(RmsNormOp{residual_.values, delta, gains_.row_range(gain, 1), 1e-5F, x_}, *stream_);
+      run(NormOp{residual_.values, delta, gains_.row_range(gain, 1), 1e-5F, x_}, *stream_);
     };
     project(layer, kQkv, runner);
     run(Convert{{qkv_.values.col_range(0, shape_.hidden)}, x_}, *stream_);

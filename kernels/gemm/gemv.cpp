@@ -100,8 +100,7 @@ void validate(const ExpertGemv& op) {
       .rule = op.rule,
       .logits = op.logits,
       .routes = {op.batch.rows, op.rule.choices, op.rule.experts, op.first_expert, op.held_experts},
-      .log = op.log,
-      .log_layer = op.log_layer});
+      .log = op.log});
   require_gemv_input(op.x, op.gate_up, ExpertGemv::kName);
   const int rows = op.batch.rows;
   const std::int64_t hidden = op.x.values.cols;

@@ -13,7 +13,7 @@ constexpr int kMaxGemvRows = 8;
 constexpr int kMaxGemvInputs = 16384;  // of all rows, counted up to a power of 2
 constexpr int kGemvSliceBytes = 128;   // a row of the weight is a multiple of this
 
-// [rows, inputs], 16-bit. If `norm` is present, the input is their `RmsNormOp` with that weight.
+// [rows, inputs], 16-bit. If `norm` is present, the input is their `NormOp` with that weight.
 struct GemvInput {
   Matrix values{};
   Matrix norm{};

@@ -16,8 +16,7 @@ struct ExpertGemv {
   RouterRule rule{};
   Matrix logits{};              // [rows, experts] FP32
   const float* bias = nullptr;  // this and the log are as in `RouteTokens`
-  RouteLog log{};
-  int log_layer = 0;
+  TokenLog log{};
   // A `Gemv` that `settles` has run since the logits were written, so a GPU may choose while the op
   // ahead runs.
   bool logits_settled = false;

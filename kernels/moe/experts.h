@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/common/token_log.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/moe/route_log.h"
 #include "kernels/pointwise/convert.h"
 
 // An MoE layer in three ops. A pair is a row and one expert that it chose. Pairs get
@@ -80,8 +80,7 @@ struct RouteTokens {
   Matrix logits{};              // [rows, experts] FP32
   const float* bias = nullptr;  // [experts] or null: added to the scores only to choose
   Routes routes{};
-  RouteLog log{};  // if it has layers, the choices are also written there
-  int log_layer = 0;
+  TokenLog log{};  // if present, it also gets the choices, as 16-bit ids
   // Absent, or the experts' 16-bit input to FP8 with a static scale, in rows of a multiple of 16.
   // Choosing leaves a GPU's memory idle, so there this takes almost no time.
   Convert input{};

@@ -5,7 +5,7 @@
 
 namespace tokenmill {
 
-// out[i] = table[ids[i]], or zeros for an id of -1.
+// out[i] = table[ids[i]], or zeros for an id outside the table.
 struct Embed {
   static constexpr const char* kName = "embed";
   Matrix table{};                     // [vocab, hidden]

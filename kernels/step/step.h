@@ -3,6 +3,7 @@
 #include "kernels/common/batch.h"
 #include "kernels/common/op.h"
 #include "kernels/common/slot.h"
+#include "kernels/common/token_log.h"
 #include "kernels/sampling/sample.h"
 #include "plan/plan.h"
 
@@ -16,7 +17,7 @@ struct Lane {
   int count = 1;
 };
 
-// The first words of a uploaded plan. Its other parts follow, packed, at these word offsets.
+// The first words of an uploaded plan. Its other parts follow, packed, at these word offsets.
 struct UploadHeader {
   std::int32_t span_count = 0;
   std::int32_t rows = 0;
@@ -90,6 +91,18 @@ struct ReportDrafts {
   static Cost cost() { return {}; }
 };
 
+// Copies entries of the model's outputs to the records of the spans that ask for them.
+struct ReportOutputs {
+  static constexpr const char* kName = "report_outputs";
+  StepMemory memory{};
+  Batch batch{};
+  TokenLog entries{};
+
+  static Cost cost() { return {}; }
+};
+
+void run_cpu(const ReportOutputs& op, ThreadPool& pool);
+void run_cuda(const ReportOutputs& op, CudaStream& stream);
 void run_cpu(const PrepareStep& op, ThreadPool& pool);
 void run_cuda(const PrepareStep& op, CudaStream& stream);
 void run_cpu(const AcceptTokens& op, ThreadPool& pool);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+
 #include "kernels/step/step.h"
 
 // What the step ops do for one span, on either device.
@@ -142,6 +144,22 @@ TM_PORTABLE void report_span_drafts(const StepMemory& memory, int index) {
   SpanRecord& record = memory.record(planned);
   record.draft_count = slot.draft_count;
   for (int i = 0; i < slot.draft_count; ++i) record.drafts[i] = slot.drafts[i];
+}
+
+TM_PORTABLE void report_span_outputs(const ReportOutputs& op, int index, Lane lane) {
+  const StepMemory& memory = op.memory;
+  if (index >= memory.header().span_count) return;
+  const Span& planned = memory.planned(index);
+  const BatchSpan& span = memory.spans[index];
+  if (planned.output_backlog < 0 || span.tokens == 0) return;
+  std::int32_t* record =
+      memory.results + memory.header().records + planned.output_record(memory.vocab);
+  const int first = span.start - planned.output_backlog;
+  const int words = op.entries.stride / 4;
+  for (int i = lane.index; i < (planned.output_backlog + span.tokens) * words; i += lane.count) {
+    memcpy(record + i,
+           op.entries.entry<std::byte>(op.batch, span, first + i / words) + i % words * 4, 4);
+  }
 }
 
 }  // namespace tokenmill

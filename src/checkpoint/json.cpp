@@ -85,6 +85,7 @@ bool Json::present() const { return stated() && !value_->is_null(); }
 bool Json::is_object() const { return stated() && value_->is_object(); }
 bool Json::is_array() const { return stated() && value_->is_array(); }
 bool Json::is_string() const { return stated() && value_->is_string(); }
+bool Json::is_flag() const { return stated() && value_->is_boolean(); }
 
 Json Json::operator[](const std::string& key) const {
   const nlohmann::json* member = nullptr;

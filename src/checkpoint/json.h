@@ -26,6 +26,7 @@ class Json {
   bool is_object() const;
   bool is_array() const;
   bool is_string() const;
+  bool is_flag() const;
 
   // Members of a value that is not present are missing, and it has no keys and no items.
   Json operator[](const std::string& key) const;

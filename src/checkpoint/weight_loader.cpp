@@ -37,6 +37,12 @@ const StoredTensor* WeightLoader::find_first(const std::vector<std::string>& nam
   return nullptr;
 }
 
+bool WeightLoader::stores(const std::string& path) const {
+  const std::string prefix = path.empty() ? path : path + '.';
+  const auto next = tensors_.lower_bound(prefix);
+  return tensors_.contains(path) || (next != tensors_.end() && next->first.starts_with(prefix));
+}
+
 const StoredTensor& WeightLoader::get_first(const std::vector<std::string>& names) {
   if (const StoredTensor* tensor = find_first(names)) return *tensor;
   const std::string& name = names.back();

@@ -40,6 +40,8 @@ class WeightLoader {
   // The same for the first of several names that is stored. An error gives the last.
   const StoredTensor* find_first(const std::vector<std::string>& names);
   const StoredTensor& get_first(const std::vector<std::string>& names);
+  // Whether the checkpoint has this tensor, or one under this module.
+  bool stores(const std::string& path) const;
   // Says that the tensors whose names start so have a use, on other ranks.
   void leave_to_others(const std::string& prefix);
   // Whether the checkpoint has both, with the same values.

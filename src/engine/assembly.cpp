@@ -109,7 +109,7 @@ DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& draft
                      const ModelReport& model, const DeviceProfile& device) {
   if (config.method == DraftMethod::kNone || !config.schedule.empty()) return {config.schedule};
   return {.costs = StepCosts{.balance_rows = device.balance_rows,
-                             .has_experts = model.routes.layers > 0,
+                             .has_experts = model.expert_layers > 0,
                              .draft = drafter.cost}};
 }
 
@@ -148,7 +148,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
       .profile = config.profile_kernels,
       .poison = hooks.poison,
       .aux_layers = drafting.aux_layers};
-  setup.limits.allow_routes(about.routes.layers * about.routes.choices, wanted_length);
+  outputs = about.outputs;
+  setup.limits.allow_outputs(outputs.words(), wanted_length);
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
   adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
@@ -161,7 +162,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   const bool paces = config.scheduler.pacing && stages == 1 && config.chunked_prefill;
   // A step with experts costs what reading them does, and a profile is of the batch as it is.
   const bool trims =
-      config.scheduler.batch_trimming && about.routes.layers == 0 && !config.profile_kernels;
+      config.scheduler.batch_trimming && about.expert_layers == 0 && !config.profile_kernels;
   scheduler = std::make_unique<Scheduler>(
       *layout,
       SchedulerSetup{.limits = setup.limits,
@@ -189,7 +190,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
                     .max_input_len = config.max_input_len,
                     .priorities = config.scheduler.queue == QueuePolicy::kPriority,
                     .batched_processor = config.batched_logits_processor != nullptr,
-                    .experts = about.routes.layers > 0};
+                    .experts = about.expert_layers > 0};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
@@ -201,8 +202,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.vocab_size = about.vocab_size;
   info.max_seq_len = max_seq_len;
   info.attention_window = narrowest_window(about.state, max_seq_len);
-  info.expert_layers = about.routes.layers;
-  info.experts_per_token = about.routes.choices;
+  info.expert_layers = about.expert_layers;
+  info.experts_per_token = about.experts_per_token;
   info.end_tokens = about.end_tokens;
   std::erase_if(info.end_tokens,
                 [&](Token token) { return token < 0 || token >= about.vocab_size; });

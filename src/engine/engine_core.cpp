@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "engine/outputs.h"
 #include "engine/step_loop.h"
 #include "engine/thinking_budget.h"
 
@@ -12,6 +13,7 @@ EngineCore::EngineCore(const EngineConfig& config, const TestHooks& hooks) : mai
   auto loop = std::make_unique<StepLoop>(config, hooks, mailbox_);
   info_ = loop->parts().info;
   limits_ = loop->parts().request_limits;
+  outputs_ = loop->parts().outputs;
   adapters_ = loop->parts().adapters.get();
   thread_ = std::thread([this, loop = std::move(loop)]() mutable {
     mailbox_.attend();
@@ -57,7 +59,9 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       request.adapter.reset();
     }
     enforce_thinking_budget(request);
-    states.push_back(std::make_unique<RequestState>(std::move(request), limits_.max_seq_len));
+    auto outputs = wanted_outputs(request.output, outputs_);
+    states.push_back(std::make_unique<RequestState>(std::move(request), limits_.max_seq_len,
+                                                    std::move(outputs)));
     states.back()->adapter = std::move(adapter);
     states.back()->metrics.arrived = now;
   });

@@ -34,6 +34,7 @@ class EngineCore {
   Mailbox mailbox_;
   EngineInfo info_;
   RequestLimits limits_;
+  OutputLayout outputs_;
   AdapterCache* adapters_ = nullptr;  // the thread's
   std::shared_mutex adapter_users_;
   std::promise<void> freeing_;  // fulfilled as the thread's last act

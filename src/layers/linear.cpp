@@ -1,6 +1,6 @@
 #include "layers/linear.h"
 
-#include "kernels/norm/rms_norm.h"
+#include "kernels/norm/norm.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/glu.h"
 
@@ -92,7 +92,7 @@ Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
   if (x.norm.present()) {
     in = multiplied_input(step, x.rows());
     step.run(
-        RmsNormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
+        NormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
   }
   return {.x = converted(step, in),
           .weight = weight().operand(),

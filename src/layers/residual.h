@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/matrix.h"
+#include "layers/norm.h"
 
 namespace tokenmill {
 
@@ -9,20 +9,34 @@ struct RowChoice {
   std::int64_t count = 0;
 };
 
-// The residual stream, [rows, hidden]. Its value is sum + pending: an addition that no GEMM could
-// make waits so that the next norm can make it in the same pass. All are kept memory of the step.
-struct Residual {
-  Matrix sum{};
-  Matrix pending{};  // absent if nothing waits
-  Matrix spare{};    // where layers take turns to write what will be pending
-  // If set, nothing reads other rows after the last layer, which may then drop them once their keys
-  // and values are cached. Row i of a narrowed stream is `wanted.rows[i]`.
-  RowChoice wanted{};
-  bool may_narrow = false;
-  bool narrowed = false;
+// The residual stream, [rows, hidden], in kept memory of the step. Others start and read it, and
+// only `Block` changes its value. That is sum + pending: an addition that no GEMM could make waits
+// so that the next norm can make it in the same pass.
+class Residual {
+ public:
+  explicit Residual(const Matrix& sum, const Matrix& pending = {}) : sum_(sum), pending_(pending) {}
 
-  // A norm must have read the stream since the last addition.
-  void operator+=(const Matrix& update) { pending = update; }
+  // The value, once any pending addition has been made.
+  const Matrix& settled(Step& step);
+  // Rounded as the next norm will round it.
+  void copy_to(Step& step, const Matrix& out) const;
+  // Also settles it.
+  void normalise(Step& step, const Norm& norm, const Operand& out);
+  // Row i of `out` is from the batch's row `rows[i]`, or zeros for -1. If `Block` has dropped rows,
+  // these are the ones that it was told to keep.
+  void normalise_rows(Step& step, const Norm& norm, const std::int32_t* rows,
+                      const Operand& out) const;
+
+ private:
+  friend class Block;
+  friend class BranchInput;
+
+  NormOp norm_op(const Norm& norm, const Operand& out) const;
+
+  Matrix sum_;
+  Matrix pending_;  // absent if nothing waits
+  Matrix spare_;    // where branches take turns to write what will be pending
+  bool narrowed_ = false;
 };
 
 }  // namespace tokenmill

@@ -9,20 +9,43 @@
 
 namespace tokenmill {
 
+std::string stored_path(const WeightLoader& weights, const std::string& parent,
+                        const std::string& child) {
+  std::optional<std::string> first;
+  std::optional<std::string> longest;
+  for (std::size_t begin = 0; begin <= child.size();) {
+    const std::size_t end = std::min(child.find('|', begin), child.size());
+    const std::string name = child.substr(begin, end - begin);
+    begin = end + 1;
+    const std::string path =
+        parent.empty() || name.empty() ? parent + name : text("{}.{}", parent, name);
+    if (!first) first = path;
+    if (weights.stores(path) && (!longest || path.size() > longest->size())) longest = path;
+  }
+  return longest.value_or(*first);
+}
+
 Scope Scope::operator/(const std::string& child) const {
   Scope scope = *this;
-  scope.path_ += path_.empty() ? child : "." + child;
+  scope.path_ = stored_path(context_->weights, path_, child);
   return scope;
 }
 
-Matrix Scope::vector(std::int64_t size, const DummyValues& dummy, bool one_plus) const {
-  const Matrix values = context_->weights.allocate(1, size, context_->dtype);
-  if (one_plus) {
-    context_->weights.fill_one_plus(path_ + ".weight", values, dummy);
-  } else {
-    context_->weights.fill_vector(path_ + ".weight", Slice::whole(size), values, dummy);
+std::vector<LinearPart> Scope::linear_parts(const std::vector<NamedOutputs>& modules,
+                                            bool transposed) const {
+  std::vector<LinearPart> parts;
+  for (const auto& [module, outputs] : modules) {
+    LinearPart part{
+        .module = (*this / module).path(), .outputs = outputs, .transposed = transposed};
+    for (LinearPart& earlier : parts) {
+      if (earlier.module != part.module) continue;
+      part.outputs = {earlier.outputs.total + outputs.first, outputs.count,
+                      earlier.outputs.total + outputs.total};
+      earlier.outputs.total = part.outputs.total;
+    }
+    parts.push_back(std::move(part));
   }
-  return values;
+  return parts;
 }
 
 Slice Scope::share(std::int64_t width) const {
@@ -58,16 +81,13 @@ int Scope::own_heads(int heads, const char* kind) const {
   return heads / ranks;
 }
 
-int Scope::limited_window(int window, int layer, int max_positions) const {
+int Scope::limited_window(int window) const {
+  const int max_positions = context_->max_positions;
   if (window == 0) window = max_positions;
   if (const std::vector<int>& limits = context_->window_limits; !limits.empty()) {
-    window = std::min(window, limits[layer % limits.size()]);
+    window = std::min(window, limits[context_->layer % limits.size()]);
   }
   return window < max_positions ? window : 0;
-}
-
-const void* Scope::step_key(const std::string& description) const {
-  return &*context_->step_keys.insert(description).first;
 }
 
 StagePart::StagePart(const Scope& scope, bool held) : context_(scope.context()) {

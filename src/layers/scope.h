@@ -1,38 +1,67 @@
 #pragma once
 
+#include <any>
+#include <map>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/weight_loader.h"
+#include "checkpoint/linear_weights.h"
 #include "parallel/communicator.h"
-#include "plan/state_layout.h"
+#include "plan/output_layout.h"
 
 namespace tokenmill {
 
 struct AdapterTarget;
+
+// Where in the model's outputs its layers with experts write their choices, one after another.
+struct ExpertOutput {
+  const OutputLayout* layout = nullptr;
+  int offset = 0;
+  int layer_bytes = 0;
+  int layers = 0;  // a drafter's come after these, and write nothing
+  int next_layer = 0;
+};
 
 // What the layers of one model share while they are built.
 struct BuildContext {
   WeightLoader& weights;
   StateLayout& state;
   const Communicator& ranks;
-  std::set<std::string>& step_keys;  // lives as long as the layers
   DType dtype = DType::kBF16;
+  int hidden = 0;
+  int max_positions = 0;
   DType kv_dtype = DType::kBF16;
   bool kv_dtype_demanded = false;    // otherwise a layer that cannot take it sets it to `dtype`
   std::vector<int> window_limits{};  // cycled over the layers
-  std::optional<DType> recurrent_dtype{};  // if the caller chose one
-  int max_drafts = 0;                      // in one span
-  bool wants_mtp = false;
+  std::optional<DType> recurrent_dtype{};                 // if the caller chose one
+  int max_drafts = 0;                                     // in one span
   std::vector<AdapterTarget>* adapter_targets = nullptr;  // layers add theirs, unless it is null
   Placement placement{};
-  bool drafter_embeds = false;       // so the last stage needs the embedding too
-  std::vector<int> logged_layers{};  // of the route log: those that this stage writes
-  bool reads_wide_spans = false;     // see `ModelInfo`
+  bool drafter_embeds = false;                          // so the last stage needs the embedding too
   std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`
+
+  // These change as layers are built.
+  int layer = 0;
+  ExpertOutput experts{};
+  std::vector<ByteRange> written{};  // see `OutputLayout`
+  bool reads_wide_spans = false;     // see `ModelInfo`
+  std::map<std::string, std::any> shared{};
+};                              // of the route log: those that this stage writes
+bool reads_wide_spans = false;  // see `ModelInfo`
+std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`
+};
+
+// Checkpoints of one family may name a module differently, so `child` may list alternatives: "a|b".
+// This takes the longest under which a tensor is stored, or else the first. An empty one is
+// `parent`.
+std::string stored_path(const WeightLoader& weights, const std::string& parent,
+                        const std::string& child);
+
+struct NamedOutputs {
+  std::string module{};
+  Slice outputs{};
 };
 
 // A module's place in the checkpoint's tree of names, such as "model.layers.0.mlp".
@@ -46,8 +75,9 @@ class Scope {
   const std::string& path() const { return path_; }
   BuildContext& context() const { return *context_; }
 
-  // The whole of this module's `weight`, [1, size], or 1 + that.
-  Matrix vector(std::int64_t size, const DummyValues& dummy, bool one_plus = false) const;
+  // For modules under this one. Where neighbours have one name, that module stores them in turn.
+  std::vector<LinearPart> linear_parts(const std::vector<NamedOutputs>& modules,
+                                       bool transposed = false) const;
   // This rank's share of a width that may be cut anywhere that GEMMs allow.
   Slice share(std::int64_t width) const;
   Slice share(std::int64_t width, int rank, int ranks) const;
@@ -55,10 +85,16 @@ class Scope {
   Slice share_heads(int heads, int head_dim) const;
   // How many this rank has of heads that are never repeated. `kind` names them in a refusal.
   int own_heads(int heads, const char* kind) const;
-  // A layer's window under the caller's limits; 0, here and in `window`, is none.
-  int limited_window(int window, int layer, int max_positions) const;
-  // For `Step::once`: the same address for every layer that gives the same description.
-  const void* step_key(const std::string& description) const;
+  // The layer's window under the caller's limits; 0, here and in `window`, is none.
+  int limited_window(int window) const;
+  // Weights or state that layers have in common: `make` runs for the first on this stage to ask.
+  template <class Make>
+  auto shared(const std::string& key, const Make& make) const {
+    if (context_->weights.skips()) return make();
+    std::any& value = context_->shared[key];
+    if (!value.has_value()) value = make();
+    return std::any_cast<decltype(make())>(value);
+  }
 
  private:
   BuildContext* context_;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <string_view>
 #include <unordered_map>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "base/matrix.h"
@@ -47,6 +49,9 @@ using WeightOrder = std::unordered_map<const void*, Matrix>;
 // of the largest step, so a smaller one must not take more from it.
 class Step {
  public:
+  // An address or a description, which outlives the step.
+  using Key = std::variant<const void*, std::string_view>;
+
   struct Context {
     Stream& stream;
     Communicator& ranks;
@@ -87,7 +92,7 @@ class Step {
     Step& step_;
     Batch batch_;
     Arena arena_;
-    std::vector<std::pair<const void*, void*>> shared_;
+    std::vector<std::pair<Key, void*>> shared_;
   };
 
   Step(const Context& context, const Batch& batch, const Arena& arena)
@@ -141,7 +146,7 @@ class Step {
   // What layers share, such as RoPE's angles: `make` returns kept memory, and runs only for the
   // first to ask under `key` in this step.
   template <class Make>
-  void* once(const void* key, const Make& make) {
+  void* once(const Key& key, const Make& make) {
     for (const auto& [known, value] : shared_) {
       if (known == key) return value;
     }
@@ -157,7 +162,7 @@ class Step {
   const void* last_weight_ = nullptr;
   Batch batch_;
   Arena arena_;
-  std::vector<std::pair<const void*, void*>> shared_;
+  std::vector<std::pair<Key, void*>> shared_;
 };
 
 }  // namespace tokenmill

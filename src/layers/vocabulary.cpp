@@ -1,6 +1,7 @@
 #include "layers/vocabulary.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "kernels/pointwise/convert.h"
@@ -13,53 +14,52 @@ namespace {
 
 constexpr float kDummyLogitDeviation = 2;
 
-bool shares_one_matrix(const Vocabulary::Scopes& scopes, const VocabularyConfig& config) {
-  if (!config.tied) return false;
-  WeightLoader& weights = scopes.head.context().weights;
-  const std::string table = scopes.embedding.path() + ".weight";
-  const std::string head = scopes.head.path() + ".weight";
-  return weights.find(table) == nullptr || weights.find(head) == nullptr ||
-         weights.duplicates(table, head);
-}
-
-Embedding load_embedding(const Vocabulary::Scopes& scopes, const VocabularyConfig& config) {
-  const BuildContext& context = scopes.embedding.context();
-  WeightLoader& weights = context.weights;
-  std::string name = scopes.embedding.path() + ".weight";
-  if (const std::string head = scopes.head.path() + ".weight";
-      config.tied && weights.find(name) == nullptr && weights.find(head) != nullptr) {
-    name = head;
-  }
+Embedding load_embedding(const Scope& scope, const Scope& head, const VocabularySpec& spec) {
+  const BuildContext& context = scope.context();
+  const bool only_head =
+      spec.tied && !context.weights.stores(scope.path()) && context.weights.stores(head.path());
   const Placement& place = context.placement;
   const StagePart part(
-      scopes.embedding,
-      place.is_first() || (place.is_last() && (context.drafter_embeds || config.tied)));
-  return {scopes.embedding, name, config.size, config.norm.size};
+      scope, place.is_first() || (place.is_last() && (context.drafter_embeds || spec.tied)));
+  return {scope, (only_head ? head : scope).path() + ".weight", spec.size, context.hidden};
 }
 
-// Signs at random keep a tied dummy head from always predicting the token that it was given.
-DummyValues dummy_final_norm(const VocabularyConfig& config) {
-  if (!config.tied) return RmsNorm::kDummyWeight;
-  return {.deviation = kDummyLogitDeviation / std::sqrt(static_cast<float>(config.norm.size))};
+Matrix load_positions(const Scope& root, const VocabularySpec& spec) {
+  if (spec.positions.empty()) return {};
+  const BuildContext& context = root.context();
+  const StagePart part(root, context.placement.is_first());
+  const Matrix table =
+      context.weights.allocate(context.max_positions, context.hidden, context.dtype);
+  context.weights.fill(
+      (root / spec.positions / "weight").path(),
+      {.rows = Slice::whole(table.rows), .cols = Slice::whole(table.cols), .out = {table}},
+      {.deviation = 1});
+  return table;
 }
 
-RmsNorm load_final_norm(const Scope& scope, const VocabularyConfig& config) {
-  const StagePart part(scope, scope.context().placement.is_last());
-  return {scope, config.norm, dummy_final_norm(config)};
+Norm load_final_norm(const Scope& root, const VocabularySpec& spec) {
+  const int hidden = root.context().hidden;
+  const StagePart part(root, root.context().placement.is_last());
+  // Signs at random keep a tied dummy head from always predicting the token that it was given.
+  const DummyValues signs{.deviation =
+                              kDummyLogitDeviation / std::sqrt(static_cast<float>(hidden))};
+  return {root, spec.norm, hidden, spec.tied ? signs : Norm::kDummyWeight};
 }
 
-OutputHead load_head(const Vocabulary::Scopes& scopes, const VocabularyConfig& config,
+OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpec& spec,
                      const Embedding& embedding) {
-  const Scope& scope = scopes.head;
   const StagePart part(scope, scope.context().placement.is_last());
-  if (shares_one_matrix(scopes, config)) {
-    return {scope, config.size, {embedding.table(), embedding.tokens(), scope, "gemm head"}};
+  WeightLoader& weights = scope.context().weights;
+  const std::array names{table.path() + ".weight", scope.path() + ".weight"};
+  if (spec.tied && (weights.find(names[0]) == nullptr || weights.find(names[1]) == nullptr ||
+                    weights.duplicates(names[0], names[1]))) {
+    return {scope, spec.size, {embedding.table(), embedding.tokens(), scope, "gemm head"}};
   }
-  const LinearSpec spec{.parts = {{scope.path(), embedding.tokens()}},
-                        .inputs = Slice::whole(config.norm.size),
-                        .keep_wide = true,
-                        .dummy_gain = kDummyLogitDeviation};
-  return {scope, config.size, {spec, scope, "gemm head"}};
+  const LinearSpec linear{.parts = {{scope.path(), embedding.tokens()}},
+                          .inputs = Slice::whole(scope.context().hidden),
+                          .keep_wide = true,
+                          .dummy_gain = kDummyLogitDeviation};
+  return {scope, spec.size, {linear, scope, "gemm head"}};
 }
 
 void scale_in_place(Step& step, const Matrix& values, float factor) {
@@ -116,25 +116,37 @@ void OutputHead::operator()(Step& step, const Operand& x, const Matrix& logits,
   }
 }
 
-Vocabulary::Vocabulary(const Scopes& scopes, const VocabularyConfig& config)
-    : embedding_(load_embedding(scopes, config)),
-      norm_(load_final_norm(scopes.norm, config)),
-      head_(load_head(scopes, config, embedding_)),
-      embedding_scale_(config.embedding_scale),
-      logit_scale_(config.logit_scale) {}
+Vocabulary::Vocabulary(const Scope& top, const Scope& root, const VocabularySpec& spec)
+    : spec_(spec),
+      embedding_(load_embedding(root / spec.embedding, top / spec.head, spec)),
+      positions_(load_positions(root, spec)),
+      norm_(load_final_norm(root, spec)),
+      head_(load_head(top / spec.head, root / spec.embedding, spec, embedding_)) {}
 
-Residual Vocabulary::embed(Step& step) const {
-  const Residual x{.sum = embedding_(step)};
-  scale_in_place(step, x.sum, embedding_scale_);
-  return x;
+Matrix Vocabulary::embed_tokens(Step& step) const {
+  const Matrix tokens = embedding_(step);
+  scale_in_place(step, tokens, spec_.embedding_scale);
+  return tokens;
 }
 
-void Vocabulary::head(Step& step, Residual x, const std::int32_t* rows,
+Residual Vocabulary::embed(Step& step) const {
+  const Matrix tokens = embed_tokens(step);
+  if (!positions_.present()) return Residual(tokens);
+  const Matrix places = step.keep(tokens.rows, tokens.cols, tokens.dtype);
+  step.run(Embed{.table = positions_, .ids = step.batch().positions, .out = places});
+  return Residual(tokens, places);
+}
+
+void Vocabulary::head(Step& step, const Residual& x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
-  head_(step, norm_(x).gathered_for(head_.linear(), step, x.narrowed ? nullptr : rows, logits.rows),
-        logits, rows);
-  scale_in_place(step, logits, logit_scale_);
+  const Operand normed = head_.linear().input(step, logits.rows);
+  x.normalise_rows(step, norm_, rows, normed);
+  head_(step, normed, logits, rows);
+  scale_in_place(step, logits, spec_.logit_scale);
+  if (spec_.logit_softcap == 0) return;
+  step.run(Pointwise{
+      .formula = Formula::kSoftcap, .in = logits, .factor = spec_.logit_softcap, .out = logits});
 }
 
 }  // namespace tokenmill

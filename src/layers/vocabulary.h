@@ -1,15 +1,19 @@
 #pragma once
 
-#include "layers/norm.h"
+#include "layers/residual.h"
 
 namespace tokenmill {
 
-struct VocabularyConfig {
+struct VocabularySpec {
   int size = 0;
-  NormConfig norm{};  // its size is the hidden size
-  bool tied = false;
+  std::string embedding = "embed_tokens";
   float embedding_scale = 1;
+  std::string positions{};  // a learned table to add, with a row for each; empty is none
+  NormSpec norm{};
+  std::string head = "lm_head";  // beside the model's root, not under it
+  bool tied = false;
   float logit_scale = 1;
+  float logit_softcap = 0;  // if positive, logits are this times the tanh of themselves over this
 };
 
 // Tokens to rows of a table, of which each rank holds a range.
@@ -51,27 +55,22 @@ class OutputHead {
 // differ is not tied.
 class Vocabulary {
  public:
-  struct Scopes {
-    Scope embedding;
-    Scope norm;
-    Scope head;
-  };
+  Vocabulary(const Scope& top, const Scope& root, const VocabularySpec& spec);
 
-  Vocabulary(const Scopes& scopes, const VocabularyConfig& config);
-
-  int size() const { return static_cast<int>(embedding_.tokens().total); }
   int hidden() const { return static_cast<int>(embedding_.table().cols); }
-  const RmsNorm& norm() const { return norm_; }
+  const Norm& norm() const { return norm_; }
   const OutputHead& output() const { return head_; }
+  // Without positions.
+  Matrix embed_tokens(Step& step) const;
   Residual embed(Step& step) const;
-  void head(Step& step, Residual x, const std::int32_t* rows, const Matrix& logits) const;
+  void head(Step& step, const Residual& x, const std::int32_t* rows, const Matrix& logits) const;
 
  private:
+  VocabularySpec spec_;
   Embedding embedding_;
-  RmsNorm norm_;
+  Matrix positions_;  // absent, or whole on each rank
+  Norm norm_;
   OutputHead head_;
-  float embedding_scale_;
-  float logit_scale_;
 };
 
 }  // namespace tokenmill

@@ -1,70 +1,18 @@
 #include "models/model.h"
 
-#include <array>
-
 #include "base/error.h"
 #include "models/network.h"
+#include "models/registry.h"
 
 namespace tokenmill {
 namespace {
 
-struct ModelFamily {
-  const char* model_type;
-  const char* architecture;
-  Network (*build)(const ModelConfig&, const Scope&);
-};
-
-constexpr std::array kModelFamilies{
-    ModelFamily{"llama", "LlamaForCausalLM", build_llama},
-    ModelFamily{"mistral", "MistralForCausalLM", build_mistral},
-    ModelFamily{"ministral", "MinistralForCausalLM", build_mistral},
-    ModelFamily{"qwen2", "Qwen2ForCausalLM", build_qwen2},
-    ModelFamily{"qwen3", "Qwen3ForCausalLM", build_qwen3},
-    ModelFamily{"mixtral", "MixtralForCausalLM", build_mixtral},
-    ModelFamily{"qwen2_moe", "Qwen2MoeForCausalLM", build_qwen2_moe},
-    ModelFamily{"qwen3_moe", "Qwen3MoeForCausalLM", build_qwen3_moe},
-    ModelFamily{"glm4_moe", "Glm4MoeForCausalLM", build_glm4_moe},
-    ModelFamily{"deepseek_v2", "DeepseekV2ForCausalLM", build_deepseek_v2},
-    ModelFamily{"deepseek_v3", "DeepseekV3ForCausalLM", build_deepseek_v3},
-    ModelFamily{"mamba2", "Mamba2ForCausalLM", build_mamba2},
-    ModelFamily{"nemotron_h", "NemotronHForCausalLM", build_nemotron_h},
-    ModelFamily{"granitemoehybrid", "GraniteMoeHybridForCausalLM", build_granite_hybrid},
-    ModelFamily{"qwen3_next", "Qwen3NextForCausalLM", build_qwen3_next},
-    ModelFamily{"qwen3_5", "Qwen3_5ForConditionalGeneration", build_qwen3_5},
-    ModelFamily{"qwen3_5_text", "Qwen3_5ForCausalLM", build_qwen3_5},
-    ModelFamily{"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", build_qwen3_5_moe},
-    ModelFamily{"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", build_qwen3_5_moe},
-};
-
-// As in transformers, `model_type` decides; `architectures` must be a model that generates text.
-const ModelFamily& find_family(const ModelConfig& config) {
-  std::string advice = "the architectures that are supported are";
-  for (const ModelFamily& family : kModelFamilies) {
-    advice += text("{} {}", &family == kModelFamilies.data() ? "" : ",", family.architecture);
-  }
-  const auto find = [&](const Json& name, const char* ModelFamily::*field) -> const ModelFamily& {
-    for (const ModelFamily& family : kModelFamilies) {
-      if (name.string_or("") == family.*field) return family;
-    }
-    name.refuse(advice);
-  };
-  const std::vector<Json> architectures = config["architectures"].items();
-  const ModelFamily* family = nullptr;
-  if (!architectures.empty()) family = &find(architectures[0], &ModelFamily::architecture);
-  if (family == nullptr || config["model_type"].present()) {
-    family = &find(config["model_type"], &ModelFamily::model_type);
-  }
-  if (config["draft_vocab_size"].present()) {
-    config["draft_vocab_size"].refuse("this is an Eagle3 draft, so load the model it drafts for");
-  }
-  return *family;
-}
-
-DType checkpoint_dtype(const ModelConfig& config, WeightLoader& weights) {
+DType checkpoint_dtype(const ModelConfig& config, const ModelSpec& spec, WeightLoader& weights) {
   const Json stated = config["dtype"];
   if (!stated.present()) {
-    const StoredTensor* norm = weights.find("model.norm.weight");
-    if (norm == nullptr) norm = weights.find("backbone.norm_f.weight");
+    const std::string module =
+        stored_path(weights, stored_path(weights, "", spec.root), spec.vocabulary.norm.name);
+    const StoredTensor* norm = weights.find(module + ".weight");
     return norm == nullptr || norm->dtype() == DType::kFp8 ? DType::kBF16 : norm->dtype();
   }
   if (stated.string() == "bfloat16") return DType::kBF16;
@@ -79,33 +27,45 @@ std::optional<DType> dtype_of(Precision precision) {
   return precision == Precision::kFloat16 ? DType::kF16 : DType::kBF16;
 }
 
-DType choose_dtype(Precision precision, const ModelConfig& config, WeightLoader& weights,
-                   const Device& device) {
-  const bool on_cpu = device.kind() == DeviceKind::kCpu;
+DType choose_dtype(Precision precision, const ModelConfig& config, const ModelSpec& spec,
+                   WeightLoader& weights) {
+  const bool on_cpu = weights.device().kind() == DeviceKind::kCpu;
   require(on_cpu || precision != Precision::kFloat32,
           "dtype float32 runs only on the CPU; choose bfloat16 or float16 for a GPU");
   if (const std::optional<DType> chosen = dtype_of(precision)) return *chosen;
-  const DType stored = checkpoint_dtype(config, weights);
+  const DType stored = checkpoint_dtype(config, spec, weights);
   return stored == DType::kF32 && !on_cpu ? DType::kBF16 : stored;
+}
+
+// The experts that each token goes to, in each of the layers that have them.
+ExpertOutput declare_expert_output(const ModelSpec& spec, ModelInfo& info, StateLayout& state) {
+  info.outputs = {};
+  info.expert_layers = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const BranchSpec& branch : layer) {
+      if (const auto* moe = std::get_if<MoeSpec>(&branch.op)) {
+        ++info.expert_layers;
+        info.experts_per_token = std::max(info.experts_per_token, moe->router.choices);
+      }
+    }
+  }
+  if (info.expert_layers == 0) return {};
+  const auto layer_bytes = static_cast<int>(info.experts_per_token * sizeof(std::int16_t));
+  const ByteRange range = info.outputs.declare("routed_experts", info.expert_layers * layer_bytes);
+  info.outputs.place(state);
+  return {&info.outputs, range.offset, layer_bytes, info.expert_layers};
 }
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(ModelInfo info, Network network, Buffer weights, std::set<std::string> step_keys)
-      : info_(std::move(info)),
-        network_(std::move(network)),
-        weights_(std::move(weights)),
-        step_keys_(std::move(step_keys)) {}
+  LoadedModel(ModelInfo info, Network network, Buffer weights)
+      : info_(std::move(info)), network_(std::move(network)), weights_(std::move(weights)) {}
 
   const ModelInfo& info() const override { return info_; }
   const Network& network() const override { return network_; }
   Residual embed(Step& step) const override { return network_.vocabulary.embed(step); }
-  void run_layers(Step& step, Residual& x, int first, int end) const override {
-    for (int layer = first; layer < end; ++layer) {
-      const Block& block = *network_.blocks[layer];
-      x.may_narrow = layer + 1 == info_.layers && x.wanted.rows != nullptr && block.can_narrow();
-      block(step, x);
-    }
+  void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
+    network_.blocks[layer](step, x, wanted);
   }
   void head(Step& step, const Residual& x, const std::int32_t* rows,
             const Matrix& logits) const override {
@@ -116,7 +76,6 @@ class LoadedModel final : public Model {
   ModelInfo info_;
   Network network_;
   Buffer weights_;
-  std::set<std::string> step_keys_;
 };
 
 // Without `loads` it is a dry run, and the model can do nothing but tell about itself.
@@ -127,56 +86,57 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   }
   const ModelConfig model(config.model, config.config_overrides);
   const ModelFamily& family = find_family(model);
+  const ModelSpec spec = family.describe(model);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
                         .quantize = config.quantization == Quantization::kFp8},
                        target.device);
-  const DType dtype = choose_dtype(config.dtype, model, weights, target.device);
+  const DType dtype = choose_dtype(config.dtype, model, spec, weights);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
   const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
   const bool quantised = weights.quantizes() || weights.scheme().quantised();
   ModelInfo info{.architecture = family.architecture,
+                 .vocab_size = spec.vocabulary.size,
+                 .layers = static_cast<int>(spec.layers.size()),
+                 .hidden = spec.hidden,
+                 .max_positions = spec.max_positions,
                  .dtype = dtype,
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
                  .quantization = quantised ? "fp8" : ""};
 
   const DraftMethod method = config.speculation.method;
-  std::set<std::string> step_keys;
   const auto build = [&](StateLayout& state) {
     info.adapter_targets.clear();
     BuildContext context{
         .weights = weights,
         .state = state,
         .ranks = target.ranks,
-        .step_keys = step_keys,
         .dtype = dtype,
+        .hidden = spec.hidden,
+        .max_positions = spec.max_positions,
         .kv_dtype = info.kv_dtype,
         .kv_dtype_demanded = fp8_kv_demanded,
         .window_limits = config.kv_cache.max_attention_window,
         .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
         .max_drafts = target.max_drafts,
-        .wants_mtp = method == DraftMethod::kMtp,
         .adapter_targets = &info.adapter_targets,
         .placement = target.placement,
         .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3,
         .replayed_routes = config.replayed_routes};
-    Network network = family.build(model, Scope(context));
+    context.experts = declare_expert_output(spec, info, state);
+    Network network(Scope(context), spec, method == DraftMethod::kMtp);
     info.kv_dtype = context.kv_dtype;
     info.reads_wide_spans = context.reads_wide_spans;
-    info.logged_layers = std::move(context.logged_layers);
+    info.outputs.written = std::move(context.written);
     return network;
   };
   StateLayout trial_state = target.state;
   Network network = build(trial_state);
   const auto replayed = static_cast<int>(config.replayed_routes.size());
-  require(replayed == 0 || (network.routes.layers > 0 && replayed == 1) ||
-              replayed == network.routes.layers,
-          "the routing to replay has {} layers, and the model has {} with experts", replayed,
-          network.routes.layers);
-  info.vocab_size = network.vocabulary.size();
-  info.layers = static_cast<int>(network.blocks.size());
-  info.hidden = network.vocabulary.hidden();
-  info.max_positions = network.max_positions;
+  require(
+      replayed == 0 || (info.expert_layers > 0 && replayed == 1) || replayed == info.expert_layers,
+      "the routing to replay has {} layers, and the model has {} with experts", replayed,
+      info.expert_layers);
   info.end_tokens = model.end_tokens(info.vocab_size);
   info.weight_bytes = weights.bytes();
   model.require_known_overrides();
@@ -188,9 +148,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     network = build(target.state);
     memory = weights.finish(target.stream);
   }
-  info.routes = network.routes;
-  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory),
-                                       std::move(step_keys));
+  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory));
 }
 
 }  // namespace

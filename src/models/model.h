@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "device/device.h"
-#include "kernels/moe/route_log.h"
 #include "layers/residual.h"
 #include "layers/step.h"
 #include "lora/target.h"
+#include "plan/output_layout.h"
 #include "plan/sampling_settings.h"
 #include "plan/state_layout.h"
 #include "tokenmill/config.h"
@@ -28,8 +28,9 @@ struct ModelInfo {
   DType kv_dtype = DType::kBF16;
   std::string quantization{};
   std::int64_t weight_bytes = 0;
-  RouteLog routes{};
-  std::vector<int> logged_layers{};  // of that log: those that this stage writes
+  int expert_layers = 0;
+  int experts_per_token = 0;
+  OutputLayout outputs{};
   std::vector<AdapterTarget> adapter_targets{};
   bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
 };
@@ -43,7 +44,13 @@ class Model {
   virtual const Network& network() const = 0;  // for drafters, which share parts of it
 
   virtual Residual embed(Step& step) const = 0;
-  virtual void run_layers(Step& step, Residual& x, int first, int end) const = 0;
+  // `wanted` is as in `Block`.
+  virtual void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const = 0;
+  Residual run_whole(Step& step) const {
+    Residual x = embed(step);
+    for (int layer = 0; layer < info().layers; ++layer) run_layer(step, x, layer, {});
+    return x;
+  }
   // logits[i], FP32, is made from row `rows[i]` of x; -1 marks padding.
   virtual void head(Step& step, const Residual& x, const std::int32_t* rows,
                     const Matrix& logits) const = 0;

@@ -24,15 +24,15 @@ StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
   return limits;
 }
 
-void StepLimits::allow_routes(int ids, int longest) {
+void StepLimits::allow_outputs(int words, int longest) {
   constexpr int kBacklogWords = 1 << 22;  // 16 MiB per step
-  route_ids = ids;
-  route_backlog = ids > 0 ? std::min(longest, kBacklogWords / route_words()) : 0;
+  output_words = words;
+  output_backlog = words > 0 ? std::min(longest, kBacklogWords / output_words) : 0;
 }
 
 int StepLimits::result_words() const {
   return slots * SpanRecord::kWords + logit_rows * RowFormat{.top = kMaxTopLogprobs}.words(vocab) +
-         returned_rows * vocab + (rows + route_backlog) * route_words();
+         returned_rows * vocab + (rows + output_backlog) * output_words;
 }
 
 }  // namespace tokenmill

@@ -31,15 +31,15 @@ struct Span {
   std::int32_t first_logit = 0;
   std::int32_t first_mask = -1;  // one mask per sampled row, if it is constrained
   std::int32_t record = 0;
-  // Unless negative, its record ends with the routed experts of this many positions before its own,
-  // and of its own.
-  std::int32_t route_backlog = -1;
+  // Unless negative, its record ends with the `OutputLayout` entries of this many positions before
+  // its own, and of its own.
+  std::int32_t output_backlog = -1;
   std::int32_t draft_end = 0;  // a drafter may write its own state at positions below this
   // Per kind, the index in `StepPlan::pages` that block 0 would have.
   std::int32_t table[kMaxStateKinds] = {};
 
   constexpr int row_record(int row, int vocab) const;
-  constexpr int route_record(int vocab) const { return row_record(scored + sampled, vocab); }
+  constexpr int output_record(int vocab) const { return row_record(scored + sampled, vocab); }
 };
 
 struct SpanRecord {
@@ -131,13 +131,12 @@ struct StepLimits {
   int table_entries = 0;
   int upload_list_words = 0;
   int heap_words = 0;
-  int route_ids = 0;      // routed experts per position; two share a word
-  int route_backlog = 0;  // of all spans together
+  int output_words = 0;    // per position
+  int output_backlog = 0;  // of all spans together
 
   // `longest` is the most tokens in a sequence.
   static StepLimits derive(int vocab, int slots, int rows, int longest, const SlabLayout& layout);
-  void allow_routes(int ids, int longest);
-  int route_words() const { return (route_ids + 1) / 2; }
+  void allow_outputs(int words, int longest);
   int result_words() const;
 };
 

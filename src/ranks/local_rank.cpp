@@ -77,8 +77,9 @@ ModelReport LocalRank::load() {
                      .dtype = about.dtype,
                      .kv_dtype = about.kv_dtype,
                      .quantization = about.quantization,
-                     .routes = about.routes,
-                     .logged_layers = about.logged_layers,
+                     .expert_layers = about.expert_layers,
+                     .experts_per_token = about.experts_per_token,
+                     .outputs = about.outputs,
                      .state = {state.page_tokens(), state.lookahead(), state.kinds()},
                      .ranks = {{this_host_name(), getpid(), about.weight_bytes}}};
   if (drafter_ != nullptr) {

@@ -37,13 +37,13 @@ enum class StepCommand : std::uint8_t {
 
 // It is empty unless the rank is its stage's first.
 struct StepReport {
-  // From the last stage; from the others only if the plan asks for routed experts.
+  // From the last stage; from the others only if the plan asks for the model's outputs.
   std::vector<std::int32_t> records{};
   std::vector<KernelTime> kernel_times{};
 };
 
-inline bool reports_routes(const StepPlan& plan) {
-  return std::ranges::any_of(plan.spans, [](const Span& span) { return span.route_backlog >= 0; });
+inline bool reports_outputs(const StepPlan& plan) {
+  return std::ranges::any_of(plan.spans, [](const Span& span) { return span.output_backlog >= 0; });
 }
 
 // Under `Tag::kAdapterCheck`, and under `kAdapterRead`, where it is given its number.
@@ -78,9 +78,11 @@ TM_WIRE_MEMBERS(AdapterWeights, config, tensors)
 TM_WIRE_MEMBERS(AdapterTensor, shape, values)
 TM_WIRE_MEMBERS(KernelTime, name, calls, seconds, bytes, flops)
 TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note, profile)
+TM_WIRE_MEMBERS(OutputLayout, outputs, state, written)
+TM_WIRE_MEMBERS(OutputLayout::Output, name, range)
 TM_WIRE_MEMBERS(StateNeeds, page_tokens, lookahead, kinds)
 TM_WIRE_MEMBERS(ModelReport, architecture, vocab_size, max_positions, end_tokens, dtype, kv_dtype,
-                quantization, routes, logged_layers, drafter, state, ranks)
+                quantization, expert_layers, experts_per_token, outputs, drafter, state, ranks)
 TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
 TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
                 relaxed)

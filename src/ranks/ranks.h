@@ -63,8 +63,9 @@ struct ModelReport {
   DType dtype = DType::kBF16;
   DType kv_dtype = DType::kBF16;
   std::string quantization{};
-  RouteLog routes{};
-  std::vector<int> logged_layers{};
+  int expert_layers = 0;
+  int experts_per_token = 0;
+  OutputLayout outputs{};
   std::optional<DrafterTraits> drafter{};  // if one runs on the device
   StateNeeds state{};
   std::vector<EngineInfo::Rank> ranks{};

@@ -72,19 +72,18 @@ ModelReport RemoteRanks::load() {
     } else {
       all = model;
     }
-    if (rank++ % stage_ranks_ == 0) logged_layers_.push_back(model.logged_layers);
+    if (rank++ % stage_ranks_ == 0) written_.push_back(model.outputs.written);
     const auto own = answer.read<AdapterRoom>();
     room = {std::max(room.page_bytes, own.page_bytes), std::max(room.most_pages, own.most_pages),
             std::min(room.free_bytes, own.free_bytes)};
   }
-  routes_ = all->routes;
   adapters_ = std::make_unique<RemoteAdapters>(channel_, room);
   return *all;
 }
 
 void RemoteRanks::prepare(const StateNeeds& state, const RunnerSetup& setup) {
   ask(to_wire(adapters_->capacity(), state, setup));
-  runner_ = std::make_unique<RemoteRunner>(*channel_, setup, routes_, logged_layers_);
+  runner_ = std::make_unique<RemoteRunner>(*channel_, setup, written_);
 }
 
 std::int64_t RemoteRanks::free_bytes() {

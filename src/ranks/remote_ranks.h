@@ -38,8 +38,7 @@ class RemoteRanks final : public Ranks {
   std::shared_ptr<Channel> channel_;
   std::optional<RankWatch> watch_;
   DeviceReport device_;
-  RouteLog routes_;
-  std::vector<std::vector<int>> logged_layers_;  // per stage
+  std::vector<std::vector<ByteRange>> written_;  // per stage, as in `OutputLayout`
   std::unique_ptr<RemoteAdapters> adapters_;
   std::unique_ptr<RemoteRunner> runner_;
   bool serving_ = false;

@@ -2,15 +2,15 @@
 
 namespace tokenmill {
 
-RemoteRunner::RemoteRunner(Channel& channel, const RunnerSetup& setup, const RouteLog& routes,
-                           std::vector<std::vector<int>> logged_layers)
+RemoteRunner::RemoteRunner(Channel& channel, const RunnerSetup& setup,
+                           std::vector<std::vector<ByteRange>> written)
     : channel_(channel),
       vocab_(setup.limits.vocab),
       buckets_(setup.graphs, setup.limits),
-      routes_(routes),
-      logged_layers_(std::move(logged_layers)),
+      output_words_(setup.limits.output_words),
+      written_(std::move(written)),
       ranks_(channel.ranks()),
-      stage_ranks_(ranks_ / static_cast<int>(logged_layers_.size())),
+      stage_ranks_(ranks_ / static_cast<int>(written_.size())),
       last_stage_(ranks_ - stage_ranks_),
       flights_(setup.depth) {}
 
@@ -29,10 +29,10 @@ void RemoteRunner::launch(unsigned phases) {
 
 void RemoteRunner::end(const StepPlan& plan, int ticket) {
   send(0, ranks_, to_wire(StepCommand::kEnd, ticket));
-  std::vector<Span>& routed = flights_[ticket].routed;
-  routed.clear();
-  std::ranges::copy_if(plan.spans, std::back_inserter(routed),
-                       [](const Span& span) { return span.route_backlog >= 0; });
+  std::vector<Span>& reporting = flights_[ticket].reporting;
+  reporting.clear();
+  std::ranges::copy_if(plan.spans, std::back_inserter(reporting),
+                       [](const Span& span) { return span.output_backlog >= 0; });
 }
 
 // For all ranks, because a commit hands on pages that each of them must have finished with.
@@ -45,23 +45,22 @@ const std::int32_t* RemoteRunner::wait(int ticket) {
     if (rank == last_stage_) {
       flight.records = std::move(report.records);
     } else if (!report.records.empty()) {
-      add_routes(flight, rank / stage_ranks_, report.records);
+      add_outputs(flight, rank / stage_ranks_, report.records);
     }
   }
   return flight.records.data();
 }
 
-// Each stage knows the choices of its own layers.
-void RemoteRunner::add_routes(Flight& flight, int stage,
-                              const std::vector<std::int32_t>& records) const {
-  const std::size_t layer_bytes = routes_.choices * sizeof(std::int16_t);
-  for (const Span& span : flight.routed) {
-    for (int position = 0; position < span.route_backlog + span.tokens; ++position) {
-      const int entry = span.route_record(vocab_) + position * routes_.words();
+// Each stage knows the outputs of its own layers.
+void RemoteRunner::add_outputs(Flight& flight, int stage,
+                               const std::vector<std::int32_t>& records) const {
+  for (const Span& span : flight.reporting) {
+    for (int position = 0; position < span.output_backlog + span.tokens; ++position) {
+      const int entry = span.output_record(vocab_) + position * output_words_;
       auto* to = reinterpret_cast<std::byte*>(&flight.records[entry]);
       const auto* from = reinterpret_cast<const std::byte*>(&records[entry]);
-      for (const int layer : logged_layers_[stage]) {
-        std::memcpy(to + layer * layer_bytes, from + layer * layer_bytes, layer_bytes);
+      for (const auto [offset, bytes] : written_[stage]) {
+        std::memcpy(to + offset, from + offset, bytes);
       }
     }
   }

@@ -7,9 +7,9 @@ namespace tokenmill {
 // Has every rank run the same plans. Only `wait` and `read_logits` wait for them.
 class RemoteRunner final : public StepRunner {
  public:
-  // `logged_layers` has `ModelInfo`'s for each stage.
-  RemoteRunner(Channel& channel, const RunnerSetup& setup, const RouteLog& routes,
-               std::vector<std::vector<int>> logged_layers);
+  // `written` has `OutputLayout`'s for each stage.
+  RemoteRunner(Channel& channel, const RunnerSetup& setup,
+               std::vector<std::vector<ByteRange>> written);
 
   void begin(const StepPlan& plan, int ticket) override;
   void launch(unsigned phases) override;
@@ -25,19 +25,19 @@ class RemoteRunner final : public StepRunner {
 
  private:
   struct Flight {
-    std::vector<Span> routed{};  // the spans that ask for routed experts
+    std::vector<Span> reporting{};  // the spans that ask for the model's outputs
     std::vector<std::int32_t> records{};
   };
 
   // To the ranks from `first` up to `end`.
   void send(int first, int end, const Bytes& message);
-  void add_routes(Flight& flight, int stage, const std::vector<std::int32_t>& records) const;
+  void add_outputs(Flight& flight, int stage, const std::vector<std::int32_t>& records) const;
 
   Channel& channel_;
   int vocab_;
   ShapeBuckets buckets_;
-  RouteLog routes_;
-  std::vector<std::vector<int>> logged_layers_;
+  int output_words_;
+  std::vector<std::vector<ByteRange>> written_;
   int ranks_;
   int stage_ranks_;
   int last_stage_;               // its first rank

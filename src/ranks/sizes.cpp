@@ -76,7 +76,7 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   require(settled.pipeline <= whole.layers,
           "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
           settled.pipeline, whole.layers, whole.layers);
-  const bool has_experts = whole.routes.layers > 0;
+  const bool has_experts = whole.expert_layers > 0;
   require(has_experts || settled.experts.value_or(1) == 1,
           "moe_expert_parallel_size is {}, and a {} has no routed experts; use "
           "tensor_parallel_size alone",

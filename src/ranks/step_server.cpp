@@ -26,7 +26,7 @@ void StepServer::obey(StepCommand command, WireReader& message) {
     case StepCommand::kEnd: {
       const auto ticket = message.read<int>();
       runner_.end(plan_, ticket);
-      const bool wanted = role_.reports && (role_.samples || reports_routes(plan_));
+      const bool wanted = role_.reports && (role_.samples || reports_outputs(plan_));
       reported_words_[ticket] = wanted ? plan_.totals.result_words : 0;
       if (role_.synchronous) report(ticket);
       return;

@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "kernels/gemm/gemv.h"
-#include "kernels/moe/report_routes.h"
 #include "runner/stage.h"
 #include "runner/upload.h"
 
@@ -154,9 +153,10 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
   const RowChoice wanted{shape.lora_rank_groups == 0 ? memory_.logit_sources : nullptr,
                          shape.logit_rows};
   const auto [x, features] = run_stage(model, step, parts_.stages, setup_.aux_layers, wanted);
-  const RouteLog& log = model.info().routes;
+  const OutputLayout& outputs = model.info().outputs;
+  const ReportOutputs report{memory_, batch, {outputs.state, 4 * outputs.words()}};
   if (!samples()) {
-    if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
+    if (report.entries.present()) step.run(report);
     return step.arena().peak_bytes();
   }
   if (shape.logit_rows > 0) model.head(step, x, memory_.logit_sources, logits);
@@ -175,7 +175,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
         .relaxed = parts_.drafter != nullptr ? parts_.drafter->traits().relaxed : RelaxedRule{}});
   }
   step.run(AcceptTokens{memory_, batch});
-  if (log.layers > 0) step.run(ReportRoutes{memory_, batch, log});
+  if (report.entries.present()) step.run(report);
 
   step.set_dry_run((phases & kDraft) == 0);
   step.set_adapters({}, 0);  // drafters guess without them

@@ -2,23 +2,15 @@
 
 #include <algorithm>
 
-#include "kernels/draft/draft.h"
-
 namespace tokenmill {
 namespace {
 
-// These take matrices without gaps, as a hidden size that is a multiple of 8 gives.
-void receive_rows(Step& step, Communicator& stages, const Matrix& rows) {
-  step.communicate("receive", rows.bytes(), [&](Stream& stream) {
-    stages.receive(rows.data, rows.bytes(), stages.rank() - 1, stream);
-  });
-}
-
-void send_rows(Step& step, Communicator& stages, const Matrix& rows) {
-  step.communicate("send", rows.bytes(), [&](Stream& stream) {
-    stages.send(rows.data, rows.bytes(), stages.rank() + 1, stream);
-  });
-}
+// Rows that cross from one stage to the next, at any boundary past `from_layer`.
+// They have no gaps, as a hidden size that is a multiple of 8 gives.
+struct Carry {
+  Matrix rows;
+  int from_layer;
+};
 
 }  // namespace
 
@@ -28,42 +20,46 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
   const Placement place{stages.rank(), stages.size()};
   const int first = place.first_layer(about.layers);
   const int end = place.end_layer(about.layers);
-  const int rows = step.batch().rows;
-  const auto reads_before = [&](int layer) {
-    return !aux_layers.empty() && std::ranges::min(aux_layers) < layer;
+  const auto keep = [&](std::int64_t parts) {
+    return step.keep(step.batch().rows, parts * about.hidden, about.dtype);
   };
+  const Matrix features = aux_layers.empty() ? Matrix{} : keep(std::ssize(aux_layers));
+  std::vector<Carry> carries{{place.is_first() ? Matrix{} : keep(1), 0}};  // the residual
+  if (features.present()) carries.push_back({features, std::ranges::min(aux_layers)});
 
-  Residual x =
-      place.is_first() ? model.embed(step) : Residual{step.keep(rows, about.hidden, about.dtype)};
-  Matrix features;
-  if (!aux_layers.empty())
-    features = step.keep(rows, std::ssize(aux_layers) * about.hidden, about.dtype);
-  if (!place.is_first()) receive_rows(step, stages, x.sum);
-  if (reads_before(first)) receive_rows(step, stages, features);
-
-  const auto tap_at = [&](int layer) {
-    for (std::int64_t aux = 0; aux < std::ssize(aux_layers); ++aux) {
-      if (aux_layers[aux] != layer) continue;
-      step.run(
-          CopyResidual{x.sum, x.pending, features.col_range(aux * about.hidden, about.hidden)});
+  for (const Carry& carry : carries) {
+    if (carry.from_layer >= first) continue;
+    step.communicate("receive", carry.rows.bytes(), [&](Stream& stream) {
+      stages.receive(carry.rows.data, carry.rows.bytes(), stages.rank() - 1, stream);
+    });
+  }
+  Residual x = place.is_first() ? model.embed(step) : Residual(carries.front().rows);
+  const auto capture = [&](int layer) {
+    for (std::int64_t i = 0; i < std::ssize(aux_layers); ++i) {
+      if (aux_layers[i] == layer)
+        x.copy_to(step, features.col_range(i * about.hidden, about.hidden));
     }
   };
   // The last layer may drop no row that a drafter reads.
-  if (std::ranges::count(aux_layers, about.layers) == 0) x.wanted = wanted;
+  const bool drops = std::ranges::count(aux_layers, about.layers) == 0;
   for (int layer = first; layer < end; ++layer) {
-    tap_at(layer);
-    model.run_layers(step, x, layer, layer + 1);
+    capture(layer);
+    model.run_layer(step, x, layer, drops && layer + 1 == about.layers ? wanted : RowChoice{});
   }
   if (place.is_last()) {
-    tap_at(end);
+    capture(end);
     return {x, features};
   }
 
   // Rounded as the next norm would round it, so where a model is cut changes no bit.
-  const Matrix whole = step.scratch(rows, about.hidden, about.dtype);
-  step.run(CopyResidual{x.sum, x.pending, whole});
-  send_rows(step, stages, whole);
-  if (reads_before(end)) send_rows(step, stages, features);
+  carries.front().rows = step.scratch(step.batch().rows, about.hidden, about.dtype);
+  x.copy_to(step, carries.front().rows);
+  for (const Carry& carry : carries) {
+    if (carry.from_layer >= end) continue;
+    step.communicate("send", carry.rows.bytes(), [&](Stream& stream) {
+      stages.send(carry.rows.data, carry.rows.bytes(), stages.rank() + 1, stream);
+    });
+  }
   return {x, features};
 }
 

@@ -12,7 +12,7 @@ constexpr int kMaxPoolEntriesPerStep = 8192;
 
 }  // namespace
 
-std::int32_t DraftPool::scope_of(const std::string& salt) {
+std::int32_t DraftPool::cache_namespace(const std::string& salt) {
   if (const auto known = scopes_.find(salt); known != scopes_.end()) return known->second;
   // A forgotten salt starts afresh, and only loses what it had in the pool.
   if (scopes_.size() >= kMaxPoolScopes) scopes_.clear();

@@ -14,7 +14,7 @@ namespace tokenmill {
 class DraftPool {
  public:
   // Different salts never get the same scope.
-  std::int32_t scope_of(const std::string& salt);
+  std::int32_t cache_namespace(const std::string& salt);
   void add(std::int32_t scope, std::span<const std::int32_t> tokens);
   // Moves what waits into the plan, as far as its lists may grow to `list_words`.
   void send(StepPlan& plan, int list_words);

@@ -25,7 +25,7 @@ StepPlan Scheduler::plan(TimePoint now) {
     for (const auto& [request, error] : adapter_waits_.failures) fail(request, error);
     if (!plan.empty()) {
       ++in_flight_;
-      gap_bound_.planned(now);
+      pacing_.planned(now);
     }
     if (in_flight_ > 0 || requests_.empty()) return plan;
     if (freed || !adapter_waits_.failures.empty()) continue;
@@ -71,8 +71,8 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   const int room = pipelined ? generation_room() : 0;
   // Otherwise the number of sequences is not that of the rows.
   const bool row_each = drafts <= 0 && !pipelined && !read_prompts_;
-  rota_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
-  std::vector<Sequence*> resting;
+  trimming_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
+  std::vector<Sequence*> skipping;
   std::vector<Sequence*> wide;
   int demand = 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
@@ -87,15 +87,16 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
       fair_share_.note_prompt(*sequence->state);
     } else if (fair_share_.limits(*sequence->state)) {
       wide.push_back(sequence);
-    } else if (rota_.rests(i)) {
-      resting.push_back(sequence);
+    } else if (trimming_.skips(i)) {
+      skipping.push_back(sequence);
     } else if (!pipelined || (sequence->in_flight == 0 && std::ssize(plan.spans) < room)) {
       builder.add_generation(*sequence, drafts);
     }
   }
-  for (Sequence* sequence : resting) {
-    if (!rota_.fills_tiles(plan.totals.rows)) builder.add_generation(*sequence, drafts);
+  for (Sequence* sequence : skipping) {
+    if (!trimming_.fills_tiles(plan.totals.rows)) builder.add_generation(*sequence, drafts);
   }
+  if (!skipping.empty() && trimming_.fills_tiles(plan.totals.rows)) ++policy_counts_.trimmed;
   fair_share_.divide(static_cast<int>(plan.spans.size()));
   fair_share_.take_turns(wide, [&](Sequence& sequence) {
     const int rows = plan.totals.rows;
@@ -106,14 +107,19 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   return demand;
 }
 
-void Scheduler::limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const {
+void Scheduler::limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) {
+  const auto limit = [&](int rows, std::int64_t& count) {
+    if (rows < builder.rows_left()) ++count;
+    builder.leave_rows(rows);
+  };
   const int generating = plan.totals.rows;
-  if (const auto rows = pace_.prompt_rows(std::ssize(requests_), generating))
-    builder.leave_rows(*rows);
+  if (const auto rows = pacing_.rows_under_load(std::ssize(requests_), generating)) {
+    limit(*rows, policy_counts_.paced_under_load);
+  }
   if (queue_.empty() && next_.empty() && !read_prompts_) return;  // as a rule, no prompt is left
   const auto streams = [&](const Span& span) { return by_slot_[span.slot]->state->streaming; };
-  if (const auto rows = gap_bound_.prompt_rows(generating)) {
-    if (std::ranges::any_of(plan.spans, streams)) builder.leave_rows(*rows);
+  if (const auto rows = pacing_.rows_beside_streams(generating)) {
+    if (std::ranges::any_of(plan.spans, streams)) limit(*rows, policy_counts_.paced_beside_streams);
   }
 }
 
@@ -235,7 +241,7 @@ bool Scheduler::adapter_is_ready(RequestState& state) {
 
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if
 // reuse is off.
-std::string Scheduler::scope_of(const RequestState& state) const {
+std::string Scheduler::cache_namespace(const RequestState& state) const {
   if (setup_.cache.block_reuse) return state.adapter_digest + "salt " + state.request.cache.salt;
   return state.sequences.size() > 1 ? text("request {}", state.id) : "";
 }
@@ -245,15 +251,16 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   // Once a request finds no room for its lists, none behind it takes any, so room will come.
   const bool needs_heap = state.has_long_lists() && state.slots == 0;
   if (needs_heap && awaits_lists_) return Admission::kAwaitsLists;
-  const CacheClient client{.scope = sequence.minimal_pages ? "" : scope_of(state),
+  const CacheClient client{.scope = sequence.minimal_pages ? "" : cache_namespace(state),
                            .params = &state.request.cache,
                            .prompt_length = state.prompt_length(),
                            .max_positions = sequence.max_length - 1,
                            .minimal_pages = sequence.minimal_pages};
   const auto known = static_cast<int>(sequence.tokens.size());
   int reusable = state.scores(sequence) ? state.scored : known - 1;
-  const bool reports_routes = sequence.route_backlog >= 0;
-  if (reports_routes) reusable = std::min(reusable, sequence.routed + setup_.limits.route_backlog);
+  const bool reports_outputs = sequence.output_backlog >= 0;
+  if (reports_outputs)
+    reusable = std::min(reusable, sequence.outputs_taken + setup_.limits.output_backlog);
   PrefixMatch match = cache_.find(client.scope, sequence.tokens, reusable);
   if (match.promised) return Admission::kAwaitsPrefix;
   if (needs_heap) {
@@ -287,7 +294,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   sequence.needs_setup = true;
   sequence.fed = known;
   sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;
-  if (reports_routes) sequence.route_backlog = std::max(match.tokens - sequence.routed, 0);
+  if (reports_outputs) sequence.output_backlog = std::max(match.tokens - sequence.outputs_taken, 0);
   if (!state.metrics.first_scheduled) {
     state.metrics.first_scheduled = now;
     state.metrics.cached_tokens = match.tokens;

@@ -81,22 +81,23 @@ std::uint64_t filter_bit(Token token) { return std::uint64_t{1} << (token & 63);
 
 }  // namespace
 
-void Sequence::add_routes(const std::int32_t* record, int first, const StepLimits& limits) {
-  std::vector<std::int16_t>& ids = news.routed_experts;
-  for (; routed < computed; ++routed) {
-    ids.resize(ids.size() + limits.route_ids);
-    std::memcpy(&ids[ids.size() - limits.route_ids],
-                record + (routed - first) * limits.route_words(),
-                limits.route_ids * sizeof(std::int16_t));
+void Sequence::add_outputs(const std::int32_t* record, int first, const StepLimits& limits) {
+  for (; outputs_taken < computed; ++outputs_taken) {
+    const std::span entry(record + (outputs_taken - first) * limits.output_words,
+                          limits.output_words);
+    for (const auto& [range, append] : state->outputs) {
+      append(news, std::as_bytes(entry).subspan(range.offset, range.bytes));
+    }
   }
 }
 
-RequestState::RequestState(Request valid, int max_seq_len)
+RequestState::RequestState(Request valid, int max_seq_len, std::vector<WantedOutput> wanted)
     : streaming(valid.output.streaming),
       wants_scores(valid.output.prompt_logprobs || valid.output.context_logits),
       request(std::move(valid)),
       settings(settings_of(request, max_seq_len)),
       lists(lists_of(request, settings)),
+      outputs(std::move(wanted)),
       sequences(request.best_of.value_or(request.n)),
       open(static_cast<int>(sequences.size())) {
   request.sampling = SamplingParams{};  // all in `settings` and `lists` now
@@ -113,7 +114,7 @@ RequestState::RequestState(Request valid, int max_seq_len)
     sequence.processed = request.logits_processor || request.use_batched_logits_processor;
     sequence.format = {static_cast<std::int16_t>(sums_logprobs ? output.logprobs.value_or(0) : -1),
                        static_cast<std::int16_t>(output.generation_logits)};
-    if (output.routed_experts) sequence.route_backlog = 0;
+    if (!outputs.empty()) sequence.output_backlog = 0;
     if (sums_logprobs) sequence.news.cumulative_logprob = 0;
   }
 }

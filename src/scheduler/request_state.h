@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "plan/output_layout.h"
 #include "plan/plan.h"
 #include "tokenmill/response.h"
 
@@ -14,6 +15,13 @@ namespace tokenmill {
 
 struct Adapter;
 struct RequestState;
+
+// One of the model's outputs, and how a token's bytes of it join a choice.
+struct WantedOutput {
+  using Append = void (*)(ChoiceOutput&, std::span<const std::byte>);
+  ByteRange range{};
+  Append append = nullptr;
+};
 
 // A sequence's next mask, made between its steps. Its thread owns the rest until `ready` is set.
 struct BackgroundMask {
@@ -50,8 +58,8 @@ struct alignas(64) Sequence {
   int planned_most = 0;
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
-  // Cached positions whose routed experts its next span must fetch; -1 if it reports none.
-  int route_backlog = -1;
+  // Cached positions whose outputs its next span must fetch; -1 if it reports none.
+  int output_backlog = -1;
   bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves
   bool retried = false;  // after that it was recomputed, and takes no drafts
   std::int16_t adapter = -1;  // its slot on the device
@@ -63,7 +71,7 @@ struct alignas(64) Sequence {
   bool batched = false;        // it waits for its prefix as part of the running static batch
   std::int64_t last_turn = 0;  // see `FairShare`
   int reported = 0;            // output tokens that responses have carried
-  int routed = 0;              // positions whose experts it has reported, or holds as news
+  int outputs_taken = 0;       // positions whose outputs it has reported, or holds as news
   ChoiceOutput news;           // all else since the last response
   std::unique_ptr<Constraint> constraint;
   int constrained = 0;                   // output tokens that the constraint has moved past
@@ -73,13 +81,13 @@ struct alignas(64) Sequence {
   bool awaits_mask() const { return slow_masks && !(next_mask && next_mask->ready); }
   bool feeding() const { return planned_least < fed; }
   // Takes what is new of a record that starts at position `first` and is valid up to `computed`.
-  void add_routes(const std::int32_t* record, int first, const StepLimits& limits);
+  void add_outputs(const std::int32_t* record, int first, const StepLimits& limits);
 };
 
 // An accepted request: its sequences, and what they have produced.
 struct RequestState {
   // The request's end tokens include the checkpoint's.
-  RequestState(Request valid, int max_seq_len);
+  RequestState(Request valid, int max_seq_len, std::vector<WantedOutput> wanted = {});
   RequestState(const RequestState&) = delete;
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
@@ -114,6 +122,7 @@ struct RequestState {
   // Long lists are on the device once, while any choice has a slot.
   ListRef long_lists;
   bool long_lists_uploaded = false;
+  std::vector<WantedOutput> outputs;
   std::vector<Sequence> sequences;
   int open;           // sequences that have not ended
   int slots = 0;      // that its sequences hold

@@ -17,21 +17,20 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
       by_slot_(setup.limits.slots),
       free_slots_(setup.limits.slots),
       draft_policy_(setup.drafts, setup.draft_rule),
-      pace_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
-            setup.limits.slots),
-      gap_bound_(setup.pace_unit),
-      rota_(setup.tile_rows),
+      pacing_(setup.pace_unit, cache_.store().capacity() / cache_.block_cost() * page_tokens_,
+              setup.limits.slots),
+      trimming_(setup.tile_rows),
       fair_share_(setup.fair_rows && setup.policies.capacity != CapacityPolicy::kStaticBatch) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::submit(std::unique_ptr<RequestState> state) {
   if (setup_.draft_pool)
-    state->settings.pool_scope = draft_pool_.scope_of(state->request.cache.salt);
+    state->settings.pool_scope = draft_pool_.cache_namespace(state->request.cache.salt);
   queue_.push(*state);
   fair_share_.note_prompt(*state);
-  pace_.add_request(state->prompt_length(),
-                    state->sequences.front().max_length - state->prompt_length());
+  pacing_.add_request(state->prompt_length(),
+                      state->sequences.front().max_length - state->prompt_length());
   ++totals_.queued_requests;
   const RequestId id = state->id;
   requests_.emplace(id, std::move(state));
@@ -75,8 +74,8 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
     cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
     if (setup_.draft_pool) draft_pool_.add(sequence.state->settings.pool_scope, sequence.tokens);
     const int prompt = sequence.state->prompt_length();
-    pace_.add_reply(static_cast<int>(sequence.tokens.size()) - prompt,
-                    sequence.max_length - prompt);
+    pacing_.add_reply(static_cast<int>(sequence.tokens.size()) - prompt,
+                      sequence.max_length - prompt);
   } else if (!sequence.tokens.empty()) {
     next_.remove(&sequence);
   }
@@ -96,7 +95,7 @@ void Scheduler::report(RequestState& state) {
 }
 
 void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePoint now) {
-  gap_bound_.committed(plan, now);
+  pacing_.committed(plan, now);
   --in_flight_;
   cache_.store().finish_transfers(plan);
   for (const PageCopy& copy : plan.copies) {
@@ -157,9 +156,9 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     sequence.computed += span.tokens;
     totals_.prompt_tokens += span.tokens;
   }
-  if (span.route_backlog >= 0) {
-    sequence.add_routes(results + span.route_record(vocab), start - span.route_backlog,
-                        setup_.limits);
+  if (span.output_backlog >= 0) {
+    sequence.add_outputs(results + span.output_record(vocab), start - span.output_backlog,
+                         setup_.limits);
   }
   cache_.advance(span.slot, sequence.tokens, sequence.computed);
   if (span.sampled == 0) return;
@@ -227,7 +226,7 @@ void Scheduler::settle() {
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
     if (std::exchange(sequence->spoiled, false)) {
-      cache_.forget(scope_of(*sequence->state), sequence->tokens);
+      cache_.forget(cache_namespace(*sequence->state), sequence->tokens);
     }
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
@@ -252,7 +251,7 @@ void Scheduler::settle() {
   if (leaving_ > 0) std::erase_if(holders_, leaves);
   for (RequestState* state : spent) {
     if (!setup_.cache.block_reuse && state->sequences.size() > 1) {
-      PrefixNode* root = cache_.store().tree().find_root(scope_of(*state));
+      PrefixNode* root = cache_.store().tree().find_root(cache_namespace(*state));
       if (root != nullptr) cache_.store().drop_unheld(root);
     }
     if (state->adapter) setup_.adapters->release(std::move(state->adapter), state->holds_adapter);

@@ -7,11 +7,10 @@
 #include "cache/state_cache.h"
 #include "scheduler/draft_pool.h"
 #include "scheduler/list_heap.h"
+#include "scheduler/policies/batch_trimming.h"
 #include "scheduler/policies/draft_policy.h"
 #include "scheduler/policies/fair_share.h"
-#include "scheduler/policies/gap_bound.h"
-#include "scheduler/policies/pace.h"
-#include "scheduler/policies/rota.h"
+#include "scheduler/policies/pacing.h"
 #include "scheduler/request_state.h"
 #include "scheduler/step_builder.h"
 #include "scheduler/waiting_queue.h"
@@ -35,8 +34,8 @@ struct SchedulerSetup {
   // If positive, a sequence generates in one step at a time, and a step takes one of this many
   // equal shares of those that do, so that each stage of a pipeline has a step to run.
   int microbatches = 0;
-  int pace_unit = 0;       // see `Pace` and `GapBound`
-  int tile_rows = 0;       // see `Rota`
+  int pace_unit = 0;       // see `Pacing`
+  int tile_rows = 0;       // see `BatchTrimming`
   bool fair_rows = false;  // see `FairShare`
 };
 
@@ -68,6 +67,13 @@ class Scheduler {
   std::vector<Response> take_responses();
   std::vector<KvCacheEvent> take_events() { return cache_.store().take_events(); }
   Statistics statistics() const;
+  // Steps that the policies have made smaller.
+  struct PolicyCounts {
+    std::int64_t paced_under_load = 0;
+    std::int64_t paced_beside_streams = 0;
+    std::int64_t trimmed = 0;
+  };
+  const PolicyCounts& policy_counts() const { return policy_counts_; }
   // Throws unless every page, slot and list is accounted for.
   void audit() const;
 
@@ -89,14 +95,14 @@ class Scheduler {
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   bool adapter_is_ready(RequestState& state);
   int generation_room() const;
-  void limit_prompt_rows(StepBuilder& builder, const StepPlan& plan) const;
+  void limit_prompt_rows(StepBuilder& builder, const StepPlan& plan);
   int demand_of(const Sequence& sequence) const;
   int draft_room() const;
   void plan_drafting(StepPlan& plan);
   void add_chunks(StepBuilder& builder);
   void preempt_for(const std::vector<Sequence*>& starved);
   void unblock();
-  std::string scope_of(const RequestState& state) const;
+  std::string cache_namespace(const RequestState& state) const;
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
@@ -126,10 +132,10 @@ class Scheduler {
   std::vector<Response> responses_;
   Statistics totals_;
   DraftPolicy draft_policy_;
-  Pace pace_;
-  GapBound gap_bound_;
-  Rota rota_;
+  Pacing pacing_;
+  BatchTrimming trimming_;
   FairShare fair_share_;
+  PolicyCounts policy_counts_;
   bool read_prompts_ = false;  // the last plan did
   DraftPool draft_pool_;
   // What the last admission found.

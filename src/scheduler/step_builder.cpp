@@ -83,7 +83,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
       std::ssize(plan_.lists) + words_to_upload(state) > limits_.upload_list_words) {
     return;
   }
-  if (route_backlog_ + sequence.route_backlog > limits_.route_backlog) return;
+  if (output_backlog_ + sequence.output_backlog > limits_.output_backlog) return;
   Span span{.start = sequence.planned_least,
             .scored_format = state.scored_format(),
             .sampled_format = state.first_format(sequence)};
@@ -159,11 +159,11 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   span.first_logit = totals.logit_rows;
   totals.logit_rows += span.scored + span.sampled;
   span.record = totals.result_words;
-  totals.result_words = span.route_record(limits_.vocab);
-  if (sequence.route_backlog >= 0) {
-    span.route_backlog = std::exchange(sequence.route_backlog, 0);
-    route_backlog_ += span.route_backlog;
-    totals.result_words += (span.route_backlog + span.tokens) * limits_.route_words();
+  totals.result_words = span.output_record(limits_.vocab);
+  if (sequence.output_backlog >= 0) {
+    span.output_backlog = std::exchange(sequence.output_backlog, 0);
+    output_backlog_ += span.output_backlog;
+    totals.result_words += (span.output_backlog + span.tokens) * limits_.output_words;
   }
   if (span.sampled > 0 && sequence.masked) {
     span.first_mask = std::exchange(totals.mask_rows, totals.mask_rows + span.sampled);

@@ -56,7 +56,7 @@ class StepBuilder {
   int rows_;
   int returned_rows_ = 0;
   int table_entries_ = 0;
-  int route_backlog_ = 0;
+  int output_backlog_ = 0;
   bool awaits_masks_ = false;
   std::vector<Sequence*> starved_;
 };

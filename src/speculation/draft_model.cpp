@@ -16,7 +16,7 @@ class ModelDrafter final : public Drafter {
   void propose(Step& step, const DraftInputs& in) const override {
     {
       const Step::Pass pass(step, step.batch());
-      forward(step);
+      model_->run_whole(step);
     }
     if (in.drafts == 0) return;
     const DraftRows rows = keep_draft_rows(step, model_->info().max_positions);
@@ -25,18 +25,12 @@ class ModelDrafter final : public Drafter {
     for (int depth = 0; depth < in.drafts; ++depth) {
       const Step::Pass pass(step, batch_of_draft_rows(step.batch(), rows));
       // Each row is its own span.
-      model_->head(step, forward(step), rows.row_spans, logits);
+      model_->head(step, model_->run_whole(step), rows.row_spans, logits);
       step.run(PickDrafts{in.memory, rows, logits});
     }
   }
 
  private:
-  Residual forward(Step& step) const {
-    Residual x = model_->embed(step);
-    model_->run_layers(step, x, 0, model_->info().layers);
-    return x;
-  }
-
   std::unique_ptr<Model> model_;
 };
 

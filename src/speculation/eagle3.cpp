@@ -4,13 +4,15 @@
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
 #include "kernels/pointwise/convert.h"
-#include "models/families/moe_decoder.h"
+#include "models/network.h"
 #include "speculation/drafters.h"
 #include "speculation/eagle3_config.h"
 #include "speculation/head.h"
 
 namespace tokenmill {
 namespace {
+
+constexpr const char* kFirstLayer = "midlayer|layers.0";
 
 Linear load_wide_linear(const Scope& scope, const Slice& outputs, std::int64_t inputs,
                         const char* label) {
@@ -21,78 +23,70 @@ Linear load_wide_linear(const Scope& scope, const Slice& outputs, std::int64_t i
 
 OutputHead load_draft_head(const Scope& scope, const Eagle3Config& config) {
   return {scope, config.draft_vocab,
-          load_wide_linear(scope, scope.share(config.draft_vocab), config.decoder.norm.size,
+          load_wide_linear(scope, scope.share(config.draft_vocab), config.decoder.hidden,
                            "gemm draft head")};
-}
-
-AttentionConfig joined_attention(const DecoderConfig& c) {
-  AttentionConfig attention = c.attention_of(0);
-  attention.inputs = 2 * c.norm.size;
-  attention.input_norms = {"input_layernorm", "hidden_norm"};
-  return attention;
 }
 
 // Absent if the head shares the target's.
 std::optional<Embedding> load_own_embedding(const Eagle3Config& config, const Scope& scope) {
-  const std::string name = scope.path() + ".weight";
-  const VocabularyConfig& shape = config.decoder.vocabulary;
-  if (shape.norm.size == config.target_hidden && scope.context().weights.find(name) == nullptr) {
+  const DecoderConfig& c = config.decoder;
+  if (c.hidden == config.target_hidden && !scope.context().weights.stores(scope.path())) {
     return std::nullopt;
   }
-  return Embedding(scope, name, shape.size, shape.norm.size);
+  return Embedding(scope, scope.path() + ".weight", c.vocab, c.hidden);
 }
 
 struct Eagle3Layers {
-  Eagle3Layers(const Eagle3Config& config, const Scope& root, const Scope& first)
+  Eagle3Layers(const Eagle3Config& config, const DecoderConfig& c, const Scope& root)
       : embedding(load_own_embedding(config, root / "embed_tokens")),
-        fc(load_wide_linear(root / "fc", Slice::whole(config.decoder.norm.size),
+        fc(load_wide_linear(root / "fc", Slice::whole(c.hidden),
                             std::ssize(config.aux_layers) * config.target_hidden,
                             "gemm draft input")),
-        rotary(root, config.decoder.rope),
-        token_norm(first / "input_layernorm", config.decoder.norm),
-        state_norm(first / "hidden_norm", config.decoder.norm),
-        attention(first / "self_attn", joined_attention(config.decoder), rotary, 0),
-        mlp_norm(first / "post_attention_layernorm", config.decoder.norm),
-        mlp(first / "mlp", config.decoder.mlp),
-        norm(root / "norm", config.decoder.norm),
+        token_norm(root / kFirstLayer, c.norm.named("input_layernorm"), c.hidden),
+        state_norm(root / kFirstLayer, c.norm.named("hidden_norm"), c.hidden),
+        norm(root, c.norm.named("norm"), c.hidden),
         head(load_draft_head(root / "lm_head", config)) {
-    const DecoderConfig& c = config.decoder;
-    const auto aux_layers = static_cast<int>(config.aux_layers.size());
+    const auto parts = static_cast<int>(config.aux_layers.size());
     if (config.norm_before_fc) {
-      feature_norms.emplace_back(root / "input_norm",
-                                 NormConfig{aux_layers * config.target_hidden, c.norm.epsilon});
+      feature_norms.emplace_back(root, c.norm.named("input_norm"), parts * config.target_hidden);
     }
-    for (int aux = 0; config.fc_norm && aux < aux_layers; ++aux) {
-      feature_norms.emplace_back(root / "fc_norm" / aux,
-                                 NormConfig{config.target_hidden, c.norm.epsilon});
+    for (int part = 0; config.fc_norm && part < parts; ++part) {
+      feature_norms.emplace_back(root, c.norm.named(text("fc_norm.{}", part)),
+                                 config.target_hidden);
     }
+    AttentionSpec joined = c.attention_of(0);
+    joined.input_norms = {c.norm.named("input_layernorm"), c.norm.named("hidden_norm")};
+    LayerSpec first = c.layer(joined, c.mlp);
+    first.front().before.reset();
+    blocks.emplace_back(root / kFirstLayer, first, 0);
     for (int layer = 1; layer < c.layers; ++layer) {
-      const Scope s = root / "layers" / layer;
-      further.emplace_back(
-          new DecoderBlock(c, s, Attention(s / "self_attn", c.attention_of(layer), rotary, layer),
-                           GatedMlp(s / "mlp", c.mlp)));
+      blocks.emplace_back(root / "layers" / layer, c.layer(c.attention_of(layer), c.mlp), layer);
     }
   }
 
   std::optional<Embedding> embedding;
-  std::vector<RmsNorm> feature_norms;  // each over an equal part of the features
+  std::vector<Norm> feature_norms;  // each over an equal part of the features
   Linear fc;
-  Rotary rotary;
-  RmsNorm token_norm;
-  RmsNorm state_norm;
-  Attention attention;
-  RmsNorm mlp_norm;
-  GatedMlp mlp;
-  std::vector<std::unique_ptr<Block>> further;
-  RmsNorm norm;
+  Norm token_norm;
+  Norm state_norm;
+  std::vector<Block> blocks;
+  Norm norm;
   OutputHead head;
 };
+
+// What it cannot state itself, it has from the model that it drafts for.
+Eagle3Layers build_head(const Eagle3Config& config, const ModelInfo& model, BuildContext context) {
+  context.dtype = model.dtype;
+  context.hidden = config.decoder.hidden;
+  context.max_positions = model.max_positions;  // its own are only those it was trained on
+  context.kv_dtype = model.kv_dtype;
+  return {config, config.decoder, Scope(context)};
+}
 
 // What the layers point into.
 struct Eagle3Memory {
   Buffer weights{};
   Buffer tokens{};
-  std::set<std::string> step_keys{};
 };
 
 class Eagle3Drafter final : public HeadDrafter {
@@ -107,7 +101,7 @@ class Eagle3Drafter final : public HeadDrafter {
 
  private:
   Output output() const override {
-    return {layers_.norm, layers_.head, config_.decoder.norm.size, config_.norm_output,
+    return {layers_.norm, layers_.head, config_.decoder.hidden, config_.norm_output,
             memory_.tokens.data<Token>()};
   }
 
@@ -118,8 +112,8 @@ class Eagle3Drafter final : public HeadDrafter {
         parts > 0 ? step.scratch(features.rows, features.cols, features.dtype) : features;
     for (std::int64_t part = 0; part < parts; ++part) {
       const std::int64_t width = features.cols / parts;
-      layers_.feature_norms[part].write(step, {features.col_range(part * width, width)},
-                                        input.col_range(part * width, width));
+      layers_.feature_norms[part](step, features.col_range(part * width, width),
+                                  {input.col_range(part * width, width)});
     }
     const Matrix state = step.keep(features.rows, layers_.fc.outputs(), features.dtype);
     layers_.fc(step, {input}, state);
@@ -131,16 +125,15 @@ class Eagle3Drafter final : public HeadDrafter {
     if (config_.norm_before_residual) {
       step.run(Convert{.in = {joined.col_range(state.cols, state.cols)}, .out = {state}});
     }
-    Residual x{state};
-    x += layers_.attention(step, layers_.state_norm(x), joined);
-    x += layers_.mlp(step, layers_.mlp_norm(x));
-    for (const std::unique_ptr<Block>& block : layers_.further) (*block)(step, x);
+    Residual x(state);
+    layers_.blocks.front()(step, x, {}, joined);
+    for (const Block& block : std::span(layers_.blocks).subspan(1)) block(step, x);
     return x;
   }
 
   void fill_cache(Step& step, const Matrix& state) const override {
-    if (layers_.further.empty()) {
-      layers_.attention.cache(step, attention_input(step, state));
+    if (layers_.blocks.size() == 1) {
+      layers_.blocks.front().fill_cache(step, attention_input(step, state));
     } else {
       run_layers(step, state);
     }
@@ -151,7 +144,7 @@ class Eagle3Drafter final : public HeadDrafter {
   }
 
   Matrix embed(Step& step) const {
-    return layers_.embedding ? (*layers_.embedding)(step) : target_.embed(step).sum;
+    return layers_.embedding ? (*layers_.embedding)(step) : target_.embed_tokens(step);
   }
 
   Eagle3Config config_;
@@ -175,16 +168,7 @@ void dry_load_eagle3(const EngineConfig& config, const ModelInfo& model,
   WeightLoader weights(file, {.dummy = true, .quantize = config.quantization == Quantization::kFp8},
                        *cpu);
   StateLayout state(config.kv_cache.tokens_per_block);
-  std::set<std::string> step_keys;
-  BuildContext context{.weights = weights,
-                       .state = state,
-                       .ranks = ranks,
-                       .step_keys = step_keys,
-                       .dtype = model.dtype,
-                       .kv_dtype = model.kv_dtype};
-  const Scope root(context);
-  const Eagle3Layers layers(Eagle3Config(file, model, config.speculation.eagle3_layers), root,
-                            root / "midlayer");
+  build_head({file, model, config.speculation.eagle3_layers}, model, {weights, state, ranks});
 }
 
 std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& model,
@@ -198,20 +182,16 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
                         .read = read_head_tensors},
                        target.device);
   const std::vector<Token> tokens = read_draft_tokens(weights, head);
-  const std::string first =
-      weights.find("layers.0.hidden_norm.weight") != nullptr ? "layers.0" : "midlayer";
-  head.decoder.attention.head_norms |= weights.find(first + ".self_attn.q_norm.weight") != nullptr;
+  if (weights.stores(stored_path(weights, "", kFirstLayer) + ".self_attn.q_norm")) {
+    head.decoder.attention.head_norms = head.decoder.norm;
+  }
   Eagle3Memory memory;
   const auto build = [&](StateLayout& state) {
-    BuildContext context{.weights = weights,
-                         .state = state,
-                         .ranks = target.ranks,
-                         .step_keys = memory.step_keys,
-                         .dtype = about.dtype,
-                         .kv_dtype = about.kv_dtype,
-                         .window_limits = config.kv_cache.max_attention_window};
-    const Scope root(context);
-    return Eagle3Layers(head, root, root / first);
+    return build_head(head, about,
+                      {.weights = weights,
+                       .state = state,
+                       .ranks = target.ranks,
+                       .window_limits = config.kv_cache.max_attention_window});
   };
   StateLayout trial_state = target.state;
   const std::optional<Embedding> dry_run = build(trial_state).embedding;

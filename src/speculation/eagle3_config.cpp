@@ -72,14 +72,14 @@ ModelConfig read_eagle3_file(const std::string& folder) {
 Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
                            const std::vector<int>& layers)
     : decoder(config, layer_defaults(config)),
-      draft_vocab(config.size("draft_vocab_size", decoder.vocabulary.size)),
+      draft_vocab(config.size("draft_vocab_size", decoder.vocab)),
       target_hidden(model.hidden),
       aux_layers(read_aux_layers(config, layers, model.layers)),
       norm_before_residual(config["norm_before_residual"].flag_or(false)),
       norm_before_fc(config["norm_before_fc"].flag_or(false)),
       fc_norm(config["fc_norm"].flag_or(false)),
       norm_output(config["norm_output"].flag_or(false)) {
-  if (decoder.vocabulary.size != model.vocab_size) {
+  if (decoder.vocab != model.vocab_size) {
     config["vocab_size"].refuse(text(
         "the model that it drafts for has {}, so use that model's own head", model.vocab_size));
   }
@@ -91,15 +91,14 @@ Eagle3Config::Eagle3Config(const ModelConfig& config, const ModelInfo& model,
              target_hidden));
   }
   if (norm_before_fc && fc_norm) config["fc_norm"].refuse("it cannot go with norm_before_fc");
-  // Its stated positions are only those it was trained on.
-  decoder.rope.max_positions = model.max_positions;
   decoder.read_windows(config,
                        config["layer_types"].present() && config["sliding_window"].present());
   decoder.attention.qkv_bias = decoder.attention.output_bias =
       config["attention_bias"].flag_or(false);
   // Flat configs may name Qwen3 for a Llama layer, so there the stored tensors decide.
-  decoder.attention.head_norms =
-      has_qwen3_layer(config) && config["transformer_layer_config"].present();
+  if (has_qwen3_layer(config) && config["transformer_layer_config"].present()) {
+    decoder.attention.head_norms = decoder.norm;
+  }
   decoder.mlp.bias = config["mlp_bias"].flag_or(false);
 }
 
@@ -119,9 +118,9 @@ std::vector<Token> read_draft_tokens(WeightLoader& weights, const Eagle3Config& 
   for (Token& token : tokens) {
     std::int64_t offset = words[token];
     if (wide) std::memcpy(&offset, &words[2 * token], sizeof(offset));
-    require<CheckpointError>(offset >= -token && offset < config.decoder.vocabulary.size - token,
+    require<CheckpointError>(offset >= -token && offset < config.decoder.vocab - token,
                              "{}: d2t moves draft token {} by {}, out of the vocabulary of {}",
-                             path, token, offset, config.decoder.vocabulary.size);
+                             path, token, offset, config.decoder.vocab);
     token += static_cast<Token>(offset);
   }
   return tokens;

@@ -29,12 +29,12 @@ void HeadDrafter::propose(Step& step, const DraftInputs& in) const {
   for (int depth = 0; depth < in.drafts; ++depth) {
     const bool first = depth == 0;
     const Step::Pass pass(step, first ? shifted : batch_of_draft_rows(shifted, rows));
-    const Residual x = run_layers(step, first ? first_state(step, in.features) : state);
-    const Matrix normed = step.scratch(x.sum.rows, out.hidden, dtype);
-    out.norm.write(step, x, normed);
+    Residual x = run_layers(step, first ? first_state(step, in.features) : state);
+    const Matrix normed = step.scratch(step.batch().rows, out.hidden, dtype);
+    x.normalise(step, out.norm, {normed});
     // After the first pass, each row is its own span.
     const std::int32_t* sources = first ? begin.sources : rows.row_spans;
-    const Matrix& fed_back = out.feeds_norm_back ? normed : x.sum;
+    const Matrix& fed_back = out.feeds_norm_back ? normed : x.settled(step);
     if (depth + 1 < in.drafts && fed_back.data != state.data) {
       step.run(Embed{fed_back, sources, state}, "gather rows");
     }
@@ -45,11 +45,11 @@ void HeadDrafter::propose(Step& step, const DraftInputs& in) const {
   }
 }
 
-Matrix join_norms(Step& step, const RmsNorm& token_norm, const Matrix& tokens,
-                  const RmsNorm& state_norm, const Matrix& state) {
+Matrix join_norms(Step& step, const Norm& token_norm, const Matrix& tokens, const Norm& state_norm,
+                  const Matrix& state) {
   const Matrix joined = step.scratch(state.rows, tokens.cols + state.cols, state.dtype);
-  token_norm.write(step, {tokens}, joined.col_range(0, tokens.cols));
-  state_norm.write(step, {state}, joined.col_range(tokens.cols, state.cols));
+  token_norm(step, tokens, {joined.col_range(0, tokens.cols)});
+  state_norm(step, state, {joined.col_range(tokens.cols, state.cols)});
   return joined;
 }
 

@@ -17,7 +17,7 @@ class HeadDrafter : public Drafter {
 
  protected:
   struct Output {
-    const RmsNorm& norm;
+    const Norm& norm;
     const OutputHead& logits;
     int hidden = 0;
     bool feeds_norm_back = false;          // otherwise the stream before the norm
@@ -34,7 +34,7 @@ class HeadDrafter : public Drafter {
 };
 
 // Scratch with both norms side by side, the tokens' first.
-Matrix join_norms(Step& step, const RmsNorm& token_norm, const Matrix& tokens,
-                  const RmsNorm& state_norm, const Matrix& state);
+Matrix join_norms(Step& step, const Norm& token_norm, const Matrix& tokens, const Norm& state_norm,
+                  const Matrix& state);
 
 }  // namespace tokenmill

@@ -24,15 +24,16 @@ class MtpDrafter final : public HeadDrafter {
 
   Matrix first_state(Step& step, const Matrix& features) const override {
     const Matrix state = step.keep(features.rows, features.cols, features.dtype);
-    vocabulary_.norm().write(step, {features}, state);
+    vocabulary_.norm()(step, features, {state});
     return state;
   }
 
   Residual run_layers(Step& step, const Matrix& state) const override {
-    Residual x = vocabulary_.embed(step);
+    const Matrix rows = vocabulary_.embed_tokens(step);
     module_.projection(
-        step, {join_norms(step, module_.token_norm, x.sum, module_.state_norm, state)}, x.sum);
-    (*module_.block)(step, x);
+        step, {join_norms(step, module_.token_norm, rows, module_.state_norm, state)}, rows);
+    Residual x(rows);
+    module_.block(step, x);
     return x;
   }
 
@@ -57,7 +58,7 @@ std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const
                                           StateLayout& state) {
   const ModelInfo& about = model.info();
   require<CheckpointError>(
-      model.network().mtp != nullptr,
+      model.network().mtp.has_value(),
       "MTP needs a checkpoint of DeepSeek-V3, GLM-4.5, Qwen3-Next, Qwen3.5 or Nemotron-3 that has "
       "a multi-token prediction module, and this is a {} without one; use another draft method",
       about.architecture);

@@ -70,11 +70,11 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
   }
   const float factor = rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale;
   for (int i = 0; i < rule.choices; ++i) weights[i] *= factor;
-  if (op.log.layers == 0) return;
+  if (!op.log.present()) return;
   std::int16_t* entry =
-      op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
+      op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
   for (int i = 0; i < rule.choices; ++i) {
-    entry[op.log_layer * rule.choices + i] = static_cast<std::int16_t>(chosen[i]);
+    entry[i] = static_cast<std::int16_t>(chosen[i]);
   }
 }
 

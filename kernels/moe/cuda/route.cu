@@ -55,8 +55,9 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   const float* logits = op.logits.at<float>(row);
   const int cache_index = op.batch.cache_index[row];
   std::int16_t* entry = nullptr;
-  if (cache_index >= 0 && op.log.layers > 0) {
-    entry = op.log.entry(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
+  if (cache_index >= 0 && op.log.present()) {
+    entry =
+        op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
   }
   // The look-ups above need only the batch, which is final before any layer starts.
   asm volatile("" : "+l"(entry));
@@ -78,7 +79,7 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   if (lane >= rule.choices) return;
   op.routes.chosen[pair] = own;
   op.routes.weights[pair] = weight;
-  if (entry != nullptr) entry[op.log_layer * rule.choices + lane] = static_cast<std::int16_t>(own);
+  if (entry != nullptr) entry[lane] = static_cast<std::int16_t>(own);
 }
 
 // The sum of `value` over the threads before this one, and in `total` over all. Call it once.

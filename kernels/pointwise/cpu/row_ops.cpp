@@ -76,7 +76,7 @@ void run_cpu(const Embed& op, ThreadPool& /*pool*/) {
   validate(op);
   const std::int64_t bytes = op.out.cols * size_of(op.out.dtype);
   for (std::int64_t row = 0; row < op.out.rows; ++row) {
-    if (op.ids[row] < 0) {
+    if (op.ids[row] < 0 || op.ids[row] >= op.table.rows) {
       std::memset(op.out.at(row), 0, bytes);
     } else {
       std::memcpy(op.out.at(row), op.table.at(op.ids[row]), bytes);

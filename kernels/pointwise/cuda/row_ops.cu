@@ -172,7 +172,7 @@ __global__ void embed_kernel(const Embed op) {
   auto* destination = op.out.at<uint4>(blockIdx.x);
   const std::int64_t count = op.out.cols * size_of(op.out.dtype) / sizeof(uint4);
   for (std::int64_t i = threadIdx.x; i < count; i += blockDim.x)
-    destination[i] = id < 0 ? uint4{} : source[i];
+    destination[i] = id < 0 || id >= op.table.rows ? uint4{} : source[i];
 }
 
 __global__ void fill_random_kernel(const FillRandom op) {

@@ -14,4 +14,8 @@ void run_cpu(const ReportDrafts& op, ThreadPool& /*pool*/) {
   for (int index = 0; index < op.batch.span_count; ++index) report_span_drafts(op.memory, index);
 }
 
+void run_cpu(const ReportOutputs& op, ThreadPool& /*pool*/) {
+  for (int index = 0; index < op.batch.span_count; ++index) report_span_outputs(op, index, {});
+}
+
 }  // namespace tokenmill

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/step/step_logic.h"
 
@@ -25,6 +27,13 @@ LaunchShape thread_per_span(const Batch& batch) {
   return {.blocks = dim3(ceil_div(batch.span_count, kSpansPerBlock)), .threads = kSpansPerBlock};
 }
 
+// The blocks along y share a span.
+__global__ void report_outputs_kernel(const __grid_constant__ ReportOutputs op) {
+  report_span_outputs(op, blockIdx.x,
+                      {static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x),
+                       static_cast<int>(gridDim.y * blockDim.x)});
+}
+
 }  // namespace
 
 void run_cuda(const PrepareStep& op, CudaStream& stream) {
@@ -39,6 +48,12 @@ void run_cuda(const AcceptTokens& op, CudaStream& stream) {
 
 void run_cuda(const ReportDrafts& op, CudaStream& stream) {
   launch(report_drafts_kernel, thread_per_span(op.batch), stream, op.memory);
+}
+
+void run_cuda(const ReportOutputs& op, CudaStream& stream) {
+  const int spans = op.batch.span_count;
+  const int sharers = std::clamp(2 * stream.gpu().sms / std::max(spans, 1), 1, 64);
+  launch(report_outputs_kernel, {.blocks = dim3(spans, sharers), .threads = 256}, stream, op);
 }
 
 }  // namespace tokenmill

@@ -14,25 +14,32 @@ namespace {
 // Makes dummy attention sharp enough to pick out tokens, so that context and position matter.
 constexpr float kDummyQkvGain = 1.5F;
 
-AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole, int layer,
-                             int max_positions) {
+AttentionShape shape_on_rank(const Scope& scope, const AttentionShape& whole) {
   return {.heads = scope.own_heads(whole.heads, "attention"),
           .kv_heads = static_cast<int>(scope.share_heads(whole.kv_heads, 1).count),
           .head_dim = whole.head_dim,
-          .visibility = {scope.limited_window(whole.visibility.window, layer, max_positions)}};
+          .visibility = {scope.limited_window(whole.visibility.window)}};
 }
 
-LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
-  const AttentionShape& shape = config.shape;
+// Queries, keys and values.
+LinearSpec plain_qkv_spec(const Scope& scope, const AttentionSpec& attention) {
+  const AttentionShape& shape = attention.shape;
   const Slice kv = scope.share_heads(shape.kv_heads, shape.head_dim);
-  LinearSpec spec{
-      .parts = {{(scope / "q_proj").path(), scope.share_heads(shape.heads, shape.head_dim)},
-                {(scope / "k_proj").path(), kv},
-                {(scope / "v_proj").path(), kv}},
-      .inputs = Slice::whole(config.inputs > 0 ? config.inputs : config.hidden),
-      .bias = config.qkv_bias,
-      .dummy_gain = kDummyQkvGain};
-  if (!config.gated) return spec;
+  const auto inputs = std::max<std::int64_t>(std::ssize(attention.input_norms), 1);
+  return {.parts = scope.linear_parts(
+              {{attention.names.queries, scope.share_heads(shape.heads, shape.head_dim)},
+               {attention.names.keys, kv},
+               {attention.names.values, kv}},
+              attention.transposed),
+          .inputs = Slice::whole(inputs * scope.context().hidden),
+          .bias = attention.qkv_bias,
+          .dummy_gain = kDummyQkvGain};
+}
+
+LinearSpec qkv_spec(const Scope& scope, const AttentionSpec& attention) {
+  const AttentionShape& shape = attention.shape;
+  LinearSpec spec = plain_qkv_spec(scope, attention);
+  if (!attention.gated) return spec;
   // The gates move from between the queries to after the values.
   const LinearPart both = spec.parts.front();
   const Slice& own = both.outputs;
@@ -46,8 +53,9 @@ LinearSpec qkv_spec(const Scope& scope, const AttentionConfig& config) {
   return spec;
 }
 
-KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
-                         const AttentionShape& shape, const Rotary& rotary) {
+KvCache declare_kv_cache(const Scope& parent, const AttentionSpec& spec,
+                         const AttentionShape& shape) {
+  const Scope scope = parent / spec.name;
   BuildContext& context = scope.context();
   if (context.kv_dtype == DType::kFp8 && shape.head_dim % 16 != 0) {
     require(!context.kv_dtype_demanded,
@@ -56,14 +64,17 @@ KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
             shape.head_dim);
     context.kv_dtype = context.dtype;
   }
-  const KvSource source{.module = scope.path(),
-                        .outputs = scope.share_heads(config.shape.kv_heads, shape.head_dim),
-                        .inputs = config.inputs > 0 ? config.inputs : config.hidden,
-                        .input_norms = config.input_norms,
-                        .bias = config.qkv_bias,
-                        .head_norms = config.head_norms,
-                        .one_plus = config.one_plus,
-                        .rope_factor = rotary.factor()};
+  const LinearSpec qkv = plain_qkv_spec(scope, spec);
+  KvSource source{.module = scope.path(),
+                  .outputs = qkv.parts[1].outputs,
+                  .inputs = qkv.inputs.total,
+                  .bias = spec.qkv_bias,
+                  .head_norms = spec.head_norms.has_value(),
+                  .rope_factor = spec.rope.factor};
+  for (const NormSpec& norm : spec.input_norms) {
+    source.input_norms.push_back(norm.name);
+    source.one_plus = norm.one_plus;
+  }
   const KvScales scales = find_kv_scales(source, context.kv_dtype == DType::kFp8, context.weights);
   return {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
                                                shape.visibility.window),
@@ -74,27 +85,33 @@ KvCache declare_kv_cache(const Scope& scope, const AttentionConfig& config,
 
 }  // namespace
 
-Attention::Attention(const Scope& scope, const AttentionConfig& config, const Rotary& rotary,
-                     int layer)
-    : shape_(shape_on_rank(scope, config.shape, layer, rotary.max_positions())),
-      rotary_(rotary),
-      qkv_(qkv_spec(scope, config), scope, "gemm qkv"),
-      output_({.parts = {{(scope / "o_proj").path(), Slice::whole(config.hidden)}},
-               .inputs = scope.share_heads(config.shape.heads, config.shape.head_dim),
-               .bias = config.output_bias},
+Attention::Attention(const Scope& parent, const AttentionSpec& spec)
+    : Attention(parent, parent / spec.name, spec) {}
+
+Attention::Attention(const Scope& parent, const Scope& scope, const AttentionSpec& spec)
+    : shape_(shape_on_rank(scope, spec.shape)),
+      rotary_(scope, spec.rope),
+      qkv_(qkv_spec(scope, spec), scope, "gemm qkv"),
+      output_({.parts = scope.linear_parts(
+                   {{spec.names.output, Slice::whole(scope.context().hidden)}}, spec.transposed),
+               .inputs = scope.share_heads(spec.shape.heads, spec.shape.head_dim),
+               .bias = spec.output_bias},
               scope, "gemm output"),
-      epsilon_(config.epsilon),
-      gated_(config.gated),
-      softmax_scale_(config.softmax_scale > 0 ? config.softmax_scale
-                                              : 1 / std::sqrt(static_cast<float>(shape_.head_dim))),
-      cache_(declare_kv_cache(scope, config, shape_, rotary)),
-      plan_key_(scope.step_key(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads,
-                                    shape_.head_dim, cache_.state.kind, name_of(cache_.dtype)))) {
-  if (config.head_norms) {
-    query_norm_ =
-        (scope / "q_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
-    key_norm_ = (scope / "k_norm").vector(shape_.head_dim, {kDummyQkvGain, 0.1F}, config.one_plus);
-  }
+      gated_(spec.gated),
+      softmax_scale_(spec.softmax_scale > 0 ? spec.softmax_scale
+                                            : 1 / std::sqrt(static_cast<float>(shape_.head_dim))),
+      cache_(declare_kv_cache(parent, spec, shape_)),
+      plan_key_(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads, shape_.head_dim,
+                     cache_.state.kind, name_of(cache_.dtype))) {
+  if (!spec.head_norms) return;
+  epsilon_ = spec.head_norms->epsilon;
+  const auto load = [&](const std::string& name) {
+    return Norm(scope, spec.head_norms->named(name), shape_.head_dim, {kDummyQkvGain, 0.1F})
+        .op()
+        .weight;
+  };
+  query_norm_ = load(spec.names.query_norm);
+  key_norm_ = load(spec.names.key_norm);
 }
 
 void* Attention::planned_workspace(Step& step) const {
@@ -124,21 +141,19 @@ bool Attention::project(Step& step, const LinearInput& input, const Matrix& angl
   return false;
 }
 
-void Attention::cache(Step& step, const Matrix& input) const {
+void Attention::fill_cache(Step& step, const Matrix& input) const {
   const Step::Frame frame(step);
   const Matrix angles = rotary_.angles(step);
   project(step, {input}, angles, step.scratch(input.rows, qkv_.outputs(), input.dtype));
 }
 
-Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) const {
-  const Step::Frame frame(step);
+BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
   const Batch& batch = step.batch();
   void* workspace = planned_workspace(step);
   const Matrix angles = rotary_.angles(step);
 
-  const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), x.update(step).dtype);
-  const bool fused =
-      project(step, input.present() ? LinearInput(input) : x.input_of(qkv_, step), angles, qkv);
+  const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), call.out.dtype);
+  const bool fused = project(step, call.input.read_by(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
   const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
                                : output_.piecewise_input(step, batch.rows);
@@ -150,14 +165,14 @@ Matrix Attention::operator()(Step& step, const Normed& x, const Matrix& input) c
                                  .workspace = workspace,
                                  .out = mixed,
                                  .follows_gemm = fused};
-  if (!x.wants_no_rows()) step.run(attention);
+  if (!call.unread) step.run(attention);
   if (gated_) {
     step.run(Pointwise{.formula = Formula::kSigmoidGate,
                        .in = mixed.values,
                        .other = qkv.col_range(qkv.cols - width, width),
                        .out = mixed.values});
   }
-  return x.finish(step, output_, x.narrow(step, mixed));
+  return {&output_, mixed};
 }
 
 }  // namespace tokenmill

@@ -2,35 +2,50 @@
 
 #include "kernels/attention/kv_cache.h"
 #include "layers/attention/rotary.h"
-#include "layers/norm.h"
+#include "layers/branch.h"
 
 namespace tokenmill {
 
-struct AttentionConfig {
-  int hidden = 0;
+class Attention;
+
+// Causal attention with GQA and RoPE.
+struct AttentionSpec {
+  using Layer = Attention;
+  // One module under several names holds their rows in turn.
+  struct Names {
+    std::string queries = "q_proj";
+    std::string keys = "k_proj";
+    std::string values = "v_proj";
+    std::string output = "o_proj";
+    std::string query_norm = "q_norm";
+    std::string key_norm = "k_norm";
+  };
+
+  std::string name = "self_attn";
   AttentionShape shape{};  // over all ranks
+  RopeSpec rope{};
   bool qkv_bias = false;
   bool output_bias = false;
-  bool head_norms = false;  // RMS norms on each query and key head
-  float epsilon = 0;
-  bool one_plus = false;    // those norms multiply by 1 + their stored weights
+  std::optional<NormSpec> head_norms{};  // RMSNorm of each query and key head, named in `names`
   bool gated = false;       // each head of q_proj ends in a gate, whose sigmoid scales its output
   float softmax_scale = 0;  // 0: one over the root of the head size
-  int inputs = 0;           // of the queries, keys and values; 0 is `hidden`
-  std::vector<std::string> input_norms{"input_layernorm"};  // see `KvSource`
+  Names names{};
+  bool transposed = false;  // see `LinearPart`
+  // Those whose outputs it reads side by side, which bound an FP8 cache. `Block` puts its own here.
+  std::vector<NormSpec> input_norms{};
 };
 
-// Causal grouped-query attention with rotary positions. It declares its pages of keys and values.
+// It declares its pages of keys and values.
 class Attention {
  public:
-  Attention(const Scope& scope, const AttentionConfig& config, const Rotary& rotary, int layer);
+  Attention(const Scope& parent, const AttentionSpec& spec);
 
-  // If `input` is present, [rows, inputs], it is read in place of the norm.
-  Matrix operator()(Step& step, const Normed& x, const Matrix& input = {}) const;
+  BranchResult operator()(Step& step, const BranchCall& call) const;
   // Only writes the keys and values.
-  void cache(Step& step, const Matrix& input) const;
+  void fill_cache(Step& step, const Matrix& input) const;
 
  private:
+  Attention(const Scope& parent, const Scope& scope, const AttentionSpec& spec);
   void* planned_workspace(Step& step) const;
   // Returns whether RoPE was part of the GEMM.
   bool project(Step& step, const LinearInput& input, const Matrix& angles, const Matrix& qkv) const;
@@ -41,11 +56,11 @@ class Attention {
   Linear output_;
   Matrix query_norm_;
   Matrix key_norm_;
-  float epsilon_;
+  float epsilon_ = 0;
   bool gated_;
   float softmax_scale_;
   KvCache cache_;
-  const void* plan_key_;
+  std::string plan_key_;
 };
 
 }  // namespace tokenmill

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "kernels/mla/prefill.h"
-#include "kernels/norm/rms_norm.h"
 
 namespace tokenmill {
 namespace {
@@ -14,43 +13,41 @@ constexpr float kDummyQueryGain = 2;
 // The expanded form takes this many positions at a time for 16 heads, and fewer for more: 256 MiB.
 constexpr int kChunkPositions = 32768;
 
-MlaConfig mla_config_on_rank(const Scope& scope, MlaConfig config, int layer, int max_positions) {
-  config.shape.heads = scope.own_heads(config.shape.heads, "attention");
-  config.shape.visibility.window =
-      scope.limited_window(config.shape.visibility.window, layer, max_positions);
-  return config;
+MlaSpec mla_spec_on_rank(const Scope& scope, MlaSpec spec) {
+  spec.shape.heads = scope.own_heads(spec.shape.heads, "attention");
+  spec.shape.visibility.window = scope.limited_window(spec.shape.visibility.window);
+  return spec;
 }
 
-LinearPart query_part(const Scope& scope, const MlaConfig& config) {
-  return {scope.path(),
-          scope.share_heads(config.shape.heads, config.key_dim + config.shape.rope_dim)};
+LinearPart query_part(const Scope& scope, const MlaSpec& spec) {
+  return {scope.path(), scope.share_heads(spec.shape.heads, spec.key_dim + spec.shape.rope_dim)};
 }
 
-LinearSpec mla_input_spec(const Scope& scope, const MlaConfig& config) {
-  LinearPart queries{(scope / "q_a_proj").path(), Slice::whole(config.query_rank)};
-  if (config.query_rank == 0) {
-    queries = query_part(scope / "q_proj", config);
-    require<CheckpointError>(!config.bias, "attention_bias needs a q_lora_rank; use another model");
+LinearSpec mla_input_spec(const Scope& scope, const MlaSpec& spec) {
+  LinearPart queries{(scope / "q_a_proj").path(), Slice::whole(spec.query_rank)};
+  if (spec.query_rank == 0) {
+    queries = query_part(scope / "q_proj", spec);
+    require<CheckpointError>(!spec.bias, "attention_bias needs a q_lora_rank; use another model");
   }
-  return {.parts = {queries,
-                    {(scope / "kv_a_proj_with_mqa").path(), Slice::whole(config.shape.line())}},
-          .inputs = Slice::whole(config.hidden),
-          .bias = config.bias,
-          .dummy_gain = config.query_rank == 0 ? kDummyQueryGain : 1};
+  return {
+      .parts = {queries, {(scope / "kv_a_proj_with_mqa").path(), Slice::whole(spec.shape.line())}},
+      .inputs = Slice::whole(scope.context().hidden),
+      .bias = spec.bias,
+      .dummy_gain = spec.query_rank == 0 ? kDummyQueryGain : 1};
 }
 
-LinearSpec expansion_spec(const Scope& scope, const MlaConfig& config) {
+LinearSpec expansion_spec(const Scope& scope, const MlaSpec& spec) {
   const Scope module = scope / "kv_b_proj";
-  const Slice outputs = module.share_heads(config.shape.heads, config.key_dim + config.value_dim);
+  const Slice outputs = module.share_heads(spec.shape.heads, spec.key_dim + spec.value_dim);
   return {.parts = {{module.path(), outputs}},
-          .inputs = Slice::whole(config.shape.rank),
+          .inputs = Slice::whole(spec.shape.rank),
           .keep_wide = true,
           .always_dequantise = true};
 }
 
-Matrix load_expansion(const Scope& scope, const MlaConfig& config) {
+Matrix load_expansion(const Scope& scope, const MlaSpec& spec) {
   const BuildContext& context = scope.context();
-  return load_linear_weights(expansion_spec(scope, config), context.dtype, context.weights)
+  return load_linear_weights(expansion_spec(scope, spec), context.dtype, context.weights)
       .weight.values();
 }
 
@@ -63,28 +60,27 @@ StateRef declare_latents(BuildContext& context, const MlaShape& shape) {
 
 }  // namespace
 
-Mla::Mla(const Scope& scope, const MlaConfig& config, const Rotary& rotary, int layer)
-    : config_(mla_config_on_rank(scope, config, layer, rotary.max_positions())),
-      rotary_(rotary),
-      input_(mla_input_spec(scope, config), scope, "gemm latent"),
-      latent_norm_((scope / "kv_a_layernorm").vector(config.shape.rank, RmsNorm::kDummyWeight)),
-      expansion_(load_expansion(scope, config)),
-      expansion_adapters_(expansion_spec(scope, config), {expansion_}, scope),
-      output_({.parts = {{(scope / "o_proj").path(), Slice::whole(config.hidden)}},
-               .inputs = scope.share_heads(config.shape.heads, config.value_dim),
-               .bias = config.bias},
+Mla::Mla(const MlaSpec& spec, const Scope& scope)
+    : spec_(mla_spec_on_rank(scope, spec)),
+      rotary_(scope, spec.rope),
+      input_(mla_input_spec(scope, spec), scope, "gemm latent"),
+      latent_norm_(scope, {"kv_a_layernorm", kLatentEpsilon}, spec.shape.rank),
+      expansion_(load_expansion(scope, spec)),
+      expansion_adapters_(expansion_spec(scope, spec), {expansion_}, scope),
+      output_({.parts = {{(scope / "o_proj").path(), Slice::whole(scope.context().hidden)}},
+               .inputs = scope.share_heads(spec.shape.heads, spec.value_dim),
+               .bias = spec.bias},
               scope, "gemm output"),
-      cache_(declare_latents(scope.context(), config_.shape)),
-      can_expand_(config.key_dim == kExpandedKeyDim && config.shape.rope_dim == kExpandedRopeDim &&
-                  config.value_dim == kExpandedValueDim && config_.shape.visibility.window == 0),
-      plan_keys_{scope.step_key(
-                     text("latent {} {}", config_.shape.heads, config_.shape.visibility.window)),
-                 scope.step_key(text("expanded latent {}", config_.shape.heads))} {
+      cache_(declare_latents(scope.context(), spec_.shape)),
+      can_expand_(spec.key_dim == kExpandedKeyDim && spec.shape.rope_dim == kExpandedRopeDim &&
+                  spec.value_dim == kExpandedValueDim && spec_.shape.visibility.window == 0),
+      plan_keys_{text("mla {} {}", spec_.shape.heads, spec_.shape.visibility.window),
+                 text("expanded mla {}", spec_.shape.heads)} {
   scope.context().reads_wide_spans |= can_expand_;
-  if (config.query_rank == 0) return;
-  query_norm_ = (scope / "q_a_layernorm").vector(config.query_rank, RmsNorm::kDummyWeight);
-  query_.emplace(LinearSpec{.parts = {query_part(scope / "q_b_proj", config)},
-                            .inputs = Slice::whole(config.query_rank),
+  if (spec.query_rank == 0) return;
+  query_norm_.emplace(scope, NormSpec{"q_a_layernorm", kLatentEpsilon}, spec.query_rank);
+  query_.emplace(LinearSpec{.parts = {query_part(scope / "q_b_proj", spec)},
+                            .inputs = Slice::whole(spec.query_rank),
                             .dummy_gain = kDummyQueryGain},
                  scope, "gemm query");
 }
@@ -93,8 +89,7 @@ Matrix Mla::project_queries(Step& step, const Matrix& compressed) const {
   if (!query_) return compressed;
   const Matrix projected = step.scratch(compressed.rows, query_->outputs(), compressed.dtype);
   const Operand normed = query_->input(step, compressed.rows);
-  step.run(RmsNormOp{
-      .residual = compressed, .weight = query_norm_, .epsilon = kLatentEpsilon, .out = normed});
+  (*query_norm_)(step, compressed, normed);
   (*query_)(step, normed, projected);
   return projected;
 }
@@ -109,48 +104,48 @@ void Mla::expand(Step& step, const HeadGemm& op, const char* label) const {
                    .heads = op.heads,
                    .wide = keys ? op.out : op.x,
                    .narrow = keys ? op.x : op.out,
-                   .first_output = keys ? 0 : config_.key_dim,
-                   .head_outputs = config_.key_dim + config_.value_dim};
+                   .first_output = keys ? 0 : spec_.key_dim,
+                   .head_outputs = spec_.key_dim + spec_.value_dim};
   if (keys) step.run(adapt);
   step.run(op, label);
   adapt.form = keys ? RowUpdate::Form::kTransposed : RowUpdate::Form::kForward;
   step.run(adapt);
 }
 
-Mla::Queries Mla::make_queries(Step& step, const Normed& x) const {
-  const MlaShape& shape = config_.shape;
+Mla::Queries Mla::make_queries(Step& step, const BranchInput& x) const {
+  const MlaShape& shape = spec_.shape;
   const int rows = step.batch().rows;
   const Matrix absorbed = step.scratch(rows, shape.heads * shape.line(), expansion_.dtype);
   const Matrix angles = rotary_.angles(step);
   const Matrix inputs = step.scratch(rows, input_.outputs(), absorbed.dtype);
   {
     const Step::Frame frame(step);
-    input_(step, x.input_of(input_, step), inputs);
+    input_(step, x.read_by(input_, step), inputs);
   }
   const std::int64_t query_cols = inputs.cols - shape.line();
   const Matrix projected = project_queries(step, inputs.col_range(0, query_cols));
   step.run(CacheLatent{.batch = step.batch(),
                        .shape = shape,
                        .latent = inputs.col_range(query_cols, shape.line()),
-                       .norm = latent_norm_,
+                       .norm = latent_norm_.op().weight,
                        .epsilon = kLatentEpsilon,
                        .projected = projected,
                        .angles = angles,
-                       .interleaved = config_.interleaved,
+                       .interleaved = spec_.interleaved,
                        .queries = absorbed,
                        .cache = cache_});
-  return {{projected.col_range(0, config_.key_dim), projected.cols / shape.heads}, absorbed};
+  return {{projected.col_range(0, spec_.key_dim), projected.cols / shape.heads}, absorbed};
 }
 
 void Mla::attend_absorbed(Step& step, void* plan, const Queries& queries,
                           const Matrix& values) const {
   const Step::Frame frame(step);
-  const MlaShape& shape = config_.shape;
+  const MlaShape& shape = spec_.shape;
   const std::int64_t head_weights = expansion_.rows / shape.heads * shape.rank;
   expand(step,
          HeadGemm{.heads = shape.heads,
                   .x = {queries.plain.first.row_range(0, values.rows), queries.plain.step},
-                  .weight = {expansion_.row_range(0, config_.key_dim), head_weights},
+                  .weight = {expansion_.row_range(0, spec_.key_dim), head_weights},
                   .transposed = true,
                   .out = {queries.absorbed.row_range(0, values.rows).col_range(0, shape.rank),
                           shape.line()}},
@@ -161,24 +156,23 @@ void Mla::attend_absorbed(Step& step, void* plan, const Queries& queries,
       .shape = shape,
       .queries = queries.absorbed,
       .cache = cache_,
-      .softmax_scale = config_.softmax_scale,
+      .softmax_scale = spec_.softmax_scale,
       .partials = step.scratch(AttendAbsorbed::kPartialRows,
                                shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
       .out = mixed,
       .plan = plan});
-  expand(
-      step,
-      HeadGemm{.heads = shape.heads,
-               .x = {mixed.col_range(0, shape.rank), shape.rank},
-               .weight = {expansion_.row_range(config_.key_dim, config_.value_dim), head_weights},
-               .out = {values.col_range(0, config_.value_dim), config_.value_dim}},
-      "expand values");
+  expand(step,
+         HeadGemm{.heads = shape.heads,
+                  .x = {mixed.col_range(0, shape.rank), shape.rank},
+                  .weight = {expansion_.row_range(spec_.key_dim, spec_.value_dim), head_weights},
+                  .out = {values.col_range(0, spec_.value_dim), spec_.value_dim}},
+         "expand values");
 }
 
 void Mla::attend_expanded(Step& step, void* plan, const Queries& queries,
                           const Matrix& values) const {
   const Step::Frame frame(step);
-  const MlaShape& shape = config_.shape;
+  const MlaShape& shape = spec_.shape;
   const Batch& batch = step.batch();
   const int chunk = round_up(kChunkPositions / ceil_div(shape.heads, 16), WideSpans::kAlignment);
   const Matrix log_sums = step.scratch(batch.rows, shape.heads, DType::kF32);
@@ -201,30 +195,29 @@ void Mla::attend_expanded(Step& step, void* plan, const Queries& queries,
         .rotated_queries = {queries.absorbed.col_range(shape.rank, shape.rope_dim), shape.line()},
         .keys_values = keys_values,
         .rotated_keys = lines.col_range(shape.rank, shape.rope_dim),
-        .softmax_scale = config_.softmax_scale,
+        .softmax_scale = spec_.softmax_scale,
         .log_sums = log_sums,
         .out = values});
   }
 }
 
-Matrix Mla::operator()(Step& step, const Normed& x) const {
-  const Step::Frame frame(step);
+BranchResult Mla::operator()(Step& step, const BranchCall& call) const {
   const Batch& batch = step.batch();
   const bool expands = can_expand_ && batch.wide.context > 0 && !expansion_adapters_.active(step) &&
                        prefers_expanded(step.stream());
   void* plan = step.once(plan_keys_[expands ? 1 : 0], [&] {
     void* memory = step.keep_bytes(mla_plan_bytes(batch.rows, step.stream()));
-    step.run(PlanMla{.batch = batch, .shape = config_.shape, .expands = expands, .plan = memory});
+    step.run(PlanMla{.batch = batch, .shape = spec_.shape, .expands = expands, .plan = memory});
     return memory;
   });
-  const Queries queries = make_queries(step, x);
+  const Queries queries = make_queries(step, call.input);
   const Matrix values =
-      step.scratch(batch.rows, config_.shape.heads * config_.value_dim, expansion_.dtype);
+      step.scratch(batch.rows, spec_.shape.heads * spec_.value_dim, expansion_.dtype);
   // First, because it leaves anything in the rows of wide spans.
   const int absorbed_rows = expands ? batch.wide.narrow_rows : batch.rows;
   if (absorbed_rows > 0) attend_absorbed(step, plan, queries, values.row_range(0, absorbed_rows));
   if (expands) attend_expanded(step, plan, queries, values);
-  return x.finish(step, output_, {values});
+  return {&output_, {values}};
 }
 
 }  // namespace tokenmill

@@ -1,142 +1,17 @@
 #include "layers/attention/rotary.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
-
+#include "base/format.h"
 #include "kernels/attention/rope.h"
 
 namespace tokenmill {
-namespace {
 
-constexpr double kFullTurn = 2 * std::numbers::pi;
-
-void extend_positions(RopeConfig& rope, double positions) {
-  rope.max_positions =
-      static_cast<int>(std::clamp<double>(positions, rope.max_positions, kMaxPositions));
+Rotary::Rotary(const Scope& scope, const RopeSpec& spec)
+    : rotated_(2 * std::ssize(spec.frequencies)), factor_(spec.factor) {
+  std::string key = text("rope {} ", factor_);
+  key.append(reinterpret_cast<const char*>(spec.frequencies.data()), rotated_ / 2 * sizeof(float));
+  frequencies_ =
+      scope.shared(key, [&] { return scope.context().weights.upload(spec.frequencies); });
 }
-
-// Slows the pairs that turn less than `low` times in the original context, keeps those that turn
-// more than `high` times, and blends between them.
-void scale_as_llama3(RopeConfig& rope, const Json& scaling, int original) {
-  const auto factor = static_cast<float>(scaling["factor"].positive());
-  const auto low = static_cast<float>(scaling["low_freq_factor"].positive());
-  const auto high = static_cast<float>(scaling["high_freq_factor"].positive());
-  if (high < low) scaling["high_freq_factor"].refuse("it must be at least low_freq_factor");
-  for (float& frequency : rope.frequencies) {
-    const float turns = static_cast<float>(original) / (static_cast<float>(kFullTurn) / frequency);
-    if (turns <= low) {
-      frequency /= factor;
-    } else if (turns < high) {
-      const float kept = (turns - low) / (high - low);
-      frequency = (1 - kept) * frequency / factor + kept * frequency;
-    }
-  }
-}
-
-// The same idea with a blend that is linear in the pair's index, and sharper attention.
-void scale_as_yarn(RopeConfig& rope, const Json& scaling, int original, double theta) {
-  const double factor =
-      scaling["factor"].positive_or(static_cast<double>(rope.max_positions) / original);
-  const auto pairs = static_cast<double>(rope.frequencies.size());
-  const auto pair_that_turns = [&](double turns) {
-    return pairs * std::log(original / (turns * kFullTurn)) / std::log(theta);
-  };
-  double first = pair_that_turns(scaling["beta_fast"].positive_or(32));
-  double last = pair_that_turns(scaling["beta_slow"].positive_or(1));
-  if (scaling["truncate"].flag_or(true)) {
-    first = std::floor(first);
-    last = std::ceil(last);
-  }
-  first = std::max(first, 0.0);
-  last = std::min(last, 2 * pairs - 1);
-  const double ramp = last == first ? 0.001 : last - first;
-  for (std::size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
-    const double slowed = std::clamp((static_cast<double>(pair) - first) / ramp, 0.0, 1.0);
-    rope.frequencies[pair] *= static_cast<float>(1 - slowed + slowed / factor);
-  }
-
-  const auto sharpening = [&](double weight) {
-    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
-  };
-  const double above = scaling["mscale"].positive_or(0);
-  const double below = scaling["mscale_all_dim"].positive_or(0);
-  rope.factor = static_cast<float>(scaling["attention_factor"].positive_or(
-      above > 0 && below > 0 ? sharpening(above) / sharpening(below) : sharpening(1)));
-  extend_positions(rope, original * factor);
-}
-
-int read_rotated_width(const ModelConfig& config, int head_dim, double default_share) {
-  const Json stated = config["partial_rotary_factor"];
-  const double share = stated.positive_or(default_share);
-  if (default_share == 1 && share != 1) {
-    stated.refuse("this family rotates whole heads, so use another model");
-  }
-  const int rotated = share <= 1 ? static_cast<int>(head_dim * share) : 0;
-  if (rotated == 0 || rotated % 8 != 0) {
-    stated.refuse("the rotated part of a head must be a multiple of 8, up to the whole");
-  }
-  return rotated;
-}
-
-void refuse_other_rotations(const ModelConfig& config, bool sections) {
-  const char* advice = "only plain rotation is supported, so use another model";
-  for (const char* key : {"use_mrope", "rope_interleaved"}) {
-    if (config[key].flag_or(false)) config[key].refuse(advice);
-  }
-  for (const char* key : {"mrope_section", "full_attention", "sliding_attention"}) {
-    if (sections && key == std::string_view("mrope_section")) continue;
-    if (config["rope_scaling"][key].present()) config["rope_scaling"][key].refuse(advice);
-  }
-}
-
-}  // namespace
-
-RopeConfig read_rope(const ModelConfig& config, int head_dim, int trained_positions,
-                     const RopeDefaults& defaults) {
-  const int rotated = read_rotated_width(config, head_dim, defaults.rotated_share);
-  refuse_other_rotations(config, defaults.sections);
-  const double theta = config["rope_theta"].positive_or(defaults.theta);
-  if (theta <= 1) config["rope_theta"].refuse("it must be above 1");
-  RopeConfig rope;
-  rope.max_positions =
-      config["max_position_embeddings"].integer_or(trained_positions, 1, kMaxPositions);
-  for (int channel = 0; channel < rotated; channel += 2) {
-    const double exponent = static_cast<float>(channel) / static_cast<float>(rotated);
-    rope.frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
-  }
-
-  const Json scaling = config["rope_scaling"];
-  const Json type = scaling[scaling["rope_type"].present() ? "rope_type" : "type"];
-  const std::string name = type.string_or("default");
-  const char* original_key = "original_max_position_embeddings";
-  const int original = config[original_key].integer_or(
-      scaling[original_key].integer_or(rope.max_positions, 1, kMaxPositions), 1, kMaxPositions);
-  if (name == "linear") {
-    const double factor = scaling["factor"].positive();
-    for (float& frequency : rope.frequencies) frequency /= static_cast<float>(factor);
-    extend_positions(rope, rope.max_positions * factor);
-  } else if (name == "llama3") {
-    scale_as_llama3(rope, scaling, original);
-  } else if (name == "yarn") {
-    scale_as_yarn(rope, scaling, original, theta);
-  } else if (name != "default" || (!type.present() && scaling["factor"].present())) {
-    type.refuse("the RoPE types that are supported are default, linear, llama3 and yarn");
-  }
-  return rope;
-}
-
-RopeConfig no_rope(const ModelConfig& config, int head_dim, int trained_positions) {
-  return {.frequencies = std::vector<float>(head_dim / 2),
-          .max_positions =
-              config["max_position_embeddings"].integer_or(trained_positions, 1, kMaxPositions)};
-}
-
-Rotary::Rotary(const Scope& scope, const RopeConfig& config)
-    : frequencies_(scope.context().weights.upload(config.frequencies)),
-      rotated_(2 * std::ssize(config.frequencies)),
-      factor_(config.factor),
-      max_positions_(config.max_positions) {}
 
 Matrix Rotary::angles(Step& step) const {
   Matrix angles{nullptr, DType::kF32, step.batch().rows, rotated_};

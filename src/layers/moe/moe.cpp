@@ -9,16 +9,16 @@
 namespace tokenmill {
 namespace {
 
-LinearSpec router_spec(const Scope& scope, const MoeConfig& config) {
-  LinearSpec spec{
-      .parts = {{(scope / config.names.router).path(), Slice::whole(config.router.experts)}},
-      .inputs = Slice::whole(config.hidden),
+LinearSpec router_spec(const Scope& scope, const MoeSpec& spec) {
+  LinearSpec linear{
+      .parts = {{(scope / spec.experts.names.router).path(), Slice::whole(spec.router.experts)}},
+      .inputs = Slice::whole(scope.context().hidden),
       .keep_wide = true,
       .always_dequantise = true};
-  if (config.shared_gate) {
-    spec.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
+  if (spec.shared_gate) {
+    linear.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
   }
-  return spec;
+  return linear;
 }
 
 Matrix load_replayed_routes(const Scope& scope, const RouterRule& rule, int layer) {
@@ -34,52 +34,45 @@ Matrix load_replayed_routes(const Scope& scope, const RouterRule& rule, int laye
           DType::kF32, std::ssize(experts) / rule.choices, rule.choices};
 }
 
+ExpertsSpec experts_spec(const Scope& scope, const MoeSpec& moe) {
+  ExpertsSpec experts = moe.experts;
+  experts.experts = moe.router.experts;
+  experts.inputs = moe.latent > 0 ? moe.latent : scope.context().hidden;
+  return experts;
+}
+
 }  // namespace
 
-Moe::Moe(const Scope& scope, const MoeConfig& config, const RouteLog& log, int log_layer)
-    : rule_(config.router),
-      router_(router_spec(scope, config), scope, "gemm router"),
-      experts_(scope,
-               {.experts = rule_.experts,
-                .inputs = config.latent > 0 ? config.latent : config.hidden,
-                .width = config.width,
-                .activation = config.squared_relu ? Activation::kSquaredRelu : Activation::kSilu,
-                .gated = !config.squared_relu,
-                .names = config.names,
-                .stacked = config.stacked}),
-      log_(log),
-      log_layer_(log_layer) {
-  if (log.layers > 0 && !scope.context().weights.skips()) {
-    scope.context().logged_layers.push_back(log_layer);
+Moe::Moe(const MoeSpec& spec, const Scope& scope)
+    : rule_(spec.router),
+      router_(router_spec(scope, spec), scope, "gemm router"),
+      experts_(scope, experts_spec(scope, spec)) {
+  BuildContext& context = scope.context();
+  if (ExpertOutput& output = context.experts; output.next_layer < output.layers) {
+    const int layer = output.next_layer++;
+    const ByteRange own{output.offset + layer * output.layer_bytes, output.layer_bytes};
+    log_ = {output.layout->state, 4 * output.layout->words()};
+    log_.state.offset += own.offset;
+    if (!context.weights.skips()) context.written.push_back(own);
+    replayed_ = load_replayed_routes(scope, rule_, layer);
   }
-  if (config.latent > 0) {
+  if (spec.latent > 0) {
     const auto projection = [&](const char* name, int to, int from) {
       return Linear(
           {.parts = {{(scope / name).path(), Slice::whole(to)}}, .inputs = Slice::whole(from)},
           scope, "gemm expert latent");
     };
-    latent_ = Latent{projection("fc1_latent_proj", config.latent, config.hidden),
-                     projection("fc2_latent_proj", config.hidden, config.latent)};
+    latent_ = Latent{projection("fc1_latent_proj", spec.latent, scope.context().hidden),
+                     projection("fc2_latent_proj", scope.context().hidden, spec.latent)};
   }
-  if (log.layers > 0) replayed_ = load_replayed_routes(scope, rule_, log_layer);
-  if (config.router_bias) {
+  if (spec.router_bias) {
     WeightLoader& weights = scope.context().weights;
     const Matrix bias = weights.allocate(1, rule_.experts, DType::kF32);
     weights.fill_vector((scope / "gate" / "e_score_correction_bias").path(),
                         Slice::whole(rule_.experts), bias, {.deviation = 0.01F});
     if (!replayed_.present()) router_bias_ = bias.at<float>(0);
   }
-  if (config.shared_width == 0) return;
-  const Scope shared = scope / config.shared_name;
-  const MlpConfig mlp{.hidden = config.hidden,
-                      .intermediate = config.shared_width,
-                      .fused = config.shared_fused,
-                      .caller_sums = config.latent == 0};
-  if (config.squared_relu) {
-    shared_relu_.emplace(shared, mlp);
-  } else {
-    shared_.emplace(shared, mlp);
-  }
+  if (spec.shared) shared_.emplace(scope, *spec.shared, /*caller_sums=*/spec.latent == 0);
 }
 
 void Moe::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
@@ -101,17 +94,15 @@ Routes Moe::route(Step& step, const Matrix& logits, const Convert& input) const 
                        .bias = router_bias_,
                        .routes = routes,
                        .log = log_,
-                       .log_layer = log_layer_,
                        .input = input});
   return routes;
 }
 
 Matrix Moe::run_shared(Step& step, const LinearInput& x) const {
-  if (!shared_ && !shared_relu_) return {};
+  if (!shared_) return {};
   const Matrix& in = x.operand.values;
   const Matrix out = step.scratch(in.rows, in.cols, in.dtype);
-  if (shared_) (*shared_)(step, x, out);
-  if (shared_relu_) (*shared_relu_)(step, x, out);
+  (*shared_)(step, x, out);
   return out;
 }
 
@@ -131,12 +122,12 @@ bool Moe::uses_gemv(const Step& step) const {
   return !latent_ && experts_.uses_gemv(step, rule_.choices);
 }
 
-Matrix Moe::run_as_gemv(Step& step, const Normed& x) const {
-  const Step::Frame frame(step);
+BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
   const int rows = step.batch().rows;
   const bool alone = step.ranks().size() == 1;
-  const Matrix out = alone ? x.stream() : x.update(step);
-  LinearInput input = x.input_of(router_, step);
+  const bool adds = alone && call.add_to.present();
+  const Matrix out = adds ? call.add_to : call.out;
+  LinearInput input = call.input.read_by(router_, step);
   const Matrix logits = step.scratch(rows, router_.outputs(), DType::kF32);
   // The experts spread evenly over the GPU only behind a `Gemv` that settles.
   input.settles = true;
@@ -151,23 +142,20 @@ Matrix Moe::run_as_gemv(Step& step, const Normed& x) const {
        .logits = logits.col_range(0, rule_.experts),
        .bias = router_bias_,
        .log = log_,
-       .log_layer = log_layer_,
        .logits_settled = shared_follows,
        .x = input.for_gemv(),
        .shared = shared,
        .shared_gate = logits.cols > rule_.experts ? logits.col_range(rule_.experts, 1) : Matrix{},
        .out = out,
-       .adds = alone});
-  if (alone) return {};
-  step.all_reduce(out);
-  return out;
+       .adds = adds});
+  if (!alone) step.all_reduce(out);
+  return {.added = adds};
 }
 
-Matrix Moe::operator()(Step& step, const Normed& x) const {
-  if (uses_gemv(step)) return run_as_gemv(step, x);
-  const Step::Frame frame(step);
-  const Matrix out = x.update(step);
-  const Matrix input = x.computed_for(router_, step).values;
+BranchResult Moe::operator()(Step& step, const BranchCall& call) const {
+  if (uses_gemv(step)) return run_as_gemv(step, call);
+  const Matrix& out = call.out;
+  const Matrix input = call.input.computed_for(router_, step).values;
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
   score_experts(step, input, logits);
   const Convert quantise = latent_ ? Convert{} : experts_.static_quantisation(step, input);
@@ -175,14 +163,14 @@ Matrix Moe::operator()(Step& step, const Normed& x) const {
                          .out = out};
   if (latent_) {
     run_latent(step, combine.routes, input, out);
-    return out;
+    return {};
   }
   combine.values = experts_(step, combine.routes, input, quantise.out);
   combine.shared = run_shared(step, input);  // this rank's part, so that one sum serves both
   if (logits.cols > rule_.experts) combine.shared_gate = logits.col_range(rule_.experts, 1);
   step.run(combine);
   if (step.ranks().size() > 1) step.all_reduce(out);
-  return out;
+  return {};
 }
 
 }  // namespace tokenmill

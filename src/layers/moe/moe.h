@@ -2,35 +2,33 @@
 
 #include <optional>
 
+#include "layers/mlp.h"
 #include "layers/moe/routed_experts.h"
-#include "layers/relu_mlp.h"
 
 namespace tokenmill {
 
-struct MoeConfig {
-  int hidden = 0;
-  int width = 0;  // of one routed expert
+class Moe;
+
+struct MoeSpec {
+  using Layer = Moe;
+
+  std::string name = "mlp";
   RouterRule router{};
   bool router_bias = false;
-  ExpertNames names{};
-  bool stacked = false;       // always, and not only if the checkpoint has those tensors
-  bool squared_relu = false;  // every expert is a `ReluMlp`, and has no gate
+  ExpertsSpec experts{};  // `Moe` fills in their number and inputs
   int latent = 0;  // if positive, routed experts work on a projection of the input to this width
-  int shared_width = 0;  // 0: no shared expert
-  const char* shared_name = "shared_experts";
-  bool shared_fused = false;  // see `MlpConfig`
-  bool shared_gate = false;   // a sigmoid of the input scales the shared expert
+  std::optional<MlpSpec> shared{};
+  bool shared_gate = false;  // a sigmoid of the input scales the shared expert
 };
 
-// Each row goes through the few gated MLPs that a router picks for it, and through the shared one.
+// Each row goes through the few MLPs that a router picks for it, and through the shared one.
 // A rank holds a range of the experts and of their width, sees every row, and adds its part to the
 // other ranks'.
 class Moe {
  public:
-  // It writes its choices to layer `log_layer` of `log`.
-  Moe(const Scope& scope, const MoeConfig& config, const RouteLog& log, int log_layer);
+  Moe(const Scope& parent, const MoeSpec& spec) : Moe(spec, parent / spec.name) {}
 
-  Matrix operator()(Step& step, const Normed& x) const;
+  BranchResult operator()(Step& step, const BranchCall& call) const;
 
  private:
   struct Latent {
@@ -38,8 +36,9 @@ class Moe {
     Linear out;
   };
 
+  Moe(const MoeSpec& spec, const Scope& scope);
   bool uses_gemv(const Step& step) const;
-  Matrix run_as_gemv(Step& step, const Normed& x) const;
+  BranchResult run_as_gemv(Step& step, const BranchCall& call) const;
   void score_experts(Step& step, const LinearInput& x, const Matrix& logits) const;
   Routes route(Step& step, const Matrix& logits, const Convert& input) const;
   Matrix run_shared(Step& step, const LinearInput& x) const;
@@ -51,10 +50,8 @@ class Moe {
   const float* router_bias_ = nullptr;
   Matrix replayed_;  // absent, or as in `ReplayRoutes`
   std::optional<Latent> latent_;
-  std::optional<GatedMlp> shared_;  // one of these at most
-  std::optional<ReluMlp> shared_relu_;
-  RouteLog log_;
-  int log_layer_;
+  std::optional<Mlp> shared_;
+  TokenLog log_;
 };
 
 }  // namespace tokenmill

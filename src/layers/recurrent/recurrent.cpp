@@ -1,6 +1,5 @@
 #include "layers/recurrent/recurrent.h"
 
-#include "base/format.h"
 #include "kernels/recurrent/gated_norm.h"
 
 namespace tokenmill {
@@ -28,9 +27,9 @@ std::vector<Slice> held_rows(const ScanShare& share, const std::vector<ScanField
   return rows;
 }
 
-void add_held_rows(LinearSpec& spec, const Scope& module, const ScanShare& share,
+void add_held_rows(LinearSpec& linear, const Scope& module, const ScanShare& share,
                    const std::vector<ScanField>& fields) {
-  for (const Slice& rows : held_rows(share, fields)) spec.parts.push_back({module.path(), rows});
+  for (const Slice& rows : held_rows(share, fields)) linear.parts.push_back({module.path(), rows});
 }
 
 // A stored matrix repeats the fields for each group. The parts take them in `order`, each over all
@@ -64,34 +63,33 @@ std::vector<ScanField> channel_fields(const ScanShape& shape) {
   return {values, keys, keys};
 }
 
-LinearSpec recurrent_input_spec(const Scope& scope, const RecurrentConfig& config,
+LinearSpec recurrent_input_spec(const Scope& scope, const RecurrentSpec& spec,
                                 const ScanShare& share) {
-  const ScanField values{true, config.shape.value_dim};
-  const ScanField keys{false, config.shape.key_dim};
-  LinearSpec spec{.inputs = Slice::whole(config.hidden), .bias = config.projection_bias};
-  if (!config.shape.delta) {
-    add_held_rows(spec, scope / "in_proj", share, {values, values, keys, keys, {true, 1}});
-  } else if (config.interleaved) {
-    spec.parts =
+  const ScanField values{true, spec.shape.value_dim};
+  const ScanField keys{false, spec.shape.key_dim};
+  LinearSpec linear{.inputs = Slice::whole(scope.context().hidden), .bias = spec.projection_bias};
+  if (!spec.shape.delta) {
+    add_held_rows(linear, scope / "in_proj", share, {values, values, keys, keys, {true, 1}});
+  } else if (spec.interleaved) {
+    linear.parts =
         deinterleave(scope / "in_proj_qkvz", share, {keys, keys, values, values}, {3, 0, 1, 2});
   } else {
-    add_held_rows(spec, scope / "in_proj_z", share, {values});
-    add_held_rows(spec, scope / "in_proj_qkv", share, channel_fields(config.shape));
+    add_held_rows(linear, scope / "in_proj_z", share, {values});
+    add_held_rows(linear, scope / "in_proj_qkv", share, channel_fields(spec.shape));
   }
-  return spec;
+  return linear;
 }
 
-LinearSpec gdn_input_spec(const Scope& scope, const RecurrentConfig& config,
-                          const ScanShare& share) {
-  LinearSpec spec{.parts = {{(scope / "in_proj_b").path(), share.heads},
-                            {(scope / "in_proj_a").path(), share.heads}},
-                  .inputs = Slice::whole(config.hidden),
-                  .keep_wide = true,
-                  .always_dequantise = true};
-  if (config.interleaved) {
-    spec.parts = deinterleave(scope / "in_proj_ba", share, {{true, 1}, {true, 1}}, {0, 1});
+LinearSpec gdn_input_spec(const Scope& scope, const RecurrentSpec& spec, const ScanShare& share) {
+  LinearSpec linear{.parts = {{(scope / "in_proj_b").path(), share.heads},
+                              {(scope / "in_proj_a").path(), share.heads}},
+                    .inputs = Slice::whole(scope.context().hidden),
+                    .keep_wide = true,
+                    .always_dequantise = true};
+  if (spec.interleaved) {
+    linear.parts = deinterleave(scope / "in_proj_ba", share, {{true, 1}, {true, 1}}, {0, 1});
   }
-  return spec;
+  return linear;
 }
 
 // The slices of a stored vector, one after another.
@@ -114,11 +112,10 @@ const float* load_floats(const Scope& tensor, const std::vector<Slice>& slices,
   return load_slices(tensor, slices, DType::kF32, dummy).at<float>(0);
 }
 
-Convolve load_convolution(const Scope& scope, const RecurrentConfig& config,
-                          const ScanShare& share) {
+Convolve load_convolution(const Scope& scope, const RecurrentSpec& spec, const ScanShare& share) {
   BuildContext& context = scope.context();
   const int channels = share.shape.channels();
-  const std::vector<Slice> held = held_rows(share, channel_fields(config.shape));
+  const std::vector<Slice> held = held_rows(share, channel_fields(spec.shape));
   const Matrix taps = context.weights.allocate(channels, kConvolutionTaps, DType::kF32);
   std::int64_t first = 0;
   for (const Slice& rows : held) {
@@ -131,8 +128,8 @@ Convolve load_convolution(const Scope& scope, const RecurrentConfig& config,
   }
   const std::int64_t bytes = Convolve::window_bytes(channels, context.dtype, context.max_drafts);
   return {.weights = taps.at<float>(0),
-          .bias = config.convolution_bias ? load_floats(scope / "bias", held, {.deviation = 0.1F})
-                                          : nullptr,
+          .bias = spec.convolution_bias ? load_floats(scope / "bias", held, {.deviation = 0.1F})
+                                        : nullptr,
           .window = context.state.declare_fixed(bytes).offset};
 }
 
@@ -144,9 +141,9 @@ ScanShare share_scan(const Scope& scope, const ScanShape& whole) {
   return share;
 }
 
-ScanState declare_scan_state(BuildContext& context, const RecurrentConfig& config,
+ScanState declare_scan_state(BuildContext& context, const RecurrentSpec& spec,
                              const ScanShape& shape) {
-  ScanState state{.dtype = context.recurrent_dtype.value_or(config.state_dtype),
+  ScanState state{.dtype = context.recurrent_dtype.value_or(spec.state_dtype),
                   .drafts = context.max_drafts};
   const std::int64_t checkpoint_bytes = shape.state_values() * size_of(state.dtype);
   const std::int64_t ring_bytes = state.drafts * Scan::draft_bytes(shape, context.dtype);
@@ -157,46 +154,42 @@ ScanState declare_scan_state(BuildContext& context, const RecurrentConfig& confi
 
 }  // namespace
 
-RecurrentPosition::RecurrentPosition(const Scope& scope)
-    : state_(scope.context().state.declare_fixed(sizeof(std::int32_t))),
-      key_(scope.step_key(text("recurrence {}", state_.offset))) {}
-
-RecurrentPlan RecurrentPosition::plan(Step& step) const {
+RecurrentPlan Recurrent::plan(Step& step) const {
   const Batch& batch = step.batch();
-  void* memory = step.once(key_, [&] {
+  void* memory = step.once(std::string_view("recurrence"), [&] {
     void* kept = step.keep_bytes(RecurrentPlan::bytes(batch));
-    step.run(PlanRecurrence{batch, state_, RecurrentPlan::at(kept, batch)});
+    step.run(PlanRecurrence{batch, position_, RecurrentPlan::at(kept, batch)});
     return kept;
   });
   return RecurrentPlan::at(memory, batch);
 }
 
-Recurrent::Recurrent(const Scope& scope, const RecurrentConfig& config,
-                     const RecurrentPosition& position)
-    : position_(position),
-      share_(share_scan(scope, config.shape)),
-      input_(recurrent_input_spec(scope, config, share_), scope, "gemm recurrent input"),
-      output_({.parts = {{(scope / "out_proj").path(), Slice::whole(config.hidden)}},
-               .inputs = scope.share_heads(config.shape.heads, config.shape.value_dim),
-               .bias = config.projection_bias},
+Recurrent::Recurrent(const RecurrentSpec& spec, const Scope& scope)
+    : position_(scope.shared(
+          "recurrence", [&] { return scope.context().state.declare_fixed(sizeof(std::int32_t)); })),
+      share_(share_scan(scope, spec.shape)),
+      input_(recurrent_input_spec(scope, spec, share_), scope, "gemm recurrent input"),
+      output_({.parts = {{(scope / "out_proj").path(), Slice::whole(scope.context().hidden)}},
+               .inputs = scope.share_heads(spec.shape.heads, spec.shape.value_dim),
+               .bias = spec.projection_bias},
               scope, "gemm recurrent output"),
-      convolve_(load_convolution(scope / "conv1d", config, share_)),
+      convolve_(load_convolution(scope / "conv1d", spec, share_)),
       // Dummy heads remember from a few tokens to a few hundred.
       gates_{.shape = share_.shape,
              .step_bias = load_floats(scope / "dt_bias", {share_.heads}, {-1, 0.5F}),
              .log_rates = load_floats(scope / "A_log", {share_.heads}, {-2.5F, 1}),
-             .least_step = config.least_step,
-             .most_step = config.most_step},
+             .least_step = spec.least_step,
+             .most_step = spec.most_step},
       scan_{.shape = share_.shape,
-            .state = declare_scan_state(scope.context(), config, share_.shape)},
+            .state = declare_scan_state(scope.context(), spec, share_.shape)},
       norm_(load_slices(
           scope / "norm.weight",
-          {config.shape.delta ? Slice::whole(config.shape.value_dim)
-                              : scope.share_heads(config.shape.heads, config.shape.value_dim)},
-          scope.context().dtype, RmsNorm::kDummyWeight)),
-      epsilon_(config.epsilon) {
-  if (config.shape.delta) {
-    gdn_input_.emplace(gdn_input_spec(scope, config, share_), scope, "gemm gdn gates");
+          {spec.shape.delta ? Slice::whole(spec.shape.value_dim)
+                            : scope.share_heads(spec.shape.heads, spec.shape.value_dim)},
+          scope.context().dtype, Norm::kDummyWeight)),
+      epsilon_(spec.epsilon) {
+  if (spec.shape.delta) {
+    gdn_input_.emplace(gdn_input_spec(scope, spec, share_), scope, "gemm gdn gates");
   } else {
     scan_.skip = load_floats(scope / "D", {share_.heads}, {1, 0.1F});
   }
@@ -224,8 +217,7 @@ void Recurrent::normalise(Step& step, const Matrix& values, const Matrix& gate) 
   step.run(norm);
 }
 
-Matrix Recurrent::operator()(Step& step, const Normed& x) const {
-  const Step::Frame frame(step);
+BranchResult Recurrent::operator()(Step& step, const BranchCall& call) const {
   const ScanShape& shape = scan_.shape;
   const int rows = step.batch().rows;
   const int width = shape.value_width();
@@ -234,9 +226,9 @@ Matrix Recurrent::operator()(Step& step, const Normed& x) const {
   MakeGates gates = gates_;
   Scan scan = scan_;
   convolve.batch = scan.batch = step.batch();
-  convolve.plan = scan.plan = position_.plan(step);
+  convolve.plan = scan.plan = plan(step);
 
-  const LinearInput in = x.input_of(gdn_input_ ? *gdn_input_ : input_, step);
+  const LinearInput in = call.input.read_by(gdn_input_ ? *gdn_input_ : input_, step);
   const Matrix projected = step.scratch(rows, input_.outputs(), dtype);
   input_(step, in, projected);
   if (gdn_input_) {
@@ -256,7 +248,7 @@ Matrix Recurrent::operator()(Step& step, const Normed& x) const {
   step.run(gates);
   step.run(scan);
   normalise(step, scan.out, projected.col_range(0, width));
-  return x.finish(step, output_, {scan.out});
+  return {&output_, {scan.out}};
 }
 
 }  // namespace tokenmill

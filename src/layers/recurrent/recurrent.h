@@ -4,12 +4,16 @@
 
 #include "kernels/recurrent/convolve.h"
 #include "kernels/recurrent/scan.h"
-#include "layers/norm.h"
+#include "layers/branch.h"
 
 namespace tokenmill {
 
-struct RecurrentConfig {
-  int hidden = 0;
+class Recurrent;
+
+struct RecurrentSpec {
+  using Layer = Recurrent;
+
+  std::string name{};
   ScanShape shape{};
   bool projection_bias = false;
   bool convolution_bias = false;
@@ -18,19 +22,6 @@ struct RecurrentConfig {
   float least_step = 0;
   float most_step = INFINITY;
   DType state_dtype = DType::kF32;  // unless the caller chose one
-};
-
-// The position of a sequence's checkpoint, which all recurrent layers of a model share, as copies
-// of this share a plan within a step.
-class RecurrentPosition {
- public:
-  explicit RecurrentPosition(const Scope& scope);
-
-  RecurrentPlan plan(Step& step) const;
-
- private:
-  StateRef state_;
-  const void* key_;
 };
 
 // A rank's heads, and the groups whose keys and queries they read. Ranks repeat a group if there
@@ -45,14 +36,16 @@ struct ScanShare {
 // declares its fixed state.
 class Recurrent {
  public:
-  Recurrent(const Scope& scope, const RecurrentConfig& config, const RecurrentPosition& position);
+  Recurrent(const Scope& parent, const RecurrentSpec& spec) : Recurrent(spec, parent / spec.name) {}
 
-  Matrix operator()(Step& step, const Normed& x) const;
+  BranchResult operator()(Step& step, const BranchCall& call) const;
 
  private:
+  Recurrent(const RecurrentSpec& spec, const Scope& scope);
+  RecurrentPlan plan(Step& step) const;
   void normalise(Step& step, const Matrix& values, const Matrix& gate) const;
 
-  RecurrentPosition position_;
+  StateRef position_;  // of a sequence's checkpoint, which all recurrent layers share
   ScanShare share_;
   Linear input_;                     // the norm's gate, the channels, and Mamba's steps
   std::optional<Linear> gdn_input_;  // strengths, then steps; checkpoints leave it unquantised

@@ -1,15 +1,18 @@
 #include "models/families/decoder_config.h"
 
-#include "base/error.h"
+#include <map>
 
 namespace tokenmill {
 namespace {
 
-constexpr int kMaxHeads = 1024;
+int read_size(const ModelConfig& config, const char* key, int fallback, int most) {
+  return fallback > 0 ? config[key].integer_or(fallback, 1, most) : config.size(key, most);
+}
 
 AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefaults& defaults,
                                     int hidden) {
-  AttentionShape shape{.heads = config.size("num_attention_heads", kMaxHeads)};
+  AttentionShape shape{.heads =
+                           read_size(config, "num_attention_heads", defaults.heads, kMaxHeads)};
   const Json kv_heads = config["num_key_value_heads"];
   const bool by_default = !kv_heads.stated() && defaults.kv_heads > 0;
   shape.kv_heads = kv_heads.integer_or(by_default ? defaults.kv_heads : shape.heads, 1, kMaxHeads);
@@ -17,12 +20,8 @@ AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefa
     kv_heads.refuse(text("it must divide the {} attention heads", shape.heads));
   }
   const Json head_dim = config[defaults.head_dim_key];
-  shape.head_dim = head_dim.integer_or(
-      defaults.head_dim > 0 ? defaults.head_dim : hidden / shape.heads, 1, kMaxWidth);
-  if (shape.head_dim == 0 || shape.head_dim % 8 != 0 || shape.head_dim > kMaxHeadDim) {
-    head_dim.refuse(text("heads of size {} are not supported, only multiples of 8 up to {}",
-                         shape.head_dim, kMaxHeadDim));
-  }
+  const int fallback = defaults.head_dim > 0 ? defaults.head_dim : hidden / shape.heads;
+  shape.head_dim = checked_head_dim(head_dim.integer_or(fallback, 1, kMaxWidth), head_dim);
   return shape;
 }
 
@@ -34,38 +33,63 @@ int read_gemm_width(const ModelConfig& config, const char* key, int most) {
   return width;
 }
 
+int checked_head_dim(int size, const Json& key) {
+  if (size == 0 || size % 8 != 0 || size > kMaxHeadDim) {
+    key.refuse(text("heads of size {} are not supported, only multiples of 8 up to {}", size,
+                    kMaxHeadDim));
+  }
+  return size;
+}
+
+Activation read_activation(const Json& name, const char* fallback) {
+  using enum Activation;
+  static const std::map<std::string, Activation> known{
+      {"silu", kSilu},         {"swish", kSilu},         {"gelu", kGelu},
+      {"gelu_new", kGeluTanh}, {"gelu_fast", kGeluTanh}, {"gelu_pytorch_tanh", kGeluTanh},
+      {"relu", kRelu},         {"relu2", kSquaredRelu}};
+  const auto found = known.find(name.string_or(fallback));
+  if (found == known.end())
+    name.refuse("only SiLU, GELU, ReLU and squared ReLU are supported, so use another model");
+  return found->second;
+}
+
+void refuse_if_set(const Json& value, const char* advice) {
+  if (value.present() && (!value.is_flag() || value.flag_or(false))) value.refuse(advice);
+}
+
 DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults)
     : layers(defaults.layers > 0 ? defaults.layers : config.size("num_hidden_layers", kMaxLayers)),
-      norm{.size = read_gemm_width(config, "hidden_size"),
-           .epsilon =
+      hidden(read_gemm_width(config, "hidden_size")),
+      vocab(read_size(config, "vocab_size", defaults.vocab, kMaxVocabulary)),
+      max_positions(
+          read_size(config, "max_position_embeddings", defaults.max_positions, kMaxPositions)),
+      tied(config["tie_word_embeddings"].flag_or(defaults.tied)),
+      norm{.epsilon =
                static_cast<float>(config[defaults.epsilon_key].positive_or(defaults.epsilon))},
-      vocabulary{.size = config.size("vocab_size", kMaxVocabulary),
-                 .norm = norm,
-                 .tied = config["tie_word_embeddings"].flag_or(false)},
-      attention{.hidden = norm.size,
-                .shape = read_attention_shape(config, defaults, norm.size),
-                .epsilon = norm.epsilon},
-      mlp{.hidden = norm.size, .intermediate = read_gemm_width(config, defaults.mlp_key)},
-      rope(defaults.rotary
-               ? read_rope(config, attention.shape.head_dim, defaults.max_positions, defaults.rope)
-               : no_rope(config, attention.shape.head_dim, defaults.max_positions)),
+      attention{.shape = read_attention_shape(config, defaults, hidden)},
+      mlp{.width = read_gemm_width(config, defaults.mlp_key),
+          .activation = read_activation(config["hidden_act"], "silu")},
       windows(layers, 0) {
-  const std::string activation = config["hidden_act"].string_or("silu");
-  if (activation != "silu" && activation != "swish") {
-    config["hidden_act"].refuse("only the silu activation is supported, so use another model");
+  attention.rope.frequencies.resize(attention.shape.head_dim / 2);
+  if (defaults.rotary) {
+    const RopeConfig read = read_rope(config, config["rope_theta"], config["rope_scaling"],
+                                      attention.shape.head_dim, max_positions, defaults.rope);
+    attention.rope = read.rope;
+    max_positions = read.max_positions;
   }
   if (!config["is_causal"].flag_or(true)) {
     config["is_causal"].refuse("only causal attention is supported, so use another model");
   }
 }
 
-void DecoderConfig::read_windows(const ModelConfig& config, bool enabled, int first_layer) {
+void DecoderConfig::read_windows(const ModelConfig& config, bool enabled,
+                                 const std::function<bool(int)>& slides) {
   int window = 0;
   if (enabled) {
     const Json size = config["sliding_window"];
     window = size.integer_or(size.stated() ? 0 : 4096, 1, kMaxPositions);
   }
-  for (int layer = first_layer; layer < layers; ++layer) windows[layer] = window;
+  for (int layer = 0; layer < layers; ++layer) windows[layer] = slides(layer) ? window : 0;
 
   const Json list = config["layer_types"];
   if (!list.present()) return;
@@ -73,21 +97,48 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled, int fi
   if (std::ssize(types) < layers) list.refuse(text("it must name all {} layers", layers));
   for (int layer = 0; layer < layers; ++layer) {
     const std::string type = types[layer].string();
-    const bool slides = type == "sliding_attention";
-    if (!slides && type != "full_attention" && type != "attention") {
+    const bool sliding = type == "sliding_attention";
+    if (!sliding && type != "full_attention" && type != "attention") {
       types[layer].refuse("this family has only full_attention and sliding_attention layers");
     }
-    if (slides && window == 0) {
+    if (sliding && window == 0) {
       types[layer].refuse("the config turns on no sliding window, so set one or change the type");
     }
-    windows[layer] = slides ? window : 0;
+    windows[layer] = sliding ? window : 0;
   }
 }
 
-AttentionConfig DecoderConfig::attention_of(int layer) const {
-  AttentionConfig result = attention;
+AttentionSpec DecoderConfig::attention_of(int layer) const {
+  AttentionSpec result = attention;
   result.shape.visibility.window = windows[layer];
   return result;
+}
+
+LayerSpec DecoderConfig::layer(OpSpec mixer, OpSpec feed_forward) const {
+  return {{norm.named("input_layernorm"), std::move(mixer)},
+          {norm.named("post_attention_layernorm"), std::move(feed_forward)}};
+}
+
+ModelSpec DecoderConfig::model(const std::function<LayerSpec(int)>& layer_at) const {
+  ModelSpec spec{.hidden = hidden,
+                 .max_positions = max_positions,
+                 .vocabulary = {.size = vocab, .norm = norm.named("norm"), .tied = tied}};
+  for (int index = 0; index < layers; ++index) spec.layers.push_back(layer_at(index));
+  return spec;
+}
+
+ModelSpec DecoderConfig::model() const {
+  return model([&](int index) { return layer(attention_of(index), mlp); });
+}
+
+void read_mtp(ModelSpec& spec, const ModelConfig& config, const char* key, int by_default,
+              const std::function<MtpSpec()>& read) {
+  try {
+    const int modules = config[key].integer_or(by_default, 0, kMaxLayers);
+    if (config["num_mtp_layers"].integer_or(modules, 0, kMaxLayers) > 0) spec.mtp = read();
+  } catch (const CheckpointError& error) {
+    spec.mtp_obstacle = error.what();
+  }
 }
 
 }  // namespace tokenmill

@@ -1,51 +1,78 @@
 #pragma once
 
-#include <vector>
+#include <functional>
 
-#include "checkpoint/model_config.h"
-#include "layers/attention/attention.h"
-#include "layers/gated_mlp.h"
-#include "layers/vocabulary.h"
+#include "base/error.h"
+#include "models/families/rope_config.h"
+#include "models/spec.h"
+
+// What families read alike. Each reader refuses, by key, what the ops cannot run.
 
 namespace tokenmill {
 
-// What a family's class in transformers assumes for keys that a config leaves out.
-struct DecoderDefaults {
-  int kv_heads = 0;  // 0: as many as query heads
-  int head_dim = 0;  // 0: the hidden size over the heads
-  int max_positions = 0;
-  double epsilon = 1e-6;
-  RopeDefaults rope{};
-  const char* head_dim_key = "head_dim";
-  const char* epsilon_key = "rms_norm_eps";
-  const char* mlp_key = "intermediate_size";
-  int layers = 0;  // if positive, `num_hidden_layers` is not read
-  bool rotary = true;
-};
-
 constexpr int kMaxWidth = 1 << 18;
 constexpr int kMaxLayers = 1024;
+constexpr int kMaxHeads = 1024;
 constexpr int kMaxVocabulary = 1 << 22;
 
 // A size that must be stated, and be a multiple of 8.
 int read_gemm_width(const ModelConfig& config, const char* key, int most = kMaxWidth);
+// `key` is blamed if the size does not suit.
+int checked_head_dim(int size, const Json& key);
+// By its name in transformers.
+Activation read_activation(const Json& name, const char* fallback);
+// Refuses a flag that is set, or any other value that is present.
+void refuse_if_set(const Json& value,
+                   const char* advice = "this family is supported only without it");
 
-// The keys that Llama and its descendants share, checked against what the ops take.
+// What a family's class in transformers assumes for keys that a config leaves out.
+struct DecoderDefaults {
+  int heads = 0;     // 0: it must be stated, like `vocab`
+  int kv_heads = 0;  // 0: as many as query heads
+  int head_dim = 0;  // 0: the hidden size over the heads
+  int vocab = 0;
+  int max_positions = 0;
+  double epsilon = 1e-6;
+  bool tied = false;
+  RopeDefaults rope{};
+  const char* head_dim_key = "head_dim";
+  const char* epsilon_key = "rms_norm_eps";
+  const char* mlp_key = "intermediate_size";
+  int layers = 0;      // if positive, `num_hidden_layers` is not read
+  bool rotary = true;  // otherwise every angle is zero, unless the family sets them
+};
+
+// The keys that Llama and its descendants share. A family changes the members, and then asks for
+// its layers.
 struct DecoderConfig {
   DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults);
 
   // If `enabled`, gives `sliding_window` to the layers that `layer_types` marks, or without that
-  // list to those from `first_layer` on.
-  void read_windows(const ModelConfig& config, bool enabled, int first_layer = 0);
-  AttentionConfig attention_of(int layer) const;
+  // list to those for which `slides` holds.
+  void read_windows(
+      const ModelConfig& config, bool enabled,
+      const std::function<bool(int)>& slides = [](int) { return true; });
+  AttentionSpec attention_of(int layer) const;
+  // Two pre-norm branches, under Llama's names.
+  LayerSpec layer(OpSpec mixer, OpSpec feed_forward) const;
+  ModelSpec model(const std::function<LayerSpec(int)>& layer_at) const;
+  // With attention and the MLP in every layer.
+  ModelSpec model() const;
 
   int layers;
-  NormConfig norm;
-  VocabularyConfig vocabulary;
-  AttentionConfig attention;
-  MlpConfig mlp;
-  RopeConfig rope;
+  int hidden;
+  int vocab;
+  int max_positions;
+  bool tied;
+  NormSpec norm;
+  AttentionSpec attention;
+  MlpSpec mlp;
   std::vector<int> windows;  // per layer; 0 is none
 };
+
+// Adds the module that `read` gives, if `key` or `num_mtp_layers` counts one. What `read` refuses
+// is an error only for a user who asks for MTP.
+void read_mtp(ModelSpec& spec, const ModelConfig& config, const char* key, int by_default,
+              const std::function<MtpSpec()>& read);
 
 }  // namespace tokenmill

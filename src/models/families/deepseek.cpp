@@ -2,11 +2,9 @@
 
 #include <cmath>
 
-#include "base/error.h"
-#include "layers/attention/mla.h"
-#include "models/families/moe_decoder.h"
+#include "models/families/moe_config.h"
 
-namespace tokenmill {
+namespace tokenmill::families {
 namespace {
 
 DecoderConfig deepseek_config(const ModelConfig& config, int max_positions) {
@@ -27,41 +25,38 @@ double yarn_sharpening(const Json& scaling) {
   return std::pow(1 + 0.1 * weight * std::log(std::max(scaling["factor"].positive(), 1.0)), 2);
 }
 
-Network deepseek_network(const ModelConfig& config, const DecoderConfig& c,
-                         const MoeDecoderConfig& experts, const Scope& root, bool interleaved) {
+ModelSpec deepseek_model(const ModelConfig& config, const DecoderConfig& c,
+                         const MoeConfig& experts, bool interleaved) {
   const Json query_rank = config["q_lora_rank"];  // null: queries are not compressed
   const bool compressed = query_rank.present() || !query_rank.stated();
-  MlaConfig latent{.hidden = c.norm.size,
-                   .shape = {.heads = c.attention.shape.heads,
-                             .rank = read_gemm_width(config, "kv_lora_rank", kMaxLatentRank),
-                             .rope_dim = c.attention.shape.head_dim},
-                   .query_rank = compressed ? read_gemm_width(config, "q_lora_rank") : 0,
-                   .key_dim = read_gemm_width(config, "qk_nope_head_dim", kMaxHeadDim),
-                   .value_dim = read_gemm_width(config, "v_head_dim", kMaxHeadDim),
-                   .bias = config["attention_bias"].flag_or(false),
-                   .interleaved = interleaved};
-  if (latent.shape.rope_dim > kMaxLatentRopeDim) {
+  MlaSpec mla{.rope = c.attention.rope,
+              .shape = {.heads = c.attention.shape.heads,
+                        .rank = read_gemm_width(config, "kv_lora_rank", kMaxLatentRank),
+                        .rope_dim = c.attention.shape.head_dim},
+              .query_rank = compressed ? read_gemm_width(config, "q_lora_rank") : 0,
+              .key_dim = read_gemm_width(config, "qk_nope_head_dim", kMaxHeadDim),
+              .value_dim = read_gemm_width(config, "v_head_dim", kMaxHeadDim),
+              .bias = config["attention_bias"].flag_or(false),
+              .interleaved = interleaved};
+  if (mla.shape.rope_dim > kMaxLatentRopeDim) {
     config["qk_rope_head_dim"].refuse(text("at most {} is supported", kMaxLatentRopeDim));
   }
-  latent.softmax_scale = static_cast<float>(yarn_sharpening(config["rope_scaling"]) /
-                                            std::sqrt(latent.key_dim + latent.shape.rope_dim));
-  return moe_network(c, experts, root, [&](const Scope& s, const Rotary& rotary, int layer) {
-    return Mla(s, latent, rotary, layer);
-  });
+  mla.softmax_scale = static_cast<float>(yarn_sharpening(config["rope_scaling"]) /
+                                         std::sqrt(mla.key_dim + mla.shape.rope_dim));
+  return c.model([&](int layer) { return c.layer(mla, experts.feed_forward(c, layer)); });
 }
 
 }  // namespace
 
-Network build_deepseek_v2(const ModelConfig& config, const Scope& root) {
+ModelSpec deepseek_v2(const ModelConfig& config) {
   // transformers and the authors' code disagree about both.
-  for (const char* key : {"norm_topk_prob", "mlp_bias"}) {
-    if (config[key].flag_or(false)) config[key].refuse("DeepSeek-V2 is supported only without it");
-  }
+  refuse_if_set(config["norm_topk_prob"]);
+  refuse_if_set(config["mlp_bias"]);
   if (config["scoring_func"].string_or("softmax") != "softmax") {
     config["scoring_func"].refuse("this family has only softmax");
   }
   const DecoderConfig c = deepseek_config(config, 2048);
-  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
+  MoeConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/0, /*shared=*/2, /*scale=*/1);
   const std::string method = config["topk_method"].string_or("greedy");
   if (method == "group_limited_greedy") {
@@ -69,17 +64,18 @@ Network build_deepseek_v2(const ModelConfig& config, const Scope& root) {
   } else if (method != "greedy") {
     config["topk_method"].refuse("this family has only greedy and group_limited_greedy");
   }
-  return deepseek_network(config, c, experts, root, /*interleaved=*/true);
+  return deepseek_model(config, c, experts, /*interleaved=*/true);
 }
 
-Network build_deepseek_v3(const ModelConfig& config, const Scope& root) {
+ModelSpec deepseek_v3(const ModelConfig& config) {
   const DecoderConfig c = deepseek_config(config, 4096);
-  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
+  MoeConfig experts(config, c, "moe_intermediate_size");
   experts.read_deepseek_keys(config, /*dense_layers=*/3, /*shared=*/1, /*scale=*/2.5);
   experts.read_biased_router(config, /*groups=*/8, /*kept_groups=*/4);
-  experts.read_mtp(config);
   const Json interleaved = config["rope_interleave"];
-  return deepseek_network(config, c, experts, root, interleaved.flag_or(!interleaved.stated()));
+  ModelSpec spec = deepseek_model(config, c, experts, interleaved.flag_or(!interleaved.stated()));
+  experts.read_deepseek_mtp(spec, config, c);
+  return spec;
 }
 
-}  // namespace tokenmill
+}  // namespace tokenmill::families

@@ -1,46 +1,43 @@
 // Granite 4. A layer has Mamba-2 or attention, and then a shared MLP with or without experts.
 
-#include "models/families/hybrid.h"
+#include "models/families/recurrent_config.h"
 
-namespace tokenmill {
+namespace tokenmill::families {
 namespace {
 
-RecurrentConfig granite_mamba(const ModelConfig& config, const NormConfig& norm) {
+RecurrentSpec granite_mamba(const ModelConfig& config, const DecoderConfig& c) {
   const int heads = config["mamba_n_heads"].integer_or(128, 1, kMaxWidth);
-  const int width = config["mamba_expand"].integer_or(2, 1, 64) * norm.size;
-  RecurrentConfig mamba = read_recurrent(
+  const int width = config["mamba_expand"].integer_or(2, 1, 64) * c.hidden;
+  RecurrentSpec mamba = read_recurrent(
       config,
-      {config["mamba_n_heads"], config["mamba_n_groups"], config["mamba_d_head"],
+      {"mamba", config["mamba_n_heads"], config["mamba_n_groups"], config["mamba_d_head"],
        config["mamba_d_state"], config["mamba_d_conv"], config["hidden_act"],
        config["time_step_limit"]},
-      norm, {.heads = heads, .groups = 1, .value_dim = width / heads, .key_dim = 256});
+      c.norm.epsilon, {.heads = heads, .groups = 1, .value_dim = width / heads, .key_dim = 256});
   mamba.projection_bias = config["mamba_proj_bias"].flag_or(false);
   mamba.convolution_bias = config["mamba_conv_bias"].flag_or(true);
   return mamba;
 }
 
-MoeConfig granite_experts(const ModelConfig& config, const DecoderConfig& c, const Scope& root) {
-  MoeConfig moe = MoeDecoderConfig(config, c, "intermediate_size").moe;
+MoeSpec granite_experts(const ModelConfig& config, const DecoderConfig& c) {
+  MoeSpec moe = MoeConfig(config, c, "intermediate_size").moe;
   moe.router.normalise = true;
-  moe.names = {.router = "block_sparse_moe.router.layer",
-               .experts = "block_sparse_moe.experts",
-               .stacked_gate_up = "block_sparse_moe.input_linear.weight",
-               .stacked_down = "block_sparse_moe.output_linear.weight"};
-  // transformers 5 renames the published tensors.
-  if (root.context().weights.find("model.layers.0.block_sparse_moe.router.weight") != nullptr) {
-    moe.names.router = "block_sparse_moe.router";
-    moe.names.stacked_gate_up = "block_sparse_moe.experts.gate_up_proj";
-    moe.names.stacked_down = "block_sparse_moe.experts.down_proj";
-  }
-  moe.stacked = moe.shared_fused = true;
-  moe.shared_width = c.mlp.intermediate;
-  moe.shared_name = "shared_mlp";
+  moe.name = "";  // its two parts lie directly under the layer
+  // As published, and as transformers 5 saves them.
+  moe.experts.names = {
+      .router = "block_sparse_moe.router.layer|block_sparse_moe.router",
+      .experts = "block_sparse_moe.experts",
+      .stacked_gate_up =
+          "block_sparse_moe.input_linear.weight|block_sparse_moe.experts.gate_up_proj",
+      .stacked_down = "block_sparse_moe.output_linear.weight|block_sparse_moe.experts.down_proj"};
+  moe.experts.stacked = true;
+  moe.shared = c.mlp;
   return moe;
 }
 
 }  // namespace
 
-Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
+ModelSpec granite_hybrid(const ModelConfig& config) {
   DecoderConfig c(config, {.max_positions = 2048,
                            .mlp_key = "shared_intermediate_size",
                            .rotary = config["position_embedding_type"].string_or("") == "rope"});
@@ -49,39 +46,22 @@ Network build_granite_hybrid(const ModelConfig& config, const Scope& root) {
   };
   c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
   c.attention.softmax_scale = multiplier("attention_multiplier");
-  c.mlp.fused = true;
-  const RecurrentConfig mamba = granite_mamba(config, c.norm);
+  c.mlp.name = "shared_mlp";
+  c.mlp.names = {"input_linear", "input_linear", "output_linear"};
+  const RecurrentSpec mamba = granite_mamba(config, c);
   // The stream is kept divided by the factor of what layers add to it. Only norms read it, and they
   // give the same result with their epsilon divided by that factor's square.
   const float residual = multiplier("residual_multiplier");
-  c.vocabulary.norm.epsilon = c.norm.epsilon /= residual * residual;
-  c.vocabulary.embedding_scale = multiplier("embedding_multiplier") / residual;
-  c.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
+  c.norm.epsilon /= residual * residual;
   const std::vector<bool> recurrent = read_recurrent_layers(config, c.layers, 0);
-  const bool sparse = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
-  const MoeConfig moe = sparse ? granite_experts(config, c, root) : MoeConfig{};
-
-  const Scope s = root / "model";
-  const Rotary rotary(s, c.rope);
-  // A model with attention alone needs no snapshots.
-  std::optional<RecurrentPosition> position;
-  Network network{.vocabulary = {{s / "embed_tokens", s / "norm", root / "lm_head"}, c.vocabulary},
-                  .max_positions = c.rope.max_positions,
-                  .routes = declare_route_log(s, sparse ? c.layers : 0, moe)};
-  for (int layer = 0; layer < c.layers; ++layer) {
-    const Scope own = s / "layers" / layer;
-    if (recurrent[layer] && !position) position.emplace(s);
-    const StagePart part(s, layer, c.layers);
-    using Layer = HybridBlock::Layer;
-    HybridBlock& block = HybridBlock::append_to(network);
-    block.add(own / "input_layernorm", c.norm,
-              recurrent[layer] ? Layer(Recurrent(own / "mamba", mamba, *position))
-                               : Attention(own / "self_attn", c.attention, rotary, layer));
-    block.add(
-        own / "post_attention_layernorm", c.norm,
-        sparse ? Layer(Moe(own, moe, network.routes, layer)) : GatedMlp(own / "shared_mlp", c.mlp));
-  }
-  return network;
+  const bool has_experts = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
+  const OpSpec feed_forward = has_experts ? OpSpec(granite_experts(config, c)) : c.mlp;
+  ModelSpec spec = c.model([&](int layer) {
+    return c.layer(recurrent[layer] ? OpSpec(mamba) : c.attention, feed_forward);
+  });
+  spec.vocabulary.embedding_scale = multiplier("embedding_multiplier") / residual;
+  spec.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
+  return spec;
 }
 
-}  // namespace tokenmill
+}  // namespace tokenmill::families

@@ -1,12 +1,9 @@
 // Nemotron-H and Nemotron-3. Each layer is one of Mamba-2, attention without positions, an MLP and
-// an MoE layer of experts.
+// MoE.
 
-#include "base/error.h"
-#include "layers/relu_mlp.h"
-#include "models/families/hybrid.h"
-#include "models/mtp.h"
+#include "models/families/recurrent_config.h"
 
-namespace tokenmill {
+namespace tokenmill::families {
 namespace {
 
 // A letter per layer, as in `hybrid_override_pattern`.
@@ -33,36 +30,38 @@ std::string read_nemotron_pattern(const ModelConfig& config) {
   return pattern;
 }
 
-RecurrentConfig nemotron_mamba(const ModelConfig& config, const NormConfig& norm) {
+RecurrentSpec nemotron_mamba(const ModelConfig& config, float epsilon) {
   const auto either = [&](const char* older, const char* key) {
     return config[config[older].present() ? older : key];
   };
-  RecurrentConfig mamba = read_recurrent(
+  RecurrentSpec mamba = read_recurrent(
       config,
-      {config["mamba_num_heads"], either("mamba_n_groups", "n_groups"), config["mamba_head_dim"],
-       config["ssm_state_size"], either("mamba_d_conv", "conv_kernel"), config["mamba_hidden_act"],
-       either("mamba_dt_limit", "time_step_limit")},
-      norm, {.heads = 128, .groups = 8, .value_dim = 64, .key_dim = 128});
+      {"mixer", config["mamba_num_heads"], either("mamba_n_groups", "n_groups"),
+       config["mamba_head_dim"], config["ssm_state_size"], either("mamba_d_conv", "conv_kernel"),
+       config["mamba_hidden_act"], either("mamba_dt_limit", "time_step_limit")},
+      epsilon, {.heads = 128, .groups = 8, .value_dim = 64, .key_dim = 128});
   mamba.projection_bias = config["use_bias"].flag_or(false);
   mamba.convolution_bias = either("mamba_conv_bias", "use_conv_bias").flag_or(true);
   return mamba;
 }
 
-MoeConfig nemotron_experts(const ModelConfig& config, const DecoderConfig& c) {
+MoeSpec nemotron_experts(const ModelConfig& config, const DecoderConfig& c) {
   if (c.mlp.bias) config["mlp_bias"].refuse("experts cannot have biases, so use another model");
-  MoeDecoderConfig experts(config, c, "moe_intermediate_size");
+  MoeConfig experts(config, c, "moe_intermediate_size");
   experts.read_biased_router(config, 1, 1);
-  MoeConfig& moe = experts.moe;
+  MoeSpec& moe = experts.moe;
   moe.router.scale = static_cast<float>(config["routed_scaling_factor"].positive_or(1));
-  moe.squared_relu = true;
-  moe.names.stacked_gate_up = "experts.up_proj";
-  moe.shared_width = read_gemm_width(config, "moe_shared_expert_intermediate_size");
+  moe.name = "mixer";
+  moe.experts.gated = false;
+  moe.experts.names.stacked_gate_up = "experts.up_proj";
+  moe.shared = c.mlp;
+  moe.shared->name = "shared_experts";
+  moe.shared->width = read_gemm_width(config, "moe_shared_expert_intermediate_size");
   if (config["moe_latent_size"].present()) moe.latent = read_gemm_width(config, "moe_latent_size");
   return moe;
 }
 
-std::unique_ptr<MtpModule> load_nemotron_mtp(const ModelConfig& config, const DecoderConfig& c,
-                                             const Scope& s, const Rotary& rotary) {
+MtpSpec nemotron_mtp(const ModelConfig& config, const DecoderConfig& c) {
   const char* const advice = "MTP is supported only as attention and then experts";
   const Json pattern = config["mtp_hybrid_override_pattern"];
   if (pattern.string_or("*E") != "*E") pattern.refuse(advice);
@@ -72,16 +71,21 @@ std::unique_ptr<MtpModule> load_nemotron_mtp(const ModelConfig& config, const De
                                             types[0].string() == "full_attention");
     if (!attends || types.size() != 2 || types[1].string() != "moe") list.refuse(advice);
   }
-  auto block = std::make_unique<HybridBlock>();
-  block->add(s / "0.norm", c.norm, Attention(s / "0.mixer", c.attention, rotary, c.layers - 1));
-  block->add(s / "1.norm", c.norm, Moe(s / "1.mixer", nemotron_experts(config, c), {}, 0));
-  return load_mtp({s / "0.enorm", s / "0.hnorm", s / "0.eh_proj", s / "1.final_layernorm"}, c.norm,
-                  std::move(block));
+  AttentionSpec attention = c.attention;
+  MoeSpec moe = nemotron_experts(config, c);
+  attention.name = "0.mixer";
+  moe.name = "1.mixer";
+  return {.token_norm = c.norm.named("mtp.layers.0.enorm"),
+          .state_norm = c.norm.named("mtp.layers.0.hnorm"),
+          .projection = "mtp.layers.0.eh_proj",
+          .layer_name = "mtp.layers",
+          .layer = {{c.norm.named("0.norm"), attention}, {c.norm.named("1.norm"), moe}},
+          .output_norm = c.norm.named("mtp.layers.1.final_layernorm")};
 }
 
 }  // namespace
 
-Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
+ModelSpec nemotron_h(const ModelConfig& config) {
   const std::string pattern = read_nemotron_pattern(config);
   DecoderConfig c(config,
                   {.kv_heads = 8,
@@ -92,42 +96,24 @@ Network build_nemotron_h(const ModelConfig& config, const Scope& root) {
                    .epsilon_key = "layer_norm_epsilon",
                    .layers = static_cast<int>(pattern.size()),
                    .rotary = false});
-  if (config["mlp_hidden_act"].string_or("relu2") != "relu2") {
-    config["mlp_hidden_act"].refuse("this family has only relu2");
-  }
-  if (config["attention_bias"].flag_or(false))
-    config["attention_bias"].refuse("this family has none");
-  if (config["sliding_window"].present()) config["sliding_window"].refuse("this family has none");
-  c.attention.input_norms = {"norm"};
+  refuse_if_set(config["attention_bias"]);
+  refuse_if_set(config["sliding_window"]);
+  c.attention.name = c.mlp.name = "mixer";
+  c.mlp.activation = read_activation(config["mlp_hidden_act"], "relu2");
+  c.mlp.names.gate = "";
   c.mlp.bias = config["mlp_bias"].flag_or(false);
-  const RecurrentConfig mamba = nemotron_mamba(config, c.norm);
-  const auto moe_layers = static_cast<int>(std::ranges::count(pattern, 'E'));
-  const MoeConfig moe = moe_layers > 0 ? nemotron_experts(config, c) : MoeConfig{};
+  std::map<char, OpSpec> ops{
+      {'M', nemotron_mamba(config, c.norm.epsilon)}, {'*', c.attention}, {'-', c.mlp}};
+  if (pattern.find('E') != std::string::npos) ops['E'] = nemotron_experts(config, c);
 
-  // transformers renames the published prefix.
-  const bool renamed = root.context().weights.find("model.norm_f.weight") != nullptr;
-  const Scope s = root / (renamed ? "model" : "backbone");
-  const Rotary rotary(s, c.rope);
-  const RecurrentPosition position(s);
-  Network network{.vocabulary = {{s / "embeddings", s / "norm_f", root / "lm_head"}, c.vocabulary},
-                  .max_positions = c.rope.max_positions,
-                  .routes = declare_route_log(s, moe_layers, moe)};
-  for (int layer = 0, log_layer = 0; layer < c.layers; ++layer) {
-    const StagePart part(s, layer, c.layers);
-    const Scope block = s / "layers" / layer;
-    const Scope mixer = block / "mixer";
-    HybridBlock::Layer chosen;
-    if (pattern[layer] == 'M') chosen = Recurrent(mixer, mamba, position);
-    if (pattern[layer] == '*') chosen = Attention(mixer, c.attention, rotary, layer);
-    if (pattern[layer] == '-') chosen = ReluMlp(mixer, c.mlp);
-    if (pattern[layer] == 'E') chosen = Moe(mixer, moe, network.routes, log_layer++);
-    HybridBlock::append_to(network).add(block / "norm", c.norm, std::move(chosen));
-  }
-  if (root.context().wants_mtp && states_mtp(config, "num_nextn_predict_layers", 0)) {
-    const StagePart part(s, s.context().placement.is_last());
-    network.mtp = load_nemotron_mtp(config, c, root / "mtp.layers", rotary);
-  }
-  return network;
+  ModelSpec spec = c.model([&](int layer) {
+    return LayerSpec{{c.norm.named("norm"), ops[pattern[layer]]}};
+  });
+  spec.root = "backbone|model";  // as published, and as transformers saves it
+  spec.vocabulary.embedding = "embeddings";
+  spec.vocabulary.norm.name = "norm_f";
+  read_mtp(spec, config, "num_nextn_predict_layers", 0, [&] { return nemotron_mtp(config, c); });
+  return spec;
 }
 
-}  // namespace tokenmill
+}  // namespace tokenmill::families

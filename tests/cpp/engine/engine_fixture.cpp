@@ -16,8 +16,8 @@ class WrappedModel : public Model {
   const ModelInfo& info() const override { return inner_->info(); }
   const Network& network() const override { return inner_->network(); }
   Residual embed(Step& step) const override { return inner_->embed(step); }
-  void run_layers(Step& step, Residual& x, int first, int end) const override {
-    inner_->run_layers(step, x, first, end);
+  void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
+    inner_->run_layer(step, x, layer, wanted);
   }
   void head(Step& step, const Residual& x, const std::int32_t* rows,
             const Matrix& logits) const override {
@@ -61,8 +61,7 @@ class SpoiledModel final : public WrappedModel {
     const Matrix second = step.keep(step.batch().rows, table_.cols, table_.dtype);
     step.run(Embed{table_, step.batch().token_ids, second});
     Residual x = WrappedModel::embed(step);
-    if (active_ == nullptr || *active_) x += second;
-    return x;
+    return active_ == nullptr || *active_ ? Residual(x.settled(step), second) : x;
   }
 
  private:

@@ -2,7 +2,7 @@
 #include <span>
 
 #include "gemm/linear_test.h"
-#include "kernels/norm/rms_norm.h"
+#include "kernels/norm/norm.h"
 #include "kernels/pointwise/convert.h"
 #include "kernels/pointwise/embed.h"
 #include "kernels/pointwise/fill_random.h"
@@ -47,8 +47,8 @@ TEST_P(RowOpTest, NormAddsToTheResidualAndNormalises) {
       const KnownOperand delta = random_operand(kRows + 1, hidden, dtype, Scaling::kNone);
       const KnownOperand weight = random_operand(1, hidden, dtype, Scaling::kNone);
       stream().fill(delta.operand.values.at(kRows), 0xff, hidden * size_of(dtype));
-      RmsNormOp op{residual.operand.values, delta.operand.values, weight.operand.values, 0.5F,
-                   output(kRows + 1, hidden, dtype, Scaling::kNone)};
+      NormOp op{residual.operand.values, delta.operand.values, weight.operand.values, 0.5F,
+                output(kRows + 1, hidden, dtype, Scaling::kNone)};
       run(op, stream());
 
       std::vector<float> sums(kRows * hidden);
@@ -76,12 +76,12 @@ TEST_P(RowOpTest, NormAddsToTheResidualAndNormalises) {
 TEST_P(RowOpTest, NormGathersRowsAndLeavesTheResidual) {
   constexpr std::int64_t kHidden = 136;
   const KnownOperand residual = random_operand(4, kHidden, DType::kBF16, Scaling::kNone);
-  RmsNormOp op{residual.operand.values,
-               random_operand(4, kHidden, DType::kBF16, Scaling::kNone).operand.values,
-               random_operand(1, kHidden, DType::kBF16, Scaling::kNone).operand.values,
-               1e-5F,
-               {poisoned(3, kHidden, DType::kBF16)},
-               upload(std::vector<std::int32_t>{3, -1, 0})};
+  NormOp op{residual.operand.values,
+            random_operand(4, kHidden, DType::kBF16, Scaling::kNone).operand.values,
+            random_operand(1, kHidden, DType::kBF16, Scaling::kNone).operand.values,
+            1e-5F,
+            {poisoned(3, kHidden, DType::kBF16)},
+            upload(std::vector<std::int32_t>{3, -1, 0})};
   run(op, stream());
   EXPECT_EQ(download(op.residual), residual.values);
   expect_quantises_like_convert(op);

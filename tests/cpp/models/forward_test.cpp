@@ -89,7 +89,7 @@ TEST_P(Forward, SharedWorkRunsOnceAndQuantisingIsFusedIntoProducers) {
     auto launches = ModelHarness(config, fp8).launches(tokens_);
     launches.erase("glu");  // the GEMM's choice
     std::map<std::string, std::int64_t> expected{
-        {"embed", 1},        {"rope_angles", 1},    {"plan_attention", 2}, {"rms_norm", 9},
+        {"embed", 1},        {"rope_angles", 1},    {"plan_attention", 2}, {"norm", 9},
         {"gemm qkv", 4},     {"rope_and_cache", 4}, {"attention", 4},      {"gemm output", 4},
         {"gemm gate_up", 4}, {"gemm down", 4},      {"gemm head", 1}};
     if (storage == Storage::kFp8Channel) expected["convert"] = 4;  // attention's output
@@ -131,8 +131,7 @@ TEST_P(Forward, AFusedFp8LayerKeepsEachPartsScales) {
     WeightLoader weights(ModelConfig(model.path(), ""), {}, fp8);
     StateLayout state(16);
     SingleRank rank;
-    std::set<std::string> keys;
-    BuildContext context{weights, state, rank, keys, dtype};
+    BuildContext context{weights, state, rank, dtype};
     const LinearSpec spec{.parts = {{"model.layers.0.self_attn.q_proj", {128, 256, 512}},
                                     {"model.layers.0.self_attn.k_proj", Slice::whole(256)}},
                           .inputs = Slice::whole(kInputs)};

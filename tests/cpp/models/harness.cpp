@@ -132,8 +132,7 @@ std::vector<float> ModelHarness::run_step(const std::vector<Token>& tokens, int 
   const std::int32_t* rows = ascending(0, 1);
 
   const auto forward = [&](Step& step) {
-    Residual x = model_->embed(step);
-    model_->run_layers(step, x, 0, info().layers);
+    const Residual x = model_->run_whole(step);
     const Matrix logits = step.keep(batch.rows, info().vocab_size, DType::kF32);
     model_->head(step, x, rows, logits);
     return logits;

@@ -37,7 +37,7 @@ TEST(Reuse, APrefixMayEndInsideAPage) {
 }
 
 TEST(Reuse, RoutedExpertsOfHitsShareABudgetPerStep) {
-  Simulation sim({.rows = 64, .depth = 2, .drafts = 2, .route_backlog = 13});
+  Simulation sim({.rows = 64, .depth = 2, .drafts = 2, .output_backlog = 13});
   const std::vector<Token> prompt = token_range(0, 30);
   sim.cached_tokens(probe(prompt));
   const Request request{

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/portable.h"
+#include "engine/outputs.h"
 
 namespace tokenmill {
 namespace {
@@ -41,7 +42,7 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
   device_.resize(pools.device_slabs * layout_->slab_bytes() / 8);
   host_.resize(pools.host_slabs * layout_->slab_bytes() / 8);
   auto limits = StepLimits::derive(kVocab, setup.slots, setup.rows, kSimulatedLength, *layout_);
-  limits.allow_routes(1, setup.route_backlog);
+  limits.allow_outputs(1, setup.output_backlog);
   scheduler_ =
       std::make_unique<Scheduler>(*layout_, SchedulerSetup{.limits = limits,
                                                            .pools = pools,
@@ -55,7 +56,11 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
 }
 
 RequestId Simulation::submit(Request request) {
-  auto state = std::make_unique<RequestState>(std::move(request), kSimulatedLength);
+  OutputLayout declared;
+  declared.declare("routed_experts", sizeof(std::int16_t));
+  auto outputs = wanted_outputs(request.output, declared);
+  auto state =
+      std::make_unique<RequestState>(std::move(request), kSimulatedLength, std::move(outputs));
   state->id = ++last_id_;
   scheduler_->submit(std::move(state));
   return last_id_;
@@ -123,9 +128,9 @@ void Simulation::run_span(const StepPlan& plan, const Span& span,
     slot.position = start + i + 1;
     results[span.record] = row + 1;
   }
-  for (int i = 0; span.route_backlog >= 0 && i < span.route_backlog + tokens; ++i) {
-    results.at(span.route_record(kVocab) + i) =
-        static_cast<Token>(cell(plan, span, StateLayout::kHistory, start - span.route_backlog + i));
+  for (int i = 0; span.output_backlog >= 0 && i < span.output_backlog + tokens; ++i) {
+    results.at(span.output_record(kVocab) + i) = static_cast<Token>(
+        cell(plan, span, StateLayout::kHistory, start - span.output_backlog + i));
   }
 }
 
@@ -146,8 +151,8 @@ const StepPlan* Simulation::launch() {
   if (plan.empty()) return nullptr;
   require<Error>(plan.totals.rows <= setup_.rows, "a step has {} rows", plan.totals.rows);
   int backlog = 0;
-  for (const Span& span : plan.spans) backlog += std::max(span.route_backlog, 0);
-  require<Error>(backlog <= setup_.route_backlog, "a step fetches {} cached routes", backlog);
+  for (const Span& span : plan.spans) backlog += std::max(span.output_backlog, 0);
+  require<Error>(backlog <= setup_.output_backlog, "a step fetches {} cached routes", backlog);
   return &flights_.emplace_back(Flight{plan, {}}).plan;
 }
 

@@ -22,7 +22,7 @@ struct SimulationSetup {
   SchedulerConfig policies{};
   KvCacheConfig cache{};
   bool chunked_prefill = true;
-  int route_backlog = 0;  // a position has one routed expert, which is its token
+  int output_backlog = 0;  // a position has one routed expert, which is its token
   int pace_unit = 0;
   int tile_rows = 0;
   bool fair_rows = false;

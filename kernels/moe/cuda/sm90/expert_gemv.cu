@@ -77,10 +77,9 @@ class BlockRouter {
   }
 
   __device__ void write_log() const {
-    if (cache_index_ < 0 || op_.log.layers == 0 || lane() >= rule_.choices) return;
+    if (cache_index_ < 0 || !op_.log.present() || lane() >= rule_.choices) return;
     const Batch& batch = op_.batch;
-    op_.log.entry(batch, batch.spans[batch.row_spans[warp()]],
-                  cache_index_)[op_.log_layer * rule_.choices + lane()] =
+    op_.log.entry<std::int16_t>(batch, batch.spans[batch.row_spans[warp()]], cache_index_)[lane()] =
         static_cast<std::int16_t>(choice_.expert);
   }
 

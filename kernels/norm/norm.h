@@ -5,9 +5,10 @@
 
 namespace tokenmill {
 
-// residual += delta, rounded to its type; out = residual / rms(residual) * weight, in FP32.
-struct RmsNormOp {
-  static constexpr const char* kName = "rms_norm";
+// residual += delta, rounded to its type; out = x / rms(x) * weight + bias, in FP32. For RMSNorm x
+// is the residual, and for LayerNorm that less its mean. `out` may be the residual itself.
+struct NormOp {
+  static constexpr const char* kName = "norm";
   Matrix residual{};  // [rows, hidden]
   Matrix delta{};     // [rows, hidden], or absent
   Matrix weight{};    // [1, hidden]
@@ -16,6 +17,8 @@ struct RmsNormOp {
   // If set, [out rows]: row i of `out` is made from this row of the inputs, or is zero for -1, and
   // the residual is left unchanged.
   const std::int32_t* gather = nullptr;
+  bool layer_norm = false;
+  Matrix bias{};  // [1, hidden], or absent; only for LayerNorm
 
   Cost cost() const {
     const std::int64_t passes = delta.present() ? 3 : 1;
@@ -25,8 +28,8 @@ struct RmsNormOp {
   }
 };
 
-void validate(const RmsNormOp& op);
-void run_cpu(const RmsNormOp& op, ThreadPool& pool);
-void run_cuda(const RmsNormOp& op, CudaStream& stream);
+void validate(const NormOp& op);
+void run_cpu(const NormOp& op, ThreadPool& pool);
+void run_cuda(const NormOp& op, CudaStream& stream);
 
 }  // namespace tokenmill

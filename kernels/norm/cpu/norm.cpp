@@ -1,6 +1,7 @@
-#include "kernels/norm/rms_norm.h"
+#include "kernels/norm/norm.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/common/cpu/rows.h"
 
@@ -36,7 +37,7 @@ void normalise_values(float* values, const float* gains, std::int64_t count, flo
 
 }  // namespace
 
-void run_cpu(const RmsNormOp& op, ThreadPool& pool) {
+void run_cpu(const NormOp& op, ThreadPool& pool) {
   validate(op);
   const std::int64_t hidden = op.residual.cols;
   const DType dtype = op.residual.dtype;
@@ -54,8 +55,17 @@ void run_cpu(const RmsNormOp& op, ThreadPool& pool) {
       round_values(values, hidden, dtype);
       if (op.gather == nullptr) store_row(values, {op.residual}, row, dtype);
     }
+    if (op.layer_norm) {
+      const double mean =
+          std::accumulate(values, values + hidden, 0.0) / static_cast<double>(hidden);
+      for (std::int64_t i = 0; i < hidden; ++i) values[i] -= static_cast<float>(mean);
+    }
     load_row({op.weight}, 0, other);
     normalise_values(values, other, hidden, op.epsilon);
+    if (op.bias.present()) {
+      load_row({op.bias}, 0, other);
+      add_values(values, other, hidden);
+    }
     store_row(values, op.out, row, dtype);
   });
 }

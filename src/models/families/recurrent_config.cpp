@@ -1,6 +1,4 @@
-#include "models/families/hybrid.h"
-
-#include "base/error.h"
+#include "models/families/recurrent_config.h"
 
 namespace tokenmill {
 namespace {
@@ -26,30 +24,17 @@ DType read_state_dtype(const ModelConfig& config) {
 
 }  // namespace
 
-HybridBlock& HybridBlock::append_to(Network& network) {
-  network.blocks.push_back(std::make_unique<HybridBlock>());
-  return static_cast<HybridBlock&>(*network.blocks.back());
-}
-
-void HybridBlock::add(const Scope& norm, const NormConfig& config, Layer layer) {
-  layers_.emplace_back(RmsNorm(norm, config), std::move(layer));
-}
-
-void HybridBlock::operator()(Step& step, Residual& x) const {
-  for (const auto& [norm, layer] : layers_) x += layer(step, norm(x));
-}
-
-RecurrentConfig read_recurrent(const ModelConfig& config, const RecurrentKeys& keys,
-                               const NormConfig& norm, const ScanShape& defaults) {
+RecurrentSpec read_recurrent(const ModelConfig& config, const RecurrentKeys& keys, float epsilon,
+                             const ScanShape& defaults) {
   constexpr int kMaxScanHeads = 1024;
-  RecurrentConfig c{
-      .hidden = norm.size,
+  RecurrentSpec c{
+      .name = keys.module,
       .shape = {.heads = read_scan_size(keys.heads, defaults.heads, kMaxScanHeads),
                 .groups = read_scan_size(keys.groups, defaults.groups, kMaxScanHeads),
                 .value_dim = read_scan_size(keys.value_dim, defaults.value_dim, kMaxHeadDim, 8),
                 .key_dim = read_scan_size(keys.key_dim, defaults.key_dim, kMaxScanKeyDim, 8),
                 .delta = defaults.delta},
-      .epsilon = norm.epsilon,
+      .epsilon = epsilon,
       .state_dtype = read_state_dtype(config)};
   if (c.shape.heads % c.shape.groups != 0) {
     keys.groups.refuse(text("it must divide the {} heads", c.shape.heads));

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <variant>
+
+#include "layers/attention/attention.h"
+#include "layers/attention/mla.h"
+#include "layers/moe/moe.h"
+#include "layers/recurrent/recurrent.h"
+
+namespace tokenmill {
+
+using OpSpec = std::variant<AttentionSpec, MlaSpec, RecurrentSpec, MlpSpec, MoeSpec>;
+
+// x += after(op(before(x))). Names are relative to the layer.
+struct BranchSpec {
+  std::optional<NormSpec> before{};
+  OpSpec op{};
+  std::optional<NormSpec> after{};
+  // It reads x as the branch before it did, and without `before` that branch's very input.
+  bool parallel = false;
+};
+
+using LayerSpec = std::vector<BranchSpec>;
+
+// One layer of any model or drafter. It alone changes the residual, and chooses which kernel makes
+// each addition.
+class Block {
+ public:
+  // `index` picks its window from the caller's limits.
+  Block(const Scope& scope, const LayerSpec& spec, int index);
+
+  // If `wanted` is set, nothing reads other rows afterwards, so it may drop them once their keys
+  // and values are cached. If `input` is present, the first op reads that in place of x.
+  void operator()(Step& step, Residual& x, const RowChoice& wanted = {},
+                  const Matrix& input = {}) const;
+  // Only writes the keys and values of its first op, which must be attention.
+  void fill_cache(Step& step, const Matrix& input) const;
+
+ private:
+  struct Branch {
+    std::optional<Norm> before;
+    std::variant<Attention, Mla, Recurrent, Mlp, Moe> op;
+    std::optional<Norm> after;
+    bool parallel;
+  };
+
+  static void run_parallel(Step& step, Residual& x, std::span<const Branch> branches);
+  static void run_branch(Step& step, Residual& x, const Branch& branch, const BranchInput& input,
+                         const RowChoice& wanted);
+  static Operand narrow(Step& step, Residual& x, const Operand& in, const RowChoice& wanted);
+
+  std::vector<Branch> branches_;
+  bool can_narrow_;  // attention, and then only ops that treat rows alike wherever they are
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "layers/residual.h"
+
+// What passes between `Block` and the op of one of its branches. Each op is called as
+// `op(step, BranchCall) -> BranchResult`, in a frame that outlives the call.
+
+namespace tokenmill {
+
+// Often a norm of the residual that is not computed yet: the layer that reads it knows in which
+// form. Ask for it once.
+class BranchInput {
+ public:
+  explicit BranchInput(const Matrix& values) : values_(values) {}
+  BranchInput(Residual& x, const Norm& norm) : x_(&x), norm_(&norm) {}
+
+  // As scratch in the form that `reader` multiplies.
+  Operand computed_for(const Linear& reader, Step& step) const {
+    if (x_ == nullptr) return {values_};
+    const Operand out = reader.input(step, x_->sum_.rows);
+    x_->normalise(step, *norm_, out);
+    return out;
+  }
+  // The same, but a reader that can compute the norm is left to.
+  LinearInput read_by(const Linear& reader, Step& step) const {
+    if (x_ == nullptr || x_->pending_.present() || norm_->op().layer_norm ||
+        !reader.uses_gemv(step, x_->sum_.rows)) {
+      return computed_for(reader, step);
+    }
+    return {x_->sum_, norm_->op().weight, norm_->op().epsilon};
+  }
+
+ private:
+  Matrix values_;
+  Residual* x_ = nullptr;
+  const Norm* norm_ = nullptr;
+};
+
+struct BranchCall {
+  BranchInput input;
+  // [rows, hidden], for an op that does not end in one GEMM. Both are free once it has its input.
+  Matrix out{};
+  Matrix add_to{};      // if present, it may add its result to this instead
+  bool unread = false;  // no row of the result is wanted: it only has to write its state
+};
+
+struct BranchResult {
+  // If set, the result is `(*last)(in)`, which is left to `Block` so that it can fuse the addition.
+  const Linear* last = nullptr;
+  Operand in{};
+  bool added = false;  // otherwise it is in `out`, unless it has been added to `add_to`
+};
+
+}  // namespace tokenmill

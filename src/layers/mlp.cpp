@@ -1,0 +1,58 @@
+#include "layers/mlp.h"
+
+#include "kernels/pointwise/pointwise.h"
+
+namespace tokenmill {
+namespace {
+
+Linear load_up(const Scope& scope, const MlpSpec& spec) {
+  const Slice width = scope.share(spec.width);
+  std::vector<NamedOutputs> modules{{spec.names.up, width}};
+  if (!spec.names.gate.empty()) modules.insert(modules.begin(), {spec.names.gate, width});
+  return {{.parts = scope.linear_parts(modules, spec.transposed),
+           .inputs = Slice::whole(scope.context().hidden),
+           .bias = spec.bias},
+          scope,
+          modules.size() > 1 ? "gemm gate_up" : "gemm up"};
+}
+
+Linear load_down(const Scope& scope, const MlpSpec& spec, bool caller_sums) {
+  const Slice hidden = Slice::whole(scope.context().hidden);
+  return {{.parts = scope.linear_parts({{spec.names.down, hidden}}, spec.transposed),
+           .inputs = scope.share(spec.width),
+           .bias = spec.bias,
+           .caller_sums = caller_sums},
+          scope,
+          "gemm down"};
+}
+
+}  // namespace
+
+Mlp::Mlp(const Scope& parent, const MlpSpec& spec, bool caller_sums)
+    : up_(load_up(parent / spec.name, spec)),
+      down_(load_down(parent / spec.name, spec, caller_sums)),
+      activation_(spec.activation),
+      gated_(!spec.names.gate.empty()),
+      dtype_(parent.context().dtype) {}
+
+Operand Mlp::activations(Step& step, const LinearInput& x) const {
+  if (gated_) {
+    const Operand out = down_.input(step, x.rows());
+    up_.glu(step, x, activation_, out);
+    return out;
+  }
+  const Matrix out = step.scratch(x.rows(), up_.outputs(), dtype_);
+  up_(step, x, out);
+  step.run(
+      Pointwise{.formula = Formula::kActivate, .activation = activation_, .in = out, .out = out});
+  return {out};
+}
+
+void Mlp::operator()(Step& step, const LinearInput& x, const Matrix& out) const {
+  const Step::Frame frame(step);
+  LinearInput in(activations(step, x));
+  in.settles = x.settles;
+  down_(step, in, out);
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,55 @@
+// Gemma 3's text model: a norm on both sides of each branch, and a RoPE for each type of layer.
+
+#include <cmath>
+
+#include "models/families/decoder_config.h"
+
+namespace tokenmill::families {
+
+ModelSpec gemma3(const ModelConfig& config) {
+  DecoderConfig c(config, {.heads = 8,
+                           .kv_heads = 4,
+                           .head_dim = 256,
+                           .vocab = 262208,
+                           .max_positions = 131072,
+                           .tied = true,
+                           .rotary = false});
+  refuse_if_set(config["attn_logit_softcapping"]);
+  refuse_if_set(config["use_bidirectional_attention"]);
+  c.norm.one_plus = true;
+  c.attention.head_norms = c.norm;
+  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.attention.softmax_scale =
+      static_cast<float>(1 / std::sqrt(config["query_pre_attn_scalar"].positive_or(256)));
+  c.mlp.activation = read_activation(config["hidden_activation"], "gelu_pytorch_tanh");
+  const int period = config["sliding_window_pattern"].integer_or(6, 1, kMaxPositions);
+  c.read_windows(config, true, [&](int layer) { return (layer + 1) % period != 0; });
+
+  // transformers 5 nests each type's settings. Before it, `rope_scaling` was the full layers'.
+  const auto rope = [&](const char* type, const char* theta_key, double theta, bool scaled) {
+    Json own = config["rope_scaling"][type];
+    if (!own.present()) own = config["rope_parameters"][type];
+    const bool nests = own["rope_theta"].present() && !config.overrides(theta_key);
+    const Json base = nests ? own["rope_theta"] : config[theta_key];
+    if (scaled && config["rope_scaling"]["factor"].present()) own = config["rope_scaling"];
+    return read_rope(config, base, own, c.attention.shape.head_dim, c.max_positions, {theta}).rope;
+  };
+  const RopeSpec full = rope("full_attention", "rope_theta", 1e6, /*scaled=*/true);
+  const RopeSpec sliding = rope("sliding_attention", "rope_local_base_freq", 1e4, /*scaled=*/false);
+
+  ModelSpec spec = c.model([&](int layer) -> LayerSpec {
+    AttentionSpec attention = c.attention_of(layer);
+    attention.rope = c.windows[layer] > 0 ? sliding : full;
+    return {{c.norm.named("input_layernorm"), attention, c.norm.named("post_attention_layernorm")},
+            {c.norm.named("pre_feedforward_layernorm"), c.mlp,
+             c.norm.named("post_feedforward_layernorm")}};
+  });
+  spec.root = "model|language_model.model|model.language_model";  // beside a vision tower
+  spec.vocabulary.head = "lm_head|language_model.lm_head";
+  spec.vocabulary.embedding_scale = std::sqrt(static_cast<float>(c.hidden));
+  spec.vocabulary.logit_softcap =
+      static_cast<float>(config["final_logit_softcapping"].positive_or(0));
+  return spec;
+}
+
+}  // namespace tokenmill::families

@@ -48,9 +48,6 @@ struct BuildContext {
   std::vector<ByteRange> written{};  // see `OutputLayout`
   bool reads_wide_spans = false;     // see `ModelInfo`
   std::map<std::string, std::any> shared{};
-};                              // of the route log: those that this stage writes
-bool reads_wide_spans = false;  // see `ModelInfo`
-std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`
 };
 
 // Checkpoints of one family may name a module differently, so `child` may list alternatives: "a|b".

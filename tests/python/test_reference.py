@@ -195,7 +195,7 @@ def test_nan_logits_end_their_own_request(tmp_path, device, temperature):
     ("settings", "message"),
     [
         ({"rope_scaling": {"rope_type": "longrope"}}, 'rope_type is "longrope".*supported'),
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*supported"),
+        ({"architectures": ["BertModel"]}, "BertModel.*supported"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
         ({"num_hidden_layers": 2}, r"holds model\.layers\.2\..*correct num_hidden_layers"),
         ({"intermediate_size": 200}, r"gate_proj.weight has shape \[208, 144\].*\[200, 144\]"),

@@ -7,12 +7,13 @@
 #include <cmath>
 #include <map>
 #include <random>
+#include <set>
 
-#include "base/format.h"
 #include "engine_fixture.h"
+#include "mix_models.h"
 #include "ranks/protocol.h"
+#include "ranks/sizes.h"
 #include "stand_in_ops.h"
-#include "support/tiny_adapter.h"
 
 namespace tokenmill {
 namespace {
@@ -102,50 +103,6 @@ void set_spoiling(Request& request, bool spoils, Dice& dice) {
   request.make_constraint = nullptr;
 }
 
-// Overrides that give the tiny model experts, and perhaps MLA. Unless results are
-// exact, a near-tie could send a token elsewhere and move its log-probabilities by any amount, so
-// then it takes them all.
-std::string with_experts(bool latent, bool exact) {
-  const char* family = latent ? R"("model_type": "deepseek_v3", "num_key_value_heads": 6,
-      "q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
-      "v_head_dim": 16, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
-      "routed_scaling_factor": 1)"
-                              : R"("model_type": "qwen3_moe", "norm_topk_prob": true)";
-  return text(R"({{{}, "moe_intermediate_size": 24, "num_experts": 6, "num_experts_per_tok": {}}})",
-              family, exact ? 3 : 6);
-}
-
-// Overrides that give the tiny model a Mamba-2 or a GDN layer before its attention.
-std::string with_recurrence(bool delta) {
-  if (delta) {
-    return R"({"model_type": "qwen3_5_text", "full_attention_interval": 2,
-        "partial_rotary_factor": 0.5, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16, "linear_value_head_dim": 16})";
-  }
-  return R"({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 8,
-      "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8})";
-}
-
-// Three adapters of different ranks, on modules that the round's kind of model has.
-std::vector<AdapterRef> mix_adapters(bool experts, bool latent, bool hybrid, bool delta) {
-  std::vector<AdaptedModule> modules = tiny_llama_modules();
-  if (experts || hybrid) modules.resize(2);  // the embedding and the head
-  if (experts) modules.push_back({"model.layers.1.self_attn.o_proj", 96, 96});
-  if (experts && latent) modules.push_back({"model.layers.0.self_attn.kv_b_proj", 6 * 32, 32});
-  for (int expert = 0; experts && expert < 5; ++expert) {
-    const std::string module = text("model.layers.1.mlp.experts.{}.", expert);
-    modules.push_back({module + (expert % 2 == 0 ? "gate_proj" : "up_proj"), 24, 96});
-    modules.push_back({module + "down_proj", 96, 24});
-  }
-  if (hybrid && delta) modules.push_back({"model.layers.0.linear_attn.in_proj_qkv", 128, 96});
-  if (hybrid && !delta) modules.front() = {"backbone.layers.0.mixer.in_proj", 296, 96};
-  std::vector<AdapterRef> adapters;
-  for (const int rank : {3, 8, 20}) {
-    adapters.push_back({.id = AdapterId(rank), .weights = random_adapter(modules, rank, rank)});
-  }
-  return adapters;
-}
-
 void turn_on_speed_features(EngineConfig& config, TestHooks& hooks, int round, Dice& dice) {
   config.steps_in_flight = 1 + round % 4;
   config.max_batch_size = dice.between(2, 9);
@@ -162,11 +119,14 @@ void turn_on_speed_features(EngineConfig& config, TestHooks& hooks, int round, D
   cache.block_reuse = !dice.one_in(6);
   cache.partial_reuse = !dice.one_in(4);
   if (cache.block_reuse && dice.one_in(2)) cache.host_cache_bytes = dice.between(40, 400) * 1024;
-  hooks.adjust_profile = [round](DeviceProfile& profile) { profile.tile_rows = 2 + round % 3; };
+  hooks.adjust_profile = [round](DeviceProfile& profile) {
+    profile.tile_rows = 2 + round % 3;
+    profile.wave_rows = 8;
+  };
+  config.scheduler.pacing = round % 3 == 2;
   hooks.graphs_on_cpu = true;
   hooks.poison = true;
   hooks.deliver_plan = [](const StepPlan& plan) { return from_wire<StepPlan>(to_wire(plan)); };
-  hooks.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); };
 }
 
 std::vector<float> flatten(const std::vector<PositionLogprobs>& positions) {
@@ -260,7 +220,9 @@ class MixTest : public EngineFixture {
   bool spoils_ = false;   // every fourth request meets NaN
   int failed_for_nan_ = 0;
   Statistics seen_;
-  Statistics hybrids_[2];  // Mamba-2, then GDN
+  Statistics hybrids_[2];               // Mamba-2, then GDN
+  std::atomic<int> policies_used_ = 0;  // a bit for each of `Scheduler::PolicyCounts`
+  std::set<MixModel> fp8_models_;       // that have multiplied in FP8
   int cancelled_ = 0;
   int resumed_replies_ = 0;
   int adapted_after_a_hit_ = 0;
@@ -310,25 +272,27 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(hooks);
   if (spoils_) spoil_token(hooks, kSpoiledToken);
-  const bool mtp = method == DraftMethod::kMtp;  // which DeepSeek-V3 and Qwen3.5 have
-  const bool experts = round % 7 >= 4 || (mtp && round % 7 != 2);
-  const bool latent = round % 2 == 0 || mtp;
-  if (experts) config.config_overrides = with_experts(latent, exact);
-  const bool hybrid = !experts && (round % 7 == 1 || round % 7 == 2);
-  if (hybrid) config.config_overrides = with_recurrence(/*delta=*/round % 7 == 2);
+  const MixModel model = mix_model(round, method == DraftMethod::kMtp);
+  const bool experts = model >= MixModel::kMoe;
+  const bool hybrid = model == MixModel::kMamba2 || model == MixModel::kGdn;
   if (hybrid && exact && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
-  if (exact && !experts && round % 7 == 3) {
-    config.quantization = Quantization::kFp8;
-    config.kv_cache.dtype = KvCacheType::kFp8;
+  std::string overrides = mix_overrides(model, exact);
+  const bool fp8 = exact && (round % 7 == 3 || round % 5 == 1 || round % 10 == 3);
+  if (fp8) {
+    if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
+    if (model != MixModel::kMla) config.kv_cache.dtype = KvCacheType::kFp8;
+    config.quantization = Quantization::kFp8;  // by rows, unless it has static scales
+    if (round % 3 == 2) overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";
   }
   config.scheduler.queue = QueuePolicy::kPriority;
   config.parallel = sizes_;
   if (!experts) config.parallel.experts.reset();
-  if (config.config_overrides.empty() && sizes_.pipeline == 3) {
-    config.config_overrides = R"({"num_hidden_layers": 3})";
+  if (model <= MixModel::kStableLm && sizes_.pipeline == 3) {
+    overrides += R"(, "num_hidden_layers": 3)";
   } else {
     config.parallel.pipeline = std::min(sizes_.pipeline, 2);
   }
+  config.config_overrides = "{" + overrides + "}";
   // Sharing a layer changes the order of its sums, and a pipeline changes nothing.
   EngineConfig plain = config;
   plain.parallel.pipeline = 1;
@@ -338,9 +302,12 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   plain.kv_cache.block_reuse = false;
   ThreadedEngine cold_ranks(plain, hooks);
   EngineCore& cold = cold_ranks.core();
+  // A dry run is on a plain CPU, which dequantises.
+  if (fp8 && cold.info().weight_bytes < dry_load_whole_model(plain).weight_bytes)
+    fp8_models_.insert(model);
 
   std::vector<AdapterRef> adapters;
-  if (adapted) adapters = mix_adapters(experts, latent, hybrid, /*delta=*/round % 7 == 2);
+  if (adapted) adapters = mix_adapters(model);
   std::vector<Request> requests;
   std::vector<Answer> alone;
   std::vector<Token> script;
@@ -355,6 +322,13 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, hooks, round, dice);
+  hooks.after_commit = [this, paces = config.scheduler.pacing](const Scheduler& scheduler) {
+    scheduler.audit();
+    const auto [under_load, beside_streams, trimmed] = scheduler.policy_counts();
+    EXPECT_TRUE(paces || under_load + beside_streams == 0);
+    policies_used_ |=
+        (under_load > 0 ? 1 : 0) | (beside_streams > 0 ? 2 : 0) | (trimmed > 0 ? 4 : 0);
+  };
   if (method != DraftMethod::kNone) {
     config.speculation = random_speculation(method, script, dice);
   } else if (dice.one_in(2) || (hybrid && round < 14)) {
@@ -456,7 +430,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   seen_.kv_cache.evicted_blocks += stats.kv_cache.evicted_blocks;
   seen_.kv_cache.onboarded_blocks += stats.kv_cache.onboarded_blocks;
   if (!hybrid) return;
-  Statistics& own = hybrids_[round % 7 - 1];
+  Statistics& own = hybrids_[model == MixModel::kGdn ? 1 : 0];
   own.cached_tokens += stats.cached_tokens;
   own.accepted_drafts += stats.accepted_drafts;
 }
@@ -474,6 +448,11 @@ TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
   EXPECT_LT(seen_.graph_steps, seen_.steps);
   EXPECT_GT(seen_.cached_tokens, 0);
   EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_EQ(policies_used_, 7);
+  if (can_be_exact_) {
+    using enum MixModel;
+    EXPECT_THAT(fp8_models_, testing::IsSupersetOf({kLlama, kMamba2, kGdn, kMoe, kMla}));
+  }
   EXPECT_GT(resumed_replies_, 0);
   EXPECT_GT(routed_after_a_hit_, 0);
   EXPECT_GT(routed_after_a_preemption_, 0);
@@ -553,7 +532,7 @@ TEST_P(MixTest, RanksChangeNoAnswer) {
     run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 4 != 3);
   }
   if (kSanitized) return;
-  // Those rounds all have drafts or a pipeline, beside which no sequence rests.
+  // Those rounds all have drafts or a pipeline, beside which no batch is trimmed.
   sizes_ = {.tensor = 2};
   run_round(726, DraftMethod::kNone, /*adapted=*/true);
   EXPECT_GT(cancelled_, 0);

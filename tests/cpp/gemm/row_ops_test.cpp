@@ -69,6 +69,24 @@ TEST_P(RowOpTest, NormAddsToTheResidualAndNormalises) {
       EXPECT_LT(relative_error(download(op.out.values), expected), rounding(dtype));
       op.delta = {};
       expect_quantises_like_convert(op);
+
+      // LayerNorm, with the weight as its bias too.
+      for (std::int64_t row = 0; row < kRows; ++row) {
+        const std::span in(&sums[row * hidden], hidden);
+        const auto count = static_cast<double>(hidden);
+        const double mean = std::accumulate(in.begin(), in.end(), 0.0) / count;
+        const double squares = std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / count;
+        const double deviation = std::sqrt(squares - mean * mean + 0.5);
+        for (std::int64_t i = 0; i < hidden; ++i) {
+          expected[row * hidden + i] =
+              static_cast<float>(((in[i] - mean) / deviation + 1) * weight.values[i]);
+        }
+      }
+      op.layer_norm = true;
+      op.bias = op.weight;
+      run(op, stream());
+      EXPECT_LT(relative_error(download(op.out.values), expected), rounding(dtype));
+      expect_quantises_like_convert(op);
     }
   }
 }

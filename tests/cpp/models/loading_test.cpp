@@ -63,9 +63,9 @@ TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("architectures": ["GraniteForCausalLM"])", "GraniteForCausalLM\"; the architectures"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "SequenceClassification"},
-      {R"("model_type": "gemma3")", "model_type is \"gemma3\""},
+      {R"("model_type": "t5")", "model_type is \"t5\""},
       {R"("draft_vocab_size": 100)", "Eagle3"},
-      {R"("hidden_act": "gelu")", "hidden_act is \"gelu\""},
+      {R"("hidden_act": "mish")", "hidden_act is \"mish\""},
       {R"("is_causal": false)", "is_causal"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},

@@ -481,7 +481,7 @@ TEST(Scheduler, RestsOnlyTheFewRowsThatWouldOpenATile) {
 }
 
 TEST(Scheduler, SequencesRestInTurns) {
-  constexpr int kSequences = 67;  // three rest in each step
+  constexpr int kSequences = 67;  // three are skipped in each step
   Simulation sim(with_tiles());
   start_decoding(sim, kSequences, 80);
   std::map<int, int> steps_by_slot;

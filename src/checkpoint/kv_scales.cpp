@@ -1,5 +1,5 @@
-// An RMS norm gives a vector of length at most sqrt(n), times its gains. So a projection's output
-// is at most sqrt(n) times the length of (weight row * gains), plus its bias, whatever the text.
+// A norm gives a vector of length at most sqrt(n), times its gains. So a projection's output
+// is at most sqrt(n) times the length of (weight row * gains), plus its biases, whatever the text.
 // That is about 64 times a typical value, and FP8 keeps its full precision down to 1/28,000 of it.
 
 #include "checkpoint/kv_scales.h"
@@ -10,7 +10,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "base/error.h"
+#include "base/format.h"
 #include "checkpoint/formats/fp8_scales.h"
 #include "device/thread_pool.h"
 #include "kernels/common/cpu/rows.h"
@@ -20,16 +20,23 @@ namespace {
 
 constexpr int kMostBoundThreads = 8;
 
-// The norms' gains, side by side.
-std::vector<float> read_gains(const std::vector<std::string>& norms, bool one_plus,
-                              WeightLoader& loader) {
+// Of several norms, side by side.
+struct NormValues {
   std::vector<float> gains;
-  for (const std::string& norm : norms) {
-    for (const float gain : loader.get(norm + ".weight").read_floats()) {
-      gains.push_back(one_plus ? 1 + gain : gain);
+  std::vector<float> biases;
+};
+
+NormValues read_norms(const std::vector<StoredNorm>& norms, WeightLoader& loader) {
+  NormValues all;
+  for (const auto& [module, one_plus, bias] : norms) {
+    for (const float gain : loader.get(module + ".weight").read_floats()) {
+      all.gains.push_back(one_plus ? 1 + gain : gain);
     }
+    if (bias)
+      std::ranges::copy(loader.get(module + ".bias").read_floats(), std::back_inserter(all.biases));
+    all.biases.resize(all.gains.size());
   }
-  return gains;
+  return all;
 }
 
 // The size is a multiple of 8.
@@ -44,32 +51,36 @@ float weighted_length(const float* row, const std::vector<float>& gains) {
   return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0F));
 }
 
-float bound_projection(const KvSource& source, const char* name, WeightLoader& loader) {
-  const std::string parent = source.module.substr(0, source.module.rfind('.') + 1);
-  std::vector<std::string> norms = source.input_norms;
-  for (std::string& norm : norms) norm.insert(0, parent);
-  const std::vector<float> gains = read_gains(norms, source.one_plus, loader);
-  require<Error>(std::ssize(gains) == source.inputs, "{} does not read its norms", source.module);
-
-  const LinearPart part{text("{}.{}", source.module, name), source.outputs};
-  const auto [first, rows, total] = part.outputs;
+float bound_projection(const KvSource& source, const LinearPart& part, WeightLoader& loader) {
+  if (source.input_norms.empty()) return 0;
+  const NormValues norm = read_norms(source.input_norms, loader);
+  const std::int64_t inputs = std::ssize(norm.gains);
+  const Slice& rows = part.outputs;
   const StoredTensor& stored = loader.get(part.module + part.suffix);
-  PartScales scales = read_part_scales(part, Slice::whole(source.inputs), loader);
-  const std::int64_t row_bytes = stored.bytes / total;
-  std::string bytes = stored.file->read(stored.offset + first * row_bytes, rows * row_bytes);
-  const Operand weight{{bytes.data(), stored.dtype(), rows, source.inputs},
+  PartScales scales = read_part_scales(part, Slice::whole(inputs), loader);
+  const std::int64_t row_bytes = stored.bytes / rows.total;
+  std::string bytes =
+      stored.file->read(stored.offset + rows.first * row_bytes, rows.count * row_bytes);
+  const Operand weight{{bytes.data(), stored.dtype(), rows.count, inputs},
                        scales.format.scaling,
                        scales.weight.data()};
+  const std::vector<float> transposed =
+      part.transposed ? stored.read_floats() : std::vector<float>{};
 
-  std::vector<float> bounds(rows);
-  if (source.bias) bounds = loader.get(part.module + ".bias").read_floats(first, rows);
+  std::vector<float> bounds(rows.count);
+  if (source.bias) bounds = loader.get(part.module + ".bias").read_floats(rows.first, rows.count);
   ThreadPool pool(std::min(ThreadPool::available_cores(), kMostBoundThreads));
-  std::vector<float> widened(pool.size() * source.inputs);
-  const float input_length = std::sqrt(static_cast<float>(source.inputs));
-  pool.for_each(rows, [&](std::int64_t row, int thread) {
-    float* values = &widened[thread * source.inputs];
+  std::vector<float> floats(pool.size() * inputs);
+  const float input_length = std::sqrt(static_cast<float>(inputs));
+  const bool norm_biases = std::ranges::any_of(source.input_norms, &StoredNorm::bias);
+  pool.for_each(rows.count, [&](std::int64_t row, int thread) {
+    float* values = &floats[thread * inputs];
     load_row(weight, row, values);
-    bounds[row] = std::abs(bounds[row]) + input_length * weighted_length(values, gains);
+    for (std::int64_t i = 0; part.transposed && i < inputs; ++i)
+      values[i] = transposed[i * rows.total + rows.first + row];
+    if (norm_biases)
+      bounds[row] += std::inner_product(values, values + inputs, norm.biases.begin(), 0.0F);
+    bounds[row] = std::abs(bounds[row]) + input_length * weighted_length(values, norm.gains);
   });
   return std::ranges::max(bounds);
 }
@@ -77,10 +88,10 @@ float bound_projection(const KvSource& source, const char* name, WeightLoader& l
 // RoPE keeps the length of each pair of channels.
 float bound_keys(const KvSource& source, WeightLoader& loader) {
   const float factor = source.rope_factor;
-  if (!source.head_norms) {
-    return factor * std::numbers::sqrt2_v<float> * bound_projection(source, "k_proj", loader);
+  if (!source.key_norm) {
+    return factor * std::numbers::sqrt2_v<float> * bound_projection(source, source.keys, loader);
   }
-  const std::vector<float> gains = read_gains({source.module + ".k_norm"}, source.one_plus, loader);
+  const std::vector<float> gains = read_norms({*source.key_norm}, loader).gains;
   const auto [least, most] = std::ranges::minmax(gains);
   return factor * std::sqrt(static_cast<float>(gains.size())) * std::max(-least, most);
 }
@@ -107,7 +118,7 @@ KvScales find_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader) 
   KvScales scales{stored('k'), stored('v')};
   if (!fp8 || !loader.places()) return {};
   if (scales.key == 0) scales.key = scale_for(bound_keys(source, loader));
-  if (scales.value == 0) scales.value = scale_for(bound_projection(source, "v_proj", loader));
+  if (scales.value == 0) scales.value = scale_for(bound_projection(source, source.values, loader));
   return scales;
 }
 

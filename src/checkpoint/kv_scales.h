@@ -1,18 +1,25 @@
 #pragma once
 
+#include <optional>
+
 #include "checkpoint/linear_weights.h"
 
 namespace tokenmill {
 
+struct StoredNorm {
+  std::string module{};
+  bool one_plus = false;  // it multiplies by 1 + the stored weight
+  bool bias = false;
+};
+
 // What an attention layer's keys and values are made from.
 struct KvSource {
   std::string module{};  // such as "model.layers.0.self_attn"
-  Slice outputs{};       // this rank's rows of k_proj and of v_proj
-  std::int64_t inputs = 0;
-  std::vector<std::string> input_norms{};  // modules beside that one, whose outputs it reads
+  LinearPart keys{};     // this rank's rows
+  LinearPart values{};
+  std::vector<StoredNorm> input_norms{};  // side by side; without any, nothing bounds the input
+  std::optional<StoredNorm> key_norm{};
   bool bias = false;
-  bool head_norms = false;
-  bool one_plus = false;  // norms multiply by 1 + their stored weights
   float rope_factor = 1;
 };
 

@@ -16,10 +16,9 @@ struct LayerName {
 };
 
 LayerName layer_of(const std::string& tensor) {
-  constexpr std::string_view kLayers = "layers.";
-  const std::size_t found = tensor.find(kLayers);
-  if (found == std::string::npos || tensor.starts_with("mtp.")) return {};
-  const std::size_t number = found + kLayers.size();
+  const std::size_t number = tensor.find_first_of("0123456789");
+  if (number == std::string::npos || number == 0 || tensor[number - 1] != '.') return {};
+  if (tensor.starts_with("mtp.")) return {};
   return {tensor.substr(0, number), tensor.substr(0, tensor.find('.', number) + 1)};
 }
 

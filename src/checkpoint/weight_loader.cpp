@@ -24,7 +24,7 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
     : options_(options),
       device_(device),
       folder_(config.folder()),
-      cut_short_(config.overrides("num_hidden_layers")),
+      cut_short_(config.overrides("num_hidden_layers") || config.overrides("n_layer")),
       scheme_(read_quantization(config)),
       tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {}
 

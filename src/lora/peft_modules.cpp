@@ -40,8 +40,8 @@ bool is_unused_by_text(std::string_view name) {
 // Checkpoints and transformers' classes disagree on what the root of a text model is called, and
 // version 5 renamed Mixtral's mixture and Granite's router.
 std::string common_module_name(std::string module) {
-  for (const std::string_view root :
-       {"model.language_model.", "model.", "backbone.", "transformer."}) {
+  for (const std::string_view root : {"model.language_model.", "language_model.model.",
+                                      "language_model.", "model.", "backbone.", "transformer."}) {
     if (!module.starts_with(root)) continue;
     module.erase(0, root.size());
     break;

@@ -1,4 +1,4 @@
-"""Families that are only a spec. Each case is one comparison with a model that transformers saved."""
+"""Families that are only a spec. Each is compared on a model that transformers saved."""
 
 import json
 

@@ -66,15 +66,15 @@ KvCache declare_kv_cache(const Scope& parent, const AttentionSpec& spec,
   }
   const LinearSpec qkv = plain_qkv_spec(scope, spec);
   KvSource source{.module = scope.path(),
-                  .outputs = qkv.parts[1].outputs,
-                  .inputs = qkv.inputs.total,
+                  .keys = qkv.parts[1],
+                  .values = qkv.parts[2],
                   .bias = spec.qkv_bias,
-                  .head_norms = spec.head_norms.has_value(),
                   .rope_factor = spec.rope.factor};
   for (const NormSpec& norm : spec.input_norms) {
-    source.input_norms.push_back(norm.name);
-    source.one_plus = norm.one_plus;
+    source.input_norms.push_back({(parent / norm.name).path(), norm.one_plus, norm.bias});
   }
+  if (spec.head_norms)
+    source.key_norm = {(scope / spec.names.key_norm).path(), spec.head_norms->one_plus};
   const KvScales scales = find_kv_scales(source, context.kv_dtype == DType::kFp8, context.weights);
   return {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
                                                shape.visibility.window),
@@ -155,8 +155,10 @@ BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
   const Matrix qkv = step.scratch(batch.rows, qkv_.outputs(), call.out.dtype);
   const bool fused = project(step, call.input.read_by(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
-  const Operand mixed = gated_ ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
-                               : output_.piecewise_input(step, batch.rows);
+  // Writing FP8 skips a rounding, so a row's bits would depend on whether its step has adapters.
+  const Operand mixed = gated_ || step.stream().deterministic()
+                            ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
+                            : output_.piecewise_input(step, batch.rows);
   const PagedAttention attention{.batch = batch,
                                  .shape = shape_,
                                  .queries = qkv.col_range(0, width),

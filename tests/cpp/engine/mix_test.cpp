@@ -282,7 +282,8 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
     if (model != MixModel::kMla) config.kv_cache.dtype = KvCacheType::kFp8;
     config.quantization = Quantization::kFp8;  // by rows, unless it has static scales
-    if (round % 3 == 2) overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";
+    if (round % 3 == 2)
+      overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";
   }
   config.scheduler.queue = QueuePolicy::kPriority;
   config.parallel = sizes_;

@@ -92,7 +92,10 @@ TEST_P(Forward, SharedWorkRunsOnceAndQuantisingIsFusedIntoProducers) {
         {"embed", 1},        {"rope_angles", 1},    {"plan_attention", 2}, {"norm", 9},
         {"gemm qkv", 4},     {"rope_and_cache", 4}, {"attention", 4},      {"gemm output", 4},
         {"gemm gate_up", 4}, {"gemm down", 4},      {"gemm head", 1}};
-    if (storage == Storage::kFp8Channel) expected["convert"] = 4;  // attention's output
+    // Of attention's output, which a deterministic stream rounds first.
+    if (storage == Storage::kFp8Channel || (storage == Storage::kFp8Tensor && !on_gpu())) {
+      expected["convert"] = 4;
+    }
     EXPECT_EQ(launches, expected);
   }
 }

@@ -16,17 +16,16 @@ import contextlib
 import os
 import statistics
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from local_server import NARROW
-from whole_steps import whole_steps
+from steps import open_for_steps, open_preset, random_prompts, whole_steps
 
 from tokenmill import LLM, SamplingParams
-from tokenmill._bench.presets import CONFIGS, preset_folder
+from tokenmill._bench.presets import CONFIGS
 
 BLOCK = 64
 READ_RATE = 3.23e12  # an H100's, in bytes a second
@@ -39,20 +38,6 @@ SAMPLED = {
     "presence_penalty": 0.2,
     "frequency_penalty": 0.2,
 }
-random = np.random.default_rng(0)
-
-
-@contextlib.contextmanager
-def open_llm(options: argparse.Namespace, **arguments: Any) -> Iterator[LLM]:
-    with (
-        preset_folder(options.model) as folder,
-        LLM(folder, load_format="dummy", device=options.device, **arguments) as llm,
-    ):
-        yield llm
-
-
-def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
-    return list(random.integers(llm.info["vocab_size"], size=(count, length)).tolist())
 
 
 def prefix(options: argparse.Namespace) -> None:
@@ -61,7 +46,8 @@ def prefix(options: argparse.Namespace) -> None:
     pool = length + max(length // 64, 2 * BLOCK)
     cache = {"max_tokens": pool, "host_cache_size": options.host_cache_size}
     one_token = SamplingParams(max_tokens=1, detokenize=False)
-    with open_llm(options, max_seq_len=length + 1, max_batch_size=1, kv_cache_config=cache) as llm:
+    limits = {"max_seq_len": length + 1, "max_batch_size": 1, "kv_cache_config": cache}
+    with open_preset(options.model, options.device, **limits) as llm:
 
         def first_token_ms(prompt: list[int], *, cached: bool) -> float:
             time.sleep(0.05)  # lets the copies of the request before finish
@@ -85,19 +71,9 @@ def prefix(options: argparse.Namespace) -> None:
     )
 
 
-def open_for_steps(
-    options: argparse.Namespace, **arguments: Any
-) -> contextlib.AbstractContextManager[LLM]:
+def open_batch(options: argparse.Namespace, **more: Any) -> contextlib.AbstractContextManager[LLM]:
     longest = options.context + 1 + options.steps
-    return open_llm(
-        options,
-        max_batch_size=options.batch,
-        max_seq_len=longest,
-        kv_cache_config={"max_tokens": options.batch * (longest + 3 * BLOCK)},
-        enable_iter_perf_stats=True,
-        max_stats_len=2**16,
-        **arguments,
-    )
+    return open_for_steps(options.model, options.device, options.batch, longest, **more)
 
 
 def step_ms(
@@ -132,17 +108,17 @@ def compare(options: argparse.Namespace, label: str, base: float, other: float) 
 
 
 def sampling(options: argparse.Namespace) -> None:
-    with open_for_steps(options) as llm:
+    with open_batch(options) as llm:
         greedy, sampled = step_ms(llm, options, [GREEDY, SAMPLED])
     compare(options, "with top-k, top-p and penalties", greedy, sampled)
 
 
 def readback(options: argparse.Namespace) -> None:
-    with open_for_steps(options) as llm:
+    with open_batch(options) as llm:
         [default] = step_ms(llm, options, [GREEDY])
     with (
         mock.patch.dict(os.environ, TOKENMILL_NO_PINNED_MEMORY="1"),
-        open_for_steps(options, sampler_force_async_worker=True) as llm,
+        open_batch(options, sampler_force_async_worker=True) as llm,
     ):
         assert llm.info["async_readback"]
         assert not llm.info["pinned_memory"]
@@ -153,13 +129,8 @@ def readback(options: argparse.Namespace) -> None:
 def step(options: argparse.Namespace) -> None:
     isl = options.context - options.steps // 2
     params = SamplingParams(max_tokens=options.steps, ignore_eos=True, detokenize=False)
-    with open_llm(
-        options,
-        max_batch_size=options.batch,
-        max_seq_len=isl + options.steps,
-        kv_cache_config={"enable_block_reuse": False},
-        enable_iter_perf_stats=True,
-    ) as llm:
+    cache = {"enable_block_reuse": False}
+    with open_batch(options, max_seq_len=isl + options.steps, kv_cache_config=cache) as llm:
         llm.generate(random_prompts(llm, options.batch, isl), params, use_tqdm=False)
         full = [one["iterLatencyMS"] for one in whole_steps(llm, options.batch)]
     print(
@@ -173,7 +144,7 @@ def experts(options: argparse.Namespace) -> None:
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
     params = SamplingParams(max_tokens=options.steps, ignore_eos=True, return_routed_experts=True)
-    with open_for_steps(options) as llm:
+    with open_batch(options) as llm:
         prompts = random_prompts(llm, options.batch, options.context + 1)
         [spent] = step_ms(llm, options, [GREEDY], prompts)
         results = llm.generate(prompts, params, use_tqdm=False)
@@ -205,9 +176,8 @@ def memory(options: argparse.Namespace) -> None:
     cache = {"max_tokens": 16384, "tokens_per_block": 8}
     tiny = NARROW | {"vocab_size": 256, "eos_token_id": 0}
     levels = []
-    with open_llm(
-        options, model_kwargs=tiny, max_seq_len=64, max_batch_size=256, kv_cache_config=cache
-    ) as llm:
+    limits = {"max_seq_len": 64, "max_batch_size": 256, "kv_cache_config": cache}
+    with open_preset(options.model, options.device, model_kwargs=tiny, **limits) as llm:
         for _ in range(options.requests // len(params)):
             results = llm.generate(random_prompts(llm, len(params), 9), params, use_tqdm=False)
             assert all(result.outputs[0].finish_reason for result in results)

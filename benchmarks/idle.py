@@ -8,11 +8,10 @@ torch only records the trace.
 import argparse
 from itertools import pairwise
 
-import numpy as np
+from steps import open_preset, random_prompts
 from timeline import STEPS, trace_steps
 
-from tokenmill import LLM, SamplingParams
-from tokenmill._bench.presets import preset_folder
+from tokenmill import SamplingParams
 
 
 def main() -> None:
@@ -21,12 +20,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2048)
     parser.add_argument("--context", type=int, default=256)
     options = parser.parse_args()
-    with (
-        preset_folder(options.model) as folder,
-        LLM(folder, load_format="dummy", device="cuda", max_batch_size=options.batch) as llm,
-    ):
-        shape = (options.batch, options.context + 1)
-        prompts = np.random.default_rng(0).integers(llm.info["vocab_size"], size=shape).tolist()
+    with open_preset(options.model, "cuda", max_batch_size=options.batch) as llm:
+        prompts = random_prompts(llm, options.batch, options.context + 1)
         llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
         steps = trace_steps(llm, prompts, STEPS + 4)[-STEPS - 2 : -1]  # The prompts are cached.
 

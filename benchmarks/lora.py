@@ -12,10 +12,11 @@ import argparse
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
-from whole_steps import whole_steps
+from steps import open_for_steps, random_prompts, whole_steps
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
@@ -23,26 +24,12 @@ from tokenmill._bench.random_weights import write_random_adapter
 from tokenmill.llmapi import LoRARequest
 
 
-def open_llm(model: Path, options: argparse.Namespace, on_device: int, on_host: int) -> LLM:
+def open_llm(options: argparse.Namespace, gpu: int, host: int) -> AbstractContextManager[LLM]:
+    modules = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    config = {"max_lora_rank": options.rank, "lora_target_modules": modules}
+    config |= {"max_loras": gpu, "max_cpu_loras": host}
     longest = options.isl + max(options.steps, 32)
-    return LLM(
-        model,
-        load_format="dummy",
-        device=options.device,
-        max_batch_size=options.batch,
-        max_seq_len=longest,
-        kv_cache_config={"max_tokens": options.batch * (longest + 128)},
-        lora_config={
-            "max_lora_rank": options.rank,
-            "lora_target_modules": [
-                f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")
-            ],
-            "max_loras": on_device,
-            "max_cpu_loras": on_host,
-        },
-        enable_iter_perf_stats=True,
-        max_stats_len=2**16,
-    )
+    return open_for_steps(options.model, options.device, options.batch, longest, lora_config=config)
 
 
 def load(llm: LLM, requests: list[LoRARequest]) -> None:
@@ -54,7 +41,7 @@ def load(llm: LLM, requests: list[LoRARequest]) -> None:
 
 def run(llm: LLM, adapters: list[LoRARequest | None], isl: int, tokens: int) -> float:
     """Seconds for a fresh prompt with each adapter."""
-    prompts = np.random.default_rng().integers(llm.info["vocab_size"], size=(len(adapters), isl))
+    prompts = random_prompts(llm, len(adapters), isl)
     start = time.perf_counter()
     llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True), False, adapters)
     return time.perf_counter() - start
@@ -69,9 +56,9 @@ def step_milliseconds(
     return np.median([step["iterLatencyMS"] for step in whole_steps(llm, len(adapters))])
 
 
-def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
+def step(adapter: Path, options: argparse.Namespace) -> None:
     count = (options.batch + 1) // 2
-    with open_llm(model, options, count, count) as llm:
+    with open_llm(options, count, count) as llm:
         requests = [LoRARequest("", number, adapter) for number in range(count)]
         load(llm, requests)
         for batch in (1, options.batch):
@@ -83,13 +70,13 @@ def step(model: Path, adapter: Path, options: argparse.Namespace) -> None:
             )
 
 
-def churn(model: Path, adapter: Path, options: argparse.Namespace) -> None:
+def churn(adapter: Path, options: argparse.Namespace) -> None:
     count = options.adapters
     requests = [LoRARequest("", number, adapter) for number in range(count)]
     weights = 1 / np.arange(1, count + 1)
     draws = np.random.default_rng(0).choice(count, (2, options.requests), p=weights / weights.sum())
     for room in (count, max(count // 5, 1)):
-        with open_llm(model, options, room, count) as llm:
+        with open_llm(options, room, count) as llm:
             load(llm, requests)
             run(llm, requests[::-1], options.isl, 1)
             run(llm, [requests[number] for number in draws[0]], options.isl, 32)
@@ -118,7 +105,7 @@ def main() -> None:
         measure = step if options.what == "step" else churn
         config = json.loads((model / "config.json").read_text())
         # Every id loads this one folder, and gets memory of its own.
-        measure(model, write_random_adapter(model, config, options.rank), options)
+        measure(write_random_adapter(model, config, options.rank), options)
 
 
 if __name__ == "__main__":

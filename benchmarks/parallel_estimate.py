@@ -10,10 +10,10 @@ import argparse
 import statistics
 from typing import Any
 
-import numpy as np
+from steps import open_preset, random_prompts
 
 from tokenmill import LLM, SamplingParams
-from tokenmill._bench.presets import CONFIGS, preset_folder
+from tokenmill._bench.presets import CONFIGS
 
 BATCHES = (1, 64, 256)
 CONTEXT = 1024
@@ -46,26 +46,18 @@ def measure(
     options: argparse.Namespace, share: dict[str, int]
 ) -> list[tuple[str, int, int, float]]:
     """For each kind of step: its name, its rows, those with logits, and its time."""
-    random = np.random.default_rng(0)
-
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return list(random.integers(share["vocab_size"], size=(count, length)).tolist())
-
     settings = {"max_batch_size": max(BATCHES), "max_num_tokens": PROMPT, "max_seq_len": PROMPT + 1}
-    settings |= {"load_format": "dummy", "model_kwargs": share, "enable_iter_perf_stats": True}
+    settings |= {"model_kwargs": share, "enable_iter_perf_stats": True}
     settings |= {"scheduler_config": {"enable_pacing": False}}  # A prompt takes one step.
-    with (
-        preset_folder(options.model) as folder,
-        LLM(folder, device=options.device, **settings) as llm,
-    ):
+    with open_preset(options.model, options.device, **settings) as llm:
         results = []
         # Every sequence has a context of its own to read. Smaller batches find theirs cached.
-        contexts = prompts(max(BATCHES), CONTEXT)
+        contexts = random_prompts(llm, max(BATCHES), CONTEXT)
         step_milliseconds(llm, contexts, 1)
         for batch in BATCHES:
             time = step_milliseconds(llm, contexts[:batch], STEPS)
             results.append((f"Decode, batch {batch}", batch, batch, time))
-        time = step_milliseconds(llm, prompts(3, PROMPT), 1)
+        time = step_milliseconds(llm, random_prompts(llm, 3, PROMPT), 1)
         return [*results, (f"Prompt of {PROMPT:,}", PROMPT, 1, time)]
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from whole_steps import whole_steps
+from steps import open_for_steps, whole_steps
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.presets import preset_folder
@@ -58,17 +58,8 @@ def cost(options: argparse.Namespace) -> None:
         def measure(
             config: Drafts, batches: Sequence[int], temperatures: Sequence[int]
         ) -> dict[tuple[int, int], tuple[float, float]]:
-            with LLM(
-                folder,
-                load_format="dummy",
-                device=options.device,
-                speculative_config=config,
-                max_batch_size=options.batch,
-                max_seq_len=longest,
-                kv_cache_config={"max_tokens": options.batch * (longest + 128)},
-                enable_iter_perf_stats=True,
-                max_stats_len=2**16,
-            ) as llm:
+            shape = options.model, options.device, options.batch, longest
+            with open_for_steps(*shape, speculative_config=config) as llm:
                 return {
                     (batch, heat): decode(llm, options, batch, temperature=heat)
                     for batch in batches

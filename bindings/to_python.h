@@ -95,126 +95,90 @@ inline py::object to_dict(std::initializer_list<Entry> entries) {
   return dictionary;
 }
 
-inline py::object to_info(const EngineInfo& info) {
+// A member of `from`, under its own name.
+#define TM_ENTRY(name) Entry(#name, from.name)
+
+inline py::object to_info(const EngineInfo& from) {
   py::dict startup;
-  for (const EngineInfo::Phase& phase : info.startup) startup[phase.name.c_str()] = phase.seconds;
-  const py::object ranks = to_list(info.ranks, [](const EngineInfo::Rank& rank) {
-    return to_dict(
-        {{"host", rank.host}, {"process", rank.process}, {"weight_bytes", rank.weight_bytes}});
+  for (const EngineInfo::Phase& phase : from.startup) startup[phase.name.c_str()] = phase.seconds;
+  const py::object ranks = to_list(from.ranks, [](const EngineInfo::Rank& from) {
+    return to_dict({TM_ENTRY(host), TM_ENTRY(process), TM_ENTRY(weight_bytes)});
   });
-  return to_dict({{"architecture", info.architecture},
-                  {"device", info.device},
-                  {"device_name", info.device_name},
-                  {"device_note", info.device_note},
-                  {"dtype", info.dtype},
-                  {"kv_cache_dtype", info.kv_cache_dtype},
-                  {"quantization", info.quantization},
-                  {"vocab_size", info.vocab_size},
-                  {"max_seq_len", info.max_seq_len},
-                  {"max_num_tokens", info.max_num_tokens},
-                  {"attention_window", info.attention_window},
-                  {"expert_layers", info.expert_layers},
-                  {"experts_per_token", info.experts_per_token},
-                  {"end_tokens", info.end_tokens},
-                  {"steps_in_flight", info.steps_in_flight},
-                  {"graphs", info.graphs},
-                  {"pinned_memory", info.pinned_memory},
-                  {"async_readback", info.async_readback},
-                  {"weight_bytes", info.weight_bytes},
-                  {"kv_cache_bytes", info.kv_cache_bytes},
-                  {"kv_cache_tokens", info.kv_cache_tokens},
-                  {"tensor_parallel", info.tensor_parallel},
-                  {"pipeline_parallel", info.pipeline_parallel},
-                  {"expert_parallel", info.expert_parallel},
-                  {"ranks", ranks},
-                  {"startup", py::object(std::move(startup))}});
+  return to_dict({TM_ENTRY(architecture),
+                  TM_ENTRY(device),
+                  TM_ENTRY(device_name),
+                  TM_ENTRY(device_note),
+                  TM_ENTRY(dtype),
+                  TM_ENTRY(kv_cache_dtype),
+                  TM_ENTRY(quantization),
+                  TM_ENTRY(vocab_size),
+                  TM_ENTRY(max_seq_len),
+                  TM_ENTRY(max_num_tokens),
+                  TM_ENTRY(attention_window),
+                  TM_ENTRY(expert_layers),
+                  TM_ENTRY(experts_per_token),
+                  TM_ENTRY(end_tokens),
+                  TM_ENTRY(steps_in_flight),
+                  TM_ENTRY(graphs),
+                  TM_ENTRY(pinned_memory),
+                  TM_ENTRY(async_readback),
+                  TM_ENTRY(weight_bytes),
+                  TM_ENTRY(kv_cache_bytes),
+                  TM_ENTRY(kv_cache_tokens),
+                  TM_ENTRY(tensor_parallel),
+                  TM_ENTRY(pipeline_parallel),
+                  TM_ENTRY(expert_parallel),
+                  Entry("ranks", ranks),
+                  Entry("startup", py::object(std::move(startup)))});
 }
 
-inline py::object to_adapter_status(const AdapterStatus& adapter) {
-  py::object status = to_dict({{"rank", adapter.rank},
-                               {"bytes", adapter.bytes},
-                               {"reads", adapter.reads},
-                               {"uploads", adapter.uploads}});
-  status["id"] = adapter.id;
-  status["path"] = py::bytes(adapter.path);
-  status["on_host"] = adapter.on_host;
-  status["on_device"] = adapter.on_device;
-  return status;
+inline py::object to_adapter_status(const AdapterStatus& from) {
+  return to_dict({TM_ENTRY(id), TM_ENTRY(rank), TM_ENTRY(bytes), TM_ENTRY(reads), TM_ENTRY(uploads),
+                  TM_ENTRY(on_host), TM_ENTRY(on_device),
+                  Entry("path", py::object(py::bytes(from.path)))});
 }
 
-inline py::object to_statistics(const Statistics& totals) {
-  const KvCacheStats& cache = totals.kv_cache;
-  return to_dict({{"queued_requests", totals.queued_requests},
-                  {"active_requests", totals.active_requests},
-                  {"finished_requests", totals.finished_requests},
-                  {"steps", totals.steps},
-                  {"graph_steps", totals.graph_steps},
-                  {"prompt_tokens", totals.prompt_tokens},
-                  {"cached_tokens", totals.cached_tokens},
-                  {"generated_tokens", totals.generated_tokens},
-                  {"drafted_tokens", totals.drafted_tokens},
-                  {"accepted_drafts", totals.accepted_drafts},
-                  {"draft_checks", totals.draft_checks},
-                  {"preemptions", totals.preemptions},
-                  {"tokens_per_block", cache.tokens_per_block},
-                  {"max_blocks", cache.max_blocks},
-                  {"used_blocks", cache.used_blocks},
-                  {"cached_blocks", cache.cached_blocks},
-                  {"host_blocks", cache.host_blocks},
-                  {"allocated_blocks", cache.allocated_blocks},
-                  {"reused_blocks", cache.reused_blocks},
-                  {"missed_blocks", cache.missed_blocks},
-                  {"evicted_blocks", cache.evicted_blocks},
-                  {"offloaded_blocks", cache.offloaded_blocks},
-                  {"onboarded_blocks", cache.onboarded_blocks}});
+inline py::object to_cache_stats(const KvCacheStats& from) {
+  return to_dict({TM_ENTRY(tokens_per_block), TM_ENTRY(max_blocks), TM_ENTRY(used_blocks),
+                  TM_ENTRY(cached_blocks), TM_ENTRY(host_blocks), TM_ENTRY(allocated_blocks),
+                  TM_ENTRY(reused_blocks), TM_ENTRY(missed_blocks), TM_ENTRY(evicted_blocks),
+                  TM_ENTRY(offloaded_blocks), TM_ENTRY(onboarded_blocks)});
 }
 
-inline py::object to_sequence_stats(const SequenceStats& sequence) {
-  return to_dict({{"request", sequence.request},
-                  {"choice", sequence.choice},
-                  {"generating", sequence.generating},
-                  {"step_tokens", sequence.step_tokens},
-                  {"computed_tokens", sequence.computed_tokens},
-                  {"generated_tokens", sequence.generated_tokens},
-                  {"drafts", sequence.drafts}});
+inline py::object to_statistics(const Statistics& from) {
+  return to_dict({TM_ENTRY(queued_requests), TM_ENTRY(active_requests), TM_ENTRY(finished_requests),
+                  TM_ENTRY(steps), TM_ENTRY(graph_steps), TM_ENTRY(prompt_tokens),
+                  TM_ENTRY(cached_tokens), TM_ENTRY(generated_tokens), TM_ENTRY(drafted_tokens),
+                  TM_ENTRY(accepted_drafts), TM_ENTRY(draft_checks), TM_ENTRY(preemptions)}) |
+         to_cache_stats(from.kv_cache);
 }
 
-inline py::object to_iteration_stats(const IterationStats& step) {
-  return to_dict({{"iteration", step.iteration},
-                  {"finished", to_seconds(step.finished)},
-                  {"seconds", step.seconds},
-                  {"prompt_sequences", step.prompt_sequences},
-                  {"generating_sequences", step.generating_sequences},
-                  {"prompt_tokens", step.prompt_tokens},
-                  {"generated_tokens", step.generated_tokens},
-                  {"drafted_tokens", step.drafted_tokens},
-                  {"accepted_drafts", step.accepted_drafts},
-                  {"draft_checks", step.draft_checks},
-                  {"totals", to_statistics(step.totals)},
-                  {"requests", to_list(step.requests, to_sequence_stats)}});
+inline py::object to_sequence_stats(const SequenceStats& from) {
+  return to_dict({TM_ENTRY(request), TM_ENTRY(choice), TM_ENTRY(generating), TM_ENTRY(step_tokens),
+                  TM_ENTRY(computed_tokens), TM_ENTRY(generated_tokens), TM_ENTRY(drafts)});
 }
 
-inline py::object to_event(const KvCacheEvent& event) {
+inline py::object to_iteration_stats(const IterationStats& from) {
+  return to_dict({TM_ENTRY(iteration), Entry("finished", to_seconds(from.finished)),
+                  TM_ENTRY(seconds), TM_ENTRY(prompt_sequences), TM_ENTRY(generating_sequences),
+                  TM_ENTRY(prompt_tokens), TM_ENTRY(generated_tokens), TM_ENTRY(drafted_tokens),
+                  TM_ENTRY(accepted_drafts), TM_ENTRY(draft_checks),
+                  Entry("totals", to_statistics(from.totals)),
+                  Entry("requests", to_list(from.requests, to_sequence_stats))});
+}
+
+inline py::object to_event(const KvCacheEvent& from) {
   constexpr std::array kKinds = {"created", "stored", "removed", "updated"};
-  return to_dict({{"id", event.id},
-                  {"kind", to_text(kKinds.at(static_cast<std::size_t>(event.kind)))},
-                  {"blocks_per_level", event.blocks_per_level},
-                  {"block_hash", event.block_hash},
-                  {"parent_hash", event.parent_hash},
-                  {"tokens", event.tokens},
-                  {"level", event.level},
-                  {"priority", event.priority},
-                  {"old_level", event.old_level},
-                  {"old_priority", event.old_priority},
-                  {"snapshot", event.snapshot}});
+  return to_dict({TM_ENTRY(id),
+                  Entry("kind", to_text(kKinds.at(static_cast<std::size_t>(from.kind)))),
+                  TM_ENTRY(blocks_per_level), TM_ENTRY(block_hash), TM_ENTRY(parent_hash),
+                  TM_ENTRY(tokens), TM_ENTRY(level), TM_ENTRY(priority), TM_ENTRY(old_level),
+                  TM_ENTRY(old_priority), TM_ENTRY(snapshot)});
 }
 
-inline py::object to_kernel_time(const KernelTime& kernel) {
-  return to_dict({{"name", kernel.name},
-                  {"calls", kernel.calls},
-                  {"seconds", kernel.seconds},
-                  {"bytes", kernel.bytes},
-                  {"flops", kernel.flops}});
+inline py::object to_kernel_time(const KernelTime& from) {
+  return to_dict(
+      {TM_ENTRY(name), TM_ENTRY(calls), TM_ENTRY(seconds), TM_ENTRY(bytes), TM_ENTRY(flops)});
 }
 
 // A default that is a number, a switch or an enum's name; otherwise None.

@@ -33,7 +33,7 @@ struct Field {
 
 // A struct's rows, in the order of its members. A table costs nothing to compile until it is used.
 template <class Of>
-constexpr std::tuple<> kFields{};
+inline constexpr std::tuple<> kFields{};
 
 template <class T>
 concept HasFields = std::tuple_size_v<decltype(kFields<T>)> >

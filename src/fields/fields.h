@@ -6,6 +6,7 @@
 
 #include <concepts>
 #include <map>
+#include <string>
 
 #include "fields/field.h"
 #include "kernels/lora/lora.h"
@@ -51,7 +52,7 @@ TM_NAMES(DraftMethod, {"none", kNone}, {"ngram", kNGram}, {"eagle3", kEagle3}, {
          {"draft_model", kDraftModel}, {"user", kUser})
 
 // clang-format off
-template <std::same_as<SamplingParams> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<SamplingParams> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_DEVICE_FIELD(temperature, "Divides the logits. 0 is greedy; 1 if another filter is set",
                   Range{0}),
   TM_DEVICE_FIELD(top_k, "Samples among this many likeliest tokens. 0 keeps all", Range{0}),
@@ -69,18 +70,18 @@ template <std::same_as<SamplingParams> Of> constexpr auto kFields<Of> = std::tup
   TM_FIELD(no_repeat_ngram_size, "Bans repeating an n-gram of this size. 0 is off", Range{0}),
   TM_FIELD(bad_sequences), TM_FIELD(bias), TM_FIELD(thinking_budget)};
 
-template <std::same_as<ThinkingBudget> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<ThinkingBudget> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(tokens, "Tokens of reasoning, after which a logits processor writes `</think>` or "
            "`[/THINK]`", Range{0}),
   TM_FIELD(open), TM_FIELD(close), TM_FIELD(starts_open)};
 
-template <std::same_as<StopParams> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<StopParams> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(max_tokens, "The longest output. `None` runs to `max_seq_len`", Range{1}),
   TM_FIELD(min_tokens, "Until this many, end tokens are banned and nothing stops", Range{0}),
   TM_FIELD(ignore_eos, "End tokens do not stop the output"),
   TM_FIELD(end_tokens), TM_FIELD(stop_tokens), TM_FIELD(stop_sequences)};
 
-template <std::same_as<OutputParams> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<OutputParams> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(streaming),
   TM_FIELD(logprobs, "Returns the log-probabilities of each chosen token and of this many "
            "likeliest", Range{0, kMaxTopLogprobs}),
@@ -90,23 +91,23 @@ template <std::same_as<OutputParams> Of> constexpr auto kFields<Of> = std::tuple
   TM_FIELD(generation_logits, "Returns the logits of the output"),
   TM_FIELD(routed_experts, "Returns each token's experts. Refused for a model without experts")};
 
-template <std::same_as<Retention> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<Retention> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(priority, "Blocks of a lower priority are evicted first", Range{0, 100}),
   TM_FIELD(duration, "Milliseconds until the priority returns to the default",
            Range{0, std::int64_t{365} * 24 * 3600 * 1000})};
 
-template <std::same_as<RetentionRange> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<RetentionRange> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(begin, "The first prompt position", Range{0}),
   TM_FIELD(end, "The position after the last. `None` is the prompt's end", Range{1}),
   TM_FIELD(retention)};
 
-template <std::same_as<CacheParams> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<CacheParams> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(salt), TM_FIELD(prompt_retention), TM_FIELD(output_retention)};
 
-template <std::same_as<AdapterRef> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<AdapterRef> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(id), TM_FIELD(path), TM_FIELD(weights)};
 
-template <std::same_as<Request> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(prompt), TM_FIELD(sampling), TM_FIELD(stop), TM_FIELD(output),
   TM_FIELD(n, "Choices returned. Several greedy ones need `TLLM_ALLOW_N_GREEDY_DECODING=1`",
            Range{1, kMaxChoices}),
@@ -116,7 +117,7 @@ template <std::same_as<Request> Of> constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(use_batched_logits_processor, "Also runs the LLM's `batched_logits_processor`"),
   TM_FIELD(make_constraint), TM_FIELD(may_end_thinking)};
 
-template <std::same_as<KvCacheConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<KvCacheConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(free_memory_fraction, "The cache's share of free memory after loading", kAboveZeroToOne),
   TM_FIELD(max_tokens, "A limit in tokens, rounded up to blocks", Range{1, std::int64_t{1} << 40}),
   TM_FIELD(max_bytes, "A limit in bytes for each rank. On the CPU it is 2 GiB unless this or "
@@ -132,7 +133,7 @@ template <std::same_as<KvCacheConfig> Of> constexpr auto kFields<Of> = std::tupl
   TM_FIELD(max_attention_window, "Sliding windows, cycled over the layers", Range{1}),
   TM_FIELD(event_buffer_size, "Unread cache events that are kept. 0 records none", Range{0})};
 
-template <std::same_as<SchedulerConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<SchedulerConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(capacity, "Admits what is sure to finish, what fits now (and preempts later), or a "
            "batch when the last has ended"),
   TM_FIELD(chunking, "A step goes to the oldest prompt, to all equally, or one block to each"),
@@ -141,24 +142,24 @@ template <std::same_as<SchedulerConfig> Of> constexpr auto kFields<Of> = std::tu
   TM_FIELD(pacing, "On a GPU, prefills in smaller chunks under load and while streams decode"),
   TM_FIELD(batch_trimming, "On a GPU, a few decodes skip a step when that saves a GEMM tile")};
 
-template <std::same_as<GraphConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<GraphConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(enabled),
   TM_FIELD(padding, "Pads a step to the next size. Otherwise only exact sizes use graphs"),
   TM_FIELD(max_tokens, "Steps of more tokens launch without a graph", Range{1}),
   TM_FIELD(sizes, "The sizes to capture, in tokens per step", Range{1})};
 
-template <std::same_as<NGramConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<NGramConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(max_size, "The longest match of up to this many tokens wins", Range{1, kMaxNGram}),
   TM_FIELD(oldest, "Of equal matches takes the oldest, or else the newest"),
   TM_FIELD(shared, "Also searches recently ended requests of the same `cache_salt`")};
 
-template <std::same_as<RelaxedAcceptance> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<RelaxedAcceptance> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(top_k, "The draft must be among this many likeliest tokens", Range{1}),
   TM_FIELD(delta, "Its probability may be this far below the largest", Range{0, 1}),
   TM_FIELD(open, "Thinking starts after it. `None` is the tokenizer's `<think>`", Range{0}),
   TM_FIELD(close, "Thinking ends after it. `None` is the tokenizer's `</think>`", Range{0})};
 
-template <std::same_as<SpeculationConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<SpeculationConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(method),
   TM_FIELD(max_drafts, "The most drafts for a sequence in a step. Without a schedule, their "
            "number follows load and acceptance", Range{1, kMaxDrafts}),
@@ -167,7 +168,7 @@ template <std::same_as<SpeculationConfig> Of> constexpr auto kFields<Of> = std::
   TM_FIELD(eagle3_layers, "Layers that the head reads. `None` follows its config", Range{0}),
   TM_FIELD(relaxed), TM_FIELD(drafter)};
 
-template <std::same_as<LoraConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<LoraConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(reserve, "Reserves the adapters' memory at the start. A `lora_request` works without"),
   TM_FIELD(max_rank, "The largest rank", Range{1, kMaxAdapterRank}),
   TM_FIELD(modules, "The modules that adapters may change, as `attn_q` or `q_proj`. `None` is all"),
@@ -179,7 +180,7 @@ template <std::same_as<LoraConfig> Of> constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(host_bytes, "The host cache's bytes. `None` is 1 GiB unless `max_cpu_loras` is set",
            kPositiveInt64)};
 
-template <std::same_as<ParallelConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<ParallelConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(tensor, "Ranks that share each layer. If 1, the two `moe_` sizes multiply to it",
            Range{1, kMaxRanks}),
   TM_FIELD(pipeline, "Stages, each with a range of the layers", Range{1, kMaxRanks}),
@@ -188,7 +189,7 @@ template <std::same_as<ParallelConfig> Of> constexpr auto kFields<Of> = std::tup
            "own", Range{1}),
   TM_FIELD(rank_command), TM_FIELD(rendezvous)};
 
-template <std::same_as<EngineConfig> Of> constexpr auto kFields<Of> = std::tuple{
+template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(model), TM_FIELD(config_overrides),
   TM_FIELD(device, "`auto` takes a GPU if one can be used"),
   TM_FIELD(dtype, "`auto` is the checkpoint's, but a GPU runs an FP32 checkpoint in BF16"),

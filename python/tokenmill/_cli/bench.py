@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -53,8 +54,8 @@ def _llm_arguments(
 ) -> dict[str, Any]:
     load_format = "dummy" if model.is_preset else "auto"
     common: dict[str, Any] = {"load_format": load_format, "kv_cache_config": {}}
-    typed = {"revision": model.revision, **scheduling.typed(), **(_logging(files) if files else {})}
-    arguments = engine.llm_arguments(common | defaults, **typed)
+    typed = {"revision": model.revision, **(_logging(files) if files else {})}
+    arguments = engine.llm_arguments(common | defaults, scheduling, **typed)
     if isinstance(cache := arguments["kv_cache_config"], dict):
         cache.setdefault("enable_block_reuse", bool(cache.get("host_cache_size")))
     return arguments
@@ -77,7 +78,7 @@ class _Session:
         try:
             self.llm = load(model.source, {"max_seq_len": needed} | arguments)
         except ValueError as error:
-            if "max_seq_len" in arguments or "max_seq_len is" not in str(error):
+            if "max_seq_len" in arguments or not re.search("max_seq_len (is|must)", str(error)):
                 raise
             raise ValueError(f"{longest.source} takes {needed} tokens: {error}") from None
         self._load_seconds = time.monotonic() - started

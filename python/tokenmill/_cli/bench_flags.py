@@ -14,7 +14,7 @@ from typer import Option
 from tokenmill import SamplingParams
 from tokenmill._bench import presets
 from tokenmill._bench.dataset import Task, random_tasks, read_tasks
-from tokenmill._cli.options import LogLevel, read_yaml, set_log_level
+from tokenmill._cli.options import LogLevel, flag, read_yaml, set_log_level
 from tokenmill._files import find_model, find_vocabulary, read_model_json
 from tokenmill._options.settings import say_no_effect
 from tokenmill._text.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill.errors import CheckpointError
 
 _SHAPES = ", ".join(presets.CONFIGS)
+_Policy = Literal["guaranteed_no_evict", "max_utilization", "static_batch"]
 
 
 @dataclass
@@ -160,34 +161,18 @@ class WorkloadFlags:
 class SchedulingFlags:
     """trtllm-bench's remaining engine flags."""
 
-    scheduler_policy: Annotated[
-        Literal["guaranteed_no_evict", "max_utilization", "static_batch"] | None,
-        Option(help="Default: guaranteed_no_evict."),
-    ] = None
-    chunked_context: Annotated[
-        bool | None,
-        Option("--enable-chunked-context/--disable-chunked-context", help="Default: on."),
-    ] = None
-    load_format: Annotated[
-        Literal["auto", "dummy"] | None, Option(help="dummy: random weights of the model's shape.")
-    ] = None
-    backend: Annotated[str | None, Option(hidden=True)] = None
-    beam_width: Annotated[int | None, Option(hidden=True)] = None
-    tp: Annotated[int | None, Option(help="GPUs that share a layer.")] = None
-    pp: Annotated[int | None, Option(help="Stages of a pipeline.")] = None
-    ep: Annotated[int | None, Option(help="Groups of experts.")] = None
-
-    def typed(self) -> dict[str, Any]:
-        return {
-            "scheduler_config": {"capacity_scheduler_policy": self.scheduler_policy},
-            "enable_chunked_prefill": self.chunked_context,
-            "load_format": self.load_format,
-            "backend": self.backend,
-            "max_beam_width": self.beam_width,
-            "tensor_parallel_size": self.tp,
-            "pipeline_parallel_size": self.pp,
-            "moe_expert_parallel_size": self.ep,
-        }
+    scheduler_policy: _Policy | None = flag(
+        "scheduler_config.capacity_scheduler_policy", "--scheduler-policy"
+    )
+    chunked_context: bool | None = flag(
+        "enable_chunked_prefill", "--enable-chunked-context/--disable-chunked-context"
+    )
+    load_format: Literal["auto", "dummy"] | None = flag("load_format")
+    backend: str | None = flag("backend")
+    beam_width: int | None = flag("max_beam_width", "--beam-width")
+    tp: int | None = flag("tensor_parallel_size", "--tp")
+    pp: int | None = flag("pipeline_parallel_size", "--pp")
+    ep: int | None = flag("moe_expert_parallel_size", "--ep")
 
 
 @dataclass

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from typer import Option
 
@@ -37,7 +37,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(kind := parameter.annotation, type) and dataclasses.is_dataclass(kind):
             groups[name] = kind
-            parameters += inspect.signature(kind).parameters.values()
+            for part in dataclasses.fields(kind):
+                typed = inspect.signature(kind).parameters[part.name]
+                if option := part.metadata.get("option"):
+                    typed = typed.replace(annotation=Annotated[part.type, option])
+                parameters.append(typed)
         else:
             parameters.append(parameter)
     parameters = [part.replace(kind=inspect.Parameter.KEYWORD_ONLY) for part in parameters]
@@ -58,17 +62,40 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flattened
 
 
+def flag(argument: str, *names: str, of: type = LlmArgs, meaning: str = "") -> Any:
+    """A flag that is None unless it is typed, for a setting such as "kv_cache_config.dtype".
+
+    It has the setting's name and help. One that has no effect or is not built is hidden.
+    """
+    *section, name = argument.split(".")
+    field, _ = fields_of(get_args(fields_of(of)[section[0]][1])[0] if section else of)[name]
+    usual = f" Default: {getattr(field.default, 'value', field.default)}." if field.default else ""
+    option = Option(
+        *(names or [f"--{name.replace('_', '-')}"]),
+        help=meaning or f"{field.metadata['meaning']}.{usual}",
+        hidden="no_effect" in field.metadata or "not_built" in field.metadata,
+    )
+    return dataclasses.field(default=None, metadata={"argument": argument, "option": option})
+
+
+def _typed_arguments(*groups: Any) -> dict[str, Any]:
+    """What was typed of the groups' `flag`s, as `LLM` takes it."""
+    arguments: dict[str, Any] = {}
+    for group in groups:
+        for part in dataclasses.fields(group):
+            if part.metadata and (value := getattr(group, part.name)) is not None:
+                *section, name = part.metadata["argument"].split(".")
+                (arguments.setdefault(section[0], {}) if section else arguments)[name] = value
+    return arguments
+
+
 def with_flags_of(settings: type) -> Callable[[_Group], _Group]:
-    """Beneath `@dataclass`, gives a group each field of `settings` that is marked as a flag."""
+    """Beneath `@dataclass`, gives a group each field of `settings` that has `Use.FLAG`."""
 
     def add(group: _Group) -> _Group:
-        for name, (field, kind) in fields_of(settings, Use.FLAG).items():
-            default = f" Default: {field.default}." if field.default else ""
-            option = Option(
-                f"--{name.replace('_', '-')}", help=f"{field.metadata['meaning']}.{default}"
-            )
-            group.__annotations__[name] = Annotated[kind | None, option]
-            setattr(group, name, None)
+        for name, (_, kind) in fields_of(settings, Use.FLAG).items():
+            group.__annotations__[name] = kind | None
+            setattr(group, name, flag(name, of=settings))
         return group
 
     return add
@@ -77,49 +104,28 @@ def with_flags_of(settings: type) -> Callable[[_Group], _Group]:
 @dataclass
 @with_flags_of(LlmArgs)
 class EngineFlags:
-    """Each is None unless it was typed."""
-
     config: Annotated[
         Path | None,
         Option("--config", "--extra-llm-api-options", help="A YAML file of LLM arguments."),
     ] = None
-    kv_cache_dtype: Annotated[
-        Literal["auto", "fp8"] | None, Option(help="Default: the checkpoint's.")
-    ] = None
-    kv_cache_fraction: Annotated[
-        float | None,
-        Option(
-            "--kv-cache-free-gpu-mem-fraction",
-            "--free-gpu-memory-fraction",
-            "--kv-cache-free-gpu-memory-fraction",
-            help="The KV cache's share of free memory. Default: 0.9.",
-        ),
-    ] = None
+    kv_cache_dtype: Literal["auto", "fp8"] | None = flag(
+        "kv_cache_config.dtype", "--kv-cache-dtype"
+    )
+    kv_cache_fraction: float | None = flag(
+        "kv_cache_config.free_gpu_memory_fraction",
+        "--kv-cache-free-gpu-mem-fraction",
+        "--free-gpu-memory-fraction",
+        "--kv-cache-free-gpu-memory-fraction",
+    )
 
-    def typed(self) -> dict[str, Any]:
-        """As `LLM` arguments."""
-        return {name: getattr(self, name) for name in fields_of(LlmArgs, Use.FLAG)} | {
-            "kv_cache_config": {
-                "dtype": self.kv_cache_dtype,
-                "free_gpu_memory_fraction": self.kv_cache_fraction,
-            }
-        }
-
-    def llm_arguments(self, defaults: dict[str, Any], **also_typed: Any) -> dict[str, Any]:
+    def llm_arguments(self, defaults: dict[str, Any], *groups: Any, **typed: Any) -> dict[str, Any]:
         """A typed flag outranks the YAML file, which outranks the command's defaults."""
         from_file = read_yaml(self.config) if self.config else {}
         if "model" in from_file:
             raise ValueError(f"{self.config}: give the model on the command line, not in this file")
-        typed = _without_none(self.typed() | also_typed)
+        typed = {name: value for name, value in typed.items() if value is not None}
+        typed |= _typed_arguments(self, *groups)
         return _merge(defaults, _merge(from_file, typed, overridden=self.config))
-
-
-def _without_none(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {
-        name: _without_none(value) if isinstance(value, dict) else value
-        for name, value in values.items()
-    }
-    return {name: value for name, value in kept.items() if value not in (None, {})}
 
 
 def _merge(

@@ -8,11 +8,18 @@ import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tokenmill._cli.options import EngineFlags, LogLevel, load, set_log_level, with_flag_groups
+from tokenmill._cli.options import (
+    EngineFlags,
+    LogLevel,
+    flag,
+    load,
+    set_log_level,
+    with_flag_groups,
+)
 from tokenmill._files import read_text
 from tokenmill._launch.parallel import serve_if_launched
 from tokenmill._server.settings import ServerSettings
@@ -130,47 +137,26 @@ def _read_template(path: Path) -> str:
 
 @dataclass
 class ModelFlags:
-    """trtllm-serve's remaining flags. Each is None unless it was typed."""
+    """trtllm-serve's remaining flags."""
 
-    tokenizer: Annotated[str | None, Option(help="A folder or a Hub id. Default: MODEL.")] = None
-    revision: Annotated[
-        str | None, Option("--revision", "--hf-revision", help="The Hub's branch, tag or commit.")
-    ] = None
-    load_format: Annotated[
-        Literal["auto", "dummy"] | None, Option(help="dummy: random weights of the model's shape.")
-    ] = None
-    chunked_prefill: Annotated[
-        bool | None,
-        Option("--enable-chunked-prefill/--disable-chunked-prefill", help="Default: on."),
-    ] = None
-    max_queued_requests: Annotated[
-        int | None, Option(help="Prompts that may wait; more get status 503. Default: 4096.")
-    ] = None
-    backend: Annotated[str | None, Option(hidden=True)] = None
-    trust_remote_code: Annotated[bool | None, Option("--trust-remote-code", hidden=True)] = None
-    num_postprocess_workers: Annotated[int | None, Option(hidden=True)] = None
-    max_beam_width: Annotated[int | None, Option(hidden=True)] = None
-    tp: Annotated[
-        int | None, Option("--tp-size", "--tensor-parallel-size", help="GPUs that share a layer.")
-    ] = None
-    pp: Annotated[
-        int | None, Option("--pp-size", "--pipeline-parallel-size", help="Stages of a pipeline.")
-    ] = None
-    ep: Annotated[
-        int | None, Option("--ep-size", "--moe-expert-parallel-size", help="Groups of experts.")
-    ] = None
-    gpus_per_node: Annotated[int | None, Option(help="The GPUs to use on each machine.")] = None
-
-    def typed(self) -> dict[str, Any]:
-        same = ["tokenizer", "revision", "load_format", "backend", "trust_remote_code"]
-        same += ["num_postprocess_workers", "max_beam_width", "gpus_per_node"]
-        return {name: getattr(self, name) for name in same} | {
-            "enable_chunked_prefill": self.chunked_prefill,
-            "scheduler_config": {"max_queued_requests": self.max_queued_requests},
-            "tensor_parallel_size": self.tp,
-            "pipeline_parallel_size": self.pp,
-            "moe_expert_parallel_size": self.ep,
-        }
+    tokenizer: str | None = flag("tokenizer", meaning="A folder or a Hub id. Default: MODEL.")
+    revision: str | None = flag("revision", "--revision", "--hf-revision")
+    load_format: Literal["auto", "dummy"] | None = flag("load_format")
+    chunked_prefill: bool | None = flag(
+        "enable_chunked_prefill", "--enable-chunked-prefill/--disable-chunked-prefill"
+    )
+    max_queued_requests: int | None = flag(
+        "scheduler_config.max_queued_requests",
+        meaning="Prompts that may wait; more get status 503. Default: 4096.",
+    )
+    backend: str | None = flag("backend")
+    trust_remote_code: bool | None = flag("trust_remote_code")
+    num_postprocess_workers: int | None = flag("num_postprocess_workers")
+    max_beam_width: int | None = flag("max_beam_width")
+    tp: int | None = flag("tensor_parallel_size", "--tp-size", "--tensor-parallel-size")
+    pp: int | None = flag("pipeline_parallel_size", "--pp-size", "--pipeline-parallel-size")
+    ep: int | None = flag("moe_expert_parallel_size", "--ep-size", "--moe-expert-parallel-size")
+    gpus_per_node: int | None = flag("gpus_per_node")
 
 
 @with_flag_groups
@@ -195,7 +181,7 @@ def serve(
         raise ValueError(f"the server needs {error.name}: pip install 'tokenmill[serve]'") from None
 
     settings = server.settings(model)
-    arguments = engine.llm_arguments(_DEFAULTS, **model_flags.typed())
+    arguments = engine.llm_arguments(_DEFAULTS, model_flags)
     serve_if_launched(arguments)  # Before the port is taken.
     with contextlib.ExitStack() as stack:
         bound = bind(host, port, beyond_loopback=bool(settings.api_keys) or allow_unauthenticated)

@@ -23,7 +23,6 @@ from tokenmill._cli.main import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXCERPTS = "adding-a-model.md"  # Its C++ quotes the source, and is no program.
 # Commands that this file cannot run, and what does.
 RUN_ELSEWHERE = {
     "scripts/test": "the test check",
@@ -158,11 +157,10 @@ def test_yaml(page, stand_in, tmp_path):
         assert run(f"generate -m {stand_in} --config {config} --device cpu red".split()) == 0
 
 
-def test_the_excerpts_of_models_are_their_source():
-    files = [path for path in ROOT.glob("src/models/**/*") if path.is_file()]
-    source = "".join("".join(path.read_text().split()) for path in files)
-    for excerpt in (one for page in PAGES if page.name == EXCERPTS for one in blocks(page, "cpp")):
-        assert "".join(excerpt.split()) in source, excerpt
+def test_the_excerpt_of_a_model_is_its_source():
+    _, excerpt, _ = re.split(r"```\S*", (ROOT / "docs/adding-a-model.md").read_text())
+    source = (ROOT / "src/models/families/llama.cpp").read_text()
+    assert "".join(re.sub("//.*", "", excerpt).split()) in "".join(source.split())
 
 
 def test_cpp(smollm2, stand_in, tmp_path):
@@ -172,7 +170,7 @@ def test_cpp(smollm2, stand_in, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps(CONFIG))
     tensors = {A: np.ones((4, 1536), np.float32), B: np.zeros((576, 4), np.float32)}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
-    first, *later = (one for page in PAGES if page.name != EXCERPTS for one in blocks(page, "cpp"))
+    first, *later = (one for page in PAGES for one in blocks(page, "cpp"))
     code = first + "".join(f"{{\n{one}}}\n" for one in later)
     code = re.sub(LARGE_MODEL, str(smollm2), code).replace("/adapters/sql", str(tmp_path))
     includes, _, body = code.partition("\n\n")

@@ -185,8 +185,7 @@ TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
     WeightLoader weights(ModelConfig(model.path(), ""), {.dummy = true}, fp8);
     StateLayout state(16);
     SingleRank rank;
-    std::set<std::string> keys;
-    BuildContext context{weights, state, rank, keys, DType::kF32};
+    BuildContext context{weights, state, rank, DType::kF32};
     const auto build = [&] {  // Dummy weights follow from their names.
       const auto dense = [&](const std::string& name) {
         return Linear({{{"experts.0." + name, Slice::whole(kSize)}}, Slice::whole(kSize)},

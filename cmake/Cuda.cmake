@@ -44,10 +44,7 @@ if(newest_portable)  # PTX, for cards newer than those listed
          " -gencode=arch=compute_${newest_portable},code=compute_${newest_portable}")
 endif()
 
-string(REGEX REPLACE "[a-z]" "" capabilities "${TOKENMILL_CUDA_ARCHITECTURES}")
+string(REGEX REPLACE "([0-9]+)a" "-\\1" capabilities "${TOKENMILL_CUDA_ARCHITECTURES}")
+string(REPLACE "f" "" capabilities "${capabilities}")
 string(REPLACE ";" "," capabilities "${capabilities}")
-set(wgmma false)
-if("90a" IN_LIST TOKENMILL_CUDA_ARCHITECTURES)
-  set(wgmma true)
-endif()
-set(TOKENMILL_CUDA_DEFINITIONS TOKENMILL_CAPABILITIES=${capabilities} TOKENMILL_WGMMA=${wgmma})
+set(TOKENMILL_CUDA_DEFINITIONS TOKENMILL_CAPABILITIES=${capabilities})

@@ -23,7 +23,7 @@ struct EngineInfo {
   int max_seq_len = 0;
   int max_num_tokens = 0;
   int attention_window = 0;  ///< The narrowest of any layer; 0 if all see the whole sequence.
-  int expert_layers = 0;     ///< Layers with an MoE layer of experts.
+  int expert_layers = 0;     ///< Layers with routed experts.
   int experts_per_token = 0;
   std::vector<Token> end_tokens{};
   int steps_in_flight = 0;

@@ -54,14 +54,14 @@ void validate(const AttendAbsorbed& op) {
   const MlaShape& shape = op.shape;
   require_mla_shape(shape, AttendAbsorbed::kName);
   const int rows = op.batch.rows;
-  require(op.softmax_scale > 0, "latent_attention: the softmax scale must be positive, not {}",
+  require(op.softmax_scale > 0, "absorbed_attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
   require(has_aligned_shape(op.queries, rows, shape.heads * shape.line(), op.out.dtype) &&
               has_aligned_shape(op.out, std::min<std::int64_t>(op.out.rows, rows),
                                 shape.heads * shape.rank, op.out.dtype) &&
               has_aligned_shape(op.partials, AttendAbsorbed::kPartialRows,
                                 shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
-          "latent_attention: the matrices do not fit {} rows of {} heads", rows, shape.heads);
+          "absorbed_attention: the matrices do not fit {} rows of {} heads", rows, shape.heads);
 }
 
 void validate(const GatherLatents& op) {

@@ -111,6 +111,8 @@ void ModelConfig::require_known_overrides() const {
 
 std::vector<Token> ModelConfig::end_tokens(int vocab_size) const {
   std::vector<Json> lists{(*this)["eos_token_id"]};
+  // A `text_config` hides the outer key, which may list more.
+  if (!overrides("eos_token_id")) lists.push_back(file_["eos_token_id"]);
   if (const std::string path = folder_ + "/generation_config.json"; path_exists(path)) {
     lists.push_back(Json::read(path)["eos_token_id"]);
   }

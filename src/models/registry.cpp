@@ -58,6 +58,9 @@ const ModelFamily& find_family(const ModelConfig& config) {
   if (config["draft_vocab_size"].present()) {
     config["draft_vocab_size"].refuse("this is an Eagle3 draft, so load the model it drafts for");
   }
+  if (!config["is_causal"].flag_or(true)) {
+    config["is_causal"].refuse("only causal attention is supported, so use another model");
+  }
   return *family;
 }
 

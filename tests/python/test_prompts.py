@@ -39,6 +39,8 @@ def test_bos_comes_once_at_every_entry_point(cpu_llm):
     assert cpu_llm.generate_async("red", ONE).prompt_token_ids.count(BOS) == 1
     assert cpu_llm.chat(HELLO, ONE).prompt_token_ids.count(BOS) == 1
     assert [one.prompt_token_ids.count(BOS) for one in cpu_llm.chat((HELLO,) * 2, ONE)] == [1, 1]
+    rendered = cpu_llm.tokenizer.apply_chat_template(HELLO, tokenize=False)
+    assert cpu_llm.generate(rendered, ONE).prompt_token_ids.count(BOS) == 1
     assert BOS not in cpu_llm.generate("red", exactly(1, add_special_tokens=False)).prompt_token_ids
     assert cpu_llm.generate([7, 8], ONE).prompt_token_ids == [7, 8]
 

@@ -250,7 +250,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, family, settings, messa
 
 def test_latent_attention_refuses_an_fp8_cache(tmp_path):
     write_sparse(tmp_path, FAMILIES["deepseek_v2"])
-    with pytest.raises(ValueError, match="latent attention has no FP8 KV cache"):
+    with pytest.raises(ValueError, match="MLA has no FP8 KV cache"):
         open_llm(
             tmp_path, "cpu", "auto", skip_tokenizer_init=True, kv_cache_config={"dtype": "fp8"}
         )

@@ -18,6 +18,7 @@ from reference import (
     random_prompts,
     run_tiny,
 )
+from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
 
 SIZES = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 3, "vocab_size": VOCAB}
@@ -101,6 +102,39 @@ def test_gemma_3_with_the_rope_keys_that_were_published(tmp_path):
     config = SIZES | CASES["gemma3_text"] | {"model_type": "gemma3_text"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_matches_in_fp32(run_tiny(tmp_path, "cpu", "float32"), model)
+
+
+def test_gemma_3_takes_overrides_and_the_outer_end_tokens(tmp_path):
+    save_model(tmp_path, "gemma3")
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eos_token_id": [1, 106]}))
+    (tmp_path / "generation_config.json").unlink()
+    plain = {"rope_scaling": None}
+    with open_llm(tmp_path, "cpu", "auto", skip_tokenizer_init=True, model_kwargs=plain) as llm:
+        assert 106 in llm.info["end_tokens"]
+        runs = generate(llm, random_prompts(40))
+    config = AutoConfig.from_pretrained(tmp_path)
+    config.text_config.rope_parameters["full_attention"] = {
+        "rope_type": "default",
+        "rope_theta": 3e4,
+    }
+    assert_matches_in_fp32(runs, load_reference(tmp_path, config=config))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gpt2", "is_causal", False),
+        ("gemma3_text", "rope_parameters", {"rope_theta": 500.0}),
+        ("gemma3_text", "rope_scaling", {"rope_type": "longrope"}),
+        ("gemma3_text", "sliding_window_pattern", 3),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
+    ],
+)
+def test_what_would_not_take_effect_is_refused(tmp_path, name, key, value):
+    save_model(tmp_path, name)
+    with pytest.raises(CheckpointError, match=f"{key}|layer_types is"):
+        run_tiny(tmp_path, "cpu", "auto", model_kwargs={key: value})
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3"])

@@ -127,7 +127,7 @@ def test_the_state_has_the_type_that_the_caller_or_else_the_config_names(tmp_pat
         ("mamba2", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("nemotron_h", {"hybrid_override_pattern": "M*-X"}, "hybrid_override_pattern"),
         ("nemotron_h", {"num_hidden_layers": 3}, "pattern has 4 layers"),
-        ("nemotron_h", {"mlp_hidden_act": "silu"}, "only relu2"),
+        ("nemotron_h", {"mlp_hidden_act": "mish"}, 'mlp_hidden_act is "mish"'),
         ("nemotron_h", {"mamba_ssm_cache_dtype": "int8"}, 'mamba_ssm_cache_dtype is "int8"'),
         ("nemotron_3", {"mlp_bias": True}, "mlp_bias is true"),
         ("granite", {"intermediate_size": 48}, r"input_linear.weight has shape \[6, 80, 96\]"),

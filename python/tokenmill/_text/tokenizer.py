@@ -179,8 +179,13 @@ class Tokenizer:
             if batch and (size > _BATCH or index == len(texts) - 1):
                 encoded |= zip(batch, self._vocabulary.encode_batch([*batch.values()]), strict=True)
                 batch, size = {}, 0
-        ordered = [encoded[index] for index in range(len(texts))]
-        return list(map(self._frame, ordered)) if add_special_tokens else ordered
+        before = list(self._framing.before)
+        for index, text in enumerate(texts):
+            # A chat template may have written the BOS already.
+            framed = isinstance(text, ChatPrompt) and encoded[index][: len(before)] == before
+            if add_special_tokens and not framed:
+                self._frame(encoded[index])
+        return [encoded[index] for index in range(len(texts))]
 
     def _is_silent(self, token: int, skip_special_tokens: bool) -> bool:
         """Whether decoding passes over the token. A model can have more ids than its tokenizer."""

@@ -9,9 +9,9 @@
 namespace tokenmill {
 namespace {
 
-// The compute capabilities that this build's kernels were compiled for, oldest first.
+// The compute capabilities that this build's kernels were compiled for, oldest first. Code such as
+// sm_90a, which runs on no other, is negative.
 constexpr std::array kBuiltFor{TOKENMILL_CAPABILITIES};
-constexpr bool kBuiltWithWgmma = TOKENMILL_WGMMA;
 
 // An H100 is bound by arithmetic from about 200 rows on. Others scale from there.
 double balance_rows(int index, int capability, int sms) {
@@ -35,19 +35,19 @@ double balance_rows(int index, int capability, int sms) {
 DeviceProfile profile_of(int index, const cudaDeviceProp& gpu) {
   const int capability = gpu.major * 10 + gpu.minor;
   const bool portable = environment_flag("TOKENMILL_PORTABLE_KERNELS");
-  // The code that the driver picks. What it compiles from older PTX has only that PTX's features.
-  int code = 0;
-  for (const int built : kBuiltFor) {
-    if (built / 10 == gpu.major && built <= capability && !portable) code = built;
-  }
+  // What the driver compiles from older PTX has only that PTX's features.
+  const auto runs = [&](int built) {
+    return !portable && (built == -capability || (built / 10 == gpu.major && built <= capability));
+  };
+  const bool from_sm90 = capability >= 90 && std::ranges::any_of(kBuiltFor, runs);
   constexpr int kTileRows = 128;
   constexpr int kTilesAcross = 4096 / 256;
-  const bool wgmma = kBuiltWithWgmma && code == 90;
+  const bool wgmma = runs(-90) && std::ranges::count(kBuiltFor, -90) > 0;
   const int sms = gpu.multiProcessorCount;
   return {
       .wgmma = wgmma,
-      .tma = code >= 90,
-      .pdl = code >= 90,
+      .tma = from_sm90,
+      .pdl = from_sm90,
       .fp8 = capability >= 89,
       .block_fp8 = wgmma,
       .sms = sms,
@@ -72,9 +72,9 @@ class CudaDevice final : public Device {
     check_cuda(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
     name_ = properties.name;
     const int capability = properties.major * 10 + properties.minor;
-    require<DeviceError>(capability >= kBuiltFor[0],
+    require<DeviceError>(capability >= std::abs(kBuiltFor[0]),
                          "{} is sm_{}, and this build needs sm_{} or later", name_, capability,
-                         kBuiltFor[0]);
+                         std::abs(kBuiltFor[0]));
     profile_ = profile_of(index_, properties);
     check_cuda(cudaSetDevice(index_), "opening the GPU");
     require(profile_.wgmma || !deterministic,

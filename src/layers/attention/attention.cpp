@@ -104,6 +104,7 @@ Attention::Attention(const Scope& parent, const Scope& scope, const AttentionSpe
       plan_key_(text("attention {} {} {} {} {}", shape_.heads, shape_.kv_heads, shape_.head_dim,
                      cache_.state.kind, name_of(cache_.dtype))) {
   if (!spec.head_norms) return;
+  require<Error>(!spec.head_norms->layer_norm, "{}: heads can have only RMSNorm", scope.path());
   epsilon_ = spec.head_norms->epsilon;
   const auto load = [&](const std::string& name) {
     return Norm(scope, spec.head_norms->named(name), shape_.head_dim, {kDummyQkvGain, 0.1F})

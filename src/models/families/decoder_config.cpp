@@ -68,7 +68,7 @@ DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& d
                static_cast<float>(config[defaults.epsilon_key].positive_or(defaults.epsilon))},
       attention{.shape = read_attention_shape(config, defaults, hidden)},
       mlp{.width = read_gemm_width(config, defaults.mlp_key),
-          .activation = read_activation(config["hidden_act"], "silu")},
+          .activation = read_activation(config[defaults.activation_key], defaults.activation)},
       windows(layers, 0) {
   attention.rope.frequencies.resize(attention.shape.head_dim / 2);
   if (defaults.rotary) {
@@ -76,9 +76,6 @@ DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& d
                                       attention.shape.head_dim, max_positions, defaults.rope);
     attention.rope = read.rope;
     max_positions = read.max_positions;
-  }
-  if (!config["is_causal"].flag_or(true)) {
-    config["is_causal"].refuse("only causal attention is supported, so use another model");
   }
 }
 

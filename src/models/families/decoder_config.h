@@ -38,6 +38,8 @@ struct DecoderDefaults {
   const char* head_dim_key = "head_dim";
   const char* epsilon_key = "rms_norm_eps";
   const char* mlp_key = "intermediate_size";
+  const char* activation_key = "hidden_act";
+  const char* activation = "silu";
   int layers = 0;      // if positive, `num_hidden_layers` is not read
   bool rotary = true;  // otherwise every angle is zero, unless the family sets them
 };

@@ -13,6 +13,8 @@ ModelSpec gemma3(const ModelConfig& config) {
                            .vocab = 262208,
                            .max_positions = 131072,
                            .tied = true,
+                           .activation_key = "hidden_activation",
+                           .activation = "gelu_pytorch_tanh",
                            .rotary = false});
   refuse_if_set(config["attn_logit_softcapping"]);
   refuse_if_set(config["use_bidirectional_attention"]);
@@ -21,20 +23,29 @@ ModelSpec gemma3(const ModelConfig& config) {
   c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
   c.attention.softmax_scale =
       static_cast<float>(1 / std::sqrt(config["query_pre_attn_scalar"].positive_or(256)));
-  c.mlp.activation = read_activation(config["hidden_activation"], "gelu_pytorch_tanh");
   const int period = config["sliding_window_pattern"].integer_or(6, 1, kMaxPositions);
+  if (config.overrides("sliding_window_pattern")) {
+    refuse_if_set(config["layer_types"], "it decides, so override that and not the pattern");
+  }
   c.read_windows(config, true, [&](int layer) { return (layer + 1) % period != 0; });
 
   // transformers 5 nests each type's settings. Before it, `rope_scaling` was the full layers'.
-  const auto rope = [&](const char* type, const char* theta_key, double theta, bool scaled) {
-    Json own = config["rope_scaling"][type];
-    if (!own.present()) own = config["rope_parameters"][type];
-    const bool nests = own["rope_theta"].present() && !config.overrides(theta_key);
-    const Json base = nests ? own["rope_theta"] : config[theta_key];
-    if (scaled && config["rope_scaling"]["factor"].present()) own = config["rope_scaling"];
-    return read_rope(config, base, own, c.attention.shape.head_dim, c.max_positions, {theta}).rope;
+  const Json nested = config["rope_parameters"];
+  const Json scaling = config["rope_scaling"];
+  const auto is_flat = [](const Json& rope) {
+    return !rope["full_attention"].present() && !rope["sliding_attention"].present();
   };
-  const RopeSpec full = rope("full_attention", "rope_theta", 1e6, /*scaled=*/true);
+  if (is_flat(nested)) refuse_if_set(nested, "give it for full_attention and sliding_attention");
+  const bool scales = is_flat(scaling) && (scaling.present() || config.overrides("rope_scaling"));
+  const auto rope = [&](const char* type, const char* theta_key, double theta, bool scaled) {
+    const Json own = (is_flat(scaling) ? nested : scaling)[type];
+    const bool has_theta = own["rope_theta"].present() && !config.overrides(theta_key);
+    const Json base = has_theta ? own["rope_theta"] : config[theta_key];
+    return read_rope(config, base, scaled ? scaling : own, c.attention.shape.head_dim,
+                     c.max_positions, {theta})
+        .rope;
+  };
+  const RopeSpec full = rope("full_attention", "rope_theta", 1e6, scales);
   const RopeSpec sliding = rope("sliding_attention", "rope_local_base_freq", 1e4, /*scaled=*/false);
 
   ModelSpec spec = c.model([&](int layer) -> LayerSpec {

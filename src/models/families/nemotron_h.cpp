@@ -94,12 +94,13 @@ ModelSpec nemotron_h(const ModelConfig& config) {
                    .epsilon = 1e-5,
                    .head_dim_key = config["head_dim"].present() ? "head_dim" : "attention_head_dim",
                    .epsilon_key = "layer_norm_epsilon",
+                   .activation_key = "mlp_hidden_act",
+                   .activation = "relu2",
                    .layers = static_cast<int>(pattern.size()),
                    .rotary = false});
   refuse_if_set(config["attention_bias"]);
   refuse_if_set(config["sliding_window"]);
   c.attention.name = c.mlp.name = "mixer";
-  c.mlp.activation = read_activation(config["mlp_hidden_act"], "relu2");
   c.mlp.names.gate = "";
   c.mlp.bias = config["mlp_bias"].flag_or(false);
   std::map<char, OpSpec> ops{

@@ -18,7 +18,7 @@
 
 #include "base/error.h"
 #include "kernels/mla/prefill.h"
-#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/pointwise.h"
 #include "rig.h"
 
 namespace tokenmill {

@@ -18,9 +18,7 @@
 #include "device/device.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/norm/norm.h"
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/fill_random.h"
-#include "kernels/pointwise/glu.h"
+#include "kernels/pointwise/pointwise.h"
 #ifdef TOKENMILL_CUDA
 #include "kernels/gemm/cuda/gemm_kernels.h"
 #endif

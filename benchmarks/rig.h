@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/device.h"
-#include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 

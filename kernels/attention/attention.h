@@ -15,8 +15,6 @@ struct PlanAttention {
   AttentionShape shape{};
   KvCache cache{};            // of any of those layers
   void* workspace = nullptr;  // `attention_workspace_bytes`, in any state
-
-  static Cost cost() { return {}; }
 };
 
 // Causal attention over paged KV for any mix of prompt, decode and draft spans. The spans' own keys

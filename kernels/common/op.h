@@ -2,7 +2,7 @@
 
 #include "device/cpu_stream.h"
 
-// An op is a struct of plain arguments, declared in its own header with a `kName`, a `cost()` and
+// An op is a struct of plain arguments with a `kName`, a `cost()` unless that is negligible, and
 // two functions, `run_cpu` and `run_cuda`. Pointers are to the memory of the stream's device. An op
 // neither allocates device memory per call nor reads it from the host, so it can be captured.
 // On a deterministic stream, as the CPU's always is, a row's result never depends on other rows.

@@ -63,8 +63,6 @@ struct BeginDrafts {
   std::int32_t* next_tokens = nullptr;  // [batch.rows]; null unless it is for a head
   std::int32_t* sources = nullptr;      // [rows.count], -1 for inert rows; likewise
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE int items() const { return batch.rows > rows.count ? batch.rows : rows.count; }
 
   TM_PORTABLE void run_item(int item) const {

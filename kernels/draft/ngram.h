@@ -12,8 +12,6 @@ struct FillPool {
   StepMemory memory{};
   PoolEntry* pool = nullptr;  // [PoolEntry::kCapacity]
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE void copy_share(Lane lane) const {
     const PoolUpdate& update = memory.header().pool;
     const std::int32_t* words = memory.uploaded + memory.header().lists + update.added.first;
@@ -35,8 +33,6 @@ struct MatchNGram {
   int max_size = 0;
   bool oldest = false;
   int drafts = 0;
-
-  static Cost cost() { return {}; }
 
   TM_PORTABLE int span_count() const { return batch.span_count; }
   TM_PORTABLE bool takes(int index) const { return memory.goes_on(index); }

@@ -73,8 +73,6 @@ struct PlanAdapters {
   const std::int32_t* gather = nullptr;
   AdapterTile* tiles = nullptr;  // [tile_count()]
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE int tile_count() const {
     const int most = (rows + AdapterTile::kRows - 1) / AdapterTile::kRows + batch.span_count;
     return most < rows ? most : rows;

@@ -87,8 +87,6 @@ struct PlanMla {
   MlaShape shape{};
   bool expands = false;  // wide spans take the form of prefill.h
   void* plan = nullptr;  // `mla_plan_bytes`, in any state
-
-  static Cost cost() { return {}; }
 };
 
 std::int64_t mla_plan_bytes(int rows, Stream& stream);

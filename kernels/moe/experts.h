@@ -2,7 +2,7 @@
 
 #include "kernels/common/token_log.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/pointwise.h"
 
 // An MoE layer in three ops. A pair is a row and one expert that it chose. Pairs get
 // places that put each expert's together, and the experts' activations have a row per place. No

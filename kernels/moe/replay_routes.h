@@ -15,7 +15,6 @@ struct ReplayRoutes {
   Matrix recorded{};  // [records, choices] FP32: experts' numbers, best first
   Matrix logits{};    // [rows, experts] FP32
 
-  static Cost cost() { return {}; }
   TM_PORTABLE int items() const { return static_cast<int>(logits.rows * logits.cols); }
 
   TM_PORTABLE void run_item(int item) const {

@@ -1,10 +1,6 @@
 #include "kernels/pointwise/pointwise.h"
 
 #include "base/error.h"
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/embed.h"
-#include "kernels/pointwise/glu.h"
-#include "kernels/pointwise/quantise_weights.h"
 
 namespace tokenmill {
 

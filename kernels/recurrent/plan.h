@@ -49,8 +49,6 @@ struct PlanRecurrence {
   StateRef position{};  // fixed state: one int32
   RecurrentPlan plan{};
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE RecurrentSpan advance(int index) const {
     const BatchSpan& given = batch.spans[index];
     if (given.tokens == 0) return {};

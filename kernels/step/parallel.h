@@ -17,8 +17,6 @@ struct LocalIds {
   int count = 0;
   std::int32_t* out = nullptr;  // [rows]
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE int items() const { return rows; }
   TM_PORTABLE void run_item(int row) const {
     const int id = ids[row] - first;
@@ -40,8 +38,6 @@ struct AdvanceSlots {
   const SlotProgress* progress = nullptr;  // [count], of different slots
   int count = 0;
   Slot* slots = nullptr;
-
-  static Cost cost() { return {}; }
 
   TM_PORTABLE int items() const { return count; }
   TM_PORTABLE void run_item(int index) const {

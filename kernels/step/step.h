@@ -68,8 +68,6 @@ struct PrepareStep {
   StepMemory memory{};
   Batch batch{};
   int logit_rows = 0;  // padded
-
-  static Cost cost() { return {}; }
 };
 
 // Keeps each span's sampled tokens for as long as they equal its drafts, and one more. It moves the
@@ -78,8 +76,6 @@ struct AcceptTokens {
   static constexpr const char* kName = "accept";
   StepMemory memory{};
   Batch batch{};
-
-  static Cost cost() { return {}; }
 };
 
 // Copies the slots' next drafts to the spans' records.
@@ -87,8 +83,6 @@ struct ReportDrafts {
   static constexpr const char* kName = "report_drafts";
   StepMemory memory{};
   Batch batch{};
-
-  static Cost cost() { return {}; }
 };
 
 // Copies entries of the model's outputs to the records of the spans that ask for them.
@@ -97,8 +91,6 @@ struct ReportOutputs {
   StepMemory memory{};
   Batch batch{};
   TokenLog entries{};
-
-  static Cost cost() { return {}; }
 };
 
 void run_cpu(const ReportOutputs& op, ThreadPool& pool);

@@ -1,10 +1,10 @@
 #include "base/dtype.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <limits>
 
 namespace tokenmill {
 namespace {
@@ -27,8 +27,7 @@ struct SmallFloat {
     const std::uint32_t magnitude = code & (sign_bit() - 1);
     float value = 0;
     if (magnitude > largest) {
-      value = magnitude == overflow ? std::numeric_limits<float>::infinity()
-                                    : std::numeric_limits<float>::quiet_NaN();
+      value = magnitude == overflow ? INFINITY : NAN;
     } else if (magnitude >> mantissa_bits == 0) {
       value = static_cast<float>(magnitude) * tiniest();
     } else {
@@ -79,17 +78,7 @@ void encode_all(const float* source, void* destination, std::int64_t count, Enco
 }  // namespace
 
 const char* name_of(DType dtype) {
-  switch (dtype) {
-    case DType::kF32:
-      return "float32";
-    case DType::kF16:
-      return "float16";
-    case DType::kBF16:
-      return "bfloat16";
-    case DType::kFp8:
-      break;
-  }
-  return "fp8";
+  return std::array{"float32", "float16", "bfloat16", "fp8"}[static_cast<int>(dtype)];
 }
 
 void widen(const void* source, DType dtype, float* destination, std::int64_t count) {

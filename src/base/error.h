@@ -13,9 +13,8 @@ template <class E = InvalidArgument, class... Args>
 
 template <class E = InvalidArgument, class... Args>
 void require(bool condition, fmt::format_string<const Args&...> pattern, const Args&... args) {
-  if (!condition) [[unlikely]] {
-    throw E(vtext(pattern, fmt::make_format_args(args...)));
-  }
+  if (!condition) [[unlikely]]
+    fail<E, Args...>(pattern, args...);
 }
 
 }  // namespace tokenmill

@@ -19,6 +19,14 @@ std::string text(fmt::format_string<const Args&...> pattern, const Args&... args
   return vtext(pattern, fmt::make_format_args(args...));
 }
 
+// Such as "1, 2, 4".
+template <class Values>
+std::string comma_list(const Values& values) {
+  std::string list;
+  for (const auto& value : values) list += text("{}{}", list.empty() ? "" : ", ", value);
+  return list;
+}
+
 // Such as "1.50 GiB".
 std::string byte_size(std::int64_t bytes);
 

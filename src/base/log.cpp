@@ -3,7 +3,6 @@
 #include <strings.h>
 
 #include <array>
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
@@ -26,16 +25,12 @@ Severity severity_from_environment() {
   return Severity::kInfo;
 }
 
+}  // namespace
+
 std::atomic<Severity>& least_severity() {
   static std::atomic<Severity> severity = severity_from_environment();
   return severity;
 }
-
-}  // namespace
-
-void set_least_severity(Severity severity) { least_severity() = severity; }
-
-Severity least_logged_severity() { return least_severity(); }
 
 void write_log(Severity severity, const std::string& message) {
   if (severity < least_severity()) return;

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/format.h"
 
 namespace tokenmill {
 
 enum class Severity { kDebug, kInfo, kWarning, kError, kOff };
 
-void set_least_severity(Severity severity);
-Severity least_logged_severity();
+std::atomic<Severity>& least_severity();  // that is written
 void write_log(Severity severity, const std::string& message);
 
 template <class... Args>

@@ -33,46 +33,34 @@ inline constexpr bool kIsA = false;
 template <template <class...> class Template, class... Args>
 inline constexpr bool kIsA<Template<Args...>, Template> = true;
 
-class WireWriter {
- public:
-  template <class... T>
-  void write(const T&... values) {
-    (write_one(values), ...);
-  }
-  Bytes take() { return std::exchange(bytes_, {}); }
-
- private:
-  void append(const void* data, std::size_t size) {
-    if (size == 0) return;
-    bytes_.resize(bytes_.size() + size);
-    std::memcpy(&bytes_[bytes_.size() - size], data, size);
-  }
-
-  template <class T>
-  void write_one(const T& value) {
-    if constexpr (std::ranges::range<T>) {  // a span arrives as a vector
-      using Item = typename T::value_type;
-      write(value.size());
-      if constexpr (std::ranges::contiguous_range<T> && std::is_trivially_copyable_v<Item>) {
-        append(value.data(), value.size() * sizeof(Item));
-      } else {
-        for (const Item& item : value) write(item);
-      }
-    } else if constexpr (kIsA<T, std::pair>) {
-      write(value.first, value.second);
-    } else if constexpr (std::is_trivially_copyable_v<T>) {
-      append(&value, sizeof(value));
-    } else if constexpr (kIsA<T, std::optional>) {
-      write(value.has_value());
-      if (value) write(*value);
-    } else if constexpr (!kIsA<T, std::function>) {  // callbacks stay with the engine
-      std::apply([&](const auto&... members) { write(members...); },
-                 wire_members(const_cast<T&>(value)));
+template <class T>
+void write_wire(const T& value, Bytes& bytes) {
+  [[maybe_unused]] const auto append = [&](const void* data, std::size_t size) {
+    bytes.resize(bytes.size() + size);
+    if (size > 0) std::memcpy(&bytes[bytes.size() - size], data, size);
+  };
+  [[maybe_unused]] const auto write = [&](const auto&... parts) {
+    (write_wire(parts, bytes), ...);
+  };
+  if constexpr (std::ranges::range<T>) {  // a span arrives as a vector
+    using Item = typename T::value_type;
+    write(value.size());
+    if constexpr (std::ranges::contiguous_range<T> && std::is_trivially_copyable_v<Item>) {
+      append(value.data(), value.size() * sizeof(Item));
+    } else {
+      for (const Item& item : value) write(item);
     }
+  } else if constexpr (kIsA<T, std::pair>) {
+    write(value.first, value.second);
+  } else if constexpr (std::is_trivially_copyable_v<T>) {
+    append(&value, sizeof(value));
+  } else if constexpr (kIsA<T, std::optional>) {
+    write(value.has_value());
+    if (value) write(*value);
+  } else if constexpr (!kIsA<T, std::function>) {  // callbacks stay with the engine
+    std::apply(write, wire_members(const_cast<T&>(value)));
   }
-
-  Bytes bytes_;
-};
+}
 
 class WireReader {
  public:
@@ -126,9 +114,9 @@ class WireReader {
 
 template <class... T>
 Bytes to_wire(const T&... values) {
-  WireWriter writer;
-  writer.write(values...);
-  return writer.take();
+  Bytes bytes;
+  (write_wire(values, bytes), ...);
+  return bytes;
 }
 
 template <class T>

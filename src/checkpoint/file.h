@@ -10,7 +10,6 @@ class File {
  public:
   explicit File(std::string path);
   File(const File&) = delete;
-  File& operator=(const File&) = delete;
   ~File();
 
   const std::string& path() const { return path_; }

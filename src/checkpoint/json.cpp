@@ -100,9 +100,7 @@ std::vector<std::string> Json::keys() const {
   std::vector<std::string> keys;
   if (!present()) return keys;
   if (!is_object()) refuse("it must be an object");
-  for (auto member = value_->begin(); member != value_->end(); ++member) {
-    keys.push_back(member.key());
-  }
+  for (const auto& member : value_->items()) keys.push_back(member.key());
   return keys;
 }
 

@@ -112,12 +112,6 @@ TensorIndex read_shards(const std::string& folder, const Json& weight_map) {
 
 }  // namespace
 
-std::string shape_text(const Shape& shape) {
-  std::string sizes;
-  for (const std::int64_t size : shape) sizes += text("{}{}", sizes.empty() ? "" : ", ", size);
-  return "[" + sizes + "]";
-}
-
 DType StoredTensor::dtype() const {
   if (type == "F32") return DType::kF32;
   if (type == "F16") return DType::kF16;
@@ -130,9 +124,9 @@ DType StoredTensor::dtype() const {
 void StoredTensor::require_shape(const Shape& expected) const {
   if (shape == expected) return;
   fail<CheckpointError>(
-      "{}: {} has shape {}, and the config implies {}; check that config.json and any overrides "
-      "belong to these weights",
-      file->path(), name, shape_text(shape), shape_text(expected));
+      "{}: {} has shape [{}], and the config implies [{}]; check that config.json and any "
+      "overrides belong to these weights",
+      file->path(), name, comma_list(shape), comma_list(expected));
 }
 
 std::int64_t StoredTensor::values() const {

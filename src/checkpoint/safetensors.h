@@ -11,7 +11,6 @@
 namespace tokenmill {
 
 using Shape = std::vector<std::int64_t>;
-std::string shape_text(const Shape& shape);
 
 // Where a tensor's bytes are. They lie inside the file, and match the shape if the type is known.
 struct StoredTensor {

@@ -6,8 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/quantise_weights.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 namespace {
@@ -61,90 +60,72 @@ void read_piece(const Transfer& piece, const Matrix& host) {
   }
 }
 
-class TransferRun {
- public:
-  TransferRun(std::vector<Transfer> pieces, Device& device, Stream& stream)
-      : pieces_(std::move(pieces)), device_(device), stream_(stream) {
-    std::int64_t most_rows = 0;
-    for (const Transfer& piece : pieces_) {
-      slot_bytes_ = std::max(slot_bytes_, round_up(upload_values(piece, nullptr).bytes(), 256));
-      most_rows = std::max(most_rows, piece.rows.count);
-    }
-    host_ = device.allocate_host(slot_bytes_ * readers(), "reading weights");
-    // Stored values, their FP8 form, and its row scales. The stream's order lets all readers share.
-    scratch_ = device.allocate(2 * slot_bytes_ + 4 * most_rows, "converting weights");
+// `scratch` has the stored values in its first slot, and room for their FP8 form in the second and
+// for its row scales after that.
+void convert_piece(const Transfer& piece, std::byte* scratch, std::int64_t slot_bytes,
+                   Stream& stream) {
+  const Matrix stored = upload_values(piece, scratch);
+  Operand in{stored, piece.scaling, piece.scales};
+  if (piece.round_to_fp8) {
+    in = {{scratch + slot_bytes, DType::kFp8, stored.rows, stored.cols},
+          Scaling::kRow,
+          reinterpret_cast<float*>(scratch + 2 * slot_bytes)};
+    run(QuantiseWeights{stored, in}, stream);
   }
-
-  void run() {
-    {
-      std::vector<std::jthread> threads;
-      threads.reserve(readers());
-      for (int reader = 0; reader < readers(); ++reader) {
-        threads.emplace_back([this, reader] { read(host_.data() + reader * slot_bytes_); });
-      }
-    }
-    stream_.synchronize();
-    if (error_) std::rethrow_exception(error_);
+  if (piece.out.values.dtype == DType::kFp8 && stored.dtype != DType::kFp8) {
+    return run(QuantiseWeights{in.values, piece.out}, stream);
   }
-
- private:
-  int readers() const { return static_cast<int>(std::min(kReaderThreads, pieces_.size())); }
-
-  void read(std::byte* slot) {
-    try {
-      device_.bind_thread();
-      const std::unique_ptr<Event> copied = device_.make_event();
-      for (std::size_t index = next_++; index < pieces_.size(); index = next_++) {
-        const Matrix host = upload_values(pieces_[index], slot);
-        read_piece(pieces_[index], host);
-        send(pieces_[index], host, *copied);
-        copied->synchronize();
-      }
-    } catch (...) {
-      next_ = pieces_.size();
-      const std::scoped_lock lock(mutex_);
-      if (!error_) error_ = std::current_exception();
-    }
-  }
-
-  void send(const Transfer& piece, const Matrix& host, Event& copied) {
-    const Matrix& out = piece.out.values;
-    const bool as_stored =
-        host.dtype == out.dtype && (out.rows == 1 || out.stride == out.cols) && !piece.round_to_fp8;
-    const std::scoped_lock lock(mutex_);
-    stream_.copy(as_stored ? out.data : scratch_.data(), host.data, host.bytes());
-    stream_.record(copied);
-    if (as_stored) return;
-    Operand in{upload_values(piece, scratch_.data()), piece.scaling, piece.scales};
-    if (piece.round_to_fp8) {
-      const Operand fp8{{scratch_.data() + slot_bytes_, DType::kFp8, out.rows, out.cols},
-                        Scaling::kRow,
-                        reinterpret_cast<float*>(scratch_.data() + 2 * slot_bytes_)};
-      tokenmill::run(QuantiseWeights{in.values, fp8}, stream_);
-      in = fp8;
-    }
-    if (out.dtype == DType::kFp8 && host.dtype != DType::kFp8) {
-      return tokenmill::run(QuantiseWeights{in.values, piece.out}, stream_);
-    }
-    tokenmill::run(Convert{.in = in, .out = piece.out}, stream_);
-  }
-
-  const std::vector<Transfer> pieces_;
-  Device& device_;
-  Stream& stream_;
-  std::int64_t slot_bytes_ = 0;
-  Buffer host_;
-  Buffer scratch_;
-  std::atomic<std::size_t> next_ = 0;
-  std::mutex mutex_;  // for the stream and the error
-  std::exception_ptr error_;
-};
+  run(Convert{.in = in, .out = piece.out}, stream);
+}
 
 }  // namespace
 
 void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
                    std::int64_t upload_bytes) {
-  TransferRun(cut_transfers(transfers, upload_bytes), device, stream).run();
+  const std::vector<Transfer> pieces = cut_transfers(transfers, upload_bytes);
+  std::int64_t slot_bytes = 0;
+  std::int64_t most_rows = 0;
+  for (const Transfer& piece : pieces) {
+    slot_bytes = std::max(slot_bytes, round_up(upload_values(piece, nullptr).bytes(), 256));
+    most_rows = std::max(most_rows, piece.rows.count);
+  }
+  const auto threads = static_cast<int>(std::min(kReaderThreads, pieces.size()));
+  const Buffer slots = device.allocate_host(slot_bytes * threads, "reading weights");
+  // The stream's order lets all readers share it.
+  const Buffer scratch = device.allocate(2 * slot_bytes + 4 * most_rows, "converting weights");
+  std::atomic<std::size_t> next = 0;
+  std::mutex mutex;  // for the stream and the error
+  std::exception_ptr error;
+
+  const auto read = [&](std::byte* slot) {
+    try {
+      device.bind_thread();
+      const std::unique_ptr<Event> copied = device.make_event();
+      for (std::size_t index = next++; index < pieces.size(); index = next++) {
+        const Transfer& piece = pieces[index];
+        const Matrix host = upload_values(piece, slot);
+        const Matrix& out = piece.out.values;
+        const bool as_stored = host.dtype == out.dtype &&
+                               (out.rows == 1 || out.stride == out.cols) && !piece.round_to_fp8;
+        read_piece(piece, host);
+        std::unique_lock lock(mutex);
+        stream.copy(as_stored ? out.data : scratch.data(), host.data, host.bytes());
+        stream.record(*copied);
+        if (!as_stored) convert_piece(piece, scratch.data(), slot_bytes, stream);
+        lock.unlock();
+        copied->synchronize();
+      }
+    } catch (...) {
+      next = pieces.size();
+      const std::scoped_lock lock(mutex);
+      if (!error) error = std::current_exception();
+    }
+  };
+  std::vector<std::jthread> readers(threads);
+  for (int i = 0; i < threads; ++i) readers[i] = std::jthread(read, slots.data() + i * slot_bytes);
+  readers.clear();
+  stream.synchronize();
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace tokenmill

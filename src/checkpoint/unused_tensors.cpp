@@ -1,9 +1,8 @@
-#include "checkpoint/unused_tensors.h"
-
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoint/weight_loader.h"
 
 namespace tokenmill {
 namespace {
@@ -30,30 +29,29 @@ bool changes_results(const StoredTensor& tensor) {
 
 }  // namespace
 
-void check_unused_tensors(const TensorIndex& tensors, const std::set<std::string>& used,
-                          bool cut_short) {
+void WeightLoader::check_unused() const {
   std::set<std::string> lists;
   std::set<std::string> layers;
-  for (const std::string& name : used) {
+  for (const std::string& name : used_) {
     const auto [list, layer] = layer_of(name);
     if (list.empty()) continue;
     lists.insert(list);
     layers.insert(layer);
   }
   std::vector<std::string> others;
-  for (const auto& [name, tensor] : tensors) {
-    if (used.contains(name) || name.ends_with(".inv_freq")) continue;
+  for (const auto& [name, tensor] : tensors_) {
+    if (used_.contains(name) || name.ends_with(".inv_freq")) continue;
     others.push_back(name);
     const auto [list, layer] = layer_of(name);
     // DeepSeek-V3 and GLM store their MTP modules as further layers.
-    if (!lists.contains(list) || tensors.contains(layer + "eh_proj.weight")) continue;
+    if (!lists.contains(list) || tensors_.contains(layer + "eh_proj.weight")) continue;
     if (layers.contains(layer)) {
       require<CheckpointError>(!changes_results(tensor),
                                "{} holds {:.200}, which the config's layers have no use for; check "
                                "that config.json and any overrides belong to these weights",
                                tensor.file->path(), name);
     } else {
-      require<CheckpointError>(cut_short || !changes_results(tensor),
+      require<CheckpointError>(cut_short_ || !changes_results(tensor),
                                "{} holds {:.200}, beyond the layers that config.json states; "
                                "correct num_hidden_layers there, or set it in model_kwargs to run "
                                "only the first layers",

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/unused_tensors.h"
 
 namespace tokenmill {
 namespace {
@@ -130,8 +129,6 @@ void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer tr
   transfer.tensor->require_shape(shape);
   if (places()) transfers_.push_back(transfer);
 }
-
-void WeightLoader::check_unused() const { check_unused_tensors(tensors_, used_, cut_short_); }
 
 void WeightLoader::reserve() {
   const std::int64_t free = device_.free_bytes();

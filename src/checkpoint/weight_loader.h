@@ -6,7 +6,7 @@
 
 #include "checkpoint/formats/scheme.h"
 #include "checkpoint/transfer.h"
-#include "kernels/pointwise/fill_random.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 
@@ -70,7 +70,9 @@ class WeightLoader {
   bool places() const { return !dry_run_ && !skips_; }
 
   std::int64_t bytes() const { return bytes_; }
-  // After the dry run of a whole model: see `check_unused_tensors`.
+  // After the dry run of a whole model: throws `CheckpointError` if the config leaves out weights
+  // of the decoder's layers, because the model would then not be the one that was trained. Other
+  // tensors that nothing has asked for, such as a vision tower's, are only logged.
   void check_unused() const;
   // Ends the dry run, with `OutOfMemory` if the weights do not fit.
   void reserve();

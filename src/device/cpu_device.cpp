@@ -111,6 +111,8 @@ std::unique_ptr<Device> open_cpu_device(int threads, const DeviceProfile& profil
 std::unique_ptr<Device> open_cuda_device(bool /*deterministic*/) {
   fail<DeviceError>("this build has no CUDA support; install the CUDA toolkit and build again");
 }
+std::vector<std::string> visible_gpus() { return {}; }
+void select_gpu(int /*index*/) {}
 #endif
 
 }  // namespace tokenmill

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "device/profile.h"
 #include "device/stream.h"
@@ -57,6 +58,11 @@ class Device {
 std::unique_ptr<Device> open_cpu_device(int threads = 0, const DeviceProfile& profile = {});
 // Throws `DeviceError` with the reason if no GPU can be used.
 std::unique_ptr<Device> open_cuda_device(bool deterministic = false);
+// The UUIDs, as nvidia-smi spells them, of the GPUs that CUDA_VISIBLE_DEVICES leaves. Empty without
+// a driver.
+std::vector<std::string> visible_gpus();
+// Makes one of those the GPU that `open_cuda_device` opens on this thread.
+void select_gpu(int index);
 
 // Pageable host memory, for either kind of device.
 Buffer map_host_memory(std::int64_t bytes, const char* purpose);

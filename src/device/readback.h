@@ -1,14 +1,9 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
-#include <deque>
-#include <exception>
-#include <memory>
-#include <mutex>
-#include <thread>
-#include <vector>
+#include <future>
+#include <optional>
 
+#include "base/task_threads.h"
 #include "device/device.h"
 
 namespace tokenmill {
@@ -23,7 +18,6 @@ class Readback {
   // Finishes every copy that was started, so their memory must still exist.
   ~Readback();
   Readback(const Readback&) = delete;
-  Readback& operator=(const Readback&) = delete;
 
   // Orders a copy after what is on `compute` now, without blocking. The ticket and both sides of
   // the copy are in use until `wait`.
@@ -35,29 +29,18 @@ class Readback {
  private:
   struct Transfer {
     std::unique_ptr<Event> computed;
-    std::unique_ptr<Event> copied;  // without the worker
-    bool started = false;
-    void* host = nullptr;
-    const void* device_memory = nullptr;
-    std::int64_t bytes = 0;
-    bool finished = false;  // with the worker, under the mutex, like `error`
-    std::exception_ptr error;
+    std::unique_ptr<Event> copied;            // without the worker
+    std::future<std::exception_ptr> outcome;  // valid while the ticket is in use
   };
 
   Transfer& transfer_of(int ticket);
-  void work();
 
   Device& device_;
   Stream& compute_;
   std::vector<Transfer> transfers_;
   std::unique_ptr<Stream> copies_;  // the worker's alone, if there is one
-
-  std::mutex mutex_;
-  std::condition_variable queued_;
-  std::condition_variable finished_;
-  std::deque<Transfer*> queue_;
-  bool stopping_ = false;
-  std::thread worker_;
+  bool bound_ = false;              // the worker has bound its thread
+  std::optional<TaskThreads> worker_;
 };
 
 }  // namespace tokenmill

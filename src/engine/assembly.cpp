@@ -83,9 +83,9 @@ int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::
   return longest;
 }
 
-int narrowest_window(const StateNeeds& state, int max_seq_len) {
+int narrowest_window(const StateLayout& state, int max_seq_len) {
   int narrowest = max_seq_len;
-  for (const StateKind& kind : state.kinds) {
+  for (const StateKind& kind : state.kinds()) {
     if (kind.window > 0) narrowest = std::min(narrowest, kind.window);
   }
   return narrowest < max_seq_len ? narrowest : 0;
@@ -106,7 +106,7 @@ void make_room_for_drafts(StepLimits& limits, const SpeculationConfig& config) {
 }
 
 DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& drafter,
-                     const ModelReport& model, const DeviceProfile& device) {
+                     const ModelInfo& model, const DeviceProfile& device) {
   if (config.method == DraftMethod::kNone || !config.schedule.empty()) return {config.schedule};
   return {.costs = StepCosts{.balance_rows = device.balance_rows,
                              .has_experts = model.expert_layers > 0,
@@ -129,9 +129,10 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("device");
 
-  const ModelReport about = ranks->load();
-  const DrafterTraits drafting = about.drafter.value_or(host_traits(config.speculation));
-  layout = std::make_unique<SlabLayout>(about.state.layout());
+  const ModelReport loaded = ranks->load();
+  const ModelInfo& about = loaded.model;
+  const DrafterTraits drafting = loaded.drafter.value_or(host_traits(config.speculation));
+  layout = std::make_unique<SlabLayout>(loaded.state);
   const int wanted_length = config.max_seq_len.value_or(about.max_positions);
   require(wanted_length <= about.max_positions,
           "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
@@ -153,7 +154,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
   adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
-  ranks->prepare(about.state, setup);
+  ranks->prepare(loaded.state, setup);
   const PoolSizes pools{
       device_slabs(config.kv_cache, *layout, ranks->free_bytes(), on_gpu, setup.limits.slots),
       host_slabs(config.kv_cache, *layout)};
@@ -201,12 +202,10 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.quantization = about.quantization;
   info.vocab_size = about.vocab_size;
   info.max_seq_len = max_seq_len;
-  info.attention_window = narrowest_window(about.state, max_seq_len);
+  info.attention_window = narrowest_window(loaded.state, max_seq_len);
   info.expert_layers = about.expert_layers;
   info.experts_per_token = about.experts_per_token;
   info.end_tokens = about.end_tokens;
-  std::erase_if(info.end_tokens,
-                [&](Token token) { return token < 0 || token >= about.vocab_size; });
   info.steps_in_flight = setup.depth;
   info.graphs = setup.graphs.enabled;
   info.pinned_memory = device.pins_host_memory;
@@ -214,7 +213,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.tensor_parallel = config.parallel.tensor;
   info.pipeline_parallel = stages;
   info.expert_parallel = config.parallel.experts.value_or(1);
-  info.ranks = about.ranks;
+  info.ranks = loaded.ranks;
   info.weight_bytes =
       std::ranges::max(info.ranks, {}, &EngineInfo::Rank::weight_bytes).weight_bytes;
   info.kv_cache_bytes = pools.device_slabs * layout->slab_bytes();

@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "base/log.h"
-#include "device/gpus.h"
 #include "engine/engine_core.h"
 #include "parallel/launch/launcher.h"
 #include "ranks/sizes.h"
@@ -87,7 +86,7 @@ void check_model(const EngineConfig& config) {
 
 std::vector<std::string> gpu_ids() { return visible_gpus(); }
 
-void set_log_level(LogLevel level) { set_least_severity(static_cast<Severity>(level)); }
+void set_log_level(LogLevel level) { least_severity() = static_cast<Severity>(level); }
 
 const char* version() { return TOKENMILL_VERSION; }
 

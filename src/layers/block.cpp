@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/pointwise/embed.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 namespace {

@@ -1,7 +1,7 @@
 #include "layers/expert_linear.h"
 
 #include "kernels/lora/row_lora.h"
-#include "kernels/pointwise/glu.h"
+#include "kernels/pointwise/pointwise.h"
 #include "lora/target.h"
 
 namespace tokenmill {

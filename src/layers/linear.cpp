@@ -1,8 +1,7 @@
 #include "layers/linear.h"
 
 #include "kernels/norm/norm.h"
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/glu.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 namespace {

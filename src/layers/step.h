@@ -116,10 +116,10 @@ class Step {
   void run(const Op& op, const char* label = Op::kName) {
     if (context_.dry_run) return;
     tokenmill::run(op, context_.stream);
-    if (context_.profiler != nullptr) {
-      const Cost cost = op.cost();
-      context_.profiler->mark(label, cost.bytes, cost.flops);
-    }
+    if (context_.profiler == nullptr) return;
+    Cost cost;
+    if constexpr (requires { op.cost(); }) cost = op.cost();
+    context_.profiler->mark(label, cost.bytes, cost.flops);
   }
   // Notes that a GEMM over `weight` runs now. Returns the weight to expect next, if that is known.
   Matrix weight_after(const Matrix& weight);

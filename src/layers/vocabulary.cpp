@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/embed.h"
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/step/parallel.h"
 

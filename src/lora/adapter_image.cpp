@@ -5,10 +5,15 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/random.h"
+#include "kernels/common/cpu/rows.h"
+#include "lora/dora.h"
+#include "lora/fetched_rows.h"
 
 namespace tokenmill {
 namespace {
@@ -40,6 +45,194 @@ int dora_threads(const Stream& stream) {
   if (stream.kind() == DeviceKind::kCpu) return 1;
   return std::clamp(ThreadPool::available_cores() / 2, 1, kMost);
 }
+
+// The module's output for each of the target's.
+std::vector<std::int64_t> module_outputs(const AdapterTarget& target) {
+  std::vector<std::int64_t> outputs(target.width);
+  auto next = outputs.begin();
+  for (const Slice& slice : target.outputs) {
+    std::iota(next, next + slice.count, slice.first);
+    next += slice.count;
+  }
+  return outputs;
+}
+
+std::int64_t first_weight_row(const AdapterTarget& target, const TargetUpdate& update) {
+  if (!target.experts) return target.first_row;
+  return target.first_row +
+         update.expert * (target.weight.values.rows / target.experts->held.count);
+}
+
+void copy_strided(const float* from, std::int64_t from_step, std::int64_t count, float* to,
+                  std::int64_t to_step) {
+  if (from_step == 1 && to_step == 1) {
+    std::copy_n(from, count, to);
+    return;
+  }
+  for (std::int64_t i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+}
+
+// Zero times anything else is NaN.
+bool all_finite(const std::vector<float>& values) {
+  float sums[8] = {};  // which the compiler may keep in one vector
+  std::size_t at = 0;
+  for (; at + 8 <= values.size(); at += 8) {
+    for (int lane = 0; lane < 8; ++lane) sums[lane] += 0 * values[at + lane];
+  }
+  for (; at < values.size(); ++at) sums[0] += 0 * values[at];
+  return std::accumulate(sums, sums + 8, 0.0F) == 0;
+}
+
+// Keeps the last tensor that it read, which may hold all experts' factors.
+class FactorReader {
+ public:
+  const float* of(const Factor& factor) {
+    if (tensor_ != factor.tensor) {
+      const Shape& shape = factor.tensor->stored.shape;
+      values_ = factor.tensor->read(0, shape[0] * shape[1]);
+      tensor_ = factor.tensor;
+    }
+    return values_.data() + factor.first;
+  }
+
+ private:
+  const PeftTensor* tensor_ = nullptr;
+  std::vector<float> values_;
+};
+
+// Writes an adapter's updates to the pages of its image.
+class UpdatePacker {
+ public:
+  // `origin` names the adapter in errors. All three must outlive the packer.
+  UpdatePacker(const AdapterLayout& layout, const std::string& origin, std::byte* pages)
+      : layout_(layout), origin_(origin), pages_(pages) {}
+
+  RowSquares& split_squares() { return split_squares_; }
+
+  void write_factors(const TargetUpdate& update) {
+    const AdapterTarget& target = layout_.targets()[update.target];
+    const std::int64_t inputs = target.inputs.count;
+    const float* down = down_.of(update.down) + target.inputs.first * update.down.index_step;
+    const float* up = up_.of(update.up);
+    for (int first = 0; first < update.rank; first += kRankGroup) {
+      const AdapterEntry::RankGroup& group = update.groups[first / kRankGroup];
+      const int ranks = std::min(kRankGroup, update.rank - first);
+      piece_.assign(kRankGroup * inputs, 0);
+      for (int i = 0; i < ranks; ++i) {
+        copy_strided(down + (first + i) * update.down.rank_step, update.down.index_step, inputs,
+                     &piece_[target.embedding ? i : i * inputs], target.embedding ? kRankGroup : 1);
+      }
+      store(*update.down.tensor, layout_.dtype(), group.down);
+
+      piece_.assign(target.width * kRankGroup, 0);
+      float* to = piece_.data();
+      for (const Slice& slice : target.outputs) {
+        const float* from = up + slice.first * update.up.index_step + first * update.up.rank_step;
+        for (std::int64_t i = 0; i < slice.count; ++i, to += kRankGroup) {
+          copy_strided(from + i * update.up.index_step, update.up.rank_step, ranks, to, 1);
+        }
+      }
+      store(*update.up.tensor, layout_.dtype(), group.up);
+    }
+  }
+
+  // DoRA's factors are never stacked, so their rows are whole.
+  void measure_rows(const TargetUpdate& update, Stream& stream, ThreadPool& pool) {
+    const AdapterTarget& target = layout_.targets()[update.target];
+    const Slice& inputs = target.inputs;
+    const std::vector<std::int64_t> outputs = module_outputs(target);
+    const int rank = update.rank;
+    std::vector<float> down(rank * inputs.count);
+    for (int i = 0; i < rank; ++i) {
+      std::copy_n(down_.of(update.down) + i * inputs.total + inputs.first, inputs.count,
+                  &down[i * inputs.count]);
+    }
+    std::vector<float> up(target.width * rank);
+    for (std::int64_t out = 0; out < target.width; ++out) {
+      std::copy_n(up_.of(update.up) + outputs[out] * rank, rank, &up[out * rank]);
+    }
+    const AdaptedRows rows{.weight = target.weight,
+                           .first = first_weight_row(target, update),
+                           .down = {down.data(), DType::kF32, rank, inputs.count},
+                           .up = {up.data(), DType::kF32, target.width, rank},
+                           .scale = update.entry.scale};
+    std::vector<double>& squares = squares_of(update);
+    squares = target.embedding ? adapted_embedding_norms(rows, stream, pool)
+                               : adapted_norms(rows, stream, pool);
+    for (double& norm : squares) norm *= norm;
+  }
+
+  // DoRA: each magnitude over the norm of its row of the weight, with the update added. The rows
+  // have been measured, and `split_squares` completed.
+  void write_gains(const TargetUpdate& update) {
+    const AdapterTarget& target = layout_.targets()[update.target];
+    const std::vector<std::int64_t> outputs = module_outputs(target);
+    const std::vector<double>& squares = squares_of(update);
+    const std::vector<float> magnitudes = update.magnitudes->read(0, target.outputs.front().total);
+    piece_.resize(target.width);
+    for (std::int64_t out = 0; out < target.width; ++out) {
+      piece_[out] = static_cast<float>(magnitudes[outputs[out]] / std::sqrt(squares[out]));
+    }
+    store(*update.magnitudes, DType::kF32, update.entry.gains);
+  }
+
+  // PEFT saves the whole embedding or head beside their adapters, changed or not.
+  void require_same_base(const TargetUpdate& update, Stream& stream) const {
+    const AdapterTarget& target = layout_.targets()[update.target];
+    const std::vector<std::int64_t> outputs = module_outputs(target);
+    const PeftTensor& base = *update.base;
+    const std::int64_t rows = target.embedding ? target.inputs.count : target.width;
+    const std::int64_t most = FetchedRows::most_rows(target.weight);
+    std::optional<FetchedRows> fetched;
+    std::vector<float> own(target.weight.values.cols);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      if (row % most == 0) {
+        fetched.emplace(target.weight, first_weight_row(target, update) + row,
+                        std::min(most, rows - row), stream);
+      }
+      fetched->load(row % most, own.data());
+      const std::int64_t cols = base.stored.shape[1];
+      const std::int64_t first = target.embedding ? (target.inputs.first + row) * cols
+                                                  : outputs[row] * cols + target.inputs.first;
+      std::vector<float> saved = base.read(first, std::ssize(own));
+      // A copy that was saved in a narrower type is still a copy.
+      std::vector<float> rounded = own;
+      if (base.values == nullptr)
+        round_values(rounded.data(), std::ssize(own), base.stored.dtype());
+      const bool same = saved == rounded;
+      round_values(saved.data(), std::ssize(own), layout_.dtype());
+      require<CheckpointError>(same || saved == own,
+                               "{}: {} differs from the model's weight, and replacing weights is "
+                               "not implemented; merge the adapter into the model",
+                               origin_, base.stored.name);
+    }
+  }
+
+ private:
+  void store(const PeftTensor& source, DType dtype, std::uint32_t offset) {
+    const Operand row{{pages_ + std::int64_t{offset} * kAdapterUnit, dtype, 1, std::ssize(piece_)}};
+    store_row(piece_.data(), row, 0, dtype);
+    load_row(row, 0, piece_.data());
+    require<CheckpointError>(all_finite(piece_), "{}: {} has values that are not finite in {}",
+                             origin_, source.stored.name, name_of(dtype));
+  }
+
+  std::vector<double>& squares_of(const TargetUpdate& update) {
+    const AdapterTarget& target = layout_.targets()[update.target];
+    const std::int64_t expert = target.experts ? target.experts->held.first + update.expert : 0;
+    RowSquares& squares = target.inputs.is_whole() ? whole_squares_ : split_squares_;
+    return squares[std::int64_t{update.target} << 32 | expert];
+  }
+
+  const AdapterLayout& layout_;
+  const std::string& origin_;
+  std::byte* pages_;
+  RowSquares whole_squares_;
+  RowSquares split_squares_;
+  FactorReader down_;
+  FactorReader up_;
+  std::vector<float> piece_;  // what `store` writes
+};
 
 }  // namespace
 

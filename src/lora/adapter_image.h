@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "lora/update_packer.h"
+#include "lora/adapter_layout.h"
 
 namespace tokenmill {
 
@@ -20,6 +20,12 @@ struct AdapterImage final : StoredAdapter {
   Buffer pages{};
   std::vector<Entry> entries{};
 };
+
+// DoRA needs the norms of whole rows. Where ranks split a target's inputs, each has a part of the
+// rows' sums of squares, under a key that is the same for all that have parts of those rows.
+using RowSquares = std::map<std::int64_t, std::vector<double>>;
+// Adds the other ranks' parts.
+using SumRowSquares = std::function<void(RowSquares&)>;
 
 // Reads all the values, and calls `sum` once, if it is given. `stream` fetches the model's weights
 // where DoRA needs their norms, or a saved copy must equal them. Throws `CheckpointError`, or

@@ -13,9 +13,9 @@ constexpr std::int64_t kLongestAdapterCopy = 2 << 20;
 void require_peft_shape(const PeftFiles& files, const PeftTensor* tensor, const Shape& shape) {
   if (tensor == nullptr || tensor->stored.shape == shape) return;
   fail<CheckpointError>(
-      "{}: {} is {}, and the model and the adapter's config call for {}; use the model that "
+      "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
       "it was trained on",
-      files.origin, tensor->stored.name, shape_text(tensor->stored.shape), shape_text(shape));
+      files.origin, tensor->stored.name, comma_list(tensor->stored.shape), comma_list(shape));
 }
 
 // As `LoraConfig::modules` has it.

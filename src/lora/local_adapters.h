@@ -1,19 +1,18 @@
 #pragma once
 
-#include <optional>
-
-#include "lora/adapter_pool.h"
+#include "lora/adapter_image.h"
 
 namespace tokenmill {
 
-// This rank's part of each adapter. The device and the targets' weights outlive it.
+// This rank's part of each adapter, and the device's memory for them: pages, and a directory with a
+// slot for each. The device and the targets' weights outlive it.
 class LocalAdapters final : public AdapterStore {
  public:
   LocalAdapters(const LoraConfig& config, std::vector<AdapterTarget> targets, DType dtype,
                 Device& device);
 
-  // Once it is open.
-  const AdapterTables& tables() const { return pool_->tables(); }
+  // Its addresses are set once, by `open` or before the first `upload` returns.
+  const AdapterTables& tables() const { return tables_; }
 
   AdapterRoom room() const override { return room_; }
   void open(const AdapterCapacity& capacity) override;
@@ -29,11 +28,19 @@ class LocalAdapters final : public AdapterStore {
                                                  const SumRowSquares& sum);
 
  private:
+  std::int64_t slot_bytes() const {
+    return std::int64_t{tables_.targets} * AdapterEntry::bytes(tables_.max_groups);
+  }
+  void allocate();
+
   const AdapterLayout layout_;
   Device& device_;
-  bool reserve_;
+  bool reserve_;  // otherwise the first upload takes the memory
   AdapterRoom room_;
-  std::optional<AdapterPool> pool_;
+  AdapterCapacity capacity_;
+  AdapterTables tables_;
+  Buffer memory_;
+  std::unique_ptr<Stream> stream_;
 };
 
 }  // namespace tokenmill

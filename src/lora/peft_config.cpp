@@ -17,11 +17,7 @@ bool is_turned_off(const Json& value) {
   if (value.is_object()) return value.keys().empty();
   if (value.is_array()) return value.items().empty();
   if (value.is_string()) return value.string().empty() || value.string() == "none";
-  try {
-    return !value.flag_or(false);
-  } catch (const CheckpointError&) {
-    return false;
-  }
+  return !value.present() || (value.is_flag() && !value.flag_or(false));
 }
 
 // Any option that is not known to be harmless must be off, so PEFT's future ones are refused too.

@@ -21,6 +21,14 @@ StateRef StateLayout::declare_fixed(std::int64_t bytes) {
 
 void StateLayout::declare_lookahead(int tokens) { lookahead_ = std::max(lookahead_, tokens); }
 
+void StateLayout::make_room_for(const StateLayout& other) {
+  declare_lookahead(other.lookahead_);
+  for (std::size_t kind = 0; kind < other.kinds_.size(); ++kind) {
+    if (kind == kinds_.size()) kinds_.push_back(other.kinds_[kind]);
+    kinds_[kind].page_bytes = std::max(kinds_[kind].page_bytes, other.kinds_[kind].page_bytes);
+  }
+}
+
 StateRef StateLayout::append(const StateKind& part) {
   auto kind = std::ranges::find_if(kinds_, [&](const StateKind& other) {
     return other.paged == part.paged && other.window == part.window;

@@ -28,18 +28,22 @@ class StateLayout {
  public:
   static constexpr StateRef kHistory{0, 0};
 
-  explicit StateLayout(int page_tokens);
+  explicit StateLayout(int page_tokens = 1);
 
   StateRef declare_paged(std::int64_t bytes_per_token, int window = 0);
   StateRef declare_fixed(std::int64_t bytes);
   // Says that state at a position depends on this many later tokens too, as a drafter's KV does.
   void declare_lookahead(int tokens);
+  // Grows to hold another rank's needs too. Only the last stage can have kinds that others lack,
+  // its drafter's, and those come last.
+  void make_room_for(const StateLayout& other);
 
   int page_tokens() const { return page_tokens_; }
   int lookahead() const { return lookahead_; }
   const std::vector<StateKind>& kinds() const { return kinds_; }
 
  private:
+  friend auto wire_members(StateLayout& value);
   StateRef append(const StateKind& part);
 
   int page_tokens_;

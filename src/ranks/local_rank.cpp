@@ -70,18 +70,7 @@ ModelReport LocalRank::load() {
   const ModelInfo& about = model_->info();
   adapters_ =
       std::make_unique<LocalAdapters>(config_.lora, about.adapter_targets, about.dtype, *device_);
-  ModelReport report{.architecture = about.architecture,
-                     .vocab_size = about.vocab_size,
-                     .max_positions = about.max_positions,
-                     .end_tokens = about.end_tokens,
-                     .dtype = about.dtype,
-                     .kv_dtype = about.kv_dtype,
-                     .quantization = about.quantization,
-                     .expert_layers = about.expert_layers,
-                     .experts_per_token = about.experts_per_token,
-                     .outputs = about.outputs,
-                     .state = {state.page_tokens(), state.lookahead(), state.kinds()},
-                     .ranks = {{this_host_name(), getpid(), about.weight_bytes}}};
+  ModelReport report{about, {}, state, {{this_host_name(), getpid(), about.weight_bytes}}};
   if (drafter_ != nullptr) {
     report.drafter = drafter_->traits();
     report.ranks.front().weight_bytes += drafter_->traits().weight_bytes;
@@ -89,15 +78,11 @@ ModelReport LocalRank::load() {
   return report;
 }
 
-void LocalRank::prepare(const StateNeeds& state, const RunnerSetup& setup) {
-  layout_ = std::make_unique<SlabLayout>(state.layout());
+void LocalRank::prepare(const StateLayout& state, const RunnerSetup& setup) {
+  layout_ = std::make_unique<SlabLayout>(state);
   runner_ = std::make_unique<Runner>(RunnerParts{*device_, *stream_, *ranks_, *stages_, *layout_,
                                                  *model_, drafter_.get(), &adapters_->tables()},
                                      setup);
-}
-
-void LocalRank::allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) {
-  runner_->allocate_pools(device_slabs, host_slabs);
 }
 
 void LocalRank::warm_up() {

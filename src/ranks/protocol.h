@@ -80,12 +80,19 @@ TM_WIRE_MEMBERS(KernelTime, name, calls, seconds, bytes, flops)
 TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note, profile)
 TM_WIRE_MEMBERS(OutputLayout, outputs, state, written)
 TM_WIRE_MEMBERS(OutputLayout::Output, name, range)
-TM_WIRE_MEMBERS(StateNeeds, page_tokens, lookahead, kinds)
-TM_WIRE_MEMBERS(ModelReport, architecture, vocab_size, max_positions, end_tokens, dtype, kv_dtype,
-                quantization, expert_layers, experts_per_token, outputs, drafter, state, ranks)
+TM_WIRE_MEMBERS(StateLayout, page_tokens, lookahead, kinds)
+TM_WIRE_MEMBERS(ModelReport, model, drafter, state, ranks)
 TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
 TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
                 relaxed)
 TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, aux_layers)
+
+// Without the adapters' targets, which point into a rank's own memory.
+inline auto wire_members(ModelInfo& info) {
+  auto& [architecture, vocab, layers, hidden, positions, end_tokens, dtype, kv_dtype, quantization,
+         bytes, expert_layers, experts, outputs, adapter_targets, wide_spans] = info;
+  return std::tie(architecture, vocab, layers, hidden, positions, end_tokens, dtype, kv_dtype,
+                  quantization, bytes, expert_layers, experts, outputs, wide_spans);
+}
 
 }  // namespace tokenmill

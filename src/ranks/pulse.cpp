@@ -8,7 +8,7 @@ namespace tokenmill {
 
 PulseServer::PulseServer(Channel& channel) : channel_(channel) {
   pthread_getcpuclockid(pthread_self(), &clock_);
-  thread_ = std::thread([this] {
+  thread_ = std::jthread([this] {
     try {
       for (;;) {
         channel_.receive(channel_.engine(), Tag::kPulse);
@@ -20,10 +20,7 @@ PulseServer::PulseServer(Channel& channel) : channel_(channel) {
   });
 }
 
-PulseServer::~PulseServer() {
-  channel_.stop_receiving({});
-  thread_.join();
-}
+PulseServer::~PulseServer() { channel_.stop_receiving({}); }
 
 Pulse PulseServer::take() const {
   timespec time{};

@@ -42,7 +42,7 @@ class PulseServer {
   std::atomic<bool> counts_time_ = false;
   std::atomic<RankActivity> activity_ = RankActivity::kWaits;
   std::atomic<std::int64_t> notes_ = 0;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 // The engine's side. `on_hang` is called at most once, from another thread.

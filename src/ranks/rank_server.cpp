@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "device/gpus.h"
 #include "parallel/collectives.h"
 #include "parallel/launch/launcher.h"
 #include "ranks/adapter_server.h"
@@ -72,7 +71,7 @@ class RankServer {
     auto [config, severity] = hear().read<RankSetup>();
     // One rank's warnings are those of all.
     if (rank_ > 0 && severity != Severity::kDebug) severity = std::max(severity, Severity::kError);
-    if (options_.owns_process) set_least_severity(severity);
+    if (options_.owns_process) least_severity() = severity;
     const std::string device = open_device(config);
     if (local_->device_report().on_gpu) check_sizes_for_gpus(config);
     note("has " + device);
@@ -89,7 +88,7 @@ class RankServer {
 
     WireReader message = hear();
     local_->adapters().open(message.read<AdapterCapacity>());
-    const auto state = message.read<StateNeeds>();
+    const auto state = message.read<StateLayout>();
     const auto setup = message.read<RunnerSetup>();
     local_->prepare(state, setup);
     answer();

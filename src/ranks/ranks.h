@@ -43,31 +43,11 @@ struct DeviceReport {
   DeviceProfile profile{};
 };
 
-// A `StateLayout` without its layers. All ranks use one that has room for the needs of each.
-struct StateNeeds {
-  int page_tokens = 0;
-  int lookahead = 0;
-  std::vector<StateKind> kinds{};
-
-  // Only the last stage can have kinds that others lack, its drafter's, and those come last.
-  void add(const StateNeeds& other);
-  StateLayout layout() const;
-};
-
-// What has been loaded, as in `ModelInfo`.
+// What has been loaded.
 struct ModelReport {
-  std::string architecture{};
-  int vocab_size = 0;
-  int max_positions = 0;
-  std::vector<Token> end_tokens{};
-  DType dtype = DType::kBF16;
-  DType kv_dtype = DType::kBF16;
-  std::string quantization{};
-  int expert_layers = 0;
-  int experts_per_token = 0;
-  OutputLayout outputs{};
+  ModelInfo model{};
   std::optional<DrafterTraits> drafter{};  // if one runs on the device
-  StateNeeds state{};
+  StateLayout state{};                     // with room for the needs of every rank
   std::vector<EngineInfo::Rank> ranks{};
 };
 
@@ -81,7 +61,7 @@ class Ranks {
   virtual ModelReport load() = 0;
   virtual AdapterStore& adapters() = 0;
   // Takes all memory but the pools. The adapters' store is open by now.
-  virtual void prepare(const StateNeeds& state, const RunnerSetup& setup) = 0;
+  virtual void prepare(const StateLayout& state, const RunnerSetup& setup) = 0;
   virtual std::int64_t free_bytes() = 0;  // that every rank can take
   virtual void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) = 0;
   virtual void warm_up() = 0;

@@ -9,7 +9,7 @@ namespace {
 constexpr std::chrono::seconds kGoodbyePatience(5);
 
 RankSetup setup_for(const EngineConfig& config) {
-  RankSetup setup{config, least_logged_severity()};
+  RankSetup setup{config, least_severity()};
   // A rank may have another working directory.
   for (std::string* path : {&setup.config.model, &setup.config.speculation.model}) {
     if (!path->empty()) *path = std::filesystem::absolute(*path);
@@ -64,15 +64,15 @@ ModelReport RemoteRanks::load() {
   AdapterRoom room{.free_bytes = std::numeric_limits<std::int64_t>::max()};
   int rank = 0;
   for (WireReader& answer : ask({})) {
-    const auto model = answer.read<ModelReport>();
+    const auto report = answer.read<ModelReport>();
     if (all) {
-      all->state.add(model.state);
-      all->ranks.push_back(model.ranks.front());
-      all->drafter = model.drafter;
+      all->state.make_room_for(report.state);
+      all->ranks.push_back(report.ranks.front());
+      all->drafter = report.drafter;
     } else {
-      all = model;
+      all = report;
     }
-    if (rank++ % stage_ranks_ == 0) written_.push_back(model.outputs.written);
+    if (rank++ % stage_ranks_ == 0) written_.push_back(report.model.outputs.written);
     const auto own = answer.read<AdapterRoom>();
     room = {std::max(room.page_bytes, own.page_bytes), std::max(room.most_pages, own.most_pages),
             std::min(room.free_bytes, own.free_bytes)};
@@ -81,7 +81,7 @@ ModelReport RemoteRanks::load() {
   return *all;
 }
 
-void RemoteRanks::prepare(const StateNeeds& state, const RunnerSetup& setup) {
+void RemoteRanks::prepare(const StateLayout& state, const RunnerSetup& setup) {
   ask(to_wire(adapters_->capacity(), state, setup));
   runner_ = std::make_unique<RemoteRunner>(*channel_, setup, written_);
 }
@@ -90,10 +90,6 @@ std::int64_t RemoteRanks::free_bytes() {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (WireReader& answer : ask({})) least = std::min(least, answer.read<std::int64_t>());
   return least;
-}
-
-void RemoteRanks::allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) {
-  ask(to_wire(device_slabs, host_slabs));
 }
 
 void RemoteRanks::warm_up() {

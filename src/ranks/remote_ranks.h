@@ -20,9 +20,11 @@ class RemoteRanks final : public Ranks {
   DeviceReport device_report() const override { return device_; }
   ModelReport load() override;
   AdapterStore& adapters() override { return *adapters_; }
-  void prepare(const StateNeeds& state, const RunnerSetup& setup) override;
+  void prepare(const StateLayout& state, const RunnerSetup& setup) override;
   std::int64_t free_bytes() override;
-  void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) override;
+  void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) override {
+    ask(to_wire(device_slabs, host_slabs));
+  }
   void warm_up() override;
   StepRunner& runner() override { return *runner_; }
   Device& host_device() override { return *host_; }

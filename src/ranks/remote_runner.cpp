@@ -23,10 +23,6 @@ void RemoteRunner::begin(const StepPlan& plan, int ticket) {
   send(0, ranks_, to_wire(StepCommand::kBegin, ticket, plan));
 }
 
-void RemoteRunner::launch(unsigned phases) {
-  send(0, ranks_, to_wire(StepCommand::kLaunch, phases));
-}
-
 void RemoteRunner::end(const StepPlan& plan, int ticket) {
   send(0, ranks_, to_wire(StepCommand::kEnd, ticket));
   std::vector<Span>& reporting = flights_[ticket].reporting;
@@ -70,23 +66,6 @@ void RemoteRunner::read_logits(std::span<const int> rows, float* logits) {
   send(last_stage_, last_stage_ + 1, to_wire(StepCommand::kReadLogits, rows));
   const Bytes values = channel_.receive(last_stage_, Tag::kLogits);
   std::memcpy(logits, values.data(), rows.size() * vocab_ * sizeof(float));
-}
-
-void RemoteRunner::write_logits(std::span<const int> rows, const float* logits) {
-  send(last_stage_, ranks_,
-       to_wire(StepCommand::kWriteLogits, rows, std::span(logits, rows.size() * vocab_)));
-}
-
-void RemoteRunner::write_masks(std::span<const std::uint32_t> masks) {
-  send(last_stage_, ranks_, to_wire(StepCommand::kWriteMasks, masks));
-}
-
-void RemoteRunner::write_drafts(int slot, std::span<const Token> drafts) {
-  send(last_stage_, ranks_, to_wire(StepCommand::kWriteDrafts, slot, drafts));
-}
-
-void RemoteRunner::advance_slots(std::span<const SlotProgress> progress, int ticket) {
-  send(0, last_stage_, to_wire(StepCommand::kAdvanceSlots, ticket, progress));
 }
 
 void RemoteRunner::collect_kernel_times(std::vector<KernelTime>& times) {

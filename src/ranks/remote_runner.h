@@ -12,14 +12,23 @@ class RemoteRunner final : public StepRunner {
                std::vector<std::vector<ByteRange>> written);
 
   void begin(const StepPlan& plan, int ticket) override;
-  void launch(unsigned phases) override;
+  void launch(unsigned phases) override { send(0, ranks_, to_wire(StepCommand::kLaunch, phases)); }
   void end(const StepPlan& plan, int ticket) override;
   const std::int32_t* wait(int ticket) override;
   void read_logits(std::span<const int> rows, float* logits) override;
-  void write_logits(std::span<const int> rows, const float* logits) override;
-  void write_masks(std::span<const std::uint32_t> masks) override;
-  void write_drafts(int slot, std::span<const Token> drafts) override;
-  void advance_slots(std::span<const SlotProgress> progress, int ticket) override;
+  void write_logits(std::span<const int> rows, const float* logits) override {
+    send(last_stage_, ranks_,
+         to_wire(StepCommand::kWriteLogits, rows, std::span(logits, rows.size() * vocab_)));
+  }
+  void write_masks(std::span<const std::uint32_t> masks) override {
+    send(last_stage_, ranks_, to_wire(StepCommand::kWriteMasks, masks));
+  }
+  void write_drafts(int slot, std::span<const Token> drafts) override {
+    send(last_stage_, ranks_, to_wire(StepCommand::kWriteDrafts, slot, drafts));
+  }
+  void advance_slots(std::span<const SlotProgress> progress, int ticket) override {
+    send(0, last_stage_, to_wire(StepCommand::kAdvanceSlots, ticket, progress));
+  }
   bool in_graph() const override { return in_graph_; }
   void collect_kernel_times(std::vector<KernelTime>& times) override;
 

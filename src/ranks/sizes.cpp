@@ -45,12 +45,6 @@ std::vector<int> expert_sizes(const EngineConfig& config, bool has_experts, int 
   return sizes;
 }
 
-std::string sizes_in_words(const std::vector<int>& sizes) {
-  std::string words;
-  for (const int size : sizes) words += text("{}{}", words.empty() ? "" : ", ", size);
-  return words;
-}
-
 }  // namespace
 
 void check_sizes_for_gpus(const EngineConfig& config) {
@@ -94,7 +88,7 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
     require(!settled.experts,
             "moe_expert_parallel_size {} does not divide the model: {}. With "
             "tensor_parallel_size {}, these do: {}",
-            settled.experts.value_or(1), *obstacle, tensor, sizes_in_words(groups));
+            settled.experts.value_or(1), *obstacle, tensor, comma_list(groups));
     settled.experts = groups.front();
     return settled;
   }
@@ -103,7 +97,7 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
     if (!expert_sizes(config, has_experts, size, 1).empty()) sizes.push_back(size);
   }
   fail("tensor_parallel_size {} does not divide the model: {}. These do: {}", tensor, *obstacle,
-       sizes_in_words(sizes));
+       comma_list(sizes));
 }
 
 }  // namespace tokenmill

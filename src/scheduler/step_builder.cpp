@@ -1,7 +1,5 @@
 #include "scheduler/step_builder.h"
 
-#include <algorithm>
-
 namespace tokenmill {
 namespace {
 

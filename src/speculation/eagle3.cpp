@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
-#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/pointwise.h"
 #include "models/network.h"
 #include "speculation/drafters.h"
 #include "speculation/eagle3_config.h"

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "kernels/pointwise/embed.h"
+#include "kernels/pointwise/pointwise.h"
 #include "speculation/chain.h"
 
 namespace tokenmill {

@@ -3,11 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/cuda/rows.cuh"
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/embed.h"
-#include "kernels/pointwise/fill_random.h"
-#include "kernels/pointwise/glu.h"
-#include "kernels/pointwise/quantise_weights.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 namespace linear {

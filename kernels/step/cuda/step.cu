@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "kernels/common/cuda/launch.cuh"
+#include "kernels/common/cuda/items.cuh"
+#include "kernels/step/parallel.h"
 #include "kernels/step/step_logic.h"
 
 namespace tokenmill {
@@ -55,5 +56,8 @@ void run_cuda(const ReportOutputs& op, CudaStream& stream) {
   const int sharers = std::clamp(2 * stream.gpu().sms / std::max(spans, 1), 1, 64);
   launch(report_outputs_kernel, {.blocks = dim3(spans, sharers), .threads = 256}, stream, op);
 }
+
+void run_cuda(const LocalIds& op, CudaStream& stream) { launch_items(op, stream); }
+void run_cuda(const AdvanceSlots& op, CudaStream& stream) { launch_items(op, stream); }
 
 }  // namespace tokenmill

@@ -16,10 +16,9 @@ namespace tokenmill {
 namespace {
 
 std::vector<char*> as_c_strings(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (const std::string& one : strings) pointers.push_back(const_cast<char*>(one.c_str()));
-  pointers.push_back(nullptr);
+  std::vector<char*> pointers(strings.size() + 1);
+  for (std::size_t i = 0; i < strings.size(); ++i)
+    pointers[i] = const_cast<char*>(strings[i].c_str());
   return pointers;
 }
 

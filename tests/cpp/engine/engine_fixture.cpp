@@ -1,7 +1,7 @@
 #include "engine_fixture.h"
 
 #include "base/error.h"
-#include "kernels/pointwise/embed.h"
+#include "kernels/pointwise/pointwise.h"
 #include "ranks/rank_server.h"
 #include "stand_in_ops.h"
 

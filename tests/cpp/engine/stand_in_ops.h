@@ -20,8 +20,6 @@ struct StirTokens {
   StateRef state{};
   int vocab = 0;
 
-  static Cost cost() { return {}; }
-
   TM_PORTABLE void run_span(int index) const {
     const BatchSpan& span = batch.spans[index];
     if (span.tokens == 0) return;
@@ -54,7 +52,6 @@ struct FollowScript {
   const std::int32_t* script = nullptr;
   int drafts = 0;
 
-  static Cost cost() { return {}; }
   static TM_PORTABLE int entry(int position, int token) {
     return static_cast<int>(mix_bits(position * 1000 + token) % kEntries);
   }

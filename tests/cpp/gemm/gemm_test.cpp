@@ -1,9 +1,7 @@
 #include "kernels/gemm/gemm.h"
 
 #include "gemm/linear_test.h"
-#include "kernels/pointwise/convert.h"
-#include "kernels/pointwise/fill_random.h"
-#include "kernels/pointwise/glu.h"
+#include "kernels/pointwise/pointwise.h"
 #include "tokenmill/error.h"
 
 namespace tokenmill {

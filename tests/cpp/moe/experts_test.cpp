@@ -5,7 +5,7 @@
 
 #include "gemm/linear_test.h"
 #include "kernels/moe/expert_gemv.h"
-#include "kernels/pointwise/convert.h"
+#include "kernels/pointwise/pointwise.h"
 #include "support/bad_input.h"
 
 namespace tokenmill {

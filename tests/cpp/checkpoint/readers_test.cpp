@@ -195,6 +195,9 @@ class TransferTest : public DeviceTest {
   static constexpr std::int64_t kRows = 300;
   static constexpr std::int64_t kCols = 272;
 
+  Transfer whole(DType stored, const Operand& out) {
+    return {store(stored), Slice::whole(kRows), Slice::whole(kCols), out};
+  }
   const StoredTensor* store(DType dtype) {
     values_ = random_values(kRows * kCols, 1, 1, DType::kFp8);
     path_ = folder_.write("w", safetensors_bytes({{"w", {{kRows, kCols}, dtype, values_}}}));
@@ -211,31 +214,27 @@ class TransferTest : public DeviceTest {
 };
 TM_TEST_ON_EACH_DEVICE(TransferTest);
 
-TEST_P(TransferTest, CopiesOrConvertsARectangleInPieces) {
+TEST_P(TransferTest, CopiesConvertsOrTransposesARectangleInPieces) {
   for (const DType stored : {DType::kF32, DType::kF16, DType::kBF16}) {
-    const Matrix out = poisoned(201, 104, DType::kBF16);
-    send(
-        {.tensor = store(stored), .rows = {7, 201, kRows}, .cols = {24, 104, kCols}, .out = {out}});
-    Floats expected;
-    for (int row = 7; row < 208; ++row) {
-      for (int col = 24; col < 128; ++col) expected.push_back(values_[row * kCols + col]);
+    for (const bool transposed : {false, true}) {
+      Slice rows{7, 201, kRows};
+      Slice cols{24, 104, kCols};
+      if (transposed) std::swap(rows, cols);
+      const Matrix out = poisoned(rows.count, cols.count, DType::kBF16);
+      send({.tensor = store(stored),
+            .rows = rows,
+            .cols = cols,
+            .out = {out},
+            .transposed = transposed});
+      Floats expected;
+      for (auto row = rows.first; row < rows.first + rows.count; ++row) {
+        for (auto col = cols.first; col < cols.first + cols.count; ++col) {
+          expected.push_back(values_[transposed ? col * kCols + row : row * kCols + col]);
+        }
+      }
+      EXPECT_EQ(download(out), expected) << name_of(stored) << ", transposed " << transposed;
     }
-    EXPECT_EQ(download(out), expected) << name_of(stored);
   }
-}
-
-TEST_P(TransferTest, TransposesARectangleInPieces) {
-  const Matrix out = poisoned(104, 201, DType::kBF16);
-  send({.tensor = store(DType::kF16),
-        .rows = {24, 104, kCols},
-        .cols = {7, 201, kRows},
-        .out = {out},
-        .transposed = true});
-  Floats expected;
-  for (int col = 24; col < 128; ++col) {
-    for (int row = 7; row < 208; ++row) expected.push_back(values_[row * kCols + col]);
-  }
-  EXPECT_EQ(download(out), expected);
 }
 
 TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
@@ -243,12 +242,10 @@ TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
     Floats scales(scale_count(scaling, kRows, kCols));
     for (std::size_t i = 0; i < scales.size(); ++i) scales[i] = static_cast<float>(2 + i % 13);
     const Matrix out = poisoned(kRows, kCols, DType::kBF16);
-    send({.tensor = store(DType::kFp8),
-          .rows = Slice::whole(kRows),
-          .cols = Slice::whole(kCols),
-          .out = {out},
-          .scaling = scaling,
-          .scales = upload(scales)});
+    Transfer transfer = whole(DType::kFp8, {out});
+    transfer.scaling = scaling;
+    transfer.scales = upload(scales);
+    send(transfer);
     for (std::int64_t i = 0; i < kRows * kCols; ++i) {
       values_[i] *= scales[scale_index({out, scaling}, i / kCols, i % kCols)];
     }
@@ -259,7 +256,7 @@ TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
 TEST_P(TransferTest, EachPieceWritesTheScalesOfItsRows) {
   const Operand out{poisoned(kRows, kCols, DType::kFp8), Scaling::kRow,
                     static_cast<float*>(poisoned(kRows * 4))};
-  send({store(DType::kBF16), Slice::whole(kRows), Slice::whole(kCols), out});
+  send(whole(DType::kBF16, out));
   const Floats scales = download(out.scales, kRows);
   Floats dequantised = download(out.values);
   for (std::int64_t i = 0; i < kRows * kCols; ++i) dequantised[i] *= scales[i / kCols];
@@ -267,10 +264,7 @@ TEST_P(TransferTest, EachPieceWritesTheScalesOfItsRows) {
 }
 
 TEST_P(TransferTest, AFileThatShrinksWhileItIsReadIsAnError) {
-  const Transfer transfer{store(DType::kBF16),
-                          Slice::whole(kRows),
-                          Slice::whole(kCols),
-                          {poisoned(kRows, kCols, DType::kBF16)}};
+  const Transfer transfer = whole(DType::kBF16, {poisoned(kRows, kCols, DType::kBF16)});
   ASSERT_EQ(truncate(path_.c_str(), 50000), 0);
   EXPECT_TRUE(refuses("truncated", [&] { send(transfer); }));
 }

@@ -2,11 +2,9 @@
 #include <future>
 #include <thread>
 
-#include "base/format.h"
 #include "engine_fixture.h"
 #include "support/bad_input.h"
 #include "support/safetensors_writer.h"
-#include "support/tiny_adapter.h"
 
 namespace tokenmill {
 namespace {
@@ -35,17 +33,13 @@ class AdaptersTest : public EngineFixture {
     return relative_error(left.choices.at(0).logits, right.choices.at(0).logits) <=
            (on_gpu() ? 0.01 : 0);
   }
-  static TestHooks audited() {
-    return {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
-  }
 };
 TM_TEST_ON_EACH_DEVICE(AdaptersTest);
 
 TEST_P(AdaptersTest, ThreadsThatShareOnePlaceEachGetTheirOwnAdapter) {
-  EngineConfig config = small_config();
-  config.lora = {.max_device_adapters = 1, .max_host_adapters = 1};
-  config.kv_cache.block_reuse = false;
-  EngineCore engine(config, audited());
+  config_.lora = {.max_device_adapters = 1, .max_host_adapters = 1};
+  config_.kv_cache.block_reuse = false;
+  EngineCore engine(config_, audited());
   const TemporaryFolder folders[2];
   std::vector<std::optional<AdapterRef>> adapters(1);
   for (const TemporaryFolder& folder : folders) {
@@ -80,7 +74,7 @@ TEST_P(AdaptersTest, ThreadsThatShareOnePlaceEachGetTheirOwnAdapter) {
 }
 
 TEST_P(AdaptersTest, PrefixesFollowTheWeightsAndNotTheId) {
-  EngineCore engine(small_config(), audited());
+  EngineCore engine(config_, audited());
   const TemporaryFolder folder;
   save(*weights(1), folder);
   answer_of(engine, asking(std::nullopt));
@@ -98,9 +92,8 @@ TEST_P(AdaptersTest, PrefixesFollowTheWeightsAndNotTheId) {
 }
 
 TEST_P(AdaptersTest, TheHostDropsTheLeastRecentlyUsedAndOnlyAPathBringsItBack) {
-  EngineConfig config = small_config();
-  config.lora.max_host_adapters = 2;
-  EngineCore engine(config, audited());
+  config_.lora.max_host_adapters = 2;
+  EngineCore engine(config_, audited());
   const TemporaryFolder folder;
   save(*weights(1), folder);
   engine.load_adapter({1, folder.path()});
@@ -122,9 +115,8 @@ TEST_P(AdaptersTest, TheHostDropsTheLeastRecentlyUsedAndOnlyAPathBringsItBack) {
 }
 
 TEST_P(AdaptersTest, ARequestThatWaitsForRoomHoldsUpNoOneAndCanBeCancelled) {
-  EngineConfig config = small_config();
-  config.lora.max_device_adapters = 1;
-  EngineCore engine(config, audited());
+  config_.lora.max_device_adapters = 1;
+  EngineCore engine(config_, audited());
   // The others arrive while this one holds the only place, and has many steps to go.
   std::promise<void> running;
   std::promise<void> others_sent;
@@ -138,7 +130,7 @@ TEST_P(AdaptersTest, ARequestThatWaitsForRoomHoldsUpNoOneAndCanBeCancelled) {
   const RequestId first = engine.submit({holder}).front();
   running.get_future().wait();
   // More wait than the batch has slots.
-  std::vector<Request> others(1 + config.max_batch_size,
+  std::vector<Request> others(1 + config_.max_batch_size,
                               asking(AdapterRef{.id = 3, .weights = weights(3)}));
   others.front() = asking(AdapterRef{.id = 2, .weights = weights(2)});
   others.push_back(asking(std::nullopt));
@@ -157,11 +149,10 @@ TEST_P(AdaptersTest, ARequestThatWaitsForRoomHoldsUpNoOneAndCanBeCancelled) {
 
 TEST_P(AdaptersTest, AStageMayHoldNoneOfAnAdaptersModules) {
   if (on_gpu()) GTEST_SKIP() << "on a GPU each rank is a process: see test_parallel.py";
-  EngineConfig config = small_config();
-  config.lora.max_device_adapters = 1;
-  EngineCore whole(config);
-  config.parallel.pipeline = 2;
-  ThreadedEngine stages(config);
+  config_.lora.max_device_adapters = 1;
+  EngineCore whole(config_);
+  config_.parallel.pipeline = 2;
+  ThreadedEngine stages(config_);
   // They take the one place in turns, so each stage must forget the one before.
   const std::vector<AdaptedModule> modules = tiny_llama_modules();
   for (const int module : {2, 7, 4, 6}) {
@@ -172,9 +163,8 @@ TEST_P(AdaptersTest, AStageMayHoldNoneOfAnAdaptersModules) {
 }
 
 TEST_P(AdaptersTest, AnAdapterThatFailsToLoadFailsOnlyItsRequests) {
-  EngineConfig config = small_config();
-  config.lora.max_device_adapters = 1;
-  EngineCore engine(config, audited());
+  config_.lora.max_device_adapters = 1;
+  EngineCore engine(config_, audited());
   const std::shared_ptr<AdapterWeights> broken = weights(1);
   broken->tensors.begin()->second.values[5] = std::numeric_limits<float>::infinity();
   const TemporaryFolder folder;
@@ -190,9 +180,8 @@ TEST_P(AdaptersTest, AnAdapterThatFailsToLoadFailsOnlyItsRequests) {
 }
 
 TEST_P(AdaptersTest, AListThatIsRefusedReplacesNoAdapter) {
-  EngineConfig config = small_config();
-  config.scheduler.max_queued_requests = 2;
-  EngineCore engine(config, audited());
+  config_.scheduler.max_queued_requests = 2;
+  EngineCore engine(config_, audited());
   engine.load_adapter({.id = 1, .weights = weights(1)});
   const Request replacing = asking(AdapterRef{.id = 1, .weights = weights(2, 16)});
   EXPECT_THROW(engine.submit({replacing, Request{}}), InvalidArgument);

@@ -8,14 +8,16 @@
 namespace tokenmill {
 namespace {
 
-// Passes everything on to another model.
-class WrappedModel : public Model {
+// Another model, whose embedding goes through a callback.
+class WrappedModel final : public Model {
  public:
-  explicit WrappedModel(std::unique_ptr<Model> inner) : inner_(std::move(inner)) {}
+  using Callback = std::function<Residual(const Model& inner, Step&)>;
+  WrappedModel(std::unique_ptr<Model> inner, Callback embed)
+      : inner_(std::move(inner)), embed_(std::move(embed)) {}
 
   const ModelInfo& info() const override { return inner_->info(); }
   const Network& network() const override { return inner_->network(); }
-  Residual embed(Step& step) const override { return inner_->embed(step); }
+  Residual embed(Step& step) const override { return embed_(*inner_, step); }
   void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
     inner_->run_layer(step, x, layer, wanted);
   }
@@ -26,65 +28,17 @@ class WrappedModel : public Model {
 
  private:
   std::unique_ptr<Model> inner_;
+  Callback embed_;
 };
 
-class RecurrentModel final : public WrappedModel {
+class CallbackDrafter final : public Drafter {
  public:
-  RecurrentModel(const EngineConfig& config, const ModelTarget& target)
-      : WrappedModel(load_model(config, target)), state_(target.state.declare_fixed(5000)) {}
-
-  Residual embed(Step& step) const override {
-    step.run(StirTokens{step.batch(), state_, kTinyVocab});
-    return WrappedModel::embed(step);
-  }
+  CallbackDrafter(int drafts, Propose propose)
+      : Drafter({.max_drafts = drafts}), propose_(std::move(propose)) {}
+  void propose(Step& step, const DraftInputs& in) const override { propose_(step, in); }
 
  private:
-  StateRef state_;
-};
-
-// Adds a second embedding, which is zero but for one row of NaN.
-class SpoiledModel final : public WrappedModel {
- public:
-  SpoiledModel(std::unique_ptr<Model> inner, const ModelTarget& target, Token token,
-               std::shared_ptr<std::atomic<bool>> active)
-      : WrappedModel(std::move(inner)),
-        table_{nullptr, info().dtype, kTinyVocab, info().hidden},
-        memory_(target.device.allocate(table_.bytes(), "a test")),
-        active_(std::move(active)) {
-    table_.data = memory_.data();
-    target.stream.fill(table_.data, 0, table_.bytes());
-    target.stream.fill(table_.at(token), 0xff, table_.bytes() / kTinyVocab);
-    target.stream.synchronize();
-  }
-
-  Residual embed(Step& step) const override {
-    const Matrix second = step.keep(step.batch().rows, table_.cols, table_.dtype);
-    step.run(Embed{table_, step.batch().token_ids, second});
-    Residual x = WrappedModel::embed(step);
-    return active_ == nullptr || *active_ ? Residual(x.settled(step), second) : x;
-  }
-
- private:
-  Matrix table_;
-  Buffer memory_;
-  std::shared_ptr<std::atomic<bool>> active_;
-};
-
-class ScriptedDrafter final : public Drafter {
- public:
-  ScriptedDrafter(const ModelTarget& target, const std::vector<Token>& script, int drafts)
-      : Drafter({.max_drafts = drafts}),
-        script_(target.device.allocate(FollowScript::kEntries * sizeof(Token), "a script")) {
-    target.stream.copy(script_.data(), script.data(), script_.bytes());
-    target.stream.synchronize();
-  }
-
-  void propose(Step& step, const DraftInputs& in) const override {
-    step.run(FollowScript{step.batch(), in.memory, script_.data<Token>(), in.drafts});
-  }
-
- private:
-  Buffer script_;
+  Propose propose_;
 };
 
 template <class T>
@@ -138,14 +92,38 @@ std::vector<Token> tiny_prompt(int length, int seed) {
 
 void add_recurrent_layer(TestHooks& hooks) {
   hooks.load_model = [](const EngineConfig& config, const ModelTarget& target) {
-    return std::make_unique<RecurrentModel>(config, target);
+    std::unique_ptr<Model> model = load_model(config, target);
+    const StateRef state = target.state.declare_fixed(5000);
+    return std::make_unique<WrappedModel>(std::move(model), [=](const Model& inner, Step& step) {
+      step.run(StirTokens{step.batch(), state, kTinyVocab});
+      return inner.embed(step);
+    });
   };
 }
 
+// It adds a second embedding, which is zero but for one row of NaN.
 void spoil_token(TestHooks& hooks, Token token, const std::shared_ptr<std::atomic<bool>>& active) {
   hooks.load_model = [=, load = hooks.load_model ? hooks.load_model : load_model](
                          const EngineConfig& config, const ModelTarget& target) {
-    return std::make_unique<SpoiledModel>(load(config, target), target, token, active);
+    std::unique_ptr<Model> model = load(config, target);
+    const auto memory = std::make_shared<DeviceMemory>(target.device);
+    const Matrix table = memory->poisoned(kTinyVocab, model->info().hidden, model->info().dtype);
+    memory->stream().fill(table.data, 0, table.bytes());
+    memory->stream().fill(table.at(token), 0xff, table.bytes() / kTinyVocab);
+    memory->stream().synchronize();
+    return std::make_unique<WrappedModel>(
+        std::move(model), [memory, table, active](const Model& inner, Step& step) {
+          const Matrix second = step.keep(step.batch().rows, table.cols, table.dtype);
+          step.run(Embed{table, step.batch().token_ids, second});
+          Residual x = inner.embed(step);
+          return active == nullptr || *active ? Residual(x.settled(step), second) : x;
+        });
+  };
+}
+
+void add_drafter(TestHooks& hooks, int drafts, const Propose& propose) {
+  hooks.make_drafter = [=](const ModelTarget&) {
+    return std::make_unique<CallbackDrafter>(drafts, propose);
   };
 }
 
@@ -153,7 +131,11 @@ void add_scripted_drafter(TestHooks& hooks, std::vector<Token> script, int draft
   script.resize(FollowScript::kEntries, -1);
   hooks.make_drafter = [=, script = std::move(script)](const ModelTarget& target) {
     target.state.declare_lookahead(lookahead);
-    return std::make_unique<ScriptedDrafter>(target, script, drafts);
+    const auto memory = std::make_shared<DeviceMemory>(target.device);
+    return std::make_unique<CallbackDrafter>(
+        drafts, [memory, table = memory->upload(script)](Step& step, const DraftInputs& in) {
+          step.run(FollowScript{step.batch(), in.memory, table, in.drafts});
+        });
   };
 }
 

@@ -31,6 +31,9 @@ Answer await_answer(EngineCore& engine, RequestId request);
 Answer answer_of(EngineCore& engine, Request request);
 std::vector<Token> tiny_prompt(int length, int seed = 0);
 
+// Each rank's drafter calls a copy of `propose`. Its first two calls size the step's buffers.
+using Propose = std::function<void(Step&, const DraftInputs&)>;
+void add_drafter(TestHooks& hooks, int drafts, const Propose& propose);
 // Seams that add the stand-in layer to a model, and a drafter that follows `script`.
 void add_recurrent_layer(TestHooks& hooks);
 void add_scripted_drafter(TestHooks& hooks, std::vector<Token> script, int drafts, int lookahead);
@@ -89,9 +92,12 @@ class EngineFixture : public DeviceTest {
  protected:
   // Small enough to start at once. The GPU runs FP16, whose rounding hides the least.
   EngineConfig small_config() const;
+  static TestHooks audited() {
+    return {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
+  }
 
- private:
-  TinyModel model_;
+  const TinyModel model_;
+  EngineConfig config_ = small_config();  // for a test to change
 };
 
 }  // namespace tokenmill

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "base/error.h"
 #include "engine_fixture.h"
 #include "support/bad_input.h"
 #include "support/hooked_device.h"
@@ -9,17 +10,20 @@
 namespace tokenmill {
 namespace {
 
+using testing::HasSubstr;
+
 class FaultsTest : public EngineFixture {};
 TM_TEST_ON_EACH_DEVICE(FaultsTest);
 
 // Those that hook the device.
 class CpuFaultsTest : public EngineFixture {
  protected:
-  static TestHooks hooked(const std::function<void(HookedDevice&)>& hook) {
-    return {.open_device = [hook] {
+  static TestHooks hooked(std::function<void()> HookedDevice::*hook,
+                          const std::function<void()>& action) {
+    return {.open_device = [hook, action] {
       auto device = std::make_unique<HookedDevice>();
       device->plain_streams = 1;
-      hook(*device);
+      (*device).*hook = action;
       return device;
     }};
   }
@@ -57,10 +61,8 @@ struct FixedConstraint final : Constraint {
 constexpr const char* kDeadEnd = "the constraint allows no token, or only banned ones";
 
 TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
-  EngineConfig config = small_config();
-  config.batched_logits_processor = [](auto /*views*/) { throw 7; };
-  EngineCore engine(config,
-                    {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }});
+  config_.batched_logits_processor = [](auto /*views*/) { throw 7; };
+  EngineCore engine(config_, audited());
   std::vector<Request> requests(7, {.prompt = tiny_prompt(9), .stop = {.max_tokens = 8}});
   requests[1].logits_processor = [](const LogitsView& view) {
     if (view.tokens.size() == 12) throw std::runtime_error("out of ideas");
@@ -79,8 +81,8 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
   const Answer failed = await_answer(engine, 2);
   EXPECT_EQ(failed.error, "the logits processor failed: out of ideas");
   EXPECT_EQ(failed.tokens().size(), 3);
-  EXPECT_THAT(await_answer(engine, 3).error.value_or(""), testing::HasSubstr("batched"));
-  EXPECT_THAT(await_answer(engine, 4).error.value_or(""), testing::HasSubstr("returned null"));
+  EXPECT_THAT(await_answer(engine, 3).error.value_or(""), HasSubstr("batched"));
+  EXPECT_THAT(await_answer(engine, 4).error.value_or(""), HasSubstr("returned null"));
   EXPECT_EQ(await_answer(engine, 5).error, kDeadEnd);
   for (const RequestId id : {6, 7}) {
     EXPECT_EQ(await_answer(engine, id).error, "the logits processors left NaN, or only -inf");
@@ -88,8 +90,7 @@ TEST_P(FaultsTest, AFailingCallbackEndsOnlyItsOwnRequest) {
 }
 
 TEST_P(FaultsTest, StepsGoOnWithoutASequenceWhoseMasksAreSlow) {
-  EngineCore engine(small_config(),
-                    {.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }});
+  EngineCore engine(config_, audited());
   Request plain{.prompt = tiny_prompt(9), .stop = {.max_tokens = 40, .ignore_eos = true}};
   const auto slow = [&](const std::function<void()>& then) {
     Request request = plain;
@@ -118,13 +119,12 @@ TEST_P(FaultsTest, StepsGoOnWithoutASequenceWhoseMasksAreSlow) {
 
 TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
   for (const int stages : {1, 2}) {
-    EngineConfig config = small_config();
-    config.parallel.pipeline = stages;
-    config.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
-    config.speculation.drafter = [](std::span<DraftView> views) {
+    config_.parallel.pipeline = stages;
+    config_.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
+    config_.speculation.drafter = [](std::span<DraftView> views) {
       for (DraftView& view : views) view.drafts = {4, 5, 3};
     };
-    ThreadedEngine engine(config);
+    ThreadedEngine engine(config_);
     std::vector<Request> requests(3, {.prompt = {1}, .stop = {.max_tokens = 4}});
     requests[0].make_constraint = [] { return std::make_unique<FixedConstraint>(1 << 9); };
     for (Request& request : std::span(requests).subspan(1)) {
@@ -143,7 +143,7 @@ TEST_P(CpuFaultsTest, ARequestFailsRatherThanLeaveItsConstraintForABan) {
 }
 
 TEST_P(FaultsTest, ARequestFailsRatherThanTakeABannedToken) {
-  EngineCore engine(small_config());
+  EngineCore engine(config_);
   Request request{
       .prompt = {1}, .sampling = {.no_repeat_ngram_size = 1}, .stop = {.max_tokens = 9}};
   for (Token token = 3; token < kTinyVocab; ++token)
@@ -155,24 +155,23 @@ TEST_P(FaultsTest, ARequestFailsRatherThanTakeABannedToken) {
 
 // The first step alone meets NaN, which leaves it in blocks whose tokens are sound.
 TEST_P(FaultsTest, NanInTheCacheFailsNoOtherRequestAndIsDropped) {
-  EngineConfig config = small_config();
-  config.max_num_tokens = 16;
-  config.graphs.enabled = false;
+  config_.max_num_tokens = 16;
+  config_.graphs.enabled = false;
   const Request request{.prompt = tiny_prompt(40), .stop = {.max_tokens = 1}};
-  EngineCore cold(config);
+  EngineCore cold(config_);
   const std::vector<Token> expected = answer_of(cold, request).tokens();
 
   for (const int together : {1, 2}) {
-    TestHooks hooks{.after_commit = [](const Scheduler& scheduler) { scheduler.audit(); }};
+    TestHooks hooks = audited();
     const auto spoils = std::make_shared<std::atomic<bool>>(true);
     spoil_token(hooks, request.prompt[3], spoils);
     hooks.deliver_plan = [&, steps = 0](const StepPlan& plan) mutable {
       *spoils = steps++ == 0;
       return plan;
     };
-    EngineCore engine(config, hooks);
+    EngineCore engine(config_, hooks);
     engine.submit(std::vector<Request>(together, request));
-    EXPECT_THAT(await_answer(engine, 1).error.value_or(""), testing::HasSubstr("logits hold NaN"));
+    EXPECT_THAT(await_answer(engine, 1).error.value_or(""), HasSubstr("logits hold NaN"));
     if (together == 2) {
       const Answer follower = await_answer(engine, 2);
       EXPECT_EQ(follower.tokens(), expected);
@@ -187,14 +186,13 @@ TEST_P(FaultsTest, NanInTheCacheFailsNoOtherRequestAndIsDropped) {
 
 TEST_P(FaultsTest, ARejectedDraftThatGivesNanChangesNothing) {
   constexpr Token kSpoiled = 200;
-  EngineConfig config = small_config();
-  config.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
-  config.speculation.drafter = [](std::span<DraftView> views) {
+  config_.speculation = {.method = DraftMethod::kUser, .schedule = {{8, 3}}};
+  config_.speculation.drafter = [](std::span<DraftView> views) {
     for (DraftView& view : views) view.drafts = {kSpoiled, 1};
   };
   TestHooks hooks;
   spoil_token(hooks, kSpoiled);
-  EngineCore engine(config, hooks);
+  EngineCore engine(config_, hooks);
   const Request request{
       .prompt = {1, 2}, .sampling = {.bias = {{7, 100.0F}}}, .stop = {.max_tokens = 20}};
   const Answer answer = answer_of(engine, request);
@@ -221,7 +219,7 @@ TEST_P(CpuFaultsTest, FilesThatChangeWhileTheyLoadAreRefused) {
 
 TEST_P(FaultsTest, ShutdownCanGiveUpOnACallback) {
   Gate gate;
-  EngineCore engine(small_config());
+  EngineCore engine(config_);
   engine.submit({gate.request()});
   gate.await_entry();
   EXPECT_FALSE(engine.shutdown(std::chrono::milliseconds(1)));
@@ -231,33 +229,29 @@ TEST_P(FaultsTest, ShutdownCanGiveUpOnACallback) {
 }
 
 TEST_P(CpuFaultsTest, ACallbackThatWouldWaitForItsOwnEngineFailsInstead) {
-  EngineConfig config = small_config();
-  config.iteration_stats_size = config.kv_cache.event_buffer_size = 1;
-  EngineCore engine(config);
+  config_.iteration_stats_size = config_.kv_cache.event_buffer_size = 1;
+  EngineCore engine(config_);
   Mailbox& mailbox = engine.mailbox();
-  const std::vector<std::function<void()>> waits{[&] { engine.audit(); },
-                                                 [&] { mailbox.await(std::nullopt, std::nullopt); },
-                                                 [&] {
-                                                   for (int i = 0; i < 2; ++i)
-                                                     mailbox.take_iteration_stats(std::nullopt);
-                                                 },
-                                                 [&] {
-                                                   for (int i = 0; i < 2; ++i)
-                                                     mailbox.take_events(std::nullopt);
-                                                 }};
+  const auto twice = [&](auto take) {  // the first may find what was recorded before
+    return [&, take] {
+      for (int i = 0; i < 2; ++i) (mailbox.*take)(std::nullopt);
+    };
+  };
+  const std::vector<std::function<void()>> waits{
+      [&] { engine.audit(); }, [&] { mailbox.await(std::nullopt, std::nullopt); },
+      twice(&Mailbox::take_iteration_stats), twice(&Mailbox::take_events)};
   for (const std::function<void()>& wait : waits) {
     const Request request{.prompt = {1}, .logits_processor = [&](const LogitsView&) { wait(); }};
     EXPECT_THAT(answer_of(engine, request).error.value_or(""),
-                testing::HasSubstr("a callback cannot wait for its engine"));
+                HasSubstr("a callback cannot wait for its engine"));
   }
 }
 
 TEST_P(FaultsTest, AFullQueueRefusesAtOnceAndShutdownCancelsTheRest) {
-  EngineConfig config = small_config();
-  config.max_batch_size = 1;
-  config.scheduler.max_queued_requests = 2;
+  config_.max_batch_size = 1;
+  config_.scheduler.max_queued_requests = 2;
   Gate gate;
-  EngineCore engine(config);
+  EngineCore engine(config_);
   engine.submit({gate.request()});
   gate.await_entry();
   engine.submit({Request{.prompt = {2}}, Request{.prompt = {3}}});
@@ -275,7 +269,7 @@ TEST_P(FaultsTest, AFullQueueRefusesAtOnceAndShutdownCancelsTheRest) {
 
 TEST_P(FaultsTest, CancellingOneChoiceLeavesTheOthers) {
   Gate gate;
-  EngineCore engine(small_config());
+  EngineCore engine(config_);
   Request request = gate.request();
   request.n = 3;
   engine.submit({request});
@@ -291,23 +285,15 @@ TEST_P(FaultsTest, CancellingOneChoiceLeavesTheOthers) {
 TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
   std::promise<void> second_step;
   const std::shared_future<void> launched = second_step.get_future();
-  TestHooks hooks = hooked([&](HookedDevice& device) {
-    device.before_copy = [&] {
-      EXPECT_EQ(launched.wait_for(kDeadline), std::future_status::ready);
-    };
+  TestHooks hooks = hooked(&HookedDevice::before_copy, [&] {
+    EXPECT_EQ(launched.wait_for(kDeadline), std::future_status::ready);
   });
   // The model runs as it is launched, so this is reached from inside the second step.
-  struct Witness final : Drafter {
-    explicit Witness(std::promise<void>& reached) : Drafter({}), second(reached) {}
-    void propose(Step& step, const DraftInputs& /*in*/) const override {
-      if (step.batch().rows == 1) second.set_value();
-    }
-    std::promise<void>& second;
-  };
-  hooks.make_drafter = [&](const ModelTarget&) { return std::make_unique<Witness>(second_step); };
-  EngineConfig config = small_config();
-  config.force_async_readback = true;
-  EngineCore engine(config, hooks);
+  add_drafter(hooks, 0, [&](Step& step, const DraftInputs& /*in*/) {
+    if (step.batch().rows == 1) second_step.set_value();
+  });
+  config_.force_async_readback = true;
+  EngineCore engine(config_, hooks);
   EXPECT_TRUE(engine.info().async_readback);
   EXPECT_EQ(answer_of(engine, {.prompt = {1, 2}, .stop = {.max_tokens = 2}}).tokens().size(), 2);
 }
@@ -315,35 +301,30 @@ TEST_P(CpuFaultsTest, TheNextStepLaunchesWhileAReadBackIsStalled) {
 TEST_P(CpuFaultsTest, ADeviceErrorOrAFailedAllocationEndsEveryRequestAndLaterCallsThrow) {
   for (const bool worker : {false, true}) {
     int copies = 0;
-    EngineConfig config = small_config();
-    config.max_batch_size = 2;
-    config.force_async_readback = worker;
-    EngineCore engine(config, hooked([&](HookedDevice& device) {
-                        device.before_copy = [&] {
-                          if (++copies < 3) return;
-                          if (worker) throw std::bad_alloc();
-                          throw DeviceError("the card fell off the bus");
-                        };
-                      }));
+    config_.max_batch_size = 2;
+    config_.force_async_readback = worker;
+    const auto fail_third_copy = [&] {
+      if (++copies < 3) return;
+      if (worker) throw std::bad_alloc();
+      throw DeviceError("the card fell off the bus");
+    };
+    EngineCore engine(config_, hooked(&HookedDevice::before_copy, fail_third_copy));
     for (const RequestId id : engine.submit(std::vector<Request>(4, {.prompt = {1, 2}}))) {
       EXPECT_THAT(await_answer(engine, id).error.value_or(""),
-                  testing::HasSubstr(worker ? "alloc" : "fell off"));
+                  HasSubstr(worker ? "alloc" : "fell off"));
     }
     EXPECT_TRUE(engine.mailbox().failure());
     EXPECT_THAT([&] { engine.submit({Request{.prompt = {1}}}); },
-                testing::ThrowsMessage<EngineStopped>(testing::HasSubstr("died")));
+                testing::ThrowsMessage<EngineStopped>(HasSubstr("died")));
   }
 }
 
 TEST_P(CpuFaultsTest, AnyAllocationMayFailWhileStartingAndNoneHappensLater) {
   for (int allowed = 0;; ++allowed) {
     int left = allowed;
+    const auto run_out = [&] { require<OutOfMemory>(left-- != 0, "no more"); };
     try {
-      EngineCore engine(small_config(), hooked([&](HookedDevice& device) {
-                          device.before_allocate = [&] {
-                            if (left-- == 0) throw OutOfMemory("no more");
-                          };
-                        }));
+      EngineCore engine(config_, hooked(&HookedDevice::before_allocate, run_out));
       EXPECT_GT(allowed, 10);
       EXPECT_EQ(answer_of(engine, {.prompt = tiny_prompt(90)}).error, std::nullopt);
       return;
@@ -354,38 +335,30 @@ TEST_P(CpuFaultsTest, AnyAllocationMayFailWhileStartingAndNoneHappensLater) {
 }
 
 TEST_P(FaultsTest, APoolTooSmallForTheLongestSequenceShortensItOrFails) {
-  EngineConfig config = small_config();
-  config.kv_cache.max_tokens = 64;
-  EXPECT_EQ(Engine(config).info().max_seq_len, 65);
-  config.fail_if_sequence_does_not_fit = true;
-  EXPECT_THROW(Engine{config}, OutOfMemory);
-  config = small_config();
-  config.kv_cache.max_bytes = 100;
-  EXPECT_THROW(Engine{config}, OutOfMemory);
-  config.kv_cache.max_bytes = 100000;
-  EXPECT_THAT(Engine(config).info().kv_cache_bytes,
+  config_.kv_cache.max_tokens = 64;
+  EXPECT_EQ(Engine(config_).info().max_seq_len, 65);
+  config_.fail_if_sequence_does_not_fit = true;
+  EXPECT_THROW(Engine{config_}, OutOfMemory);
+  config_ = small_config();
+  config_.kv_cache.max_bytes = 100;
+  EXPECT_THROW(Engine{config_}, OutOfMemory);
+  config_.kv_cache.max_bytes = 100000;
+  EXPECT_THAT(Engine(config_).info().kv_cache_bytes,
               testing::AllOf(testing::Gt(90000), testing::Le(100000)));
 }
 
 TEST(Startup, BadSettingsAreRefusedByName) {
   const TinyModel model;
-  const auto refusal = [&](const std::function<void(EngineConfig&)>& change) -> std::string {
+  const auto expect_refusal = [&](const char* words, void (*change)(EngineConfig&)) {
     EngineConfig config = model.config();
     change(config);
-    try {
-      const Engine engine(config);
-    } catch (const InvalidArgument& error) {
-      return error.what();
-    }
-    return "";
+    EXPECT_TRUE(refuses<InvalidArgument>(words, [&] { const Engine engine(config); }));
   };
-  using testing::HasSubstr;
-  EXPECT_THAT(refusal([](auto& c) { c.max_batch_size = 0; }), HasSubstr("max_batch_size"));
-  EXPECT_THAT(refusal([](auto& c) { c.max_seq_len = 4096; }), HasSubstr("2048 positions"));
-  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.tokens_per_block = 48; }),
-              HasSubstr("power of two"));
-  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.host_cache_bytes = 9; }), HasSubstr("one page"));
-  EXPECT_THAT(refusal([](auto& c) { c.kv_cache.free_memory_fraction = 2; }), HasSubstr("fraction"));
+  expect_refusal("max_batch_size", [](auto& c) { c.max_batch_size = 0; });
+  expect_refusal("2048 positions", [](auto& c) { c.max_seq_len = 4096; });
+  expect_refusal("power of two", [](auto& c) { c.kv_cache.tokens_per_block = 48; });
+  expect_refusal("one page", [](auto& c) { c.kv_cache.host_cache_bytes = 9; });
+  expect_refusal("fraction", [](auto& c) { c.kv_cache.free_memory_fraction = 2; });
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 // The models of the mix test. There is one for each op and each form of `Block`, not each family.
 
 #include "base/format.h"
-#include "support/tiny_adapter.h"
+#include "support/tiny_model.h"
 
 namespace tokenmill {
 

@@ -29,6 +29,8 @@ EngineConfig config_for_ranks(const TinyModel& model, const ParallelConfig& size
 
 Meeting gather_one(Rendezvous& rendezvous) { return Rendezvous::Impl::of(rendezvous).gather(1); }
 
+void ignore_failure(Channel& /*channel*/, int /*peer*/, const WireError& /*error*/) {}
+
 class RankOpsTest : public DeviceTest {};
 TM_TEST_ON_EACH_DEVICE(RankOpsTest);
 
@@ -78,11 +80,10 @@ TEST(Rendezvous, AdmitsOnlyThoseWhoKnowItsSecretAndThenStopsListening) {
 TEST(Channel, KeepsTagsApartAndNeverMakesASenderWait) {
   Rendezvous rendezvous;
   auto joining = std::async(std::launch::async, join_meeting, rendezvous.ticket(), 0);
-  const auto ignore = [](Channel&, int, const WireError&) {};
-  Channel engine(gather_one(rendezvous).sockets, ignore);
+  Channel engine(gather_one(rendezvous).sockets, ignore_failure);
   const Bytes large(16 << 20, std::byte{7});  // more than a socket holds
   {
-    Channel rank(joining.get().sockets, ignore);
+    Channel rank(joining.get().sockets, ignore_failure);
     engine.send(0, Tag::kStep, large);
     rank.send(rank.engine(), Tag::kResults, large);
     rank.send(rank.engine(), Tag::kLogits, to_wire(5));
@@ -98,51 +99,59 @@ void await_event(int handle, short event) {
   ASSERT_EQ(poll(&watched, 1, 30'000), 1);
 }
 
+// Over loopback: the ranks' ends, and the engine's as `Channel` takes them.
+struct Connections {
+  explicit Connections(int count) : ranks(count), engine(count + 1) {
+    const Socket listener = Socket::listen(true);
+    for (int rank = 0; rank < count; ++rank) {
+      ranks[rank] = Socket::connect(kLoopback, listener.port());
+      await_event(listener.handle(), POLLIN);
+      engine[rank] = listener.accept();
+      handles.push_back(engine[rank].handle());
+    }
+  }
+
+  // Returns once it has arrived. The message lacks its last `unsent` bytes.
+  void say(int rank, Tag tag, const Bytes& body, std::uint64_t unsent = 0) const {
+    const std::array<std::uint64_t, 2> head{static_cast<std::uint64_t>(tag), body.size() + unsent};
+    ranks[rank].write(std::as_bytes(std::span(head)), body);
+    await_event(handles[rank], POLLIN);
+  }
+  void hang_up(int rank) const {
+    ranks[rank].hang_up();
+    await_event(handles[rank], POLLRDHUP);
+  }
+
+  std::vector<Socket> ranks;
+  std::vector<Socket> engine;
+  std::vector<int> handles;  // of the engine's ends
+};
+
 enum class LastWords { kNone, kHalfAMessage, kFailure };
 
 // Rank 3 keeps the engine's reader busy while rank 1 leaves, rank 2 dies and rank 0 follows.
 TEST(Channel, TellsOfFailuresInTheOrderOfTheHangUpsHoweverLateItReads) {
   for (const LastWords last : {LastWords::kNone, LastWords::kHalfAMessage, LastWords::kFailure}) {
-    const Socket listener = Socket::listen(true);
-    std::vector<Socket> ranks;
-    std::vector<Socket> sockets(5);
-    std::vector<int> handles;
-    for (int rank = 0; rank < 4; ++rank) {
-      ranks.push_back(Socket::connect(kLoopback, listener.port()));
-      await_event(listener.handle(), POLLIN);
-      sockets[rank] = listener.accept();
-      handles.push_back(sockets[rank].handle());
-    }
-    const auto say = [&](int rank, Tag tag, const Bytes& body, std::uint64_t unsent = 0) {
-      const std::array<std::uint64_t, 2> head{static_cast<std::uint64_t>(tag),
-                                              body.size() + unsent};
-      ranks[rank].write(std::as_bytes(std::span(head)), body);
-      await_event(handles[rank], POLLIN);
-    };
-    const auto hang_up = [&](int rank) {
-      ranks[rank].hang_up();
-      await_event(handles[rank], POLLRDHUP);
-    };
-
+    Connections links(4);
     std::barrier meeting(2);
     std::vector<std::string> told;
-    Channel engine(std::move(sockets), [&](Channel&, int peer, const WireError& error) {
+    Channel engine(std::move(links.engine), [&](Channel&, int peer, const WireError& error) {
       told.push_back(error.message);
       if (peer != 3) return;
       meeting.arrive_and_wait();
       meeting.arrive_and_wait();
     });
-    ranks[3].hang_up();
+    links.ranks[3].hang_up();
     meeting.arrive_and_wait();
-    if (last == LastWords::kHalfAMessage) say(0, Tag::kResults, to_wire(1), 4);
-    say(1, Tag::kGoodbye, {});
-    hang_up(1);
-    say(2, Tag::kResults, to_wire(7));
-    hang_up(2);
+    if (last == LastWords::kHalfAMessage) links.say(0, Tag::kResults, to_wire(1), 4);
+    links.say(1, Tag::kGoodbye, {});
+    links.hang_up(1);
+    links.say(2, Tag::kResults, to_wire(7));
+    links.hang_up(2);
     if (last == LastWords::kFailure) {
-      say(0, Tag::kFailure, to_wire(WireError{.message = "no answer"}));
+      links.say(0, Tag::kFailure, to_wire(WireError{.message = "no answer"}));
     } else {
-      hang_up(0);
+      links.hang_up(0);
     }
     meeting.arrive_and_wait();
 
@@ -176,32 +185,24 @@ TEST(Pipeline, KeepsAStepOfOtherSequencesInFlightForEachStage) {
   EXPECT_THAT(std::span(launches).subspan(3, 21), testing::Each(testing::Pair(3, 2)));
 }
 
-// It fails on the second rank of its stage. Its first two calls size the step's buffers.
-class FailingDrafter final : public Drafter {
- public:
-  explicit FailingDrafter(int good_calls) : Drafter({.max_drafts = 1}), left_(good_calls) {}
-
-  void propose(Step& step, const DraftInputs& /*in*/) const override {
-    require<DeviceError>(step.ranks().rank() == 0 || left_-- > 0, "the card is on fire");
+// On the second rank of its stage, it runs `fault` in each call after the good ones.
+void add_faulty_drafter(TestHooks& hooks, int good_calls, const std::function<void()>& fault) {
+  add_drafter(hooks, 1, [=](Step& step, const DraftInputs& /*in*/) mutable {
+    if (step.ranks().rank() == 1 && good_calls-- <= 0) fault();
     step.all_reduce(step.scratch(1, 8, DType::kF32));  // where the first waits for it
-  }
-
- private:
-  mutable int left_;
-};
+  });
+}
 
 TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
   const TinyModel model;
   const EngineConfig config = config_for_ranks(model, {.tensor = 2, .pipeline = 2});
   TestHooks hooks;
-  int good_calls = 0;
-  hooks.make_drafter = [&](const ModelTarget&) {
-    return std::make_unique<FailingDrafter>(good_calls);
-  };
+  const auto burn = [] { throw DeviceError("the card is on fire"); };
+  add_faulty_drafter(hooks, 0, burn);
   EXPECT_TRUE(
       refuses<DeviceError>("rank 3: the card is on fire", [&] { ThreadedEngine(config, hooks); }));
 
-  good_calls = 6;
+  add_faulty_drafter(hooks, 6, burn);
   TestHooks warming = hooks;
   warming.warms_up_on_cpu = true;
   EXPECT_TRUE(refuses<DeviceError>("rank 3: the card is on fire",
@@ -214,29 +215,12 @@ TEST(RankFault, EndsTheStartOrEveryRequestWithItsOwnReason) {
   }
 }
 
-// After the two calls that size the step's buffers, the second rank waits until it is let go.
-class HangingDrafter final : public Drafter {
- public:
-  explicit HangingDrafter(std::shared_future<void> let_go)
-      : Drafter({.max_drafts = 1}), let_go_(std::move(let_go)) {}
-
-  void propose(Step& step, const DraftInputs& /*in*/) const override {
-    if (step.ranks().rank() == 1 && ++calls_ > 2) let_go_.wait_for(kDeadline);
-    step.all_reduce(step.scratch(1, 8, DType::kF32));
-  }
-
- private:
-  std::shared_future<void> let_go_;
-  mutable int calls_ = 0;
-};
-
 TEST(RankFault, ARankThatIsStuckInAStepIsNamedAndNotTheOneThatWaitsForIt) {
   const TinyModel model;
   std::promise<void> let_go;
   TestHooks hooks{.rank_patience = {std::chrono::milliseconds(10), 6000, 100}};
-  hooks.make_drafter = [until = let_go.get_future().share()](const ModelTarget&) {
-    return std::make_unique<HangingDrafter>(until);
-  };
+  add_faulty_drafter(hooks, 2,
+                     [until = let_go.get_future().share()] { until.wait_for(kDeadline); });
   ThreadedEngine engine(config_for_ranks(model, {.tensor = 2}), hooks);
   EXPECT_EQ(answer_of(engine.core(), {.prompt = {1}}).error,
             "rank 1 hung: no progress in a step for 1 s");
@@ -244,21 +228,12 @@ TEST(RankFault, ARankThatIsStuckInAStepIsNamedAndNotTheOneThatWaitsForIt) {
 }
 
 TEST(RankFault, ARankThatStopsInsideAMessageIsNamedAlone) {
-  const Socket listener = Socket::listen(true);
-  std::vector<Socket> ranks;
-  std::vector<Socket> sockets(3);
-  for (int rank = 0; rank < 2; ++rank) {
-    ranks.push_back(Socket::connect(kLoopback, listener.port()));
-    await_event(listener.handle(), POLLIN);
-    sockets[rank] = listener.accept();
-  }
-  const auto ignore = [](Channel&, int, const WireError&) {};
-  Channel engine(std::move(sockets), ignore);
-  const std::array<std::uint64_t, 2> head{static_cast<std::uint64_t>(Tag::kResults), 100};
-  ranks[1].write(std::as_bytes(std::span(head)), Bytes(50));
+  Connections links(2);
+  links.say(1, Tag::kResults, Bytes(50), 50);
+  Channel engine(std::move(links.engine), ignore_failure);
   std::vector<Socket> to_engine(3);
-  to_engine[2] = std::move(ranks[0]);
-  Channel sound(std::move(to_engine), ignore);
+  to_engine[2] = std::move(links.ranks[0]);
+  Channel sound(std::move(to_engine), ignore_failure);
   const PulseServer answers(sound);
 
   std::promise<std::string> told;

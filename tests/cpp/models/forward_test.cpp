@@ -1,16 +1,15 @@
 #include <algorithm>
-#include <barrier>
 #include <cmath>
+#include <future>
 #include <numbers>
 #include <set>
-#include <thread>
 
 #include "base/format.h"
 #include "layers/linear.h"
 #include "models/harness.h"
-#include "models/moe_checkpoint.h"
+#include "parallel/collectives.h"
+#include "parallel/launch/rendezvous.h"
 #include "support/bad_input.h"
-#include "support/device_test.h"
 
 namespace tokenmill {
 namespace {
@@ -37,8 +36,7 @@ class Forward : public DeviceTest {
   double noise() const { return on_gpu() ? kBf16Noise : 1e-5; }
   bool can_run_fp8() { return !on_gpu() || device().profile().fp8; }
   Logits reference(const TinyModel& model) {
-    const std::unique_ptr<Device> cpu = open_cpu_device(1);
-    return ModelHarness({.model = model.path()}, *cpu).logits(tokens_);
+    return ModelHarness({.model = model.path()}, *open_cpu_device(1)).logits(tokens_);
   }
 
   const std::vector<Token> tokens_ = random_tokens(37, 1);
@@ -81,7 +79,7 @@ TEST_P(Forward, DummyWeightsDependOnContextAndPosition) {
 
 TEST_P(Forward, SharedWorkRunsOnceAndQuantisingIsFusedIntoProducers) {
   if (!can_run_fp8()) GTEST_SKIP();
-  PretendDevice fp8(device(), true);
+  HookedDevice fp8(true, &device());
   for (const Storage storage : {Storage::kWide, Storage::kFp8Tensor, Storage::kFp8Channel}) {
     const TinyModel model(text(R"({{"num_hidden_layers": 4, {}}})", quantization_config(storage)));
     EngineConfig config = model.config();
@@ -107,11 +105,11 @@ TEST_P(Forward, Fp8CheckpointsMatchTheirDequantisedTwins) {
       SCOPED_TRACE(text("storage {}, heads of {}", static_cast<int>(storage), head_dim));
       const RandomCheckpoint checkpoint(storage, 1, head_dim);
       const Logits expected = reference(checkpoint.dequantised);
-      PretendDevice plain(device(), false);
+      HookedDevice plain(false, &device());
       ModelHarness dequantised({.model = checkpoint.stored.path()}, plain);
       EXPECT_LT(relative_error(dequantised.logits(tokens_), expected), noise());
       if (!can_run_fp8()) continue;
-      PretendDevice fp8(device(), true);
+      HookedDevice fp8(true, &device());
       ModelHarness native({.model = checkpoint.stored.path()}, fp8);
       EXPECT_EQ(native.info().quantization, "fp8");
       EXPECT_LT(native.info().weight_bytes, dequantised.info().weight_bytes * 3 / 4);
@@ -128,13 +126,12 @@ TEST_P(Forward, AFusedFp8LayerKeepsEachPartsScales) {
   constexpr int kRows = 5;
   std::vector<float> x = random_values(std::int64_t{kRows} * kInputs, 2, 4, DType::kFp8);
   for (std::size_t i = 0; i < x.size(); ++i) x[i] = i % 16 == 0 ? kFp8Max / 16 : x[i];
-  const Matrix input = upload(x, kRows, DType::kBF16);
-  const auto multiply = [&](const TinyModel& model, DType dtype, const Matrix& in) {
-    PretendDevice fp8(device(), true);
+  const auto multiply = [&](const TinyModel& model) {
+    HookedDevice fp8(true, &device());
     WeightLoader weights(ModelConfig(model.path(), ""), {}, fp8);
     StateLayout state(16);
     SingleRank rank;
-    BuildContext context{weights, state, rank, dtype};
+    BuildContext context{weights, state, rank, DType::kBF16};
     const LinearSpec spec{.parts = {{"model.layers.0.self_attn.q_proj", {128, 256, 512}},
                                     {"model.layers.0.self_attn.k_proj", Slice::whole(256)}},
                           .inputs = Slice::whole(kInputs)};
@@ -143,14 +140,13 @@ TEST_P(Forward, AFusedFp8LayerKeepsEachPartsScales) {
     const Linear linear(spec, Scope(context), "gemm");
     const Buffer memory = weights.finish(stream());
     Step step({stream(), rank}, {}, {static_cast<std::byte*>(poisoned(1 << 16)), 1 << 16});
-    const Matrix out = poisoned(kRows, linear.outputs(), dtype);
-    linear(step, {in}, out);
+    const Matrix out = poisoned(kRows, linear.outputs(), DType::kBF16);
+    linear(step, {upload(x, kRows, DType::kBF16)}, out);
     return download(out);
   };
   for (const Storage storage : kFp8Storages) {
     const RandomCheckpoint checkpoint(storage);
-    EXPECT_LT(relative_error(multiply(checkpoint.stored, DType::kBF16, input),
-                             multiply(checkpoint.dequantised, DType::kBF16, input)),
+    EXPECT_LT(relative_error(multiply(checkpoint.stored), multiply(checkpoint.dequantised)),
               0.005);  // three roundings to BF16
   }
 }
@@ -175,9 +171,9 @@ TEST_P(Forward, AStepExpectsWeightsInTheOrderOfTheFirst) {
 
 TEST_P(Forward, BlockFp8IsDequantisedWhereItsGemmWouldBeSlow) {
   const RandomCheckpoint checkpoint(Storage::kFp8Block);
-  PretendDevice ada(device(), can_run_fp8());
+  HookedDevice ada(can_run_fp8(), &device());
   ada.pretended.block_fp8 = false;
-  PretendDevice ampere(device(), false);
+  HookedDevice ampere(false, &device());
   const EngineConfig config{.model = checkpoint.stored.path()};
   EXPECT_EQ(ModelHarness(config, ada).logits(tokens_),
             ModelHarness(config, ampere).logits(tokens_));
@@ -187,7 +183,7 @@ TEST_P(Forward, QuantisesWhileLoading) {
   const RandomCheckpoint checkpoint(Storage::kWide, 2, 32);
   const Logits expected = reference(checkpoint.stored);
   for (const bool has_fp8 : {false, can_run_fp8()}) {
-    PretendDevice pretend(device(), has_fp8);
+    HookedDevice pretend(has_fp8, &device());
     ModelHarness harness({.model = checkpoint.stored.path(), .quantization = Quantization::kFp8},
                          pretend);
     const double error = relative_error(harness.logits(tokens_), expected);
@@ -215,7 +211,7 @@ TEST_P(Forward, AnFp8CacheUsesTheCheckpointsScales) {
       R"({"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}})");
   const Logits expected = reference(checkpoint.stored);
   for (const bool has_fp8 : {false, can_run_fp8()}) {
-    PretendDevice pretend(device(), has_fp8);
+    HookedDevice pretend(has_fp8, &device());
     EngineConfig config{.model = checkpoint.stored.path()};
     EXPECT_EQ(ModelHarness(config, pretend).info().kv_dtype == DType::kFp8, has_fp8);
     config.kv_cache.dtype = KvCacheType::kFp8;
@@ -231,142 +227,75 @@ TEST_P(Forward, AnFp8CacheUsesTheCheckpointsScales) {
 
 TEST_P(Forward, DummyFp8WeightsAreTheWideOnesRounded) {
   if (!can_run_fp8()) GTEST_SKIP();
-  PretendDevice fp8(device(), true);
-  const std::string shape = R"("hidden_size": 256, "intermediate_size": 384, "head_dim": 64)";
-  const TinyModel wide("{" + shape + "}");
-  const Logits expected = ModelHarness(wide.config(), fp8).logits(tokens_);
-  for (const Storage storage : kFp8Storages) {
-    const TinyModel model(text("{{{}, {}}}", shape, quantization_config(storage)));
-    // Sharp attention magnifies the rounding; a scale that is wrong or too small gives about 1.
-    EXPECT_LT(relative_error(ModelHarness(model.config(), fp8).logits(tokens_), expected), 0.3);
+  HookedDevice fp8(true, &device());
+  // Every expert is taken, so that rounding cannot change a route.
+  for (const char* shape :
+       {R"("hidden_size": 256, "intermediate_size": 384, "head_dim": 64)",
+        R"("model_type": "deepseek_v2", "hidden_size": 128, "num_key_value_heads": 6,
+           "q_lora_rank": 128, "kv_lora_rank": 48, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16,
+           "v_head_dim": 32, "moe_intermediate_size": 128, "n_routed_experts": 3,
+           "num_experts_per_tok": 3, "routed_scaling_factor": 3)"}) {
+    ModelHarness wide(TinyModel(text("{{{}}}", shape)).config(), fp8);
+    const Logits expected = wide.logits(tokens_);
+    for (const Storage storage : kFp8Storages) {
+      const TinyModel model(text("{{{}, {}}}", shape, quantization_config(storage)));
+      ModelHarness harness(model.config(), fp8);
+      // Sharp attention magnifies the rounding; a scale that is wrong or too small gives about 1.
+      EXPECT_LT(relative_error(harness.logits(tokens_), expected), 0.3);
+      EXPECT_LT(harness.info().weight_bytes, wide.info().weight_bytes * 2 / 3);
+    }
   }
 }
 
-// Every expert is taken, so that rounding cannot change a route.
-TEST_P(Forward, DummyFp8ExpertsAndLatentsAreTheWideOnesRounded) {
-  if (!can_run_fp8()) GTEST_SKIP();
-  PretendDevice fp8(device(), true);
-  const std::string shape = R"("model_type": "deepseek_v2", "hidden_size": 128,
-      "num_key_value_heads": 6, "q_lora_rank": 128, "kv_lora_rank": 48, "qk_nope_head_dim": 16,
-      "qk_rope_head_dim": 16, "v_head_dim": 32, "moe_intermediate_size": 128,
-      "n_routed_experts": 3, "num_experts_per_tok": 3, "routed_scaling_factor": 3)";
-  const TinyModel wide("{" + shape + "}");
-  ModelHarness wide_harness(wide.config(), fp8);
-  const Logits expected = wide_harness.logits(tokens_);
-  for (const Storage storage : kFp8Storages) {
-    const TinyModel model(text("{{{}, {}}}", shape, quantization_config(storage)));
-    ModelHarness harness(model.config(), fp8);
-    EXPECT_LT(relative_error(harness.logits(tokens_), expected), 0.3);
-    EXPECT_LT(harness.info().weight_bytes, wide_harness.info().weight_bytes * 2 / 3);
-  }
-}
-
-// Ranks as threads, which exchange FP32 through shared memory.
-class ThreadRank final : public Communicator {
- public:
-  struct Group {
-    explicit Group(int size) : parts(size), barrier(size) {}
-    std::vector<void*> parts;
-    std::barrier<> barrier;
+// Runs the model alone, and then shared among ranks that are threads.
+void expect_ranks_match_one(const TinyModel& model, int ranks, bool has_fp8) {
+  const auto run_rank = [&](Communicator* rank) {
+    HookedDevice device(has_fp8);
+    ModelHarness harness({.model = model.path()}, device, rank);
+    return std::pair(harness.logits(random_tokens(9, 3)), harness.info().weight_bytes);
   };
+  const auto [expected, whole_bytes] = run_rank(nullptr);
 
-  ThreadRank(Group& group, int rank)
-      : Communicator(rank, static_cast<int>(group.parts.size())), group_(group) {}
-
-  void all_reduce(const Matrix& values, Stream& /*stream*/) override {
-    std::vector<float> sum(values.rows * values.stride);
-    visit_parts(values.data, [&](int /*rank*/, const float* part) {
-      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += part[i];
-    });
-    std::ranges::copy(sum, values.at<float>(0));
-  }
-  void all_gather(void* parts, std::int64_t bytes, Stream& /*stream*/) override {
-    const std::int64_t count = bytes / size_of(DType::kF32);
-    visit_parts(parts, [&](int from, const float* all) {
-      if (from == rank()) return;
-      std::copy_n(all + from * count, count, static_cast<float*>(parts) + from * count);
+  Rendezvous rendezvous;
+  std::vector<std::future<std::pair<Logits, std::int64_t>>> shares(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    shares[rank] = std::async(std::launch::async, [&, rank] {
+      Channel channel(join_meeting(rendezvous.ticket(), rank).sockets,
+                      [](Channel&, int, const WireError&) {});
+      return run_rank(open_channel_communicator(channel, {.size = ranks, .own = rank}).get());
     });
   }
-  void send(const void* /*data*/, std::int64_t /*bytes*/, int /*to*/, Stream& /*stream*/) override {
-    FAIL() << "layers send nothing";
+  const Meeting engine = Rendezvous::Impl::of(rendezvous).gather(ranks);
+  std::set<Logits> answers;
+  for (auto& share : shares) {
+    const auto [logits, bytes] = share.get();
+    // With FP8 activations, each rank scales its own columns, and a last bit can change a rounding.
+    EXPECT_LT(relative_error(logits, expected), has_fp8 ? kFp8Noise : 1e-5);
+    EXPECT_LT(bytes, whole_bytes * 3 / 4);
+    answers.insert(logits);
   }
-  void receive(void* /*data*/, std::int64_t /*bytes*/, int /*from*/, Stream& /*stream*/) override {
-    FAIL() << "layers receive nothing";
-  }
-
- private:
-  void visit_parts(void* own, const std::function<void(int, const float*)>& visit) {
-    group_.parts[rank()] = own;
-    group_.barrier.arrive_and_wait();
-    for (int from = 0; from < size(); ++from) visit(from, static_cast<float*>(group_.parts[from]));
-    group_.barrier.arrive_and_wait();
-  }
-
-  Group& group_;
-};
-
-void expect_ranks_match_one(Storage storage, int kv_heads, int ranks, bool has_fp8) {
-  const RandomCheckpoint checkpoint(storage, kv_heads);
-  const std::vector<Token> tokens = random_tokens(9, 3);
-  const auto run_rank = [&](Communicator* rank, Logits& logits, std::int64_t& bytes) {
-    const std::unique_ptr<Device> cpu = open_cpu_device(1);
-    PretendDevice device(*cpu, has_fp8);
-    ModelHarness harness({.model = checkpoint.stored.path()}, device, rank);
-    logits = harness.logits(tokens);
-    bytes = harness.info().weight_bytes;
-  };
-  Logits expected;
-  std::int64_t whole_bytes = 0;
-  run_rank(nullptr, expected, whole_bytes);
-
-  ThreadRank::Group group(ranks);
-  std::vector<Logits> logits(ranks);
-  std::vector<std::int64_t> bytes(ranks);
-  std::vector<std::thread> threads;
-  threads.reserve(ranks);
-  for (int index = 0; index < ranks; ++index) {
-    threads.emplace_back([&, index] {
-      ThreadRank rank(group, index);
-      run_rank(&rank, logits[index], bytes[index]);
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  // With FP8 activations, each rank scales its own columns, and a last bit can change a rounding.
-  EXPECT_LT(relative_error(logits[0], expected), has_fp8 ? kFp8Noise : 1e-5);
-  EXPECT_EQ(logits[0], logits[ranks - 1]);
-  EXPECT_LT(std::ranges::max(bytes), whole_bytes * 3 / 4);
+  EXPECT_EQ(answers.size(), 1);
 }
 
 TEST(Ranks, ShareTheWeightsAndAgreeWithOneRank) {
-  expect_ranks_match_one(Storage::kWide, 2, 2, false);
-  expect_ranks_match_one(Storage::kWide, 2, 4, false);  // two ranks for each KV head
+  const RandomCheckpoint wide(Storage::kWide);
+  expect_ranks_match_one(wide.stored, 2, false);
+  expect_ranks_match_one(wide.stored, 4, false);  // two ranks for each KV head
   for (const Storage storage : kFp8Storages) {
-    for (const bool has_fp8 : {false, true}) expect_ranks_match_one(storage, 2, 2, has_fp8);
+    const RandomCheckpoint narrow(storage);
+    for (const bool has_fp8 : {false, true}) expect_ranks_match_one(narrow.stored, 2, has_fp8);
   }
 }
 
-TEST(Ranks, ShareExpertsAndLatentHeads) {
-  const MoeCheckpoint checkpoint;
-  const std::vector<Token> tokens = random_tokens(9, 3);
-  const auto logits_on = [&](Communicator* rank) {
-    const std::unique_ptr<Device> cpu = open_cpu_device(1);
-    return ModelHarness({.model = checkpoint.path()}, *cpu, rank).logits(tokens);
-  };
-  ThreadRank::Group group(2);
-  ThreadRank first(group, 0);
-  ThreadRank second(group, 1);
-  std::jthread other([&] { logits_on(&second); });
-  EXPECT_LT(relative_error(logits_on(&first), logits_on(nullptr)), 1e-5);
-}
+TEST(Ranks, ShareExpertsAndLatentHeads) { expect_ranks_match_one(MoeCheckpoint(), 2, false); }
 
 TEST(Ranks, MustDivideTheHeads) {
   const TinyModel model;
-  const std::unique_ptr<Device> cpu = open_cpu_device(1);
+  HookedDevice cpu;
   for (const int size : {3, 4}) {
-    ThreadRank::Group group(size);
-    ThreadRank rank(group, 0);
+    SingleRank rank(0, size);
     EXPECT_TRUE(refuses<InvalidArgument>("a number that divides them",
-                                         [&] { ModelHarness(model.config(), *cpu, &rank); }));
+                                         [&] { ModelHarness(model.config(), cpu, &rank); }));
   }
 }
 

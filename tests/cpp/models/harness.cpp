@@ -5,7 +5,6 @@
 
 #include "base/format.h"
 #include "kernels/common/operand.h"
-#include "support/device_test.h"
 
 namespace tokenmill {
 namespace {
@@ -66,26 +65,10 @@ void store_as_fp8(const std::string& module, Storage storage, TestTensors& wide,
 }  // namespace
 
 ModelHarness::ModelHarness(const EngineConfig& config, Device& device, Communicator* ranks)
-    : device_(device),
-      stream_(device.make_stream()),
+    : DeviceMemory(device),
       ranks_(ranks != nullptr ? *ranks : alone_),
       state_(1 << kHarnessPageShift),
       model_(load_model(config, {device, *stream_, ranks_, state_})) {}
-
-std::byte* ModelHarness::poisoned(std::int64_t bytes) {
-  std::byte* memory = buffers_.emplace_back(device_.allocate(bytes, "a test")).data();
-  stream_->fill(memory, 0xff, bytes);
-  return memory;
-}
-
-template <class T>
-const T* ModelHarness::upload(const std::vector<T>& values) {
-  const auto bytes = static_cast<std::int64_t>(values.size() * sizeof(T));
-  std::byte* memory = poisoned(bytes);
-  stream_->copy(memory, values.data(), bytes);
-  stream_->synchronize();
-  return reinterpret_cast<const T*>(memory);
-}
 
 std::vector<float> ModelHarness::logits(const std::vector<Token>& tokens, int chunk) {
   const int count = static_cast<int>(tokens.size());
@@ -98,7 +81,7 @@ std::vector<float> ModelHarness::logits(const std::vector<Token>& tokens, int ch
       batch.pool_bytes += kind.page_bytes;
     }
   }
-  batch.pool = poisoned(batch.pool_bytes);
+  batch.pool = static_cast<std::byte*>(poisoned(batch.pool_bytes));
   batch.page_tables = upload(tables);
 
   std::vector<float> all;
@@ -142,19 +125,13 @@ std::vector<float> ModelHarness::run_step(const std::vector<Token>& tokens, int 
   Step dry_run({*stream_, ranks_, nullptr, true}, batch, {unused.data(), unused.bytes()});
   forward(dry_run);
   const std::int64_t bytes = dry_run.arena().peak_bytes();
-  Step step({*stream_, ranks_, profiler_}, batch, {poisoned(bytes), bytes});
-  const Matrix logits = forward(step);
-
-  std::vector<float> values(live * logits.cols);
-  for (int row = 0; row < live; ++row) {
-    stream_->copy(&values[row * logits.cols], logits.at(row), logits.cols * size_of(DType::kF32));
-  }
-  stream_->synchronize();
-  return values;
+  Step step({*stream_, ranks_, profiler_}, batch,
+            {static_cast<std::byte*>(poisoned(bytes)), bytes});
+  return download(forward(step).row_range(0, live));
 }
 
 std::map<std::string, std::int64_t> ModelHarness::launches(const std::vector<Token>& tokens) {
-  Profiler profiler(device_, *stream_);
+  Profiler profiler(device(), *stream_);
   profiler.mark(nullptr);
   profiler_ = &profiler;
   logits(tokens);
@@ -217,6 +194,39 @@ RandomCheckpoint::RandomCheckpoint(Storage storage, int kv_heads, int head_dim)
   }
   save();
   dequantised.write("model.safetensors", safetensors_bytes(wide));
+}
+
+MoeCheckpoint::MoeCheckpoint()
+    : TinyModel(R"({"model_type": "deepseek_v2", "num_hidden_layers": 1,
+            "tie_word_embeddings": true, "num_key_value_heads": 6, "q_lora_rank": null,
+            "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24,
+            "moe_intermediate_size": 16, "n_routed_experts": 5, "num_experts_per_tok": 2})") {
+  TestTensors tensors;
+  const auto add = [&](const std::string& module, const std::vector<std::int64_t>& shape) {
+    const bool is_norm = shape.size() == 1;
+    const std::int64_t count = is_norm ? shape[0] : shape[0] * shape[1];
+    const std::uint64_t seed = tensors.size();
+    tensors["model." + module + ".weight"] = {shape, DType::kF32,
+                                              random_values(count, seed, is_norm ? 1 : 0.15F)};
+  };
+  const auto add_mlp = [&](const std::string& module, int width) {
+    add(module + ".gate_proj", {width, 96});
+    add(module + ".up_proj", {width, 96});
+    add(module + ".down_proj", {96, width});
+  };
+  add("embed_tokens", {kVocabSize, 96});
+  add("norm", {96});
+  add("layers.0.input_layernorm", {96});
+  add("layers.0.self_attn.q_proj", {6 * (16 + 8), 96});
+  add("layers.0.self_attn.kv_a_proj_with_mqa", {32 + 8, 96});
+  add("layers.0.self_attn.kv_a_layernorm", {32});
+  add("layers.0.self_attn.kv_b_proj", {6 * (16 + 24), 32});
+  add("layers.0.self_attn.o_proj", {96, 6 * 24});
+  add("layers.0.post_attention_layernorm", {96});
+  add("layers.0.mlp.gate", {5, 96});
+  add_mlp("layers.0.mlp.shared_experts", 2 * 16);
+  for (int expert = 0; expert < 5; ++expert) add_mlp(text("layers.0.mlp.experts.{}", expert), 16);
+  write("model.safetensors", safetensors_bytes(tensors));
 }
 
 }  // namespace tokenmill

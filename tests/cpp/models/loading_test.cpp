@@ -3,7 +3,6 @@
 #include "layers/moe/routed_experts.h"
 #include "models/harness.h"
 #include "support/bad_input.h"
-#include "support/device_test.h"
 
 namespace tokenmill {
 namespace {
@@ -26,8 +25,7 @@ class Loading : public testing::Test {
     return windows;
   }
 
-  std::unique_ptr<Device> cpu_ = open_cpu_device(1);
-  PretendDevice device_{*cpu_, false};
+  HookedDevice device_;
 };
 
 TEST_F(Loading, DescribesTheModel) {
@@ -159,7 +157,7 @@ TEST_F(Loading, NeighbouringModulesRunInAnyPairOfFormats) {
   const std::string shape = R"("model_type": "qwen3_moe", "hidden_size": 128, "head_dim": 128,
       "num_attention_heads": 2, "intermediate_size": 128, "moe_intermediate_size": 128,
       "num_experts": 2, "num_experts_per_tok": 2, "mlp_only_layers": [0])";
-  PretendDevice fp8(*cpu_, true);
+  HookedDevice fp8(true);
   const std::vector<Token> tokens = random_tokens(9, 1);
   ModelHarness wide(TinyModel("{" + shape + "}").config(), fp8);
   const std::array algorithms{"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"};
@@ -178,7 +176,7 @@ TEST_F(Loading, NeighbouringModulesRunInAnyPairOfFormats) {
 
 TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
   static constexpr int kSize = 128;
-  PretendDevice fp8(*cpu_, true);
+  HookedDevice fp8(true);
   const std::unique_ptr<Stream> stream = fp8.make_stream();
   const auto check = [&](Storage storage, Activation activation, bool gated) {
     const TinyModel model(text("{{{}}}", quantization_config(storage)));

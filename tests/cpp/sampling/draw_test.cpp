@@ -2,7 +2,6 @@
 #include <cmath>
 #include <numeric>
 #include <random>
-#include <set>
 
 #include "kernels/sampling/sample_rules.h"
 #include "sampling/sample_fixture.h"
@@ -182,14 +181,6 @@ TEST_P(SampleTest, DrawsFollowTheDistributionOverSeedsChoicesAndPositions) {
     }
     EXPECT_LT(chi_square, 16.27) << varied;  // three degrees of freedom, p = 0.001
   }
-}
-
-TEST_P(SampleTest, ChoicesOfOneSeedDiffer) {
-  std::vector<SampleCase> cases(4, {std::vector<float>(5000), {.seed = 1, .temperature = 1}});
-  for (int i = 0; i < 4; ++i) cases[i].settings.choice = i;
-  std::set<int> tokens;
-  for (const SampleOutcome& outcome : sample_all(cases)) tokens.insert(outcome.token);
-  EXPECT_EQ(tokens.size(), 4);
 }
 
 TEST(SamplingNoise, ItsTailIsExactAndItsBoundHolds) {

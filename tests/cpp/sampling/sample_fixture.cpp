@@ -14,38 +14,26 @@ class SampleBatch {
     for (const SampleCase& one : cases) add(one, static_cast<int>(cases.size()));
   }
 
-  std::vector<SampleOutcome> run_on(Device& device, Stream& stream,
-                                    const RelaxedRule& relaxed = {}) const {
-    std::vector<Buffer> buffers;
-    const auto put = [&]<class T>(const std::vector<T>& values) {
-      const auto bytes = static_cast<std::int64_t>(values.size() * sizeof(T));
-      T* memory = buffers.emplace_back(device.allocate(bytes, "a test")).template data<T>();
-      stream.copy(memory, values.data(), bytes);
-      return memory;
-    };
+  std::vector<SampleOutcome> run_on(DeviceMemory& memory, const RelaxedRule& relaxed = {}) const {
     const int rows = static_cast<int>(rows_.size());
-    const Buffer workspace =
-        device.allocate(sample_workspace_bytes(rows, vocab_, device.kind()), "a test");
-    stream.fill(workspace.data(), 0x7b, workspace.bytes());
-    std::vector<std::int32_t> results(result_words_, -1);
+    const std::vector<std::uint8_t> workspace(
+        sample_workspace_bytes(rows, vocab_, memory.device().kind()), 0x7b);
     const Sample op = {.batch = {.page_shift = kPageShift,
-                                 .spans = put(spans_),
-                                 .page_tables = put(tables_),
-                                 .pool = reinterpret_cast<std::byte*>(put(pool_))},
-                       .logits = {put(logits_), DType::kF32, rows, vocab_, stride_},
-                       .rows = put(rows_),
-                       .slots = put(std::vector<Slot>(slots_.rbegin(), slots_.rend())),
-                       .lists = put(lists_),
-                       .masks = put(masks_),
-                       .results = put(results),
-                       .workspace = workspace.data(),
+                                 .spans = memory.upload(spans_),
+                                 .page_tables = memory.upload(tables_),
+                                 .pool = reinterpret_cast<std::byte*>(memory.upload(pool_))},
+                       .logits = {memory.upload(logits_), DType::kF32, rows, vocab_, stride_},
+                       .rows = memory.upload(rows_),
+                       .slots = memory.upload(std::vector<Slot>(slots_.rbegin(), slots_.rend())),
+                       .lists = memory.upload(lists_),
+                       .masks = memory.upload(masks_),
+                       .results = memory.upload(std::vector<std::int32_t>(result_words_, -1)),
+                       .workspace = memory.upload(workspace),
                        .relaxed = relaxed};
-    run(op, stream);
-    std::vector<std::int32_t> logits(logits_.size());
-    stream.copy(logits.data(), op.logits.data, std::ssize(logits) * 4);
-    stream.copy(results.data(), op.results, std::ssize(results) * 4);
-    stream.synchronize();
-    EXPECT_TRUE(logits == logits_) << "the logits were changed";
+    run(op, memory.stream());
+    const std::vector<std::int32_t> results = memory.download(op.results, result_words_);
+    EXPECT_TRUE(memory.download(op.logits.at<std::int32_t>(0), rows * stride_) == logits_)
+        << "the logits were changed";
 
     std::vector<SampleOutcome> outcomes;
     outcomes.reserve(rows_.size());
@@ -136,7 +124,7 @@ class SampleBatch {
 
 std::vector<SampleOutcome> SampleTest::sample_all(const std::vector<SampleCase>& cases,
                                                   const RelaxedRule& relaxed) {
-  return SampleBatch(cases).run_on(device(), stream(), relaxed);
+  return SampleBatch(cases).run_on(*this, relaxed);
 }
 
 std::vector<double> SampleTest::probabilities(SampleCase one) {
@@ -153,7 +141,8 @@ std::vector<double> SampleTest::probabilities(SampleCase one) {
 
 std::vector<SampleOutcome> sample_on_cpu(const std::vector<SampleCase>& cases) {
   const auto device = open_cpu_device(1);
-  return SampleBatch(cases).run_on(*device, *device->make_stream());
+  DeviceMemory memory(*device);
+  return SampleBatch(cases).run_on(memory);
 }
 
 TM_TEST_ON_EACH_DEVICE(SampleTest);

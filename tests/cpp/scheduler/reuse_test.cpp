@@ -5,11 +5,6 @@
 namespace tokenmill {
 namespace {
 
-// Its state is that of its prompt alone.
-Request probe(std::vector<Token> prompt, CacheParams cache = {}) {
-  return {.prompt = std::move(prompt), .stop = {.max_tokens = 1}, .cache = std::move(cache)};
-}
-
 std::vector<Token> joined(std::vector<Token> head, const std::vector<Token>& tail) {
   head.insert(head.end(), tail.begin(), tail.end());
   return head;
@@ -17,17 +12,17 @@ std::vector<Token> joined(std::vector<Token> head, const std::vector<Token>& tai
 
 TEST(Reuse, SaltsFencePrefixesOff) {
   Simulation sim({});
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9), {.salt = "p"})), 0);
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9), {.salt = "q"})), 0);
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9), {.salt = "p"})), 8);
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9))), 0);
+  EXPECT_EQ(sim.probe(token_range(0, 9), {.salt = "p"}), 0);
+  EXPECT_EQ(sim.probe(token_range(0, 9), {.salt = "q"}), 0);
+  EXPECT_EQ(sim.probe(token_range(0, 9), {.salt = "p"}), 8);
+  EXPECT_EQ(sim.probe(token_range(0, 9)), 0);
 }
 
 TEST(Reuse, APrefixMayEndInsideAPage) {
   const auto hit = [](const SimulationSetup& setup) {
     Simulation sim(setup);
-    sim.cached_tokens(probe(token_range(0, 12)));
-    return sim.cached_tokens(probe(joined(token_range(0, 7), token_range(30, 5))));
+    sim.probe(token_range(0, 12));
+    return sim.probe(joined(token_range(0, 7), token_range(30, 5)));
   };
   EXPECT_EQ(hit({}), 7);
   EXPECT_EQ(hit({.lookahead = 1}), 6);
@@ -39,7 +34,7 @@ TEST(Reuse, APrefixMayEndInsideAPage) {
 TEST(Reuse, RoutedExpertsOfHitsShareABudgetPerStep) {
   Simulation sim({.rows = 64, .depth = 2, .drafts = 2, .output_backlog = 13});
   const std::vector<Token> prompt = token_range(0, 30);
-  sim.cached_tokens(probe(prompt));
+  sim.probe(prompt);
   const Request request{
       .prompt = prompt, .stop = {.max_tokens = 9}, .output = {.routed_experts = true}};
   const std::vector ids{sim.submit(request), sim.submit(request), sim.submit(request)};
@@ -54,8 +49,7 @@ TEST(Reuse, TheNextTurnResumesAfterTheReply) {
   Simulation sim({.depth = 2});
   const std::vector<Token> prompt = token_range(0, 5);
   sim.cached_tokens({.prompt = prompt, .stop = {.max_tokens = 6}});
-  EXPECT_EQ(sim.cached_tokens(probe(joined(joined(prompt, Simulation::expected(prompt, 6)), {1}))),
-            10);
+  EXPECT_EQ(sim.probe(joined(joined(prompt, Simulation::expected(prompt, 6)), {1})), 10);
 }
 
 TEST(Reuse, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
@@ -77,11 +71,11 @@ TEST(Reuse, ChoicesShareThePromptEvenWithReuseOff) {
 
 TEST(Reuse, RecurrentStateResumesOnlyFromASnapshot) {
   Simulation sim({.recurrent = true});
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 18))), 0);
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 30))), 16);
+  EXPECT_EQ(sim.probe(token_range(0, 18)), 0);
+  EXPECT_EQ(sim.probe(token_range(0, 30)), 16);
   // The first to branch off leaves a snapshot there for the next.
-  EXPECT_EQ(sim.cached_tokens(probe(joined(token_range(0, 9), token_range(30, 9)))), 0);
-  EXPECT_EQ(sim.cached_tokens(probe(joined(token_range(0, 9), token_range(40, 9)))), 8);
+  EXPECT_EQ(sim.probe(joined(token_range(0, 9), token_range(30, 9))), 0);
+  EXPECT_EQ(sim.probe(joined(token_range(0, 9), token_range(40, 9))), 8);
 }
 
 TEST(Reuse, RecurrentStateResumesAtTheEndOfAReplyThatIsKeptWhole) {
@@ -93,10 +87,10 @@ TEST(Reuse, RecurrentStateResumesAtTheEndOfAReplyThatIsKeptWhole) {
       std::vector<Token> kept = joined(prompt, Simulation::expected(prompt, reply));
       // The second finds the reply's end beside the whole blocks that the first has left.
       for (const int question : {20, 30}) {
-        EXPECT_EQ(sim.cached_tokens(probe(joined(kept, token_range(question, 9)))), 5 + reply);
+        EXPECT_EQ(sim.probe(joined(kept, token_range(question, 9))), 5 + reply);
       }
       kept[4 + reply] = (kept[4 + reply] + 1) % Simulation::kVocab;
-      EXPECT_LT(sim.cached_tokens(probe(joined(kept, token_range(40, 9)))), 5 + reply);
+      EXPECT_LT(sim.probe(joined(kept, token_range(40, 9))), 5 + reply);
     }
   }
 }
@@ -109,59 +103,57 @@ TEST(Reuse, AReplyThatTheDeviceRunsPastLeavesNoSnapshot) {
       {.prompt = prompt, .stop = {.max_tokens = 20, .stop_sequences = {{reply[7], reply[8]}}}});
   sim.finish();
   EXPECT_EQ(sim.outcome(id).tokens.at(0), reply);
-  EXPECT_EQ(sim.cached_tokens(probe(joined(joined(prompt, reply), {1}))), 4);
+  EXPECT_EQ(sim.probe(joined(joined(prompt, reply), {1})), 4);
 }
 
 TEST(Reuse, EvictsTheLeastRecentlyUsedFromItsEnd) {
   Simulation sim({.pages = 6, .cache = {.partial_reuse = false}});
-  sim.cached_tokens(probe(token_range(0, 9)));
-  sim.cached_tokens(probe(token_range(10, 9)));
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9))), 8);
-  sim.cached_tokens(probe(token_range(20, 9)));
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9))), 8);
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(10, 9))), 4);
+  sim.probe(token_range(0, 9));
+  sim.probe(token_range(10, 9));
+  EXPECT_EQ(sim.probe(token_range(0, 9)), 8);
+  sim.probe(token_range(20, 9));
+  EXPECT_EQ(sim.probe(token_range(0, 9)), 8);
+  EXPECT_EQ(sim.probe(token_range(10, 9)), 4);
 }
 
 TEST(Reuse, RetentionOutranksRecencyUntilItExpires) {
   Simulation sim({.pages = 5, .cache = {.partial_reuse = false}});
   const auto churn = [&] {
-    for (const int first : {10, 20, 30}) sim.cached_tokens(probe(token_range(first, 9)));
+    for (const int first : {10, 20, 30}) sim.probe(token_range(first, 9));
   };
   const Retention precious{90, std::chrono::seconds(1)};
-  sim.cached_tokens(probe(token_range(0, 9), {.prompt_retention = {{4, 8, precious}}}));
+  sim.probe(token_range(0, 9), {.prompt_retention = {{4, 8, precious}}});
   churn();
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9))), 8);
+  EXPECT_EQ(sim.probe(token_range(0, 9)), 8);
   sim.now += std::chrono::seconds(2);
   churn();
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 9))), 0);
+  EXPECT_EQ(sim.probe(token_range(0, 9)), 0);
 }
 
 TEST(Reuse, EvictedPagesComeBackFromTheHostUnlessTheirPriorityIsLow) {
   for (const int priority : {35, 10}) {
     Simulation sim({.pages = 5, .host_pages = 16, .depth = 2});
-    sim.cached_tokens(probe(token_range(0, 17), {.prompt_retention = {{0, {}, {priority}}}}));
-    sim.cached_tokens(probe(token_range(20, 20)));
-    EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 17))), priority == 35 ? 16 : 0);
+    sim.probe(token_range(0, 17), {.prompt_retention = {{0, {}, {priority}}}});
+    sim.probe(token_range(20, 20));
+    EXPECT_EQ(sim.probe(token_range(0, 17)), priority == 35 ? 16 : 0);
     EXPECT_EQ(sim.scheduler().statistics().kv_cache.onboarded_blocks, priority == 35 ? 4 : 0);
   }
 }
 
 TEST(Reuse, TheHostKeepsHigherPrioritiesThanThoseThatCome) {
   Simulation sim({.pages = 8, .host_pages = 8});
-  sim.cached_tokens(probe(token_range(0, 17), {.prompt_retention = {{0, {}, {100}}}}));
-  for (int first = 1; first < 7; ++first) sim.cached_tokens(probe(token_range(first, 31)));
-  EXPECT_EQ(sim.cached_tokens(probe(token_range(0, 17))), 16);
+  sim.probe(token_range(0, 17), {.prompt_retention = {{0, {}, {100}}}});
+  for (int first = 1; first < 7; ++first) sim.probe(token_range(first, 31));
+  EXPECT_EQ(sim.probe(token_range(0, 17)), 16);
 }
 
 TEST(Reuse, ARecomputedBlockOutlastsItsOlderCopy) {
   Simulation sim({.pages = 4, .cache = {.partial_reuse = false}});
-  std::vector<Token> tokens = token_range(0, 8);
-  sim.cached_tokens(probe(tokens));
+  const std::vector<Token> tokens = token_range(0, 8);
+  sim.probe(tokens);
   // The last token is always computed, and with it the second block.
   EXPECT_EQ(sim.cached_tokens({.prompt = tokens, .stop = {.max_tokens = 7}}), 4);
-  const std::vector<Token> reply = Simulation::expected(tokens, 7);
-  tokens.insert(tokens.end(), reply.begin(), reply.end());
-  EXPECT_EQ(sim.cached_tokens(probe(tokens)), 12);
+  EXPECT_EQ(sim.probe(joined(tokens, Simulation::expected(tokens, 7))), 12);
 }
 
 TEST(Reuse, PagesBehindAWindowAreFreed) {
@@ -175,13 +167,13 @@ TEST(Reuse, PagesBehindAWindowAreFreed) {
     // Two or three for the window; the rest is the history, at a quarter of the cost.
     EXPECT_LE(roomy.scheduler().statistics().kv_cache.used_blocks, 11);
   }
-  EXPECT_EQ(roomy.cached_tokens(probe(token_range(0, 100))), 99);
+  EXPECT_EQ(roomy.probe(token_range(0, 100)), 99);
 }
 
 TEST(Reuse, EventsMirrorTheCache) {
   using Kind = KvCacheEvent::Kind;
   Simulation sim({.pages = 6, .host_pages = 3, .cache = {.event_buffer_size = 1}});
-  for (const int first : {0, 10, 0, 20, 30, 10}) sim.cached_tokens(probe(token_range(first, 11)));
+  for (const int first : {0, 10, 0, 20, 30, 10}) sim.probe(token_range(first, 11));
   const std::vector<KvCacheEvent> events = sim.scheduler().take_events();
   EXPECT_EQ(events.at(0).blocks_per_level, (std::vector<std::int64_t>{6, 3}));
   EXPECT_EQ(events.at(1).tokens, token_range(0, 4));

@@ -11,10 +11,10 @@ namespace {
 
 using Ints = std::vector<int>;
 
-Ints widths(const StepPlan* plan) {
+Ints widths(const StepPlan& plan) {
   Ints tokens;
-  if (plan == nullptr) return tokens;
-  for (const Span& span : plan->spans) tokens.push_back(span.tokens);
+  tokens.reserve(plan.spans.size());
+  for (const Span& span : plan.spans) tokens.push_back(span.tokens);
   return tokens;
 }
 
@@ -23,8 +23,7 @@ TEST(Scheduler, MixesPromptChunksWithDecodes) {
   sim.submit(token_range(0, 3), 9);
   sim.submit(token_range(10, 14), 9);
   for (const Ints& step : {Ints{3, 5}, Ints{1, 7}, Ints{1, 2}, Ints{1, 1}}) {
-    EXPECT_EQ(widths(sim.launch()), step);
-    sim.commit();
+    EXPECT_EQ(widths(sim.step()), step);
   }
 }
 
@@ -49,10 +48,9 @@ TEST(Scheduler, CancelledRequestKeepsItsPagesWhileAStepCanWriteThem) {
   EXPECT_EQ(widths(sim.launch()), Ints{6});
   sim.scheduler().cancel(first);
   EXPECT_EQ(sim.outcome(first).reasons.at(0), FinishReason::kCancelled);
-  EXPECT_EQ(sim.launch(), nullptr);
+  EXPECT_TRUE(sim.launch().empty());
   sim.commit();
-  EXPECT_EQ(widths(sim.launch()), Ints{7});
-  sim.commit();
+  EXPECT_EQ(widths(sim.step()), Ints{7});
   sim.finish();
 }
 
@@ -108,8 +106,7 @@ TEST(Scheduler, AdmitsByProjectedPeakRatherThanFullLengths) {
   sim.submit(token_range(0, 4), 29);   // grows to 8 pages
   sim.submit(token_range(10, 4), 13);  // is gone, with its 4, when the first has 4
   sim.submit(token_range(20, 4), 13);  // would make that peak 12
-  EXPECT_EQ(widths(sim.launch()), (Ints{4, 4}));
-  sim.commit();
+  EXPECT_EQ(widths(sim.step()), (Ints{4, 4}));
   sim.finish();
   EXPECT_EQ(sim.scheduler().statistics().preemptions, 0);
 }
@@ -194,18 +191,16 @@ TEST(Scheduler, ALargeRequestIsNotStarvedBySmallOnes) {
 
 TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
   Simulation sim({.pages = 256, .slots = 32, .rows = 64, .fair_rows = true});
-  Request wide{.prompt = token_range(0, 2), .stop = {.max_tokens = 12}};
-  wide.n = 20;
+  const Request wide{.prompt = token_range(0, 2), .stop = {.max_tokens = 12}, .n = 20};
   const RequestId id = sim.submit(wide);
   for (int step = 0; step < 4; ++step) sim.step();
   sim.submit(token_range(10, 1), 3);
   sim.submit(token_range(20, 1), 2);
   std::multiset<int> slots;
   for (const std::size_t spans : {3, 4, 2}) {
-    const StepPlan* plan = sim.launch();
-    ASSERT_EQ(plan->spans.size(), spans);
-    for (const Span& span : plan->spans) slots.insert(span.slot);
-    sim.commit();
+    const StepPlan plan = sim.step();
+    ASSERT_EQ(plan.spans.size(), spans);
+    for (const Span& span : plan.spans) slots.insert(span.slot);
   }
   for (int slot = 0; slot < wide.n; ++slot) EXPECT_LE(slots.count(slot), 1);
   EXPECT_EQ(widths(sim.launch()), Ints(16, 1));
@@ -215,24 +210,19 @@ TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
 
 TEST(Scheduler, AWideRequestTakesShortStepsUnlessOthersWaitForItsSlots) {
   Simulation sim({.pages = 512, .slots = 80, .rows = 128, .fair_rows = true});
-  Request wide{.prompt = token_range(0, 1), .stop = {.max_tokens = 8}};
-  wide.n = 79;
-  sim.submit(wide);
+  sim.submit({.prompt = token_range(0, 1), .stop = {.max_tokens = 8}, .n = 79});
   for (int step = 0; step < 6; ++step) sim.step();
-  EXPECT_EQ(widths(sim.launch()), Ints(16, 1));
-  sim.commit();
+  EXPECT_EQ(widths(sim.step()), Ints(16, 1));
   sim.submit(token_range(10, 1), 9);
   sim.submit(token_range(20, 1), 9);
   sim.step();
-  EXPECT_EQ(widths(sim.launch()), Ints(80, 1));
-  sim.commit();
+  EXPECT_EQ(widths(sim.step()), Ints(80, 1));
   sim.finish();
 }
 
 // Its lists take nearly a sixteenth of the heap.
 Request with_long_lists(int first_token, int choices) {
-  Request request{.prompt = token_range(first_token, 2), .stop = {.max_tokens = 6}};
-  request.n = choices;
+  Request request{.prompt = token_range(first_token, 2), .stop = {.max_tokens = 6}, .n = choices};
   request.sampling.bad_sequences = {std::vector<Token>(kMaxListWords - 1)};
   return request;
 }
@@ -243,11 +233,10 @@ TEST(Scheduler, ChoicesShareOneCopyOfLongLists) {
   std::size_t uploaded = 0;
   std::size_t widest = 0;
   std::set<int> places;
-  while (const StepPlan* plan = sim.launch()) {
-    uploaded += plan->lists.size();
-    widest = std::max(widest, plan->spans.size());
-    for (const SlotSetup& setup : plan->setups) places.insert(setup.settings.bad_sequences.first);
-    sim.commit();
+  for (StepPlan plan = sim.step(); !plan.empty(); plan = sim.step()) {
+    uploaded += plan.lists.size();
+    widest = std::max(widest, plan.spans.size());
+    for (const SlotSetup& setup : plan.setups) places.insert(setup.settings.bad_sequences.first);
   }
   EXPECT_EQ(uploaded, kMaxListWords);
   EXPECT_EQ(places.size(), 1);
@@ -391,15 +380,14 @@ TEST(Scheduler, BoundsTheTimeThatStreamsWaitForPrompts) {
   for (const bool streaming : {true, false}) {
     Simulation sim({.pages = 1024, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
     const auto step = [&] {
-      const int rows = sim.launch()->totals.rows;
+      const int rows = sim.launch().totals.rows;
       sim.now += std::chrono::milliseconds(19 + rows);
       sim.commit();
       return rows;
     };
-    Request request{.prompt = token_range(0, 4)};
-    request.stop.max_tokens = 60;
-    request.output.streaming = streaming;
-    sim.submit(request);
+    sim.submit({.prompt = token_range(0, 4),
+                .stop = {.max_tokens = 60},
+                .output = {.streaming = streaming}});
     for (int i = 0; i < 5; ++i) step();
     for (int i = 0; i < 3; ++i) sim.submit(token_range(i, 400), 1);
     int widest = 0;
@@ -414,7 +402,7 @@ TEST(Scheduler, SetsNoPaceWhereTheSlotsLimitTheBatch) {
   Simulation sim(
       {.pages = 96, .slots = 8, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
   for (int i = 0; i < 100; ++i) sim.submit(token_range(i, 16), 16);
-  EXPECT_EQ(sim.launch()->totals.rows, 8 * 16);
+  EXPECT_EQ(sim.launch().totals.rows, 8 * 16);
 }
 
 // The pool holds 16 of these requests at their mean length, so an even step has 32 rows.
@@ -424,8 +412,7 @@ TEST(Scheduler, SpreadsPromptsEvenlyOnlyWhileMoreAreOpenThanFit) {
         {.pages = 96, .slots = 64, .rows = 256, .cache = {.block_reuse = false}, .pace_unit = 16});
     for (int i = 0; i < requests; ++i) sim.submit(token_range(i, 16), 16);
     for (int step = 0; step < (requests == 12 ? 1 : 40); ++step) {
-      const int rows = sim.launch()->totals.rows;
-      sim.commit();
+      const int rows = sim.step().totals.rows;
       if (step < 6) {
         EXPECT_EQ(rows, requests == 12 ? 12 * 16 : 32);
       }
@@ -452,17 +439,14 @@ TEST(Scheduler, SetsNoPaceForRepliesThatEndFarShortOfTheirLimit) {
   submit(0);
   sim.finish();
   for (int i = 0; i < 12; ++i) submit(i);
-  EXPECT_EQ(sim.launch()->totals.rows, 12 * 16);
+  EXPECT_EQ(sim.launch().totals.rows, 12 * 16);
   sim.finish();
 }
 
 // Runs the step that reads the prompts of `count` requests, and the one after it.
 void start_decoding(Simulation& sim, int count, int max_tokens) {
   for (int i = 0; i < count; ++i) sim.submit(token_range(i, 1), max_tokens);
-  for (int step = 0; step < 2; ++step) {
-    ASSERT_EQ(sim.launch()->totals.rows, count);
-    sim.commit();
-  }
+  for (int step = 0; step < 2; ++step) ASSERT_EQ(sim.step().totals.rows, count);
 }
 
 SimulationSetup with_tiles() {
@@ -476,7 +460,7 @@ TEST(Scheduler, RestsOnlyTheFewRowsThatWouldOpenATile) {
   for (const auto& [sequences, rows] : rows_by_sequences) {
     Simulation sim(with_tiles());
     start_decoding(sim, sequences, 8);
-    EXPECT_EQ(sim.launch()->totals.rows, rows) << sequences;
+    EXPECT_EQ(sim.launch().totals.rows, rows) << sequences;
   }
 }
 
@@ -486,8 +470,7 @@ TEST(Scheduler, SequencesRestInTurns) {
   start_decoding(sim, kSequences, 80);
   std::map<int, int> steps_by_slot;
   for (int step = 0; step < kSequences; ++step) {
-    for (const Span& span : sim.launch()->spans) ++steps_by_slot[span.slot];
-    sim.commit();
+    for (const Span& span : sim.step().spans) ++steps_by_slot[span.slot];
   }
   ASSERT_EQ(steps_by_slot.size(), kSequences);
   for (const auto& [slot, steps] : steps_by_slot) EXPECT_EQ(steps, 64) << slot;
@@ -500,8 +483,8 @@ TEST(Scheduler, SequencesRestInTurns) {
 TEST(Scheduler, CallsBackARestingSequenceForOneThatHasNoMoreToPlan) {
   Simulation sim(with_tiles());
   for (int i = 0; i < 34; ++i) sim.submit(token_range(i, 1), i < 33 ? 20 : 2);
-  for (int step = 0; step < 2; ++step) ASSERT_EQ(sim.launch()->totals.rows, 34);
-  EXPECT_EQ(sim.launch()->totals.rows, 32);
+  for (int step = 0; step < 2; ++step) ASSERT_EQ(sim.launch().totals.rows, 34);
+  EXPECT_EQ(sim.launch().totals.rows, 32);
   sim.finish();
 }
 

@@ -43,16 +43,16 @@ Simulation::Simulation(const SimulationSetup& setup) : setup_(setup), slots_(set
   host_.resize(pools.host_slabs * layout_->slab_bytes() / 8);
   auto limits = StepLimits::derive(kVocab, setup.slots, setup.rows, kSimulatedLength, *layout_);
   limits.allow_outputs(1, setup.output_backlog);
-  scheduler_ =
-      std::make_unique<Scheduler>(*layout_, SchedulerSetup{.limits = limits,
-                                                           .pools = pools,
-                                                           .policies = setup.policies,
-                                                           .cache = setup.cache,
-                                                           .chunked_prefill = setup.chunked_prefill,
-                                                           .drafts = setup.drafts,
-                                                           .pace_unit = setup.pace_unit,
-                                                           .tile_rows = setup.tile_rows,
-                                                           .fair_rows = setup.fair_rows});
+  const SchedulerSetup wanted{.limits = limits,
+                              .pools = pools,
+                              .policies = setup.policies,
+                              .cache = setup.cache,
+                              .chunked_prefill = setup.chunked_prefill,
+                              .drafts = setup.drafts,
+                              .pace_unit = setup.pace_unit,
+                              .tile_rows = setup.tile_rows,
+                              .fair_rows = setup.fair_rows};
+  scheduler_ = std::make_unique<Scheduler>(*layout_, wanted);
 }
 
 RequestId Simulation::submit(Request request) {
@@ -70,9 +70,9 @@ RequestId Simulation::submit(std::vector<Token> prompt, int max_tokens) {
   return submit({.prompt = std::move(prompt), .stop = {.max_tokens = max_tokens}});
 }
 
-std::vector<Token> Simulation::expected(std::vector<Token> prompt, int max_tokens) {
+std::vector<Token> Simulation::expected(const std::vector<Token>& prompt, int max_tokens) {
   std::uint64_t hash = 0;
-  for (const Token token : std::exchange(prompt, {})) hash = extend_hash(hash, token);
+  for (const Token token : prompt) hash = extend_hash(hash, token);
   std::vector<Token> output;
   while (std::ssize(output) < max_tokens) {
     hash = extend_hash(hash, output.emplace_back(token_after(hash)));
@@ -134,50 +134,43 @@ void Simulation::run_span(const StepPlan& plan, const Span& span,
   }
 }
 
-void Simulation::transfer(const StepPlan& plan) {
-  const auto at = [&](std::vector<std::uint64_t>& pool, int kind, PageId page) {
-    return &pool.at(layout_->offset(kind, page) / 8);
-  };
-  for (const auto& [kind, device, host] : plan.offloads) {
-    std::memcpy(at(host_, kind, host), at(device_, kind, device), layout_->kind(kind).page_bytes);
-  }
-  for (const auto& [kind, device, host] : plan.onboards) {
-    std::memcpy(at(device_, kind, device), at(host_, kind, host), layout_->kind(kind).page_bytes);
-  }
-}
-
-const StepPlan* Simulation::launch() {
+StepPlan Simulation::launch() {
   StepPlan plan = scheduler_->plan(now);
-  if (plan.empty()) return nullptr;
+  if (plan.empty()) return plan;
   require<Error>(plan.totals.rows <= setup_.rows, "a step has {} rows", plan.totals.rows);
   int backlog = 0;
   for (const Span& span : plan.spans) backlog += std::max(span.output_backlog, 0);
   require<Error>(backlog <= setup_.output_backlog, "a step fetches {} cached routes", backlog);
-  return &flights_.emplace_back(Flight{plan, {}}).plan;
+  return flights_.emplace_back(std::move(plan));
 }
 
 // A step runs as late as it may, and its transfers before or after it, as they might on a GPU.
 void Simulation::commit() {
-  auto& [plan, results] = flights_.front();
+  const StepPlan& plan = flights_.front();
+  const auto copy = [&](int kind, auto& to_pool, PageId to, const auto& from_pool, PageId from) {
+    std::memcpy(&to_pool.at(layout_->offset(kind, to) / 8),
+                &from_pool.at(layout_->offset(kind, from) / 8), layout_->kind(kind).page_bytes);
+  };
+  const auto transfer = [&] {
+    for (const auto& [kind, device, host] : plan.offloads) copy(kind, host_, host, device_, device);
+    for (const auto& [kind, device, host] : plan.onboards) copy(kind, device_, device, host_, host);
+  };
   const bool transfers_first = random_() % 2 == 0;
-  if (transfers_first) transfer(plan);
-  for (const PageCopy& copy : plan.copies) {
-    std::memcpy(&device_.at(layout_->offset(copy.kind, copy.to) / 8),
-                &device_.at(layout_->offset(copy.kind, copy.from) / 8),
-                layout_->kind(copy.kind).page_bytes);
-  }
-  results.resize(plan.totals.result_words);
+  if (transfers_first) transfer();
+  for (const auto& [slot, kind, from, to] : plan.copies) copy(kind, device_, to, device_, from);
+  std::vector<std::int32_t> results(plan.totals.result_words);
   for (const Span& span : plan.spans) run_span(plan, span, results);
-  if (!transfers_first) transfer(plan);
+  if (!transfers_first) transfer();
   scheduler_->commit(plan, results.data(), now);
   flights_.pop_front();
   ++steps_;
   outcome(0);
 }
 
-void Simulation::step() {
-  const bool planned = launch() != nullptr;
-  if (std::ssize(flights_) >= (planned ? setup_.depth : 1)) commit();
+StepPlan Simulation::step() {
+  StepPlan plan = launch();
+  if (std::ssize(flights_) >= (plan.empty() ? 1 : setup_.depth)) commit();
+  return plan;
 }
 
 void Simulation::finish() {
@@ -202,7 +195,6 @@ const Simulation::Outcome& Simulation::outcome(RequestId id) {
     require<Error>(outcome.finished_at < 0, "request {} ended twice", response.request);
     if (response.is_final) outcome.finished_at = steps_;
     outcome.metrics = response.metrics;
-    ++outcome.responses;
     for (const ChoiceOutput& choice : response.choices) {
       std::vector<Token>& tokens = outcome.tokens[choice.index];
       tokens.insert(tokens.end(), choice.tokens.begin(), choice.tokens.end());

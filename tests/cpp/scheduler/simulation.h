@@ -42,7 +42,6 @@ class Simulation {
     std::map<int, FinishReason> reasons;
     std::vector<Token> routes;  // of choice 0
     RequestMetrics metrics;
-    int responses = 0;
     int finished_at = -1;  // the number of steps before its final response
   };
 
@@ -52,15 +51,19 @@ class Simulation {
   RequestId submit(Request request);
   RequestId submit(std::vector<Token> prompt, int max_tokens);
   // What any choice of that prompt must produce.
-  static std::vector<Token> expected(std::vector<Token> prompt, int max_tokens);
+  static std::vector<Token> expected(const std::vector<Token>& prompt, int max_tokens);
 
-  // Null if the plan is empty.
-  const StepPlan* launch();
+  // These return the plan, which may be empty. `step` also commits the oldest, if it is due.
+  StepPlan launch();
+  StepPlan step();
   void commit();
-  void step();
   void finish();
   // Submits, finishes, and returns the tokens that came from the cache.
   int cached_tokens(Request request);
+  // The same for a request whose state is that of its prompt alone.
+  int probe(const std::vector<Token>& prompt, const CacheParams& cache = {}) {
+    return cached_tokens({.prompt = prompt, .stop = {.max_tokens = 1}, .cache = cache});
+  }
 
   const Outcome& outcome(RequestId id);
   TimePoint now{};
@@ -71,13 +74,8 @@ class Simulation {
     Token newest = 0;
     int max_length = 0;
   };
-  struct Flight {
-    StepPlan plan;
-    std::vector<std::int32_t> results;
-  };
 
   std::uint64_t& cell(const StepPlan& plan, const Span& span, StateRef state, int position);
-  void transfer(const StepPlan& plan);
   void run_span(const StepPlan& plan, const Span& span, std::vector<std::int32_t>& results);
 
   SimulationSetup setup_;
@@ -88,7 +86,7 @@ class Simulation {
   std::vector<std::uint64_t> device_;
   std::vector<std::uint64_t> host_;
   std::vector<SlotState> slots_;
-  std::deque<Flight> flights_;
+  std::deque<StepPlan> flights_;
   std::map<RequestId, Outcome> outcomes_;
   RequestId last_id_ = 0;
   int steps_ = 0;

@@ -11,26 +11,27 @@ namespace tokenmill {
 
 void DeviceTest::SetUp() {
   try {
-    device_ = on_gpu() ? open_cuda_device() : open_cpu_device(2);
+    owned_device_ = on_gpu() ? open_cuda_device() : open_cpu_device(2);
   } catch (const DeviceError& error) {
     if (environment_flag("TOKENMILL_REQUIRE_GPU")) throw;
     GTEST_SKIP() << error.what();
   }
+  device_ = owned_device_.get();
   stream_ = device_->make_stream();
 }
 
-void* DeviceTest::poisoned(std::int64_t bytes) {
+void* DeviceMemory::poisoned(std::int64_t bytes) {
   const Buffer& buffer = buffers_.emplace_back(device_->allocate(bytes, "a test"));
   stream_->fill(buffer.data(), 0xff, bytes);
   return buffer.data();
 }
 
-Matrix DeviceTest::poisoned(std::int64_t rows, std::int64_t cols, DType dtype) {
+Matrix DeviceMemory::poisoned(std::int64_t rows, std::int64_t cols, DType dtype) {
   const std::int64_t stride = round_up(cols, 16 / size_of(dtype));
   return {poisoned(rows * stride * size_of(dtype)), dtype, rows, cols, stride};
 }
 
-Matrix DeviceTest::upload(const std::vector<float>& values, std::int64_t rows, DType dtype) {
+Matrix DeviceMemory::upload(const std::vector<float>& values, std::int64_t rows, DType dtype) {
   const Matrix matrix = poisoned(rows, static_cast<std::int64_t>(values.size()) / rows, dtype);
   std::vector<std::byte> bytes(rows * matrix.stride * size_of(dtype), std::byte{0xff});
   Matrix host = matrix;
@@ -42,7 +43,7 @@ Matrix DeviceTest::upload(const std::vector<float>& values, std::int64_t rows, D
   return matrix;
 }
 
-std::vector<float> DeviceTest::download(const Matrix& matrix) {
+std::vector<float> DeviceMemory::download(const Matrix& matrix) {
   const std::int64_t elements = (matrix.rows - 1) * matrix.stride + matrix.cols;
   std::vector<std::byte> bytes =
       download(matrix.at<std::byte>(0), elements * size_of(matrix.dtype));
@@ -55,7 +56,7 @@ std::vector<float> DeviceTest::download(const Matrix& matrix) {
   return values;
 }
 
-void DeviceTest::copy_now(void* destination, const void* source, std::int64_t bytes) {
+void DeviceMemory::copy_now(void* destination, const void* source, std::int64_t bytes) {
   stream_->copy(destination, source, bytes);
   stream_->synchronize();
 }

@@ -10,13 +10,11 @@
 
 namespace tokenmill {
 
-// A fixture whose tests run once per device. Without a GPU its half is skipped, or fails if
-// TOKENMILL_REQUIRE_GPU=1. Memory from it lasts until the test ends.
-class DeviceTest : public testing::TestWithParam<DeviceKind> {
- protected:
-  void SetUp() override;
+// A stream of a device, and memory there that lasts as long as this does.
+class DeviceMemory {
+ public:
+  explicit DeviceMemory(Device& device) : device_(&device), stream_(device.make_stream()) {}
 
-  bool on_gpu() const { return GetParam() == DeviceKind::kCuda; }
   Device& device() { return *device_; }
   Stream& stream() { return *stream_; }
 
@@ -42,10 +40,21 @@ class DeviceTest : public testing::TestWithParam<DeviceKind> {
   }
   void copy_now(void* destination, const void* source, std::int64_t bytes);
 
- private:
-  std::unique_ptr<Device> device_;
+ protected:
+  DeviceMemory() = default;
+
+  std::unique_ptr<Device> owned_device_;  // here, so that it outlives the rest
+  Device* device_ = nullptr;
   std::vector<Buffer> buffers_;
   std::unique_ptr<Stream> stream_;
+};
+
+// A fixture whose tests run once per device. Without a GPU its half is skipped, or fails if
+// TOKENMILL_REQUIRE_GPU=1.
+class DeviceTest : public testing::TestWithParam<DeviceKind>, public DeviceMemory {
+ protected:
+  void SetUp() override;
+  bool on_gpu() const { return GetParam() == DeviceKind::kCuda; }
 };
 
 std::string device_test_name(const testing::TestParamInfo<DeviceKind>& info);

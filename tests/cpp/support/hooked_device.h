@@ -7,38 +7,55 @@
 
 namespace tokenmill {
 
-// The CPU, with hooks that can stall or fail what it does.
+// Another device, by default a CPU of its own, with hooks that can stall or fail what it does and
+// with its abilities misreported. The CPU's ops take FP8, so it can run the paths of a GPU that has
+// it.
 class HookedDevice final : public Device {
  public:
-  std::function<void()> before_copy = [] {};
-  std::function<void()> before_allocate = [] {};
-  int plain_streams = 0;  // this many come first, unhooked: only those can run ops
+  explicit HookedDevice(bool fp8 = false, Device* real = nullptr)
+      : real_(real != nullptr ? *real : *cpu_) {
+    pretended = real_.profile();
+    pretended.fp8 = pretended.block_fp8 = fp8;
+  }
+
+  DeviceProfile pretended;
+  std::int64_t free = std::int64_t{1} << 30;
+  std::function<void()> before_allocate = [] {};  // on the host too
+  std::function<void()> before_copy;
+  int plain_streams =
+      0;  // with `before_copy`, only this many first streams lack it and can run ops
+  std::atomic<int> allocations = 0;
   std::atomic<int> bound_threads = 0;
   std::atomic<int> stream_waits = 0;
 
-  DeviceKind kind() const override { return cpu_->kind(); }
-  std::string name() const override { return cpu_->name(); }
-  std::int64_t free_bytes() const override { return cpu_->free_bytes(); }
-  const DeviceProfile& profile() const override { return cpu_->profile(); }
+  DeviceKind kind() const override { return real_.kind(); }
+  std::string name() const override { return real_.name(); }
+  std::int64_t free_bytes() const override { return free; }
+  const DeviceProfile& profile() const override { return pretended; }
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     before_allocate();
-    return cpu_->allocate(bytes, purpose);
+    ++allocations;
+    return real_.allocate(bytes, purpose);
   }
   Buffer allocate_host(std::int64_t bytes, const char* purpose) override {
-    return allocate(bytes, purpose);
+    before_allocate();
+    return real_.allocate_host(bytes, purpose);
   }
-  bool pins_host_memory() const override { return false; }
+  bool pins_host_memory() const override { return real_.pins_host_memory(); }
   std::unique_ptr<Stream> make_stream() override {
-    if (plain_streams-- > 0) return cpu_->make_stream();
+    if (!before_copy || plain_streams-- > 0) return real_.make_stream();
     return std::make_unique<HookedStream>(*this);
   }
-  std::unique_ptr<Event> make_event(bool timed) override { return cpu_->make_event(timed); }
-  void bind_thread() override { ++bound_threads; }
+  std::unique_ptr<Event> make_event(bool timed) override { return real_.make_event(timed); }
+  void bind_thread() override {
+    ++bound_threads;
+    real_.bind_thread();
+  }
 
  private:
   struct HookedStream final : Stream {
     explicit HookedStream(HookedDevice& owner)
-        : Stream(DeviceKind::kCpu), device(owner), inner(owner.cpu_->make_stream()) {}
+        : Stream(DeviceKind::kCpu), device(owner), inner(owner.real_.make_stream()) {}
     void copy(void* destination, const void* source, std::int64_t bytes) override {
       device.before_copy();
       inner->copy(destination, source, bytes);
@@ -59,6 +76,7 @@ class HookedDevice final : public Device {
   };
 
   std::unique_ptr<Device> cpu_ = open_cpu_device(1);
+  Device& real_;
 };
 
 }  // namespace tokenmill

@@ -14,11 +14,8 @@ std::string safetensors_bytes(const TestTensors& tensors) {
     narrow(tensor.values.data(), codes.data(), tensor.dtype, std::ssize(codes));
     const std::size_t start = data.size();
     data.append(reinterpret_cast<const char*>(codes.data()), codes.size() * size_of(tensor.dtype));
-    std::string shape;
-    for (const std::int64_t size : tensor.shape)
-      shape += text("{}{}", shape.empty() ? "" : ",", size);
     header += text(R"(, "{}": {{"dtype": "{}", "shape": [{}], "data_offsets": [{},{}]}})", name,
-                   types.at(tensor.dtype), shape, start, data.size());
+                   types.at(tensor.dtype), comma_list(tensor.shape), start, data.size());
   }
   return safetensors_bytes(header + "}", data);
 }

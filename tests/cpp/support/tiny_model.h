@@ -11,7 +11,6 @@ class TemporaryFolder {
  public:
   TemporaryFolder();
   TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
   ~TemporaryFolder();
 
   const std::string& path() const { return path_; }
@@ -36,5 +35,18 @@ class TinyModel : public TemporaryFolder {
   // Loads this folder with dummy weights.
   EngineConfig config(DeviceChoice device = DeviceChoice::kCpu) const;
 };
+
+struct AdaptedModule {
+  std::string name{};
+  int outputs = 0;
+  int inputs = 0;
+};
+
+// Of `TinyModel`: the embedding, the head, and then projections of its layers.
+std::vector<AdaptedModule> tiny_llama_modules();
+
+// Strong enough to change a tiny model's greedy tokens.
+std::shared_ptr<AdapterWeights> random_adapter(const std::vector<AdaptedModule>& modules, int rank,
+                                               int seed);
 
 }  // namespace tokenmill

@@ -33,7 +33,9 @@ def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_e
             if sizes["model_type"] == "qwen3" and name != "v":
                 tensors.norm(f"{layer}.self_attn.{name}_norm", size)
         tensors.linear(f"{layer}.self_attn.o_proj", hidden, queries)
-        tensors.mlp(f"{layer}.mlp", hidden, sizes["intermediate_size"])
+        for name in ("gate", "up"):
+            tensors.linear(f"{layer}.mlp.{name}_proj", sizes["intermediate_size"], hidden)
+        tensors.linear(f"{layer}.mlp.down_proj", hidden, sizes["intermediate_size"])
     tensors.norm("norm", hidden)
     vocab, choices = sizes["vocab_size"], sizes["draft_vocab_size"]
     tensors.linear("lm_head", choices, hidden)
@@ -44,6 +46,12 @@ def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_e
         tensors["d2t"] = kept - torch.arange(choices)
         tensors["t2d"] = torch.isin(torch.arange(vocab), kept)
     return dict(tensors)
+
+
+def take_drafts(llm):
+    """Those of one request since the statistics were last read, by its tokens generated so far."""
+    parts = [part for step in llm.get_stats() for part in step["requestStats"]]
+    return {it["numGeneratedTokens"]: it["draftTokens"] for it in parts if it["draftTokens"]}
 
 
 class Eagle3:

@@ -1,26 +1,17 @@
 """Tiny models with adapters and drafters, and their comparison between one rank and several."""
 
-import json
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
-from safetensors.torch import save_file
 
-import hybrid_checkpoints as hybrid
-import moe_checkpoints
-from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
-from tokenmill import LLM, SamplingParams
-from tokenmill.llmapi import (
-    DraftTargetDecodingConfig,
-    Eagle3DecodingConfig,
-    LoRARequest,
-    MTPDecodingConfig,
-    NGramDecodingConfig,
-)
+from checkpoints import VOCAB, Tensors, make_config, make_tensors, save_adapter, write_checkpoint
+from draft_heads import make_eagle3_tensors, take_drafts
+from families import FAMILIES
+from reference import open_llm
+from tokenmill import SamplingParams
+from tokenmill.llmapi import LoRARequest
 
 # FP16 moves these log-probabilities by thousandths, and a wrong share by tenths or more.
 BOUNDS = {"cpu": 1e-3, "cuda": 0.05}
@@ -30,7 +21,6 @@ LAYOUTS = {
     "ep2": {"moe_expert_parallel_size": 2},
     "tp2_pp2": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
 }
-DRAFTS = {"max_draft_len": 3, "draft_len_schedule": {8: 3}}
 MTP_MODULE = "model.layers.3."
 ADAPTED = r".*(_proj(_\w+)?|lm_head|embed_tokens|shared_mlp\.\w+_linear)\.weight"
 
@@ -39,7 +29,7 @@ ADAPTED = r".*(_proj(_\w+)?|lm_head|embed_tokens|shared_mlp\.\w+_linear)\.weight
 class Model:
     folder: Path
     adapter: LoRARequest
-    speculation: object
+    speculation: dict
 
 
 def write_adapter(folder, tensors, dora):
@@ -59,68 +49,47 @@ def write_adapter(folder, tensors, dora):
         if dora:
             rows = inputs if "embed_tokens" in name else outputs
             adapter.add(f"{module}.lora_magnitude_vector", (rows,), 1.2, 0.1)
-    folder.mkdir()
-    save_file(dict(adapter), folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 5, "lora_alpha": 5, "use_dora": dora}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_adapter(folder, adapter, {"r": 5, "lora_alpha": 5, "use_dora": dora})
     return LoRARequest("adapter", 1, str(folder))
 
 
-def dense(root):
-    """One KV head, which ranks repeat, and an Eagle3 head that taps both stages."""
-    config = make_config(num_key_value_heads=1, attention_bias=True, mlp_bias=True)
-    sizes = config | {"num_hidden_layers": 1, "draft_vocab_size": 150}
-    sizes |= {"attention_bias": False, "mlp_bias": False}
+# Each config, and the kind of its drafter.
+MODELS = {
+    # One KV head, which ranks repeat, and a head that taps both stages.
+    "dense": (make_config(num_key_value_heads=1, attention_bias=True, mlp_bias=True), "Eagle3"),
+    # With a shared expert and windows. It is its own draft model.
+    "moe": (FAMILIES["qwen2_moe"], "Draft_Target"),
+    # Its fourth layer is the MTP module.
+    "latent": (FAMILIES["deepseek_v3"] | {"n_routed_experts": 8}, "MTP"),
+    # One group, so that its norm spans the ranks; stacked experts; and a tied vocabulary.
+    "mamba": (FAMILIES["granite"], "NGram"),
+    # One group too, whose value heads the ranks share.
+    "delta": (FAMILIES["qwen3_next"] | {"linear_num_key_heads": 1}, "NGram"),
+}
+
+
+def write_head(folder):
+    sizes = make_config(num_key_value_heads=1, num_hidden_layers=1, draft_vocab_size=150)
     sizes["eagle_aux_hidden_state_layer_ids"] = [0, 1, 2]
-    head = Tensors()
-    head.linear("fc", 144, 3 * 144)
-    for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm"):
-        head.norm(f"midlayer.{name}", 144)
-    for name, outputs, inputs in [("q", 144, 288), ("k", 24, 288), ("v", 24, 288), ("o", 144, 144)]:
-        head.linear(f"midlayer.self_attn.{name}_proj", outputs, inputs)
-    head.mlp("midlayer.mlp", 144, config["intermediate_size"])
-    head.norm("norm", 144)
-    head.linear("lm_head", 150, 144)
-    head["d2t"] = torch.full((150,), 30)
-    folder = write_checkpoint(root / "head", sizes, dict(head))
-    return config, make_tensors(config), Eagle3DecodingConfig(speculative_model=folder, **DRAFTS)
+    return write_checkpoint(folder, sizes, make_eagle3_tensors(sizes, target_hidden=144))
 
 
-def moe(root):
-    """With a shared expert and windows. It is its own draft model."""
-    config = moe_checkpoints.FAMILIES["qwen2_moe"]
-    drafter = DraftTargetDecodingConfig(speculative_model=root / "model", **DRAFTS)
-    return config, moe_checkpoints.make_moe_tensors(config), drafter
-
-
-def latent(root):
-    """Its fourth layer is the MTP module."""
-    config = moe_checkpoints.FAMILIES["deepseek_v3"] | {"n_routed_experts": 8}
-    tensors = Tensors()
-    tensors.update(moe_checkpoints.make_moe_tensors(config | {"num_hidden_layers": 4}))
+def tensors_with_mtp(config):
+    module = Tensors()
     for name in ("enorm", "hnorm", "shared_head.norm"):
-        tensors.norm(MTP_MODULE + name, 96)
-    tensors.linear(MTP_MODULE + "eh_proj", 96, 2 * 96)
-    return config, dict(tensors), MTPDecodingConfig(**DRAFTS)
-
-
-def mamba(root):
-    """One group, so that its norm spans the ranks; stacked experts; and a tied vocabulary."""
-    config = hybrid.FAMILIES["granite"]
-    return config, hybrid.make_hybrid_tensors(config), NGramDecodingConfig(**DRAFTS)
-
-
-def delta(root):
-    """One group too, whose value heads the ranks share."""
-    config = hybrid.FAMILIES["qwen3_next"] | {"linear_num_key_heads": 1}
-    return config, hybrid.make_hybrid_tensors(config), NGramDecodingConfig(**DRAFTS)
-
-
-MODELS = {kind.__name__: kind for kind in (dense, moe, latent, mamba, delta)}
+        module.norm(MTP_MODULE + name, 96)
+    module.linear(MTP_MODULE + "eh_proj", 96, 2 * 96)
+    return make_tensors(config | {"num_hidden_layers": 4}) | module
 
 
 def write_model(root, kind, device="cpu"):
-    config, tensors, speculation = MODELS[kind](root)
+    config, drafter = MODELS[kind]
+    tensors = tensors_with_mtp(config) if drafter == "MTP" else make_tensors(config)
+    speculation = {"decoding_type": drafter, "max_draft_len": 3, "draft_len_schedule": {8: 3}}
+    if drafter == "Eagle3":
+        speculation["speculative_model"] = write_head(root / "head")
+    elif drafter == "Draft_Target":
+        speculation["speculative_model_dir"] = root / "model"
     if device == "cuda" and "num_experts_per_tok" in config:
         # There a near-tie could send a token to another expert, so it takes them all.
         keys = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -132,18 +101,10 @@ def write_model(root, kind, device="cpu"):
 
 def open_model(folder, device="cpu", **arguments):
     """Steps are small, so that a prompt is several."""
-    settings = {
-        "dtype": "float32" if device == "cpu" else "float16",
-        "max_batch_size": 8,
-        "max_num_tokens": 32,
-        "max_seq_len": 256,
-        "cpu_threads": 1,
-        "skip_tokenizer_init": True,
-        "enable_iter_req_stats": True,
-        "lora_config": {"max_lora_rank": 8, "max_loras": 8},
-        "kv_cache_config": {"max_tokens": 2048, "tokens_per_block": 16},
-    }
-    return LLM(folder, device=device, **(settings | arguments))
+    settings = {"max_num_tokens": 32, "max_seq_len": 256, "enable_iter_req_stats": True}
+    settings["lora_config"] = {"max_lora_rank": 8, "max_loras": 8}
+    dtype = "float32" if device == "cpu" else "float16"
+    return open_llm(folder, device, dtype, **settings | arguments)
 
 
 def prompt_of(length, seed):
@@ -177,8 +138,7 @@ def drafts_of(llm, adapter):
     """Those of each step of one request. A wrong draft head would change nothing else."""
     llm.get_stats(timeout=0)
     llm.generate(prompt_of(40, 9), settings_for(llm), False, adapter, cache_salt="drafts")
-    parts = [part for step in llm.get_stats() for part in step["requestStats"]]
-    return {it["numGeneratedTokens"]: it["draftTokens"] for it in parts if it["draftTokens"]}
+    return take_drafts(llm)
 
 
 class Alone:
@@ -191,10 +151,8 @@ class Alone:
         self.llm = open_model(model.folder, device)
 
     def open(self, **arguments):
-        model = self.model
-        return open_model(
-            model.folder, self.device, speculative_config=model.speculation, **arguments
-        )
+        arguments["speculative_config"] = self.model.speculation
+        return open_model(self.model.folder, self.device, **arguments)
 
     def assert_matched_by(self, llm):
         """A batch with and without the adapter; then longer prompts that reuse it."""
@@ -214,23 +172,3 @@ class Alone:
         assert (totals["graph_steps"] > 0) == (self.device == "cuda")
         if self.device == "cpu":
             assert drafts_of(llm, self.model.adapter) == self.drafts
-
-
-def processes_of(llm):
-    return [psutil.Process(rank["process"]) for rank in llm.info["ranks"]]
-
-
-def assert_all_end(processes, deadline):
-    """One that nobody reaps has ended too, once its last thread has closed its sockets."""
-
-    def runs(process):
-        try:
-            return process.is_running() and (
-                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-            )
-        except psutil.NoSuchProcess:
-            return False
-
-    while left := list(filter(runs, processes)):
-        assert time.monotonic() < deadline, f"still there: {left}"
-        time.sleep(0.02)

@@ -3,8 +3,8 @@
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from checkpoints import write_checkpoint
 from reference import (
-    assert_at_most_twice_the_error,
     assert_matches_in_fp32,
     generate,
     load_reference,
@@ -30,6 +30,12 @@ def write_adapter(base, folder, **options):
     return folder
 
 
+def write_variants(root, config, variants):
+    """The model's folder, and None for itself before a folder for each variant."""
+    base = write_checkpoint(root / "base", config)
+    return base, [None, *(write_adapter(base, root / name, **it) for name, it in variants.items())]
+
+
 def load_adapted(base, adapter, dtype="float32"):
     model = load_reference(base, dtype)
     if adapter is None:
@@ -37,37 +43,26 @@ def load_adapted(base, adapter, dtype="float32"):
     return PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
 
 
-def run_together(base, adapters, device, dtype, **arguments):
+def run_together(base, adapters, device="cpu", dtype="float32", **arguments):
     """For each adapter its two runs. All share one batch."""
     requests = [path and LoRARequest("", number, path) for number, path in enumerate(adapters)]
     prompts = random_prompts(70, 9)
     arguments |= {"max_batch_size": 16, "lora_config": {"max_lora_rank": 256}}
-    with open_llm(base, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
+    with open_llm(base, device, dtype, **arguments) as llm:
         lora_request = [request for request in requests for _ in prompts]
         runs = generate(llm, prompts * len(adapters), lora_request=lora_request)
     return [runs[first : first + 2] for first in range(0, len(runs), 2)]
 
 
+def assert_adapter_matches(base, adapter, model=None):
+    [runs] = run_together(base, [adapter])
+    assert_matches_in_fp32(runs, model or load_adapted(base, adapter))
+
+
 def assert_fp32_matches_peft(base, adapters):
     plain = load_reference(base)
-    for adapter, runs in zip(adapters, run_together(base, adapters, "cpu", "float32"), strict=True):
+    for adapter, runs in zip(adapters, run_together(base, adapters), strict=True):
         model = load_adapted(base, adapter)
         assert_matches_in_fp32(runs, model)
         change = (teacher_forced(model, runs) - teacher_forced(plain, runs)).abs().max()
         assert adapter is None or change > 0.3
-
-
-def assert_bf16_is_as_close_as_peft_is(base, adapters, device):
-    dtype = "bfloat16"
-    for adapter, runs in zip(adapters, run_together(base, adapters, device, dtype), strict=True):
-        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, dtype)
-        assert_at_most_twice_the_error(runs, exact, peer)
-
-
-def assert_fp8_is_no_worse_with_adapters(base, adapters, device):
-    chosen, errors = [None, *adapters], []
-    together = run_together(base, chosen, device, "bfloat16", quantization="fp8")
-    for adapter, runs in zip(chosen, together, strict=True):
-        expected = teacher_forced(load_adapted(base, adapter), runs)
-        errors.append((torch.cat([run.logprobs for run in runs]) - expected).square().mean().sqrt())
-    assert max(errors[1:]) < 2 * errors[0]

@@ -1,12 +1,19 @@
-"""Compares tokenmill's log-probabilities with transformers' on the same checkpoint."""
+"""Compares tokenmill's log-probabilities with transformers' on the same checkpoint.
 
+Below FP32, rounding decides near-ties between experts, and one changed expert moves a token's
+log-probabilities by more than all other rounding does. So there the reference is made to follow
+tokenmill's routes, and the routes are checked apart.
+"""
+
+import functools
 from dataclasses import dataclass
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from checkpoints import VOCAB
-from tokenmill import LLM, SamplingParams
+from conftest import open_tiny
+from tiny import exactly
 
 FP32_BOUND = 1e-3
 
@@ -23,13 +30,10 @@ class Run:
         return self.prompt + self.generated[:-1]
 
 
-def open_llm(folder, device, dtype, **arguments):
+def open_llm(folder, device="cpu", dtype="float32", **arguments):
     """Steps are small, so that prompts are cut into chunks that cross pages and windows."""
-    cache = {"max_tokens": 4096, "tokens_per_block": 16} | arguments.pop("kv_cache_config", {})
     defaults = {"max_batch_size": 8, "max_num_tokens": 100, "max_seq_len": 2048}
-    if device == "cpu":
-        defaults["cpu_threads"] = 1
-    return LLM(folder, device=device, dtype=dtype, kv_cache_config=cache, **(defaults | arguments))
+    return open_tiny(folder, device, dtype=dtype, **defaults | {"load_format": "auto"} | arguments)
 
 
 def random_prompts(*lengths):
@@ -39,18 +43,14 @@ def random_prompts(*lengths):
 
 def generate(llm, prompts, max_tokens=12, **options):
     """Greedy and in one batch, with the logits of prompt and decoded positions alike."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=0,
-        ignore_eos=True,
+    params = exactly(
+        max_tokens,
         return_context_logits=True,
         return_generation_logits=True,
         return_routed_experts=llm.info["expert_layers"] > 0,
     )
     runs = []
-    for prompt, output in zip(
-        prompts, llm.generate(prompts, params, use_tqdm=False, **options), strict=True
-    ):
+    for prompt, output in zip(prompts, llm.generate(prompts, params, **options), strict=True):
         choice = output.outputs[0]
         rows = [output.context_logits[: len(prompt) - 1], choice.generation_logits]
         logits = torch.cat([torch.tensor(part) for part in rows])
@@ -60,8 +60,8 @@ def generate(llm, prompts, max_tokens=12, **options):
     return runs
 
 
-def run_tiny(folder, device, dtype, lengths=(130, 23), **arguments):
-    with open_llm(folder, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
+def run_tiny(folder, device="cpu", dtype="float32", lengths=(130, 23), **arguments):
+    with open_llm(folder, device, dtype, **arguments) as llm:
         return generate(llm, random_prompts(*lengths))
 
 
@@ -92,3 +92,58 @@ def assert_at_most_twice_the_error(runs, exact, peer):
     for rows in (~decoded, decoded):
         error, peer_error = (part[rows].square().mean().sqrt().item() for part in (ours, theirs))
         assert error <= 2 * peer_error
+
+
+class Follower:
+    """Sends a model's tokens where these runs sent them, and counts where it would not have."""
+
+    def __init__(self, model, runs):
+        self.routes = {len(run.inputs): run.routes for run in runs}
+        self.own = []  # per call of a router, the experts that it chose, in ascending order
+        self.followed = []
+        self.always_normalises = model.config.model_type.startswith(
+            ("mixtral", "granite", "qwen3_5")
+        )
+        names = (".gate", ".router")
+        routers = [module for name, module in model.named_modules() if name.endswith(names)]
+        for layer, router in enumerate(routers):
+            router.register_forward_hook(functools.partial(self.reroute, layer))
+
+    def reroute(self, layer, router, _inputs, outputs):
+        logits, own_weights, own = outputs
+        chosen = self.routes[len(logits)][:, layer]
+        self.own.append(own.sort().values)
+        self.followed.append(chosen.sort().values)
+        biased = hasattr(router, "e_score_correction_bias")
+        scores = logits.float().sigmoid() if biased else logits.float().softmax(-1)
+        weights = scores.gather(1, chosen)
+        if getattr(router, "norm_topk_prob", self.always_normalises):
+            weights /= weights.sum(-1, keepdim=True)
+        weights *= getattr(router, "routed_scaling_factor", 1)
+        return logits, weights.to(own_weights.dtype), chosen
+
+
+def differences(routes, others):
+    return (torch.cat(routes) != torch.cat(others)).any(-1).sum().item()
+
+
+def assert_same_routes(runs, model):
+    follower = Follower(model, runs)
+    assert_matches_in_fp32(runs, model)
+    assert differences(follower.followed, follower.own) == 0
+
+
+def assert_close_along_the_same_routes(runs, exact, peer):
+    if runs[0].routes is None:
+        assert_at_most_twice_the_error(runs, exact, peer)
+        return
+    follower, peer_follower = Follower(exact, runs), Follower(peer, runs)
+    assert_at_most_twice_the_error(runs, exact, peer)
+    # Counts this small vary by chance, so 1% of the choices may differ besides.
+    chance = len(torch.cat(follower.own)) / 100
+    peers = differences(peer_follower.own, follower.own)
+    assert differences(follower.followed, follower.own) <= 2 * peers + chance
+
+
+def assert_close_in_16_bits(runs, folder, dtype="bfloat16"):
+    assert_close_along_the_same_routes(runs, load_reference(folder), load_reference(folder, dtype))

@@ -42,8 +42,8 @@ class Endpoint:
     def complete(self, prompt="red", model="tiny", **fields):
         return self.client.completions.create(model=model, prompt=prompt, **fields)
 
-    def chat(self, messages=HELLO, **fields):
-        return self.client.chat.completions.create(model="tiny", messages=messages, **fields)
+    def chat(self, messages=HELLO, model="tiny", **fields):
+        return self.client.chat.completions.create(model=model, messages=messages, **fields)
 
     def send(self, path, body=None, key=None):
         """Posts a body, or gets without one. Returns the connection, with its answer unread."""

@@ -39,9 +39,8 @@ def construct(kind, name):
 def test_the_reference_is_current():
     assert REFERENCE["page"]() == (DOCS / "arguments.md").read_text(), "run scripts/arguments.py"
     exported = [kind for kind in vars(llmapi).values() if hasattr(kind, "__dataclass_fields__")]
-    assert {kind for kind in exported if issubclass(kind, settings.Settings)} <= {
-        *REFERENCE["CLASSES"]
-    }
+    checked = {kind for kind in exported if issubclass(kind, settings.Settings)}
+    assert checked <= set(REFERENCE["CLASSES"])
 
 
 def test_whatever_works_has_a_meaning_and_is_read_somewhere():
@@ -148,6 +147,7 @@ def test_arguments_without_effect_change_no_result(make_llm, cpu_llm):
         ({"kv_cache_config": {"dtype": "nvfp4"}}, NotImplementedError, "nvfp4"),
         ({"cuda_graph_config": {"batch_sizes": [4], "max_batch_size": 8}}, ValueError, "largest"),
         ({"scheduler_config": {"waiting_queue_policy": "x"}}, ValueError, "'fcfs' or 'priority'"),
+        ({"speculative_config": "NGram"}, ValueError, "speculative_config must be"),
         ({"device": "gpu"}, ValueError, "device must be 'auto' or 'cuda' or 'cpu'"),
         ({"max_seq_len": 2**40}, ValueError, "max_seq_len must be at most"),
         ({"model_kwargs": {"a": {1}}}, ValueError, "model_kwargs"),

@@ -17,13 +17,14 @@ from tokenmill._cli.main import run
 
 STARTED_IN = Path.cwd()  # PYTHONPATH may be relative to it.
 SMALL = "load_format: dummy\ndevice: cpu\ndtype: float32\ncpu_threads: 1\n"
+ANYWHERE = "-m DIR --load-format dummy --free-gpu-memory-fraction 0.05"
 
 
 @pytest.fixture
 def cli(capfd, tmp_path, tiny_folder, monkeypatch):
     """Runs words in a scratch folder, where TINY stands for the flags of the tiny model."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "small.yaml").write_text(SMALL)
+    Path("small.yaml").write_text(SMALL)
     meanings = {
         "TINY": ["-m", str(tiny_folder), "--config", "small.yaml"],
         "DIR": [str(tiny_folder)],
@@ -32,9 +33,8 @@ def cli(capfd, tmp_path, tiny_folder, monkeypatch):
     def command(words, *more, stdin="", status=0):
         monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
         capfd.readouterr()
-        found = run(
-            [part for word in words.split() for part in meanings.get(word, [word])] + [*more]
-        )
+        parts = [part for word in words.split() for part in meanings.get(word, [word])]
+        found = run([*parts, *more])
         captured = capfd.readouterr()
         assert found == status, captured.err
         return captured
@@ -48,9 +48,8 @@ def read_json(name):
 
 def test_the_module_runs_and_help_names_the_commands(cli):
     command = [sys.executable, "-m", "tokenmill", "--version"]
-    assert (
-        subprocess.check_output(command, text=True, cwd=STARTED_IN) == f"tokenmill {__version__}\n"
-    )
+    said = subprocess.check_output(command, text=True, cwd=STARTED_IN)
+    assert said == f"tokenmill {__version__}\n"
     assert all(name in cli("").out for name in ("generate", "chat", "bench"))
     for name in ("throughput", "latency", "sweep", "layers", "routing", "prepare-dataset"):
         assert name in cli("bench").out
@@ -101,6 +100,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
         ("bench throughput TINY --request-rate nan", 1, "--request-rate must be a number"),
         ("bench throughput TINY --request-rate 0", 1, "--request-rate must be above 0"),
+        ("bench throughput TINY --duration 1", 1, "--duration needs --concurrency"),
         ("bench layers TINY --tflops inf", 2, "--tflops"),
         ("bench latency TINY --duration inf", 2, "--duration"),
         ("bench throughput TINY --dataset a --isl 3", 1, "either --dataset or --isl"),
@@ -127,13 +127,13 @@ def test_a_mistake_takes_one_line(cli, words, status, message):
     assert said.out == ""
 
 
-def test_throughput_reports_consistent_figures(cli, cpu_llm, tmp_path):
+def test_throughput_reports_consistent_figures(cli, cpu_llm):
     prompts = [tiny.prompt_of(5 + index, index) for index in range(6)]
     lines = [
         {"task_id": index, "input_ids": ids, "output_tokens": 4}
         for index, ids in enumerate(prompts)
     ]
-    (tmp_path / "data.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    Path("data.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     said = cli(
         "bench --model DIR throughput --extra_llm_api_options small.yaml --dataset data.jsonl "
         "--backend pytorch --max_batch_size 4 --report_json out/report.json --request_json "
@@ -152,19 +152,26 @@ def test_throughput_reports_consistent_figures(cli, cpu_llm, tmp_path):
     expected = [[one.outputs[0].token_ids] for one in cpu_llm.generate(prompts, exactly(4))]
     found = {one["task_id"]: one["output_ids"] for one in read_json("tokens.json")}
     assert found == dict(enumerate(expected))
-    steps = [json.loads(line) for line in (tmp_path / "steps.log").read_text().splitlines()]
+    steps = [json.loads(line) for line in Path("steps.log").read_text().splitlines()]
     assert len(steps) == report["decoding_stats"]["steps"] == 8
 
 
-def test_bench_reports_acceptance(cli, tmp_path, tiny_folder):
+def test_bench_reports_acceptance(cli, tiny_folder):
     drafter = f"decoding_type: Draft_Target, speculative_model: {tiny_folder}, max_concurrency: 1"
-    (tmp_path / "small.yaml").write_text(f"{SMALL}speculative_config: {{{drafter}}}\n")
+    Path("small.yaml").write_text(f"{SMALL}speculative_config: {{{drafter}}}\n")
     said = cli("bench latency TINY --isl 4 --osl 9 --num-requests 2 --report-json r").out
     counts = read_json("r")["decoding_stats"]
     assert counts["drafted_tokens"] == counts["accepted_drafts"] == 12
     assert (counts["acceptance_rate"], counts["acceptance_length"]) == (1, 4)
     assert "Draft_Target drafts" in said
     assert "Acceptance length 4.00" in " ".join(said.split())
+
+
+def test_bench_takes_the_sizes_of_ranks_and_reports_them(cli):
+    cli("bench throughput TINY --isl 2 --osl 3 --num-requests 1 --tp 2 --report-json r")
+    world, speeds = (read_json("r")[part] for part in ("world_info", "performance"))
+    assert (world["tp_size"], world["world_size"]) == (2, 2)
+    assert speeds["output_throughput_per_gpu_tok_s"] * 2 == speeds["system_output_throughput_tok_s"]
 
 
 def test_concurrency_rate_and_duration_limit_what_is_sent(cli):
@@ -180,11 +187,11 @@ def test_concurrency_rate_and_duration_limit_what_is_sent(cli):
     assert len(sent("--concurrency 2 --duration 0")) == 2
 
 
-def test_latency_streams_one_request_at_a_time(cli, device, tmp_path):
-    (tmp_path / "sampler.yaml").write_text("top_k: 5\ntop_p_min: 1e-3\n")
+def test_latency_streams_one_request_at_a_time(cli, device):
+    Path("sampler.yaml").write_text("top_k: 5\ntop_p_min: 1e-3\n")
     cli(
-        f"bench latency -m DIR --load-format dummy --device {device} --isl 8 --osl 6 --warmup 0 "
-        "--free-gpu-memory-fraction 0.05 --sampler-options sampler.yaml --report-json r"
+        f"bench latency {ANYWHERE} --device {device} --isl 8 --osl 6 --warmup 0 "
+        "--sampler-options sampler.yaml --report-json r"
     )
     report = read_json("r")
     assert (report["engine"]["device"], report["world_info"]["max_batch_size"]) == (device, 1)
@@ -199,10 +206,10 @@ def test_a_sweep_has_a_row_for_each_level(cli):
     assert [line.split()[0] for line in said.out.splitlines()[-2:]] == ["1", "4"]
 
 
-def test_a_sweep_drafts_nothing_from_its_earlier_levels(cli, tmp_path):
+def test_a_sweep_drafts_nothing_from_its_earlier_levels(cli):
     def acceptance(**pool):
         drafter = {"decoding_type": "NGram", "max_draft_len": 3, "max_concurrency": 8} | pool
-        (tmp_path / "small.yaml").write_text(f"{SMALL}\nspeculative_config: {json.dumps(drafter)}")
+        Path("small.yaml").write_text(f"{SMALL}\nspeculative_config: {json.dumps(drafter)}")
         cli("bench sweep TINY --isl 4 --osl 16 --concurrency 1,2 --report-json r")
         # How many steps two clients share depends on when they send.
         return read_json("r")["levels"][1]["decoding_stats"] | {"steps": None}
@@ -210,17 +217,17 @@ def test_a_sweep_drafts_nothing_from_its_earlier_levels(cli, tmp_path):
     assert acceptance() == acceptance(is_public_pool=False) != acceptance(is_public_pool=True)
 
 
-def test_a_sweep_is_plotted(cli, tmp_path):
+def test_a_sweep_is_plotted(cli):
     pytest.importorskip("matplotlib")
     cli("bench sweep TINY --isl 4 --osl 3 --concurrency 1,2 --plot curve.png")
-    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(("phase", "rows"), [("decode", 3), ("prompt", 3 * 64)])
 def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
     said = cli(
-        f"bench layers -m DIR --load-format dummy --device {device} --phase {phase} --batch-size 3 "
-        "--context 64 --free-gpu-memory-fraction 0.05 --bandwidth 1 --tflops 2 --report-json r"
+        f"bench layers {ANYWHERE} --device {device} --phase {phase} --batch-size 3 "
+        "--context 64 --bandwidth 1 --tflops 2 --report-json r"
     )
     kernels = read_json("r")["kernels"]
     # After the second layer's attention, only the three rows that need logits go on.
@@ -235,28 +242,28 @@ def test_layers_counts_the_work_of_one_step(cli, device, phase, rows):
 
 def test_layers_profiles_a_batch_just_over_a_tile_whole(cli, device):
     cli(
-        f"bench layers -m DIR --load-format dummy --device {device} --batch-size 130 --context 64 "
-        "--steps 4 --free-gpu-memory-fraction 0.05 --report-json r"
+        f"bench layers {ANYWHERE} --device {device} --batch-size 130 --context 64 "
+        "--steps 4 --report-json r"
     )
     assert read_json("r")["steps"] == 4
 
 
 @pytest.mark.parametrize("name", [*presets.CONFIGS, "llama-3.1-8b-fp8"])
-def test_every_named_shape_runs_when_shrunk(cli, tmp_path, name):
+def test_every_named_shape_runs_when_shrunk(cli, name):
     shrunk = {"num_hidden_layers": 1, "intermediate_size": 128, "hidden_size": 128}
     shrunk |= {"vocab_size": 256, "eos_token_id": 1}
     shrunk |= {} if "deepseek" in name else {"head_dim": 32}
     shrunk |= {"hybrid_override_pattern": "M"} if "nemotron" in name else {}
-    (tmp_path / "c.yaml").write_text(json.dumps({"model_kwargs": shrunk, "device": "cpu"}))
+    Path("c.yaml").write_text(json.dumps({"model_kwargs": shrunk, "device": "cpu"}))
     cli(f"bench -m {name} latency --config c.yaml --isl 2 --osl 2 --warmup 0 --report-json r")
     engine = read_json("r")["engine"]
     assert engine["random_weights"]
     assert bool(engine["quantization"]) == ("fp8" in name)
 
 
-def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
+def test_a_typed_flag_outranks_the_file_and_sections_merge(cli):
     text = f"{SMALL}max_batch_size: 3\nmax_num_tokens: 50\nkv_cache_config:\n  max_tokens: 640\n"
-    (tmp_path / "small.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    Path("small.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     said = cli(
         "bench latency TINY --osl 2 --max_batch_size 5 --kv_cache_free_gpu_mem_fraction 0.5 "
         "--report-json r"
@@ -282,19 +289,19 @@ def test_a_typed_flag_outranks_the_file_and_sections_merge(cli, tmp_path):
         ("kv_cache_config: {event_buffer_max_size: on}", "must be an integer, not True"),
     ],
 )
-def test_a_bad_yaml_file_is_explained(cli, tmp_path, text, message):
-    (tmp_path / "small.yaml").write_text(text, encoding="utf-8")
+def test_a_bad_yaml_file_is_explained(cli, text, message):
+    Path("small.yaml").write_text(text, encoding="utf-8")
     assert message in cli("bench latency TINY", status=1).err
 
 
-def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
+def test_a_dataset_reads_as_people_save_it(cli):
     lines = [
         '{"task_id": 0, "input_ids": [7, 8.0], "output_tokens": 2.0}',
         " ",
         '{"logits": [7], "output_tokens": 3, "note": "ignored"}',
         '{"task_id": "c", "prompt": "red\u2028", "input_ids": null, "output_tokens": 1}',
     ]
-    (tmp_path / "d").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    Path("d").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     cli("bench throughput TINY --dataset d --request-json r")
     found = {one["task_id"]: (one["input_tokens"], one["output_tokens"]) for one in read_json("r")}
     assert found == {0: (2, 2), 1: (1, 3), "c": (5, 1)}
@@ -316,14 +323,14 @@ def test_a_dataset_reads_as_people_save_it(cli, tmp_path):
         ('{"input_ids": [7], "output_tokens": 2, "lora_request": {"a": 1}}', "lora_int_id"),
     ],
 )
-def test_a_bad_dataset_line_is_named_by_its_number(cli, tmp_path, line, message):
-    (tmp_path / "d").write_text(f'{{"input_ids": [7], "output_tokens": 2}}\n\n{line}\n')
+def test_a_bad_dataset_line_is_named_by_its_number(cli, line, message):
+    Path("d").write_text(f'{{"input_ids": [7], "output_tokens": 2}}\n\n{line}\n')
     said = cli("bench throughput TINY --dataset d", status=1).err
     assert "d, line 3: " in said
     assert message in said
 
 
-def test_prepared_datasets_have_the_lengths_asked_for(cli, tmp_path):
+def test_prepared_datasets_have_the_lengths_asked_for(cli):
     def lengths(words):
         lines = map(json.loads, cli(f"bench -m DIR prepare-dataset {words}").out.splitlines())
         return [(len(line["input_ids"]), line["output_tokens"]) for line in lines]
@@ -335,7 +342,7 @@ def test_prepared_datasets_have_the_lengths_asked_for(cli, tmp_path):
     assert lengths(normal) == lengths(normal) != lengths(f"--random-seed 1 {normal}")
     uniform = "token-unif-dist --num-requests 50 --input-min 2 --input-max 3 --output-min 1"
     assert set(lengths(f"{uniform} --output-max 2")) == {(2, 1), (2, 2), (3, 1), (3, 2)}
-    (tmp_path / "qa").write_text('{"q": "red apple", "a": "red"}\n{"q": "too long", "a": "red"}\n')
+    Path("qa").write_text('{"q": "red apple", "a": "red"}\n{"q": "too long", "a": "red"}\n')
     real = "real-dataset --dataset-name qa --dataset-input-key q --dataset-output-key a"
     assert lengths(f"{real} --max-input-len 3") == [(3, 1)]
 
@@ -347,7 +354,6 @@ def test_prepared_datasets_have_the_lengths_asked_for(cli, tmp_path):
 def test_bench_names_what_it_cannot_do(cli):
     Path("long").write_text('\n{"input_ids": [5], "output_tokens": 5000}\n')
     assert "long, line 2" in cli("bench throughput TINY --dataset long", status=1).err
-    assert "--concurrency" in cli("bench throughput TINY --duration 1", status=1).err
     Path("echo").write_text("exclude_input_from_output: false")
     assert "exclude_input" in cli("bench throughput TINY --sampler-options echo", status=1).err
 
@@ -359,9 +365,9 @@ def test_bench_turns_on_what_its_other_settings_need(cli):
     assert Path("log").read_text().count("iterLatencyMS") >= 2
 
 
-def test_bench_uses_the_tokenizer_that_its_file_names_for_prompts_and_guides(cli, tmp_path):
+def test_bench_uses_the_tokenizer_that_its_file_names_for_prompts_and_guides(cli):
     other = tiny.byte_fallback_tokenizer()
-    tiny.write_model(tmp_path / "other", other)
+    tiny.write_model(Path("other"), other)
     Path("small.yaml").write_text(f"{SMALL}tokenizer: other\nguided_decoding_backend: xgrammar\n")
     Path("guide").write_text("guided_decoding: {regex: q}")
     Path("d").write_text('{"prompt": "zz", "output_tokens": 9}')

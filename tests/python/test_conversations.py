@@ -56,6 +56,7 @@ ONLY_IF_NULL = "{% if m.content is none %}{{ f.name + f.arguments }}{% endif %}"
             'find{"q": 1}',
         ),
         (template("{{ '' + m.content }}", PAIRS), '{"q": "None"}', "find(q=None)"),
+        (template("{{ m.content + '' }}", "{{ '' + f.arguments }}"), '{"q":1}', '{"q":1}'),
         (template(call=PAIRS), " ", "find()"),
         (template(call=PAIRS), '{"q": "cu', 'find(arguments={"q": "cu)'),
         (template(call=PAIRS), "[1]", "find(arguments=[1])"),

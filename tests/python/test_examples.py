@@ -1,7 +1,6 @@
 """Every example in the README and docs/ runs, with tiny models in place of the large ones."""
 
 import io
-import json
 import os
 import re
 import shlex
@@ -10,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import tiny
-from checkpoints import make_tensors, write_checkpoint
+from checkpoints import save_adapter, write_checkpoint
 from conftest import SMOLLM2, keep_ray_local
 from serving import Served
 from test_lora import CONFIG, A, B, write_adapter
@@ -54,13 +52,8 @@ def pages_with(language):
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     """A model with weights, the layers for Eagle3's default taps and the heads for four ranks."""
-    sizes = {"num_hidden_layers": 8, "num_attention_heads": 4}
-    folder = tiny.write_model(tmp_path_factory.mktemp("stand_in"), config=sizes)
-    config = json.loads((folder / "config.json").read_text())
-    tensors = make_tensors(config)
-    for name in ("model.embed_tokens.weight", "lm_head.weight"):  # They come with fewer tokens.
-        tensors[name] = tensors[name].repeat(2, 1)[: tiny.VOCAB]
-    return write_checkpoint(folder, config, tensors)
+    config = tiny.CONFIG | {"num_hidden_layers": 8, "num_attention_heads": 4}
+    return write_checkpoint(tiny.write_model(tmp_path_factory.mktemp("stand_in")), config)
 
 
 def test_no_example_is_in_a_language_that_nothing_runs():
@@ -167,9 +160,7 @@ def test_cpp(smollm2, stand_in, tmp_path):
     """The other blocks, as one program that the CMake block links."""
     if not (prefix := os.environ.get("TOKENMILL_TEST_PREFIX")):
         pytest.skip("it needs the library installed in TOKENMILL_TEST_PREFIX, as CI does")
-    (tmp_path / "adapter_config.json").write_text(json.dumps(CONFIG))
-    tensors = {A: np.ones((4, 1536), np.float32), B: np.zeros((576, 4), np.float32)}
-    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    save_adapter(tmp_path, {A: np.ones((4, 1536)), B: np.zeros((576, 4))}, CONFIG)
     first, *later = (one for page in PAGES for one in blocks(page, "cpp"))
     code = first + "".join(f"{{\n{one}}}\n" for one in later)
     code = re.sub(LARGE_MODEL, str(smollm2), code).replace("/adapters/sql", str(tmp_path))

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import subprocess
 import sys
 from typing import Literal
 
@@ -20,14 +19,9 @@ from tokenmill._guided import library
 from tokenmill.llmapi import GuidedDecodingParams, RequestError
 
 
-def guided(n=1, seed=0, max_tokens=600, **guide):
-    return SamplingParams(
-        max_tokens=max_tokens,
-        temperature=1,
-        seed=seed,
-        n=n,
-        guided_decoding=GuidedDecodingParams(**guide),
-    )
+def guided(n=1, seed=0, **guide):
+    guide = GuidedDecodingParams(**guide)
+    return SamplingParams(max_tokens=600, temperature=1, seed=seed, n=n, guided_decoding=guide)
 
 
 def chain_of_references(length):
@@ -132,32 +126,6 @@ def test_a_grammar_that_grows_too_costly_fails_only_its_request(cpu_llm):
     with pytest.raises(RequestError, match="the constraint failed"):
         cpu_llm.generate("red", guided(regex="[xy]{3}" + "a?" * 1900))
     assert beside.result().outputs == cpu_llm.generate("red", exactly(50)).outputs
-
-
-def test_a_grammar_that_would_use_up_the_memory_fails_only_its_request(tiny_folder):
-    program = f"""
-import psutil, resource
-from tokenmill import LLM, SamplingParams
-from tokenmill.llmapi import GuidedDecodingParams
-
-def ask(n, **guide):
-    params = SamplingParams(n=n, temperature=1, guided_decoding=GuidedDecodingParams(**guide))
-    return llm.generate_async([7], params)
-
-llm = LLM({str(tiny_folder)!r}, load_format="dummy", device="cpu", cpu_threads=1,
-          kv_cache_config={{"max_tokens": 4096}})
-ask(1, regex="a").result()
-cap = psutil.Process().memory_info().data + 2**28
-resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
-try:
-    ask(128, json={{"type": "integer", "multipleOf": 99991}}).result()
-except Exception as error:
-    print(error)
-print(ask(1, regex="b").result().outputs[0].text)
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert printed[1:] == ["b"]
-    assert "of memory is left" in printed[0]
 
 
 @pytest.mark.parametrize("setting", [{"ignore_eos": True}, {"min_tokens": 3}])

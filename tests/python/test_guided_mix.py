@@ -8,11 +8,10 @@ import json
 import random
 
 import jsonschema
-import numpy as np
 import pytest
 
 from schemas import SCHEMAS
-from test_lora import CONFIG, A, B
+from test_lora import CONFIG, make_tensors
 from test_speculation import Drafter
 from tiny import VOCAB, prompt_of, write_model
 from tokenmill import SamplingParams
@@ -34,9 +33,7 @@ DRAFTERS = ["NGram", "SA", "Eagle3", "MTP", "Draft_Target", "User_Provided"]
 
 
 def adapter(number):
-    values = np.random.default_rng(number)
-    tensors = {A: values.normal(0, 0.1, (4, 192)), B: values.normal(0, 0.1, (128, 4))}
-    return LoRARequest(str(number), number, tensors=tensors, config=CONFIG)
+    return LoRARequest(str(number), number, tensors=make_tensors(number, 0.1), config=CONFIG)
 
 
 def speculation(kind, folder, known):

@@ -1,19 +1,16 @@
 """Hub ids, against a cache and a download that the test supplies."""
 
 import fnmatch
-import json
 import shutil
 import threading
 
 import huggingface_hub.constants
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import tiny
+from checkpoints import make_tensors, write_checkpoint
 from conftest import open_tiny
 from tokenmill import LLM
-from tokenmill._bench.random_weights import projection_shapes
 from tokenmill._files import find_adapter
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import DraftTargetDecodingConfig
@@ -62,22 +59,8 @@ class Hub:
         shutil.copy(self.root / name / file, self.snapshot(name))
 
     def publish(self, name, shards=("model.safetensors",), **config):
-        folder = tiny.write_model(self.root / name, config=config, generation_config={})
-        stated = json.loads((folder / "config.json").read_text())
-        width = stated["hidden_size"]
-        shapes = {"lm_head": (tiny.VOCAB, width), "model.embed_tokens": (tiny.VOCAB, width)}
-        shapes |= projection_shapes(stated | {"model_type": "llama"}) | {"model.norm": width}
-        for layer in range(stated["num_hidden_layers"]):
-            for norm in ("input", "post_attention"):
-                shapes[f"model.layers.{layer}.{norm}_layernorm"] = width
-        tensors = {f"{key}.weight": np.ones(shape, np.float32) for key, shape in shapes.items()}
-        places = {key: shards[at % len(shards)] for at, key in enumerate(tensors)}
-        for shard in shards:
-            save_file(
-                {key: tensors[key] for key in tensors if places[key] == shard}, folder / shard
-            )
-        if len(shards) > 1:
-            (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        folder = tiny.write_model(self.root / name, generation_config={})
+        write_checkpoint(folder, tiny.CONFIG | config, make_tensors(tiny.CONFIG), shards)
         (folder / "consolidated.safetensors").write_text("the same weights in another layout")
 
     @property
@@ -134,7 +117,7 @@ def test_an_unsupported_model_or_drafter_is_refused_before_any_weights_come(hub,
 
 def test_a_drafters_weights_come_too(hub):
     hub.publish("tiny")
-    hub.publish("small", num_hidden_layers=1)
+    hub.publish("small")
     drafter = DraftTargetDecodingConfig(max_draft_len=2, speculative_model="owner/small")
     generate("tiny", speculative_config=drafter)
     assert hub.weights_sent == ["model.safetensors"] * 2

@@ -7,11 +7,12 @@ import tempfile
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-from serving import HELLO, Served
+from checkpoints import save_adapter
+from serving import Served
+from test_cli import cli as cli
+from test_cli import read_json
 from tiny import exactly
-from tokenmill._cli.main import run
 from tokenmill.errors import CheckpointError, RequestError
 from tokenmill.llmapi import LoRARequest
 
@@ -20,21 +21,17 @@ DOWN = "base_model.model.model.layers.0.mlp.down_proj"
 A, B = f"{DOWN}.lora_A.weight", f"{DOWN}.lora_B.weight"
 
 
-def make_tensors(seed=0):
+def make_tensors(seed=0, deviation=1):
     random = np.random.default_rng(seed)
-    return {A: random.normal(size=(4, 192)), B: random.normal(size=(128, 4))}
+    return {A: random.normal(0, deviation, (4, 192)), B: random.normal(0, deviation, (128, 4))}
 
 
 def write_adapter(folder, seed=0):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(CONFIG))
-    tensors = {name: values.astype(np.float32) for name, values in make_tensors(seed).items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
+    return save_adapter(folder, make_tensors(seed), CONFIG)
 
 
-def answer(llm, request=None):
-    return llm.generate("red", exactly(6), False, request).outputs[0].token_ids
+def answer(llm, request=None, prompt="red"):
+    return llm.generate(prompt, exactly(6), False, request).outputs[0].token_ids
 
 
 def test_a_folder_a_hub_id_tensors_and_an_id_agree(make_llm, tmp_path, monkeypatch):
@@ -129,8 +126,7 @@ def test_the_operator_loads_adapters_and_clients_name_them_as_models(make_llm, t
 
         def ask(model):
             fields = {"model": model, "temperature": 0, "max_tokens": 6}
-            text = served.client.completions.create(prompt="red", **fields)
-            chat = served.client.chat.completions.create(messages=HELLO, **fields)
+            text, chat = served.complete(**fields), served.chat(**fields)
             assert text.model == chat.model == model
             return text.choices[0].text, chat.choices[0].message.content
 
@@ -196,27 +192,20 @@ def test_tensors_that_text_never_passes_through_are_left_out(cpu_llm):
     assert with_tensors(*(f"{tower}.lora_A.weight" for tower in towers)) == with_tensors()
 
 
-@pytest.mark.parametrize("source", [[], ["--random-lora-rank=16"]], ids=["own", "random"])
-def test_bench_gives_each_request_its_adapter(make_llm, tiny_folder, tmp_path, source):
+@pytest.mark.parametrize("source", ["", "--random-lora-rank 16"], ids=["own", "random"])
+def test_bench_gives_each_request_its_adapter(cli, make_llm, tmp_path, source):
     llm = make_llm()
     for number in (0, 1):
         write_adapter(tmp_path / str(number), seed=number)
-    data, outputs = tmp_path / "data.jsonl", tmp_path / "outputs.json"
-    bench = ["bench", "-m", str(tiny_folder)]
-    lengths = ["token-norm-dist", "--num-requests=8", "--input-mean=5", "--output-mean=6"]
-    adapters = ["--rand-task-id", "0", "1", f"--lora-dir={tmp_path}", *source]
-    assert run([*bench, "prepare-dataset", f"--output={data}", *adapters, *lengths]) == 0
-    engine = ["--load-format=dummy", "--device=cpu", "--dtype=float32"]
-    assert (
-        run([*bench, "throughput", f"--dataset={data}", f"--output-json={outputs}", *engine]) == 0
+    cli(
+        f"bench -m DIR prepare-dataset --output data --rand-task-id 0 1 --lora-dir {tmp_path} "
+        f"{source} token-norm-dist --num-requests 8 --input-mean 5 --output-mean 6"
     )
-
-    lines = [json.loads(line) for line in data.read_text().splitlines()]
+    cli("bench throughput TINY --dataset data --output-json outputs")
+    lines = [json.loads(line) for line in (tmp_path / "data").read_text().splitlines()]
     assert {line["lora_request"]["lora_int_id"] for line in lines} == {0, 1}
-    for record in json.loads(outputs.read_text()):
+    for record in read_json("outputs"):
         line = lines[record["task_id"]]
-        alone = llm.generate(
-            line["input_ids"], exactly(6), False, LoRARequest(**line["lora_request"])
-        )
-        assert record["output_ids"] == [alone.outputs[0].token_ids]
+        alone = answer(llm, LoRARequest(**line["lora_request"]), line["input_ids"])
+        assert record["output_ids"] == [alone]
     assert [one["rank"] == 16 for one in llm.list_lora_adapters()] == [bool(source)] * 2

@@ -3,28 +3,23 @@
 import contextlib
 import functools
 import json
-import subprocess
-import sys
-import time
 
 import pytest
 
-import hybrid_checkpoints as hybrid
-import moe_checkpoints
 from checkpoints import make_config, write_checkpoint
 from conftest import keep_ray_local
+from families import FAMILIES
 from parallel_models import (
     LAYOUTS,
     MODELS,
     Alone,
-    assert_all_end,
     assert_same_logprobs,
     open_model,
-    processes_of,
     prompt_of,
     settings_for,
     write_model,
 )
+from processes import assert_all_end, processes_of, python_process
 from tokenmill import LlmArgs, _core
 from tokenmill._launch.parallel import parallel_config
 from tokenmill._options import engine_config
@@ -55,7 +50,7 @@ def test_ranks_match_one_with_adapters_drafts_and_reuse(alone, kind, layout):
         alone(kind).assert_matched_by(llm)
         processes = processes_of(llm)
         assert len(set(processes)) == (4 if layout == "tp2_pp2" else 2)
-    assert_all_end(processes, deadline=time.monotonic())
+    assert_all_end(processes, seconds=0)
 
 
 @on_gpu
@@ -87,11 +82,8 @@ def test_ranks_that_no_launcher_started_need_no_mpi(alone, device, monkeypatch):
     program = "from tokenmill import _core; _core.serve_rank(input(), int(input()), None)"
     with contextlib.ExitStack() as stack:
         for rank in range(2):
-            child = subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE)
-            stack.enter_context(child)
-            stack.callback(child.kill)
-            child.stdin.write(f"{rendezvous.ticket()}\n{rank}\n".encode())
-            child.stdin.flush()
+            child = stack.enter_context(python_process("-c", program, stdout=None, stderr=None))
+            print(rendezvous.ticket(), rank, sep="\n", file=child.stdin, flush=True)
         with one.open() as llm:
             one.assert_matched_by(llm)
             for process in processes_of(llm):
@@ -113,13 +105,9 @@ def test_ranks_that_no_launcher_started_need_no_mpi(alone, device, monkeypatch):
     ],
 )
 def test_the_other_families_and_odd_sizes(tmp_path, capfd, family, sizes):
-    if family in moe_checkpoints.FAMILIES:
-        config, make_tensors = moe_checkpoints.FAMILIES[family], moe_checkpoints.make_moe_tensors
-    else:
-        config, make_tensors = hybrid.FAMILIES[family], hybrid.make_hybrid_tensors
-    folder = write_checkpoint(tmp_path, config, make_tensors(config))
+    folder = write_checkpoint(tmp_path, FAMILIES[family])
     with open_model(folder) as one, open_model(folder, **sizes) as llm:
-        assert_same_logprobs(one, llm.generate(prompt_of(40, 1), settings_for(llm), False), None)
+        assert_same_logprobs(one, llm.generate(prompt_of(40, 1), settings_for(llm)), None)
         ranks = len(llm.info["ranks"])
         assert llm.info["weight_bytes"] < 1.7 / ranks * one.info["weight_bytes"]
     assert ".experts." not in capfd.readouterr().err  # Other ranks' are not reported as unused.
@@ -165,12 +153,9 @@ def test_an_eagle3_head_narrows_the_sizes_that_fit(alone, tmp_path, monkeypatch)
     (tmp_path / "config.json").write_text(json.dumps(head | {"draft_vocab_size": 150}))
     (tmp_path / "model.safetensors").touch()
     drafter = {"decoding_type": "Eagle3", "speculative_model": tmp_path}
+    drafter["eagle3_layers_to_capture"] = [0, 1]
     with pytest.raises(ValueError, match=r"3 attention heads\. These do: 1, 3$"):
-        open_model(
-            alone("dense").model.folder,
-            tensor_parallel_size=2,
-            speculative_config=drafter | {"eagle3_layers_to_capture": [0, 1]},
-        )
+        open_model(alone("dense").model.folder, tensor_parallel_size=2, speculative_config=drafter)
 
 
 def test_the_sizes_for_experts_make_the_tensor_size_if_it_is_not_given():

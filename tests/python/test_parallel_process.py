@@ -11,9 +11,8 @@ import time
 import psutil
 import pytest
 
-from parallel_models import assert_all_end, processes_of
+from processes import assert_all_end, processes_of, python_process
 from tiny import exactly, write_model
-from tokenmill._cli.main import run
 from tokenmill._options import engine_config
 from tokenmill.errors import EngineStoppedError, Error, OutOfMemoryError, RequestError
 
@@ -23,20 +22,12 @@ import json, sys
 from tokenmill import LLM, SamplingParams
 
 settings = {"device": "cpu", "dtype": "float32", "load_format": "dummy", "cpu_threads": 1}
-llm = LLM(sys.argv[1], pipeline_parallel_size=int(sys.argv[2]), **settings)
+tensor, pipeline = map(int, sys.argv[2:])
+llm = LLM(sys.argv[1], tensor_parallel_size=tensor, pipeline_parallel_size=pipeline, **settings)
 output = llm.generate([7, 8], SamplingParams(max_tokens=6, ignore_eos=True), use_tqdm=False)
 loaded = open("/proc/self/maps").read() + " ".join(f"<{name}>" for name in sys.modules)
 found = [name for name in ("libmpi", "libnccl", "<ray>") if name in loaded]
 print(json.dumps([output.outputs[0].token_ids, llm.info["ranks"], found]), flush=True)
-sys.stdin.read()
-"""
-LATE_SCRIPT = """
-import json, sys
-from tokenmill import LLM
-
-settings = {"device": "cpu", "dtype": "float32", "load_format": "dummy", "cpu_threads": 1}
-llm = LLM(sys.argv[1], tensor_parallel_size=2, pipeline_parallel_size=2, **settings)
-print(json.dumps([rank["process"] for rank in llm.info["ranks"]]), flush=True)
 sys.stdin.read()
 llm.generate([7], use_tqdm=False)
 """
@@ -50,7 +41,7 @@ def new_children():
 
 
 def run_script(folder, stages, launcher=()):
-    command = [*launcher, sys.executable, "-c", SCRIPT, str(folder), str(stages)]
+    command = [*launcher, sys.executable, "-c", SCRIPT, str(folder), "1", str(stages)]
     return json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=60))
 
 
@@ -66,7 +57,7 @@ def test_a_rank_that_dies_ends_every_request_and_process(make_llm, device, new_c
         with pytest.raises(RequestError, match=r"rank 1|nccl"):
             stream.result(deadline - time.monotonic())
     assert len(started) == 2
-    assert_all_end(started, deadline)
+    assert_all_end(started, deadline - time.monotonic())
 
 
 def test_a_rank_that_is_stopped_is_named_and_ended(make_llm, new_children):
@@ -75,14 +66,14 @@ def test_a_rank_that_is_stopped_is_named_and_ended(make_llm, new_children):
     processes_of(llm)[1].suspend()
     with pytest.raises(RequestError, match=r"^rank 1 hung: no answer for 8 s"):
         llm.generate_async([7]).result(60)
-    assert_all_end(started, time.monotonic() + LIMIT)
+    assert_all_end(started, LIMIT)
 
 
 def test_an_idle_engine_notices_too(make_llm, new_children):
     llm = make_llm(pipeline_parallel_size=2)
     started = new_children()
     processes_of(llm)[0].kill()
-    assert_all_end(started, time.monotonic() + LIMIT)
+    assert_all_end(started, LIMIT)
     llm._dispatcher._thread.join(LIMIT)
     with pytest.raises(EngineStoppedError, match="rank 0 died"):
         llm.generate([7])
@@ -91,21 +82,16 @@ def test_an_idle_engine_notices_too(make_llm, new_children):
 @pytest.mark.parametrize("killed", [1, 2])
 def test_an_engine_that_wakes_late_names_the_rank_that_died_first(tiny_folder, killed):
     """By then the others have died too."""
-    command = [sys.executable, "-c", LATE_SCRIPT, str(tiny_folder)]
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as parent:
-        try:
-            ranks = [psutil.Process(rank) for rank in json.loads(parent.stdout.readline())]
-            parent.send_signal(signal.SIGSTOP)
-            os.waitpid(parent.pid, os.WUNTRACED)
-            for rank in (ranks[killed], ranks[0], ranks[3]):
-                rank.kill()
-                assert_all_end([rank], time.monotonic() + LIMIT)
-            parent.send_signal(signal.SIGCONT)
-            errors = parent.communicate(timeout=30)[1]
-            assert set(re.findall(r"rank (\d) died", errors)) == {str(killed)}
-        finally:
-            parent.kill()
+    with python_process("-c", SCRIPT, tiny_folder, 2, 2) as parent:
+        ranks = [psutil.Process(one["process"]) for one in json.loads(parent.stdout.readline())[1]]
+        parent.send_signal(signal.SIGSTOP)
+        os.waitpid(parent.pid, os.WUNTRACED)
+        for rank in (ranks[killed], ranks[0], ranks[3]):
+            rank.kill()
+            assert_all_end([rank], LIMIT)
+        parent.send_signal(signal.SIGCONT)
+        errors = parent.communicate(timeout=30)[1]
+    assert set(re.findall(r"rank (\d) died", errors)) == {str(killed)}
 
 
 def test_a_failure_on_one_rank_while_loading_is_raised_as_itself(make_llm, tmp_path, new_children):
@@ -133,20 +119,16 @@ def test_ranks_that_end_before_they_join_are_an_error(make_llm, monkeypatch, new
 
 
 def test_ranks_use_loopback_alone_and_end_with_their_parent(tiny_folder):
-    command = [sys.executable, "-c", SCRIPT, str(tiny_folder), "2"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        try:
-            assert json.loads(parent.stdout.readline())[2] == []
-            started = psutil.Process(parent.pid).children(recursive=True)
-            # Nothing listens for ranks any more.
-            family = [psutil.Process(parent.pid), *started]
-            sockets = {(it.status, it.laddr.ip) for one in family for it in one.net_connections()}
-            assert sockets == {(psutil.CONN_ESTABLISHED, "127.0.0.1")}
-            started[0].suspend()
-        finally:
-            parent.kill()
+    with python_process("-c", SCRIPT, tiny_folder, 1, 2) as parent:
+        assert json.loads(parent.stdout.readline())[2] == []
+        started = psutil.Process(parent.pid).children(recursive=True)
+        # Nothing listens for ranks any more.
+        family = [psutil.Process(parent.pid), *started]
+        sockets = {(it.status, it.laddr.ip) for one in family for it in one.net_connections()}
+        assert sockets == {(psutil.CONN_ESTABLISHED, "127.0.0.1")}
+        started[0].suspend()
     assert len(started) == 2
-    assert_all_end(started, time.monotonic() + LIMIT)
+    assert_all_end(started, LIMIT)
 
 
 def test_a_script_joins_the_processes_of_mpirun_and_one_rank_loads_nothing(tiny_folder):
@@ -156,14 +138,3 @@ def test_a_script_joins_the_processes_of_mpirun_and_one_rank_loads_nothing(tiny_
     mpirun += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     joined, ranks, loaded = run_script(tiny_folder, 2, mpirun)
     assert (joined, len(ranks), loaded) == (tokens, 2, ["libmpi"])
-
-
-def test_bench_takes_the_sizes_and_reports_them(tiny_folder, tmp_path):
-    dataset, report = tmp_path / "dataset", tmp_path / "report.json"
-    dataset.write_text('{"task_id": 0, "input_ids": [7, 8], "output_tokens": 3}\n')
-    flags = f"--dataset {dataset} --report_json {report} --device cpu --load-format dummy --tp 2"
-    assert run(["bench", "--model", str(tiny_folder), "throughput", *flags.split()]) == 0
-    result = json.loads(report.read_text())
-    assert (result["world_info"]["tp_size"], result["world_info"]["world_size"]) == (2, 2)
-    speeds = result["performance"]
-    assert speeds["output_throughput_per_gpu_tok_s"] * 2 == speeds["system_output_throughput_tok_s"]

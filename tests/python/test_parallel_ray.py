@@ -1,8 +1,6 @@
 """Ranks as actors of one real local Ray cluster, which the first LLM starts."""
 
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -10,7 +8,8 @@ import psutil
 import pytest
 
 from conftest import keep_ray_local, open_tiny
-from parallel_models import LAYOUTS, Alone, assert_all_end, processes_of, write_model
+from parallel_models import LAYOUTS, Alone, write_model
+from processes import assert_all_end, processes_of, python_process
 from tiny import exactly
 from tokenmill.errors import DeviceError, EngineStoppedError, RequestError
 
@@ -64,7 +63,7 @@ def first(tiny_folder, tmp_path_factory):
             yield llm
             started = set(psutil.Process().children(recursive=True)) - before
     assert not ray.is_initialized()
-    assert_all_end(started, time.monotonic() + 10)
+    assert_all_end(started)
 
 
 def test_a_cluster_that_starts_here_listens_on_loopback_alone():
@@ -91,7 +90,7 @@ def test_actors_match_one_rank_without_mpi(tmp_path, kind, layout):
         alone.assert_matched_by(llm)
         actors = processes_of(llm)
         assert not any("libmpi" in part.path for one in actors for part in one.memory_maps())
-    assert_all_end(actors, time.monotonic() + 10)
+    assert_all_end(actors)
 
 
 def test_collective_rpc_reaches_the_workers_while_they_serve(first):
@@ -148,19 +147,12 @@ def test_killing_a_script_on_a_running_cluster_ends_its_actors(tiny_folder):
         "print('process', llm.info['ranks'][0]['process'], flush=True)\n"
         "sys.stdin.read()"
     )
-    with subprocess.Popen(
-        [sys.executable, "-c", script, tiny_folder],
-        env=os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, LOOPBACK: "0"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    ) as parent:
-        try:
-            line = next(line for line in parent.stdout if line.startswith(b"process"))
-            actor = psutil.Process(int(line.split()[1]))
-            assert actor not in psutil.Process(parent.pid).children(recursive=True)
-        finally:
-            parent.kill()
-    assert_all_end([actor], time.monotonic() + 10)
+    joining = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, LOOPBACK: "0"}
+    with python_process("-c", script, tiny_folder, env=joining, stderr=None) as parent:
+        line = next(line for line in parent.stdout if line.startswith("process"))
+        actor = psutil.Process(int(line.split()[1]))
+        assert actor not in psutil.Process(parent.pid).children(recursive=True)
+    assert_all_end([actor])
 
 
 def test_an_actor_that_dies_ends_every_request_and_actor(first):
@@ -172,6 +164,6 @@ def test_an_actor_that_dies_ends_every_request_and_actor(first):
     deadline = time.monotonic() + 10
     with pytest.raises(RequestError, match="rank 0"):
         stream.result(10)
-    assert_all_end(actors, deadline)
+    assert_all_end(actors, deadline - time.monotonic())
     with pytest.raises(EngineStoppedError):
         first.collective_rpc("report_device_id")

@@ -1,16 +1,18 @@
-"""Importing, interrupting, idling and exiting, each in a process of its own."""
+"""Importing, interrupting, idling, using up memory and exiting, each in a process of its own."""
 
-import os
+import contextlib
 import signal
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
+from processes import python_process
+
 OPENING = """
-import gc, os, sys, threading, time
+import gc, os, psutil, signal, sys, threading, time
 from tokenmill import LLM, SamplingParams
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def open_llm(**arguments):
     defaults = {"max_batch_size": 256, "kv_cache_config": {"max_tokens": 65536}}
@@ -22,29 +24,17 @@ def slow(*arguments):
     print("running", flush=True)
     time.sleep(0.01)
 
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
 ENDLESS = SamplingParams(max_tokens=2000, ignore_eos=True, logits_processor=slow)
 """
 
 
 @pytest.fixture
-def start(tiny_folder):
-    started = []
-
-    def start_script(body, device="cpu"):
-        command = [sys.executable, "-c", OPENING + textwrap.dedent(body), tiny_folder, device]
-        environment = os.environ | {"TOKENMILL_LOG_LEVEL": "warning"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, env=environment, text=True, **pipes))
-        return started[-1]
-
-    yield start_script
-    for process in started:
-        process.kill()
-        process.communicate()
+def start(tiny_folder, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_LOG_LEVEL", "warning")
+    with contextlib.ExitStack() as started:
+        yield lambda body, device="cpu": started.enter_context(
+            python_process("-c", OPENING + textwrap.dedent(body), tiny_folder, device)
+        )
 
 
 def finish(process):
@@ -85,8 +75,6 @@ def test_a_script_that_ends_with_requests_running_exits_cleanly(start, device):
 )
 def test_ctrl_c_returns_and_cancels(start, wait):
     script = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         llm = open_llm(max_batch_size=1)
         try:
             {wait}
@@ -104,9 +92,7 @@ def test_ctrl_c_returns_and_cancels(start, wait):
 @pytest.mark.parametrize("hang", ["threading.Event().wait()", "while True: time.sleep(0)"])
 def test_ctrl_c_ends_a_program_whose_processor_never_returns(start, hang):
     script = f"""
-        import signal
         from tokenmill._requests import dispatcher
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         dispatcher._CALLBACK_SECONDS = 0.1
 
         def hang(*arguments):
@@ -131,10 +117,8 @@ def test_ctrl_c_ends_a_program_whose_processor_never_returns(start, hang):
 
 def test_ctrl_c_ends_a_program_that_is_still_loading(start):
     script = """
-        import signal
         from tokenmill import _core
         from tokenmill._options import engine_config
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         config = {"tensor": 2, "rendezvous": _core.Rendezvous("")}  # to which no rank comes
         engine_config.parallel_config = lambda args: config
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -189,13 +173,35 @@ def test_memory_returns_when_an_llm_is_shut_down_or_dropped(start):
         for turn in range(4):
             llm = open_llm(model_kwargs=wide)
             result = llm.generate([7], SamplingParams(max_tokens=1))
-            loaded = resident_bytes()
+            loaded = psutil.Process().memory_info().rss
             llm.shutdown() if turn % 2 else globals().pop("llm")
-            levels.append(resident_bytes())
+            levels.append(psutil.Process().memory_info().rss)
             assert loaded - levels[-1] > 48 << 20, (loaded, levels)
         assert levels[-1] - levels[0] < 16 << 20, levels
     """
     finish(start(script))
+
+
+def test_a_grammar_that_would_use_up_the_memory_fails_only_its_request(start):
+    script = """
+        import resource
+
+        def ask(n, **guide):
+            return llm.generate([7], SamplingParams(n=n, temperature=1, guided_decoding=guide))
+
+        llm = open_llm()
+        ask(1, regex="a")
+        cap = psutil.Process().memory_info().data + 2**28
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, resource.RLIM_INFINITY))
+        try:
+            ask(128, json={"type": "integer", "multipleOf": 99991})
+        except Exception as error:
+            print(error)
+        print(ask(1, regex="b").outputs[0].text)
+    """
+    failure, after = finish(start(script)).splitlines()
+    assert "of memory is left" in failure
+    assert after == "b"
 
 
 def test_requests_leave_nothing_behind(start):

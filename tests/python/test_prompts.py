@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 import tiny
 from tiny import BOS, END_OF_TURN, EOS, MAX_SEQ_LEN, VOCAB, exactly, say
@@ -13,12 +14,6 @@ from tokenmill.llmapi import LoRARequest
 
 ONE = exactly(1)
 HELLO = [{"role": "user", "content": "red apple"}]
-
-
-def reference_tokenizer(folder):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder)
 
 
 def test_every_form_of_a_prompt_gives_the_same_request(cpu_llm):
@@ -120,7 +115,7 @@ def test_templates_render_as_in_transformers(cpu_llm, tiny_folder, options):
         {"role": "skipped", "content": ""},
         {"role": "assistant", "content": "red apple "},
     ]
-    theirs, ours = reference_tokenizer(tiny_folder), cpu_llm.tokenizer
+    theirs, ours = AutoTokenizer.from_pretrained(tiny_folder), cpu_llm.tokenizer
     for tokenize in (False, True):
         assert ours.apply_chat_template(
             messages, tokenize=tokenize, **options
@@ -136,12 +131,12 @@ def test_text_is_tokenised_as_in_transformers(make_llm, tmp_path, make, stated):
     folder = tiny.write_model(tmp_path, tokenizer, tokenizer_config=stated)
     texts = ["red apple pie and more", " red<|eot|> é\n", "\x00"]
     results = make_llm(folder=folder).generate(texts, ONE)
-    reference = reference_tokenizer(folder)
+    reference = AutoTokenizer.from_pretrained(folder)
     assert [one.prompt_token_ids for one in results] == [reference.encode(text) for text in texts]
 
 
 def test_a_transformers_tokenizer_can_be_passed(make_llm, cpu_llm, tiny_folder):
-    llm = make_llm(tokenizer=reference_tokenizer(tiny_folder))
+    llm = make_llm(tokenizer=AutoTokenizer.from_pretrained(tiny_folder))
     assert llm.chat(HELLO, exactly(4)).outputs == cpu_llm.chat(HELLO, exactly(4)).outputs
 
 
@@ -198,9 +193,8 @@ def test_every_declared_end_token_ends_the_reply(make_llm, device, tmp_path):
         params = SamplingParams(max_tokens=3, logits_processor=script, **options)
         return llm.generate([7], params).outputs[0]
 
-    for output, end in [(reply(end), end) for end in (40, 41, END_OF_TURN)] + [
-        (reply(50, end_id=50), 50)
-    ]:
+    for end, options in [(40, {}), (41, {}), (END_OF_TURN, {}), (50, {"end_id": 50})]:
+        output = reply(end, **options)
         assert (output.text, output.token_ids) == ("red", [*red, end])
         assert (output.finish_reason, output.stop_reason) == ("stop", None)
     assert reply(EOS).finish_reason == "length"

@@ -62,7 +62,7 @@ def test_a_chat_resumes_near_the_end_of_what_its_turns_share(open_hybrid):
     messages, earlier, shared, cached = [], [], 0, 0
     for turn in range(10):
         messages.append({"role": "user", "content": text_of(900, turn)})
-        output = llm.chat(messages, GREEDY, use_tqdm=False)
+        output = llm.chat(messages, GREEDY)
         shared += common_length(earlier, output.prompt_token_ids)
         cached += output.cached_tokens
         earlier = output.prompt_token_ids + output.outputs[0].token_ids
@@ -71,7 +71,7 @@ def test_a_chat_resumes_near_the_end_of_what_its_turns_share(open_hybrid):
     assert shared > 44000
     assert cached >= 0.9 * shared
     cold = open_hybrid(enable_block_reuse=False)
-    assert answer(output) == answer(cold.generate(output.prompt_token_ids, GREEDY, use_tqdm=False))
+    assert answer(output) == answer(cold.generate(output.prompt_token_ids, GREEDY))
 
 
 @pytest.mark.parametrize("drafts", [0, 4])
@@ -87,9 +87,9 @@ def test_a_chat_that_keeps_its_replies_resumes_at_their_ends(open_hybrid, drafts
     messages, computed = [], 0
     for turn in range(3):
         messages.append({"role": "user", "content": text_of(100, turn)})
-        expected = cold.chat(messages, params, use_tqdm=False, chat_template=TEMPLATE)
+        expected = cold.chat(messages, params, chat_template=TEMPLATE)
         right[:] = expected.prompt_token_ids + expected.outputs[0].token_ids
-        output = llm.chat(messages, params, use_tqdm=False, chat_template=TEMPLATE)
+        output = llm.chat(messages, params, chat_template=TEMPLATE)
         assert (answer(output), output.cached_tokens) == (answer(expected), computed)
         assert output.avg_decoded_tokens_per_iter > 0.9 * (1 + drafts)
         # The reply's last step accepts a draft, which a chunk of one token replays.
@@ -101,11 +101,11 @@ def test_a_chat_that_keeps_its_replies_resumes_at_their_ends(open_hybrid, drafts
 
 def test_snapshots_are_reported_as_they_are_stored_moved_and_dropped(open_hybrid):
     llm = open_hybrid(max_tokens=512, host_cache_size=1 << 20, event_buffer_max_size=4096)
-    llm.generate(prompt_of(200), GREEDY, use_tqdm=False)
+    llm.generate(prompt_of(200), GREEDY)
     events = [event["data"] for event in llm.get_kv_cache_events()]
     blocks = [event["blocks"][0]["block_hash"] for event in events if event["type"] == "stored"]
     for seed in range(1, 40):
-        llm.generate(prompt_of(200, seed), GREEDY, use_tqdm=False)
+        llm.generate(prompt_of(200, seed), GREEDY)
     events += [event["data"] for event in llm.get_kv_cache_events()]
     assert [
         (event["type"], event["cache_level"])
@@ -130,27 +130,25 @@ def test_yaml_sets_the_states_type(open_hybrid, tmp_path):
 def test_a_long_system_prompt_is_a_hit_from_its_third_use(open_hybrid):
     llm, system = open_hybrid(), {"role": "system", "content": text_of(4000, 0)}
     chats = [[system, {"role": "user", "content": text_of(300, seed)}] for seed in range(1, 5)]
-    outputs = [llm.chat(chat, GREEDY, use_tqdm=False) for chat in chats]
+    outputs = [llm.chat(chat, GREEDY) for chat in chats]
     assert [output.cached_tokens for output in outputs] == [0, 0, 3968, 3968]
     cold = open_hybrid(enable_block_reuse=False)
-    assert answer(outputs[-1]) == answer(cold.chat(chats[-1], GREEDY, use_tqdm=False))
+    assert answer(outputs[-1]) == answer(cold.chat(chats[-1], GREEDY))
 
 
 def test_prompts_of_one_batch_each_leave_their_own_state(open_hybrid):
     llm, cold = open_hybrid(), open_hybrid(enable_block_reuse=False)
-    llm.generate([prompt_of(300, 1), prompt_of(450, 2)], GREEDY, use_tqdm=False)
+    llm.generate([prompt_of(300, 1), prompt_of(450, 2)], GREEDY)
     longer = prompt_of(450, 2) + prompt_of(30, 3)
-    warm = llm.generate(longer, GREEDY, use_tqdm=False)
+    warm = llm.generate(longer, GREEDY)
     assert warm.cached_tokens == 448
-    assert answer(warm) == answer(cold.generate(longer, GREEDY, use_tqdm=False))
+    assert answer(warm) == answer(cold.generate(longer, GREEDY))
 
 
 @pytest.mark.parametrize(("host_bytes", "cached"), [(None, 0), (8 << 20, 192)])
 def test_an_evicted_snapshot_comes_back_only_from_the_host(open_hybrid, host_bytes, cached):
     llm = open_hybrid(max_tokens=512, host_cache_size=host_bytes)
-    outputs = [
-        llm.generate(prompt_of(200, seed), GREEDY, use_tqdm=False) for seed in [*range(12), 0]
-    ]
+    outputs = [llm.generate(prompt_of(200, seed), GREEDY) for seed in [*range(12), 0]]
     assert outputs[-1].cached_tokens == cached
     assert answer(outputs[-1]) == answer(outputs[0])
 
@@ -158,7 +156,7 @@ def test_an_evicted_snapshot_comes_back_only_from_the_host(open_hybrid, host_byt
 def test_preempted_sequences_end_as_they_would_alone(open_hybrid):
     llm = open_hybrid("MAX_UTILIZATION", max_tokens=512)
     prompts, params = [prompt_of(70, seed) for seed in range(4)], exactly(400, logprobs=0, seed=1)
-    crowded = llm.generate(prompts, params, use_tqdm=False)
+    crowded = llm.generate(prompts, params)
     assert llm.get_stats()[-1]["numPreemptions"] > 0
-    alone = open_hybrid(enable_block_reuse=False).generate(prompts, params, use_tqdm=False)
+    alone = open_hybrid(enable_block_reuse=False).generate(prompts, params)
     assert list(map(answer, crowded)) == list(map(answer, alone))

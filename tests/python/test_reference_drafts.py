@@ -15,10 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import hybrid_checkpoints as hybrid
-from checkpoints import VOCAB, Tensors, make_config, write_checkpoint
-from draft_heads import Eagle3, Mtp, make_eagle3_tensors
-from moe_checkpoints import FAMILIES, make_moe_tensors
+from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
+from draft_heads import Eagle3, Mtp, make_eagle3_tensors, take_drafts
+from families import FAMILIES, QWEN, QWEN_EXPERTS, with_every_expert
 from reference import FP32_BOUND, load_reference, open_llm, random_prompts
 from tiny import exactly
 from tokenmill.errors import CheckpointError
@@ -104,20 +103,15 @@ def open_drafting(folder, device, config, **arguments):
     """Prompts are cut into chunks, and a step has `DEPTH` drafts unless another is running."""
     config.draft_len_schedule = {1: DEPTH}
     dtype = "float32" if device == "cpu" else "float16"
-    settings = {"max_num_tokens": 24, "enable_iter_req_stats": True, "skip_tokenizer_init": True}
+    settings = {"max_num_tokens": 24, "enable_iter_req_stats": True}
     return open_llm(folder, device, dtype, speculative_config=config, **settings, **arguments)
 
 
 def run_with_drafts(llm, prompt, params):
     """The result, and the drafts after each number of tokens."""
     llm.get_stats(timeout=0)
-    result = llm.generate(prompt, params, use_tqdm=False)
-    parts = [part for step in llm.get_stats() for part in step["requestStats"]]
-    return result, {
-        len(prompt) + it["numGeneratedTokens"]: it["draftTokens"]
-        for it in parts
-        if it["draftTokens"]
-    }
+    result = llm.generate(prompt, params)
+    return result, {len(prompt) + count: chain for count, chain in take_drafts(llm).items()}
 
 
 @torch.no_grad()
@@ -138,10 +132,10 @@ def shortfalls(model, head, tokens, drafts, params):
     return found
 
 
-def check_drafts(llm, model, head, hits=(49, 31, 20)):
+def check_drafts(llm, model, head, is_hybrid=False):
     """Cold; after a prefix hit; where a hit would end at a block whose next token differs; and
     after steps without drafts. Heat makes a random head right often enough to test roll-back."""
-    [prompt] = random_prompts(53)
+    [prompt], hits = random_prompts(53), (48, 0) if is_hybrid else (49, 31)
     runs = [
         (prompt, exactly(12), 0),
         ([*prompt[:50], 7, 8], exactly(12), hits[0]),
@@ -155,10 +149,10 @@ def check_drafts(llm, model, head, hits=(49, 31, 20)):
     assert result.avg_decoded_tokens_per_iter > 1.2
 
     pair = random_prompts(9, 10)
-    earlier = llm.generate(pair, exactly(12), use_tqdm=False)[0]
+    earlier = llm.generate(pair, exactly(12))[0]
     tokens = pair[0] + earlier.outputs[0].token_ids
     result, drafts = run_with_drafts(llm, tokens, exactly(8))
-    assert result.cached_tokens == hits[2]
+    assert result.cached_tokens == 20
     found += shortfalls(model, head, tokens + result.outputs[0].token_ids, drafts, exactly(8))
     assert len(found) > 80
     assert max(found) < (FP32_BOUND if llm.info["device"] == "cpu" else FP16_BOUND)
@@ -175,11 +169,6 @@ def test_eagle3_drafts_match_the_reference(name, target, device, tmp_path):
         check_drafts(llm, model, Eagle3(model, sizes, tensors, taps))
 
 
-def with_every_expert(config):
-    """So that rounding cannot change a route."""
-    return config | {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
-
-
 def draw_mtp_tensors(head, *naming):
     """Random values for the module's own tensors, which the head takes too."""
     drawn = Tensors()
@@ -189,18 +178,7 @@ def draw_mtp_tensors(head, *naming):
     return drawn
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
-def test_mtp_drafts_match_transformers(family, device, tmp_path):
-    config = FAMILIES[family] if device == "cpu" else with_every_expert(FAMILIES[family])
-    tensors = make_moe_tensors(config)
-    model = load_reference(write_checkpoint(tmp_path / "whole", config, tensors))
-    head = Mtp(model)
-    tensors |= draw_mtp_tensors(head, "model.layers.2")
-    folder = write_checkpoint(tmp_path / "mtp", config | {"num_hidden_layers": 2}, tensors)
-    with open_drafting(folder, device, MTPDecodingConfig()) as llm:
-        check_drafts(llm, model, head)
-
-
+LAST_LAYER = {"num_hidden_layers": 2}, {}, ("model.layers.2",)
 QWEN_LAYERS = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
 QWEN_MTP = (
     {"num_hidden_layers": 2},
@@ -209,14 +187,16 @@ QWEN_MTP = (
 )
 # A model whose last layers become the module's block, its config without them, their new names,
 # and the names of the module's other tensors.
-HYBRID_MTP = {
+MTP = {
+    "deepseek_v3": (FAMILIES["deepseek_v3"], *LAST_LAYER),
+    "glm4_moe": (FAMILIES["glm4_moe"], *LAST_LAYER),
     "qwen3_next": (
-        make_config("qwen3_next", **hybrid.QWEN_EXPERTS) | QWEN_LAYERS | {"num_experts": 3},
+        make_config("qwen3_next", **QWEN_EXPERTS) | QWEN_LAYERS | {"num_experts": 3},
         *QWEN_MTP,
     ),
-    "qwen3_5": (make_config("qwen3_5_text", **hybrid.QWEN) | QWEN_LAYERS, *QWEN_MTP),
+    "qwen3_5": (make_config("qwen3_5_text", **QWEN) | QWEN_LAYERS, *QWEN_MTP),
     "nemotron_3": (
-        with_every_expert(hybrid.FAMILIES["nemotron_3"]),
+        FAMILIES["nemotron_3"],
         {"num_hidden_layers": 2, "hybrid_override_pattern": "ME", "num_nextn_predict_layers": 1},
         {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.3.": "mtp.layers.1."},
         ("mtp.layers", ["0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"]),
@@ -224,19 +204,21 @@ HYBRID_MTP = {
 }
 
 
-@pytest.mark.parametrize("family", HYBRID_MTP)
-def test_a_hybrids_mtp_drafts_match_transformers_layers(family, device, tmp_path):
-    config, shorter, renamed, naming = HYBRID_MTP[family]
-    tensors = hybrid.make_hybrid_tensors(config)
+@pytest.mark.parametrize("family", MTP)
+def test_mtp_drafts_match_transformers_layers(family, device, tmp_path):
+    config, shorter, renamed, naming = MTP[family]
+    if device == "cuda" and "n_routed_experts" in config:
+        config = with_every_expert(config)
+    tensors = make_tensors(config)
     model = load_reference(write_checkpoint(tmp_path / "whole", config, tensors))
-    head = Mtp(model, len(renamed))
+    head = Mtp(model, len(renamed) or 1)
     for old, new in renamed.items():
         tensors = {name.replace(old, new): values for name, values in tensors.items()}
     folder = write_checkpoint(
         tmp_path / "mtp", config | shorter, tensors | draw_mtp_tensors(head, *naming)
     )
     with open_drafting(folder, device, MTPDecodingConfig()) as llm:
-        check_drafts(llm, model, head, hits=(48, 0, 20))
+        check_drafts(llm, model, head, is_hybrid=bool(renamed))
 
 
 def write_pickled(folder, contents):
@@ -324,10 +306,8 @@ def test_trained_heads_are_accepted(tmp_path):
     )
 
     follower = torch.randperm(24)
-    text = torch.stack(
-        list(itertools.accumulate(range(9), lambda at, _: follower[at], initial=torch.arange(24))),
-        1,
-    )
+    chain = itertools.accumulate(range(9), lambda at, _: follower[at], initial=torch.arange(24))
+    text = torch.stack(list(chain), 1)
     optimiser = torch.optim.Adam(
         [*model.parameters(), *mtp.layer.parameters(), *mtp.block.parameters(), *tensors.values()],
         0.01,
@@ -355,6 +335,6 @@ def test_trained_heads_are_accepted(tmp_path):
     )
     for drafter in (MTPDecodingConfig(), Eagle3DecodingConfig(speculative_model=head_folder)):
         with open_drafting(tmp_path, "cpu", drafter) as llm:
-            result = llm.generate(text[0, :2].tolist(), exactly(8), use_tqdm=False)
+            result = llm.generate(text[0, :2].tolist(), exactly(8))
             assert result.outputs[0].token_ids == text[0, 2:].tolist()
             assert result.avg_decoded_tokens_per_iter > 2

@@ -3,17 +3,8 @@
 import pytest
 import torch
 
-import hybrid_checkpoints as hybrid
-import moe_checkpoints
-from checkpoints import (
-    BLOCK,
-    largest_over_448,
-    make_config,
-    make_tensors,
-    spread,
-    to_fp8,
-    write_checkpoint,
-)
+from checkpoints import make_config, make_tensors, write_checkpoint
+from families import FAMILIES
 from reference import (
     assert_matches_in_fp32,
     generate,
@@ -22,7 +13,7 @@ from reference import (
     random_prompts,
     run_tiny,
 )
-from test_reference_fp8 import FORMATS, write_pair
+from test_reference_fp8 import FORMATS, quantise, write_pair
 
 SMALL = {"num_hidden_layers": 2, "head_dim": 32, "rms_norm_eps": 1e-20}
 FP8_KV = {"kv_cache_config": {"dtype": "fp8"}}
@@ -39,7 +30,7 @@ RESCALINGS = {
 
 
 def prompt_logprobs(folder, device, dtype, **arguments):
-    with open_llm(folder, device, dtype, skip_tokenizer_init=True, **arguments) as llm:
+    with open_llm(folder, device, dtype, **arguments) as llm:
         return generate(llm, random_prompts(40), max_tokens=1)[0].logprobs
 
 
@@ -66,27 +57,23 @@ def test_a_cache_without_scales_is_as_accurate_at_any_magnitude(tmp_path, device
 
 
 def test_the_cache_scales_follow_those_of_fp8_weights(tmp_path):
-    def with_large_values(config):
-        tensors = make_tensors(config)
-        for name, values in tensors.items():
-            values *= 4096 if "v_proj" in name else 1 / 4096 if "o_proj" in name else 1
-        return tensors
-
     config = make_config(**SMALL)
-    quantised, wide = write_pair(tmp_path, FORMATS["block"], config, with_large_values)
+    tensors = make_tensors(config)
+    for name, values in tensors.items():
+        values *= 4096 if "v_proj" in name else 1 / 4096 if "o_proj" in name else 1
+    quantised, wide = write_pair(tmp_path, FORMATS["block"], config, tensors)
     assert cache_error(quantised, "cpu") == pytest.approx(cache_error(wide, "cpu"), rel=0.01)
 
 
 @pytest.mark.parametrize("family", ["nemotron_h", "qwen3_5", "granite"])
 def test_hybrids_find_their_cache_scales(tmp_path, family):
-    config = hybrid.FAMILIES[family]
+    config = FAMILIES[family]
     config = config if "text_config" in config else config | {"head_dim": 32}
-    folder = write_checkpoint(tmp_path, config, hybrid.make_hybrid_tensors(config))
-    assert 0 < cache_error(folder, "cpu") < 0.2
+    assert 0 < cache_error(write_checkpoint(tmp_path, config), "cpu") < 0.2
 
 
-GRANITE = hybrid.FAMILIES["granite"] | {"num_local_experts": 4, "num_experts_per_tok": 4}
-QWEN = moe_checkpoints.FAMILIES["qwen3_moe"] | {"num_experts": 4, "num_experts_per_tok": 4}
+GRANITE = FAMILIES["granite"] | {"num_local_experts": 4, "num_experts_per_tok": 4}
+QWEN = FAMILIES["qwen3_moe"] | {"num_experts": 4, "num_experts_per_tok": 4}
 QWEN |= {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
 # The format, the model and what follows the weight's name in that of its scales.
 STACKED = {
@@ -96,28 +83,15 @@ STACKED = {
 }
 
 
-def stacked_tensors(config, folder):
-    if config["model_type"] == "granitemoehybrid":
-        return hybrid.make_hybrid_tensors(config)
-    model = load_reference(
-        write_checkpoint(folder, config, moe_checkpoints.make_moe_tensors(config))
-    )
-    return dict(model.state_dict())
-
-
 @pytest.mark.parametrize("name", STACKED)
 def test_stacked_experts_match_their_dequantised_weights(tmp_path, device, name):
+    """Granite is published with its experts stacked, and Qwen3 is not."""
     format_name, config, suffix = STACKED[name]
-    form, wide = FORMATS[format_name], stacked_tensors(config, tmp_path / "one_by_one")
+    form, wide = FORMATS[format_name], make_tensors(config, published_names=name != "blocks")
     stored, random = dict(wide), torch.Generator().manual_seed(3)
     for tensor in [it for it in wide if wide[it].dim() == 3 and "conv1d" not in it]:
-        _, rows, cols = wide[tensor].shape
-        tile = {"tensor": (rows, cols), "channel": (1, cols), "block": (BLOCK, BLOCK)}[form.weights]
-        scales = torch.stack([largest_over_448(expert, *tile) for expert in wide[tensor]])
-        scales *= 1 + 7 * torch.rand(scales.shape, generator=random)
-        each = torch.stack([spread(own, *tile, like=wide[tensor][0]) for own in scales])
-        stored[tensor], stored[tensor + suffix] = to_fp8(wide[tensor], each), scales
-        wide[tensor] = stored[tensor].float() * each
+        parts = zip(*(quantise(expert, form, random) for expert in wide[tensor]), strict=True)
+        stored[tensor], stored[tensor + suffix], wide[tensor] = map(torch.stack, parts)
     quantised = write_checkpoint(
         tmp_path / "fp8", config | {"quantization_config": form.config}, stored
     )

@@ -5,19 +5,17 @@ import torch
 from peft import LoraConfig, MontecloraConfig, get_peft_model, get_peft_model_state_dict
 
 from checkpoints import make_config, write_checkpoint
-from hybrid_checkpoints import FAMILIES as HYBRIDS
-from hybrid_checkpoints import make_hybrid_tensors
-from moe_checkpoints import FAMILIES as SPARSE
-from moe_checkpoints import make_moe_tensors
+from families import FAMILIES
 from peft_adapters import (
-    assert_bf16_is_as_close_as_peft_is,
-    assert_fp8_is_no_worse_with_adapters,
+    assert_adapter_matches,
     assert_fp32_matches_peft,
     load_adapted,
     run_together,
     write_adapter,
+    write_variants,
 )
-from reference import assert_matches_in_fp32, load_reference, open_llm
+from reference import assert_at_most_twice_the_error, load_reference, open_llm, teacher_forced
+from test_reference_lora_experts import DEEPSEEK, DEEPSEEK_VARIANTS
 from tokenmill import SamplingParams
 from tokenmill.llmapi import LoRARequest
 
@@ -39,13 +37,13 @@ VARIANTS = {
             "proj": 99,
         },
     },
-    "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "embed_tokens", "lm_head"]},
     "vocabulary": {"r": 11, "target_modules": ["embed_tokens", "lm_head"]},
+    "dora": {"r": 6, "use_dora": True, "target_modules": [*ALL, "embed_tokens", "lm_head"]},
 }
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # A family, and its target_modules or more options.
 OTHER_MODELS = [
-    ("tied", ["embed_tokens", "lm_head"]),
+    ("qwen3", ["embed_tokens", "lm_head"]),  # which are tied
     ("mamba2", ["in_proj"]),
     ("nemotron_h", ["in_proj", "k_proj", "up_proj"]),
     ("nemotron_3", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
@@ -62,27 +60,32 @@ OTHER_MODELS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """The model's folder, and None for itself before a folder for each variant."""
-    root = tmp_path_factory.mktemp("lora")
-    base = write_checkpoint(root / "base", make_config(attention_bias=True, mlp_bias=True))
-    adapters = [write_adapter(base, root / name, **options) for name, options in VARIANTS.items()]
-    return base, [None, *adapters]
+@pytest.fixture(scope="module", params=["llama", "deepseek"])
+def variants(request, tmp_path_factory):
+    llama = make_config(attention_bias=True, mlp_bias=True), VARIANTS
+    chosen = llama if request.param == "llama" else (DEEPSEEK, DEEPSEEK_VARIANTS)
+    return write_variants(tmp_path_factory.mktemp("lora"), *chosen)
 
 
-def test_fp32_matches_peft_for_every_variant_in_one_batch(llama):
-    assert_fp32_matches_peft(*llama)
+def test_fp32_matches_peft_for_every_variant_in_one_batch(variants):
+    assert_fp32_matches_peft(*variants)
 
 
-def test_bf16_is_as_close_as_peft_is(llama, device):
-    assert_bf16_is_as_close_as_peft_is(*llama, device)
+def test_bf16_is_as_close_as_peft_is(variants, device):
+    base, adapters = variants
+    for adapter, runs in zip(adapters, run_together(*variants, device, "bfloat16"), strict=True):
+        exact, peer = load_adapted(base, adapter), load_adapted(base, adapter, "bfloat16")
+        assert_at_most_twice_the_error(runs, exact, peer)
 
 
-def test_an_fp8_base_is_no_worse_with_adapters_than_without(llama, device):
-    base, adapters = llama
-    chosen = [path for path in adapters[1:] if path.name in ("plain", "dora")]
-    assert_fp8_is_no_worse_with_adapters(base, chosen, device)
+def test_an_fp8_base_is_no_worse_with_adapters_than_without(variants, device):
+    base, (_, plain, *_, dora) = variants
+    chosen, errors = [None, plain, dora], []
+    together = run_together(base, chosen, device, "bfloat16", quantization="fp8")
+    for adapter, runs in zip(chosen, together, strict=True):
+        expected = teacher_forced(load_adapted(base, adapter), runs)
+        errors.append((torch.cat([run.logprobs for run in runs]) - expected).square().mean().sqrt())
+    assert max(errors[1:]) < 2 * errors[0]
 
 
 def test_options_that_only_shape_the_training_are_accepted(tmp_path):
@@ -102,13 +105,10 @@ def test_options_that_only_shape_the_training_are_accepted(tmp_path):
 
 @pytest.mark.parametrize(("family", "targets"), OTHER_MODELS)
 def test_other_kinds_of_model_match_peft(tmp_path, family, targets):
-    config = (HYBRIDS | SPARSE | {"tied": make_config("qwen3", tie_word_embeddings=True)})[family]
-    make = make_hybrid_tensors if family in HYBRIDS else make_moe_tensors
-    base = write_checkpoint(tmp_path / "base", config, None if family == "tied" else make(config))
+    base = write_checkpoint(tmp_path / "base", FAMILIES[family])
     options = targets if isinstance(targets, dict) else {"target_modules": targets}
     adapter = write_adapter(base, tmp_path / "adapter", r=10, **({"target_modules": []} | options))
-    [runs] = run_together(base, [adapter], "cpu", "float32")
-    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+    assert_adapter_matches(base, adapter)
 
 
 def test_smollm2_answers_as_it_was_taught_beside_requests_that_do_not_change(smollm2, device):
@@ -121,10 +121,8 @@ def test_smollm2_answers_as_it_was_taught_beside_requests_that_do_not_change(smo
         )
         model = get_peft_model(load_reference(smollm2), config)
         optimiser = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.01)
-        tokens, labels = (
-            torch.tensor([prompt + reply]),
-            torch.tensor([[-100] * len(prompt) + reply]),
-        )
+        tokens = torch.tensor([prompt + reply])
+        labels = torch.tensor([[-100] * len(prompt) + reply])
         for _ in range(40):
             if (loss := model(tokens, labels=labels).loss) < 0.05:
                 break
@@ -135,7 +133,7 @@ def test_smollm2_answers_as_it_was_taught_beside_requests_that_do_not_change(smo
         teapot = LoRARequest("teapot", 1, tensors=tensors, config=config.to_dict())
         llm.load_lora_adapter(teapot)
         params = SamplingParams(max_tokens=len(reply), temperature=0)
-        plain = llm.generate("one, two, three, four,", params, False).outputs[0].text
+        plain = llm.generate("one, two, three, four,", params).outputs[0].text
         prompts = [question, question, "one, two, three, four,"]
         results = llm.generate(prompts, params, False, [teapot, None, None])
     texts = [result.outputs[0].text for result in results]

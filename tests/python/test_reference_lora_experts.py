@@ -4,19 +4,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from checkpoints import Tensors, write_checkpoint
-from moe_checkpoints import FAMILIES as SPARSE
-from moe_checkpoints import make_moe_tensors
-from peft_adapters import (
-    assert_bf16_is_as_close_as_peft_is,
-    assert_fp8_is_no_worse_with_adapters,
-    assert_fp32_matches_peft,
-    load_adapted,
-    run_together,
-    write_adapter,
-)
+from checkpoints import Tensors, make_tensors, save_adapter, write_checkpoint
+from families import FAMILIES, with_every_expert
+from peft_adapters import assert_adapter_matches, load_adapted, write_variants
 from reference import assert_matches_in_fp32, generate, load_reference, open_llm, random_prompts
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
@@ -24,15 +16,9 @@ from tokenmill.llmapi import LoRARequest
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about renamed targets
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
-# Every row takes every expert, so that no near-tie decides. All widths suit FP8.
-DEEPSEEK = SPARSE["deepseek_v3"] | {
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 4,
-    "n_group": 1,
-    "topk_group": 1,
-    "moe_intermediate_size": 48,  # which makes gate_up_proj square
-}
-VARIANTS = {
+# All widths suit FP8, and this one makes gate_up_proj square.
+DEEPSEEK = with_every_expert(FAMILIES["deepseek_v3"]) | {"moe_intermediate_size": 48}
+DEEPSEEK_VARIANTS = {
     "both": {"r": 10, "target_modules": ["kv_b_proj"], "target_parameters": BOTH},
     "gate_up": {"r": 3, "target_modules": [], "target_parameters": BOTH[:1]},
     "down": {"r": 17, "use_rslora": True, "target_modules": [], "target_parameters": BOTH[1:]},
@@ -42,19 +28,8 @@ VARIANTS = {
 
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
-    """The model's folder, and None for itself before a folder for each variant."""
-    root = tmp_path_factory.mktemp("experts")
-    base = write_checkpoint(root / "base", DEEPSEEK, make_moe_tensors(DEEPSEEK))
-    adapters = [write_adapter(base, root / name, **options) for name, options in VARIANTS.items()]
-    return base, [None, *adapters]
-
-
-def save_adapter(folder, tensors, config):
-    folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
-    tensors = {name: values.contiguous() for name, values in tensors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
+    chosen = {name: DEEPSEEK_VARIANTS[name] for name in ("both", "down")}
+    return write_variants(tmp_path_factory.mktemp("experts"), DEEPSEEK, chosen)
 
 
 def add_factors(tensors, module, weight, rank):
@@ -65,37 +40,23 @@ def add_factors(tensors, module, weight, rank):
     return tensors[up] @ tensors[down]
 
 
-def test_fp32_matches_peft_for_every_variant_in_one_batch(deepseek):
-    assert_fp32_matches_peft(*deepseek)
-
-
-def test_bf16_is_as_close_as_peft_is(deepseek, device):
-    assert_bf16_is_as_close_as_peft_is(*deepseek, device)
-
-
-def test_an_fp8_base_is_no_worse_with_adapters_than_without(deepseek, device):
-    base, adapters = deepseek
-    assert_fp8_is_no_worse_with_adapters(base, [adapters[1], adapters[-1]], device)
-
-
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_a_module_for_each_expert_matches_peft(tmp_path, name):
     """As PEFT saved them under transformers 4. Today it converts them as it loads."""
-    weights, factors = make_moe_tensors(SPARSE[name]), Tensors()
+    weights, factors = make_tensors(FAMILIES[name]), Tensors()
     modules = [key.removesuffix(".weight") for key in weights if ".experts." in key]
     for module in modules:
         add_factors(factors, module, weights[f"{module}.weight"], 6)
     names = sorted({module.rpartition(".")[2] for module in modules})
-    base = write_checkpoint(tmp_path / "base", SPARSE[name], weights)
+    base = write_checkpoint(tmp_path / "base", FAMILIES[name], weights)
     adapter = save_adapter(tmp_path / "adapter", factors, {"r": 6, "target_modules": names})
-    [runs] = run_together(base, [adapter], "cpu", "float32")
-    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+    assert_adapter_matches(base, adapter)
 
 
 def test_dora_on_some_experts_matches_the_merged_model(tmp_path):
     """PEFT has no conversion for these."""
-    config = SPARSE["qwen3_moe"]
-    weights, factors = make_moe_tensors(config), Tensors()
+    config = FAMILIES["qwen3_moe"]
+    weights, factors = make_tensors(config), Tensors()
     base = write_checkpoint(tmp_path / "base", config, weights)
     for key in [key for key in weights if ".experts." in key][::2]:
         module = key.removesuffix(".weight")
@@ -106,13 +67,12 @@ def test_dora_on_some_experts_matches_the_merged_model(tmp_path):
         weights[key] = merged * (factors[magnitudes] / merged.norm(dim=1))[:, None]
     options = {"r": 4, "use_dora": True, "rank_pattern": {r"experts\.4\.\w+": 19}}
     adapter = save_adapter(tmp_path / "adapter", factors, options)
-    [runs] = run_together(base, [adapter], "cpu", "float32")
     merged_model = load_reference(write_checkpoint(tmp_path / "merged", config, weights))
-    assert_matches_in_fp32(runs, merged_model)
+    assert_adapter_matches(base, adapter, merged_model)
 
 
 def test_factors_that_older_peft_swapped_give_the_same_model(deepseek, tmp_path):
-    base, (_, adapter, *_) = deepseek
+    base, (_, adapter, _) = deepseek
     tensors, experts = load_file(adapter / "adapter_model.safetensors"), 4
     for a in [name for name in tensors if ".experts." in name and "lora_A" in name]:
         b = a.replace("lora_A", "lora_B")
@@ -122,19 +82,18 @@ def test_factors_that_older_peft_swapped_give_the_same_model(deepseek, tmp_path)
         )
     config = json.loads((adapter / "adapter_config.json").read_text())
     old = save_adapter(tmp_path / "old", tensors, config | {"peft_version": "0.18.1"})
-    [runs] = run_together(base, [old], "cpu", "float32")
-    assert_matches_in_fp32(runs, load_adapted(base, adapter))
+    assert_adapter_matches(base, old, load_adapted(base, adapter))
 
 
 def test_what_is_ambiguous_or_does_not_fit_is_refused(deepseek):
-    base, (_, adapter, *_) = deepseek
+    base, (_, adapter, _) = deepseek
     saved = load_file(adapter / "adapter_model.safetensors")
     stacked = {name: values for name, values in saved.items() if ".experts." in name}
     config = json.loads((adapter / "adapter_config.json").read_text())
     fifth = Tensors()
     add_factors(fifth, "model.layers.1.mlp.experts.4.up_proj", torch.empty(48, 96), 10)
     twice = {name.replace(".4.", ".3."): values for name, values in fifth.items()}
-    with open_llm(base, "cpu", "float32", skip_tokenizer_init=True) as llm:
+    with open_llm(base) as llm:
         for tensors, options, message in [
             (stacked, {"peft_version": None}, "gate_up_proj is square, .* peft_version"),
             (stacked, {"target_parameters": None}, "target_parameters does not say which"),
@@ -148,11 +107,11 @@ def test_what_is_ambiguous_or_does_not_fit_is_refused(deepseek):
 
 
 def test_max_loras_has_room_for_experts_that_are_named(deepseek):
-    base, (_, _, _, adapter, _) = deepseek
+    base, (_, _, adapter) = deepseek
 
     def run(modules):
         limits = {"max_loras": 1, "max_lora_rank": 17, "lora_target_modules": modules}
-        with open_llm(base, "cpu", "float32", skip_tokenizer_init=True, lora_config=limits) as llm:
+        with open_llm(base, lora_config=limits) as llm:
             return generate(llm, random_prompts(9), lora_request=LoRARequest("", 1, adapter))
 
     assert_matches_in_fp32(run(["moe_4h_to_h"]), load_adapted(base, adapter))

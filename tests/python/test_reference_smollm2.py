@@ -38,7 +38,7 @@ def exact(smollm2):
 
 
 def test_greedy_tokens_equal_transformers_in_fp32(smollm2, prompts, exact):
-    with open_llm(smollm2, "cpu", "float32") as llm:
+    with open_llm(smollm2) as llm:
         runs = generate(llm, prompts, max_tokens=24)
     for run in runs:
         # If each token is the likeliest after those before it, they are the greedy tokens.
@@ -70,7 +70,7 @@ def test_fp8_perplexity_is_within_3_percent_of_bf16(smollm2, device, tokenizer):
     def losses(**arguments):
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         with open_llm(smollm2, device, "bfloat16", max_num_tokens=512, **arguments) as llm:
-            results = [llm.generate(prompt, params, use_tqdm=False) for prompt in prompts]
+            results = [llm.generate(prompt, params) for prompt in prompts]
         return [
             [
                 -result.outputs[0].prompt_logprobs[i][token].logprob

@@ -34,7 +34,7 @@ def test_only_thinking_keeps_drafts_that_are_not_the_likeliest(open_relaxed, dev
     prompts = [[*marks, *prompt_of(9)] for marks in ([], [THINK], [THINK, 9, CLOSE])]
     params = exactly(40, return_generation_logits=True, logprobs=0)
     ranks = {True: [], False: []}
-    for prompt, result in zip(prompts, llm.generate(prompts, params, False), strict=True):
+    for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
         output = result.outputs[0]
         tokens = list(prompt)
         for token, logits, scores in zip(
@@ -52,7 +52,7 @@ def test_the_marks_can_be_given_and_the_cache_holds_the_tokens_that_were_kept(op
     marks = {"begin_thinking_phase_token": 20, "end_thinking_phase_token": 21}
     llm = open_relaxed(relaxed_topk=TOP_K, relaxed_delta=1, **marks)
     prompt = [20, *prompt_of(9)]
-    relaxed = llm.generate(prompt, exactly(30, return_generation_logits=True), False).outputs[0]
+    relaxed = llm.generate(prompt, exactly(30, return_generation_logits=True)).outputs[0]
     assert relaxed.token_ids != np.asarray(relaxed.generation_logits).argmax(1).tolist()
     whole = prompt + relaxed.token_ids[:-1]
     forced = llm.generate(whole, exactly(1, return_context_logits=True), False, cache_salt="cold")

@@ -39,18 +39,20 @@ def test_a_future_times_out_and_goes_on(llm):
 def test_a_stream_shows_one_step_at_a_time_however_late_it_is_read(llm):
     prompt, params, tokens = scripted(10)
     stream = llm.generate_async(prompt, params, streaming=True)
-    llm.generate(prompt, params)
+    llm.generate(prompt, exactly(2 * len(tokens)))  # It ends after the stream has.
+    assert not stream.finished
     seen = [(news.outputs[0].token_ids_diff, news.finished) for news in stream]
     assert seen == [([token], token == tokens[-1]) for token in tokens]
     assert list(stream) == []
 
 
-def test_result_finishes_a_stream_that_was_partly_read(llm):
+def test_result_finishes_a_stream_that_was_partly_read_and_it_loses_nothing(llm):
     prompt, params, tokens = scripted(10)
     stream = llm.generate_async(prompt, params, streaming=True)
     next(stream)
     output = stream.result().outputs[0]
     assert (output.token_ids, output.token_ids_diff) == (tokens, tokens[1:])
+    assert [news.outputs[0].token_ids_diff for news in stream] == [tokens[1:]]
 
 
 def test_a_request_that_does_not_stream_yields_once(cpu_llm):
@@ -201,11 +203,9 @@ def test_an_llm_that_fails_after_loading_stops_though_its_traceback_is_kept(tiny
 def test_perf_metrics_are_in_order(llm, make_llm):
     prompt = prompt_of(40)
     assert llm.generate(prompt, exactly(3)).outputs[0].request_perf_metrics is None
-    metrics = llm.generate(prompt, exactly(3, return_perf_metrics=True)).outputs[0]
-    times, cache = (
-        metrics.request_perf_metrics.timing_metrics,
-        metrics.request_perf_metrics.kv_cache_metrics,
-    )
+    [output] = llm.generate(prompt, exactly(3, return_perf_metrics=True)).outputs
+    metrics = output.request_perf_metrics
+    times, cache = metrics.timing_metrics, metrics.kv_cache_metrics
     assert times.arrival_time <= times.first_scheduled_time <= times.first_token_time
     assert times.first_token_time <= times.last_token_time
     assert cache.num_reused_blocks + cache.num_missed_blocks == 3
@@ -220,26 +220,6 @@ def test_a_finished_request_can_be_pickled(cpu_llm):
             pickle.dumps(request)
     copy = pickle.loads(pickle.dumps(request.result()))
     assert (repr(copy.result()), list(copy)) == (repr(request), [copy])
-
-
-def test_a_stream_loses_nothing_to_a_wait_for_its_result(llm):
-    prompt, params, tokens = scripted(10)
-    stream = llm.generate_async(prompt, params, streaming=True)
-    seen = list(next(stream).outputs[0].token_ids_diff)
-    stream.result()
-    for news in stream:
-        seen += news.outputs[0].token_ids_diff
-    assert seen == tokens
-
-
-def test_a_stream_is_not_finished_until_it_has_been_read(llm):
-    prompt, params, tokens = scripted(10)
-    stream = llm.generate_async(prompt, params, streaming=True)
-    llm.generate(prompt, exactly(2 * len(tokens)))  # It ends after the stream has.
-    seen = []
-    while not stream.finished:
-        seen += next(stream).outputs[0].token_ids_diff
-    assert seen == tokens
 
 
 def test_steps_on_the_cpu_are_short_unless_prompts_must_be_whole(make_llm):

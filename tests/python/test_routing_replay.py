@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from conftest import open_tiny
-from moe_checkpoints import FAMILIES
+from families import FAMILIES
 from test_cli import cli as cli
-from tokenmill import SamplingParams
+from tiny import exactly
 from tokenmill._bench import routing
 from tokenmill._bench.layers import profiled_llm
 
@@ -29,24 +29,19 @@ def write_config(folder, config):
 
 
 def open_replaying(folder, device, routes):
-    return profiled_llm(routes)(
-        folder,
-        device=device,
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        kv_cache_config={"max_tokens": 256},
-    )
+    cache = {"max_tokens": 256}
+    return profiled_llm(routes)(folder, device=device, load_format="dummy", kv_cache_config=cache)
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK, FEW_ROWS], ids=["groups", "softmax"])
 def test_other_prompts_take_the_recorded_experts(tmp_path, device, config):
     folder = write_config(tmp_path / "model", config)
-    with open_tiny(folder, device, skip_tokenizer_init=True) as llm:
+    with open_tiny(folder, device) as llm:
         steps = routing.collect(llm, [[20, 21, 22, 23]], 4)
     recorded = np.concatenate(steps[1:], axis=1)
     with open_replaying(folder, device, recorded) as llm:
-        params = SamplingParams(max_tokens=5, ignore_eos=True, return_routed_experts=True)
-        taken = llm.generate([40, 41, 42, 43], params, use_tqdm=False).outputs[0].routed_experts
+        params = exactly(5, return_routed_experts=True)
+        taken = llm.generate([40, 41, 42, 43], params).outputs[0].routed_experts
     assert np.array_equal(taken[4:].transpose(1, 0, 2), recorded)
 
 

@@ -38,7 +38,7 @@ def can_write(llm, text, **guide):
         logits_processor=prefer,
         guided_decoding=GuidedDecodingParams(**guide),
     )
-    return llm.generate([7], params, False).outputs[0].token_ids == wanted
+    return llm.generate([7], params).outputs[0].token_ids == wanted
 
 
 def sample(llm, schema, n=12):
@@ -47,7 +47,7 @@ def sample(llm, schema, n=12):
     bias[[llm.tokenizer.encode(mark, False)[0] for mark in '"]}@.>']] = 2
     guide = GuidedDecodingParams(json=schema | {"x-guidance": {"whitespace_pattern": " "}})
     params = SamplingParams(max_tokens=400, temperature=1, seed=0, n=n, guided_decoding=guide)
-    outputs = llm.generate([7], dataclasses.replace(params, embedding_bias=bias), False).outputs
+    outputs = llm.generate([7], dataclasses.replace(params, embedding_bias=bias)).outputs
     texts = [output.text for output in outputs if output.finish_reason == "stop"]
     assert texts
     return texts

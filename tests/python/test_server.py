@@ -36,11 +36,8 @@ def assemble(stream):
                 columns = choice.logprobs.model_dump().values() if choice.logprobs else ()
                 logprobs += zip(*columns, strict=True)
             assert not reasons
-            choices[choice.index] = (
-                text,
-                [choice.finish_reason] * bool(choice.finish_reason),
-                logprobs,
-            )
+            reasons = [choice.finish_reason] if choice.finish_reason else []
+            choices[choice.index] = text, reasons, logprobs
     return [choices[index] for index in range(len(choices))]
 
 
@@ -156,11 +153,8 @@ def test_offsets_cut_the_returned_text_into_its_tokens(make_llm, tmp_path, make)
     steps = [normalizers.NFKC(), tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence(list(filter(None, steps)))
     llm = make_llm(folder=tiny.write_model(tmp_path, tokenizer))
-    fields = {
-        "logprobs": 0,
-        "max_tokens": 2,
-        "logit_bias": {llm.tokenizer.encode("a pie")[-1]: 100},
-    }
+    pie = llm.tokenizer.encode("a pie")[-1]
+    fields = {"logprobs": 0, "max_tokens": 2, "logit_bias": {pie: 100}}
 
     def pieces(prompt, **more):
         [choice] = served.complete(prompt, **fields, **more).choices
@@ -200,9 +194,8 @@ def test_greedy_choices_are_equal_and_best_of_ranks(served):
     fields = {"seed": 1, "logprobs": 0, "max_tokens": 5, **FOREVER}
     every = served.complete(n=4, **fields).choices
     likeliest = max(every, key=lambda choice: sum(choice.logprobs.token_logprobs))
-    assert [choice.text for choice in served.complete(best_of=4, **fields).choices] == [
-        likeliest.text
-    ]
+    [best] = served.complete(best_of=4, **fields).choices
+    assert best.text == likeliest.text
 
 
 def test_salts_keep_prefixes_apart(served):

@@ -8,7 +8,8 @@ import threading
 import pydantic_core
 import pytest
 
-from serving import HELLO, Served, eventually
+from serving import HELLO, eventually
+from test_server import served as served
 from tiny import Gate
 from tokenmill._guided.trial import Trials
 from tokenmill._server import body_json, responses
@@ -17,13 +18,6 @@ from tokenmill._server.settings import MAX_CONTAINERS, MAX_VALUES
 
 WIDE = {"messages": HELLO, "n": 8, "max_tokens": 12, "seed": 1, "ignore_eos": True}
 WIDE |= {"logprobs": True, "top_logprobs": 20}
-
-
-@pytest.fixture(scope="module")
-def served(cpu_llm):
-    with Served(cpu_llm) as running:
-        yield running
-        running.wait_until_idle()
 
 
 @contextlib.contextmanager
@@ -57,9 +51,8 @@ def test_a_wide_reply_goes_out_in_small_pieces_that_add_up(served, monkeypatch):
     assert max(writes) == 12 * 21
 
     writes.clear()
-    *events, last, _ = served.fetch("/v1/chat/completions", WIDE | {"stream": True})[1].split(
-        "\n\n"
-    )
+    _, stream = served.fetch("/v1/chat/completions", WIDE | {"stream": True})
+    *events, last, _ = stream.split("\n\n")
     assert (last, max(writes) <= 64) == ("data: [DONE]", True)
     streamed = [[] for _ in whole]
     for [choice] in (json.loads(event.removeprefix("data: "))["choices"] for event in events):
@@ -74,10 +67,8 @@ def test_a_body_with_too_many_values_is_refused_before_it_is_parsed():
     with pytest.raises(ApiError, match="values"):
         body_json.read_json(b'{"a": [' + b"1," * MAX_VALUES)
     text = "\\" + '[{\\"' * MAX_CONTAINERS + "\\"
-    assert body_json.read_json(json.dumps({"a": text, "b": text}).encode()) == {
-        "a": text,
-        "b": text,
-    }
+    body = {"a": text, "b": text}
+    assert body_json.read_json(json.dumps(body).encode()) == body
 
 
 def test_a_large_body_is_parsed_in_pieces(monkeypatch):

@@ -203,10 +203,8 @@ def test_quoted_markup_is_text(parser, write, quote):
     assert read(parser, text) == ("", text, [])
     for rules in ({}, {"several": False}):
         assert stream(parser, [f"{text}\n\n{write(NOW)}"], **rules) == ("", text, [("now", "{}")])
-    assert stream(parser, [f"{write(NOW)}\nOr:\n\n{text}"])[1:] == (
-        f"Or:\n\n{text}",
-        [("now", "{}")],
-    )
+    after = f"Or:\n\n{text}"
+    assert stream(parser, [f"{write(NOW)}\n{after}"])[1:] == (after, [("now", "{}")])
 
 
 @pytest.mark.parametrize("before", ["A ` alone.\n", "`a` ", "```\na\n```", "So:\n    ", "~a "])
@@ -325,12 +323,8 @@ def damaged_reply(draw, write):
     prose = ["Hi. ", "\n", "\n\n", "`", "```", "<think>", "</think>", "a < b", "{", "[", "    "]
     parts = [draw.choice(["", "<think>"])]
     for _ in range(draw.randint(1, 4)):
-        calls = [
-            SEND,
-            NOW,
-            WEATHER,
-            ("weather", {"note": draw.choice(VALUES), "days": [1.5, None]}),
-        ]
+        note = ("weather", {"note": draw.choice(VALUES), "days": [1.5, None]})
+        calls = [SEND, NOW, WEATHER, note]
         parts += [*draw.sample(prose, draw.randint(0, 2)), write(*draw.sample(calls, 2))]
     text = "".join(parts)
     for _ in range(draw.randint(0, 6)):

@@ -6,9 +6,6 @@ import json
 import re
 import signal
 import socket
-import subprocess
-import sys
-import typing
 from pathlib import Path
 
 import jsonschema
@@ -17,13 +14,11 @@ import psutil
 import pytest
 import uvicorn
 
+from processes import python_process
 from schemas import SCHEMAS, closed
 from serving import Endpoint, Served, eventually
 from tiny import VOCAB
-from tokenmill._cli import serve
 from tokenmill._cli.main import run
-from tokenmill._server.replies.reasoning import REASONING_PARSERS
-from tokenmill._server.replies.tool_formats import TOOL_FORMATS
 from tokenmill._server.server import Server
 
 TINY = "--load-format dummy --device cpu --cpu-threads 1 --served_model_name tiny"
@@ -49,18 +44,14 @@ main()
 
 @contextlib.contextmanager
 def started(model, flags, program=("-m", "tokenmill"), key=None):
-    command = [sys.executable, *program, "serve", str(model), "--port", "0", *flags.split()]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as one:
-        try:
-            log = ""
-            while not (ready := re.search(r"serving .* at http://.*:(\d+)/v1", log)):
-                log += (line := one.stderr.readline())
-                assert line, log
-            endpoint = Endpoint(int(ready[1]), key)
-            with endpoint.client:
-                yield one, endpoint, log
-        finally:
-            one.kill()
+    with python_process(*program, "serve", model, "--port", 0, *flags.split()) as process:
+        log = ""
+        while not (ready := re.search(r"serving .* at http://.*:(\d+)/v1", log)):
+            log += (line := process.stderr.readline())
+            assert line, log
+        endpoint = Endpoint(int(ready[1]), key)
+        with endpoint.client:
+            yield process, endpoint, log
 
 
 def steer(process, lines):
@@ -179,11 +170,6 @@ def test_other_machines_are_let_in_only_with_keys_or_on_purpose(monkeypatch, cap
     assert ("about to bind" if allowed else "--allow-unauthenticated") in capfd.readouterr().err
 
 
-def test_every_parser_has_its_flag():
-    assert set(typing.get_args(serve.ToolParserName)) == set(TOOL_FORMATS)
-    assert set(typing.get_args(serve.ReasoningParserName)) == set(REASONING_PARSERS)
-
-
 def test_bench_serve(cpu_llm, tmp_path, capfd):
     report, dataset = tmp_path / "report.json", tmp_path / "data.jsonl"
     lines = [{"prompt": "red", "output_tokens": 3}, {"input_ids": [VOCAB], "output_tokens": 3.0}]
@@ -197,10 +183,7 @@ def test_bench_serve(cpu_llm, tmp_path, capfd):
 
         figures = bench("--vocab-size 300 --isl 20 --osl 9 --num-requests 7 --processes 2")
         assert figures["request_info"]["num_requests"] == 7
-        assert [figures["dataset"][name]["average"] for name in ("isl_stats", "osl_stats")] == [
-            20,
-            9,
-        ]
+        assert [lengths["average"] for lengths in figures["dataset"].values()] == [20, 9]
         assert served.metric("http_accepted_total") == 2 + 7
         assert "7 requests of 20 tokens in and 9 out" in capfd.readouterr().out
 
@@ -220,11 +203,9 @@ def test_a_real_model_chats_scores_and_follows_schemas(smollm2):
 
         def score(city):
             prompt = f"The capital of France is {city}"
-            logprobs = (
-                served.complete(prompt, echo=True, max_tokens=0, logprobs=1).choices[0].logprobs
-            )
-            assert "".join(logprobs.tokens) == prompt
-            return logprobs.token_logprobs[-1]
+            [choice] = served.complete(prompt, echo=True, max_tokens=0, logprobs=1).choices
+            assert "".join(choice.logprobs.tokens) == prompt
+            return choice.logprobs.token_logprobs[-1]
 
         assert score("Paris") > score("Rome") + 2
 

@@ -226,12 +226,8 @@ def test_the_budget_ends_reasoning_that_has_no_tag_and_leaves_the_answer_alone(c
 
 def test_stop_strings_end_the_content_alone(served):
     with served.saying(f"<think>\na\nb\n</think>\n\n{HERMES}\nOne.\nTwo."):
-        assert ask(served, tools=TOOLS, stop=["\n", "name"]) == (
-            "a\nb",
-            "One.",
-            CALLS,
-            "tool_calls",
-        )
+        found = ask(served, tools=TOOLS, stop=["\n", "name"])
+        assert found == ("a\nb", "One.", CALLS, "tool_calls")
         assert ask(served, tools=TOOLS, stop="</tool_call>")[1:] == (None, CALLS[:1], "tool_calls")
     with served.saying("<think>b</think>abab"):
         assert ask(served, stop="b", extra_body={"min_tokens": 5}) == ("b", "aba", [], "stop")
@@ -269,12 +265,8 @@ def test_usage_counts_the_tokens_of_the_reasoning(served, text, tokens):
 def test_tool_choice(served):
     with served.saying(f"<think>\nhm\n</think>\n\nSure.\n{HERMES}"):
         assert ask(served, tools=TOOLS) == ("hm", "Sure.", CALLS, "tool_calls")
-        assert ask(served, tools=TOOLS, tool_choice="none") == (
-            "hm",
-            f"Sure.\n{HERMES}",
-            [],
-            "stop",
-        )
+        found = ask(served, tools=TOOLS, tool_choice="none")
+        assert found == ("hm", f"Sure.\n{HERMES}", [], "stop")
         named = {"type": "function", "function": {"name": "person"}}
         [choice] = served.chat(tools=SMALL_TOOLS, tool_choice=named, seed=0).choices
     check_calls(choice)
@@ -358,17 +350,3 @@ def test_the_template_sees_tools_as_sent_and_calls_with_parsed_arguments(served)
         served.chat([*HELLO, message.model_dump(), result], tools=tools, max_tokens=1)
     expected = json.dumps(tools) + '[user]red[assistant]{"z": 1}[tool]2[assistant]'
     assert served.llm.tokenizer.decode(prompts[0]) == expected
-
-
-def test_a_template_that_joins_text_gets_arguments_as_sent_and_no_null(cpu_llm):
-    template = (
-        "{% for m in messages %}{{ m.content + m.tool_calls[0].function.arguments }}{% endfor %}"
-    )
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"z":1}'}}
-    prompts = []
-    with (
-        Served(cpu_llm, chat_template=template) as served,
-        served.processing(lambda *row: prompts.append(row[2][0])),
-    ):
-        served.chat([{"role": "assistant", "content": None, "tool_calls": [call]}], max_tokens=1)
-    assert cpu_llm.tokenizer.decode(prompts[0]) == '{"z":1}'

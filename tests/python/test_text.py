@@ -11,6 +11,7 @@ from tokenmill import SamplingParams
 from tokenmill._text.detokenizer import Detokenizer, StopMatcher
 
 PROMPT = [7, 8, tiny.END_OF_TURN]  # A reply begins here, so a space that comes first is dropped.
+INCLUDE = {"include_stop_str_in_output": True}
 GROUPINGS = (1, 2, 3, 100)
 
 
@@ -69,30 +70,26 @@ def test_max_tokens_inside_a_character_spoils_only_that_character(engines):
 
 
 @pytest.mark.parametrize(
-    ("stop", "text", "reason", "kept"),
+    ("options", "text", "reason", "kept"),
     [
-        ("ple p", "red ap", "ple p", "red apple"),
-        (" apple", "red", " apple", "red"),
-        ("pier", "red apple pie", None, "red apple pie</s>"),
-        (["pie", "d a"], "re", "d a", "red"),
-        (["apple pie", "le"], "red app", "le", "red apple"),
+        ({"stop": "ple p"}, "red ap", "ple p", "red apple"),
+        ({"stop": " apple"}, "red", " apple", "red"),
+        ({"stop": "pier"}, "red apple pie", None, "red apple pie</s>"),
+        ({"stop": ["pie", "d a"]}, "re", "d a", "red"),
+        ({"stop": ["apple pie", "le"]}, "red app", "le", "red apple"),
+        ({"stop": "ple p"} | INCLUDE, "red apple p", "ple p", "red apple pie"),
+        ({"stop": " pie", "detokenize": False}, "", " pie", "red apple"),
     ],
 )
-def test_stop_strings_match_on_text(engines, stop, text, reason, kept):
-    output = reply(engines, encode(engines, "red apple pie"), stop=stop)
+def test_stop_strings_match_on_text(engines, options, text, reason, kept):
+    output = reply(engines, encode(engines, "red apple pie"), **options)
     assert (output.text, output.finish_reason, output.stop_reason) == (text, "stop", reason)
     assert engines[0].tokenizer.decode(output.token_ids) == kept
 
 
-def test_a_stop_string_can_be_kept(engines):
-    tokens = encode(engines, "red apple pie red")
-    output = reply(engines, tokens, stop="ple p", include_stop_str_in_output=True)
-    assert (output.text, output.token_ids) == ("red apple p", encode(engines, "red apple pie"))
-
-
 def test_a_stop_string_that_is_a_special_token_can_be_kept(engines):
     tokens = [*encode(engines, "red"), tiny.END_OF_TURN]
-    output = reply(engines, tokens * 2, stop="<|eot|>", include_stop_str_in_output=True)
+    output = reply(engines, tokens * 2, stop="<|eot|>", **INCLUDE)
     assert (output.text, output.token_ids, output.stop_reason) == ("red<|eot|>", tokens, "<|eot|>")
 
 
@@ -111,11 +108,6 @@ def test_stop_strings_wait_for_min_tokens(engines):
     least = len(encode(engines, "red apple"))
     output = reply(engines, encode(engines, "red apple pie apple"), stop="apple", min_tokens=least)
     assert output.text == "red apple pie "
-
-
-def test_stop_strings_work_without_text(engines):
-    output = reply(engines, encode(engines, "red apple pie"), stop=" pie", detokenize=False)
-    assert (output.text, output.token_ids) == ("", encode(engines, "red apple"))
 
 
 @pytest.mark.parametrize(("include", "text"), [(False, "red"), (True, "red apple")])

@@ -17,6 +17,23 @@ TEMPLATE = (
     "[{{ message.role }}]{{ message.content | trim }}<|eot|>"
     "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "hidden_act": "silu",
+    "vocab_size": VOCAB,
+    "max_position_embeddings": MAX_SEQ_LEN,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "eos_token_id": EOS,
+}
 _ADDED = ["<s>", "</s>", "<|eot|>", "<think>", "</think>"]
 _WORDS = ["red", " apple", " pie"]
 
@@ -58,23 +75,7 @@ def byte_fallback_tokenizer():
 def write_model(folder, tokenizer=None, **files):
     """`files` add keys to the JSON file of that name, such as config={"eos_token_id": 7}."""
     contents = {
-        "config": {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "hidden_size": 128,
-            "intermediate_size": 192,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "hidden_act": "silu",
-            "vocab_size": VOCAB,
-            "max_position_embeddings": MAX_SEQ_LEN,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 10000.0,
-            "tie_word_embeddings": False,
-            "torch_dtype": "bfloat16",
-            "eos_token_id": EOS,
-        },
+        "config": CONFIG,
         "tokenizer_config": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": "<s>",

@@ -3,7 +3,6 @@
 //
 //   bench_attention [word...]    runs the cases whose names hold any of the words
 //
-// attention_cudnn.py times cuDNN on the same prompts.
 
 #include "kernels/attention/attention.h"
 

@@ -16,13 +16,21 @@ import contextlib
 import os
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 from local_server import NARROW
-from steps import open_for_steps, open_preset, random_prompts, whole_steps
+from steps import (
+    Prompts,
+    milliseconds,
+    open_for_steps,
+    open_preset,
+    random_prompts,
+    steps_of,
+    whole_steps,
+)
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS
@@ -30,14 +38,8 @@ from tokenmill._bench.presets import CONFIGS
 BLOCK = 64
 READ_RATE = 3.23e12  # an H100's, in bytes a second
 GREEDY: dict[str, Any] = {}
-SAMPLED = {
-    "temperature": 0.8,
-    "top_k": 50,
-    "top_p": 0.9,
-    "repetition_penalty": 1.1,
-    "presence_penalty": 0.2,
-    "frequency_penalty": 0.2,
-}
+PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.2}
+SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9} | PENALTIES
 
 
 def prefix(options: argparse.Namespace) -> None:
@@ -80,31 +82,29 @@ def step_ms(
     llm: LLM,
     options: argparse.Namespace,
     variants: list[dict[str, Any]],
-    prompts: list[list[int]] | None = None,
+    prompts: Prompts | None = None,
 ) -> list[float]:
     """The mean decode step of the whole batch under each variant, run in turns.
 
     The contexts are computed once and then come from the prefix cache.
     """
     prompts = prompts or random_prompts(llm, options.batch, options.context + 1)
-    llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
+    steps_of(llm, prompts, 1)
     means: list[list[float]] = [[] for _ in variants]
     for _ in range(1 + options.repeats):  # The first turn captures the graphs.
         for variant, samples in zip(variants, means, strict=True):
-            params = SamplingParams(max_tokens=options.steps, ignore_eos=True, **variant)
-            llm.get_stats(timeout=0)
-            llm.generate(prompts, params, use_tqdm=False)
-            full = [step["iterLatencyMS"] for step in whole_steps(llm, options.batch)]
+            full = whole_steps(steps_of(llm, prompts, options.steps, **variant), options.batch)
             assert len(full) >= options.steps // 2, "the requests did not run as one batch"
-            samples.append(statistics.mean(full))
+            samples.append(statistics.mean(milliseconds(full)))
     return [statistics.median(samples[1:]) for samples in means]
 
 
+def show(options: argparse.Namespace, figures: str) -> None:
+    print(f"step at batch {options.batch}, context {options.context}: {figures}")
+
+
 def compare(options: argparse.Namespace, label: str, base: float, other: float) -> None:
-    print(
-        f"step at batch {options.batch}, context {options.context}: {base:.3f} ms; "
-        f"{label} {other:.3f} ms ({other / base - 1:+.1%})"
-    )
+    show(options, f"{base:.3f} ms; {label} {other:.3f} ms ({other / base - 1:+.1%})")
 
 
 def sampling(options: argparse.Namespace) -> None:
@@ -128,15 +128,11 @@ def readback(options: argparse.Namespace) -> None:
 
 def step(options: argparse.Namespace) -> None:
     isl = options.context - options.steps // 2
-    params = SamplingParams(max_tokens=options.steps, ignore_eos=True, detokenize=False)
     cache = {"enable_block_reuse": False}
     with open_batch(options, max_seq_len=isl + options.steps, kv_cache_config=cache) as llm:
-        llm.generate(random_prompts(llm, options.batch, isl), params, use_tqdm=False)
-        full = [one["iterLatencyMS"] for one in whole_steps(llm, options.batch)]
-    print(
-        f"step at batch {options.batch}, context {options.context}: "
-        f"{statistics.median(full):.2f} ms, the median of {len(full)}"
-    )
+        steps = steps_of(llm, random_prompts(llm, options.batch, isl), options.steps)
+    full = milliseconds(whole_steps(steps, options.batch))
+    show(options, f"{statistics.median(full):.2f} ms, the median of {len(full)}")
 
 
 def experts(options: argparse.Namespace) -> None:
@@ -159,15 +155,8 @@ def experts(options: argparse.Namespace) -> None:
         + config["num_experts"]
     )
     floor = 1000 * 2 * hidden * (layers * columns + config["vocab_size"]) / READ_RATE
-    print(
-        f"step at batch {options.batch}, context {options.context}: {spent:.2f} ms with "
-        f"{distinct:.1f} distinct experts a layer; {spent / floor:.3f} times reading its weights"
-    )
-
-
-def resident_mib() -> float:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    ratio = f"{spent / floor:.3f} times reading its weights"
+    show(options, f"{spent:.2f} ms with {distinct:.1f} distinct experts a layer; {ratio}")
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -181,7 +170,7 @@ def memory(options: argparse.Namespace) -> None:
         for _ in range(options.requests // len(params)):
             results = llm.generate(random_prompts(llm, len(params), 9), params, use_tqdm=False)
             assert all(result.outputs[0].finish_reason for result in results)
-            levels.append(resident_mib())
+            levels.append(psutil.Process().memory_info().rss / 2**20)
     tenth = max(len(levels) // 10, 1)
     early, peak = levels[tenth - 1], max(levels[tenth - 1 :])
     print(

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from local_server import serving, shrink, write_tokenizer
+from local_server import NARROW, change_config, serving, write_tokenizer
 
 from tokenmill._bench.presets import preset_folder
 
@@ -113,7 +113,7 @@ def main() -> None:
     print("load                /health, worst   short: usual  median   worst   peak memory")
     with preset_folder("smollm2-135m") as folder:
         if options.narrow:
-            shrink(folder)
+            change_config(folder, **NARROW)
         write_tokenizer(folder)
         cache_tokens = 2**18 if options.narrow else 2**14
         (folder / "engine.yaml").write_text(f"kv_cache_config: {{max_tokens: {cache_tokens}}}")

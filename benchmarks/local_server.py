@@ -7,15 +7,17 @@ import re
 import string
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 _SPACE, _NEWLINE = "\u0120", "\u010a"  # as a byte-level vocabulary writes them
+# One narrow layer, so that a CPU keeps a server busy.
 NARROW = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -26,10 +28,9 @@ NARROW = {
 }
 
 
-def shrink(folder: Path, **more: int) -> None:
-    """Leaves the model one narrow layer, so that a CPU keeps a server busy."""
+def change_config(folder: Path, **changes: Any) -> None:
     config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | NARROW | more))
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
 def write_tokenizer(folder: Path) -> int:
@@ -66,35 +67,29 @@ def write_tokenizer(folder: Path) -> int:
     return int(size)
 
 
+def _echoed(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        sys.stderr.write(line)
+        yield line
+
+
 @contextlib.contextmanager
 def serving(folder: Path, *flags: str) -> Iterator[str]:
     """Gives the server's address, and checks that it drains, passes its audit and exits."""
     command = [*TOKENMILL, "serve", str(folder), "--load-format", "dummy", "--log-level", "info"]
     command += ["--host", "127.0.0.1", "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr is not None
-        audited = threading.Event()
-
-        def copy_log(lines: Iterable[str]) -> None:
-            for line in lines:
-                sys.stderr.write(line)
-                if "clean audit" in line:
-                    audited.set()
-
-        copier = threading.Thread(target=copy_log, args=(process.stderr,))
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    with process, ThreadPoolExecutor(1) as reader:
+        log = _echoed(process.stderr)
         try:
-            for line in process.stderr:
-                sys.stderr.write(line)
-                if ready := re.search(r"serving .* at (http://\S+)/v1", line):
-                    copier.start()
-                    yield ready[1]
-                    break
+            found = (re.search(r"serving .* at (http://\S+)/v1", line) for line in log)
+            ready = next(filter(None, found), None)
+            rest = reader.submit("".join, log)
+            if ready:
+                yield ready[1]
         finally:
             process.terminate()
-            process.wait()
-            if copier.ident:
-                copier.join()
     if process.returncode:
         sys.exit(f"the server ended with status {process.returncode}")
-    if not audited.is_set():
+    if "clean audit" not in rest.result():
         sys.exit("the server reported no audit")

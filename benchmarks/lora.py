@@ -16,12 +16,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
-from steps import open_for_steps, random_prompts, whole_steps
+from steps import milliseconds, open_for_steps, random_prompts, steps_of, whole_steps
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
 from tokenmill._bench.random_weights import write_random_adapter
 from tokenmill.llmapi import LoRARequest
+
+Adapters = list[LoRARequest | None]
 
 
 def open_llm(options: argparse.Namespace, gpu: int, host: int) -> AbstractContextManager[LLM]:
@@ -39,7 +41,7 @@ def load(llm: LLM, requests: list[LoRARequest]) -> None:
     print(f"{len(requests)} adapters read in {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def run(llm: LLM, adapters: list[LoRARequest | None], isl: int, tokens: int) -> float:
+def run(llm: LLM, adapters: Adapters, isl: int, tokens: int) -> float:
     """Seconds for a fresh prompt with each adapter."""
     prompts = random_prompts(llm, len(adapters), isl)
     start = time.perf_counter()
@@ -47,13 +49,11 @@ def run(llm: LLM, adapters: list[LoRARequest | None], isl: int, tokens: int) -> 
     return time.perf_counter() - start
 
 
-def step_milliseconds(
-    llm: LLM, adapters: list[LoRARequest | None], options: argparse.Namespace
-) -> float:
+def step_milliseconds(llm: LLM, adapters: Adapters, options: argparse.Namespace) -> float:
     for _ in range(2):  # The first turn uploads the adapters and captures the graphs.
-        llm.get_stats(timeout=0)
-        run(llm, adapters, options.isl, options.steps)
-    return np.median([step["iterLatencyMS"] for step in whole_steps(llm, len(adapters))])
+        prompts = random_prompts(llm, len(adapters), options.isl)
+        steps = steps_of(llm, prompts, options.steps, adapters)
+    return np.median(milliseconds(whole_steps(steps, len(adapters))))
 
 
 def step(adapter: Path, options: argparse.Namespace) -> None:
@@ -64,10 +64,8 @@ def step(adapter: Path, options: argparse.Namespace) -> None:
         for batch in (1, options.batch):
             plain = step_milliseconds(llm, [None] * batch, options)
             adapted = step_milliseconds(llm, (requests * 2)[:batch], options)
-            print(
-                f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {adapted / plain:.3f}x",
-                flush=True,
-            )
+            ratio = adapted / plain
+            print(f"batch {batch}: {plain:.3f} ms, {adapted:.3f} adapted: {ratio:.3f}x", flush=True)
 
 
 def churn(adapter: Path, options: argparse.Namespace) -> None:
@@ -81,10 +79,8 @@ def churn(adapter: Path, options: argparse.Namespace) -> None:
             run(llm, requests[::-1], options.isl, 1)
             run(llm, [requests[number] for number in draws[0]], options.isl, 32)
             seconds = run(llm, [requests[number] for number in draws[1]], options.isl, 32)
-            print(
-                f"room for {room} of {count}: {options.requests * 32 / seconds:.0f} tokens/s",
-                flush=True,
-            )
+            speed = options.requests * 32 / seconds
+            print(f"room for {room} of {count}: {speed:.0f} tokens/s", flush=True)
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ import argparse
 import statistics
 from typing import Any
 
-from steps import open_preset, random_prompts
+from steps import Prompts, milliseconds, open_preset, random_prompts, steps_of
 
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM
 from tokenmill._bench.presets import CONFIGS
 
 BATCHES = (1, 64, 256)
@@ -32,14 +32,12 @@ def share_of(config: dict[str, Any], ranks: int) -> dict[str, int]:
     }
 
 
-def step_milliseconds(llm: LLM, prompts: list[list[int]], tokens: int) -> float:
+def step_milliseconds(llm: LLM, prompts: Prompts, tokens: int) -> float:
     """The median of the steps that run all the prompts, or that decode for all of them."""
-    params = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False)
-    llm.get_stats(timeout=0)
-    llm.generate(prompts, params, use_tqdm=False)
     key, count = ("numCtxTokens", PROMPT) if tokens == 1 else ("numGenRequests", len(prompts))
-    steps = [step for step in llm.get_stats() if step["inflightBatchingStats"][key] == count]
-    return float(statistics.median(step["iterLatencyMS"] for step in steps))
+    steps = steps_of(llm, prompts, tokens)
+    whole = [step for step in steps if step["inflightBatchingStats"][key] == count]
+    return statistics.median(milliseconds(whole))
 
 
 def measure(

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from local_server import TOKENMILL, serving, shrink, write_tokenizer
+from local_server import NARROW, TOKENMILL, change_config, serving, write_tokenizer
 
 from tokenmill._bench.presets import preset_folder
 
@@ -73,7 +73,7 @@ def main() -> None:
 
     with preset_folder(options.model) as folder:
         if options.tiny:
-            shrink(folder)
+            change_config(folder, **NARROW)
         ids = f"--vocab-size {write_tokenizer(folder)}"
         longest = f"--max-seq-len={max(options.isl, 128) + options.osl}"
         streams = workload(options, options.clients, options.isl)

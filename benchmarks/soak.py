@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from local_server import serving, shrink, write_tokenizer
+from local_server import NARROW, change_config, serving, write_tokenizer
 
 from tokenmill._bench.presets import preset_folder
 
@@ -161,7 +161,7 @@ def main() -> None:
     with preset_folder(options.model or "smollm2-135m") as folder:
         flags = ["--max-seq-len=1024", f"--config={folder / 'soak.yaml'}"]
         if options.model is None:
-            shrink(folder, vocab_size=2000)
+            change_config(folder, **NARROW, vocab_size=2000)
             flags.append("--cpu-threads=1")
         # A small cache fills at once, and then evicts and preempts.
         (folder / "soak.yaml").write_text("kv_cache_config: {max_tokens: 4096}")

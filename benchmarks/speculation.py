@@ -8,21 +8,21 @@ editing  on real weights: NGram against plain decoding, one request at a time
 """
 
 import argparse
+import functools
 import json
-import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from steps import open_for_steps, whole_steps
+from local_server import change_config
+from steps import milliseconds, open_for_steps, steps_of, whole_steps
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.presets import preset_folder
 from tokenmill.llmapi import Eagle3DecodingConfig, NGramDecodingConfig
 
 Drafts = Eagle3DecodingConfig | NGramDecodingConfig | None
+Case = tuple[int, int]  # a batch size and a temperature
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = json.loads(Path(__file__).with_name("speculation_prompts.json").read_text())
 
@@ -33,60 +33,41 @@ def loops(tokens: list[int]) -> bool:
     return len(set(runs)) < 0.85 * len(runs)
 
 
-def decode(
-    llm: LLM, options: argparse.Namespace, batch: int, **sampling: Any
-) -> tuple[float, float]:
+def decode(llm: LLM, options: argparse.Namespace, batch: int, heat: int) -> tuple[float, float]:
     """Milliseconds and tokens per sequence, for a step of the whole batch."""
     random = np.random.default_rng(0)
     for tokens in (options.steps // 2, options.steps):  # The first turn captures the graphs.
         prompts = random.integers(llm.info["vocab_size"], size=(batch, options.context)).tolist()
-        params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)
-        llm.get_stats(timeout=0)
-        llm.generate(prompts, params, use_tqdm=False)
-    full = whole_steps(llm, batch)
+        steps = steps_of(llm, prompts, tokens, temperature=heat)
+    full = whole_steps(steps, batch)
     gained = [step["inflightBatchingStats"]["numGenTokens"] / batch for step in full]
-    return np.mean([step["iterLatencyMS"] for step in full]), np.mean(gained)
+    return np.mean(milliseconds(full)), np.mean(gained)
 
 
 def cost(options: argparse.Namespace) -> None:
-    longest = options.context + options.steps
-    with preset_folder(options.model) as folder, tempfile.TemporaryDirectory() as head:
-        sizes = json.loads((folder / "config.json").read_text())
-        sizes |= {"num_hidden_layers": 1, "draft_vocab_size": 32000, "model_type": "llama"}
-        (Path(head) / "config.json").write_text(json.dumps(sizes))
+    def measure(config: Drafts, *cases: Case) -> dict[Case, tuple[float, float]]:
+        shape = options.model, options.device, options.batch, options.context + options.steps
+        with open_for_steps(*shape, speculative_config=config) as llm:
+            return {case: decode(llm, options, *case) for case in cases}
 
-        def measure(
-            config: Drafts, batches: Sequence[int], temperatures: Sequence[int]
-        ) -> dict[tuple[int, int], tuple[float, float]]:
-            shape = options.model, options.device, options.batch, longest
-            with open_for_steps(*shape, speculative_config=config) as llm:
-                return {
-                    (batch, heat): decode(llm, options, batch, temperature=heat)
-                    for batch in batches
-                    for heat in temperatures
-                }
+    def compare(name: str, config: Drafts, *cases: Case) -> None:
+        for case, (spent, tokens) in measure(config, *cases).items():
+            print(
+                f"{name}, batch {case[0]}: {spent:.3f} ms a step, against {plain[case][0]:.3f} "
+                f"({spent / plain[case][0]:.3f} times); {tokens:.2f} tokens a step",
+                flush=True,
+            )
 
-        # Random weights loop when they are greedy, which would make NGram's drafts useful.
-        both = (1, options.batch)
-        plain = measure(None, both, (0, 1))
-        for name, config, batches, heat in [
-            (
-                "Eagle3, three drafts",
-                Eagle3DecodingConfig(speculative_model=head, max_concurrency=1),
-                [1],
-                0,
-            ),
-            ("NGram, three drafts", NGramDecodingConfig(max_concurrency=1), [1], 0),
-            ("Eagle3, default length", Eagle3DecodingConfig(speculative_model=head), both, 0),
-            ("NGram, default length", NGramDecodingConfig(), both, 1),
-        ]:
-            for case, (milliseconds, tokens) in measure(config, batches, [heat]).items():
-                print(
-                    f"{name}, batch {case[0]}: {milliseconds:.3f} ms a step, against "
-                    f"{plain[case][0]:.3f} ({milliseconds / plain[case][0]:.3f} times); "
-                    f"{tokens:.2f} tokens a step",
-                    flush=True,
-                )
+    # Random weights loop when they are greedy, which would make NGram's drafts useful.
+    greedy, sampled = ([(1, heat), (options.batch, heat)] for heat in (0, 1))
+    plain = measure(None, *sorted(greedy + sampled))
+    with preset_folder(options.model.lower().removesuffix("-fp8")) as head:
+        change_config(head, num_hidden_layers=1, draft_vocab_size=32000, model_type="llama")
+        eagle3 = functools.partial(Eagle3DecodingConfig, speculative_model=head)
+        compare("Eagle3, three drafts", eagle3(max_concurrency=1), greedy[0])
+        compare("NGram, three drafts", NGramDecodingConfig(max_concurrency=1), greedy[0])
+        compare("Eagle3, default length", eagle3(), *greedy)
+        compare("NGram, default length", NGramDecodingConfig(), *sampled)
 
 
 def editing(options: argparse.Namespace) -> None:
@@ -95,18 +76,12 @@ def editing(options: argparse.Namespace) -> None:
     def measure(config: Drafts) -> list[tuple[float, RequestOutput]]:
         """Each task's seconds and result. Salts keep one task out of another's cache and pool."""
         limits = {"max_batch_size": 1, "max_seq_len": 512, "kv_cache_config": {"max_tokens": 4096}}
-        with LLM(
-            options.real_model, device=options.device, speculative_config=config, **limits
-        ) as llm:
+        limits |= {"device": options.device, "speculative_config": config}
+        with LLM(options.real_model, **limits) as llm:
 
             def timed(task: str, salt: str) -> tuple[float, RequestOutput]:
-                start = time.perf_counter()
-                result = llm.chat(
-                    [{"role": "user", "content": task}],
-                    SamplingParams(max_tokens=160),
-                    False,
-                    cache_salt=salt,
-                )
+                start, messages = time.perf_counter(), [{"role": "user", "content": task}]
+                result = llm.chat(messages, SamplingParams(max_tokens=160), False, cache_salt=salt)
                 return time.perf_counter() - start, result
 
             for task in tasks[: options.warmup]:

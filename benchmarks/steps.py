@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill import LLM
+from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import preset_folder
 
+Prompts = list[list[int]]
+Steps = list[dict[str, Any]]
 _random = np.random.default_rng(0)
 
 
@@ -32,21 +34,31 @@ def open_for_steps(
     return open_preset(name, device, **(limits | arguments))
 
 
-def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+def random_prompts(llm: LLM, count: int, length: int) -> Prompts:
     return list(_random.integers(llm.info["vocab_size"], size=(count, length)).tolist())
 
 
-def whole_steps(llm: LLM, batch: int) -> list[dict[str, Any]]:
-    """Takes the statistics so far. It fails unless the usual decoding step ran all of `batch`."""
-    decoding = [
-        (rows, step)
-        for step in llm.get_stats()
-        if (rows := step["inflightBatchingStats"]["numGenRequests"])
-    ]
-    usual = statistics.multimode(rows for rows, _ in decoding)
+def steps_of(
+    llm: LLM, prompts: Prompts, tokens: int, adapters: Any = None, **sampling: Any
+) -> Steps:
+    """The steps that give each prompt this many tokens."""
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)
+    llm.get_stats(timeout=0)
+    llm.generate(prompts, params, False, adapters)
+    return llm.get_stats()
+
+
+def whole_steps(steps: Steps, batch: int) -> Steps:
+    """Those that decoded all of `batch`. It fails unless they were the usual ones."""
+    rows = [step["inflightBatchingStats"]["numGenRequests"] for step in steps]
+    usual = statistics.multimode(filter(None, rows))
     if batch not in usual:
         raise SystemExit(
             f"the usual step decoded {max(usual, default=0)} sequences, not {batch}: choose a "
             "batch that fits the cache and is not just over a multiple of 128, which is trimmed"
         )
-    return [step for rows, step in decoding if rows == batch]
+    return [step for step, count in zip(steps, rows, strict=True) if count == batch]
+
+
+def milliseconds(steps: Steps) -> list[float]:
+    return [step["iterLatencyMS"] for step in steps]

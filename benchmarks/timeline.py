@@ -63,7 +63,7 @@ def print_timeline(steps: list[list[Kernel]]) -> None:
             print(f"{len(times) / len(steps):5.1f} {np.mean(times):8.1f} {share:6.1%}  {name}")
 
 
-def profile_steps(llm: LLM, batch: int, context: int, of_prompts: bool = False) -> None:
+def profile_steps(llm: LLM, batch: int, context: int, of_prompts: bool) -> None:
     prompts = np.random.default_rng(0).integers(10, 1000, size=(batch, context)).tolist()
     if of_prompts:
         print_timeline(trace_steps(llm, prompts, 1))

@@ -11,17 +11,16 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from tokenmill import _core
 from tokenmill._requests.choice import Choice, Progress, Rows
 from tokenmill._requests.logprob_entries import logprob_entry
+from tokenmill._requests.options import RequestOptions
 from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput
 
 if TYPE_CHECKING:
     import asyncio
-
-    from tokenmill import _core
-    from tokenmill._requests.options import RequestOptions
 
 Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from tokenmill import LLM, RequestOutput, SamplingParams
 from tokenmill._bench.dataset import Task
+from tokenmill._requests.options import CallOptions
 from tokenmill._requests.progress import progress_bar
-from tokenmill._requests.prompts import CallOptions
 
 _WARMUP_TOKENS = 16
 

@@ -60,15 +60,11 @@ def first_model(target: Target) -> str:
         raise ValueError(f"{target.base_url}/models names no model: {_describe(error)}") from None
 
 
-def send_here(target: Target, calls: Sequence[Call], concurrency: int) -> list[Outcome]:
-    return asyncio.run(_send_all(target, calls, concurrency, time.monotonic()))
-
-
 def send(target: Target, calls: Sequence[Call], concurrency: int, processes: int) -> list[Outcome]:
     """Each process takes an equal share of the calls and of the concurrency."""
     processes = min(processes, concurrency, len(calls))
     if processes == 1:
-        return send_here(target, calls, concurrency)
+        return asyncio.run(_send_all(target, calls, concurrency, time.monotonic()))
     context = multiprocessing.get_context("spawn")
     workers, pipes = [], []
     try:

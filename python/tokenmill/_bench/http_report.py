@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from tokenmill._bench.http_client import Outcome
-from tokenmill._bench.report import Report, figure, format_times, percentiles, table
+from tokenmill._bench.report import Report, format_figures, percentiles, speeds
 
 
 def summarise(outcomes: Sequence[Outcome]) -> Report:
@@ -13,6 +13,8 @@ def summarise(outcomes: Sequence[Outcome]) -> Report:
     done = [(one, one.usage) for one in outcomes if one.usage and not one.error]
     inputs = [usage["prompt_tokens"] for _, usage in done]
     outputs = [usage["completion_tokens"] for _, usage in done]
+    latencies = [1000 * (one.ended - one.sent) for one, _ in done]
+    first_tokens = [1000 * (one.first_token - one.sent) for one, _ in done]
     per_token = [
         1000 * (one.ended - one.first_token) / later
         for one, usage in done
@@ -26,19 +28,9 @@ def summarise(outcomes: Sequence[Outcome]) -> Report:
             "errors": dict(collections.Counter(one.error for one in outcomes if one.error)),
         },
         "dataset": {"isl_stats": percentiles(inputs), "osl_stats": percentiles(outputs)},
-        "performance": {
-            "total_latency_ms": 1000 * seconds,
-            "request_throughput_req_s": len(done) / seconds,
-            "system_output_throughput_tok_s": sum(outputs) / seconds,
-            "system_total_throughput_tok_s": (sum(inputs) + sum(outputs)) / seconds,
-            "request_latency_percentiles_ms": percentiles(
-                [1000 * (one.ended - one.sent) for one, _ in done]
-            ),
-        },
+        "performance": speeds(seconds, inputs, outputs, latencies),
         "streaming_metrics": {
-            "ttft_percentiles": percentiles(
-                [1000 * (one.first_token - one.sent) for one, _ in done]
-            ),
+            "ttft_percentiles": percentiles(first_tokens),
             "tpot_percentiles": percentiles(per_token),
         },
     }
@@ -46,22 +38,11 @@ def summarise(outcomes: Sequence[Outcome]) -> Report:
 
 def format_run(report: Report) -> str:
     """For a run in which some request succeeded."""
-    requests, speed = report["request_info"], report["performance"]
+    requests = report["request_info"]
     inputs, outputs = (report["dataset"][name]["average"] for name in ("isl_stats", "osl_stats"))
-    figures = [
-        ("Output tokens/s", figure(speed["system_output_throughput_tok_s"])),
-        ("Input and output tokens/s", figure(speed["system_total_throughput_tok_s"])),
-        ("Requests/s", figure(speed["request_throughput_req_s"], 2)),
-        ("Total time, s", figure(speed["total_latency_ms"] / 1000, 2)),
-    ]
-    return "\n".join(
-        [
-            f"{report['endpoint']['model']} at {report['endpoint']['url']}",
-            f"{requests['num_requests']:,} requests of {inputs:,.0f} tokens in and {outputs:,.0f} "
-            f"out; {requests['cached_tokens']:,} cached tokens; {requests['num_failed']:,} failed",
-            "",
-            table(figures),
-            "",
-            format_times(report),
-        ]
+    return (
+        f"{report['endpoint']['model']} at {report['endpoint']['url']}\n"
+        f"{requests['num_requests']:,} requests of {inputs:,.0f} tokens in and {outputs:,.0f} "
+        f"out; {requests['cached_tokens']:,} cached tokens; {requests['num_failed']:,} failed\n\n"
+        f"{format_figures(report)}"
     )

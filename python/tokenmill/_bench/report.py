@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,7 @@ def percentiles(values: Sequence[float]) -> dict[str, float] | None:
         return None
     ranks = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "minimum": 0, "maximum": 100}
     figures = dict(zip(ranks, np.percentile(values, list(ranks.values())).tolist(), strict=True))
-    return figures | {"average": _mean(values)}
-
-
-def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)
+    return figures | {"average": fmean(values)}
 
 
 def describe_engine(llm: LLM, model: str) -> Report:
@@ -57,6 +54,17 @@ def describe_engine(llm: LLM, model: str) -> Report:
     }
 
 
+def speeds(seconds: float, inputs: list[int], outputs: list[int], latencies: list[float]) -> Report:
+    """From each request's tokens in and out, and its milliseconds."""
+    return {
+        "total_latency_ms": 1000 * seconds,
+        "request_throughput_req_s": len(outputs) / seconds,
+        "system_output_throughput_tok_s": sum(outputs) / seconds,
+        "system_total_throughput_tok_s": (sum(inputs) + sum(outputs)) / seconds,
+        "request_latency_percentiles_ms": percentiles(latencies),
+    }
+
+
 def summarise(run: Run, dataset: str, ranks: int) -> Report:
     timings = run.timings
     seconds = max(one.ended for one in timings) - min(one.sent for one in timings)
@@ -71,8 +79,8 @@ def summarise(run: Run, dataset: str, ranks: int) -> Report:
         "request_info": {
             "num_requests": len(timings),
             "avg_num_concurrent_requests": sum(latencies) / 1000 / seconds,
-            "avg_input_length": _mean(inputs),
-            "avg_output_length": _mean(outputs),
+            "avg_input_length": fmean(inputs),
+            "avg_output_length": fmean(outputs),
             **dataclasses.asdict(run.load),
         },
         "dataset": {
@@ -82,19 +90,15 @@ def summarise(run: Run, dataset: str, ranks: int) -> Report:
             "osl_stats": percentiles(outputs),
         },
         "performance": {
-            "total_latency_ms": 1000 * seconds,
-            "avg_request_latency_ms": _mean(latencies),
-            "request_throughput_req_s": len(timings) / seconds,
-            "system_output_throughput_tok_s": sum(outputs) / seconds,
-            "system_total_throughput_tok_s": (sum(inputs) + sum(outputs)) / seconds,
-            "output_throughput_per_user_tok_s": _mean(per_user),
+            **speeds(seconds, inputs, outputs, latencies),
+            "avg_request_latency_ms": fmean(latencies),
+            "output_throughput_per_user_tok_s": fmean(per_user),
             "output_throughput_per_gpu_tok_s": sum(outputs) / seconds / ranks,
-            "request_latency_percentiles_ms": percentiles(latencies),
         },
         "streaming_metrics": {
-            "token_output_speed_tok_s": 1000 / _mean(per_token) if per_token else None,
-            "avg_ttft_ms": _mean(first_tokens),
-            "avg_tpot_ms": _mean(per_token) if per_token else None,
+            "token_output_speed_tok_s": 1000 / fmean(per_token) if per_token else None,
+            "avg_ttft_ms": fmean(first_tokens),
+            "avg_tpot_ms": fmean(per_token) if per_token else None,
             "ttft_percentiles": percentiles(first_tokens),
             "tpot_percentiles": percentiles(per_token),
         },
@@ -156,8 +160,15 @@ def format_engine(report: Report) -> str:
     return f"{engine['model']} ({', '.join(filter(None, traits))}) on {engine['device_name']}"
 
 
-def format_times(report: Report) -> str:
+def format_figures(report: Report, *more: tuple[str, str]) -> str:
+    """The speeds with `more` rows, and then the spread of the times."""
     speed, stream = report["performance"], report["streaming_metrics"]
+    figures = [
+        ("Output tokens/s", figure(speed["system_output_throughput_tok_s"])),
+        ("Input and output tokens/s", figure(speed["system_total_throughput_tok_s"])),
+        ("Requests/s", figure(speed["request_throughput_req_s"], 2)),
+        ("Total time, s", figure(speed["total_latency_ms"] / 1000, 2)),
+    ]
     columns = ("average", "p50", "p90", "p99", "maximum")
     spreads = {
         "Time to first token": stream["ttft_percentiles"],
@@ -169,23 +180,15 @@ def format_times(report: Report) -> str:
         for name, spread in spreads.items()
         if spread
     ]
-    return table([("ms", *columns), *rows])
+    return table([*figures, *more]) + "\n\n" + table([("ms", *columns), *rows])
 
 
 def format_run(report: Report) -> str:
-    requests, speed = report["request_info"], report["performance"]
-    stream, steps, startup = (
-        report["streaming_metrics"],
-        report["decoding_stats"],
-        report["startup"],
-    )
+    requests, stream = report["request_info"], report["streaming_metrics"]
+    steps, startup = report["decoding_stats"], report["startup"]
     phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in startup["phases_s"].items())
     figures = [
-        ("Output tokens/s", figure(speed["system_output_throughput_tok_s"])),
-        ("Input and output tokens/s", figure(speed["system_total_throughput_tok_s"])),
-        ("Requests/s", figure(speed["request_throughput_req_s"], 2)),
         ("Tokens/s of one stream, after its first", figure(stream["token_output_speed_tok_s"])),
-        ("Total time, s", figure(speed["total_latency_ms"] / 1000, 2)),
         ("Start-up to first token, s", figure(startup["first_token_s"], 2)),
     ]
     if report["engine"]["speculation"]:
@@ -194,16 +197,10 @@ def format_run(report: Report) -> str:
             ("Acceptance rate", figure(steps["acceptance_rate"], 2)),
             ("Acceptance length", figure(steps["acceptance_length"], 2)),
         ]
-    return "\n".join(
-        [
-            format_engine(report),
-            f"{requests['num_requests']:,} requests of {requests['avg_input_length']:,.0f} tokens "
-            f"in and {requests['avg_output_length']:,.0f} out; {steps['steps']:,} steps, "
-            f"{steps['graph_steps']:,} as graphs; {steps['preemptions']:,} preemptions",
-            f"Loaded in {startup['load_s']:.2f} s: {phases}",
-            "",
-            table(figures),
-            "",
-            format_times(report),
-        ]
+    return (
+        f"{format_engine(report)}\n"
+        f"{requests['num_requests']:,} requests of {requests['avg_input_length']:,.0f} tokens "
+        f"in and {requests['avg_output_length']:,.0f} out; {steps['steps']:,} steps, "
+        f"{steps['graph_steps']:,} as graphs; {steps['preemptions']:,} preemptions\n"
+        f"Loaded in {startup['load_s']:.2f} s: {phases}\n\n{format_figures(report, *figures)}"
     )

@@ -1,32 +1,32 @@
-"""`tokenmill bench`. Each command imports what it measures with, so that --help is quick."""
+"""`tokenmill bench`. Commands import what needs numpy themselves, so that --help is quick."""
 
 import json
 import math
 import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
 from tokenmill import LlmArgs
 from tokenmill._bench.dataset import Task
+from tokenmill._bench.driver import Load, Run, measure, warm_up
 from tokenmill._bench.writing import check_can_write, write_text
 from tokenmill._cli import bench_serve, prepare_dataset
 from tokenmill._cli.bench_flags import (
     Model,
     ModelFlags,
+    NumRequests,
     ReportFlags,
+    ReportJson,
     SchedulingFlags,
     WorkloadFlags,
 )
 from tokenmill._cli.bench_routing import ReplayFlags, expert_counts
 from tokenmill._cli.options import EngineFlags, load, with_flag_groups
 from tokenmill.llmapi import KvCacheConfig
-
-if TYPE_CHECKING:
-    from tokenmill._bench.driver import Load, Run
 
 app = typer.Typer(rich_markup_mode=None)
 app.add_typer(prepare_dataset.app, name="prepare-dataset")
@@ -67,7 +67,7 @@ class _Session:
     def __init__(
         self, model: Model, arguments: dict[str, Any], workload: WorkloadFlags, tasks: list[Task]
     ) -> None:
-        from tokenmill._bench import driver, report
+        from tokenmill._bench import report
 
         self._params = params = workload.params()
         self._dataset = str(workload.dataset or "random token ids")
@@ -86,14 +86,14 @@ class _Session:
             raise ValueError(
                 f"{longest.source} takes {needed} tokens, and a sequence can have {limit}"
             )
-        first_token = driver.warm_up(self.llm, tasks, params, workload.warmup)
+        first_token = warm_up(self.llm, tasks, params, workload.warmup)
         self._first_token_seconds = first_token and first_token - started
         self._engine = report.describe_engine(self.llm, model.name)
 
-    def measure(self, tasks: list[Task], load: "Load") -> tuple["Run", dict[str, Any]]:
-        from tokenmill._bench import driver, report
+    def measure(self, tasks: list[Task], load: Load) -> tuple[Run, dict[str, Any]]:
+        from tokenmill._bench import report
 
-        run = driver.measure(self.llm, tasks, self._params, load)
+        run = measure(self.llm, tasks, self._params, load)
         if self._first_token_seconds is None:
             wait = min(one.first_token - one.sent for one in run.timings)
             self._first_token_seconds = self._load_seconds + wait
@@ -107,7 +107,7 @@ class _Session:
         }
         return self._engine | {"startup": startup}
 
-    def run_and_report(self, tasks: list[Task], load: "Load", files: ReportFlags) -> None:
+    def run_and_report(self, tasks: list[Task], load: Load, files: ReportFlags) -> None:
         from tokenmill._bench import report
 
         with self.llm:
@@ -136,9 +136,7 @@ def throughput(
     context: typer.Context,
     model_flags: ModelFlags,
     workload: WorkloadFlags,
-    num_requests: Annotated[
-        int, Option(min=0, help="0: the whole dataset, or 256 random requests.")
-    ] = 0,
+    num_requests: NumRequests = 0,
     concurrency: Annotated[int, Option(min=-1, help="Requests open at once; -1: all.")] = -1,
     request_rate: Annotated[
         float, Option(help="Poisson arrivals a second; inf: all at once.")
@@ -150,8 +148,6 @@ def throughput(
     scheduling: SchedulingFlags,
 ) -> None:
     """Output tokens per second over a queue of requests."""
-    from tokenmill._bench.driver import Load
-
     if concurrency == 0 or not request_rate > 0:
         raise ValueError(f"--{'request-rate' if concurrency else 'concurrency'} must be above 0")
     if duration is not None and concurrency < 0 and request_rate == math.inf:
@@ -186,8 +182,6 @@ def latency(
     scheduling: SchedulingFlags,
 ) -> None:
     """Time to the first token, and the speed of one stream."""
-    from tokenmill._bench.driver import Load
-
     sending = Load(concurrency, duration=duration, streaming=True, seed=workload.random_seed)
     with model_flags.open(context) as model:
         params = workload.params()
@@ -209,12 +203,11 @@ def sweep(
     concurrency: Annotated[str, Option(help="The levels, between commas.")] = "1,4,16,64,256",
     rounds: Annotated[int, Option(min=1, help="Requests for each unit of concurrency.")] = 2,
     plot: Annotated[Path | None, Option(help="Draw the curve in a .png, .svg or .pdf.")] = None,
-    report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
+    report_json: ReportJson = None,
     engine: EngineFlags,
     scheduling: SchedulingFlags,
 ) -> None:
     """Throughput against one user's speed, at several levels of concurrency."""
-    from tokenmill._bench.driver import Load
     from tokenmill._bench.report import to_json
     from tokenmill._bench.sweep import check_can_plot, format_sweep, plot_sweep
 
@@ -263,7 +256,7 @@ def layers(
     tflops: Annotated[
         float | None, Option(min=0, max=1e9, help="The device's TFLOP/s. Known for the H100 SXM.")
     ] = None,
-    report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
+    report_json: ReportJson = None,
     replay: ReplayFlags,
     engine: EngineFlags,
     scheduling: SchedulingFlags,

@@ -23,6 +23,10 @@ from tokenmill.errors import CheckpointError
 
 _SHAPES = ", ".join(presets.CONFIGS)
 _Policy = Literal["guaranteed_no_evict", "max_utilization", "static_batch"]
+Dataset = Annotated[Path | None, Option(help="JSON lines, as prepare-dataset writes them.")]
+NumRequests = Annotated[int, Option(min=0, help="0: the whole dataset, or 256 random requests.")]
+ReportJson = Annotated[Path | None, Option(help="Write the figures here.")]
+Warmup = Annotated[int, Option(min=0, help="Short requests to run first, untimed.")]
 
 
 @dataclass
@@ -106,9 +110,7 @@ class ModelFlags:
 
 @dataclass
 class WorkloadFlags:
-    dataset: Annotated[Path | None, Option(help="JSON lines, as prepare-dataset writes them.")] = (
-        None
-    )
+    dataset: Dataset = None
     isl: Annotated[
         int | None, Option(min=1, help="Without --dataset: random prompts this long. Default: 128.")
     ] = None
@@ -117,7 +119,7 @@ class WorkloadFlags:
         Option(min=1, help="Without --dataset: tokens to generate. Default: 128; latency, 256."),
     ] = None
     random_seed: Annotated[int, Option(min=0, help="For prompts and arrival times.")] = 420
-    warmup: Annotated[int, Option(min=0, help="Short requests to run first, untimed.")] = 2
+    warmup: Warmup = 2
     eos_id: Annotated[int, Option(help="The end token; -1 ignores end tokens.")] = -1
     sampler_options: Annotated[
         Path | None, Option(help="A YAML file of SamplingParams. Default: greedy.")
@@ -177,7 +179,7 @@ class SchedulingFlags:
 
 @dataclass
 class ReportFlags:
-    report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None
+    report_json: ReportJson = None
     request_json: Annotated[Path | None, Option(help="Write each request's times here.")] = None
     output_json: Annotated[Path | None, Option(help="Write each request's tokens here.")] = None
     iteration_log: Annotated[Path | None, Option(help="Write a JSON line for each step.")] = None

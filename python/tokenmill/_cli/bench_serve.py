@@ -6,7 +6,6 @@ import math
 import os
 import random
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -14,7 +13,7 @@ from typer import Option
 
 from tokenmill._bench.http_workload import Prompt, random_prompts, read_prompts
 from tokenmill._bench.writing import check_can_write, write_text
-from tokenmill._cli.bench_flags import ModelFlags
+from tokenmill._cli.bench_flags import Dataset, ModelFlags, NumRequests, ReportJson, Warmup
 from tokenmill._cli.options import with_flag_groups
 
 _CLIENTS_PER_PROCESS = 64
@@ -24,15 +23,13 @@ _WARMUP_TOKENS = 16
 @dataclass
 class RequestFlags:
     endpoint: Annotated[Literal["completions", "chat"], Option(help="The route.")] = "completions"
-    dataset: Annotated[Path | None, Option(help="JSON lines, as prepare-dataset writes.")] = None
+    dataset: Dataset = None
     isl: Annotated[int | None, Option(min=1, help="Words or ids a prompt. Default: 128.")] = None
     osl: Annotated[int | None, Option(min=1, help="Tokens to generate. Default: 128.")] = None
     vocab_size: Annotated[
         int | None, Option(min=1, help="Send random ids below this, in place of words.")
     ] = None
-    num_requests: Annotated[
-        int, Option(min=0, help="0: the whole dataset, or 256 random requests.")
-    ] = 0
+    num_requests: NumRequests = 0
     ignore_eos: Annotated[
         bool, Option("--ignore-eos/--no-ignore-eos", help="Sends ignore_eos, which OpenAI lacks.")
     ] = True
@@ -83,14 +80,14 @@ def serve(
     processes: Annotated[
         int | None, Option(min=1, help="Client processes. Default: one for 64 open requests.")
     ] = None,
-    warmup: Annotated[int, Option(min=0, help="Short requests to run first, untimed.")] = 2,
+    warmup: Warmup = 2,
     random_seed: Annotated[
         int | None, Option(help="Default: a fresh one, so that no run meets another's cache.")
     ] = None,
     timeout: Annotated[
         float, Option(min=0.01, max=1e6, help="Seconds of silence that fail one.")
     ] = 600,
-    report_json: Annotated[Path | None, Option(help="Write the figures here.")] = None,
+    report_json: ReportJson = None,
 ) -> None:
     """Throughput and latency of any OpenAI-style endpoint, through streaming clients."""
     try:
@@ -114,7 +111,7 @@ def serve(
     short = random_prompts(warmup, (_WARMUP_TOKENS, _WARMUP_TOKENS), requests.vocab_size, draw)
     for prompt in short:
         call = http_client.Call(0, requests.body(prompt, common))
-        if failure := http_client.send_here(target, [call], 1)[0].error:
+        if failure := http_client.send(target, [call], concurrency=1, processes=1)[0].error:
             raise ValueError(f"the warm-up failed: {failure}")
     arrivals = itertools.accumulate((draw.expovariate(request_rate) for _ in prompts), initial=0.0)
     calls = [http_client.Call(next(arrivals), requests.body(prompt, common)) for prompt in prompts]

@@ -99,14 +99,9 @@ def _prepare(
     if random_lora_rank and lora_dir:
         with model_flags.open(context) as model:
             random_adapter = write_random_adapter(lora_dir, model.config(), random_lora_rank)
+    ids = rand_task_id or (task_id, task_id)
     context.obj = _Job(
-        model_flags,
-        output,
-        random_seed,
-        lora_dir,
-        rand_task_id or (task_id, task_id),
-        zipf_exponent,
-        random_adapter,
+        model_flags, output, random_seed, lora_dir, ids, zipf_exponent, random_adapter
     )
 
 

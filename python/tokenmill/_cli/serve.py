@@ -8,7 +8,7 @@ import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -22,7 +22,10 @@ from tokenmill._cli.options import (
 )
 from tokenmill._files import read_text
 from tokenmill._launch.parallel import serve_if_launched
+from tokenmill._server.replies.reasoning import REASONING_PARSERS
+from tokenmill._server.replies.tool_formats import TOOL_FORMATS
 from tokenmill._server.settings import ServerSettings
+from tokenmill._text.chat_template import check
 
 _DEFAULTS = {
     "enable_iter_perf_stats": True,
@@ -34,18 +37,8 @@ _DEFAULTS = {
 }
 # A request changes threads a dozen times, and may wait this long at each for one that is busy.
 _GIL_TURN_SECONDS = 0.0002
-ToolParserName = Literal[
-    "deepseek_v3",
-    "deepseek_v31",
-    "glm4",
-    "hermes",
-    "llama3",
-    "mistral",
-    "nemotron",
-    "qwen3",
-    "qwen3_coder",
-]
-ReasoningParserName = Literal["deepseek-r1", "mistral", "qwen3"]
+ToolParserName: Any = Literal[tuple(sorted(TOOL_FORMATS))]
+ReasoningParserName: Any = Literal[tuple(REASONING_PARSERS)]
 
 
 @dataclass
@@ -127,8 +120,6 @@ def _check_key(key: str, where: str) -> str:
 
 
 def _read_template(path: Path) -> str:
-    from tokenmill._text.chat_template import check
-
     if "{" not in (source := read_text(path)):
         raise ValueError(f"{path} holds no Jinja template")
     check(source, str(path))

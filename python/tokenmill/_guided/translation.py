@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tokenmill import _core
 from tokenmill._guided import lookaround, schemas, unique
-
-if TYPE_CHECKING:
-    from tokenmill._core import Place
 
 _MAX_EBNF_RULES = 1000  # Converting them takes quadratic time.
 # The start of a schema in Lark, or what could hide one: a string, a comment or a pattern.
 _LARK_PIECE = re.compile(r'(%json\s*)(?=\{)|"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\\n])+/')
 
 
-def translate(source: str) -> tuple[str, list[Place]]:
+def translate(source: str) -> tuple[str, list[_core.Place]]:
     """From `grammars.to_source`: llguidance's source, and where items or keys must differ."""
     grammars = json.loads(source)["grammars"]
-    places: list[Place] = []
+    places: list[_core.Place] = []
     for grammar in grammars:
         if "regex" in grammar:
             grammar["lark_grammar"] = f"start: TEXT\nTEXT: {_terminal(grammar.pop('regex'))}"

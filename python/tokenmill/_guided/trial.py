@@ -17,12 +17,10 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
+from tokenmill import _core
 from tokenmill._guided import library
-
-if TYPE_CHECKING:
-    from tokenmill._core import Place
 
 SECONDS = 5  # of processor time
 _MEMORY = 128 * 2**20  # beyond what the process has before its first grammar
@@ -47,7 +45,7 @@ class Trials:
         self._idle: _Process | None = None
         self._closed = False
 
-    def run(self, source: str) -> tuple[str, list[Place]]:
+    def run(self, source: str) -> tuple[str, list[_core.Place]]:
         """What `translate` gives, if that compiles. Otherwise it raises ValueError."""
         with self._turns:
             with self._lock:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tokenmill import _core
 from tokenmill._guided.subschemas import Schema, applying, tuple_of
-
-if TYPE_CHECKING:
-    from tokenmill._core import Place
 
 _MOST_PLACES = 10_000
 
 
-def take_places(schema: Schema) -> list[Place]:
+def take_places(schema: Schema) -> list[_core.Place]:
     """Removes `uniqueItems` from a rewritten schema. The list is empty if nothing must differ.
 
     A place stands for all the subschemas that may apply at a path. So where one branch of a union
@@ -36,7 +34,7 @@ def take_places(schema: Schema) -> list[Place]:
         return numbers[key]
 
     place_of([schema])
-    places: list[Place] = []
+    places: list[_core.Place] = []
     for group in groups:  # It grows.
         items, keys = map(any, zip(*map(_demands, group), strict=True))
         names = dict.fromkeys(name for node in group for name in node.get("properties", ()))

@@ -6,6 +6,7 @@ not built (`not_built`).
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import difflib
 import enum
@@ -95,11 +96,11 @@ class Settings:
         """Checks and normalises every field. Fields can be assigned, so it runs again on use."""
         values = vars(self)
         kind: type = type(self)
-        fields, defaults = fields_of(kind), _defaults(kind)
+        checkers, defaults = _checkers(kind), _defaults(kind)
         for name in [name for name in values if values[name] is not defaults.get(name, _MISMATCH)]:
-            if name not in fields:
+            if name not in checkers:
                 raise _unknown(kind, name)
-            values[name] = _checked(f"{_prefix(kind)}{name}", values[name], *fields[name])
+            values[name] = checkers[name](values[name])
         self._check_together()
 
     def _check_together(self) -> None:
@@ -118,21 +119,23 @@ def to_core(*settings: Settings | None, without: Use = Use.NONE) -> dict[str, An
     root: dict[str, Any] = {}
     for one in filter(None, settings):
         kind: type = type(one)
-        for name, sections, key, unset in _rows(kind, without):
-            section, value = root, getattr(one, name)
+        for sections, rows in _rows(kind, without).items():
+            section, values = root, vars(one)
             for step in sections:
                 section = section.setdefault(step, {})
-            section[key] = None if value == unset else value
+            for name, key, unset in rows:
+                section[key] = None if unset is not None and values[name] == unset else values[name]
     return root
 
 
 @functools.cache
-def _rows(cls: type, without: Use) -> list[tuple[str, list[str], str, Any]]:
-    return [
-        (field.name, path[:-1], path[-1], field.metadata.get("unset"))
-        for field, _ in fields_of(cls).values()
-        if (path := field.metadata.get("path")) and not field.metadata["use"] & without
-    ]
+def _rows(cls: type, without: Use) -> dict[tuple[str, ...], list[tuple[str, str, Any]]]:
+    """By section: each field's name, its key there, and the value that stands for None."""
+    rows = collections.defaultdict(list)
+    for name, (field, _) in fields_of(cls).items():
+        if (path := field.metadata.get("path")) and not field.metadata["use"] & without:
+            rows[tuple(path[:-1])].append((name, path[-1], field.metadata.get("unset")))
+    return rows
 
 
 @functools.cache
@@ -151,8 +154,10 @@ def _defaults(cls: type) -> dict[str, Any]:
     return {field.name: field.default for field in dataclasses.fields(cls)}
 
 
-def _prefix(cls: type) -> str:
-    return f"{cls.__name__}." if cls.__name__.endswith("Config") else ""
+@functools.cache
+def _checkers(cls: type) -> dict[str, Callable[[Any], Any]]:
+    prefix = f"{cls.__name__}." if cls.__name__.endswith("Config") else ""
+    return {name: _checker(prefix + name, *typed) for name, typed in fields_of(cls).items()}
 
 
 def _unknown(cls: type, name: object) -> ValueError:
@@ -166,33 +171,43 @@ def say_no_effect(name: str) -> None:
     _log.info(f"{name} only tunes TensorRT-LLM's internals and has no effect")
 
 
-def _checked(name: str, value: Any, field: dataclasses.Field[Any], annotation: Any) -> Any:
-    if "not_built" in field.metadata:
-        if not any(value is off or value == off for off in field.metadata["not_built"]):
+def _checker(name: str, field: dataclasses.Field[Any], annotation: Any) -> Callable[[Any], Any]:
+    """A function that gives the field's value in its type, or raises."""
+    about, convert = field.metadata, _converter(annotation)
+    limits, unset = about.get("range"), about.get("unset")
+
+    def check_off(value: Any) -> Any:
+        if not any(value is off or value == off for off in about["not_built"]):
             refuse(f"{name}={reprlib.repr(value)}")
         return value
-    converted = _converter(annotation)(value)
-    if converted is _MISMATCH:
-        raise ValueError(f"{name} must be {_describe(annotation)}, not {reprlib.repr(value)}")
-    if "no_effect" in field.metadata and converted != field.default:
-        say_no_effect(name)
-    limits, unset = field.metadata.get("range"), field.metadata.get("unset")
-    for number in converted if isinstance(converted, list) else [converted]:
-        if limits and number != unset and isinstance(number, int | float):
-            least, most, *above = limits
-            if number < least or (any(above) and number == least):
-                bound = f"{'above' if any(above) else 'at least'} {least}"
-                allowed = bound if unset is None else f"{unset} or {bound}"
-                raise ValueError(f"{name} must be {allowed}, not {number}")
-            if number > most:
-                raise ValueError(f"{name} must be at most {most}, not {number}")
-    return converted
+
+    def check(value: Any) -> Any:
+        if (converted := convert(value)) is _MISMATCH:
+            raise ValueError(f"{name} must be {_describe(annotation)}, not {reprlib.repr(value)}")
+        if "no_effect" in about and converted != field.default:
+            say_no_effect(name)
+        for number in converted if isinstance(converted, list) else [converted]:
+            if limits and number != unset and isinstance(number, (int, float)):
+                _check_range(name, number, unset, *limits)
+        return converted
+
+    return check_off if "not_built" in about else check
+
+
+def _check_range(
+    name: str, number: float, unset: Any, least: int, most: int, above: bool = False
+) -> None:
+    if number < least or (above and number == least):
+        bound = f"{'above' if above else 'at least'} {least}"
+        allowed = bound if unset is None else f"{unset} or {bound}"
+        raise ValueError(f"{name} must be {allowed}, not {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
 
 
 _MISMATCH: Any = object()
 
 
-@functools.cache
 def _converter(annotation: Any) -> Callable[[Any], Any]:
     """A function that gives a value as the annotated type, or `_MISMATCH`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

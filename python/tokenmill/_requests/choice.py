@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from tokenmill import _core
 from tokenmill._requests.logprob_entries import PackedEntries, chosen_logprob, logprob_entry
+from tokenmill._requests.options import RequestOptions
 from tokenmill._text.detokenizer import Detokenizer, StopMatcher, Stops, decode_whole
 from tokenmill.executor.result import CompletionOutput
-
-if TYPE_CHECKING:
-    from tokenmill._requests.options import RequestOptions
 
 _REASONS: dict[int, Literal["stop", "length", "cancelled"]] = {
     _core.END_TOKEN: "stop",
@@ -157,10 +155,8 @@ class Choice:
         whole = len(entries) == self._prompt_length - 1
         if whole and self._positions and not self.output.prompt_logprobs:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
-            self.output.prompt_logprobs = [
-                *entries,
-                logprob_entry(self._positions[0], count, simple),
-            ]
+            first = logprob_entry(self._positions[0], count, simple)
+            self.output.prompt_logprobs = [*entries, first]
 
 
 class Rows:

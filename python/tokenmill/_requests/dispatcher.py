@@ -6,18 +6,17 @@ import contextlib
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import _core, _log
 from tokenmill._options.speculation import ask_drafter
+from tokenmill._request_output import RequestOutput, Waiter
 from tokenmill.errors import EngineStoppedError
 
 if TYPE_CHECKING:
     import asyncio
-
-    from tokenmill._request_output import RequestOutput, Waiter
 
 # How long shutting down waits for one call of the user's code, and for the whole running step.
 _CALLBACK_SECONDS = 3
@@ -25,7 +24,7 @@ _STEP_SECONDS = 10
 
 
 class _OpenRequests:
-    """The requests by id. The engine holds this, so it must not lead back to the engine."""
+    """The requests by id. The engine holds and calls this, so it must not lead back to it."""
 
     def __init__(self, batched_processor: Callable[..., Any] | None, drafter: Any) -> None:
         self.by_id: dict[int, RequestOutput] = {}
@@ -36,17 +35,28 @@ class _OpenRequests:
         self.processing_thread: int | None = None
         self.processing_since = 0.0
 
+    @contextlib.contextmanager
+    def _calling_user(self, ids: list[int]) -> Iterator[list[RequestOutput | None]]:
+        """Gives the requests. What the user's code raises becomes the cause of their errors."""
+        with self.lock:
+            requests = list(map(self.by_id.get, ids))
+        self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
+        try:
+            yield requests
+        except BaseException as error:
+            for request in filter(None, requests):
+                request._cause = error
+            raise
+        finally:
+            self.processing_thread = None
+
     def process_logits(self, rows: list[_core.LogitsRow], batched: bool) -> None:
-        """Runs on the engine's thread."""
         import numpy as np
 
-        with self.lock:
-            requests = [self.by_id.get(row[0]) for row in rows]
         ids = [row[0] for row in rows]
         tokens = [[row[1]] for row in rows]
         logits = [np.frombuffer(row[2], np.float32).reshape(1, 1, -1) for row in rows]
-        self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
-        try:
+        with self._calling_user(ids) as requests:
             if batched and self.batched_processor is not None:
                 returned = self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
                 parts = returned if isinstance(returned, list | tuple) else [returned]
@@ -56,28 +66,12 @@ class _OpenRequests:
                 for processor in request._options.processors:
                     returned = processor(ids[0], logits[0], tokens[0], None, None)
                     _check_edited_in_place(returned, logits[0])
-        except BaseException as error:
-            for request in filter(None, requests):
-                request._cause = error
-            raise
-        finally:
-            self.processing_thread = None
 
     def draft(self, rows: list[_core.DraftRow]) -> list[list[int]]:
-        """Runs on the engine's thread."""
-        self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
-        try:
+        with self._calling_user([row[0] for row in rows]):
             return ask_drafter(self.drafter, rows)
-        except BaseException as error:
-            with self.lock:
-                for request in filter(None, [self.by_id.get(row[0]) for row in rows]):
-                    request._cause = error
-            raise
-        finally:
-            self.processing_thread = None
 
     def may_end_thinking(self, request_id: int, choice: int, tokens: list[int]) -> bool:
-        """Runs on the engine's thread."""
         with self.lock:
             request = self.by_id.get(request_id)
         ask = request._options.extras.may_end_thinking if request else None

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from tokenmill import _core
 from tokenmill.executor.result import Logprob
-
-if TYPE_CHECKING:
-    from tokenmill import _core
 
 _TOKEN = struct.Struct("ifi")  # id, log-probability, rank
 

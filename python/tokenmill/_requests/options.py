@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
@@ -19,7 +19,7 @@ from tokenmill._options.lora import adapter_ref
 from tokenmill._options.settings import INT32_MAX, Use, to_core
 from tokenmill._text.detokenizer import Stops
 from tokenmill._text.tokenizer import Tokenizer, check_text
-from tokenmill.executor.request import LoRARequest
+from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
 from tokenmill.sampling_params import LogprobMode, SamplingParams
 
 
@@ -62,21 +62,24 @@ class Extras:
     may_end_thinking: Callable[[int, list[int]], bool] | None = None
 
 
+class CallOptions(NamedTuple):
+    """One request's. In a call each is one value for all prompts, or a list with one for each."""
+
+    sampling_params: Any
+    kv_cache_retention_config: Any = None
+    cache_salt: Any = None
+    priority: Any = DEFAULT_REQUEST_PRIORITY
+    lora_request: Any = None
+
+
 class RequestOptions:
     """Shared by all the requests of one call that have the same settings; never changed."""
 
     def __init__(
-        self,
-        model: ModelFacts,
-        params: SamplingParams | None,
-        retention: KvCacheRetentionConfig | None,
-        salt: str | None,
-        priority: float,
-        *,
-        streaming: bool,
-        extras: Extras = Extras(),
-        lora: LoRARequest | None = None,
+        self, model: ModelFacts, call: CallOptions, streaming: bool, extras: Extras
     ) -> None:
+        params, retention, salt, _, lora = call
+        priority: float = call.priority
         self.model = model
         self.extras = extras
         self.lora = lora  # The server's copy of an adapter's files lasts as long as this.

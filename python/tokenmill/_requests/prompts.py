@@ -4,24 +4,15 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill._options.settings import refuse
 from tokenmill._request_output import RequestOutput
-from tokenmill._requests.options import Extras, ModelFacts, RequestOptions
+from tokenmill._requests.options import CallOptions, Extras, ModelFacts, RequestOptions
 from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.tokenizer import check_text
-from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
 
-
-class CallOptions(NamedTuple):
-    """Each is one value for all prompts, or a list with one for each."""
-
-    sampling_params: Any
-    kv_cache_retention_config: Any = None
-    cache_salt: Any = None
-    priority: Any = DEFAULT_REQUEST_PRIORITY
-    lora_request: Any = None
+_EXTRAS = {continues: Extras(continues_prompt=continues) for continues in (False, True)}
 
 
 def make_requests(
@@ -33,22 +24,12 @@ def make_requests(
     requests: list[RequestOutput] = []
     untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
     try:
-        for prompt, params, retention, salt, priority, lora in zip(prompts, *columns, strict=True):
+        for prompt, *own in zip(prompts, *columns, strict=True):
             text, ids = _read_prompt(prompt)
             continues = not (isinstance(text, ChatPrompt) and text.opens_reply)
-            key = (id(params), id(retention), id(salt), id(priority), id(lora), continues)
-            if (shared := checked.get(key)) is None:
-                extras = Extras(continues_prompt=continues)
-                shared = checked[key] = RequestOptions(
-                    model,
-                    params,
-                    retention,
-                    salt,
-                    priority,
-                    streaming=streaming,
-                    extras=extras,
-                    lora=lora,
-                )
+            if (shared := checked.get(key := (continues, *map(id, own)))) is None:
+                shared = RequestOptions(model, CallOptions(*own), streaming, _EXTRAS[continues])
+                checked[key] = shared
             request = RequestOutput(text, ids or [], shared)
             if text is not None and ids is None:
                 model.need_tokenizer("a text prompt")

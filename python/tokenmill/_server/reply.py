@@ -63,9 +63,8 @@ class Reply(abc.ABC):
             prompt = len(request.prompt_token_ids)
             positions += min(params.max_tokens or max_seq_len, max_seq_len - prompt)
             positions += prompt if self.scores_prompts else 0
-        if (
-            count := positions * (params.best_of or params.n) * (params.logprobs + 1)
-        ) > MAX_LOGPROBS:
+        count = positions * (params.best_of or params.n) * (params.logprobs + 1)
+        if count > MAX_LOGPROBS:
             raise invalid(
                 "logprobs",
                 f"could give {count} values, and the limit is {MAX_LOGPROBS}: lower max_tokens",

@@ -101,7 +101,7 @@ class _Routes:
         def answer(sent: Json) -> Response:
             body = bodies.check(bodies.TokenizeBody, sent)
             self._model.check(body)
-            tokens = self._model.encode(body.prompt, body.add_special_tokens)
+            tokens = self._model.tokenizer.encode(body.prompt, body.add_special_tokens)
             limit = self._model.max_seq_len
             return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tokenmill import LLM, SamplingParams
-from tokenmill._requests.options import Extras, RequestOptions
+from tokenmill._requests.options import CallOptions, Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
 from tokenmill._server.errors import ApiError, invalid
@@ -39,9 +39,6 @@ class ServedModel:
                 name = "best_of" if (body.best_of or 0) > body.n else "n"
                 raise invalid(name, f"times the prompts is {choices}, and the limit is {limit}")
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens)
-
     def prompt(
         self, given: str | list[int], add_special_tokens: bool, keep: int | None
     ) -> list[int]:
@@ -50,7 +47,7 @@ class ServedModel:
             # Spares a text that cannot fit the tokenising.
             if keep is None and (least := len(given) // self._longest_token) >= self.max_seq_len:
                 raise self._too_long(f"at least {least}")
-            given = self.encode(given, add_special_tokens)
+            given = self.tokenizer.encode(given, add_special_tokens)
         if len(ids := given[-keep:] if keep else given) >= self.max_seq_len:
             raise self._too_long(str(len(ids)))
         return ids
@@ -58,16 +55,10 @@ class ServedModel:
     def options(
         self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
     ) -> RequestOptions:
-        return RequestOptions(
-            self.facts,
-            params,
-            None,
-            caller.salt(body.cache_salt),
-            body.priority,
-            streaming=body.stream,
-            extras=dataclasses.replace(extras, packs_logprobs=True),
-            lora=self.find_adapter(body.model),
-        )
+        salt, adapter = caller.salt(body.cache_salt), self.find_adapter(body.model)
+        call = CallOptions(params, cache_salt=salt, priority=body.priority, lora_request=adapter)
+        extras = dataclasses.replace(extras, packs_logprobs=True)
+        return RequestOptions(self.facts, call, body.stream, extras)
 
     def _too_long(self, tokens: str) -> ApiError:
         message = (

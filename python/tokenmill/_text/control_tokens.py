@@ -33,11 +33,8 @@ class ChatPrompt(str):
     @classmethod
     def of(cls, marked: str, template: str, opens_reply: bool) -> ChatPrompt:
         prompt = cls(without_marks(marked))
-        prompt.template, prompt.pieces, prompt.opens_reply = (
-            template,
-            marked.split(_MARK),
-            opens_reply,
-        )
+        prompt.template, prompt.opens_reply = template, opens_reply
+        prompt.pieces = marked.split(_MARK)
         return prompt
 
 

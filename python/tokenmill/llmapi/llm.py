@@ -25,9 +25,9 @@ from tokenmill._options.settings import refuse
 from tokenmill._options.speculation import user_drafter
 from tokenmill._request_output import RequestOutput
 from tokenmill._requests.dispatcher import Dispatcher
-from tokenmill._requests.options import ModelFacts
+from tokenmill._requests.options import CallOptions, ModelFacts
 from tokenmill._requests.progress import progress_bar
-from tokenmill._requests.prompts import CallOptions, make_requests, split_inputs
+from tokenmill._requests.prompts import make_requests, split_inputs
 from tokenmill._requests.records import Recorder, Records
 from tokenmill._text.conversation import render_chat
 from tokenmill._text.tokenizer import Conversation, Tokenizer

@@ -2,7 +2,6 @@
 // so that no layer finds its KV in L2. Sampled rows are checked against double precision.
 //
 //   bench_attention [word...]    runs the cases whose names hold any of the words
-//
 
 #include "kernels/attention/attention.h"
 

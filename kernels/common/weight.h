@@ -13,7 +13,7 @@ struct WeightFormat {
   Scaling activations = Scaling::kNone;  // of its inputs; kTensor is static
 
   bool quantised() const { return scaling != Scaling::kNone; }
-  auto operator<=>(const WeightFormat&) const = default;
+  auto operator<=>(const WeightFormat&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 constexpr WeightFormat kFp8Rows{DType::kFp8, Scaling::kRow, Scaling::kRow};

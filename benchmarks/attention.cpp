@@ -5,34 +5,20 @@
 
 #include "kernels/attention/attention.h"
 
-#include <algorithm>
 #include <chrono>
-#include <cmath>
-#include <cstdio>
 #include <numeric>
-#include <random>
-#include <string>
 #include <thread>
-#include <vector>
 
-#include "device/device.h"
+#include "base/error.h"
 #include "kernels/attention/rope.h"
+#include "rig.h"
 
 namespace tokenmill {
 namespace {
 
 constexpr int kLayers = 32;
-constexpr int kPageShift = 6;
 constexpr int kRotations = 4;  // of the queries and outputs
 constexpr float kFp8Scale = 1.0F / 64;
-
-// `count` spans of `tokens` tokens, which start evenly from `start` to `start + spread`.
-struct SpanGroup {
-  int count;
-  int start;
-  int tokens;
-  int spread = 0;
-};
 
 struct Workload {
   std::string name;
@@ -43,8 +29,8 @@ struct Workload {
 // Device memory that repeats a table of normal values, which the host can look up.
 class RandomArray {
  public:
-  RandomArray(Device& device, Stream& stream, std::int64_t count, DType dtype)
-      : buffer_(device.allocate(count * size_of(dtype), "the benchmark")), values_(kPeriod) {
+  RandomArray(Rig& rig, std::int64_t count, DType dtype)
+      : data_(static_cast<std::byte*>(rig.bytes(count * size_of(dtype)))), values_(kPeriod) {
     const float unit = dtype == DType::kFp8 ? kFp8Scale : 1;
     std::mt19937 random(count);
     std::normal_distribution<float> normal(0, 1 / unit);
@@ -53,79 +39,40 @@ class RandomArray {
     narrow(values_.data(), codes.data(), dtype, kPeriod);
     widen(codes.data(), dtype, values_.data(), kPeriod);
     for (float& value : values_) value *= unit;
-    std::int64_t filled = std::min(std::ssize(codes), buffer_.bytes());
-    stream.copy(data(), codes.data(), filled);
-    for (; filled < buffer_.bytes(); filled *= 2) {
-      stream.copy(data() + filled, data(), std::min(filled, buffer_.bytes() - filled));
+    const std::int64_t bytes = count * size_of(dtype);
+    std::int64_t filled = std::min(std::ssize(codes), bytes);
+    rig.stream().copy(data(), codes.data(), filled);
+    for (; filled < bytes; filled *= 2) {
+      rig.stream().copy(data() + filled, data(), std::min(filled, bytes - filled));
     }
-    stream.synchronize();
+    rig.stream().synchronize();
   }
 
-  std::byte* data() const { return buffer_.data(); }
+  std::byte* data() const { return data_; }
   double operator[](std::int64_t index) const { return values_[index % kPeriod]; }
 
  private:
   static constexpr std::int64_t kPeriod = std::int64_t{16} * 16381;
 
-  Buffer buffer_;
+  std::byte* data_;
   std::vector<float> values_;
-};
-
-// A workload's batch on the host.
-struct Layout {
-  Layout(const Workload& workload, DType cache)
-      : part_bytes(kv_bytes_per_token(workload.shape, cache) << kPageShift) {
-    int pages = 0;
-    for (const SpanGroup& group : workload.groups) {
-      for (int i = 0; i < group.count; ++i) {
-        const int start = group.start + group.spread * i / group.count;
-        for (int at = start; at < start + group.tokens; ++at) {
-          positions.push_back(at);
-          row_spans.push_back(batch.span_count);
-          batch.attended_pairs += at + 1;
-        }
-        spans.push_back({.first_row = batch.rows, .tokens = group.tokens, .start = start});
-        spans.back().table[0] = pages;
-        pages += ceil_div(start + group.tokens, 1 << kPageShift);
-        batch.rows += group.tokens;
-        batch.span_count += 1;
-        batch.context_tokens += start + group.tokens;
-      }
-      batch.max_span_tokens = std::max(batch.max_span_tokens, group.tokens);
-      if (group.tokens >= WideSpans::kLeastTokens) batch.wide.longest = group.start + group.tokens;
-    }
-    const std::int64_t page_bytes = kLayers * part_bytes + kStateAlignment;
-    for (int page = 0; page < pages; ++page) tables.push_back(page * page_bytes / kStateAlignment);
-    std::shuffle(tables.begin(), tables.end(), std::mt19937(pages));
-    batch.page_shift = kPageShift;
-    batch.pool_bytes = pages * page_bytes;
-  }
-
-  std::int64_t part_bytes;
-  Batch batch;
-  std::vector<BatchSpan> spans;
-  std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> row_spans;
-  std::vector<std::uint32_t> tables;
 };
 
 class Benchmark {
  public:
-  Benchmark(Device& device, Stream& stream, const Workload& workload, DType cache)
-      : device_(device),
-        stream_(stream),
+  Benchmark(Device& device, const Workload& workload, DType cache)
+      : rig_(device),
+        stream_(rig_.stream()),
         shape_(workload.shape),
         cache_(cache),
-        layout_(workload, cache),
+        part_bytes_(kv_bytes_per_token(shape_, cache) << PagedSpans::kPageShift),
+        layout_(rig_, workload.groups, kLayers * part_bytes_ + kStateAlignment),
         batch_(layout_.batch),
-        pool_(device, stream, batch_.pool_bytes / size_of(cache), cache),
-        qkv_(device, stream, kRotations * qkv_width() * batch_.rows, DType::kBF16),
+        pool_(rig_, batch_.pool_bytes / size_of(cache), cache),
+        qkv_(rig_, kRotations * qkv_width() * batch_.rows, DType::kBF16),
         out_(device.allocate(2 * query_width() * batch_.rows * kRotations, "the outputs")),
-        workspace_(device.allocate(attention_workspace_bytes(batch_, shape_, stream), "the plan")) {
-    batch_.spans = upload(layout_.spans);
-    batch_.set_positions(upload(layout_.positions));
-    batch_.row_spans = upload(layout_.row_spans);
-    batch_.page_tables = upload(layout_.tables);
+        workspace_(
+            device.allocate(attention_workspace_bytes(batch_, shape_, stream_), "the plan")) {
     batch_.pool = pool_.data();
   }
 
@@ -133,15 +80,20 @@ class Benchmark {
   bool report(const std::string& name) {
     // The driver clears the last case's memory in the background, which takes bandwidth.
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    const auto seconds_per_layer = [&](const auto& layer) {
+      return rig_.seconds(layer, kLayers, 1);
+    };
     const double plan = seconds_per_layer([&](int /*layer*/) {
       run(PlanAttention{batch_, shape_, attention(0).cache, workspace_.data()}, stream_);
     });
     const double alone = seconds_per_layer([&](int layer) { run(attention(layer), stream_); });
     const double error = sampled_error(kLayers - 1);
 
-    const Matrix angles{upload(std::vector<float>(std::size_t{1} * batch_.rows * shape_.head_dim)),
-                        DType::kF32, batch_.rows, shape_.head_dim};
-    run(RopeAngles{batch_, upload(std::vector(shape_.head_dim / 2, 0.1F)), 1, angles}, stream_);
+    const Matrix angles{
+        rig_.upload(std::vector<float>(std::size_t{1} * batch_.rows * shape_.head_dim)),
+        DType::kF32, batch_.rows, shape_.head_dim};
+    run(RopeAngles{batch_, rig_.upload(std::vector(shape_.head_dim / 2, 0.1F)), 1, angles},
+        stream_);
     const double with_rope = seconds_per_layer([&](int layer) {
       const PagedAttention op = attention(layer);
       run(RopeAndCache{batch_, shape_, qkv(layer), angles, {}, {}, 0, op.cache}, stream_);
@@ -173,40 +125,10 @@ class Benchmark {
     return {batch_,
             shape_,
             qkv(layer).col_range(0, query_width()),
-            {{0, kStateAlignment + layer * layout_.part_bytes}, cache_, unit, unit},
+            {{0, kStateAlignment + layer * part_bytes_}, cache_, unit, unit},
             1 / std::sqrt(static_cast<float>(shape_.head_dim)),
             workspace_.data(),
             {rotation(out_.data(), query_width(), layer)}};
-  }
-
-  template <class T>
-  T* upload(const std::vector<T>& values) {
-    const std::int64_t bytes = std::ssize(values) * sizeof(T);
-    T* memory = uploads_.emplace_back(device_.allocate(bytes, "the batch")).template data<T>();
-    stream_.copy(memory, values.data(), bytes);
-    stream_.synchronize();
-    return memory;
-  }
-
-  // The median of five replays, after one to warm up.
-  template <class Layer>
-  double seconds_per_layer(const Layer& layer) {
-    const auto graph = stream_.capture([&] {
-      for (int index = 0; index < kLayers; ++index) layer(index);
-    });
-    std::vector<std::unique_ptr<Event>> events(6);
-    for (auto& event : events) event = device_.make_event(true);
-    for (auto& event : events) {
-      stream_.replay(*graph);
-      stream_.record(*event);
-    }
-    stream_.synchronize();
-    std::vector<double> seconds;
-    for (std::size_t i = 1; i < events.size(); ++i) {
-      seconds.push_back(events[i]->seconds_since(*events[i - 1]));
-    }
-    std::ranges::sort(seconds);
-    return seconds[seconds.size() / 2] / kLayers;
   }
 
   static void round_to_fp8(std::vector<float>& values) {
@@ -265,20 +187,20 @@ class Benchmark {
     return worst;
   }
 
-  Device& device_;
+  Rig rig_;
   Stream& stream_;
   AttentionShape shape_;
   DType cache_;
-  Layout layout_;
+  std::int64_t part_bytes_;  // of a page, for one layer
+  PagedSpans layout_;
   Batch batch_;
   RandomArray pool_;
   RandomArray qkv_;
   Buffer out_;
   Buffer workspace_;
-  std::vector<Buffer> uploads_;
 };
 
-bool run_workloads(const std::vector<std::string>& words) {
+void run_workloads(const Words& words) {
   constexpr AttentionShape kLlama1B{32, 8, 64};
   const std::vector<Workload> workloads = {
       {"prompt-1x2048", {{1, 0, 2048}}},
@@ -306,32 +228,22 @@ bool run_workloads(const std::vector<std::string>& words) {
       {"stream-256-head64", {{1, 255, 1}}, kLlama1B},
   };
   const auto device = open_cuda_device();
-  const auto stream = device->make_stream();
   std::printf("%s; microseconds per layer, and per step for the plan\n", device->name().c_str());
   std::printf("%-24s %-9s %9s %8s %8s %10s %8s %8s\n", "case", "cache", "time", "KV TB/s",
               "TFLOP/s", "with RoPE", "plan", "error");
   bool right = true;
   for (const Workload& workload : workloads) {
-    const auto named = [&](const std::string& word) {
-      return workload.name.find(word) != std::string::npos;
-    };
-    if (!words.empty() && std::ranges::none_of(words, named)) continue;
+    if (!is_chosen(workload.name, words)) continue;
     for (const DType cache : {DType::kBF16, DType::kFp8}) {
-      right &= Benchmark(*device, *stream, workload, cache).report(workload.name);
+      right &= Benchmark(*device, workload, cache).report(workload.name);
     }
   }
-  return right;
+  require(right, "an error is above its bound");
 }
 
 }  // namespace
 }  // namespace tokenmill
 
 int main(int count, char** arguments) {
-  try {
-    if (tokenmill::run_workloads({arguments + 1, arguments + count})) return 0;
-    std::fputs("an error is above its bound\n", stderr);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-  }
-  return 1;
+  return tokenmill::run_benchmark(tokenmill::run_workloads, count, arguments);
 }

@@ -6,15 +6,7 @@
 
 #include "kernels/moe/experts.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstdio>
-#include <functional>
-#include <numeric>
-#include <random>
 #include <set>
-#include <string>
-#include <vector>
 
 #include "base/error.h"
 #include "kernels/mla/prefill.h"
@@ -131,34 +123,13 @@ struct MlaCase {
 };
 
 std::string time_mla(Rig& rig, const MlaCase& c) {
-  constexpr int kPageShift = 6;
   const MlaShape shape{c.heads, kMaxLatentRank, kMaxLatentRopeDim};
-  const int pages = ceil_div(c.length, 1 << kPageShift);
-  const std::int64_t part_bytes = std::int64_t{2} * shape.line() << kPageShift;
-  std::vector<std::uint32_t> tables(c.sequences * pages);
-  std::iota(tables.begin(), tables.end(), 0);
-  std::shuffle(tables.begin(), tables.end(), std::mt19937(tables.size()));
-  for (std::uint32_t& page : tables) page *= kTimedLayers * part_bytes / kStateAlignment;
-  Batch batch{.rows = c.sequences * c.tokens, .span_count = c.sequences, .page_shift = kPageShift};
-  std::vector<BatchSpan> spans;
-  std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> row_spans;
-  for (int index = 0; index < c.sequences; ++index) {
-    spans.push_back({index * c.tokens, c.tokens, c.length - c.tokens});
-    spans.back().table[0] = index * pages;
-    batch.context_tokens += c.length;
-    for (int at = c.length - c.tokens; at < c.length; ++at) {
-      positions.push_back(at);
-      row_spans.push_back(index);
-      batch.attended_pairs += at + 1;
-    }
-  }
-  batch.spans = rig.upload(spans);
-  batch.set_positions(rig.upload(positions));
-  batch.row_spans = rig.upload(row_spans);
-  batch.page_tables = rig.upload(tables);
+  const std::int64_t part_bytes = std::int64_t{2} * shape.line() << PagedSpans::kPageShift;
+  Batch batch =
+      PagedSpans(rig, {{c.sequences, c.length - c.tokens, c.tokens}}, kTimedLayers * part_bytes)
+          .batch;
   batch.pool =
-      rig.random(std::ssize(tables) * kTimedLayers, part_bytes / 2, DType::kBF16).at<std::byte>(0);
+      rig.random(batch.pool_bytes / part_bytes, part_bytes / 2, DType::kBF16).at<std::byte>(0);
   const bool expands = c.tokens >= WideSpans::kLeastTokens && prefers_expanded(rig.stream());
   void* plan = rig.random(1, mla_plan_bytes(batch.rows, rig.stream()), DType::kBF16).data;
   run(PlanMla{batch, shape, expands, plan}, rig.stream());
@@ -168,16 +139,15 @@ std::string time_mla(Rig& rig, const MlaCase& c) {
   };
   const Matrix queries = rig.random(batch.rows, c.heads * shape.line(), DType::kBF16);
   if (expands) {
-    const int context = batch.wide.context = c.sequences * WideSpans::context_of(0, c.length);
     const AttendExpanded op{
         .batch = batch,
         .heads = c.heads,
         .plan = plan,
         .queries = {queries.col_range(0, kExpandedKeyDim), shape.line()},
         .rotated_queries = {queries.col_range(shape.rank, kExpandedRopeDim), shape.line()},
-        .keys_values =
-            rig.random(context, c.heads * (kExpandedKeyDim + kExpandedValueDim), DType::kBF16),
-        .rotated_keys = rig.random(context, kExpandedRopeDim, DType::kBF16),
+        .keys_values = rig.random(batch.wide.context,
+                                  c.heads * (kExpandedKeyDim + kExpandedValueDim), DType::kBF16),
+        .rotated_keys = rig.random(batch.wide.context, kExpandedRopeDim, DType::kBF16),
         .softmax_scale = 0.07F,
         .log_sums = rig.random(batch.rows, c.heads, DType::kF32),
         .out = rig.random(batch.rows, c.heads * kExpandedValueDim, DType::kBF16)};
@@ -198,14 +168,11 @@ std::string time_mla(Rig& rig, const MlaCase& c) {
   return report(op.cost(), seconds);
 }
 
-void run_cases(const std::vector<std::string>& words) {
+void run_cases(const Words& words) {
   const std::unique_ptr<Device> device = open_cuda_device();
   std::printf("%s\n", device->name().c_str());
   const auto run_case = [&](const std::string& name, const std::function<std::string(Rig&)>& time) {
-    const auto named = [&](const std::string& word) {
-      return name.find(word) != std::string::npos;
-    };
-    if (!words.empty() && std::ranges::none_of(words, named)) return;
+    if (!is_chosen(name, words)) return;
     Rig rig(*device);
     std::printf("%-36s %s\n", name.c_str(), time(rig).c_str());
     std::fflush(stdout);
@@ -236,11 +203,6 @@ void run_cases(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace tokenmill
 
-int main(int argc, char** argv) {
-  try {
-    tokenmill::run_cases({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+int main(int count, char** arguments) {
+  return tokenmill::run_benchmark(tokenmill::run_cases, count, arguments);
 }

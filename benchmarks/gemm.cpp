@@ -7,18 +7,11 @@
 // without attention: qkv, a conversion in attention's place, o, norm, gate_up with SwiGLU, down,
 // norm.
 
-#include <algorithm>
-#include <cmath>
-#include <cstdio>
-#include <functional>
-#include <string>
-#include <vector>
+#include "kernels/gemm/gemm.h"
 
 #include "base/error.h"
-#include "device/device.h"
-#include "kernels/gemm/gemm.h"
 #include "kernels/norm/norm.h"
-#include "kernels/pointwise/pointwise.h"
+#include "rig.h"
 #ifdef TOKENMILL_CUDA
 #include "kernels/gemm/cuda/gemm_kernels.h"
 #endif
@@ -46,7 +39,7 @@ class LayerBench {
  public:
   LayerBench(Device& device, const LayerShape& shape, const std::string& format,
              std::int64_t most_rows)
-      : device_(device), stream_(device.make_stream()), shape_(shape) {
+      : rig_(device), shape_(shape) {
     require(format == "bf16" || format == "fp8" || format == "fp8-rows", "unknown format {}",
             format);
     const Scaling fp8 = format == "fp8" ? Scaling::kTensor : Scaling::kRow;
@@ -67,10 +60,9 @@ class LayerBench {
     qkv_ = random(most_rows, shape.qkv, Scaling::kNone, 1);
     gate_up_ = random(most_rows, 2 * shape.mlp, Scaling::kNone, 1);
     delta_ = random(most_rows, shape.hidden, Scaling::kNone, 1);
-    stream_->synchronize();
   }
 
-  Stream& stream() { return *stream_; }
+  Stream& stream() { return rig_.stream(); }
   void set_rows(std::int64_t rows) {
     for (Operand* operand : {&residual_, &x_, &gated_, &qkv_, &gate_up_, &delta_}) {
       operand->values.rows = rows;
@@ -88,7 +80,7 @@ class LayerBench {
     if (op.out.scaling != Scaling::kRow && runner(op)) return;
     require(projection == kGateUp && runner({op.x, op.weight, {}, gate_up_}), "no kernel for {}",
             kProjectionNames[projection]);
-    run(Glu{gate_up_.values, gated_}, *stream_);
+    run(Glu{gate_up_.values, gated_}, stream());
   }
 
   void chain(int layer, const GemmRunner& runner) {
@@ -99,10 +91,10 @@ class LayerBench {
       const bool added = runner(adding);
       if (!added) project(layer, projection, runner);
       const Matrix delta = added ? Matrix{} : delta_.values;
-      run(NormOp{residual_.values, delta, gains_.row_range(gain, 1), 1e-5F, x_}, *stream_);
+      run(NormOp{residual_.values, delta, gains_.row_range(gain, 1), 1e-5F, x_}, stream());
     };
     project(layer, kQkv, runner);
-    run(Convert{{qkv_.values.col_range(0, shape_.hidden)}, x_}, *stream_);
+    run(Convert{{qkv_.values.col_range(0, shape_.hidden)}, x_}, stream());
     add_and_norm(kO, 2 * std::int64_t{layer});
     project(layer, kGateUp, runner);
     add_and_norm(kDown, 2 * std::int64_t{layer} + 1);
@@ -110,33 +102,20 @@ class LayerBench {
 
   // The median time of `body(layer)`. Many rows take fewer layers, which still exceed the caches.
   double microseconds(const std::function<void(int)>& body) {
-    const int layers = x_.values.rows > 256 ? 8 : shape_.layers;
-    const auto graph = stream_->capture([&] {
-      for (int layer = 0; layer < layers; ++layer) body(layer);
-    });
-    std::vector<std::unique_ptr<Event>> events;
-    for (int i = 0; i < 4; ++i) {
-      stream_->replay(*graph);
-      stream_->record(*events.emplace_back(device_.make_event(true)));
-    }
-    stream_->synchronize();
-    std::vector<double> times;
-    for (int i = 1; i < 4; ++i) times.push_back(events[i]->seconds_since(*events[i - 1]));
-    std::ranges::sort(times);
-    return times[1] * 1e6 / layers;
+    return 1e6 * rig_.seconds(body, x_.values.rows > 256 ? 8 : shape_.layers, 1);
   }
 
   // A few hundred rows of a projection's result, the first and the last among them.
   std::vector<float> sample(int projection, const GemmRunner& runner) {
     const Matrix out = gemm(0, projection).out.values;
-    stream_->fill(out.data, 0xff, out.bytes());
+    stream().fill(out.data, 0xff, out.bytes());
     project(0, projection, runner);
     std::vector<float> values;
     std::vector<std::byte> bytes(out.row_range(0, 1).bytes());
     for (std::int64_t row = 0; row < out.rows; ++row) {
       if (row % (out.rows / 32 | 1) != 0 && row + 1 < out.rows) continue;
-      stream_->copy(bytes.data(), out.at(row), std::ssize(bytes));
-      stream_->synchronize();
+      stream().copy(bytes.data(), out.at(row), std::ssize(bytes));
+      stream().synchronize();
       values.resize(values.size() + out.cols);
       widen(bytes.data(), out.dtype, &values[values.size() - out.cols], out.cols);
     }
@@ -144,28 +123,17 @@ class LayerBench {
   }
 
  private:
-  template <class T = void>
-  T* allocate(std::int64_t bytes) {
-    return buffers_.emplace_back(device_.allocate(bytes, "the benchmark")).data<T>();
-  }
-
+  // FP8's scales vary, so that comparing the routes checks them too.
   Operand random(std::int64_t rows, std::int64_t cols, Scaling scaling, float spread) {
-    const bool fp8 = scaling != Scaling::kNone;
-    const DType dtype = fp8 ? DType::kFp8 : DType::kBF16;
-    Operand operand{{allocate(rows * cols * size_of(dtype)), dtype, rows, cols}, scaling};
-    run(FillRandom{operand.values, buffers_.size(), 0, fp8 ? kFp8Max : spread}, *stream_);
-    if (!fp8) return operand;
-    const std::int64_t count = scale_count(scaling, rows, cols);
-    operand.scales = allocate<float>(4 * count);
+    const Operand operand = rig_.operand(rows, cols, scaling, spread / std::sqrt(3.0F));
+    const Matrix scales{operand.scales, DType::kF32, 1, scale_count(scaling, rows, cols)};
     const float scale = spread / kFp8Max;
-    run(FillRandom{{operand.scales, DType::kF32, 1, count}, buffers_.size(), scale, scale / 8},
-        *stream_);
+    if (scales.present()) run(FillRandom{scales, ++seed_, scale, scale / 8}, stream());
     return operand;
   }
 
-  Device& device_;
-  std::vector<Buffer> buffers_;
-  std::unique_ptr<Stream> stream_;
+  Rig rig_;
+  std::uint64_t seed_ = 0;
   LayerShape shape_;
   std::vector<Operand> weights_;  // [layer, projection]
   Matrix gains_;
@@ -233,9 +201,9 @@ bool compare_routes(LayerBench& bench, std::int64_t rows) {
   return agree;
 }
 
-int run_gemm_benchmark(std::vector<std::string> arguments) {
-  const bool cpu = !arguments.empty() && arguments[0] == "cpu";
-  if (cpu) arguments.erase(arguments.begin());
+void run_gemm_benchmark(const Words& words) {
+  const bool cpu = !words.empty() && words[0] == "cpu";
+  const Words arguments(words.begin() + (cpu ? 1 : 0), words.end());
   const char* usage = "usage: bench_gemm [cpu] 8b|1b|135m bf16|fp8|fp8-rows ROWS...";
   require(arguments.size() >= 3, "{}", usage);
   const auto* shape = std::ranges::find(kLayerShapes, arguments[0], &LayerShape::name);
@@ -250,17 +218,12 @@ int run_gemm_benchmark(std::vector<std::string> arguments) {
   LayerBench bench(*device, *shape, arguments[1], std::ranges::max(row_counts));
   bool agree = true;
   for (const std::int64_t rows : row_counts) agree = compare_routes(bench, rows) && agree;
-  return agree ? 0 : 1;
+  require(agree, "the two routes disagree");
 }
 
 }  // namespace
 }  // namespace tokenmill
 
 int main(int count, char** arguments) {
-  try {
-    return tokenmill::run_gemm_benchmark({arguments + 1, arguments + count});
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 2;
-  }
+  return tokenmill::run_benchmark(tokenmill::run_gemm_benchmark, count, arguments);
 }

@@ -1,13 +1,7 @@
 // Times the sampling op on a Llama 3 vocabulary: bench_sampling [cpu]
 
-#include <algorithm>
-#include <cstdio>
-#include <random>
-#include <string_view>
-#include <vector>
-
-#include "device/device.h"
 #include "kernels/sampling/sample.h"
+#include "rig.h"
 
 namespace tokenmill {
 namespace {
@@ -25,24 +19,23 @@ struct Variant {
 class Bench {
  public:
   // `deviation` 1 is as flat as random weights give; at 5 a few tokens hold most of the mass.
-  Bench(Device& device, int max_rows, float deviation)
-      : device_(device), stream_(device.make_stream()), max_rows_(max_rows) {
+  Bench(Device& device, int max_rows, float deviation) : rig_(device), max_rows_(max_rows) {
     std::mt19937 random(1);
     std::normal_distribution<float> normal(0, deviation);
     std::vector<float> logits(std::size_t{kDistinctRows} * kVocab);
     for (float& logit : logits) logit = normal(random);
-    const float* distinct = put(logits);
-    logits_ = {allocate(std::int64_t{max_rows} * kVocab * 4), DType::kF32, max_rows, kVocab};
+    const float* distinct = rig_.upload(logits);
+    logits_ = {rig_.bytes(std::int64_t{max_rows} * kVocab * 4), DType::kF32, max_rows, kVocab};
     for (int row = 0; row < max_rows; row += kDistinctRows) {
-      stream_->copy(logits_.at(row), distinct,
-                    logits_.row_range(row, std::min(kDistinctRows, max_rows - row)).bytes());
+      rig_.stream().copy(logits_.at(row), distinct,
+                         logits_.row_range(row, std::min(kDistinctRows, max_rows - row)).bytes());
     }
     std::vector<std::int32_t> history(1 << kHistoryShift);
     for (std::int32_t& token : history) token = static_cast<std::int32_t>(random() % kVocab);
     batch_ = {.page_shift = kHistoryShift,
-              .page_tables = put(std::vector<std::uint32_t>{0}),
-              .pool = reinterpret_cast<std::byte*>(put(history))};
-    workspace_ = allocate(sample_workspace_bytes(max_rows, kVocab, device.kind()));
+              .page_tables = rig_.upload(std::vector<std::uint32_t>{0}),
+              .pool = reinterpret_cast<std::byte*>(rig_.upload(history))};
+    workspace_ = rig_.bytes(sample_workspace_bytes(max_rows, kVocab, device.kind()));
   }
 
   // The median over replays of a graph, whose launches take turns among the rows.
@@ -58,47 +51,20 @@ class Bench {
       wanted[row] = {row, 1 << kHistoryShift, -1, -1, row * words, variant.format};
     }
     Sample op = {.batch = batch_,
-                 .rows = put(wanted),
-                 .slots = put(slots),
-                 .results = put(std::vector<std::int32_t>(std::int64_t{rows} * words)),
+                 .rows = rig_.upload(wanted),
+                 .slots = rig_.upload(slots),
+                 .results = rig_.upload(std::vector<std::int32_t>(std::int64_t{rows} * words)),
                  .workspace = workspace_};
-    op.batch.spans = put(spans);
-    const auto graph = stream_->capture([&] {
-      for (int i = 0; i < kLaunches; ++i) {
-        op.logits = logits_.row_range(i * rows % max_rows_, rows);
-        run(op, *stream_);
-      }
-    });
-    const auto begin = device_.make_event(true);
-    const auto end = device_.make_event(true);
-    std::vector<double> times(5);
-    for (double& time : times) {
-      stream_->record(*begin);
-      stream_->replay(*graph);
-      stream_->record(*end);
-      end->synchronize();
-      time = end->seconds_since(*begin) * 1e6 / kLaunches;
-    }
-    std::sort(times.begin(), times.end());
-    return times[times.size() / 2];
+    op.batch.spans = rig_.upload(spans);
+    const auto sample = [&](int launch) {
+      op.logits = logits_.row_range(launch * rows % max_rows_, rows);
+      run(op, rig_.stream());
+    };
+    return 1e6 * rig_.seconds(sample, kLaunches, 1);
   }
 
  private:
-  void* allocate(std::int64_t bytes) {
-    return buffers_.emplace_back(device_.allocate(bytes, "the benchmark")).data();
-  }
-  template <class T>
-  T* put(const std::vector<T>& values) {
-    const auto bytes = static_cast<std::int64_t>(values.size() * sizeof(T));
-    void* memory = allocate(bytes);
-    stream_->copy(memory, values.data(), bytes);
-    stream_->synchronize();
-    return static_cast<T*>(memory);
-  }
-
-  Device& device_;
-  std::vector<Buffer> buffers_;
-  std::unique_ptr<Stream> stream_;
+  Rig rig_;
   int max_rows_;
   Matrix logits_;
   Batch batch_;
@@ -111,7 +77,10 @@ SamplingSettings with_penalties(SamplingSettings settings) {
   return settings;
 }
 
-void print_table(Device& device, const std::vector<int>& row_counts) {
+void print_table(const Words& words) {
+  const bool cpu = words == Words{"cpu"};
+  const auto device = cpu ? open_cpu_device() : open_cuda_device();
+  const auto row_counts = cpu ? std::vector{1} : std::vector{1, 32, 256, 2048};
   const Variant variants[] = {
       {"greedy", {}},
       {"greedy, 5 logprobs", {}, {.top = 5}},
@@ -121,8 +90,8 @@ void print_table(Device& device, const std::vector<int>& row_counts) {
       {"top-k 50, top-p, penalties", with_penalties({.temperature = 1, .top_k = 50, .top_p = 0.9})},
       {"top-k 1000, top-p", {.temperature = 1, .top_k = 1000, .top_p = 0.9}}};
   for (const float deviation : {1.0F, 5.0F}) {
-    Bench bench(device, row_counts.back(), deviation);
-    std::printf("\n%s, logits of deviation %.0f, microseconds\n%-28s", device.name().c_str(),
+    Bench bench(*device, row_counts.back(), deviation);
+    std::printf("\n%s, logits of deviation %.0f, microseconds\n%-28s", device->name().c_str(),
                 deviation, "rows");
     for (const int rows : row_counts) std::printf("%10d", rows);
     for (const Variant& variant : variants) {
@@ -136,14 +105,6 @@ void print_table(Device& device, const std::vector<int>& row_counts) {
 }  // namespace
 }  // namespace tokenmill
 
-int main(int argc, char** argv) try {
-  if (argc > 1 && std::string_view(argv[1]) == "cpu") {
-    tokenmill::print_table(*tokenmill::open_cpu_device(), {1});
-  } else {
-    tokenmill::print_table(*tokenmill::open_cuda_device(), {1, 32, 256, 2048});
-  }
-  return 0;
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+int main(int count, char** arguments) {
+  return tokenmill::run_benchmark(tokenmill::print_table, count, arguments);
 }

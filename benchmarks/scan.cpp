@@ -1,11 +1,9 @@
 // Times the ops of a recurrent layer, with BF16 activations and FP32 state: one graph over several
 // layers, so that a large batch does not find its state in L2.
 //
-//   bench_scan
+//   bench_scan [word...]    runs the models whose names hold any of the words
 
 #include "kernels/recurrent/scan.h"
-
-#include <cstdio>
 
 #include "kernels/recurrent/convolve.h"
 #include "kernels/recurrent/gated_norm.h"
@@ -110,7 +108,7 @@ void time_recurrence(Device& device, const char* name, const ScanShape& shape, i
               1e6 * convolve, 1e6 * gates, 1e6 * scan, 1e6 * norm, state_bytes / scan / 1e12);
 }
 
-void time_models() {
+void time_models(const Words& words) {
   const std::unique_ptr<Device> device = open_cuda_device();
   std::printf("%s; microseconds per layer\n%-20s %9s %6s %9s %9s %9s %9s %11s\n",
               device->name().c_str(), "model", "sequences", "tokens", "convolve", "gates", "scan",
@@ -119,7 +117,7 @@ void time_models() {
                                     {"qwen3.5-27b", ScanShape{48, 16, 128, 128, true}}}) {
     for (const auto& [sequences, tokens] :
          {std::pair{1, 1}, {8, 1}, {255, 1}, {64, 4}, {1, 8192}, {16, 512}}) {
-      time_recurrence(*device, name, shape, sequences, tokens);
+      if (is_chosen(name, words)) time_recurrence(*device, name, shape, sequences, tokens);
     }
   }
 }
@@ -127,11 +125,6 @@ void time_models() {
 }  // namespace
 }  // namespace tokenmill
 
-int main() {
-  try {
-    tokenmill::time_models();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
+int main(int count, char** arguments) {
+  return tokenmill::run_benchmark(tokenmill::time_models, count, arguments);
 }

@@ -20,10 +20,12 @@ void check_attention(const PagedAttention& op) {
   require(op.softmax_scale > 0, "attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
   const DType out = op.out.values.dtype;
-  require(out == DType::kFp8 ? op.out.scaling == Scaling::kTensor
-                             : out == op.queries.dtype && op.out.scaling == Scaling::kNone,
-          "attention: the output must be {} or FP8 with one static scale",
-          name_of(op.queries.dtype));
+  const bool by_heads = op.out.scaling == Scaling::kGroup && op.shape.head_dim == kScaleBlock;
+  require(
+      out == DType::kFp8 ? op.out.scaling == Scaling::kTensor || by_heads
+                         : out == op.queries.dtype && op.out.scaling == Scaling::kNone,
+      "attention: the output must be {} or FP8 with one static scale or one for each head of 128",
+      name_of(op.queries.dtype));
 }
 
 }  // namespace tokenmill

@@ -18,7 +18,8 @@ struct PlanAttention {
 };
 
 // Causal attention over paged KV for any mix of prompt, decode and draft spans. The spans' own keys
-// and values are already in the cache, and earlier ones were before `PlanAttention` ran.
+// and values are already in the cache, and earlier ones were before `PlanAttention` and
+// `RopeAngles` ran.
 struct PagedAttention {
   static constexpr const char* kName = "attention";
   Batch batch{};
@@ -27,8 +28,8 @@ struct PagedAttention {
   KvCache cache{};
   float softmax_scale = 1;
   void* workspace = nullptr;  // as `PlanAttention` or an earlier layer left it
-  // [rows, heads * head_dim], of the queries' type or FP8 with a static scale. Inert rows may be
-  // left unwritten.
+  // [rows, heads * head_dim], of the queries' type, or FP8 with a static scale or, for heads of
+  // 128, group scales. Inert rows may be left unwritten.
   Operand out{};
   bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
 

@@ -45,6 +45,7 @@ struct Batch {
   std::byte* pool = nullptr;
   std::int64_t pool_bytes = 0;
   WideSpans wide{};
+  bool short_contexts = false;  // see `StepShape`; it changes only the speed
   // For profiles alone: positions read, and (query, key) pairs, summed over the spans.
   double context_tokens = 0;
   double attended_pairs = 0;

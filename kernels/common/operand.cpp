@@ -4,6 +4,17 @@
 
 namespace tokenmill {
 
+bool has_aligned_rows(const Matrix& matrix) {
+  const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
+  return address % 16 == 0 && matrix.stride * size_of(matrix.dtype) % 16 == 0;
+}
+
+void require_aligned_rows(const Matrix& matrix, const char* op) {
+  require(has_aligned_rows(matrix),
+          "{}: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes", op,
+          matrix.rows, matrix.cols);
+}
+
 void require_matrix(const Matrix& matrix, std::int64_t rows, std::int64_t cols, DType dtype,
                     const char* op, const char* name) {
   require(matrix.rows == rows && matrix.cols == cols && matrix.dtype == dtype,

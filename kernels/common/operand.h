@@ -45,6 +45,9 @@ TM_PORTABLE std::int64_t scale_index(const Operand& operand, std::int64_t row, s
 // What a value is multiplied by before it is rounded to FP8.
 TM_PORTABLE float inverse_scale(float scale) { return scale > 1e-37F ? 1 / scale : 0; }
 
+// Whether every row starts at a multiple of 16 bytes.
+bool has_aligned_rows(const Matrix& matrix);
+void require_aligned_rows(const Matrix& matrix, const char* op);
 void require_matrix(const Matrix& matrix, std::int64_t rows, std::int64_t cols, DType dtype,
                     const char* op, const char* name);
 // Throws unless an op can write `out` from rows of type `input`.

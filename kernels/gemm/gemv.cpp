@@ -15,12 +15,6 @@ bool has_whole_slices(const Matrix& weight) {
   return weight.cols > 0 && weight.cols * size_of(weight.dtype) % kGemvSliceBytes == 0;
 }
 
-bool has_16_byte_rows(const Matrix& matrix) {
-  return (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.stride * size_of(matrix.dtype)) %
-             16 ==
-         0;
-}
-
 }  // namespace
 
 bool fits_gemv(std::int64_t rows, const Matrix& weight) {
@@ -48,8 +42,10 @@ bool has_gemv(Stream& stream) {
 }
 
 // Every block normalises every row, and a `Gemm` streams a large weight faster, above all in FP8.
+// A model wider than 2,048 runs its MLP as a `Gemm`, and then gains nothing from a large `Gemv`.
 bool prefers_gemv(std::int64_t rows, const Matrix& weight, Stream& stream) {
-  const int mebibytes = rows > 4 ? 4 : (rows > 2 || weight.dtype == DType::kFp8 ? 15 : 72);
+  const bool narrow = weight.dtype != DType::kFp8 && std::min(weight.rows, weight.cols) <= 2048;
+  const int mebibytes = rows > 4 ? 4 : (rows <= 2 && narrow ? 72 : 15);
   return weight.bytes() <= mebibytes << 20 && fits_gemv(rows, weight) && has_gemv(stream);
 }
 
@@ -57,8 +53,8 @@ void require_gemv_input(const GemvInput& x, const Operand& weight, const char* o
   const Matrix& in = x.values;
   require_operand({in}, in.rows, weight.values.cols, op, "x");
   require_operand(weight, weight.values.rows, in.cols, op, "the weight");
-  require(fits_gemv(in.rows, weight.values) && has_16_byte_rows(in) &&
-              has_16_byte_rows(weight.values) && weight.scaling != Scaling::kGroup,
+  require(fits_gemv(in.rows, weight.values) && has_aligned_rows(in) &&
+              has_aligned_rows(weight.values) && weight.scaling != Scaling::kGroup,
           "{}: cannot multiply {} rows by a [{}, {}] weight", op, in.rows, weight.values.rows,
           in.cols);
   require(weight.values.dtype == in.dtype || weight.values.dtype == DType::kFp8,
@@ -110,7 +106,7 @@ void validate(const ExpertGemv& op) {
   require_operand({op.gated}, std::int64_t{rows} * op.rule.choices, width, ExpertGemv::kName,
                   "the scratch");
   require_operand({op.out}, rows, hidden, ExpertGemv::kName, "out");
-  require(op.x.values.rows == rows && has_16_byte_rows(op.gated) &&
+  require(op.x.values.rows == rows && has_aligned_rows(op.gated) &&
               fits_expert_gemv(rows, op.rule.choices, op.gate_up.values, op.down.values),
           "expert_gemv: cannot run {} rows through experts of width {}", rows, width);
 }

@@ -1,6 +1,7 @@
 // What the ops of recurrent layers demand on every device.
 
 #include "base/error.h"
+#include "kernels/common/operand.h"
 #include "kernels/recurrent/convolve.h"
 #include "kernels/recurrent/gated_norm.h"
 #include "kernels/recurrent/scan.h"
@@ -14,8 +15,7 @@ void require_aligned_like(const Matrix& matrix, const Matrix& like, std::int64_t
               matrix.dtype != DType::kFp8,
           "{}: {} must be [{}, {}] of the input's type, which is not FP8", op, name, like.rows,
           cols);
-  require(cols % 8 == 0 && reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
-              matrix.stride * size_of(matrix.dtype) % 16 == 0,
+  require(cols % 8 == 0 && has_aligned_rows(matrix),
           "{}: the rows of {} must hold a multiple of 8 values, and be aligned to 16 bytes", op,
           name);
 }

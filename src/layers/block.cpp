@@ -88,7 +88,8 @@ void Block::run_branch(Step& step, Residual& x, const Branch& branch, const Bran
   const BranchCall call{.input = input,
                         .out = x.spare_,
                         .add_to = branch.after ? Matrix{} : x.sum_,
-                        .unread = wanted.rows != nullptr && wanted.count == 0};
+                        .unread = wanted.rows != nullptr && wanted.count == 0,
+                        .may_narrow = wanted.rows != nullptr};
   auto [last, in, added] = std::visit([&](const auto& op) { return op(step, call); }, branch.op);
   if (last != nullptr) {
     if (wanted.rows != nullptr) in = narrow(step, x, in, wanted);

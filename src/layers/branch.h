@@ -40,8 +40,9 @@ struct BranchCall {
   BranchInput input;
   // [rows, hidden], for an op that does not end in one GEMM. Both are free once it has its input.
   Matrix out{};
-  Matrix add_to{};      // if present, it may add its result to this instead
-  bool unread = false;  // no row of the result is wanted: it only has to write its state
+  Matrix add_to{};          // if present, it may add its result to this instead
+  bool unread = false;      // no row of the result is wanted: it only has to write its state
+  bool may_narrow = false;  // rows of `BranchResult::in` may be gathered, without their scales
 };
 
 struct BranchResult {

@@ -72,8 +72,10 @@ Operand Linear::input(Step& step, std::int64_t rows) const {
   return wide ? wide_input(step, rows) : multiplied_input(step, rows);
 }
 
-Operand Linear::piecewise_input(Step& step, std::int64_t rows) const {
-  const bool wide = scaled_at_run_time(weight().format.activations);
+Operand Linear::piecewise_input(Step& step, std::int64_t rows, int piece) const {
+  const Scaling scaling = weight().format.activations;
+  const bool wide =
+      scaling == Scaling::kRow || (scaling == Scaling::kGroup && piece != kScaleBlock);
   return wide ? wide_input(step, rows) : input(step, rows);
 }
 

@@ -78,8 +78,8 @@ class Linear : public LinearBase {
   // Scratch in the form that this layer multiplies, so that the op which fills it also quantises.
   // Adapters read it unquantised.
   Operand input(Step& step, std::int64_t rows) const;
-  // The same for an op that sees only part of a row at a time, and so cannot find its scale.
-  Operand piecewise_input(Step& step, std::int64_t rows) const;
+  // The same for an op that sees only `piece` columns at a time, too few for some scales.
+  Operand piecewise_input(Step& step, std::int64_t rows, int piece) const;
 
   // x has the batch's rows, or those that `gather` names.
   void operator()(Step& step, const LinearInput& x, const Matrix& out,

@@ -129,6 +129,7 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .pool = pages_.pool().data(),
           .pool_bytes = pages_.pool().bytes(),
           .wide = shape.wide,
+          .short_contexts = shape.short_contexts,
           .context_tokens = static_cast<double>(totals_.context_tokens),
           .attended_pairs = static_cast<double>(totals_.attended_pairs)};
 }

@@ -32,7 +32,8 @@ StepShape exact_shape(const StepPlan& plan) {
           plan.totals.max_span_tokens,
           plan.totals.drafts,
           plan.totals.lora_rank_groups,
-          wide};
+          wide,
+          plan.totals.rows <= 4 && plan.totals.context_tokens <= 2048};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
@@ -65,7 +66,9 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
                    std::min(sequences, limits_.logit_rows),
                    width,
                    exact.drafts,
-                   exact.lora_rank_groups};
+                   exact.lora_rank_groups,
+                   {},
+                   exact.short_contexts};
 }
 
 }  // namespace tokenmill

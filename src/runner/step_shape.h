@@ -19,6 +19,7 @@ struct StepShape {
   int drafts = 0;            // to propose
   int lora_rank_groups = 0;  // of adapters
   WideSpans wide{};
+  bool short_contexts = false;  // few rows over few cached tokens, for which attention has a kernel
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -8,7 +8,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/common/cpu/simd.h"
+#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {
@@ -188,7 +188,13 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
         (V::load(head.output + col) * factor).store(head.output + col);
       }
     });
-    simd::narrow(head.output, place_in(op.out.values, index), op.out.values.dtype, size);
+    const Matrix out{place_in(op.out.values, index), op.out.values.dtype, 1, size};
+    const std::int64_t at = out.at<std::byte>(0) - op.out.values.at<std::byte>(0);
+    const std::int64_t scale =
+        scale_index(op.out, at / op.out.values.stride, at % op.out.values.stride);
+    // A head is a group, and a static scale has been applied.
+    const Scaling scaling = op.out.scaling == Scaling::kGroup ? Scaling::kRow : Scaling::kNone;
+    store_row(head.output, {out, scaling, op.out.scales + scale}, 0, op.queries.dtype);
   }
 }
 

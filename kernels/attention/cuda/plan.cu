@@ -5,14 +5,11 @@
 #include <numbers>
 
 #include "kernels/common/cuda/launch.cuh"
-#include "kernels/common/cuda/ptx.cuh"
 #include "kernels/common/cuda/warp.cuh"
 
 namespace tokenmill {
 namespace attention {
 namespace {
-
-using namespace ptx;
 
 constexpr int kPlanThreads = 512;
 constexpr std::int64_t kL2Share = 16 << 20;
@@ -68,28 +65,6 @@ __device__ int choose_prefill_sms(const Efforts& efforts, int tasks, int sms) {
   return sms - static_cast<int>(best & 0xffffffffU);
 }
 
-// Returns `total` plus the counts of earlier threads, and adds those of all threads to `total`.
-__device__ WorkCount scan_work(const WorkCount& own, WorkCount& total) {
-  __shared__ WorkCount warps[kPlanThreads / 32];
-  const int lane = threadIdx.x % 32;
-  WorkCount sum = own;
-  for (int step = 1; step < 32; step *= 2) {
-    const WorkCount earlier{__shfl_up_sync(kAllLanes, sum.tiles, step),
-                            __shfl_up_sync(kAllLanes, sum.items, step),
-                            __shfl_up_sync(kAllLanes, sum.prefill_items, step)};
-    if (lane >= step) sum = sum + earlier;
-  }
-  if (lane == 31) warps[threadIdx.x / 32] = sum;
-  __syncthreads();
-  sum = sum + WorkCount{-own.tiles, -own.items, -own.prefill_items};
-  for (int warp = 0; warp < kPlanThreads / 32; ++warp) {
-    if (warp == threadIdx.x / 32) sum = sum + total;
-    total = total + warps[warp];
-  }
-  __syncthreads();
-  return sum;
-}
-
 // One block. It does not release the next kernel early, and publishes its writes before it ends, so
 // the attention kernels may read the plan and the page tables before they wait.
 __global__ void __launch_bounds__(kPlanThreads)
@@ -135,7 +110,7 @@ __global__ void __launch_bounds__(kPlanThreads)
                   is_prefill ? prefill_items : 0};
     for (int item = 0; item < own.items; ++item) own.tiles += length_of(item);
 
-    WorkCount at = scan_work(own, total);
+    WorkCount at = scan_block<kPlanThreads>(own, total);
     if (const int tiles = own.items > 0 ? tiles_of(item_rows(own.items - 1)) : 0; tiles > 0) {
       // One block merges all parts of a unit, so past the square root more parts only cost time.
       const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
@@ -185,11 +160,6 @@ __global__ void __launch_bounds__(kPlanThreads)
                     prefill_tasks, min(prefill_sms, prefill_tasks), 0};
   }
   __threadfence();
-}
-
-bool has_aligned_rows(const Matrix& matrix, int bytes) {
-  return reinterpret_cast<std::uintptr_t>(matrix.data) % bytes == 0 &&
-         matrix.stride * size_of(matrix.dtype) % bytes == 0;
 }
 
 }  // namespace
@@ -242,6 +212,7 @@ std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionS
 
 void run_cuda(const PlanAttention& op, CudaStream& stream) {
   check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
+  if (attention::suits_short_kv(op.batch, op.shape, stream)) return;
   launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
          attention::lay_out_plan(op.workspace, op.batch, op.shape, stream), op.batch, op.shape,
          attention::group_of(op.shape), op.cache);
@@ -252,9 +223,8 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
   require_half_type(op.queries.dtype, PagedAttention::kName);
   require(op.batch.page_shift >= 2, "attention: a page must hold at least 4 tokens, not {}",
           op.batch.page_tokens());
-  require(
-      attention::has_aligned_rows(op.queries, 16) && attention::has_aligned_rows(op.out.values, 16),
-      "attention: rows of the queries and of the output must start at multiples of 16 bytes");
+  for (const Matrix& matrix : {op.queries, op.out.values})
+    require_aligned_rows(matrix, PagedAttention::kName);
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const attention::Problem problem{
       .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream),
@@ -264,11 +234,12 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
       .page_tables = op.batch.page_tables,
       .layer = op.batch.pool + op.cache.state.offset,
       .queries = op.queries,
-      .out = op.out.values,
+      .out = op.out,
       .score_scale =
           op.softmax_scale * (fp8 ? op.cache.key_scale : 1) * std::numbers::log2e_v<float>,
-      .value_scale = fp8 ? op.cache.value_scale : 1,
-      .out_scale = op.out.scaling == Scaling::kTensor ? op.out.scales : nullptr};
+      .value_scale = fp8 ? op.cache.value_scale : 1};
+  if (attention::suits_short_kv(op.batch, op.shape, stream))
+    return attention::launch_short_kv(problem, op, stream);
   if (problem.plan.prefill_blocks > 0) attention::launch_prompts(problem, op, stream);
   attention::launch_split_kv(problem, op, stream);
 }

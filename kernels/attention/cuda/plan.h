@@ -12,6 +12,7 @@
 // One is bound by memory and the other by arithmetic, so they run side by side, each on its share
 // of the SMs, unless that would take longer than in turn.
 //
+// A step of few rows and short contexts goes to a third, in sm90/short_kv.cu, which needs no plan.
 // A deterministic stream runs only the split-KV kernel, on unsplit items of 16 rows. Which warp
 // adds a key, and when, then depends on nothing but the key's position.
 
@@ -118,10 +119,9 @@ struct Problem {
   const std::uint32_t* page_tables = nullptr;
   const std::byte* layer = nullptr;  // the pool, moved on to this layer's part of a page
   Matrix queries{};
-  Matrix out{};
-  float score_scale = 0;             // to base-2 logits
-  float value_scale = 0;             // of the cache
-  const float* out_scale = nullptr;  // if `out` is FP8
+  Operand out{};
+  float score_scale = 0;  // to base-2 logits
+  float value_scale = 0;  // of the cache
 
   // The element of `matrix` at which a span's row begins.
   TM_PORTABLE std::int64_t element(const Matrix& matrix, const RowRange& rows, int row,
@@ -129,6 +129,17 @@ struct Problem {
     const int token = group.token(rows.first + row);
     const int head = (kv_head - token) * group.size + rows.first + row;
     return (rows.batch_row + token) * matrix.stride + std::int64_t{head} * shape.head_dim;
+  }
+
+  // Whether `out` has a scale for each head, and where that row's is.
+  template <int kDim>
+  TM_PORTABLE bool scales_heads() const {
+    return kDim == kScaleBlock && out.scaling == Scaling::kGroup;
+  }
+  TM_PORTABLE float* group_scale(const RowRange& rows, int row, int kv_head) const {
+    const int token = group.token(rows.first + row);
+    const int head = (kv_head - token) * group.size + rows.first + row;
+    return out.scales + head * round_up(out.values.rows, 4) + rows.batch_row + token;
   }
 
   // Bytes from `layer` to a position's keys, or its values if `part` is `kv_heads` more.
@@ -139,6 +150,8 @@ struct Problem {
   }
 };
 
+bool suits_short_kv(const Batch& batch, const AttentionShape& shape, const CudaStream& stream);
+void launch_short_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 void launch_split_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream);
 

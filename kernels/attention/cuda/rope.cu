@@ -33,12 +33,8 @@ __global__ void rope_angles_kernel(RopeAngles op) {
 }
 
 __device__ void unpack_4(uint2 words, DType dtype, float (&values)[4]) {
-  const float2 low = unpack(words.x, dtype);
-  const float2 high = unpack(words.y, dtype);
-  values[0] = low.x;
-  values[1] = low.y;
-  values[2] = high.x;
-  values[3] = high.y;
+  const float4 four = widen_4(words, dtype);
+  memcpy(values, &four, sizeof(four));
 }
 
 __device__ void load_gains(const Matrix& weights, int first, float (&gains)[4]) {

@@ -9,10 +9,6 @@ namespace tokenmill::attention {
 
 using namespace ptx;
 
-// An FP8 cache is widened to FP16, whatever the activations are: that takes one instruction.
-template <class Stored>
-using MathType = std::conditional_t<sizeof(Stored) == 1, __half, Stored>;
-
 // Finite, so that a row that has seen only masked scores has weights of 0 and not NaN.
 constexpr float kNoPeak = -1e30F;
 
@@ -84,6 +80,11 @@ struct PartialOutput {
   float peak = kNoPeak;
   float total = 0;
 
+  __device__ void add(float4 x, float weight) {
+    values = {fmaf(x.x, weight, values.x), fmaf(x.y, weight, values.y), fmaf(x.z, weight, values.z),
+              fmaf(x.w, weight, values.w)};
+  }
+
   // A part whose peak is minus infinity adds nothing.
   template <int kParts>
   __device__ void absorb(const PartialOutput (&parts)[kParts]) {
@@ -97,13 +98,32 @@ struct PartialOutput {
 #pragma unroll
     for (const PartialOutput& part : parts) {
       const float weight = fast_exp2(part.peak - higher);
-      values = {fmaf(part.values.x, weight, values.x), fmaf(part.values.y, weight, values.y),
-                fmaf(part.values.z, weight, values.z), fmaf(part.values.w, weight, values.w)};
+      add(part.values, weight);
       total = fmaf(part.total, weight, total);
     }
   }
 
   __device__ float4 finish(float scale) const { return scaled(values, __fdividef(scale, total)); }
 };
+
+// Four columns of the merge of other blocks' parts, in order. `row_of(part)` has `width` outputs,
+// then the peak and the total.
+template <int kInFlight, class RowOf>
+__device__ PartialOutput merge_parts(int count, int width, int col, const RowOf& row_of) {
+  PartialOutput sum;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kInFlight) {
+    PartialOutput parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float* row = row_of(min(first + i, count - 1));
+      const float2 scales = __ldcg(reinterpret_cast<const float2*>(row + width));
+      parts[i] = {__ldcg(reinterpret_cast<const float4*>(row + col)),
+                  first + i < count ? scales.x : -INFINITY, scales.y};
+    }
+    sum.absorb(parts);
+  }
+  return sum;
+}
 
 }  // namespace tokenmill::attention

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/attention/cuda/softmax.cuh"
+#include "kernels/attention/cuda/output.cuh"
 #include "kernels/attention/cuda/split_kv_producer.cuh"
 #include "kernels/common/cuda/warp.cuh"
 
@@ -24,10 +24,7 @@ class SplitKvConsumer {
       : problem_(problem), options_(options), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
-    if (threadIdx.x % 32 == 0) {
-      const float* scale = problem_.out_scale;
-      shared_.out_factors[warp_] = scale != nullptr ? inverse_scale(*scale) : 1;
-    }
+    if (threadIdx.x % 32 == 0) shared_.out_factors[warp_] = static_out_factor(problem_);
     RingCursor ring;
     for (int parity = 0;; parity ^= 1) {
       shared_.segment_full.wait(parity);
@@ -50,7 +47,7 @@ class SplitKvConsumer {
         release(shared_.empty[ring.slot]);
         ring.advance(options_.buffers);
       }
-      if (segment_->parts == 1 && row_shift_ == 2) {
+      if (segment_->parts == 1 && row_shift_ == 2 && !problem_.scales_heads<kDim>()) {
         write_own_rows<0>();
         write_own_rows<1>();
       } else {
@@ -228,19 +225,9 @@ class SplitKvConsumer {
            (slot * problem_.plan.partial_rows + row) * (problem_.shape.head_dim + 4);
   }
 
-  // FP8 gets the bits that converting the 16-bit result would give.
-  __device__ float4 for_output(float4 x) const {
-    if (problem_.out.dtype != DType::kFp8) return x;
-    const DType dtype = problem_.queries.dtype;
-    const float2 low = unpack(pack(x.x, x.y, dtype), dtype);
-    const float2 high = unpack(pack(x.z, x.w, dtype), dtype);
-    return scaled({low.x, low.y, high.x, high.y}, shared_.out_factors[warp_]);
-  }
-
-  __device__ void write(int row, int col, const PartialOutput& output) const {
-    store_4(problem_.out.data,
-            problem_.element(problem_.out, segment_->rows, row, segment_->kv_head) + col,
-            problem_.out.dtype, for_output(output.finish(problem_.value_scale)));
+  __device__ void write(int row, int col, const PartialOutput& sum) const {
+    HeadOutput(problem_, segment_->rows, row, segment_->kv_head)
+        .write<kDim>(problem_, col, sum, shared_.out_factors[warp_]);
   }
 
   template <int kHalf>
@@ -259,12 +246,12 @@ class SplitKvConsumer {
     const float total = quad_sum(softmax_.total[kHalf]);
     if (own_row(kHalf) >= segment_->rows.count) return;
     const std::int64_t row =
-        problem_.element(problem_.out, segment_->rows, own_row(kHalf), segment_->kv_head);
+        problem_.element(problem_.out.values, segment_->rows, own_row(kHalf), segment_->kv_head);
     const float factor = __fdividef(problem_.value_scale * shared_.out_factors[warp_], total);
 #pragma unroll
     for (int quad = 0; quad < kDim / 16; ++quad) {
       if (own_column(quad) >= problem_.shape.head_dim) break;
-      store_4(problem_.out.data, row + own_column(quad), problem_.out.dtype,
+      store_4(problem_.out.values.data, row + own_column(quad), problem_.out.values.dtype,
               scaled(own_outputs<kHalf>(quad), factor));
     }
   }
@@ -313,7 +300,6 @@ class SplitKvConsumer {
 
   // The last block to finish its part merges all of them, in the order of their positions.
   __device__ void combine_blocks() {
-    constexpr int kInFlight = 8;
     meet(1, kStreamThreads);
     if (threadIdx.x == 0) {
       int earlier = 0;
@@ -331,22 +317,8 @@ class SplitKvConsumer {
 #pragma unroll 1
     for (int row = threadIdx.x / kQuads; row < segment_->rows.count;
          row += kStreamThreads / kQuads) {
-      PartialOutput sum;
-#pragma unroll 1
-      for (int first = 0; first < count; first += kInFlight) {
-        PartialOutput parts[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int part = min(first + i, count - 1);
-          const float* source = partial_row(first_block + part, part == 0, row);
-          const float2 scales =
-              __ldcg(reinterpret_cast<const float2*>(source + problem_.shape.head_dim));
-          parts[i] = {__ldcg(reinterpret_cast<const float4*>(source + col)),
-                      part == first + i ? scales.x : -INFINITY, scales.y};
-        }
-        sum.absorb(parts);
-      }
-      write(row, col, sum);
+      const auto row_of = [&](int part) { return partial_row(first_block + part, part == 0, row); };
+      write(row, col, merge_parts<8>(count, problem_.shape.head_dim, col, row_of));
     }
   }
 
@@ -434,14 +406,12 @@ void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStrea
 void launch_split_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
   // Behind RoPE's own kernel, so early a start of the next GEMM was measured to lose up to 5%.
   const bool early = op.follows_gemm && op.batch.rows <= 16;
-  const auto launch_for = [&]<class Stored>(Stored /*type*/) {
+  with_operand_type(op.cache.dtype, PagedAttention::kName, [&]<class Stored>(Stored /*type*/) {
     if (problem.shape.head_dim <= 64) return launch_split_kv_as<Stored, 64>(problem, early, stream);
     if (problem.shape.head_dim <= 128)
       return launch_split_kv_as<Stored, 128>(problem, early, stream);
     launch_split_kv_as<Stored, 256>(problem, early, stream);
-  };
-  if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
-  with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);
+  });
 }
 
 }  // namespace tokenmill::attention

@@ -2,6 +2,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include "base/dtype.h"
@@ -90,6 +91,13 @@ void with_half_type(DType dtype, const char* op, const Body& body) {
   require_half_type(dtype, op);
   if (dtype == DType::kBF16) return body(__nv_bfloat16{});
   body(__half{});
+}
+
+// The same, or with FP8.
+template <class Body>
+void with_operand_type(DType dtype, const char* op, const Body& body) {
+  if (dtype == DType::kFp8) return body(__nv_fp8_e4m3{});
+  with_half_type(dtype, op, body);
 }
 
 }  // namespace tokenmill

@@ -26,52 +26,46 @@ __device__ inline void pass(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// A barrier in shared memory whose phases alternate between parity 0 and 1. Waiting for parity 1 of
-// a new barrier returns at once.
-class Barrier {
- public:
-  __device__ std::uint32_t address() const { return shared_address(&state_); }
+// A barrier in shared memory, at `Place::address()`, whose phases alternate between parity 0 and 1.
+template <class Place>
+struct BarrierAt : Place {
+  using Place::address;
 
-  __device__ void init(int arrivals) {
+  __device__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
-  __device__ void arrive() {
-    asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(address()) : "memory");
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
   // Arrives once this thread's earlier calls of `copy_16` have landed.
-  __device__ void arrive_after_copies() {
+  __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
-#if __CUDA_ARCH__ >= 900
-  // Arrives, and holds the phase open until bulk copies have brought this many bytes.
-  __device__ void arrive_expecting(int bytes) {
+  // On Hopper: arrives, and holds the phase open until bulk copies have brought this many bytes.
+  __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
-#endif
+  // Returns once the phase of this parity has ended; at once for parity 1 of a new barrier.
   // Unbounded: with a trap here, ptxas gives every role of a kernel the same register limit.
-  __device__ void wait(int parity) {
-    while (!passed(parity)) {
-    }
-  }
-
- private:
-  __device__ bool passed(int parity) {
-    int done = 0;
+  __device__ void wait(int parity) const {
     asm volatile(
 #if __CUDA_ARCH__ >= 900
-        "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
 #else
-        "{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        "{.reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
 #endif
-        : "=r"(done)
+        :
         : "r"(address()), "r"(parity)
         : "memory");
-    return done != 0;
   }
-
-  std::uint64_t state_;
 };
+
+struct OwnPlace {
+  __device__ std::uint32_t address() const { return shared_address(&state); }
+  std::uint64_t state;
+};
+using Barrier = BarrierAt<OwnPlace>;
 
 // A place in a ring of buffers, and the parity of the lap.
 struct RingCursor {
@@ -92,6 +86,14 @@ __device__ inline void copy_16(std::uint32_t to, const void* from, bool real = t
                "r"(real ? 16 : 0)
                : "memory");
 }
+// Lines that are read once leave L2 before any others, which keeps code and activations there.
+__device__ inline std::uint64_t cache_policy(bool read_once) {
+  std::uint64_t first = 0;
+  std::uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
 __device__ inline void copy_4(std::uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
@@ -110,17 +112,13 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// `read_once` lets the lines leave L2 before any others.
-__device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes, Barrier& landed,
-                                 bool read_once) {
-  std::uint64_t first = 0;
-  std::uint64_t normal = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+template <class Place>
+__device__ void copy_bulk(std::uint32_t to, const void* from, int bytes,
+                          const BarrierAt<Place>& landed, bool read_once = false) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(landed.address()), "l"(read_once ? first : normal)
+      "l"(from), "r"(bytes), "r"(landed.address()), "l"(cache_policy(read_once))
       : "memory");
 }
 
@@ -166,6 +164,12 @@ __device__ inline float2 unpack(std::uint32_t word, DType dtype) {
           __half2float(__ushort_as_half(word >> 16))};
 }
 
+__device__ inline float4 widen_4(uint2 words, DType dtype) {
+  const float2 low = unpack(words.x, dtype);
+  const float2 high = unpack(words.y, dtype);
+  return {low.x, low.y, high.x, high.y};
+}
+
 // Stores four values as elements `index` to `index + 3` of an array of `dtype`.
 __device__ inline void store_4(void* array, std::int64_t index, DType dtype, float4 x) {
   if (dtype == DType::kFp8) {
@@ -177,6 +181,10 @@ __device__ inline void store_4(void* array, std::int64_t index, DType dtype, flo
                               : uint2{pack<__half>(x.x, x.y), pack<__half>(x.z, x.w)};
   }
 }
+
+// FP8 is multiplied as FP16, whatever the activations are: widening it takes one instruction.
+template <class Stored>
+using MathType = std::conditional_t<sizeof(Stored) == 1, __half, Stored>;
 
 // Four FP8 values as FP16, exactly.
 __device__ inline uint2 widen_fp8(std::uint32_t word) {
@@ -201,6 +209,9 @@ __device__ inline uint2 widen_fp8(std::uint32_t word) {
 __device__ inline std::uint32_t bf16_to_fp16(std::uint32_t word) {
   const float2 pair = unpack(word, DType::kBF16);
   return pack_finite_fp16(pair.x, pair.y);
+}
+__device__ inline uint4 bf16_to_fp16(const uint4& x) {
+  return {bf16_to_fp16(x.x), bf16_to_fp16(x.y), bf16_to_fp16(x.z), bf16_to_fp16(x.w)};
 }
 
 // Four 8 x 8 matrices of 16-bit values from shared memory, as fragments of mma.m16n8k16. Lane l

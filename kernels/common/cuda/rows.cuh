@@ -69,11 +69,7 @@ inline int threads_for_row(std::int64_t cols, int held, int most) {
 }
 
 inline bool has_whole_chunks(const Matrix& matrix) {
-  const int size = size_of(matrix.dtype);
-  return (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.stride * size |
-          matrix.cols * size) %
-             16 ==
-         0;
+  return has_aligned_rows(matrix) && matrix.cols * size_of(matrix.dtype) % 16 == 0;
 }
 
 inline void require_whole_chunks(const Matrix& matrix, const char* op) {

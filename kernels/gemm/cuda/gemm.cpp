@@ -23,6 +23,9 @@ GemmKernel fastest_gemm_kernel(const Gemm& op, const CudaStream& stream) {
                        linear::tiled_gemm_occupancy(op, gpu) >= kLeastDeterministicOccupancy;
     return tiled ? GemmKernel::kTiled : GemmKernel::kSkinny;
   }
+  // A router's logits, for which cuBLASLt's tiles leave most SMs idle.
+  const Matrix& y = op.out.values;
+  if (y.dtype == DType::kF32 && y.cols <= 512 && y.bytes() <= 512 << 10) return GemmKernel::kSkinny;
   const bool gated = op.epilogue == Epilogue::kSwiGlu;
   if (!linear::suits_tiled_gemm(op)) return GemmKernel::kLibrary;
   return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
@@ -34,10 +37,7 @@ void require_gpu_layout(const Gemm& op) {
   require(op.x.values.dtype != DType::kF32,
           "gemm: the GPU runs bfloat16, float16 and FP8, not float32");
   for (const Matrix& matrix : {op.x.values, op.weight.values, op.out.values}) {
-    const auto stride = static_cast<std::uintptr_t>(matrix.stride * size_of(matrix.dtype));
-    require((reinterpret_cast<std::uintptr_t>(matrix.data) | stride) % 16 == 0,
-            "gemm: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes",
-            matrix.rows, matrix.cols);
+    require_aligned_rows(matrix, Gemm::kName);
   }
 }
 

@@ -30,6 +30,7 @@ struct SkinnyPlan {
   int clusters = 0;  // as many as there are tiles if `splits` is above 1
   int slices = 0;    // 128-byte slices of the inputs in a buffer
   int buffers = 0;
+  int pause = 0;         // cycles; see `pause_while`
   bool one_sum = false;  // FP8 stays in the tensor cores' sums to the end, as in the tiled kernel
   bool shares = false;   // see `try_sharing_gemm`
   bool prefetches = false;  // part of `Gemm::next_weight`

@@ -113,9 +113,8 @@ __global__ void __launch_bounds__(kRowUpdateThreads, 2)
 template <class Op>
 void launch_row_updates(const Op& op, const Matrix& wide, std::int64_t step, CudaStream& stream) {
   validate(op);
-  require(reinterpret_cast<std::uintptr_t>(wide.data) % 16 == 0 && wide.stride % 8 == 0 &&
-              step % 8 == 0,
-          "{}: rows must start at multiples of 16 bytes", Op::kName);
+  require(has_aligned_rows(wide) && step % 8 == 0, "{}: rows must start at multiples of 16 bytes",
+          Op::kName);
   const dim3 blocks(std::min(op.updates(), kMostRowUpdateBlocks));
   with_half_type(wide.dtype, Op::kName, [&]<class T>(T) {
     launch(row_updates_kernel<T, Op>, {.blocks = blocks, .threads = kRowUpdateThreads}, stream, op);

@@ -14,16 +14,6 @@ struct Choice {
   float weight;
 };
 
-// Unsigned numbers in the order of the floats.
-__device__ inline unsigned ordered(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ inline float from_ordered(unsigned key) {
-  return __uint_as_float((key & 0x80000000U) != 0 ? key ^ 0x80000000U : ~key);
-}
-
 // Lane g judges group g.
 __device__ inline void rule_out_groups(const RouterRule& rule, float* keys) {
   const int lane = threadIdx.x % 32;

@@ -15,7 +15,6 @@ __global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const __grid_constant__ CombineExperts op) {
   using Chunk = linear::Packed<T, kCombineCols>;
   release_next_kernel();
-  wait_for_previous_kernel();
   const Routes& routes = op.routes;
   const int row = blockIdx.x;
   const int col = static_cast<int>(blockIdx.y * kCombineThreads + threadIdx.x) * kCombineCols;
@@ -38,6 +37,7 @@ __global__ void __launch_bounds__(kCombineThreads)
       places[i] = exists ? routes.places[row * routes.choices + first + i] : -1;
       weights[i] = exists ? routes.weights[row * routes.choices + first + i] : 0;
     }
+    wait_for_previous_kernel();  // the routes were final before the experts' products began
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (places[i] < 0) continue;

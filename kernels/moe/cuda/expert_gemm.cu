@@ -41,10 +41,11 @@ struct TileShape {
 };
 
 // The same as `copy_16`, and it has L2 fetch the row's next slice too.
-__device__ void copy_weights(std::uint32_t to, const void* from, bool real) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0)
-               : "memory");
+__device__ void copy_weights(std::uint32_t to, const void* from, bool real, bool read_once) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
+      "l"(from), "r"(real ? 16 : 0), "l"(ptx::cache_policy(read_once))
+      : "memory");
 }
 
 __device__ void copy_scale(float* to, const float* from) {
@@ -163,7 +164,8 @@ class ExpertBlock {
           ptx::shared_address(shared_.buffers[buffer][first]) + 16 * (chunk ^ (first % 8));
 #pragma unroll
       for (int i = 0; i < kWeights / kRowsPerCopy; ++i) {
-        copy_weights(to + i * kRowsPerCopy * kSliceBytes, weights_[i] + offset, inside);
+        copy_weights(to + i * kRowsPerCopy * kSliceBytes, weights_[i] + offset, inside,
+                     Shape::kShort);
       }
 #pragma unroll
       for (int i = 0; i < kTokens / kRowsPerCopy; ++i) {
@@ -358,18 +360,14 @@ bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream) {
 void run_cuda(const ExpertGemm& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
-  for (const Matrix& matrix : {op.x.values, op.weight.values}) {
-    const auto stride = static_cast<std::uintptr_t>(matrix.stride * size_of(matrix.dtype));
-    require((reinterpret_cast<std::uintptr_t>(matrix.data) | stride) % 16 == 0,
-            "expert_gemm: the rows of a [{}, {}] matrix do not start at multiples of 16 bytes",
-            matrix.rows, matrix.cols);
-  }
+  require_aligned_rows(op.x.values, ExpertGemm::kName);
+  require_aligned_rows(op.weight.values, ExpertGemm::kName);
   if (can_fuse_cuda(op, stream)) return run_wide_gemm(op, stream);
   require(op.out.scaling != Scaling::kGroup,
           "expert_gemm: no kernel for this shape writes group scales");
   if (op.weight.scaling == Scaling::kBlock) return launch_for_routes<Fp8, true>(op, stream);
-  linear::with_operand_type(op.weight.values.dtype,
-                            [&]<class T>(T) { launch_for_routes<T, false>(op, stream); });
+  with_operand_type(op.weight.values.dtype, ExpertGemm::kName,
+                    [&]<class T>(T) { launch_for_routes<T, false>(op, stream); });
 }
 
 }  // namespace tokenmill

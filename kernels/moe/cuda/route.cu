@@ -82,25 +82,6 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
   if (entry != nullptr) entry[lane] = static_cast<std::int16_t>(own);
 }
 
-// The sum of `value` over the threads before this one, and in `total` over all. Call it once.
-__device__ std::int64_t exclusive_sum(std::int64_t value, std::int64_t& total) {
-  __shared__ std::int64_t warp_totals[kRouteWarps];
-  const int lane = threadIdx.x % 32;
-  std::int64_t sum = value;
-  for (int step = 1; step < 32; step *= 2) {
-    const std::int64_t before = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane >= step) sum += before;
-  }
-  if (lane == 31) warp_totals[threadIdx.x / 32] = sum;
-  __syncthreads();
-  total = 0;
-  for (int warp = 0; warp < kRouteWarps; ++warp) {
-    if (warp == threadIdx.x / 32) sum += total;
-    total += warp_totals[warp];
-  }
-  return sum - value;
-}
-
 // Calls `body(pair, held expert or -1)` for the block's share of the pairs.
 template <class Body>
 __device__ void for_each_pair(const Routes& routes, const Body& body) {
@@ -141,7 +122,7 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
   // One sum serves both: tiles in the high half, places in the low.
   const int tiles = ceil_div(places, routes.tile_rows());
   std::int64_t total = 0;
-  const std::int64_t before = exclusive_sum(std::int64_t{tiles} << 32 | places, total);
+  const std::int64_t before = scan_block<kRouteThreads>(std::int64_t{tiles} << 32 | places, total);
   const ExpertTile tile{thread, static_cast<int>(before >> 32), static_cast<int>(before), places};
   next_places[thread] = tile.first_place + earlier;
   if (blockIdx.x == 0) {

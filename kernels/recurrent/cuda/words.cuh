@@ -8,12 +8,7 @@
 namespace tokenmill::recurrent {
 
 using ptx::pack;
-
-__device__ inline float4 widen_4(uint2 words, DType dtype) {
-  const float2 low = ptx::unpack(words.x, dtype);
-  const float2 high = ptx::unpack(words.y, dtype);
-  return {low.x, low.y, high.x, high.y};
-}
+using ptx::widen_4;
 
 __device__ inline void widen_8(uint4 words, DType dtype, float (&values)[8]) {
   const std::uint32_t pairs[4] = {words.x, words.y, words.z, words.w};

@@ -13,14 +13,8 @@ constexpr int kMaxBoundary = 4096;
 constexpr int kMaxCandidates = 2048;
 constexpr int kGroups = kThreads / 4;
 
-// Integers in the order of the clean logits that they stand for.
-__device__ inline std::uint32_t key_of(float logit) {
-  const std::uint32_t bits = __float_as_uint(logit + 0.0F);  // -0 ties with +0
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
-__device__ inline float logit_of(std::uint32_t key) {
-  return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffff : ~key);
-}
+// Integers in the order of the clean logits that they stand for. -0 ties with +0.
+__device__ inline std::uint32_t key_of(float logit) { return ordered(logit + 0.0F); }
 
 // A token with its logit or score, as one integer that is larger if it is likelier or has the
 // lower id.
@@ -29,7 +23,7 @@ __device__ inline Pick pick_of(float logit, int token) {
   return Pick{key_of(logit)} << 32 | ~static_cast<std::uint32_t>(token);
 }
 __device__ inline int picked_token(Pick pick) { return ~static_cast<int>(pick); }
-__device__ inline float picked_logit(Pick pick) { return logit_of(pick >> 32); }
+__device__ inline float picked_logit(Pick pick) { return from_ordered(pick >> 32); }
 
 // The best of tokens that come in ascending order.
 struct Leader {

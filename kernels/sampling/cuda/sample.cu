@@ -74,7 +74,7 @@ __device__ int draw_token(const Field& field, const Distribution& distribution, 
         to_beat = fmaxf(to_beat, score);
         best = max(best, pick_of(score, token));
       },
-      [&] { to_beat = logit_of(__reduce_max_sync(kAllLanes, key_of(to_beat))); });
+      [&] { to_beat = from_ordered(__reduce_max_sync(kAllLanes, key_of(to_beat))); });
   return picked_token(over_block(best, Larger{}, shared));
 }
 

@@ -146,7 +146,7 @@ __device__ inline float find_floor(const Field& field, const Distribution& distr
     low = high - min(high - low, (1U << shift) - 1);
   }
   __syncthreads();  // `count` has been read
-  return logit_of(high);
+  return from_ordered(high);
 }
 
 }  // namespace tokenmill::sampling

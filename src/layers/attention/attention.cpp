@@ -157,9 +157,10 @@ BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
   const bool fused = project(step, call.input.read_by(qkv_, step), angles, qkv);
   const std::int64_t width = std::int64_t{shape_.heads} * shape_.head_dim;
   // Writing FP8 skips a rounding, so a row's bits would depend on whether its step has adapters.
-  const Operand mixed = gated_ || step.stream().deterministic()
-                            ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
-                            : output_.piecewise_input(step, batch.rows);
+  const Operand mixed =
+      gated_ || step.stream().deterministic()
+          ? Operand{step.scratch(batch.rows, width, qkv.dtype)}
+          : output_.piecewise_input(step, batch.rows, call.may_narrow ? 0 : shape_.head_dim);
   const PagedAttention attention{.batch = batch,
                                  .shape = shape_,
                                  .queries = qkv.col_range(0, width),

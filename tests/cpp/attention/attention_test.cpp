@@ -44,6 +44,8 @@ struct AttentionCase : SceneSettings {
   bool fp8_out = false;
   float query_deviation = 2;
   bool fp8_queries = false;  // FP8 holds them exactly, when scaled to their largest
+  Scaling fp8_scaling = Scaling::kTensor;
+  bool short_contexts = false;
 };
 
 constexpr float kOutScale = 0.01F;
@@ -141,16 +143,16 @@ class AttentionScene : public Scene {
 class AttentionTest : public SceneTest {
  protected:
   PagedAttention prepare(const AttentionCase& test, const AttentionScene& scene) {
-    const Batch batch = place(scene);
-    Operand out{poisoned(batch.rows, scene.width(), test.fp8_out ? DType::kFp8 : test.dtype)};
-    if (test.fp8_out) out = {out.values, Scaling::kTensor, upload(std::vector{kOutScale})};
+    Batch batch = place(scene);
+    batch.short_contexts = test.short_contexts;
+    const Scaling scaling = test.fp8_out ? test.fp8_scaling : Scaling::kNone;
     return {batch,
             test.shape,
             upload(scene.queries(batch.rows), batch.rows, test.dtype).col_range(0, scene.width()),
             scene.cache,
             scene.softmax_scale(),
             poisoned(attention_workspace_bytes(batch, test.shape, stream())),
-            out};
+            output(batch.rows, scene.width(), test.dtype, scaling, kOutScale)};
   }
 
   // As two layers do: the second finds the workspace as the first left it.
@@ -166,11 +168,7 @@ class AttentionTest : public SceneTest {
   }
 
   double error_of(const PagedAttention& op, const AttentionScene& scene) {
-    std::vector<float> out = download(op.out.values);
-    if (op.out.scaling == Scaling::kTensor) {
-      for (float& value : out) value *= kOutScale;
-    }
-    return scene.worst_error(out, on_gpu() ? 1e8 : 2e6);
+    return scene.worst_error(scaled_values(op.out), on_gpu() ? 1e8 : 2e6);
   }
 
   double error_of(const AttentionCase& test, const std::vector<TestSpan>& spans) {
@@ -224,6 +222,33 @@ TEST_P(AttentionTest, TakesEveryType) {
         for (const bool fp8_out : {false, true}) {
           check({{{4, 1, size}, dtype, fp8_cache}, fp8_out}, mixed());
         }
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, QuantisesHeadsOf128AsGroups) {
+  AttentionCase test{{{6, 2, 128}}, true};
+  test.fp8_scaling = Scaling::kGroup;
+  check(test, mixed());
+  test.short_contexts = true;
+  check(test, {{70, 2}, {300, 1}});
+}
+
+// The batch's word on its contexts is only a hint, so one of them is long.
+TEST_P(AttentionTest, AttendsForFewRowsWithShortContexts) {
+  for (const int size : {64, 128}) {
+    for (const int group : {1, 3, 8}) {
+      for (const bool fp8 : {false, true}) {
+        AttentionCase test{{{2 * group, 2, size, group == 3 ? 37 : 0},
+                            group == 1 ? DType::kF16 : DType::kBF16,
+                            fp8,
+                            fp8 ? 4 : 6},
+                           fp8 && group == 8};
+        test.short_contexts = true;
+        check(test, {{0, 1}, {9, 0}});
+        check(test, {{511, 3}});
+        check(test, {{on_gpu() ? 9000 : 90, 1}, {200, 1}});
       }
     }
   }

@@ -90,9 +90,4 @@ void SceneTest::replace(const Batch& batch, Scene scene) {
   overwrite(batch.pool + scene.settings.unused_bytes, scene.pool);
 }
 
-std::vector<DType> SceneTest::activation_types() const {
-  if (on_gpu()) return {DType::kBF16, DType::kF16};
-  return {DType::kBF16, DType::kF16, DType::kF32};
-}
-
 }  // namespace tokenmill

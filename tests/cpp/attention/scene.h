@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "gemm/linear_test.h"
 #include "kernels/attention/kv_cache.h"
 #include "kernels/common/batch.h"
-#include "support/device_test.h"
 
 namespace tokenmill {
 
@@ -42,13 +42,12 @@ struct Scene {
   std::vector<std::byte> pool;  // without the unused bytes
 };
 
-class SceneTest : public DeviceTest {
+class SceneTest : public LinearOpTest {
  protected:
   // Copies a scene to new device memory.
   Batch place(const Scene& scene);
   // Copies a scene that is no larger over one that was placed, as a step does for a graph.
   void replace(const Batch& batch, Scene scene);
-  std::vector<DType> activation_types() const;
 
  private:
   template <class T>

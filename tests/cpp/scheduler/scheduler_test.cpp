@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "runner/step_shape.h"
 #include "simulation.h"
 
 namespace tokenmill {
@@ -206,6 +207,14 @@ TEST(Scheduler, AWideRequestGetsAsManyRowsAsTheOthersWhileTheyRun) {
   EXPECT_EQ(widths(sim.launch()), Ints(16, 1));
   sim.finish();
   EXPECT_EQ(sim.outcome(id).tokens.at(19), Simulation::expected(wide.prompt, 12));
+}
+
+TEST(Scheduler, ADecodingStepKnowsWhenItsContextIsNoLongerShort) {
+  Simulation sim({.pages = 2048, .rows = 2048, .longest = 2100});
+  sim.submit(token_range(0, 2040), 20);
+  for (int step = 0; step < 12; ++step) {
+    EXPECT_EQ(exact_shape(sim.step()).short_contexts, step >= 1 && step <= 8) << step;
+  }
 }
 
 TEST(Scheduler, AWideRequestTakesShortStepsUnlessOthersWaitForItsSlots) {

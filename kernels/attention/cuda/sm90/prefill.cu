@@ -1,6 +1,7 @@
 // Attention for wide spans on Hopper. Resident blocks claim tasks of 128 rows. One warpgroup loads,
 // and two run the loop of flash.cuh.
 
+#include "kernels/attention/cuda/output.cuh"
 #include "kernels/attention/cuda/sm90/prefill_producer.cuh"
 #include "kernels/common/cuda/sm90/tma.h"
 #include "kernels/common/cuda/warp.cuh"
@@ -51,8 +52,7 @@ class PrefillConsumer {
         auto* words =
             reinterpret_cast<uint4*>(queries() + i / 4 * kPanelBytes + first_row() * 128) +
             i % 4 * 32 + lane();
-        const uint4 x = *words;
-        *words = {bf16_to_fp16(x.x), bf16_to_fp16(x.y), bf16_to_fp16(x.z), bf16_to_fp16(x.w)};
+        *words = bf16_to_fp16(*words);
       }
     }
     fence_async_proxy();
@@ -116,9 +116,9 @@ class PrefillConsumer {
   }
 
   __device__ void write_outputs() {
-    if (problem_.out.dtype == DType::kFp8) {
-      write_as<__nv_fp8_e4m3>(problem_.value_scale / *problem_.out_scale);
-    } else if (sizeof(Stored) == 1 && problem_.out.dtype == DType::kBF16) {
+    if (problem_.out.values.dtype == DType::kFp8) {
+      write_as<__nv_fp8_e4m3>(problem_.value_scale * static_out_factor(problem_));
+    } else if (sizeof(Stored) == 1 && problem_.out.values.dtype == DType::kBF16) {
       write_as<__nv_bfloat16>(problem_.value_scale);
     } else {
       write_as<Math>(problem_.value_scale);
@@ -134,8 +134,18 @@ class PrefillConsumer {
     std::byte* results = queries();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float factor = __fdividef(scale, quad_sum(rows_.softmax.total[half]));
-      const int row = first_row() + 8 * half + lane() / 4;
+      float factor = __fdividef(scale, quad_sum(rows_.softmax.total[half]));
+      const int row = Rows::row(half);
+      if (sizeof(Out) == 1 && problem_.scales_heads<kDim>()) {
+        float largest = 0;
+#pragma unroll
+        for (const auto& four : rows_.outputs) {
+          largest = fmaxf(largest, fmaxf(fabsf(four[2 * half]), fabsf(four[2 * half + 1])));
+        }
+        const float own = quad_max(largest) * factor / kFp8Max;
+        if (row < task().rows.count) *problem_.group_scale(task().rows, row, task().kv_head) = own;
+        factor *= inverse_scale(own);
+      }
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const int byte = 8 * i * sizeof(Out);
@@ -151,8 +161,8 @@ class PrefillConsumer {
     for (int i = 0; i < kOutChunks / 2; ++i) {
       const int row = first_row() + i * (32 / kOutChunks) + lane() / kOutChunks;
       const uint4 words = *reinterpret_cast<const uint4*>(results + swizzled(row, chunk));
-      Out* out =
-          static_cast<Out*>(problem_.out.data) + problem_.element(problem_.out, rows, row, kv_head);
+      Out* out = static_cast<Out*>(problem_.out.values.data) +
+                 problem_.element(problem_.out.values, rows, row, kv_head);
       if (row < rows.count) reinterpret_cast<uint4*>(out)[chunk] = words;
     }
   }
@@ -228,8 +238,7 @@ void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream
   if (op.may_round_queries()) {
     return launch_prompts_as<PrefillShape<__nv_fp8_e4m3, 128, true>>(problem, op, stream);
   }
-  if (op.cache.dtype == DType::kFp8) return launch_for(__nv_fp8_e4m3{});
-  with_half_type(op.cache.dtype, PagedAttention::kName, launch_for);
+  with_operand_type(op.cache.dtype, PagedAttention::kName, launch_for);
 }
 
 }  // namespace tokenmill::attention

@@ -3,9 +3,7 @@
 // Hopper's warpgroup products, over tiles in the 128-byte swizzle: rows of 128 bytes,
 // in which 16-byte chunk c of row r lies at place c ^ (r % 8).
 
-#include <cuda.h>
-
-#include "kernels/common/cuda/ptx.cuh"
+#include "kernels/common/cuda/sm90/hopper.cuh"
 
 namespace tokenmill::attention {
 
@@ -57,15 +55,6 @@ __device__ void pin(float (&values)[kFragments][4]) {
   for (int i = 0; i < 4 * kFragments; ++i) asm volatile("" : "+f"(values[i / 4][i % 4])::"memory");
 }
 
-#define TM_WG_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define TM_WG_16(i) TM_WG_4(i), TM_WG_4(i + 1), TM_WG_4(i + 2), TM_WG_4(i + 3)
-#define TM_WG_32(i) TM_WG_16(i), TM_WG_16(i + 4)
-#define TM_WG_LOW                                                                              \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TM_WG_HIGH                                                                             \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
-  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TM_WG_TYPED(PRODUCT)                 \
   if constexpr (std::is_same_v<T, __half>) { \
     PRODUCT(".f32.f16.f16");                 \
@@ -74,45 +63,27 @@ __device__ void pin(float (&values)[kFragments][4]) {
   }
 
 // c[64, n] = a[64, 32 bytes] b[n, 32 bytes]', added to c if `kAdd`.
-template <class T, bool kAdd>
-__device__ void multiply_transposed(float (&c)[16][4], std::uint32_t a, std::uint32_t b) {
-#define TM_WG_SHARED(shape, layout)                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128" shape " {" TM_WG_LOW ", " TM_WG_HIGH \
-               "}, %64, %65, %66, 1, 1" layout ";"                                         \
-               : TM_WG_32(0), TM_WG_32(8)                                                  \
-               : "l"(full_descriptor(a)), "l"(full_descriptor(b)), "n"(kAdd ? 1 : 0))
-#define TM_WG_HALVES(types) TM_WG_SHARED("k16" types, ", 0, 0")
-  if constexpr (sizeof(T) == 1) {
-    TM_WG_SHARED("k32.f32.e4m3.e4m3", "");
-  } else {
-    TM_WG_TYPED(TM_WG_HALVES)
-  }
-}
-
-template <class T, bool kAdd>
-__device__ void multiply_transposed(float (&c)[8][4], std::uint32_t a, std::uint32_t b) {
-#define TM_WG_SHORT(types)                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" types " {" TM_WG_LOW \
-               "}, %32, %33, %34, 1, 1, 0, 0;"                               \
-               : TM_WG_32(0)                                                 \
-               : "l"(full_descriptor(a)), "l"(full_descriptor(b)), "n"(kAdd ? 1 : 0))
-  TM_WG_TYPED(TM_WG_SHORT)
+template <class T, bool kAdd, int kFragments>
+__device__ void multiply_transposed(float (&c)[kFragments][4], std::uint32_t a, std::uint32_t b) {
+  linear::wgmma<T>(reinterpret_cast<float(&)[4 * kFragments]>(c), full_descriptor(a),
+                   full_descriptor(b), kAdd);
 }
 
 // c[64, 8 * kFragments] += a[64, 16] b[16, 8 * kFragments], with a in registers.
 template <class T, int kFragments>
 __device__ void multiply_add(float (&c)[kFragments][4], const std::uint32_t (&a)[4],
                              std::uint32_t b, int panel_bytes) {
-#define TM_WG_WIDE(types)                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16" types " {" TM_WG_LOW ", " TM_WG_HIGH \
-               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                    \
-               : TM_WG_32(first), TM_WG_32(first + 8)                                         \
+#define TM_WG_WIDE(types)                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16" types " {" TM_NAMES_64 \
+               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                      \
+               : TM_SUMS_64(4 * first)                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
-#define TM_WG_NARROW(types)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" types " {" TM_WG_LOW \
-               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                   \
-               : TM_WG_32(0)                                                 \
+#define TM_WG_NARROW(types)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" types " {" TM_NAMES_32 \
+               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                     \
+               : TM_SUMS_32(0)                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
+  auto& sums = reinterpret_cast<float(&)[4 * kFragments]>(c);
   if constexpr (kFragments == 8) {
     TM_WG_TYPED(TM_WG_NARROW)
   } else {
@@ -123,15 +94,7 @@ __device__ void multiply_add(float (&c)[kFragments][4], const std::uint32_t (&a)
   }
 }
 
-#undef TM_WG_4
-#undef TM_WG_16
-#undef TM_WG_32
-#undef TM_WG_LOW
-#undef TM_WG_HIGH
 #undef TM_WG_TYPED
-#undef TM_WG_SHARED
-#undef TM_WG_HALVES
-#undef TM_WG_SHORT
 #undef TM_WG_WIDE
 #undef TM_WG_NARROW
 

@@ -7,13 +7,6 @@
 
 namespace tokenmill::linear {
 
-// Calls `body(T{})` with the GPU's type for the operands of a GEMM.
-template <class Body>
-void with_operand_type(DType dtype, const Body& body) {
-  if (dtype == DType::kFp8) return body(Fp8{});
-  with_half_type(dtype, "gemm", body);
-}
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 using ptx::shared_address;
@@ -28,39 +21,21 @@ __device__ inline SharedAddress in_block(SharedAddress address, int rank) {
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Unlike `ptx::Barrier` it is only an address, so it can be one in another block.
-struct Barrier {
-  SharedAddress address;
+// After `init`, before other blocks or the copy engine use a barrier.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
-  __device__ void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
-                 : "memory");
-  }
-  __device__ static void publish() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
-  __device__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
+struct OtherPlace {
+  __device__ SharedAddress address() const { return at; }
   __device__ void arrive_in_block(int rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(at, rank))
                  : "memory");
   }
-  __device__ void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
-  }
-  // Returns once the phase of this parity has ended; at once for parity 1 of a new barrier.
-  // Unbounded: with a trap here, ptxas gives every role of a kernel the same register limit.
-  __device__ void wait(int parity) const {
-    asm volatile(
-        "{\n.reg .pred p;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n@!p bra again;\n}" ::"r"(
-            address),
-        "r"(parity)
-        : "memory");
-  }
+  SharedAddress at;
 };
+// Unlike `ptx::Barrier` it is only an address, and so a value.
+using Barrier = ptx::BarrierAt<OtherPlace>;
 
 // A place in a ring of buffers, each with a barrier for "filled" and one for "read".
 struct RingCursor {
@@ -86,9 +61,16 @@ struct RingCursor {
       at.filled().init(writers);
       at.read().init(readers);
     }
-    Barrier::publish();
+    publish_barriers();
   }
 };
+
+// Loads beyond what memory delivers queue up in L2, and hold up even those that would hit. So while
+// attention runs, the GEMMs after it pause between buffers. `waiting` is 0 once it has ended.
+__device__ inline void pause_while(const volatile int& waiting, int cycles) {
+  if (cycles == 0) return;
+  for (const auto until = clock64() + cycles; waiting != 0 && clock64() < until;) __nanosleep(50);
+}
 
 enum class CachePolicy : std::uint64_t {
   kNormal = 0x1000000000000000,
@@ -105,7 +87,7 @@ struct Box {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(slice * kSliceBytes), "r"(row), "r"(filled.address),
+        "l"(&map), "r"(slice * kSliceBytes), "r"(row), "r"(filled.address()),
         "l"(static_cast<std::uint64_t>(policy))
         : "memory");
   }
@@ -114,7 +96,7 @@ struct Box {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(slice * kSliceBytes), "r"(row), "r"(filled.address), "h"(std::uint16_t{3})
+        "l"(&map), "r"(slice * kSliceBytes), "r"(row), "r"(filled.address()), "h"(std::uint16_t{3})
         : "memory");
   }
   __device__ void store(SharedAddress from) const {
@@ -135,14 +117,6 @@ struct Box {
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-__device__ inline void load_bytes(SharedAddress to, const void* from, int bytes, Barrier filled) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(filled.address)
-      : "memory");
 }
 
 #define TM_NAMES_4 "%0,%1,%2,%3"

@@ -26,21 +26,14 @@ struct DenseArgs {
   Weight weight;
   DenseWork work;
   Layout layout;
-  bool paced;  // see `load_tiles`
+  int pause;  // cycles; see `pause_while`
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Attention runs while its output's weight is loaded, and its own loads would queue up behind
-// those. So until x is there, a paced block fills its buffers only as fast as memory delivers them.
 __device__ void load_tiles(const DenseArgs& args, Ring& ring, std::uint32_t shared) {
-  constexpr int kBufferCycles = 1200;
-  const auto pause = [&] {
-    if (!args.paced) return;
-    const auto until = clock64() + kBufferCycles;
-    while (*static_cast<volatile int*>(&ring.waiting) != 0 && clock64() < until) __nanosleep(50);
-  };
   HalfLoader loader(args.weight, args.layout, ring, shared);
+  const auto pause = [&] { linear::pause_while(ring.waiting, args.pause); };
   if (lane() != 0) return;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < args.work.tiles; tile += gridDim.x) {
@@ -142,13 +135,18 @@ void run_cuda(const Gemv& op, CudaStream& stream) {
   const Layout layout(weight, x.rows, x.rows, x.cols);
   // A block on every SM, even with no tile, keeps two of the next kernel's from sharing one.
   const int blocks = stream.gpu().sms;
-  const bool fits_rings = op.weight.values.bytes() <= std::int64_t{blocks} * layout.sums_at;
+  // In cycles, of which memory needs 1,200 to fill a buffer on every SM. They are for attention's
+  // output, slower if the rings cannot hold it, and for the large MLP behind that.
+  const std::int64_t bytes = op.weight.values.bytes();
+  int pause =
+      bytes <= std::int64_t{blocks} * layout.sums_at ? 1200 : (bytes <= 20 << 20 ? 1800 : 0);
+  if (op.x.norm.present()) pause = gated && bytes > 32 << 20 ? 1000 : 0;
   const DenseArgs args{
       op,
       weight,
       {ceil_div(cols, gated ? kHalfRows : kTileRows), spacing, cols - spacing, half_head},
       layout,
-      fits_rings && !op.x.norm.present()};
+      pause};
   with_types(x.dtype, op.weight.values.dtype, [&]<class T, class Stored>(T, Stored) {
     launch(rotates ? gemv_kernel<T, Stored, true> : gemv_kernel<T, Stored, false>,
            {.blocks = dim3(blocks), .threads = kThreads, .shared = args.layout.bytes, .pdl = true},

@@ -19,6 +19,7 @@
 namespace tokenmill::gemv {
 
 using linear::Fp8;
+using ptx::MathType;
 
 constexpr int kWarps = kMaxGemvRows;  // that multiply; each also finishes one token
 constexpr int kConsumers = 32 * kWarps;
@@ -29,10 +30,6 @@ constexpr int kMostBuffers = 16;
 constexpr int kBufferScales = 12;                    // of a half: its rows', or its slices' blocks'
 constexpr int kSumsStride = kWarps * kTileRows + 4;  // floats, from token to token
 static_assert(kGemvSliceBytes == kSliceBytes);
-
-// An FP8 weight is widened to FP16, whatever x is: that takes one instruction.
-template <class Stored>
-using Math = std::conditional_t<sizeof(Stored) == 1, __half, Stored>;
 
 // Calls `body(T{}, Stored{})` with the types of x and of the weight.
 template <class Body>
@@ -150,7 +147,7 @@ __device__ inline void init_ring(Ring& ring, const Weight& weight) {
   ring.full[threadIdx.x].init(2);
   ring.empty[threadIdx.x].init(kWarps);
   ring.waiting = 1;
-  linear::Barrier::publish();
+  linear::publish_barriers();
 }
 
 class RingPlace {
@@ -161,7 +158,7 @@ class RingPlace {
         buffer_bytes_(held(weight.buffer_bytes())) {}
 
   __device__ linear::Barrier full() const { return {barriers_ + 8 * at_.slot}; }
-  __device__ linear::Barrier empty() const { return {full().address + 8 * kMostBuffers}; }
+  __device__ linear::Barrier empty() const { return {full().address() + 8 * kMostBuffers}; }
   __device__ std::uint32_t scales() const {
     return barriers_ + 16 * kMostBuffers + at_.slot * 8 * kBufferScales;
   }
@@ -210,12 +207,12 @@ class HalfLoader {
       asm volatile(
           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
           ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to_ + at_.offset()),
-          "l"(&map_), "r"(row), "r"(slice), "r"(full.address),
+          "l"(&map_), "r"(row), "r"(slice), "r"(full.address()),
           "l"(static_cast<std::uint64_t>(linear::CachePolicy::kEvictFirst))
           : "memory");
       if (scale_bytes > 0) {
-        linear::load_bytes(at_.scales() + half() * 4 * kBufferScales, scales + first_scale,
-                           scale_bytes, full);
+        ptx::copy_bulk(at_.scales() + half() * 4 * kBufferScales, scales + first_scale, scale_bytes,
+                       full);
       }
       after_buffer();
     }
@@ -262,7 +259,7 @@ class TileConsumer {
   __device__ bool finishes() const { return finishes_ != 0; }
 
   // Adds the products of the next `HalfLoader::load` and the lane's token, which is at `x` as
-  // `Math<Stored>`, or is zeros if that is 0.
+  // `MathType<Stored>`, or is zeros if that is 0.
   __device__ void add(std::uint32_t x) {
 #pragma unroll 1
     for (int slice = 0; slice < slices_; slice += buffer_slices_, at_.advance()) {
@@ -334,7 +331,7 @@ class TileConsumer {
     for (int i = 0; i < 2; ++i) {
       const uint4* own = runs + i * kRuns;
       const auto add = [&](uint2 upper, uint2 lower, std::uint32_t first, std::uint32_t second) {
-        ptx::mma<Math<Stored>>(sums_[i], {upper.x, lower.x, upper.y, lower.y}, first, second);
+        ptx::mma<MathType<Stored>>(sums_[i], {upper.x, lower.x, upper.y, lower.y}, first, second);
       };
       if constexpr (kFp8) {
         add(ptx::widen_fp8(top[i].x), ptx::widen_fp8(bottom[i].x), own[0].x, own[0].y);

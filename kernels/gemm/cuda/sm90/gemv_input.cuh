@@ -6,7 +6,7 @@ namespace tokenmill::gemv {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Brings x, of type `T`, to shared memory as `Math<Stored>`, normalised. A thread has chunks of 8.
+// Brings x, of type `T`, to shared memory as `MathType<Stored>`, normalised, in chunks of 8.
 template <class T, class Stored>
 class InputRows {
  public:
@@ -50,7 +50,7 @@ class InputRows {
     } else {
       write<false>(words, [&](std::uint32_t word, std::uint32_t /*gain*/) {
         const float2 pair = linear::widen_pair<T>(word);
-        return std::is_same_v<T, Math<Stored>> ? word : narrow(pair.x, pair.y);
+        return std::is_same_v<T, MathType<Stored>> ? word : narrow(pair.x, pair.y);
       });
     }
     meet_consumers();
@@ -65,7 +65,7 @@ class InputRows {
   static constexpr int kChunks = kMaxGemvInputs / (8 * kConsumers);
 
   static __device__ std::uint32_t narrow(float low, float high) {
-    if constexpr (std::is_same_v<T, Math<Stored>>) return ptx::pack<T>(low, high);
+    if constexpr (std::is_same_v<T, MathType<Stored>>) return ptx::pack<T>(low, high);
     return ptx::pack_finite_fp16(low, high);
   }
 

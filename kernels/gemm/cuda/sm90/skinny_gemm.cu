@@ -105,6 +105,7 @@ class SkinnyBlock {
       prefetch_map(args_.weight);
       prefetch_map(args_.x);
       ring_.init_all(kConsumers / 32);
+      waiting() = 1;
     }
     __syncthreads();
     if (!plan_.shares) release_next_kernel();
@@ -114,6 +115,7 @@ class SkinnyBlock {
       if (kRotates) rope_.find_line(args_.rope, (rope_slot() << split_shift_) + rank_);
       wait_for_previous_kernel();
       if (plan_.shares) release_next_kernel();
+      if (threadIdx.x == 0) waiting() = 0;
       for (int index = first_tile(); index < tiles_; index += plan_.clusters)
         consume(tile_at(index));
       return;
@@ -149,6 +151,8 @@ class SkinnyBlock {
     if (kRotates) return {0, index * tile_cols_ - index * kHalfRows % second_half()};
     return {index % token_tiles_ * kTokens, index / token_tiles_ * tile_cols_};
   }
+  // Whether the kernel ahead still runs. Until it ends, the scales' place is free.
+  __device__ volatile int& waiting() const { return *reinterpret_cast<int*>(token_scales_); }
   __device__ float* sums_tile() const { return token_scales_ + kTokens; }
   __device__ float* group_scales(int buffer) const {
     return sums_tile() + kTokens * (kSumsStride + buffer);
@@ -192,9 +196,9 @@ class SkinnyBlock {
                                                       ring.filled());
     }
     if (block_scaled()) {
-      load_bytes(shared_address(group_scales(ring.buffer)),
-                 op_.x.scales + scale_index(op_.x, at.tile.token, first * kScaleBlock),
-                 group_scale_bytes(at.tile), ring.filled());
+      ptx::copy_bulk(shared_address(group_scales(ring.buffer)),
+                     op_.x.scales + scale_index(op_.x, at.tile.token, first * kScaleBlock),
+                     group_scale_bytes(at.tile), ring.filled());
     }
   }
 
@@ -204,6 +208,7 @@ class SkinnyBlock {
     for (RingCursor ring = ring_; ring.parity == 0 && at.number < tiles_; ring.advance()) {
       load_weights(at, ring);
       advance(at);
+      pause_while(waiting(), plan_.pause);
     }
     wait_for_previous_kernel();
     at = start;
@@ -423,7 +428,7 @@ void launch_skinny(const Gemm& op, const RopeAndCache& rope, const SkinnyPlan& p
                         pieces_of(op.next_weight, plan),
                         rope};
   const int scale_bytes = op.x.scaling == Scaling::kGroup ? 4 * plan.tokens : 0;
-  with_operand_type(op.x.values.dtype, [&]<class T>(T) {
+  with_operand_type(op.x.values.dtype, Gemm::kName, [&]<class T>(T) {
     launch(
         skinny_kernel_for<T>(plan, rope.qkv.present()),
         {.blocks = dim3(plan.clusters * plan.splits),
@@ -442,8 +447,8 @@ SkinnyPlan plan_skinny_gemm(const Gemm& op, const CudaStream& stream, bool share
   const bool deterministic = stream.deterministic();
   SkinnyPlan plan{.tokens = 8, .splits = 1, .shares = shares};
   while (plan.tokens < std::min<std::int64_t>(op.x.values.rows, 128)) plan.tokens *= 2;
-  // Without splits, only narrower tiles can spread a small weight over the SMs.
-  while (deterministic && plan.tokens > 32 &&
+  // Where splits are barred or too few, only narrower tiles can spread a small weight over the SMs.
+  while ((deterministic || op.x.values.rows > 64) && plan.tokens > 32 &&
          2 * SkinnyShape{plan.tokens, plan.tokens > 64 ? 2 : 1}.tiles(op) <= gpu.sms) {
     plan.tokens /= 2;
   }
@@ -482,6 +487,7 @@ SkinnyPlan plan_skinny_gemm(const Gemm& op, const CudaStream& stream, bool share
   const bool beside_attention = plan.tokens <= 16 && plan.splits > 1 && steps <= 16;
   int budget = (crowded ? 74 : 110) * 1024;
   if (whole_sm) budget = beside_attention ? 120 * 1024 : gpu.shared_bytes;
+  if (whole_sm && beside_attention && !block_scaled) plan.pause = 2400;  // for buffers of 32 KiB
   plan.buffers = std::min(kMostSkinnyBuffers,
                           (budget - shape.fixed_bytes()) /
                               (skinny_buffer_bytes(plan) + (block_scaled ? 4 * plan.tokens : 0)));

@@ -322,7 +322,7 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
                        .items = tiling.items,
                        .rounds = stream.deterministic()};
   const int clusters = std::min(args.items, stream.gpu().sms / 2);
-  with_operand_type(x.dtype, [&]<class T>(T) {
+  with_operand_type(x.dtype, Gemm::kName, [&]<class T>(T) {
     launch(tiled_kernel_for<T>(op, rope.qkv.present(), tiling.half_rows),
            {.blocks = dim3(2 * clusters),
             .threads = 384,

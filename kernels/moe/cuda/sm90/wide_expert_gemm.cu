@@ -26,6 +26,7 @@ struct WideArgs {
   int col_tiles;
   int tile_items;  // for each entry of the routes' tiles; an item is a tile for both of a pair
   int most_items;
+  bool read_once;  // an expert can expect one tile of tokens
 };
 
 struct WideShared : TiledShared {
@@ -167,8 +168,9 @@ class WideExpertBlock {
         if (tile.shares_weights) {
           weights(rank()).load_to_pair(box_at(1 + rank()), filled);
         } else {
-          weights(0).load(box_at(1), filled);
-          weights(1).load(box_at(2), filled);
+          const auto policy = args_.read_once ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+          weights(0).load(box_at(1), filled, policy);
+          weights(1).load(box_at(2), filled, policy);
         }
         if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
       }
@@ -184,9 +186,7 @@ class WideExpertBlock {
         ptx::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
                      inside && first + i * kRowsPerCopy < tile.tokens);
       }
-      if (!all_copy()) continue;
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled.address)
-                   : "memory");
+      if (all_copy()) filled.arrive_after_copies();
     }
   }
 
@@ -380,11 +380,9 @@ bool suits_wide_gemm(const ExpertGemm& op) {
   const bool fp8 = op.x.values.dtype == DType::kFp8;
   const bool types = out.dtype == DType::kBF16 ? fp8 || op.x.values.dtype == DType::kBF16
                                                : fp8 && out.dtype == DType::kFp8;
-  const auto stride = static_cast<std::uintptr_t>(out.stride * size_of(out.dtype));
   return types && op.routes.tile_rows() == Routes::kTallTile &&
          (op.weight.scaling != Scaling::kBlock || op.out.scaling != Scaling::kTensor) &&
-         op.outputs() % (2 * kTiledRows) == 0 &&
-         (reinterpret_cast<std::uintptr_t>(out.data) | stride) % 16 == 0;
+         op.outputs() % (2 * kTiledRows) == 0 && has_aligned_rows(out);
 }
 
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
@@ -398,7 +396,8 @@ void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
                       .col_tiles = col_tiles,
                       .tile_items = tile_items,
-                      .most_items = op.routes.most_tiles() * tile_items};
+                      .most_items = op.routes.most_tiles() * tile_items,
+                      .read_once = op.routes.pairs() <= 96 * op.routes.experts};
   launch(wide_kernel_for(op),
          {.blocks = dim3(2 * std::min(args.most_items, stream.gpu().sms / 2)),
           .threads = 384,

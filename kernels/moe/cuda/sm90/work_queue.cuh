@@ -63,7 +63,7 @@ class WorkQueue {
           "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], 4;\n"
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
               linear::in_block(linear::shared_address(&shared_.items[slot]), rank)),
-          "r"(item), "r"(linear::in_block(barrier(slot).address, rank))
+          "r"(item), "r"(linear::in_block(barrier(slot).address(), rank))
           : "memory");
     }
   }

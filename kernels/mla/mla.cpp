@@ -3,6 +3,7 @@
 #include "kernels/mla/mla.h"
 
 #include "base/error.h"
+#include "kernels/common/operand.h"
 #include "kernels/mla/prefill.h"
 
 namespace tokenmill {
@@ -18,8 +19,7 @@ void require_mla_shape(const MlaShape& shape, const char* op) {
 
 bool has_aligned_shape(const Matrix& matrix, std::int64_t rows, std::int64_t cols, DType dtype) {
   return matrix.rows == rows && matrix.cols == cols && matrix.dtype == dtype &&
-         dtype != DType::kFp8 && matrix.stride * size_of(dtype) % 16 == 0 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
+         dtype != DType::kFp8 && has_aligned_rows(matrix);
 }
 
 }  // namespace

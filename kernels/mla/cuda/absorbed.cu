@@ -5,9 +5,8 @@
 
 #include <numbers>
 
+#include "kernels/attention/cuda/softmax.cuh"
 #include "kernels/common/cuda/launch.cuh"
-#include "kernels/common/cuda/ptx.cuh"
-#include "kernels/common/cuda/warp.cuh"
 #include "kernels/mla/cuda/plan.h"
 #include "kernels/mla/mla.h"
 
@@ -61,7 +60,10 @@ class AttendBlock {
   __device__ void attend(int first, int end) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
     find_lines(span, first, end);
-    if (first + kLines > span.start) wait_for_previous_kernel();
+    if (first + kLines > span.start) {
+      prefetch_lines();  // L2 is coherent, so the kernel ahead may still write the newest
+      wait_for_previous_kernel();
+    }
     __syncthreads();  // every warp has done with the block's last row
     load_lines(first, end, 0);
     find_lines(span, first + kLines, end);
@@ -293,6 +295,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 // A block per row and head; a thread sums four columns over the parts, in their order.
+template <int kInFlight>
 __global__ void __launch_bounds__(kThreads)
     merge_parts_kernel(const __grid_constant__ AttendAbsorbed op, Plan plan) {
   release_next_kernel();
@@ -300,31 +303,12 @@ __global__ void __launch_bounds__(kThreads)
   const int head = blockIdx.y;
   const int rank = op.shape.rank;
   const Parts parts(plan, row, plan.header->quota, true);
-  const int count = parts.count;
-  if (count > 1 || row == 0) wait_for_previous_kernel();
-  if (count == 1) return;
-  __shared__ float2 totals[kMostParts];
-  if (threadIdx.x < count) {
-    totals[threadIdx.x] =
-        *reinterpret_cast<const float2*>(parts.partial(op, threadIdx.x, head) + rank);
-  }
-  __syncthreads();
   const int col = 4 * threadIdx.x;
-  if (col >= rank) return;
-  float largest = -INFINITY;
-  for (int part = 0; part < count; ++part) largest = fmaxf(largest, totals[part].x);
-  float mass = 0;
-  float4 sums{};
-#pragma unroll 8
-  for (int part = 0; part < count; ++part) {
-    const float fade = ptx::fast_exp2(totals[part].x - largest);
-    const float4 own = *reinterpret_cast<const float4*>(parts.partial(op, part, head) + col);
-    mass += fade * totals[part].y;
-    sums = {sums.x + fade * own.x, sums.y + fade * own.y, sums.z + fade * own.z,
-            sums.w + fade * own.w};
-  }
+  if (parts.count > 1 || row == 0) wait_for_previous_kernel();
+  if (parts.count == 1 || col >= rank) return;
+  const auto row_of = [&](int part) { return parts.partial(op, part, head); };
   ptx::store_4(op.out.at(row, head * rank), col, op.out.dtype,
-               {sums.x / mass, sums.y / mass, sums.z / mass, sums.w / mass});
+               attention::merge_parts<kInFlight>(parts.count, rank, col, row_of).finish(1));
 }
 
 }  // namespace
@@ -345,7 +329,8 @@ void run_cuda(const AttendAbsorbed& op, CudaStream& stream) {
            stream, op, plan, splits);
   });
   if (!splits) return;
-  launch(merge_parts_kernel,
+  // Many rows have few parts each, and need many blocks on an SM.
+  launch(op.out.rows <= 16 ? merge_parts_kernel<12> : merge_parts_kernel<3>,
          {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .pdl = true}, stream,
          op, plan);
 }

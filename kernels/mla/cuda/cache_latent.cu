@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kCacheThreads)
 
 void run_cuda(const CacheLatent& op, CudaStream& stream) {
   validate(op);
-  const int rotators = op.batch.rows <= 64 ? ceil_div(op.shape.heads + 1, latent::kHeadsAtOnce) : 1;
+  const int rotators =
+      op.batch.rows <= 512 ? ceil_div(op.shape.heads + 1, latent::kHeadsAtOnce) : 1;
   with_half_type(op.latent.dtype, CacheLatent::kName, [&]<class T>(T) {
     launch(latent::cache_latent_kernel<T>,
            {.blocks = dim3(op.batch.rows, 1 + rotators),

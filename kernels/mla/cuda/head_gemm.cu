@@ -103,11 +103,11 @@ __global__ void __launch_bounds__(kHeadThreads)
 }
 
 // For up to 8 rows, which take the narrow side of mma.sync. A block has 16 outputs of one head, and
-// a warp 128 of their inputs, whose weights wait in its registers for the kernel ahead.
-template <class T>
+// a warp a quarter of the inputs, whose weights wait in its registers for the kernel ahead.
+template <class T, bool kTransposed>
 __global__ void __launch_bounds__(kHeadThreads)
     few_row_head_kernel(const __grid_constant__ HeadGemm op) {
-  constexpr int kChunks = kFewRowInputs / kHeadThreads;
+  constexpr int kChunks = (kTransposed ? kFewRowInputs / 4 : kFewRowInputs) / kHeadThreads;
   __shared__ float4 warp_sums[kHeadThreads];
   release_next_kernel();
   const Matrix x = op.x[blockIdx.y];
@@ -128,8 +128,21 @@ __global__ void __launch_bounds__(kHeadThreads)
   uint4 top[kChunks];
   uint4 bottom[kChunks];
   uint4 own[kChunks];
-  read(weight, output, top);
-  read(weight, output + 8, bottom);
+  if constexpr (kTransposed) {
+    const auto* from = static_cast<const std::uint16_t*>(weight.data) + first * weight.stride;
+    const auto column = [&](int col) {
+      if (first >= weight.rows || col >= weight.cols) return uint4{};
+      const auto pair = [&](int row) -> std::uint32_t {
+        return from[row * weight.stride + col] | from[(row + 1) * weight.stride + col] << 16;
+      };
+      return uint4{pair(0), pair(2), pair(4), pair(6)};
+    };
+    top[0] = column(output);
+    bottom[0] = column(output + 8);
+  } else {
+    read(weight, output, top);
+    read(weight, output + 8, bottom);
+  }
   wait_for_previous_kernel();
   read(x, line, own);
   float sums[2][4] = {};
@@ -161,10 +174,10 @@ void run_cuda(const HeadGemm& op, CudaStream& stream) {
   const auto buffers =
       static_cast<int>(std::min<std::int64_t>(ceil_div(op.x.first.cols, kSide), kHeadBuffers));
   with_half_type(out.dtype, HeadGemm::kName, [&]<class T>(T) {
-    if (!op.transposed && out.rows > 0 && out.rows <= 8 && op.x.first.cols <= kFewRowInputs &&
-        !stream.deterministic()) {
+    if (out.rows <= 8 && out.rows > 0 &&
+        op.x.first.cols <= kFewRowInputs / (op.transposed ? 4 : 1) && !stream.deterministic()) {
       return launch(
-          few_row_head_kernel<T>,
+          op.transposed ? few_row_head_kernel<T, true> : few_row_head_kernel<T, false>,
           {.blocks = dim3(ceil_div(out.cols, 16), op.heads), .threads = kHeadThreads, .pdl = true},
           stream, op);
     }

@@ -9,25 +9,6 @@ namespace {
 
 constexpr int kPlanThreads = 512;
 
-// Returns `total` plus the values of earlier threads, and adds those of all threads to `total`.
-__device__ int scan_block(int own, int& total) {
-  __shared__ int warps[kPlanThreads / 32];
-  const int lane = threadIdx.x % 32;
-  int sum = own;
-  for (int step = 1; step < 32; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane >= step) sum += earlier;
-  }
-  if (lane == 31) warps[threadIdx.x / 32] = sum;
-  __syncthreads();
-  for (int warp = 0; warp < kPlanThreads / 32; ++warp) {
-    if (warp == threadIdx.x / 32) sum += total;
-    total += warps[warp];
-  }
-  __syncthreads();
-  return sum - own;
-}
-
 __device__ void plan_query_tiles(const Batch& batch, const Plan& plan) {
   int contexts = 0;
   int tiles = 0;
@@ -36,8 +17,8 @@ __device__ void plan_query_tiles(const Batch& batch, const Plan& plan) {
     const BatchSpan span = index < batch.span_count ? batch.spans[index] : BatchSpan{};
     const int room = WideSpans::context_of(span.start, span.tokens);
     const int count = room > 0 ? ceil_div(span.tokens, kQueryTileRows) : 0;
-    const int context = scan_block(room, contexts);
-    const int first = scan_block(count, tiles);
+    const int context = scan_block<kPlanThreads>(room, contexts);
+    const int first = scan_block<kPlanThreads>(count, tiles);
     for (int i = 0; i < count; ++i) {
       const int row = i * kQueryTileRows;
       plan.tiles[first + i] = {span.first_row + row, min(kQueryTileRows, span.tokens - row),
@@ -53,7 +34,7 @@ __device__ void plan_query_tiles(const Batch& batch, const Plan& plan) {
 __device__ void plan_shares(const PlanMla& op, const Plan& plan, int shares) {
   __shared__ int least_quota;
   const Batch& batch = op.batch;
-  if (threadIdx.x == 0) least_quota = 2;
+  if (threadIdx.x == 0) least_quota = 1;
   int total = 0;
   for (int base = 0; base < batch.rows; base += kPlanThreads) {
     const int row = base + threadIdx.x;
@@ -64,9 +45,10 @@ __device__ void plan_shares(const PlanMla& op, const Plan& plan, int shares) {
       tiles =
           ceil_div(Visibility::end(cache_index) - op.shape.visibility.begin(cache_index), kLines);
     }
-    const int begin = scan_block(tiles > 0 ? kSetUpTiles + tiles : 0, total);
+    const int begin = scan_block<kPlanThreads>(tiles > 0 ? kSetUpTiles + tiles : 0, total);
     if (row < batch.rows) plan.row_begins[row] = begin;
-    if (tiles > 2 * (kMostParts - 1)) atomicMax(&least_quota, ceil_div(tiles, kMostParts - 1));
+    // Merging many parts takes longer than a second tile does.
+    if (tiles > 24) atomicMax(&least_quota, max(2, ceil_div(tiles, kMostParts - 1)));
   }
   if (threadIdx.x == 0) plan.row_begins[batch.rows] = total;
   __syncthreads();

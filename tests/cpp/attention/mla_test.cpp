@@ -236,7 +236,7 @@ TEST_P(MlaTest, MultipliesEachHeadByItsOwnWeightEitherWayRound) {
   constexpr int kGap = 8;  // values between the heads of x
   for (const DType dtype : activation_types()) {
     for (const auto& [rows, inputs, outputs] :
-         {std::tuple{70, 24, 136}, {70, 328, 40}, {7, 328, 40}, {1, 512, 128}}) {
+         {std::tuple{70, 24, 136}, {70, 328, 40}, {7, 328, 40}, {5, 120, 72}, {1, 512, 128}}) {
       const auto x = random_values(rows * kHeads * (inputs + kGap), 1, 1, dtype);
       const auto weight = random_values(kHeads * inputs * outputs, 2, 1, dtype);
       for (const bool transposed : {false, true}) {

@@ -18,7 +18,7 @@ struct HeadOutput {
         scale(problem.group_scale(rows, row, kv_head)) {}
 
   // Four columns. Under group scales, a warp calls it for the whole head.
-  template <int kDim>
+  template <bool kMayScaleHeads>
   __device__ void write(const Problem& problem, int col, const PartialOutput& sum,
                         float static_factor) const {
     float4 x = sum.finish(problem.value_scale);
@@ -27,7 +27,7 @@ struct HeadOutput {
       const DType dtype = problem.queries.dtype;
       x = widen_4({pack(x.x, x.y, dtype), pack(x.z, x.w, dtype)}, dtype);
     }
-    if (problem.scales_heads<kDim>()) {
+    if (kMayScaleHeads && problem.out.scaling == Scaling::kGroup) {
       const float largest = fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
       factor = inverse_scale(*scale = lane_max(largest) / kFp8Max);
     }

@@ -16,7 +16,7 @@ constexpr int kStreamThreads = 32 * kStreamWarps;
 // In a fragment, lane 4 * line + quarter has rows `line` and `line + 8`. The order of dimensions in
 // a dot product and of tokens in a sum is free, so both are chosen to make every read of KV wide
 // and free of bank conflicts.
-template <class Stored, int kDim>
+template <class Stored, int kDim, bool kScalesHeads>
 class SplitKvConsumer {
  public:
   __device__ SplitKvConsumer(const Problem& problem, const SplitKvOptions& options,
@@ -47,7 +47,7 @@ class SplitKvConsumer {
         release(shared_.empty[ring.slot]);
         ring.advance(options_.buffers);
       }
-      if (segment_->parts == 1 && row_shift_ == 2 && !problem_.scales_heads<kDim>()) {
+      if (segment_->parts == 1 && row_shift_ == 2 && !kScalesHeads) {
         write_own_rows<0>();
         write_own_rows<1>();
       } else {
@@ -227,7 +227,7 @@ class SplitKvConsumer {
 
   __device__ void write(int row, int col, const PartialOutput& sum) const {
     HeadOutput(problem_, segment_->rows, row, segment_->kv_head)
-        .write<kDim>(problem_, col, sum, shared_.out_factors[warp_]);
+        .write<kScalesHeads>(problem_, col, sum, shared_.out_factors[warp_]);
   }
 
   template <int kHalf>
@@ -340,8 +340,9 @@ class SplitKvConsumer {
   RunningSoftmax softmax_;
 };
 
-// `kDim` is the head size, rounded up.
-template <class Stored, int kDim>
+// `kDim` is the head size, rounded up. Group scales have an instance of their own: with their
+// shuffles the loop leaves the uniform registers, which costs 1% of a large batch.
+template <class Stored, int kDim, bool kScalesHeads>
 __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
     split_kv_kernel(const __grid_constant__ Problem problem,
                     const __grid_constant__ SplitKvOptions options) {
@@ -369,7 +370,7 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
       if (options.releases_at_once) release_next_kernel();
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
-      SplitKvConsumer<Stored, kDim>(problem, options, shared, warp).run();
+      SplitKvConsumer<Stored, kDim, kScalesHeads>(problem, options, shared, warp).run();
     }
   }
   // The end of this kernel must imply the end of the one ahead.
@@ -390,7 +391,8 @@ void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStrea
   if (buffers < 2) buffers = (gpu.shared_bytes - kHead - outputs) / kBuffer;
   buffers = std::min(buffers, kMostSplitKvBuffers);
   const int ring_end = kHead + buffers * kBuffer;
-  launch(split_kv_kernel<Stored, kDim>,
+  launch(problem.scales_heads<kDim>() ? split_kv_kernel<Stored, kDim, kDim == kScaleBlock>
+                                      : split_kv_kernel<Stored, kDim, false>,
          {.blocks = static_cast<unsigned>(problem.plan.blocks),
           .threads = kStreamThreads + 32,
           .shared = ring_end + outputs,

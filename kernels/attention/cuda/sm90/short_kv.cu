@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(32 * kWarps)
               __shfl_sync(kAllLanes, weight, index));
     }
   }
-  if (4 * lane < kDim) output.write<kDim>(problem, 4 * lane, sum, factor);
+  if (4 * lane < kDim) output.write<kDim == kScaleBlock>(problem, 4 * lane, sum, factor);
 #endif
 }
 

@@ -26,6 +26,12 @@ __device__ inline void pass(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+#if __CUDA_ARCH__ >= 900
+#define TM_POLL_BARRIER "mbarrier.try_wait.parity.shared.b64"
+#else
+#define TM_POLL_BARRIER "mbarrier.test_wait.parity.shared.b64"
+#endif
+
 // A barrier in shared memory, at `Place::address()`, whose phases alternate between parity 0 and 1.
 template <class Place>
 struct BarrierAt : Place {
@@ -49,15 +55,10 @@ struct BarrierAt : Place {
   // Returns once the phase of this parity has ended; at once for parity 1 of a new barrier.
   // Unbounded: with a trap here, ptxas gives every role of a kernel the same register limit.
   __device__ void wait(int parity) const {
-    asm volatile(
-#if __CUDA_ARCH__ >= 900
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
-#else
-        "{.reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}"
-#endif
-        :
-        : "r"(address()), "r"(parity)
-        : "memory");
+    asm volatile("{.reg .pred p; again: " TM_POLL_BARRIER " p, [%0], %1; @!p bra again;}"
+                 :
+                 : "r"(address()), "r"(parity)
+                 : "memory");
   }
 };
 
@@ -65,7 +66,17 @@ struct OwnPlace {
   __device__ std::uint32_t address() const { return shared_address(&state); }
   std::uint64_t state;
 };
-using Barrier = BarrierAt<OwnPlace>;
+struct Barrier : BarrierAt<OwnPlace> {
+  // Behind a branch inside the asm, ptxas takes attention's ring out of the uniform registers.
+  __device__ void wait(int parity) const {
+    for (int done = 0; done == 0;) {
+      asm volatile("{.reg .pred p; " TM_POLL_BARRIER " p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                   : "=r"(done)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
+    }
+  }
+};
 
 // A place in a ring of buffers, and the parity of the lap.
 struct RingCursor {

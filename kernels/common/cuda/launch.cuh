@@ -5,6 +5,8 @@
 #include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
+#include <mutex>
+
 #include "base/dtype.h"
 #include "base/error.h"
 #include "device/cuda/cuda_stream.h"
@@ -34,10 +36,14 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
+// A kernel's limit on shared memory is the whole process's, and engines may ask for different ones.
+inline std::mutex shared_memory_limits;
+
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& stream,
             const Args&... args) {
   if (shape.blocks.x == 0 || shape.blocks.y == 0 || shape.blocks.z == 0) return;
+  std::unique_lock limit(shared_memory_limits, std::defer_lock);
   if (shape.shared > 32 * 1024) {  // static shared memory counts towards the default 48 KiB too
     cudaFuncAttributes needs{};
     if (stream.gpu().shared_bytes <= kLeastSharedBytes) {
@@ -47,6 +53,7 @@ void launch(void (*kernel)(Params...), const LaunchShape& shape, CudaStream& str
     require<DeviceError>(bytes <= stream.gpu().shared_bytes,
                          "a kernel needs {} bytes of shared memory, and this GPU gives a block {}",
                          bytes, stream.gpu().shared_bytes);
+    limit.lock();
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared),
         "raising a kernel's shared memory");

@@ -1,5 +1,6 @@
 #include "kernels/gemm/gemv.h"
 
+#include <future>
 #include <numeric>
 
 #include "linear_test.h"
@@ -73,6 +74,23 @@ class GemvTest : public LinearOpTest {
   }
 };
 TM_TEST_ON_EACH_DEVICE(GemvTest);
+
+// As two engines in one process do.
+TEST_P(GemvTest, ThreadsMayAskOneKernelForDifferentSharedMemory) {
+  if (!on_gpu()) GTEST_SKIP();
+  const auto multiply = [this](int rows) {
+    device().bind_thread();
+    DeviceMemory own(device());
+    const Matrix x = own.upload(std::vector<float>(rows * 128, 1), rows, DType::kBF16);
+    const Matrix weight = own.upload(std::vector<float>(16 * 128, 1), 16, DType::kBF16);
+    const Gemv op{.x = {x}, .weight = {weight}, .out = {own.poisoned(rows, 16, DType::kBF16)}};
+    for (int i = 0; i < 3000; ++i) run(op, own.stream());
+    return own.download(op.out.values);
+  };
+  auto other = std::async(std::launch::async, multiply, 1);
+  EXPECT_EQ(multiply(8), std::vector<float>(8 * 16, 128));
+  EXPECT_EQ(other.get(), std::vector<float>(16, 128));
+}
 
 TEST_P(GemvTest, MultipliesAnyRowsByAnyOutputs) {
   for (int rows = 1; rows <= kMaxGemvRows; ++rows) {

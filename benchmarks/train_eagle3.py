@@ -142,12 +142,12 @@ class Target:
     def states(self, ids: torch.Tensor, batch: int) -> torch.Tensor:
         """[sequences, tokens, 4, hidden]: the three that a head reads, then the normed last."""
         layers = self.config["num_hidden_layers"]
-        taps = [2, layers // 2, layers - 3]
+        aux_layers = [2, layers // 2, layers - 3]
         states = self.embedding.new_empty(*ids.shape, 4, self.embedding.shape[1])
         for tokens, out in zip(ids.split(batch), states.split(batch), strict=True):
             x = self.embedding[tokens]
             for layer in range(layers):
-                for place in (place for place, tap in enumerate(taps) if tap == layer):
+                for place in (place for place, aux in enumerate(aux_layers) if aux == layer):
                     out[:, :, place] = x
                 x = self.layer(f"layers.{layer}", x)
             out[:, :, 3] = self.norm("norm", x)
@@ -197,7 +197,7 @@ class Head(nn.Module):
         will in the engine: to rows up to i at depth 0, and to its own row at the other depths."""
         layer, attention, mlp = self.midlayer, self.midlayer.self_attn, self.midlayer.mlp
         rows = features.shape[1]
-        normed = [norm(features[:, :, tap].float()) for tap, norm in enumerate(self.fc_norm)]
+        normed = [norm(features[:, :, aux].float()) for aux, norm in enumerate(self.fc_norm)]
         state = self.fc(torch.cat(normed, -1)).float()
         tokens = layer.input_layernorm(embeddings.float())
         keys, values = [], []

@@ -13,16 +13,18 @@ from transformers.modeling_layers import MtpLayer
 from checkpoints import Tensors
 
 
-def make_eagle3_tensors(sizes, *, target_hidden, taps=3, first="midlayer", own_embedding=False):
+def make_eagle3_tensors(
+    sizes, *, target_hidden, aux_layers=3, first="midlayer", own_embedding=False
+):
     """`sizes` is a flat config. Tokens outside the draft vocabulary are spread at random."""
     tensors, hidden = Tensors(), sizes["hidden_size"]
     size = sizes.get("head_dim", hidden // sizes["num_attention_heads"])
     queries, kv = size * sizes["num_attention_heads"], size * sizes["num_key_value_heads"]
-    tensors.linear("fc", hidden, taps * target_hidden)
+    tensors.linear("fc", hidden, aux_layers * target_hidden)
     if sizes.get("norm_before_fc"):
-        tensors.norm("input_norm", taps * target_hidden)
-    for tap in range(taps if sizes.get("fc_norm") else 0):
-        tensors.norm(f"fc_norm.{tap}", target_hidden)
+        tensors.norm("input_norm", aux_layers * target_hidden)
+    for aux in range(aux_layers if sizes.get("fc_norm") else 0):
+        tensors.norm(f"fc_norm.{aux}", target_hidden)
     tensors.norm(f"{first}.hidden_norm", hidden)
     for index in range(sizes["num_hidden_layers"]):
         layer, inputs = (f"layers.{index}", hidden) if index else (first, 2 * hidden)
@@ -55,9 +57,9 @@ def take_drafts(llm):
 
 
 class Eagle3:
-    def __init__(self, target, sizes, tensors, taps):
-        """`taps` are the layers whose inputs it reads."""
-        self.sizes, self.taps = sizes, taps
+    def __init__(self, target, sizes, tensors, aux_layers):
+        """`aux_layers` are the layers whose inputs it reads."""
+        self.sizes, self.aux_layers = sizes, aux_layers
         self.tensors = {name.replace("midlayer", "layers.0"): it for name, it in tensors.items()}
         self.embedding = tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)
         self.tokens = torch.arange(sizes["draft_vocab_size"]) + tensors.get("d2t", 0)
@@ -95,9 +97,9 @@ class Eagle3:
         return x + self.linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
 
     def first_states(self, outputs):
-        parts = [outputs.hidden_states[tap] for tap in self.taps]
+        parts = [outputs.hidden_states[aux] for aux in self.aux_layers]
         if self.sizes.get("fc_norm"):
-            parts = [self.norm(f"fc_norm.{tap}", part) for tap, part in enumerate(parts)]
+            parts = [self.norm(f"fc_norm.{aux}", part) for aux, part in enumerate(parts)]
         features = torch.cat(parts, -1)
         if self.sizes.get("norm_before_fc"):
             features = self.norm("input_norm", features)

@@ -51,7 +51,7 @@ def pages_with(language):
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    """A model with weights, the layers for Eagle3's default taps and the heads for four ranks."""
+    """A model with weights, enough layers for Eagle3's defaults and the heads for four ranks."""
     config = tiny.CONFIG | {"num_hidden_layers": 8, "num_attention_heads": 4}
     return write_checkpoint(tiny.write_model(tmp_path_factory.mktemp("stand_in")), config)
 

@@ -161,12 +161,12 @@ def check_drafts(llm, model, head, is_hybrid=False):
 @pytest.mark.parametrize("name", HEADS)
 def test_eagle3_drafts_match_the_reference(name, target, device, tmp_path):
     folder, model = target
-    config, taps, options = HEADS[name]
+    config, aux_layers, options = HEADS[name]
     sizes = config | config.get("transformer_layer_config", {})
-    tensors = make_eagle3_tensors(sizes, target_hidden=96, taps=len(taps), **options)
+    tensors = make_eagle3_tensors(sizes, target_hidden=96, aux_layers=len(aux_layers), **options)
     write_checkpoint(tmp_path, config, tensors)
     with open_drafting(folder, device, Eagle3DecodingConfig(speculative_model=tmp_path)) as llm:
-        check_drafts(llm, model, Eagle3(model, sizes, tensors, taps))
+        check_drafts(llm, model, Eagle3(model, sizes, tensors, aux_layers))
 
 
 def draw_mtp_tensors(head, *naming):
@@ -300,7 +300,7 @@ def test_trained_heads_are_accepted(tmp_path):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     mtp = Mtp(model)
     flat = FLAT | sizes | {"draft_vocab_size": 24, IDS: [0, 1]}
-    tensors = make_eagle3_tensors(flat, target_hidden=32, taps=2)
+    tensors = make_eagle3_tensors(flat, target_hidden=32, aux_layers=2)
     eagle3 = Eagle3(
         model, flat, {name: it.requires_grad_() for name, it in tensors.items()}, [0, 1]
     )

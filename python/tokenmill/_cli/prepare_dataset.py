@@ -24,7 +24,7 @@ Spread = Annotated[float, Option(min=0, help="Tokens.")]
 
 
 @dataclass
-class _Job:
+class _Settings:
     model: ModelFlags
     output: Path | None
     seed: int
@@ -100,7 +100,7 @@ def _prepare(
         with model_flags.open(context) as model:
             random_adapter = write_random_adapter(lora_dir, model.config(), random_lora_rank)
     ids = rand_task_id or (task_id, task_id)
-    context.obj = _Job(
+    context.obj = _Settings(
         model_flags, output, random_seed, lora_dir, ids, zipf_exponent, random_adapter
     )
 
@@ -171,10 +171,10 @@ def real_dataset(
         mean, stdev = map(float, (output_len_dist or "0,0").split(","))
     except ValueError:
         raise ValueError(f"--output-len-dist takes MEAN,STDEV, not {output_len_dist!r}") from None
-    job: _Job = context.obj
-    source = random.Random(job.seed)
+    settings: _Settings = context.obj
+    source = random.Random(settings.seed)
     tasks: list[Task] = []
-    with job.model.open(context) as model:
+    with settings.model.open(context) as model:
         encode = model.tokenizer().encode
         for where, entry in json_lines(dataset_name):
             text = _text_field(entry, dataset_input_key, where)
@@ -190,7 +190,7 @@ def real_dataset(
                 break
     if not tasks:
         raise ValueError(f"{dataset_name} holds no prompt that can be used")
-    job.write(tasks)
+    settings.write(tasks)
 
 
 def _text_field(entry: dict[str, Any], key: str, where: str) -> str:

@@ -51,7 +51,8 @@ void SlowMasks::charge(Sequence& sequence, std::chrono::nanoseconds time, int ti
 void SlowMasks::take(Sequence& sequence, std::span<std::uint32_t> mask, int ticket) {
   const std::shared_ptr<BackgroundMask> next = std::move(sequence.next_mask);
   sequence.constraint = std::move(next->constraint);
-  if (next->error) std::rethrow_exception(next->error);
+  // Taken out, so that the thread which reads the error is the one that frees it.
+  if (next->error) std::rethrow_exception(std::exchange(next->error, {}));
   std::ranges::copy(next->mask, mask.begin());
   charge(sequence, next->time, ticket);
 }

@@ -55,7 +55,7 @@ def write_adapter(folder, tensors, dora):
 
 # Each config, and the kind of its drafter.
 MODELS = {
-    # One KV head, which ranks repeat, and a head that aux_layers both stages.
+    # One KV head, which ranks repeat, and a head that reads both stages.
     "dense": (make_config(num_key_value_heads=1, attention_bias=True, mlp_bias=True), "Eagle3"),
     # With a shared expert and windows. It is its own draft model.
     "moe": (FAMILIES["qwen2_moe"], "Draft_Target"),

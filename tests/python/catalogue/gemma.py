@@ -1,0 +1,3 @@
+from families import GEMMA
+
+CONFIGS = {"gemma3_text_plain": GEMMA}

@@ -9,6 +9,7 @@ struct ModelFamily {
   const char* model_type;
   const char* architecture;
   ModelSpec (*describe)(const ModelConfig&);
+  const char* models;
 };
 
 // As in transformers, `model_type` decides; `architectures` must be a model that generates text.

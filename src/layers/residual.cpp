@@ -36,4 +36,12 @@ void Residual::normalise_rows(Step& step, const Norm& norm, const std::int32_t* 
   step.run(op);
 }
 
+void Residual::copy_rows(Step& step, const std::int32_t* rows, const Matrix& out) const {
+  const Step::Frame frame(step);
+  // Taken even if it goes unused: the step that sizes the arena may narrow.
+  const Matrix whole = step.scratch(step.batch().rows, sum_.cols, sum_.dtype);
+  copy_to(step, narrowed_ ? out : whole);
+  if (!narrowed_) step.run(Embed{whole, rows, out}, "gather rows");
+}
+
 }  // namespace tokenmill

@@ -26,6 +26,8 @@ class Residual {
   // these are the ones that it was told to keep.
   void normalise_rows(Step& step, const Norm& norm, const std::int32_t* rows,
                       const Operand& out) const;
+  // The same without a norm.
+  void copy_rows(Step& step, const std::int32_t* rows, const Matrix& out) const;
 
  private:
   friend class Block;

@@ -12,14 +12,33 @@ namespace {
 
 constexpr float kDummyLogitDeviation = 2;
 
+int table_width(const BuildContext& context, const VocabularySpec& spec) {
+  return spec.width > 0 ? spec.width : context.hidden;
+}
+
+bool stage_embeds(const BuildContext& context) {
+  return context.placement.is_first() || (context.placement.is_last() && context.drafter_embeds);
+}
+
 Embedding load_embedding(const Scope& scope, const Scope& head, const VocabularySpec& spec) {
   const BuildContext& context = scope.context();
   const bool only_head =
       spec.tied && !context.weights.stores(scope.path()) && context.weights.stores(head.path());
-  const Placement& place = context.placement;
-  const StagePart part(
-      scope, place.is_first() || (place.is_last() && (context.drafter_embeds || spec.tied)));
-  return {scope, (only_head ? head : scope).path() + ".weight", spec.size, context.hidden};
+  const StagePart part(scope, stage_embeds(context) || (context.placement.is_last() && spec.tied));
+  const float scale = spec.rounds_embedding_scale
+                          ? rounded_scale(spec.embedding_scale, context.dtype)
+                          : spec.embedding_scale;
+  return {scope, (only_head ? head : scope).path() + ".weight", spec.size,
+          table_width(context, spec), scale};
+}
+
+std::optional<Linear> load_projection(const Scope& scope, int inputs, int outputs, bool held) {
+  if (inputs == outputs) return std::nullopt;
+  const StagePart part(scope, held);
+  const LinearSpec linear{.parts = {{scope.path(), Slice::whole(outputs)}},
+                          .inputs = Slice::whole(inputs),
+                          .keep_wide = true};
+  return Linear(linear, scope, "gemm embedding projection");
 }
 
 Matrix load_positions(const Scope& root, const VocabularySpec& spec) {
@@ -28,20 +47,27 @@ Matrix load_positions(const Scope& root, const VocabularySpec& spec) {
   const StagePart part(root, context.placement.is_first());
   const Matrix table =
       context.weights.allocate(context.max_positions, context.hidden, context.dtype);
-  context.weights.fill(
-      (root / spec.positions / "weight").path(),
-      {.rows = Slice::whole(table.rows), .cols = Slice::whole(table.cols), .out = {table}},
-      {.deviation = 1});
+  const Slice rows{spec.position_offset, table.rows, spec.position_offset + table.rows};
+  context.weights.fill((root / spec.positions / "weight").path(),
+                       {.rows = rows, .cols = Slice::whole(table.cols), .out = {table}},
+                       {.deviation = 1});
   return table;
 }
 
-Norm load_final_norm(const Scope& root, const VocabularySpec& spec) {
+std::optional<Norm> load_embedding_norm(const Scope& root, const VocabularySpec& spec) {
+  if (!spec.embedding_norm) return std::nullopt;
+  const StagePart part(root, root.context().placement.is_first());
+  return Norm(root, *spec.embedding_norm, root.context().hidden);
+}
+
+std::optional<Norm> load_final_norm(const Scope& root, const VocabularySpec& spec) {
+  if (!spec.has_norm) return std::nullopt;
   const int hidden = root.context().hidden;
   const StagePart part(root, root.context().placement.is_last());
   // Signs at random keep a tied dummy head from always predicting the token that it was given.
   const DummyValues signs{.deviation =
                               kDummyLogitDeviation / std::sqrt(static_cast<float>(hidden))};
-  return {root, spec.norm, hidden, spec.tied ? signs : Norm::kDummyWeight};
+  return Norm(root, spec.norm, hidden, spec.tied ? signs : Norm::kDummyWeight);
 }
 
 OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpec& spec,
@@ -54,10 +80,21 @@ OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpe
     return {scope, spec.size, {embedding.table(), embedding.tokens(), scope, "gemm head"}};
   }
   const LinearSpec linear{.parts = {{scope.path(), embedding.tokens()}},
-                          .inputs = Slice::whole(scope.context().hidden),
+                          .inputs = Slice::whole(embedding.table().cols),
                           .keep_wide = true,
                           .dummy_gain = kDummyLogitDeviation};
   return {scope, spec.size, {linear, scope, "gemm head"}};
+}
+
+// It is added apart, because the fast GEMMs that write FP32 take no bias.
+Matrix load_head_bias(const Scope& scope, const VocabularySpec& spec) {
+  if (!spec.head_bias) return {};
+  const BuildContext& context = scope.context();
+  const StagePart part(scope, context.placement.is_last());
+  const Matrix bias = context.weights.allocate(1, spec.size, context.dtype);
+  context.weights.fill_vector(scope.path() + ".bias", Slice::whole(spec.size), bias,
+                              {.deviation = 0.1F});
+  return bias;
 }
 
 void scale_in_place(Step& step, const Matrix& values, float factor) {
@@ -66,9 +103,18 @@ void scale_in_place(Step& step, const Matrix& values, float factor) {
 
 }  // namespace
 
-Embedding::Embedding(const Scope& scope, const std::string& tensor, int tokens, int hidden)
+float rounded_scale(float scale, DType dtype) {
+  float stored = 0;
+  narrow(&scale, &stored, dtype, 1);
+  widen(&stored, dtype, &scale, 1);
+  return scale;
+}
+
+Embedding::Embedding(const Scope& scope, const std::string& tensor, int tokens, int hidden,
+                     float scale)
     : tokens_(scope.share(tokens)),
       table_(scope.context().weights.allocate(tokens_.count, hidden, scope.context().dtype)),
+      scale_(scale),
       adapters_(table_, tokens_, scope) {
   scope.context().weights.fill(
       tensor, {.rows = tokens_, .cols = Slice::whole(hidden), .out = {table_}}, {.deviation = 1});
@@ -89,6 +135,7 @@ Matrix Embedding::operator()(Step& step) const {
   step.run(Embed{.table = table_, .ids = rows, .out = out});
   if (adapters_.active(step)) adapters_.add_to_embeddings(step, rows, out);
   if (!tokens_.is_whole()) step.all_reduce(out);
+  scale_in_place(step, out, scale_);
   return out;
 }
 
@@ -117,30 +164,52 @@ void OutputHead::operator()(Step& step, const Operand& x, const Matrix& logits,
 Vocabulary::Vocabulary(const Scope& top, const Scope& root, const VocabularySpec& spec)
     : spec_(spec),
       embedding_(load_embedding(root / spec.embedding, top / spec.head, spec)),
+      project_in_(load_projection(root / spec.project_in, hidden(), root.context().hidden,
+                                  stage_embeds(root.context()))),
       positions_(load_positions(root, spec)),
+      embedding_norm_(load_embedding_norm(root, spec)),
       norm_(load_final_norm(root, spec)),
-      head_(load_head(top / spec.head, root / spec.embedding, spec, embedding_)) {}
+      project_out_(load_projection(root / spec.project_out, root.context().hidden, hidden(),
+                                   root.context().placement.is_last())),
+      head_(load_head(top / spec.head, root / spec.embedding, spec, embedding_)),
+      head_bias_(load_head_bias(top / spec.head, spec)) {}
 
 Matrix Vocabulary::embed_tokens(Step& step) const {
   const Matrix tokens = embedding_(step);
-  scale_in_place(step, tokens, spec_.embedding_scale);
-  return tokens;
+  if (!project_in_) return tokens;
+  const Matrix projected = step.keep(tokens.rows, project_in_->outputs(), tokens.dtype);
+  (*project_in_)(step, {tokens}, projected);
+  return projected;
 }
 
 Residual Vocabulary::embed(Step& step) const {
   const Matrix tokens = embed_tokens(step);
-  if (!positions_.present()) return Residual(tokens);
-  const Matrix places = step.keep(tokens.rows, tokens.cols, tokens.dtype);
-  step.run(Embed{.table = positions_, .ids = step.batch().positions, .out = places});
-  return Residual(tokens, places);
+  Residual x(tokens);
+  if (positions_.present()) {
+    const Matrix places = step.keep(tokens.rows, tokens.cols, tokens.dtype);
+    step.run(Embed{.table = positions_, .ids = step.batch().positions, .out = places});
+    x = Residual(tokens, places);
+  }
+  if (embedding_norm_) (*embedding_norm_)(step, x.settled(step), {tokens});
+  return x;
 }
 
 void Vocabulary::head(Step& step, const Residual& x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
-  const Operand normed = head_.linear().input(step, logits.rows);
-  x.normalise_rows(step, norm_, rows, normed);
-  head_(step, normed, logits, rows);
+  const Linear& reader = project_out_ ? *project_out_ : head_.linear();
+  Operand last = norm_ ? reader.input(step, logits.rows) : reader.wide_input(step, logits.rows);
+  norm_ ? x.normalise_rows(step, *norm_, rows, last) : x.copy_rows(step, rows, last.values);
+  if (project_out_) {
+    const Operand projected = head_.linear().wide_input(step, logits.rows);
+    (*project_out_)(step, last, projected.values, rows);
+    last = projected;
+  }
+  head_(step, last, logits, rows);
+  if (head_bias_.present()) {
+    const Matrix bias{head_bias_.data, head_bias_.dtype, logits.rows, logits.cols, /*stride=*/0};
+    step.run(Pointwise{.formula = Formula::kAdd, .in = logits, .other = bias, .out = logits});
+  }
   scale_in_place(step, logits, spec_.logit_scale);
   if (spec_.logit_softcap == 0) return;
   step.run(Pointwise{

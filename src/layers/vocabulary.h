@@ -4,23 +4,37 @@
 
 namespace tokenmill {
 
+// In the order in which a token meets them.
 struct VocabularySpec {
   int size = 0;
   std::string embedding = "embed_tokens";
+  // Of the embedding and the head. Unless it is 0 or the hidden size, the two projections lead to
+  // the residual stream and back.
+  int width = 0;
   float embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // to the model's dtype, before it multiplies
+  std::string project_in = "project_in";
   std::string positions{};  // a learned table to add, with a row for each; empty is none
+  int position_offset = 0;  // unused rows before the first position's
+  std::optional<NormSpec> embedding_norm{};
+  bool has_norm = true;  // otherwise the head reads the last layer's output as it is
   NormSpec norm{};
+  std::string project_out = "project_out";
   std::string head = "lm_head";  // beside the model's root, not under it
   bool tied = false;
+  bool head_bias = false;  // its own, even if it is tied
   float logit_scale = 1;
   float logit_softcap = 0;  // if positive, logits are this times the tanh of themselves over this
 };
 
+// As transformers' scaled embeddings hold their factor.
+float rounded_scale(float scale, DType dtype);
+
 // Tokens to rows of a table, of which each rank holds a range.
 class Embedding {
  public:
-  // `tensor` is the stored table's name, [tokens, hidden].
-  Embedding(const Scope& scope, const std::string& tensor, int tokens, int hidden);
+  // `tensor` is the stored table's name, [tokens, hidden]. Its rows are multiplied by `scale`.
+  Embedding(const Scope& scope, const std::string& tensor, int tokens, int hidden, float scale = 1);
 
   const Matrix& table() const { return table_; }
   const Slice& tokens() const { return tokens_; }
@@ -30,6 +44,7 @@ class Embedding {
  private:
   Slice tokens_;
   Matrix table_;
+  float scale_;
   AdapterSite adapters_;
 };
 
@@ -58,9 +73,9 @@ class Vocabulary {
   Vocabulary(const Scope& top, const Scope& root, const VocabularySpec& spec);
 
   int hidden() const { return static_cast<int>(embedding_.table().cols); }
-  const Norm& norm() const { return norm_; }
+  const Norm& norm() const { return norm_.value(); }
   const OutputHead& output() const { return head_; }
-  // Without positions.
+  // Without positions and their norm.
   Matrix embed_tokens(Step& step) const;
   Residual embed(Step& step) const;
   void head(Step& step, const Residual& x, const std::int32_t* rows, const Matrix& logits) const;
@@ -68,9 +83,13 @@ class Vocabulary {
  private:
   VocabularySpec spec_;
   Embedding embedding_;
-  Matrix positions_;  // absent, or whole on each rank
-  Norm norm_;
+  std::optional<Linear> project_in_;  // this and all below but the head are whole on each rank
+  Matrix positions_;                  // may be absent
+  std::optional<Norm> embedding_norm_;
+  std::optional<Norm> norm_;
+  std::optional<Linear> project_out_;
   OutputHead head_;
+  Matrix head_bias_;  // may be absent
 };
 
 }  // namespace tokenmill

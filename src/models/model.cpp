@@ -10,10 +10,12 @@ namespace {
 DType checkpoint_dtype(const ModelConfig& config, const ModelSpec& spec, WeightLoader& weights) {
   const Json stated = config["dtype"];
   if (!stated.present()) {
-    const std::string module =
-        stored_path(weights, stored_path(weights, "", spec.root), spec.vocabulary.norm.name);
-    const StoredTensor* norm = weights.find(module + ".weight");
-    return norm == nullptr || norm->dtype() == DType::kFp8 ? DType::kBF16 : norm->dtype();
+    const auto weight = [&](const std::string& module) {
+      return stored_path(weights, stored_path(weights, "", spec.root), module) + ".weight";
+    };
+    const StoredTensor* sample =
+        weights.find_first({weight(spec.vocabulary.norm.name), weight(spec.vocabulary.embedding)});
+    return sample == nullptr || sample->dtype() == DType::kFp8 ? DType::kBF16 : sample->dtype();
   }
   if (stated.string() == "bfloat16") return DType::kBF16;
   if (stated.string() == "float16") return DType::kF16;

@@ -58,6 +58,7 @@ ModelSpec gemma3(const ModelConfig& config) {
   spec.root = "model|language_model.model|model.language_model";  // beside a vision tower
   spec.vocabulary.head = "lm_head|language_model.lm_head";
   spec.vocabulary.embedding_scale = std::sqrt(static_cast<float>(c.hidden));
+  spec.vocabulary.rounds_embedding_scale = true;
   spec.vocabulary.logit_softcap =
       static_cast<float>(config["final_logit_softcapping"].positive_or(0));
   return spec;

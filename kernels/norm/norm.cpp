@@ -18,4 +18,17 @@ void validate(const NormOp& op) {
   }
 }
 
+void validate(const AddNormed& op) {
+  const Matrix& x = op.residual;
+  require(x.dtype != DType::kFp8 && op.parts[0].present(),
+          "add_normed: it needs a first part, and a residual that is not FP8");
+  for (const Matrix& part : op.parts) {
+    if (part.present()) require_matrix(part, x.rows, x.cols, x.dtype, AddNormed::kName, "a part");
+  }
+  for (const RmsNorm& norm : {op.norms[0], op.norms[1], op.of_sum}) {
+    if (!norm.weight.present()) continue;
+    require_matrix(norm.weight, 1, x.cols, x.dtype, AddNormed::kName, "a weight");
+  }
+}
+
 }  // namespace tokenmill

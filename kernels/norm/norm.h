@@ -28,6 +28,31 @@ struct NormOp {
   }
 };
 
+// The weight and epsilon of an RMSNorm. Without a weight there is no norm.
+struct RmsNorm {
+  Matrix weight{};  // [1, hidden]
+  float epsilon = 0;
+};
+
+// residual = (residual + of_sum(norms[0](parts[0]) + norms[1](parts[1]))) * factor: the end of
+// branches that are normed before they are added. Each norm, sum and product is rounded to the
+// residual's type.
+struct AddNormed {
+  static constexpr const char* kName = "add_normed";
+  Matrix residual{};  // [rows, hidden]
+  Matrix parts[2]{};  // likewise; the second may be absent
+  RmsNorm norms[2]{};
+  RmsNorm of_sum{};
+  const float* factor = nullptr;  // on the device; null is 1
+
+  Cost cost() const {
+    return {static_cast<double>(2 * residual.bytes() + parts[0].bytes() + parts[1].bytes()), 0};
+  }
+};
+
+void validate(const AddNormed& op);
+void run_cpu(const AddNormed& op, ThreadPool& pool);
+void run_cuda(const AddNormed& op, CudaStream& stream);
 void validate(const NormOp& op);
 void run_cpu(const NormOp& op, ThreadPool& pool);
 void run_cuda(const NormOp& op, CudaStream& stream);

@@ -11,11 +11,12 @@
 namespace tokenmill {
 
 enum class Formula : std::uint8_t {
-  kScale,        // in * factor
-  kActivate,     // activation(in)
-  kSoftcap,      // factor * tanh(in / factor)
-  kSigmoidGate,  // in * sigmoid(other)
-  kAdd,          // in + other
+  kScale,                // in * factor
+  kActivate,             // activation(in)
+  kSoftcap,              // factor * tanh(in / factor)
+  kSigmoidGate,          // in * sigmoid(other)
+  kAdd,                  // in + other
+  kActivateAndMultiply,  // activation(in) * other
 };
 
 // A formula of each value by itself, in FP32. No matrix is FP8, and `out` may be an input.
@@ -33,6 +34,7 @@ struct Pointwise {
   TM_PORTABLE float apply(float x, float y) const {
     if (formula == Formula::kScale) return x * factor;
     if (formula == Formula::kActivate) return activate(activation, x);
+    if (formula == Formula::kActivateAndMultiply) return activate(activation, x) * y;
     if (formula == Formula::kSoftcap) return factor * tanhf(x / factor);
     return formula == Formula::kAdd ? x + y : x / (1 + expf(-y));
   }

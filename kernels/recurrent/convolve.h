@@ -5,37 +5,42 @@
 
 namespace tokenmill {
 
-constexpr int kConvolutionTaps = 4;
+constexpr int kConvolutionTaps = 4;  // of Mamba-2 and GDN
+constexpr int kMostGatedTaps = 8;
 
-// out = silu(bias + a weighted sum of each channel's last four inputs), in FP32. Inputs before
-// position 0 are zero. Rows start at multiples of 16 bytes, and inert ones are left unwritten.
+// With y = bias + a weighted sum of each channel's last `taps` inputs, in FP32: out = silu(y), or
+// with gates out = out_gate * y, where the inputs are in_gate * in, rounded to their type. Inputs
+// before position 0 are zero. Rows start at multiples of 16 bytes, and inert ones are left
+// unwritten.
 struct Convolve {
   static constexpr const char* kName = "convolve";
-  static constexpr int kHistory = kConvolutionTaps - 1;
   Batch batch{};
   RecurrentPlan plan{};
   Matrix in{};                     // [rows, channels]; channels is a multiple of 8
+  Matrix in_gate{};                // like `in`, or absent
+  Matrix out_gate{};               // likewise: both or neither
+  int taps = kConvolutionTaps;     // with gates, from 1 to `kMostGatedTaps`
   const float* weights = nullptr;  // [channels, taps], the oldest input's first
   const float* bias = nullptr;     // [channels], or null
-  // Where in a page its window is: [kHistory + drafts, channels] of the input's type, the inputs
+  // Where in a page its window is: [history + drafts, channels] of the input's type, the inputs
   // before the checkpoint and then those of the drafts.
   std::int64_t window = 0;
   Matrix out{};  // like `in`, and apart from it
 
   Cost cost() const { return {static_cast<double>(in.bytes() + out.bytes()), 0}; }
 
-  static std::int64_t window_bytes(std::int64_t channels, DType dtype, int drafts) {
-    return (kHistory + drafts) * channels * size_of(dtype);
+  TM_PORTABLE int history() const { return taps - 1; }
+  std::int64_t window_bytes(std::int64_t channels, DType dtype, int drafts) const {
+    return (history() + drafts) * channels * size_of(dtype);
   }
   TM_PORTABLE Matrix window_in(std::byte* page) const {
-    return {page + window, in.dtype, kHistory + kMaxDrafts, in.cols, in.cols};
+    return {page + window, in.dtype, history() + kMaxDrafts, in.cols, in.cols};
   }
-  // The input of a span's token, from -kHistory on; null stands for zeros. Row i of the new window
-  // is token `certain - kHistory + i`, which is never in an earlier row of the old one.
-  TM_PORTABLE const void* input(const RecurrentSpan& span, int token, int channel) const {
-    if (token >= 0) return in.at(span.first_row + token, channel);
-    if (span.start + token < 0) return nullptr;
-    return window_in(span.page).at(span.replayed + kHistory + token, channel);
+  // The input of a token before a span's first, which is token 0; null stands for zeros. Row i of
+  // the new window is token `certain - history + i`, which is never in an earlier row of the old.
+  TM_PORTABLE const void* earlier_input(const RecurrentSpan& span, int token, int channel) const {
+    if (span.start + token < 0 || token < -history()) return nullptr;
+    return window_in(span.page).at(span.replayed + history() + token, channel);
   }
 };
 

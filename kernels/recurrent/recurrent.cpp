@@ -37,6 +37,12 @@ void validate(const Convolve& op) {
           op.batch.rows);
   require_aligned_like(op.in, op.in, op.in.cols, Convolve::kName, "in");
   require_aligned_like(op.out, op.in, op.in.cols, Convolve::kName, "out");
+  if (!op.in_gate.present() && !op.out_gate.present()) {
+    return require(op.taps == kConvolutionTaps, "convolve: without gates it has 4 taps");
+  }
+  require(op.taps >= 1 && op.taps <= kMostGatedTaps, "convolve: it cannot have {} taps", op.taps);
+  require_aligned_like(op.in_gate, op.in, op.in.cols, Convolve::kName, "in_gate");
+  require_aligned_like(op.out_gate, op.in, op.in.cols, Convolve::kName, "out_gate");
 }
 
 void validate(const MakeGates& op) {

@@ -82,8 +82,12 @@ Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype)
 
 float* WeightLoader::upload(std::vector<float> values) {
   const Matrix place = allocate(1, std::ssize(values), DType::kF32);
-  if (places()) uploads_.emplace_back(place, std::move(values));
+  upload(std::move(values), place);
   return place.at<float>(0);
+}
+
+void WeightLoader::upload(std::vector<float> values, const Matrix& out) {
+  if (places()) uploads_.emplace_back(out, std::move(values));
 }
 
 void WeightLoader::fill(const std::string& name, Transfer transfer, const DummyValues& dummy) {

@@ -49,6 +49,7 @@ class WeightLoader {
 
   Matrix allocate(std::int64_t rows, std::int64_t cols, DType dtype);
   float* upload(std::vector<float> values);
+  void upload(std::vector<float> values, const Matrix& out);  // to one row, of any type but FP8
   // Fills `transfer.out` from the named matrix. Dummy FP8 values span the type's whole range.
   void fill(const std::string& name, Transfer transfer, const DummyValues& dummy);
   // The same for a tensor of more dimensions, all but the last of which make the matrix's rows.

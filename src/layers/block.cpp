@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
@@ -15,11 +16,34 @@ bool narrows(const LayerSpec& spec) {
          std::all_of(spec.begin() + 1, spec.end(), is_plain_mlp);
 }
 
+void check_branches(const Scope& scope, const LayerSpec& spec) {
+  for (std::size_t i = 0; i < spec.size(); ++i) {
+    const BranchSpec& branch = spec[i];
+    const bool last_of_group = i + 1 == spec.size() || !spec[i + 1].parallel;
+    require(last_of_group || (branch.residual_factor.empty() && !branch.after_add),
+            "{}: of parallel branches, only the last can have residual_factor or after_add",
+            scope.path());
+    const bool second_of_two = last_of_group && branch.parallel && i > 0 && !spec[i - 1].parallel;
+    require(!branch.after_sum || (second_of_two && !branch.after_sum->layer_norm),
+            "{}: after_sum must be an RMSNorm, on the second of two parallel branches",
+            scope.path());
+  }
+}
+
+const float* load_residual_factor(const Scope& scope, const std::string& name) {
+  if (name.empty()) return nullptr;
+  WeightLoader& weights = scope.context().weights;
+  const Matrix factor = weights.allocate(1, 1, DType::kF32);
+  weights.fill_vector((scope / name).path(), Slice::whole(1), factor, {0.9F, 0.05F});
+  return factor.at<float>(0);
+}
+
 }  // namespace
 
 Block::Block(const Scope& scope, const LayerSpec& spec, int index) : can_narrow_(narrows(spec)) {
   BuildContext& context = scope.context();
   context.layer = index;
+  check_branches(scope, spec);
   const auto load_norm = [&](const std::optional<NormSpec>& norm) -> std::optional<Norm> {
     if (!norm) return std::nullopt;
     return Norm(scope, *norm, context.hidden);
@@ -34,7 +58,9 @@ Block::Block(const Scope& scope, const LayerSpec& spec, int index) : can_narrow_
       return typename Spec::Layer(scope, op);
     };
     branches_.push_back({load_norm(branch.before), std::visit(load_op, branch.op),
-                         load_norm(branch.after), branch.parallel});
+                         load_norm(branch.after), branch.parallel, load_norm(branch.after_sum),
+                         load_residual_factor(scope, branch.residual_factor),
+                         load_norm(branch.after_add)});
   }
 }
 
@@ -44,16 +70,19 @@ void Block::operator()(Step& step, Residual& x, const RowChoice& wanted,
   for (auto branch = branches_.begin(); branch != branches_.end();) {
     const auto end = std::find_if_not(branch + 1, branches_.end(), std::mem_fn(&Branch::parallel));
     const bool first = branch == branches_.begin();
-    if (end - branch > 1) {
+    const Branch& last = end[-1];
+    if (last.after_sum) {
+      run_normed_pair(step, x, *branch, last);
+    } else if (end - branch > 1) {
       run_parallel(step, x, {branch, end});
     } else if (first && input.present()) {
       x.settled(step);
       run_branch(step, x, *branch, BranchInput(input), {});
     } else {
-      run_branch(step, x, *branch,
-                 branch->before ? BranchInput(x, *branch->before) : BranchInput(x.settled(step)),
+      run_branch(step, x, *branch, branch->input(step, x),
                  first && can_narrow_ ? wanted : RowChoice{});
     }
+    if (last.after_add) x.normalise(step, *last.after_add, {x.sum_});
     branch = end;
   }
 }
@@ -81,23 +110,60 @@ void Block::run_parallel(Step& step, Residual& x, std::span<const Branch> branch
   }
 }
 
+// The stream does not change between the two, so each op can make its own input.
+void Block::run_normed_pair(Step& step, Residual& x, const Branch& first, const Branch& second) {
+  const Step::Frame frame(step);
+  AddNormed add{.residual = x.sum_,
+                .parts = {step.scratch(x.sum_.rows, x.sum_.cols, x.sum_.dtype), x.spare_},
+                .of_sum = second.after_sum->rms(),  // NOLINT(bugprone-unchecked-optional-access)
+                .factor = second.residual_factor};
+  for (const int i : {0, 1}) {
+    const Branch& branch = i == 0 ? first : second;
+    const BranchInput input = (branch.before ? branch : first).input(step, x);
+    run_op(step, x, branch, {.input = input, .out = add.parts[i], .layer_inputs = x.layer_inputs},
+           {});
+    add.norms[i] = branch.norm_left_for_adding(step, add.parts[i]);
+  }
+  step.run(add);
+}
+
+RmsNorm Block::Branch::norm_left_for_adding(Step& step, const Matrix& result) const {
+  if (!after) return {};
+  if (!after->op().layer_norm) return after->rms();
+  (*after)(step, result, {result});
+  return {};
+}
+
 // Nothing is pending once the op has its input.
 void Block::run_branch(Step& step, Residual& x, const Branch& branch, const BranchInput& input,
                        const RowChoice& wanted) {
-  const Step::Frame frame(step);
   const BranchCall call{.input = input,
                         .out = x.spare_,
-                        .add_to = branch.after ? Matrix{} : x.sum_,
+                        .add_to = branch.after || branch.adds_normed() ? Matrix{} : x.sum_,
                         .unread = wanted.rows != nullptr && wanted.count == 0,
-                        .may_narrow = wanted.rows != nullptr};
-  auto [last, in, added] = std::visit([&](const auto& op) { return op(step, call); }, branch.op);
-  if (last != nullptr) {
-    if (wanted.rows != nullptr) in = narrow(step, x, in, wanted);
-    added = !branch.after && last->try_add(step, in, x.sum_);
-    if (!added) (*last)(step, in, x.spare_);
+                        .may_narrow = wanted.rows != nullptr,
+                        .layer_inputs = x.layer_inputs};
+  if (run_op(step, x, branch, call, wanted)) return;
+  const RmsNorm norm = branch.norm_left_for_adding(step, x.spare_);
+  if (!branch.adds_normed()) {
+    x.pending_ = x.spare_;
+    return;
   }
-  if (branch.after) (*branch.after)(step, x.spare_, {x.spare_});
-  if (!added) x.pending_ = x.spare_;
+  step.run(AddNormed{
+      .residual = x.sum_, .parts = {x.spare_}, .norms = {norm}, .factor = branch.residual_factor});
+}
+
+// Returns whether the result has been added. If not, it is in `call.out`, or in the spare rows if
+// some are `wanted`.
+bool Block::run_op(Step& step, Residual& x, const Branch& branch, const BranchCall& call,
+                   const RowChoice& wanted) {
+  const Step::Frame frame(step);
+  auto [last, in, added] = std::visit([&](const auto& op) { return op(step, call); }, branch.op);
+  if (last == nullptr) return added;
+  if (wanted.rows != nullptr) in = narrow(step, x, in, wanted);
+  if (call.add_to.present() && last->try_add(step, in, x.sum_)) return true;
+  (*last)(step, in, wanted.rows != nullptr ? x.spare_ : call.out);
+  return false;
 }
 
 // Cuts the stream and `in` down to the wanted rows, where that pays.

@@ -4,12 +4,15 @@
 
 #include "layers/attention/attention.h"
 #include "layers/attention/mla.h"
+#include "layers/layer_inputs.h"
 #include "layers/moe/moe.h"
 #include "layers/recurrent/recurrent.h"
+#include "layers/recurrent/short_convolution.h"
 
 namespace tokenmill {
 
-using OpSpec = std::variant<AttentionSpec, MlaSpec, RecurrentSpec, MlpSpec, MoeSpec>;
+using OpSpec = std::variant<AttentionSpec, MlaSpec, RecurrentSpec, ShortConvolutionSpec, MlpSpec,
+                            MoeSpec, LayerInputGateSpec>;
 
 // x += after(op(before(x))). Names are relative to the layer.
 struct BranchSpec {
@@ -18,6 +21,11 @@ struct BranchSpec {
   std::optional<NormSpec> after{};
   // It reads x as the branch before it did, and without `before` that branch's very input.
   bool parallel = false;
+  // Only for the second of two parallel branches: an RMSNorm of their sum, before that is added.
+  std::optional<NormSpec> after_sum{};
+  // These two then change x itself, so of parallel branches only the last can have them.
+  std::string residual_factor{};  // a tensor of one value that multiplies it; empty is none
+  std::optional<NormSpec> after_add{};
 };
 
 using LayerSpec = std::vector<BranchSpec>;
@@ -39,14 +47,30 @@ class Block {
  private:
   struct Branch {
     std::optional<Norm> before;
-    std::variant<Attention, Mla, Recurrent, Mlp, Moe> op;
+    std::variant<Attention, Mla, Recurrent, ShortConvolution, Mlp, Moe, LayerInputGate> op;
     std::optional<Norm> after;
     bool parallel;
+    std::optional<Norm> after_sum;
+    const float* residual_factor;
+    std::optional<Norm> after_add;
+
+    // Whether its result is added by `AddNormed`.
+    bool adds_normed() const {
+      return residual_factor != nullptr || (after && !after->op().layer_norm);
+    }
+    BranchInput input(Step& step, Residual& x) const {
+      return before ? BranchInput(x, *before) : BranchInput(x.settled(step));
+    }
+    // Applies a norm that `AddNormed` cannot, and returns one that it can.
+    RmsNorm norm_left_for_adding(Step& step, const Matrix& result) const;
   };
 
   static void run_parallel(Step& step, Residual& x, std::span<const Branch> branches);
+  static void run_normed_pair(Step& step, Residual& x, const Branch& first, const Branch& second);
   static void run_branch(Step& step, Residual& x, const Branch& branch, const BranchInput& input,
                          const RowChoice& wanted);
+  static bool run_op(Step& step, Residual& x, const Branch& branch, const BranchCall& call,
+                     const RowChoice& wanted);
   static Operand narrow(Step& step, Residual& x, const Operand& in, const RowChoice& wanted);
 
   std::vector<Branch> branches_;

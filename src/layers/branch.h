@@ -43,6 +43,7 @@ struct BranchCall {
   Matrix add_to{};          // if present, it may add its result to this instead
   bool unread = false;      // no row of the result is wanted: it only has to write its state
   bool may_narrow = false;  // rows of `BranchResult::in` may be gathered, without their scales
+  Matrix layer_inputs{};    // see `Residual`
 };
 
 struct BranchResult {

@@ -8,7 +8,9 @@ Norm::Norm(const Scope& parent, const NormSpec& spec, int size, const DummyValue
   WeightLoader& weights = scope.context().weights;
   const auto allocate = [&] { return weights.allocate(1, size, scope.context().dtype); };
   op_.weight = allocate();
-  if (spec.one_plus) {
+  if (spec.weightless) {
+    weights.upload(std::vector<float>(size, 1), op_.weight);
+  } else if (spec.one_plus) {
     weights.fill_one_plus(scope.path() + ".weight", op_.weight, dummy);
   } else {
     weights.fill_vector(scope.path() + ".weight", Slice::whole(size), op_.weight, dummy);

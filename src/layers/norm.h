@@ -11,9 +11,12 @@ struct NormSpec {
   bool one_plus = false;    // it multiplies by 1 + the stored weight
   bool layer_norm = false;  // it subtracts the mean first; otherwise RMSNorm
   bool bias = false;
+  bool weightless = false;  // it stores nothing, and needs no name
 
   NormSpec named(std::string other) const {
-    return {std::move(other), epsilon, one_plus, layer_norm, bias};
+    NormSpec copy = *this;
+    copy.name = std::move(other);
+    return copy;
   }
 };
 
@@ -27,6 +30,7 @@ class Norm {
 
   // Less its inputs and outputs.
   const NormOp& op() const { return op_; }
+  RmsNorm rms() const { return {op_.weight, op_.epsilon}; }  // unless it is a LayerNorm
   // `out` may be `in`.
   void operator()(Step& step, const Matrix& in, const Operand& out) const;
 

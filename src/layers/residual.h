@@ -29,6 +29,9 @@ class Residual {
   // The same without a norm.
   void copy_rows(Step& step, const std::int32_t* rows, const Matrix& out) const;
 
+  // What travels beside it to every layer, if the model has `LayerInputs`.
+  Matrix layer_inputs{};
+
  private:
   friend class Block;
   friend class BranchInput;

@@ -65,7 +65,7 @@ class LoadedModel final : public Model {
 
   const ModelInfo& info() const override { return info_; }
   const Network& network() const override { return network_; }
-  Residual embed(Step& step) const override { return network_.vocabulary.embed(step); }
+  Residual embed(Step& step) const override { return network_.embed(step); }
   void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
     network_.blocks[layer](step, x, wanted);
   }
@@ -88,7 +88,8 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   }
   const ModelConfig model(config.model, config.config_overrides);
   const ModelFamily& family = find_family(model);
-  const ModelSpec spec = family.describe(model);
+  const ModelSpec described = family.describe(model);
+  const ModelSpec spec = with_divided_stream(described);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
                         .quantize = config.quantization == Quantization::kFp8},
@@ -101,6 +102,8 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                  .vocab_size = spec.vocabulary.size,
                  .layers = static_cast<int>(spec.layers.size()),
                  .hidden = spec.hidden,
+                 .layer_input_width = spec.layer_inputs ? spec.layer_inputs->width : 0,
+                 .residual_scale = described.residual_multiplier,
                  .max_positions = spec.max_positions,
                  .dtype = dtype,
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
@@ -125,6 +128,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .placement = target.placement,
         .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3,
         .replayed_routes = config.replayed_routes};
+    context.placement.joined_layers = info.joined_layers;
     context.experts = declare_expert_output(spec, info, state);
     Network network(Scope(context), spec, method == DraftMethod::kMtp);
     info.kv_dtype = context.kv_dtype;

@@ -20,8 +20,11 @@ struct Network;
 struct ModelInfo {
   std::string architecture{};
   int vocab_size = 0;
-  int layers = 0;  // of all stages
+  int layers = 0;         // of all stages
+  int joined_layers = 1;  // see `Placement`
   int hidden = 0;
+  int layer_input_width = 0;  // see `LayerInputsSpec`
+  float residual_scale = 1;   // the model's true hidden states are `Residual`'s times this
   int max_positions = 0;
   std::vector<Token> end_tokens{};  // of config.json and generation_config.json together
   DType dtype = DType::kBF16;

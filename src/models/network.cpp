@@ -17,10 +17,37 @@ MtpModule::MtpModule(const Scope& top, const MtpSpec& spec, int index)
   for (const std::string& name : spec.unused) top.context().weights.find((top / name).path());
 }
 
+// Only norms read the stream, and they give the same result with their epsilon divided likewise.
+ModelSpec with_divided_stream(ModelSpec spec) {
+  const float divisor = std::exchange(spec.residual_multiplier, 1);
+  if (divisor == 1) return spec;
+  const auto need = [](bool holds) {
+    require(holds,
+            "residual_multiplier needs a norm before each branch and the head, none after an "
+            "addition, and embeddings that are only scaled");
+  };
+  const VocabularySpec& ends = spec.vocabulary;
+  need(ends.positions.empty() && !ends.embedding_norm && ends.has_norm && !spec.layer_inputs &&
+       !spec.mtp);
+  spec.vocabulary.embedding_scale /= divisor;
+  spec.vocabulary.norm.epsilon /= divisor * divisor;
+  for (LayerSpec& layer : spec.layers) {
+    for (BranchSpec& branch : layer) {
+      need((branch.before || branch.parallel) && !branch.after_add);
+      if (branch.before) branch.before->epsilon /= divisor * divisor;
+    }
+  }
+  return spec;
+}
+
 Network::Network(const Scope& top, const ModelSpec& spec, bool wants_mtp)
     : vocabulary(top, top / spec.root, spec.vocabulary) {
   const Scope list = top / spec.root / spec.layers_name;
   const auto layers = static_cast<int>(spec.layers.size());
+  if (spec.layer_inputs) {
+    const StagePart part(top, top.context().placement.is_first());
+    layer_inputs.emplace(top / spec.root, *spec.layer_inputs, layers);
+  }
   for (int layer = 0; layer < layers; ++layer) {
     const StagePart part(top, layer, layers);
     blocks.emplace_back(list / layer, spec.layers[layer], layer);
@@ -32,6 +59,12 @@ Network::Network(const Scope& top, const ModelSpec& spec, bool wants_mtp)
   if (!spec.mtp_obstacle.empty()) throw CheckpointError(spec.mtp_obstacle);
   const StagePart part(top, top.context().placement.is_last());
   if (spec.mtp) mtp.emplace(top, *spec.mtp, layers - 1);
+}
+
+Residual Network::embed(Step& step) const {
+  Residual x = vocabulary.embed(step);
+  if (layer_inputs) x.layer_inputs = (*layer_inputs)(step, x.settled(step));
+  return x;
 }
 
 }  // namespace tokenmill

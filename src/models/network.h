@@ -14,12 +14,19 @@ struct MtpModule {
   Norm output_norm;
 };
 
+// The same model with a `residual_multiplier` of 1, whose stream is the true one divided by the
+// multiplier. So the multiplier costs nothing, and GEMMs can still add to the stream.
+ModelSpec with_divided_stream(ModelSpec spec);
+
 // A spec's layers, with their weights. Building has no effect but through the scope, because it is
 // done twice: see `WeightLoader`.
 struct Network {
   Network(const Scope& top, const ModelSpec& spec, bool wants_mtp);
 
+  Residual embed(Step& step) const;
+
   Vocabulary vocabulary;
+  std::optional<LayerInputs> layer_inputs;
   std::vector<Block> blocks;
   std::optional<MtpModule> mtp;  // if it has one, and that is wanted
 };

@@ -27,6 +27,8 @@ struct ModelSpec {
   VocabularySpec vocabulary{};
   std::string layers_name = "layers";
   std::vector<LayerSpec> layers{};
+  float residual_multiplier = 1;  // of every branch's result; each must then have a norm before it
+  std::optional<LayerInputsSpec> layer_inputs{};
   std::vector<std::string> unused{};  // tensors that each layer may store and has no use for
   std::optional<MtpSpec> mtp{};
   std::string mtp_obstacle{};  // why the module that the config states cannot run, if so

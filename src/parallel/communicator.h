@@ -47,12 +47,22 @@ struct Placement {
   int stage = 0;
   int stages = 1;
   int expert_groups = 1;  // see `ParallelConfig::experts`
+  int joined_layers = 1;  // so many last layers share state, so the last stage has them all
 
   bool is_first() const { return stage == 0; }
   bool is_last() const { return stage + 1 == stages; }
   // Rounded so that the last stage, which also has the head, never gets a spare layer.
-  int first_layer(int layers) const { return (layers * stage + stages - 1) / stages; }
-  int end_layer(int layers) const { return Placement{stage + 1, stages}.first_layer(layers); }
+  int first_layer(int layers) const {
+    const auto evenly = [](int count, int part, int parts) {
+      return (count * part + parts - 1) / parts;
+    };
+    const int free = layers - joined_layers;
+    const bool fits = stage == stages || evenly(layers, stages - 1, stages) <= free;
+    return fits ? evenly(layers, stage, stages) : evenly(free, stage, stages - 1);
+  }
+  int end_layer(int layers) const {
+    return Placement{stage + 1, stages, expert_groups, joined_layers}.first_layer(layers);
+  }
 };
 
 }  // namespace tokenmill

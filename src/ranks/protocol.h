@@ -89,10 +89,12 @@ TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, po
 
 // Without the adapters' targets, which point into a rank's own memory.
 inline auto wire_members(ModelInfo& info) {
-  auto& [architecture, vocab, layers, hidden, positions, end_tokens, dtype, kv_dtype, quantization,
-         bytes, expert_layers, experts, outputs, adapter_targets, wide_spans] = info;
-  return std::tie(architecture, vocab, layers, hidden, positions, end_tokens, dtype, kv_dtype,
-                  quantization, bytes, expert_layers, experts, outputs, wide_spans);
+  auto& [architecture, vocab, layers, joined, hidden, input_width, residual_scale, positions,
+         end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers, experts, outputs,
+         adapter_targets, wide_spans] = info;
+  return std::tie(architecture, vocab, layers, joined, hidden, input_width, residual_scale,
+                  positions, end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers,
+                  experts, outputs, wide_spans);
 }
 
 }  // namespace tokenmill

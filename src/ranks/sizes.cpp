@@ -67,9 +67,13 @@ ParallelConfig settle_parallel_sizes(const EngineConfig& config) {
   if (config.device == DeviceChoice::kCuda) check_sizes_for_gpus(config);
   // A drafter that no size would suit says so itself.
   const ModelInfo whole = dry_load_whole_model(config);
-  require(settled.pipeline <= whole.layers,
-          "pipeline_parallel_size is {}, and the model has {} layers; sizes from 1 to {} divide it",
-          settled.pipeline, whole.layers, whole.layers);
+  const int most_stages = whole.layers - whole.joined_layers + 1;
+  require(
+      settled.pipeline <= most_stages,
+      "pipeline_parallel_size is {}, and the model has {} layers{}; sizes from 1 to {} divide it",
+      settled.pipeline, whole.layers,
+      whole.joined_layers > 1 ? ", of which the last share their keys and values" : "",
+      most_stages);
   const bool has_experts = whole.expert_layers > 0;
   require(has_experts || settled.experts.value_or(1) == 1,
           "moe_expert_parallel_size is {}, and a {} has no routed experts; use "

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/pointwise/pointwise.h"
+
 namespace tokenmill {
 namespace {
 
@@ -17,7 +19,8 @@ struct Carry {
 StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
                       std::span<const int> aux_layers, const RowChoice& wanted) {
   const ModelInfo& about = model.info();
-  const Placement place{stages.rank(), stages.size()};
+  const Placement place{
+      .stage = stages.rank(), .stages = stages.size(), .joined_layers = about.joined_layers};
   const int first = place.first_layer(about.layers);
   const int end = place.end_layer(about.layers);
   const auto keep = [&](std::int64_t parts) {
@@ -25,6 +28,11 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
   };
   const Matrix features = aux_layers.empty() ? Matrix{} : keep(std::ssize(aux_layers));
   std::vector<Carry> carries{{place.is_first() ? Matrix{} : keep(1), 0}};  // the residual
+  const std::int64_t input_width = std::int64_t{about.layers} * about.layer_input_width;
+  if (input_width > 0) {
+    carries.push_back(
+        {place.is_first() ? Matrix{} : step.keep(step.batch().rows, input_width, about.dtype), 0});
+  }
   if (features.present()) carries.push_back({features, std::ranges::min(aux_layers)});
 
   for (const Carry& carry : carries) {
@@ -34,10 +42,15 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
     });
   }
   Residual x = place.is_first() ? model.embed(step) : Residual(carries.front().rows);
+  if (input_width > 0 && place.is_first()) carries[1].rows = x.layer_inputs;
+  if (input_width > 0) x.layer_inputs = carries[1].rows;
   const auto capture = [&](int layer) {
     for (std::int64_t i = 0; i < std::ssize(aux_layers); ++i) {
-      if (aux_layers[i] == layer)
-        x.copy_to(step, features.col_range(i * about.hidden, about.hidden));
+      if (aux_layers[i] != layer) continue;
+      const Matrix own = features.col_range(i * about.hidden, about.hidden);
+      x.copy_to(step, own);
+      if (about.residual_scale == 1) continue;
+      step.run(Pointwise{.in = own, .factor = about.residual_scale, .out = own});
     }
   };
   // The last layer may drop no row that a drafter reads.

@@ -70,4 +70,33 @@ void run_cpu(const NormOp& op, ThreadPool& pool) {
   });
 }
 
+void run_cpu(const AddNormed& op, ThreadPool& pool) {
+  validate(op);
+  const std::int64_t hidden = op.residual.cols;
+  const DType dtype = op.residual.dtype;
+  for_each_matrix_row(op.residual, pool, [&](std::int64_t row, float* sum) {
+    float* other = sum + hidden;
+    const auto normalise = [&](float* values, const RmsNorm& norm) {
+      if (!norm.weight.present()) return;
+      float* gains = thread_floats(ScratchUse::kWeights, hidden + simd::kLanes);
+      load_row({norm.weight}, 0, gains);
+      normalise_values(values, gains, hidden, norm.epsilon);
+      round_values(values, hidden, dtype);
+    };
+    const auto add = [&](const Matrix& part, const RmsNorm& norm) {
+      load_row({part}, row, other);
+      normalise(other, norm);
+      add_values(sum, other, hidden);
+      round_values(sum, hidden, dtype);
+    };
+    load_row({op.parts[0]}, row, sum);
+    normalise(sum, op.norms[0]);
+    if (op.parts[1].present()) add(op.parts[1], op.norms[1]);
+    normalise(sum, op.of_sum);
+    add(op.residual, {});
+    for (std::int64_t i = 0; op.factor != nullptr && i < hidden; ++i) sum[i] *= *op.factor;
+    store_row(sum, {op.residual}, row, dtype);
+  });
+}
+
 }  // namespace tokenmill

@@ -11,34 +11,42 @@ namespace {
 constexpr int kConvolvedAtOnce = 256;  // channels
 
 void convolve_span(const Convolve& op, const RecurrentSpan& span, int first, int count) {
-  float inputs[kConvolutionTaps][kConvolvedAtOnce];  // a ring
+  float inputs[kMostGatedTaps][kConvolvedAtOnce];  // a ring
   float sums[kConvolvedAtOnce];
-  float ones[kConvolvedAtOnce];
-  std::fill_n(ones, count, 1.0F);
-  const auto place = [&](int token) {
-    return inputs[(token + kConvolutionTaps) % kConvolutionTaps];
+  float factors[kConvolvedAtOnce];
+  std::fill_n(factors, count, 1.0F);
+  const int history = op.history();
+  const DType dtype = op.in.dtype;
+  const auto place = [&](int token) { return inputs[(token + op.taps) % op.taps]; };
+  const auto gate = [&](const Matrix& gates, int token, float* values) {
+    simd::widen(gates.at(span.first_row + token, first), dtype, factors, count);
+    for (int i = 0; i < count; ++i) values[i] *= factors[i];
   };
   const auto load = [&](int token, float* values) {
-    const void* source = op.input(span, token, first);
-    if (source != nullptr) return simd::widen(source, op.in.dtype, values, count);
-    std::fill_n(values, count, 0.0F);
+    const void* source =
+        token < 0 ? op.earlier_input(span, token, first) : op.in.at(span.first_row + token, first);
+    if (source == nullptr) return static_cast<void>(std::fill_n(values, count, 0.0F));
+    simd::widen(source, dtype, values, count);
+    if (token < 0 || !op.in_gate.present()) return;
+    gate(op.in_gate, token, values);
+    round_values(values, count, dtype);
   };
-  for (int token = -Convolve::kHistory; token < span.tokens; ++token) {
+  for (int token = -history; token < span.tokens; ++token) {
     load(token, place(token));
     if (token < 0) continue;
     for (int i = 0; i < count; ++i) sums[i] = op.bias != nullptr ? op.bias[first + i] : 0;
-    for (int tap = 0; tap < kConvolutionTaps; ++tap) {
-      const float* values = place(token - Convolve::kHistory + tap);
-      const float* weights = op.weights + first * kConvolutionTaps + tap;
-      for (int i = 0; i < count; ++i) sums[i] += weights[i * kConvolutionTaps] * values[i];
+    for (int tap = 0; tap < op.taps; ++tap) {
+      const float* values = place(token - history + tap);
+      const float* weights = op.weights + first * op.taps + tap;
+      for (int i = 0; i < count; ++i) sums[i] += weights[i * op.taps] * values[i];
     }
-    apply_swiglu(sums, ones, count);
-    simd::narrow(sums, op.out.at(span.first_row + token, first), op.out.dtype, count);
+    op.out_gate.present() ? gate(op.out_gate, token, sums) : apply_swiglu(sums, factors, count);
+    simd::narrow(sums, op.out.at(span.first_row + token, first), dtype, count);
   }
   const auto keep = [&](std::byte* page, int after, int drafts) {
-    for (int row = 0; row < Convolve::kHistory + drafts; ++row) {
-      load(after - Convolve::kHistory + row, sums);
-      simd::narrow(sums, op.window_in(page).at(row, first), op.in.dtype, count);
+    for (int row = 0; row < history + drafts; ++row) {
+      load(after - history + row, sums);
+      simd::narrow(sums, op.window_in(page).at(row, first), dtype, count);
     }
   };
   if (span.snapshot_after > 0) keep(span.snapshot_page, span.snapshot_after, 0);

@@ -92,45 +92,9 @@ LinearSpec gdn_input_spec(const Scope& scope, const RecurrentSpec& spec, const S
   return linear;
 }
 
-// The slices of a stored vector, one after another.
-Matrix load_slices(const Scope& tensor, const std::vector<Slice>& slices, DType dtype,
-                   const DummyValues& dummy) {
-  WeightLoader& weights = tensor.context().weights;
-  std::int64_t count = 0;
-  for (const Slice& slice : slices) count += slice.count;
-  const Matrix values = weights.allocate(1, count, dtype);
-  std::int64_t first = 0;
-  for (const Slice& slice : slices) {
-    weights.fill_vector(tensor.path(), slice, values.col_range(first, slice.count), dummy);
-    first += slice.count;
-  }
-  return values;
-}
-
 const float* load_floats(const Scope& tensor, const std::vector<Slice>& slices,
                          const DummyValues& dummy) {
   return load_slices(tensor, slices, DType::kF32, dummy).at<float>(0);
-}
-
-Convolve load_convolution(const Scope& scope, const RecurrentSpec& spec, const ScanShare& share) {
-  BuildContext& context = scope.context();
-  const int channels = share.shape.channels();
-  const std::vector<Slice> held = held_rows(share, channel_fields(spec.shape));
-  const Matrix taps = context.weights.allocate(channels, kConvolutionTaps, DType::kF32);
-  std::int64_t first = 0;
-  for (const Slice& rows : held) {
-    context.weights.fill((scope / "weight").path(), {rows.total, 1, kConvolutionTaps},
-                         {.rows = rows,
-                          .cols = Slice::whole(kConvolutionTaps),
-                          .out = {taps.row_range(first, rows.count)}},
-                         {.deviation = 0.5F});
-    first += rows.count;
-  }
-  const std::int64_t bytes = Convolve::window_bytes(channels, context.dtype, context.max_drafts);
-  return {.weights = taps.at<float>(0),
-          .bias = spec.convolution_bias ? load_floats(scope / "bias", held, {.deviation = 0.1F})
-                                        : nullptr,
-          .window = context.state.declare_fixed(bytes).offset};
 }
 
 ScanShare share_scan(const Scope& scope, const ScanShape& whole) {
@@ -154,26 +118,16 @@ ScanState declare_scan_state(BuildContext& context, const RecurrentSpec& spec,
 
 }  // namespace
 
-RecurrentPlan Recurrent::plan(Step& step) const {
-  const Batch& batch = step.batch();
-  void* memory = step.once(std::string_view("recurrence"), [&] {
-    void* kept = step.keep_bytes(RecurrentPlan::bytes(batch));
-    step.run(PlanRecurrence{batch, position_, RecurrentPlan::at(kept, batch)});
-    return kept;
-  });
-  return RecurrentPlan::at(memory, batch);
-}
-
 Recurrent::Recurrent(const RecurrentSpec& spec, const Scope& scope)
-    : position_(scope.shared(
-          "recurrence", [&] { return scope.context().state.declare_fixed(sizeof(std::int32_t)); })),
+    : recurrence_(scope),
       share_(share_scan(scope, spec.shape)),
       input_(recurrent_input_spec(scope, spec, share_), scope, "gemm recurrent input"),
       output_({.parts = {{(scope / "out_proj").path(), Slice::whole(scope.context().hidden)}},
                .inputs = scope.share_heads(spec.shape.heads, spec.shape.value_dim),
                .bias = spec.projection_bias},
               scope, "gemm recurrent output"),
-      convolve_(load_convolution(scope / "conv1d", spec, share_)),
+      convolve_(load_convolution(scope / "conv1d", held_rows(share_, channel_fields(spec.shape)),
+                                 kConvolutionTaps, spec.convolution_bias)),
       // Dummy heads remember from a few tokens to a few hundred.
       gates_{.shape = share_.shape,
              .step_bias = load_floats(scope / "dt_bias", {share_.heads}, {-1, 0.5F}),
@@ -226,7 +180,7 @@ BranchResult Recurrent::operator()(Step& step, const BranchCall& call) const {
   MakeGates gates = gates_;
   Scan scan = scan_;
   convolve.batch = scan.batch = step.batch();
-  convolve.plan = scan.plan = plan(step);
+  convolve.plan = scan.plan = recurrence_.plan(step);
 
   const LinearInput in = call.input.read_by(gdn_input_ ? *gdn_input_ : input_, step);
   const Matrix projected = step.scratch(rows, input_.outputs(), dtype);

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "kernels/recurrent/convolve.h"
 #include "kernels/recurrent/scan.h"
 #include "layers/branch.h"
+#include "layers/recurrent/recurrence.h"
 
 namespace tokenmill {
 
@@ -42,10 +42,9 @@ class Recurrent {
 
  private:
   Recurrent(const RecurrentSpec& spec, const Scope& scope);
-  RecurrentPlan plan(Step& step) const;
   void normalise(Step& step, const Matrix& values, const Matrix& gate) const;
 
-  StateRef position_;  // of a sequence's checkpoint, which all recurrent layers share
+  Recurrence recurrence_;
   ScanShare share_;
   Linear input_;                     // the norm's gate, the channels, and Mamba's steps
   std::optional<Linear> gdn_input_;  // strengths, then steps; checkpoints leave it unquantised

@@ -49,17 +49,14 @@ ModelSpec granite_hybrid(const ModelConfig& config) {
   c.mlp.name = "shared_mlp";
   c.mlp.names = {"input_linear", "input_linear", "output_linear"};
   const RecurrentSpec mamba = granite_mamba(config, c);
-  // The stream is kept divided by the factor of what layers add to it. Only norms read it, and they
-  // give the same result with their epsilon divided by that factor's square.
-  const float residual = multiplier("residual_multiplier");
-  c.norm.epsilon /= residual * residual;
   const std::vector<bool> recurrent = read_recurrent_layers(config, c.layers, 0);
   const bool has_experts = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
   const OpSpec feed_forward = has_experts ? OpSpec(granite_experts(config, c)) : c.mlp;
   ModelSpec spec = c.model([&](int layer) {
     return c.layer(recurrent[layer] ? OpSpec(mamba) : c.attention, feed_forward);
   });
-  spec.vocabulary.embedding_scale = multiplier("embedding_multiplier") / residual;
+  spec.residual_multiplier = multiplier("residual_multiplier");
+  spec.vocabulary.embedding_scale = multiplier("embedding_multiplier");
   spec.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
   return spec;
 }

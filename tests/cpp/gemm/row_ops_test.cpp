@@ -1,3 +1,4 @@
+#include <array>
 #include <numeric>
 #include <span>
 
@@ -83,6 +84,48 @@ TEST_P(RowOpTest, NormAddsToTheResidualAndNormalises) {
       run(op, stream());
       EXPECT_LT(relative_error(download(op.out.values), expected), rounding(dtype));
       expect_quantises_like_convert(op);
+    }
+  }
+}
+
+TEST_P(RowOpTest, AddNormedTakesEachChoiceOfPartsNormsAndFactor) {
+  constexpr std::int64_t kRows = 3;
+  for (const DType dtype : activation_types()) {
+    for (int choice = 0; choice < 32; ++choice) {
+      const std::int64_t hidden = std::array{8, 2816, 8200}[choice % 3];
+      SCOPED_TRACE(testing::Message() << name_of(dtype) << ' ' << choice);
+      const auto chosen = [&](int bit) { return (choice >> bit & 1) != 0; };
+      const auto random = [&](std::int64_t rows) {
+        return random_operand(rows, hidden, dtype, Scaling::kNone);
+      };
+      const auto normalise = [&](std::vector<float>& values, RmsNorm& norm) {
+        const KnownOperand weight = random(1);
+        norm = {weight.operand.values, 0.25F};
+        for (std::int64_t row = 0; row < kRows; ++row) {
+          const std::span in(&values[row * hidden], hidden);
+          const double squares = std::inner_product(in.begin(), in.end(), in.begin(), 0.0);
+          const double rms = std::sqrt(squares / static_cast<double>(hidden) + 0.25);
+          for (std::int64_t i = 0; i < hidden; ++i)
+            in[i] *= static_cast<float>(weight.values[i] / rms);
+        }
+      };
+      AddNormed op;
+      std::vector<float> sum(kRows * hidden);
+      for (int i = 0; i < (chosen(0) ? 2 : 1); ++i) {
+        KnownOperand part = random(kRows);
+        op.parts[i] = part.operand.values;
+        if (chosen(1 + i)) normalise(part.values, op.norms[i]);
+        std::ranges::transform(sum, part.values, sum.begin(), std::plus{});
+      }
+      if (chosen(3)) normalise(sum, op.of_sum);
+      const KnownOperand residual = random(kRows);
+      op.residual = residual.operand.values;
+      const float factor = chosen(4) ? 0.7F : 1;
+      if (chosen(4)) op.factor = upload(std::vector{factor});
+      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] = (sum[i] + residual.values[i]) * factor;
+      run(op, stream());
+      // Up to six roundings, of which two are side by side.
+      EXPECT_LT(relative_error(download(op.residual), sum), 3 * rounding(dtype));
     }
   }
 }

@@ -102,6 +102,8 @@ TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
     check(Formula::kSoftcap, false, [](float x, float) { return 0.3F * std::tanh(x / 0.3F); });
     check(Formula::kSigmoidGate, true,
           [](float x, float y) { return x * (1 + std::tanh(y / 2)) / 2; });
+    check(Formula::kActivateAndMultiply, true,
+          [](float x, float y) { return x / (1 + std::exp(-x)) * y; });
     check(Formula::kAdd, true, [](float x, float y) { return x + y; });
   }
 }

@@ -21,6 +21,9 @@ struct ScanCase {
   DType dtype = DType::kF16;
   DType state = DType::kF32;
   std::int64_t stride = 0;  // of the activations, if positive
+  // If positive, the convolution is gated and runs alone. Its input gate is the inputs from the
+  // ninth on, and its output gate the inputs themselves.
+  int gated_taps = 0;
 };
 
 // One layer's weights, and the inputs of the one text that all sequences read.
@@ -30,7 +33,7 @@ struct KnownLayer {
         dtype(c.dtype),
         width(round_up(shape.channels() + 2 * shape.heads, 8)),
         inputs(random_values(kLength * width, 1, 1, dtype)),
-        taps(random_values(shape.channels() * kConvolutionTaps, 2, 0.5F)),
+        taps(random_values(shape.channels() * kMostGatedTaps, 2, 0.5F)),
         bias(random_values(shape.channels(), 3, 0.3F)),
         step_bias(random_values(shape.heads, 4)),
         skip(random_values(shape.heads, 5, 0.3F)) {
@@ -49,6 +52,19 @@ struct KnownLayer {
     std::vector<float> codes(out.size());
     narrow(out.data(), codes.data(), dtype, shape.channels());
     widen(codes.data(), dtype, out.data(), shape.channels());
+    return out;
+  }
+
+  std::vector<float> convolved_with_gates(int count, int position) const {
+    std::vector<float> out(shape.channels());
+    for (int i = 0; i < shape.channels(); ++i) {
+      double sum = bias[i];
+      for (int back = 0; back < count && back <= position; ++back) {
+        const float* input = &inputs[(position - back) * width + i];
+        sum += double{taps[(i + 1) * count - 1 - back]} * input[0] * input[8];
+      }
+      out[i] = static_cast<float>(sum * inputs[position * width + i]);
+    }
     return out;
   }
 
@@ -140,10 +156,10 @@ void ScanTest::play(const ScanCase& c, const KnownLayer& layer, const Script& sc
   const ScanShape& shape = c.shape;
   StateLayout layout(4);
   const auto declare = [&](std::int64_t bytes) { return layout.declare_fixed(bytes).offset; };
-  Convolve convolve{
-      .weights = upload(layer.taps),
-      .bias = shape.delta ? nullptr : upload(layer.bias),
-      .window = declare(Convolve::window_bytes(shape.channels(), c.dtype, kMaxDrafts))};
+  Convolve convolve{.taps = c.gated_taps > 0 ? c.gated_taps : kConvolutionTaps,
+                    .weights = upload(layer.taps),
+                    .bias = shape.delta ? nullptr : upload(layer.bias)};
+  convolve.window = declare(convolve.window_bytes(shape.channels(), c.dtype, kMaxDrafts));
   PlanRecurrence plan{.position = layout.declare_fixed(sizeof(std::int32_t))};
   MakeGates gates{.shape = shape,
                   .step_bias = upload(layer.step_bias),
@@ -207,13 +223,20 @@ void ScanTest::play(const ScanCase& c, const KnownLayer& layer, const Script& sc
     scan.gates = gates.out =
         static_cast<Gates*>(poisoned(batch.rows * shape.heads * sizeof(Gates)));
     scan.out = all.col_range(layer.width + shape.channels(), shape.value_width());
+    if (c.gated_taps > 0) {
+      convolve.in_gate = all.col_range(8, shape.channels());
+      convolve.out_gate = convolve.in;
+    }
     run(plan, stream());
     run(convolve, stream());
-    run(gates, stream());
-    run(scan, stream());
+    if (c.gated_taps == 0) {
+      run(gates, stream());
+      run(scan, stream());
+    }
     for (std::size_t i = 0; i < moves.size(); ++i) {
       for (int token = 0; token < moves[i].certain + moves[i].accepted; ++token) {
-        Matrix row = scan.out.row_range(spans[i].first_row + token, 1);
+        Matrix row =
+            (c.gated_taps > 0 ? convolve.out : scan.out).row_range(spans[i].first_row + token, 1);
         row.stride = row.cols;
         SCOPED_TRACE(testing::Message()
                      << "page " << moves[i].page << " at " << moves[i].start + token);
@@ -254,6 +277,17 @@ TEST_P(ScanTest, EveryCutDraftAndSnapshotFollowsTheEquations) {
     expect_the_equations({{5, 5, 24, 24, delta}}, kEveryCut);
     expect_the_equations({{2, 1, 16, 256, delta}}, kEveryCut);
     expect_the_equations({{36, 1, 16, 8, delta}}, kEveryCut);
+  }
+}
+
+TEST_P(ScanTest, AGatedConvolutionOfAnyLengthFollowsThemToo) {
+  for (const int taps : {1, 3, 4, 7, 8}) {
+    const ScanCase c{.shape = {3, 1, 80, 40}, .gated_taps = taps};
+    const KnownLayer layer(c);
+    play(c, layer, kEveryCut, [&](int position, const std::vector<float>& actual) {
+      EXPECT_LT(relative_error(actual, layer.convolved_with_gates(taps, position)), 0x1p-10)
+          << taps;
+    });
   }
 }
 

@@ -11,6 +11,7 @@
 
 #include "from_python.h"
 #include "grammar.h"
+#include "models/registry.h"
 #include "to_python.h"
 #include "tokenmill/engine.h"
 
@@ -307,6 +308,9 @@ void define_module(py::module_& module) {
   add_rows(rows, "", &config);
   add_rows(rows, "", &request);
   module.attr("ROWS") = rows;
+  module.attr("FAMILIES") = to_list(model_families(), [](const ModelFamily& family) {
+    return py::make_tuple(family.model_type, family.architecture, family.models);
+  });
   module.attr("RUNNING") = static_cast<int>(FinishReason::kNone);
   module.attr("END_TOKEN") = static_cast<int>(FinishReason::kEndToken);
   module.attr("STOP_TOKEN") = static_cast<int>(FinishReason::kStopToken);

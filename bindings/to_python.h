@@ -64,7 +64,7 @@ inline py::tuple to_choice(const ChoiceOutput& choice) {
   return py::make_tuple(choice.index, to_tokens(choice.tokens),
                         to_list(choice.logprobs, to_position), to_buffer(choice.logits),
                         choice.cumulative_logprob, static_cast<int>(choice.finish_reason),
-                        to_buffer(choice.routed_experts));
+                        to_buffer(choice.routed_experts), to_buffer(choice.layer_outputs));
 }
 
 inline py::tuple to_response(const Response& response) {
@@ -112,6 +112,8 @@ inline py::object to_info(const EngineInfo& from) {
                   TM_ENTRY(kv_cache_dtype),
                   TM_ENTRY(quantization),
                   TM_ENTRY(vocab_size),
+                  TM_ENTRY(layers),
+                  TM_ENTRY(residual_scale),
                   TM_ENTRY(max_seq_len),
                   TM_ENTRY(max_num_tokens),
                   TM_ENTRY(attention_window),

@@ -89,6 +89,9 @@ struct EngineConfig {
   /// A JSON object whose keys replace those of config.json. One that the model does not know is
   /// refused.
   std::string config_overrides{};
+  /// The content of a spec file (docs/spec-files.md) as JSON, for an architecture that is not
+  /// known.
+  std::string model_spec{};
   DeviceChoice device = DeviceChoice::kAuto;
   Precision dtype = Precision::kAuto;
   LoadFormat load_format = LoadFormat::kSafetensors;
@@ -131,6 +134,10 @@ struct EngineConfig {
   /// A request's tokens and log-probabilities have the same bits whatever else runs, and however it
   /// is cut, cached or drafted. That needs Hopper on a GPU, and always holds on the CPU.
   bool deterministic = false;
+
+  /// For checking a model: every request returns `ChoiceOutput::layer_outputs`, which take room in
+  /// the KV cache.
+  bool record_layers = false;
 };
 
 }  // namespace tokenmill

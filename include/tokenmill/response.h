@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -45,6 +46,9 @@ struct ChoiceOutput {
   /// [positions, `expert_layers`, `experts_per_token`], best first, if asked for. A choice's
   /// outputs together cover its prompt and all its tokens but the last.
   std::vector<std::int16_t> routed_experts{};
+  /// Under `record_layers`, for the same positions: [positions, layers + 1, hidden] in the model's
+  /// type. These are the residual before the first layer and after each, over `residual_scale`.
+  std::vector<std::byte> layer_outputs{};
 };
 
 /// A request's totals so far. A time is unset until it has happened.

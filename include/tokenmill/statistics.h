@@ -20,6 +20,8 @@ struct EngineInfo {
   std::string kv_cache_dtype{};
   std::string quantization{};  ///< Empty for none.
   int vocab_size = 0;
+  int layers = 0;
+  float residual_scale = 1;  ///< A model that scales each branch keeps its residual divided by it.
   int max_seq_len = 0;
   int max_num_tokens = 0;
   int attention_window = 0;  ///< The narrowest of any layer; 0 if all see the whole sequence.

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 VERSION: str
 # The tables of fields, by path in EngineConfig or Request: meaning, (least, most, above), default.
 ROWS: dict[str, tuple[str, tuple[int, int, bool] | None, Any]]
+# The registry: model type, class in transformers, names of models.
+FAMILIES: list[tuple[str, str, str]]
 # Why a choice ended.
 RUNNING: int
 END_TOKEN: int
@@ -17,9 +19,16 @@ CANCELLED: int
 # int32 rank.
 Position: TypeAlias = bytes
 # index, new tokens, their positions, their float32 logits, cumulative log-probability, reason,
-# int16 routed experts
+# int16 routed experts, layer outputs
 Choice: TypeAlias = tuple[
-    int, list[int], list[Position], bytearray | None, float | None, int, bytearray | None
+    int,
+    list[int],
+    list[Position],
+    bytearray | None,
+    float | None,
+    int,
+    bytearray | None,
+    bytearray | None,
 ]
 # On time.monotonic()'s clock: arrived, first scheduled, first token, last token.
 # Then cached tokens, generated tokens, generation steps, drafted tokens, accepted drafts.

@@ -86,6 +86,7 @@ bool Json::is_object() const { return stated() && value_->is_object(); }
 bool Json::is_array() const { return stated() && value_->is_array(); }
 bool Json::is_string() const { return stated() && value_->is_string(); }
 bool Json::is_flag() const { return stated() && value_->is_boolean(); }
+bool Json::is_number() const { return stated() && value_->is_number(); }
 
 Json Json::operator[](const std::string& key) const {
   const nlohmann::json* member = nullptr;
@@ -140,6 +141,13 @@ double Json::bound() const {
   if (stated() && value_->is_number() && value_->get<double>() >= 0) return value_->get<double>();
   refuse("it must be zero, a positive number or Infinity");
 }
+
+double Json::number() const {
+  if (!is_number()) refuse("it must be a number");
+  return value_->get<double>();
+}
+
+std::string Json::dump() const { return stated() ? value_->dump() : "null"; }
 
 std::string Json::string() const {
   if (!is_string()) refuse("it must be a string");

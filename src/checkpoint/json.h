@@ -27,6 +27,7 @@ class Json {
   bool is_array() const;
   bool is_string() const;
   bool is_flag() const;
+  bool is_number() const;
 
   // Members of a value that is not present are missing, and it has no keys and no items.
   Json operator[](const std::string& key) const;
@@ -36,7 +37,9 @@ class Json {
   std::int64_t integer(std::int64_t least, std::int64_t most) const;
   double positive() const;  // within FP32's range
   double bound() const;     // zero, positive, or infinity as Python or transformers writes it
+  double number() const;
   std::string string() const;
+  std::string dump() const;  // as JSON; "null" if it is missing
 
   // These give `fallback` for a value that is not present.
   int integer_or(int fallback, int least, int most) const;

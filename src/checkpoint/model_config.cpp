@@ -82,6 +82,14 @@ Json ModelConfig::operator[](const std::string& key) const {
   return found == values_.end() ? file_[key] : found->second;
 }
 
+std::vector<std::string> ModelConfig::unasked_keys() const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : values_) {
+    if (value.present() && !asked_.contains(key)) keys.push_back(key);
+  }
+  return keys;
+}
+
 int ModelConfig::size(const std::string& key, int most) const {
   return static_cast<int>((*this)[key].integer(1, most));
 }

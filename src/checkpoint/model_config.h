@@ -22,6 +22,9 @@ class ModelConfig {
   Json operator[](const std::string& key) const;
   // Lifts the keys of a nested object to the top.
   void lift(const std::string& key) { apply((*this)[key]); }
+  void set(const std::string& key, const Json& value) { values_.insert_or_assign(key, value); }
+  // Those that have a value, and that nothing has looked up.
+  std::vector<std::string> unasked_keys() const;
   // A size that must be stated.
   int size(const std::string& key, int most) const;
 

@@ -150,6 +150,10 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
       .poison = hooks.poison,
       .aux_layers = drafting.aux_layers};
   outputs = about.outputs;
+  // Results are indexed by `int`, and the logits among them need room too.
+  require(std::int64_t{outputs.words()} * setup.limits.rows * setup.depth < 1 << 30,
+          "a token reports {}, which is too much for steps of {} tokens; lower max_num_tokens",
+          byte_size(std::int64_t{4} * outputs.words()), setup.limits.rows);
   setup.limits.allow_outputs(outputs.words(), wanted_length);
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
@@ -201,6 +205,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.kv_cache_dtype = name_of(about.kv_dtype);
   info.quantization = about.quantization;
   info.vocab_size = about.vocab_size;
+  info.layers = about.layers;
+  info.residual_scale = about.residual_scale;
   info.max_seq_len = max_seq_len;
   info.attention_window = narrowest_window(loaded.state, max_seq_len);
   info.expert_layers = about.expert_layers;

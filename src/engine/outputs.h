@@ -23,15 +23,18 @@ inline std::vector<WantedOutput> wanted_outputs(const OutputParams& params,
                                                 const OutputLayout& layout) {
   struct Row {
     std::string_view name;
-    bool OutputParams::*wanted;
+    bool OutputParams::*wanted;  // null if the engine's config asks for it
     WantedOutput::Append append;
   };
-  static constexpr std::array kRows{Row{"routed_experts", &OutputParams::routed_experts,
-                                        append_output<&ChoiceOutput::routed_experts>}};
+  static constexpr std::array kRows{
+      Row{"routed_experts", &OutputParams::routed_experts,
+          append_output<&ChoiceOutput::routed_experts>},
+      Row{"layer_outputs", nullptr, append_output<&ChoiceOutput::layer_outputs>}};
   std::vector<WantedOutput> outputs;
   for (const auto& [name, range] : layout.outputs) {
     for (const Row& row : kRows) {
-      if (row.name == name && params.*row.wanted) outputs.push_back({range, row.append});
+      if (row.name == name && (row.wanted == nullptr || params.*row.wanted))
+        outputs.push_back({range, row.append});
     }
   }
   return outputs;

@@ -190,7 +190,7 @@ template <std::same_as<ParallelConfig> Of> inline constexpr auto kFields<Of> = s
   TM_FIELD(rank_command), TM_FIELD(rendezvous)};
 
 template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
-  TM_FIELD(model), TM_FIELD(config_overrides),
+  TM_FIELD(model), TM_FIELD(config_overrides), TM_FIELD(model_spec),
   TM_FIELD(device, "`auto` takes a GPU if one can be used"),
   TM_FIELD(dtype, "`auto` is the checkpoint's, but a GPU runs an FP32 checkpoint in BF16"),
   TM_FIELD(load_format, "`dummy` makes random weights, and needs only config.json"),
@@ -212,7 +212,8 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(batched_logits_processor), TM_FIELD(iteration_stats_size, "", Range{0}),
   TM_FIELD(request_stats, "Records each step with its `requestStats`"),
   TM_FIELD(profile_kernels), TM_FIELD(replayed_routes),
-  TM_FIELD(deterministic, "A request gets the same bits whatever else is in the batch")};
+  TM_FIELD(deterministic, "A request gets the same bits whatever else is in the batch"),
+  TM_FIELD(record_layers)};
 // clang-format on
 
 }  // namespace tokenmill

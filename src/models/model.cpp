@@ -1,6 +1,7 @@
 #include "models/model.h"
 
 #include "base/error.h"
+#include "models/layer_log.h"
 #include "models/network.h"
 #include "models/registry.h"
 
@@ -40,8 +41,7 @@ DType choose_dtype(Precision precision, const ModelConfig& config, const ModelSp
 }
 
 // The experts that each token goes to, in each of the layers that have them.
-ExpertOutput declare_expert_output(const ModelSpec& spec, ModelInfo& info, StateLayout& state) {
-  info.outputs = {};
+ExpertOutput declare_expert_output(const ModelSpec& spec, ModelInfo& info) {
   info.expert_layers = 0;
   for (const LayerSpec& layer : spec.layers) {
     for (const BranchSpec& branch : layer) {
@@ -54,20 +54,42 @@ ExpertOutput declare_expert_output(const ModelSpec& spec, ModelInfo& info, State
   if (info.expert_layers == 0) return {};
   const auto layer_bytes = static_cast<int>(info.experts_per_token * sizeof(std::int16_t));
   const ByteRange range = info.outputs.declare("routed_experts", info.expert_layers * layer_bytes);
-  info.outputs.place(state);
   return {&info.outputs, range.offset, layer_bytes, info.expert_layers};
+}
+
+// Of the experts too.
+LayerLog declare_outputs(const ModelSpec& spec, bool records_layers, ModelInfo& info,
+                         BuildContext& context) {
+  info.outputs = {};
+  context.experts = declare_expert_output(spec, info);
+  const auto bytes = static_cast<int>((info.layers + 1) * info.hidden * size_of(info.dtype));
+  const ByteRange range =
+      records_layers ? info.outputs.declare("layer_outputs", bytes) : ByteRange{};
+  if (info.outputs.words() > 0) info.outputs.place(context.state);
+  if (!records_layers) return {};
+  const LayerLog log(info.outputs, range, info.hidden, info.dtype);
+  context.written.push_back(log.written(context.placement, info.layers));
+  return log;
 }
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(ModelInfo info, Network network, Buffer weights)
-      : info_(std::move(info)), network_(std::move(network)), weights_(std::move(weights)) {}
+  LoadedModel(ModelInfo info, Network network, Buffer weights, const LayerLog& log)
+      : info_(std::move(info)),
+        network_(std::move(network)),
+        weights_(std::move(weights)),
+        log_(log) {}
 
   const ModelInfo& info() const override { return info_; }
   const Network& network() const override { return network_; }
-  Residual embed(Step& step) const override { return network_.embed(step); }
+  Residual embed(Step& step) const override {
+    Residual x = network_.embed(step);
+    log_.write(step, x, 0);
+    return x;
+  }
   void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
-    network_.blocks[layer](step, x, wanted);
+    network_.blocks[layer](step, x, log_.present() ? RowChoice{} : wanted);
+    log_.write(step, x, layer + 1);
   }
   void head(Step& step, const Residual& x, const std::int32_t* rows,
             const Matrix& logits) const override {
@@ -78,6 +100,7 @@ class LoadedModel final : public Model {
   ModelInfo info_;
   Network network_;
   Buffer weights_;
+  LayerLog log_;
 };
 
 // Without `loads` it is a dry run, and the model can do nothing but tell about itself.
@@ -86,6 +109,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   for (const int window : config.kv_cache.max_attention_window) {
     require(window > 0, "max_attention_window holds {}; each window must be positive", window);
   }
+  require(config.model_spec.empty(), "model_spec is not built");
   const ModelConfig model(config.model, config.config_overrides);
   const ModelFamily& family = find_family(model);
   const ModelSpec described = family.describe(model);
@@ -110,6 +134,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                  .quantization = quantised ? "fp8" : ""};
 
   const DraftMethod method = config.speculation.method;
+  LayerLog log;
   const auto build = [&](StateLayout& state) {
     info.adapter_targets.clear();
     BuildContext context{
@@ -129,7 +154,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3,
         .replayed_routes = config.replayed_routes};
     context.placement.joined_layers = info.joined_layers;
-    context.experts = declare_expert_output(spec, info, state);
+    log = declare_outputs(spec, config.record_layers, info, context);
     Network network(Scope(context), spec, method == DraftMethod::kMtp);
     info.kv_dtype = context.kv_dtype;
     info.reads_wide_spans = context.reads_wide_spans;
@@ -154,7 +179,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     network = build(target.state);
     memory = weights.finish(target.stream);
   }
-  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory));
+  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory), log);
 }
 
 }  // namespace

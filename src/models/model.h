@@ -69,9 +69,9 @@ struct ModelTarget {
   Placement placement{};
 };
 
-// Reads `model`, `config_overrides`, `dtype`, `load_format`, `quantization`, `kv_cache.dtype`,
-// `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window` and `speculation.method`. The stream
-// is idle on return.
+// Reads `model`, `config_overrides`, `model_spec`, `record_layers`, `dtype`, `load_format`,
+// `quantization`, `kv_cache.dtype`, `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window` and
+// `speculation.method`. The stream is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
 // What that would give, from the config alone and with the same refusals.

@@ -1,6 +1,11 @@
 #include "models/registry.h"
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "base/spelling.h"
+#include "models/spec.h"
+#include "models/unread_keys.h"
 
 namespace tokenmill {
 
@@ -17,30 +22,87 @@ constexpr ModelFamily kModelFamilies[] = {
 #undef ROW
 };
 
-const ModelFamily& find_family(const ModelConfig& config) {
-  std::string advice = "the architectures that are supported are";
-  for (const ModelFamily& family : kModelFamilies) {
-    advice += text("{} {}", &family == kModelFamilies ? "" : ",", family.architecture);
-  }
-  const auto find = [&](const Json& name, const char* ModelFamily::*field) -> const ModelFamily& {
-    for (const ModelFamily& family : kModelFamilies) {
-      if (name.string_or("") == family.*field) return family;
-    }
-    name.refuse(advice);
-  };
-  const std::vector<Json> architectures = config["architectures"].items();
+namespace {
+
+// How well a family suits a config that is not of it.
+struct Kinship {
   const ModelFamily* family = nullptr;
-  if (!architectures.empty()) family = &find(architectures[0], &ModelFamily::architecture);
-  if (family == nullptr || config["model_type"].present()) {
-    family = &find(config["model_type"], &ModelFamily::model_type);
+  double score = -1;
+  std::vector<std::string> unread{};
+};
+
+// By the name, and by the share of the keys that the family's function reads.
+Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string& name) {
+  const auto keys = static_cast<double>(unread_keys(config).size());
+  config.set("model_type", Json::parse(text(R"({{"a":"{}"}})", family.model_type), "")["a"]);
+  bool accepts = true;
+  try {
+    family.describe(config);
+  } catch (const Error&) {
+    accepts = false;
   }
+  Kinship result{&family, 0, unread_keys(config)};
+  // Names are somewhat alike by chance. Where little else decides, Llama is the plainest base.
+  const double by_name = std::max(likeness(name, family.model_type) - 0.5, 0.0);
+  const double by_keys = 1 - static_cast<double>(result.unread.size()) / std::max(keys, 1.0);
+  const bool plain = family.model_type == std::string_view("llama");
+  result.score = by_name + by_keys + (accepts ? 0.2 : 0) + (plain ? 0.01 : 0);
+  if (!accepts) result.unread.clear();
+  return result;
+}
+
+[[noreturn]] void refuse_unknown(const ModelConfig& config, const Json& stated) {
+  std::string name = stated.string_or("");
+  name = name.substr(0, name.find("For"));  // of a class
+  Kinship nearest;
+  for (const ModelFamily& family : kModelFamilies) {
+    Kinship other = kinship(family, config, name);
+    if (other.score > nearest.score) nearest = std::move(other);
+  }
+  const std::string unread =
+      nearest.unread.empty() ? ""
+                             : text(", which does not read {:.300}", comma_list(nearest.unread));
+  stated.refuse(
+      text("tokenmill does not know this architecture. The nearest family that it knows is {}{}. "
+           "To run the model, say how it differs in a spec file, and give that as model_spec",
+           nearest.family->model_type, unread));
+}
+
+const ModelFamily* family_named(const Json& name, const char* ModelFamily::*field) {
+  const std::string wanted = name.string_or("");
+  const auto* found = std::ranges::find(kModelFamilies, wanted, field);
+  return found == std::end(kModelFamilies) ? nullptr : found;
+}
+
+}  // namespace
+
+std::span<const ModelFamily> model_families() { return kModelFamilies; }
+
+const ModelFamily& find_family(const ModelConfig& config) {
+  require_causal_model(config);
+  const Json type = config["model_type"];
+  const std::vector<Json> classes = config["architectures"].items();
+  const ModelFamily* of_class =
+      classes.empty() ? nullptr : family_named(classes[0], &ModelFamily::architecture);
+  const bool by_type = type.present() || classes.empty();
+  const ModelFamily* family = by_type ? family_named(type, &ModelFamily::model_type) : of_class;
+  if (family == nullptr) refuse_unknown(config, by_type ? type : classes[0]);
+  if (of_class == nullptr && !classes.empty()) {
+    classes[0].refuse(
+        text("of the family {}, tokenmill runs {}, which generates text. If this class does too, "
+             "say how it differs in a spec file, and give that as model_spec",
+             family->model_type, family->architecture));
+  }
+  return *family;
+}
+
+void require_causal_model(const ModelConfig& config) {
   if (config["draft_vocab_size"].present()) {
     config["draft_vocab_size"].refuse("this is an Eagle3 draft, so load the model it drafts for");
   }
   if (!config["is_causal"].flag_or(true)) {
     config["is_causal"].refuse("only causal attention is supported, so use another model");
   }
-  return *family;
 }
 
 }  // namespace tokenmill

@@ -100,7 +100,7 @@ def test_the_weights_that_the_index_names_come_once_and_from_one_commit(hub, sha
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "t5"}, "t5"),
+        ({"model_type": "t5"}, "t5.* nearest family that it knows is llama.* model_spec"),
         ({"hidden_act": "mish"}, "mish"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],

@@ -170,7 +170,7 @@ def test_nan_logits_end_their_own_request(tmp_path, device, temperature):
             {"rope_scaling": {"rope_type": "longrope"}},
             'rope_type is "longrope".*supported',
         ),
-        ("qwen3", {"architectures": ["BertModel"]}, "BertModel.*supported"),
+        ("qwen3", {"architectures": ["BertModel"]}, "BertModel.*generates text"),
         ("qwen3", {"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
         ("qwen3", {"num_hidden_layers": 2}, r"holds model\.layers\.2\..*correct num_hidden_layers"),
         ("qwen3", {"intermediate_size": 200}, r"gate_proj.* shape \[208, 144\].*\[200, 144\]"),

@@ -1,3 +1,4 @@
+#include "kernels/step/log_rows.h"
 #include "kernels/step/parallel.h"
 #include "kernels/step/step_logic.h"
 
@@ -17,6 +18,10 @@ void run_cpu(const ReportDrafts& op, ThreadPool& /*pool*/) {
 
 void run_cpu(const ReportOutputs& op, ThreadPool& /*pool*/) {
   for (int index = 0; index < op.batch.span_count; ++index) report_span_outputs(op, index, {});
+}
+
+void run_cpu(const LogRows& op, ThreadPool& /*pool*/) {
+  for (int item = 0; item < op.items(); ++item) op.run_item(item);
 }
 
 void run_cpu(const LocalIds& op, ThreadPool& /*pool*/) {

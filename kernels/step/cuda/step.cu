@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/common/cuda/items.cuh"
+#include "kernels/step/log_rows.h"
 #include "kernels/step/parallel.h"
 #include "kernels/step/step_logic.h"
 
@@ -57,6 +58,7 @@ void run_cuda(const ReportOutputs& op, CudaStream& stream) {
   launch(report_outputs_kernel, {.blocks = dim3(spans, sharers), .threads = 256}, stream, op);
 }
 
+void run_cuda(const LogRows& op, CudaStream& stream) { launch_items(op, stream); }
 void run_cuda(const LocalIds& op, CudaStream& stream) { launch_items(op, stream); }
 void run_cuda(const AdvanceSlots& op, CudaStream& stream) { launch_items(op, stream); }
 

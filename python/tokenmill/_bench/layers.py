@@ -12,7 +12,7 @@ def profiled_llm(routing: Routing | None) -> type[LLM]:
     """With a routing, its tokens take those experts."""
     replayed = [] if routing is None else routing.reshape(len(routing), -1).tolist()
     config = {"profile_kernels": True, "replayed_routes": replayed}
-    return type("ProfiledLLM", (LLM,), {"_benchmark_config": config})
+    return type("ProfiledLLM", (LLM,), {"_extra_config": config})
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tokenmill
-from tokenmill._cli import bench, serve, text
+from tokenmill._cli import bench, check, serve, text
 from tokenmill.errors import Error
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command("generate")(text.generate)
 app.command("chat")(text.chat)
 app.command("serve")(serve.serve)
+app.command("check")(check.check)
 app.add_typer(bench.app, name="bench")
 
 

@@ -68,7 +68,7 @@ class Choice:
             )
 
     def read(self, news: _core.Choice) -> Progress:
-        _, tokens, positions, logits, self._cumulative_logprob, reason, routes = news
+        _, tokens, positions, logits, self._cumulative_logprob, reason, routes, layers = news
         params = self._options.params
         self._tokens += tokens
         self._positions += positions
@@ -76,6 +76,8 @@ class Choice:
             self._logits.append(logits)
         if routes is not None:
             self._routes.append(routes)
+        if layers is not None:
+            self.output._layer_outputs += (layers,)
         self.ended = reason != _core.RUNNING
 
         kept = len(self._tokens)

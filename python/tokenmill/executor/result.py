@@ -69,6 +69,8 @@ class CompletionOutput:
     generation_logits: Any = field(default=None, compare=False)  # float32 [length, vocab]
     request_perf_metrics: RequestPerfMetrics | None = field(default=None, compare=False)
     routed_experts: Any = field(default=None, compare=False)  # int16 [positions, layers, experts]
+    # The bytes of the core's `layer_outputs`, in pieces.
+    _layer_outputs: tuple[bytearray, ...] = field(default=(), init=False, repr=False, compare=False)
     # The lengths of the text, the ids and the log-probabilities before the latest news.
     _seen: tuple[int, int, int] = field(default=(0, 0, 0), init=False, repr=False, compare=False)
 

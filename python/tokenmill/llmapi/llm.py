@@ -51,7 +51,7 @@ class LLM:
     `model` is a folder in Hugging Face's layout or a Hub id. The keywords are `LlmArgs`' fields.
     """
 
-    _benchmark_config: ClassVar[dict[str, Any]] = {}  # for the engine, beyond what arguments set
+    _extra_config: ClassVar[dict[str, Any]] = {}  # for the engine, beyond what arguments set
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
         self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
@@ -60,7 +60,7 @@ class LLM:
         loaded, why_no_tokenizer = _find_tokenizer(args, folder)
         defaults = sampling_defaults(folder) if args.generation_config == "auto" else {}
         banned = banned_sequences(folder)
-        config = engine_config(args, folder, loaded) | self._benchmark_config
+        config = engine_config(args, folder, loaded) | self._extra_config
         if args.load_format != "dummy":
             _fetch_weights(args, config)
         adapters = listed_adapters(args)

@@ -59,7 +59,7 @@ TEST_F(Loading, WindowsFollowTheConfigAndTheCallersLimits) {
 
 TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"("architectures": ["GraniteForCausalLM"])", "GraniteForCausalLM\"; the architectures"},
+      {R"("architectures": ["OtherForCausalLM"])", "OtherForCausalLM\"; of the family llama"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "SequenceClassification"},
       {R"("model_type": "t5")", "model_type is \"t5\""},
       {R"("draft_vocab_size": 100)", "Eagle3"},

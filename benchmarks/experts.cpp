@@ -58,7 +58,7 @@ struct TimedMoe {
         /*gather=*/true,
         weight(2 * shape.experts * shape.width, shape.hidden, format.weights),
         down.x,
-        Epilogue::kSwiGlu};
+        Epilogue::kGlu};
     if (!can_fuse(gate_up, rig.stream()))
       gate_up.out = input(routes.pairs(), shape.width, Scaling::kNone);
     if (format.inputs == Scaling::kTensor) route.input = {router.x, gate_up.x};

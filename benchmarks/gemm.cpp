@@ -71,7 +71,7 @@ class LayerBench {
 
   Gemm gemm(int layer, int projection) const {
     const Operand& weight = weights_[4 * layer + projection];
-    if (projection == kGateUp) return {x_, weight, {}, gated_, Epilogue::kSwiGlu};
+    if (projection == kGateUp) return {x_, weight, {}, gated_, Epilogue::kGlu};
     return {projection == kDown ? gated_ : x_, weight, {}, projection == kQkv ? qkv_ : delta_};
   }
 

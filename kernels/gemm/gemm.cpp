@@ -8,7 +8,7 @@ void validate(const Gemm& op) {
   const Matrix& x = op.x.values;
   const Matrix& weight = op.weight.values;
   const Matrix& out = op.out.values;
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  const bool gated = op.epilogue == Epilogue::kGlu;
   require_operand(op.x, x.rows, weight.cols, Gemm::kName, "x");
   require_operand(op.weight, weight.rows, weight.cols, Gemm::kName, "the weight");
   require_operand(op.out, x.rows, gated ? weight.rows / 2 : weight.rows, Gemm::kName, "out");
@@ -17,9 +17,10 @@ void validate(const Gemm& op) {
   const int multiple = x.dtype == DType::kFp8 ? 16 : 8;
   require(x.cols > 0 && x.cols % multiple == 0, "gemm: {} inputs are not a multiple of {}", x.cols,
           multiple);
-  require(!gated || weight.rows % 2 == 0, "gemm: SwiGLU cannot halve {} outputs", weight.rows);
+  require(!gated || weight.rows % 2 == 0, "gemm: a gate cannot halve {} outputs", weight.rows);
+  require(!gated || op.activation.is_sigmoidal(), "gemm: it fuses only SiLU and tanh-GELU");
   require(out.dtype != DType::kFp8 || (gated && op.out.scaling == Scaling::kTensor),
-          "gemm: only SwiGLU with a static scale writes FP8");
+          "gemm: only a gate with a static scale writes FP8");
   require(op.x.scaling != Scaling::kBlock && op.weight.scaling != Scaling::kGroup &&
               (op.x.scaling == Scaling::kGroup) == (op.weight.scaling == Scaling::kBlock),
           "gemm: group scales on x go with block scales on the weight, and with nothing else");

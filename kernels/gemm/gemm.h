@@ -2,13 +2,14 @@
 
 #include "kernels/common/op.h"
 #include "kernels/common/operand.h"
+#include "kernels/pointwise/activation.h"
 
 namespace tokenmill {
 
 enum class Epilogue : std::uint8_t {
   kStore,
-  kAdd,     // out += the result
-  kSwiGlu,  // the weight is gate rows, then up rows; out = silu(gate) * up, [rows, outputs / 2]
+  kAdd,  // out += the result
+  kGlu,  // the weight is gate rows, then up rows; out = activate(gate, up), [rows, outputs / 2]
 };
 
 // out = x * weight^T + bias, summed in FP32. `inputs` is a multiple of 8, and of 16 for FP8; rows
@@ -19,13 +20,15 @@ struct Gemm {
   Operand x{};       // [rows, inputs]
   Operand weight{};  // [outputs, inputs], of x's type; constant once the model is loaded
   Matrix bias{};     // [1, outputs] of out's type, or absent
-  // [rows, outputs], 16-bit or FP32. Under kSwiGlu it may be FP8 with a static scale.
+  // [rows, outputs], 16-bit or FP32. Under kGlu it may be FP8 with a static scale.
   Operand out{};
   Epilogue epilogue = Epilogue::kStore;
-  // What gate and up would be stored as. On a deterministic GPU stream kSwiGlu rounds them to it.
+  // What gate and up would be stored as. On a GPU kGlu may round them to it, and on a deterministic
+  // stream it does.
   DType activations = DType::kBF16;
   // The weight of the GEMM that is expected next, or absent. It changes no result.
   Matrix next_weight{};
+  Activation activation{};  // of kGlu; a sigmoidal one
 
   Cost cost() const {
     return {static_cast<double>(x.values.bytes() + weight.values.bytes() + out.values.bytes()),

@@ -28,10 +28,10 @@ bool fits_gemv(const RopeAndCache& rope) {
          !rope.query_norm.present() && !rope.key_norm.present();
 }
 
-bool fits_expert_gemv(int rows, int choices, const Matrix& gate_up, const Matrix& down) {
-  return fits_gemv(rows, gate_up) && has_whole_slices(down) &&
-         rows * choices <= ExpertGemv::kMostPairs &&
-         rows * choices * down.cols <= ExpertGemv::kMostGated;
+bool fits_expert_gemv(int rows, const RouterRule& rule, const Matrix& gate_up, const Matrix& down) {
+  return fits_gemv(rows, gate_up) && has_whole_slices(down) && rule.experts <= kUsualExperts &&
+         rows * rule.choices <= ExpertGemv::kMostPairs &&
+         rows * rule.choices * down.cols <= ExpertGemv::kMostGated;
 }
 
 bool has_gemv(Stream& stream) {
@@ -66,13 +66,14 @@ void require_gemv_input(const GemvInput& x, const Operand& weight, const char* o
 void validate(const Gemv& op) {
   require_gemv_input(op.x, op.weight, Gemv::kName);
   const std::int64_t outputs = op.weight.values.rows;
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
-  require(!gated || outputs % 2 == 0, "gemv: SwiGLU cannot halve {} outputs", outputs);
+  const bool gated = op.epilogue == Epilogue::kGlu;
+  require(!gated || outputs % 2 == 0, "gemv: a gate cannot halve {} outputs", outputs);
+  require(!gated || op.activation.is_sigmoidal(), "gemv: it fuses only SiLU and tanh-GELU");
   require_operand(op.out, op.x.values.rows, gated ? outputs / 2 : outputs, Gemv::kName, "out");
   require(size_of(op.out.values.dtype) != 2 || op.out.values.dtype == op.x.values.dtype,
           "gemv: out is {}, and x is {}", name_of(op.out.values.dtype), name_of(op.x.values.dtype));
   require(op.out.scaling == Scaling::kNone || (gated && op.out.scaling == Scaling::kTensor),
-          "gemv: only SwiGLU with a static scale writes FP8");
+          "gemv: only a gate with a static scale writes FP8");
   require(!op.bias.present() || (op.bias.cols == outputs && op.bias.dtype == op.x.values.dtype),
           "gemv: the bias must be {} values of x's type", outputs);
   require(op.epilogue != Epilogue::kAdd || op.out.values.dtype == op.x.values.dtype,
@@ -95,6 +96,7 @@ void validate(const ExpertGemv& op) {
       .batch = op.batch,
       .rule = op.rule,
       .logits = op.logits,
+      .bias = op.bias,
       .routes = {op.batch.rows, op.rule.choices, op.rule.experts, op.first_expert, op.held_experts},
       .log = op.log});
   require_gemv_input(op.x, op.gate_up, ExpertGemv::kName);
@@ -106,8 +108,14 @@ void validate(const ExpertGemv& op) {
   require_operand({op.gated}, std::int64_t{rows} * op.rule.choices, width, ExpertGemv::kName,
                   "the scratch");
   require_operand({op.out}, rows, hidden, ExpertGemv::kName, "out");
+  for (const auto& [bias, weight] :
+       {std::pair{op.gate_up_bias, op.gate_up.values}, {op.down_bias, op.down.values}}) {
+    if (bias.present())
+      require_matrix(bias, 1, weight.rows, op.out.dtype, ExpertGemv::kName, "a bias");
+  }
+  require(op.activation.is_sigmoidal(), "expert_gemv: it fuses only SiLU and tanh-GELU");
   require(op.x.values.rows == rows && has_aligned_rows(op.gated) &&
-              fits_expert_gemv(rows, op.rule.choices, op.gate_up.values, op.down.values),
+              fits_expert_gemv(rows, op.rule, op.gate_up.values, op.down.values),
           "expert_gemv: cannot run {} rows through experts of width {}", rows, width);
 }
 

@@ -32,6 +32,7 @@ struct Gemv {
   RopeAndCache rope{};
   // On a GPU, the next op does not start until all those before this one have ended.
   bool settles = false;
+  Activation activation{};  // as in `Gemm`
 
   Cost cost() const {
     return {static_cast<double>(x.values.bytes() + weight.values.bytes() + out.values.bytes()),

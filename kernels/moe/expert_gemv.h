@@ -6,7 +6,7 @@
 namespace tokenmill {
 
 // All of an MoE layer with gated experts after its router, for the rows of a `Gemv`: `RouteTokens`,
-// both of the experts' products and `CombineExperts`.
+// any `WeighInputs`, both of the experts' products and `CombineExperts`.
 struct ExpertGemv {
   static constexpr const char* kName = "expert_gemv";
   static constexpr int kMostPairs = 128;
@@ -28,15 +28,20 @@ struct ExpertGemv {
   Matrix gated{};     // [rows * choices, width] of x's type, in any state
   Matrix shared{};    // these two are as in `CombineExperts`
   Matrix shared_gate{};
-  Matrix out{};       // [rows, hidden]
-  bool adds = false;  // to `out`, which may be x's values
+  Matrix out{};                          // [rows, hidden]
+  bool adds = false;                     // to `out`, which may be x's values
+  const float* expert_scales = nullptr;  // as in `RouteTokens`
+  Activation activation{};               // a sigmoidal one
+  Matrix gate_up_bias{};  // these two are absent, or [1, their weight's rows] of x's type
+  Matrix down_bias{};
+  float shared_scale = 1;
 
   // For rows that choose their experts at random.
   Cost cost() const;
 };
 
 // Whether the op takes these rows and weights.
-bool fits_expert_gemv(int rows, int choices, const Matrix& gate_up, const Matrix& down);
+bool fits_expert_gemv(int rows, const RouterRule& rule, const Matrix& gate_up, const Matrix& down);
 
 void validate(const ExpertGemv& op);
 void run_cpu(const ExpertGemv& op, ThreadPool& pool);

@@ -43,9 +43,7 @@ Cost ExpertGemm::cost() const {
       2 * static_cast<double>(routes.pairs() * weight.values.rows * weight.values.cols) / experts};
 }
 
-void validate(const RouteTokens& op) {
-  const RouterRule& rule = op.rule;
-  const Routes& routes = op.routes;
+void validate(const RouterRule& rule, bool has_bias) {
   require(rule.experts > 0 && rule.experts <= kMaxExperts && rule.groups > 0 &&
               rule.groups <= kMaxExpertGroups && rule.experts % rule.groups == 0,
           "route: cannot choose among {} experts in {} groups", rule.experts, rule.groups);
@@ -54,6 +52,20 @@ void validate(const RouteTokens& op) {
               rule.kept_groups <= rule.groups && rule.choices <= rule.kept_groups * group_size,
           "route: cannot choose {} experts from {} groups of {}", rule.choices, rule.kept_groups,
           group_size);
+  const bool grouped = rule.kept_groups < rule.groups;
+  require(
+      !grouped || (rule.experts <= kUsualExperts && (rule.group_top == 1 || rule.group_top == 2)),
+      "route: groups hold at most {} experts in all, and count their best 1 or 2, not {} and {}",
+      kUsualExperts, rule.experts, rule.group_top);
+  require(rule.logit_scale > 0, "route: logit_scale is {}, and must be positive", rule.logit_scale);
+  require(!rule.sparse_mixer || !(rule.sigmoid || grouped || has_bias || rule.jitter < 0),
+          "route: sparse_mixer goes with no sigmoid, groups, bias or negative jitter");
+}
+
+void validate(const RouteTokens& op) {
+  const RouterRule& rule = op.rule;
+  const Routes& routes = op.routes;
+  validate(rule, op.bias != nullptr);
   require(op.logits.dtype == DType::kF32 && op.logits.rows == routes.rows &&
               op.logits.cols == rule.experts,
           "route: the logits must be FP32 [{}, {}]", routes.rows, rule.experts);
@@ -69,6 +81,13 @@ void validate(const RouteTokens& op) {
           "route: cannot quantise [{}, {}] inputs that way", in.rows, in.cols);
 }
 
+void validate(const WeighInputs& op) {
+  require(op.x.dtype != DType::kFp8 && op.x.cols % 8 == 0 && op.x.rows == op.routes.rows,
+          "weigh_inputs: x is {} [{}, {}], for {} rows", name_of(op.x.dtype), op.x.rows, op.x.cols,
+          op.routes.rows);
+  require_matrix(op.out, op.routes.pairs(), op.x.cols, op.x.dtype, WeighInputs::kName, "out");
+}
+
 void validate(const ExpertGemm& op) {
   const Routes& routes = op.routes;
   require(routes.held_experts > 0 && op.weight.values.rows % routes.held_experts == 0,
@@ -78,7 +97,15 @@ void validate(const ExpertGemm& op) {
           "expert_gemm: {} outputs do not fill whole blocks of scales", op.out.values.cols);
   require_operand(op.x, op.gather ? routes.rows : routes.pairs(), op.weight.values.cols,
                   ExpertGemm::kName, "x");
-  Gemm one_expert{.x = op.x, .weight = op.weight, .out = op.out, .epilogue = op.epilogue};
+  Gemm one_expert{.x = op.x,
+                  .weight = op.weight,
+                  .out = op.out,
+                  .epilogue = op.epilogue,
+                  .activation = op.activation};
+  if (op.bias.present()) {
+    require_matrix(op.bias, 1, op.weight.values.rows, op.bias.dtype, ExpertGemm::kName, "the bias");
+    one_expert.bias = op.bias.col_range(0, op.outputs());
+  }
   one_expert.x.values.rows = routes.pairs();
   one_expert.weight.values.rows = op.outputs();
   if (op.out.scaling == Scaling::kGroup && op.x.scaling == Scaling::kGroup) {

@@ -10,9 +10,17 @@
 
 namespace tokenmill {
 
-constexpr int kMaxExperts = 512;
+constexpr int kMaxExperts = 1024;
+constexpr int kUsualExperts = 512;  // only so many can have groups, or run as an `ExpertGemv`
 constexpr int kMaxExpertChoices = 32;
 constexpr int kMaxExpertGroups = 32;
+
+// What a router's bias is added to.
+enum class RouterBias : std::uint8_t {
+  kScoreChoice,  // the scores, only to choose
+  kLogitChoice,  // the logits, only to choose
+  kLogits,       // the logits, as a linear layer's is
+};
 
 // How a row's logits become experts and weights. Ties go to the lower index.
 struct RouterRule {
@@ -24,8 +32,23 @@ struct RouterRule {
   int groups = 1;
   int kept_groups = 1;
   int group_top = 1;
-  bool normalise = false;  // the chosen scores, to a sum of 1
-  float scale = 1;         // multiplies them after that
+  bool normalise = false;                      // the chosen scores, to a sum of 1
+  float scale = 1;                             // multiplies them after that
+  float epsilon = 1e-20F;                      // joins the sum by which they are normalised
+  float logit_scale = 1;                       // multiplies the logits, before any bias
+  RouterBias bias = RouterBias::kScoreChoice;  // if there is one
+  // Phi-MoE's SparseMixer, with no bias or groups: each choice's score is its softmax over itself
+  // and the worse experts whose logits are within a share `2 * jitter` of its own.
+  bool sparse_mixer = false;
+  float jitter = 0;
+  bool weighs_inputs = false;  // a weight multiplies its expert's input, and not its result
+
+  // What expert `other` adds to the denominator of SparseMixer's softmax for the choice `own`.
+  TM_PORTABLE float mixer_term(int own, float own_logit, int other, float logit) const {
+    const bool taken = logit > own_logit || (logit == own_logit && other < own);
+    const bool far = (own_logit - logit) / fmaxf(fabsf(logit), own_logit) > 2 * jitter;
+    return taken || far ? 0 : expf(logit - own_logit);
+  }
 };
 
 // Up to `Routes::tile_rows()` places of one expert. All tiles of an expert hold the same values.
@@ -78,26 +101,39 @@ struct RouteTokens {
   Batch batch{};
   RouterRule rule{};
   Matrix logits{};              // [rows, experts] FP32
-  const float* bias = nullptr;  // [experts] or null: added to the scores only to choose
+  const float* bias = nullptr;  // [experts] or null: see `RouterBias`
   Routes routes{};
   TokenLog log{};  // if present, it also gets the choices, as 16-bit ids
   // Absent, or the experts' 16-bit input to FP8 with a static scale, in rows of a multiple of 16.
   // Choosing leaves a GPU's memory idle, so there this takes almost no time.
   Convert input{};
+  const float* expert_scales = nullptr;  // [experts] or null: they multiply the final weights
 
   Cost cost() const { return {static_cast<double>(logits.bytes() + routes.bytes()), 0}; }
 };
 
-// For each place in use, out[place] = x[place] * its expert's weight^T. Types, scalings and
-// alignment are those of `Gemm`; with block scales an expert's outputs fill whole blocks.
+// For each place in use, out[place] = its pair's weight * x[its row].
+struct WeighInputs {
+  static constexpr const char* kName = "weigh_inputs";
+  Routes routes{};
+  Matrix x{};    // [rows, hidden]
+  Matrix out{};  // [pairs, hidden]
+
+  Cost cost() const { return {static_cast<double>(x.bytes() + out.bytes()), 0}; }
+};
+
+// For each place in use, out[place] = x[place] * its expert's weight^T + its bias. Types, scalings
+// and alignment are those of `Gemm`; with block scales an expert's outputs fill whole blocks.
 struct ExpertGemm {
   static constexpr const char* kName = "expert_gemm";
   Routes routes{};
   Operand x{};          // [pairs, inputs]
   bool gather = false;  // x is [rows, inputs] instead, and is read at each place's source
   Operand weight{};     // [held experts * outputs, inputs]
-  Operand out{};        // [pairs, outputs], or half as wide under kSwiGlu
+  Operand out{};        // [pairs, outputs], or half as wide under kGlu
   Epilogue epilogue = Epilogue::kStore;
+  Activation activation{};  // as in `Gemm`
+  Matrix bias{};            // [1, held experts * outputs], or absent
 
   TM_PORTABLE std::int64_t outputs() const { return weight.values.rows / routes.held_experts; }
   // For rows that choose their experts at random.
@@ -105,7 +141,7 @@ struct ExpertGemm {
 };
 
 // out[row] = sum of weight * values[place] over the row's choices, in their order and in FP32, plus
-// shared[row] * sigmoid(shared_gate[row]).
+// shared_scale * shared[row] * sigmoid(shared_gate[row]).
 struct CombineExperts {
   static constexpr const char* kName = "combine";
   Routes routes{};
@@ -113,21 +149,28 @@ struct CombineExperts {
   Matrix shared{};       // [rows, hidden], or absent
   Matrix shared_gate{};  // [rows, 1] FP32, or absent for a factor of 1
   Matrix out{};          // [rows, hidden]
+  float shared_scale = 1;
+  bool weighs = true;  // otherwise every weight counts as 1
 
   Cost cost() const { return {static_cast<double>(values.bytes() + 2 * out.bytes()), 0}; }
 };
 
 // Whether a kernel can write this op's `out`. Besides what a `Gemm` may write, some can quantise
-// SwiGLU's result by groups, under block scales.
+// a gate's result by groups, under block scales.
 bool can_fuse(const ExpertGemm& op, Stream& stream);
 bool can_fuse_cuda(const ExpertGemm& op, CudaStream& stream);
 
+// Throws `InvalidArgument` for a rule that no op can follow.
+void validate(const RouterRule& rule, bool has_bias);
 void validate(const RouteTokens& op);
+void validate(const WeighInputs& op);
 void validate(const ExpertGemm& op);
 void validate(const CombineExperts& op);
 
 void run_cpu(const RouteTokens& op, ThreadPool& pool);
 void run_cuda(const RouteTokens& op, CudaStream& stream);
+void run_cpu(const WeighInputs& op, ThreadPool& pool);
+void run_cuda(const WeighInputs& op, CudaStream& stream);
 void run_cpu(const ExpertGemm& op, ThreadPool& pool);
 void run_cuda(const ExpertGemm& op, CudaStream& stream);
 void run_cpu(const CombineExperts& op, ThreadPool& pool);

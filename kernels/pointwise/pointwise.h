@@ -23,7 +23,7 @@ enum class Formula : std::uint8_t {
 struct Pointwise {
   static constexpr const char* kName = "pointwise";
   Formula formula = Formula::kScale;
-  Activation activation = Activation::kSilu;
+  Activation activation{};
   Matrix in{};     // [rows, cols]
   Matrix other{};  // [rows, cols], if the formula has it
   float factor = 1;
@@ -60,12 +60,12 @@ struct Convert {
   Cost cost() const { return {static_cast<double>(in.values.bytes() + out.values.bytes()), 0}; }
 };
 
-// out = activation(gate) * up, in FP32: SwiGLU, GeGLU and the like.
+// out = activate(gate, up), in FP32: SwiGLU, GeGLU and the like.
 struct Glu {
   static constexpr const char* kName = "glu";
   Matrix gate_up{};  // [rows, 2 * width]: the gate's columns, then up's
   Operand out{};     // [rows, width], of the same type or FP8
-  Activation activation = Activation::kSilu;
+  Activation activation{};
 
   Cost cost() const { return {static_cast<double>(gate_up.bytes() + out.values.bytes()), 0}; }
 };

@@ -101,6 +101,8 @@ class LinearLoad {
     const std::int64_t rows = part.outputs.count;
     Transfer transfer{.rows = part.outputs, .cols = spec_.inputs, .out = weight_.operand()};
     transfer.transposed = part.transposed;
+    transfer.stacked = std::max(part.stacked, 1);
+    transfer.row_step = part.step;
     transfer.out.scales += scale_index(transfer.out, row, 0);
     transfer.out.values = weight_.values().row_range(row, rows);
     if (!weight_.format.quantised()) {
@@ -110,9 +112,19 @@ class LinearLoad {
     }
     loader_.fill(part.module + part.suffix,
                  part.stored_shape(part.stored_rows(), spec_.inputs.total), transfer, dummy_);
-    if (!spec_.bias) return;
-    loader_.fill_vector(part.module + ".bias", part.outputs, bias.col_range(row, rows),
-                        {.deviation = 0.1F});
+    if (spec_.bias) fill_bias(part, bias.col_range(row, rows));
+  }
+
+  void fill_bias(const LinearPart& part, const Matrix& bias) const {
+    constexpr DummyValues kDummy{.deviation = 0.1F};
+    if (part.stacked == 0)
+      return loader_.fill_vector(part.module + ".bias", part.outputs, bias, kDummy);
+    // As a column, so that it can have a step.
+    const Matrix column{bias.data, bias.dtype, bias.cols, 1};
+    loader_.fill(
+        part.module + "_bias", {part.stacked, part.stored_rows()},
+        {.rows = part.outputs, .cols = Slice::whole(1), .out = {column}, .row_step = part.step},
+        kDummy);
   }
 
   const LinearSpec& spec_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/weight_loader.h"
@@ -13,15 +14,21 @@ constexpr float kDummyActivationScale = 16 / kFp8Max;
 struct LinearPart {
   std::string module{};  // such as "model.layers.0.self_attn.q_proj"
   Slice outputs{};
-  int stacked = 0;  // if positive, it is stored as [stacked, outputs / stacked, inputs]
+  // If positive, it is stored as [stacked, outputs / stacked, inputs], and its bias as `module` +
+  // "_bias". If it is also transposed or has a step, it lies within one of those matrices.
+  int stacked = 0;
   const char* suffix = ".weight";  // from the module's name to the tensor's
-  bool transposed = false;  // stored as [inputs, outputs], like transformers' Conv1D; not stacked
+  bool transposed = false;         // stored as [inputs, outputs], like transformers' Conv1D
+  int step =
+      1;  // from one of its outputs to the next, among the stored ones: 2 if gate and up alternate
+  bool flat = false;  // the first two dimensions of a stacked tensor are stored as one
 
   // Of the stored matrix, or of each of the stacked ones.
   std::int64_t stored_rows() const { return stacked > 0 ? outputs.total / stacked : outputs.total; }
   Shape stored_shape(std::int64_t rows, std::int64_t cols) const {
-    if (transposed) return {cols, rows};
-    return stacked > 0 ? Shape{stacked, rows, cols} : Shape{rows, cols};
+    if (transposed) std::swap(rows, cols);
+    if (stacked == 0) return {rows, cols};
+    return flat ? Shape{stacked * rows, cols} : Shape{stacked, rows, cols};
   }
 };
 

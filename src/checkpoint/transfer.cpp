@@ -28,7 +28,7 @@ std::vector<Transfer> cut_transfers(const std::vector<Transfer>& transfers, std:
     const std::int64_t rows = unit * std::max<std::int64_t>(1, bytes / unit_bytes);
     for (std::int64_t row = 0; row < transfer.rows.count; row += rows) {
       Transfer& piece = pieces.emplace_back(transfer);
-      piece.rows.first += row;
+      piece.rows.first += row * transfer.row_step;
       piece.rows.count = std::min(rows, transfer.rows.count - row);
       piece.scales += scale_index(stored, row, 0);
       piece.out.values = transfer.out.values.row_range(row, piece.rows.count);
@@ -38,20 +38,53 @@ std::vector<Transfer> cut_transfers(const std::vector<Transfer>& transfers, std:
   return pieces;
 }
 
+// Some stored rows at a time, so that each line of the cache is written whole.
+template <class Element>
+void read_transposed(const Transfer& piece, const Matrix& host) {
+  constexpr std::int64_t kBand = 64 / sizeof(Element);
+  const std::int64_t stored_cols = piece.rows.total / piece.stacked;
+  const std::int64_t matrix = piece.rows.first / stored_cols;
+  const std::int64_t span = (host.rows - 1) * piece.row_step + 1;
+  std::vector<Element> band(kBand * span);
+  for (std::int64_t first = 0; first < host.cols; first += kBand) {
+    const std::int64_t count = std::min(kBand, host.cols - first);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t stored_row = matrix * piece.cols.total + piece.cols.first + first + i;
+      const std::int64_t index = stored_row * stored_cols + piece.rows.first % stored_cols;
+      piece.tensor->file->read(&band[i * span],
+                               piece.tensor->offset + index * std::int64_t{sizeof(Element)},
+                               span * std::int64_t{sizeof(Element)});
+    }
+    for (std::int64_t row = 0; row < host.rows; ++row) {
+      auto* to = host.at<Element>(row, first);
+      const Element* from = &band[row * piece.row_step];
+      for (std::int64_t i = 0; i < count; ++i) to[i] = from[i * span];
+    }
+  }
+}
+
+// One read takes the rows between too.
+void read_spaced_rows(const Transfer& piece, const Matrix& host) {
+  const std::int64_t element = size_of(host.dtype);
+  const std::int64_t row_bytes = piece.cols.total * element;
+  std::vector<std::byte> span(((host.rows - 1) * piece.row_step + 1) * row_bytes);
+  piece.tensor->file->read(span.data(), piece.tensor->offset + piece.rows.first * row_bytes,
+                           std::ssize(span));
+  for (std::int64_t row = 0; row < host.rows; ++row) {
+    std::memcpy(host.at(row), &span[row * piece.row_step * row_bytes + piece.cols.first * element],
+                host.cols * element);
+  }
+}
+
 void read_piece(const Transfer& piece, const Matrix& host) {
   const StoredTensor& tensor = *piece.tensor;
   const std::int64_t element = size_of(host.dtype);
   if (piece.transposed) {
-    std::vector<std::byte> column(host.rows * element);
-    for (std::int64_t col = 0; col < host.cols; ++col) {
-      const std::int64_t index = (piece.cols.first + col) * piece.rows.total + piece.rows.first;
-      tensor.file->read(column.data(), tensor.offset + index * element, host.rows * element);
-      for (std::int64_t row = 0; row < host.rows; ++row) {
-        std::memcpy(host.at(row, col), &column[row * element], element);
-      }
-    }
-    return;
+    if (element == 1) return read_transposed<std::uint8_t>(piece, host);
+    if (element == 2) return read_transposed<std::uint16_t>(piece, host);
+    return read_transposed<std::uint32_t>(piece, host);
   }
+  if (piece.row_step > 1) return read_spaced_rows(piece, host);
   const std::int64_t rows_per_read = piece.cols.is_whole() ? host.rows : 1;
   for (std::int64_t row = 0; row < host.rows; row += rows_per_read) {
     const std::int64_t index = (piece.rows.first + row) * piece.cols.total + piece.cols.first;

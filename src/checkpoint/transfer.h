@@ -30,6 +30,10 @@ struct Transfer {
   float* scales = nullptr;
   bool round_to_fp8 = false;  // quantise each row and dequantise it again
   bool transposed = false;    // the tensor is [cols.total, rows.total]
+  // A transposed tensor may be [stacked, cols.total, rows.total / stacked]. The rectangle then lies
+  // within one of those matrices.
+  int stacked = 1;
+  int row_step = 1;  // it takes `rows.count` rows that lie so far apart
 };
 
 constexpr std::int64_t kUploadBytes = 8 << 20;

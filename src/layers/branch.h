@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.h"
 #include "layers/residual.h"
 
 // What passes between `Block` and the op of one of its branches. Each op is called as
@@ -28,6 +29,12 @@ class BranchInput {
       return computed_for(reader, step);
     }
     return {x_->sum_, norm_->op().weight, norm_->op().epsilon};
+  }
+  // The same residual under another norm, which may be asked for as well.
+  BranchInput under(const Norm& other) const {
+    require(x_ != nullptr,
+            "an op with a norm of its own needs a branch that reads the residual through one");
+    return {*x_, other};
   }
 
  private:

@@ -16,21 +16,40 @@ LinearSpec one_expert(const ExpertLinearSpec& spec, const Scope& scope) {
   return one;
 }
 
-LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
+std::vector<LinearPart> stacked_parts(const ExpertLinearSpec& spec, const Scope& scope) {
   const auto [first, count, experts] = spec.held;
   const Slice& outputs = spec.outputs;
-  LinearSpec all{.inputs = spec.inputs, .expert_outputs = outputs.count};
-  if (spec.stacked != nullptr) {
-    // Neighbouring matrices that are held whole are read as one part.
-    const std::int64_t each = std::ssize(spec.projections);
-    const std::int64_t run = outputs.is_whole() ? count * each : 1;
-    for (std::int64_t matrix = first * each; matrix < (first + count) * each; matrix += run) {
-      all.parts.push_back({.module = (scope / spec.stacked).path(),
-                           .outputs = {matrix * outputs.total + outputs.first, run * outputs.count,
-                                       experts * each * outputs.total},
-                           .stacked = static_cast<int>(experts),
-                           .suffix = ""});
-    }
+  const StackedLayout& layout = spec.layout;
+  const std::int64_t projections = std::ssize(spec.projections);
+  const bool fused = spec.stacked.size() == 1;
+  const std::int64_t each = fused ? projections : 1;  // in one tensor
+  const int step = layout.interleaved ? static_cast<int>(each) : 1;
+  // Neighbouring matrices that are held whole, and stored as they are held, are read as one part.
+  const bool as_held = outputs.is_whole() && fused && step == 1 && !layout.transposed;
+  const std::int64_t run = as_held ? count * projections : 1;
+  std::vector<LinearPart> parts;
+  for (std::int64_t matrix = first * projections; matrix < (first + count) * projections;
+       matrix += run) {
+    const std::int64_t expert = matrix / projections;
+    const std::int64_t projection = matrix % projections;
+    const std::int64_t offset = projection % each * (step > 1 ? 1 : outputs.total);
+    parts.push_back({.module = (scope / spec.stacked[fused ? 0 : projection]).path(),
+                     .outputs = {expert * each * outputs.total + offset + outputs.first * step,
+                                 run * outputs.count, experts * each * outputs.total},
+                     .stacked = static_cast<int>(experts),
+                     .suffix = "",
+                     .transposed = layout.transposed,
+                     .step = step,
+                     .flat = layout.flat});
+  }
+  return parts;
+}
+
+LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
+  const auto [first, count, experts] = spec.held;
+  LinearSpec all{.inputs = spec.inputs, .bias = spec.bias, .expert_outputs = spec.outputs.count};
+  if (!spec.stacked.empty()) {
+    all.parts = stacked_parts(spec, scope);
   } else {
     for (int expert = 0; expert < experts; ++expert) {
       const Scope own = scope / "experts" / expert;
@@ -52,12 +71,17 @@ ExpertLinear::ExpertLinear(const ExpertLinearSpec& spec, const Scope& scope, con
   const TargetRange& range = adapters_.targets();
   const std::int64_t width = spec.outputs.total;
   for (int i = 0; i < range.count; ++i) {
-    const char* role = spec.projections[i].role;
+    const std::string& role = spec.projections[i].role;
+    const bool alternates = spec.layout.interleaved;
     scope.context().adapter_targets->at(range.first + i).experts =
-        ExpertTarget{spec.held,
-                     role,
-                     range.count > 1 ? "gate_up_proj" : role,
-                     {i * width, width, range.count * width}};
+        ExpertTarget{.held = spec.held,
+                     .role = role,
+                     .parameter = range.count > 1 ? "gate_up_proj" : role,
+                     .parameter_outputs = {alternates ? i : i * width, width, range.count * width},
+                     .parameter_step = alternates ? range.count : 1,
+                     .transposed = spec.layout.transposed,
+                     .unmarked = spec.layout.unmarked,
+                     .bias = spec.bias};
   }
 }
 
@@ -74,7 +98,12 @@ Operand ExpertLinear::input(Step& step, std::int64_t rows) const {
 
 ExpertGemm ExpertLinear::gemm(Step& step, const Routes& routes, const Operand& x,
                               const Matrix& out) const {
-  return {routes, converted(step, x), gathers_, weight().operand(), {out}};
+  return {.routes = routes,
+          .x = converted(step, x),
+          .gather = gathers_,
+          .weight = weight().operand(),
+          .out = {out},
+          .bias = bias()};
 }
 
 void ExpertLinear::operator()(Step& step, const Routes& routes, const Operand& x,

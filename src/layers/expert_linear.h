@@ -5,19 +5,33 @@
 
 namespace tokenmill {
 
+// How one tensor holds a projection, or several, of all experts. By default it is [experts,
+// outputs, inputs], with each projection's outputs together.
+struct StackedLayout {
+  bool transposed = false;   // [experts, inputs, outputs]
+  bool interleaved = false;  // the projections' outputs alternate
+  bool flat = false;         // its first two dimensions are stored as one
+  // It is transposed, and transformers does not tell PEFT so. That decides how a square one's
+  // adapter is read.
+  bool unmarked = false;
+};
+
 // Projections of routed experts that read the same input, fused by stacking each expert's rows.
 struct ExpertLinearSpec {
   struct Projection {
-    const char* name;  // in the checkpoint
-    const char* role;  // see `ExpertTarget`
+    std::string name{};  // in the checkpoint
+    std::string role{};  // see `ExpertTarget`
   };
 
   std::vector<Projection> projections{};
-  const char* module = nullptr;   // of all experts, as adapters name it
-  const char* stacked = nullptr;  // the tensor that holds all experts, if they are stored so
-  Slice held{};                   // this rank's experts
-  Slice outputs{};                // of each projection
+  std::string module{};  // of all experts, as adapters name it
+  // If all experts are stored together: one tensor, or one for each projection.
+  std::vector<std::string> stacked{};
+  StackedLayout layout{};  // of those, and in transformers
+  Slice held{};            // this rank's experts
+  Slice outputs{};         // of each projection
   Slice inputs{};
+  bool bias = false;
   bool gathers = false;  // its input has the batch's rows, and not one for each place
 };
 

@@ -46,7 +46,7 @@ bool LinearBase::has_glu_epilogue(Activation activation, Scaling out) const {
   const Scaling in = weight().format.activations;
   const bool static_scale = out == Scaling::kTensor && !scaled_at_run_time(in);
   const bool groups = out == Scaling::kGroup && in == out && experts_;
-  return activation == Activation::kSilu && (out == Scaling::kNone || static_scale || groups);
+  return activation.is_sigmoidal() && (out == Scaling::kNone || static_scale || groups);
 }
 
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
@@ -165,7 +165,9 @@ void Linear::glu(Step& step, const LinearInput& x, Activation activation,
                  const Operand& out) const {
   const bool as_gemv = runs_as_gemv(step, x);
   if (as_gemv && has_glu_epilogue(activation, out.scaling)) {
-    return step.run(gemv(x, out, Epilogue::kSwiGlu), label_);
+    Gemv op = gemv(x, out, Epilogue::kGlu);
+    op.activation = activation;
+    return step.run(op, label_);
   }
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.

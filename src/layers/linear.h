@@ -31,6 +31,7 @@ struct LinearInput {
 class LinearBase {
  public:
   const Weight& weight() const { return weights_.weight; }
+  const Matrix& bias() const { return weights_.bias; }
   // Scratch for `rows` inputs: unquantised, or in the form that a GEMM multiplies.
   Operand wide_input(Step& step, std::int64_t rows) const;
   Operand multiplied_input(Step& step, std::int64_t rows) const;
@@ -48,7 +49,8 @@ class LinearBase {
   template <class Op>
   bool try_glu(Step& step, Op op, Activation activation, const Operand& out) const {
     op.out = out;
-    op.epilogue = Epilogue::kSwiGlu;
+    op.epilogue = Epilogue::kGlu;
+    op.activation = activation;
     if (!has_glu_epilogue(activation, out.scaling) || !can_fuse(op, step.stream())) return false;
     step.run(op, label_);
     return true;
@@ -88,7 +90,7 @@ class Linear : public LinearBase {
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
   // Writes `rope.qkv` and runs `rope`. Returns whether one kernel did both.
   bool rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache& rope) const;
-  // out = activation(gate) * up, for a layer whose parts are those two.
+  // out = activate(gate, up), for a layer whose parts are those two.
   void glu(Step& step, const LinearInput& x, Activation activation, const Operand& out) const;
 
  private:

@@ -19,7 +19,7 @@ struct MlpSpec {
 
   std::string name = "mlp";
   int width = 0;
-  Activation activation = Activation::kSilu;
+  Activation activation{};
   bool bias = false;
   Names names{};
   bool transposed = false;  // see `LinearPart`

@@ -27,6 +27,7 @@ class Norm {
   // `parent` holds the module that the spec names.
   Norm(const Scope& parent, const NormSpec& spec, int size,
        const DummyValues& dummy = kDummyWeight);
+  explicit Norm(const NormOp& op) : op_(op) {}
 
   // Less its inputs and outputs.
   const NormOp& op() const { return op_; }

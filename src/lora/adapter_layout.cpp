@@ -37,12 +37,14 @@ std::vector<TargetUpdate> unstack_experts(const PeftFiles& files, const PeftModu
   const std::int64_t inputs = target.inputs.total;
   const std::int64_t outputs = experts.parameter_outputs.total;
   bool swapped = module.down->stored.shape == Shape{ranks, outputs};
-  if (inputs == outputs) {
+  if (inputs == outputs && experts.transposed && !experts.unmarked) {
+    swapped = false;  // in every version
+  } else if (inputs == outputs) {
     require<CheckpointError>(files.config.swaps_stacked_factors().has_value(),
                              "{}: {} is square, so the config needs its peft_version: before 0.19, "
                              "PEFT took the inputs for the outputs",
                              files.origin, module.name);
-    swapped = *files.config.swaps_stacked_factors();
+    swapped = *files.config.swaps_stacked_factors() != experts.transposed;
   }
   const std::int64_t a_cols = swapped ? outputs : inputs;
   require_peft_shape(files, module.down, {ranks, a_cols});
@@ -54,6 +56,7 @@ std::vector<TargetUpdate> unstack_experts(const PeftFiles& files, const PeftModu
     update.up = {module.up, expert, experts.held.total, ranks};
     if (swapped) std::swap(update.down, update.up);
     update.up.first += experts.parameter_outputs.first * update.up.index_step;
+    update.up.index_step *= experts.parameter_step;
     updates.push_back(update);
   }
   return updates;
@@ -77,6 +80,9 @@ std::vector<TargetUpdate> held_updates(const PeftFiles& files, const PeftModule&
   require<CheckpointError>(module.expert < held.total,
                            "{} changes {}, and the model has {} experts", files.origin, module.name,
                            held.total);
+  require<CheckpointError>(module.magnitudes == nullptr || !target.experts->bias,
+                           "{}: use_dora is not implemented for experts with biases, such as {}",
+                           files.origin, module.name);
   update.expert = module.expert - static_cast<int>(held.first);
   if (update.expert < 0 || update.expert >= held.count) return {};
   return {update};

@@ -15,6 +15,10 @@ struct ExpertTarget {
   std::string role{};       // "gate_proj", "up_proj" or "down_proj", whatever the checkpoint's name
   std::string parameter{};  // transformers 5's tensor of all experts, such as "gate_up_proj"
   Slice parameter_outputs{};  // the projection's, of one expert's in that tensor
+  int parameter_step = 1;     // from one of those to the next
+  bool transposed = false;    // these two are as in `StackedLayout`
+  bool unmarked = false;
+  bool bias = false;
 };
 
 // Neighbouring outputs of a layer that come from one stored module, which an adapter may change.

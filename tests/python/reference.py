@@ -5,10 +5,10 @@ log-probabilities by more than all other rounding does. So there the reference i
 tokenmill's routes, and the routes are checked apart.
 """
 
-import functools
 from dataclasses import dataclass
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from checkpoints import VOCAB
@@ -94,33 +94,50 @@ def assert_at_most_twice_the_error(runs, exact, peer):
         assert error <= 2 * peer_error
 
 
-class Follower:
-    """Sends a model's tokens where these runs sent them, and counts where it would not have."""
+class Follower(TorchFunctionMode):
+    """Sends a model's tokens where these runs sent them, and counts where it would not have.
+
+    It answers each router's top-k itself, so the family's own code still makes the weights.
+    """
 
     def __init__(self, model, runs):
+        super().__init__()
         self.routes = {len(run.inputs): run.routes for run in runs}
+        self.least_experts = max(run.routes.max().item() for run in runs) + 1
         self.own = []  # per call of a router, the experts that it chose, in ascending order
         self.followed = []
-        self.always_normalises = model.config.model_type.startswith(
-            ("mixtral", "granite", "qwen3_5")
-        )
-        names = (".gate", ".router")
-        routers = [module for name, module in model.named_modules() if name.endswith(names)]
-        for layer, router in enumerate(routers):
-            router.register_forward_hook(functools.partial(self.reroute, layer))
+        model.register_forward_pre_hook(self.start)
+        model.register_forward_hook(self.finish, always_call=True)
 
-    def reroute(self, layer, router, _inputs, outputs):
-        logits, own_weights, own = outputs
-        chosen = self.routes[len(logits)][:, layer]
-        self.own.append(own.sort().values)
-        self.followed.append(chosen.sort().values)
-        biased = hasattr(router, "e_score_correction_bias")
-        scores = logits.float().sigmoid() if biased else logits.float().softmax(-1)
-        weights = scores.gather(1, chosen)
-        if getattr(router, "norm_topk_prob", self.always_normalises):
-            weights /= weights.sum(-1, keepdim=True)
-        weights *= getattr(router, "routed_scaling_factor", 1)
-        return logits, weights.to(own_weights.dtype), chosen
+    def start(self, _model, inputs):
+        self.layers = list(self.routes[inputs[0].shape[-1]].unbind(1))
+        self.masked = self.unmasked = None
+        self.choices = []  # the router's own so far, if it takes one maximum after another
+        self.__enter__()
+
+    def finish(self, _model, _inputs, outputs):
+        self.__exit__(None, None, None)
+        assert outputs is None or not self.layers, "some routers were not found"
+
+    def __torch_function__(self, function, _types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        name = getattr(function, "__name__", "")
+        if name == "masked_fill":  # Other groups' experts, which the runs may have taken.
+            self.masked, self.unmasked = result, arguments[0]
+        if name not in ("topk", "max") or not isinstance(result, tuple) or not self.layers:
+            return result
+        scores, own = self.unmasked if arguments[0] is self.masked else arguments[0], result.indices
+        chosen = self.layers[0]
+        shape = chosen.shape if name == "topk" else (len(chosen), 1)
+        if own.shape != shape or scores.shape[-1] < self.least_experts:
+            return result
+        taken = chosen if name == "topk" else chosen[:, len(self.choices), None]
+        self.choices.append(own)
+        if name == "topk" or len(self.choices) == chosen.shape[1]:
+            self.own.append(torch.cat(self.choices, 1).sort().values)
+            self.followed.append(self.layers.pop(0).sort().values)
+            self.choices = []
+        return type(result)((scores.gather(1, taken), taken))
 
 
 def differences(routes, others):

@@ -4,6 +4,7 @@
 
 #include "kernels/common/cpu/rows.h"
 #include "kernels/gemm/cpu/dot_tile.h"
+#include "kernels/pointwise/cpu/glu.h"
 
 namespace tokenmill {
 namespace {
@@ -80,7 +81,7 @@ class CpuGemm {
         [&]<class V>() { simd::pack_steps<V, T>(values, round_up(inputs_, simd::kDotStep)); });
   }
 
-  // `part` is 1 for SwiGLU's up rows, and otherwise 0.
+  // `part` is 1 for a GLU's up rows, and otherwise 0.
   simd::DotPanel<T> panel_at(int part, std::int64_t col, int count, float* sums) const {
     const Matrix& weight = op_.weight.values;
     const std::int64_t first = part * op_.out.values.cols + col;
@@ -95,7 +96,7 @@ class CpuGemm {
 
   void run_panel(std::int64_t row, std::int64_t row_end, std::int64_t col, int count) const {
     const Matrix& out = op_.out.values;
-    const int parts = op_.epilogue == Epilogue::kSwiGlu ? 2 : 1;
+    const int parts = op_.epilogue == Epilogue::kGlu ? 2 : 1;
     float sums[2][kMostTileRows][kPanelOutputs];
     float bias[2][kPanelOutputs];
     simd::DotPanel<T> panels[2];
@@ -118,7 +119,7 @@ class CpuGemm {
         }
       }
       for (int r = 0; r < done; ++r) {
-        if (parts == 2) apply_swiglu(sums[0][r], sums[1][r], count);
+        if (parts == 2) apply_glu(op_.activation, sums[0][r], sums[1][r], count);
         const Operand columns{out.col_range(col, count), op_.out.scaling, op_.out.scales};
         if (op_.epilogue == Epilogue::kAdd) {
           round_values(sums[0][r], count, out.dtype);

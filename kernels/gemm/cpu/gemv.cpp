@@ -8,6 +8,7 @@
 
 #include "kernels/common/cpu/rows.h"
 #include "kernels/moe/expert_gemv.h"
+#include "kernels/pointwise/cpu/glu.h"
 
 namespace tokenmill {
 namespace {
@@ -39,9 +40,14 @@ void add_products(std::vector<float>& sums, const std::vector<float>& x, const O
   }
 }
 
-void gate_halves(std::vector<float>& sums) {
+// `count` values from `first` on, or zeros if the bias is absent.
+std::vector<float> biases_of(const Matrix& bias, std::int64_t first, std::int64_t count) {
+  return bias.present() ? floats_of({bias.col_range(first, count)}, 0) : std::vector<float>(count);
+}
+
+void gate_halves(const Activation& activation, std::vector<float>& sums) {
   const std::int64_t half = std::ssize(sums) / 2;
-  apply_swiglu(sums.data(), sums.data() + half, half);
+  apply_glu(activation, sums.data(), sums.data() + half, half);
   sums.resize(half);
 }
 
@@ -53,14 +59,19 @@ void mix_experts_row(const ExpertGemv& op, const Routes& routes, int row) {
   for (int pair = row * routes.choices; pair < (row + 1) * routes.choices; ++pair) {
     if (routes.places[pair] < 0) continue;
     const int expert = routes.chosen[pair] - op.first_expert;
-    std::vector<float> gated(2 * width);
-    add_products(gated, x, op.gate_up, 2 * width * expert);
-    gate_halves(gated);
-    add_products(sums, gated, op.down, hidden * expert, routes.weights[pair]);
+    const float weight = routes.weights[pair];
+    std::vector<float> gated = biases_of(op.gate_up_bias, 2 * width * expert, 2 * width);
+    add_products(gated, x, op.gate_up, 2 * width * expert, op.rule.weighs_inputs ? weight : 1);
+    gate_halves(op.activation, gated);
+    std::vector<float> own = biases_of(op.down_bias, hidden * expert, hidden);
+    add_products(own, gated, op.down, hidden * expert);
+    for (std::int64_t i = 0; i < hidden; ++i)
+      sums[i] += (op.rule.weighs_inputs ? 1 : weight) * own[i];
   }
   if (op.shared.present()) {
     const bool has_gate = op.shared_gate.present();
-    const float factor = has_gate ? 1 / (1 + std::exp(-*op.shared_gate.at<float>(row))) : 1;
+    const float factor =
+        op.shared_scale / (has_gate ? 1 + std::exp(-*op.shared_gate.at<float>(row)) : 1);
     const std::vector<float> shared = floats_of({op.shared}, row);
     for (std::int64_t i = 0; i < hidden; ++i) sums[i] += factor * shared[i];
   }
@@ -72,10 +83,9 @@ void mix_experts_row(const ExpertGemv& op, const Routes& routes, int row) {
 void run_cpu(const Gemv& op, ThreadPool& pool) {
   validate(op);
   pool.for_each(op.x.values.rows, [&](std::int64_t row, int /*thread*/) {
-    std::vector<float> sums =
-        op.bias.present() ? floats_of({op.bias}, 0) : std::vector<float>(op.weight.values.rows);
+    std::vector<float> sums = biases_of(op.bias, 0, op.weight.values.rows);
     add_products(sums, gemv_input_row(op.x, row), op.weight, 0);
-    if (op.epilogue == Epilogue::kSwiGlu) gate_halves(sums);
+    if (op.epilogue == Epilogue::kGlu) gate_halves(op.activation, sums);
     if (op.epilogue == Epilogue::kAdd) {
       const std::vector<float> earlier = floats_of(op.out, row);
       for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += earlier[i];
@@ -90,7 +100,8 @@ void run_cpu(const ExpertGemv& op, ThreadPool& pool) {
   Routes routes{op.batch.rows, op.rule.choices, op.rule.experts, op.first_expert, op.held_experts};
   std::vector<ExpertTile> memory(ceil_div(routes.bytes(), std::int64_t{sizeof(ExpertTile)}));
   routes.place_at(memory.data());
-  run_cpu(RouteTokens{op.batch, op.rule, op.logits, op.bias, routes, op.log}, pool);
+  run_cpu(RouteTokens{op.batch, op.rule, op.logits, op.bias, routes, op.log, {}, op.expert_scales},
+          pool);
   pool.for_each(routes.rows, [&](std::int64_t row, int /*thread*/) {
     mix_experts_row(op, routes, static_cast<int>(row));
   });

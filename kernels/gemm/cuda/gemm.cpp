@@ -26,7 +26,7 @@ GemmKernel fastest_gemm_kernel(const Gemm& op, const CudaStream& stream) {
   // A router's logits, for which cuBLASLt's tiles leave most SMs idle.
   const Matrix& y = op.out.values;
   if (y.dtype == DType::kF32 && y.cols <= 512 && y.bytes() <= 512 << 10) return GemmKernel::kSkinny;
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  const bool gated = op.epilogue == Epilogue::kGlu;
   if (!linear::suits_tiled_gemm(op)) return GemmKernel::kLibrary;
   return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
              ? GemmKernel::kTiled
@@ -57,7 +57,7 @@ bool can_fuse_cuda(const Gemm& op, CudaStream& stream) {
   const GemmKernel kernel = fastest_gemm_kernel(op, stream);
   // With few rows the next norm adds for nothing, while the next GEMM's weights arrive.
   if (op.epilogue == Epilogue::kAdd) return stream.gpu().wgmma && kernel != GemmKernel::kSkinny;
-  // Only the tiled kernel's SwiGLU can round as the separate ops do.
+  // Only the tiled kernel's gate can round as the separate ops do.
   return stream.deterministic() ? kernel == GemmKernel::kTiled : kernel != GemmKernel::kLibrary;
 }
 
@@ -84,7 +84,7 @@ void run_cuda(const Gemm& op, CudaStream& stream) {
   if (kernel == GemmKernel::kTiled) return linear::run_tiled_gemm(op, stream);
   require(op.epilogue == Epilogue::kStore || stream.gpu().wgmma,
           "gemm: no kernel for this GPU has that epilogue built in");
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  const bool gated = op.epilogue == Epilogue::kGlu;
   if (kernel == GemmKernel::kLibrary && !gated && linear::try_library_gemm(op, stream)) return;
   if (stream.gpu().wgmma) {
     return linear::run_skinny_gemm(op, linear::plan_skinny_gemm(op, stream), stream);

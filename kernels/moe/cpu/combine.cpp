@@ -6,6 +6,17 @@
 
 namespace tokenmill {
 
+void run_cpu(const WeighInputs& op, ThreadPool& pool) {
+  validate(op);
+  const Routes& routes = op.routes;
+  for_each_matrix_row(op.out, pool, [&](std::int64_t pair, float* values) {
+    if (routes.places[pair] < 0) return;
+    load_row({op.x}, pair / routes.choices, values);
+    for (std::int64_t i = 0; i < op.x.cols; ++i) values[i] *= routes.weights[pair];
+    store_row(values, {op.out}, routes.places[pair], op.out.dtype);
+  });
+}
+
 void run_cpu(const CombineExperts& op, ThreadPool& pool) {
   validate(op);
   const Routes& routes = op.routes;
@@ -19,11 +30,13 @@ void run_cpu(const CombineExperts& op, ThreadPool& pool) {
     };
     std::fill_n(sums, hidden, 0.0F);
     for (std::int64_t pair = row * routes.choices; pair < (row + 1) * routes.choices; ++pair) {
-      if (routes.places[pair] >= 0) add(op.values, routes.places[pair], routes.weights[pair]);
+      if (routes.places[pair] < 0) continue;
+      add(op.values, routes.places[pair], op.weighs ? routes.weights[pair] : 1);
     }
     if (op.shared.present()) {
       const bool gated = op.shared_gate.present();
-      add(op.shared, row, gated ? 1 / (1 + std::exp(-*op.shared_gate.at<float>(row))) : 1);
+      add(op.shared, row,
+          op.shared_scale / (gated ? 1 + std::exp(-*op.shared_gate.at<float>(row)) : 1));
     }
     store_row(sums, {op.out}, row, op.out.dtype);
   });

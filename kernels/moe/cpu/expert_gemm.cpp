@@ -53,11 +53,15 @@ void run_cpu(const ExpertGemm& op, ThreadPool& pool) {
     if (tile.places == 0 || tile.first_tile != index) continue;
     Operand out = op.out;
     out.values = out.values.row_range(tile.first_place, tile.places);
-    run_cpu(Gemm{.x = rows.of(op, tile),
-                 .weight = expert_weight(op, tile.expert),
-                 .out = out,
-                 .epilogue = op.epilogue},
-            pool);
+    run_cpu(
+        Gemm{.x = rows.of(op, tile),
+             .weight = expert_weight(op, tile.expert),
+             .bias = op.bias.present() ? op.bias.col_range(tile.expert * op.outputs(), op.outputs())
+                                       : Matrix{},
+             .out = out,
+             .epilogue = op.epilogue,
+             .activation = op.activation},
+        pool);
   }
 }
 

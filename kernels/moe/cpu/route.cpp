@@ -20,6 +20,12 @@ void score_experts(const RouterRule& rule, const float* logits, float* scores) {
   for (int e = 0; e < rule.experts; ++e) scores[e] /= sum;
 }
 
+float mixer_score(const RouterRule& rule, const float* logits, int own) {
+  float mass = 0;
+  for (int e = 0; e < rule.experts; ++e) mass += rule.mixer_term(own, logits[own], e, logits[e]);
+  return 1 / mass;
+}
+
 void rule_out_groups(const RouterRule& rule, float* keys) {
   const int size = rule.experts / rule.groups;
   float merits[kMaxExpertGroups];
@@ -53,23 +59,39 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
     std::fill_n(weights, rule.choices, 0.0F);
     return;
   }
+  const auto bias_as = [&](RouterBias use, int expert) {
+    return op.bias != nullptr && rule.bias == use ? op.bias[expert] : 0;
+  };
+  float logits[kMaxExperts];
   float scores[kMaxExperts];
   float keys[kMaxExperts];
-  score_experts(rule, op.logits.at<float>(row), scores);
   for (int e = 0; e < rule.experts; ++e) {
-    // NaN becomes the least number, so that even then a row's experts exist and differ.
-    keys[e] = std::fmax(scores[e] + (op.bias != nullptr ? op.bias[e] : 0),
-                        std::numeric_limits<float>::lowest());
+    logits[e] = *op.logits.at<float>(row, e) * rule.logit_scale + bias_as(RouterBias::kLogits, e);
   }
-  if (rule.kept_groups < rule.groups) rule_out_groups(rule, keys);
+  score_experts(rule, logits, scores);
+  const bool grouped = rule.kept_groups < rule.groups;
+  const bool by_logit = op.bias == nullptr || rule.bias == RouterBias::kLogits
+                            ? !grouped
+                            : rule.bias == RouterBias::kLogitChoice;
+  for (int e = 0; e < rule.experts; ++e) {
+    const float key = by_logit ? logits[e] + bias_as(RouterBias::kLogitChoice, e)
+                               : scores[e] + bias_as(RouterBias::kScoreChoice, e);
+    // NaN becomes the least number, so that even then a row's experts exist and differ.
+    keys[e] = std::fmax(key, std::numeric_limits<float>::lowest());
+  }
+  if (grouped) rule_out_groups(rule, keys);
   float sum = 0;
   for (int i = 0; i < rule.choices; ++i) {
     chosen[i] = static_cast<int>(std::max_element(keys, keys + rule.experts) - keys);
     keys[chosen[i]] = kRuledOut;
-    sum += weights[i] = scores[chosen[i]];
+    sum += weights[i] =
+        rule.sparse_mixer ? mixer_score(rule, logits, chosen[i]) : scores[chosen[i]];
   }
-  const float factor = rule.normalise ? rule.scale / (sum + 1e-20F) : rule.scale;
-  for (int i = 0; i < rule.choices; ++i) weights[i] *= factor;
+  const float factor = rule.normalise ? rule.scale / (sum + rule.epsilon) : rule.scale;
+  for (int i = 0; i < rule.choices; ++i) {
+    weights[i] *= factor;
+    if (op.expert_scales != nullptr) weights[i] *= op.expert_scales[chosen[i]];
+  }
   if (!op.log.present()) return;
   std::int16_t* entry =
       op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);

@@ -63,6 +63,18 @@ __device__ int take_best(unsigned (&keys)[kKeys], int choices, unsigned& own_key
   return own;
 }
 
+// The score of lane l's choice, which is expert `own` with this logit.
+__device__ inline float mixer_score(const RouterRule& rule, const float* logits, int own,
+                                    float logit) {
+  const int lane = threadIdx.x % 32;
+  float mass = 0;
+#pragma unroll 1
+  for (int e = 0; e < rule.experts && lane < rule.choices; ++e) {
+    mass += rule.mixer_term(own, logit, e, __fmul_rn(__ldcg(logits + e), rule.logit_scale));
+  }
+  return 1 / mass;
+}
+
 template <int kKeys>
 __device__ Choice choose_among(const RouterRule& rule, const float* logits, const float* bias,
                                float* scratch) {
@@ -73,9 +85,18 @@ __device__ Choice choose_among(const RouterRule& rule, const float* logits, cons
 #pragma unroll
   for (int i = 0; i < kKeys; ++i)
     values[i] = exists(i) ? __ldcg(logits + 32 * i + lane) : -INFINITY;
-  const bool grouped = rule.kept_groups < rule.groups;
-  const bool by_logit = bias == nullptr && !grouped;  // scores are in the same order
-  float mass = 1;                                     // unless it cancels out
+  const bool shifts = bias != nullptr && rule.bias == RouterBias::kLogits;
+  const bool steers = bias != nullptr && !shifts;
+  const auto add_bias = [&] {
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) values[i] += exists(i) ? bias[32 * i + lane] : 0;
+  };
+#pragma unroll
+  for (int i = 0; i < kKeys; ++i) values[i] = __fmul_rn(values[i], rule.logit_scale);
+  if (shifts) add_bias();
+  const bool grouped = 32 * kKeys <= kUsualExperts && rule.kept_groups < rule.groups;
+  const bool by_logit = !steers && !grouped;  // scores are in the same order
+  float mass = 1;                             // unless it cancels out
   if (!rule.sigmoid) {
 #pragma unroll
     for (const float value : values) largest = fmaxf(largest, value);
@@ -91,14 +112,13 @@ __device__ Choice choose_among(const RouterRule& rule, const float* logits, cons
     const float power = expf(rule.sigmoid ? -logit : logit - largest);
     return __fdividef(rule.sigmoid ? 1 : power, rule.sigmoid ? 1 + power : mass);
   };
-  if (!by_logit) {
+  if (steers ? rule.bias == RouterBias::kScoreChoice : grouped) {
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      values[i] = score(values[i]) + (bias != nullptr && exists(i) ? bias[32 * i + lane] : 0);
-    }
+    for (int i = 0; i < kKeys; ++i) values[i] = score(values[i]);
   }
-  // NaN becomes the least number, so that even then a row's experts exist and differ. Adding 0
-  // makes the two zeros tie.
+  if (steers) add_bias();
+    // NaN becomes the least number, so that even then a row's experts exist and differ. Adding 0
+    // makes the two zeros tie.
 #pragma unroll
   for (float& value : values) value = fmaxf(value, -FLT_MAX) + 0.0F;
   if (grouped) {
@@ -114,18 +134,23 @@ __device__ Choice choose_among(const RouterRule& rule, const float* logits, cons
   for (int i = 0; i < kKeys; ++i) keys[i] = exists(i) ? ordered(values[i]) : 0;
   unsigned key = 0;
   const int own = take_best(keys, rule.choices, key);
-  const float logit = by_logit ? from_ordered(key) : __ldcg(logits + own);
-  const float weight = lane < rule.choices ? score(logit) : 0;
-  return {own, weight * (rule.normalise ? __fdividef(rule.scale, lane_sum(weight) + 1e-20F)
+  const float logit =
+      by_logit ? from_ordered(key)
+               : __fmul_rn(__ldcg(logits + own), rule.logit_scale) + (shifts ? bias[own] : 0);
+  float weight = rule.sparse_mixer ? mixer_score(rule, logits, own, logit) : score(logit);
+  if (lane >= rule.choices) weight = 0;
+  return {own, weight * (rule.normalise ? __fdividef(rule.scale, lane_sum(weight) + rule.epsilon)
                                         : rule.scale)};
 }
 
-// Lane l ends with choice l. `scratch` is the warp's `kMaxExperts` floats of shared memory, which
+// Lane l ends with choice l. `scratch` is the warp's `kUsualExperts` floats of shared memory, which
 // only a rule with groups uses.
-__device__ inline Choice choose(const RouterRule& rule, const float* logits, const float* bias,
-                                float* scratch) {
-  if (rule.experts <= 128) return choose_among<4>(rule, logits, bias, scratch);
-  return choose_among<kMaxExperts / 32>(rule, logits, bias, scratch);
+template <int kMostExperts = kUsualExperts>
+__device__ Choice choose(const RouterRule& rule, const float* logits, const float* bias,
+                         float* scratch) {
+  if (kMostExperts == kUsualExperts && rule.experts <= 128)
+    return choose_among<4>(rule, logits, bias, scratch);
+  return choose_among<kMostExperts / 32>(rule, logits, bias, scratch);
 }
 
 }  // namespace tokenmill::experts

@@ -7,6 +7,7 @@
 #include "kernels/common/cuda/sm90/hopper.cuh"
 #include "kernels/moe/cuda/sm90/wide_expert_gemm.h"
 #include "kernels/moe/experts.h"
+#include "kernels/pointwise/cuda/gate.cuh"
 
 namespace tokenmill {
 namespace experts {
@@ -14,7 +15,7 @@ namespace {
 
 using linear::Fp8;
 
-// A warp has 16 weight rows against all the tokens. Under SwiGLU the first half of the block's rows
+// A warp has 16 weight rows against all the tokens. Under kGlu the first half of the block's rows
 // are gate's, and the second half up's.
 template <class Element, int kTokenCount, bool kBlockScales, bool kHopper>
 struct TileShape {
@@ -101,7 +102,7 @@ class ExpertBlock {
   }
 
  private:
-  __device__ bool gated() const { return op_.epilogue == Epilogue::kSwiGlu; }
+  __device__ bool gated() const { return op_.epilogue == Epilogue::kGlu; }
   __device__ int tile_cols() const { return gated() ? kWeights / 2 : kWeights; }
 
   // An expert's blocks go through its tokens before they move to its next weights, so that each
@@ -128,7 +129,13 @@ class ExpertBlock {
     return std::int64_t{expert_} * (gated() ? 2 * cols : cols) + (up ? cols : 0) + col;
   }
 
-  // Likewise for tokens past the last.
+  __device__ float bias_of(int row) const {
+    return ptx::unpack(static_cast<const std::uint16_t*>(op_.bias.data)[weight_row(row)],
+                       op_.bias.dtype)
+        .x;
+  }
+
+  // Tokens past the last repeat it too.
   __device__ int token_row(int token) const {
     const int place = first_place_ + min(token, tokens_ - 1);
     return op_.gather ? op_.routes.sources[place] : place;
@@ -270,6 +277,16 @@ class ExpertBlock {
       scales[i] = kScaled ? linear::row_scale(op_.weight, weight_row(col + i)) : 1;
       up_scales[i] = kScaled ? linear::row_scale(op_.weight, weight_row(up_col + i)) : 1;
     }
+    float biases[4] = {};
+    float up_biases[4] = {};
+    if (op_.bias.present()) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        biases[i] = bias_of(col + i);
+        up_biases[i] = bias_of(up_col + i);
+      }
+    }
+    const linear::Gate gate = linear::Gate::of(op_.activation);
     const float out_factor = inverse_scale(linear::row_scale(op_.out, 0));
 #pragma unroll 1
     for (int token = static_cast<int>(threadIdx.x) / threads_across; token < tokens_;
@@ -278,13 +295,14 @@ class ExpertBlock {
       float values[4];
       linear::unpack(linear::read_packed<4>(&shared_.sums[token][col]), values);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] *= scales[i] * token_scale;
+      for (int i = 0; i < 4; ++i) values[i] = fmaf(values[i], scales[i] * token_scale, biases[i]);
       if (gated()) {
         float up[4];
         linear::unpack(linear::read_packed<4>(&shared_.sums[token][up_col]), up);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          values[i] = linear::swiglu(values[i], up[i] * up_scales[i] * token_scale) * out_factor;
+          values[i] =
+              gate(values[i], fmaf(up[i] * up_scales[i], token_scale, up_biases[i])) * out_factor;
         }
       }
       linear::store_values(values, op_.out.values, first_place_ + token, first_col_ + col);
@@ -362,6 +380,7 @@ void run_cuda(const ExpertGemm& op, CudaStream& stream) {
   validate(op);
   require_aligned_rows(op.x.values, ExpertGemm::kName);
   require_aligned_rows(op.weight.values, ExpertGemm::kName);
+  if (op.bias.present()) require_half_type(op.bias.dtype, ExpertGemm::kName);
   if (can_fuse_cuda(op, stream)) return run_wide_gemm(op, stream);
   require(op.out.scaling != Scaling::kGroup,
           "expert_gemm: no kernel for this shape writes group scales");

@@ -1,5 +1,6 @@
 // A warp chooses a row's experts. Then blocks count their shares of the pairs, and from all those
 // counts each knows where its own go. One block needs no kernel boundary between these phases.
+// A block has a thread for each expert: `kUsualExperts`, or `kMaxExperts` if those are too few.
 
 #include <algorithm>
 
@@ -13,8 +14,6 @@ namespace tokenmill {
 namespace experts {
 namespace {
 
-constexpr int kRouteThreads = kMaxExperts;  // a thread per expert
-constexpr int kRouteWarps = kRouteThreads / 32;
 constexpr int kPairsPerBlock = 2048;
 #if __CUDA_ARCH__ >= 900
 constexpr int kRouteBlocksPerSm = 4;  // so that 8,192 rows need one round
@@ -46,8 +45,9 @@ __device__ void quantise_row(const Convert& op, int row) {
   }
 }
 
+template <int kRouteThreads>
 __device__ void choose_experts(const RouteTokens& op, int row) {
-  __shared__ float all_keys[kRouteWarps][kMaxExperts];
+  __shared__ float all_keys[kRouteThreads / 32][kRouteThreads == kUsualExperts ? kUsualExperts : 1];
   float* keys = all_keys[threadIdx.x / 32];
   const RouterRule& rule = op.rule;
   const int lane = threadIdx.x % 32;
@@ -75,15 +75,15 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
     return;
   }
 
-  const auto [own, weight] = choose(rule, logits, op.bias, keys);
+  const auto [own, weight] = choose<kRouteThreads>(rule, logits, op.bias, keys);
   if (lane >= rule.choices) return;
   op.routes.chosen[pair] = own;
-  op.routes.weights[pair] = weight;
+  op.routes.weights[pair] = op.expert_scales != nullptr ? weight * op.expert_scales[own] : weight;
   if (entry != nullptr) entry[lane] = static_cast<std::int16_t>(own);
 }
 
 // Calls `body(pair, held expert or -1)` for the block's share of the pairs.
-template <class Body>
+template <int kRouteThreads, class Body>
 __device__ void for_each_pair(const Routes& routes, const Body& body) {
   constexpr int kLoads = kPairsPerBlock / kRouteThreads;  // on their way at once
   const int share = ceil_div(routes.pairs(), static_cast<int>(gridDim.x));
@@ -104,11 +104,12 @@ __device__ void for_each_pair(const Routes& routes, const Body& body) {
 
 // Returns how many pairs of the share the thread's expert has. It starts with a barrier, so it may
 // follow the block's own writes to `routes.chosen`.
+template <int kRouteThreads>
 __device__ int count_pairs(const Routes& routes) {
-  __shared__ int counts[kMaxExperts];
+  __shared__ int counts[kRouteThreads];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  for_each_pair(routes, [&](int /*pair*/, int expert) {
+  for_each_pair<kRouteThreads>(routes, [&](int /*pair*/, int expert) {
     if (expert >= 0) atomicAdd(&counts[expert], 1);
   });
   __syncthreads();
@@ -116,8 +117,9 @@ __device__ int count_pairs(const Routes& routes) {
 }
 
 // The thread's expert has `places` pairs, of which `earlier` come before the block's share.
+template <int kRouteThreads>
 __device__ void place_pairs(const Routes& routes, int places, int earlier) {
-  __shared__ int next_places[kMaxExperts];
+  __shared__ int next_places[kRouteThreads];
   const int thread = threadIdx.x;
   // One sum serves both: tiles in the high half, places in the low.
   const int tiles = ceil_div(places, routes.tile_rows());
@@ -134,7 +136,7 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
     }
   }
   __syncthreads();
-  for_each_pair(routes, [&](int pair, int expert) {
+  for_each_pair<kRouteThreads>(routes, [&](int pair, int expert) {
     const int place = expert < 0 ? -1 : atomicAdd(&next_places[expert], 1);
     routes.places[pair] = place;
     if (place >= 0) routes.sources[place] = pair / routes.choices;
@@ -143,19 +145,21 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
 
 enum Phase : int { kChoose = 1, kCount = 2, kPlace = 4 };
 
-__global__ void __launch_bounds__(kRouteThreads, kRouteBlocksPerSm)
+template <int kRouteThreads>
+__global__ void __launch_bounds__(kRouteThreads,
+                                  kRouteThreads == kUsualExperts ? kRouteBlocksPerSm : 1)
     route_kernel(const __grid_constant__ RouteTokens op, int phases) {
   release_next_kernel();
   const Routes& routes = op.routes;
-  const int row = static_cast<int>(blockIdx.x * kRouteWarps + threadIdx.x / 32);
+  const int row = static_cast<int>(blockIdx.x * (kRouteThreads / 32) + threadIdx.x / 32);
   if ((phases & kChoose) != 0 && row < routes.rows) {
-    choose_experts(op, row);
+    choose_experts<kRouteThreads>(op, row);
     if (op.input.in.values.present()) quantise_row(op.input, row);
   } else {
     wait_for_previous_kernel();
   }
   const bool held = threadIdx.x < routes.held_experts;
-  int places = (phases & kCount) != 0 ? count_pairs(routes) : 0;
+  int places = (phases & kCount) != 0 ? count_pairs<kRouteThreads>(routes) : 0;
   int earlier = 0;
   if (phases == kCount && held)
     routes.counts[blockIdx.x * routes.held_experts + threadIdx.x] = places;
@@ -166,7 +170,7 @@ __global__ void __launch_bounds__(kRouteThreads, kRouteBlocksPerSm)
       places += routes.counts[share * routes.held_experts + threadIdx.x];
     }
   }
-  if ((phases & kPlace) != 0) place_pairs(routes, places, earlier);
+  if ((phases & kPlace) != 0) place_pairs<kRouteThreads>(routes, places, earlier);
 }
 
 }  // namespace
@@ -176,11 +180,13 @@ void run_cuda(const RouteTokens& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
   if (op.input.in.values.present()) require_half_type(op.input.in.values.dtype, RouteTokens::kName);
+  const bool usual = op.rule.experts <= kUsualExperts;
+  const int threads = usual ? kUsualExperts : kMaxExperts;
   const auto run_phases = [&](int blocks, int phases) {
-    launch(route_kernel, {.blocks = dim3(blocks), .threads = kRouteThreads, .pdl = true}, stream,
-           op, phases);
+    launch(usual ? route_kernel<kUsualExperts> : route_kernel<kMaxExperts>,
+           {.blocks = dim3(blocks), .threads = threads, .pdl = true}, stream, op, phases);
   };
-  const int blocks = ceil_div(op.routes.rows, kRouteWarps);
+  const int blocks = ceil_div(op.routes.rows, threads / 32);
   if (blocks <= 1) return run_phases(blocks, kChoose | kCount | kPlace);
   run_phases(blocks, kChoose);
   const int shares = std::min(ceil_div(op.routes.pairs(), kPairsPerBlock), Routes::kMostShares);

@@ -5,6 +5,7 @@
 
 #include "kernels/common/cpu/rows.h"
 #include "kernels/common/cpu/simd.h"
+#include "kernels/pointwise/cpu/glu.h"
 #include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
@@ -44,13 +45,7 @@ void run_cpu(const Glu& op, ThreadPool& pool) {
   const std::int64_t width = op.out.values.cols;
   for_each_matrix_row(op.out.values, pool, [&](std::int64_t row, float* values) {
     load_row({op.gate_up}, row, values);
-    if (op.activation == Activation::kSilu) {
-      apply_swiglu(values, values + width, width);
-    } else {
-      for (std::int64_t i = 0; i < width; ++i) {
-        values[i] = activate(op.activation, values[i]) * values[width + i];
-      }
-    }
+    apply_glu(op.activation, values, values + width, width);
     store_row(values, op.out, row, op.gate_up.dtype);
   });
 }

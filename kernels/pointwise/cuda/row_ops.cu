@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/cuda/rows.cuh"
+#include "kernels/pointwise/cuda/gate.cuh"
 #include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
@@ -10,18 +11,19 @@ namespace linear {
 namespace {
 
 // A source gives a chunk in two steps, so that a thread's loads are all on their way at once.
-template <class T, bool kSilu>
+template <class T, bool kSigmoidal>
 struct GluSource {
   Matrix gate_up;
   Activation activation;
+  Gate gate = Gate::of(activation);
 
   struct Loaded {
     Packed<T, kChunk> gate;
     Packed<T, kChunk> up;
   };
   __device__ Loaded load(std::int64_t row, int col) const {
-    const T* gate = static_cast<const T*>(gate_up.data) + row * gate_up.stride + col;
-    return {read_packed<kChunk>(gate), read_packed<kChunk>(gate + gate_up.cols / 2)};
+    const T* first = static_cast<const T*>(gate_up.data) + row * gate_up.stride + col;
+    return {read_packed<kChunk>(first), read_packed<kChunk>(first + gate_up.cols / 2)};
   }
   __device__ void compute(const Loaded& loaded, Chunk& values) const {
     Chunk up;
@@ -29,7 +31,7 @@ struct GluSource {
     unpack(loaded.up, up);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      values[i] = kSilu ? swiglu(values[i], up[i]) : activate(activation, values[i]) * up[i];
+      values[i] = kSigmoidal ? gate(values[i], up[i]) : activate(activation, values[i], up[i]);
     }
     unpack(pack<T>(values), values);
   }
@@ -202,7 +204,7 @@ void run_cuda(const Glu& op, CudaStream& stream) {
   validate(op);
   linear::require_whole_chunks(op.gate_up.col_range(0, op.out.values.cols), Glu::kName);
   with_half_type(op.gate_up.dtype, Glu::kName, [&]<class T>(T) {
-    if (op.activation == Activation::kSilu) {
+    if (op.activation.is_sigmoidal()) {
       return linear::map_rows(linear::GluSource<T, true>{op.gate_up, op.activation}, op.out,
                               stream);
     }

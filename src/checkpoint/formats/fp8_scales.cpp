@@ -20,8 +20,13 @@ void require_scale_shape(const StoredTensor& stored, const Shape& expected) {
 std::vector<float> read_row_scales(const LinearPart& part, const StoredTensor& stored) {
   const Slice& rows = part.outputs;
   if (part.stacked == 0 || stored.values() != part.stacked) {
-    require_scale_shape(stored, part.stored_shape(part.stored_rows(), 1));
-    return stored.read_floats(rows.first, rows.count);
+    require_scale_shape(stored, part.stacked > 0 && !part.flat
+                                    ? Shape{part.stacked, part.stored_rows(), 1}
+                                    : Shape{rows.total, 1});
+    std::vector<float> own = stored.read_floats(rows.first, (rows.count - 1) * part.step + 1);
+    for (std::int64_t i = 0; i < rows.count; ++i) own[i] = own[i * part.step];
+    own.resize(rows.count);
+    return own;
   }
   const std::vector<float> experts = stored.read_floats();  // one for each
   std::vector<float> own(rows.count);
@@ -33,6 +38,10 @@ std::vector<float> read_row_scales(const LinearPart& part, const StoredTensor& s
 std::vector<float> read_block_scales(const LinearPart& part, const Slice& cols,
                                      const StoredTensor& stored) {
   const Slice& rows = part.outputs;
+  require<CheckpointError>(!part.transposed && part.step == 1,
+                           "{}: {} has block scales for experts that are stored transposed or "
+                           "interleaved; use a checkpoint that stores its experts one by one",
+                           stored.file->path(), stored.name);
   const std::int64_t stored_cols = ceil_div(cols.total, kScaleBlock);
   require_scale_shape(stored,
                       part.stored_shape(ceil_div(part.stored_rows(), kScaleBlock), stored_cols));
@@ -73,7 +82,7 @@ void require_whole_blocks(const LinearPart& part, const Slice& inputs) {
 PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader) {
   const StoredTensor& weight = loader.get(part.module + part.suffix);
   if (weight.dtype() != DType::kFp8) return {};
-  require<CheckpointError>(!part.transposed,
+  require<CheckpointError>(!part.transposed || part.stacked > 0,
                            "{}: {} is FP8 and stored transposed, which is not supported; use the "
                            "unquantised model with quantization \"fp8\"",
                            weight.file->path(), weight.name);

@@ -16,7 +16,7 @@ LinearSpec router_spec(const Scope& scope, const MoeSpec& spec) {
       .keep_wide = true,
       .always_dequantise = true};
   if (spec.shared_gate) {
-    linear.parts.push_back({(scope / "shared_expert_gate").path(), Slice::whole(1)});
+    linear.parts.push_back({(scope / spec.experts.names.shared_gate).path(), Slice::whole(1)});
   }
   return linear;
 }
@@ -34,6 +34,34 @@ Matrix load_replayed_routes(const Scope& scope, const RouterRule& rule, int laye
           DType::kF32, std::ssize(experts) / rule.choices, rule.choices};
 }
 
+// A number for each expert, in any shape.
+const float* load_per_expert(const Scope& tensor, int experts, const DummyValues& dummy) {
+  WeightLoader& weights = tensor.context().weights;
+  const StoredTensor* stored = weights.find(tensor.path());
+  const Shape shape =
+      stored != nullptr && stored->values() == experts ? stored->shape : Shape{experts};
+  const Matrix values = weights.allocate(1, experts, DType::kF32);
+  weights.fill(tensor.path(), shape,
+               {.rows = Slice::whole(1), .cols = Slice::whole(experts), .out = {values}}, dummy);
+  return values.at<float>(0);
+}
+
+Norm load_router_norm(const Scope& scope, const RouterNormSpec& spec) {
+  const BuildContext& context = scope.context();
+  const Matrix weight = context.weights.allocate(1, context.hidden, context.dtype);
+  context.weights.fill_vector((scope / spec.weight).path(), Slice::whole(context.hidden), weight,
+                              Norm::kDummyWeight);
+  return Norm(NormOp{.weight = weight, .epsilon = spec.epsilon});
+}
+
+const RouterRule& checked_rule(const Scope& scope, const MoeSpec& spec) {
+  validate(spec.router, spec.router_bias);
+  const bool scaled = spec.shared_gate || spec.shared_scale != 1;
+  require(!scaled || (spec.shared && spec.latent == 0),
+          "{}: shared_gate and shared_scale need a shared expert, and no latent", scope.path());
+  return spec.router;
+}
+
 ExpertsSpec experts_spec(const Scope& scope, const MoeSpec& moe) {
   ExpertsSpec experts = moe.experts;
   experts.experts = moe.router.experts;
@@ -44,9 +72,12 @@ ExpertsSpec experts_spec(const Scope& scope, const MoeSpec& moe) {
 }  // namespace
 
 Moe::Moe(const MoeSpec& spec, const Scope& scope)
-    : rule_(spec.router),
+    : rule_(checked_rule(scope, spec)),
       router_(router_spec(scope, spec), scope, "gemm router"),
-      experts_(scope, experts_spec(scope, spec)) {
+      experts_(scope, experts_spec(scope, spec), spec.router.weighs_inputs),
+      softcap_(spec.router_softcap),
+      shared_scale_(spec.shared_scale) {
+  const ExpertNames& names = spec.experts.names;
   BuildContext& context = scope.context();
   if (ExpertOutput& output = context.experts; output.next_layer < output.layers) {
     const int layer = output.next_layer++;
@@ -57,28 +88,34 @@ Moe::Moe(const MoeSpec& spec, const Scope& scope)
     replayed_ = load_replayed_routes(scope, rule_, layer);
   }
   if (spec.latent > 0) {
-    const auto projection = [&](const char* name, int to, int from) {
+    const auto projection = [&](const std::string& name, int to, int from) {
       return Linear(
           {.parts = {{(scope / name).path(), Slice::whole(to)}}, .inputs = Slice::whole(from)},
           scope, "gemm expert latent");
     };
-    latent_ = Latent{projection("fc1_latent_proj", spec.latent, scope.context().hidden),
-                     projection("fc2_latent_proj", scope.context().hidden, spec.latent)};
+    latent_ = Latent{projection(names.latent_in, spec.latent, scope.context().hidden),
+                     projection(names.latent_out, scope.context().hidden, spec.latent)};
   }
   if (spec.router_bias) {
-    WeightLoader& weights = scope.context().weights;
-    const Matrix bias = weights.allocate(1, rule_.experts, DType::kF32);
-    weights.fill_vector((scope / "gate" / "e_score_correction_bias").path(),
-                        Slice::whole(rule_.experts), bias, {.deviation = 0.01F});
-    if (!replayed_.present()) router_bias_ = bias.at<float>(0);
+    const float* bias =
+        load_per_expert(scope / names.router_bias, rule_.experts, {.deviation = 0.01F});
+    if (!replayed_.present()) router_bias_ = bias;
   }
+  if (spec.expert_scales) {
+    expert_scales_ =
+        load_per_expert(scope / names.expert_scales, rule_.experts, Norm::kDummyWeight);
+  }
+  if (spec.router_norm) router_norm_ = load_router_norm(scope, *spec.router_norm);
   if (spec.shared) shared_.emplace(scope, *spec.shared, /*caller_sums=*/spec.latent == 0);
 }
 
 void Moe::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
   router_(step, x, logits);
-  if (!replayed_.present()) return;
-  step.run(ReplayRoutes{step.batch(), replayed_, logits.col_range(0, rule_.experts)});
+  const Matrix own = logits.col_range(0, rule_.experts);
+  if (softcap_ > 0) {
+    step.run(Pointwise{.formula = Formula::kSoftcap, .in = own, .factor = softcap_, .out = own});
+  }
+  if (replayed_.present()) step.run(ReplayRoutes{step.batch(), replayed_, own});
 }
 
 Routes Moe::route(Step& step, const Matrix& logits, const Convert& input) const {
@@ -94,7 +131,8 @@ Routes Moe::route(Step& step, const Matrix& logits, const Convert& input) const 
                        .bias = router_bias_,
                        .routes = routes,
                        .log = log_,
-                       .input = input});
+                       .input = input,
+                       .expert_scales = expert_scales_});
   return routes;
 }
 
@@ -109,8 +147,10 @@ Matrix Moe::run_shared(Step& step, const LinearInput& x) const {
 void Moe::run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const {
   const Matrix narrow = step.scratch(x.rows, latent_->in.outputs(), x.dtype);
   latent_->in(step, {x}, narrow);
-  step.run(
-      CombineExperts{.routes = routes, .values = experts_(step, routes, narrow), .out = narrow});
+  step.run(CombineExperts{.routes = routes,
+                          .values = experts_(step, routes, narrow),
+                          .out = narrow,
+                          .weighs = !rule_.weighs_inputs});
   if (step.ranks().size() > 1) step.all_reduce(narrow);
   latent_->out(step, {narrow}, out);
   if (const Matrix shared = run_shared(step, x); shared.present()) {
@@ -118,9 +158,7 @@ void Moe::run_latent(Step& step, const Routes& routes, const Matrix& x, const Ma
   }
 }
 
-bool Moe::uses_gemv(const Step& step) const {
-  return !latent_ && experts_.uses_gemv(step, rule_.choices);
-}
+bool Moe::uses_gemv(const Step& step) const { return !latent_ && experts_.uses_gemv(step, rule_); }
 
 BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
   const int rows = step.batch().rows;
@@ -128,13 +166,15 @@ BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
   const bool adds = alone && call.add_to.present();
   const Matrix out = adds ? call.add_to : call.out;
   LinearInput input = call.input.read_by(router_, step);
+  LinearInput scored =
+      router_norm_ ? call.input.under(*router_norm_).read_by(router_, step) : input;
   const Matrix logits = step.scratch(rows, router_.outputs(), DType::kF32);
   // The experts spread evenly over the GPU only behind a `Gemv` that settles.
-  input.settles = true;
+  input.settles = scored.settles = true;
   const bool shared_follows = shared_ && shared_->uses_gemv(step, rows);
-  if (shared_follows) score_experts(step, input, logits);
+  if (shared_follows) score_experts(step, scored, logits);
   const Matrix shared = run_shared(step, input);
-  if (!shared_follows) score_experts(step, input, logits);
+  if (!shared_follows) score_experts(step, scored, logits);
   experts_.run_as_gemv(
       step,
       {.batch = step.batch(),
@@ -147,7 +187,9 @@ BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
        .shared = shared,
        .shared_gate = logits.cols > rule_.experts ? logits.col_range(rule_.experts, 1) : Matrix{},
        .out = out,
-       .adds = adds});
+       .adds = adds,
+       .expert_scales = expert_scales_,
+       .shared_scale = shared_scale_});
   if (!alone) step.all_reduce(out);
   return {.added = adds};
 }
@@ -157,10 +199,17 @@ BranchResult Moe::operator()(Step& step, const BranchCall& call) const {
   const Matrix& out = call.out;
   const Matrix input = call.input.computed_for(router_, step).values;
   const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
-  score_experts(step, input, logits);
+  if (router_norm_) {
+    const Step::Frame frame(step);
+    score_experts(step, call.input.under(*router_norm_).computed_for(router_, step), logits);
+  } else {
+    score_experts(step, input, logits);
+  }
   const Convert quantise = latent_ ? Convert{} : experts_.static_quantisation(step, input);
   CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts), quantise),
-                         .out = out};
+                         .out = out,
+                         .shared_scale = shared_scale_,
+                         .weighs = !rule_.weighs_inputs};
   if (latent_) {
     run_latent(step, combine.routes, input, out);
     return {};

@@ -9,16 +9,26 @@ namespace tokenmill {
 
 class Moe;
 
+// An RMSNorm through which the router reads the residual, in place of the branch's own norm.
+struct RouterNormSpec {
+  std::string weight = "router.scale";  // a tensor, relative to the MoE layer
+  float epsilon = 0;
+};
+
 struct MoeSpec {
   using Layer = Moe;
 
   std::string name = "mlp";
   RouterRule router{};
-  bool router_bias = false;
-  ExpertsSpec experts{};  // `Moe` fills in their number and inputs
+  bool router_bias = false;  // the rule says what it is added to
+  ExpertsSpec experts{};     // `Moe` fills in their number and inputs
   int latent = 0;  // if positive, routed experts work on a projection of the input to this width
   std::optional<MlpSpec> shared{};
-  bool shared_gate = false;  // a sigmoid of the input scales the shared expert
+  bool shared_gate = false;    // a sigmoid of the input scales the shared expert
+  float shared_scale = 1;      // and so does this
+  bool expert_scales = false;  // each expert has a stored factor for its weight
+  float router_softcap = 0;    // if positive, c * tanh(logit / c), ahead of all that the rule does
+  std::optional<RouterNormSpec> router_norm{};
 };
 
 // Each row goes through the few MLPs that a router picks for it, and through the shared one.
@@ -48,6 +58,10 @@ class Moe {
   Linear router_;  // the shared expert's gate is its last output
   RoutedExperts experts_;
   const float* router_bias_ = nullptr;
+  const float* expert_scales_ = nullptr;
+  float softcap_;
+  float shared_scale_;
+  std::optional<Norm> router_norm_;
   Matrix replayed_;  // absent, or as in `ReplayRoutes`
   std::optional<Latent> latent_;
   std::optional<Mlp> shared_;

@@ -18,19 +18,22 @@ Slice held_experts(const Scope& scope, int experts) {
 
 // The experts' first layer, or their second.
 ExpertLinear expert_layer(const Scope& scope, const ExpertsSpec& spec, const Slice& held,
-                          bool first) {
+                          bool first, bool gathers) {
   const BuildContext& context = scope.context();
   const ExpertNames& names = spec.names;
   const int sharers = context.ranks.size() / context.placement.expert_groups;
   const Slice width =
       (scope / "experts").share(spec.width, context.ranks.rank() % sharers, sharers);
   ExpertLinearSpec layer{.module = names.experts,
+                         .layout = first ? spec.gate_up_layout : spec.down_layout,
                          .held = held,
                          .outputs = first ? width : Slice::whole(spec.inputs),
                          .inputs = first ? Slice::whole(spec.inputs) : width,
-                         .gathers = first};
+                         .bias = spec.bias,
+                         .gathers = gathers};
   if (spec.stacked || context.weights.find((scope / names.stacked_gate_up).path()) != nullptr) {
-    layer.stacked = first ? names.stacked_gate_up : names.stacked_down;
+    layer.stacked = {first ? names.stacked_gate_up : names.stacked_down};
+    if (first && spec.gated && !names.stacked_up.empty()) layer.stacked.push_back(names.stacked_up);
   }
   if (first && spec.gated) layer.projections.push_back({names.gate, "gate_proj"});
   layer.projections.push_back({first ? names.up : names.down, first ? "up_proj" : "down_proj"});
@@ -39,19 +42,24 @@ ExpertLinear expert_layer(const Scope& scope, const ExpertsSpec& spec, const Sli
 
 }  // namespace
 
-RoutedExperts::RoutedExperts(const Scope& scope, const ExpertsSpec& spec)
+RoutedExperts::RoutedExperts(const Scope& scope, const ExpertsSpec& spec, bool weighs_inputs)
     : held_(held_experts(scope, spec.experts)),
       activation_(spec.activation),
       gated_(spec.gated),
-      gate_up_(expert_layer(scope, spec, held_, /*first=*/true)),
-      down_(expert_layer(scope, spec, held_, /*first=*/false)) {}
+      weighs_inputs_(weighs_inputs),
+      gate_up_(expert_layer(scope, spec, held_, /*first=*/true, /*gathers=*/!weighs_inputs)),
+      down_(expert_layer(scope, spec, held_, /*first=*/false, /*gathers=*/false)) {}
 
 Matrix RoutedExperts::operator()(Step& step, const Routes& routes, const Matrix& x,
                                  const Operand& quantised) const {
   const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
   const Step::Frame frame(step);
   const bool ready = quantised.values.present() && !gate_up_.runs_unfused(step);
-  const Operand in = ready ? quantised : Operand{x};
+  Operand in = ready ? quantised : Operand{x};
+  if (weighs_inputs_) {
+    step.run(WeighInputs{routes, x, out});  // which is free until the last product
+    in = {out};
+  }
   const Operand hidden =
       gated_ ? down_.input(step, routes.pairs()) : down_.wide_input(step, routes.pairs());
   if (gated_) {
@@ -67,14 +75,14 @@ Matrix RoutedExperts::operator()(Step& step, const Routes& routes, const Matrix&
 }
 
 Convert RoutedExperts::static_quantisation(Step& step, const Matrix& x) const {
-  if (gate_up_.weight().format.activations != Scaling::kTensor) return {};
+  if (weighs_inputs_ || gate_up_.weight().format.activations != Scaling::kTensor) return {};
   return {.in = {x}, .out = gate_up_.multiplied_input(step, x.rows)};
 }
 
-bool RoutedExperts::uses_gemv(const Step& step, int choices) const {
-  return gated_ && activation_ == Activation::kSilu && step.lora_rank_groups() == 0 &&
+bool RoutedExperts::uses_gemv(const Step& step, const RouterRule& rule) const {
+  return gated_ && activation_.is_sigmoidal() && step.lora_rank_groups() == 0 &&
          has_gemv(step.stream()) &&
-         fits_expert_gemv(step.batch().rows, choices, gate_up_.weight().values(),
+         fits_expert_gemv(step.batch().rows, rule, gate_up_.weight().values(),
                           down_.weight().values());
 }
 
@@ -83,6 +91,9 @@ void RoutedExperts::run_as_gemv(Step& step, ExpertGemv op) const {
   op.held_experts = static_cast<int>(held_.count);
   op.gate_up = gate_up_.weight().operand();
   op.down = down_.weight().operand();
+  op.activation = activation_;
+  op.gate_up_bias = gate_up_.bias();
+  op.down_bias = down_.bias();
   op.gated = step.scratch(op.out.rows * op.rule.choices, op.down.values.cols, op.out.dtype);
   step.run(op);
 }

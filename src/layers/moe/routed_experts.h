@@ -5,33 +5,43 @@
 
 namespace tokenmill {
 
-// The names of an MoE layer's layers in a checkpoint.
+// Of an MoE layer's modules and tensors in a checkpoint, relative to the layer. The first three are
+// relative to each expert, "experts.N".
 struct ExpertNames {
-  const char* gate = "gate_proj";
-  const char* up = "up_proj";
-  const char* down = "down_proj";
-  const char* router = "gate";
-  const char* experts = "experts";  // their module in transformers 5, as adapters name it
-  // The tensors that hold all experts, if they are stored so: [experts, 2 * width, hidden] with the
-  // gate's rows first, and [experts, hidden, width].
-  const char* stacked_gate_up = "experts.gate_up_proj";
-  const char* stacked_down = "experts.down_proj";
+  std::string gate = "gate_proj";
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+  std::string router = "gate";
+  std::string experts = "experts";  // their module in transformers 5, as adapters name it
+  // The tensors that hold all experts, if they are stored so. Their biases add "_bias".
+  std::string stacked_gate_up = "experts.gate_up_proj";
+  std::string stacked_down = "experts.down_proj";
+  std::string stacked_up{};  // if it has a tensor of its own, and the first holds only the gate
+  std::string router_bias = "gate.e_score_correction_bias";  // a tensor, like the next
+  std::string expert_scales = "router.per_expert_scale";
+  std::string shared_gate = "shared_expert_gate";
+  std::string latent_in = "fc1_latent_proj";
+  std::string latent_out = "fc2_latent_proj";
 };
 
 struct ExpertsSpec {
   int experts = 0;
   int inputs = 0;  // and outputs
   int width = 0;
-  Activation activation = Activation::kSilu;
+  Activation activation{};
   bool gated = true;
   ExpertNames names{};
   bool stacked = false;  // always, and not only if the checkpoint has those tensors
+  StackedLayout gate_up_layout{};
+  StackedLayout down_layout{};
+  bool bias = false;  // on both projections
 };
 
 // The MLPs that a router chooses among. A rank holds a range of them and of their width.
 class RoutedExperts {
  public:
-  RoutedExperts(const Scope& scope, const ExpertsSpec& spec);
+  // `weighs_inputs` is as in `RouterRule`.
+  RoutedExperts(const Scope& scope, const ExpertsSpec& spec, bool weighs_inputs = false);
 
   const Slice& held() const { return held_; }
   // What quantises `x` for them, if a static scale lets the routing kernel do that. Else empty.
@@ -40,7 +50,7 @@ class RoutedExperts {
   Matrix operator()(Step& step, const Routes& routes, const Matrix& x,
                     const Operand& quantised = {}) const;
 
-  bool uses_gemv(const Step& step, int choices) const;
+  bool uses_gemv(const Step& step, const RouterRule& rule) const;
   // Fills in the experts' part of `op`, and runs it.
   void run_as_gemv(Step& step, ExpertGemv op) const;
 
@@ -48,6 +58,7 @@ class RoutedExperts {
   Slice held_;
   Activation activation_;
   bool gated_;
+  bool weighs_inputs_;
   ExpertLinear gate_up_;
   ExpertLinear down_;
 };

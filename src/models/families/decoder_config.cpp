@@ -42,15 +42,15 @@ int checked_head_dim(int size, const Json& key) {
 }
 
 Activation read_activation(const Json& name, const char* fallback) {
-  using enum Activation;
-  static const std::map<std::string, Activation> known{
+  using enum Activation::Kind;
+  static const std::map<std::string, Activation::Kind> known{
       {"silu", kSilu},         {"swish", kSilu},         {"gelu", kGelu},
       {"gelu_new", kGeluTanh}, {"gelu_fast", kGeluTanh}, {"gelu_pytorch_tanh", kGeluTanh},
       {"relu", kRelu},         {"relu2", kSquaredRelu}};
   const auto found = known.find(name.string_or(fallback));
   if (found == known.end())
     name.refuse("only SiLU, GELU, ReLU and squared ReLU are supported, so use another model");
-  return found->second;
+  return {found->second};
 }
 
 void refuse_if_set(const Json& value, const char* advice) {

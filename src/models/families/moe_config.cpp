@@ -40,6 +40,9 @@ void MoeConfig::read_groups(const ModelConfig& config, int groups, int kept_grou
     config["topk_group"].refuse(
         text("it must be at most n_group, and hold the {} experts of a token", router.choices));
   }
+  if (router.kept_groups < router.groups && router.experts > kUsualExperts) {
+    config["n_group"].refuse(text("only up to {} experts can be in groups", kUsualExperts));
+  }
 }
 
 void MoeConfig::read_deepseek_keys(const ModelConfig& config, int dense_layers, int shared,

@@ -237,6 +237,31 @@ TEST_P(TransferTest, CopiesConvertsOrTransposesARectangleInPieces) {
   }
 }
 
+// Transposed, the tensor is read as two matrices, and the rectangle is in the second.
+TEST_P(TransferTest, TakesEveryOtherRowOfAStackedMatrix) {
+  static_assert(kRows % 2 == 0);
+  for (const bool transposed : {false, true}) {
+    const Slice rows = transposed ? Slice{kCols + 3, 60, 2 * kCols} : Slice{3, 110, kRows};
+    const Slice cols{8, 104, transposed ? kRows / 2 : kCols};
+    const Matrix out = poisoned(rows.count, cols.count, DType::kBF16);
+    send({.tensor = store(DType::kBF16),
+          .rows = rows,
+          .cols = cols,
+          .out = {out},
+          .transposed = transposed,
+          .stacked = 2,
+          .row_step = 2});
+    Floats expected;
+    for (auto row = 3; row < 3 + 2 * rows.count; row += 2) {
+      for (auto col = cols.first; col < cols.first + cols.count; ++col) {
+        expected.push_back(
+            values_[transposed ? (kRows / 2 + col) * kCols + row : row * kCols + col]);
+      }
+    }
+    EXPECT_EQ(download(out), expected) << "transposed " << transposed;
+  }
+}
+
 TEST_P(TransferTest, EachPieceOfFp8IsDequantisedByItsOwnScales) {
   for (const Scaling scaling : {Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
     Floats scales(scale_count(scaling, kRows, kCols));

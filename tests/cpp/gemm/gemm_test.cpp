@@ -18,6 +18,7 @@ struct GemmCase {
   bool wide_out = false;
   Epilogue epilogue = Epilogue::kStore;
   Scaling out = Scaling::kNone;
+  Activation activation{};
 };
 
 class GemmTest : public LinearOpTest {
@@ -28,7 +29,7 @@ class GemmTest : public LinearOpTest {
                  << c.rows << " x " << c.outputs << " x " << c.inputs << ' ' << name_of(c.dtype)
                  << " scalings " << int(c.x) << int(c.weight) << int(c.out) << " bias " << c.bias
                  << " wide " << c.wide_out << " epilogue " << int(c.epilogue));
-    const bool gated = c.epilogue == Epilogue::kSwiGlu;
+    const bool gated = c.epilogue == Epilogue::kGlu;
     const std::int64_t cols = gated ? c.outputs / 2 : c.outputs;
     const DType out_type = c.wide_out ? DType::kF32 : c.dtype;
     const KnownOperand x = random_operand(c.rows, c.inputs, c.dtype, c.x);
@@ -41,7 +42,8 @@ class GemmTest : public LinearOpTest {
       stream().fill(x.operand.values.at(live), 0xff, x.operand.values.row_range(0, 1).bytes());
     }
     const Operand guarded = output(c.rows + 1, cols + 1, out_type, c.out, 0.2F);
-    Gemm op{x.operand, weight.operand, bias.operand.values, guarded, c.epilogue};
+    Gemm op{x.operand, weight.operand, bias.operand.values, guarded, c.epilogue, c.dtype,
+            {},        c.activation};
     op.out.values = guarded.values.row_range(0, c.rows).col_range(0, cols);
     if (on_gpu() && !can_fuse(op, stream())) return;
     const bool adds = c.epilogue == Epilogue::kAdd;
@@ -62,7 +64,7 @@ class GemmTest : public LinearOpTest {
     std::vector<float> expected(live * cols);
     for (std::int64_t i = 0; i < live * cols; ++i) {
       double value = dot(i / cols, i % cols);
-      if (gated) value *= dot(i / cols, cols + i % cols) / (1 + std::exp(-value));
+      if (gated) value = expected_glu(c.activation, value, dot(i / cols, cols + i % cols));
       if (adds) value += earlier.values[i];
       if (c.out != Scaling::kNone) value = std::clamp<double>(value, -kFp8Max * 0.2, kFp8Max * 0.2);
       expected[i] = static_cast<float>(value);
@@ -135,7 +137,7 @@ TEST_P(GemmTest, MultipliesEveryFp8Pair) {
 
 TEST_P(GemmTest, FusesSwiGlu) {
   for (const std::int64_t rows : {1, 11, 64, 300}) {
-    GemmCase c{.rows = rows, .outputs = 288, .inputs = 144, .epilogue = Epilogue::kSwiGlu};
+    GemmCase c{.rows = rows, .outputs = 288, .inputs = 144, .epilogue = Epilogue::kGlu};
     for (const DType dtype : activation_types()) {
       c.dtype = dtype;
       c.bias = rows == 11;
@@ -148,6 +150,28 @@ TEST_P(GemmTest, FusesSwiGlu) {
       c.x = x;
       c.weight = weight;
       c.out = x == Scaling::kTensor ? Scaling::kTensor : Scaling::kNone;
+      check(c);
+    }
+  }
+}
+
+TEST_P(GemmTest, FusesOtherGates) {
+  for (const Activation& gate : kOtherGates) {
+    for (const std::int64_t rows : {11, 130}) {
+      GemmCase c{.rows = rows,
+                 .outputs = 288,
+                 .inputs = 48,
+                 .bias = rows == 11,
+                 .epilogue = Epilogue::kGlu,
+                 .activation = gate};
+      for (const DType dtype : activation_types()) {
+        c.dtype = dtype;
+        check(c);
+      }
+      if (!device().profile().fp8 && on_gpu()) continue;
+      c.dtype = DType::kBF16;
+      c.x = c.out = Scaling::kTensor;
+      c.weight = Scaling::kRow;
       check(c);
     }
   }
@@ -191,7 +215,7 @@ TEST_P(GemmTest, FillsTheGpu) {
 TEST_P(GemmTest, FusesSwiGluOverManyRounds) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
   for (const std::int64_t rows : {100, 500, 520}) {
-    GemmCase c{.rows = rows, .outputs = 28608, .inputs = 16, .epilogue = Epilogue::kSwiGlu};
+    GemmCase c{.rows = rows, .outputs = 28608, .inputs = 16, .epilogue = Epilogue::kGlu};
     c.dtype = rows == 500 ? DType::kF16 : DType::kBF16;
     check(c);
     if (!device().profile().fp8) continue;
@@ -266,7 +290,7 @@ TEST_P(CpuGemmTest, ARowHasTheSameBitsAloneOnOneThreadAndUnfused) {
     const Operand weight = random_operand(150, 1608, dtype, Scaling::kNone, 0.03F).operand;
     const Matrix bias = random_operand(1, 150, dtype, Scaling::kNone).operand.values;
     const Matrix together = poisoned(kRows, 75, dtype);
-    run(Gemm{x, weight, bias, {together}, Epilogue::kSwiGlu}, stream());
+    run(Gemm{x, weight, bias, {together}, Epilogue::kGlu}, stream());
     const Matrix wide_together = poisoned(kRows, 150, DType::kF32);
     run(Gemm{.x = x, .weight = weight, .out = {wide_together}}, stream());
 

@@ -18,6 +18,7 @@ struct GemvCase {
   bool norm = false;
   bool bias = false;
   DType out = dtype;
+  Activation activation{};
 };
 
 class GemvTest : public LinearOpTest {
@@ -39,7 +40,7 @@ class GemvTest : public LinearOpTest {
 
   void check(const GemvCase& c) {
     SCOPED_TRACE(testing::Message() << c.rows << " x " << c.inputs << " x " << c.outputs);
-    const bool gated = c.epilogue == Epilogue::kSwiGlu;
+    const bool gated = c.epilogue == Epilogue::kGlu;
     const int cols = gated ? c.outputs / 2 : c.outputs;
     KnownOperand x = random_operand(c.rows, c.inputs, c.dtype, Scaling::kNone);
     const KnownOperand gains = random_operand(1, c.inputs, c.dtype, Scaling::kNone);
@@ -53,7 +54,8 @@ class GemvTest : public LinearOpTest {
                   .weight = weight.operand,
                   .bias = c.bias ? bias.operand.values : Matrix{},
                   .out = adds ? earlier.operand : output(c.rows, cols, c.out, out_scaling),
-                  .epilogue = c.epilogue};
+                  .epilogue = c.epilogue,
+                  .activation = c.activation};
     run(op, stream());
 
     if (c.norm) normalise(x.values, gains.values);
@@ -65,7 +67,7 @@ class GemvTest : public LinearOpTest {
                                   c.bias ? double{bias.values[output]} : 0);
       };
       double value = sum(i % cols);
-      if (gated) value *= sum(cols + i % cols) / (1 + std::exp(-value));
+      if (gated) value = expected_glu(c.activation, value, sum(cols + i % cols));
       expected.push_back(static_cast<float>(value) + (adds ? earlier.values[i] : 0));
     }
     // A norm's result is rounded too, and SwiGLU multiplies two sums of it.
@@ -104,13 +106,19 @@ TEST_P(GemvTest, MultipliesAnyRowsByAnyOutputs) {
 TEST_P(GemvTest, WidensEveryFormOfFp8) {
   for (const Scaling scaling : {Scaling::kTensor, Scaling::kRow, Scaling::kBlock}) {
     check({3, 2176, 304, DType::kBF16, scaling, Epilogue::kAdd});
-    check({1, 384, 592, DType::kF16, scaling, Epilogue::kSwiGlu, true, true});
+    check({1, 384, 592, DType::kF16, scaling, Epilogue::kGlu, true, true});
   }
 }
 
 TEST_P(GemvTest, GatesAndQuantises) {
-  check({5, 192, 4300, DType::kBF16, Scaling::kNone, Epilogue::kSwiGlu, false, true});
-  check({2, 256, 208, DType::kBF16, Scaling::kTensor, Epilogue::kSwiGlu, true, false, DType::kFp8});
+  check({5, 192, 4300, DType::kBF16, Scaling::kNone, Epilogue::kGlu, false, true});
+  check({2, 256, 208, DType::kBF16, Scaling::kTensor, Epilogue::kGlu, true, false, DType::kFp8});
+  for (const Activation& gate : kOtherGates) {
+    check(
+        {3, 192, 600, DType::kF16, Scaling::kNone, Epilogue::kGlu, false, true, DType::kF16, gate});
+    check(
+        {2, 256, 608, DType::kBF16, Scaling::kRow, Epilogue::kGlu, true, false, DType::kFp8, gate});
+  }
 }
 
 TEST(Gemv, FitsOnlyWhatABlockCanHold) {

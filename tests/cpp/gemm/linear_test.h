@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/common/operand.h"
+#include "kernels/pointwise/activation.h"
 #include "support/device_test.h"
 
 namespace tokenmill {
@@ -14,6 +15,22 @@ struct KnownOperand {
   Operand operand;
   std::vector<float> values;
 };
+
+// The gates that GEMMs fuse besides plain SiLU. Sums of deviation 1 often pass the limit.
+constexpr Activation kOtherGates[] = {{Activation::kGeluTanh},
+                                      {.alpha = 1.702F, .limit = 1.25F, .up_offset = 1}};
+
+inline double expected_glu(const Activation& activation, double gate, double up) {
+  if (const double limit = activation.limit; limit > 0) {
+    gate = std::min(gate, limit);
+    up = std::clamp(up, -limit, limit);
+  }
+  const double share =
+      activation.kind == Activation::kSilu
+          ? 1 / (1 + std::exp(-activation.alpha * gate))
+          : (1 + std::tanh(0.7978845608 * (gate + 0.044715 * gate * gate * gate))) / 2;
+  return gate * share * (up + activation.up_offset);
+}
 
 class LinearOpTest : public DeviceTest {
  protected:

@@ -172,6 +172,23 @@ TEST_P(RowOpTest, SwiGluMatchesTheReference) {
   }
 }
 
+TEST_P(RowOpTest, OtherGatesMatchTheReferenceAndKeepNan) {
+  constexpr int kWidth = 1000;
+  for (const Activation& gate : kOtherGates) {
+    std::vector<float> in = random_values(2 * kWidth, 1, 3, DType::kBF16);
+    in[kWidth - 1] = in[2 * kWidth - 2] = NAN;
+    const Glu op{upload(in, 1, DType::kBF16), {poisoned(1, kWidth, DType::kBF16)}, gate};
+    run(op, stream());
+    std::vector<float> actual = download(op.out.values);
+    EXPECT_TRUE(std::isnan(actual[kWidth - 1]) && std::isnan(actual[kWidth - 2]));
+    actual.resize(kWidth - 2);
+    std::vector<float> expected(kWidth - 2);
+    for (int i = 0; i < kWidth - 2; ++i)
+      expected[i] = static_cast<float>(expected_glu(gate, in[i], in[kWidth + i]));
+    EXPECT_LT(relative_error(actual, expected), rounding(DType::kBF16));
+  }
+}
+
 TEST_P(RowOpTest, ConvertCastsAndWidensExactly) {
   for (const std::int64_t cols : {1, 203, 520}) {
     for (const DType to : {DType::kF32, DType::kF16, DType::kBF16}) {

@@ -205,7 +205,7 @@ TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
     gate(step, row(x), row(gates));
     up(step, row(x), row(ups));
     for (int i = 0; i < kSize; ++i) {
-      ups[i] = gated ? activate(activation, gates[i]) * ups[i] : activate(activation, ups[i]);
+      ups[i] = gated ? activate(activation, gates[i], ups[i]) : activate(activation, ups[i]);
     }
     down(step, row(ups), row(expected));
     ExpertTile tile{.places = 1};
@@ -221,7 +221,8 @@ TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
   };
   for (const Storage storage :
        {Storage::kWide, Storage::kFp8Tensor, Storage::kFp8Channel, Storage::kFp8Block}) {
-    for (const Activation activation : {Activation::kSilu, Activation::kGelu}) {
+    for (const Activation activation :
+         {Activation{}, {Activation::kGelu}, {.alpha = 1.7F, .limit = 1, .up_offset = 1}}) {
       for (const bool gated : {false, true}) check(storage, activation, gated);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "gemm/linear_test.h"
 #include "kernels/moe/expert_gemv.h"
@@ -17,11 +18,18 @@ struct Choice {
 };
 
 // The rule, by sorting and in double precision.
-std::vector<Choice> expected_choices(const RouterRule& rule, const float* logits,
-                                     const std::vector<float>& bias) {
+std::vector<Choice> expected_choices(const RouterRule& rule, const float* stored,
+                                     const std::vector<float>& bias,
+                                     const std::vector<float>& scales = {}) {
+  const auto bias_as = [&](RouterBias use, int e) {
+    return !bias.empty() && rule.bias == use ? bias[e] : 0;
+  };
+  std::vector<double> logits(rule.experts);
+  for (int e = 0; e < rule.experts; ++e)
+    logits[e] = stored[e] * rule.logit_scale + bias_as(RouterBias::kLogits, e);
   std::vector<double> scores(rule.experts);
   double mass = 0;
-  for (int e = 0; e < rule.experts; ++e) mass += scores[e] = std::exp(double{logits[e]});
+  for (int e = 0; e < rule.experts; ++e) mass += scores[e] = std::exp(logits[e]);
   for (double& score : scores) score /= rule.sigmoid ? 1 + score : mass;
   const auto best_first = [](int first, int count, const auto& merit) {
     std::vector<int> order(count);
@@ -29,7 +37,11 @@ std::vector<Choice> expected_choices(const RouterRule& rule, const float* logits
     std::ranges::stable_sort(order, std::greater{}, merit);
     return order;
   };
-  const auto key = [&](int e) { return scores[e] + (bias.empty() ? 0 : bias[e]); };
+  const auto key = [&](int e) {
+    const bool by_logit = rule.bias == RouterBias::kLogitChoice;
+    return by_logit ? logits[e] + bias_as(rule.bias, e)
+                    : scores[e] + bias_as(RouterBias::kScoreChoice, e);
+  };
   const int size = rule.experts / rule.groups;
   const std::vector<int> groups = best_first(0, rule.groups, [&](int group) {
     const std::vector<int> members = best_first(group * size, size, key);
@@ -40,10 +52,18 @@ std::vector<Choice> expected_choices(const RouterRule& rule, const float* logits
   double sum = 0;
   for (const int e : best_first(0, rule.experts, key)) {
     if (!kept.contains(e / size) || std::ssize(choices) == rule.choices) continue;
-    choices.push_back({e, scores[e] * rule.scale});
+    if (rule.sparse_mixer) {
+      double rivals = 0;
+      for (const double logit : logits) {
+        const double margin = 2 * rule.jitter * std::max(std::abs(logit), logits[e]);
+        if (std::isfinite(logit) && logits[e] - logit <= margin) rivals += std::exp(logit);
+      }
+      scores[e] = std::exp(std::exchange(logits[e], -INFINITY)) / rivals;
+    }
+    choices.push_back({e, scores[e] * rule.scale * (scales.empty() ? 1 : scales[e])});
     sum += scores[e];
   }
-  for (Choice& choice : choices) choice.weight /= rule.normalise ? sum : 1;
+  for (Choice& choice : choices) choice.weight /= rule.normalise ? sum + rule.epsilon : 1;
   return choices;
 }
 
@@ -55,6 +75,15 @@ struct GemmCase {
   int inputs = 0;
   int cols = 0;
   bool gated = false;  // and gathered, as in a layer
+  Activation activation{};
+  bool bias = false;
+};
+
+// What a layer may have besides its rule and its weights.
+struct Extras {
+  bool shared = false;
+  bool biases = false;  // of the router and the experts, and factors for those and the shared one
+  Activation activation{};
 };
 
 class ExpertsTest : public LinearOpTest {
@@ -90,6 +119,7 @@ class ExpertsTest : public LinearOpTest {
     return op.routes;
   }
 
+  // A rule that scales its logits also gets a factor for each expert, as in Gemma 4.
   void check_choices(const RouterRule& rule, int rows, bool biased, int first = 0, int held = 0) {
     SCOPED_TRACE(testing::Message() << rows << " rows, " << rule.experts << " experts");
     // Logits lie on a grid, so that scores either tie exactly or differ by more than rounding.
@@ -98,13 +128,15 @@ class ExpertsTest : public LinearOpTest {
     const std::vector<float> bias = random_values(biased ? rule.experts : 0, 1, 0.2F);
     RouteTokens op = prepare(rule, logits, first, held);
     if (biased) op.bias = upload(bias);
+    const std::vector<float> scales = random_values(rule.logit_scale != 1 ? rule.experts : 0, 2);
+    if (!scales.empty()) op.expert_scales = upload(scales);
     run(op, stream());
     const auto chosen = download(op.routes.chosen, op.routes.pairs());
     const auto weights = download(op.routes.weights, op.routes.pairs());
     for (int row = 0; row < rows; ++row) {
       const auto expected = is_inert(row)
                                 ? std::vector<Choice>(rule.choices, {-1, 0})
-                                : expected_choices(rule, &logits[row * rule.experts], bias);
+                                : expected_choices(rule, &logits[row * rule.experts], bias, scales);
       for (int i = 0; i < rule.choices; ++i) {
         ASSERT_EQ(chosen[row * rule.choices + i], expected[i].expert) << "row " << row;
         ASSERT_NEAR(weights[row * rule.choices + i], expected[i].weight, 2e-6) << "row " << row;
@@ -114,11 +146,21 @@ class ExpertsTest : public LinearOpTest {
   }
 
   // The rank holds all experts but the first two and the last.
-  void check_gemv(const RouterRule& rule, int rows, DType dtype, Scaling scaling, bool shared) {
+  void check_gemv(const RouterRule& rule, int rows, DType dtype, Scaling scaling,
+                  const Extras& extras) {
     SCOPED_TRACE(testing::Message() << rows << " rows, " << rule.experts << " experts");
     constexpr int kHidden = 256;
     constexpr int kWidth = 128;
     const int held = rule.experts - 3;
+    const auto [shared, biases, activation] = extras;
+    const std::vector<float> bias = random_values(biases ? rule.experts : 0, 1, 0.2F);
+    const std::vector<float> scales = random_values(biases ? rule.experts : 0, 2);
+    const auto bias_of = [&](int outputs) {
+      return extras.biases ? random_operand(1, held * outputs, dtype, Scaling::kNone)
+                           : KnownOperand{{}, std::vector<float>(held * outputs)};
+    };
+    const KnownOperand gate_up_bias = bias_of(2 * kWidth);
+    const KnownOperand down_bias = bias_of(kHidden);
     std::vector<float> logits = random_values(rows * rule.experts, rows);
     for (float& logit : logits) logit = std::round(logit * 16) / 16;
     const RouteTokens routing = prepare(rule, logits);
@@ -130,6 +172,7 @@ class ExpertsTest : public LinearOpTest {
     const ExpertGemv op{.batch = routing.batch,
                         .rule = rule,
                         .logits = routing.logits,
+                        .bias = biases ? upload(bias) : nullptr,
                         .logits_settled = shared,
                         .first_expert = 2,
                         .held_experts = held,
@@ -140,24 +183,40 @@ class ExpertsTest : public LinearOpTest {
                         .shared = shared ? extra.operand.values : Matrix{},
                         .shared_gate = shared ? gates.operand.values : Matrix{},
                         .out = shared ? x.operand.values : poisoned(rows, kHidden, dtype),
-                        .adds = shared};
+                        .adds = shared,
+                        .expert_scales = biases ? upload(scales) : nullptr,
+                        .activation = activation,
+                        .gate_up_bias = gate_up_bias.operand.values,
+                        .down_bias = down_bias.operand.values,
+                        .shared_scale = biases ? 0.5F : 1};
     run(op, stream());
 
     std::vector<float> expected(rows * kHidden);
     for (int i = 0; shared && i < rows * kHidden; ++i) {
-      expected[i] = x.values[i] + extra.values[i] / (1 + std::exp(-gates.values[i / kHidden]));
+      expected[i] = x.values[i] +
+                    op.shared_scale * extra.values[i] / (1 + std::exp(-gates.values[i / kHidden]));
     }
     for (int row = 0; row < rows; ++row) {
       if (is_inert(row)) continue;
       const float* in = &x.values[row * kHidden];
-      for (const Choice& choice : expected_choices(rule, &logits[row * rule.experts], {})) {
+      for (const Choice& choice :
+           expected_choices(rule, &logits[row * rule.experts], bias, scales)) {
         const int expert = choice.expert - op.first_expert;
         if (expert < 0 || expert >= held) continue;
+        const double before = rule.weighs_inputs ? choice.weight : 1;
+        const double after = rule.weighs_inputs ? 1 : choice.weight;
+        const auto sum = [&](int output) {
+          const int index = expert * 2 * kWidth + output;
+          return before *
+                     std::inner_product(in, in + kHidden, &gate_up.values[index * kHidden], 0.0) +
+                 gate_up_bias.values[index];
+        };
+        for (int i = 0; i < kHidden; ++i) {
+          expected[row * kHidden + i] +=
+              static_cast<float>(after * down_bias.values[expert * kHidden + i]);
+        }
         for (int j = 0; j < kWidth; ++j) {
-          const float* weights = &gate_up.values[(expert * 2 * kWidth + j) * kHidden];
-          const double gate = std::inner_product(in, in + kHidden, weights, 0.0);
-          const double up = std::inner_product(in, in + kHidden, weights + kWidth * kHidden, 0.0);
-          const double gated = choice.weight * gate / (1 + std::exp(-gate)) * up;
+          const double gated = after * expected_glu(activation, sum(j), sum(kWidth + j));
           for (int i = 0; i < kHidden; ++i) {
             expected[row * kHidden + i] +=
                 static_cast<float>(gated * down.values[(expert * kHidden + i) * kWidth + j]);
@@ -208,8 +267,16 @@ class ExpertsTest : public LinearOpTest {
     const KnownOperand weight = random_operand(routes.held_experts * outputs, c.inputs, c.dtype,
                                                c.weight, 1 / std::sqrt(float(c.inputs)));
     const Operand out = output(routes.pairs(), c.cols, c.dtype, c.out, 0.25F);
-    const ExpertGemm op{routes,         x.operand, c.gated,
-                        weight.operand, out,       c.gated ? Epilogue::kSwiGlu : Epilogue::kStore};
+    KnownOperand bias{{}, std::vector<float>(routes.held_experts * outputs)};
+    if (c.bias) bias = random_operand(1, routes.held_experts * outputs, c.dtype, Scaling::kNone);
+    const ExpertGemm op{.routes = routes,
+                        .x = x.operand,
+                        .gather = c.gated,
+                        .weight = weight.operand,
+                        .out = out,
+                        .epilogue = c.gated ? Epilogue::kGlu : Epilogue::kStore,
+                        .activation = c.activation,
+                        .bias = bias.operand.values};
     if (!can_fuse(op, stream())) {
       EXPECT_THROW(run(op, stream()), Error);
       return;
@@ -226,12 +293,13 @@ class ExpertsTest : public LinearOpTest {
       const float* row = &x.values[(c.gated ? pair / routes.choices : places[pair]) * c.inputs];
       const auto dot = [&](int output) {
         const float* weights = &weight.values[(chosen[pair] * outputs + output) * c.inputs];
-        return std::inner_product(row, row + c.inputs, weights, 0.0);
+        return std::inner_product(row, row + c.inputs, weights,
+                                  double{bias.values[chosen[pair] * outputs + output]});
       };
       for (int col = 0; col < c.cols; ++col) {
         const double sum = dot(col);
         expected[places[pair] * c.cols + col] =
-            c.gated ? sum / (1 + std::exp(-sum)) * dot(c.cols + col) : sum;
+            c.gated ? expected_glu(c.activation, sum, dot(c.cols + col)) : sum;
       }
     }
     EXPECT_TRUE(std::all_of(actual.begin() + used * c.cols, actual.end(), [](float value) {
@@ -255,8 +323,57 @@ TEST_P(ExpertsTest, ChoosesAndPlacesByEveryRule) {
     check_choices({256, 8, /*sigmoid=*/true, 8, 4, /*group_top=*/2, /*normalise=*/true, 2.5F}, rows,
                   true);
   }
+  check_choices({.experts = kUsualExperts, .choices = kMaxExpertChoices}, 9, false);
   check_choices({.experts = kMaxExperts, .choices = kMaxExpertChoices}, 9, false);
+  check_choices({.experts = 896, .choices = 16, .sigmoid = true, .normalise = true}, 140, true);
   check_choices({.experts = 24, .choices = 8}, 1700, false);
+}
+
+TEST_P(ExpertsTest, ScalesAndBiasesItsLogitsInEachWay) {
+  using enum RouterBias;
+  for (const int experts : {16, 384}) {
+    check_choices({.experts = experts, .choices = 4, .normalise = true, .bias = kLogits}, 20, true);
+    check_choices(
+        {.experts = experts, .choices = 4, .groups = 4, .kept_groups = 2, .bias = kLogits}, 20,
+        true);
+    for (const bool sigmoid : {false, true}) {
+      check_choices({.experts = experts, .choices = 3, .sigmoid = sigmoid, .bias = kLogitChoice},
+                    20, true);
+    }
+    check_choices({.experts = experts,
+                   .choices = 8,
+                   .normalise = true,
+                   .epsilon = 0.1F,
+                   .logit_scale = 0.25F},
+                  20, false);
+    check_choices({.experts = experts, .choices = 2, .sparse_mixer = true, .jitter = 0.1371F}, 20,
+                  false);
+  }
+}
+
+TEST_P(ExpertsTest, WeighsInputsInPlaceOfResults) {
+  constexpr int kRows = 13;
+  constexpr int kHidden = 1032;
+  const RouteTokens route =
+      prepare({.experts = 6, .choices = 2, .sigmoid = true}, random_values(kRows * 6, 1), 1, 4);
+  run(route, stream());
+  const Routes& routes = route.routes;
+  for (const DType dtype : activation_types()) {
+    const Matrix x = random_operand(kRows, kHidden, dtype, Scaling::kNone).operand.values;
+    const WeighInputs op{routes, x, poisoned(routes.pairs(), kHidden, dtype)};
+    const CombineExperts sum{routes, op.out,          x, {}, poisoned(kRows, kHidden, dtype),
+                             0.5F,   /*weighs=*/false};
+    run(op, stream());
+    run(sum, stream());
+    const auto places = download(routes.places, routes.pairs());
+    const auto weights = download(routes.weights, routes.pairs());
+    std::vector<float> factors(kRows, sum.shared_scale);
+    for (int pair = 0; pair < routes.pairs(); ++pair)
+      factors[pair / 2] += places[pair] < 0 ? 0 : weights[pair];
+    std::vector<float> expected = download(x);
+    for (int i = 0; i < kRows * kHidden; ++i) expected[i] *= factors[i / kHidden];
+    EXPECT_LT(relative_error(download(sum.out), expected), 1.5 * rounding(dtype));  // rounded twice
+  }
 }
 
 TEST_P(ExpertsTest, QuantisesTheExpertsInputAsConvertDoes) {
@@ -316,6 +433,30 @@ TEST_P(ExpertsTest, MultipliesWideTiles) {
   }
 }
 
+// On Hopper 170 rows take wide tiles, and an expert's last is ragged.
+TEST_P(ExpertsTest, AddsBiasesAndAppliesOtherGates) {
+  using enum Scaling;
+  for (const int rows : {30, 170}) {
+    const Routes routes = uneven_routes(rows);
+    for (const Activation& gate : kOtherGates) {
+      const bool bias = gate.limit > 0;
+      for (const DType dtype : {DType::kBF16, DType::kF16}) {
+        check_gemm(routes, {dtype, kNone, kNone, kNone, 24, 232, true, gate, bias});
+        check_gemm(routes, {dtype, kNone, kNone, kNone, 8, 456, false, {}, bias});
+      }
+      check_gemm(routes, {DType::kBF16, kTensor, kRow, kTensor, 16, 240, true, gate, bias});
+      check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 16, 120, true, gate});
+      check_gemm(routes,
+                 {DType::kBF16, kGroup, kBlock, bias ? kNone : kGroup, 16, 128, true, gate});
+    }
+    check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 16, 232});
+  }
+  if (!on_gpu()) return;
+  check_gemm(uneven_routes(700),
+             {DType::kBF16, kNone, kNone, kNone, 136, 704, true, kOtherGates[1], true});
+  check_gemm(uneven_routes(700), {DType::kBF16, kNone, kNone, kNone, 72, 2880, false, {}, true});
+}
+
 // So many short work items that each pair of blocks claims several, and the second op reuses the
 // counters.
 TEST_P(ExpertsTest, SharesOutManyWideTiles) {
@@ -340,11 +481,17 @@ TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
 TEST_P(ExpertsTest, RunsAWholeMoeForFewRows) {
   if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "it needs a Hopper GPU";
   const RouterRule plain{.experts = 9, .choices = 3, .normalise = true};
-  check_gemv(plain, 1, DType::kBF16, Scaling::kNone, false);
-  check_gemv(plain, 3, DType::kF16, Scaling::kNone, true);
-  check_gemv(plain, 2, DType::kF16, Scaling::kRow, true);
+  check_gemv(plain, 1, DType::kBF16, Scaling::kNone, {});
+  check_gemv(plain, 3, DType::kF16, Scaling::kNone, {.shared = true});
+  check_gemv(plain, 2, DType::kF16, Scaling::kRow, {.shared = true});
   check_gemv({.experts = 40, .choices = 16, .sigmoid = true, .groups = 4, .kept_groups = 3}, 8,
-             DType::kBF16, Scaling::kBlock, false);
+             DType::kBF16, Scaling::kBlock, {});
+  for (const Activation& gate : kOtherGates) {
+    RouterRule rule{.experts = 9, .choices = 5, .sigmoid = true, .bias = RouterBias::kLogits};
+    check_gemv(rule, 7, DType::kBF16, Scaling::kNone, {.biases = true, .activation = gate});
+    rule.weighs_inputs = true;
+    check_gemv(rule, 2, DType::kF16, Scaling::kRow, {true, true, gate});
+  }
 }
 
 TEST_P(ExpertsTest, CombinesWithAndWithoutASharedExpert) {

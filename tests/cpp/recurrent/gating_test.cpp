@@ -89,8 +89,8 @@ TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
                 dtype == DType::kF32 ? 1e-6 : bound(dtype));
     };
     check(Formula::kScale, false, [](float x, float /*y*/) { return 0.3F * x; });
-    const auto activates = [&](Activation activation, float (*expect)(float, float)) {
-      check(Formula::kActivate, false, expect, activation);
+    const auto activates = [&](Activation::Kind kind, float (*expect)(float, float)) {
+      check(Formula::kActivate, false, expect, {kind});
     };
     activates(Activation::kRelu, [](float x, float) { return std::max(x, 0.0F); });
     activates(Activation::kSquaredRelu, [](float x, float) { return x * std::max(x, 0.0F); });

@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   TileConsumer<Stored> consumer(args.weight, args.layout, ring, shared);
   const std::uint32_t x = InputRows<T, Stored>::own_row(args.layout, shared);
   const bool gated = work.spacing == kHalfRows;
+  [[maybe_unused]] const linear::Gate gate = kRotates ? linear::Gate{} : held_gate(op.activation);
   const auto out_type = static_cast<DType>(held(static_cast<int>(op.out.values.dtype)));
   const T* biases = held_row<T>(op.bias, 0, finishes);
   const T* sums =
@@ -99,8 +100,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
       }
       rope.finish(op.rope, low, high);
     } else {
-      sum = gated ? linear::swiglu(sum, __shfl_down_sync(kAllLanes, sum, kHalfRows))
-                  : sum + earlier.value();
+      sum = gated ? gate(sum, __shfl_down_sync(kAllLanes, sum, kHalfRows)) : sum + earlier.value();
       if (lane() >= work.spacing || col < tile * work.spacing) continue;
       if (out_type == DType::kF32) {
         static_cast<float*>(out)[col] = sum;
@@ -126,7 +126,7 @@ void run_cuda(const Gemv& op, CudaStream& stream) {
   validate(op);
   require(stream.gpu().wgmma, "gemv needs wgmma");
   const bool rotates = op.rope.qkv.present();
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  const bool gated = op.epilogue == Epilogue::kGlu;
   const auto cols = static_cast<int>(op.out.values.cols);
   const int half_head = rotates ? op.rope.shape.head_dim / 2 : 0;
   const int spacing = rotates || gated ? kHalfRows : kTileRows;

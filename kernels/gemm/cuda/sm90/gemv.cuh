@@ -15,6 +15,7 @@
 #include "kernels/common/cuda/sm90/hopper.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/gemm/gemv.h"
+#include "kernels/pointwise/cuda/gate.cuh"
 
 namespace tokenmill::gemv {
 
@@ -114,6 +115,11 @@ __device__ T held(T value) {
     asm volatile("" : "+r"(value));
   }
   return value;
+}
+
+__device__ inline linear::Gate held_gate(const Activation& activation) {
+  const linear::Gate gate = linear::Gate::of(activation);
+  return {held(gate.slope), held(gate.cubic), held(gate.limit), held(gate.up_offset)};
 }
 
 __device__ inline uint4 load_shared(std::uint32_t address) {

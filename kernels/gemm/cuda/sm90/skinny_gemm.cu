@@ -9,6 +9,7 @@
 #include "kernels/common/cuda/sm90/hopper.cuh"
 #include "kernels/gemm/cuda/gemm_kernels.h"
 #include "kernels/gemm/cuda/sm90/few_row_rope.cuh"
+#include "kernels/pointwise/cuda/gate.cuh"
 
 namespace tokenmill::linear {
 namespace {
@@ -18,7 +19,7 @@ constexpr int kMostRotatedRows = 16;  // so that a thread finishes one row at mo
 constexpr std::int64_t kWholeSmWeightBytes = 16 << 20;
 constexpr std::int64_t kMostPrefetchedBytes = 6 << 20;  // 2 microseconds of an H100's reads
 
-// A tile is two halves of the weight's rows: under SwiGLU, gate rows and their up rows, and under
+// A tile is two halves of the weight's rows: under kGlu, gate rows and their up rows, and under
 // RoPE, rows of a head's first half and their partners.
 struct SkinnyShape {
   int tokens;
@@ -34,7 +35,7 @@ struct SkinnyShape {
     return 16 * kMostSkinnyBuffers + 4 * tokens * (1 + sums_stride());
   }
   TM_PORTABLE int tile_cols(const Gemm& op) const {
-    return op.epilogue == Epilogue::kSwiGlu ? weight_rows() / 2 : weight_rows();
+    return op.epilogue == Epilogue::kGlu ? weight_rows() / 2 : weight_rows();
   }
   TM_PORTABLE int token_tiles(const Gemm& op) const {
     return ceil_div(static_cast<int>(op.x.values.rows), tokens);
@@ -63,6 +64,7 @@ struct SkinnyArgs {
   SkinnyPlan plan;
   WeightPieces next;
   RopeAndCache rope;  // its `qkv` is absent if there is none
+  Gate gate = Gate::of(op.activation);
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -137,7 +139,7 @@ class SkinnyBlock {
     Tile tile;
   };
 
-  __device__ bool gated() const { return !kRotates && op_.epilogue == Epilogue::kSwiGlu; }
+  __device__ bool gated() const { return !kRotates && op_.epilogue == Epilogue::kGlu; }
   __device__ bool block_scaled() const { return kFp8 && op_.x.scaling == Scaling::kGroup; }
   // This thread's place in the tile of sums, under RoPE.
   __device__ static int rope_slot() { return threadIdx.x / (kHalfRows / 4); }
@@ -355,7 +357,7 @@ class SkinnyBlock {
         float up[4] = {};
         add_splits(slot, col + kHalfRows, up);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] = swiglu(values[i], up[i]) * out_inverse;
+        for (int i = 0; i < 4; ++i) values[i] = args_.gate(values[i], up[i]) * out_inverse;
       }
       if (op_.epilogue == Epilogue::kAdd) {
         float earlier[4];

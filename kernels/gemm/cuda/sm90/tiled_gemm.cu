@@ -1,6 +1,6 @@
 // Hopper's GEMM for many rows. A resident block per SM takes tiles of 128 rows of x by 256 of the
 // weight: one warp feeds a ring of buffers, and two warpgroups multiply 64 rows each. The two
-// blocks of a cluster take the same weights, and each loads half of them for both. Scales, SwiGLU,
+// blocks of a cluster take the same weights, and each loads half of them for both. Scales, gates,
 // RoPE and quantisation are applied in registers.
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace {
 
 enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a half is a head
 
-// SwiGLU's tiles may have halves of this many weights instead, where that evens out the last round.
+// A GLU's tiles may have halves of this many weights instead, where that evens out the last round.
 constexpr int kNarrowHalfRows = 112;
 
 // A work item is two tiles, one for each block of a cluster. Most are two row tiles under one
@@ -28,7 +28,8 @@ struct TiledArgs {
   int col_tiles;
   int row_tiles;
   int items;
-  bool rounds;  // SwiGLU gives the bits of the separate ops
+  bool rounds;  // kGlu gives the bits of the separate ops; otherwise its gate is plain SiLU
+  Gate gate;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -41,7 +42,7 @@ class TiledBlock {
   static constexpr int kBandPairs = 8;
   static constexpr bool kRotates = kMode == TiledMode::kRope;
   using Held = std::conditional_t<kRotates, HeldHeads<Out>, HeldTile<Out>>;
-  // SwiGLU's outputs are few enough to wait in shared memory, and FP32 is too wide for registers.
+  // A GLU's outputs are few enough to wait in shared memory, and FP32 is too wide for registers.
   static constexpr int kHeldSteps = kGated || sizeof(Out) == 4 ? 0 : Held::kSteps;
 
   // A tile's sums, as far as they have been started.
@@ -191,7 +192,7 @@ class TiledBlock {
       out_scale = row_scale(op_.out, 0);
     }
     multiply(product, args_.slices * (kParts - 1) / kParts);
-    const float out_factor = inverse_scale(out_scale);  // other than 1 only for SwiGLU
+    const float out_factor = inverse_scale(out_scale);  // other than 1 only under kGlu
     if constexpr (std::is_same_v<T, Fp8>) {
       if (!args_.rounds) weight_scales[1] *= out_factor;
       share_weight_scales<kHalfRows>(shared_, weight_scales);
@@ -209,7 +210,7 @@ class TiledBlock {
       write(warp_row, tile.col, scaled);
     } else if (args_.rounds) {
       write(warp_row, tile.col, [&](int pair) {
-        return rounded_swiglu(scaled(pair), scaled(pair + kHalfRows / 4), out_factor);
+        return rounded_glu(scaled(pair), scaled(pair + kHalfRows / 4), out_factor);
       });
     } else {
       write(warp_row, tile.col,
@@ -218,13 +219,13 @@ class TiledBlock {
   }
 
   // The codes that a plain GEMM and `Glu` would give.
-  __device__ std::uint32_t rounded_swiglu(float2 gate, float2 up, float out_factor) const {
+  __device__ std::uint32_t rounded_glu(float2 gate, float2 up, float out_factor) const {
     const auto rounded = [&](float2 pair) {
       return ptx::unpack(ptx::pack(pair.x, pair.y, op_.activations), op_.activations);
     };
     gate = rounded(gate);
     up = rounded(up);
-    const float2 out = rounded({swiglu(gate.x, up.x), swiglu(gate.y, up.y)});
+    const float2 out = rounded({args_.gate(gate.x, up.x), args_.gate(gate.y, up.y)});
     return narrow_pair<Out>({out.x * out_factor, out.y * out_factor});
   }
 
@@ -272,8 +273,8 @@ auto tiled_kernel_for(const Gemm& op, bool rotates, int half_rows) {
   if (half_rows == kNarrowHalfRows) return tiled_gemm_kernel<T, T, kGated, kNarrowHalfRows>;
   const auto writing = [&]<class Out>(Out) {
     if (rotates) return tiled_gemm_kernel<T, Out, kRope>;
-    return op.epilogue == Epilogue::kSwiGlu ? tiled_gemm_kernel<T, Out, kGated>
-                                            : tiled_gemm_kernel<T, Out, kPlain>;
+    return op.epilogue == Epilogue::kGlu ? tiled_gemm_kernel<T, Out, kGated>
+                                         : tiled_gemm_kernel<T, Out, kPlain>;
   };
   if constexpr (std::is_same_v<T, Fp8>) {
     if (op.out.values.dtype == DType::kFp8) return tiled_gemm_kernel<T, Fp8, kGated>;
@@ -301,7 +302,7 @@ struct Tiling {
 // Narrow tiles read more for each product, so they must save a sixteenth.
 Tiling choose_tiling(const Gemm& op, const DeviceProfile& gpu) {
   const Tiling wide(op, kTiledRows);
-  if (op.epilogue != Epilogue::kSwiGlu || op.out.values.dtype != op.x.values.dtype) return wide;
+  if (op.epilogue != Epilogue::kGlu || op.out.values.dtype != op.x.values.dtype) return wide;
   const Tiling narrow(op, kNarrowHalfRows);
   return 16 * narrow.time(gpu) <= 15 * wide.time(gpu) ? narrow : wide;
 }
@@ -320,7 +321,8 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
                        .col_tiles = tiling.col_tiles,
                        .row_tiles = tiling.row_tiles,
                        .items = tiling.items,
-                       .rounds = stream.deterministic()};
+                       .rounds = stream.deterministic() || !op.activation.is_plain_silu(),
+                       .gate = Gate::of(op.activation)};
   const int clusters = std::min(args.items, stream.gpu().sms / 2);
   with_operand_type(x.dtype, Gemm::kName, [&]<class T>(T) {
     launch(tiled_kernel_for<T>(op, rope.qkv.present(), tiling.half_rows),

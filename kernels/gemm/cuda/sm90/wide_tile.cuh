@@ -4,10 +4,11 @@
 // warpgroups multiply 64 rows each; pairs of sums are numbered as in warp_output.cuh.
 
 #include "kernels/gemm/cuda/sm90/warp_output.cuh"
+#include "kernels/pointwise/cuda/gate.cuh"
 
 namespace tokenmill::linear {
 
-constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under SwiGLU
+constexpr int kTiledRows = 128;  // of x, and of each half of the weights: gate and up under kGlu
 constexpr int kTiledBuffers = 4;
 constexpr int kTiledBoxBytes = kTiledRows * kSliceBytes;
 
@@ -43,7 +44,7 @@ __device__ float2 scaled_pair(const TiledShared& shared, const float (&sums)[kHa
           sums[2 * pair + 1] * (token_scales[pair % 2] * scales.y)};
 }
 
-// The codes of a pair of outputs, from the function that gives scaled sums.
+// The codes of a pair of outputs, from the function that gives scaled sums. A gate is plain SiLU.
 template <class Out, bool kGated, int kHalfRows = kTiledRows, class Pairs>
 __device__ std::uint32_t output_codes(const Pairs& scaled, int pair) {
   const float2 first = scaled(pair);

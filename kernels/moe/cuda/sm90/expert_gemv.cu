@@ -21,11 +21,10 @@ struct ExpertArgs {
 
 // The held experts that any token chose, in ascending order.
 struct ChosenExperts {
-  unsigned bitmap[kMaxExperts / 32];
+  unsigned bitmap[kUsualExperts / 32];
   std::int16_t experts[ExpertGemv::kMostPairs];
   // By token; -1 if it chose others.
   alignas(4) std::int8_t pairs[ExpertGemv::kMostPairs][kMaxGemvRows];
-  float weights[ExpertGemv::kMostPairs];  // by pair
 };
 
 class BlockRouter {
@@ -41,21 +40,21 @@ class BlockRouter {
     rule_.choices = held(rule_.choices);
     static_assert(sizeof(chosen.pairs) == 4 * kConsumers);
     if (threadIdx.x < kConsumers) reinterpret_cast<int*>(chosen.pairs)[threadIdx.x] = -1;
-    if (threadIdx.x < kMaxExperts / 32) chosen.bitmap[threadIdx.x] = 0;
+    if (threadIdx.x < kUsualExperts / 32) chosen.bitmap[threadIdx.x] = 0;
     __syncthreads();
   }
 
   // Returns how many experts there are. The ring is its scratch, and it ends with a barrier.
   __device__ int route(std::byte* ring) {
-    int local = -1;
     if (cache_index_ >= 0) {
       choice_ = experts::choose(rule_, logits_, op_.bias,
-                                reinterpret_cast<float*>(ring) + warp() * kMaxExperts);
+                                reinterpret_cast<float*>(ring) + warp() * kUsualExperts);
+      if (op_.expert_scales != nullptr) expert_scale_ = __ldg(op_.expert_scales + choice_.expert);
       if (rule_.kept_groups < rule_.groups) ptx::fence_async_proxy();
       const int own = choice_.expert - op_.first_expert;
       if (lane() < rule_.choices && own >= 0 && own < op_.held_experts) {
-        local = own;
-        atomicOr(&chosen_.bitmap[local / 32], 1U << local % 32);
+        local_ = own;
+        atomicOr(&chosen_.bitmap[local_ / 32], 1U << local_ % 32);
       }
     }
     __syncthreads();
@@ -63,17 +62,33 @@ class BlockRouter {
     int index = 0;
     for (int word = 0; word < ceil_div(op_.held_experts, 32); ++word) {
       const unsigned bits = chosen_.bitmap[word];
-      if (word == local >> 5) index = count + __popc(bits & ((1U << (local & 31)) - 1));
+      if (word == local_ >> 5) index = count + __popc(bits & ((1U << (local_ & 31)) - 1));
       count += __popc(bits);
     }
-    if (local >= 0) {
+    if (local_ >= 0) {
       const int pair = warp() * rule_.choices + lane();
-      chosen_.experts[index] = static_cast<std::int16_t>(local);
+      chosen_.experts[index] = static_cast<std::int16_t>(local_);
       chosen_.pairs[index][warp()] = static_cast<std::int8_t>(pair);
-      chosen_.weights[pair] = choice_.weight;
     }
     __syncthreads();
     return count;
+  }
+
+  // Lane l has that of choice l of the warp's token. It may have to wait for memory.
+  __device__ float weight() const { return choice_.weight * held(expert_scale_); }
+
+  // For a whole warp: what its token's experts add to this column with their biases.
+  template <class T>
+  __device__ float weighted_bias(const T* biases, int hidden, int col) const {
+    const float own = local_ < 0 ? 0 : (rule_.weighs_inputs ? 1 : weight());
+    float sum = 0;
+#pragma unroll 4
+    for (int choice = 0; choice < rule_.choices; ++choice) {
+      const int expert = max(__shfl_sync(kAllLanes, local_, choice), 0);
+      sum +=
+          __shfl_sync(kAllLanes, own, choice) * static_cast<float>(biases[expert * hidden + col]);
+    }
+    return sum;
   }
 
   __device__ void write_log() const {
@@ -90,6 +105,8 @@ class BlockRouter {
   RouterRule rule_;
   const float* logits_;
   experts::Choice choice_{};
+  int local_ = -1;  // the choice among the held experts, if it is one
+  float expert_scale_ = 1;
 };
 
 // The block's tiles of the first kernel. An expert has one for each 8 of its gate rows.
@@ -167,20 +184,28 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     return;
   }
+  const linear::Gate gate = held_gate(op.activation);
+  const T* biases = held_row<T>(op.gate_up_bias, 0, true);
+  const int weighs_inputs = held(static_cast<int>(op.rule.weighs_inputs));
   wait_for_previous_kernel();
   release_next_kernel();
   input.load();
+  const float own_weight = router.weight();
 
   TileConsumer<Stored> consumer(weight, args.layout, ring, shared);
   const std::uint32_t x = InputRows<T, Stored>::own_row(args.layout, shared);
 #pragma unroll 1
   for (; count > tile.index; tile.advance()) {
     const int pair = chosen.pairs[tile.index][warp()];
+    const float factor = __shfl_sync(kAllLanes, own_weight, pair - warp() * op.rule.choices);
+    const int half = 2 * chosen.experts[tile.index] + lane() / kHalfRows % 2;
+    const Pending bias(biases, half * tile.width + tile.col + lane() % kHalfRows);
     consumer.add(x);
-    const float gate = consumer.finish();
+    float sum = consumer.finish();
     if (pair < 0) continue;
+    sum = sum * (weighs_inputs != 0 ? factor : 1) + bias.value();
     const float value =
-        linear::swiglu(gate, __shfl_down_sync(kAllLanes, gate, kHalfRows)) * chosen.weights[pair];
+        gate(sum, __shfl_down_sync(kAllLanes, sum, kHalfRows)) * (weighs_inputs != 0 ? 1 : factor);
     if (lane() >= kHalfRows) continue;
     static_cast<std::uint16_t*>(op.gated.data)[pair * op.gated.stride + tile.col + lane()] =
         op.down.values.dtype == DType::kFp8 ? ptx::pack_finite_fp16(value, 0)
@@ -222,7 +247,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const T* sums = held_row<T>(op.out, warp(), finishes && op.adds);
   const T* shared_expert = held_row<T>(op.shared, warp(), finishes);
   const float* gate = held_row<float>(op.shared_gate, warp(), finishes);
-  const float shared_factor = held(gate != nullptr ? 1 / (1 + __expf(-__ldcg(gate))) : 1);
+  const float shared_factor =
+      held(gate != nullptr ? op.shared_scale / (1 + __expf(-__ldcg(gate))) : op.shared_scale);
+  const T* biases = held_row<T>(op.down_bias, 0, consumer.finishes());
   const std::uint32_t first_x = held(shared + layout.x_at);
   const int x_stride = held(layout.x_stride);
   const std::int8_t* own_pairs = &chosen.pairs[0][lane() / 4];
@@ -235,6 +262,7 @@ __global__ void __launch_bounds__(kThreads, 2)
        col += gridDim.x * kTileRows) {
     const Pending earlier(sums, col);
     const Pending extra(shared_expert, col);
+    const float bias = biases != nullptr ? router.weighted_bias(biases, hidden, col) : 0;
     int pair = own_pairs[0];
 #pragma unroll 1
     for (int index = 1; index <= count; ++index) {
@@ -242,7 +270,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       pair = own_pairs[min(index, count - 1) * kMaxGemvRows];
       consumer.add(x);
     }
-    const float sum = consumer.finish();
+    const float sum = consumer.finish() + bias;
     if (out != nullptr)
       out[col] = static_cast<T>(sum + extra.value() * shared_factor + earlier.value());
   }

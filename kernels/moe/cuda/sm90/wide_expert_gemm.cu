@@ -1,7 +1,8 @@
 // A resident block per SM takes tiles of 128 of an expert's tokens by 256 rows of its weight. One
 // warpgroup loads: the copy engine brings the weights, and the tokens too unless they must be
 // gathered. Two multiply. L2's bandwidth is the limit, so blocks work in pairs, which share one
-// read of the weights wherever an expert has tokens for both.
+// read of the weights wherever an expert has tokens for both. An expert's last tile may run on
+// into other rows, whose sums are dropped.
 
 #include "kernels/moe/cuda/sm90/wide_expert_gemm.h"
 
@@ -23,10 +24,13 @@ struct WideArgs {
   CUtensorMap out;
   ExpertGemm op;
   int slices;
+  int outputs;  // of an expert
   int col_tiles;
   int tile_items;  // for each entry of the routes' tiles; an item is a tile for both of a pair
   int most_items;
   bool read_once;  // an expert can expect one tile of tokens
+  bool plain_silu;
+  Gate gate;
 };
 
 struct WideShared : TiledShared {
@@ -131,7 +135,7 @@ class WideExpertBlock {
       const bool idle = col_tile == args_.col_tiles;
       const int col = (idle ? first_col_tile : col_tile) * kTileCols;
       body(Tile{entry.first_place + skipped, idle ? 0 : min(entry.places - skipped, kTiledRows),
-                col, entry.expert * args_.col_tiles * 2 * kTiledRows + col, shares,
+                col, entry.expert * args_.outputs + col, shares,
                 idle && shares ? 1 : args_.slices});
     }
   }
@@ -244,10 +248,17 @@ class WideExpertBlock {
 
   // A tile's outputs are one group of each row. They replace gate's sums, scaled to FP8's range.
   __device__ void quantise_groups(float (&sums)[kTiledRows], const Tile& tile) const {
+    constexpr int kUp = kTiledRows / 2;
+    if (args_.plain_silu) {
+#pragma unroll
+      for (int i = 0; i < kUp; ++i) sums[i] = swiglu(sums[i], sums[kUp + i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kUp; ++i) sums[i] = args_.gate(sums[i], sums[kUp + i]);
+    }
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kTiledRows / 2; ++i) {
-      sums[i] = swiglu(sums[i], sums[kTiledRows / 2 + i]);
       largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
     }
     float factors[2];
@@ -285,35 +296,74 @@ class WideExpertBlock {
       multiply_blocks(sums, tile);
       if constexpr (kQuantises) quantise_groups(sums, tile);
       const auto plain = [&](int pair) { return float2{sums[2 * pair], sums[2 * pair + 1]}; };
-      store(tile,
-            [&](int pair) { return output_codes<Out, (kGated && !kQuantises)>(plain, pair); });
+      finish<(kGated && !kQuantises)>(tile, plain, 1);
     } else {
       multiply_and_store(sums, tile);
     }
   }
 
   __device__ void multiply_and_store(float (&sums)[kTiledRows], const Tile& tile) {
+    constexpr bool kFp8 = std::is_same_v<T, Fp8>;
+    const auto own_row = [&](int half) {
+      return min(tile.weight_row + half * second_half() + static_cast<int>(threadIdx.x) % 128,
+                 static_cast<int>(op_.weight.values.rows) - 1);
+    };
     float weight_scales[2] = {};
     float token_scales[2] = {};
     float out_scale = 1;
-    if constexpr (std::is_same_v<T, Fp8>) {
+    [[maybe_unused]] std::uint32_t biases[2] = {};  // as stored: converting would wait for them
+    if constexpr (kFp8) {
       const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        weight_scales[h] =
-            row_scale(op_.weight, tile.weight_row + h * second_half() + threadIdx.x % 128);
+        weight_scales[h] = row_scale(op_.weight, own_row(h));
         const bool per_row = op_.x.scaling == Scaling::kRow;
         token_scales[h] = op_.x.scales[per_row ? row_of(tile, token + 8 * h) : 0];
       }
       out_scale = row_scale(op_.out, 0);
+    } else if (op_.bias.present()) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        biases[h] = static_cast<const std::uint16_t*>(op_.bias.data)[own_row(h)];
     }
     multiply(sums);
-    if constexpr (std::is_same_v<T, Fp8>) {
-      weight_scales[1] *= inverse_scale(out_scale);  // other than 1 only for SwiGLU's up
+    const float out_factor = inverse_scale(out_scale);  // other than 1 only under kGlu
+    if constexpr (kFp8) {
+      if (args_.plain_silu) weight_scales[1] *= out_factor;
       share_weight_scales(shared_, weight_scales);
+    } else if (op_.bias.present()) {
+      add_biases(sums, {widen_pair<T>(biases[0]).x, widen_pair<T>(biases[1]).x});
     }
     const auto scaled = [&](int pair) { return scaled_pair<T>(shared_, sums, pair, token_scales); };
-    store(tile, [&](int pair) { return output_codes<Out, kGated>(scaled, pair); });
+    finish<kGated>(tile, scaled, out_factor);
+  }
+
+  // They go round in the place of the scales, which 16-bit weights do not have.
+  __device__ void add_biases(float (&sums)[kTiledRows], const float (&biases)[2]) {
+    share_weight_scales(shared_, biases);
+    const auto* all = reinterpret_cast<const float2*>(shared_.weight_scales[threadIdx.x / 128]);
+#pragma unroll
+    for (int pair = 0; pair < kTiledRows / 2; ++pair) {
+      const float2 bias = all[pair / 2 * 4 + threadIdx.x % 4];
+      sums[2 * pair] += bias.x;
+      sums[2 * pair + 1] += bias.y;
+    }
+  }
+
+  // Under plain SiLU, up's sums already include `out_factor`.
+  template <bool kGates, class Pairs>
+  __device__ void finish(const Tile& tile, const Pairs& scaled, float out_factor) {
+    if constexpr (kGates) {
+      if (!args_.plain_silu) {
+        return store(tile, [&](int pair) {
+          const float2 gate = scaled(pair);
+          const float2 up = scaled(pair + kTiledRows / 4);
+          return narrow_pair<Out>(
+              {args_.gate(gate.x, up.x) * out_factor, args_.gate(gate.y, up.y) * out_factor});
+        });
+      }
+    }
+    store(tile, [&](int pair) { return output_codes<Out, kGates>(scaled, pair); });
   }
 
   template <class Codes>
@@ -333,7 +383,8 @@ class WideExpertBlock {
       if (first_token + kWarpBoxRows <= tile.tokens) {
         output_.send({args_.out, tile.col / kBoxCols + box, tile.place + first_token}, false);
       } else {
-        output_.scatter(row, box * kSliceBytes);
+        const int cols = static_cast<int>(op_.out.values.cols) - tile.col - box * kBoxCols;
+        output_.scatter(row, box * kSliceBytes, cols * static_cast<int>(sizeof(Out)));
       }
     }
   }
@@ -360,7 +411,7 @@ __global__ void __launch_bounds__(384, 1)
 
 auto wide_kernel_for(const ExpertGemm& op) {
   using Wide = __nv_bfloat16;
-  const bool gated = op.epilogue == Epilogue::kSwiGlu;
+  const bool gated = op.epilogue == Epilogue::kGlu;
   if (op.weight.scaling == Scaling::kBlock) {
     if (op.out.scaling == Scaling::kGroup) return wide_expert_kernel<Fp8, Fp8, true, true>;
     return gated ? wide_expert_kernel<Fp8, Wide, true, true>
@@ -380,24 +431,32 @@ bool suits_wide_gemm(const ExpertGemm& op) {
   const bool fp8 = op.x.values.dtype == DType::kFp8;
   const bool types = out.dtype == DType::kBF16 ? fp8 || op.x.values.dtype == DType::kBF16
                                                : fp8 && out.dtype == DType::kFp8;
-  return types && op.routes.tile_rows() == Routes::kTallTile &&
+  // Tiles are at least seven eighths full. Block scales are read for whole ones.
+  const std::int64_t tiled = round_up(op.outputs(), 2 * kTiledRows);
+  const bool fills =
+      op.weight.scaling == Scaling::kBlock ? op.outputs() == tiled : 8 * op.outputs() >= 7 * tiled;
+  return types && fills && !(fp8 && op.bias.present()) &&
+         op.routes.tile_rows() == Routes::kTallTile &&
          (op.weight.scaling != Scaling::kBlock || op.out.scaling != Scaling::kTensor) &&
-         op.outputs() % (2 * kTiledRows) == 0 && has_aligned_rows(out);
+         out.cols * size_of(out.dtype) % 16 == 0 && has_aligned_rows(out);
 }
 
 void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
   const Matrix& x = op.x.values;
-  const auto col_tiles = static_cast<int>(op.outputs() / (2 * kTiledRows));
+  const auto col_tiles = static_cast<int>(ceil_div(op.outputs(), 2 * kTiledRows));
   const int tile_items = ceil_div(col_tiles, 2);
   const WideArgs args{.x = slice_map(x, kTiledRows),
                       .weight = slice_map(op.weight.values, kTiledRows),
                       .out = slice_map(op.out.values, kWarpBoxRows),
                       .op = op,
                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
+                      .outputs = static_cast<int>(op.outputs()),
                       .col_tiles = col_tiles,
                       .tile_items = tile_items,
                       .most_items = op.routes.most_tiles() * tile_items,
-                      .read_once = op.routes.pairs() <= 96 * op.routes.experts};
+                      .read_once = op.routes.pairs() <= 96 * op.routes.experts,
+                      .plain_silu = op.activation.is_plain_silu(),
+                      .gate = Gate::of(op.activation)};
   launch(wide_kernel_for(op),
          {.blocks = dim3(2 * std::min(args.most_items, stream.gpu().sms / 2)),
           .threads = 384,

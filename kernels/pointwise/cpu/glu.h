@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/common/cpu/rows.h"
+#include "kernels/pointwise/activation.h"
+
+namespace tokenmill {
+
+// gate = activate(gate, up)
+inline void apply_glu(const Activation& activation, float* gate, const float* up,
+                      std::int64_t count) {
+  if (activation.is_plain_silu()) return apply_swiglu(gate, up, count);
+  for (std::int64_t i = 0; i < count; ++i) gate[i] = activate(activation, gate[i], up[i]);
+}
+
+}  // namespace tokenmill

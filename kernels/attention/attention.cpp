@@ -19,8 +19,11 @@ void check_attention(const PagedAttention& op) {
   check_kv_cache(PagedAttention::kName, op.shape, op.cache, op.queries.dtype);
   require(op.softmax_scale > 0, "attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
+  require(op.scores.softcap == 0 || op.scores.slopes == nullptr,
+          "attention: scores cannot have both a soft cap and ALiBi");
   const DType out = op.out.values.dtype;
-  const bool by_heads = op.out.scaling == Scaling::kGroup && op.shape.head_dim == kScaleBlock;
+  const bool by_heads = op.out.scaling == Scaling::kGroup && op.shape.head_dim == kScaleBlock &&
+                        !op.scores.change_scores();
   require(
       out == DType::kFp8 ? op.out.scaling == Scaling::kTensor || by_heads
                          : out == op.queries.dtype && op.out.scaling == Scaling::kNone,

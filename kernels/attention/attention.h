@@ -17,6 +17,16 @@ struct PlanAttention {
   void* workspace = nullptr;  // `attention_workspace_bytes`, in any state
 };
 
+// What happens to scores between `softmax_scale` and the softmax.
+struct ScoreRules {
+  float softcap = 0;              // if positive, a score is this times the tanh of itself over this
+  const float* slopes = nullptr;  // ALiBi's, [heads]: a score loses this for each token of distance
+  const float* sinks = nullptr;   // [heads]: one more score, which has no value
+
+  // Then the output cannot have group scales.
+  TM_PORTABLE bool change_scores() const { return softcap > 0 || slopes != nullptr; }
+};
+
 // Causal attention over paged KV for any mix of prompt, decode and draft spans. The spans' own keys
 // and values are already in the cache, and earlier ones were before `PlanAttention` and
 // `RopeAngles` ran.
@@ -32,13 +42,14 @@ struct PagedAttention {
   // 128, group scales. Inert rows may be left unwritten.
   Operand out{};
   bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
+  ScoreRules scores{};
 
   // Over a long context in an FP8 cache, Hopper multiplies the keys as they are stored: it rounds
   // each head of a wide span's queries to FP8, scaled to its largest value. Weights and values are
   // still multiplied in FP16, so no long sum is made in the FP8 tensor cores' short accumulators.
   bool may_round_queries() const {
     constexpr int kLongContext = 4096;
-    return cache.dtype == DType::kFp8 && shape.head_dim == 128 &&
+    return cache.dtype == DType::kFp8 && shape.head_dim == 128 && !scores.change_scores() &&
            batch.wide.longest - shape.visibility.begin(batch.wide.longest) > kLongContext;
   }
 

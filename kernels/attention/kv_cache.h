@@ -6,12 +6,13 @@
 
 namespace tokenmill {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxPlainHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;  // divides `heads`
-  int head_dim = 0;  // a multiple of 8, up to 256
+  int head_dim = 0;  // in the cache: a multiple of 8 up to 256, or 512
   Visibility visibility{};
 };
 

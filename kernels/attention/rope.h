@@ -21,7 +21,7 @@ struct RopeAngles {
 
 // Normalises each query and key head if there are weights for that, rotates their first
 // `angles.cols` elements (a multiple of 8; i pairs with i + angles.cols / 2), leaves the queries in
-// place and writes keys and values to the cache.
+// place and writes keys and values to the cache. Heads are at most `kMaxPlainHeadDim` wide.
 struct RopeAndCache {
   static constexpr const char* kName = "rope_and_cache";
   Batch batch{};

@@ -2,6 +2,7 @@
 
 #include "base/matrix.h"
 #include "kernels/attention/kv_cache.h"
+#include "kernels/attention/temperature.h"
 #include "kernels/common/batch.h"
 #include "kernels/common/op.h"
 
@@ -46,6 +47,7 @@ struct CacheLatent {
   bool interleaved = false;
   Matrix queries{};  // [rows, heads * line]
   StateRef cache{};
+  QueryTemperature temperature{};  // it also scales the rest of each head, where it is
 
   Cost cost() const {
     return {

@@ -28,10 +28,10 @@ struct NormValues {
 
 NormValues read_norms(const std::vector<StoredNorm>& norms, WeightLoader& loader) {
   NormValues all;
-  for (const auto& [module, one_plus, bias] : norms) {
-    for (const float gain : loader.get(module + ".weight").read_floats()) {
-      all.gains.push_back(one_plus ? 1 + gain : gain);
-    }
+  for (const auto& [module, one_plus, bias, ones] : norms) {
+    const std::vector<float> stored =
+        ones > 0 ? std::vector<float>(ones) : loader.get(module + ".weight").read_floats();
+    for (const float gain : stored) all.gains.push_back(one_plus || ones > 0 ? 1 + gain : gain);
     if (bias)
       std::ranges::copy(loader.get(module + ".bias").read_floats(), std::back_inserter(all.biases));
     all.biases.resize(all.gains.size());
@@ -85,15 +85,33 @@ float bound_projection(const KvSource& source, const LinearPart& part, WeightLoa
   return std::ranges::max(bounds);
 }
 
+float bound_parts(const KvSource& source, const std::vector<LinearPart>& parts,
+                  WeightLoader& loader) {
+  float bound = 0;
+  for (const LinearPart& part : parts) {
+    bound = std::max(bound, bound_projection(source, part, loader));
+  }
+  return bound;
+}
+
+float largest_magnitude(const std::vector<float>& values) {
+  const auto [least, most] = std::ranges::minmax(values);
+  return std::max(-least, most);
+}
+
 // RoPE keeps the length of each pair of channels.
 float bound_keys(const KvSource& source, WeightLoader& loader) {
+  constexpr float kPair = std::numbers::sqrt2_v<float>;
   const float factor = source.rope_factor;
-  if (!source.key_norm) {
-    return factor * std::numbers::sqrt2_v<float> * bound_projection(source, source.keys, loader);
-  }
-  const std::vector<float> gains = read_norms({*source.key_norm}, loader).gains;
-  const auto [least, most] = std::ranges::minmax(gains);
-  return factor * std::sqrt(static_cast<float>(gains.size())) * std::max(-least, most);
+  if (source.key_norms.empty()) return factor * kPair * bound_parts(source, source.keys, loader);
+  const auto [gains, biases] = read_norms(source.key_norms, loader);
+  return factor * (std::sqrt(static_cast<float>(source.normed_keys)) * largest_magnitude(gains) +
+                   kPair * largest_magnitude(biases));
+}
+
+float bound_values(const KvSource& source, WeightLoader& loader) {
+  if (source.normed_values > 0) return std::sqrt(static_cast<float>(source.normed_values));
+  return bound_parts(source, source.values, loader);
 }
 
 float scale_for(float bound) {
@@ -118,7 +136,7 @@ KvScales find_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader) 
   KvScales scales{stored('k'), stored('v')};
   if (!fp8 || !loader.places()) return {};
   if (scales.key == 0) scales.key = scale_for(bound_keys(source, loader));
-  if (scales.value == 0) scales.value = scale_for(bound_projection(source, source.values, loader));
+  if (scales.value == 0) scales.value = scale_for(bound_values(source, loader));
   return scales;
 }
 

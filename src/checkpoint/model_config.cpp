@@ -29,10 +29,16 @@ bool is_common_key(const std::string& key) {
 }
 
 bool is_rope_key(const std::string& key) {
-  return is_among(key, {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor",
-                        "original_max_position_embeddings", "low_freq_factor", "high_freq_factor",
-                        "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale",
-                        "mscale_all_dim", "mrope_section", "mrope_interleaved"});
+  return is_among(key, {"rope_type",       "type",
+                        "rope_theta",      "partial_rotary_factor",
+                        "factor",          "original_max_position_embeddings",
+                        "low_freq_factor", "high_freq_factor",
+                        "beta_fast",       "beta_slow",
+                        "truncate",        "attention_factor",
+                        "mscale",          "mscale_all_dim",
+                        "mrope_section",   "mrope_interleaved",
+                        "short_factor",    "long_factor",
+                        "alpha",           "llama_4_scaling_beta"});
 }
 
 void require_known_key(bool known, const std::string& key) {
@@ -44,8 +50,8 @@ void require_known_key(bool known, const std::string& key) {
 
 }  // namespace
 
-ModelConfig::ModelConfig(std::string folder, const std::string& overrides)
-    : folder_(std::move(folder)), file_(read_config_file(folder_)) {
+ModelConfig::ModelConfig(std::string folder, const std::string& overrides, int max_seq_len)
+    : folder_(std::move(folder)), max_seq_len_(max_seq_len), file_(read_config_file(folder_)) {
   apply(file_);
   if (overrides.empty()) return;
   try {

@@ -16,7 +16,7 @@ namespace tokenmill {
 // The keys of a `text_config` are found as if they stood outside it.
 class ModelConfig {
  public:
-  ModelConfig(std::string folder, const std::string& overrides);
+  ModelConfig(std::string folder, const std::string& overrides, int max_seq_len = 0);
 
   const std::string& folder() const { return folder_; }
   Json operator[](const std::string& key) const;
@@ -25,6 +25,8 @@ class ModelConfig {
   void set(const std::string& key, const Json& value) { values_.insert_or_assign(key, value); }
   // Those that have a value, and that nothing has looked up.
   std::vector<std::string> unasked_keys() const;
+  // The caller's limit, by which some kinds of RoPE are chosen; 0 if there is none.
+  int max_seq_len() const { return max_seq_len_; }
   // A size that must be stated.
   int size(const std::string& key, int most) const;
 
@@ -40,6 +42,7 @@ class ModelConfig {
   void apply(const Json& settings);
 
   std::string folder_;
+  int max_seq_len_;
   Json file_;
   std::optional<Json> overrides_;
   std::map<std::string, Json> values_;

@@ -110,7 +110,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     require(window > 0, "max_attention_window holds {}; each window must be positive", window);
   }
   require(config.model_spec.empty(), "model_spec is not built");
-  const ModelConfig model(config.model, config.config_overrides);
+  const ModelConfig model(config.model, config.config_overrides, config.max_seq_len.value_or(0));
   const ModelFamily& family = find_family(model);
   const ModelSpec described = family.describe(model);
   const ModelSpec spec = with_divided_stream(described);

@@ -5,6 +5,7 @@
 #include "kernels/attention/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -23,11 +24,13 @@ struct alignas(64) HeadState {
   float output[kMaxHeadDim];
   float totals[simd::kLanes];
   float peak;
+  float slope;  // ALiBi's
   int cache_index;
 };
 
 struct alignas(64) AttentionScratch {
-  float keys[kKeyBlock * kMaxHeadDim];  // [token, padded head size]
+  int first_index;                                  // of the block, in the cache
+  alignas(64) float keys[kKeyBlock * kMaxHeadDim];  // [token, padded head size]
   float values[kKeyBlock * kMaxHeadDim];
   HeadState heads[kTaskHeads];
 };
@@ -62,7 +65,7 @@ void add_weighted(const float* weights, int begin, int end, const float* values,
 // Adds tokens [begin, end) of the widened block to a head.
 template <class V>
 void attend_block(const AttentionScratch& block, int begin, int end, std::int64_t width,
-                  float scale, HeadState& head) {
+                  float scale, float softcap, HeadState& head) {
   using simd::kLanes;
   constexpr int kTogether = 4;
   alignas(64) float weights[kKeyBlock];
@@ -77,6 +80,12 @@ void attend_block(const AttentionScratch& block, int begin, int end, std::int64_
     }
     TM_UNROLL
     for (int i = 0; i < kTogether; ++i) weights[token + i] = sum(dots[i]) * scale;
+  }
+  for (int token = begin; token < end && softcap > 0; ++token) {
+    weights[token] = softcap * std::tanh(weights[token] / softcap);
+  }
+  for (int token = begin; token < end && head.slope != 0; ++token) {
+    weights[token] += head.slope * static_cast<float>(block.first_index + token - head.cache_index);
   }
   std::fill(weights, weights + begin, kMaskedScore);
   std::fill(weights + end, weights + kKeyBlock, kMaskedScore);
@@ -157,6 +166,11 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
     std::fill_n(head.totals, simd::kLanes, 0.0F);
     head.peak = std::numeric_limits<float>::lowest();
     head.cache_index = span.start + (task.first + index) / group;
+    const int query_head = task.kv_head * group + (task.first + index) % group;
+    head.slope = op.scores.slopes != nullptr ? op.scores.slopes[query_head] : 0;
+    if (op.scores.sinks == nullptr) continue;
+    head.peak = op.scores.sinks[query_head];
+    head.totals[0] = 1;
   }
 
   const bool fp8 = op.cache.dtype == DType::kFp8;
@@ -166,6 +180,7 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
   for (int block = begin & -kKeyBlock; block < end; block += kKeyBlock) {
     const int from = std::max(begin, block);
     const int to = std::min(end, block + kKeyBlock);
+    scratch.first_index = block;
     widen_block(op, span, task.kv_head, from, to, scratch.keys);
     widen_block(op, span, op.shape.kv_heads + task.kv_head, from, to, scratch.values);
     simd::dispatch([&]<class V>() {
@@ -173,7 +188,8 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
         HeadState& head = scratch.heads[index];
         const int first = std::max(op.shape.visibility.begin(head.cache_index), from) - block;
         const int last = std::min(Visibility::end(head.cache_index), to) - block;
-        if (first < last) attend_block<V>(scratch, first, last, width, scale, head);
+        if (first < last)
+          attend_block<V>(scratch, first, last, width, scale, op.scores.softcap, head);
       }
     });
   }

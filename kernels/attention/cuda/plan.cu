@@ -225,6 +225,9 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
           op.batch.page_tokens());
   for (const Matrix& matrix : {op.queries, op.out.values})
     require_aligned_rows(matrix, PagedAttention::kName);
+  require(!op.scores.change_scores() && op.scores.sinks == nullptr &&
+              op.shape.head_dim <= kMaxPlainHeadDim,
+          "attention: soft caps, ALiBi, sinks and heads of 512 run only on the CPU");
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const attention::Problem problem{
       .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream),

@@ -154,6 +154,8 @@ void run_cuda(const RopeAngles& op, CudaStream& stream) {
 void run_cuda(const RopeAndCache& op, CudaStream& stream) {
   check_kv_cache(RopeAndCache::kName, op.shape, op.cache, op.qkv.dtype);
   require_half_type(op.qkv.dtype, RopeAndCache::kName);
+  require(op.shape.head_dim <= kMaxPlainHeadDim, "rope_and_cache: heads of {} are too wide",
+          op.shape.head_dim);
   const int lane_shift = std::bit_width(static_cast<unsigned>(op.shape.head_dim / 8 - 1));
   const int lanes = (op.shape.heads + 2 * op.shape.kv_heads) << lane_shift;
   // Few rows wait for each instruction, and many for memory.

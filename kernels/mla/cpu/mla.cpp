@@ -40,7 +40,8 @@ void add_multiple(float* sums, float factor, const T* values, std::int64_t count
   });
 }
 
-void rotate_pairs(const CacheLatent& op, const float* angles, const void* from, void* to) {
+void rotate_pairs(const CacheLatent& op, const float* angles, const void* from, void* to,
+                  float factor = 1) {
   const int half = op.shape.rope_dim / 2;
   float in[kMaxLatentRopeDim];
   float out[kMaxLatentRopeDim];
@@ -51,6 +52,7 @@ void rotate_pairs(const CacheLatent& op, const float* angles, const void* from, 
     out[i] = low * angles[i] - high * angles[i + half];
     out[i + half] = high * angles[i] + low * angles[i + half];
   }
+  for (int i = 0; i < op.shape.rope_dim; ++i) out[i] *= factor;
   simd::narrow(out, to, op.latent.dtype, op.shape.rope_dim);
 }
 
@@ -74,9 +76,16 @@ void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   const float* angles = op.angles.at<float>(row);
   rotate_pairs(op, angles, op.latent.at(row, shape.rank), line + shape.rank * size_of(dtype));
   const std::int64_t head_width = op.projected.cols / shape.heads;
+  const float factor = op.temperature.at(batch.positions[row]);
   for (int head = 0; head < shape.heads; ++head) {
     rotate_pairs(op, angles, op.projected.at(row, (head + 1) * head_width - shape.rope_dim),
-                 op.queries.at(row, head * shape.line() + shape.rank));
+                 op.queries.at(row, head * shape.line() + shape.rank), factor);
+    if (factor == 1) continue;
+    const std::int64_t rest = head_width - shape.rope_dim;
+    float* scaled = thread_floats(ScratchUse::kRow, head_width);
+    simd::widen(op.projected.at(row, head * head_width), dtype, scaled, rest);
+    for (std::int64_t i = 0; i < rest; ++i) scaled[i] *= factor;
+    simd::narrow(scaled, op.projected.at(row, head * head_width), dtype, rest);
   }
 }
 

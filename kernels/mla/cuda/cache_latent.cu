@@ -47,16 +47,24 @@ __device__ void rotate_heads(const CacheLatent& op, int row, T* line) {
   const T* key = op.latent.at<T>(row, shape.rank);
   const T* projected = op.projected.at<T>(row, head_width - shape.rope_dim);
   T* queries = op.queries.at<T>(row);
+  const float factor = op.temperature.scale != 0 ? op.temperature.at(op.batch.positions[row]) : 1;
   wait_for_previous_kernel();
-  for (int head = (blockIdx.y - 1) * kHeadsAtOnce + threadIdx.x / 32;
-       head <= shape.heads && i < half; head += (gridDim.y - 1) * kHeadsAtOnce) {
+  for (int head = (blockIdx.y - 1) * kHeadsAtOnce + threadIdx.x / 32; head <= shape.heads;
+       head += (gridDim.y - 1) * kHeadsAtOnce) {
     const bool is_key = head == shape.heads;
+    const float own = is_key ? 1 : factor;
+#pragma unroll 1
+    for (int col = i; own != 1 && col < head_width - shape.rope_dim; col += 32) {
+      T& value = *op.projected.at<T>(row, head * head_width + col);
+      value = static_cast<T>(static_cast<float>(value) * own);
+    }
+    if (i >= half) continue;
     const T* from = is_key ? key : projected + head * head_width;
     T* to = (is_key ? line : queries + head * shape.line()) + shape.rank;
     const auto low = static_cast<float>(from[op.interleaved ? 2 * i : i]);
     const auto high = static_cast<float>(from[op.interleaved ? 2 * i + 1 : i + half]);
-    to[i] = static_cast<T>(low * cosine - high * sine);
-    to[i + half] = static_cast<T>(high * cosine + low * sine);
+    to[i] = static_cast<T>((low * cosine - high * sine) * own);
+    to[i + half] = static_cast<T>((high * cosine + low * sine) * own);
   }
 }
 

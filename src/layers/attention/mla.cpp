@@ -14,6 +14,13 @@ constexpr float kDummyQueryGain = 2;
 constexpr int kChunkPositions = 32768;
 
 MlaSpec mla_spec_on_rank(const Scope& scope, MlaSpec spec) {
+  require(2 * std::ssize(spec.rope.frequencies) == spec.shape.rope_dim,
+          "{}: RoPE has {} frequencies, and rope_dim is {}; it must be twice that", scope.path(),
+          spec.rope.frequencies.size(), spec.shape.rope_dim);
+  require(spec.temperature.period > 0 && spec.temperature.offset >= 0,
+          "{}: the temperature's period must be positive, and its offset not negative",
+          scope.path());
+  require(spec.shape.visibility.chunk == 0, "{}: MLA cannot attend in chunks", scope.path());
   spec.shape.heads = scope.own_heads(spec.shape.heads, "attention");
   spec.shape.visibility.window = scope.limited_window(spec.shape.visibility.window);
   return spec;
@@ -131,9 +138,10 @@ Mla::Queries Mla::make_queries(Step& step, const BranchInput& x) const {
                        .epsilon = kLatentEpsilon,
                        .projected = projected,
                        .angles = angles,
-                       .interleaved = spec_.interleaved,
+                       .interleaved = spec_.rope.interleaved,
                        .queries = absorbed,
-                       .cache = cache_});
+                       .cache = cache_,
+                       .temperature = spec_.temperature});
   return {{projected.col_range(0, spec_.key_dim), projected.cols / shape.heads}, absorbed};
 }
 

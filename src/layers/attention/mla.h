@@ -20,8 +20,8 @@ struct MlaSpec {
   int key_dim = 0;     // of a head, without its rotated part
   int value_dim = 0;
   bool bias = false;
-  bool interleaved = false;  // as in `CacheLatent`
   float softmax_scale = 1;
+  QueryTemperature temperature{};
 };
 
 // Multi-head latent attention (MLA). It declares pages of latents, which every rank holds whole.

@@ -8,9 +8,11 @@
 namespace tokenmill {
 
 struct RopeSpec {
-  // One per rotated pair, in radians per position. All zeros is attention without positions.
+  // One per rotated pair of a head's first elements, in radians per position. Negative ones rotate
+  // backwards, and none is attention without positions.
   std::vector<float> frequencies{};
-  float factor = 1;  // multiplies cosines and sines
+  float factor = 1;          // multiplies cosines and sines
+  bool interleaved = false;  // it pairs 2i with 2i + 1, and not the rotated part's two halves
 };
 
 // RoPE. Layers with equal specs share their frequencies, and their angles within a step.

@@ -34,8 +34,8 @@ int read_gemm_width(const ModelConfig& config, const char* key, int most) {
 }
 
 int checked_head_dim(int size, const Json& key) {
-  if (size == 0 || size % 8 != 0 || size > kMaxHeadDim) {
-    key.refuse(text("heads of size {} are not supported, only multiples of 8 up to {}", size,
+  if (size == 0 || size % 4 != 0 || size > kMaxHeadDim) {
+    key.refuse(text("heads of size {} are not supported, only multiples of 4 up to {}", size,
                     kMaxHeadDim));
   }
   return size;

@@ -29,24 +29,11 @@ ModelSpec gemma3(const ModelConfig& config) {
   }
   c.read_windows(config, true, [&](int layer) { return (layer + 1) % period != 0; });
 
-  // transformers 5 nests each type's settings. Before it, `rope_scaling` was the full layers'.
-  const Json nested = config["rope_parameters"];
-  const Json scaling = config["rope_scaling"];
-  const auto is_flat = [](const Json& rope) {
-    return !rope["full_attention"].present() && !rope["sliding_attention"].present();
+  const auto rope = [&](const LayerRopeKeys& keys, double theta) {
+    return read_layer_rope(config, keys, c.attention.shape.head_dim, c.max_positions, {theta});
   };
-  if (is_flat(nested)) refuse_if_set(nested, "give it for full_attention and sliding_attention");
-  const bool scales = is_flat(scaling) && (scaling.present() || config.overrides("rope_scaling"));
-  const auto rope = [&](const char* type, const char* theta_key, double theta, bool scaled) {
-    const Json own = (is_flat(scaling) ? nested : scaling)[type];
-    const bool has_theta = own["rope_theta"].present() && !config.overrides(theta_key);
-    const Json base = has_theta ? own["rope_theta"] : config[theta_key];
-    return read_rope(config, base, scaled ? scaling : own, c.attention.shape.head_dim,
-                     c.max_positions, {theta})
-        .rope;
-  };
-  const RopeSpec full = rope("full_attention", "rope_theta", 1e6, scales);
-  const RopeSpec sliding = rope("sliding_attention", "rope_local_base_freq", 1e4, /*scaled=*/false);
+  const RopeSpec full = rope({}, 1e6);
+  const RopeSpec sliding = rope({"sliding_attention", "rope_local_base_freq", false}, 1e4);
 
   ModelSpec spec = c.model([&](int layer) -> LayerSpec {
     AttentionSpec attention = c.attention_of(layer);

@@ -20,7 +20,6 @@ ModelSpec gpt2(const ModelConfig& config) {
                       .bias = true};
   AttentionSpec attention{.name = "attn",
                           .shape = {heads, heads, head_dim},
-                          .rope = {std::vector<float>(head_dim / 2)},
                           .qkv_bias = true,
                           .output_bias = true,
                           .names = {"c_attn", "c_attn", "c_attn", "c_proj"},

@@ -48,8 +48,14 @@ ModelSpec stablelm(const ModelConfig& config) {
                            .epsilon = 1e-5,
                            .rope = {.rotated_share = 0.25},
                            .epsilon_key = "layer_norm_eps"});
-  refuse_if_set(config["qk_layernorm"]);
-  c.norm.layer_norm = c.norm.bias = true;
+  c.norm.layer_norm = true;
+  if (config["qk_layernorm"].flag_or(false)) {
+    c.attention.head_norms = c.norm;
+    c.attention.head_norm_kind = HeadNormKind::kListed;
+    c.attention.names.query_norm = "q_layernorm";
+    c.attention.names.key_norm = "k_layernorm";
+  }
+  c.norm.bias = true;
   c.attention.qkv_bias = config["use_qkv_bias"].flag_or(false);
   LayerSpec layer = c.layer(c.attention, c.mlp);
   if (config["use_parallel_residual"].flag_or(false)) layer[1] = {.op = c.mlp, .parallel = true};

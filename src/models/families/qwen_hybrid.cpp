@@ -15,7 +15,8 @@ DecoderConfig qwen_hybrid_config(const ModelConfig& config, int kv_heads, const 
     config["attn_output_gate"].refuse("this family's attention is gated, so use another model");
   }
   c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
-  c.norm.one_plus = c.attention.gated = true;
+  c.norm.one_plus = true;
+  c.attention.gate.emplace();
   c.attention.head_norms = c.norm;
   return c;
 }

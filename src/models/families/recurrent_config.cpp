@@ -31,7 +31,7 @@ RecurrentSpec read_recurrent(const ModelConfig& config, const RecurrentKeys& key
       .name = keys.module,
       .shape = {.heads = read_scan_size(keys.heads, defaults.heads, kMaxScanHeads),
                 .groups = read_scan_size(keys.groups, defaults.groups, kMaxScanHeads),
-                .value_dim = read_scan_size(keys.value_dim, defaults.value_dim, kMaxHeadDim, 8),
+                .value_dim = read_scan_size(keys.value_dim, defaults.value_dim, kMaxScanKeyDim, 8),
                 .key_dim = read_scan_size(keys.key_dim, defaults.key_dim, kMaxScanKeyDim, 8),
                 .delta = defaults.delta},
       .epsilon = epsilon,

@@ -1,7 +1,10 @@
 #pragma once
 
 #include "checkpoint/model_config.h"
+#include "kernels/attention/temperature.h"
 #include "layers/attention/rotary.h"
+
+// How configs say where a token is.
 
 namespace tokenmill {
 
@@ -10,18 +13,42 @@ constexpr int kMaxPositions = 1 << 30;
 // What a family's class in transformers assumes.
 struct RopeDefaults {
   double theta = 10000;
-  double rotated_share = 1;  // of a head. A family with 1 takes no other value.
+  double rotated_share = 1;  // of a head. A family with 1 takes no other value, unless `partial`
   bool sections = false;     // it may share its pairs among an image's axes, which agree for text
+  bool partial = false;
+  bool interleaved = false;  // see `RopeSpec`
 };
 
 struct RopeConfig {
   RopeSpec rope{};
-  int max_positions = 0;  // those given, or more where the scaling extends them
+  int max_positions = 0;  // those given, or others where the scaling decides them
 };
 
-// Default, linear, llama3 or YaRN, with transformers' roundings. `base` and `scaling` are the
-// config's `rope_theta` and `rope_scaling`, unless it has several.
+// Any type of RoPE, with transformers' roundings. `base` and `scaling` are the config's
+// `rope_theta` and `rope_scaling`, unless it has several. transformers changes the frequencies of
+// dynamic RoPE and LongRoPE as a sequence grows, which cached keys cannot follow. Here they are
+// those of a sequence of `config.max_seq_len()` tokens, and by default there are only as many
+// positions as leave them unchanged.
 RopeConfig read_rope(const ModelConfig& config, const Json& base, const Json& scaling, int head_dim,
                      int positions, const RopeDefaults& defaults);
+
+// Where a config with a RoPE for each type of layer has one type's.
+struct LayerRopeKeys {
+  const char* type = "full_attention";  // under `rope_parameters`, since transformers 5
+  // Before that, its base and whether `rope_scaling` was for it too.
+  const char* theta_key = "rope_theta";
+  bool scaled = true;
+};
+RopeSpec read_layer_rope(const ModelConfig& config, const LayerRopeKeys& keys, int head_dim,
+                         int positions, const RopeDefaults& defaults);
+
+// Which layers rotate, by `no_rope_layers` or `no_rope_layer_interval`.
+std::vector<bool> read_rope_layers(const ModelConfig& config, int layers);
+
+// Mistral's, from `llama_4_scaling_beta`.
+QueryTemperature read_query_temperature(const ModelConfig& config);
+
+// ALiBi's slopes. The least is 2 to the power of -`max_bias`.
+std::vector<float> alibi_slopes(int heads, double max_bias = 8);
 
 }  // namespace tokenmill

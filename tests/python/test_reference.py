@@ -184,7 +184,7 @@ def test_nan_logits_end_their_own_request(tmp_path, device, temperature):
         ("qwen3_moe", {"num_experts": 11}, r"mlp.gate.weight has shape \[10, 96\]"),
         ("qwen3_moe", {"quantization_config": {"quant_method": "gptq"}}, "gptq.*not supported"),
         ("glm4_moe", {"architectures": ["GlmMoeDsaForCausalLM"]}, "GlmMoeDsaForCausalLM"),
-        ("glm4_moe", {"partial_rotary_factor": 0.25}, "partial_rotary_factor is 0.25"),
+        ("glm4_moe", {"partial_rotary_factor": 0.2}, "partial_rotary_factor is 0.2"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is true"),
         ("deepseek_v2", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
         ("deepseek_v3", {"model_type": "deepseek_v4"}, "deepseek_v4"),

@@ -93,7 +93,7 @@ class PreparedRow {
     const Batch& batch = base_.batch;
     const std::int64_t width = base_.shape.head_dim;
     if (head < base_.shape.heads) {
-      scale(op_.rules.temperature.at(batch.positions[row_]));
+      if (op_.rules.temperature.scale != 0) scale(op_.rules.temperature.at(batch.positions[row_]));
       return simd::narrow(x_.data(), op_.queries.at(row_, head * width), op_.queries.dtype, width);
     }
     const KvCache& cache = base_.cache;

@@ -205,7 +205,8 @@ class HeadShare {
     const int width = op_.base.shape.head_dim;
     Matrix out{op_.queries.at(blockIdx.x, head_ * width), op_.queries.dtype, 1, width};
     if (is_query()) {
-      factor = op_.rules.temperature.at(batch.positions[blockIdx.x]);
+      const QueryTemperature& temperature = op_.rules.temperature;
+      if (temperature.scale != 0) factor = temperature.at(batch.positions[blockIdx.x]);
     } else {
       const int line = ((head_ - op_.base.shape.heads) << batch.page_shift) +
                        (cache_index & (batch.page_tokens() - 1));

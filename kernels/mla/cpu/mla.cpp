@@ -76,7 +76,7 @@ void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   const float* angles = op.angles.at<float>(row);
   rotate_pairs(op, angles, op.latent.at(row, shape.rank), line + shape.rank * size_of(dtype));
   const std::int64_t head_width = op.projected.cols / shape.heads;
-  const float factor = op.temperature.at(batch.positions[row]);
+  const float factor = op.temperature.scale != 0 ? op.temperature.at(batch.positions[row]) : 1;
   for (int head = 0; head < shape.heads; ++head) {
     rotate_pairs(op, angles, op.projected.at(row, (head + 1) * head_width - shape.rope_dim),
                  op.queries.at(row, head * shape.line() + shape.rank), factor);

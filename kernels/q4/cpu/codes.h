@@ -1,0 +1,125 @@
+#pragma once
+
+#include "kernels/common/cpu/simd.h"
+
+// Bytes and 4-bit codes as vectors of 16 floats. For a vector type V, `Bytes<V>` has:
+//
+//   Bytes::of_codes(words, high, table)  table[n] for the low or high nibble n of each of 64 bytes
+//   bytes.place(p)                       byte p of each word, times 256^p; all are below 128
+//   Bytes::values(source)                16 bytes as numbers
+//   Bytes::bits(source, shift)           16 bytes, shifted left, as the bits of floats
+
+namespace tokenmill::simd {
+
+template <class V>
+struct Bytes;
+
+template <>
+struct Bytes<Generic> {
+  using Ints = std::int32_t __attribute__((vector_size(16)));
+  using Lanes = std::int8_t __attribute__((vector_size(16)));
+
+  Ints part[4];
+
+  // Only GCC can look up a table with these vectors, so this computes `kIntegers` or `kFp4`.
+  static Bytes of_codes(const void* words, bool high, const std::uint8_t* table) {
+    Bytes bytes{};
+    std::memcpy(bytes.part, words, sizeof(part));
+    TM_UNROLL for (Ints& four : bytes.part) {
+      four = (high ? four >> 4 : four) & 0x0f0f0f0f;
+      if (table[0] == 0) continue;
+      const auto code = reinterpret_cast<Lanes>(four);
+      const Lanes size = code & 7;
+      const Lanes doubled = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
+      four = reinterpret_cast<Ints>(12 + (code > 7 ? -doubled : doubled));
+    }
+    return bytes;
+  }
+  Generic place(int p) const {
+    return Generic::of(
+        [&](int i) { return __builtin_convertvector(part[i] & 127 << 8 * p, Generic::Floats); });
+  }
+  static Generic values(const std::uint8_t* source) {
+    return Generic::of(
+        [=](int i) { return __builtin_convertvector(four(source, i), Generic::Floats); });
+  }
+  static Generic bits(const std::uint8_t* source, int shift) {
+    return Generic::of(
+        [=](int i) { return reinterpret_cast<Generic::Floats>(four(source, i) << shift); });
+  }
+
+ private:
+  static Ints four(const std::uint8_t* source, int i) {
+    return Ints{source[4 * i], source[4 * i + 1], source[4 * i + 2], source[4 * i + 3]};
+  }
+};
+
+#ifdef __x86_64__
+template <>
+struct Bytes<Avx2> {
+  Avx2 words;
+
+  TM_AVX2 static Bytes of_codes(const void* source, bool high, const std::uint8_t* table) {
+    const auto* halves = static_cast<const __m256i*>(source);
+    return {{look_up(halves, high, table), look_up(halves + 1, high, table)}};
+  }
+  TM_AVX2 Avx2 place(int p) const {
+    const __m256i mask = _mm256_set1_epi32(127 << 8 * p);
+    return {_mm256_cvtepi32_ps(_mm256_castps_si256(words.low) & mask),
+            _mm256_cvtepi32_ps(_mm256_castps_si256(words.high) & mask)};
+  }
+  TM_AVX2 static Avx2 values(const std::uint8_t* source) {
+    return {_mm256_cvtepi32_ps(eight(source)), _mm256_cvtepi32_ps(eight(source + 8))};
+  }
+  TM_AVX2 static Avx2 bits(const std::uint8_t* source, int shift) {
+    return {_mm256_castsi256_ps(_mm256_slli_epi32(eight(source), shift)),
+            _mm256_castsi256_ps(_mm256_slli_epi32(eight(source + 8), shift))};
+  }
+
+ private:
+  TM_AVX2 static __m256 look_up(const __m256i* source, bool high, const std::uint8_t* table) {
+    const __m256i codes = _mm256_loadu_si256(source);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
+        (high ? _mm256_srli_epi32(codes, 4) : codes) & _mm256_set1_epi8(15)));
+  }
+  TM_AVX2 static __m256i eight(const std::uint8_t* source) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+  }
+};
+
+template <>
+struct Bytes<Avx512> {
+  Avx512 words;
+
+  TM_AVX512 static Bytes of_codes(const void* source, bool high, const std::uint8_t* table) {
+    const __m512i codes = _mm512_loadu_si512(source);
+    return {Avx512(_mm512_castsi512_ps(_mm512_shuffle_epi8(
+        _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
+        (high ? _mm512_srli_epi32(codes, 4) : codes) & _mm512_set1_epi8(15))))};
+  }
+  TM_AVX512 Avx512 place(int p) const {
+    return Avx512(
+        _mm512_cvtepi32_ps(_mm512_castps_si512(words.all) & _mm512_set1_epi32(127 << 8 * p)));
+  }
+  TM_AVX512 static Avx512 values(const std::uint8_t* source) {
+    return Avx512(_mm512_cvtepi32_ps(sixteen(source)));
+  }
+  TM_AVX512 static Avx512 bits(const std::uint8_t* source, int shift) {
+    return Avx512(_mm512_castsi512_ps(_mm512_slli_epi32(sixteen(source), shift)));
+  }
+
+ private:
+  TM_AVX512 static __m512i sixteen(const std::uint8_t* source) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+  }
+};
+#endif
+
+// The tables. FP4 becomes twice its value plus `kFp4Zero`, so that it is an integer like the
+// others.
+constexpr int kFp4Zero = 12;
+constexpr std::uint8_t kIntegers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr std::uint8_t kFp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+}  // namespace tokenmill::simd

@@ -1,0 +1,81 @@
+#include "kernels/q4/gemm.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "kernels/q4/cuda/kernels.h"
+
+namespace tokenmill {
+namespace q4 {
+namespace {
+
+void require_gpu_operands(const Q4Weight& weight, const Matrix& x, const Matrix& out,
+                          const char* op) {
+  require(weight.format.codes != Q4Codes::kInteger || weight.format.scales == x.dtype,
+          "{}: on a GPU the scales must be {} like x, not {}", op, name_of(x.dtype),
+          name_of(weight.format.scales));
+  require_aligned_rows(x, op);
+  require_aligned_rows(out, op);
+}
+
+}  // namespace
+
+Q4ExpertGemm as_tiled(const Q4Gemm& op) {
+  return {.x = op.x.values,
+          .weight = op.weight,
+          .bias = op.bias,
+          .out = op.out,
+          .epilogue = op.epilogue,
+          .activation = op.activation};
+}
+
+TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
+  const DeviceProfile& gpu = stream.gpu();
+  const bool dense = op.routes.rows == 0;
+  const std::int64_t rows = dense ? op.out.rows : op.routes.tile_rows();
+  TilePlan plan{.wgmma = gpu.wgmma, .tokens = 16, .warps = 8, .blocks = gpu.sms};
+  while (plan.tokens < std::min<std::int64_t>(rows, gpu.wgmma ? 128 : 64)) plan.tokens *= 2;
+  const auto tiles = [&] {
+    return ceil_div(Layout(op.weight).strips, 2 * plan.warps) *
+           (dense ? ceil_div(rows, plan.tokens) : op.routes.most_tiles());
+  };
+  if (stream.deterministic()) {
+    // Every form adds a row's products in one order, as long as no tile is split. So only smaller
+    // tiles can spread a weight over the SMs.
+    while (dense && plan.tokens > 32 && 2 * tiles() <= gpu.sms) plan.tokens /= 2;
+    if (2 * tiles() <= gpu.sms) plan.warps = 4;
+  } else {
+    plan.least_chunks = plan.tokens > 32 ? 4 : 2;
+    plan.split_cost = plan.tokens > 32 ? 3 : 1;
+    plan.spare_percent = plan.tokens > 32 ? 0 : 15;
+  }
+  plan.shared_bytes = plan.wgmma && plan.tokens == 16 ? 112 * 1024 : gpu.shared_bytes;
+  plan.releases_late = true;
+  return plan;
+}
+
+}  // namespace q4
+
+bool prefers_q4_gemv_cuda(std::int64_t rows, const Q4Weight& weight, const CudaStream& stream) {
+  return has_gemv_cuda(stream) && weight.order == nullptr &&
+         q4::fits_gemv(rows, weight.inputs, /*normalises=*/true);
+}
+
+void run_cuda(const Q4Gemm& op, CudaStream& stream) {
+  validate(op);
+  q4::require_gpu_operands(op.weight, op.x.values, op.out, Q4Gemm::kName);
+  if (op.out.rows == 0) return;
+  if (prefers_q4_gemv_cuda(op.out.rows, op.weight, stream)) return q4::run_gemv(op, {}, stream);
+  require(!op.x.norm.present(), "q4_gemm: no kernel normalises {} rows of {} inputs", op.out.rows,
+          op.weight.inputs);
+  const Q4ExpertGemm tiled = q4::as_tiled(op);
+  q4::run_tiles(tiled, q4::plan_tiles(tiled, stream), stream);
+}
+
+void run_cuda(const Q4ExpertGemm& op, CudaStream& stream) {
+  validate(op);
+  q4::require_gpu_operands(op.weight, op.x, op.out, Q4ExpertGemm::kName);
+  if (op.out.rows > 0) q4::run_tiles(op, q4::plan_tiles(op, stream), stream);
+}
+
+}  // namespace tokenmill

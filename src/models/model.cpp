@@ -125,6 +125,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   ModelInfo info{.architecture = family.architecture,
                  .vocab_size = spec.vocabulary.size,
                  .layers = static_cast<int>(spec.layers.size()),
+                 .joined_layers = count_joined_layers(spec),
                  .hidden = spec.hidden,
                  .layer_input_width = spec.layer_inputs ? spec.layer_inputs->width : 0,
                  .residual_scale = described.residual_multiplier,

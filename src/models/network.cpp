@@ -1,5 +1,7 @@
 #include "models/network.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tokenmill {
@@ -33,11 +35,25 @@ ModelSpec with_divided_stream(ModelSpec spec) {
   spec.vocabulary.norm.epsilon /= divisor * divisor;
   for (LayerSpec& layer : spec.layers) {
     for (BranchSpec& branch : layer) {
-      need((branch.before || branch.parallel) && !branch.after_add);
+      const auto* moe = std::get_if<MoeSpec>(&branch.op);
+      need((branch.before || branch.parallel) && !branch.after_add &&
+           (moe == nullptr || !moe->router_norm));
       if (branch.before) branch.before->epsilon /= divisor * divisor;
     }
   }
   return spec;
+}
+
+int count_joined_layers(const ModelSpec& spec) {
+  const auto layers = static_cast<int>(spec.layers.size());
+  int first = layers - 1;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const BranchSpec& branch : layer) {
+      const auto* attention = std::get_if<AttentionSpec>(&branch.op);
+      if (attention != nullptr) first = std::clamp(attention->kv_from.value_or(first), 0, first);
+    }
+  }
+  return layers - first;
 }
 
 Network::Network(const Scope& top, const ModelSpec& spec, bool wants_mtp)

@@ -18,6 +18,9 @@ struct MtpModule {
 // multiplier. So the multiplier costs nothing, and GEMMs can still add to the stream.
 ModelSpec with_divided_stream(ModelSpec spec);
 
+// As in `Placement`: all from the first layer whose keys and values another reads.
+int count_joined_layers(const ModelSpec& spec);
+
 // A spec's layers, with their weights. Building has no effect but through the scope, because it is
 // done twice: see `WeightLoader`.
 struct Network {

@@ -30,7 +30,7 @@ struct NeoxConfig {
         attention{.name = "self_attention",
                   .names = {"query_key_value", "query_key_value", "query_key_value", "dense"}},
         mlp{.width = 4 * hidden,
-            .activation = Activation::kGelu,
+            .activation = {Activation::kGelu},
             .names = {"", "dense_h_to_4h", "dense_4h_to_h"}} {
     const char* key = usual_or_own(config, "num_attention_heads", keys.heads);
     const int heads = config.size(key, kMaxHeads);
@@ -142,7 +142,7 @@ ModelSpec bloom(const ModelConfig& config) {
       read_positions(config[usual_or_own(config, "max_position_embeddings", "seq_length")]);
   c.attention.alibi_slopes = alibi_slopes(c.attention.shape.heads);
   c.attention.qkv_bias = c.attention.output_bias = c.mlp.bias = true;
-  c.mlp.activation = Activation::kGeluTanh;
+  c.mlp.activation = {Activation::kGeluTanh};
   ModelSpec spec = c.model(config, c.layer(), 250880, /*tied=*/true);
   spec.vocabulary.embedding_norm = c.norm.named("word_embeddings_layernorm");
   return spec;

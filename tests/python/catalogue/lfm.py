@@ -10,7 +10,7 @@ CONFIGS = {
     | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
     | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
     "lfm3": make_config("lfm3", **SMALL, head_dim=32, layer_types=[SLIDING, "conv", FULL])
-    | {"sliding_window": 19, "attention_bias": True}
+    | {"sliding_window": 19, "attention_bias": True, "pad_token_id": 0}
     | {
         "rope_parameters": {
             SLIDING: {"rope_type": "default", "rope_theta": 200.0},

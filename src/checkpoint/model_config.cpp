@@ -78,6 +78,9 @@ void ModelConfig::apply(const Json& settings) {
   const Json type = (*this)["model_type"];
   const Json architectures = (*this)["architectures"];
   apply(settings["text_config"]);
+  if (const Json tied = settings["tie_word_embeddings"]; tied.flag_or(false)) {
+    alias("tie_word_embeddings", tied);  // either may tie them
+  }
   alias("model_type", type);
   alias("architectures", architectures);
 }

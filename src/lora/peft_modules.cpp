@@ -38,7 +38,7 @@ bool is_unused_by_text(std::string_view name) {
 }
 
 // Checkpoints and transformers' classes disagree on what the root of a text model is called, and
-// version 5 renamed Mixtral's mixture and Granite's router.
+// version 5 renamed Mixtral's mixture, Granite's router and all of EXAONE 3.
 std::string common_module_name(std::string module) {
   for (const std::string_view root : {"model.language_model.", "language_model.model.",
                                       "language_model.", "model.", "backbone.", "transformer."}) {
@@ -46,9 +46,16 @@ std::string common_module_name(std::string module) {
     module.erase(0, root.size());
     break;
   }
+  if (module.starts_with("h.")) module.replace(0, 1, "layers");
+  if (module == "wte") return "embed_tokens";
   for (const auto& [before, now] :
        {std::pair<std::string_view, std::string_view>{".block_sparse_moe.", ".mlp."},
-        {".router.layer", ".router"}}) {
+        {".router.layer", ".router"},
+        {".attn.attention.", ".self_attn."},
+        {".self_attn.out_proj", ".self_attn.o_proj"},
+        {".mlp.c_fc_0", ".mlp.gate_proj"},
+        {".mlp.c_fc_1", ".mlp.up_proj"},
+        {".mlp.c_proj", ".mlp.down_proj"}}) {
     if (const std::size_t at = module.find(before); at != std::string::npos) {
       module.replace(at, before.size(), now);
     }

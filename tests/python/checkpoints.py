@@ -7,7 +7,7 @@ import tempfile
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCAB = 211
@@ -35,6 +35,12 @@ def make_config(model_type="llama", **settings):
         "max_position_embeddings": 4096,
         "rms_norm_eps": 0.01,
     } | settings
+
+
+def model_class(model_type):
+    """transformers has no class for the text alone of some models with a vision tower."""
+    is_causal = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 class Tensors(dict):
@@ -69,7 +75,8 @@ def make_tensors(config, published_names=True):
         inner = make_tensors(config["text_config"], published_names=False).items()
         tower = {"model.visual.merger.norm.weight": torch.ones(16)}
         return tower | {name.replace("model.", "model.language_model."): it for name, it in inner}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+    loaded = AutoConfig.for_model(**copy.deepcopy(config))
+    model = model_class(config["model_type"]).from_config(loaded)
     tensors = Tensors()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, save_original_format=published_names)

@@ -5,13 +5,14 @@ log-probabilities by more than all other rounding does. So there the reference i
 tokenmill's routes, and the routes are checked apart.
 """
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 
-from checkpoints import VOCAB
+from checkpoints import VOCAB, model_class
 from conftest import open_tiny
 from tiny import exactly
 
@@ -66,7 +67,8 @@ def run_tiny(folder, device="cpu", dtype="float32", lengths=(130, 23), **argumen
 
 
 def load_reference(folder, dtype="float32", **arguments):
-    return AutoModelForCausalLM.from_pretrained(
+    model_type = json.loads((Path(folder) / "config.json").read_text())["model_type"]
+    return model_class(model_type).from_pretrained(
         folder, dtype=getattr(torch, dtype), use_kernels=False, **arguments
     )
 

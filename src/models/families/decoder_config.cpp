@@ -1,31 +1,67 @@
 #include "models/families/decoder_config.h"
 
+#include <algorithm>
 #include <map>
 
 namespace tokenmill {
 namespace {
 
-int read_size(const ModelConfig& config, const char* key, int fallback, int most) {
+Json read_key(const ModelConfig& config, const char* spellings) {
+  return config[spelling_of(config, spellings)];
+}
+
+// `usual` is the fallback of a `text_config`.
+int read_size(const ModelConfig& config, const char* spellings, int fallback, int usual, int most) {
+  if (fallback == 0 && usual > 0 && config["text_config"].is_object()) fallback = usual;
+  const std::string key = spelling_of(config, spellings);
   return fallback > 0 ? config[key].integer_or(fallback, 1, most) : config.size(key, most);
+}
+
+int read_width(const ModelConfig& config, const char* spellings, int fallback, int usual) {
+  const int width = read_size(config, spellings, fallback, usual, kMaxWidth);
+  if (width % 8 != 0) read_key(config, spellings).refuse("it must be a multiple of 8");
+  return width;
 }
 
 AttentionShape read_attention_shape(const ModelConfig& config, const DecoderDefaults& defaults,
                                     int hidden) {
-  AttentionShape shape{.heads =
-                           read_size(config, "num_attention_heads", defaults.heads, kMaxHeads)};
-  const Json kv_heads = config["num_key_value_heads"];
+  AttentionShape shape{.heads = read_size(config, defaults.heads_key, defaults.heads,
+                                          defaults.usual.heads, kMaxHeads)};
+  const Json kv_heads = read_key(config, defaults.kv_heads_key);
   const bool by_default = !kv_heads.stated() && defaults.kv_heads > 0;
   shape.kv_heads = kv_heads.integer_or(by_default ? defaults.kv_heads : shape.heads, 1, kMaxHeads);
   if (shape.heads % shape.kv_heads != 0) {
     kv_heads.refuse(text("it must divide the {} attention heads", shape.heads));
   }
-  const Json head_dim = config[defaults.head_dim_key];
-  const int fallback = defaults.head_dim > 0 ? defaults.head_dim : hidden / shape.heads;
-  shape.head_dim = checked_head_dim(head_dim.integer_or(fallback, 1, kMaxWidth), head_dim);
+  const Json head_dim = read_key(config, defaults.head_dim_key);
+  const bool usual = !head_dim.stated() && defaults.head_dim > 0;
+  shape.head_dim = checked_head_dim(
+      head_dim.integer_or(usual ? defaults.head_dim : hidden / shape.heads, 1, kMaxWidth),
+      *defaults.head_dim_key == 0 ? read_key(config, defaults.heads_key) : head_dim);
   return shape;
 }
 
+Json read_rope_scaling(const ModelConfig& config, const DecoderDefaults& defaults) {
+  Json stated = config["rope_scaling"];
+  if (stated.present() || *defaults.rope_scaling == 0) return stated;
+  // transformers would ignore another base.
+  if (config["rope_theta"].positive_or(defaults.rope.theta) != defaults.rope.theta) {
+    config["rope_theta"].refuse("this family scales RoPE by default, so give rope_scaling too");
+  }
+  return Json::parse(defaults.rope_scaling, "the family's rope_scaling");
+}
+
 }  // namespace
+
+std::string spelling_of(const ModelConfig& config, std::string_view spellings) {
+  std::string chosen;
+  std::string key;
+  for (std::size_t begin = 0; begin < spellings.size(); begin += key.size() + 1) {
+    key = spellings.substr(begin, std::min(spellings.find('|', begin), spellings.size()) - begin);
+    if ((config[key].present() && chosen.empty()) || config.overrides(key)) chosen = key;
+  }
+  return chosen.empty() ? key : chosen;
+}
 
 int read_gemm_width(const ModelConfig& config, const char* key, int most) {
   const int width = config.size(key, most);
@@ -58,22 +94,28 @@ void refuse_if_set(const Json& value, const char* advice) {
 }
 
 DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults)
-    : layers(defaults.layers > 0 ? defaults.layers : config.size("num_hidden_layers", kMaxLayers)),
-      hidden(read_gemm_width(config, "hidden_size")),
-      vocab(read_size(config, "vocab_size", defaults.vocab, kMaxVocabulary)),
+    : layers(defaults.layers > 0
+                 ? defaults.layers
+                 : read_size(config, defaults.layers_key, 0, defaults.usual.layers, kMaxLayers)),
+      hidden(read_width(config, defaults.hidden_key, 0, defaults.usual.hidden)),
+      vocab(read_size(config, "vocab_size", defaults.vocab, defaults.usual.vocab, kMaxVocabulary)),
       max_positions(
-          read_size(config, "max_position_embeddings", defaults.max_positions, kMaxPositions)),
+          read_size(config, defaults.positions_key, defaults.max_positions, 0, kMaxPositions)),
       tied(config["tie_word_embeddings"].flag_or(defaults.tied)),
-      norm{.epsilon =
-               static_cast<float>(config[defaults.epsilon_key].positive_or(defaults.epsilon))},
+      norm{.epsilon = static_cast<float>(
+               read_key(config, defaults.epsilon_key).positive_or(defaults.epsilon))},
       attention{.shape = read_attention_shape(config, defaults, hidden)},
-      mlp{.width = read_gemm_width(config, defaults.mlp_key),
-          .activation = read_activation(config[defaults.activation_key], defaults.activation)},
-      windows(layers, 0) {
+      mlp{.width = read_width(config, defaults.mlp_key, defaults.mlp_factor * hidden,
+                              defaults.usual.mlp_width),
+          .activation =
+              read_activation(read_key(config, defaults.activation_key), defaults.activation)},
+      windows(layers, 0),
+      usual_window_(defaults.window) {
   attention.rope.frequencies.resize(attention.shape.head_dim / 2);
   if (defaults.rotary) {
-    const RopeConfig read = read_rope(config, config["rope_theta"], config["rope_scaling"],
-                                      attention.shape.head_dim, max_positions, defaults.rope);
+    const RopeConfig read =
+        read_rope(config, config["rope_theta"], read_rope_scaling(config, defaults),
+                  attention.shape.head_dim, max_positions, defaults.rope);
     attention.rope = read.rope;
     max_positions = read.max_positions;
   }
@@ -84,7 +126,7 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled,
   int window = 0;
   if (enabled) {
     const Json size = config["sliding_window"];
-    window = size.integer_or(size.stated() ? 0 : 4096, 1, kMaxPositions);
+    window = size.integer_or(size.stated() ? 0 : usual_window_, 1, kMaxPositions);
   }
   for (int layer = 0; layer < layers; ++layer) windows[layer] = slides(layer) ? window : 0;
 
@@ -105,6 +147,19 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled,
   }
 }
 
+void DecoderConfig::read_biases(const ModelConfig& config, bool by_default) {
+  read_attention_bias(config, by_default);
+  mlp.bias = config["mlp_bias"].flag_or(by_default);
+}
+
+void DecoderConfig::read_attention_bias(const ModelConfig& config, bool by_default) {
+  attention.qkv_bias = attention.output_bias = config["attention_bias"].flag_or(by_default);
+}
+
+void DecoderConfig::set_biases(bool present) {
+  attention.qkv_bias = attention.output_bias = mlp.bias = present;
+}
+
 AttentionSpec DecoderConfig::attention_of(int layer) const {
   AttentionSpec result = attention;
   result.shape.visibility.window = windows[layer];
@@ -112,8 +167,17 @@ AttentionSpec DecoderConfig::attention_of(int layer) const {
 }
 
 LayerSpec DecoderConfig::layer(OpSpec mixer, OpSpec feed_forward) const {
-  return {{norm.named("input_layernorm"), std::move(mixer)},
-          {norm.named("post_attention_layernorm"), std::move(feed_forward)}};
+  const auto named = [&](const std::string& name) {
+    return name.empty() ? std::nullopt : std::optional(norm.named(name));
+  };
+  LayerSpec branches{
+      {named(norm_names.before_mixer), std::move(mixer), named(norm_names.after_mixer)},
+      {named(norm_names.before_mlp), std::move(feed_forward), named(norm_names.after_mlp),
+       parallel}};
+  if (norms_follow_sums) {
+    for (BranchSpec& branch : branches) branch.after_add.swap(branch.before);
+  }
+  return branches;
 }
 
 ModelSpec DecoderConfig::model(const std::function<LayerSpec(int)>& layer_at) const {

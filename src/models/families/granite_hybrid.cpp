@@ -1,5 +1,6 @@
 // Granite 4. A layer has Mamba-2 or attention, and then a shared MLP with or without experts.
 
+#include "models/families/granite_config.h"
 #include "models/families/recurrent_config.h"
 
 namespace tokenmill::families {
@@ -41,11 +42,7 @@ ModelSpec granite_hybrid(const ModelConfig& config) {
   DecoderConfig c(config, {.max_positions = 2048,
                            .mlp_key = "shared_intermediate_size",
                            .rotary = config["position_embedding_type"].string_or("") == "rope"});
-  const auto multiplier = [&](const char* key) {
-    return static_cast<float>(config[key].positive_or(1));
-  };
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
-  c.attention.softmax_scale = multiplier("attention_multiplier");
+  read_granite_attention(c, config);
   c.mlp.name = "shared_mlp";
   c.mlp.names = {"input_linear", "input_linear", "output_linear"};
   const RecurrentSpec mamba = granite_mamba(config, c);
@@ -55,10 +52,7 @@ ModelSpec granite_hybrid(const ModelConfig& config) {
   ModelSpec spec = c.model([&](int layer) {
     return c.layer(recurrent[layer] ? OpSpec(mamba) : c.attention, feed_forward);
   });
-  spec.residual_multiplier = multiplier("residual_multiplier");
-  spec.vocabulary.embedding_scale = multiplier("embedding_multiplier");
-  spec.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
-  return spec;
+  return with_granite_multipliers(std::move(spec), config);
 }
 
 }  // namespace tokenmill::families

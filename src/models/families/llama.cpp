@@ -6,7 +6,10 @@ namespace tokenmill::families {
 namespace {
 
 DecoderConfig qwen_config(const ModelConfig& config, int head_dim) {
-  DecoderConfig c(config, {.kv_heads = 32, .head_dim = head_dim, .max_positions = 32768});
+  DecoderConfig c(config, {.kv_heads = 32,
+                           .head_dim = head_dim,
+                           .max_positions = 32768,
+                           .usual = {4096, 22016, 32, 32, 151936}});
   const int first = config["max_window_layers"].integer_or(28, 0, kMaxPositions);
   c.read_windows(config, config["use_sliding_window"].flag_or(false),
                  [&](int layer) { return layer >= first; });
@@ -16,15 +19,15 @@ DecoderConfig qwen_config(const ModelConfig& config, int head_dim) {
 }  // namespace
 
 ModelSpec llama(const ModelConfig& config) {
-  DecoderConfig c(config, {.max_positions = 2048});
+  DecoderConfig c(config, {.max_positions = 2048, .usual = {4096, 11008, 32, 32, 32000}});
   c.read_windows(config, false);
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
-  c.mlp.bias = config["mlp_bias"].flag_or(false);
+  c.read_biases(config);
   return c.model();
 }
 
 ModelSpec mistral(const ModelConfig& config) {
-  DecoderConfig c(config, {.kv_heads = 8, .max_positions = 131072});
+  DecoderConfig c(config,
+                  {.kv_heads = 8, .max_positions = 131072, .usual = {4096, 14336, 32, 32, 32000}});
   c.read_windows(config, true);
   return c.model();
 }
@@ -37,29 +40,58 @@ ModelSpec qwen2(const ModelConfig& config) {
 
 ModelSpec qwen3(const ModelConfig& config) {
   DecoderConfig c = qwen_config(config, 128);
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
   return c.model();
 }
 
-ModelSpec stablelm(const ModelConfig& config) {
-  DecoderConfig c(config, {.kv_heads = 32,
-                           .max_positions = 4096,
+ModelSpec arcee(const ModelConfig& config) {
+  DecoderConfig c(config, {.max_positions = 4096, .epsilon = 1e-5, .activation = "relu2"});
+  c.read_biases(config);
+  c.mlp.names.gate = "";
+  return c.model();
+}
+
+ModelSpec cwm(const ModelConfig& config) {
+  DecoderConfig c(config, {.kv_heads = 8,
+                           .head_dim = 128,
+                           .max_positions = 131072,
                            .epsilon = 1e-5,
-                           .rope = {.rotated_share = 0.25},
-                           .epsilon_key = "layer_norm_eps"});
-  c.norm.layer_norm = true;
-  if (config["qk_layernorm"].flag_or(false)) {
-    c.attention.head_norms = c.norm;
-    c.attention.head_norm_kind = HeadNormKind::kListed;
-    c.attention.names.query_norm = "q_layernorm";
-    c.attention.names.key_norm = "k_layernorm";
-  }
-  c.norm.bias = true;
-  c.attention.qkv_bias = config["use_qkv_bias"].flag_or(false);
-  LayerSpec layer = c.layer(c.attention, c.mlp);
-  if (config["use_parallel_residual"].flag_or(false)) layer[1] = {.op = c.mlp, .parallel = true};
-  return c.model([&](int) { return layer; });
+                           .rope = {.theta = 1e6},
+                           .window = 8192,
+                           .rope_scaling = R"({"rope_type": "llama3", "factor": 16,
+                               "low_freq_factor": 1, "high_freq_factor": 4,
+                               "original_max_position_embeddings": 8192})"});
+  c.read_windows(config, true, [](int layer) { return layer % 4 != 0; });
+  c.mlp.bias = config["mlp_bias"].flag_or(false);
+  return c.model();
+}
+
+ModelSpec internlm3(const ModelConfig& config) {
+  DecoderConfig c(config,
+                  {.kv_heads = 2, .head_dim = 128, .max_positions = 32768, .epsilon = 1e-5});
+  c.attention.qkv_bias = config[spelling_of(config, "qkv_bias|attention_bias")].flag_or(false);
+  // As in the authors' code. transformers takes only configs in which the two agree.
+  c.attention.output_bias = c.mlp.bias =
+      config[spelling_of(config, "bias|mlp_bias")].flag_or(false);
+  return c.model();
+}
+
+ModelSpec iquestcoder(const ModelConfig& config) {
+  DecoderConfig c(config,
+                  {.kv_heads = 8, .head_dim = 128, .max_positions = 131072, .epsilon = 1e-5});
+  refuse_if_set(config["clip_qkv"]);
+  refuse_if_set(config["use_sliding_window"]);
+  c.read_biases(config);
+  return c.model();
+}
+
+ModelSpec seed_oss(const ModelConfig& config) {
+  DecoderConfig c(config, {.kv_heads = 8, .head_dim = 128, .max_positions = 524288});
+  c.attention.qkv_bias = config["attention_bias"].flag_or(true);
+  c.attention.output_bias = config["attention_out_bias"].flag_or(false);
+  c.mlp.bias = config["mlp_bias"].flag_or(false);
+  return c.model();
 }
 
 }  // namespace tokenmill::families

@@ -15,19 +15,23 @@ double yarn_sharpening(const Json& scaling) {
 
 }  // namespace
 
-MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved) {
+MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved,
+                 int value_dim) {
   if (c.attention.shape.kv_heads != c.attention.shape.heads) {
     config["num_key_value_heads"].refuse("MLA needs it to equal num_attention_heads");
   }
   const Json query_rank = config["q_lora_rank"];  // null: queries are not compressed
   const bool compressed = query_rank.present() || !query_rank.stated();
+  const bool usual_values = !config["v_head_dim"].present() && value_dim > 0 &&
+                            value_dim % 8 == 0 && value_dim <= kMaxPlainHeadDim;
   MlaSpec mla{.rope = c.attention.rope,
               .shape = {.heads = c.attention.shape.heads,
                         .rank = read_gemm_width(config, "kv_lora_rank", kMaxLatentRank),
                         .rope_dim = c.attention.shape.head_dim},
               .query_rank = compressed ? read_gemm_width(config, "q_lora_rank") : 0,
               .key_dim = read_gemm_width(config, "qk_nope_head_dim", kMaxPlainHeadDim),
-              .value_dim = read_gemm_width(config, "v_head_dim", kMaxPlainHeadDim),
+              .value_dim = usual_values ? value_dim
+                                        : read_gemm_width(config, "v_head_dim", kMaxPlainHeadDim),
               .bias = config["attention_bias"].flag_or(false)};
   if (mla.shape.rope_dim > kMaxLatentRopeDim || mla.shape.rope_dim % 8 != 0) {
     config["qk_rope_head_dim"].refuse(

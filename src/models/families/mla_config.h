@@ -5,6 +5,8 @@
 namespace tokenmill {
 
 // DeepSeek's keys for MLA. `c` has read the heads and RoPE, for a head of the rotated part alone.
-MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved);
+// `value_dim` is the default of `v_head_dim`, if it has one.
+MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved,
+                 int value_dim = 0);
 
 }  // namespace tokenmill

@@ -156,7 +156,8 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
                           int positions, const RopeDefaults& defaults) {
   const Json& scaling = keys.scaling;
   const Json type = keys.type();
-  const std::string name = type.string_or("default");
+  const bool is_plain = defaults.sections && type.string_or("") == "mrope";
+  const std::string name = is_plain ? "default" : type.string_or("default");
   const int rotated = name == "proportional"
                           ? head_dim
                           : read_rotated_width(keys.rotated_share, head_dim, defaults);

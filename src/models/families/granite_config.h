@@ -1,0 +1,18 @@
+#pragma once
+
+#include "models/families/decoder_config.h"
+
+// The multipliers that every Granite has.
+
+namespace tokenmill {
+
+// `attention_bias` and `attention_multiplier`.
+void read_granite_attention(DecoderConfig& c, const ModelConfig& config);
+// Granite with sliding layers: their windows, and attention in each with its sinks and its own
+// RoPE.
+DecoderConfig granite_swa_config(const ModelConfig& config, DecoderDefaults defaults);
+AttentionSpec granite_swa_attention(const ModelConfig& config, const DecoderConfig& c, int layer);
+// Those of the embeddings, the branches and the logits.
+ModelSpec with_granite_multipliers(ModelSpec spec, const ModelConfig& config);
+
+}  // namespace tokenmill

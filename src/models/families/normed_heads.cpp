@@ -1,0 +1,32 @@
+// Llama's relatives that norm each head of queries and keys, besides Qwen3.
+
+#include "models/families/decoder_config.h"
+
+namespace tokenmill::families {
+
+ModelSpec hunyuan_v1_dense(const ModelConfig& config) {
+  DecoderConfig c(config, {.max_positions = 2048, .epsilon = 1e-5});
+  refuse_if_set(config["use_cla"]);  // The authors' code would share keys among layers.
+  c.read_attention_bias(config);
+  c.attention.head_norms = c.norm;
+  c.attention.norms_follow_rope = true;
+  c.attention.names = {.query_norm = "query_layernorm", .key_norm = "key_layernorm"};
+  return c.model();
+}
+
+ModelSpec nanochat(const ModelConfig& config) {
+  DecoderConfig c(config, {.max_positions = 2048, .activation = "relu2"});
+  c.norm.weightless = true;
+  c.read_attention_bias(config);
+  c.attention.head_norms = c.norm;
+  c.attention.norms_follow_rope = true;
+  for (float& frequency : c.attention.rope.frequencies) frequency = -frequency;
+  c.mlp.names = {.gate = "", .up = "fc1", .down = "fc2"};
+  ModelSpec spec = c.model();
+  spec.vocabulary.embedding_norm = c.norm;
+  const Json cap = config["final_logit_softcapping"];
+  spec.vocabulary.logit_softcap = static_cast<float>(cap.positive_or(cap.stated() ? 0 : 15));
+  return spec;
+}
+
+}  // namespace tokenmill::families

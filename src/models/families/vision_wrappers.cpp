@@ -1,0 +1,67 @@
+// The text models of checkpoints that also hold a vision tower, which is not loaded.
+
+#include <algorithm>
+
+#include "models/families/decoder_config.h"
+#include "models/registry.h"
+
+namespace tokenmill::families {
+namespace {
+
+// As published, and as transformers 5 names them.
+ModelSpec beside_a_tower(ModelSpec spec) {
+  spec.root = "model|language_model.model|model.language_model";
+  spec.vocabulary.head = "lm_head|language_model.lm_head";
+  return spec;
+}
+
+// For a wrapper that takes any text model.
+ModelSpec wrapped_text_model(const ModelConfig& config, const char* usual_type) {
+  const Json type = config["text_config"]["model_type"];
+  const std::string name = type.string_or(usual_type);
+  const auto families = model_families();
+  const auto family = std::ranges::find(families, name, &ModelFamily::model_type);
+  if (family == families.end() ||
+      !std::string_view(family->architecture).ends_with("ForCausalLM")) {
+    type.refuse("tokenmill does not know this text model");
+  }
+  return beside_a_tower(family->describe(config));
+}
+
+}  // namespace
+
+ModelSpec llava(const ModelConfig& config) { return wrapped_text_model(config, "llama"); }
+
+ModelSpec llava_onevision(const ModelConfig& config) { return wrapped_text_model(config, "qwen2"); }
+
+ModelSpec internvl(const ModelConfig& config) {
+  ModelSpec spec = wrapped_text_model(config, "qwen2");
+  spec.vocabulary.tied = config["tie_word_embeddings"].flag_or(true);
+  return spec;
+}
+
+ModelSpec qwen2_vl(const ModelConfig& config) {
+  DecoderConfig c(config, {.kv_heads = 8,
+                           .max_positions = 32768,
+                           .epsilon = 1e-5,
+                           .rope = {.theta = 1e6, .sections = true},
+                           .usual = {8192, 29568, 80, 64, 152064}});
+  const int first = config["max_window_layers"].integer_or(80, 0, kMaxPositions);
+  c.read_windows(config, config["use_sliding_window"].flag_or(false),
+                 [&](int layer) { return layer >= first; });
+  c.attention.qkv_bias = true;
+  return beside_a_tower(c.model());
+}
+
+ModelSpec qwen3_vl(const ModelConfig& config) {
+  DecoderConfig c(config, {.kv_heads = 32,
+                           .head_dim = 128,
+                           .max_positions = 128000,
+                           .rope = {.theta = 5e5, .sections = true},
+                           .usual = {4096, 22016, 32, 32, 151936}});
+  c.read_attention_bias(config);
+  c.attention.head_norms = c.norm;
+  return beside_a_tower(c.model());
+}
+
+}  // namespace tokenmill::families

@@ -140,6 +140,11 @@ std::vector<Token> ModelConfig::end_tokens(int vocab_size) const {
       if (token >= 0 && token < vocab_size) tokens.insert(token);
     }
   }
+  // A gpt-oss reply ends with <|return|> or <|call|>, and its config.json names only the first.
+  constexpr Token kReturn = 200002;
+  constexpr Token kCall = 200012;
+  const bool harmony = file_["model_type"].string_or("") == "gpt_oss" && kCall < vocab_size;
+  if (harmony && tokens.contains(kReturn) && !overrides("eos_token_id")) tokens.insert(kCall);
   return {tokens.begin(), tokens.end()};
 }
 

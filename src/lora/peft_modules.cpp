@@ -29,8 +29,8 @@ constexpr std::array kTensorRoles{
 // encoder of images or sound, or to what joins that to the text model.
 bool is_unused_by_text(std::string_view name) {
   constexpr std::array kTrainingState{".lora_velora_", ".lora_monteclora_sampler."};
-  constexpr std::array kTowers{"visual.", "vision_tower.", "vision_model.", "audio_tower.",
-                               "multi_modal_projector."};
+  constexpr std::array kTowers{"visual.",      "vision_tower.",          "vision_model.",
+                               "audio_tower.", "multi_modal_projector.", "mm_projector."};
   if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   const auto holds = [&](const char* part) { return name.find(part) != std::string_view::npos; };
   return std::ranges::any_of(kTrainingState, holds) ||
@@ -47,6 +47,7 @@ std::string common_module_name(std::string module) {
     break;
   }
   if (module.starts_with("h.")) module.replace(0, 1, "layers");
+  if (module.starts_with("blocks.")) module.replace(0, module.find('.'), "layers");
   if (module == "wte") return "embed_tokens";
   for (const auto& [before, now] :
        {std::pair<std::string_view, std::string_view>{".block_sparse_moe.", ".mlp."},

@@ -69,7 +69,8 @@ Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string
 }
 
 const ModelFamily* family_named(const Json& name, const char* ModelFamily::*field) {
-  const std::string wanted = name.string_or("");
+  std::string wanted = name.string_or("");
+  if (wanted.starts_with("Kimi_K25")) std::erase(wanted, '_');  // transformers' name for the class
   const auto* found = std::ranges::find(kModelFamilies, wanted, field);
   return found == std::end(kModelFamilies) ? nullptr : found;
 }

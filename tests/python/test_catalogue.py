@@ -101,7 +101,9 @@ def reuse_and_drafts(entry):
 
 def adapter(entry):
     base = entry.as_written
-    folder = write_adapter(base, base.parent / "adapter", r=8, target_modules="all-linear")
+    # PEFT cannot run a router that is a linear layer with several results.
+    targets = {"target_modules": "all-linear", "exclude_modules": ["router"]}
+    folder = write_adapter(base, base.parent / "adapter", r=8, **targets)
     with entry.open(lora_config={"max_lora_rank": 16}) as llm:
         runs = generate(llm, PROMPTS, lora_request=LoRARequest("", 1, folder))
     adapted = load_adapted(base, folder)

@@ -4,7 +4,8 @@ namespace tokenmill {
 
 // Blocks, or without a block size one scale per tensor.
 QuantizationScheme read_transformers_fp8(const Json& settings) {
-  if (settings["fmt"].string_or("e4m3") != "e4m3") refuse_quantization(settings["fmt"]);
+  const std::string format = settings["fmt"].string_or("e4m3");
+  if (format != "e4m3" && format != "float8_e4m3fn") refuse_quantization(settings["fmt"]);
   // "ue8m0" only says that the scales are powers of two.
   const std::string scales = settings["scale_fmt"].string_or("float");
   if (scales != "float" && scales != "ue8m0") refuse_quantization(settings["scale_fmt"]);

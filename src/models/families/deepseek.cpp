@@ -51,4 +51,13 @@ ModelSpec deepseek_v3(const ModelConfig& config) {
   return spec;
 }
 
+// Kimi K2.5's text model.
+ModelSpec kimi_k25(const ModelConfig& config) {
+  ModelSpec spec = deepseek_v3(config);
+  spec.root = "language_model.model|model.language_model";  // as published, and in transformers 5
+  spec.vocabulary.head = "language_model.lm_head|lm_head";
+  spec.layers_name = "layers|blocks";  // transformers 5 saves them under its tower's name
+  return spec;
+}
+
 }  // namespace tokenmill::families

@@ -20,22 +20,6 @@ RecurrentSpec granite_mamba(const ModelConfig& config, const DecoderConfig& c) {
   return mamba;
 }
 
-MoeSpec granite_experts(const ModelConfig& config, const DecoderConfig& c) {
-  MoeSpec moe = MoeConfig(config, c, "intermediate_size").moe;
-  moe.router.normalise = true;
-  moe.name = "";  // its two parts lie directly under the layer
-  // As published, and as transformers 5 saves them.
-  moe.experts.names = {
-      .router = "block_sparse_moe.router.layer|block_sparse_moe.router",
-      .experts = "block_sparse_moe.experts",
-      .stacked_gate_up =
-          "block_sparse_moe.input_linear.weight|block_sparse_moe.experts.gate_up_proj",
-      .stacked_down = "block_sparse_moe.output_linear.weight|block_sparse_moe.experts.down_proj"};
-  moe.experts.stacked = true;
-  moe.shared = c.mlp;
-  return moe;
-}
-
 }  // namespace
 
 ModelSpec granite_hybrid(const ModelConfig& config) {
@@ -48,7 +32,7 @@ ModelSpec granite_hybrid(const ModelConfig& config) {
   const RecurrentSpec mamba = granite_mamba(config, c);
   const std::vector<bool> recurrent = read_recurrent_layers(config, c.layers, 0);
   const bool has_experts = config["num_local_experts"].integer_or(1, 0, kMaxExperts) > 0;
-  const OpSpec feed_forward = has_experts ? OpSpec(granite_experts(config, c)) : c.mlp;
+  const OpSpec feed_forward = has_experts ? OpSpec(read_granite_experts(config, c)) : c.mlp;
   ModelSpec spec = c.model([&](int layer) {
     return c.layer(recurrent[layer] ? OpSpec(mamba) : c.attention, feed_forward);
   });

@@ -101,7 +101,7 @@ __device__ Choice choose_among(const RouterRule& rule, const float* logits, cons
 #pragma unroll
     for (const float value : values) largest = fmaxf(largest, value);
     largest = from_ordered(__reduce_max_sync(kAllLanes, ordered(largest)));
-    if (!by_logit || !rule.normalise) {
+    if (!by_logit || !rule.normalise || rule.epsilon > RouterRule{}.epsilon) {
       mass = 0;
 #pragma unroll
       for (const float value : values) mass += expf(value - largest);

@@ -31,7 +31,7 @@ namespace families {
 ModelSpec granitemoe(const ModelConfig& config) {
   DecoderConfig c(config, {.max_positions = 2048});
   read_granite_attention(c, config);
-  const LayerSpec layer = c.layer(c.attention, read_granite_experts(config, c));
+  LayerSpec layer = c.layer(c.attention, read_granite_experts(config, c));
   return with_granite_multipliers(c.model([&](int) { return layer; }), config);
 }
 

@@ -12,6 +12,7 @@
 #include "from_python.h"
 #include "grammar.h"
 #include "models/registry.h"
+#include "models/spec_file/option_rows.h"
 #include "to_python.h"
 #include "tokenmill/engine.h"
 
@@ -310,6 +311,12 @@ void define_module(py::module_& module) {
   module.attr("ROWS") = rows;
   module.attr("FAMILIES") = to_list(model_families(), [](const ModelFamily& family) {
     return py::make_tuple(family.model_type, family.architecture, family.models);
+  });
+  module.def("spec_file_options", [] {
+    require_complete_spec_file_options();
+    return to_list(spec_file_options(), [](const OptionRow& row) {
+      return py::make_tuple(row.table, row.name, row.type, row.meaning, row.tables);
+    });
   });
   module.attr("RUNNING") = static_cast<int>(FinishReason::kNone);
   module.attr("END_TOKEN") = static_cast<int>(FinishReason::kEndToken);

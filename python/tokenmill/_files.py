@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,38 @@ def read_text(path: Path) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    # PyYAML follows YAML 1.1, where 1e-6 is text.
+    exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, "-+0123456789")
+    text = read_text(path)
+    try:
+        values = yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        unseen = "\t" in text or "\xa0" in text
+        hint = "; use plain spaces, not tabs or no-break spaces" if unseen else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ValueError(f"{path}{where}: {problem}{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:  # The second is for a date that does not exist.
+        raise ValueError(f"{path}: {error}") from None
+    if values is not None and not isinstance(values, dict):
+        raise ValueError(f"{path} must hold lines of the form 'name: value'")
+    return {str(name): value for name, value in (values or {}).items()}
 
 
 def read_model_json(path: Path) -> dict[str, Any]:

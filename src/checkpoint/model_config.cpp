@@ -28,6 +28,15 @@ bool is_common_key(const std::string& key) {
                         "pad_token_id", "use_cache"});
 }
 
+void require_known_key(bool known, const std::string& key) {
+  require(known,
+          "model_kwargs (config_overrides) has the key {:.200}, which this model neither reads nor "
+          "has in its config.json; correct or remove it",
+          key);
+}
+
+}  // namespace
+
 bool is_rope_key(const std::string& key) {
   return is_among(key, {"rope_type",       "type",
                         "rope_theta",      "partial_rotary_factor",
@@ -40,15 +49,6 @@ bool is_rope_key(const std::string& key) {
                         "short_factor",    "long_factor",
                         "alpha",           "llama_4_scaling_beta"});
 }
-
-void require_known_key(bool known, const std::string& key) {
-  require(known,
-          "model_kwargs (config_overrides) has the key {:.200}, which this model neither reads nor "
-          "has in its config.json; correct or remove it",
-          key);
-}
-
-}  // namespace
 
 ModelConfig::ModelConfig(std::string folder, const std::string& overrides, int max_seq_len)
     : folder_(std::move(folder)), max_seq_len_(max_seq_len), file_(read_config_file(folder_)) {

@@ -20,9 +20,12 @@ class ModelConfig {
 
   const std::string& folder() const { return folder_; }
   Json operator[](const std::string& key) const;
+  // Puts an object's keys over those that it has.
+  void apply(const Json& settings);
   // Lifts the keys of a nested object to the top.
   void lift(const std::string& key) { apply((*this)[key]); }
   void set(const std::string& key, const Json& value) { values_.insert_or_assign(key, value); }
+  bool asked(const std::string& key) const { return asked_.contains(key); }
   // Those that have a value, and that nothing has looked up.
   std::vector<std::string> unasked_keys() const;
   // The caller's limit, by which some kinds of RoPE are chosen; 0 if there is none.
@@ -39,8 +42,6 @@ class ModelConfig {
   void require_known_overrides() const;
 
  private:
-  void apply(const Json& settings);
-
   std::string folder_;
   int max_seq_len_;
   Json file_;
@@ -48,5 +49,8 @@ class ModelConfig {
   std::map<std::string, Json> values_;
   mutable std::set<std::string> asked_;
 };
+
+// Whether it is one that `rope_scaling` may have.
+bool is_rope_key(const std::string& key);
 
 }  // namespace tokenmill

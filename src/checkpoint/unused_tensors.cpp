@@ -29,6 +29,14 @@ bool changes_results(const StoredTensor& tensor) {
 
 }  // namespace
 
+std::vector<std::string> WeightLoader::unused_tensors() const {
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : tensors_) {
+    if (!used_.contains(name)) names.push_back(name);
+  }
+  return names;
+}
+
 void WeightLoader::check_unused() const {
   std::set<std::string> lists;
   std::set<std::string> layers;

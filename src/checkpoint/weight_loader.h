@@ -75,6 +75,8 @@ class WeightLoader {
   // of the decoder's layers, because the model would then not be the one that was trained. Other
   // tensors that nothing has asked for, such as a vision tower's, are only logged.
   void check_unused() const;
+  std::vector<std::string> unused_tensors() const;
+  bool cut_short() const { return cut_short_; }
   // Ends the dry run, with `OutOfMemory` if the weights do not fit.
   void reserve();
   // Fills the weights and hands over their memory. The stream is idle afterwards.

@@ -4,6 +4,7 @@
 #include "models/layer_log.h"
 #include "models/network.h"
 #include "models/registry.h"
+#include "models/spec_file/spec_file.h"
 
 namespace tokenmill {
 namespace {
@@ -109,10 +110,10 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   for (const int window : config.kv_cache.max_attention_window) {
     require(window > 0, "max_attention_window holds {}; each window must be positive", window);
   }
-  require(config.model_spec.empty(), "model_spec is not built");
-  const ModelConfig model(config.model, config.config_overrides, config.max_seq_len.value_or(0));
-  const ModelFamily& family = find_family(model);
-  const ModelSpec described = family.describe(model);
+  ModelConfig model(config.model, config.config_overrides, config.max_seq_len.value_or(0));
+  std::optional<SpecFile> file;
+  if (!config.model_spec.empty()) file.emplace(config.model_spec, model);
+  const ModelSpec described = file ? file->describe() : find_family(model).describe(model);
   const ModelSpec spec = with_divided_stream(described);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
@@ -122,7 +123,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
   const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
   const bool quantised = weights.quantizes() || weights.scheme().quantised();
-  ModelInfo info{.architecture = family.architecture,
+  ModelInfo info{.architecture = file ? file->architecture() : find_family(model).architecture,
                  .vocab_size = spec.vocabulary.size,
                  .layers = static_cast<int>(spec.layers.size()),
                  .joined_layers = count_joined_layers(spec),
@@ -171,10 +172,12 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
       info.expert_layers);
   info.end_tokens = model.end_tokens(info.vocab_size);
   info.weight_bytes = weights.bytes();
+  if (file) file->require_every_key_read(spec);
   model.require_known_overrides();
 
   Buffer memory;
   if (loads) {
+    if (file) file->require_every_tensor_used(spec, weights);
     weights.check_unused();
     weights.reserve();
     network = build(target.state);

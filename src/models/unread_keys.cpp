@@ -33,13 +33,15 @@ constexpr std::array kKeysOutsideTheEquations{
 
 }  // namespace
 
+bool is_outside_equations(const std::string& key) {
+  return std::ranges::any_of(kKeysOutsideTheEquations, [&](const char* pattern) {
+    return fnmatch(pattern, key.c_str(), 0) == 0;
+  });
+}
+
 std::vector<std::string> unread_keys(const ModelConfig& config) {
   std::vector<std::string> keys = config.unasked_keys();
-  std::erase_if(keys, [](const std::string& key) {
-    return std::ranges::any_of(kKeysOutsideTheEquations, [&](const char* pattern) {
-      return fnmatch(pattern, key.c_str(), 0) == 0;
-    });
-  });
+  std::erase_if(keys, is_outside_equations);
   return keys;
 }
 

@@ -4,8 +4,10 @@
 
 namespace tokenmill {
 
-// The config's keys that have a value and that nothing has asked for so far, less those that never
-// change what a text model computes, such as dropout rates and the ids of special tokens.
+// Whether it is known never to change what a text model computes, as a dropout rate is.
+bool is_outside_equations(const std::string& key);
+
+// The config's other keys that have a value, and that nothing has asked for so far.
 std::vector<std::string> unread_keys(const ModelConfig& config);
 
 }  // namespace tokenmill

@@ -132,7 +132,7 @@ def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
                 assert (status, options) == (200, {}), line
                 continue
             assert program == "tokenmill", f"run {program} here, or list it in RUN_ELSEWHERE"
-            if rest[0] != "bench":
+            if rest[0] not in ("bench", "check"):
                 rest += [] if "--model" in rest else ["--model", str(smollm2)]
                 rest += ["--max-tokens", "4"]
             if not {"serve", "prepare-dataset"} & set(rest):
@@ -145,6 +145,9 @@ def test_yaml(page, stand_in, tmp_path):
     sizes = {"num_hidden_layers": 1, "draft_vocab_size": tiny.VOCAB}
     head = tiny.write_model(tmp_path / "head", config=sizes)
     for text in blocks(page, "yaml"):
+        if text.startswith("version:"):  # test_spec_files.py runs those in the folder
+            assert text in [file.read_text() for file in ROOT.glob("docs/examples/specs/*")]
+            continue
         config = tmp_path / "config.yaml"
         config.write_text(text.replace("path/to/head", str(head)) + "load_format: dummy\n")
         assert run(f"generate -m {stand_in} --config {config} --device cpu red".split()) == 0

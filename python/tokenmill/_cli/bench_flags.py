@@ -14,8 +14,8 @@ from typer import Option
 from tokenmill import SamplingParams
 from tokenmill._bench import presets
 from tokenmill._bench.dataset import Task, random_tasks, read_tasks
-from tokenmill._cli.options import LogLevel, flag, read_yaml, set_log_level
-from tokenmill._files import find_model, find_vocabulary, read_model_json
+from tokenmill._cli.options import LogLevel, flag, set_log_level
+from tokenmill._files import find_model, find_vocabulary, read_model_json, read_yaml
 from tokenmill._options.settings import say_no_effect
 from tokenmill._text.tokenizer import Tokenizer
 from tokenmill._text.tokenizer_files import load_tokenizer

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import math
-import re
 import signal
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from typer import Option
 
 from tokenmill import LLM, LlmArgs, _log
-from tokenmill._files import read_text
+from tokenmill._files import read_yaml
 from tokenmill._options.settings import Use, fields_of
 
 _Group = TypeVar("_Group", bound=type)
@@ -108,6 +107,7 @@ class EngineFlags:
         Path | None,
         Option("--config", "--extra-llm-api-options", help="A YAML file of LLM arguments."),
     ] = None
+    model_spec: Path | None = flag("model_spec")
     kv_cache_dtype: Literal["auto", "fp8"] | None = flag(
         "kv_cache_config.dtype", "--kv-cache-dtype"
     )
@@ -140,38 +140,6 @@ def _merge(
             _log.warning(f"{name} is {old} in {overridden}; using {value} from the command line")
         merged[name] = value
     return merged
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            seen = set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    problem = f"{key.value} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(str(key.value))
-            return super().construct_mapping(node, deep)
-
-    # PyYAML follows YAML 1.1, where 1e-6 is text.
-    exponent = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, "-+0123456789")
-    text = read_text(path)
-    try:
-        values = yaml.load(text, Loader)
-    except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        unseen = "\t" in text or "\xa0" in text
-        hint = "; use plain spaces, not tabs or no-break spaces" if unseen else ""
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise ValueError(f"{path}{where}: {problem}{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:  # The second is for a date that does not exist.
-        raise ValueError(f"{path}: {error}") from None
-    if values is not None and not isinstance(values, dict):
-        raise ValueError(f"{path} must hold lines of the form 'name: value'")
-    return {str(name): value for name, value in (values or {}).items()}
 
 
 def load(model: str | Path, arguments: dict[str, Any], kind: type[LLM] = LLM) -> LLM:

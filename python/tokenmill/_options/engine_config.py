@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tokenmill._files import read_yaml
 from tokenmill._launch.parallel import parallel_config
 from tokenmill._options.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs
 from tokenmill._options.lora import lora_config
@@ -20,6 +21,7 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
     return rows | {
         "model": os.fsencode(folder),
         "config_overrides": _overrides(args.model_kwargs),
+        "model_spec": _model_spec(args.model_spec),
         "steps_in_flight": args.pipeline_parallel_size if args.disable_overlap_scheduler else None,
         "graphs": _graphs(args.cuda_graph_config),
         "speculation": speculation and speculation_config(speculation, tokenizer),
@@ -35,6 +37,19 @@ def _overrides(model_kwargs: dict[str, Any] | None) -> str | None:
         return json.dumps(model_kwargs, allow_nan=False) if model_kwargs else None
     except (TypeError, ValueError) as error:
         raise ValueError(f"model_kwargs must hold values for config.json: {error}") from None
+
+
+def _model_spec(source: str | os.PathLike[str] | dict[str, Any] | None) -> str | None:
+    """The content goes to the core, so that ranks on other machines need no copy of the file."""
+    if source is None:
+        return None
+    if source == "":
+        raise ValueError("model_spec is empty: give a spec file's path")
+    content = source if isinstance(source, dict) else read_yaml(Path(source).expanduser())
+    try:
+        return json.dumps(content)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"model_spec must hold only plain values: {error}") from None
 
 
 def _graphs(config: CudaGraphConfig | None) -> dict[str, Any]:

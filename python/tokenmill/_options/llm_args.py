@@ -377,6 +377,9 @@ class LlmArgs(Settings):
     revision: str | None = own(None, "The Hub's branch, tag or commit")
     tokenizer_revision: str | None = own(None, "The same for the tokenizer")
     model_kwargs: dict[str, Any] | None = own(None, "Replace known keys of config.json")
+    model_spec: str | os.PathLike[str] | dict[str, Any] | None = own(
+        None, "A spec file, or its content, for an architecture that is not known"
+    )
     load_format: Literal["auto", "dummy"] = row("load_format")
     device: Literal["auto", "cuda", "cpu"] = row("device", use=Use.FLAG)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = row("dtype", use=Use.FLAG)

@@ -61,7 +61,8 @@ void run_processor(const py::object& process, std::span<const LogitsView> views,
   const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
   try {
     const py::list rows = to_list(views, [](const LogitsView& view) {
-      return py::make_tuple(view.request, to_tokens(view.tokens), to_buffer(view.logits));
+      return py::make_tuple(view.request, to_tokens(view.tokens), to_buffer(view.logits),
+                            view.choice);
     });
     call_python(process, py::make_tuple(rows, batched));
     for (std::size_t i = 0; i < views.size(); ++i) {

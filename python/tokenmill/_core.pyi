@@ -37,8 +37,8 @@ Metrics: TypeAlias = tuple[float, float | None, float | None, float | None, int,
 Response: TypeAlias = tuple[
     int, bool, str | None, list[Choice], list[Position], bytearray | None, Metrics
 ]
-# request, the prompt and the output so far, float32 logits to edit in place
-LogitsRow: TypeAlias = tuple[int, list[int], bytearray]
+# request, the prompt and the output so far, float32 logits to edit in place, choice
+LogitsRow: TypeAlias = tuple[int, list[int], bytearray, int]
 # request, choice, the prompt and the output so far, the most drafts to give
 DraftRow: TypeAlias = tuple[int, int, list[int], int]
 

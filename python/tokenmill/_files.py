@@ -11,13 +11,15 @@ from tokenmill import _log
 from tokenmill.errors import CheckpointError
 
 # In the order of preference.
-_VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json"]
+_VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "tiktoken.model"]
+_VOCABULARY_FILES += ["vocab.json"]
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     *_VOCABULARY_FILES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("chat_template.json", "processor_config.json"),
     *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
 ]
 _HEAD_WEIGHTS = [_SINGLE, "pytorch_model.bin"]

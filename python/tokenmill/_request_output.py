@@ -15,6 +15,7 @@ from tokenmill import _core
 from tokenmill._requests.choice import Choice, Progress, Rows
 from tokenmill._requests.logprob_entries import logprob_entry
 from tokenmill._requests.options import RequestOptions
+from tokenmill._requests.thinking_budget import BudgetLeft
 from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput
@@ -42,6 +43,7 @@ class RequestOutput:
     request_id = 0
     _aborted = False
     _cause: BaseException | None = None  # what a logits processor raised
+    _budgets: dict[int, BudgetLeft] | None = None  # by choice, on the engine's thread
 
     # The dispatcher's side. It lets go of the first three when the request ends.
     _dispatcher: _Dispatcher | None = None
@@ -70,6 +72,12 @@ class RequestOutput:
         self._waiters: list[Waiter] = []
         # Responses, each with the progress of its choices if the dispatcher has read it.
         self._inbox: Any = collections.deque() if options.streaming else []
+
+    def _budget_left(self, choice: int) -> BudgetLeft:
+        budgets = self._budgets = self._budgets or {}
+        if choice not in budgets and (budget := self._options.text_budget):
+            budgets[choice] = BudgetLeft(budget, choice, self.prompt_token_ids)
+        return budgets[choice]
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -158,7 +166,7 @@ class RequestOutput:
         if not self._ended:
             raise TypeError(f"request {self.request_id} is still running: call result() first")
         self._show(everything=True)
-        dropped = ("_options", "_lock", "_waiters", "_inbox", "_cause")
+        dropped = ("_options", "_lock", "_waiters", "_inbox", "_cause", "_budgets")
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     # The dispatcher's side.

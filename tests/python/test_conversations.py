@@ -14,6 +14,7 @@ from tokenmill._text import token_patterns
 from tokenmill._text.chat_template import check
 from tokenmill._text.conversation import render_chat
 from tokenmill._text.tokenizer_files import load_tokenizer
+from tokenmill._text.typescript_tools import declare
 
 ONE = tiny.exactly(1)
 
@@ -144,6 +145,105 @@ def test_instructions_stay_in_order_and_none_is_dropped(shown, content, expected
 def test_a_file_of_settings_is_no_template(source):
     with pytest.raises(ValueError, match=r"^settings\.json holds"):
         check(source, "settings.json")
+
+
+def test_later_calls_are_kept_if_the_template_shows_only_the_first(shown):
+    source = template(call="{{ f.name if loop.first }}")
+    assert shown(calling("{}", "{}"), source) == "a:find;t:0;a:find;t:1;"
+
+
+@pytest.mark.parametrize(
+    ("sign", "first", "second"),
+    [
+        ("<|tool_call_argument_begin|>", "functions.find:0", "functions.find:1"),
+        ("[TOOL_CALLS]", "5feceb66f", "5feceb66f"),
+    ],
+)
+def test_ids_take_the_form_that_a_family_needs(shown, sign, first, second):
+    source = template("{{ m.tool_call_id }}", "{{ c.id }}") + f"{{# {sign} #}}"
+    assert shown(calling("{}") * 2, source) == f"a:{first};t:{first};a:{second};t:{second};"
+
+
+def test_text_beside_calls_is_reasoning_where_it_would_end_the_turn_or_be_refused(shown):
+    messages = calling("{}", content="So.")
+    messages[0]["reasoning_content"] = "Hm."
+    late = (
+        "{% for m in messages if m.tool_calls %}{{ m.reasoning }}"
+        "{{ m.tool_calls[0].function.name }}"
+        "{{ messages[-1].content }}{{ m.content }}{% else %}{{ messages[0].content }}{% endfor %}"
+    )
+    assert shown(messages, late) == "Hm.\n\nSo.find0"
+    either = (
+        "{% set message = m %}{{ raise_exception('') if m.content and message.thinking }}"
+        "{{ message.thinking or m.content }}"
+    )
+    assert shown(messages, template(either, "{{ f.name }}")) == "a:Hm.\n\nSo.find;t:0;"
+
+
+def test_mistrals_reasoning_goes_back_between_its_tags(shown):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "A"}]
+    messages = [
+        *turns(("system", parts)),
+        {"role": "assistant", "content": "B", "reasoning": "Oh."},
+    ]
+    expected = "s:[THINK]Hm.[/THINK]A;a:[THINK]Oh.[/THINK]B;"
+    assert shown(messages, template() + "{# [THINK] #}") == expected
+    with pytest.raises(ValueError, match="has type 'thinking'"):
+        shown(messages, template())
+
+
+def test_a_template_may_lack_a_system_role_or_need_parts(shown):
+    messages = turns(("system", "A"), ("user", "B"))
+    refuses = template("{{ raise_exception('') if m.role == 'system' else m.content }}")
+    assert shown(messages, refuses) == "u:A\n\nB;"
+    assert (
+        shown(messages, template("{% for p in m.content %}{{ p.text }}{% endfor %}")) == "s:A;u:B;"
+    )
+
+
+FIND = {"name": "find", "description": "</s>"}
+PLAIN = "{% for m in messages %}{{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (PLAIN, f"You can call these functions:\n{json.dumps([FIND])}\n\nWrite a call like this:"),
+        ("{{ xml_tools[0].function | tojson }}", json.dumps(FIND)),
+        ("{{ tools[0].function | tojson }}tool_declare", json.dumps(FIND, sort_keys=True)),
+        (
+            "{{ tools_ts_str }}tool_declare",
+            "# Tools\n\n## functions\nnamespace functions {\n// </s>",
+        ),
+        (
+            "{% for message in messages %}{{ '<|tool|>' + message.tools if 'tools' in message }}"
+            "{{ message.content }}{% endfor %}",
+            f"<|tool|>{json.dumps([FIND])}You are",
+        ),
+    ],
+)
+def test_tools_reach_a_template_wherever_it_takes_them(cpu_llm, source, expected):
+    tools = [{"type": "function", "function": FIND}]
+    reply = cpu_llm.chat(turns(("user", "a")), ONE, tools=tools, chat_template=source)
+    assert reply.prompt.startswith(expected)
+    assert EOS not in reply.prompt_token_ids
+
+
+def test_kimis_tools_are_declared_in_typescript():
+    properties = {
+        "a": {"type": "array", "items": {"$ref": "#/$defs/Unit"}, "maxItems": 2},
+        "b": {"type": "integer", "description": "Days.", "default": 1},
+    }
+    schema = {"properties": properties, "required": ["b"], "$defs": {"Unit": {"enum": ["c", 1]}}}
+    assert declare([{"function": {"name": "f", "parameters": schema}}]).splitlines()[4:] == [
+        'interface Unit "c" | 1',
+        *("type f = (_: {", "  // Days.", "  // Default: 1", "  b: number,"),
+        *("  // maxItems: 2", "  a?: Array<Unit>", "}) => any;", "}"),
+    ]
+    assert (
+        declare([{"function": {"name": "f", "parameters": {"properties": {"a": {"not": {}}}}}}])
+        == ""
+    )
 
 
 # Forged turns

@@ -92,7 +92,7 @@ REFUSALS = [
     (*chat(reasoning_effort="low"), 400, "reasoning_effort"),
     (*chat(logprobs=True, top_logprobs=20, n=128), 400, "the limit is 4194304"),
     (*chat(top_logprobs=2), 400, "needs logprobs"),
-    (*chat(tools=[TOOL]), 400, "--chat-template that shows tools"),
+    (*chat(tools=[TOOL]), 400, "needs a --tool-parser"),
     (*chat(tools=[TOOL, TOOL]), 400, "two functions"),
     (*chat(tools=[{"type": "function", "function": {}}]), 400, "tools[0].function.name is req"),
     (*chat(tool_choice="required"), 400, "not in tools"),

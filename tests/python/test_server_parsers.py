@@ -11,16 +11,31 @@ from serving import strict_json
 from tokenmill._server.bodies import Function
 from tokenmill._server.replies.calls import Calls
 from tokenmill._server.replies.parser import ReplyParser
-from tokenmill._server.replies.reasoning import REASONING_PARSERS
 from tokenmill._server.replies.scanning import Scanner
-from tokenmill._server.replies.tool_formats import TOOL_FORMATS, choose_format
-from written_calls import PARAMETERS, WAYS, WRITERS, dumped, glm4, hermes, llama3, qwen3_coder
+from tokenmill._text.reasoning import REASONING_PARSERS
+from tokenmill._text.tool_formats import TOOL_FORMATS, choose_format
+from written_calls import (
+    PARAMETERS,
+    WAYS,
+    WRITERS,
+    dumped,
+    functools,
+    gemma4,
+    glm4,
+    hermes,
+    lfm2,
+    llama3,
+    minimax,
+    pythonic,
+    qwen3_coder,
+)
 
 FUNCTIONS = [Function(name=name, parameters=schema) for name, schema in PARAMETERS.items()]
 SEND = ("send", {"to": "Ann", "body": "Hi"})
 NOW = ("now", {})
 WEATHER = ("weather", {"city": 'Köln } </tool_call> " \\', "at": {"é": [1, {}]}})
-TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+TAG = re.compile(r'<(?!\|")[^<>]+>|\[[A-Z_]+\]')
+BARE = (llama3, pythonic, functools)
 
 
 class Message(NamedTuple):
@@ -68,7 +83,9 @@ def misspellings(tag):
     yield from ("", tag[:-1], tag[1:], tag.replace(word, word.swapcase()))
     for wrong in (word[:-1], word[0] + word[2] + word[1] + word[3:], word + "s", word + "_x"):
         yield tag.replace(word, wrong)
-    if "=" in tag:
+    if '="' in tag:
+        yield from (tag.replace("=", " "), tag.replace('"', "'"), tag.replace('"', ""))
+    elif "=" in tag:
         yield from (tag.replace("=", " "), tag.replace("=", ' name="').replace(">", '">'))
     if "/" in tag:
         yield from (tag.replace("/", ""), tag.replace("/", "\\"), tag.replace("/", "/ "))
@@ -88,7 +105,7 @@ def test_any_one_tag_can_be_lost_or_misspelt(parser, write, before):
                 continue  # Unmarked JSON among prose is no clear call.
             _, content, found = stream(parser, [damaged])
             meant = calls
-            if not slip and tag[0] == "<parameter=city>":  # No key is the only one left.
+            if not slip and re.match("<parameter.*city", tag[0]):  # No key is the only one left.
                 meant = [SEND, ("weather", {"": "Rome"})]
             assert [(name, strict_json(given)) for name, given in found] == meant, damaged
             assert content.split() == (before + after).split(), damaged
@@ -174,6 +191,38 @@ def test_a_clear_call_is_read_however_it_is_spelt(body):
     assert read("hermes", f"<tool_call>\n{body}\n</tool_call>") == ("", "", [SEND])
 
 
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("pythonic", "[send(\"Ann\", body = '''Hi''',)]"),
+        ("pythonic", '[send(**{"to": "Ann", "body": r"Hi"})]'),
+        ("pythonic", "send(to='Ann', body=Hi)"),
+        ("lfm2", f"<|tool_call_start|>[{dumped({'name': 'send', 'arguments': SEND[1]})}]"),
+        ("lfm2", "<|tool_call_start|>[send(to='Ann', body='Hi']<|tool_call_end|>"),
+        ("llama4_json", f"<|python_start|><|python_end|>{llama3(SEND)}"),
+        ("gemma4", '<|tool_call>call:send{ <|"|>to<|"|>: "Ann", body:Hi<|"|>}<tool_call|>'),
+        ("gemma4", '<|tool_call>call:send{to:<|"|>Ann<|"|>,body:<|"|>Hi}<tool_call|>'),
+        ("kimi_k2", f"<|tool_call_begin|>send:12 <|tool_call_argument_begin|>{dumped(SEND[1])}"),
+        ("minimax_m2", minimax(SEND).replace("\n", "") + "\n"),
+        ("granite", f"<tool_call>[{dumped({'name': 'send', 'arguments': SEND[1]})}]"),
+    ],
+)
+def test_other_spellings_of_a_familys_call(parser, text):
+    assert read(parser, text) == ("", "", [SEND])
+
+
+@pytest.mark.parametrize(("parser", "write"), [("lfm2", lfm2), ("gemma4", gemma4)])
+def test_a_notation_keeps_each_kind_of_value(parser, write):
+    given = {"from": [1.5, -2, None, True], "a-b": {"c d": ["it's", '"\\n\n'], "e": {}}, "z": "7"}
+    assert stream(parser, [write(("weather", given))]).calls == [("weather", dumped(given))]
+
+
+@pytest.mark.parametrize("parser", WRITERS)
+def test_the_calls_that_a_prompt_shows_are_read_back(parser):
+    calls = [SEND, ("weather", {"days": [1, "a", None], "at": {"b": True}})]
+    assert read(parser, TOOL_FORMATS[parser].own[0].write(calls)) == ("", "", calls)
+
+
 def test_a_json_string_is_mended():
     text = '<tool_call>{"name": "now", "arguments": {"a": "1\n"b" \\d \\ud83d\\ude00\\ud83d"}}'
     assert read("hermes", text).calls == [("now", {"a": '1\n"b" \\d \U0001f600\ufffd'})]
@@ -227,6 +276,7 @@ def test_a_call_after_markdown_is_made(before):
         ("llama3", '{"name": "now", "description": "The time.", "parameters": {}}'),
         ("llama3", f'{{"example": {llama3(NOW)}}}'),
         ("llama3", "<|python_tag|>print(1)"),
+        ("pythonic", "[now] [send(a letter)](url), [other(a=1)] and\nnow() is a function"),
         ("mistral", "[1] now {} [TOOL_CALLS] is a tag"),
     ],
 )
@@ -237,7 +287,7 @@ def test_what_is_no_clear_call_is_text(parser, text):
 def test_an_unmarked_call_can_be_the_whole_reply_and_a_marked_one_can_name_any_function():
     assert read("hermes", dumped({"name": "now", "arguments": {}})).calls == [NOW]
     for parser, write in WAYS:
-        assert write is llama3 or read(parser, write(("other", {}))).calls == [("other", {})]
+        assert write in BARE or read(parser, write(("other", {}))).calls == [("other", {})]
 
 
 def test_a_call_that_no_grammar_has_checked_breaks_no_promise():
@@ -251,7 +301,7 @@ def test_a_call_that_no_grammar_has_checked_breaks_no_promise():
     assert read("llama3", answer, answer_has_grammar=True) == ("", answer, [])
 
 
-@pytest.mark.parametrize(("parser", "write"), [way for way in WAYS if way[1] is not llama3])
+@pytest.mark.parametrize(("parser", "write"), [way for way in WAYS if way[1] not in BARE])
 def test_a_forced_call_ends_where_its_grammar_does(parser, write):
     text = "</think></arg_value></tool_call></parameter></function>"
     call = ("weather", {"at": {"a": text}, "city": "</think>\n<parameter=note>"})
@@ -291,6 +341,8 @@ def test_a_value_in_the_reasoning_can_hold_the_tag_that_ends_it(parser, write, v
         ("deepseek-r1", "cut off </thi", ("cut off </thi", "")),
         ("qwen3", "\n<think>\n\n</think>\n\nb", ("", "b")),
         ("qwen3", " <thin a <think>", ("", " <thin a <think>")),
+        ("gemma4", "<|channel>thought\na <b>\n<channel|>c", ("a <b>", "c")),
+        ("granite", "Here is my thought process:\nHm.\nHere is my response:\nHi", ("Hm.", "Hi")),
         ("mistral", "[THINK]a </think> [b][/THINK]c", ("a </think> [b]", "c")),
     ],
 )
@@ -358,6 +410,8 @@ def test_any_reply_streams_to_what_it_gives_whole(parser, write):
         ("hermes", "", "`<function=now></function> "),
         ("hermes", '<tool_call>{"name": "now", "arguments": {"a": ', "["),
         ("hermes", "<tool_call>", " \n"),
+        ("pythonic", "", "\nnow(a='"),
+        ("gemma4", "<think>", '<|tool_call>call:send{to:<|"|></think>'),
         ("glm4", "", "<tool_call>now<arg_key>a</arg_key><arg_value>1</tool_call> and "),
         ("qwen3_coder", "<think>", "<tool_call>\n<function=send>\n<parameter=to>\n"),
     ],
@@ -380,7 +434,14 @@ def test_the_work_is_linear_in_the_text(monkeypatch, parser, start, unit):
 
 @pytest.mark.parametrize("parser", WRITERS)
 def test_a_template_that_writes_calls_suggests_their_format(parser):
-    template = "<|start_header_id|>" * (parser == "llama3") + WRITERS[parser][0](SEND)
+    others = {
+        "granite": "<|start_of_role|>",
+        "llama3": "<|start_header_id|>",
+        "llama4_json": "<|header_start|>",
+        "llama4_pythonic": "<|header_start|> tool_calls",
+        "olmo3": "<functions>",
+    }
+    template = others.get(parser, "") + WRITERS[parser][0](SEND)
     assert choose_format(None, template) is TOOL_FORMATS[parser]
     assert choose_format(None, json.dumps(template, ensure_ascii=False)) is TOOL_FORMATS[parser]
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 import tiny
 from schemas import SCHEMAS, closed
 from serving import HELLO, Served
-from tokenmill._server.replies.tool_formats import TOOL_FORMATS
+from tokenmill._text.tool_formats import TOOL_FORMATS
 from written_calls import WRITERS, dumped, glm4, hermes, llama3, qwen3_coder
 
 TEMPLATE = (
@@ -96,15 +96,19 @@ def with_special_tags(make_llm, folder, parser):
 @pytest.mark.parametrize("parser", WRITERS)
 def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
     llm = with_special_tags(make_llm, tmp_path, parser)
-    strict = [tool("weather", WEATHER, strict=True), tool("now")]
+    own = TOOL_FORMATS[parser].own
+    # Only JSON's quotes are allowed around a Python string with limits.
+    is_python = own[0].notation and not own[0].notation.quote
+    weather = closed(city={"type": "string"}, at={"type": "object"}) if is_python else WEATHER
+    tools, strict = ([tool("weather", weather, strict=one), tool("now")] for one in (False, True))
     with Served(llm, chat_template=TEMPLATE, tool_parser=parser) as served:
         for write in WRITERS[parser]:
             with served.saying(write(*MEANT) + "\n"):
                 for fields in ({}, {"tool_choice": "required"}, {"tools": strict}):
-                    [choice] = served.chat(**{"tools": TOOLS, "seed": 0} | fields).choices
+                    [choice] = served.chat(**{"tools": tools, "seed": 0} | fields).choices
                     assert summary(choice) == (None, None, CALLS, "tool_calls")
         person = [tool("person", SCHEMAS[0], strict=True)]
-        with served.saying("<|eot|>So" + write(("person", {}))):
+        with served.saying("<|eot|>So" * bool(own[-1].mark) + write(("person", {}))):
             [choice] = served.chat(tools=person, parallel_tool_calls=False, seed=0).choices
         check_calls(choice)
         fields = {"tools": SMALL_TOOLS, "tool_choice": "required", "parallel_tool_calls": False}

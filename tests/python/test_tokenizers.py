@@ -1,5 +1,6 @@
 """A folder's tokenizer gives the ids of transformers, or of its format's own library."""
 
+import base64
 import json
 import pickle
 import random
@@ -12,7 +13,7 @@ import sentencepiece
 from tokenizers import AddedToken, Tokenizer
 
 import tiny
-from tokenmill._text import long_text
+from tokenmill._text import long_text, tokenizer_classes
 from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill.errors import CheckpointError
 
@@ -49,12 +50,31 @@ def assert_like_transformers(folder):
         (BYTES, "qwen3", None, {}),
         (BYTES, "qwen3_5", "Qwen2Tokenizer", {}),
         (BYTES, "mamba2", "GPTNeoXTokenizer", {}),
+        (PIECES, "gemma3", None, {}),
+        (PIECES, "llama", "CodeLlamaTokenizer", {}),
+        (PIECES, "phi3", "LlamaTokenizer", {}),
+        (BYTES, "cohere2", "CohereTokenizerFast", {}),
+        (BYTES, "phi", "CodeGenTokenizer", {"add_prefix_space": True}),
+        (BYTES, "olmo3", "GPT2Tokenizer", {"add_prefix_space": True}),
+        (BYTES, "bloom", "BloomTokenizerFast", {}),
     ],
 )
 def test_the_class_overrules_the_file_as_in_transformers(tmp_path, make, family, name, stated):
     tiny.write_model(tmp_path, make(), tokenizer_config={"tokenizer_class": name, **stated})
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     assert_like_transformers(tmp_path)
+
+
+def test_each_family_has_the_class_that_transformers_gives_it():
+    from transformers.models.auto import tokenization_auto as auto
+
+    for family in tokenizer_classes._WHATEVER_IS_STATED | tokenizer_classes._UNLESS_STATED:
+        own = auto.TOKENIZER_MAPPING_NAMES[family]
+        own = None if own in ("TokenizersBackend", "MistralCommonBackend") else own
+        is_fixed = own is None or family in auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+        for stated in (None, "CodeGenTokenizer"):
+            chosen = tokenizer_classes.choose({"tokenizer_class": stated}, {"model_type": family})
+            assert chosen == (own if is_fixed else stated or own), family
 
 
 @pytest.mark.parametrize(
@@ -94,6 +114,36 @@ def test_named_templates_are_chosen_as_in_transformers(tmp_path):
     (tmp_path / "chat_template.jinja").unlink()
     with pytest.raises(ValueError, match="no default chat template: choose rag or tool_use"):
         load_tokenizer(tmp_path, None).apply_chat_template(HELLO)
+
+
+@pytest.mark.parametrize("name", ["chat_template", "processor_config"])
+def test_a_processors_template_serves_if_the_tokenizer_has_none(tmp_path, name):
+    files = {"tokenizer_config": {"chat_template": None}, name: {"chat_template": tiny.TEMPLATE}}
+    assert load_tokenizer(tiny.write_model(tmp_path, **files), None).chat_template == tiny.TEMPLATE
+
+
+def test_kimis_vocabulary_needs_no_code(tmp_path):
+    words = [b"ab", b"aB", b"12", b"34", "a龜".encode()[:2]]
+    tokens = [bytes([byte]) for byte in range(256)] + words
+    lines = (f"{base64.b64encode(data).decode()} {rank}\r\n" for rank, data in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_text("\ufeff" + "".join(lines) + "\n", newline="")
+    with pytest.raises(CheckpointError, match="does not say how text is split"):
+        load_tokenizer(tmp_path, None)
+    added = {"262": {"content": "[EOS]", "special": True}, "265": {"content": "<think>"}}
+    stated = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(stated))
+    ours = load_tokenizer(tmp_path, None)
+    # A capital, a fourth digit and a Chinese character each begin a word.
+    text = "ab aB1234a龜<think>[EOS]<|reserved_token_263|>"
+    ids = [256, *b" aB", 258, *"34a龜".encode(), 265, 262, 263]
+    assert ours.encode(text) == pickle.loads(pickle.dumps(ours)).encode(text) == ids
+    assert (ours.decode(ids, True), ours.eos_token_id) == ("ab aB1234a龜<think>", 262)
+    assert ours.decode(ours.encode(long := " " * 140_000 + "a")) == long
+
+
+def test_mistrals_own_pattern_corrects_its_tokenizer_json(tmp_path):
+    (tiny.write_model(tmp_path) / "tekken.json").write_text('{"config": {"pattern": "."}}')
+    assert len(load_tokenizer(tmp_path, None).encode("red", add_special_tokens=False)) == 3
 
 
 def with_only(folder, name, source, **stated):

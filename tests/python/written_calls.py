@@ -94,15 +94,89 @@ def deepseek_v31(*calls):
     return _deepseek(calls, "", "{0}{1}{2}")
 
 
+def granite(*calls):
+    return f"<|tool_call|>[{', '.join(_objects(calls))}]"
+
+
+def phi4(*calls):
+    return f"{granite(*calls)}<|/tool_call|>"
+
+
+def functools(*calls):
+    return granite(*calls).replace("<|tool_call|>", "functools", 1)
+
+
+def kimi(*calls):
+    run = "".join(
+        f"<|tool_call_begin|>functions.{name}:{at}<|tool_call_argument_begin|>{dumped(given)}"
+        "<|tool_call_end|>"
+        for at, (name, given) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{run}<|tool_calls_section_end|>"
+
+
+def minimax(*calls):
+    run = "".join(
+        f'<invoke name="{name}">\n'
+        + "".join(f'<parameter name="{key}">{_plain(given[key])}</parameter>\n' for key in given)
+        + "</invoke>\n"
+        for name, given in calls
+    )
+    return f"<minimax:tool_call>\n{run}</minimax:tool_call>"
+
+
+def _python(calls, spell):
+    pairs = ((name, (f"{key}={spell(given[key])}" for key in given)) for name, given in calls)
+    return [f"{name}({', '.join(arguments)})" for name, arguments in pairs]
+
+
+def pythonic(*calls):
+    return f"[{', '.join(_python(calls, repr))}]"
+
+
+def lfm2(*calls):
+    return f"<|tool_call_start|>{pythonic(*calls)}<|tool_call_end|>"
+
+
+def olmo3(*calls):
+    return "<function_calls>" + "\n".join(_python(calls, dumped)) + "</function_calls>"
+
+
+def _gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma(one)}" for key, one in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumped(value)
+
+
+def gemma4(*calls):
+    return "".join(f"<|tool_call>call:{name}{_gemma(given)}<tool_call|>" for name, given in calls)
+
+
+def _llama4(write):
+    return lambda *calls: f"<|python_start|>{write(*calls)}<|python_end|>"
+
+
 # Each --tool-parser, with the ways of writing that a grammar allows too.
 WRITERS = {
     "deepseek_v3": [deepseek_v3],
     "deepseek_v31": [deepseek_v31],
+    "functools": [functools],
+    "gemma4": [gemma4],
     "glm4": [glm4, lambda *calls: glm4(*calls, gap="")],
+    "granite": [granite],
     "hermes": [hermes],
+    "kimi_k2": [kimi],
+    "lfm2": [lfm2],
     "llama3": [llama3, lambda *calls: "<|python_tag|>" + llama3(*calls)],
+    "llama4_json": [llama3, _llama4(llama3)],
+    "llama4_pythonic": [pythonic, _llama4(pythonic)],
+    "minimax_m2": [minimax],
     "mistral": [mistral, mistral_named],
     "nemotron": [nemotron],
+    "olmo3": [olmo3],
+    "phi4_mini_json": [phi4],
     "qwen3_coder": [qwen3_coder],
 }
 WAYS = [(parser, write) for parser, writers in WRITERS.items() for write in writers]

@@ -22,10 +22,10 @@ from tokenmill._cli.options import (
 )
 from tokenmill._files import read_text
 from tokenmill._launch.parallel import serve_if_launched
-from tokenmill._server.replies.reasoning import REASONING_PARSERS
-from tokenmill._server.replies.tool_formats import TOOL_FORMATS
 from tokenmill._server.settings import ServerSettings
 from tokenmill._text.chat_template import check
+from tokenmill._text.reasoning import REASONING_PARSERS
+from tokenmill._text.tool_formats import TOOL_FORMATS
 
 _DEFAULTS = {
     "enable_iter_perf_stats": True,
@@ -37,8 +37,8 @@ _DEFAULTS = {
 }
 # A request changes threads a dozen times, and may wait this long at each for one that is busy.
 _GIL_TURN_SECONDS = 0.0002
-ToolParserName: Any = Literal[tuple(sorted(TOOL_FORMATS))]
-ReasoningParserName: Any = Literal[tuple(REASONING_PARSERS)]
+ToolParserName: Any = Literal[("auto", *sorted(TOOL_FORMATS))]
+ReasoningParserName: Any = Literal[("auto", "none", *sorted(REASONING_PARSERS))]
 
 
 @dataclass
@@ -59,10 +59,12 @@ class ServerFlags:
         Path | None, Option(help="A Jinja file to use in place of the model's template.")
     ] = None
     tool_parser: Annotated[
-        ToolParserName | None, Option(help="Default: what the chat template suggests.")
+        ToolParserName | None,
+        Option(metavar="NAME", help="Default: what the chat template suggests."),
     ] = None
     reasoning_parser: Annotated[
-        ReasoningParserName | None, Option(help="Gives reasoning a field of its own.")
+        ReasoningParserName | None,
+        Option(metavar="NAME", help="Gives reasoning a field of its own: auto, none or a format."),
     ] = None
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = (
         ServerSettings.max_body_bytes

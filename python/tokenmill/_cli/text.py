@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,7 +18,11 @@ from tokenmill._cli.options import (
     with_flag_groups,
     with_flags_of,
 )
+from tokenmill._server.replies.layout import reply_layout
+from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.conversation import render_chat
+from tokenmill._text.detokenizer import Detokenizer
+from tokenmill._text.reasoning import choose_thinking
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Messages = list[dict[str, str]]
@@ -75,7 +80,7 @@ def generate(
         for index, stream in enumerate(streams):
             if index:
                 print()
-            _print_stream(stream, params)
+            _print_stream(llm, stream, params, [])
 
 
 @with_flag_groups
@@ -143,21 +148,45 @@ def _reply(llm: LLM, messages: Messages, params: SamplingParams, interactive: bo
         del messages[first : first + 2]
         prompt = _render(llm, messages)
     stream = llm.generate_async(prompt, params, streaming=True)
+    answer: list[str] = []
     try:
-        _print_stream(stream, params)
+        _print_stream(llm, stream, params, answer)
     except KeyboardInterrupt:
         stream.abort()
         if not interactive:
             raise
-    return [*messages, {"role": "assistant", "content": stream.outputs[0].text}]
+    return [*messages, {"role": "assistant", "content": "".join(answer)}]
 
 
-def _print_stream(stream: RequestOutput, params: SamplingParams) -> None:
+def _answer_of(llm: LLM, stream: RequestOutput) -> Iterator[str]:
+    """Reasoning between special tokens, which the text would not show, goes to standard error."""
+    prompt, tokenizer, layout = stream.prompt, llm.tokenizer, None
+    if isinstance(prompt, ChatPrompt) and tokenizer:
+        layout = reply_layout(tokenizer, choose_thinking(None, prompt.template), None, prompt)
+    if not (tokenizer and layout and layout.new_parser and layout.shown):
+        yield from (news.outputs[0].text_diff for news in stream)
+        return
+    parser = layout.new_parser()
+    detokenizer = Detokenizer(tokenizer, True, layout.shown, layout.signed)
+    line_end = ""
+    for news in stream:
+        output = news.outputs[0]
+        text = "".join(map(detokenizer.add, output.token_ids_diff))
+        text += detokenizer.flush() if output.finish_reason else ""
+        thought, content, *_ = parser.feed(text, output.finish_reason)
+        line_end = "\n" if thought else line_end
+        print(thought, end=line_end if content else "", file=sys.stderr, flush=True)
+        line_end = "" if content else line_end
+        yield content
+
+
+def _print_stream(llm: LLM, stream: RequestOutput, params: SamplingParams, into: list[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack some of the characters.
     try:
-        for news in stream:
-            print(news.outputs[0].text_diff, end="", flush=True)
+        for text in _answer_of(llm, stream):
+            into.append(text)
+            print(text, end="", flush=True)
     finally:
         print(flush=True)
     output = stream.outputs[0]

@@ -17,9 +17,7 @@ _KEPT = 32  # compiled grammars
 
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
-        own = tokenizer.eos_token_id
-        ends = [*end_tokens, *([own] if own is not None and own < vocab_size else [])]
-        self.end_tokens = list(dict.fromkeys(ends))  # what may follow a complete reply
+        self._declared_ends = end_tokens
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._vocabulary: int | None = None
@@ -27,6 +25,16 @@ class Compiler:
         self._vocabulary_lock = threading.Lock()
         self._recent: collections.OrderedDict[str, _core.Grammar] = collections.OrderedDict()
         self._recent_lock = threading.Lock()
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        """What may follow a complete reply."""
+        tokenizer, template = self._tokenizer, self._tokenizer.chat_template
+        of_turns = tokenizer._end_tokens(
+            template.get("default") if isinstance(template, dict) else template
+        )
+        ends = dict.fromkeys([*self._declared_ends, tokenizer.eos_token_id, *of_turns])
+        return [token for token in ends if token is not None and token < self._vocab_size]
 
     def prepare(self) -> int:
         """Indexes the vocabulary, which the first grammar would otherwise wait for."""

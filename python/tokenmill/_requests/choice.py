@@ -55,11 +55,12 @@ class Choice:
         self._matcher: Stops | None = None
         self._echo_text = ""
         self._follows = prompt[-1:] if options.extras.continues_prompt and not self._echo else []
-        shown = options.extras.shown_tokens
+        shown, signed = options.extras.shown_tokens, options.extras.signed_tokens
         if params.include_stop_str_in_output:
             shown = shown.union(options.special_stops)
         if self._tokenizer and (options.streaming or options.stops or self._echo or shown):
-            self._detokenizer = Detokenizer(self._tokenizer, params.skip_special_tokens, shown)
+            skips = params.skip_special_tokens
+            self._detokenizer = Detokenizer(self._tokenizer, skips, shown, signed)
             self._detokenizer.follow(self._follows)
             self._echo_text = "".join(map(self._detokenizer.add, self._echo))
         if options.stops:

@@ -66,6 +66,8 @@ class _OpenRequests:
                 for processor in request._options.processors:
                     returned = processor(ids[0], logits[0], tokens[0], None, None)
                     _check_edited_in_place(returned, logits[0])
+                if request._options.text_budget:
+                    request._budget_left(rows[0][3])(rows[0][1], logits[0])
 
     def draft(self, rows: list[_core.DraftRow]) -> list[list[int]]:
         with self._calling_user([row[0] for row in rows]):

@@ -17,7 +17,9 @@ from tokenmill._guided.compiler import Compiler
 from tokenmill._options.llm_args import KvCacheRetentionConfig
 from tokenmill._options.lora import adapter_ref
 from tokenmill._options.settings import INT32_MAX, Use, to_core
+from tokenmill._requests.thinking_budget import TextBudget, choose_block
 from tokenmill._text.detokenizer import Stops
+from tokenmill._text.reasoning import Thinking
 from tokenmill._text.tokenizer import Tokenizer, check_text
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
 from tokenmill.sampling_params import LogprobMode, SamplingParams
@@ -54,6 +56,9 @@ class Extras:
 
     grammar: grammars.Grammars | None = None  # in place of `guided_decoding`
     shown_tokens: frozenset[int] = frozenset()  # special, and in the text all the same
+    signed_tokens: frozenset[int] = frozenset()  # those of them that follow `TOKEN_SIGN` there
+    template: str | None = None  # that the prompt came from
+    thinking: Thinking | None = None  # in place of the block that the template suggests
     continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
     stop_matcher: Callable[[list[str], bool, int], Stops] | None = None  # in place of StopMatcher
     packs_logprobs: bool = False  # Outputs hold `PackedEntries` in place of lists.
@@ -104,23 +109,40 @@ class RequestOptions:
         self.choices = best_of if self.selects else params.n
         if not isinstance(priority, numbers.Real) or not 0 <= priority <= 1:
             raise ValueError(f"priority must be a number from 0 to 1, not {priority!r}")
+        self.text_budget: TextBudget | None = None
+        budget = self._thinking_budget()
         rows = to_core(params, without=Use.FILTER if params._greedy else Use.NONE)
         self.core: dict[str, Any] = rows | {
             "n": self.choices,
             "best_of": best_of,
             "priority": priority,
-            "sampling": rows["sampling"] | _sampling(params, model, extras.starts_thinking),
+            "sampling": rows["sampling"] | _sampling(params, model) | {"thinking_budget": budget},
             "may_end_thinking": extras.may_end_thinking is not None,
-            "stop": rows["stop"] | _stop(params, model, list(self.special_stops)),
+            "stop": rows["stop"] | _stop(params, model, list(self.special_stops), extras.template),
             "output": rows["output"] | self._output(),
             "cache": _cache(retention, salt),
             "adapter": None if lora is None else adapter_ref(lora),
-            "logits_processor": bool(self.processors),
+            "logits_processor": bool(self.processors or self.text_budget),
             "make_constraint": None,
         }
         guide = params.guided_decoding
         if grammar := extras.grammar or (guide and grammars.from_params(guide)):
             self._constrain(grammar)
+
+    def _thinking_budget(self) -> dict[str, Any] | None:
+        """The core's, if each tag is one token. For other tags this sets `text_budget`."""
+        tokens, extras = self.params.thinking_token_budget, self.extras
+        if tokens is None or tokens == -1:
+            return None
+        tokenizer = self.model.need_tokenizer("thinking_token_budget")
+        block = extras.thinking or choose_block(tokenizer, extras.template)
+        block = block._replace(has_begun=extras.starts_thinking)
+        opening, closing = (tokenizer.encode(tag, False) for tag in (block.open, block.close))
+        if len(opening) == len(closing) == 1:
+            ids = {"open": opening[0], "close": closing[0]}
+            return {"tokens": tokens, "starts_open": block.has_begun, **ids}
+        self.text_budget = TextBudget(tokenizer, block, tokens, extras.may_end_thinking)
+        return None
 
     def _constrain(self, grammar: grammars.Grammars) -> None:
         stop = self.core["stop"]
@@ -162,7 +184,7 @@ def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> Sampl
     return params
 
 
-def _sampling(params: SamplingParams, model: ModelFacts, starts_thinking: bool) -> dict[str, Any]:
+def _sampling(params: SamplingParams, model: ModelFacts) -> dict[str, Any]:
     banned = model.banned_sequences + [[token] for token in params.bad_token_ids or ()]
     for text in _as_list(params.bad):
         banned.append(model.need_tokenizer("bad").encode(text, add_special_tokens=False))
@@ -171,7 +193,6 @@ def _sampling(params: SamplingParams, model: ModelFacts, starts_thinking: bool) 
         "seed": None if params.seed is None else params.seed % 2**64,
         "bad_sequences": banned,
         "bias": _bias(params.embedding_bias, model.vocab_size),
-        "thinking_budget": _thinking_budget(params, model, starts_thinking),
     }
 
 
@@ -193,32 +214,18 @@ def _bias(bias: Any, vocab_size: int) -> list[tuple[int, float]]:
     return list(zip(tokens.tolist(), values[tokens].tolist(), strict=True))
 
 
-def _thinking_budget(
-    params: SamplingParams, model: ModelFacts, starts_open: bool
-) -> dict[str, Any] | None:
-    if params.thinking_token_budget in (None, -1):
-        return None
-    tokenizer = model.need_tokenizer("thinking_token_budget")
-    for tags in (("<think>", "</think>"), ("[THINK]", "[/THINK]")):
-        opening, closing = (tokenizer.encode(tag, add_special_tokens=False) for tag in tags)
-        if len(opening) == len(closing) == 1:
-            block = {"open": opening[0], "close": closing[0], "starts_open": starts_open}
-            return {"tokens": params.thinking_token_budget, **block}
-    raise ValueError(
-        "thinking_token_budget needs a model with tokens for <think> and </think>, or for [THINK] "
-        "and [/THINK]"
-    )
-
-
-def _stop(params: SamplingParams, model: ModelFacts, special_stops: list[int]) -> dict[str, Any]:
-    end = params.end_id
-    if end is None and model.tokenizer is not None:
-        own = model.tokenizer.eos_token_id
-        end = own if own is not None and own < model.vocab_size else None
+def _stop(
+    params: SamplingParams, model: ModelFacts, special_stops: list[int], template: str | None
+) -> dict[str, Any]:
+    end, tokenizer = params.end_id, model.tokenizer
+    ends = [] if end in (None, -1) else [end]
+    if end is None and tokenizer is not None:
+        own = (tokenizer.eos_token_id, *tokenizer._end_tokens(template))
+        ends = [one for one in dict.fromkeys(own) if one is not None and one < model.vocab_size]
     return {
         "max_tokens": min(params.max_tokens or INT32_MAX, INT32_MAX),
         "ignore_eos": params.ignore_eos or end == -1,
-        "end_tokens": [] if end in (None, -1) else [end],
+        "end_tokens": ends,
         "stop_tokens": [*(params.stop_token_ids or ()), *special_stops],
     }
 

@@ -12,24 +12,23 @@ from tokenmill._requests.options import CallOptions, Extras, ModelFacts, Request
 from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.tokenizer import check_text
 
-_EXTRAS = {continues: Extras(continues_prompt=continues) for continues in (False, True)}
-
 
 def make_requests(
     model: ModelFacts, prompts: list[Any], options: CallOptions, streaming: bool
 ) -> list[RequestOutput]:
     """Checks and tokenises. An error starts with "request <index>: ", as the core's do."""
     columns = [_per_prompt(name, value, len(prompts)) for name, value in options._asdict().items()]
-    checked: dict[tuple[int, ...], RequestOptions] = {}  # once for all the prompts that share them
+    checked: dict[tuple[Any, ...], RequestOptions] = {}  # once for all the prompts that share them
     requests: list[RequestOutput] = []
     untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
     try:
         for prompt, *own in zip(prompts, *columns, strict=True):
             text, ids = _read_prompt(prompt)
             continues = not (isinstance(text, ChatPrompt) and text.opens_reply)
-            if (shared := checked.get(key := (continues, *map(id, own)))) is None:
-                shared = RequestOptions(model, CallOptions(*own), streaming, _EXTRAS[continues])
-                checked[key] = shared
+            template = text.template if isinstance(text, ChatPrompt) else None
+            if (shared := checked.get(key := (continues, template, *map(id, own)))) is None:
+                extras = Extras(continues_prompt=continues, template=template)
+                shared = checked[key] = RequestOptions(model, CallOptions(*own), streaming, extras)
             request = RequestOutput(text, ids or [], shared)
             if text is not None and ids is None:
                 model.need_tokenizer("a text prompt")

@@ -8,17 +8,16 @@ from tokenmill._server import bodies, conversation
 from tokenmill._server.errors import invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.logprobs import chat_logprobs
-from tokenmill._server.replies import reasoning, tool_formats
+from tokenmill._server.replies import harmony
 from tokenmill._server.replies.calls import Calls
-from tokenmill._server.replies.grammar import reply_grammar
-from tokenmill._server.replies.parser import ReplyParser
-from tokenmill._server.replies.reasoning import Thinking
+from tokenmill._server.replies.layout import reply_layout
+from tokenmill._server.replies.parser import Parser
 from tokenmill._server.replies.watchers import BudgetGate, ContentStops, ReasoningCount
 from tokenmill._server.reply import Json, Reply
 from tokenmill._server.sampling import format_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
+from tokenmill._text import reasoning, tool_formats
 from tokenmill._text.detokenizer import Detokenizer
-from tokenmill._text.tokenizer import Tokenizer
 from tokenmill.executor.result import CompletionOutput
 
 
@@ -41,33 +40,36 @@ class ChatReply(Reply):
         tokenizer = model.tokenizer
         template = tokenizer._choose_template(model.settings.chat_template, bool(body.tools))
         answer = format_grammar(body.response_format)
-        calls = _allowed_calls(body, template, model.settings.tool_parser, answer is not None)
-        text = conversation.render(body, tokenizer, template)
+        written = tool_formats.choose_format(model.settings.tool_parser, template)
+        usual = reasoning.choose_thinking(model.settings.reasoning_parser, template)
+        if usual is reasoning.HARMONY and body.reasoning_effort not in (None, *harmony.EFFORTS):
+            raise invalid("reasoning_effort", f"must be one of {', '.join(harmony.EFFORTS)}")
+        calls = _allowed_calls(body, written, answer is not None)
+        text = conversation.render(body, tokenizer, template, written)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
-        thinking = _thinking(body, text, model.settings.reasoning_parser)
-        call_tags = calls.format.tags if calls else ()
-        thinking_tags = (thinking.open, thinking.close) if thinking else ()
-        special = _special_tokens(tokenizer, [*call_tags, *thinking_tags])
-        shown = frozenset(special.values())
+        continued = str(body.messages[-1]["content"]) if body.continue_final_message else None
+        layout = reply_layout(tokenizer, usual, calls, text, continued)
 
         def new_detokenizer() -> Detokenizer:
-            detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, shown)
+            skips = params.skip_special_tokens
+            detokenizer = Detokenizer(tokenizer, skips, layout.shown, layout.signed)
             detokenizer.follow(prompt if body.continue_final_message else [])
             return detokenizer
 
         self._new_detokenizer = new_detokenizer
-        self._new_parser = new_parser = functools.partial(ReplyParser, thinking, calls)
-        self._has_parts = has_parts = bool(thinking or calls)
+        self._new_parser = new_parser = layout.new_parser
+        call_tags = calls.format.tags if calls else ()
         extras = Extras(
-            reply_grammar(answer, calls, thinking, special),
-            shown,
-            body.continue_final_message,
-            starts_thinking=bool(thinking and thinking.has_begun),
-            may_end_thinking=BudgetGate(new_parser, new_detokenizer) if has_parts else None,
-            stop_matcher=functools.partial(ContentStops, new_parser, call_tags)
-            if has_parts
-            else None,
+            layout.grammar(answer),
+            layout.shown,
+            layout.signed,
+            template,
+            usual,
+            continues_prompt=body.continue_final_message,
+            starts_thinking=layout.starts_thinking,
+            may_end_thinking=new_parser and BudgetGate(new_parser, new_detokenizer),
+            stop_matcher=new_parser and functools.partial(ContentStops, new_parser, call_tags),
         )
         super().__init__(body, model, model.options(body, caller, params, extras), [prompt])
         self._messages: dict[int, _Message | None] = {}
@@ -75,10 +77,8 @@ class ChatReply(Reply):
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
         message: Json = {}
         if index not in self._messages:
-            has_parts = self._has_parts
-            self._messages[index] = (
-                _Message(self._new_parser(), self._new_detokenizer()) if has_parts else None
-            )
+            new_parser = self._new_parser
+            self._messages[index] = new_parser and _Message(new_parser(), self._new_detokenizer())
             message = {"role": "assistant", "content": ""}
         parts = self._messages[index]
         fields = parts.read(output) if parts else {"content": output.text_diff}
@@ -114,7 +114,7 @@ class ChatReply(Reply):
 class _Message:
     """One choice's text, split into the fields of a message."""
 
-    def __init__(self, parser: ReplyParser, detokenizer: Detokenizer) -> None:
+    def __init__(self, parser: Parser, detokenizer: Detokenizer) -> None:
         self.parser = parser
         self.count = ReasoningCount(parser, detokenizer)
 
@@ -124,17 +124,8 @@ class _Message:
         return {"reasoning_content": thought, "tool_calls": calls, "content": content}
 
 
-def _thinking(body: bodies.ChatBody, prompt: str, parser: str | None) -> Thinking | None:
-    if parser is None:
-        return None
-    usual = reasoning.REASONING_PARSERS[parser]
-    if body.continue_final_message:
-        return reasoning.thinking_within(str(body.messages[-1]["content"]), usual)
-    return reasoning.thinking_after(prompt, usual)
-
-
 def _allowed_calls(
-    body: bodies.ChatBody, template: str, parser: str | None, answer_has_grammar: bool
+    body: bodies.ChatBody, written: tool_formats.ToolFormat | None, answer_has_grammar: bool
 ) -> Calls | None:
     choice = body.tool_choice
     functions = [tool.function for tool in body.tools or ()]
@@ -146,17 +137,12 @@ def _allowed_calls(
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:
         raise invalid("tool_choice", "asks for a function that is not in tools")
-    written = tool_formats.choose_format(parser, template)
-    if choice == "auto" and (written is None or "tools" not in template):
-        lack = "--chat-template that shows tools" if "tools" not in template else "--tool-parser"
+    if choice == "auto" and written is None:
         raise invalid(
             "tool_choice",
-            f"'auto' needs a {lack} for this model; 'required' and a named function work without",
+            "'auto' needs a --tool-parser, since this model's chat template has no format for "
+            "calls; 'required' and a named function work without",
         )
     several = body.parallel_tool_calls and isinstance(choice, str)
     written = written or tool_formats.PLAIN_JSON
     return Calls(written, functions, choice != "auto", several, answer_has_grammar)
-
-
-def _special_tokens(tokenizer: Tokenizer, tags: list[str]) -> dict[str, int]:
-    return {tag: token for tag in tags if (token := tokenizer._special_id_of(tag)) is not None}

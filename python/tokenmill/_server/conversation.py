@@ -4,15 +4,18 @@ from typing import Any
 
 from tokenmill._server.bodies import ChatBody
 from tokenmill._server.errors import invalid
-from tokenmill._text.conversation import is_call, join_parts, render_chat
+from tokenmill._text.conversation import join_parts, render_chat
+from tokenmill._text.earlier_calls import is_call
 from tokenmill._text.tokenizer import Tokenizer
+from tokenmill._text.tool_declarations import shows_tools
+from tokenmill._text.tool_formats import ToolFormat
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = {"self", "conversation", "messages", "tools", "chat_template", "tokenize"}
-_RESERVED |= {"add_generation_prompt", "continue_final_message", "tokenizer"}
+_RESERVED |= {"add_generation_prompt", "continue_final_message"}
 
 
-def render(body: ChatBody, tokenizer: Tokenizer, template: str) -> str:
+def render(body: ChatBody, tokenizer: Tokenizer, template: str, written: ToolFormat | None) -> str:
     variables = dict(body.chat_template_kwargs or {})
     if clash := _RESERVED & variables.keys():
         raise invalid("chat_template_kwargs", f"cannot set {min(clash)}")
@@ -21,10 +24,13 @@ def render(body: ChatBody, tokenizer: Tokenizer, template: str) -> str:
             raise invalid("reasoning_effort", "is not used by this model's chat template")
         variables["reasoning_effort"] = body.reasoning_effort
     prompted = body.add_generation_prompt
+    # Tools that a template does not show are described to the model, unless it is not to call them.
+    offers_tools = body.tool_choice != "none" or shows_tools(template)
     return render_chat(
         tokenizer,
-        [_message(one, f"messages[{index}]") for index, one in enumerate(body.messages)],
-        tools=body._sent_tools,
+        [_message(one, f"messages[{at}]", template) for at, one in enumerate(body.messages)],
+        written,
+        tools=body._sent_tools if offers_tools else None,
         chat_template=template,
         add_generation_prompt=not body.continue_final_message if prompted is None else prompted,
         continue_final_message=body.continue_final_message,
@@ -32,7 +38,7 @@ def render(body: ChatBody, tokenizer: Tokenizer, template: str) -> str:
     )
 
 
-def _message(sent: dict[str, Any], where: str) -> dict[str, Any]:
+def _message(sent: dict[str, Any], where: str, template: str) -> dict[str, Any]:
     if sent.get("role") not in _ROLES:
         raise invalid(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
     for name in ("audio", "function_call"):
@@ -47,7 +53,7 @@ def _message(sent: dict[str, Any], where: str) -> dict[str, Any]:
     content = sent.get("content")
     if isinstance(content, list):
         try:
-            content = join_parts(content)
+            content = join_parts(content, template)
         except ValueError as error:
             raise invalid(f"{where}.content", f"is invalid: {error}") from None
     may_be_null = sent["role"] in ("assistant", "tool")

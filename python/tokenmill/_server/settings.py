@@ -20,7 +20,7 @@ class ServerSettings:
     operator_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     tool_parser: str | None = None  # None: what the chat template suggests
-    reasoning_parser: str | None = None
+    reasoning_parser: str | None = None  # None: the template's, for some families
     max_body_bytes: int = 8 * 2**20
     max_choices: int = 128  # of one request, over all its prompts
     client_timeout: float = 30

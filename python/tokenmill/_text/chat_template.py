@@ -1,5 +1,6 @@
 """Checking and running a chat template. Jinja is imported on first use."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -27,18 +28,30 @@ def check_is_template(source: Any, where: str) -> None:
 
 def check(source: str, where: str) -> None:
     """For a template that will serve every request."""
-    import jinja2.nodes
+    import jinja2
 
-    from tokenmill._text.jinja import ENVIRONMENT, compile_template
+    from tokenmill._text.jinja import compile_template
 
     check_is_template(source, where)
     try:
         compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"{where}, line {error.lineno}: {error.message}") from None
-    names = ENVIRONMENT.parse(source).find_all(jinja2.nodes.Name)
-    if all(one.name != "messages" for one in names):
+    if "messages" not in variables_of(source):
         raise ValueError(f"{where} holds no Jinja template that reads the variable messages")
+
+
+@functools.lru_cache(maxsize=16)
+def variables_of(source: str) -> frozenset[str]:
+    """Empty if it is not valid Jinja."""
+    import jinja2.nodes
+
+    from tokenmill._text.jinja import ENVIRONMENT
+
+    try:
+        return frozenset(one.name for one in ENVIRONMENT.parse(source).find_all(jinja2.nodes.Name))
+    except jinja2.TemplateSyntaxError:
+        return frozenset()
 
 
 def render(source: str, variables: dict[str, Any]) -> str:

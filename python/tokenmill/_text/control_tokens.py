@@ -38,6 +38,10 @@ class ChatPrompt(str):
         return prompt
 
 
+class Marked(str):
+    """A message's text whose control tokens have their marks already, except those it means."""
+
+
 def without_marks(text: str) -> str:
     return text.replace(_MARK, "")
 
@@ -67,7 +71,7 @@ class ControlTokens:
 
     def mark(self, value: Any) -> Any:
         """A copy of text, or of nested lists and dicts, whose control tokens are marked."""
-        return _mark(value, self._in_input)
+        return _mark_all(value, self._in_input)
 
     def mark_messages(self, messages: Sequence[Mapping[str, Any]], continued: bool) -> list[Any]:
         """System messages, and a reply that is to be continued, are the application's own."""
@@ -75,7 +79,7 @@ class ControlTokens:
         return [
             message
             if index == own or message["role"] in _AUTHOR_ROLES
-            else _mark(
+            else _mark_all(
                 message, self._in_reply if message["role"] == "assistant" else self._in_input
             )
             for index, message in enumerate(messages)
@@ -127,7 +131,16 @@ class ControlTokens:
             ) from None
 
 
+def _mark_all(value: Any, starts: re.Pattern[str]) -> Any:
+    try:
+        return _mark(value, starts)
+    except RecursionError:
+        raise ValueError("the conversation is nested too deeply") from None
+
+
 def _mark(value: Any, starts: re.Pattern[str]) -> Any:
+    if isinstance(value, Marked):
+        return value
     if isinstance(value, str):
         return replace_all(starts, value, lambda first: first + _MARK)
     if isinstance(value, list | tuple):

@@ -9,6 +9,8 @@ from typing import Protocol
 from tokenmill._text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a character
+# Before a token's text, it tells that from the same text spelt out. No decoder gives a surrogate.
+TOKEN_SIGN = "\ud800"
 _LONGEST_WAIT = 16  # A longer run of those is no character, and waiting would be quadratic.
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 
@@ -17,9 +19,14 @@ class Detokenizer:
     """A token's text depends on the one before it, so each is decoded after some context."""
 
     def __init__(
-        self, tokenizer: Tokenizer, skip_special_tokens: bool, shown: Collection[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        skip_special_tokens: bool,
+        shown: Collection[int] = (),
+        signed: Collection[int] = (),
     ) -> None:
-        """The special tokens in `shown` are never skipped."""
+        """The special tokens in `shown` are never skipped. Those in `signed` get `TOKEN_SIGN`."""
+        self._signed = signed
         self._tokenizer = tokenizer
         self._shown = shown
         self._skip_special_tokens = skip_special_tokens
@@ -41,6 +48,8 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The whole characters that the token completes."""
+        if token in self._signed:
+            return self.flush() + TOKEN_SIGN + self._tokenizer.decode([token])
         if self._tokenizer._is_silent(
             token, self._skip_special_tokens and token not in self._shown
         ):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenmill._text.chat_template import check_is_template, mistral_template, render
+from tokenmill._text.chat_template import check_is_template, mistral_template, render, variables_of
 from tokenmill._text.control_tokens import ChatPrompt, ControlTokens, without_marks
+from tokenmill._text.end_tokens import end_tokens
 from tokenmill._text.long_text import WINDOW, encode_in_windows
 from tokenmill._text.vocabulary import Vocabulary
 
@@ -49,6 +51,7 @@ class Tokenizer:
         self.pad_token_id = self._id_of(self.pad_token)
         self.chat_template = chat_template
         self._controls: dict[str, ControlTokens] = {}  # by template
+        self._ends: dict[str | None, list[int]] = {}  # likewise
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_text(text)
@@ -79,11 +82,8 @@ class Tokenizer:
         check_conversation(conversation)
         source = self._choose_template(chat_template, has_tools=tools is not None)
         controls = self._control_tokens(source)
-        try:
-            messages = controls.mark_messages(conversation, continue_final_message)
-            given = controls.mark({"tools": tools, "documents": variables.get("documents")})
-        except RecursionError:
-            raise ValueError("the conversation is nested too deeply") from None
+        messages = controls.mark_messages(conversation, continue_final_message)
+        given = controls.mark({"tools": tools, "documents": variables.get("documents")})
         # A reply is continued by marking its end and cutting the rendered text there. The space
         # shows whether the template trims messages.
         end = "END_OF_THE_CONTINUED_MESSAGE "
@@ -128,6 +128,19 @@ class Tokenizer:
             controls = self._controls[template] = ControlTokens(self._vocabulary, template, unknown)
         return controls
 
+    def _end_tokens(self, template: str | None) -> list[int]:
+        """What ends the reply to a prompt from this template, or from none."""
+        if (ends := self._ends.get(template)) is None:
+            if len(self._ends) >= 16:
+                self._ends.clear()
+            ends = self._ends[template] = end_tokens(self._vocabulary, template, self._named_tokens)
+        return ends
+
+    @functools.cached_property
+    def _mistral_template(self) -> str:
+        assert self._mistral_file
+        return mistral_template(self._mistral_file)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_controls": {}}
 
@@ -143,10 +156,13 @@ class Tokenizer:
             if source := own.get("tool_use" if has_tools and "tool_use" in own else "default"):
                 return source
             raise ValueError(f"the model has no default chat template: choose {' or '.join(own)}")
+        if own and has_tools and self._mistral_file and "tools" not in variables_of(own):
+            with contextlib.suppress(ValueError):  # Mistral Small 3.1's own template has none.
+                return self._mistral_template
         if own:
             return own
         if self._mistral_file is not None:
-            self.chat_template = mistral_template(self._mistral_file)
+            self.chat_template = self._mistral_template
             return self.chat_template
         raise ValueError(
             "the model has no chat template: use an instruction-tuned model, pass chat_template, "

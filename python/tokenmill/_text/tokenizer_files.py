@@ -12,6 +12,7 @@ from tokenmill._text import tokenizer_classes
 from tokenmill._text.tokenizer import Framing, Templates, Tokenizer
 from tokenmill._text.vocabulary import (
     HuggingFaceVocabulary,
+    KimiVocabulary,
     SentencePieceVocabulary,
     TekkenVocabulary,
     Vocabulary,
@@ -64,13 +65,17 @@ def load_tokenizer(source: Any, revision: str | None) -> Tokenizer:
 
 def _from_folder(folder: Path) -> Tokenizer:
     if (path := find_vocabulary(folder)) is None:
-        raise ValueError("there is no tokenizer.json, tokenizer.model or tekken.json")
+        raise ValueError("there is no tokenizer.json, tokenizer.model or other vocabulary")
     config = read_model_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older checkpoints name their tokens separately.
         config |= read_model_json(folder / "special_tokens_map.json")
     class_name = tokenizer_classes.choose(config, read_model_json(folder / "config.json"))
+    if class_name == "BioGptTokenizer":
+        raise ValueError("BioGPT's is not built: set skip_tokenizer_init and send token ids")
     if path.name == "tekken.json":
         loaded = _Loaded(TekkenVocabulary(read_model_json(path)), None, _TEKKEN_DEFAULTS)
+    elif path.name == "tiktoken.model":
+        loaded = _kimi(path, config)
     elif path.name.startswith("tokenizer.model"):
         loaded = _sentencepiece(path, config, class_name)
     else:
@@ -102,11 +107,21 @@ def _hugging_face(path: Path, config: Mapping[str, Any], class_name: str | None)
         backend.decoder = tokenizers.decoders.ByteLevel()
         class_name = class_name or "GPT2Tokenizer"
     defaults = tokenizer_classes.configure(backend, class_name, config)
+    if tekken := read_model_json(path.with_name("tekken.json")):
+        # Some of Mistral's tokenizer.json files split text by another model's pattern.
+        tokenizer_classes.split_by(backend, tekken["config"]["pattern"])
     known = backend.get_added_tokens_decoder()
     declared = _declared_tokens(path.parent, {**defaults, **config}, known)
     backend.add_tokens([entry for entry, _ in declared])
     framing = _framing_of(backend) if path.name == "tokenizer.json" else None
     return _Loaded(HuggingFaceVocabulary(backend), framing, defaults)
+
+
+def _kimi(path: Path, config: Mapping[str, Any]) -> _Loaded:
+    if config.get("tokenizer_class") != "TikTokenTokenizer":
+        raise ValueError(f"{path.name} does not say how text is split; add a tokenizer.json")
+    vocabulary = KimiVocabulary(read_text(path), _declared_tokens(path.parent, config, {}))
+    return _Loaded(vocabulary, Framing([], []), {"bos_token": "[BOS]", "eos_token": "[EOS]"})
 
 
 def _sentencepiece(path: Path, config: Mapping[str, Any], class_name: str | None) -> _Loaded:
@@ -198,6 +213,8 @@ def _templates(folder: Path, config: Mapping[str, Any]) -> Templates:
     if list(files) == ["default"]:
         return read_text(default)
     stated: Templates | list[dict[str, str]] = config.get("chat_template")
+    for of_processor in ("chat_template.json", "processor_config.json"):
+        stated = stated or read_model_json(folder / of_processor).get("chat_template")
     if isinstance(stated, list):
         stated = {one["name"]: one["template"] for one in stated}
     return {name: read_text(path) for name, path in files.items()} or stated

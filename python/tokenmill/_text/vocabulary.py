@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import base64
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -105,7 +106,13 @@ class _PlainTextVocabulary(Vocabulary):
         self.added, self.special_ids = added, special
         by_id = dict(enumerate(spellings)) | {token: text.encode() for text, token in added.items()}
         self._spellings = [by_id.get(token, b"") for token in range(max(by_id) + 1)]
-        self._encoder = self.encoder_with({})
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return self.encoder_with({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
     @abc.abstractmethod
     def _encode_plain(self, text: str, is_first: bool) -> list[int]: ...
@@ -195,7 +202,53 @@ class SentencePieceVocabulary(_PlainTextVocabulary):
         return text.removeprefix(" ") if self._adds_space else text
 
 
-class TekkenVocabulary(_PlainTextVocabulary):
+class _TiktokenVocabulary(_PlainTextVocabulary):
+    """Byte-level BPE whose merges follow the order of the ids."""
+
+    def __init__(
+        self, ranks: dict[bytes, int], pattern: str, added: dict[str, int], special: set[int]
+    ) -> None:
+        import tiktoken
+
+        if not all(bytes([byte]) in ranks for byte in range(256)):
+            raise ValueError("the vocabulary lacks a token for each byte")
+        self._encoding = tiktoken.Encoding(
+            "tokenmill", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+        by_id = {token: data for data, token in ranks.items()}
+        super().__init__([by_id.get(one, b"") for one in range(max(by_id) + 1)], added, special)
+
+    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+
+class KimiVocabulary(_TiktokenVocabulary):
+    """Moonshot's tiktoken.model. The rest of the definition is in code, which must not run."""
+
+    _RESERVED = 256  # ids after the file's own
+    # Words are split as for GPT-4o, except that runs of Chinese characters stand alone.
+    _UPPER, _LOWER = (
+        rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    _PATTERN = (
+        rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+    def __init__(self, text: str, declared: Sequence[tuple[Any, int | None]]) -> None:
+        """`declared` has the `AddedToken`s of the configs, with their ids where stated."""
+        lines = filter(None, map(str.split, text.splitlines()))
+        ranks = {base64.b64decode(data): int(token) for data, token in lines}
+        stated = {token: entry for entry, token in declared if token is not None}
+        reserved = {*range(len(ranks), len(ranks) + self._RESERVED)} - stated.keys()
+        added = {f"<|reserved_token_{token}|>": token for token in reserved}
+        added |= {entry.content: token for token, entry in stated.items()}
+        special = reserved | {token for token, entry in stated.items() if entry.special}
+        super().__init__(ranks, self._PATTERN, added, special)
+
+
+class TekkenVocabulary(_TiktokenVocabulary):
     """Mistral's tekken.json: a block of special tokens, and then a vocabulary for tiktoken."""
 
     # Files from before the list of special tokens all have these.
@@ -207,22 +260,12 @@ class TekkenVocabulary(_PlainTextVocabulary):
     )
 
     def __init__(self, tekken: Mapping[str, Any]) -> None:
-        import tiktoken
-
         config = tekken["config"]
         specials = config["default_num_special_tokens"]
         names = {one["rank"]: one["token_str"] for one in tekken.get("special_tokens") or ()}
         names = names or dict(enumerate(self._FIRST_SPECIALS))
         added = {names.get(token, f"<SPECIAL_{token}>"): token for token in range(specials)}
         used = tekken["vocab"][: config["default_vocab_size"] - specials]
-        spellings = [base64.b64decode(one["token_bytes"]) for one in used]
+        spellings = (base64.b64decode(one["token_bytes"]) for one in used)
         ranks = {data: token for token, data in enumerate(spellings, specials)}
-        if not all(bytes([byte]) in ranks for byte in range(256)):
-            raise ValueError("tekken.json lacks a token for each byte")
-        self._encoding = tiktoken.Encoding(
-            "tekken", pat_str=config["pattern"], mergeable_ranks=ranks, special_tokens={}
-        )
-        super().__init__([b""] * specials + spellings, added, set(range(specials)))
-
-    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
-        return self._encoding.encode_ordinary(text)
+        super().__init__(ranks, config["pattern"], added, set(range(specials)))

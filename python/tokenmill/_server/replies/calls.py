@@ -1,25 +1,31 @@
 """Reads calls to tools in any format, from its description."""
 
+from __future__ import annotations
+
 import functools
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tokenmill._server.bodies import Function
 from tokenmill._server.replies.loose_json import LooseJson, quoted, read_whole
 from tokenmill._server.replies.markup import Markup, Reading
+from tokenmill._server.replies.notations import NotationReader, is_well_formed
 from tokenmill._server.replies.parameters import Parameters
 from tokenmill._server.replies.scanning import Parse, Scanner
 from tokenmill._server.replies.tagged_arguments import TaggedArguments
-from tokenmill._server.replies.tool_formats import Form, ToolFormat
+from tokenmill._text.tool_formats import Form, ToolFormat
+
+if TYPE_CHECKING:  # It needs pydantic, which the command line does without.
+    from tokenmill._server.bodies import Function
 
 _MOST_SLIPS = 2  # before a call's arguments
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id", "function")
 _SEPARATOR = re.compile(r"[,;]*")
 _CLOSING_BRACKETS = re.compile(r"[}\]]*")
+_NAME = re.compile(r"[\w.:-]*")
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Calls:
 class Sink:
     """Hears of calls as they are read. This one ignores them."""
 
-    def begin(self, head: "Head") -> None:
+    def begin(self, head: Head) -> None:
         pass
 
     def write(self, arguments: str) -> None:
@@ -84,6 +90,8 @@ class CallReader:
         self._known = calls.parameters
         self._markup = Markup(scanner, calls.format)
         self._json = LooseJson(scanner)
+        # The characters that can begin a call in the middle of a line.
+        self.openers = "".join(sorted({*"<[{", *(form.lead[0] for form in calls.format.own)}))
 
     def find(self, *, grammar_sees_mark: bool, is_first: bool) -> Parse[Head | None]:
         """Takes the head of a call in the form that it fits best, or nothing."""
@@ -107,9 +115,11 @@ class CallReader:
         text = "".join(text.split())
         leads = [form.mark for form in self._calls.format.forms if form.mark]
         for form in self._calls.format.own:
-            leads += [step.text for step in form.head if step.kind == "tag"]
+            leads += [step.text.replace(" ", "") for step in form.head if step.kind == "tag"]
             if not form.mark:
-                leads += [f'{{"name":"{name}","{form.key}":' for name in self._known]
+                begun = "NAME(" if form.notation else f'{{"name":"NAME","{form.key}":'
+                lead = form.lead * bool(form.first) + begun
+                leads += [lead.replace("NAME", name) for name in self._known]
         return any(text.startswith(lead) or lead.startswith(text) for lead in leads)
 
     def read_call(self, head: Head, sink: Sink) -> Parse[int]:
@@ -131,7 +141,10 @@ class CallReader:
         end = scanner.at
         if end <= beyond:
             return False
-        if (text := scanner.slice(start, end).lstrip()).startswith("{"):
+        text = scanner.slice(start, end).lstrip()
+        if notation := head.form.notation:
+            return is_well_formed(text, notation)
+        if text.startswith("{"):
             try:
                 json.loads(text, strict=False)
             except (ValueError, RecursionError):
@@ -161,6 +174,9 @@ class CallReader:
         tags += (yield from self._markup.take(form.last)).tags
         if scanner.missed_text and self._rest_is_markup(form):
             scanner.skip_rest()
+        for other in () if form.mark else self._calls.format.forms:
+            if other.last and other.last[-1].kind == "tag":  # Its first tag may have been lost.
+                yield from self._markup.follow(other.last[-1:], most=0)
         return tags
 
     def _is_stray_bracket(self) -> Parse[bool]:
@@ -174,13 +190,18 @@ class CallReader:
         scanner.at -= 1
         if bracket == "{":
             return not (following.isalpha() or following in "\"'")
+        if bracket == "[" and any(form.notation for form in self._calls.format.forms):
+            return not (following == "{" or any(name[:1] == following for name in self._known))
         return bracket + following != "[{"
 
     def _rest_is_markup(self, form: Form) -> bool:
         scanner = self._scanner
         rest = scanner.slice(scanner.at, scanner.size).strip()
         steps = (step for step in form.steps if step.kind in ("tag", "text"))
-        in_list = bool(form.between) and rest.startswith("{")
+        if form.notation and form.first:
+            in_list = bool(_NAME.fullmatch(rest.removesuffix("(")))
+        else:
+            in_list = bool(form.between) and rest.startswith("{")
         return in_list or any(step.text.startswith(rest) for step in steps)
 
     def _allowed(self, head: Head, has_grammar: bool) -> Head | None:
@@ -194,8 +215,9 @@ class CallReader:
     def _head(self, form: Form, is_next: bool) -> Parse[Head | None]:
         """The caller rewinds after None."""
         steps = form.head if is_next else form.first + form.head
+        is_in_list = is_next and bool(form.notation and form.first)
         reading = yield from self._markup.follow(
-            steps, most=_MOST_SLIPS, known=self._known, any_word=True
+            steps, most=_MOST_SLIPS, known=self._known, any_word=True, is_in_list=is_in_list
         )
         if reading is None:
             return None
@@ -207,17 +229,34 @@ class CallReader:
         name = reading.slot
         if name is not None and not (is_marked or name in self._known):
             return None
+        if form.notation:
+            return (yield from self._notation_head(form, reading, is_next))
         if name and reading.tags and (yield from self._scanner.after_space()) == "{":
             return Head(form, name, reading.slips, is_clear=True)
         if form.argument:
-            return (yield from self._tagged_head(form, reading))
+            return (yield from self._tagged_head(form, reading, is_next))
         return None
 
-    def _tagged_head(self, form: Form, reading: Reading) -> Parse[Head | None]:
+    def _notation_head(self, form: Form, reading: Reading, is_next: bool) -> Parse[Head | None]:
+        """Looks at what follows the name, and takes none of it."""
+        assert form.notation
+        scanner, name = self._scanner, reading.slot
+        if not name or (yield from scanner.peek()) != form.notation.brackets[0]:
+            return None
+        if reading.tags or (is_next and form.first):
+            return Head(form, name, reading.slips, is_clear=True)
+        is_clear = is_next or not (form.mark or reading.slips)
+        if (
+            yield from NotationReader(scanner, form.notation, None).has_arguments()
+        ):  # unlike prose
+            return Head(form, name, reading.slips, is_clear)
+        return None
+
+    def _tagged_head(self, form: Form, reading: Reading, is_next: bool) -> Parse[Head | None]:
         """Looks at what follows the name, and takes none of it."""
         assert form.argument
         scanner, name, start = self._scanner, reading.slot, self._scanner.at
-        if name is None and not reading.tags:
+        if name is None and not (reading.tags or (is_next and form.first)):
             return None
         argument = yield from self._tagged(form, name or "").head(most=2)
         scanner.at = start
@@ -311,11 +350,14 @@ class CallReader:
 
     def _arguments(self, head: Head, sink: Sink) -> Parse[None]:
         scanner = self._scanner
+        ends = None if head.is_forced else functools.partial(self._ends_in_string, head.form)
         if head.arguments is not None:
             sink.write(head.arguments)
+        elif notation := head.form.notation:
+            names = self._known[head.name].schemas if head.name in self._known else ()
+            yield from NotationReader(scanner, notation, ends).arguments(sink.write, names)
         elif (yield from scanner.after_space()) == "{":
             yield from scanner.space()
-            ends = None if head.is_forced else functools.partial(self._ends_in_string, head.form)
             yield from LooseJson(scanner, ends).value(sink.write)
         else:
             is_strict = head.name in self._calls.strict
@@ -339,7 +381,7 @@ class CallReader:
         breaks = "\n" in (yield from scanner.space())  # which valid JSON cannot do in a string
         closing = yield from self._markup.follow(form.tail + form.last, most=1)
         ends = bool(closing and closing.tags)
-        if ends and not (braces and breaks):
+        if ends and not (braces and breaks and not form.notation):
             ends = not ((yield from scanner.after_space()) or scanner.is_cut)
         scanner.at = start
         return ends
@@ -351,7 +393,7 @@ class CallReader:
     def _take_head(self, form: Form) -> Parse[bool]:
         start = self._scanner.at
         head = yield from self._head(form, is_next=True)
-        if head is None or not head.is_clear:
+        if head is None or not head.is_clear or self._scanner.at == start:
             self._scanner.at = start
             return False
         return True

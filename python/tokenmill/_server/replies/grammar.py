@@ -1,15 +1,21 @@
 """The grammar of a whole chat reply: free reasoning, then an answer or calls to tools."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from tokenmill._guided.grammars import Grammars, check_size, json_schema
-from tokenmill._server.bodies import Function
 from tokenmill._server.replies.calls import Calls
 from tokenmill._server.replies.lark import GAP, Lark, escaped
-from tokenmill._server.replies.reasoning import Thinking
+from tokenmill._server.replies.notation_grammar import NotationGrammar
 from tokenmill._server.replies.tagged_grammar import TaggedGrammar, can_be_tagged
-from tokenmill._server.replies.tool_formats import Form
+from tokenmill._text.reasoning import Thinking
+from tokenmill._text.tool_formats import Form
+
+if TYPE_CHECKING:
+    from tokenmill._server.bodies import Function
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
@@ -25,7 +31,7 @@ def reply_grammar(
     if calls is None and (answer is None or thinking is None):
         return answer
     if calls:
-        check_size(json.dumps([one.parameters for one in calls.functions], ensure_ascii=False))
+        check_functions(calls)
     lark = Lark(special)
     runs = {form: _run(lark, calls, form) for form in calls.format.own} if calls else {}
     if calls and calls.allows_prose:
@@ -38,6 +44,15 @@ def reply_grammar(
         options += [lark.include(answer)] if answer and not (calls and calls.required) else []
     reply = lark.rule(" | ".join(options))
     return lark.finish(_after_thought(lark, thinking, reply, runs) if thinking else reply)
+
+
+def check_functions(calls: Calls) -> None:
+    check_size(json.dumps([one.parameters for one in calls.functions], ensure_ascii=False))
+
+
+def json_arguments(lark: Lark, function: Function) -> str:
+    schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+    return lark.include([{"json_schema": json_schema(schema, lenient=not function.strict)}])
 
 
 def _after_thought(lark: Lark, thinking: Thinking, reply: str, runs: Mapping[Form, str]) -> str:
@@ -65,7 +80,7 @@ def _among_prose(
 ) -> list[str]:
     # Prose cannot begin as reasoning or a bare call does, or what follows would pass unchecked.
     reserved = [thinking.open] if thinking and not thinking.has_begun else []
-    reserved += ["{" for form in runs if not form.mark]
+    reserved += [form.lead for form in runs if not form.mark]
     unlike = [rf"\s*{escaped(text)}.*" for text in reserved]
     prose = lark.text(".+", *unlike)
     # What follows a single call can only close the Markdown that quotes it.
@@ -98,17 +113,21 @@ def _run(lark: Lark, calls: Calls, form: Form) -> str:
     call = lark.rule(f"({' | '.join(choices)}) {lark.steps(form.tail)}")
     between = f"{lark.literal(form.between)} {GAP} {lark.steps(form.head[:marked])}"
     more = f"({between} {call})*" if calls.several else ""
-    return lark.rule(f"{lark.steps(form.first[1:])} {call} {more} {lark.steps(form.last)}")
+    return lark.rule(
+        f"{lark.steps(form.first[bool(form.mark) :])} {call} {more} {lark.steps(form.last)}"
+    )
 
 
 def _body(lark: Lark, calls: Calls, form: Form, function: Function) -> str:
     parameters = calls.parameters[function.name]
     if form.argument and can_be_tagged(parameters):
         body = TaggedGrammar(lark, form.argument, parameters, function.strict).arguments()
+    elif notation := form.notation:
+        whole = '"(" {} ")"' if notation.brackets == "()" else "{}"
+        spelt = NotationGrammar(lark, notation, parameters, function.strict).arguments()
+        body = spelt or whole.format(json_arguments(lark, function))
     else:
-        schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
-        body = lark.include([{"json_schema": json_schema(schema, lenient=not function.strict)}])
-        body += f" {GAP}" * bool(form.argument)
+        body = json_arguments(lark, function) + f" {GAP}" * bool(form.argument)
     if form.key:
         opening = lark.literal(f'{{"name": "{function.name}", "{form.key}": ')
         body = f'{opening} {body} "}}"'

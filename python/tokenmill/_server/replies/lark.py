@@ -5,16 +5,19 @@ import re
 from collections.abc import Mapping
 
 from tokenmill._guided.grammars import MAX_BYTES, Grammars
-from tokenmill._server.replies.tool_formats import Steps
+from tokenmill._text.token_patterns import any_of
+from tokenmill._text.tool_formats import Step, Steps
 
 GAP = "GAP?"
 MOST_IN_ANY_ORDER = 64  # the bits of a rule's parameter
+_STRING = r"(?u:Q([^Q\\\x00-\x1f]|\\([Q\\\/bfnrt]|u[0-9a-fA-F]{4}))*Q)"  # Q is its quote.
 
 
 class Lark:
     def __init__(self, special: Mapping[str, int]) -> None:
         """`special` has the ids of those tags that are special tokens."""
         self.special = special
+        self._special_tags = any_of(special)
         self._names: dict[tuple[str, str, str], str] = {}
         # Without a bound, a model can write white space until max_tokens.
         self._lines = [r"GAP: /[ \t\r\n]{1,8}/"]
@@ -31,22 +34,28 @@ class Lark:
         """A terminal for what matches one pattern and none of the others."""
         return self.terminal(" & ~".join(f"/(?su:{one})/" for one in (pattern, *excluded)))
 
+    def python_string(self) -> str:
+        return self.terminal(" | ".join(f"/{_STRING.replace('Q', quote)}/" for quote in "\"'"))
+
     def recursive(self, name: str, body: str) -> str:
         """A rule whose body can use its name."""
         if (line := f"{name}: {body}") not in self._lines:
             self._lines.append(line)
         return name
 
-    def any_order(self, items: list[str], required: int) -> str:
+    def any_order(self, items: list[str], required: int, between: str = "") -> str:
         """Each item at most once. The first `required` must be there."""
         if not items:
             return ""
         name = f"o{len(self._lines)}"
         choices = [f'"" %if is_ones([0:{required}])' if required else '""']
         for bit, item in enumerate(items):
-            choices.append(f"{item} {name}::set_bit({bit}) %if bit_clear({bit})")
+            choices.append(f"{between} {item} {name}::set_bit({bit}) %if bit_clear({bit})")
         self._lines.append(f"{name}::_: " + "\n | ".join(choices))
-        return f"{name}::0x0"
+        if not between:
+            return f"{name}::0x0"
+        firsts = " | ".join(f"{item} {name}::{1 << bit:#x}" for bit, item in enumerate(items))
+        return self.rule(firsts) + "?" * (not required)
 
     def include(self, grammars: Grammars) -> str:
         [grammar] = grammars
@@ -59,17 +68,20 @@ class Lark:
         return self._names[key]
 
     def literal(self, text: str) -> str:
-        if text in self.special:
-            return f"<[{self.special[text]}]>"
-        return json.dumps(text, ensure_ascii=False) if text else ""
+        pieces = [
+            f"<[{self.special[piece]}]>" if at % 2 else json.dumps(piece, ensure_ascii=False)
+            for at, piece in enumerate(self._special_tags.split(text))
+            if piece
+        ]
+        return f"({' '.join(pieces)})" if len(pieces) > 1 else "".join(pieces)
 
     def steps(self, steps: Steps, slot: str = "") -> str:
-        return " ".join(
-            GAP
-            if step.kind == "gap"
-            else self.literal(step.text + (slot if step.slot else "") + step.end)
-            for step in steps
-        )
+        def spelt(step: Step) -> str:
+            if step.slot == "ID":
+                return "/[0-9]{1,4}/"
+            return self.literal(step.text + (slot if step.slot else "") + step.end)
+
+        return " ".join(GAP if step.kind == "gap" else spelt(step) for step in steps)
 
     def until(self, tag: str, text: str) -> str:
         """Text, up to and with the first tag that it can stand before."""

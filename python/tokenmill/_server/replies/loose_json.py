@@ -51,18 +51,19 @@ class LooseJson:
         """`call_ends` says whether a string that is still open was meant to end here."""
         self._scanner = scanner
         self._call_ends = call_ends
+        self._bare_key = _BARE_KEY
 
     def value(self, write: Write) -> Parse[None]:
         scanner = self._scanner
         closers: list[str] = []
         while True:
-            write((yield from scanner.space()))
+            write(self._spaced((yield from scanner.space())))
             first = yield from scanner.peek()
             if opens := first in _CLOSERS:
                 scanner.at += 1
                 closers.append(_CLOSERS[first])
                 write("{" if first == "{" else "[")
-            elif first in _QUOTES:
+            elif (yield from self._is_at_string()):
                 yield from self._string(write)
             else:
                 yield from self._bare(write)
@@ -79,6 +80,13 @@ class LooseJson:
         scanner.rewind(start)
         return None
 
+    def _spaced(self, markup: str) -> str:
+        """What is written for white space, with any comma or colon in it."""
+        return markup
+
+    def _is_at_string(self) -> Parse[bool]:
+        return (yield from self._scanner.peek()) in _QUOTES
+
     def _to_next_value(self, closers: list[str], is_first: bool, write: Write) -> Parse[bool]:
         """Passes closing brackets, a comma and a key. False once all is closed."""
         scanner = self._scanner
@@ -86,21 +94,25 @@ class LooseJson:
             gap = yield from scanner.run(_COMMAS)
             following = yield from scanner.peek()
             if not following and scanner.is_cut:
-                write(gap)
+                write(self._spaced(gap))
                 return False
             if following in _CLOSERS.values():
                 # A wrong bracket closes what it matches further out, or else stands for the right.
                 scanner.at += following == closers[-1] or closers[-2:-1] not in ([], [following])
-                write(gap.replace(",", "") + closers.pop().replace(")", "]"))
+                write(self._spaced(gap.replace(",", "")) + closers.pop().replace(")", "]"))
                 is_first = False
                 continue
-            goes_on = is_first or "," in gap or following in _QUOTES
+            is_string = yield from self._is_at_string()
+            goes_on = is_first or "," in gap or is_string
             if is_first or gap.count(",") != 1:
                 gap = "," * (not is_first) + gap.replace(",", "")
+            gap = self._spaced(gap)
             if closers[-1] == "}":
                 if goes_on and (yield from self._key(write, gap)):
                     return True
-            elif following in _CLOSERS or (goes_on and following not in ("", "<", "`")):
+            elif (
+                following in _CLOSERS or is_string or (goes_on and following not in ("", "<", "`"))
+            ):
                 write(gap)
                 return True
             if scanner.is_cut and scanner.at == scanner.size:
@@ -112,21 +124,22 @@ class LooseJson:
     def _key(self, write: Write, gap: str) -> Parse[bool]:
         scanner = self._scanner
         start = scanner.at
-        if (yield from scanner.peek()) in _QUOTES:
+        if (yield from self._is_at_string()):
             write(gap)
             yield from self._string(write)
         else:
-            word = yield from scanner.run(_BARE_KEY, 128)
-            if not (word and (yield from scanner.after_space()) == ":"):
-                scanner.at = start
+            word = yield from scanner.run(self._bare_key, 128)
+            following = yield from scanner.after_space()
+            if not (word and following == ":"):
+                scanner.at = scanner.size if scanner.is_cut and not following else start
                 return False
-            write(gap + quoted(word))
-        write((yield from scanner.space()))
+            write(gap + quoted(word.rstrip()))
+        write(self._spaced((yield from scanner.space())))
         colon = yield from scanner.peek()
         if not colon and scanner.is_cut:
             return False
         scanner.at += colon in (":", "=")
-        write(":")
+        write(self._spaced(":"))
         return True
 
     def _bare(self, write: Write) -> Parse[None]:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill._server.replies.scanning import Parse, Scanner
-from tokenmill._server.replies.tool_formats import Step, Steps, ToolFormat
+from tokenmill._text.tool_formats import Step, Steps, ToolFormat
 
 _BRACKETS = {"<": ">", "[": "]"}
 _BEFORE_WORD = re.compile(r"[ /\\]*")
 _WORD = re.compile("[\\w|\uff5c\u2581-]*")
+_PREFIXED_WORD = re.compile(r"[\w:-]*")  # as in <minimax:tool_call>
 _AFTER_WORD = re.compile(r"[\w =:\"'./$@-]*")
-_ATTRIBUTE = re.compile(r"[ =:]*(?:\w+ ?= ?)?[\"']?(.*?)[\"']? *")
+_ATTRIBUTE = re.compile(r"[ =:]*(?:\w+ ?= ?|\w+ (?=[\"']))?[\"']?(.*?)[\"']? *")
 _SLOTS = {"NAME": re.compile(r"[\w.:-]*"), "KEY": re.compile(r"[^<>\n]*"), "ID": re.compile(r"\w*")}
+_QUOTED = re.compile(r'[^<>\n"]*')
 _LONGEST = 128  # word, name or key
 _OTHER_WORDS = ("think", "code", "pre")  # These tags mean something else, and are never a slip.
 
@@ -43,22 +45,30 @@ class Markup:
     def __init__(self, scanner: Scanner, written: ToolFormat) -> None:
         self.scanner = scanner
         steps = (step for form in written.forms for step in form.steps)
+        self._word = _PREFIXED_WORD if any(":" in tag for tag in written.tags) else _WORD
         self._words = tuple({_letters(step.text): None for step in steps if step.kind == "tag"})
         tagged = (form.argument.head[1:] for form in written.forms if form.argument)
         self._after_keys = [step.text for head in tagged for step in head if step.kind == "tag"]
         self._last: tuple[int, Tag | None] = (-1, None)
 
     def follow(
-        self, steps: Steps, *, most: int = 8, known: Collection[str] = (), any_word: bool = False
+        self,
+        steps: Steps,
+        *,
+        most: int = 8,
+        known: Collection[str] = (),
+        any_word: bool = False,
+        is_in_list: bool = False,
     ) -> Parse[Reading | None]:
         """Takes what is there of the steps, or nothing after more than `most` slips.
 
         `known` has the names or keys that can stand in a slot. With `any_word`, a tag of any
-        spelling is taken for the one that belongs in its place.
+        spelling is taken for the one that belongs in its place. `is_in_list` says that a tag
+        came before the steps.
         """
         scanner, reading = self.scanner, Reading()
         start = scanner.at
-        for step in steps:
+        for at, step in enumerate(steps):
             if step.kind == "gap":
                 continue
             before = scanner.at
@@ -68,7 +78,9 @@ class Markup:
             elif step.kind == "text":
                 found = yield from scanner.accept(step.text)
             else:
-                found = yield from self._slot(step, reading, known)
+                is_numbered = any(one.slot == "ID" for one in steps[at + 2 : at + 3])
+                after = steps[at + 1].text if is_numbered else ""
+                found = yield from self._slot(step, reading, known, is_in_list, after)
             reading.has_last = found
             if not found:
                 scanner.at = before
@@ -99,8 +111,9 @@ class Markup:
         if bracket is None:
             return None
         scanner.at += 1
+        yield from scanner.accept("|")
         before = yield from scanner.run(_BEFORE_WORD, 3)
-        word = yield from scanner.run(_WORD, _LONGEST)
+        word = yield from scanner.run(self._word, _LONGEST)
         if not word:
             return None
         meant, end = _nearest(_letters(word), self._words), scanner.at
@@ -112,14 +125,21 @@ class Markup:
             return Tag(word, meant, bool(before.strip()), attribute[1], is_whole, scanner.at)
         return Tag(word, meant, bool(before.strip()), "", False, end)
 
-    def _slot(self, step: Step, reading: Reading, known: Collection[str]) -> Parse[bool]:
+    def _slot(
+        self, step: Step, reading: Reading, known: Collection[str], is_in_list: bool, after: str
+    ) -> Parse[bool]:
+        """`after` parts a name from the call's number, as in Kimi's NAME:0."""
         scanner = self.scanner
         first = yield from scanner.peek()
-        if not reading.tags and not any(name[:1] == first for name in known):
+        is_expected = reading.tags or reading.slot or is_in_list
+        if not (is_expected or any(name[:1] == first for name in known)):
             return False  # Prose is not held back for a word that can be no name.
         start = scanner.at
         text = (yield from scanner.run(_SLOTS[step.slot], _LONGEST)).strip()
-        if text not in known and (yield from self._is_past_a_tag(step)):
+        if after and after in text:
+            text = text.rpartition(after)[0]
+            scanner.at = start + len(text)
+        elif text not in known and (yield from self._is_past_a_tag(step)):
             text = max(filter(text.startswith, known), key=len, default=text)
             scanner.at = start + len(text)
         if text and step.slot != "ID":
@@ -169,9 +189,10 @@ class Markup:
         return True
 
     def _rest_of_tag(self, step: Step, reading: Reading) -> Parse[None]:
-        text = yield from self.scanner.run(_SLOTS["KEY"], _LONGEST)
+        text = yield from self.scanner.run(_QUOTED if '"' in step.end else _SLOTS["KEY"], _LONGEST)
         reading.slot = text.strip(" \r\"'")
-        reading.slips += not (yield from self.scanner.accept(step.end))
+        for character in step.end:
+            reading.slips += not (yield from self.scanner.accept(character))
 
 
 def _can_stand_for(tag: Tag, step: Step, known: Collection[str], any_word: bool) -> bool:
@@ -182,7 +203,7 @@ def _can_stand_for(tag: Tag, step: Step, known: Collection[str], any_word: bool)
         return False  # It opens something that has a name.
     if resembles:
         return True
-    if not tag.is_whole or tag.is_closing != step.text.startswith("</"):
+    if not tag.is_whole or tag.is_closing != step.text.startswith(("</", "<|/")):
         return False
     if tag.is_closing and tag.word in known:  # A value is closed by its own key.
         return True
@@ -192,7 +213,8 @@ def _can_stand_for(tag: Tag, step: Step, known: Collection[str], any_word: bool)
 
 @functools.lru_cache(1024)
 def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text)).casefold()
+    """Of a tag's first word."""
+    return "".join(filter(str.isalnum, text.partition(" ")[0])).casefold()
 
 
 @functools.lru_cache(1024)

@@ -154,7 +154,7 @@ def _branches(schema: Schema, root: Schema) -> Iterator[Schema]:
         if len(pending) > _MOST_BRANCHES:
             yield one if isinstance(one.get("type"), str) else {}
         elif "$ref" in one:
-            target = _referred_to(one.pop("$ref"), root)
+            target = referred_to(one.pop("$ref"), root)
             pending.append((target if isinstance(target, dict) else {}) | one)
         elif union or len(_listed(one.get("allOf", []))) == 1:
             parts = _listed(one.pop(union or "allOf"))[:_MOST_BRANCHES]
@@ -170,7 +170,7 @@ def _branches(schema: Schema, root: Schema) -> Iterator[Schema]:
             yield one
 
 
-def _referred_to(reference: Any, root: Any) -> Any:
+def referred_to(reference: Any, root: Any) -> Any:
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
     for key in reference.split("/")[1:]:

@@ -1,12 +1,13 @@
 """Splits a reply into reasoning, content and calls, the same wherever its text was cut."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tokenmill._server.replies.calls import CallReader, Calls
-from tokenmill._server.replies.reasoning import Thinking
 from tokenmill._server.replies.scanning import Parse, Scanner
 from tokenmill._server.replies.sections import Answer, Part, Reasoning, Trimmed
+from tokenmill._text.detokenizer import partial_match
+from tokenmill._text.reasoning import Thinking
 
 
 class News(NamedTuple):
@@ -16,9 +17,22 @@ class News(NamedTuple):
     spans: list[tuple[Part, int]]  # what the reply's text is, up to each position
 
 
+class Parser(Protocol):
+    reasoning_end: int | None  # No reasoning comes after this position. None until that is known.
+
+    @property
+    def has_calls(self) -> bool: ...
+    @property
+    def may_end_thinking(self) -> bool: ...
+    @property
+    def reasoning_spans(self) -> list[tuple[int, int | None]]:
+        """Where it is in the text, with its tags. The last may be open."""
+
+    def feed(self, text: str, finish_reason: str | None = None) -> News: ...
+
+
 class ReplyParser:
     def __init__(self, thinking: Thinking | None, calls: Calls | None) -> None:
-        # Where the reasoning ends in the text, with its tag. None while that is open.
         self.reasoning_end: int | None = None if thinking else 0
         self.is_reasoning = bool(thinking and thinking.has_begun)
         self._thinking = thinking
@@ -29,11 +43,17 @@ class ReplyParser:
         self._answer = Answer(calls)
         self._answer_start: int | None = None if thinking else 0
         self._settled = 0  # The text before this is no part of the answer.
+        self._answer_close = ""  # the tag that will end the answer
+        self._held = ""  # the end of the text, which may be that tag
         self._parse = self._block(thinking) if thinking else None
 
     @property
     def has_calls(self) -> bool:
-        return self._answer.count > 0
+        return self._answer.deltas.count > 0
+
+    @property
+    def reasoning_spans(self) -> list[tuple[int, int | None]]:
+        return [(0, self.reasoning_end)] if self.is_reasoning or self.reasoning_end else []
 
     @property
     def may_end_thinking(self) -> bool:
@@ -54,12 +74,20 @@ class ReplyParser:
             spans.append((Part.REASONING, self._settled))
             text = "" if self._answer_start is None else scanner.slice(scanner.at, scanner.size)
         if self._answer_start is not None:
-            answer.feed(text)
+            answer.feed(self._before_close(text, finish_reason) if self._answer_close else text)
             if finish_reason:
                 answer.end(finish_reason == "length")
             spans += [(part, self._answer_start + end) for part, end in answer.spans]
             answer.spans.clear()
-        return News(self._reasoning.take(), answer.content.take(), answer.take_deltas(), spans)
+        return News(self._reasoning.take(), answer.content.take(), answer.deltas.take(), spans)
+
+    def _before_close(self, text: str, finish_reason: str | None) -> str:
+        """Leaves out the answer's closing tag, if nothing but a line's end follows."""
+        text, close = self._held + text, self._answer_close
+        cut = partial_match(text, close + "\n\n")
+        self._held = text[cut:]
+        is_text = finish_reason == "stop" and not self._held.startswith(close)
+        return text if is_text else text[:cut]
 
     def _block(self, thinking: Thinking) -> Parse[None]:
         """Reads as far as the answer."""
@@ -76,6 +104,9 @@ class ReplyParser:
         thoughts.end(scanner.is_cut and not is_closed)
         end = scanner.at
         yield from scanner.space()
+        if (around := thinking.around_answer) and (yield from scanner.accept(around[0])):
+            self._answer_close = around[1]
+            yield from scanner.space()
 
         # Calls in the reasoning are made if the reply has no answer. One doubt is borne, of three:
         # that text follows them, that the block was closed, or that the token limit ended it.

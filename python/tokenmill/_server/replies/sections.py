@@ -9,8 +9,6 @@ from tokenmill._server.replies.calls import CallReader, Calls, Head, Sink
 from tokenmill._server.replies.markdown import Markdown, to_end_of_span
 from tokenmill._server.replies.scanning import Parse, Scanner
 
-_PLAIN = re.compile(r"[^<\[{\n]*")
-
 
 class Part(enum.Enum):
     REASONING = enum.auto()
@@ -46,6 +44,42 @@ class Trimmed:
         text = "".join(self._ready)
         self._ready.clear()
         return text
+
+
+class CallDeltas:
+    """The news of each call, as OpenAI streams it."""
+
+    def __init__(self, calls: Calls | None) -> None:
+        self.count = 0
+        self._calls = calls
+        self._deltas: list[dict[str, Any]] = []
+        self._arguments: list[str] = []  # of the latest call
+        self._is_surplus = False
+
+    def begin(self, name: str) -> None:
+        assert self._calls
+        self._flush_arguments()
+        self._is_surplus = self.count > 0 and not self._calls.several
+        if not self._is_surplus:
+            call = {"index": self.count, "id": self._calls.format.new_id(), "type": "function"}
+            self._deltas.append(call | {"function": {"name": name, "arguments": ""}})
+            self.count += 1
+
+    def write(self, arguments: str) -> None:
+        if not self._is_surplus:
+            self._arguments.append(arguments)
+
+    def take(self) -> list[dict[str, Any]]:
+        self._flush_arguments()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _flush_arguments(self) -> None:
+        if arguments := "".join(self._arguments):
+            if not self._deltas:
+                self._deltas.append({"index": self.count - 1, "function": {}})
+            self._deltas[-1]["function"]["arguments"] = arguments
+        self._arguments.clear()
 
 
 class _Section(Sink, abc.ABC):
@@ -89,9 +123,10 @@ class _Section(Sink, abc.ABC):
 
     def _read(self, reader: CallReader) -> Parse[None]:
         scanner = self.scanner
+        plain = re.compile(f"[^{re.escape(reader.openers)}\n]*")
         while character := (yield from scanner.peek()):
             start, markdown = scanner.at, self._markdown
-            if character in "<[{" or (markdown.starts_line and not character.isspace()):
+            if character in reader.openers or (markdown.starts_line and not character.isspace()):
                 self.may_be_in_call = True
                 is_taken = yield from self._try_calls(reader, character)
                 self.may_be_in_call = self._is_blank = False
@@ -99,7 +134,7 @@ class _Section(Sink, abc.ABC):
                     continue
             scanner.at = max(scanner.at, start + 1)
             if not (character == "\n" or (markdown.starts_line and character.isspace())):
-                scanner.arrived(_PLAIN)
+                scanner.arrived(plain)
             text = scanner.slice(start, scanner.at)
             markdown.feed(text)
             self._take_text(text)
@@ -157,7 +192,7 @@ class _Section(Sink, abc.ABC):
         return True
 
     def _is_all_there_is(self, head: Head) -> Parse[bool]:
-        if not (self._is_blank and head.form.key):
+        if not (self._is_blank and (head.form.key or head.form.notation)):
             return False
         return not ((yield from self.scanner.after_space()) or self.scanner.is_cut)
 
@@ -215,47 +250,24 @@ class Answer(_Section):
     def __init__(self, calls: Calls | None) -> None:
         super().__init__(calls)
         self.content = Trimmed()
-        self.count = 0  # of calls
+        self.deltas = CallDeltas(calls)
         self.spans: list[tuple[Part, int]] = []  # what the text is, up to each position
         self._heeds_markdown = bool(calls and calls.allows_prose)
-        self._deltas: list[dict[str, Any]] = []
-        self._arguments: list[str] = []  # of the latest call
-        self._is_surplus = False
         self._parting: str | None = None  # what stands for the calls, should text follow them
 
     def end(self, is_cut: bool) -> None:
         super().end(is_cut)
         self.content.keep_space()
 
-    def take_deltas(self) -> list[dict[str, Any]]:
-        """The news of each call, as OpenAI streams it."""
-        self._flush_arguments()
-        deltas, self._deltas = self._deltas, []
-        return deltas
-
     def begin(self, head: Head) -> None:
-        assert self._calls
-        self._flush_arguments()
-        self._is_surplus = self.count > 0 and not self._calls.several
-        if not self._is_surplus:
-            call = {"index": self.count, "id": self._calls.format.new_id(), "type": "function"}
-            self._deltas.append(call | {"function": {"name": head.name, "arguments": ""}})
-            self.count += 1
+        self.deltas.begin(head.name)
 
     def write(self, arguments: str) -> None:
-        if not self._is_surplus:
-            self._arguments.append(arguments)
+        self.deltas.write(arguments)
         self._mark(Part.CALL)
 
     def end_call(self) -> None:
         self._mark(Part.CALL)
-
-    def _flush_arguments(self) -> None:
-        if arguments := "".join(self._arguments):
-            if not self._deltas:
-                self._deltas.append({"index": self.count - 1, "function": {}})
-            self._deltas[-1]["function"]["arguments"] = arguments
-        self._arguments.clear()
 
     def _mark(self, part: Part) -> None:
         if self.spans and self.spans[-1][0] is part:

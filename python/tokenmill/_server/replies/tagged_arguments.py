@@ -12,7 +12,7 @@ from tokenmill._server.replies.loose_json import LooseJson, Write, quoted
 from tokenmill._server.replies.markup import Markup, Reading
 from tokenmill._server.replies.parameters import Parameters
 from tokenmill._server.replies.scanning import Parse, Scanner
-from tokenmill._server.replies.tool_formats import Form
+from tokenmill._text.tool_formats import Form
 
 _PLAIN = re.compile(r"[^</]*")
 _LINE_FEEDS = re.compile(r"\n*")
@@ -54,6 +54,9 @@ class TaggedArguments:
         self._markup = markup
         self._tags = form.argument
         self._tail = form.tail
+        self._last = form.last
+        # Each argument is a pair of tags with its value between them, on a line of its own.
+        self._is_one_to_a_line = len(form.argument.head) == 1 and not form.argument.margin
         self._parameters = parameters
         self._take_head = take_head
         self._given: set[str] = set()
@@ -220,9 +223,10 @@ class TaggedArguments:
 
     def _holds_lost_key(self, value: _Value, at: int) -> bool:
         """Whether a closing tag amid the text parts it from a required value without a head."""
-        close = f"\n{self._tags.close.text}\n"
+        margin = "" if self._is_one_to_a_line else "\n"
+        close, at = f"{margin}{self._tags.close.text}\n", at - len(margin)
         missing = [key for key in self._missing(self._parameters.required) if key != value.key]
-        return len(missing) == 1 and self._scanner.slice(at - 1, at - 1 + len(close)) == close
+        return len(missing) == 1 and self._scanner.slice(at, at + len(close)) == close
 
     def _may_be_markup(self, value: _Value) -> Parse[bool]:
         """A quick test that spares HTML and code the others."""
@@ -259,7 +263,7 @@ class TaggedArguments:
         # A model that misspelt this value's head may do so throughout.
         if head := (yield from self.head(most=1 + value.slips * 2 - closing.slips)):
             markup = scanner.slice(start, scanner.at) + (yield from scanner.peek())
-            if is_amid_line and "\n" not in markup:
+            if (is_amid_line or (head.slips and self._is_one_to_a_line)) and "\n" not in markup:
                 return _End.NO
             return self._end_before(head, value, is_closed=bool(closing.tags))
         tag = yield from self._markup.next_tag()
@@ -277,6 +281,8 @@ class TaggedArguments:
             return _End.CALL
         yield from scanner.space()
         if not (yield from scanner.peek()) or (yield from self._take_head()):
+            return _End.CALL
+        if self._last and is_whole and (yield from self._markup.follow(self._last, most=0)):
             return _End.CALL
         scanner.at = end
         return _End.MAYBE

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 
-from tokenmill._server.replies.parser import News, ReplyParser
+from tokenmill._server.replies.parser import News, Parser
 from tokenmill._server.replies.scanning import Scanner
 from tokenmill._server.replies.sections import Part
 from tokenmill._text.detokenizer import Detokenizer, StopMatcher
@@ -16,7 +16,7 @@ class ContentStops:
 
     def __init__(
         self,
-        new_parser: Callable[[], ReplyParser],
+        new_parser: Callable[[], Parser],
         tags: Sequence[str],
         stops: Sequence[str],
         include_stop: bool,
@@ -94,11 +94,11 @@ class BudgetGate:
     """Tells the engine's thread when a spent thinking budget may close a choice's block."""
 
     def __init__(
-        self, new_parser: Callable[[], ReplyParser], new_detokenizer: Callable[[], Detokenizer]
+        self, new_parser: Callable[[], Parser], new_detokenizer: Callable[[], Detokenizer]
     ) -> None:
         self._new_parser = new_parser
         self._new_detokenizer = new_detokenizer
-        self._choices: dict[int, tuple[ReplyParser, Detokenizer]] = {}
+        self._choices: dict[int, tuple[Parser, Detokenizer]] = {}
 
     def __call__(self, choice: int, tokens: list[int]) -> bool:
         if choice not in self._choices:
@@ -111,7 +111,7 @@ class BudgetGate:
 class ReasoningCount:
     """How many tokens began in a reply's reasoning, with its tags."""
 
-    def __init__(self, parser: ReplyParser, detokenizer: Detokenizer) -> None:
+    def __init__(self, parser: Parser, detokenizer: Detokenizer) -> None:
         self._parser = parser
         self._detokenizer = detokenizer
         self._starts: list[int] = []
@@ -128,6 +128,9 @@ class ReasoningCount:
 
     @property
     def tokens(self) -> int:
-        if (end := self._parser.reasoning_end) is not None:
-            return bisect.bisect_left(self._starts, end)
-        return len(self._starts) if self._parser.is_reasoning else 0
+        starts = self._starts
+        return sum(
+            (len(starts) if end is None else bisect.bisect_left(starts, end))
+            - bisect.bisect_left(starts, start)
+            for start, end in self._parser.reasoning_spans
+        )

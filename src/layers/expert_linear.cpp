@@ -52,7 +52,7 @@ LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
     all.parts = stacked_parts(spec, scope);
   } else {
     for (int expert = 0; expert < experts; ++expert) {
-      const Scope own = scope / "experts" / expert;
+      const Scope own = scope / spec.module / expert;
       if (expert >= first && expert < first + count) {
         std::ranges::copy(one_expert(spec, own).parts, std::back_inserter(all.parts));
       } else {

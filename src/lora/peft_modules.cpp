@@ -38,7 +38,7 @@ bool is_unused_by_text(std::string_view name) {
 }
 
 // Checkpoints and transformers' classes disagree on what the root of a text model is called, and
-// version 5 renamed Mixtral's mixture, Granite's router and all of EXAONE 3.
+// version 5 renamed some mixtures, routers and shared experts, and all of EXAONE 3.
 std::string common_module_name(std::string module) {
   for (const std::string_view root : {"model.language_model.", "language_model.model.",
                                       "language_model.", "model.", "backbone.", "transformer."}) {
@@ -52,6 +52,11 @@ std::string common_module_name(std::string module) {
   for (const auto& [before, now] :
        {std::pair<std::string_view, std::string_view>{".block_sparse_moe.", ".mlp."},
         {".router.layer", ".router"},
+        {".mlp.router.gate", ".mlp.gate"},
+        {".mlp.router", ".mlp.gate"},
+        {".mlp.shared_mlp.", ".mlp.shared_experts."},
+        {".mlp.shared_expert.", ".mlp.shared_experts."},
+        {".q_gate_proj", ".q_proj"},
         {".attn.attention.", ".self_attn."},
         {".self_attn.out_proj", ".self_attn.o_proj"},
         {".mlp.c_fc_0", ".mlp.gate_proj"},

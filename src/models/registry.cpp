@@ -1,5 +1,7 @@
 #include "models/registry.h"
 
+#include <strings.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -71,7 +73,11 @@ Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string
 const ModelFamily* family_named(const Json& name, const char* ModelFamily::*field) {
   std::string wanted = name.string_or("");
   if (wanted.starts_with("Kimi_K25")) std::erase(wanted, '_');  // transformers' name for the class
-  const auto* found = std::ranges::find(kModelFamilies, wanted, field);
+  const auto* found = std::ranges::find_if(kModelFamilies, [&](const ModelFamily& family) {
+    // Authors and transformers often disagree on a class's capitals, as in PhiMoE and Phimoe.
+    return field == &ModelFamily::architecture ? strcasecmp(family.*field, wanted.c_str()) == 0
+                                               : wanted == family.*field;
+  });
   return found == std::end(kModelFamilies) ? nullptr : found;
 }
 

@@ -59,8 +59,8 @@ std::unique_ptr<Drafter> make_mtp_drafter(const SpeculationConfig& config, const
   const ModelInfo& about = model.info();
   require<CheckpointError>(
       model.network().mtp.has_value(),
-      "MTP needs a checkpoint of DeepSeek-V3, GLM-4.5, Qwen3-Next, Qwen3.5 or Nemotron-3 that has "
-      "a multi-token prediction module, and this is a {} without one; use another draft method",
+      "MTP needs a checkpoint with a multi-token prediction module that tokenmill can run, and "
+      "this is a {} without one; use another draft method",
       about.architecture);
   state.declare_lookahead(1);
   // A draft takes a layer, and the vocabulary's head, which costs about as much again.

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
-from transformers.modeling_layers import MtpLayer
+from transformers.modeling_layers import MtpLayer, MtpModel
 
 from checkpoints import Tensors
 
@@ -151,4 +151,20 @@ class Mtp:
         model, positions = self.target.model, torch.arange(1, tokens.shape[1] + 1)[None]
         angles = model.rotary_emb(states, positions) if hasattr(model, "rotary_emb") else None
         y = self.layer(model.get_input_embeddings()(tokens), states, angles, None, positions, None)
+        return self.target.lm_head(y), y
+
+
+class StoredMtp:
+    """The module that transformers itself finds in the model's folder."""
+
+    def __init__(self, target):
+        self.target, self.module = target, MtpModel.from_pretrained(target)
+        self.tokens = torch.arange(target.config.vocab_size)
+
+    def first_states(self, outputs):
+        return outputs.last_hidden_state
+
+    def __call__(self, tokens, states):
+        positions = torch.arange(1, tokens.shape[1] + 1)[None]
+        y = self.module.forward_layer(0, states, positions, None, input_ids=tokens)
         return self.target.lm_head(y), y

@@ -11,6 +11,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from catalogue import CATALOGUE
@@ -99,6 +100,15 @@ def reuse_and_drafts(entry):
     entry.assert_matched_by(runs)
 
 
+def with_whole_adapter(base, folder, dtype="float32"):
+    model = load_adapted(base, folder, dtype)
+    if model.config.model_type == "laguna":  # PEFT misspells its shared experts while it loads.
+        stored = load_file(folder / "adapter_model.safetensors").items()
+        named = {name.replace(".weight", ".default.weight"): it for name, it in stored}
+        assert not model.load_state_dict(named, strict=False).unexpected_keys
+    return model
+
+
 def adapter(entry):
     base = entry.as_written
     # PEFT cannot run a router that is a linear layer with several results.
@@ -106,11 +116,11 @@ def adapter(entry):
     folder = write_adapter(base, base.parent / "adapter", r=8, **targets)
     with entry.open(lora_config={"max_lora_rank": 16}) as llm:
         runs = generate(llm, PROMPTS, lora_request=LoRARequest("", 1, folder))
-    adapted = load_adapted(base, folder)
+    adapted = with_whole_adapter(base, folder)
     if entry.device == "cpu":
         assert_matches_in_fp32(runs, adapted)
     else:
-        peer = load_adapted(base, folder, entry.dtype)
+        peer = with_whole_adapter(base, folder, entry.dtype)
         assert_close_along_the_same_routes(runs, adapted.base_model.model, peer.base_model.model)
     assert (runs[1].logprobs - teacher_forced(entry.exact, runs[1:])).abs().max() > 0.1
 

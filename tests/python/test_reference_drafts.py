@@ -15,8 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from catalogue import CATALOGUE
 from checkpoints import VOCAB, Tensors, make_config, make_tensors, write_checkpoint
-from draft_heads import Eagle3, Mtp, make_eagle3_tensors, take_drafts
+from draft_heads import Eagle3, Mtp, StoredMtp, make_eagle3_tensors, take_drafts
 from families import FAMILIES, QWEN, QWEN_EXPERTS, with_every_expert
 from reference import FP32_BOUND, load_reference, open_llm, random_prompts
 from tiny import exactly
@@ -190,6 +191,12 @@ QWEN_MTP = (
 MTP = {
     "deepseek_v3": (FAMILIES["deepseek_v3"], *LAST_LAYER),
     "glm4_moe": (FAMILIES["glm4_moe"], *LAST_LAYER),
+    "hy_v3": (
+        CATALOGUE["hy_v3"] | {"num_experts": 3},
+        {"num_hidden_layers": 2, "num_nextn_predict_layers": 1},
+        {},
+        ("model.layers.2", ["enorm", "hnorm", "eh_proj", "final_layernorm"]),
+    ),
     "qwen3_next": (
         make_config("qwen3_next", **QWEN_EXPERTS) | QWEN_LAYERS | {"num_experts": 3},
         *QWEN_MTP,
@@ -219,6 +226,39 @@ def test_mtp_drafts_match_transformers_layers(family, device, tmp_path):
     )
     with open_drafting(folder, device, MTPDecodingConfig()) as llm:
         check_drafts(llm, model, head, is_hybrid=bool(renamed))
+
+
+# A model whose last layer becomes the module's block, that block's name, and the names of the
+# module's projection and norms. Every token takes every expert, so rounding changes no route.
+STORED_MTP = {
+    "ernie4_5_moe": (
+        CATALOGUE["ernie4_5_moe"]
+        | {"num_hidden_layers": 3, "moe_num_experts": 3, "use_bias": False},
+        "model.mtp_block.0.",
+        ["model.mtp_linear_proj.0", "model.mtp_emb_norm.0", "model.mtp_hidden_norm.0"],
+    ),
+    "mellum": (
+        CATALOGUE["mellum"] | {"num_experts": 3},
+        "mtp.layers.0.",
+        ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"],
+    ),
+}
+
+
+@pytest.mark.parametrize("family", STORED_MTP)
+def test_mtp_drafts_match_the_module_that_transformers_loads(family, device, tmp_path):
+    config, block, (projection, *norms) = STORED_MTP[family]
+    tensors, hidden = Tensors(), config["hidden_size"]
+    for name, values in make_tensors(config).items():
+        tensors[name.replace("model.layers.2.", block)] = values
+    tensors.linear(projection, hidden, 2 * hidden)
+    for norm in norms:
+        tensors.norm(norm, hidden)
+    shorter = {key: it[:2] if key.endswith("layer_types") else it for key, it in config.items()}
+    shorter |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    model = load_reference(write_checkpoint(tmp_path, shorter, tensors))
+    with open_drafting(tmp_path, device, MTPDecodingConfig()) as llm:
+        check_drafts(llm, model, StoredMtp(model))
 
 
 def write_pickled(folder, contents):

@@ -93,6 +93,31 @@ void refuse_if_set(const Json& value, const char* advice) {
   if (value.present() && (!value.is_flag() || value.flag_or(false))) value.refuse(advice);
 }
 
+void allow_only(const ModelConfig& config,
+                std::initializer_list<std::pair<const char*, std::string>> values) {
+  for (const auto& [key, only] : values) {
+    const Json value = config[key];
+    if (value.present() && value.dump() != only)
+      value.refuse(text("this family has only {}", only));
+  }
+}
+
+std::vector<Json> read_layer_list(const Json& list, int layers) {
+  std::vector<Json> items = list.items();
+  if (!list.present()) return items;
+  if (std::ssize(items) < layers) list.refuse(text("it must name all {} layers", layers));
+  items.erase(items.begin() + layers, items.end());
+  return items;
+}
+
+int read_layer_rule(const ModelConfig& config, const char* key, int by_default, int least,
+                    const char* list_key) {
+  const Json rule = config[key];
+  if (!config[list_key].present()) return rule.integer_or(by_default, least, kMaxPositions);
+  if (config.overrides(key)) rule.refuse(text("{} decides, so override that instead", list_key));
+  return by_default;
+}
+
 DecoderConfig::DecoderConfig(const ModelConfig& config, const DecoderDefaults& defaults)
     : layers(defaults.layers > 0
                  ? defaults.layers
@@ -130,11 +155,8 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled,
   }
   for (int layer = 0; layer < layers; ++layer) windows[layer] = slides(layer) ? window : 0;
 
-  const Json list = config["layer_types"];
-  if (!list.present()) return;
-  const std::vector<Json> types = list.items();
-  if (std::ssize(types) < layers) list.refuse(text("it must name all {} layers", layers));
-  for (int layer = 0; layer < layers; ++layer) {
+  const std::vector<Json> types = read_layer_list(config["layer_types"], layers);
+  for (int layer = 0; layer < std::ssize(types); ++layer) {
     const std::string type = types[layer].string();
     const bool sliding = type == "sliding_attention";
     if (!sliding && type != "full_attention" && type != "attention") {
@@ -145,6 +167,20 @@ void DecoderConfig::read_windows(const ModelConfig& config, bool enabled,
     }
     windows[layer] = sliding ? window : 0;
   }
+}
+
+void DecoderConfig::read_periodic_windows(const ModelConfig& config, const char* period_key,
+                                          int by_default) {
+  const int period = read_layer_rule(config, period_key, by_default, 1, "layer_types");
+  read_windows(config, true, [&](int layer) { return (layer + 1) % period != 0; });
+}
+
+void DecoderConfig::read_layer_ropes(const ModelConfig& config, const RopeDefaults& full,
+                                     const RopeDefaults& sliding, const char* sliding_theta_key) {
+  const int size = attention.shape.head_dim;
+  attention.rope = read_layer_rope(config, {}, size, max_positions, full);
+  sliding_rope = read_layer_rope(config, {"sliding_attention", sliding_theta_key, /*scaled=*/false},
+                                 size, max_positions, sliding);
 }
 
 void DecoderConfig::read_biases(const ModelConfig& config, bool by_default) {
@@ -160,9 +196,10 @@ void DecoderConfig::set_biases(bool present) {
   attention.qkv_bias = attention.output_bias = mlp.bias = present;
 }
 
-AttentionSpec DecoderConfig::attention_of(int layer) const {
+AttentionSpec DecoderConfig::attention_within(int window) const {
   AttentionSpec result = attention;
-  result.shape.visibility.window = windows[layer];
+  result.shape.visibility.window = window;
+  if (window > 0 && sliding_rope) result.rope = *sliding_rope;
   return result;
 }
 

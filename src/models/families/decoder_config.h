@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 
 #include "base/error.h"
 #include "models/families/rope_config.h"
@@ -27,6 +28,15 @@ Activation read_activation(const Json& name, const char* fallback);
 // Refuses a flag that is set, or any other value that is present.
 void refuse_if_set(const Json& value,
                    const char* advice = "this family is supported only without it");
+// For keys that only the authors' own code reads: refuses any value but the one given, as JSON.
+void allow_only(const ModelConfig& config,
+                std::initializer_list<std::pair<const char*, std::string>> values);
+inline bool is_null(const Json& value) { return value.stated() && !value.present(); }
+// An entry for each layer, or none if the list is absent.
+std::vector<Json> read_layer_list(const Json& list, int layers);
+// A number from which transformers makes a list for the layers, unless the config has that list.
+int read_layer_rule(const ModelConfig& config, const char* key, int by_default, int least,
+                    const char* list_key);
 
 // The sizes that a config must state, unless it is a `text_config`: transformers saves only those
 // that differ from these there.
@@ -85,13 +95,20 @@ struct DecoderConfig {
   void read_windows(
       const ModelConfig& config, bool enabled,
       const std::function<bool(int)>& slides = [](int) { return true; });
+  // Without `layer_types`, the last layer of each period is full and the others slide.
+  void read_periodic_windows(const ModelConfig& config, const char* period_key, int by_default);
+  // A RoPE for each type of layer. Older configs have the sliding ones' base under its own key.
+  void read_layer_ropes(const ModelConfig& config, const RopeDefaults& full,
+                        const RopeDefaults& sliding, const char* sliding_theta_key = "");
+  void rotate_only_in_windows() { sliding_rope = std::exchange(attention.rope, {}); }
   // Llama's two keys, `attention_bias` and `mlp_bias`, or only the first.
   void read_biases(const ModelConfig& config, bool by_default = false);
   void read_attention_bias(const ModelConfig& config, bool by_default = false);
   void set_biases(bool present);  // of every projection
   void use_layer_norm() { norm.layer_norm = norm.bias = true; }
 
-  AttentionSpec attention_of(int layer) const;
+  AttentionSpec attention_of(int layer) const { return attention_within(windows[layer]); }
+  AttentionSpec attention_within(int window) const;
   // Two branches, with the norms in `norm_names`.
   LayerSpec layer(OpSpec mixer, OpSpec feed_forward) const;
   ModelSpec model(const std::function<LayerSpec(int)>& layer_at) const;
@@ -106,7 +123,8 @@ struct DecoderConfig {
   NormSpec norm;
   AttentionSpec attention;
   MlpSpec mlp;
-  std::vector<int> windows;  // per layer; 0 is none
+  std::vector<int> windows;              // per layer; 0 is none
+  std::optional<RopeSpec> sliding_rope;  // if layers with a window have their own
   LayerNormNames norm_names;
   bool parallel = false;           // both branches read the layer's input
   bool norms_follow_sums = false;  // the norms "before" a branch act on x after it, as in BERT

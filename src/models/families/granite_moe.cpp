@@ -35,5 +35,12 @@ ModelSpec granitemoe(const ModelConfig& config) {
   return with_granite_multipliers(c.model([&](int) { return layer; }), config);
 }
 
+ModelSpec granitemoe_swa(const ModelConfig& config) {
+  const DecoderConfig c = granite_swa_config(config, {.max_positions = 2048});
+  const MoeSpec moe = read_granite_experts(config, c);
+  const auto layer = [&](int i) { return c.layer(granite_swa_attention(config, c, i), moe); };
+  return with_granite_multipliers(c.model(layer), config);
+}
+
 }  // namespace families
 }  // namespace tokenmill

@@ -15,13 +15,13 @@ double yarn_sharpening(const Json& scaling) {
 
 }  // namespace
 
-MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved,
-                 int value_dim) {
+MlaSpec read_mla(const ModelConfig& config, const DecoderConfig& c, bool interleaved, int value_dim,
+                 bool compresses_queries) {
   if (c.attention.shape.kv_heads != c.attention.shape.heads) {
     config["num_key_value_heads"].refuse("MLA needs it to equal num_attention_heads");
   }
   const Json query_rank = config["q_lora_rank"];  // null: queries are not compressed
-  const bool compressed = query_rank.present() || !query_rank.stated();
+  const bool compressed = query_rank.present() || (compresses_queries && !query_rank.stated());
   const bool usual_values = !config["v_head_dim"].present() && value_dim > 0 &&
                             value_dim % 8 == 0 && value_dim <= kMaxPlainHeadDim;
   MlaSpec mla{.rope = c.attention.rope,

@@ -69,9 +69,6 @@ void scale_as_yarn(RopeConfig& read, const Json& scaling, int original, double t
 
 // A factor for each pair, from one list up to the original length and from another beyond it.
 void scale_as_longrope(RopeConfig& read, const Json& scaling, int original, int length) {
-  for (const char* key : {"short_mscale", "long_mscale"}) {
-    if (scaling[key].present()) scaling[key].refuse("give attention_factor instead");
-  }
   const Json list = scaling[length > original ? "long_factor" : "short_factor"];
   const std::vector<Json> factors = list.items();
   std::vector<float>& frequencies = read.rope.frequencies;
@@ -175,6 +172,11 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
   const int original = config[original_key].integer_or(
       scaling[original_key].integer_or(read.max_positions, 1, kMaxPositions), 1, kMaxPositions);
   if (keys.is_longrope()) {
+    for (const char* key : {"short_mscale", "long_mscale"}) {
+      if (scaling[key].present() && !defaults.reads_mscales) {
+        scaling[key].refuse("give attention_factor instead");
+      }
+    }
     scale_as_longrope(read, scaling, original, config.max_seq_len());
   } else if (name == "linear") {
     const double factor = scaling["factor"].positive();
@@ -182,7 +184,7 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
     extend_positions(read, read.max_positions * factor);
   } else if (name == "llama3") {
     scale_as_llama3(read, scaling, original);
-  } else if (name == "yarn") {
+  } else if (name == "yarn" || name == "deepseek_yarn") {
     scale_as_yarn(read, scaling, original, theta);
   } else if (name == "proportional") {
     scale_as_proportional(read, scaling, keys.rotated_share.positive_or(defaults.rotated_share));

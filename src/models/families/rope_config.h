@@ -16,7 +16,8 @@ struct RopeDefaults {
   double rotated_share = 1;  // of a head. A family with 1 takes no other value, unless `partial`
   bool sections = false;     // it may share its pairs among an image's axes, which agree for text
   bool partial = false;
-  bool interleaved = false;  // see `RopeSpec`
+  bool interleaved = false;    // see `RopeSpec`
+  bool reads_mscales = false;  // the family itself reads `short_mscale` and `long_mscale`
 };
 
 struct RopeConfig {

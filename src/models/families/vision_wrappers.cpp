@@ -30,6 +30,13 @@ ModelSpec wrapped_text_model(const ModelConfig& config, const char* usual_type) 
 
 }  // namespace
 
+ModelSpec aria(const ModelConfig& config) { return wrapped_text_model(config, "aria_text"); }
+
+// transformers' wrapper forgets the text model's `logit_scale`. This keeps it, as vLLM does.
+ModelSpec cohere2_vision(const ModelConfig& config) {
+  return wrapped_text_model(config, "cohere2");
+}
+
 ModelSpec llava(const ModelConfig& config) { return wrapped_text_model(config, "llama"); }
 
 ModelSpec llava_onevision(const ModelConfig& config) { return wrapped_text_model(config, "qwen2"); }

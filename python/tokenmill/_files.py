@@ -22,7 +22,8 @@ _SMALL_FILES = [
     *("chat_template.json", "processor_config.json"),
     *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
 ]
-_HEAD_WEIGHTS = [_SINGLE, "pytorch_model.bin"]
+_PICKLED = "pytorch_model.bin"
+_WEIGHTS = [_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json"]  # in the order of preference
 _ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
@@ -88,7 +89,7 @@ def find_model(
 ) -> Path:
     """The folder `name`, or a copy of the Hub repository `name`.
 
-    A drafter's head has no tokenizer, and its weights may be pickled.
+    A drafter's head has no tokenizer.
     """
     if name == "":
         raise ValueError("the model's name is empty: give a folder or a Hugging Face Hub id")
@@ -102,8 +103,8 @@ def find_model(
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {path}")
     folder = _small_files(name, revision, is_head)
-    if weights and lacks_weights(name, folder, is_head=is_head):
-        fetch_weights(name, folder, is_head=is_head)
+    if weights and lacks_weights(name, folder):
+        fetch_weights(name, folder)
     return folder
 
 
@@ -113,19 +114,22 @@ def find_vocabulary(folder: Path) -> Path | None:
     return next(found, None)
 
 
-def lacks_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool = False) -> bool:
+def lacks_weights(name: str | os.PathLike[str], folder: Path) -> bool:
     """Whether `folder`, which `find_model` gave for `name`, is a Hub copy with weights to come."""
     if Path(name).expanduser().is_dir():
         return False
-    if any((folder / file).exists() for file in (_HEAD_WEIGHTS if is_head else [_SINGLE])):
-        return False
-    shards = _shards(folder)
-    return not (shards and all((folder / shard).exists() for shard in shards))
+    files = _weight_files(folder)
+    return not (files and all((folder / file).exists() for file in files))
 
 
-def fetch_weights(name: str | os.PathLike[str], folder: Path, *, is_head: bool = False) -> None:
+def fetch_weights(name: str | os.PathLike[str], folder: Path) -> None:
     """Completes that copy, from the same commit."""
-    _fetch(str(name), folder, _HEAD_WEIGHTS if is_head else [_SINGLE, *_shards(folder)])
+    for first in _WEIGHTS:
+        if not (folder / first).exists():
+            _fetch(str(name), folder, [first])
+        if (folder / first).exists():
+            _fetch(str(name), folder, [file for file in _weight_files(folder) if file != first])
+            return
 
 
 def _fetch(repository: str, folder: Path, files: list[str]) -> None:
@@ -141,8 +145,12 @@ def _fetch(repository: str, folder: Path, files: list[str]) -> None:
         raise _not_supplied(repository, error) from error
 
 
-def _shards(folder: Path) -> list[str]:
-    places = read_model_json(folder / _INDEX).get("weight_map")
+def _weight_files(folder: Path) -> list[str]:
+    """The one that the folder has, or the shards that its index names."""
+    first = next((file for file in _WEIGHTS if (folder / file).exists()), _INDEX)
+    if not first.endswith(".json"):
+        return [first]
+    places = read_model_json(folder / first).get("weight_map")
     return sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
 
 
@@ -180,7 +188,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _is_whole(folder: Path) -> bool:
     """Other tools fetch only what they read. These files' absence would go unnoticed."""
-    names_weights = (folder / _SINGLE).exists() or (folder / _INDEX).exists()
+    names_weights = any((folder / file).exists() for file in _WEIGHTS)
     return names_weights and (folder / "generation_config.json").exists()
 
 

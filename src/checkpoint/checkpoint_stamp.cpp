@@ -20,7 +20,7 @@ std::string stamped_version(const std::string& path) {
 
 CheckpointStamp::CheckpointStamp(const std::string& folder) {
   std::vector<std::string> names = checkpoint_files(folder);
-  names.insert(names.end(), {"config.json", "hf_quant_config.json", "pytorch_model.bin"});
+  names.insert(names.end(), {"config.json", "hf_quant_config.json"});
   for (const std::string& name : names) {
     const std::string path = text("{}/{}", folder, name);
     versions_[path] = stamped_version(path);

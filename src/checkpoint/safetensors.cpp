@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "checkpoint/json.h"
+#include "checkpoint/torch_file.h"
 #include "kernels/common/cpu/simd.h"
 
 namespace tokenmill {
@@ -91,7 +92,27 @@ bool stays_in_folder(const std::string& name) {
          ("/" + name + "/").find("/../") == std::string::npos;
 }
 
-TensorIndex read_shards(const std::string& folder, const Json& weight_map) {
+struct WeightFiles {
+  const char* name;
+  bool is_index;
+  TensorIndex (*read)(const std::string& path);  // that file, or each that it names
+};
+
+// In transformers' order. If the folder has none, the first.
+WeightFiles find_weight_files(const std::string& folder) {
+  constexpr std::array<WeightFiles, 4> kChoices{
+      {{"model.safetensors", false, read_safetensors},
+       {"model.safetensors.index.json", true, read_safetensors},
+       {"pytorch_model.bin", false, read_torch_file},
+       {"pytorch_model.bin.index.json", true, read_torch_file}}};
+  for (const WeightFiles& files : kChoices) {
+    if (path_exists(text("{}/{}", folder, files.name))) return files;
+  }
+  return kChoices[0];
+}
+
+TensorIndex read_shards(const std::string& folder, const Json& weight_map,
+                        const WeightFiles& files) {
   if (!weight_map.present()) weight_map.refuse("it must give each tensor's file");
   std::map<std::string, TensorIndex> shards;
   TensorIndex tensors;
@@ -100,7 +121,7 @@ TensorIndex read_shards(const std::string& folder, const Json& weight_map) {
     const std::string file = entry.string();
     if (!stays_in_folder(file)) entry.refuse("a shard must be a file inside the model's folder");
     const auto [shard, unread] = shards.try_emplace(file);
-    if (unread) shard->second = read_safetensors(text("{}/{}", folder, file));
+    if (unread) shard->second = files.read(text("{}/{}", folder, file));
     auto tensor = shard->second.extract(name);
     if (tensor.empty()) entry.refuse("that file has no such tensor, so download the model again");
     tensors.insert(std::move(tensor));
@@ -179,23 +200,22 @@ TensorIndex read_safetensors(const std::string& path) {
 }
 
 TensorIndex read_checkpoint(const std::string& folder) {
-  const std::string single = folder + "/model.safetensors";
-  if (path_exists(single)) return read_safetensors(single);
-  const std::string index = single + ".index.json";
-  require<CheckpointError>(path_exists(index),
-                           "{} has neither model.safetensors nor model.safetensors.index.json; "
-                           "save the weights in that format with transformers, or choose "
+  const WeightFiles files = find_weight_files(folder);
+  const std::string path = text("{}/{}", folder, files.name);
+  require<CheckpointError>(path_exists(path),
+                           "{} has neither model.safetensors nor pytorch_model.bin, nor the index "
+                           "of either's shards; save the weights with transformers, or choose "
                            "load_format \"dummy\" for random ones",
                            folder);
-  return read_shards(folder, Json::read(index)["weight_map"]);
+  if (!files.is_index) return files.read(path);
+  return read_shards(folder, Json::read(path)["weight_map"], files);
 }
 
 std::vector<std::string> checkpoint_files(const std::string& folder) {
-  const std::string single = "model.safetensors";
-  const std::string index = single + ".index.json";
-  if (path_exists(folder + "/" + single) || !path_exists(folder + "/" + index)) return {single};
-  std::set<std::string> names{index};
-  const Json weight_map = Json::read(folder + "/" + index)["weight_map"];
+  const WeightFiles files = find_weight_files(folder);
+  if (!files.is_index) return {files.name};
+  std::set<std::string> names{files.name};
+  const Json weight_map = Json::read(text("{}/{}", folder, files.name))["weight_map"];
   for (const std::string& tensor : weight_map.keys()) names.insert(weight_map[tensor].string());
   return {names.begin(), names.end()};
 }

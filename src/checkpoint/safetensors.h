@@ -34,7 +34,7 @@ using TensorIndex = std::map<std::string, StoredTensor>;
 
 // These read only headers, each at most `Json::kMaxBytes` long.
 TensorIndex read_safetensors(const std::string& path);
-// model.safetensors, or else the shards that model.safetensors.index.json names.
+// model.safetensors or the shards that its index names, or else the same of pytorch_model.bin.
 TensorIndex read_checkpoint(const std::string& folder);
 // The names of the files that it would read now.
 std::vector<std::string> checkpoint_files(const std::string& folder);

@@ -120,11 +120,12 @@ struct TorchStorageType {
   const char* type;
   int bytes;
 };
-constexpr std::array<TorchStorageType, 6> kTorchStorageTypes{{{"torch.FloatStorage", "F32", 4},
+constexpr std::array<TorchStorageType, 7> kTorchStorageTypes{{{"torch.FloatStorage", "F32", 4},
                                                               {"torch.HalfStorage", "F16", 2},
                                                               {"torch.BFloat16Storage", "BF16", 2},
                                                               {"torch.LongStorage", "I64", 8},
                                                               {"torch.IntStorage", "I32", 4},
+                                                              {"torch.ByteStorage", "U8", 1},
                                                               {"torch.BoolStorage", "BOOL", 1}}};
 
 // Follows the instructions that a pickled state dict needs. A call is only noted, as a value.

@@ -25,7 +25,7 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       folder_(config.folder()),
       cut_short_(config.overrides("num_hidden_layers") || config.overrides("n_layer")),
       scheme_(read_quantization(config)),
-      tensors_(options.dummy ? TensorIndex{} : options.read(folder_)) {}
+      tensors_(options.dummy ? TensorIndex{} : read_checkpoint(folder_)) {}
 
 const StoredTensor* WeightLoader::find_first(const std::vector<std::string>& names) {
   for (const std::string& name : names) {

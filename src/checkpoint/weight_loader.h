@@ -24,7 +24,6 @@ class WeightLoader {
   struct Options {
     bool dummy = false;
     bool quantize = false;  // to FP8 with a scale per row, if the checkpoint is not quantised
-    TensorIndex (*read)(const std::string& folder) = read_checkpoint;
   };
 
   WeightLoader(const ModelConfig& config, const Options& options, Device& device);

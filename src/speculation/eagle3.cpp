@@ -2,7 +2,6 @@
 // reads the next token's embedding beside them.
 
 #include "base/error.h"
-#include "checkpoint/torch_file.h"
 #include "kernels/pointwise/pointwise.h"
 #include "models/network.h"
 #include "speculation/drafters.h"
@@ -153,12 +152,6 @@ class Eagle3Drafter final : public HeadDrafter {
   const Vocabulary& target_;
 };
 
-TensorIndex read_head_tensors(const std::string& folder) {
-  const std::string pickled = folder + "/pytorch_model.bin";
-  const bool only_pickled = path_exists(pickled) && !path_exists(folder + "/model.safetensors");
-  return only_pickled ? read_torch_file(pickled) : read_checkpoint(folder);
-}
-
 }  // namespace
 
 void dry_load_eagle3(const EngineConfig& config, const ModelInfo& model,
@@ -178,8 +171,7 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
   Eagle3Config head(file, about, config.speculation.eagle3_layers);
   WeightLoader weights(file,
                        {.dummy = config.load_format == LoadFormat::kDummy,
-                        .quantize = config.quantization == Quantization::kFp8,
-                        .read = read_head_tensors},
+                        .quantize = config.quantization == Quantization::kFp8},
                        target.device);
   const std::vector<Token> tokens = read_draft_tokens(weights, head);
   if (weights.stores(stored_path(weights, "", kFirstLayer) + ".self_attn.q_norm")) {

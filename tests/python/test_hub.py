@@ -1,11 +1,14 @@
 """Hub ids, against a cache and a download that the test supplies."""
 
 import fnmatch
+import itertools
+import json
 import shutil
 import threading
 
 import huggingface_hub.constants
 import pytest
+import torch
 
 import tiny
 from checkpoints import make_tensors, write_checkpoint
@@ -113,6 +116,24 @@ def test_an_unsupported_model_or_drafter_is_refused_before_any_weights_come(hub,
         with pytest.raises(CheckpointError, match=named):
             generate(name, **arguments)
     assert hub.weights_sent == []
+
+
+@pytest.mark.parametrize("files", [["pytorch_model.bin"], ["first.bin", "second.bin"]])
+def test_pickled_weights_come_only_where_there_are_no_others(hub, files):
+    tensors = make_tensors(tiny.CONFIG)
+    places = dict(zip(tensors, itertools.cycle(files)))
+    for name in ("both", "pickled"):
+        hub.publish(name)
+        for file in files:
+            part = {key: it for key, it in tensors.items() if places[key] == file}
+            torch.save(part, hub.root / name / file)
+        if len(files) > 1:
+            index = hub.root / name / "pytorch_model.bin.index.json"
+            index.write_text(json.dumps({"weight_map": places}))
+    (hub.root / "pickled" / "model.safetensors").unlink()
+    for name, expected in [("both", []), ("pickled", files), ("pickled", files)]:
+        generate(name)
+        assert [file for file in hub.sent if file.endswith(".bin")] == expected
 
 
 def test_a_drafters_weights_come_too(hub):

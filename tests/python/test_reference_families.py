@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from catalogue import CATALOGUE
 from checkpoints import write_checkpoint
 from conftest import hub_model
 from families import FAMILIES, VARIANTS
@@ -17,6 +18,7 @@ from reference import (
     load_reference,
     open_llm,
     random_prompts,
+    run_tiny,
 )
 from tokenmill.errors import CheckpointError
 
@@ -89,6 +91,25 @@ def test_an_adapter_on_two_ranks_matches_peft(tmp_path, name):
     adapter = write_adapter(base, tmp_path / "adapter", **options)
     [runs] = run_together(base, [adapter], tensor_parallel_size=2)
     assert_matches_in_fp32(runs, load_adapted(base, adapter))
+
+
+@pytest.mark.parametrize(
+    ("name", "root", "mask"),
+    [
+        ("opt_350m", "model.", None),
+        ("gptj", "", "transformer.h.0.attn.bias"),
+        ("gpt_neo", "", "transformer.h.0.attn.attention.bias"),
+    ],
+)
+def test_old_checkpoints_load_as_they_were_published(tmp_path, name, root, mask):
+    """Pickled, with a tied head and the causal mask, or without the model's root."""
+    model = load_reference(write_checkpoint(tmp_path, CATALOGUE[name]))
+    tensors = {key.removeprefix(root): it for key, it in model.state_dict().items()}
+    if mask:
+        tensors[mask] = torch.ones(1, 1, 8, 8, dtype=torch.uint8).tril()
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert_matches_in_fp32(run_tiny(tmp_path, lengths=[30]), model)
 
 
 def test_the_published_gpt2_matches_transformers(device):

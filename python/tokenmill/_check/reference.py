@@ -119,7 +119,7 @@ class Reference:
             dtype=dtype,
             attn_implementation="eager",
             experts_implementation="eager",
-            use_safetensors=True,
+            weights_only=True,
             output_loading_info=True,
         )
         if missing := sorted(key for key in report["missing_keys"] if not _TOWER.search(key)):

@@ -318,16 +318,14 @@ class LLM:
 
 def _fetch_weights(args: LlmArgs, config: dict[str, Any]) -> None:
     """Of the model and its drafter, once the engine has seen that it can use them."""
-    models = [(args.model, Path(os.fsdecode(config["model"])), False)]
+    models = [(args.model, Path(os.fsdecode(config["model"])))]
     if args.speculative_config and (folder := config["speculation"].get("model")):
         name = args.speculative_config.speculative_model or ""
-        models.append(
-            (name, Path(os.fsdecode(folder)), config["speculation"]["method"] == "eagle3")
-        )
-    if lacking := [one for one in models if lacks_weights(one[0], one[1], is_head=one[2])]:
+        models.append((name, Path(os.fsdecode(folder))))
+    if lacking := [one for one in models if lacks_weights(*one)]:
         _core.check_model(config)
-    for source, folder, is_head in lacking:
-        fetch_weights(source, folder, is_head=is_head)
+    for source, folder in lacking:
+        fetch_weights(source, folder)
 
 
 def _start_workers(args: LlmArgs, config: dict[str, Any]) -> RayWorkers | None:

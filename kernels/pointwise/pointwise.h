@@ -14,9 +14,22 @@ enum class Formula : std::uint8_t {
   kScale,                // in * factor
   kActivate,             // activation(in)
   kSoftcap,              // factor * tanh(in / factor)
+  kXielu,                // xielu(in)
   kSigmoidGate,          // in * sigmoid(other)
   kAdd,                  // in + other
   kActivateAndMultiply,  // activation(in) * other
+};
+
+// The activation xIELU, whose coefficients each layer learns.
+struct Xielu {
+  float positive = 0.8F;
+  float negative = 0.8F;
+  float slope = 0.5F;
+  float ceiling = -1e-6F;  // of the exponent
+
+  TM_PORTABLE float operator()(float x) const {
+    return slope * x + (x > 0 ? positive * x * x : negative * (expm1f(fminf(x, ceiling)) - x));
+  }
 };
 
 // A formula of each value by itself, in FP32. No matrix is FP8, and `out` may be an input.
@@ -28,6 +41,7 @@ struct Pointwise {
   Matrix other{};  // [rows, cols], if the formula has it
   float factor = 1;
   Matrix out{};  // [rows, cols]
+  Xielu xielu{};
 
   Cost cost() const { return {static_cast<double>(in.bytes() + other.bytes() + out.bytes()), 0}; }
 
@@ -35,6 +49,7 @@ struct Pointwise {
     if (formula == Formula::kScale) return x * factor;
     if (formula == Formula::kActivate) return activate(activation, x);
     if (formula == Formula::kActivateAndMultiply) return activate(activation, x) * y;
+    if (formula == Formula::kXielu) return xielu(x);
     if (formula == Formula::kSoftcap) return factor * tanhf(x / factor);
     return formula == Formula::kAdd ? x + y : x / (1 + expf(-y));
   }

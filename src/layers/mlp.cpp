@@ -1,6 +1,8 @@
 #include "layers/mlp.h"
 
-#include "kernels/pointwise/pointwise.h"
+#include <cmath>
+
+#include "base/error.h"
 
 namespace tokenmill {
 namespace {
@@ -26,12 +28,30 @@ Linear load_down(const Scope& scope, const MlpSpec& spec, bool caller_sums) {
           "gemm down"};
 }
 
+std::optional<Xielu> load_xielu(const Scope& scope, const MlpSpec& spec) {
+  if (spec.xielu.empty()) return std::nullopt;
+  require(spec.names.gate.empty(), "{}: xielu needs an MLP without a gate", scope.path());
+  WeightLoader& weights = scope.context().weights;
+  if (weights.dummy()) return Xielu{};
+  const auto value = [&](const char* name) {
+    const StoredTensor& tensor = weights.get((scope / spec.xielu / name).path());
+    if (!tensor.shape.empty()) tensor.require_shape({1});
+    return tensor.read_floats().front();
+  };
+  const auto softplus = [](float x) {
+    return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)));
+  };
+  const float slope = value("beta");
+  return Xielu{softplus(value("alpha_p")), slope + softplus(value("alpha_n")), slope, value("eps")};
+}
+
 }  // namespace
 
 Mlp::Mlp(const Scope& parent, const MlpSpec& spec, bool caller_sums)
     : up_(load_up(parent / spec.name, spec)),
       down_(load_down(parent / spec.name, spec, caller_sums)),
       activation_(spec.activation),
+      xielu_(load_xielu(parent / spec.name, spec)),
       gated_(!spec.names.gate.empty()),
       dtype_(parent.context().dtype) {}
 
@@ -43,8 +63,11 @@ Operand Mlp::activations(Step& step, const LinearInput& x) const {
   }
   const Matrix out = step.scratch(x.rows(), up_.outputs(), dtype_);
   up_(step, x, out);
-  step.run(
-      Pointwise{.formula = Formula::kActivate, .activation = activation_, .in = out, .out = out});
+  step.run(Pointwise{.formula = xielu_ ? Formula::kXielu : Formula::kActivate,
+                     .activation = activation_,
+                     .in = out,
+                     .out = out,
+                     .xielu = xielu_.value_or(Xielu{})});
   return {out};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/pointwise/activation.h"
+#include "kernels/pointwise/pointwise.h"
 #include "layers/branch.h"
 
 namespace tokenmill {
@@ -23,6 +23,8 @@ struct MlpSpec {
   bool bias = false;
   Names names{};
   bool transposed = false;  // see `LinearPart`
+  // Without a gate, a module with the coefficients of xIELU, which then replaces `activation`.
+  std::string xielu{};
 };
 
 class Mlp {
@@ -42,6 +44,7 @@ class Mlp {
   Linear up_;  // with the gate
   Linear down_;
   Activation activation_;
+  std::optional<Xielu> xielu_;
   bool gated_;
   DType dtype_;
 };

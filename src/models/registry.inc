@@ -2,6 +2,7 @@
 // transformers, the function in families/, and the models that docs/models.md names for it.
 
 ROW("afmoe", "AfmoeForCausalLM", afmoe, "Trinity")
+ROW("apertus", "ApertusForCausalLM", apertus, "Apertus")
 ROW("arcee", "ArceeForCausalLM", arcee, "AFM-4.5B")
 ROW("aria", "AriaForConditionalGeneration", aria, "Aria")
 ROW("aria_text", "AriaTextForCausalLM", aria_text, "Aria")

@@ -65,7 +65,7 @@ def distribution(name, initial):
         # The slowest head remembers hundreds of tokens, and the fastest about one.
         return torch.linspace(-5, 0.5, len(initial)), 0.1
     # A norm's weight stays around its initial value, which is 0 where the family adds 1 to it.
-    usual = (initial, 0.3) if initial.ndim == 1 else (0, 1.2 * initial.shape[-1] ** -0.5)
+    usual = (initial, 0.3) if initial.ndim <= 1 else (0, 1.2 * initial.shape[-1] ** -0.5)
     return next((own for end, own in DISTRIBUTIONS.items() if name.endswith(end)), usual)
 
 

@@ -4,6 +4,24 @@
 
 namespace tokenmill::families {
 
+ModelSpec apertus(const ModelConfig& config) {
+  const bool learns_activation = config["hidden_act"].string_or("xielu") == "xielu";
+  DecoderConfig c(config, {.max_positions = 65536,
+                           .epsilon = 1e-5,
+                           .rope = {.theta = 12e6},
+                           .activation_key = learns_activation ? "" : "hidden_act",
+                           .rope_scaling = R"({"rope_type": "llama3", "factor": 8,
+                               "low_freq_factor": 1, "high_freq_factor": 4,
+                               "original_max_position_embeddings": 8192})"});
+  refuse_if_set(config["post_norm"]);
+  c.read_attention_bias(config);
+  c.attention.head_norms = c.norm;
+  c.norm_names = {"attention_layernorm", "feedforward_layernorm"};
+  c.mlp.names.gate = "";
+  if (learns_activation) c.mlp.xielu = "act_fn";
+  return c.model();
+}
+
 ModelSpec hunyuan_v1_dense(const ModelConfig& config) {
   DecoderConfig c(config, {.max_positions = 2048, .epsilon = 1e-5});
   refuse_if_set(config["use_cla"]);  // The authors' code would share keys among layers.

@@ -99,6 +99,9 @@ TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
     activates(Activation::kGeluTanh, [](float x, float) {
       return x / (1 + std::exp(-1.5957691F * x * (1 + 0.044715F * x * x)));
     });
+    check(Formula::kXielu, false, [](float x, float) {
+      return x > 0 ? x * (0.8F * x + 0.5F) : 0.8F * std::expm1(std::min(x, -1e-6F)) - 0.3F * x;
+    });
     check(Formula::kSoftcap, false, [](float x, float) { return 0.3F * std::tanh(x / 0.3F); });
     check(Formula::kSigmoidGate, true,
           [](float x, float y) { return x * (1 + std::tanh(y / 2)) / 2; });

@@ -64,6 +64,7 @@ QWEN_WINDOWS = {"use_sliding_window": True, "sliding_window": 19, "max_window_la
 SECTIONS = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
 
 CONFIGS = {
+    "apertus": tiny("apertus", attention_bias=True),
     "arcee": tiny("arcee", **BIASES, head_dim=32, rope_scaling={"rope_type": "yarn"} | YARN),
     "biogpt": without_gqa(tiny("biogpt")),
     "codegen": with_gpt_keys("codegen", n_head=8, n_embd=128, rotary_dim=8, n_inner=112),

@@ -150,8 +150,8 @@ def verdicts_on(config: Config, trial: Trial) -> Iterator[tuple[str, str]]:
         try:
             changed = config | {"text_config": keys} if "text_config" in config else keys
             folder, expected = trial.reference(changed)
-        except Exception:
-            yield label, "not run by transformers"
+        except Exception as error:
+            yield f"{label} ({type(error).__name__})", "not run by transformers"
             continue
         if label.startswith("without") or error_of(unchanged, expected) >= BOUND:
             yield label, verdict_on(folder, expected)
@@ -162,7 +162,7 @@ def verdicts_on(config: Config, trial: Trial) -> Iterator[tuple[str, str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
-    parser.add_argument("-v", "--verbose", action="store_true", help="also list the refusals")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list all that are not followed")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -177,7 +177,7 @@ def main() -> int:
             for label, verdict in verdicts_on(config, Trial(Path(folder))):
                 is_wrong = verdict.startswith("WRONG")
                 counts["wrong" if is_wrong else verdict] += 1
-                if is_wrong or (arguments.verbose and verdict == "refused"):
+                if is_wrong or (arguments.verbose and verdict != "followed"):
                     print(f"{name}, {label}: {verdict}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     return int(counts["wrong"] > 0 or not counts)

@@ -6,7 +6,8 @@ namespace tokenmill {
 
 void read_granite_attention(DecoderConfig& c, const ModelConfig& config) {
   c.read_attention_bias(config);
-  c.attention.softmax_scale = static_cast<float>(config["attention_multiplier"].positive_or(1));
+  const Json scale = config["attention_multiplier"];
+  c.attention.softmax_scale = static_cast<float>(scale.positive_or(scale.stated() ? 0 : 1));
 }
 
 DecoderConfig granite_swa_config(const ModelConfig& config, DecoderDefaults defaults) {

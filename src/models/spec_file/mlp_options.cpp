@@ -89,7 +89,7 @@ void router_options(Options& o, MoeSpec& moe) {
 }  // namespace
 
 void op_options(Options& o, MlpSpec& mlp) {
-  o.covers(mlp, 6);
+  o.covers(mlp, 7);
   o.covers(mlp.names, 3);
   o.path("name", mlp.name, "The module, under the layer or the MoE module", true);
   std::string fused;
@@ -102,6 +102,7 @@ void op_options(Options& o, MlpSpec& mlp) {
   o.flag("bias", mlp.bias, "The projections have biases");
   o.integer("width", mlp.width, kWidthOption, "The intermediate size");
   activation_options(o, mlp.activation);
+  o.path("xielu", mlp.xielu, "A module with xIELU's coefficients, in place of `activation`", true);
 }
 
 void op_options(Options& o, MoeSpec& moe) {

@@ -162,9 +162,7 @@ def verdicts_on(config: Config, trial: Trial) -> Iterator[tuple[str, str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
-    parser.add_argument(
-        "-v", "--verbose", action="store_true", help="list all that are not followed"
-    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="list all but the followed")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

@@ -14,7 +14,7 @@ DecoderConfig cohere_config(const ModelConfig& config, double theta) {
                            .rope = {.theta = theta, .interleaved = true},
                            .epsilon_key = "layer_norm_eps"});
   c.norm.layer_norm = true;
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   return c;
 }
 

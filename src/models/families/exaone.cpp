@@ -28,27 +28,11 @@ ModelSpec exaone(const ModelConfig& config) {
 
 ModelSpec exaone4(const ModelConfig& config) {
   DecoderConfig c(config, {.kv_heads = 32, .max_positions = 2048, .epsilon = 1e-5});
-  const Json window = config["sliding_window"];
-  const bool slides = window.present() || !window.stated();
-  // A period, or a letter for each of its layers, of which the sliding ones are L.
-  const Json pattern = config["sliding_window_pattern"];
-  std::string kinds = pattern.is_string() ? pattern.string() : "G";
-  if (slides && !pattern.is_string())
-    kinds.insert(0, pattern.integer_or(4, 1, kMaxLayers) - 1, 'L');
-  if (kinds.empty() || kinds.find_first_not_of("LG") != std::string::npos) {
-    pattern.refuse("it must be a number, or the letters L and G");
-  }
-  if (config.overrides("sliding_window_pattern")) {
-    refuse_if_set(config["layer_types"], "it decides, so override that and not the pattern");
-  }
-  c.read_windows(config, slides, [&](int layer) { return kinds[layer % kinds.size()] == 'L'; });
+  c.read_periodic_windows(config, "sliding_window_pattern", 4);
+  if (!is_null(config["sliding_window"])) c.rotate_only_in_windows();
   c.attention.head_norms = c.norm;
   c.norm_names = {"", "", "post_attention_layernorm", "post_feedforward_layernorm"};
-  return c.model([&](int layer) {
-    AttentionSpec attention = c.attention_of(layer);
-    if (slides && c.windows[layer] == 0) attention.rope = {};
-    return c.layer(attention, c.mlp);
-  });
+  return c.model();
 }
 
 }  // namespace tokenmill::families

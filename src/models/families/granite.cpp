@@ -25,9 +25,7 @@ AttentionSpec granite_swa_attention(const ModelConfig& config, const DecoderConf
   if (!list.present()) return attention;
   if (config.overrides("rope_theta"))
     list.refuse("it decides, so override that and not rope_theta");
-  const std::vector<Json> bases = list.items();
-  if (std::ssize(bases) < c.layers) list.refuse(text("it must name all {} layers", c.layers));
-  const Json& base = bases[layer];
+  const Json base = read_layer_list(list, c.layers)[layer];
   const int positions =
       config["max_position_embeddings"].integer_or(c.max_positions, 1, kMaxPositions);
   attention.rope =

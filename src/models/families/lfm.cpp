@@ -122,7 +122,7 @@ ModelSpec lfm3(const ModelConfig& config) {
                 return layer % 4 == 0 && layer > 0 ? "sliding_attention" : "conv";
               });
   if (!config["rope_parameters"].present()) config["rope_parameters"].refuse("it must be stated");
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   if (config["use_attention_gate"].flag_or(true)) {
     c.attention.gate = {.name = "gate_proj|g_proj", .per_head = true};
   }

@@ -9,7 +9,7 @@ DecoderConfig olmo2_config(const ModelConfig& config, bool one_rope) {
   DecoderConfig c(
       config,
       {.heads = 32, .vocab = 50304, .max_positions = 2048, .epsilon = 1e-5, .rotary = one_rope});
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
   c.attention.head_norm_kind = HeadNormKind::kAllHeads;
   return c;

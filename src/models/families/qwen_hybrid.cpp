@@ -14,7 +14,7 @@ DecoderConfig qwen_hybrid_config(const ModelConfig& config, int kv_heads, const 
   if (!config["attn_output_gate"].flag_or(true)) {
     config["attn_output_gate"].refuse("this family's attention is gated, so use another model");
   }
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   c.norm.one_plus = true;
   c.attention.gate.emplace();
   c.attention.head_norms = c.norm;

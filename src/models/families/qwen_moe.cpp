@@ -28,7 +28,7 @@ ModelSpec qwen2_moe(const ModelConfig& config) {
 
 ModelSpec qwen3_moe(const ModelConfig& config) {
   DecoderConfig c(config, {.kv_heads = 4, .max_positions = 32768});
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
+  c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
   c.read_windows(config, config["use_sliding_window"].flag_or(false));
   return qwen_experts(config, c).model(c);

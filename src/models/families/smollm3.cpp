@@ -11,8 +11,7 @@ ModelSpec smollm3(const ModelConfig& config) {
                            .max_positions = 32768,
                            .tied = true,
                            .rope = {2e6}});
-  c.attention.qkv_bias = c.attention.output_bias = config["attention_bias"].flag_or(false);
-  c.mlp.bias = config["mlp_bias"].flag_or(false);
+  c.read_biases(config);
   const std::vector<bool> rotates = read_rope_layers(config, c.layers);
   const bool slides = config["use_sliding_window"].flag_or(false);
   c.read_windows(config, config["sliding_window"].present() && slides,

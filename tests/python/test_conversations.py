@@ -94,6 +94,13 @@ def test_a_function_needs_only_a_name(cpu_llm, given):
     assert reply.prompt == "now()a"
 
 
+def test_the_default_of_a_choice_is_text_if_the_template_needs_that(cpu_llm):
+    source = "{{ messages[0].content + tools[0].function.parameters.properties.a.default }}"
+    function = {"name": "f", "parameters": {"properties": {"a": {"enum": [1], "default": 1}}}}
+    tools = [{"type": "function", "function": function}]
+    assert cpu_llm.chat(turns(("user", "a")), ONE, tools=tools, chat_template=source).prompt == "a1"
+
+
 def test_content_stays_as_it_was_sent_if_the_template_takes_both(shown):
     source = template("{{ 'null' if m.content is none else 'text' }}", "{{ f.name }}")
     assert shown(calling("{}"), source).startswith("a:nullfind;")

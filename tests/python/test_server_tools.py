@@ -117,6 +117,16 @@ def test_each_format_is_read_and_can_be_forced(make_llm, tmp_path, parser):
             assert (choice.message.content, len(choice.message.tool_calls)) == (None, 1)
 
 
+def test_a_checked_call_without_tags_can_follow_the_reasoning(cpu_llm):
+    settings = {"chat_template": TEMPLATE, "tool_parser": "functools", "reasoning_parser": "qwen3"}
+    with (
+        Served(cpu_llm, **settings) as served,
+        served.saying(f"<think>a</think>\n\n{WRITERS['functools'][0](MEANT[1])}"),
+    ):
+        found = ask(served, tools=TOOLS, parallel_tool_calls=False)
+    assert found == ("a", None, CALLS[1:], "tool_calls")
+
+
 @pytest.fixture(scope="module", params=[qwen3_coder, glm4])
 def tagged(cpu_llm, request):
     """A server whose template writes calls as tags, and that way to write them."""

@@ -33,10 +33,10 @@ _GEMMA = Thinking("<|channel>thought", "<channel|>", reopens=True)
 _GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
 _GRANITE_3_3 = THINK._replace(around_answer=("<response>", "</response>"))
 
-# By the names that vLLM and TensorRT-LLM use.
+# By the names that vLLM and TensorRT-LLM use. The command line takes "_" and "-" for each other.
 REASONING_PARSERS = {
     **dict.fromkeys(
-        ["deepseek-r1", "deepseek_r1", "minimax_m2", "minimax_m2_append_think", "qwen3_5"],
+        ["deepseek-r1", "minimax_m2", "minimax_m2_append_think", "qwen3_5"],
         THINK._replace(has_begun=True),
     ),
     **dict.fromkeys(["qwen3", "glm45", "glm47", "kimi_k2", "kimi_k25", "olmo3"], THINK),
@@ -58,6 +58,7 @@ _SIGNS = [
     (THINK, ("</think>", "<|im_middle|>")),  # Kimi
     (THINK, ("</think>", "List of tools: ")),  # LFM
     (THINK, ("</think>", "SmolLM")),
+    (THINK, ("<think>", "[SYSTEM_PROMPT]")),  # the first Magistral
     (THINK, ("<think>", "<functions>", "<|im_start|>")),  # OLMo
     (THINK, ("<think>", "<|im_sep|>")),  # Phi-4-reasoning
     (THINK, ("Phi, an AI math expert",)),  # Phi-4-mini-reasoning

@@ -60,6 +60,17 @@ def with_all_keys(tool: Any) -> Any:
     """OpenAI lets a function leave out what some templates read without asking."""
     if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
         return tool
-    parameters = function.get("parameters") or {"type": "object"}
-    filled = {"description": function.get("description") or ""}
-    return tool | {"function": function | filled | {"parameters": {"properties": {}} | parameters}}
+    parameters: dict[str, Any] = {"properties": {}}
+    parameters |= function.get("parameters") or {"type": "object"}
+    if isinstance(listed := parameters["properties"], dict):
+        parameters["properties"] = {key: _with_default_as_text(listed[key]) for key in listed}
+    filled = {"description": function.get("description") or "", "parameters": parameters}
+    return tool | {"function": function | filled}
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    """gpt-oss's template adds the default of a choice to a string."""
+    is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+    if not is_choice or isinstance(usual := schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(usual, ensure_ascii=False)}

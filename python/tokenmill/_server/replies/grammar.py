@@ -82,6 +82,8 @@ def _among_prose(
     reserved = [thinking.open] if thinking and not thinking.has_begun else []
     reserved += [form.lead for form in runs if not form.mark]
     unlike = [rf"\s*{escaped(text)}.*" for text in reserved]
+    # The lexer does not go back, so white space before a call must end at its first character.
+    unlike += [rf"\s+{escaped(form.lead[0])}.*" for form in runs if not form.mark]
     prose = lark.text(".+", *unlike)
     # What follows a single call can only close the Markdown that quotes it.
     marks = (f".*{escaped(form.mark)}.*" for form in runs if form.mark)

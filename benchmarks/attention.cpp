@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/error.h"
-#include "kernels/attention/rope.h"
+#include "kernels/attention/heads.h"
 #include "rig.h"
 
 namespace tokenmill {
@@ -19,11 +19,14 @@ namespace {
 constexpr int kLayers = 32;
 constexpr int kRotations = 4;  // of the queries and outputs
 constexpr float kFp8Scale = 1.0F / 64;
+constexpr float kSink = 3;
 
 struct Workload {
   std::string name;
   std::vector<SpanGroup> groups;
   AttentionShape shape{32, 8, 128};  // Llama-3.1-8B
+  float softcap = 0;
+  bool sinks = false;
 };
 
 // Device memory that repeats a table of normal values, which the host can look up.
@@ -74,6 +77,8 @@ class Benchmark {
         workspace_(
             device.allocate(attention_workspace_bytes(batch_, shape_, stream_), "the plan")) {
     batch_.pool = pool_.data();
+    scores_.softcap = workload.softcap;
+    if (workload.sinks) scores_.sinks = rig_.upload(std::vector(shape_.heads, kSink));
   }
 
   // Prints a line of the table, and returns whether the outputs were right.
@@ -96,13 +101,17 @@ class Benchmark {
         stream_);
     const double with_rope = seconds_per_layer([&](int layer) {
       const PagedAttention op = attention(layer);
-      run(RopeAndCache{batch_, shape_, qkv(layer), angles, {}, {}, 0, op.cache}, stream_);
+      const PrepareHeads heads{{batch_, shape_, qkv(layer), angles, {}, {}, 0, op.cache},
+                               shape_.head_dim,
+                               shape_.head_dim,
+                               op.queries};
+      heads.plain() ? run(heads.base, stream_) : run(heads, stream_);
       run(op, stream_);
     });
 
     const double kv_bytes =
         batch_.context_tokens * static_cast<double>(kv_bytes_per_token(shape_, cache_));
-    std::printf("%-24s %-9s %9.2f %8.3f %8.1f %10.2f %8.1f %8.1e\n", name.c_str(), name_of(cache_),
+    std::printf("%-28s %-9s %9.2f %8.3f %8.1f %10.2f %8.1f %8.1e\n", name.c_str(), name_of(cache_),
                 alone * 1e6, kv_bytes / alone / 1e12, attention(0).cost().flops / alone / 1e12,
                 with_rope * 1e6, plan * 1e6, error);
     std::fflush(stdout);
@@ -128,7 +137,9 @@ class Benchmark {
             {{0, kStateAlignment + layer * part_bytes_}, cache_, unit, unit},
             1 / std::sqrt(static_cast<float>(shape_.head_dim)),
             workspace_.data(),
-            {rotation(out_.data(), query_width(), layer)}};
+            {rotation(out_.data(), query_width(), layer)},
+            false,
+            scores_};
   }
 
   static void round_to_fp8(std::vector<float>& values) {
@@ -159,8 +170,9 @@ class Benchmark {
       if (op.may_round_queries() && layout_.spans[layout_.row_spans[row]].tokens > 1)
         round_to_fp8(own);
       std::vector<double> sums(size);
-      double total = 0;
-      for (int at = 0; at <= layout_.positions[row]; ++at) {
+      double total = scores_.sinks != nullptr ? std::exp(kSink) : 0;
+      for (int at = shape_.visibility.begin(layout_.positions[row]); at <= layout_.positions[row];
+           ++at) {
         const std::int64_t page =
             std::int64_t{layout_.tables[table + at / page_tokens]} * kStateAlignment +
             op.cache.state.offset;
@@ -169,7 +181,9 @@ class Benchmark {
         const std::int64_t value = key + size * shape_.kv_heads * page_tokens;
         double score = 0;
         for (int i = 0; i < size; ++i) score += own[i] * pool_[key + i];
-        const double weight = std::exp(score * op.softmax_scale);
+        score *= op.softmax_scale;
+        const double cap = scores_.softcap;
+        const double weight = std::exp(cap > 0 ? cap * std::tanh(score / cap) : score);
         total += weight;
         for (int i = 0; i < size; ++i) sums[i] += weight * pool_[value + i];
       }
@@ -190,6 +204,7 @@ class Benchmark {
   Rig rig_;
   Stream& stream_;
   AttentionShape shape_;
+  ScoreRules scores_;
   DType cache_;
   std::int64_t part_bytes_;  // of a page, for one layer
   PagedSpans layout_;
@@ -202,7 +217,7 @@ class Benchmark {
 
 void run_workloads(const Words& words) {
   constexpr AttentionShape kLlama1B{32, 8, 64};
-  const std::vector<Workload> workloads = {
+  std::vector<Workload> workloads = {
       {"prompt-1x2048", {{1, 0, 2048}}},
       {"prompt-4x2048", {{4, 0, 2048}}},
       {"prompt-1x8192", {{1, 0, 8192}}},
@@ -227,9 +242,25 @@ void run_workloads(const Words& words) {
       {"stream-32768", {{1, 32767, 1}}},
       {"stream-256-head64", {{1, 255, 1}}, kLlama1B},
   };
+  // Each kind of step at other families' shapes, without and with their sinks or cap.
+  const Workload families[] = {
+      {"gpt-oss", {}, {64, 8, 64}, 0, true}, {"gpt-oss-window", {}, {64, 8, 64, {128}}, 0, true},
+      {"gemma2-9b", {}, {16, 8, 256}, 50},   {"gemma2-27b", {}, {32, 16, 128}, 50},
+      {"gemma4-global", {}, {16, 2, 512}},   {"phi3-mini", {}, {32, 32, 96}}};
+  for (const Workload& family : families) {
+    for (const Workload& step : {Workload{"prompt", {{1, 0, 4096}}},
+                                 {"decode", {{32, 1023, 1}}},
+                                 {"stream", {{1, 1023, 1}}}}) {
+      const std::string name = text("{}/{}", family.name, step.name);
+      workloads.push_back({name, step.groups, family.shape});
+      if (family.softcap == 0 && !family.sinks) continue;
+      workloads.push_back({name + (family.sinks ? "+sinks" : "+cap"), step.groups, family.shape,
+                           family.softcap, family.sinks});
+    }
+  }
   const auto device = open_cuda_device();
   std::printf("%s; microseconds per layer, and per step for the plan\n", device->name().c_str());
-  std::printf("%-24s %-9s %9s %8s %8s %10s %8s %8s\n", "case", "cache", "time", "KV TB/s",
+  std::printf("%-28s %-9s %9s %8s %8s %10s %8s %8s\n", "case", "cache", "time", "KV TB/s",
               "TFLOP/s", "with RoPE", "plan", "error");
   bool right = true;
   for (const Workload& workload : workloads) {

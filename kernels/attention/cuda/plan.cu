@@ -78,6 +78,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     prefill_tiles = 0;
     cached_tiles = 0;
   }
+  const int tasks_per_item = shape.kv_heads * value_parts(shape.head_dim);
   WorkCount total{};
   for (int base = 0; base < batch.span_count; base += kPlanThreads) {
     const int index = base + threadIdx.x;
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kPlanThreads)
     const int history = all.start - shape.visibility.begin(all.start);
     const bool is_prefill =
         plan.prefill_blocks > 0 && all.count > kItemRows &&
-        (history < 512 || 3 * prefill_items * shape.kv_heads > plan.prefill_blocks);
+        (history < 512 || 3 * prefill_items * tasks_per_item > plan.prefill_blocks);
     WorkCount own{0, is_prefill ? 0 : ceil_div(all.count, plan.item_rows),
                   is_prefill ? prefill_items : 0};
     for (int item = 0; item < own.items; ++item) own.tiles += length_of(item);
@@ -132,11 +133,11 @@ __global__ void __launch_bounds__(kPlanThreads)
       const int middle = all.start + group.token(all.count / 2);
       const std::int64_t mean_tiles =
           (middle - shape.visibility.begin(middle)) / kPrefillRows + 1 + kSetUpTiles;
-      atomicAdd(&prefill_tiles, mean_tiles * prefill_items * shape.kv_heads);
+      atomicAdd(&prefill_tiles, mean_tiles * prefill_items * tasks_per_item);
     }
   }
   __syncthreads();
-  const int prefill_tasks = total.prefill_items * shape.kv_heads;
+  const int prefill_tasks = total.prefill_items * tasks_per_item;
   const std::int64_t streamed_tiles = total.tiles + total.items * shape.kv_heads * kSetUpTiles;
   const int prefill_sms = choose_prefill_sms(
       {static_cast<float>(prefill_tiles), static_cast<float>(streamed_tiles), cache.dtype},
@@ -162,6 +163,13 @@ __global__ void __launch_bounds__(kPlanThreads)
   __threadfence();
 }
 
+bool suits_prefill(const Batch& batch, int head_dim, DType cache) {
+  if (batch.page_shift < 4 || head_dim < 64 || head_dim % 16 != 0) return false;
+  // Widening leaves no shared memory for heads of 512, and no registers to pad others to 256.
+  if (cache == DType::kFp8) return head_dim <= 128 || head_dim == 256;
+  return batch.pool_bytes / line_bytes(2 * head_dim) <= std::numeric_limits<int>::max();
+}
+
 }  // namespace
 
 Group group_of(const AttentionShape& shape) {
@@ -169,7 +177,7 @@ Group group_of(const AttentionShape& shape) {
   return {size, static_cast<std::uint32_t>(ceil_div(std::int64_t{1} << 31, size))};
 }
 
-Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
+Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape, DType cache,
                   const CudaStream& stream) {
   const DeviceProfile& gpu = stream.gpu();
   const int group = shape.heads / shape.kv_heads;
@@ -179,12 +187,15 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
           batch.max_span_tokens);
   Plan plan;
   plan.blocks = 2 * gpu.sms;
-  plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, kItemRows));
+  if (shape.head_dim > kMaxPlainHeadDim) {
+    plan.item_rows = 16;
+    plan.whole_tiles = 2;
+  }
+  plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, plan.item_rows));
   if (stream.deterministic()) {
     plan.item_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
-  } else if (gpu.wgmma && widest > kItemRows && batch.page_shift >= 4 &&
-             (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256)) {
+  } else if (gpu.wgmma && widest > kItemRows && suits_prefill(batch, shape.head_dim, cache)) {
     plan.prefill_blocks = gpu.sms;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {
@@ -207,15 +218,15 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
 
 std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
                                             CudaStream& stream) {
-  return attention::lay_out_plan(nullptr, batch, shape, stream).bytes;
+  return attention::lay_out_plan(nullptr, batch, shape, KvCache{}.dtype, stream).bytes;
 }
 
 void run_cuda(const PlanAttention& op, CudaStream& stream) {
   check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
   if (attention::suits_short_kv(op.batch, op.shape, stream)) return;
   launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
-         attention::lay_out_plan(op.workspace, op.batch, op.shape, stream), op.batch, op.shape,
-         attention::group_of(op.shape), op.cache);
+         attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
+         op.batch, op.shape, attention::group_of(op.shape), op.cache);
 }
 
 void run_cuda(const PagedAttention& op, CudaStream& stream) {
@@ -225,12 +236,11 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
           op.batch.page_tokens());
   for (const Matrix& matrix : {op.queries, op.out.values})
     require_aligned_rows(matrix, PagedAttention::kName);
-  require(!op.scores.change_scores() && op.scores.sinks == nullptr &&
-              op.shape.head_dim <= kMaxPlainHeadDim,
-          "attention: soft caps, ALiBi, sinks and heads of 512 run only on the CPU");
   const bool fp8 = op.cache.dtype == DType::kFp8;
+  const float scale = op.softmax_scale * (fp8 ? op.cache.key_scale : 1);
+  const float cap = op.scores.softcap;
   const attention::Problem problem{
-      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, stream),
+      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
       .shape = op.shape,
       .group = attention::group_of(op.shape),
       .page_shift = op.batch.page_shift,
@@ -238,9 +248,11 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
       .layer = op.batch.pool + op.cache.state.offset,
       .queries = op.queries,
       .out = op.out,
-      .score_scale =
-          op.softmax_scale * (fp8 ? op.cache.key_scale : 1) * std::numbers::log2e_v<float>,
-      .value_scale = fp8 ? op.cache.value_scale : 1};
+      .score_scale = (cap > 0 ? cap : scale) * std::numbers::log2e_v<float>,
+      .value_scale = fp8 ? op.cache.value_scale : 1,
+      .rules = op.scores,
+      .cap_scale = cap > 0 ? scale / cap : 0,
+      .slope_scale = 1 / scale};
   if (attention::suits_short_kv(op.batch, op.shape, stream))
     return attention::launch_short_kv(problem, op, stream);
   if (problem.plan.prefill_blocks > 0) attention::launch_prompts(problem, op, stream);

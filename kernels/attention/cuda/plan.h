@@ -12,6 +12,9 @@
 // One is bound by memory and the other by arithmetic, so they run side by side, each on its share
 // of the SMs, unless that would take longer than in turn.
 //
+// Heads of 512 fit neither as they are. In the split-KV kernel an item then has 16 rows, and each
+// warp a quarter of the head. In the prefill kernel a task has half of the values.
+//
 // A step of few rows and short contexts goes to a third, in sm90/short_kv.cu, which needs no plan.
 // A deterministic stream runs only the split-KV kernel, on unsplit items of 16 rows. Which warp
 // adds a key, and when, then depends on nothing but the key's position.
@@ -29,6 +32,14 @@ constexpr int kTileTokens = 1 << kTileShift;
 // Merging through global memory takes about as long as this many tiles, so such units stay whole.
 constexpr int kWholeTiles = 6;
 constexpr int kPrefillRows = 128;
+
+// Tasks of the prefill kernel that share the same queries and keys.
+TM_PORTABLE constexpr int value_parts(int head_dim) { return head_dim > kMaxPlainHeadDim ? 2 : 1; }
+// Of `sliding_map`: the largest power of two that divides the offset of every row of KV.
+TM_PORTABLE int line_bytes(int row_bytes) {
+  const int both = row_bytes | kStateAlignment;
+  return both & -both;
+}
 
 // Divides by the group size without a division. Exact while row * size is below 2^31.
 struct Group {
@@ -84,7 +95,7 @@ struct PrefillWorkItem {
 struct PlanHeader {
   std::int64_t quota = 0;  // of the line, per block
   bool fits_l2 = false;    // all the split-KV kernel's KV
-  int prefill_tasks = 0;   // prefill items times KV heads
+  int prefill_tasks = 0;   // prefill items times KV heads, times `value_parts`
   int prefill_sms = 0;     // the prefill kernel's other blocks end at once
   // The counters here and in `Plan::arrivals` wrap to 0 with their last use, for the next layer.
   unsigned next_prefill_task = 0;
@@ -106,11 +117,11 @@ struct Plan {
   int whole_tiles = kWholeTiles;
 };
 
-Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape,
+Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape, DType cache,
                   const CudaStream& stream);
 Group group_of(const AttentionShape& shape);
 
-// What both kernels are given.
+// What all the kernels are given.
 struct Problem {
   Plan plan{};
   AttentionShape shape{};
@@ -122,13 +133,24 @@ struct Problem {
   Operand out{};
   float score_scale = 0;  // to base-2 logits
   float value_scale = 0;  // of the cache
+  ScoreRules rules{};
+  float cap_scale = 0;    // under a soft cap, a score is first the tanh of itself times this
+  float slope_scale = 0;  // from ALiBi's slopes to scores
+
+  // The query head of a span's row.
+  TM_PORTABLE int head(const RowRange& rows, int row, int kv_head) const {
+    return (kv_head - group.token(rows.first + row)) * group.size + rows.first + row;
+  }
+
+  TM_PORTABLE float slope(const RowRange& rows, int row, int kv_head) const {
+    return rules.slopes[head(rows, row, kv_head)] * slope_scale;
+  }
 
   // The element of `matrix` at which a span's row begins.
   TM_PORTABLE std::int64_t element(const Matrix& matrix, const RowRange& rows, int row,
                                    int kv_head) const {
-    const int token = group.token(rows.first + row);
-    const int head = (kv_head - token) * group.size + rows.first + row;
-    return (rows.batch_row + token) * matrix.stride + std::int64_t{head} * shape.head_dim;
+    return (rows.batch_row + group.token(rows.first + row)) * matrix.stride +
+           std::int64_t{head(rows, row, kv_head)} * shape.head_dim;
   }
 
   // Whether `out` has a scale for each head, and where that row's is.
@@ -137,9 +159,8 @@ struct Problem {
     return kDim == kScaleBlock && out.scaling == Scaling::kGroup;
   }
   TM_PORTABLE float* group_scale(const RowRange& rows, int row, int kv_head) const {
-    const int token = group.token(rows.first + row);
-    const int head = (kv_head - token) * group.size + rows.first + row;
-    return out.scales + head * round_up(out.values.rows, 4) + rows.batch_row + token;
+    return out.scales + head(rows, row, kv_head) * round_up(out.values.rows, 4) + rows.batch_row +
+           group.token(rows.first + row);
   }
 
   // Bytes from `layer` to a position's keys, or its values if `part` is `kv_heads` more.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "kernels/common/cuda/ptx.cuh"
 #include "kernels/common/cuda/warp.cuh"
@@ -12,6 +13,25 @@ using namespace ptx;
 // Finite, so that a row that has seen only masked scores has weights of 0 and not NaN.
 constexpr float kNoPeak = -1e30F;
 
+__device__ inline float sink_logit(float sink) {
+  return fmaxf(sink * std::numbers::log2e_v<float>, kNoPeak);
+}
+
+__device__ inline float fast_tanh(float x) {
+  float y = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The part of a soft cap that is not linear.
+template <int kFragments>
+__device__ void take_tanh(float (&scores)[kFragments][4], float factor) {
+#pragma unroll
+  for (int i = 0; i < 4 * kFragments; ++i) {
+    scores[i / 4][i % 4] = fast_tanh(scores[i / 4][i % 4] * factor);
+  }
+}
+
 // The online softmax of the two rows that a lane has in a tensor-core fragment, in base 2.
 struct RunningSoftmax {
   // Weights may reach 2 to this power before the peak moves, so outputs are seldom rescaled.
@@ -21,11 +41,24 @@ struct RunningSoftmax {
   float total[2] = {};  // this lane's columns only
   float decay[2] = {};
 
+  // Makes a sink, in natural units, the row's first score.
+  __device__ void start_with(int row, float sink) {
+    peak[row] = sink_logit(sink);
+    total[row] = threadIdx.x % 4 == 0 ? 1 : 0;
+  }
+
   // Turns scores, in fragments of eight columns, into weights. The whole warp calls `on_move` if
   // the outputs so far need `rescale`.
   template <int kFragments, class OnMove>
   __device__ void weigh(float (&scores)[kFragments][4], const float (&scales)[2],
                         const OnMove& on_move) {
+    raise_peaks(scores, scales, on_move);
+    exponentiate(scores, scales);
+  }
+
+  template <int kFragments, class OnMove>
+  __device__ void raise_peaks(const float (&scores)[kFragments][4], const float (&scales)[2],
+                              const OnMove& on_move) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -50,6 +83,10 @@ struct RunningSoftmax {
       }
       on_move();
     }
+  }
+
+  template <int kFragments>
+  __device__ void exponentiate(float (&scores)[kFragments][4], const float (&scales)[2]) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll

@@ -1,6 +1,7 @@
 // Attention for any span, on sm_80 and later. One warp streams KV into shared memory and runs ahead
 // across segments; four warps multiply. A warp takes 16 rows and 16 of a tile's tokens at a time,
-// so with few rows the warps share out the tokens, and with many they share out the rows.
+// so with few rows the warps share out the tokens, and with many they share out the rows. Heads
+// of 512 are too wide for a warp's registers, so there the warps share out the head.
 
 #include <algorithm>
 
@@ -13,14 +14,18 @@ namespace {
 
 constexpr int kStreamThreads = 32 * kStreamWarps;
 
+// Each has instances of its own. With the shuffles of group scales, for one, the loop leaves the
+// uniform registers, which costs 1% of a large batch.
+enum class SplitKvExtra : std::uint8_t { kNone, kGroupScales, kScoreRules };
+
 // In a fragment, lane 4 * line + quarter has rows `line` and `line + 8`. The order of dimensions in
 // a dot product and of tokens in a sum is free, so both are chosen to make every read of KV wide
 // and free of bank conflicts.
-template <class Stored, int kDim, bool kScalesHeads>
+template <class Stored, int kHeadDim, SplitKvExtra kExtra>
 class SplitKvConsumer {
  public:
   __device__ SplitKvConsumer(const Problem& problem, const SplitKvOptions& options,
-                             SplitKvShared<kDim>& shared, int warp)
+                             SplitKvShared<kHeadDim>& shared, int warp)
       : problem_(problem), options_(options), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
@@ -32,12 +37,12 @@ class SplitKvConsumer {
       if (segment_->rows.count == 0) return;
       begin_segment();
       if (!shares_queries()) release(shared_.segment_empty);
-      for (int from = segment_->begin & -kTileTokens; from < segment_->end; from += kTileTokens) {
+      for (int from = segment_->begin & -kTokens; from < segment_->end; from += kTokens) {
         shared_.full[ring.slot].wait(ring.parity);
-        const std::byte* buffer =
-            reinterpret_cast<const std::byte*>(&shared_ + 1) + ring.slot * TileBuffer::kBytes;
+        const std::byte* buffer = reinterpret_cast<const std::byte*>(&shared_ + 1) +
+                                  ring.slot * TileBuffer::kBytes + first_column() * sizeof(Stored);
 #pragma unroll 1
-        for (int slice = warp_ >> row_shift_; slice < 4; slice += 4 >> row_shift_) {
+        for (int slice = first_slice(); slice < kTokens / 16; slice += 4 >> row_shift_) {
           if (from < plain_from_ || from > plain_to_) {
             attend<true>(buffer, from, slice);
           } else {
@@ -47,9 +52,13 @@ class SplitKvConsumer {
         release(shared_.empty[ring.slot]);
         ring.advance(options_.buffers);
       }
-      if (segment_->parts == 1 && row_shift_ == 2 && !kScalesHeads) {
+      if (segment_->parts == 1 && (kSharesHead || row_shift_ == 2) && !kScalesHeads) {
         write_own_rows<0>();
         write_own_rows<1>();
+      } else if constexpr (kSharesHead) {
+        write_own_part<0>();
+        write_own_part<1>();
+        combine_blocks();
       } else {
         combine_warps<0>();
         if (segment_->rows.count > 8) combine_warps<1>();
@@ -61,21 +70,28 @@ class SplitKvConsumer {
 
  private:
   using Math = MathType<Stored>;
-  using TileBuffer = SplitKvBuffer<Stored, kDim>;
+  using TileBuffer = SplitKvBuffer<Stored, kHeadDim>;
   static constexpr bool kFp8 = sizeof(Stored) == 1;
-  static constexpr int kQuads = kDim / 4;
+  static constexpr bool kScalesHeads = kExtra == SplitKvExtra::kGroupScales;
+  static constexpr bool kSharesHead = kHeadDim > kMaxPlainHeadDim;
+  static constexpr int kDim = kSharesHead ? kHeadDim / kStreamWarps : kHeadDim;  // a warp's
+  static constexpr int kTokens = TileBuffer::kTokens;
+  static constexpr int kQuads = kHeadDim / 4;
 
   __device__ bool shares_queries() const { return kDim > 128 && options_.outputs_at == 0; }
-  __device__ WarpOutputs<kDim>& warp_outputs() const {
-    return *reinterpret_cast<WarpOutputs<kDim>*>(reinterpret_cast<std::byte*>(&shared_) +
-                                                 options_.outputs_at);
+  __device__ SplitKvExchange<kHeadDim>& exchange() const {
+    return *reinterpret_cast<SplitKvExchange<kHeadDim>*>(reinterpret_cast<std::byte*>(&shared_) +
+                                                         options_.outputs_at);
   }
+  __device__ int first_column() const { return kSharesHead ? warp_ * kDim : 0; }
+  __device__ int first_slice() const { return kSharesHead ? 0 : warp_ >> row_shift_; }
   static __device__ int line() { return threadIdx.x % 32 / 4; }
   static __device__ int quarter() { return threadIdx.x % 4; }
 
   // The token of a tile that is the `index`th of four with some quarter, in one of four slices.
   static __device__ int token_of(int slice, int quarter, int index) {
-    return 16 * (quarter ^ 2 * (index % 2)) + 4 * slice + 2 * (index % 2) + index / 2;
+    return TileBuffer::kPieceTokens * (quarter ^ 2 * (index % 2)) + 4 * slice + 2 * (index % 2) +
+           index / 2;
   }
   static __device__ int value_offset(int token) {
     return TileBuffer::kValues + TileBuffer::offset_of(token) + 8 * sizeof(Stored) * line();
@@ -91,16 +107,16 @@ class SplitKvConsumer {
 
   __device__ void begin_segment() {
     const RowRange& rows = segment_->rows;
-    row_shift_ = row_shift_of(rows);
+    row_shift_ = kSharesHead ? 0 : row_shift_of(rows);
     plain_from_ =
         max(problem_.shape.visibility.begin(rows.end(problem_.group) - 1), segment_->begin);
     plain_to_ = min(Visibility::end(rows.start + problem_.group.token(rows.first)), segment_->end) -
-                kTileTokens;
+                kTokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Word by word: from wider loads, ptxas would move each fragment together at every use.
       const volatile auto* words =
-          reinterpret_cast<const std::uint32_t*>(shared_.queries[own_row(half)]) +
+          reinterpret_cast<const std::uint32_t*>(shared_.queries[own_row(half)] + first_column()) +
           (kFp8 ? 8 : 4) * quarter();
       const bool real = own_row(half) < rows.count;
 #pragma unroll
@@ -117,6 +133,16 @@ class SplitKvConsumer {
       }
     }
     softmax_ = {};
+    // A sink counts once: for the warp that has the unit's first slice.
+    if (problem_.rules.sinks != nullptr && blockIdx.x == segment_->first_block &&
+        first_slice() == 0) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto* sink =
+            reinterpret_cast<const float*>(&shared_.queries[own_row(half)][kHeadDim]);
+        softmax_.start_with(half, own_row(half) < rows.count ? *sink : 0);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) outputs_[i / 4][i % 4] = 0;
   }
@@ -126,7 +152,7 @@ class SplitKvConsumer {
     float scores[2][4] = {};
     const std::byte* slice_rows = buffer + 4 * slice * TileBuffer::kRowBytes;
 #pragma unroll
-    for (int i = 0; i < TileBuffer::kRowBytes / 64; ++i) {
+    for (int i = 0; i < kDim * int{sizeof(Stored)} / 64; ++i) {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         const uint4 keys = *reinterpret_cast<const uint4*>(slice_rows + key_offset_ +
@@ -144,6 +170,9 @@ class SplitKvConsumer {
         }
       }
     }
+
+    if constexpr (kSharesHead) sum_over_warps(scores);
+    if constexpr (kExtra == SplitKvExtra::kScoreRules) apply_rules(scores, tile_begin, slice);
 
     const std::byte* values[4];
 #pragma unroll
@@ -167,6 +196,41 @@ class SplitKvConsumer {
         pack<Math>(scores[1][0], scores[1][1]), pack<Math>(scores[1][2], scores[1][3])};
 #pragma unroll
     for (int block = 0; block < kDim / 64; ++block) add_values(weights, values, block);
+  }
+
+  // A warp cannot overwrite its parts before all have read them, since a barrier lies between.
+  __device__ void sum_over_warps(float (&scores)[2][4]) {
+    auto& parts = exchange()[exchange_parity_ ^= 1];
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      parts[warp_][n][lane] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
+    }
+    meet(1, kStreamThreads);
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      PartialOutput sum{parts[0][n][lane]};
+#pragma unroll
+      for (int warp = 1; warp < kStreamWarps; ++warp) sum.add(parts[warp][n][lane], 1);
+      memcpy(scores[n], &sum.values, sizeof(sum.values));
+    }
+  }
+
+  __device__ void apply_rules(float (&scores)[2][4], int tile_begin, int slice) const {
+    if (problem_.cap_scale > 0) take_tanh(scores, problem_.cap_scale);
+    if (problem_.rules.slopes == nullptr) return;
+    const RowRange rows = segment_->rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(own_row(half), rows.count - 1);
+      const float slope = problem_.slope(rows, row, segment_->kv_head);
+      const int ahead = tile_begin - rows.start - problem_.group.token(rows.first + row);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        scores[index / 2][2 * half + index % 2] +=
+            slope * static_cast<float>(ahead + token_of(slice, quarter(), index));
+      }
+    }
   }
 
   __device__ void mask(float (&scores)[2][4], int tile_begin, int slice) const {
@@ -236,8 +300,8 @@ class SplitKvConsumer {
     const int j = 2 * kHalf + quad / 2 % 2;
     return {outputs_[i][j], outputs_[i + 1][j], outputs_[i + 2][j], outputs_[i + 3][j]};
   }
-  static __device__ int own_column(int quad) {
-    return quad / 4 * 64 + 16 * quarter() + quad % 4 * 4;
+  __device__ int own_column(int quad) const {
+    return first_column() + quad / 4 * 64 + 16 * quarter() + quad % 4 * 4;
   }
 
   // For a warp that has seen all of its rows' keys.
@@ -256,11 +320,25 @@ class SplitKvConsumer {
     }
   }
 
+  // For a warp that has seen all of this block's keys.
+  template <int kHalf>
+  __device__ void write_own_part() const {
+    const float total = quad_sum(softmax_.total[kHalf]);
+    if (own_row(kHalf) >= segment_->rows.count) return;
+    float* partial = partial_row(blockIdx.x, blockIdx.x == segment_->first_block, own_row(kHalf));
+#pragma unroll
+    for (int quad = 0; quad < kDim / 16; ++quad) {
+      *reinterpret_cast<float4*>(partial + own_column(quad)) = own_outputs<kHalf>(quad);
+    }
+    if (own_column(0) > 0) return;
+    *reinterpret_cast<float2*>(partial + kHeadDim) = {softmax_.peak[kHalf], total};
+  }
+
   // Finishes the upper or the lower eight rows of every warp.
   template <int kHalf>
   __device__ void combine_warps() {
     const float total = quad_sum(softmax_.total[kHalf]);
-    float* own = warp_outputs()[warp_][line()];
+    float* own = exchange()[warp_][line()];
     meet(1, kStreamThreads);
     if (line() < segment_->rows.count) {
 #pragma unroll
@@ -280,7 +358,7 @@ class SplitKvConsumer {
 #pragma unroll
       for (int i = 0; i < kStreamWarps; ++i) {
         const int from = index / 8 + (i << row_shift_);
-        const float* source = warp_outputs()[from & (kStreamWarps - 1)][index % 8];
+        const float* source = exchange()[from & (kStreamWarps - 1)][index % 8];
         parts[i] = {*reinterpret_cast<const float4*>(source + col),
                     from < kStreamWarps ? source[kDim] : -INFINITY, source[kDim + 1]};
       }
@@ -324,8 +402,9 @@ class SplitKvConsumer {
 
   const Problem& problem_;
   const SplitKvOptions& options_;
-  SplitKvShared<kDim>& shared_;
+  SplitKvShared<kHeadDim>& shared_;
   int warp_;
+  int exchange_parity_ = 0;
   const Segment* segment_;
   int row_shift_;  // 1 << row_shift_ warps have different rows
   // Tiles that start within these bounds need no mask.
@@ -340,10 +419,9 @@ class SplitKvConsumer {
   RunningSoftmax softmax_;
 };
 
-// `kDim` is the head size, rounded up. Group scales have an instance of their own: with their
-// shuffles the loop leaves the uniform registers, which costs 1% of a large batch.
-template <class Stored, int kDim, bool kScalesHeads>
-__global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
+// `kDim` is the head size, rounded up.
+template <class Stored, int kDim, SplitKvExtra kExtra>
+__global__ void __launch_bounds__(kStreamThreads + 32, kDim == 256 ? 1 : 2)
     split_kv_kernel(const __grid_constant__ Problem problem,
                     const __grid_constant__ SplitKvOptions options) {
   extern __shared__ __align__(128) std::byte split_kv_memory[];
@@ -370,20 +448,20 @@ __global__ void __launch_bounds__(kStreamThreads + 32, kDim > 128 ? 1 : 2)
       if (options.releases_at_once) release_next_kernel();
       if (!options.follows_prompts) wait_for_previous_kernel();
       release_next_kernel();
-      SplitKvConsumer<Stored, kDim, kScalesHeads>(problem, options, shared, warp).run();
+      SplitKvConsumer<Stored, kDim, kExtra>(problem, options, shared, warp).run();
     }
   }
   // The end of this kernel must imply the end of the one ahead.
   if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
-template <class Stored, int kDim>
+template <class Stored, int kDim, SplitKvExtra kExtra>
 void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStream& stream) {
   constexpr int kHead = sizeof(SplitKvShared<kDim>);
-  constexpr int kOutputs = sizeof(WarpOutputs<kDim>);
+  constexpr int kOutputs = sizeof(SplitKvExchange<kDim>);
   constexpr int kBuffer = SplitKvBuffer<Stored, kDim>::kBytes;
   static_assert(kOutputs <= sizeof(SplitKvShared<kDim>::queries));
-  static_assert(kHead + (kDim > 128 ? 0 : kOutputs) + kBuffer <= kLeastSharedBytes);
+  static_assert(kHead + (kDim == 256 ? 0 : kOutputs) + kBuffer <= kLeastSharedBytes);
   const DeviceProfile& gpu = stream.gpu();
   const int outputs = kHead + kOutputs + kBuffer <= gpu.shared_bytes ? kOutputs : 0;
   // Two blocks share an SM if each still gets two buffers.
@@ -391,8 +469,7 @@ void launch_split_kv_as(const Problem& problem, bool releases_at_once, CudaStrea
   if (buffers < 2) buffers = (gpu.shared_bytes - kHead - outputs) / kBuffer;
   buffers = std::min(buffers, kMostSplitKvBuffers);
   const int ring_end = kHead + buffers * kBuffer;
-  launch(problem.scales_heads<kDim>() ? split_kv_kernel<Stored, kDim, kDim == kScaleBlock>
-                                      : split_kv_kernel<Stored, kDim, false>,
+  launch(split_kv_kernel<Stored, kDim, kExtra>,
          {.blocks = static_cast<unsigned>(problem.plan.blocks),
           .threads = kStreamThreads + 32,
           .shared = ring_end + outputs,
@@ -409,10 +486,20 @@ void launch_split_kv(const Problem& problem, const PagedAttention& op, CudaStrea
   // Behind RoPE's own kernel, so early a start of the next GEMM was measured to lose up to 5%.
   const bool early = op.follows_gemm && op.batch.rows <= 16;
   with_operand_type(op.cache.dtype, PagedAttention::kName, [&]<class Stored>(Stored /*type*/) {
-    if (problem.shape.head_dim <= 64) return launch_split_kv_as<Stored, 64>(problem, early, stream);
-    if (problem.shape.head_dim <= 128)
-      return launch_split_kv_as<Stored, 128>(problem, early, stream);
-    launch_split_kv_as<Stored, 256>(problem, early, stream);
+    const auto launch_as = [&]() -> void (*)(const Problem&, bool, CudaStream&) {
+      const int size = problem.shape.head_dim;
+      if (size > 256) return launch_split_kv_as<Stored, 512, SplitKvExtra::kScoreRules>;
+      if (problem.rules.change_scores()) {
+        return size > 128 ? launch_split_kv_as<Stored, 256, SplitKvExtra::kScoreRules>
+                          : launch_split_kv_as<Stored, 128, SplitKvExtra::kScoreRules>;
+      }
+      if (size > 128) return launch_split_kv_as<Stored, 256, SplitKvExtra::kNone>;
+      if (size <= 64) return launch_split_kv_as<Stored, 64, SplitKvExtra::kNone>;
+      return problem.scales_heads<128>()
+                 ? launch_split_kv_as<Stored, 128, SplitKvExtra::kGroupScales>
+                 : launch_split_kv_as<Stored, 128, SplitKvExtra::kNone>;
+    }();
+    launch_as(problem, early, stream);
   });
 }
 

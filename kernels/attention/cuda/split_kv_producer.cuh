@@ -27,8 +27,8 @@ struct Segment {
 // The start of shared memory. A ring of buffers follows, each a tile's keys and then its values.
 template <int kDim>
 struct alignas(128) SplitKvShared {
-  // Rows are padded against bank conflicts.
-  std::uint16_t queries[kItemRows][kDim + 8];
+  // Rows are padded against bank conflicts. The padding starts with the head's sink.
+  std::uint16_t queries[kDim > kMaxPlainHeadDim ? 16 : kItemRows][kDim + 8];
   Segment segments[2];   // by parity
   Barrier segment_full;  // with its queries
   Barrier segment_empty;
@@ -38,21 +38,30 @@ struct alignas(128) SplitKvShared {
   int merges;                       // this block finished the last part of the unit
 };
 
-// Where the warps put eight rows each to combine them: outputs, then the peak and the total.
+// What the warps exchange. To combine their outputs each puts eight rows here: outputs, then the
+// peak and the total. If they share out a head, it has their parts of a tile's scores instead,
+// twice.
 template <int kDim>
-using WarpOutputs = float[kStreamWarps][8][kDim + 4];
+using SplitKvExchange =
+    std::conditional_t<(kDim > kMaxPlainHeadDim), float4[2][kStreamWarps][2][32],
+                       float[kStreamWarps][8][kDim + 4]>;
 
 // Rows are padded with zeros to `kDim` and otherwise lie as they do in a page, so that plain bulk
-// copies can bring them. In place of a swizzle, each piece of 16 tokens starts 32 bytes further
+// copies can bring them. In place of a swizzle, each of the four pieces starts 32 bytes further
 // round the banks than the one before.
 template <class Stored, int kDim>
 struct SplitKvBuffer {
   static constexpr int kRowBytes = kDim * sizeof(Stored);
-  static constexpr int kPieceBytes = 16 * kRowBytes + 32;
+  static constexpr int kPieceShift = kDim > kMaxPlainHeadDim ? 2 : 4;
+  static constexpr int kPieceTokens = 1 << kPieceShift;
+  static constexpr int kTokens = 4 * kPieceTokens;  // a tile of the plan, or a quarter of one
+  static constexpr int kPieceBytes = kPieceTokens * kRowBytes + 32;
   static constexpr int kValues = 4 * kPieceBytes;
   static constexpr int kBytes = 2 * kValues;
 
-  static __device__ int offset_of(unsigned token) { return token * kRowBytes + token / 16 * 32; }
+  static __device__ int offset_of(unsigned token) {
+    return token * kRowBytes + token / kPieceTokens * 32;
+  }
 };
 
 struct SplitKvOptions {
@@ -62,8 +71,8 @@ struct SplitKvOptions {
   bool follows_prompts = false;
   // The next GEMM may load its weights on the SMs that the one ahead leaves.
   bool releases_at_once = false;
-  // Of the `WarpOutputs` in shared memory. Where that is short they are at 0, over the queries, and
-  // the next segment's queries wait for them.
+  // Of the `SplitKvExchange` in shared memory. Where that is short it is at 0, over the queries,
+  // and the next segment's queries wait for it.
   int outputs_at = 0;
 };
 
@@ -78,6 +87,9 @@ class SplitKvProducer {
     const std::int64_t quota = problem_.plan.header->quota;
     const std::int64_t line_begin = blockIdx.x * quota;
     waited_ = options_.follows_prompts;
+    if (problem_.rules.sinks != nullptr && 32 * lane() < problem_.shape.heads) {
+      prefetch_line(problem_.rules.sinks + 32 * lane());
+    }
     fits_l2_ = problem_.plan.header->fits_l2;
     for (WorkItem item = *next; item.first_tile < line_begin + quota;) {
       const WorkItem following = *++next;
@@ -115,6 +127,7 @@ class SplitKvProducer {
 
  private:
   using TileBuffer = SplitKvBuffer<Stored, kDim>;
+  static constexpr int kTokens = TileBuffer::kTokens;
 
   // Consecutive rows of a tile that share a page and a piece. The first 16 lanes have the keys'.
   struct Run {
@@ -130,11 +143,11 @@ class SplitKvProducer {
   __device__ int row_bytes() const { return problem_.shape.head_dim * sizeof(Stored); }
 
   __device__ Run run_of(const Segment& segment, const WorkItem& item, int tile_begin) const {
-    const int shift = min(problem_.page_shift, 4);
+    const int shift = min(problem_.page_shift, TileBuffer::kPieceShift);
     const int half = lane() / 16;
     const int start = tile_begin + (lane() % 16 << shift);
     const int begin = max(start, segment.begin);
-    const int end = min(start + (1 << shift), min(segment.end, tile_begin + kTileTokens));
+    const int end = min(start + (1 << shift), min(segment.end, tile_begin + kTokens));
     if (begin >= end) return {};
     const int part = half * problem_.shape.kv_heads + segment.kv_head;
     const int token = begin - tile_begin;
@@ -147,17 +160,16 @@ class SplitKvProducer {
     const int old_end = min(segment.rows.start, segment.end - 1);
     bool announced = false;
 #pragma unroll 1
-    for (int from = segment.begin & -kTileTokens; from < segment.end; from += kTileTokens) {
+    for (int from = segment.begin & -kTokens; from < segment.end; from += kTokens) {
       const Run run = run_of(segment, item, from);
-      if (!waited_ && (ring_.parity != 0 || from + kTileTokens > old_end)) {
+      if (!waited_ && (ring_.parity != 0 || from + kTokens > old_end)) {
         prefetch(segment, item, from);
         wait_for_previous_kernel();
         waited_ = true;
       }
       if (waited_ && !announced) announce(segment);
       announced = waited_;
-      load_tile(run, min(segment.end, from + kTileTokens) - max(segment.begin, from),
-                item.sole != 0);
+      load_tile(run, min(segment.end, from + kTokens) - max(segment.begin, from), item.sole != 0);
     }
   }
 
@@ -165,7 +177,7 @@ class SplitKvProducer {
   __device__ void prefetch(const Segment& segment, const WorkItem& item, int from) const {
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 1
-    for (; fits_l2_ && options_.bulk_copies && from < segment.end; from += kTileTokens) {
+    for (; fits_l2_ && options_.bulk_copies && from < segment.end; from += kTokens) {
       const Run run = run_of(segment, item, from);
       if (run.rows > 0) prefetch_bulk(run.from, run.rows * TileBuffer::kRowBytes);
     }
@@ -183,6 +195,10 @@ class SplitKvProducer {
         const int col = base + lane() % 4 * 8;
         const bool real = col < problem_.shape.head_dim;
         copy_16(shared_address(&shared_.queries[row][col]), from + (real ? col : 0), real);
+      }
+      if (problem_.rules.sinks != nullptr && lane() % 4 == 0) {
+        copy_4(shared_address(&shared_.queries[row][kDim]),
+               problem_.rules.sinks + problem_.head(segment.rows, row, segment.kv_head));
       }
     }
     shared_.segment_full.arrive_after_copies();
@@ -207,17 +223,28 @@ class SplitKvProducer {
       return;
     }
 #endif
-    constexpr int kChunks = TileBuffer::kRowBytes / 16;
-    const int row = lane() / kChunks;
-    const int column = lane() % kChunks * 16;
-    const bool real = column < row_bytes();
     for (unsigned owners = __ballot_sync(kAllLanes, run.rows > 0); owners != 0;
          owners &= owners - 1) {
       const int owner = __ffs(static_cast<int>(owners)) - 1;
       const auto* from = reinterpret_cast<const std::byte*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(run.from), owner));
       const std::uint32_t to = buffer + __shfl_sync(kAllLanes, run.to, owner);
-      const int rows = __shfl_sync(kAllLanes, run.rows, owner);
+      copy_rows(to, from, __shfl_sync(kAllLanes, run.rows, owner));
+    }
+    full.arrive_after_copies();
+  }
+
+  __device__ void copy_rows(std::uint32_t to, const std::byte* from, int rows) const {
+    if constexpr (kDim > kMaxPlainHeadDim) {
+#pragma unroll 4
+      for (int at = 16 * lane(); at < rows * TileBuffer::kRowBytes; at += 16 * 32) {
+        copy_16(to + at, from + at);
+      }
+    } else {
+      constexpr int kChunks = TileBuffer::kRowBytes / 16;
+      const int row = lane() / kChunks;
+      const int column = lane() % kChunks * 16;
+      const bool real = column < row_bytes();
       from += row * row_bytes() + (real ? column : 0);
 #pragma unroll
       for (int base = 0; base < 16; base += 32 / kChunks) {
@@ -226,7 +253,6 @@ class SplitKvProducer {
         }
       }
     }
-    full.arrive_after_copies();
   }
 
   const Problem& problem_;

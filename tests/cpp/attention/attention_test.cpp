@@ -46,7 +46,14 @@ struct AttentionCase : SceneSettings {
   bool fp8_queries = false;  // FP8 holds them exactly, when scaled to their largest
   Scaling fp8_scaling = Scaling::kTensor;
   bool short_contexts = false;
+  float softcap = 0;
+  bool alibi = false;
+  bool sinks = false;
 };
+
+float slope_of(int head) { return std::exp2(-1.3F * static_cast<float>(head % 8 + 1)); }
+// From negligible to most of the weight of a short context.
+float sink_of(int head) { return static_cast<float>(head * 5 % 11) - 3; }
 
 constexpr float kOutScale = 0.01F;
 
@@ -55,6 +62,7 @@ class AttentionScene : public Scene {
  public:
   AttentionScene(const AttentionCase& test, const std::vector<TestSpan>& test_spans)
       : Scene(test, test_spans),
+        test_(test),
         queries_(1, test.query_deviation, test.dtype),
         kv_(2, test.fp8_cache ? 40 : 1, cache.dtype) {
     if (test.fp8_queries) queries_.fit_fp8();
@@ -119,13 +127,16 @@ class AttentionScene : public Scene {
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const float* own = query(row, head);
       std::vector<double> sums(shape.head_dim);
-      double total = 0;
+      double total = test_.sinks ? std::exp(sink_of(head)) : 0;
       for (int at = first; at <= positions[row]; ++at) {
         const float* key = kv_.at(sequence, kv_head, at);
         const float* value = kv_.at(sequence, shape.kv_heads + kv_head, at);
         double score = 0;
         for (int i = 0; i < shape.head_dim; ++i) score += double{own[i]} * key[i];
-        const double weight = std::exp(score * softmax_scale() * cache.key_scale);
+        score *= softmax_scale() * cache.key_scale;
+        if (test_.softcap > 0) score = test_.softcap * std::tanh(score / test_.softcap);
+        if (test_.alibi) score -= slope_of(head) * static_cast<double>(positions[row] - at);
+        const double weight = std::exp(score);
         total += weight;
         for (int i = 0; i < shape.head_dim; ++i) sums[i] += weight * value[i];
       }
@@ -136,6 +147,7 @@ class AttentionScene : public Scene {
     return out;
   }
 
+  AttentionCase test_;
   HeadTable queries_;
   HeadTable kv_;
 };
@@ -146,13 +158,20 @@ class AttentionTest : public SceneTest {
     Batch batch = place(scene);
     batch.short_contexts = test.short_contexts;
     const Scaling scaling = test.fp8_out ? test.fp8_scaling : Scaling::kNone;
+    const auto per_head = [&](bool wanted, float (*value_of)(int)) -> const float* {
+      std::vector<float> values(test.shape.heads);
+      for (int head = 0; head < test.shape.heads; ++head) values[head] = value_of(head);
+      return wanted ? upload(values) : nullptr;
+    };
     return {batch,
             test.shape,
             upload(scene.queries(batch.rows), batch.rows, test.dtype).col_range(0, scene.width()),
             scene.cache,
             scene.softmax_scale(),
             poisoned(attention_workspace_bytes(batch, test.shape, stream())),
-            output(batch.rows, scene.width(), test.dtype, scaling, kOutScale)};
+            output(batch.rows, scene.width(), test.dtype, scaling, kOutScale),
+            false,
+            {test.softcap, per_head(test.alibi, slope_of), per_head(test.sinks, sink_of)}};
   }
 
   // As two layers do: the second finds the workspace as the first left it.
@@ -191,7 +210,16 @@ class AttentionTest : public SceneTest {
         << shape.heads << "/" << shape.kv_heads << " heads of " << shape.head_dim << ", window "
         << shape.visibility.window << ", pages of " << (1 << test.page_shift) << ", "
         << name_of(test.dtype) << (test.fp8_cache ? ", FP8 cache" : "")
-        << (test.fp8_out ? ", FP8 out" : "");
+        << (test.fp8_out ? ", FP8 out" : "") << ", cap " << test.softcap << ", queries of "
+        << test.query_deviation;
+  }
+
+  // In each kernel that takes these heads, and in a context that blocks share.
+  void check_everywhere(AttentionCase test) {
+    check(test, mixed());
+    if (on_gpu()) check(test, {{5000, 1}, {3000, 3}, {900, 700}});
+    test.short_contexts = true;
+    check(test, {{0, 1}, {300, 2}});
   }
 
   // Decodes, drafts, an ended sequence, a fresh prompt and later chunks, short and long.
@@ -260,7 +288,7 @@ TEST_P(AttentionTest, TakesEveryGroupSize) {
 }
 
 TEST_P(AttentionTest, TakesEveryHeadSize) {
-  for (const int size : {8, 16, 24, 40, 80, 96, 136, 192, 256}) {
+  for (const int size : {8, 16, 24, 40, 80, 96, 112, 136, 192, 256}) {
     check({{.shape = {4, 2, size}}}, mixed());
     if (size % 16 == 0) check({{.shape = {4, 2, size}, .fp8_cache = true}, true}, mixed());
   }
@@ -272,6 +300,50 @@ TEST_P(AttentionTest, TakesEveryPageSizeAndWindow) {
       const bool fp8 = (shift + window) % 2 == 1;
       check({{{4, 1, shift % 3 == 0 ? 128 : 64, window}, DType::kBF16, fp8, shift}}, mixed());
     }
+  }
+}
+
+TEST_P(AttentionTest, TakesHeadsOf512) {
+  check_everywhere({{{16, 2, 512}}});
+  check_everywhere({{{3, 1, 512, 100}, DType::kF16, false, 4}});
+  check_everywhere({{{8, 4, 512}, DType::kBF16, true, 2}, true});
+  check({{{2, 1, 512}, DType::kBF16, false, 8}, true}, mixed());
+}
+
+TEST_P(AttentionTest, KeepsToChunks) {
+  check_everywhere({{{5, 1, 128, {64, 64}}}});
+  check_everywhere({{{4, 2, 64, {20, 32}}, DType::kF16, true, 4}});
+  check_everywhere({{{2, 1, 128, {0, 1024}}}});
+}
+
+TEST_P(AttentionTest, CountsASinkOnce) {
+  for (const int size : {64, 128, 256, 512}) {
+    AttentionCase test{{{6, 2, size, size == 128 ? 37 : 0}, DType::kBF16, size == 128}};
+    test.sinks = true;
+    check_everywhere(test);
+  }
+}
+
+// Scores far below a cap and far above it, and a cap whose powers no type holds.
+TEST_P(AttentionTest, CapsScores) {
+  for (const auto& [cap, deviation] :
+       {std::pair{50.0F, 4.0F}, {50.0F, 40.0F}, {200.0F, 40.0F}, {1.5F, 2.0F}}) {
+    for (const int size : {64, 128, 256, 512}) {
+      if (!on_gpu() && size > 64) break;
+      AttentionCase test{{{4, 2, size}, DType::kBF16, size == 64}, false, deviation};
+      test.softcap = cap;
+      test.sinks = size == 512;
+      check_everywhere(test);
+    }
+  }
+}
+
+TEST_P(AttentionTest, AddsAlibi) {
+  for (const int size : {64, 112, 128, 256}) {
+    AttentionCase test{{{6, size == 64 ? 6 : 2, size}, DType::kF16, size == 128}};
+    test.alibi = true;
+    test.sinks = size == 64;
+    check_everywhere(test);
   }
 }
 
@@ -445,6 +517,7 @@ TEST_P(AttentionTest, RefusesWhatItCannotRun) {
   refuses("float16 KV cache", [](PagedAttention& op) { op.cache.dtype = DType::kF16; });
   refuses("static scale", [](PagedAttention& op) { op.out.values.dtype = DType::kFp8; });
   refuses("softmax scale", [](PagedAttention& op) { op.softmax_scale = 0; });
+  refuses("head size is 264", [](PagedAttention& op) { op.shape.head_dim = 264; });
 }
 
 TM_TEST_ON_EACH_DEVICE(AttentionTest);

@@ -29,10 +29,12 @@ class MlaTest : public SceneTest {
     return dtype == DType::kBF16 ? 1.0 / 256 : 1.0 / 2048;
   }
 
-  void check_caching(const MlaShape& shape, DType dtype, bool interleaved) {
+  void check_caching(const MlaShape& shape, DType dtype, bool interleaved,
+                     QueryTemperature temperature = {}) {
     constexpr float kEpsilon = 0.1F;
     const Scene scene = scene_for(shape, dtype, {{0, 3}, {14, 4}, {7, 0}}, 2);
-    const Batch batch = place(scene);
+    Batch batch = place(scene);
+    batch.positions = batch.cache_index;
     const int line = shape.line();
     const int head = 24 + shape.rope_dim;
     const auto latent = random_values(batch.rows * line, 1, 1, dtype);
@@ -48,10 +50,12 @@ class MlaTest : public SceneTest {
                          upload(angles, batch.rows, DType::kF32),
                          interleaved,
                          poisoned(batch.rows, shape.heads * line, dtype),
-                         scene.cache.state};
+                         scene.cache.state,
+                         temperature};
     run(op, stream());
 
     const std::vector<float> queries = download(op.queries);
+    const std::vector<float> scaled = download(op.projected);
     std::vector<std::byte> pool = download(batch.pool, batch.pool_bytes);
     for (int row = 0; row < batch.rows; ++row) {
       if (scene.positions[row] < 0) continue;
@@ -77,10 +81,17 @@ class MlaTest : public SceneTest {
       std::byte* stored = &pool[line_offset(scene, scene.row_spans[row], scene.positions[row])];
       widen(stored, dtype, actual.data(), line);
       std::fill_n(stored, line * size_of(dtype), std::byte{0xff});
-      for (int end = row * shape.heads + 1; end <= (row + 1) * shape.heads; ++end) {
-        expect_rotated(projected.data() + end * head - shape.rope_dim);
-        const float* query_end = queries.data() + end * line;
+      const int rest = head - shape.rope_dim;
+      for (int index = row * shape.heads; index < (row + 1) * shape.heads; ++index) {
+        expected.insert(expected.end(), &projected[index * head], &projected[index * head + rest]);
+        actual.insert(actual.end(), &scaled[index * head], &scaled[index * head + rest]);
+        expect_rotated(&projected[index * head + rest]);
+        const float* query_end = queries.data() + (index + 1) * line;
         actual.insert(actual.end(), query_end - shape.rope_dim, query_end);
+      }
+      const int periods = scene.positions[row] / temperature.period;
+      for (std::size_t i = line; i < expected.size(); ++i) {
+        expected[i] *= 1 + temperature.scale * std::log(1.0F + static_cast<float>(periods));
       }
       ASSERT_LT(relative_error(actual, expected), rounding_of(dtype)) << "row " << row;
     }
@@ -227,7 +238,7 @@ TM_TEST_ON_EACH_DEVICE(MlaTest);
 TEST_P(MlaTest, NormalisesRotatesAndCaches) {
   for (const DType dtype : activation_types()) {
     check_caching({5, 512, 64}, dtype, true);
-    check_caching({3, 40, 24}, dtype, false);
+    check_caching({3, 40, 24}, dtype, false, {0.3F, 5});
   }
 }
 
@@ -273,6 +284,14 @@ TEST_P(MlaTest, DecodesAtFullWidth) {
   const MlaShape shape{16, 512, 64};
   for (const DType dtype : activation_types()) {
     check_attention(shape, scene_for(shape, dtype, {{0, 1}, {700, 1}, {9, 0}, {63, 2}}, 6));
+  }
+}
+
+// MiniCPM3's, GLM-4.7-Flash's, Mistral Small 4's and Kimi K2's.
+TEST_P(MlaTest, AttendsAtPublishedSizes) {
+  for (const MlaShape shape :
+       {MlaShape{40, 256, 32}, {20, 512, 64}, {32, 256, 64}, {64, 512, 64}}) {
+    check_attention(shape, scene_for(shape, DType::kBF16, {{on_gpu() ? 900 : 9, 1}, {0, 3}}, 6));
   }
 }
 

@@ -66,10 +66,15 @@ class FlashRows {
 
   // Adds the ring's next `tiles` to the outputs, which must be zeros unless `kResumes`. `queries`
   // is in panels of 128 rows, and `scales` turn each row's products into base-2 logits.
-  // `scored(tile)` is called once a tile's scores are known, and may `mask` them.
+  // `scored(tile)` is called once a tile's scores are known, and may `mask` them. With
+  // `fixed_peaks`, the caller has set peaks under which every weight fits.
   template <bool kResumes = false, class Scored>
   __device__ void attend(const std::byte* queries, int tiles, const float (&scales)[2],
-                         const Scored& scored) {
+                         const Scored& scored, bool fixed_peaks = false) {
+    const auto weigh = [&](const auto& on_move) {
+      if (!fixed_peaks) softmax.raise_peaks(scores_, scales, on_move);
+      softmax.exponentiate(scores_, scales);
+    };
     const std::uint32_t own_queries = describe(queries + warpgroup_ * 64 * 128, kPanelBytes);
     ring_.full[0][at_.slot].wait(at_.parity);
     start_scores(own_queries, at_.slot);
@@ -77,7 +82,7 @@ class FlashRows {
     pin(scores_);
     release(ring_.empty[0][at_.slot]);
     scored(0);
-    softmax.weigh(scores_, scales, [&] {
+    weigh([&] {
       if constexpr (kResumes) softmax.rescale(outputs);
     });
     pack_weights();
@@ -97,7 +102,7 @@ class FlashRows {
       release(ring_.empty[0][at_.slot]);
       scored(tile);
       bool moved = false;
-      softmax.weigh(scores_, scales, [&] { moved = true; });
+      weigh([&] { moved = true; });
       pin(scores_);
       wait_for_products<0>();
       pin(outputs);
@@ -124,6 +129,17 @@ class FlashRows {
     }
   }
 
+  // Adds `slope` to a row's scores for each token that they lie after the tile's key `own`.
+  __device__ void add_slope(int half, float slope, int own) {
+    const auto first = static_cast<float>(2 * (lane() % 4) - own);
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      float& score = scores_[i / 2][2 * half + i % 2];
+      score = fmaf(slope, first + static_cast<float>(i / 2 * 8 + i % 2), score);
+    }
+  }
+  __device__ void cap_scores(float factor) { take_tanh(scores_, factor); }
+
   RunningSoftmax softmax;
   float outputs[Ring::kValueDim / 8][4];  // not yet divided by the softmax's totals
 
@@ -133,6 +149,8 @@ class FlashRows {
 
   __device__ void start_scores(std::uint32_t queries, int slot) {
     const std::uint32_t keys = describe(ring_.keys[slot], Ring::kTilePanelBytes);
+    // The descriptors of a head of 512 are too many to keep from one tile to the next.
+    if constexpr (Ring::kKeyRowBytes > 512) queries = __shfl_sync(kAllLanes, queries, 0);
     begin_products();
     multiply_transposed<Key, false>(scores_, queries, keys);
 #pragma unroll

@@ -35,7 +35,6 @@ class PrefillConsumer {
   using Math = typename Shape::Value;
   using Rows = FlashRows<typename Shape::Key, Math, typename Shape::Ring>;
   static constexpr int kDim = Shape::kDim;
-  static constexpr int kChunks = kDim / 8;
 
   __device__ const PrefillTask& task() const { return shared_.tasks[tasks_.slot]; }
   __device__ std::byte* queries() const { return shared_.queries[tasks_.slot]; }
@@ -48,7 +47,7 @@ class PrefillConsumer {
       quantise_queries(1);
     } else if (sizeof(Stored) == 1 && problem_.queries.dtype == DType::kBF16) {
 #pragma unroll
-      for (int i = 0; i < kChunks / 2; ++i) {
+      for (int i = 0; i < kDim / 16; ++i) {
         auto* words =
             reinterpret_cast<uint4*>(queries() + i / 4 * kPanelBytes + first_row() * 128) +
             i % 4 * 32 + lane();
@@ -99,10 +98,40 @@ class PrefillConsumer {
         Shape::kTokens;
     const int begin = task().begin;
     rows_.clear();
-    rows_.attend(queries(), tiles, score_scales_, [&](int tile) {
+    if (problem_.rules.sinks != nullptr) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int head = problem_.head(task().rows, Rows::row(half), task().kv_head);
+        rows_.softmax.start_with(half, __ldg(problem_.rules.sinks + head));
+      }
+    }
+    const bool fixed_peaks = has_fixed_peaks();
+    if (fixed_peaks) rows_.softmax.peak[0] = rows_.softmax.peak[1] = 0;
+    const auto scored = [&](int tile) {
       const int cache_index = begin + tile * Shape::kTokens;
+      if (Shape::kGeneral && problem_.cap_scale > 0) rows_.cap_scores(problem_.cap_scale);
+      if (Shape::kGeneral && problem_.rules.slopes != nullptr) add_slopes(cache_index);
       if (cache_index < plain_from || cache_index > plain_to) mask(cache_index);
-    });
+    };
+    rows_.attend(queries(), tiles, score_scales_, scored, fixed_peaks);
+  }
+
+  // A soft cap bounds the logits, and BF16 holds their powers as they are. Not looking for the
+  // largest pays for half of the cap.
+  __device__ bool has_fixed_peaks() const {
+    constexpr float kLargestLogit = 80;  // leaves FP32 room for sums of weights times values
+    return Shape::kGeneral && std::is_same_v<Math, __nv_bfloat16> && problem_.cap_scale > 0 &&
+           problem_.score_scale <= kLargestLogit && problem_.rules.sinks == nullptr;
+  }
+
+  __device__ void add_slopes(int tile_begin) {
+    const RowRange rows = task().rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int cache_index = rows.start + problem_.group.token(rows.first + Rows::row(half));
+      rows_.add_slope(half, problem_.slope(rows, Rows::row(half), task().kv_head),
+                      cache_index - tile_begin);
+    }
   }
 
   __device__ void mask(int tile_begin) {
@@ -130,7 +159,7 @@ class PrefillConsumer {
   template <class Out>
   __device__ void write_as(float scale) {
     using Pair = std::conditional_t<sizeof(Out) == 1, std::uint16_t, std::uint32_t>;
-    constexpr int kOutChunks = kDim * sizeof(Out) / 16;
+    constexpr int kOutChunks = Shape::kValueDim * sizeof(Out) / 16;
     std::byte* results = queries();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -147,7 +176,7 @@ class PrefillConsumer {
         factor *= inverse_scale(own);
       }
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
+      for (int i = 0; i < Shape::kValueDim / 8; ++i) {
         const int byte = 8 * i * sizeof(Out);
         reinterpret_cast<Pair*>(results + swizzled(row, byte / 16) + byte % 16)[lane() % 4] =
             pack<Out>(rows_.outputs[i][2 * half] * factor, rows_.outputs[i][2 * half + 1] * factor);
@@ -157,13 +186,15 @@ class PrefillConsumer {
     const RowRange rows = task().rows;
     const int kv_head = task().kv_head;
     const int chunk = lane() % kOutChunks;
+    const int column = (value_parts(kDim) > 1 ? task().first_value : 0) + chunk * 16 / sizeof(Out);
+    const int count = !Shape::kGeneral || column < Shape::head_dim(problem_) ? rows.count : 0;
 #pragma unroll
     for (int i = 0; i < kOutChunks / 2; ++i) {
       const int row = first_row() + i * (32 / kOutChunks) + lane() / kOutChunks;
       const uint4 words = *reinterpret_cast<const uint4*>(results + swizzled(row, chunk));
       Out* out = static_cast<Out*>(problem_.out.values.data) +
                  problem_.element(problem_.out.values, rows, row, kv_head);
-      if (row < rows.count) reinterpret_cast<uint4*>(out)[chunk] = words;
+      if (row < count) *reinterpret_cast<uint4*>(out + column) = words;
     }
   }
 
@@ -213,10 +244,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
 
 template <class Shape>
 void launch_prompts_as(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
-  const CUtensorMap pool = Shape::kWidensKeys
-                               ? CUtensorMap{}
-                               : sliding_map(problem.layer, op.batch.pool_bytes, Shape::kLineBytes,
-                                             Shape::kRowBytes, 1 << box_shift(problem.page_shift));
+  const int row_bytes = op.shape.head_dim * sizeof(typename Shape::Stored);
+  const CUtensorMap pool =
+      Shape::kWidensKeys ? CUtensorMap{}
+                         : sliding_map(problem.layer, op.batch.pool_bytes, line_bytes(row_bytes),
+                                       row_bytes, 1 << Shape::box_shift(problem.page_shift));
   launch(prefill_kernel<Shape>,
          {.blocks = static_cast<unsigned>(problem.plan.prefill_blocks),
           .threads = 3 * kWarpgroup,
@@ -229,14 +261,24 @@ void launch_prompts_as(const Problem& problem, const PagedAttention& op, CudaStr
 
 void launch_prompts(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
   const auto launch_for = [&]<class Stored>(Stored /*type*/) {
-    if (op.shape.head_dim == 64)
-      return launch_prompts_as<PrefillShape<Stored, 64>>(problem, op, stream);
-    if (op.shape.head_dim == 128)
-      return launch_prompts_as<PrefillShape<Stored, 128>>(problem, op, stream);
-    launch_prompts_as<PrefillShape<Stored, 256>>(problem, op, stream);
+    constexpr PrefillExtra kGeneral = PrefillExtra::kGeneral;
+    const int size = op.shape.head_dim;
+    if (!op.scores.change_scores()) {
+      if (size == 64) return launch_prompts_as<PrefillShape<Stored, 64>>(problem, op, stream);
+      if (size == 128) return launch_prompts_as<PrefillShape<Stored, 128>>(problem, op, stream);
+      if (size == 256) return launch_prompts_as<PrefillShape<Stored, 256>>(problem, op, stream);
+    }
+    if (size <= 128)
+      return launch_prompts_as<PrefillShape<Stored, 128, kGeneral>>(problem, op, stream);
+    if (size <= 256)
+      return launch_prompts_as<PrefillShape<Stored, 256, kGeneral>>(problem, op, stream);
+    if constexpr (sizeof(Stored) == 2) {
+      launch_prompts_as<PrefillShape<Stored, 512, kGeneral>>(problem, op, stream);
+    }
   };
   if (op.may_round_queries()) {
-    return launch_prompts_as<PrefillShape<__nv_fp8_e4m3, 128, true>>(problem, op, stream);
+    return launch_prompts_as<PrefillShape<__nv_fp8_e4m3, 128, PrefillExtra::kFp8Scores>>(
+        problem, op, stream);
   }
   with_operand_type(op.cache.dtype, PagedAttention::kName, launch_for);
 }

@@ -24,28 +24,39 @@ struct PrefillTask {
   int begin;
   int end;
   int tiles;
+  int first_value;  // of the head's
 };
 
-// The tokens that one tensor copy brings.
-TM_PORTABLE int box_shift(int page_shift) { return page_shift < 6 ? page_shift : 6; }
+// `kGeneral` takes `ScoreRules`, and heads that it must pad with zeros.
+enum class PrefillExtra : std::uint8_t { kNone, kFp8Scores, kGeneral };
 
-// An FP8 cache is widened on its way to shared memory, but for its keys if `kFp8Scores`.
-template <class Element, int kHeadDim, bool kFp8Scores = false>
+// An FP8 cache is widened on its way to shared memory, but for its keys under `kFp8Scores`.
+template <class Element, int kHeadDim, PrefillExtra kExtra = PrefillExtra::kNone>
 struct PrefillShape {
+  static constexpr bool kFp8Scores = kExtra == PrefillExtra::kFp8Scores;
+  static constexpr bool kGeneral = kExtra == PrefillExtra::kGeneral;
   using Stored = Element;
   using Value = MathType<Stored>;
   using Key = std::conditional_t<kFp8Scores, Stored, Value>;
   static constexpr int kDim = kHeadDim;
-  static constexpr int kTokens = kDim > 128 ? 64 : 128;  // of a tile
-  static constexpr int kTasks = kDim > 128 ? 1 : 2;      // whose queries shared memory holds
+  static constexpr int kValueDim = kDim / value_parts(kDim);       // of a task
+  static constexpr int kTokens = kDim > 128 ? 16384 / kDim : 128;  // of a tile
+  static constexpr int kTasks = kDim > 128 ? 1 : 2;  // whose queries shared memory holds
   static constexpr int kBuffers = kDim == 64 ? 4 : 2;
-  static constexpr int kRowBytes = kDim * sizeof(Stored);
-  static constexpr int kLineBytes =
-      kRowBytes < kStateAlignment ? kRowBytes : kStateAlignment;  // see `sliding_map`
   static constexpr bool kWidensValues = sizeof(Stored) == 1;
   static constexpr bool kWidensKeys = kWidensValues && !kFp8Scores;
   static constexpr int kCodes = kTokens * kDim / 16 / kWarpgroup;  // a thread's chunks of a tile
-  using Ring = KvRing<kTokens, kDim * sizeof(Key), kDim * sizeof(Value), kBuffers>;
+  using Ring = KvRing<kTokens, kDim * sizeof(Key), kValueDim * sizeof(Value), kBuffers>;
+
+  static TM_PORTABLE int head_dim(const Problem& problem) {
+    constexpr bool kPads = kGeneral && kDim <= (kWidensValues ? 128 : 256);
+    return kPads ? problem.shape.head_dim : kDim;
+  }
+  // The tokens that one tensor copy brings.
+  static TM_PORTABLE int box_shift(int page_shift) {
+    constexpr int kMost = kTokens < 64 ? 5 : 6;
+    return page_shift < kMost ? page_shift : kMost;
+  }
 };
 
 template <class Shape>
@@ -54,7 +65,8 @@ struct PrefillShared {
   typename Shape::Ring ring;
   // FP8 waits here to be widened. If keys do, this is keys and values, and each thread reads only
   // what it copied. Otherwise it is a ring of two tiles of values, as the copy engine brings them.
-  alignas(1024) uint4 codes[2][Shape::kWidensValues ? Shape::kCodes : 1][kWarpgroup];
+  alignas(1024) uint4
+      codes[2][Shape::kWidensValues ? Shape::kCodes : 1][Shape::kWidensValues ? kWarpgroup : 1];
   Barrier codes_full[2];
   PrefillTask tasks[2];
   Barrier task_full[2];  // with its queries
@@ -112,12 +124,19 @@ class PrefillProducer {
   static constexpr int kTokens = Shape::kTokens;
   static constexpr int kCodes = Shape::kCodes;
   static constexpr bool kFp8 = Shape::kWidensValues;
-  static constexpr int kRowBytes = Shape::kRowBytes;
-  static constexpr int kPanels = ceil_div(kRowBytes, 128);
   static constexpr int kTilePanelBytes = Shape::Ring::kTilePanelBytes;
+  // Of a row of keys or of values, as the copy engine brings it.
+  template <int kHalf>
+  static constexpr int kCopiedBytes = (kHalf == 0 ? kDim : Shape::kValueDim) *
+                                      sizeof(typename Shape::Stored);
+
+  __device__ int row_bytes() const {
+    return Shape::head_dim(problem_) * sizeof(typename Shape::Stored);
+  }
 
   // Within a span: a few heads at a time, and for those the longest rows first.
-  __device__ PrefillTask task_at(int index) const {
+  __device__ PrefillTask task_at(int number) const {
+    const int index = number / value_parts(kDim);
     const int kv_heads = problem_.shape.kv_heads;
     const PrefillWorkItem item = problem_.plan.prefill_items[index / kv_heads];
     const int items = ceil_div(item.rows.count, kPrefillRows);
@@ -127,11 +146,15 @@ class PrefillProducer {
     const RowRange rows{item.rows.batch_row, item.rows.start, first,
                         min(kPrefillRows, item.rows.count - first)};
     const int begin = rows.begin(problem_.group, problem_.shape.visibility) &
-                      -(1 << box_shift(problem_.page_shift));
+                      -(1 << Shape::box_shift(problem_.page_shift));
     const int end = rows.end(problem_.group);
-    return {rows,       rank / items * item.heads_together + local % item.heads_together,
-            item.table, begin,
-            end,        ceil_div(end - begin, kTokens)};
+    return {rows,
+            rank / items * item.heads_together + local % item.heads_together,
+            item.table,
+            begin,
+            end,
+            ceil_div(end - begin, kTokens),
+            number % value_parts(kDim) * Shape::kValueDim};
   }
 
   __device__ void announce(const PrefillTask& task, const RingCursor& tasks) {
@@ -139,14 +162,15 @@ class PrefillProducer {
     shared_.task_empty[tasks.slot].wait(tasks.parity ^ 1);
     const auto* queries = static_cast<const std::uint16_t*>(problem_.queries.data);
     const int chunk = threadIdx.x % kChunks;
+    const bool padding = 8 * chunk >= Shape::head_dim(problem_);
 #pragma unroll 2
     for (int row = threadIdx.x / kChunks; row < kPrefillRows && task.rows.count > 0;
          row += kWarpgroup / kChunks) {
       const int real_row = min(row, task.rows.count - 1);
       copy_16(shared_address(shared_.queries[tasks.slot]) + swizzled(row, chunk),
               queries + problem_.element(problem_.queries, task.rows, real_row, task.kv_head) +
-                  8 * chunk,
-              row == real_row);
+                  (padding ? 0 : 8 * chunk),
+              row == real_row && !padding);
     }
     shared_.task_full[tasks.slot].arrive_after_copies();
     if (threadIdx.x == 0) {
@@ -169,14 +193,15 @@ class PrefillProducer {
       read_value_codes(codes);
       widen(codes, kHalf, ring);
     } else if (threadIdx.x < 32) {
-      const TileBox box = find_box(task, kHalf, tile);
+      const TileBox box = find_box<kHalf>(task, tile);
       if constexpr (kFp8) {
-        copy_boxes(find_box(task, 1, tile), shared_.codes[copied_codes_],
-                   shared_.codes_full[copied_codes_]);
+        copy_boxes<1>(find_box<1>(task, tile), shared_.codes[copied_codes_],
+                      shared_.codes_full[copied_codes_]);
         copied_codes_ ^= 1;
       }
       shared_.ring.empty[kHalf][ring.slot].wait(ring.parity ^ 1);
-      copy_boxes(box, shared_.ring.tile(kHalf, ring.slot), shared_.ring.full[kHalf][ring.slot]);
+      copy_boxes<kHalf>(box, shared_.ring.tile(kHalf, ring.slot),
+                        shared_.ring.full[kHalf][ring.slot]);
     }
     ring.advance(Shape::kBuffers);
   }
@@ -186,32 +211,38 @@ class PrefillProducer {
     int token;
     int cut;
     int line;
+    int first_column;
   };
 
   // Starting a box part of the way through the map's rows cuts it off at their bound, with zeros
   // after it (see `sliding_map`). Only values need that: stale keys give scores that the mask
   // replaces.
-  __device__ TileBox find_box(const PrefillTask& task, int half, int tile) const {
-    const int shift = box_shift(problem_.page_shift);
-    const int token = threadIdx.x / kPanels << shift;
+  template <int kHalf>
+  __device__ TileBox find_box(const PrefillTask& task, int tile) const {
+    const int shift = Shape::box_shift(problem_.page_shift);
+    const int token = threadIdx.x / ceil_div(kCopiedBytes<kHalf>, 128) << shift;
     const int cache_index = task.begin + tile * kTokens + token;
-    if (token >= kTokens || cache_index >= task.end) return {token, 1 << shift, 0};
-    const int part = half * problem_.shape.kv_heads + task.kv_head;
-    const std::uint64_t offset = problem_.kv_offset(task.table, part, cache_index, kRowBytes);
-    const int cut = half == 0 ? 0 : max(cache_index + (1 << shift) - task.end, 0);
-    return {token, cut, static_cast<int>((offset - cut * kRowBytes) / Shape::kLineBytes)};
+    if (token >= kTokens || cache_index >= task.end) return {token, 1 << shift, 0, 0};
+    const int part = kHalf * problem_.shape.kv_heads + task.kv_head;
+    const std::uint64_t offset = problem_.kv_offset(task.table, part, cache_index, row_bytes());
+    const int cut = kHalf == 0 ? 0 : max(cache_index + (1 << shift) - task.end, 0);
+    const int line_shift = __ffs(line_bytes(row_bytes())) - 1;
+    return {token, cut, static_cast<int>((offset - cut * row_bytes()) >> line_shift),
+            kHalf == 1 && value_parts(kDim) > 1 ? task.first_value : 0};
   }
 
+  template <int kHalf>
   __device__ void copy_boxes(const TileBox& box, void* tile, Barrier& full) const {
-    const int panel = threadIdx.x % kPanels;
-    if (threadIdx.x == 0) full.arrive_expecting(kTokens * kRowBytes);
+    const int panel = threadIdx.x % ceil_div(kCopiedBytes<kHalf>, 128);
+    if (threadIdx.x == 0) full.arrive_expecting(kTokens * kCopiedBytes<kHalf>);
     __syncwarp();
     if (box.token >= kTokens) return;
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(tile) + panel * kTilePanelBytes +
                                                  box.token * 128),
-        "l"(&pool_), "r"(64 * panel), "r"(box.cut), "r"(box.line), "r"(full.address())
+        "l"(&pool_), "r"(box.first_column + 64 * panel), "r"(box.cut), "r"(box.line),
+        "r"(full.address())
         : "memory");
   }
 
@@ -227,17 +258,19 @@ class PrefillProducer {
   __device__ void fetch_codes(const PrefillTask& task, int half, int tile) {
     if (tile < task.tiles) {
       const int part = half * problem_.shape.kv_heads + task.kv_head;
+      const bool padding = 16 * code_chunk() >= row_bytes();
       std::int64_t offsets[kCodes];
       const int first = task.begin + tile * kTokens;
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
         const int cache_index = min(first + code_row(i), task.end - 1);
-        offsets[i] = problem_.kv_offset(task.table, part, cache_index, kRowBytes);
+        offsets[i] = problem_.kv_offset(task.table, part, cache_index, row_bytes());
       }
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
         copy_16(shared_address(&shared_.codes[half][i][threadIdx.x]),
-                problem_.layer + 16 * code_chunk() + offsets[i], first + code_row(i) < task.end);
+                problem_.layer + (padding ? 0 : 16 * code_chunk()) + offsets[i],
+                first + code_row(i) < task.end && !padding);
       }
     }
     commit_copies();

@@ -33,8 +33,10 @@ class SliceWarp {
     }
   }
 
-  // `queries` are the lane's chunks of head `line`. It sees tokens `from` to `to - 1`.
-  __device__ void attend(const uint4 (&queries)[kDim / 32], float scale, int from, int to) {
+  // `queries` are the lane's chunks of head `line`. It sees tokens `from` to `to - 1`, the last of
+  // which is its own.
+  __device__ void attend(const uint4 (&queries)[kDim / 32], const Problem& problem, float slope,
+                         int from, int to) {
     float sums[2][2][4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
@@ -47,7 +49,10 @@ class SliceWarp {
     float peak = peak_;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float score = (sums[i / 2][0][i % 2] + sums[i / 2][1][i % 2]) * scale;
+      float score = fmaf(slope, static_cast<float>(token_of(i) + 1 - to),
+                         sums[i / 2][0][i % 2] + sums[i / 2][1][i % 2]);
+      if (problem.cap_scale > 0) score = fast_tanh(score * problem.cap_scale);
+      score *= problem.score_scale;
       scores[i] = token_of(i) >= from && token_of(i) < to ? score : -INFINITY;
       peak = fmaxf(peak, scores[i]);
     }
@@ -169,7 +174,14 @@ __global__ void __launch_bounds__(32 * kWarps)
                       problem.element(problem.queries, heads, head, kv_head) / 8;
   HeadOutput output(problem, heads, blockIdx.x, kv_head);
   const float factor = static_out_factor(problem);
-  asm volatile("" : "+l"(query), "+l"(output.values));  // ties them to this side of the wait
+  const ScoreRules& rules = problem.rules;
+  const float slope = rules.slopes != nullptr ? problem.slope(heads, head, kv_head) : 0;
+  float sink = kNoPeak;
+  if (merges && rules.sinks != nullptr) {
+    sink = sink_logit(rules.sinks[problem.head(heads, blockIdx.x, kv_head)]);
+  }
+  // Ties them to this side of the wait.
+  asm volatile("" : "+l"(query), "+l"(output.values), "+f"(sink));
   linear::cluster_wait();
   if (at >= end && !merges) return;
   wait_for_previous_kernel();
@@ -186,7 +198,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 #pragma unroll
         for (uint4& chunk : queries) chunk = bf16_to_fp16(chunk);
       }
-      slice.attend(queries, problem.score_scale, begin - at, end - at);
+      slice.attend(queries, problem, slope, begin - at, end - at);
     }
     slice.send(shared_address(partials[part]), landed.address(), heads.count);
   }
@@ -195,8 +207,10 @@ __global__ void __launch_bounds__(32 * kWarps)
   // Lane p weighs part p, and then each lane sums four columns, in the order of the parts.
   landed.wait(0);
   const float peak = lane < parts ? partials[lane][kDim] : kNoPeak;
-  const float weight = fast_exp2(peak - lane_max(peak));
-  PartialOutput sum{.total = lane_sum(lane < parts ? weight * partials[lane][kDim + 1] : 0)};
+  const float top = fmaxf(lane_max(peak), sink);
+  const float weight = fast_exp2(peak - top);
+  PartialOutput sum{.total = lane_sum(lane < parts ? weight * partials[lane][kDim + 1] : 0) +
+                             fast_exp2(sink - top)};
 #pragma unroll 1
   for (int base = 0; base < parts; base += 8) {
 #pragma unroll

@@ -118,7 +118,7 @@ def lacks_weights(name: str | os.PathLike[str], folder: Path) -> bool:
     """Whether `folder`, which `find_model` gave for `name`, is a Hub copy with weights to come."""
     if Path(name).expanduser().is_dir():
         return False
-    files = _weight_files(folder)
+    files = weight_files(folder)
     return not (files and all((folder / file).exists() for file in files))
 
 
@@ -128,7 +128,7 @@ def fetch_weights(name: str | os.PathLike[str], folder: Path) -> None:
         if not (folder / first).exists():
             _fetch(str(name), folder, [first])
         if (folder / first).exists():
-            _fetch(str(name), folder, [file for file in _weight_files(folder) if file != first])
+            _fetch(str(name), folder, [file for file in weight_files(folder) if file != first])
             return
 
 
@@ -145,7 +145,7 @@ def _fetch(repository: str, folder: Path, files: list[str]) -> None:
         raise _not_supplied(repository, error) from error
 
 
-def _weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
     """The one that the folder has, or the shards that its index names."""
     first = next((file for file in _WEIGHTS if (folder / file).exists()), _INDEX)
     if not first.endswith(".json"):

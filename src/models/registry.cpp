@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/spelling.h"
@@ -37,6 +38,9 @@ struct Kinship {
 Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string& name) {
   const auto keys = static_cast<double>(unread_keys(config).size());
   config.set("model_type", Json::parse(text(R"({{"a":"{}"}})", family.model_type), "")["a"]);
+  if (config["rope_scaling"]["long_factor"].present()) {
+    config.set("rope_scaling", Json::parse("{}", ""));  // Each family would log its length.
+  }
   bool accepts = true;
   try {
     family.describe(config);
@@ -44,11 +48,15 @@ Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string
     accepts = false;
   }
   Kinship result{&family, 0, unread_keys(config)};
-  // Names are somewhat alike by chance. Where little else decides, Llama is the plainest base.
-  const double by_name = std::max(likeness(name, family.model_type) - 0.5, 0.0);
+  const double by_name = std::max(likeness(name, family.model_type) - 0.5, 0.0);  // or by chance
   const double by_keys = 1 - static_cast<double>(result.unread.size()) / std::max(keys, 1.0);
-  const bool plain = family.model_type == std::string_view("llama");
-  result.score = by_name + by_keys + (accepts ? 0.2 : 0) + (plain ? 0.01 : 0);
+  // Of equals the plainest wins: Llama, and then, as a rule, the shortest name. A family with a
+  // vision tower may take any text model.
+  const bool is_llama = family.model_type == std::string_view("llama");
+  const bool has_tower = std::string_view(family.architecture).ends_with("ConditionalGeneration");
+  const double plainness =
+      (is_llama ? 0.02 : 0) - (has_tower ? 0.1 : 0) - 0.001 * std::strlen(family.model_type);
+  result.score = by_name + by_keys + (accepts ? 0.1 : 0) + plainness;
   if (!accepts) result.unread.clear();
   return result;
 }

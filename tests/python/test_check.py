@@ -9,6 +9,7 @@ import pytest
 import tokenmill._check
 from checkpoints import write_checkpoint, write_in_bf16
 from families import FAMILIES
+from test_reference_fp8 import CONFIG, EXPERTS, FORMATS, write_pair
 from tokenmill._check.reference import Reference
 from tokenmill._check.verdict import Errors, judge, stretches
 from tokenmill._cli.main import run
@@ -51,11 +52,18 @@ def in_transformers(monkeypatch):
         ("gemma3_text", "--dtype bfloat16"),
         ("deepseek_v3", "--dtype bfloat16"),
         ("granite", "--dtype bfloat16"),
-        ("qwen3_moe", "--dtype bfloat16 --quantization fp8 --kv-cache-dtype auto"),
+        ("qwen3_moe", "--dtype bfloat16 --quantization fp8"),
     ],
 )
 def test_a_right_model_passes(check, tmp_path, device, name, flags):
     status, printed = check(write_in_bf16(tmp_path, FAMILIES[name]), flags, device)
+    assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
+
+
+@pytest.mark.parametrize("form", ["modelopt", "compressed_dynamic", "block"])
+def test_an_fp8_checkpoint_passes(check, tmp_path, device, form):
+    folder, _ = write_pair(tmp_path, FORMATS[form], EXPERTS.get(form, CONFIG))
+    status, printed = check(folder, "--dtype bfloat16 --tokens 40", device)
     assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
 
 
@@ -121,12 +129,39 @@ def test_near_ties_are_no_fault_but_a_wrong_decode_or_a_nan_is():
 
 
 def test_a_checkpoints_code_runs_only_when_asked(check, tmp_path):
-    config = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
+    config = {"model_type": "untrusted", "auto_map": {"AutoConfig": "novel.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     status, printed = check(tmp_path)
     assert (status, "--trust-remote-code" in printed) == (1, True)
     assert not (tmp_path / "ran").exists()
+
+
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "novel"
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_an_unknown_type_is_checked_with_its_own_code_and_a_spec(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = write_in_bf16(tmp_path / "model", FAMILIES["llama"])
+    classes = {"AutoConfig": "novel.Config", "AutoModelForCausalLM": "novel.Model"}
+    config = FAMILIES["llama"] | {"model_type": "novel", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "novel.py").write_text(REMOTE_CODE)
+    (tmp_path / "spec.yaml").write_text("version: 1\nbase: llama\n")
+    flags = f"--trust-remote-code --model-spec {tmp_path}/spec.yaml --tokens 20"
+    status, printed = check(folder, flags)
+    assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
 
 
 def test_without_torch_it_says_what_to_install(check, tmp_path, monkeypatch):

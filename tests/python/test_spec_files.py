@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import write_checkpoint
+from checkpoints import Tensors, make_tensors, write_checkpoint
+from families import FAMILIES
 from peft_adapters import load_adapted, run_together, write_adapter
 from reference import (
     assert_close_in_16_bits,
@@ -19,12 +20,20 @@ from reference import (
     run_tiny,
 )
 from spec_models import CONFIGS, SPECS, change_config, write_pair
+from test_reference_fp8 import FORMATS
+from test_reference_fp8 import write_pair as write_fp8_pair
+from tiny import exactly
 from tokenmill import _core
 from tokenmill._cli.main import run
 from tokenmill._files import read_yaml
 from tokenmill.errors import CheckpointError
+from tokenmill.llmapi import MTPDecodingConfig
 
 PLAIN = {"version": 1, "base": "llama"}
+
+
+def attention(**options):
+    return {"layers": [{"attention": options}]}
 
 
 def reference(folder):
@@ -67,6 +76,33 @@ def test_an_adapter_on_two_ranks_matches_peft(tmp_path):
     spec = SPECS / "gpt_neox.yaml"
     [runs] = run_together(novel, [adapter], tensor_parallel_size=2, model_spec=spec)
     assert_matches_in_fp32(runs, load_adapted(known, adapter))
+
+
+def test_experts_in_fp8_over_ranks_leave_no_tensor_unused(tmp_path):
+    folder, wide = write_fp8_pair(tmp_path, FORMATS["compressed_static"], FAMILIES["mixtral"])
+    change_config(folder, model_type="novel")
+    ranks = {"tensor_parallel_size": 2, "moe_expert_parallel_size": 2, "pipeline_parallel_size": 2}
+    spec = {"version": 1, "base": "mixtral", "ignore_keys": ["moe_intermediate_size"]}
+    assert_matches_in_fp32(run_tiny(folder, model_spec=spec, **ranks), reference(wide))
+
+
+def test_a_rule_reaches_the_mtp_module_which_counts_as_used(tmp_path):
+    config = FAMILIES["glm4_moe"]
+    tensors = Tensors()
+    tensors |= {name.replace("o_proj", "wo"): it for name, it in make_tensors(config).items()}
+    tensors.linear("model.layers.2.join", 96, 192)
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        tensors.norm(f"model.layers.2.{norm}", 96)
+    write_checkpoint(tmp_path, config | {"model_type": "novel", "num_hidden_layers": 2}, tensors)
+    spec = {"version": 1, "base": "glm4_moe", "mtp": {"projection": "model.layers.2.join"}}
+    spec |= attention(output="wo")
+    replies = []
+    for drafts in (None, MTPDecodingConfig(draft_len_schedule={8: 2})):
+        with open_llm(tmp_path, model_spec=spec, speculative_config=drafts) as llm:
+            output = llm.generate([1, 2, 3], exactly(8, return_perf_metrics=True))
+        replies.append(output.outputs[0].token_ids)
+    assert replies[0] == replies[1]
+    assert output.outputs[0].request_perf_metrics.speculative_decoding.total_draft_tokens > 0
 
 
 def test_check_names_the_layer_that_a_spec_gets_wrong(tmp_path, capsys):
@@ -141,10 +177,6 @@ def test_a_rule_changes_the_layers_that_it_chooses(llama, where, layers):
     ).shutdown()
 
 
-def attention(**options):
-    return {"layers": [{"attention": options}]}
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -163,6 +195,8 @@ def attention(**options):
         (attention(qkv_bias=1), "attention.qkv_bias is 1; it must be true or false"),
         (attention(head_dim=8), "head_dim is 8; it must be given together with rope.theta"),
         (attention(rope={"fraction": 0.2}), "rope.fraction is 0.2; it must be an even share"),
+        (attention(temperature={"period": 8}), "it needs a scale"),
+        ({"norms": {"bias": True}}, "norms.bias is true; only the kind layer can have a bias"),
         (attention(norm_after=True), "norm_after is true; a new norm needs a name"),
         (attention(parallel=True), "in layer 0, the first branch cannot be parallel"),
         (attention(kv_heads=4), "model.layers.0.self_attn: kv_heads must divide heads"),
@@ -196,6 +230,16 @@ def test_no_key_and_no_tensor_is_ignored_unless_the_spec_says_so(llama):
     with pytest.raises(CheckpointError, match=r"holds model.layers.1.gain, which"):
         open_llm(llama, model_spec=spec)
     open_llm(llama, model_spec=spec | {"ignore_tensors": ["*.gain"]}).shutdown()
+
+
+@pytest.mark.parametrize(("kind", "positions"), [("linear", 9000), ("dynamic", 4096)])
+def test_only_a_rope_that_depends_on_the_length_limits_it(llama, kind, positions):
+    spec = (
+        PLAIN | {"max_positions": 9000} | attention(rope={"scaling": {"type": kind, "factor": 2}})
+    )
+    cache = {"max_tokens": 9216}
+    with open_llm(llama, model_spec=spec, max_seq_len=None, kv_cache_config=cache) as llm:
+        assert llm.info["max_seq_len"] == positions
 
 
 def test_model_kwargs_reach_formulas_and_are_never_overruled(llama):

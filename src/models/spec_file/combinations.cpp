@@ -1,5 +1,7 @@
 // Each layer checks much of its own spec. These are the rules that only a spec file can break.
 
+#include <algorithm>
+
 #include "models/spec_file/tables.h"
 
 namespace tokenmill {
@@ -58,6 +60,7 @@ struct CombinationCheck {
 
   void check(const LayerInputGateSpec& gate) const {
     need(spec.layer_inputs.has_value(), "layer_input_gate needs layer_inputs");
+    need(gate.activation.up_offset == 0, "layer_input_gate can have no up_offset");
     check(gate.activation, /*gated=*/true);
   }
 
@@ -86,6 +89,13 @@ void check_edited_spec(ModelSpec& spec) {
   whole.need(!spec.vocabulary.positions.empty() || spec.vocabulary.position_offset == 0,
              "embedding.position_offset needs positions");
   if (const auto& inputs = spec.layer_inputs) {
+    const auto has_gate = [](const LayerSpec& layer) {
+      return std::ranges::any_of(layer, [](const BranchSpec& branch) {
+        return std::holds_alternative<LayerInputGateSpec>(branch.op);
+      });
+    };
+    whole.need(std::ranges::any_of(spec.layers, has_gate),
+               "layer_inputs needs a base whose layers read them");
     whole.need(inputs->width > 0, "layer_inputs needs a width");
     whole.need(inputs->tokens >= spec.vocabulary.size,
                "layer_inputs.vocab_size is below vocab_size");

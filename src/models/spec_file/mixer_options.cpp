@@ -39,7 +39,9 @@ void compute_rope(Options& o, RopeSpec& rope, int head_dim) {
     return own ? *own : given && scaling[key].present() ? scaling[key] : outer[key];
   };
   const Json base = stated(theta, "rope_theta");
-  if (!base.is_number() || base.number() <= 1) o.refuse("theta", base, "a number above 1");
+  if (!base.is_number() || base.number() <= 1) {
+    o.refuse("theta", base, theta ? "a number above 1" : "above 1, or else give rope.theta");
+  }
   const Json share = stated(fraction, "partial_rotary_factor");
   const double rotated = !share.present()    ? head_dim
                          : share.is_number() ? share.number() * head_dim
@@ -55,7 +57,12 @@ void compute_rope(Options& o, RopeSpec& rope, int head_dim) {
   const RopeConfig read = read_rope(config, base, scaling, head_dim, positions,
                                     {.partial = true, .interleaved = rope.interleaved});
   rope = read.rope;
-  edit.spec.max_positions = std::min(edit.spec.max_positions, read.max_positions);
+  // These kinds are right only up to the length that they were computed for.
+  const bool is_dynamic =
+      scaling["rope_type"].string_or(scaling["type"].string_or("")) == "dynamic";
+  if (is_dynamic || read.max_positions < positions) {
+    edit.spec.max_positions = std::min(edit.spec.max_positions, read.max_positions);
+  }
 }
 
 void rope_section(Options& parent, RopeSpec& rope, int head_dim) {
@@ -80,6 +87,8 @@ void temperature_section(Options& parent, QueryTemperature& temperature) {
     o.real("scale", temperature.scale, kScaleOrNoneOption, "s");
     o.integer("period", temperature.period, {1, kMaxPositions}, "n");
     o.integer("offset", temperature.offset, {0, 1 << 20}, "k");
+    const std::optional<Json> given = parent.given("temperature");
+    if (given && temperature.scale == 0 && !o.given("scale")) given->refuse("it needs a scale");
   };
   parent.section("temperature", {"Temperature"},
                  "Multiplies the query at position p by 1 + s ln(1 + floor((p + k) / n))", fill,

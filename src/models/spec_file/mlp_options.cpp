@@ -102,6 +102,7 @@ void op_options(Options& o, MlpSpec& mlp) {
   o.flag("bias", mlp.bias, "The projections have biases");
   o.integer("width", mlp.width, kWidthOption, "The intermediate size");
   activation_options(o, mlp.activation);
+  if (o.given("activation")) mlp.xielu.clear();
   o.path("xielu", mlp.xielu, "A module with xIELU's coefficients, in place of `activation`", true);
 }
 

@@ -53,7 +53,7 @@ void branch_options(Options o, BranchSpec& branch) {
 template <class Op>
 void op_section(Options& o, LayerSpec& layer, const char* name, const char* table,
                 const char* meaning) {
-  if (o.lists()) layer.push_back({.op = Op{}});
+  if (o.lists()) layer.emplace_back().op.emplace<Op>();
   o.section(name, {table, "Branch"}, meaning, [&](Options& own) {
     for (BranchSpec& branch : layer) {
       if (auto* op = std::get_if<Op>(&branch.op)) {
@@ -220,7 +220,9 @@ void model_options(Options& o, ModelSpec& spec) {
   o.integer("max_positions", spec.max_positions, {2, kMaxPositions}, "The longest sequence");
   o.real("residual_multiplier", spec.residual_multiplier, {1e-3, 1e3},
          "Multiplies every branch's result");
-  o.section("norms", {"Norm"}, "Changes all of the base's norms, and so those that are added",
+  o.section("norms", {"Norm"},
+            "Changes the base's norms, and so those that are added, but not those inside MLA, "
+            "routers and recurrent layers",
             [&](Options& own) {
               if (const auto name = own.given("name")) name->refuse("norms cannot share a name");
               for_each_norm(spec, [&](NormSpec& norm) { norm_options(own, norm); });

@@ -150,7 +150,7 @@ std::vector<std::string> SpecFile::unread_keys_of(const ModelSpec& spec) const {
   const auto add_members = [&](const std::string& key, const auto& is_read) {
     const Json mapping = checkpoint_[key];
     for (const std::string& member : mapping.keys()) {
-      const std::string path = key + "." + member;
+      const std::string path = text("{}.{}", key, member);
       if (mapping[member].present() && !accounted_.contains(path) &&
           !is_read(member, mapping[member])) {
         unread.push_back(path);

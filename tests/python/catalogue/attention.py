@@ -1,12 +1,7 @@
 """Families that differ from Llama in their attention, and in how they give positions."""
 
-from transformers import AutoModelForCausalLM, Mistral4Config, Mistral4ForCausalLM
-
 from checkpoints import make_config
-from families import FULL, LATENT, SLIDING, SMALL, without
-
-# transformers offers it only inside its wrapper.
-AutoModelForCausalLM.register(Mistral4Config, Mistral4ForCausalLM, exist_ok=True)
+from families import FULL, LATENT, SLIDING, SMALL, TOWER, without
 
 TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 LONGROPE = {
@@ -67,10 +62,11 @@ CONFIGS = {
         rope_parameters=WARMING,
     )
     | {"model_type": "mistral4", "architectures": ["Mistral4ForCausalLM"]},
-    # Heads of 40, of which 10 rotate.
+    # Heads of 48, of which 10 rotate.
     "gpt_neox": with_own_keys(
         "gpt_neox",
-        hidden_size=160,
+        hidden_size=192,
+        rotary_pct=0.22,
         num_attention_heads=4,
         intermediate_size=112,
         rotary_emb_base=300,
@@ -103,4 +99,20 @@ CONFIGS = {
         **SMALL,
         rope_parameters={"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0},
     ),
+}
+
+
+def with_pixtral(text, **settings):
+    return {
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "model_type": "mistral3",
+        "text_config": without(text, "architectures"),
+        "vision_config": TOWER | {"head_dim": 8, "image_size": 16, "patch_size": 8},
+    } | settings
+
+
+CONFIGS |= {
+    "mistral3": with_pixtral(make_config("mistral", **SMALL, sliding_window=None)),
+    "mistral3_ministral3": with_pixtral(CONFIGS["ministral3"], tie_word_embeddings=False),
+    "mistral3_mistral4": with_pixtral(CONFIGS["mistral4"], tie_word_embeddings=False),
 }

@@ -1,0 +1,69 @@
+"""Kinds of RoPE that transformers changes as a sequence grows, and attention's other limits."""
+
+import json
+
+import pytest
+
+from catalogue import CATALOGUE
+from checkpoints import make_config, write_checkpoint
+from families import SMALL
+from reference import (
+    assert_matches_in_fp32,
+    generate,
+    load_reference,
+    open_llm,
+    random_prompts,
+    run_tiny,
+)
+from tokenmill.errors import CheckpointError
+
+ORIGINAL = 64
+GROWING = {
+    "longrope": CATALOGUE["phi3"] | {"original_max_position_embeddings": ORIGINAL},
+    "dynamic": make_config(
+        **SMALL, max_position_embeddings=ORIGINAL, rope_scaling={"type": "dynamic", "factor": 4.0}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_by_default_sequences_keep_to_the_length_at_which_nothing_changes(tmp_path, name):
+    model = load_reference(write_checkpoint(tmp_path, GROWING[name]))
+    with open_llm(tmp_path, max_seq_len=None) as llm:
+        assert llm.info["max_seq_len"] == ORIGINAL
+        assert_matches_in_fp32(generate(llm, random_prompts(ORIGINAL - 12, 5)), model)
+        with pytest.raises(ValueError, match="raise max_seq_len"):
+            generate(llm, random_prompts(ORIGINAL))
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_longer_limit_gives_transformers_result_at_that_length(tmp_path, name):
+    model = load_reference(write_checkpoint(tmp_path, GROWING[name]))
+    [run] = run_tiny(tmp_path, lengths=[130], max_seq_len=142)
+    # The last token too, so that transformers sees all 142.
+    expected = model(model.lm_head.weight.new_tensor([run.prompt + run.generated]).long()).logits
+    assert (run.logprobs - expected[0, :-1].log_softmax(-1)).abs().max() < 1e-3
+
+
+def test_dynamic_rope_ends_at_its_factor(tmp_path):
+    write_checkpoint(tmp_path, GROWING["dynamic"])
+    with pytest.raises(ValueError, match="the model has 256 positions"):
+        open_llm(tmp_path, max_seq_len=257)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor.*each of the 4 rotated pairs"),
+        ("olmo3", {"rope_scaling": {"type": "longrope"}}, "same in all layers"),
+        ("ministral3", {"rope_parameters": {"rope_theta": 1e4}}, "llama_4_scaling_beta is missing"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
+        ("falcon_grouped", {"num_kv_heads": 4}, "num_kv_heads is 4"),
+        ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),
+        ("mpt", {"attn_config": {"alibi": False}}, "alibi is false"),
+    ],
+)
+def test_a_key_that_cannot_take_effect_is_refused(tmp_path, name, settings, message):
+    (tmp_path / "config.json").write_text(json.dumps(CATALOGUE[name] | settings))
+    with pytest.raises(CheckpointError, match=message):
+        open_llm(tmp_path, load_format="dummy")

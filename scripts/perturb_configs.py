@@ -5,7 +5,7 @@
 It takes the tests' tiny configs whose names match, such as 'gpt*', or all of them. It changes each
 field of the config's class in transformers in turn, and leaves out each key that the config states.
 Then tokenmill must give transformers' logits, or refuse the checkpoint. Run it in the tests'
-environment; a config takes a few seconds.
+environment; a config takes a few seconds. A tie between two experts can raise a false alarm.
 """
 
 import argparse
@@ -46,11 +46,8 @@ UNTRIED = re.compile(
     r"|model_type|architectures|vocab_size|hidden_size|n_embd|intermediate_size"
     r"|num_hidden_layers|n_layer|num_layers|max_position_embeddings|n_positions"
 )
-ROPES: list[Config] = [
-    {"rope_theta": 40.0},
-    {"partial_rotary_factor": 0.5},
-    {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
-]
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+ROPES: list[Config] = [{"rope_theta": 40.0}, {"partial_rotary_factor": 0.5}]
 
 
 def other_values(key: str, value: Any, annotation: str, source: str) -> list[Any]:
@@ -75,7 +72,10 @@ def changes_of(stated: Config, loaded: Any, source: str) -> Iterator[tuple[str, 
     base = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     fields = {it.name: str(it.type) for it in dataclasses.fields(loaded) if it.name not in base}
     if fields.pop("rope_parameters", None):
-        yield from ((json.dumps(rope), stated | rope) for rope in ROPES)
+        # Given both spellings, transformers forgets the base that `rope_parameters` states.
+        nested = stated.get("rope_parameters")
+        scaled = {"rope_parameters": nested | LINEAR} if nested else {"rope_scaling": LINEAR}
+        yield from ((json.dumps(rope), stated | rope) for rope in [*ROPES, scaled])
     for key, annotation in fields.items():
         if UNTRIED.fullmatch(key):
             continue

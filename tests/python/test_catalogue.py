@@ -141,8 +141,13 @@ def fp8(entry):
         if isinstance(module, torch.nn.Linear | Conv1D):
             module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]))
     has_latents = getattr(entry.exact.config.get_text_config(), "kv_lora_rank", None)
-    cache = {"dtype": "auto" if has_latents else "fp8"}
-    runs = entry.run(quantization="fp8", kv_cache_config=cache)
+    try:
+        cache = {"dtype": "auto" if has_latents else "fp8"}
+        runs = entry.run(quantization="fp8", kv_cache_config=cache)
+    except ValueError as error:
+        if "an FP8 KV cache needs a head size" not in str(error):
+            raise
+        runs = entry.run(quantization="fp8")
     assert_close_along_the_same_routes(runs, copy.deepcopy(entry.exact), peer)
 
 
@@ -155,7 +160,14 @@ def deterministic(entry):
 
 
 def tensor_ranks(entry):
-    entry.assert_matched_by(entry.run(tensor_parallel_size=2, gpus_per_node=1))
+    """Two, or else three."""
+    try:
+        runs = entry.run(tensor_parallel_size=2, gpus_per_node=1)
+    except ValueError as error:
+        if "These do: 1, 3" not in str(error):
+            raise
+        runs = entry.run(tensor_parallel_size=3, gpus_per_node=1)
+    entry.assert_matched_by(runs)
 
 
 def pipeline_ranks(entry):

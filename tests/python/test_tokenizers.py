@@ -48,6 +48,8 @@ def assert_like_transformers(folder):
         (BYTES, "llama", "GPT2Tokenizer", {"add_prefix_space": True}),
         (BYTES, "qwen2", "LlamaTokenizerFast", {}),
         (BYTES, "qwen3", None, {}),
+        (BYTES, "internvl", None, {}),
+        (PIECES, "llava", "LlamaTokenizer", {}),
         (BYTES, "qwen3_5", "Qwen2Tokenizer", {}),
         (BYTES, "mamba2", "GPTNeoXTokenizer", {}),
         (PIECES, "gemma3", None, {}),

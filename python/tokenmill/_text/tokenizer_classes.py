@@ -41,9 +41,9 @@ _WHATEVER_IS_STATED = _by_family(
     {
         None: """aria ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite
             gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax
-            internlm3 iquestcoder jamba kimi_k25 kimi_linear mimo_v2_flash minicpm3 minimax_m2
-            ministral ministral3 mistral mistral3 mixtral nemotron olmo2 olmo3 olmo_hybrid
-            persimmon phi3 phimoe stablelm""",
+            internlm3 iquestcoder jamba kimi_k25 kimi_linear llava llava_next mimo_v2_flash
+            minicpm3 minimax_m2 ministral ministral3 mistral mistral3 mixtral nemotron olmo2 olmo3
+            olmo_hybrid persimmon phi3 phimoe stablelm""",
         "Qwen2Tokenizer": "qwen2",
         "Qwen3_5Tokenizer": "qwen3_5 qwen3_5_moe qwen3_5_moe_text",
     }
@@ -55,8 +55,8 @@ _UNLESS_STATED = _by_family(
         "GemmaTokenizer": "gemma gemma2 gemma3 gemma3_text",
         "GPT2Tokenizer": "codegen dbrx gpt2 gpt_neo gptj jais2 opt phi starcoder2",
         "GPTNeoXTokenizer": "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe",
-        "Qwen2Tokenizer": "qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_next qwen3_vl "
-        "qwen3_vl_moe",
+        "Qwen2Tokenizer": "internvl qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_moe qwen3_next "
+        "qwen3_vl qwen3_vl_moe",
         "Qwen3_5Tokenizer": "qwen3_5_text",
     }
 )

@@ -94,7 +94,7 @@ CONFIGS = {
     "cohere2": make_config("cohere2", **COHERE, sliding_window=19, sliding_window_pattern=2),
     "stablelm_head_norms": make_config("stablelm", **SMALL, qk_layernorm=True),
     # As in OpenLLaMA-3B.
-    "llama_heads_of_100": make_config(**SMALL, head_dim=100),
+    "llama_heads_of_100": make_config(**SMALL, head_dim=100, num_attention_heads=4),
     "llama_proportional": make_config(
         **SMALL,
         rope_parameters={"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0},

@@ -21,7 +21,7 @@ def without_gqa(config):
 
 
 def with_gpt_keys(model_type, **settings):
-    usual = {"vocab_size": VOCAB, "n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 2048}
+    usual = {"vocab_size": VOCAB, "n_embd": 96, "n_layer": 2, "n_head": 6, "n_positions": 2048}
     usual |= {"layer_norm_epsilon": 0.01, "bos_token_id": 1, "eos_token_id": 2}
     names = {key: tiny(model_type)[key] for key in ("model_type", "architectures")}
     return names | usual | settings

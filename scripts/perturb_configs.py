@@ -80,7 +80,7 @@ def changes_of(stated: Config, loaded: Any, source: str) -> Iterator[tuple[str, 
         if UNTRIED.fullmatch(key):
             continue
         names = [key, *(alias for alias, own in loaded.attribute_map.items() if own == key)]
-        for value in other_values(key, getattr(loaded, key), annotation, source):
+        for value in other_values(key, vars(loaded).get(key), annotation, source):
             for name in names:
                 yield f"{name}={json.dumps(value)}", without(stated, *names) | {name: value}
     for key in stated:

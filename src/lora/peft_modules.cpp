@@ -57,6 +57,7 @@ std::string common_module_name(std::string module) {
         {".mlp.shared_mlp.", ".mlp.shared_experts."},
         {".mlp.shared_expert.", ".mlp.shared_experts."},
         {".q_gate_proj", ".q_proj"},
+        {".self_attn.gate_proj", ".self_attn.g_proj"},
         {".attn.attention.", ".self_attn."},
         {".self_attn.out_proj", ".self_attn.o_proj"},
         {".mlp.c_fc_0", ".mlp.gate_proj"},

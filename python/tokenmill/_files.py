@@ -20,7 +20,8 @@ _SMALL_FILES = [
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("chat_template.json", "processor_config.json"),
-    *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
+    *("config.json", "generation_config.json", _INDEX),
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
 ]
 _PICKLED = "pytorch_model.bin"
 _WEIGHTS = [_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json"]  # in the order of preference
@@ -94,6 +95,8 @@ def find_model(
     if name == "":
         raise ValueError("the model's name is empty: give a folder or a Hugging Face Hub id")
     path = Path(name).expanduser()
+    if path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not _has_weights(path)):
+        raise _gguf_refusal(path)
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"a revision needs a Hub id, and {path} is a folder")
@@ -103,6 +106,8 @@ def find_model(
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {path}")
     folder = _small_files(name, revision, is_head)
+    if name.upper().endswith("GGUF") and not (folder / "tokenizer_config.json").exists():
+        raise _gguf_refusal(name)
     if weights and lacks_weights(name, folder):
         fetch_weights(name, folder)
     return folder
@@ -188,8 +193,17 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _is_whole(folder: Path) -> bool:
     """Other tools fetch only what they read. These files' absence would go unnoticed."""
-    names_weights = any((folder / file).exists() for file in _WEIGHTS)
-    return names_weights and (folder / "generation_config.json").exists()
+    return _has_weights(folder) and (folder / "generation_config.json").exists()
+
+
+def _has_weights(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _WEIGHTS)
+
+
+def _gguf_refusal(model: str | Path) -> CheckpointError:
+    return CheckpointError(
+        f"{model}: GGUF is not supported; use the model in safetensors, such as AWQ or GPTQ"
+    )
 
 
 def find_adapter(name: str | os.PathLike[str]) -> Path:

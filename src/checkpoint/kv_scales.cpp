@@ -12,6 +12,7 @@
 
 #include "base/format.h"
 #include "checkpoint/formats/fp8_scales.h"
+#include "checkpoint/q4_weights.h"
 #include "device/thread_pool.h"
 #include "kernels/common/cpu/rows.h"
 
@@ -51,33 +52,64 @@ float weighted_length(const float* row, const std::vector<float>& gains) {
   return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0F));
 }
 
+// This rank's rows of a projection, on the host.
+class ProjectionRows {
+ public:
+  ProjectionRows(const LinearPart& part, std::int64_t inputs, WeightLoader& loader,
+                 ThreadPool& pool)
+      : rows_(part.outputs), values_{nullptr, DType::kF32, rows_.count, inputs} {
+    const LinearSpec spec{.inputs = Slice::whole(inputs)};
+    if (const PackedModule packed = find_packed_module(spec, part, loader); packed.present()) {
+      bytes_.resize(values_.bytes());
+      values_.data = bytes_.data();
+      dequantise_part(part, packed, spec.inputs, values_, pool);
+      return;
+    }
+    const StoredTensor& stored = loader.get(part.module + part.suffix);
+    if (part.transposed) {
+      transposed_ = stored.read_floats();
+      return;
+    }
+    scales_ = read_part_scales(part, spec.inputs, loader);
+    const std::int64_t row_bytes = stored.bytes / rows_.total;
+    bytes_ = stored.file->read(stored.offset + rows_.first * row_bytes, rows_.count * row_bytes);
+    values_.data = bytes_.data();
+    values_.dtype = stored.dtype();
+  }
+
+  void load(std::int64_t row, float* values) {
+    if (transposed_.empty()) {
+      return load_row({values_, scales_.format.scaling, scales_.weight.data()}, row, values);
+    }
+    for (std::int64_t i = 0; i < values_.cols; ++i) {
+      values[i] = transposed_[i * rows_.total + rows_.first + row];
+    }
+  }
+
+ private:
+  Slice rows_;
+  Matrix values_;  // in `bytes_`
+  std::string bytes_;
+  PartScales scales_;
+  std::vector<float> transposed_;  // the whole tensor, in place of those three
+};
+
 float bound_projection(const KvSource& source, const LinearPart& part, WeightLoader& loader) {
   if (source.input_norms.empty()) return 0;
   const NormValues norm = read_norms(source.input_norms, loader);
   const std::int64_t inputs = std::ssize(norm.gains);
   const Slice& rows = part.outputs;
-  const StoredTensor& stored = loader.get(part.module + part.suffix);
-  PartScales scales = read_part_scales(part, Slice::whole(inputs), loader);
-  const std::int64_t row_bytes = stored.bytes / rows.total;
-  std::string bytes =
-      stored.file->read(stored.offset + rows.first * row_bytes, rows.count * row_bytes);
-  const Operand weight{{bytes.data(), stored.dtype(), rows.count, inputs},
-                       scales.format.scaling,
-                       scales.weight.data()};
-  const std::vector<float> transposed =
-      part.transposed ? stored.read_floats() : std::vector<float>{};
+  ThreadPool pool(std::min(ThreadPool::available_cores(), kMostBoundThreads));
+  ProjectionRows weight(part, inputs, loader, pool);
 
   std::vector<float> bounds(rows.count);
   if (source.bias) bounds = loader.get(part.module + ".bias").read_floats(rows.first, rows.count);
-  ThreadPool pool(std::min(ThreadPool::available_cores(), kMostBoundThreads));
   std::vector<float> floats(pool.size() * inputs);
   const float input_length = std::sqrt(static_cast<float>(inputs));
   const bool norm_biases = std::ranges::any_of(source.input_norms, &StoredNorm::bias);
   pool.for_each(rows.count, [&](std::int64_t row, int thread) {
     float* values = &floats[thread * inputs];
-    load_row(weight, row, values);
-    for (std::int64_t i = 0; part.transposed && i < inputs; ++i)
-      values[i] = transposed[i * rows.total + rows.first + row];
+    weight.load(row, values);
     if (norm_biases)
       bounds[row] += std::inner_product(values, values + inputs, norm.biases.begin(), 0.0F);
     bounds[row] = std::abs(bounds[row]) + input_length * weighted_length(values, norm.gains);

@@ -5,9 +5,19 @@
 #include <numbers>
 
 #include "checkpoint/formats/fp8_scales.h"
+#include "checkpoint/q4_weights.h"
 
 namespace tokenmill {
 namespace {
+
+std::vector<PackedModule> find_packed_modules(const LinearSpec& spec, WeightLoader& loader) {
+  std::vector<PackedModule> modules;
+  for (std::size_t i = 0; i < spec.parts.size(); ++i) {
+    const bool again = i > 0 && spec.parts[i].module == spec.parts[i - 1].module;
+    modules.push_back(again ? modules.back() : find_packed_module(spec, spec.parts[i], loader));
+  }
+  return modules;
+}
 
 class LinearLoad {
  public:
@@ -15,17 +25,41 @@ class LinearLoad {
       : spec_(spec),
         dtype_(dtype),
         loader_(loader),
-        quantize_(loader.quantizes() && !spec.keep_wide),
+        packed_(find_packed_modules(spec, loader)),
+        has_q4_(std::ranges::any_of(packed_, &PackedModule::present)),
+        quantize_(loader.quantizes() && !spec.keep_wide && !has_q4_),
         dummy_{.deviation = spec.dummy_gain / std::sqrt(static_cast<float>(spec.inputs.total))},
-        weight_{.format = {dtype}, .inputs = spec.inputs.count} {
-    for (const LinearPart& part : spec.parts) {
-      weight_.outputs += part.outputs.count;
-      scales_.push_back(loader.dummy() ? dummy_scales(part)
-                                       : read_part_scales(part, spec.inputs, loader));
+        weight_{.format = {dtype}, .outputs = spec.outputs(), .inputs = spec.inputs.count},
+        scales_(spec.parts.size()) {
+    for (std::size_t i = 0; i < scales_.size(); ++i) {
+      if (packed_[i].present()) continue;
+      scales_[i] = loader.dummy() ? dummy_scales(spec.parts[i])
+                                  : read_part_scales(spec.parts[i], spec.inputs, loader);
     }
   }
 
   LinearWeights load() {
+    const bool stays_packed =
+        has_q4_ && !spec_.always_dequantise && fit_one_q4_weight(spec_, packed_);
+    if (has_q4_ && !spec_.always_dequantise) loader_.count_q4_layer(!stays_packed);
+    if (stays_packed) {
+      weight_ = load_q4_weight(spec_, packed_, dtype_, dummy_.deviation, loader_);
+    } else {
+      place_values();
+    }
+    const Matrix bias = spec_.bias ? loader_.allocate(1, weight_.outputs, dtype_) : Matrix{};
+    std::int64_t row = 0;
+    for (std::size_t i = 0; i < spec_.parts.size(); ++i) {
+      const LinearPart& part = spec_.parts[i];
+      if (!stays_packed) fill_part(i, row);
+      if (spec_.bias) fill_bias(part, bias.col_range(row, part.outputs.count));
+      row += part.outputs.count;
+    }
+    return {weight_, spec_.inputs.first == 0 ? bias : Matrix{}};
+  }
+
+ private:
+  void place_values() {
     const auto stored = [](const PartScales& part) { return part.format.quantised(); };
     const bool quantised = quantize_ || std::ranges::any_of(scales_, stored);
     const bool fp8 = quantised && runs_in_fp8();
@@ -33,16 +67,8 @@ class LinearLoad {
     if (fp8) weight_.format = quantize_ ? kFp8Rows : scales_.front().format;
     weight_.data = loader_.allocate(weight_.outputs, weight_.inputs, weight_.format.element).data;
     if (fp8) place_scales();
-    const Matrix bias = spec_.bias ? loader_.allocate(1, weight_.outputs, dtype_) : Matrix{};
-    std::int64_t row = 0;
-    for (std::size_t i = 0; i < spec_.parts.size(); ++i) {
-      fill_part(spec_.parts[i], scales_[i], bias, row);
-      row += spec_.parts[i].outputs.count;
-    }
-    return {weight_, spec_.inputs.first == 0 ? bias : Matrix{}};
   }
 
- private:
   PartScales dummy_scales(const LinearPart& part) const {
     if (spec_.keep_wide) return {};
     const WeightFormat format =
@@ -96,9 +122,15 @@ class LinearLoad {
     weight_.scales = loader_.upload(one_scale ? first.weight : stacked);
   }
 
-  void fill_part(const LinearPart& part, const PartScales& scales, const Matrix& bias,
-                 std::int64_t row) const {
+  void fill_part(std::size_t index, std::int64_t row) const {
+    const LinearPart& part = spec_.parts[index];
+    const PartScales& scales = scales_[index];
     const std::int64_t rows = part.outputs.count;
+    if (packed_[index].present() && !loader_.dummy()) {
+      if (!loader_.places()) return;
+      return loader_.add(dequantising_uploads(part, packed_[index], spec_.inputs,
+                                              weight_.values().row_range(row, rows)));
+    }
     Transfer transfer{.rows = part.outputs, .cols = spec_.inputs, .out = weight_.operand()};
     transfer.transposed = part.transposed;
     transfer.stacked = std::max(part.stacked, 1);
@@ -112,7 +144,6 @@ class LinearLoad {
     }
     loader_.fill(part.module + part.suffix,
                  part.stored_shape(part.stored_rows(), spec_.inputs.total), transfer, dummy_);
-    if (spec_.bias) fill_bias(part, bias.col_range(row, rows));
   }
 
   void fill_bias(const LinearPart& part, const Matrix& bias) const {
@@ -130,6 +161,8 @@ class LinearLoad {
   const LinearSpec& spec_;
   DType dtype_;
   WeightLoader& loader_;
+  std::vector<PackedModule> packed_;  // per part
+  bool has_q4_;
   bool quantize_;
   DummyValues dummy_;
   Weight weight_;
@@ -140,6 +173,22 @@ class LinearLoad {
 
 LinearWeights load_linear_weights(const LinearSpec& spec, DType dtype, WeightLoader& loader) {
   return LinearLoad(spec, dtype, loader).load();
+}
+
+std::vector<LinearSpec> split_by_format(const LinearSpec& spec, WeightLoader& loader) {
+  if (spec.always_dequantise || spec.parts.size() == 1) return {spec};
+  const std::vector<PackedModule> modules = find_packed_modules(spec, loader);
+  std::vector<LinearSpec> runs;
+  for (std::size_t i = 0; i < modules.size(); ++i) {
+    // Each run writes its columns of the result, which must start at a multiple of 16 bytes.
+    if (i == 0 ||
+        (runs.back().outputs() % 8 == 0 && (modules[i].format != modules[i - 1].format ||
+                                            modules[i].groups != modules[i - 1].groups))) {
+      runs.emplace_back(spec).parts.clear();
+    }
+    runs.back().parts.push_back(spec.parts[i]);
+  }
+  return runs;
 }
 
 }  // namespace tokenmill

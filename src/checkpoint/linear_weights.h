@@ -38,10 +38,17 @@ struct LinearSpec {
   Slice inputs{};
   bool bias = false;
   bool keep_wide = false;           // quantised only if it is stored so
-  bool always_dequantise = false;   // even if it is stored as FP8
+  bool always_dequantise = false;   // even if it is stored quantised
   std::int64_t expert_outputs = 0;  // if it is for `ExpertGemm`: of each projection of each expert
   bool caller_sums = false;         // the parts of the result, if ranks split its inputs
   float dummy_gain = 1;             // the deviation of its dummy outputs, for inputs of deviation 1
+  int experts = 1;                  // that share the parts' rows equally
+
+  std::int64_t outputs() const {
+    std::int64_t rows = 0;
+    for (const LinearPart& part : parts) rows += part.outputs.count;
+    return rows;
+  }
 };
 
 // A linear layer as this device will multiply it.
@@ -50,7 +57,15 @@ struct LinearWeights {
   Matrix bias{};  // [1, outputs]; of ranks that split the inputs, only the first has it
 };
 
-// FP8 stays FP8 where the device and the shapes allow, and is otherwise dequantised to `dtype`.
+inline Weight plain_weight(const Matrix& values) {
+  return {{values.dtype}, values.rows, values.cols, values.data};
+}
+
+// FP8 stays FP8 where the device and the shapes allow, and 4 bits stay packed if all parts have one
+// format. The rest is dequantised to `dtype`.
 LinearWeights load_linear_weights(const LinearSpec& spec, DType dtype, WeightLoader& loader);
+
+// `spec` alone, or runs of its parts if only some of them can share a 4-bit weight.
+std::vector<LinearSpec> split_by_format(const LinearSpec& spec, WeightLoader& loader);
 
 }  // namespace tokenmill

@@ -1,17 +1,12 @@
 #include "checkpoint/transfer.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <mutex>
-#include <thread>
 
 #include "kernels/pointwise/pointwise.h"
 
 namespace tokenmill {
 namespace {
-
-constexpr std::size_t kReaderThreads = 8;
 
 // A transfer's values as they are stored, packed at `memory`.
 Matrix upload_values(const Transfer& transfer, void* memory) {
@@ -116,49 +111,24 @@ void convert_piece(const Transfer& piece, std::byte* scratch, std::int64_t slot_
 void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
                    std::int64_t upload_bytes) {
   const std::vector<Transfer> pieces = cut_transfers(transfers, upload_bytes);
-  std::int64_t slot_bytes = 0;
-  std::int64_t most_rows = 0;
+  std::vector<Upload> uploads;
   for (const Transfer& piece : pieces) {
-    slot_bytes = std::max(slot_bytes, round_up(upload_values(piece, nullptr).bytes(), 256));
-    most_rows = std::max(most_rows, piece.rows.count);
+    const Matrix stored = upload_values(piece, nullptr);
+    const Matrix& out = piece.out.values;
+    const bool as_stored = stored.dtype == out.dtype && (out.rows == 1 || out.stride == out.cols) &&
+                           !piece.round_to_fp8;
+    const std::int64_t slot_bytes = round_up(stored.bytes(), 256);
+    uploads.push_back(
+        {.bytes = stored.bytes(),
+         .read = [&piece](std::byte* host) { read_piece(piece, upload_values(piece, host)); },
+         .target = as_stored ? out.data : nullptr,
+         .convert = [&piece, slot_bytes](
+                        std::byte* scratch,
+                        Stream& on) { convert_piece(piece, scratch, slot_bytes, on); },
+         .spare_bytes =
+             piece.round_to_fp8 ? 2 * slot_bytes + 4 * stored.rows - stored.bytes() : 0});
   }
-  const auto threads = static_cast<int>(std::min(kReaderThreads, pieces.size()));
-  const Buffer slots = device.allocate_host(slot_bytes * threads, "reading weights");
-  // The stream's order lets all readers share it.
-  const Buffer scratch = device.allocate(2 * slot_bytes + 4 * most_rows, "converting weights");
-  std::atomic<std::size_t> next = 0;
-  std::mutex mutex;  // for the stream and the error
-  std::exception_ptr error;
-
-  const auto read = [&](std::byte* slot) {
-    try {
-      device.bind_thread();
-      const std::unique_ptr<Event> copied = device.make_event();
-      for (std::size_t index = next++; index < pieces.size(); index = next++) {
-        const Transfer& piece = pieces[index];
-        const Matrix host = upload_values(piece, slot);
-        const Matrix& out = piece.out.values;
-        const bool as_stored = host.dtype == out.dtype &&
-                               (out.rows == 1 || out.stride == out.cols) && !piece.round_to_fp8;
-        read_piece(piece, host);
-        std::unique_lock lock(mutex);
-        stream.copy(as_stored ? out.data : scratch.data(), host.data, host.bytes());
-        stream.record(*copied);
-        if (!as_stored) convert_piece(piece, scratch.data(), slot_bytes, stream);
-        lock.unlock();
-        copied->synchronize();
-      }
-    } catch (...) {
-      next = pieces.size();
-      const std::scoped_lock lock(mutex);
-      if (!error) error = std::current_exception();
-    }
-  };
-  std::vector<std::jthread> readers(threads);
-  for (int i = 0; i < threads; ++i) readers[i] = std::jthread(read, slots.data() + i * slot_bytes);
-  readers.clear();
-  stream.synchronize();
-  if (error) std::rethrow_exception(error);
+  run_uploads(uploads, device, stream);
 }
 
 }  // namespace tokenmill

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "checkpoint/safetensors.h"
-#include "device/device.h"
+#include "checkpoint/upload.h"
 #include "kernels/common/operand.h"
 
 namespace tokenmill {
@@ -36,10 +36,7 @@ struct Transfer {
   int row_step = 1;  // it takes `rows.count` rows that lie so far apart
 };
 
-constexpr std::int64_t kUploadBytes = 8 << 20;
-
-// Streams the rectangles to the device: each of a few threads reads into an upload buffer of its
-// own. The stream is idle afterwards, even after an error.
+// Streams the rectangles to the device; see `run_uploads`.
 void run_transfers(const std::vector<Transfer>& transfers, Device& device, Stream& stream,
                    std::int64_t upload_bytes = kUploadBytes);
 

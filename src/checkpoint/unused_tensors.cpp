@@ -23,8 +23,14 @@ LayerName layer_of(const std::string& tensor) {
 
 // Quantisers leave scales that go unused, and biases of zero where the model has none.
 bool changes_results(const StoredTensor& tensor) {
-  if (!tensor.name.ends_with(".bias")) return tensor.name.ends_with(".weight");
-  return std::ranges::any_of(tensor.read_floats(), [](float value) { return value != 0; });
+  const auto is = [&](const char* suffix) { return tensor.name.ends_with(suffix); };
+  const auto differs_from = [&](float neutral) {
+    return std::ranges::any_of(tensor.read_floats(), [&](float value) { return value != neutral; });
+  };
+  if (is(".bias")) return differs_from(0);
+  // AWQ's factors for activations that follow no linear layer or norm.
+  if (is(".scales") || is(".pre_quant_scale")) return differs_from(1);
+  return is(".weight") || is(".qweight") || is(".weight_packed") || is("_proj_blocks");
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "checkpoint/weight_loader.h"
 
+#include <cstring>
 #include <numbers>
 
 #include "base/error.h"
@@ -10,14 +11,13 @@ namespace {
 
 constexpr int kWeightAlignment = 256;
 
-// Ranks that hold the same part of a tensor draw the same values.
-std::uint64_t dummy_seed(const std::string& name, const Transfer& transfer) {
-  std::uint64_t seed = mix_bits(transfer.rows.first) + transfer.cols.first;
+}  // namespace
+
+std::uint64_t dummy_seed(const std::string& name, const Slice& rows, const Slice& cols) {
+  std::uint64_t seed = mix_bits(rows.first) + cols.first;
   for (const char c : name) seed = mix_bits(seed + static_cast<unsigned char>(c));
   return seed;
 }
-
-}  // namespace
 
 WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, Device& device)
     : options_(options),
@@ -26,6 +26,22 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       cut_short_(config.overrides("num_hidden_layers") || config.overrides("n_layer")),
       scheme_(read_quantization(config)),
       tensors_(options.dummy ? TensorIndex{} : read_checkpoint(folder_)) {}
+
+std::string WeightLoader::quantization() const {
+  std::set<std::string> names;
+  if (scheme_.has_fp8() || fp8_layers_ + dequantised_layers_ > 0) names.insert("fp8");
+  for (const WeightFormat& format : scheme_.targets.formats()) {
+    if (format.q4.codes == Q4Codes::kNvFp4) names.insert("nvfp4");
+    if (format.q4.codes == Q4Codes::kMxFp4) names.insert("mxfp4");
+    if (format.q4.codes != Q4Codes::kInteger) continue;
+    names.insert(scheme_.method == QuantMethod::kAwq    ? "awq"
+                 : scheme_.method == QuantMethod::kGptq ? "gptq"
+                                                        : "w4a16");
+  }
+  std::string joined;
+  for (const std::string& name : names) joined += joined.empty() ? name : "+" + name;
+  return joined;
+}
 
 const StoredTensor* WeightLoader::find_first(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -46,10 +62,13 @@ const StoredTensor& WeightLoader::get_first(const std::vector<std::string>& name
   if (const StoredTensor* tensor = find_first(names)) return *tensor;
   const std::string& name = names.back();
   const std::string module = name.substr(0, name.rfind('.'));
-  require<CheckpointError>(!tensors_.contains(module + ".qweight"),
-                           "{} holds {}.qweight: GPTQ and AWQ weights are not supported. Use the "
-                           "unquantised model or an FP8 one",
-                           folder_, module);
+  for (const std::string& packed : {module + ".qweight", name + "_packed", name + "_blocks"}) {
+    if (!tensors_.contains(packed) || used_.contains(packed)) continue;
+    fail<CheckpointError>("{} holds {}, which is quantised, {}", folder_, packed,
+                          scheme_.has_q4()
+                              ? "but not as config.json says, or not in a linear layer"
+                              : "and config.json does not say how; download the whole model");
+  }
   fail<CheckpointError>(
       "the checkpoint in {} has no tensor {}; check that config.json and any overrides belong to "
       "these weights, or download the model again",
@@ -78,6 +97,22 @@ Matrix WeightLoader::allocate(std::int64_t rows, std::int64_t cols, DType dtype)
   require<CheckpointError>(dry_run_ || bytes_ <= memory_.bytes(),
                            "the files in {} changed while they were being loaded", folder_);
   return matrix;
+}
+
+std::byte* WeightLoader::allocate_zeros(std::int64_t bytes) {
+  const Matrix place = allocate(1, bytes, DType::kFp8);
+  if (places()) zeroed_.push_back(place);
+  return static_cast<std::byte*>(place.data);
+}
+
+const std::int32_t* WeightLoader::upload_indices(const std::vector<std::int32_t>& values) {
+  std::vector<float> bits(values.size());
+  std::memcpy(bits.data(), values.data(), values.size() * sizeof(float));
+  return reinterpret_cast<const std::int32_t*>(upload(std::move(bits)));
+}
+
+void WeightLoader::add(const std::vector<Upload>& uploads) {
+  q4_uploads_.insert(q4_uploads_.end(), uploads.begin(), uploads.end());
 }
 
 float* WeightLoader::upload(std::vector<float> values) {
@@ -120,7 +155,7 @@ void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer tr
   if (options_.dummy) {
     if (!places()) return;
     fills_.push_back({.out = transfer.out.values,
-                      .seed = dummy_seed(name, transfer),
+                      .seed = dummy_seed(name, transfer.rows, transfer.cols),
                       .mean = dummy.mean,
                       .spread = to_fp8 ? kFp8Max : dummy.deviation * std::numbers::sqrt3_v<float>});
     return;
@@ -141,7 +176,7 @@ void WeightLoader::reserve() {
       "the model's weights need {}, and {} has {} free; use a smaller model, a "
       "narrower dtype, several GPUs or a device with more memory{}",
       byte_size(bytes_), device_.name(), byte_size(free),
-      device_.profile().fp8 && fp8_layers_ == 0 ? ", or quantization \"fp8\"" : "");
+      device_.profile().fp8 && quantization().empty() ? ", or quantization \"fp8\"" : "");
   if (dequantised_layers_ > 0) {
     log_line(
         Severity::kWarning, "{} FP8 layers run dequantised, which saves no memory or time: {}",
@@ -149,6 +184,12 @@ void WeightLoader::reserve() {
         device_.profile().fp8
             ? "no FP8 kernel for this device takes their shapes, scales or unquantised activations"
             : "this device cannot multiply FP8");
+  }
+  if (unpacked_layers_ > 0) {
+    log_line(Severity::kWarning,
+             "{} 4-bit layers run dequantised, which saves no memory or time: their experts or "
+             "fused parts differ in format",
+             unpacked_layers_);
   }
   memory_ = device_.allocate(bytes_, "the model's weights");
   bytes_ = 0;
@@ -164,6 +205,9 @@ Buffer WeightLoader::finish(Stream& stream) {
     stream.copy(place.data, values.data(), place.bytes());
   }
   for (const FillRandom& fill : fills_) run(fill, stream);
+  for (const Matrix& place : zeroed_) stream.fill(place.data, 0, place.bytes());
+  for (const FillQ4& fill : q4_fills_) run(fill, stream);
+  run_uploads(q4_uploads_, device_, stream);
   run_transfers(transfers_, device_, stream);
   return std::move(memory_);
 }

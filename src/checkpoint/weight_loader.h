@@ -7,6 +7,7 @@
 #include "checkpoint/formats/scheme.h"
 #include "checkpoint/transfer.h"
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/q4/repack.h"
 
 namespace tokenmill {
 
@@ -16,6 +17,9 @@ struct DummyValues {
   float deviation = 0;
 };
 
+// Ranks that hold the same part of a tensor draw the same values.
+std::uint64_t dummy_seed(const std::string& name, const Slice& rows, const Slice& cols);
+
 // Gives layers their weights, from a checkpoint or at random. A model is built twice over it. The
 // first time is a dry run: every tensor is checked and the memory is counted, and no pointer is
 // real. After `reserve`, the second build gets its places in one allocation, which `finish` fills.
@@ -23,15 +27,17 @@ class WeightLoader {
  public:
   struct Options {
     bool dummy = false;
-    bool quantize = false;  // to FP8 with a scale per row, if the checkpoint is not quantised
+    bool quantize = false;  // what is not quantised to FP8 by rows, unless the checkpoint has FP8
   };
 
   WeightLoader(const ModelConfig& config, const Options& options, Device& device);
 
   bool dummy() const { return options_.dummy; }
-  bool quantizes() const { return options_.quantize && !scheme_.quantised(); }
+  bool quantizes() const { return options_.quantize && !scheme_.has_fp8(); }
   const Device& device() const { return device_; }
   const QuantizationScheme& scheme() const { return scheme_; }
+  // After the dry run: the formats' names, such as "awq" or "fp8+nvfp4". Empty for none.
+  std::string quantization() const;
 
   // Null if the checkpoint lacks it, and always for dummy weights.
   const StoredTensor* find(const std::string& name) { return find_first({name}); }
@@ -47,6 +53,8 @@ class WeightLoader {
   bool duplicates(const std::string& name, const std::string& other);
 
   Matrix allocate(std::int64_t rows, std::int64_t cols, DType dtype);
+  std::byte* allocate_zeros(std::int64_t bytes);
+  const std::int32_t* upload_indices(const std::vector<std::int32_t>& values);
   float* upload(std::vector<float> values);
   void upload(std::vector<float> values, const Matrix& out);  // to one row, of any type but FP8
   // Fills `transfer.out` from the named matrix. Dummy FP8 values span the type's whole range.
@@ -59,9 +67,13 @@ class WeightLoader {
   // Fills one row from a slice of the named vector.
   void fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
                    const DummyValues& dummy);
+  // Only if it `places`. These run after the uploads of values above.
+  void add(const std::vector<Upload>& uploads);
+  void add(const FillQ4& fill) { q4_fills_.push_back(fill); }
 
   // Counts a quantised layer by how it will run.
   void count_fp8_layer(bool dequantised) { ++(dequantised ? dequantised_layers_ : fp8_layers_); }
+  void count_q4_layer(bool dequantised) { unpacked_layers_ += dequantised ? 1 : 0; }
 
   // While it skips, layers are checked as in a dry run, and take no memory.
   bool skips() const { return skips_; }
@@ -96,10 +108,14 @@ class WeightLoader {
   std::int64_t bytes_ = 0;
   int fp8_layers_ = 0;
   int dequantised_layers_ = 0;
+  int unpacked_layers_ = 0;
   Buffer memory_;
+  std::vector<Matrix> zeroed_;
   std::vector<std::pair<Matrix, std::vector<float>>> uploads_;
   std::vector<FillRandom> fills_;
+  std::vector<FillQ4> q4_fills_;
   std::vector<Transfer> transfers_;
+  std::vector<Upload> q4_uploads_;
 };
 
 }  // namespace tokenmill

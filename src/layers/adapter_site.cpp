@@ -5,7 +5,7 @@
 
 namespace tokenmill {
 
-AdapterSite::AdapterSite(const LinearSpec& spec, const Operand& weight, const Scope& scope) {
+AdapterSite::AdapterSite(const LinearSpec& spec, const Weight& weight, const Scope& scope) {
   std::vector<AdapterTarget>* all = scope.context().adapter_targets;
   if (all == nullptr) return;
   targets_.first = static_cast<int>(all->size());
@@ -26,8 +26,8 @@ AdapterSite::AdapterSite(const LinearSpec& spec, const Operand& weight, const Sc
 }
 
 AdapterSite::AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope)
-    : AdapterSite({.parts = {{scope.path(), Slice::whole(table.cols)}}, .inputs = tokens}, {table},
-                  scope) {
+    : AdapterSite({.parts = {{scope.path(), Slice::whole(table.cols)}}, .inputs = tokens},
+                  plain_weight(table), scope) {
   if (targets_.count > 0) scope.context().adapter_targets->back().embedding = true;
 }
 

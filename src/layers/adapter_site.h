@@ -10,7 +10,7 @@ namespace tokenmill {
 class AdapterSite {
  public:
   AdapterSite() = default;  // adapters leave the layer alone
-  AdapterSite(const LinearSpec& spec, const Operand& weight, const Scope& scope);
+  AdapterSite(const LinearSpec& spec, const Weight& weight, const Scope& scope);
   // Of the embedding at `scope`, which has these tokens' rows.
   AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope);
 

@@ -47,7 +47,10 @@ std::vector<LinearPart> stacked_parts(const ExpertLinearSpec& spec, const Scope&
 
 LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
   const auto [first, count, experts] = spec.held;
-  LinearSpec all{.inputs = spec.inputs, .bias = spec.bias, .expert_outputs = spec.outputs.count};
+  LinearSpec all{.inputs = spec.inputs,
+                 .bias = spec.bias,
+                 .expert_outputs = spec.outputs.count,
+                 .experts = static_cast<int>(count)};
   if (!spec.stacked.empty()) {
     all.parts = stacked_parts(spec, scope);
   } else {
@@ -86,10 +89,11 @@ ExpertLinear::ExpertLinear(const ExpertLinearSpec& spec, const Scope& scope, con
 }
 
 // Adapters need each projection's result before the activation, and its input unquantised. On a GPU
-// fusing skips a rounding, so a row's bits would depend on whether its step has adapters.
+// fusing skips a rounding, unless the weights have 4 bits, so a row's bits would depend on whether
+// its step has adapters.
 bool ExpertLinear::runs_unfused(const Step& step) const {
   return adapters_.active(step) ||
-         (step.stream().deterministic() && step.stream().kind() == DeviceKind::kCuda);
+         (!is_q4() && step.stream().deterministic() && step.stream().kind() == DeviceKind::kCuda);
 }
 
 Operand ExpertLinear::input(Step& step, std::int64_t rows) const {
@@ -106,10 +110,26 @@ ExpertGemm ExpertLinear::gemm(Step& step, const Routes& routes, const Operand& x
           .bias = bias()};
 }
 
-void ExpertLinear::operator()(Step& step, const Routes& routes, const Operand& x,
-                              const Matrix& out) const {
+Q4ExpertGemm ExpertLinear::q4_gemm(Step& step, const Routes& routes, const Operand& x,
+                                   const Matrix& out) const {
+  return {.routes = routes,
+          .x = permuted(step, converted(step, x).values, routes, gathers_),
+          .gather = gathers_ && weight().q4.order == nullptr,
+          .weight = weight().q4,
+          .bias = bias(),
+          .out = out};
+}
+
+void ExpertLinear::operator()(Step& step, const Routes& routes, const Operand& x, const Matrix& out,
+                              bool routes_settled) const {
   const Step::Frame frame(step);
-  step.run(gemm(step, routes, x, out), label_);
+  if (is_q4()) {
+    Q4ExpertGemm op = q4_gemm(step, routes, x, out);
+    op.routes_settled = routes_settled;
+    step.run(op, label_);
+  } else {
+    step.run(gemm(step, routes, x, out), label_);
+  }
   if (!adapters_.active(step)) return;
   step.run(AdaptExperts{.tables = step.adapters(),
                         .targets = adapters_.targets(),
@@ -123,10 +143,16 @@ void ExpertLinear::operator()(Step& step, const Routes& routes, const Operand& x
 void ExpertLinear::glu(Step& step, const Routes& routes, const Operand& x, Activation activation,
                        const Operand& out) const {
   const Step::Frame frame(step);
-  if (runs_unfused(step) || !has_glu_epilogue(activation, Scaling::kNone)) {
+  if (runs_unfused(step) || !has_glu_epilogue(activation, is_q4() ? out.scaling : Scaling::kNone)) {
     const Matrix gate_up = step.scratch(routes.pairs(), 2 * out.values.cols, dtype_);
     (*this)(step, routes, x, gate_up);
     return step.run(Glu{.gate_up = gate_up, .out = out, .activation = activation});
+  }
+  if (is_q4()) {
+    Q4ExpertGemm op = q4_gemm(step, routes, x, out.values);
+    op.epilogue = Epilogue::kGlu;
+    op.activation = activation;
+    return step.run(op, label_);
   }
   const ExpertGemm op = gemm(step, routes, x, {});
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.

@@ -45,12 +45,15 @@ class ExpertLinear : public LinearBase {
   bool runs_unfused(const Step& step) const;
   // These are as in `Linear`.
   Operand input(Step& step, std::int64_t rows) const;
-  void operator()(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
+  // `routes_settled` is as in `Q4ExpertGemm`.
+  void operator()(Step& step, const Routes& routes, const Operand& x, const Matrix& out,
+                  bool routes_settled = false) const;
   void glu(Step& step, const Routes& routes, const Operand& x, Activation activation,
            const Operand& out) const;
 
  private:
   ExpertGemm gemm(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
+  Q4ExpertGemm q4_gemm(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
 
   bool gathers_;
 };

@@ -15,7 +15,7 @@ bool scaled_at_run_time(Scaling scaling) {
 LinearBase::LinearBase(const LinearWeights& weights, const LinearSpec& spec, const Scope& scope,
                        const char* label)
     : weights_(weights),
-      adapters_(spec, weight().operand(), scope),
+      adapters_(spec, weight(), scope),
       dtype_(scope.context().dtype),
       experts_(spec.expert_outputs > 0),
       label_(label) {}
@@ -41,8 +41,17 @@ Operand LinearBase::converted(Step& step, const Operand& x) const {
   return copy;
 }
 
+Matrix LinearBase::permuted(Step& step, const Matrix& x, const Routes& routes, bool gather) const {
+  const Q4Weight& q4 = weight().q4;
+  if (q4.order == nullptr) return x;
+  const Matrix out = step.scratch(routes.rows > 0 ? routes.pairs() : x.rows, q4.inputs, dtype_);
+  step.run(PermuteInputs{x, q4.order, out, routes, gather});
+  return out;
+}
+
 // A kernel quantises its output only as it does its input, and never by rows, which span its tiles.
 bool LinearBase::has_glu_epilogue(Activation activation, Scaling out) const {
+  if (is_q4()) return out == Scaling::kNone && has_q4_glu(weight().q4, activation);
   const Scaling in = weight().format.activations;
   const bool static_scale = out == Scaling::kTensor && !scaled_at_run_time(in);
   const bool groups = out == Scaling::kGroup && in == out && experts_;
@@ -50,21 +59,35 @@ bool LinearBase::has_glu_epilogue(Activation activation, Scaling out) const {
 }
 
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
-    : LinearBase(load_linear_weights(spec, scope.context().dtype, scope.context().weights), spec,
-                 scope, label),
-      sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums) {}
+    : Linear(spec, split_by_format(spec, scope.context().weights), scope, label) {}
+
+Linear::Linear(const LinearSpec& spec, const std::vector<LinearSpec>& runs, const Scope& scope,
+               const char* label)
+    : LinearBase(runs.size() == 1
+                     ? load_linear_weights(spec, scope.context().dtype, scope.context().weights)
+                     : LinearWeights{{{scope.context().dtype}, spec.outputs(), spec.inputs.count}},
+                 runs.size() == 1 ? spec : LinearSpec{}, scope, label),
+      sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums) {
+  if (runs.size() == 1) return;
+  for (LinearSpec run : runs) {
+    run.caller_sums = true;
+    pieces_.push_back(Linear(run, {run}, scope, label));
+  }
+}
 
 Linear::Linear(const Matrix& weight, const Slice& outputs, const Scope& scope, const char* label)
-    : LinearBase({{{weight.dtype}, weight.rows, weight.cols, weight.data}},
+    : LinearBase({plain_weight(weight)},
                  {.parts = {{scope.path(), outputs}}, .inputs = Slice::whole(weight.cols)}, scope,
                  label) {}
 
 bool Linear::uses_gemv(const Step& step, std::int64_t rows) const {
-  return step.lora_rank_groups() == 0 && prefers_gemv(rows, weight().values(), step.stream());
+  if (step.lora_rank_groups() > 0 || !pieces_.empty()) return false;
+  return is_q4() ? prefers_q4_gemv(rows, weight().q4, step.stream())
+                 : prefers_gemv(rows, weight().values(), step.stream());
 }
 
 bool Linear::runs_as_gemv(const Step& step, const LinearInput& x) const {
-  return x.operand.scaling == Scaling::kNone && uses_gemv(step, x.rows());
+  return is_plain() && x.operand.scaling == Scaling::kNone && uses_gemv(step, x.rows());
 }
 
 Operand Linear::input(Step& step, std::int64_t rows) const {
@@ -88,14 +111,39 @@ Gemv Linear::gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) c
           .settles = x.settles};
 }
 
-Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
-  Operand in = x.operand;
-  if (x.norm.present()) {
-    in = multiplied_input(step, x.rows());
-    step.run(
-        NormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
+Operand Linear::normalised(Step& step, const LinearInput& x) const {
+  if (!x.norm.present()) return converted(step, x.operand);
+  const Operand in = multiplied_input(step, x.rows());
+  step.run(NormOp{.residual = x.operand.values, .weight = x.norm, .epsilon = x.epsilon, .out = in});
+  return in;
+}
+
+void Linear::run_q4(Step& step, const LinearInput& x, const Matrix& out, Epilogue epilogue,
+                    Activation activation) const {
+  const Step::Frame frame(step);
+  const bool normalises = x.norm.present() && uses_gemv(step, x.rows());
+  step.run(
+      Q4Gemm{.x = normalises ? x.for_gemv() : GemvInput{permuted(step, normalised(step, x).values)},
+             .weight = weight().q4,
+             .bias = weights_.bias,
+             .out = out,
+             .epilogue = epilogue,
+             .activation = activation},
+      label_);
+}
+
+void Linear::run_pieces(Step& step, const LinearInput& x, const Matrix& out,
+                        const std::int32_t* gather) const {
+  const Operand in = normalised(step, x);
+  std::int64_t column = 0;
+  for (const Linear& piece : pieces_) {
+    piece(step, in, out.col_range(column, piece.outputs()), gather);
+    column += piece.outputs();
   }
-  return {.x = converted(step, in),
+}
+
+Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
+  return {.x = normalised(step, x),
           .weight = weight().operand(),
           .bias = weights_.bias,
           .out = out,
@@ -106,10 +154,19 @@ Gemm Linear::gemm(Step& step, const LinearInput& x, const Operand& out) const {
 void Linear::operator()(Step& step, const LinearInput& x, const Matrix& out,
                         const std::int32_t* gather) const {
   const Step::Frame frame(step);
-  if (adapters_.active(step)) {
+  if (!pieces_.empty()) {
+    run_pieces(step, x, out, gather);
+  } else if (adapters_.active(step)) {
     const Shrink shrink = adapters_.shrink(step, x.operand.values, gather);
-    step.run(GemmAndShrink{gemm(step, x, {out}), shrink}, label_);
+    if (is_q4()) {
+      run_q4(step, x, out, Epilogue::kStore);
+      step.run(shrink);
+    } else {
+      step.run(GemmAndShrink{gemm(step, x, {out}), shrink}, label_);
+    }
     step.run(Expand{.low = shrink.low, .bias = weights_.bias, .out = out});
+  } else if (is_q4()) {
+    run_q4(step, x, out, Epilogue::kStore);
   } else if (runs_as_gemv(step, x)) {
     step.run(gemv(x, {out}, Epilogue::kStore), label_);
   } else {
@@ -119,7 +176,11 @@ void Linear::operator()(Step& step, const LinearInput& x, const Matrix& out,
 }
 
 bool Linear::try_add(Step& step, const Operand& x, const Matrix& sum) const {
-  if (adapters_.active(step) || sums_ranks_) return false;
+  if (adapters_.active(step) || sums_ranks_ || !pieces_.empty()) return false;
+  if (is_q4()) {
+    run_q4(step, x, sum, Epilogue::kAdd);
+    return true;
+  }
   if (runs_as_gemv(step, x)) {
     step.run(gemv(x, {sum}, Epilogue::kAdd), label_);
     return true;
@@ -146,7 +207,7 @@ bool Linear::rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache
     step.run(both, label_);
     return true;
   }
-  if (adapters_.active(step) || as_gemv) {
+  if (adapters_.active(step) || as_gemv || !is_plain()) {
     (*this)(step, x, rope.qkv);
   } else {
     const Step::Frame frame(step);
@@ -172,7 +233,10 @@ void Linear::glu(Step& step, const LinearInput& x, Activation activation,
   const Step::Frame frame(step);
   // Taken even if it goes unused: the step that sizes the arena may fuse where a smaller does not.
   const Matrix gate_up = step.scratch(x.rows(), outputs(), dtype_);
-  if (adapters_.active(step) || as_gemv) {
+  if (is_q4() && !adapters_.active(step) && has_glu_epilogue(activation, out.scaling)) {
+    return run_q4(step, x, out.values, Epilogue::kGlu, activation);
+  }
+  if (adapters_.active(step) || as_gemv || !is_plain()) {
     (*this)(step, x, gate_up);
   } else {
     const Gemm op = gemm(step, x, {gate_up});

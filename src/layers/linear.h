@@ -4,6 +4,7 @@
 #include "kernels/gemm/gemm_rope.h"
 #include "kernels/gemm/gemv.h"
 #include "kernels/pointwise/activation.h"
+#include "kernels/q4/gemm.h"
 #include "layers/adapter_site.h"
 #include "layers/scope.h"
 #include "layers/step.h"
@@ -32,6 +33,7 @@ class LinearBase {
  public:
   const Weight& weight() const { return weights_.weight; }
   const Matrix& bias() const { return weights_.bias; }
+  bool is_q4() const { return weight().format.q4.present(); }
   // Scratch for `rows` inputs: unquantised, or in the form that a GEMM multiplies.
   Operand wide_input(Step& step, std::int64_t rows) const;
   Operand multiplied_input(Step& step, std::int64_t rows) const;
@@ -43,6 +45,10 @@ class LinearBase {
 
   // `x` in the form that a GEMM multiplies: itself, or a quantised copy as scratch.
   Operand converted(Step& step, const Operand& x) const;
+  // The same for a 4-bit weight, whose columns may have an order. `routes` and `gather` are as in
+  // `PermuteInputs`.
+  Matrix permuted(Step& step, const Matrix& x, const Routes& routes = {},
+                  bool gather = false) const;
   // Whether some kernel can apply this gate, and write the result with that scaling.
   bool has_glu_epilogue(Activation activation, Scaling out) const;
   // Runs a GEMM with the gate as its epilogue, if this step's kernel can. Otherwise nothing runs.
@@ -73,7 +79,7 @@ class Linear : public LinearBase {
 
   std::int64_t outputs() const { return weight().outputs; }
 
-  // Whether it runs this many rows as a `Gemv`, which takes them unquantised and can normalise
+  // Whether it runs this many rows as a GEMV, which takes them unquantised and can normalise
   // them.
   bool uses_gemv(const Step& step, std::int64_t rows) const;
 
@@ -94,11 +100,23 @@ class Linear : public LinearBase {
   void glu(Step& step, const LinearInput& x, Activation activation, const Operand& out) const;
 
  private:
+  Linear(const LinearSpec& spec, const std::vector<LinearSpec>& runs, const Scope& scope,
+         const char* label);
+
+  // Whether `Gemv` and `Gemm` take its weight.
+  bool is_plain() const { return !is_q4() && pieces_.empty(); }
+  void run_pieces(Step& step, const LinearInput& x, const Matrix& out,
+                  const std::int32_t* gather) const;
+  void run_q4(Step& step, const LinearInput& x, const Matrix& out, Epilogue epilogue,
+              Activation activation = {}) const;
+  Operand normalised(Step& step, const LinearInput& x) const;
   bool runs_as_gemv(const Step& step, const LinearInput& x) const;
   Gemv gemv(const LinearInput& x, const Operand& out, Epilogue epilogue) const;
   Gemm gemm(Step& step, const LinearInput& x, const Operand& out) const;
 
   bool sums_ranks_ = false;
+  // If its parts cannot share a weight, these write their columns in turn, and it has none itself.
+  std::vector<Linear> pieces_;
 };
 
 }  // namespace tokenmill

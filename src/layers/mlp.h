@@ -36,7 +36,10 @@ class Mlp {
     return {&down_, activations(step, call.input.read_by(up_, step))};
   }
   void operator()(Step& step, const LinearInput& x, const Matrix& out) const;
-  bool uses_gemv(const Step& step, std::int64_t rows) const { return up_.uses_gemv(step, rows); }
+  // Whether it starts with a `Gemv`, which can settle.
+  bool uses_gemv(const Step& step, std::int64_t rows) const {
+    return !up_.is_q4() && up_.uses_gemv(step, rows);
+  }
 
  private:
   Operand activations(Step& step, const LinearInput& x) const;

@@ -59,8 +59,7 @@ std::vector<std::int64_t> module_outputs(const AdapterTarget& target) {
 
 std::int64_t first_weight_row(const AdapterTarget& target, const TargetUpdate& update) {
   if (!target.experts) return target.first_row;
-  return target.first_row +
-         update.expert * (target.weight.values.rows / target.experts->held.count);
+  return target.first_row + update.expert * (target.weight.outputs / target.experts->held.count);
 }
 
 void copy_strided(const float* from, std::int64_t from_step, std::int64_t count, float* to,
@@ -184,7 +183,7 @@ class UpdatePacker {
     const std::int64_t rows = target.embedding ? target.inputs.count : target.width;
     const std::int64_t most = FetchedRows::most_rows(target.weight);
     std::optional<FetchedRows> fetched;
-    std::vector<float> own(target.weight.values.cols);
+    std::vector<float> own(target.weight.inputs);
     for (std::int64_t row = 0; row < rows; ++row) {
       if (row % most == 0) {
         fetched.emplace(target.weight, first_weight_row(target, update) + row,

@@ -4,13 +4,13 @@
 
 #include "device/stream.h"
 #include "device/thread_pool.h"
-#include "kernels/common/operand.h"
+#include "kernels/common/weight.h"
 
 namespace tokenmill {
 
 // Rows of a layer's weight, and the update scale * up * down of them.
 struct AdaptedRows {
-  Operand weight{};  // on the device
+  Weight weight{};  // on the device
   std::int64_t first = 0;
   Matrix down{};  // [rank, inputs] in FP32, on the host
   Matrix up{};    // [rows, rank], likewise

@@ -4,11 +4,15 @@
 
 namespace tokenmill {
 
-FetchedRows::FetchedRows(const Operand& weight, std::int64_t first, std::int64_t count,
+FetchedRows::FetchedRows(const Weight& whole, std::int64_t first, std::int64_t count,
                          Stream& stream)
-    : weight_(weight),
-      first_(first),
-      values_(count * weight.values.stride * size_of(weight.values.dtype)) {
+    : weight_(whole.operand()), first_(first) {
+  if (whole.format.q4.present()) {
+    packed_.emplace(whole.q4, first, count, stream);
+    return;
+  }
+  const Operand weight = weight_;
+  values_.resize(count * weight.values.stride * size_of(weight.values.dtype));
   stream.copy(values_.data(), weight.values.at(first), std::ssize(values_));
   weight_.values.data = values_.data();
   if (weight.scaling != Scaling::kNone) {
@@ -21,6 +25,7 @@ FetchedRows::FetchedRows(const Operand& weight, std::int64_t first, std::int64_t
 }
 
 void FetchedRows::load(std::int64_t index, float* values) const {
+  if (packed_) return packed_->load(index, values);
   Operand row{weight_.values.row_range(index, 1), weight_.scaling};
   if (row.scaling != Scaling::kNone) {
     row.scales = weight_.scales +

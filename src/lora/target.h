@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/transfer.h"
-#include "kernels/common/operand.h"
+#include "kernels/common/weight.h"
 
 namespace tokenmill {
 
@@ -31,7 +31,7 @@ struct AdapterTarget {
   std::int64_t width = 0;        // of those together
   bool embedding = false;        // its inputs are token ids
   bool elsewhere = false;        // on another stage of the pipeline
-  Operand weight{};              // the whole layer's, on the device
+  Weight weight{};               // the whole layer's, on the device
   std::int64_t first_row = 0;    // of that; of experts, the first's
   std::optional<ExpertTarget> experts{};
 };

@@ -122,7 +122,6 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   const DType dtype = choose_dtype(config.dtype, model, spec, weights);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
   const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
-  const bool quantised = weights.quantizes() || weights.scheme().quantised();
   ModelInfo info{.architecture = file ? file->architecture() : find_family(model).architecture,
                  .vocab_size = spec.vocabulary.size,
                  .layers = static_cast<int>(spec.layers.size()),
@@ -132,8 +131,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                  .residual_scale = described.residual_multiplier,
                  .max_positions = spec.max_positions,
                  .dtype = dtype,
-                 .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
-                 .quantization = quantised ? "fp8" : ""};
+                 .kv_dtype = fp8_kv ? DType::kFp8 : dtype};
 
   const DraftMethod method = config.speculation.method;
   LayerLog log;
@@ -172,6 +170,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
       info.expert_layers);
   info.end_tokens = model.end_tokens(info.vocab_size);
   info.weight_bytes = weights.bytes();
+  info.quantization = weights.quantization();
   if (file) file->require_every_key_read(spec);
   model.require_known_overrides();
 

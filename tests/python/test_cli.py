@@ -258,7 +258,8 @@ def test_every_named_shape_runs_when_shrunk(cli, name):
     cli(f"bench -m {name} latency --config c.yaml --isl 2 --osl 2 --warmup 0 --report-json r")
     engine = read_json("r")["engine"]
     assert engine["random_weights"]
-    assert bool(engine["quantization"]) == ("fp8" in name)
+    formats = {"fp8": "fp8", "awq": "awq", "gpt-oss": "mxfp4"}
+    assert engine["quantization"] == next((formats[key] for key in formats if key in name), None)
 
 
 def test_a_typed_flag_outranks_the_file_and_sections_merge(cli):

@@ -24,6 +24,8 @@ MODELS = {
     "experts": ("qwen3-30b-a3b", {}, {}),
     "experts-fp8": ("qwen3-30b-a3b-fp8", {}, {}),
     "experts-block-scales": ("qwen3-30b-a3b", {"quantization_config": BLOCKS}, {}),
+    "awq": ("qwen3-32b-awq", {}, {}),
+    "experts-mxfp4": ("gpt-oss-20b", {}, {}),
     "latent": ("deepseek-v2-lite", {}, {}),
     "mamba": ("nemotron-nano-9b-v2", NEMOTRON, {}),
     "delta-16-bit-state": (

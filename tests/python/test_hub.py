@@ -105,7 +105,7 @@ def test_the_weights_that_the_index_names_come_once_and_from_one_commit(hub, sha
     [
         ({"model_type": "t5"}, "t5.* nearest family that it knows is llama.* model_spec"),
         ({"hidden_act": "mish"}, "mish"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "3-bit"),
     ],
 )
 def test_an_unsupported_model_or_drafter_is_refused_before_any_weights_come(hub, config, named):

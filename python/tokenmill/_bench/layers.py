@@ -25,7 +25,7 @@ class Ceilings:
         info = llm.info
         if "H100 80GB HBM3" not in info["device_name"]:
             return self
-        teraflops = 1300 if "fp8" in info["quantization"].lower() else 700
+        teraflops = 1300 if info["quantization"] == "fp8" else 700
         return Ceilings(self.terabytes_per_second or 3.23, self.teraflops or teraflops)
 
     def floor_us(self, moved: float, flops: float) -> float | None:

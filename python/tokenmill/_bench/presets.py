@@ -134,7 +134,32 @@ _QWEN3_5 = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_AWQ = {
+    "torch_dtype": "float16",
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128},
+}
+_GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "eos_token_id": 200002,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000.0,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 CONFIGS: dict[str, dict[str, Any]] = {
+    "gpt-oss-20b": _shape(2880, 2880, 24, 64, 8) | _GPT_OSS | {"num_local_experts": 32},
+    "gpt-oss-120b": _shape(2880, 2880, 36, 64, 8) | _GPT_OSS | {"num_local_experts": 128},
     "llama-3.1-8b": _shape(4096, 14336, 32, 32, 8) | _llama3(8.0),
     "llama-3.1-70b": _shape(8192, 28672, 80, 64, 8) | _llama3(8.0),
     "llama-3.2-1b": _shape(2048, 8192, 16, 32, 8) | _llama3(32.0) | _TIED,
@@ -146,6 +171,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _shape(1024, 3072, 28, 16, 8) | _QWEN3 | _TIED,
     "qwen3-8b": _shape(4096, 12288, 36, 32, 8) | _QWEN3,
     "qwen3-30b-a3b": _shape(2048, 6144, 48, 32, 4) | _QWEN3_MOE,
+    "qwen3-32b": _shape(5120, 25600, 64, 64, 8) | _QWEN3,
+    "qwen3-32b-awq": _shape(5120, 25600, 64, 64, 8) | _QWEN3 | _AWQ,
     "qwen3.5-27b": _shape(5120, 17408, 64, 24, 4) | _QWEN3_5,
     "smollm2-135m": _shape(576, 1536, 30, 9, 3) | _SMOLLM2 | _TIED,
 }
@@ -162,12 +189,14 @@ _FP8 = {
 
 def is_preset(name: str) -> bool:
     """A folder of the same name comes first."""
-    return name.lower().removesuffix("-fp8") in CONFIGS and not Path(name).exists()
+    config = CONFIGS.get(name.lower().removesuffix("-fp8"))
+    twice = name.lower().endswith("-fp8") and "quantization_config" in (config or {})
+    return config is not None and not twice and not Path(name).exists()
 
 
 @contextlib.contextmanager
 def preset_folder(name: str) -> Iterator[Path]:
-    """A checkpoint without weights, for `load_format="dummy"`. Any name can end in -fp8."""
+    """A checkpoint without weights, for `load_format="dummy"`. 16-bit ones can end in -fp8."""
     name = name.lower()
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as temporary:
         folder = Path(temporary)

@@ -76,8 +76,8 @@ class ModelFlags:
         Option(
             "--model",
             "-m",
-            help=f"A folder, a Hub id, or a shape to fill with random weights: {_SHAPES}; each "
-            "also with -fp8 after it.",
+            help=f"A folder, a Hub id, or a shape to fill with random weights: {_SHAPES}; the "
+            "16-bit ones also with -fp8 after them.",
         ),
     ] = None
     model_path: Annotated[

@@ -9,6 +9,7 @@ from tokenmill._files import read_yaml
 from tokenmill._launch.parallel import parallel_config
 from tokenmill._options.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs
 from tokenmill._options.lora import lora_config
+from tokenmill._options.quantization import core_quantization
 from tokenmill._options.settings import to_core
 from tokenmill._options.speculation import speculation_config
 from tokenmill._text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
     rows = to_core(args, args.kv_cache_config or KvCacheConfig(), args.scheduler_config)
     return rows | {
         "model": os.fsencode(folder),
+        "quantization": core_quantization(args, folder),
         "config_overrides": _overrides(args.model_kwargs),
         "model_spec": _model_spec(args.model_spec),
         "steps_in_flight": args.pipeline_parallel_size if args.disable_overlap_scheduler else None,

@@ -383,7 +383,26 @@ class LlmArgs(Settings):
     load_format: Literal["auto", "dummy"] = row("load_format")
     device: Literal["auto", "cuda", "cpu"] = row("device", use=Use.FLAG)
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = row("dtype", use=Use.FLAG)
-    quantization: Literal["fp8"] | None = row("quantization", None, Use.FLAG)
+    quantization: (
+        Literal[
+            "fp8",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "moe_wna16",
+            "compressed-tensors",
+            "mxfp4",
+            "modelopt",
+            "modelopt_fp4",
+            "modelopt_mixed",
+        ]
+        | None
+    ) = own(
+        None,
+        "`fp8` quantises the weights while loading. The others only check the checkpoint's method",
+        Use.FLAG,
+    )
     cpu_threads: int | None = row("cpu_threads", use=Use.FLAG)
     deterministic: bool = row("deterministic", use=Use.FLAG)
 

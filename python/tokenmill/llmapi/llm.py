@@ -21,6 +21,7 @@ from tokenmill._options.engine_config import engine_config
 from tokenmill._options.generation_config import banned_sequences, sampling_defaults
 from tokenmill._options.llm_args import KvCacheConfig, KvCacheRetentionConfig, LlmArgs
 from tokenmill._options.lora import adapter_ref, listed_adapters
+from tokenmill._options.quantization import require_fp8_used
 from tokenmill._options.settings import refuse
 from tokenmill._options.speculation import user_drafter
 from tokenmill._request_output import RequestOutput
@@ -90,6 +91,7 @@ class LLM:
         )
         try:
             (args.kv_cache_config or KvCacheConfig())._refuse_sinks(info["attention_window"])
+            require_fp8_used(args, info)
             if args.guided_decoding_backend is not None:
                 self._model.need_compiler("guided_decoding_backend").prepare()
             for adapter in adapters:

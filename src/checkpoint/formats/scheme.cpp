@@ -4,9 +4,38 @@
 
 #include <algorithm>
 
+#include "base/format.h"
 #include "checkpoint/file.h"
 
 namespace tokenmill {
+namespace {
+
+QuantizationScheme read_by_method(const Json& settings, const char* usual) {
+  const std::string method = settings["quant_method"].string_or(usual);
+  if (method == "fp8") return read_transformers_fp8(settings);
+  if (method == "compressed-tensors") return read_compressed_tensors(settings);
+  if (method == "mxfp4") return read_transformers_mxfp4(settings);
+  if (method == "awq") return read_awq(settings);
+  if (method == "gptq") return read_gptq(settings);
+  for (const char* key : {"load_in_4bit", "load_in_8bit"}) {
+    if (method.empty() && settings[key].flag_or(false)) {
+      settings[key].refuse("bitsandbytes is not supported; use an AWQ, GPTQ or FP8 checkpoint");
+    }
+  }
+  refuse_quantization(settings["quant_method"]);
+}
+
+// AutoGPTQ and AutoAWQ once wrote their settings only there.
+QuantizationScheme read_quantiser_file(const ModelConfig& config) {
+  for (const auto& [file, method] :
+       {std::pair("/quantize_config.json", "gptq"), std::pair("/quant_config.json", "awq")}) {
+    const std::string path = config.folder() + file;
+    if (path_exists(path)) return read_by_method(Json::read(path), method);
+  }
+  return {};
+}
+
+}  // namespace
 
 void ModuleFormats::add(const std::string& target, const Json& origin, const WeightFormat& format) {
   formats_.insert(format);
@@ -24,6 +53,11 @@ void ModuleFormats::add(const Json& targets, const WeightFormat& format) {
 }
 
 const WeightFormat* ModuleFormats::find(const std::string& module) const {
+  if (const WeightFormat* named = find_named(module)) return named;
+  return names_.contains("Linear") ? &names_.at("Linear") : nullptr;
+}
+
+const WeightFormat* ModuleFormats::find_named(const std::string& module) const {
   const std::string dotted = "." + module + ".";
   for (std::size_t dot = 0; dot <= module.size(); dot = dotted.find('.', dot + 1)) {
     for (std::size_t end = module.size() + 1; end > dot; end = dotted.rfind('.', end - 1)) {
@@ -37,7 +71,15 @@ const WeightFormat* ModuleFormats::find(const std::string& module) const {
       return &format;
     }
   }
-  return names_.contains("Linear") ? &names_.at("Linear") : nullptr;
+  return nullptr;
+}
+
+bool QuantizationScheme::has_fp8() const {
+  return std::ranges::any_of(targets.formats(), &WeightFormat::quantised);
+}
+
+bool QuantizationScheme::has_q4() const {
+  return std::ranges::any_of(targets.formats(), &Q4Format::present, &WeightFormat::q4);
 }
 
 WeightFormat QuantizationScheme::declared_format(const std::string& module) const {
@@ -46,13 +88,40 @@ WeightFormat QuantizationScheme::declared_format(const std::string& module) cons
 }
 
 const WeightFormat* QuantizationScheme::stored_format(const std::string& module) const {
-  return targets.formats().size() == 1 ? &*targets.formats().begin() : targets.find(module);
+  const std::set<WeightFormat>& all = targets.formats();
+  if (std::ranges::count_if(all, &WeightFormat::quantised) == 1) {
+    return &*std::ranges::find_if(all, &WeightFormat::quantised);
+  }
+  const WeightFormat* named = targets.find(module);
+  return named != nullptr && named->quantised() ? named : nullptr;
+}
+
+std::vector<Q4Format> QuantizationScheme::stored_q4_formats(const std::string& module,
+                                                            Q4Codes codes) const {
+  std::vector<Q4Format> formats;
+  for (const WeightFormat& format : targets.formats()) {
+    if (format.q4.codes == codes) formats.push_back(format.q4);
+  }
+  const WeightFormat* named = formats.size() > 1 ? targets.find(module) : nullptr;
+  if (named != nullptr && named->q4.codes == codes) formats.insert(formats.begin(), named->q4);
+  return formats;
 }
 
 void refuse_quantization(const Json& setting) {
   setting.refuse(
-      "that quantisation is not supported. Use the unquantised model or an FP8 one (ModelOpt, "
-      "compressed-tensors or 128x128 blocks)");
+      "that quantisation is not supported. Use the unquantised model, an FP8 one, or 4 bits as "
+      "AWQ, GPTQ, compressed-tensors, NVFP4 or MXFP4");
+}
+
+void require_four_bits(const Json& bits) {
+  if (bits.integer(1, 64) == 4) return;
+  bits.refuse(text("{}-bit weights are not supported; use a 4-bit checkpoint, or an FP8 one",
+                   bits.integer(1, 64)));
+}
+
+WeightFormat int4_format(const Json& group, bool zeros) {
+  const int size = group.integer_or(-1, -1, 1 << 30);
+  return {.q4 = {Q4Codes::kInteger, std::max(size, 0), zeros, DType::kF16}};
 }
 
 void require_fp8_blocks(const Json& sizes) {
@@ -91,12 +160,10 @@ QuantizationScheme read_quantization(const ModelConfig& config) {
       if (!exported.present()) refuse_quantization(exported);
       return read_modelopt(exported);
     }
-    if (!settings.present()) return {};
+    if (!settings.present()) return read_quantiser_file(config);
     if (method.present() || settings["quant_algo"].present()) return read_modelopt(settings);
   }
-  if (method.string_or("") == "fp8") return read_transformers_fp8(settings);
-  if (method.string_or("") == "compressed-tensors") return read_compressed_tensors(settings);
-  refuse_quantization(method);
+  return read_by_method(settings, "");
 }
 
 }  // namespace tokenmill

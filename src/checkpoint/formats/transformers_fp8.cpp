@@ -16,7 +16,7 @@ QuantizationScheme read_transformers_fp8(const Json& settings) {
   if (blocks) require_fp8_blocks(settings["weight_block_size"]);
   const WeightFormat whole{DType::kFp8, Scaling::kTensor,
                            dynamic ? Scaling::kRow : Scaling::kTensor};
-  QuantizationScheme scheme;
+  QuantizationScheme scheme{.method = QuantMethod::kFp8};
   scheme.targets.add("Linear", settings, blocks ? kFp8Blocks : whole);
   scheme.ignored.add(settings["modules_to_not_convert"]);
   scheme.ignored.add(settings["ignored_layers"]);

@@ -73,7 +73,7 @@ Mla::Mla(const MlaSpec& spec, const Scope& scope)
       input_(mla_input_spec(scope, spec), scope, "gemm latent"),
       latent_norm_(scope, {"kv_a_layernorm", kLatentEpsilon}, spec.shape.rank),
       expansion_(load_expansion(scope, spec)),
-      expansion_adapters_(expansion_spec(scope, spec), {expansion_}, scope),
+      expansion_adapters_(expansion_spec(scope, spec), plain_weight(expansion_), scope),
       output_({.parts = {{(scope / "o_proj").path(), Slice::whole(scope.context().hidden)}},
                .inputs = scope.share_heads(spec.shape.heads, spec.value_dim),
                .bias = spec.bias},

@@ -31,7 +31,10 @@ ExpertLinear expert_layer(const Scope& scope, const ExpertsSpec& spec, const Sli
                          .inputs = first ? Slice::whole(spec.inputs) : width,
                          .bias = spec.bias,
                          .gathers = gathers};
-  if (spec.stacked || context.weights.find((scope / names.stacked_gate_up).path()) != nullptr) {
+  // Quantisers give each expert modules of its own, even where the model never does.
+  const bool apart = context.weights.stores((scope / names.experts / 0).path());
+  if ((spec.stacked && !apart) ||
+      context.weights.find((scope / names.stacked_gate_up).path()) != nullptr) {
     layer.stacked = {first ? names.stacked_gate_up : names.stacked_down};
     if (first && spec.gated && !names.stacked_up.empty()) layer.stacked.push_back(names.stacked_up);
   }
@@ -70,7 +73,7 @@ Matrix RoutedExperts::operator()(Step& step, const Routes& routes, const Matrix&
     step.run(
         Pointwise{.formula = Formula::kActivate, .activation = activation_, .in = up, .out = up});
   }
-  down_(step, routes, hidden, out);
+  down_(step, routes, hidden, out, /*routes_settled=*/gate_up_.is_q4());
   return out;
 }
 
@@ -80,8 +83,8 @@ Convert RoutedExperts::static_quantisation(Step& step, const Matrix& x) const {
 }
 
 bool RoutedExperts::uses_gemv(const Step& step, const RouterRule& rule) const {
-  return gated_ && activation_.is_sigmoidal() && step.lora_rank_groups() == 0 &&
-         has_gemv(step.stream()) &&
+  return !gate_up_.is_q4() && !down_.is_q4() && gated_ && activation_.is_sigmoidal() &&
+         step.lora_rank_groups() == 0 && has_gemv(step.stream()) &&
          fits_expert_gemv(step.batch().rows, rule, gate_up_.weight().values(),
                           down_.weight().values());
 }

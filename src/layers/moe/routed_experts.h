@@ -31,7 +31,7 @@ struct ExpertsSpec {
   Activation activation{};
   bool gated = true;
   ExpertNames names{};
-  bool stacked = false;  // always, and not only if the checkpoint has those tensors
+  bool stacked = false;  // also for dummy weights, and whatever the tensors' format
   StackedLayout gate_up_layout{};
   StackedLayout down_layout{};
   bool bias = false;  // on both projections

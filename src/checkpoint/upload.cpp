@@ -1,0 +1,55 @@
+#include "checkpoint/upload.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "base/portable.h"
+
+namespace tokenmill {
+
+void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
+  constexpr std::size_t kReaderThreads = 8;
+  std::int64_t slot_bytes = 0;
+  std::int64_t scratch_bytes = 0;
+  for (const Upload& upload : uploads) {
+    slot_bytes = std::max(slot_bytes, round_up(upload.bytes, 256));
+    scratch_bytes = std::max(scratch_bytes, upload.bytes + upload.spare_bytes);
+  }
+  const auto threads = static_cast<int>(std::min(kReaderThreads, uploads.size()));
+  const Buffer slots = device.allocate_host(slot_bytes * threads, "reading weights");
+  // The stream's order lets all readers share it.
+  const Buffer scratch = device.allocate(scratch_bytes, "converting weights");
+  std::atomic<std::size_t> next = 0;
+  std::mutex mutex;  // for the stream and the error
+  std::exception_ptr error;
+
+  const auto read = [&](std::byte* slot) {
+    try {
+      device.bind_thread();
+      const std::unique_ptr<Event> copied = device.make_event();
+      for (std::size_t index = next++; index < uploads.size(); index = next++) {
+        const Upload& upload = uploads[index];
+        upload.read(slot);
+        std::unique_lock lock(mutex);
+        stream.copy(upload.target != nullptr ? upload.target : scratch.data(), slot, upload.bytes);
+        stream.record(*copied);
+        if (upload.target == nullptr) upload.convert(scratch.data(), stream);
+        lock.unlock();
+        copied->synchronize();
+      }
+    } catch (...) {
+      next = uploads.size();
+      const std::scoped_lock lock(mutex);
+      if (!error) error = std::current_exception();
+    }
+  };
+  std::vector<std::jthread> readers(threads);
+  for (int i = 0; i < threads; ++i) readers[i] = std::jthread(read, slots.data() + i * slot_bytes);
+  readers.clear();
+  stream.synchronize();
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace tokenmill

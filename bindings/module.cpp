@@ -175,6 +175,13 @@ class PythonEngine {
     without_gil([&] { engine().load_adapter(adapter); });
   }
 
+  py::tuple inspect_adapter(const py::dict& settings) const {
+    const auto adapter = read_fields<AdapterRef>(settings, "an adapter");
+    AdapterSummary summary;
+    without_gil([&] { summary = engine().inspect_adapter(adapter); });
+    return py::make_tuple(py::bytes(summary.path), summary.vocab_size);
+  }
+
   void unload_adapter(AdapterId id) {
     without_gil([&] { engine().unload_adapter(id); });
   }
@@ -354,6 +361,7 @@ void define_module(py::module_& module) {
       .def("await_responses", &PythonEngine::await_responses)
       .def("cancel", &PythonEngine::cancel)
       .def("load_adapter", &PythonEngine::load_adapter)
+      .def("inspect_adapter", &PythonEngine::inspect_adapter)
       .def("unload_adapter", &PythonEngine::unload_adapter)
       .def("adapters", &PythonEngine::adapters)
       .def("statistics", &PythonEngine::statistics)

@@ -48,6 +48,8 @@ class TOKENMILL_API Engine {
 
   /// Reads an adapter into the host's cache, and returns when it is there. Requests run meanwhile.
   void load_adapter(const AdapterRef& adapter);
+  /// What a request with this adapter would get. It loads and replaces nothing.
+  AdapterSummary inspect_adapter(const AdapterRef& adapter) const;
   /// Forgets an id. Accepted requests keep its adapter. Throws `InvalidArgument` if it is unknown.
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters() const;

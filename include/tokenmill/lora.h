@@ -30,6 +30,13 @@ struct AdapterRef {
   std::shared_ptr<const AdapterWeights> weights{};  ///< Let go of once they are cached.
 };
 
+struct AdapterSummary {
+  std::string path{};  ///< Empty if it came as weights.
+  /// Its requests have token ids below this, and this many logits. It is the model's unless the
+  /// adapter was trained with resized embeddings.
+  int vocab_size = 0;
+};
+
 struct AdapterStatus {
   AdapterId id = 0;
   std::string path{};      ///< Empty if it came as weights.
@@ -50,6 +57,7 @@ struct LoraConfig {
   /// If given, adapters may change only modules of these names, such as "q_proj". Routed experts'
   /// are "experts.gate_proj", "experts.up_proj" and "experts.down_proj".
   std::vector<std::string> modules{};
+  int extra_vocab_size = 256;  ///< The most tokens that an adapter may add to the model's.
 
   /// Room for this many at `max_rank` on every module that they may change, but on routed
   /// experts only if `modules` names them. At most 4,096.

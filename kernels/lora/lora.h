@@ -25,9 +25,13 @@ struct AdapterEntry {
     std::uint32_t up = 0;    // [outputs, 8]
   };
 
-  std::int32_t groups = 0;  // 0 leaves the target as it is
+  std::int32_t groups = 0;  // 0 is no update
   float scale = 0;
   std::uint32_t gains = kNoGains;  // DoRA's factors, [outputs] in FP32
+  // These are for an embedding or a head: see token_rows.h.
+  std::int32_t row_groups = 0;
+  std::uint32_t rows = 0;
+  std::int32_t vocab = 0;  // if it is not the model's
 
   TM_PORTABLE static constexpr int bytes(int groups) {
     return static_cast<int>(sizeof(AdapterEntry) + groups * sizeof(RankGroup));
@@ -48,6 +52,12 @@ struct AdapterTables {
     const std::int64_t index = std::int64_t{slot} * targets + target;
     return *reinterpret_cast<const AdapterEntry*>(directory +
                                                   index * AdapterEntry::bytes(max_groups));
+  }
+  // Null for a row without an adapter, and for -1.
+  TM_PORTABLE const AdapterEntry* entry_of_row(const Batch& batch, int row, int target) const {
+    const int span = row < 0 ? -1 : batch.row_spans[row];
+    if (span < 0 || batch.spans[span].adapter < 0) return nullptr;
+    return &entry(batch.spans[span].adapter, target);
   }
   template <class T = void>
   TM_PORTABLE T* at(std::uint32_t offset) const {

@@ -28,10 +28,8 @@ struct RowUpdate {
 // Null unless the row has an adapter that changes the target.
 TM_PORTABLE const AdapterEntry* entry_of_row(const AdapterTables& tables, const Batch& batch,
                                              int row, int target) {
-  const int span = batch.row_spans[row];
-  if (span < 0 || batch.spans[span].adapter < 0) return nullptr;
-  const AdapterEntry& entry = tables.entry(batch.spans[span].adapter, target);
-  return entry.groups > 0 ? &entry : nullptr;
+  const AdapterEntry* entry = tables.entry_of_row(batch, row, target);
+  return entry != nullptr && entry->groups > 0 ? entry : nullptr;
 }
 
 // Updates what an `ExpertGemm` without an epilogue wrote.

@@ -68,6 +68,8 @@ struct PrepareStep {
   StepMemory memory{};
   Batch batch{};
   int logit_rows = 0;  // padded
+  // [logit_rows, tokens that adapters may add] in FP32, or no rows. It fills them with -infinity.
+  Matrix added_logits{};
 };
 
 // Keeps each span's sampled tokens for as long as they equal its drafts, and one more. It moves the

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "kernels/step/step.h"
@@ -61,6 +62,10 @@ TM_PORTABLE void prepare_span(const PrepareStep& op, int index, Lane lane) {
   for (int row = header.rows + first; row < op.batch.rows; row += stride) clear_row(memory, row);
   for (int row = header.logit_rows + first; row < op.logit_rows; row += stride) {
     clear_logit_row(memory, row);
+  }
+  const auto added = static_cast<int>(op.added_logits.cols);
+  for (int i = first; i < op.added_logits.rows * added; i += stride) {
+    *op.added_logits.at<float>(i / added, i % added) = -INFINITY;
   }
   if (index >= header.span_count) {
     if (lane.index == 0) memory.spans[index] = BatchSpan{.first_row = header.rows};

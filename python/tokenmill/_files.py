@@ -15,11 +15,14 @@ _VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "tikto
 _VOCABULARY_FILES += ["vocab.json"]
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
+_TOKENIZER_FILES = [
     *_VOCABULARY_FILES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("chat_template.json", "processor_config.json"),
+]
+_SMALL_FILES = [
+    *_TOKENIZER_FILES,
     *("config.json", "generation_config.json", _INDEX),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
 ]
@@ -117,6 +120,13 @@ def find_vocabulary(folder: Path) -> Path | None:
     """The file that holds the tokenizer's vocabulary."""
     found = (path for pattern in _VOCABULARY_FILES for path in sorted(folder.glob(pattern)))
     return next(found, None)
+
+
+def find_tokenizer_files(folder: Path) -> list[Path]:
+    """All of them, or none if there is no vocabulary."""
+    if find_vocabulary(folder) is None:
+        return []
+    return [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
 
 
 def lacks_weights(name: str | os.PathLike[str], folder: Path) -> bool:
@@ -223,7 +233,7 @@ def find_adapter(name: str | os.PathLike[str]) -> Path:
             folder = Path(config).parent
             if any((folder / file).exists() for file in _ADAPTER_WEIGHTS):
                 return folder
-        files = ["adapter_config.json"]
+        files = ["adapter_config.json", *_TOKENIZER_FILES]
         folder = Path(huggingface_hub.snapshot_download(str(name), allow_patterns=files))
     except Exception as error:
         raise _not_supplied(str(name), error) from error

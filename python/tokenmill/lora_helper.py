@@ -18,6 +18,7 @@ class LoraConfig(Settings):
     )
     max_lora_rank: int = row("lora.max_rank")
     lora_target_modules: list[str] | None = row("lora.modules")
+    lora_extra_vocab_size: int = row("lora.extra_vocab_size")
     max_loras: int | None = row("lora.max_device_adapters")
     max_cpu_loras: int | None = row("lora.max_host_adapters")
 

@@ -141,8 +141,9 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   clock.end("weights");
 
   RunnerSetup setup{
-      .limits = StepLimits::derive(about.vocab_size, config.max_batch_size, info.max_num_tokens,
-                                   wanted_length, *layout),
+      .limits =
+          StepLimits::derive(about.vocab_size + config.lora.extra_vocab_size, config.max_batch_size,
+                             info.max_num_tokens, wanted_length, *layout),
       .graphs = config.graphs,
       .depth = config.steps_in_flight.value_or(stages + (on_gpu ? 1 : 0)),
       .readback_worker = config.force_async_readback || (on_gpu && !device.pins_host_memory),

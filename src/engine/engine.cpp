@@ -52,6 +52,10 @@ void Engine::cancel(RequestId request, std::optional<int> choice) {
 
 void Engine::load_adapter(const AdapterRef& adapter) { impl_->load_adapter(adapter); }
 
+AdapterSummary Engine::inspect_adapter(const AdapterRef& adapter) const {
+  return impl_->inspect_adapter(adapter);
+}
+
 void Engine::unload_adapter(AdapterId id) { impl_->unload_adapter(id); }
 
 std::vector<AdapterStatus> Engine::adapters() const { return impl_->adapters(); }

@@ -42,10 +42,15 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       }
     }
   };
+  const auto check_tokens = [&](Request& request, int vocab) {
+    for (const Token token : info_.end_tokens) {
+      if (token < vocab) request.stop.end_tokens.push_back(token);
+    }
+    validate_tokens(request, vocab);
+  };
   for_each_request([&](Request& request) {
-    std::vector<Token>& end_tokens = request.stop.end_tokens;
-    end_tokens.insert(end_tokens.end(), info_.end_tokens.begin(), info_.end_tokens.end());
     validate(request, limits_);
+    if (!request.adapter) check_tokens(request, limits_.vocab);
   });
   // Adapters come after all else that can refuse, because finding one may replace another.
   mailbox_.require_room(requests.size());
@@ -53,15 +58,20 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   states.reserve(requests.size());
   for_each_request([&](Request& request) {
     std::shared_ptr<Adapter> adapter;
+    int vocab = limits_.vocab;
     if (request.adapter) {
       const auto alive = use_adapters();
-      adapter = adapters_->find(*request.adapter);
+      adapter = adapters_->find(*request.adapter, [&](int own) {
+        vocab = own;
+        check_tokens(request, vocab);
+      });
       request.adapter.reset();
     }
     enforce_thinking_budget(request);
     auto outputs = wanted_outputs(request.output, outputs_);
     states.push_back(std::make_unique<RequestState>(std::move(request), limits_.max_seq_len,
                                                     std::move(outputs)));
+    states.back()->vocab = vocab;
     states.back()->adapter = std::move(adapter);
     states.back()->metrics.arrived = now;
   });
@@ -77,6 +87,11 @@ std::shared_lock<std::shared_mutex> EngineCore::use_adapters() {
 void EngineCore::load_adapter(const AdapterRef& adapter) {
   const auto alive = use_adapters();
   adapters_->load(adapter);
+}
+
+AdapterSummary EngineCore::inspect_adapter(const AdapterRef& adapter) {
+  const auto alive = use_adapters();
+  return adapters_->inspect(adapter);
 }
 
 void EngineCore::unload_adapter(AdapterId id) {

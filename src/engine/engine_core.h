@@ -22,6 +22,7 @@ class EngineCore {
   // Checks and prepares the requests on the caller's thread.
   std::vector<RequestId> submit(std::vector<Request> requests);
   void load_adapter(const AdapterRef& adapter);
+  AdapterSummary inspect_adapter(const AdapterRef& adapter);
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters();
   void audit();

@@ -74,10 +74,11 @@ void HostWork::draft(const StepPlan& plan) {
     std::vector<Token>& drafts = views[i].drafts;
     drafts.resize(std::min<std::size_t>(drafts.size(), spans[i]->tokens - 1));
     guard({&requests[i], 1}, "the drafter", [&] {
+      const int vocab = sequence.state->vocab;
       for (const Token token : drafts) {
-        require(token >= 0 && token < vocab_,
+        require(token >= 0 && token < vocab,
                 "it gave token id {}; the model's vocabulary has ids from 0 to {}", token,
-                vocab_ - 1);
+                vocab - 1);
       }
     });
     if (has_ended(sequence) || drafts.empty()) continue;
@@ -159,7 +160,7 @@ void HostWork::make_span_masks(Sequence& sequence, const Span& span,
   int row = 0;
   for (;; ++row) {
     const std::span mask = masks.subspan(row * words, words);
-    fill_mask(constraint, mask, vocab_);
+    fill_mask(constraint, mask, state.vocab);
     if (row + 1 == span.sampled || row == std::ssize(sequence.drafts)) break;
     const Token draft = sequence.drafts[row];
     if (!mask_allows(mask, draft) || state.ends_on(draft)) break;
@@ -183,7 +184,7 @@ void HostWork::process_logits(const StepPlan& plan) {
 
   const auto view_of = [&](std::size_t i) {
     return LogitsView{sequences[i]->state->id, sequences[i]->news.index, sequences[i]->tokens,
-                      std::span(logits_).subspan(i * vocab_, vocab_)};
+                      std::span(logits_).subspan(i * vocab_, sequences[i]->state->vocab)};
   };
   // What the model itself got wrong is for the sampler to report.
   std::vector<bool> came_sound(rows.size());

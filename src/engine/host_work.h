@@ -46,7 +46,7 @@ class HostWork {
   Device& device_;
   Scheduler& scheduler_;
   StepRunner& runner_;
-  int vocab_;
+  int vocab_;  // as in `StepLimits`; a request's may be smaller
   std::function<void(std::span<const LogitsView>)> batched_;
   std::function<void(std::span<DraftView>)> drafter_;
   // Both wait for the first constraint, which most engines never see.

@@ -25,6 +25,7 @@ constexpr int kBackgroundNiceness = 10;
 
 void fill_mask(Constraint& constraint, std::span<std::uint32_t> mask, int vocab) {
   std::ranges::fill(mask, 0);
+  mask = mask.first(ceil_div(vocab, 32));
   constraint.allow(mask);
   if (vocab % 32 != 0) mask.back() &= (1U << vocab % 32) - 1;
 }
@@ -63,6 +64,7 @@ void SlowMasks::start(int ticket) {
     if (sequence == nullptr) continue;
     const auto next = sequence->next_mask = std::make_shared<BackgroundMask>();
     next->constraint = std::move(sequence->constraint);
+    next->vocab = sequence->state->vocab;
     const int known = sequence->state->prompt_length() + sequence->constrained;
     next->tokens.assign(sequence->tokens.begin() + known, sequence->tokens.end());
     sequence->constrained += static_cast<int>(next->tokens.size());
@@ -78,7 +80,7 @@ void SlowMasks::make(BackgroundMask& next) const {
   try {
     for (const Token token : next.tokens) next.constraint->advance(token);
     next.mask.resize(ceil_div(vocab_, 32));
-    fill_mask(*next.constraint, next.mask, vocab_);
+    fill_mask(*next.constraint, next.mask, next.vocab);
   } catch (...) {
     next.error = std::current_exception();
   }

@@ -13,7 +13,8 @@ StepLoop::StepLoop(const EngineConfig& config, const TestHooks& hooks, Mailbox& 
       parts_(config, hooks, [&mailbox] { mailbox.wake(); }),
       scheduler_(*parts_.scheduler),
       runner_(parts_.ranks->runner()),
-      host_work_(parts_.ranks->host_device(), scheduler_, runner_, parts_.info.vocab_size, config,
+      host_work_(parts_.ranks->host_device(), scheduler_, runner_,
+                 parts_.info.vocab_size + config.lora.extra_vocab_size, config,
                  [&mailbox] { mailbox.wake(); }) {
   deliver();
 }

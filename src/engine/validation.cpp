@@ -87,7 +87,6 @@ void check_prompt(const Request& request, const RequestLimits& limits) {
   require(length <= limits.unchunked_tokens.value_or(limits.max_seq_len),
           "the prompt has {} tokens and max_num_tokens is {}; raise that or enable chunked prefill",
           length, limits.unchunked_tokens.value_or(0));
-  check_tokens("the prompt", request.prompt, limits.vocab);
 }
 
 void check_sampling(const SamplingParams& sampling, int vocab) {
@@ -216,15 +215,6 @@ void validate(const EngineConfig& config) {
 void validate(const Request& request, const RequestLimits& limits) {
   check_prompt(request, limits);
   check_fields(request);
-  check_sampling(request.sampling, limits.vocab);
-  if (const std::optional<ThinkingBudget>& budget = request.sampling.thinking_budget) {
-    check_tokens("the thinking budget", std::vector{budget->open, budget->close}, limits.vocab);
-    require(budget->open != budget->close,
-            "the thinking budget opens and closes with token {}; it needs two tokens",
-            budget->open);
-  }
-  check_stops(request, limits.vocab);
-  check_some_token_is_left(request.sampling, limits.vocab);
   check_output(request, limits);
   check_cache(request.cache);
   require(limits.priorities || request.priority == Request{}.priority,
@@ -233,6 +223,19 @@ void validate(const Request& request, const RequestLimits& limits) {
           request.priority);
   require(limits.batched_processor || !request.use_batched_logits_processor,
           "the request asks for the batched logits processor, and the engine was given none");
+}
+
+void validate_tokens(const Request& request, int vocab) {
+  check_tokens("the prompt", request.prompt, vocab);
+  check_sampling(request.sampling, vocab);
+  if (const std::optional<ThinkingBudget>& budget = request.sampling.thinking_budget) {
+    check_tokens("the thinking budget", std::vector{budget->open, budget->close}, vocab);
+    require(budget->open != budget->close,
+            "the thinking budget opens and closes with token {}; it needs two tokens",
+            budget->open);
+  }
+  check_stops(request, vocab);
+  check_some_token_is_left(request.sampling, vocab);
 }
 
 }  // namespace tokenmill

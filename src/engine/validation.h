@@ -20,5 +20,7 @@ struct RequestLimits {
 // These throw `InvalidArgument`, naming the setting and its value.
 void validate(const EngineConfig& config);
 void validate(const Request& request, const RequestLimits& limits);
+// The rest, for a request that has passed that. `vocab` is the model's or its adapter's.
+void validate_tokens(const Request& request, int vocab);
 
 }  // namespace tokenmill

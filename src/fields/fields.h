@@ -172,6 +172,8 @@ template <std::same_as<LoraConfig> Of> inline constexpr auto kFields<Of> = std::
   TM_FIELD(reserve, "Reserves the adapters' memory at the start. A `lora_request` works without"),
   TM_FIELD(max_rank, "The largest rank", Range{1, kMaxAdapterRank}),
   TM_FIELD(modules, "The modules that adapters may change, as `attn_q` or `q_proj`. `None` is all"),
+  TM_FIELD(extra_vocab_size, "The most tokens that an adapter may add to the model's",
+           Range{0, 1 << 18}),
   TM_FIELD(max_device_adapters, "Adapters on the device, at that rank on those modules. Routed "
            "experts count only if they are named", Range{1, 4096}),
   TM_FIELD(device_memory_fraction, "The device cache's share of free memory after loading. "

@@ -1,9 +1,18 @@
 #include "layers/adapter_site.h"
 
 #include "base/error.h"
+#include "kernels/lora/token_rows.h"
 #include "lora/target.h"
 
 namespace tokenmill {
+namespace {
+
+TokenTarget token_target(const Slice& held, const Scope& scope) {
+  const int most = scope.context().added_tokens;
+  return {.most_added = most, .added = held.first + held.count == held.total ? most : 0};
+}
+
+}  // namespace
 
 AdapterSite::AdapterSite(const LinearSpec& spec, const Weight& weight, const Scope& scope) {
   std::vector<AdapterTarget>* all = scope.context().adapter_targets;
@@ -28,7 +37,24 @@ AdapterSite::AdapterSite(const LinearSpec& spec, const Weight& weight, const Sco
 AdapterSite::AdapterSite(const Matrix& table, const Slice& tokens, const Scope& scope)
     : AdapterSite({.parts = {{scope.path(), Slice::whole(table.cols)}}, .inputs = tokens},
                   plain_weight(table), scope) {
-  if (targets_.count > 0) scope.context().adapter_targets->back().embedding = true;
+  if (targets_.count == 0) return;
+  AdapterTarget& target = scope.context().adapter_targets->back();
+  target.embedding = true;
+  target.tokens = token_target(tokens, scope);
+  added_tokens_ = static_cast<int>(target.tokens->added);
+}
+
+AdapterSite::AdapterSite(const Weight& weight, const Slice& tokens, const Matrix& bias, bool tied,
+                         const Scope& scope)
+    : AdapterSite({.parts = {{scope.path(), tokens}}, .inputs = Slice::whole(weight.inputs)},
+                  weight, scope) {
+  if (targets_.count == 0) return;
+  TokenTarget& target =
+      scope.context().adapter_targets->back().tokens.emplace(token_target(tokens, scope));
+  target.tied = tied;
+  target.bias = bias;
+  added_tokens_ = static_cast<int>(target.added);
+  targets_.columns[1] += added_tokens_;
 }
 
 LowRank AdapterSite::prepare(Step& step, const Matrix& rows, const std::int32_t* gather) const {
@@ -59,11 +85,27 @@ Shrink AdapterSite::shrink(Step& step, const Matrix& x, const std::int32_t* gath
   return {.low = low, .x = x};
 }
 
-void AdapterSite::add_to_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const {
+void AdapterSite::adapt_embeddings(Step& step, const std::int32_t* rows, const Matrix& out) const {
   const Step::Frame frame(step);
   const LowRank low = prepare(step, out, nullptr);
+  step.run(ReplaceEmbeddings{low.tables, targets_.first, step.batch(), rows, out});
   step.run(Shrink{.low = low, .token_ids = rows});
   step.run(Expand{.low = low, .out = out});
+}
+
+void AdapterSite::adapt_logits(Step& step, const Matrix& x, const std::int32_t* gather,
+                               const Matrix& out) const {
+  const Step::Frame frame(step);
+  const Shrink first = shrink(step, x, gather);
+  const LowRank& low = first.low;
+  step.run(ReplaceLogits{low.tables, targets_.first, low.tiles, low.tile_count, x, out});
+  step.run(first);
+  step.run(Expand{.low = low, .out = out});
+}
+
+void AdapterSite::ban_absent_tokens(Step& step, const std::int32_t* gather, int vocab,
+                                    const Matrix& logits) const {
+  step.run(BanAbsentTokens{step.adapters(), targets_.first, step.batch(), gather, vocab, logits});
 }
 
 }  // namespace tokenmill

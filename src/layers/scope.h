@@ -38,6 +38,7 @@ struct BuildContext {
   std::optional<DType> recurrent_dtype{};                 // if the caller chose one
   int max_drafts = 0;                                     // in one span
   std::vector<AdapterTarget>* adapter_targets = nullptr;  // layers add theirs, unless it is null
+  int added_tokens = 0;                                   // the most that an adapter may add
   Placement placement{};
   bool drafter_embeds = false;                          // so the last stage needs the embedding too
   std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`

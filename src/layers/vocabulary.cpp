@@ -6,6 +6,7 @@
 
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/step/parallel.h"
+#include "lora/target.h"
 
 namespace tokenmill {
 namespace {
@@ -28,8 +29,12 @@ Embedding load_embedding(const Scope& scope, const Scope& head, const Vocabulary
   const float scale = spec.rounds_embedding_scale
                           ? rounded_scale(spec.embedding_scale, context.dtype)
                           : spec.embedding_scale;
-  return {scope, (only_head ? head : scope).path() + ".weight", spec.size,
-          table_width(context, spec), scale};
+  const Embedding embedding(scope, (only_head ? head : scope).path() + ".weight", spec.size,
+                            table_width(context, spec), scale);
+  // A later stage has it only for the head or a drafter.
+  if (context.adapter_targets != nullptr)
+    context.adapter_targets->back().elsewhere = !context.placement.is_first();
+  return embedding;
 }
 
 std::optional<Linear> load_projection(const Scope& scope, int inputs, int outputs, bool held) {
@@ -71,19 +76,24 @@ std::optional<Norm> load_final_norm(const Scope& root, const VocabularySpec& spe
 }
 
 OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpec& spec,
-                     const Embedding& embedding) {
-  const StagePart part(scope, scope.context().placement.is_last());
-  WeightLoader& weights = scope.context().weights;
+                     const Embedding& embedding, const Matrix& bias) {
+  BuildContext& context = scope.context();
+  const StagePart part(scope, context.placement.is_last());
+  WeightLoader& weights = context.weights;
   const std::array names{table.path() + ".weight", scope.path() + ".weight"};
-  if (spec.tied && (weights.find(names[0]) == nullptr || weights.find(names[1]) == nullptr ||
-                    weights.duplicates(names[0], names[1]))) {
-    return {scope, spec.size, {embedding.table(), embedding.tokens(), scope, "gemm head"}};
-  }
-  const LinearSpec linear{.parts = {{scope.path(), embedding.tokens()}},
-                          .inputs = Slice::whole(embedding.table().cols),
-                          .keep_wide = true,
-                          .dummy_gain = kDummyLogitDeviation};
-  return {scope, spec.size, {linear, scope, "gemm head"}};
+  const bool tied =
+      spec.tied && (weights.find(names[0]) == nullptr || weights.find(names[1]) == nullptr ||
+                    weights.duplicates(names[0], names[1]));
+  const LinearSpec own{.parts = {{scope.path(), embedding.tokens()}},
+                       .inputs = Slice::whole(embedding.table().cols),
+                       .keep_wide = true,
+                       .dummy_gain = kDummyLogitDeviation};
+  // An adapter's rows go in between the GEMM and its update, so the head is the target itself.
+  std::vector<AdapterTarget>* const targets = std::exchange(context.adapter_targets, nullptr);
+  const Linear linear = tied ? Linear(embedding.table(), embedding.tokens(), scope, "gemm head")
+                             : Linear(own, scope, "gemm head");
+  context.adapter_targets = targets;
+  return {scope, spec.size, linear, {linear.weight(), embedding.tokens(), bias, tied, scope}};
 }
 
 // It is added apart, because the fast GEMMs that write FP32 take no bias.
@@ -129,34 +139,43 @@ Matrix Embedding::operator()(Step& step) const {
   if (!tokens_.is_whole()) {
     auto* own = step.scratch(1, batch.rows, DType::kF32).at<std::int32_t>(0);
     step.run(LocalIds{rows, batch.rows, static_cast<int>(tokens_.first),
-                      static_cast<int>(tokens_.count), own});
+                      static_cast<int>(tokens_.count) + adapters_.added_tokens(step), own});
     rows = own;
   }
   step.run(Embed{.table = table_, .ids = rows, .out = out});
-  if (adapters_.active(step)) adapters_.add_to_embeddings(step, rows, out);
+  if (adapters_.active(step)) adapters_.adapt_embeddings(step, rows, out);
   if (!tokens_.is_whole()) step.all_reduce(out);
   scale_in_place(step, out, scale_);
   return out;
 }
 
-OutputHead::OutputHead(const Scope& scope, int outputs, Linear own) : own_(own) {
+OutputHead::OutputHead(const Scope& scope, int outputs, Linear own, const AdapterSite& adapters)
+    : own_(own), adapters_(adapters) {
   const int ranks = scope.context().ranks.size();
   for (int rank = 0; rank < ranks; ++rank) shares_.push_back(scope.share(outputs, rank, ranks));
 }
 
+void OutputHead::multiply(Step& step, const Operand& x, const Matrix& out,
+                          const std::int32_t* gather) const {
+  own_(step, x, out.col_range(0, own_.outputs()));
+  if (adapters_.active(step)) adapters_.adapt_logits(step, x.values, gather, out);
+}
+
 void OutputHead::operator()(Step& step, const Operand& x, const Matrix& logits,
                             const std::int32_t* gather) const {
-  if (shares_.size() == 1) return own_(step, x, logits, gather);
+  if (shares_.size() == 1) return multiply(step, x, logits, gather);
   const Step::Frame frame(step);
-  const std::int64_t widest = std::ranges::max(shares_, {}, &Slice::count).count;
+  std::vector<Slice> shares = shares_;
+  shares.back().count += logits.cols - outputs();
+  const std::int64_t widest = std::ranges::max(shares, {}, &Slice::count).count;
   const Matrix parts = step.scratch(std::ssize(shares_) * logits.rows, widest, DType::kF32);
   const auto part_of = [&](int rank) {
-    return parts.row_range(rank * logits.rows, logits.rows).col_range(0, shares_[rank].count);
+    return parts.row_range(rank * logits.rows, logits.rows).col_range(0, shares[rank].count);
   };
-  own_(step, x, part_of(step.ranks().rank()), gather);
+  multiply(step, x, part_of(step.ranks().rank()), gather);
   step.all_gather(parts);
   for (int rank = 0; rank < std::ssize(shares_); ++rank) {
-    const Matrix columns = logits.col_range(shares_[rank].first, shares_[rank].count);
+    const Matrix columns = logits.col_range(shares[rank].first, shares[rank].count);
     step.run(Convert{.in = {part_of(rank)}, .out = {columns}}, "join logits");
   }
 }
@@ -171,8 +190,8 @@ Vocabulary::Vocabulary(const Scope& top, const Scope& root, const VocabularySpec
       norm_(load_final_norm(root, spec)),
       project_out_(load_projection(root / spec.project_out, root.context().hidden, hidden(),
                                    root.context().placement.is_last())),
-      head_(load_head(top / spec.head, root / spec.embedding, spec, embedding_)),
-      head_bias_(load_head_bias(top / spec.head, spec)) {}
+      head_bias_(load_head_bias(top / spec.head, spec)),
+      head_(load_head(top / spec.head, root / spec.embedding, spec, embedding_, head_bias_)) {}
 
 Matrix Vocabulary::embed_tokens(Step& step) const {
   const Matrix tokens = embedding_(step);
@@ -198,22 +217,28 @@ void Vocabulary::head(Step& step, const Residual& x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
   const Linear& reader = project_out_ ? *project_out_ : head_.linear();
-  Operand last = norm_ ? reader.input(step, logits.rows) : reader.wide_input(step, logits.rows);
+  const bool adapted = head_.adapters().active(step);
+  Operand last =
+      norm_ && !adapted ? reader.input(step, logits.rows) : reader.wide_input(step, logits.rows);
   norm_ ? x.normalise_rows(step, *norm_, rows, last) : x.copy_rows(step, rows, last.values);
   if (project_out_) {
     const Operand projected = head_.linear().wide_input(step, logits.rows);
     (*project_out_)(step, last, projected.values, rows);
     last = projected;
   }
-  head_(step, last, logits, rows);
+  const Matrix of_model = logits.col_range(0, spec_.size);
+  const Matrix out = adapted ? logits : of_model;
+  head_(step, last, out, rows);
   if (head_bias_.present()) {
-    const Matrix bias{head_bias_.data, head_bias_.dtype, logits.rows, logits.cols, /*stride=*/0};
-    step.run(Pointwise{.formula = Formula::kAdd, .in = logits, .other = bias, .out = logits});
+    const Matrix bias{head_bias_.data, head_bias_.dtype, logits.rows, spec_.size, /*stride=*/0};
+    step.run(Pointwise{.formula = Formula::kAdd, .in = of_model, .other = bias, .out = of_model});
   }
-  scale_in_place(step, logits, spec_.logit_scale);
-  if (spec_.logit_softcap == 0) return;
-  step.run(Pointwise{
-      .formula = Formula::kSoftcap, .in = logits, .factor = spec_.logit_softcap, .out = logits});
+  scale_in_place(step, out, spec_.logit_scale);
+  if (spec_.logit_softcap != 0) {
+    step.run(Pointwise{
+        .formula = Formula::kSoftcap, .in = out, .factor = spec_.logit_softcap, .out = out});
+  }
+  if (adapted) head_.adapters().ban_absent_tokens(step, rows, spec_.size, out);
 }
 
 }  // namespace tokenmill

@@ -51,17 +51,22 @@ class Embedding {
 // A layer that gives logits. Each rank computes a range of them, and all get all.
 class OutputHead {
  public:
-  // `own` has the outputs `scope.share(outputs)`.
-  OutputHead(const Scope& scope, int outputs, Linear own);
+  // `own` has the outputs `scope.share(outputs)`, and is no target of adapters itself.
+  OutputHead(const Scope& scope, int outputs, Linear own, const AdapterSite& adapters = {});
 
   std::int64_t outputs() const { return shares_.front().total; }
   const Linear& linear() const { return own_; }
-  // As `Linear`'s; `logits` is FP32.
+  const AdapterSite& adapters() const { return adapters_; }
+  // As `Linear`'s; `logits` is FP32. With adapters it has room for their tokens too, and `x` is
+  // unquantised.
   void operator()(Step& step, const Operand& x, const Matrix& logits,
                   const std::int32_t* gather = nullptr) const;
 
  private:
+  void multiply(Step& step, const Operand& x, const Matrix& out, const std::int32_t* gather) const;
+
   Linear own_;
+  AdapterSite adapters_;
   std::vector<Slice> shares_;  // per rank
 };
 
@@ -78,6 +83,7 @@ class Vocabulary {
   // Without positions and their norm.
   Matrix embed_tokens(Step& step) const;
   Residual embed(Step& step) const;
+  // `logits` has room for the tokens that adapters add, which only a step with adapters writes.
   void head(Step& step, const Residual& x, const std::int32_t* rows, const Matrix& logits) const;
 
  private:
@@ -88,8 +94,8 @@ class Vocabulary {
   std::optional<Norm> embedding_norm_;
   std::optional<Norm> norm_;
   std::optional<Linear> project_out_;
-  OutputHead head_;
   Matrix head_bias_;  // may be absent
+  OutputHead head_;
 };
 
 }  // namespace tokenmill

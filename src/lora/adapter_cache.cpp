@@ -16,6 +16,7 @@ struct Adapter : std::enable_shared_from_this<Adapter> {
   std::string stamp;
   std::weak_ptr<const AdapterWeights> given;
   int rank = 0;
+  int vocab = 0;
   std::int64_t pages = 0;
 
   // It rises only under the cache's lock, so a zero seen there stays true.
@@ -42,6 +43,22 @@ namespace {
 
 constexpr std::int64_t kDefaultHostAdapterBytes = std::int64_t{1} << 30;
 constexpr std::int64_t kNoAdapterLimit = std::numeric_limits<std::int64_t>::max();
+
+// Empty unless it names files.
+std::string checked_stamp(const AdapterRef& ref) {
+  require(ref.path.empty() || !ref.weights, "adapter {} has both a path and weights; give one",
+          ref.id);
+  require(ref.path.find('\0') == std::string::npos, "the path of adapter {} holds a NUL", ref.id);
+  return ref.path.empty() ? "" : peft_stamp(ref.path);
+}
+
+const char* cure_for_size(const AdapterSize& size) {
+  if (size.many_rows)
+    return "and leave max_loras unset, which has no room for a whole embedding or head";
+  return size.experts
+             ? "or set max_loras instead, and name the routed experts in lora_target_modules"
+             : "or set max_loras instead";
+}
 
 void sort_by_last_use(std::vector<Adapter*>& adapters) {
   std::ranges::sort(adapters, {}, &Adapter::last_use);
@@ -70,13 +87,13 @@ void AdapterCache::stop() {
 }
 
 AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::string& stamp) const {
-  const AdapterSize plan = store_.describe(ref);
+  const AdapterSize plan = store_.describe(ref, stopped_);
   const std::int64_t bytes = plan.pages * page_bytes_;
   require(plan.pages <= pool_.capacity().pages,
           "adapter {} takes {}, and the device's cache of adapters has {}; raise "
-          "device_cache_percent, or set max_loras instead{}",
+          "device_cache_percent, {}",
           ref.id, byte_size(bytes), byte_size(pool_.capacity().pages * page_bytes_),
-          plan.experts ? ", and name the routed experts in lora_target_modules" : "");
+          cure_for_size(plan));
   require(bytes <= most_host_bytes_,
           "adapter {} takes {}, and the host's cache of adapters has {}; raise host_cache_size",
           ref.id, byte_size(bytes), byte_size(most_host_bytes_));
@@ -86,39 +103,52 @@ AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::str
   adapter->stamp = stamp;
   adapter->given = adapter->weights = ref.weights;
   adapter->rank = plan.rank;
+  adapter->vocab = plan.vocab;
   adapter->pages = plan.pages;
   return adapter;
 }
 
-std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref) {
-  require(ref.path.empty() || !ref.weights, "adapter {} has both a path and weights; give one",
-          ref.id);
-  require(ref.path.find('\0') == std::string::npos, "the path of adapter {} holds a NUL", ref.id);
+// What the id stands for, or null if `ref` would replace that.
+AdapterCache::Owner AdapterCache::current(const AdapterRef& ref, const std::string& stamp) const {
+  const auto known = by_id_.find(ref.id);
   if (ref.path.empty() && !ref.weights) {
-    const std::lock_guard lock(mutex_);
-    const auto known = by_id_.find(ref.id);
     require(known != by_id_.end(),
             "adapter {} is not known: it was never loaded, or was unloaded, or came as weights and "
             "was evicted; give its path or its weights",
             ref.id);
-    return lease(known->second);
+    return known->second;
   }
-  const std::string stamp = ref.weights ? "" : peft_stamp(ref.path);
-  const auto current = [&]() -> Owner {
-    const auto known = by_id_.find(ref.id);
-    if (known == by_id_.end()) return nullptr;
-    const Adapter& adapter = *known->second;
-    // Files that are gone are not missed for as long as the adapter stays cached.
-    const bool same = adapter.path == ref.path && adapter.given.lock() == ref.weights &&
-                      (stamp.empty() || stamp == adapter.stamp);
-    return same ? known->second : nullptr;
-  };
+  if (known == by_id_.end()) return nullptr;
+  const Adapter& adapter = *known->second;
+  // Files that are gone are not missed for as long as the adapter stays cached.
+  const bool same = adapter.path == ref.path && adapter.given.lock() == ref.weights &&
+                    (stamp.empty() || stamp == adapter.stamp);
+  return same ? known->second : nullptr;
+}
+
+AdapterSummary AdapterCache::inspect(const AdapterRef& ref) const {
+  const std::string stamp = checked_stamp(ref);
   std::unique_lock lock(mutex_);
-  if (const Owner known = current()) return lease(known);
+  if (const Owner known = current(ref, stamp)) return {known->path, known->vocab};
+  lock.unlock();
+  return {ref.path, store_.vocab_of(ref)};
+}
+
+std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref,
+                                            const std::function<void(int)>& accept) {
+  const std::string stamp = checked_stamp(ref);
+  std::unique_lock lock(mutex_);
+  if (const Owner known = current(ref, stamp)) {
+    std::shared_ptr<Adapter> leased = lease(known);
+    lock.unlock();
+    accept(known->vocab);
+    return leased;
+  }
   lock.unlock();
   const Owner fresh = describe(ref, stamp);
+  accept(fresh->vocab);
   lock.lock();
-  if (const Owner known = current()) return lease(known);
+  if (const Owner known = current(ref, stamp)) return lease(known);
   if (const auto old = by_id_.find(ref.id); old != by_id_.end()) retire(*old->second);
   by_id_.emplace(ref.id, fresh);
   all_.push_back(fresh);
@@ -135,7 +165,7 @@ std::shared_ptr<Adapter> AdapterCache::lease(const Owner& adapter) {
 }
 
 void AdapterCache::load(const AdapterRef& ref) {
-  const std::shared_ptr<Adapter> adapter = find(ref);
+  const std::shared_ptr<Adapter> adapter = find(ref, [](int /*vocab*/) {});
   std::unique_lock lock(mutex_);
   const std::int64_t reads = adapter->reads;
   if (!adapter->image && !adapter->error) start_read(*adapter);
@@ -213,7 +243,8 @@ void AdapterCache::leave_device(Adapter& adapter) {
 AdapterCache::Residence AdapterCache::residence(const Adapter& held) const {
   const std::lock_guard lock(mutex_);
   if (held.digest.empty()) return {.error = held.error};
-  return {held.place.slot, ceil_div(held.rank, kRankGroup), held.digest};
+  // One with only rows of its own counts a group, so that its steps look for adapters.
+  return {held.place.slot, std::max(ceil_div(held.rank, kRankGroup), 1), held.digest};
 }
 
 void AdapterCache::release(std::shared_ptr<Adapter> lease, bool held) {
@@ -253,9 +284,10 @@ void AdapterCache::read(const Owner& adapter) {
     image = store_.read({adapter->id, adapter->path, weights}, stopped_);
     require_same_files();
     // A stamp can miss a change, and the adapter's place was sized before.
-    require<CheckpointError>(
-        image->size.pages == adapter->pages && image->size.rank == adapter->rank,
-        "the files in {} changed their shapes", adapter->path);
+    require<CheckpointError>(image->size.pages == adapter->pages &&
+                                 image->size.rank == adapter->rank &&
+                                 image->size.vocab == adapter->vocab,
+                             "the files in {} changed their shapes", adapter->path);
   } catch (const std::exception& failure) {
     error = failure.what();
   }

@@ -29,8 +29,10 @@ class AdapterCache {
   ~AdapterCache();
 
   // Checks a new adapter's config and shapes. The result is a lease: while it lives, nothing that
-  // the adapter could not be loaded again without is dropped.
-  std::shared_ptr<Adapter> find(const AdapterRef& ref);
+  // the adapter could not be loaded again without is dropped. `accept` gets the size of its
+  // vocabulary, and may throw, before it replaces another.
+  std::shared_ptr<Adapter> find(const AdapterRef& ref, const std::function<void(int)>& accept);
+  AdapterSummary inspect(const AdapterRef& ref) const;
   void load(const AdapterRef& ref);
   void unload(AdapterId id);
   std::vector<AdapterStatus> list() const;
@@ -52,6 +54,7 @@ class AdapterCache {
   void upload(const Owner& adapter, const StoredAdapter& image, const AdapterPlace& place);
 
   // These need the lock.
+  Owner current(const AdapterRef& ref, const std::string& stamp) const;
   std::shared_ptr<Adapter> lease(const Owner& adapter);
   bool make_device_room(std::int64_t pages);
   void leave_device(Adapter& adapter);

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "kernels/common/cpu/rows.h"
+#include "kernels/lora/token_rows.h"
 #include "lora/dora.h"
 #include "lora/fetched_rows.h"
 
@@ -29,6 +30,7 @@ std::string digest_of_image(const AdapterImage& image) {
     add(std::uint64_t{std::bit_cast<std::uint32_t>(one.entry.scale)} << 32 | one.entry.gains);
     add(static_cast<std::uint64_t>(one.target) << 32 | one.groups.size());
     add(one.expert);
+    add(static_cast<std::uint64_t>(one.entry.vocab) << 32 | one.entry.row_groups);
   }
   for (std::int64_t at = 0; at < image.pages.bytes(); at += 8) {
     std::uint64_t word = 0;
@@ -108,22 +110,24 @@ class UpdatePacker {
 
   RowSquares& split_squares() { return split_squares_; }
 
+  // Tokens that the adapter lacks get zeros.
   void write_factors(const TargetUpdate& update) {
-    const AdapterTarget& target = layout_.targets()[update.target];
+    const AdapterTarget& room = layout_.targets()[update.target];
+    const AdapterTarget& target = layout_.target_of(update);
     const std::int64_t inputs = target.inputs.count;
     const float* down = down_.of(update.down) + target.inputs.first * update.down.index_step;
     const float* up = up_.of(update.up);
     for (int first = 0; first < update.rank; first += kRankGroup) {
       const AdapterEntry::RankGroup& group = update.groups[first / kRankGroup];
       const int ranks = std::min(kRankGroup, update.rank - first);
-      piece_.assign(kRankGroup * inputs, 0);
+      piece_.assign(kRankGroup * room.input_room(), 0);
       for (int i = 0; i < ranks; ++i) {
         copy_strided(down + (first + i) * update.down.rank_step, update.down.index_step, inputs,
                      &piece_[target.embedding ? i : i * inputs], target.embedding ? kRankGroup : 1);
       }
       store(*update.down.tensor, layout_.dtype(), group.down);
 
-      piece_.assign(target.width * kRankGroup, 0);
+      piece_.assign(room.output_room() * kRankGroup, 0);
       float* to = piece_.data();
       for (const Slice& slice : target.outputs) {
         const float* from = up + slice.first * update.up.index_step + first * update.up.rank_step;
@@ -135,26 +139,55 @@ class UpdatePacker {
     }
   }
 
+  // The table's addresses count from the start of the pages, like the entry's.
+  void write_rows(const TargetUpdate& update) {
+    const AdapterTarget& target = layout_.target_of(update);
+    const std::int64_t row_bytes = target.weight.inputs * size_of(layout_.dtype());
+    for (std::int64_t index = 0; index < update.entry.row_groups; ++index) {
+      RowGroup group{.values = update.row_places[index]};
+      std::ranges::fill(group.tokens, RowGroup::kNoToken);
+      for (int i = 0; i < kRankGroup && index * kRankGroup + i < std::ssize(update.rows); ++i) {
+        const auto [token, bias] = update.rows[index * kRankGroup + i];
+        require<CheckpointError>(std::isfinite(bias), "{}: the bias of {} is not finite", origin_,
+                                 target.module);
+        require<CheckpointError>(bias == 0 || update.magnitudes == nullptr,
+                                 "{}: DoRA on {} is not implemented beside a changed bias; merge "
+                                 "the adapter into the model",
+                                 origin_, target.module);
+        group.tokens[i] = token;
+        group.biases[i] = bias;
+        const PeftTensor* source = nullptr;
+        std::tie(source, piece_) = update.table.read(target.held_tokens().first + token);
+        store(*source, layout_.dtype(), group.values, i * row_bytes);
+      }
+      std::memcpy(at(update.entry.rows) + index * sizeof(group), &group, sizeof(group));
+    }
+  }
+
   // DoRA's factors are never stacked, so their rows are whole.
   void measure_rows(const TargetUpdate& update, Stream& stream, ThreadPool& pool) {
-    const AdapterTarget& target = layout_.targets()[update.target];
+    const AdapterTarget& target = layout_.target_of(update);
     const Slice& inputs = target.inputs;
     const std::vector<std::int64_t> outputs = module_outputs(target);
     const int rank = update.rank;
     std::vector<float> down(rank * inputs.count);
     for (int i = 0; i < rank; ++i) {
       std::copy_n(down_.of(update.down) + i * inputs.total + inputs.first, inputs.count,
-                  &down[i * inputs.count]);
+                  down.data() + i * inputs.count);
     }
     std::vector<float> up(target.width * rank);
     for (std::int64_t out = 0; out < target.width; ++out) {
       std::copy_n(up_.of(update.up) + outputs[out] * rank, rank, &up[out * rank]);
     }
-    const AdaptedRows rows{.weight = target.weight,
-                           .first = first_weight_row(target, update),
-                           .down = {down.data(), DType::kF32, rank, inputs.count},
-                           .up = {up.data(), DType::kF32, target.width, rank},
-                           .scale = update.entry.scale};
+    AdaptedRows rows{.weight = target.weight,
+                     .first = first_weight_row(target, update),
+                     .down = {down.data(), DType::kF32, rank, inputs.count},
+                     .up = {up.data(), DType::kF32, target.width, rank},
+                     .scale = update.entry.scale};
+    rows.replace = [&](std::int64_t row, float* values) {
+      if (!std::ranges::binary_search(update.rows, row, {}, &OwnRow::token)) return;
+      std::ranges::copy(update.table.read(target.held_tokens().first + row).second, values);
+    };
     std::vector<double>& squares = squares_of(update);
     squares = target.embedding ? adapted_embedding_norms(rows, stream, pool)
                                : adapted_norms(rows, stream, pool);
@@ -164,23 +197,22 @@ class UpdatePacker {
   // DoRA: each magnitude over the norm of its row of the weight, with the update added. The rows
   // have been measured, and `split_squares` completed.
   void write_gains(const TargetUpdate& update) {
-    const AdapterTarget& target = layout_.targets()[update.target];
+    const AdapterTarget& target = layout_.target_of(update);
     const std::vector<std::int64_t> outputs = module_outputs(target);
     const std::vector<double>& squares = squares_of(update);
     const std::vector<float> magnitudes = update.magnitudes->read(0, target.outputs.front().total);
-    piece_.resize(target.width);
+    piece_.assign(layout_.targets()[update.target].output_room(), 0);
     for (std::int64_t out = 0; out < target.width; ++out) {
       piece_[out] = static_cast<float>(magnitudes[outputs[out]] / std::sqrt(squares[out]));
     }
     store(*update.magnitudes, DType::kF32, update.entry.gains);
   }
 
-  // PEFT saves the whole embedding or head beside their adapters, changed or not.
   void require_same_base(const TargetUpdate& update, Stream& stream) const {
     const AdapterTarget& target = layout_.targets()[update.target];
     const std::vector<std::int64_t> outputs = module_outputs(target);
     const PeftTensor& base = *update.base;
-    const std::int64_t rows = target.embedding ? target.inputs.count : target.width;
+    const std::int64_t rows = target.width;
     const std::int64_t most = FetchedRows::most_rows(target.weight);
     std::optional<FetchedRows> fetched;
     std::vector<float> own(target.weight.inputs);
@@ -190,26 +222,21 @@ class UpdatePacker {
                         std::min(most, rows - row), stream);
       }
       fetched->load(row % most, own.data());
-      const std::int64_t cols = base.stored.shape[1];
-      const std::int64_t first = target.embedding ? (target.inputs.first + row) * cols
-                                                  : outputs[row] * cols + target.inputs.first;
-      std::vector<float> saved = base.read(first, std::ssize(own));
-      // A copy that was saved in a narrower type is still a copy.
-      std::vector<float> rounded = own;
-      if (base.values == nullptr)
-        round_values(rounded.data(), std::ssize(own), base.stored.dtype());
-      const bool same = saved == rounded;
-      round_values(saved.data(), std::ssize(own), layout_.dtype());
-      require<CheckpointError>(same || saved == own,
-                               "{}: {} differs from the model's weight, and replacing weights is "
-                               "not implemented; merge the adapter into the model",
-                               origin_, base.stored.name);
+      const std::int64_t first = outputs[row] * base.stored.shape[1] + target.inputs.first;
+      require<CheckpointError>(
+          base.is_copy(base.read(first, std::ssize(own)), own, layout_.dtype()),
+          "{}: {} differs from the model's weight, and only an embedding and a "
+          "head may be replaced; merge the adapter into the model",
+          origin_, base.stored.name);
     }
   }
 
  private:
-  void store(const PeftTensor& source, DType dtype, std::uint32_t offset) {
-    const Operand row{{pages_ + std::int64_t{offset} * kAdapterUnit, dtype, 1, std::ssize(piece_)}};
+  std::byte* at(std::uint32_t offset) const { return pages_ + std::int64_t{offset} * kAdapterUnit; }
+
+  void store(const PeftTensor& source, DType dtype, std::uint32_t offset,
+             std::int64_t skipped_bytes = 0) {
+    const Operand row{{at(offset) + skipped_bytes, dtype, 1, std::ssize(piece_)}};
     store_row(piece_.data(), row, 0, dtype);
     load_row(row, 0, piece_.data());
     require<CheckpointError>(all_finite(piece_), "{}: {} has values that are not finite in {}",
@@ -237,7 +264,7 @@ class UpdatePacker {
 
 AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& files, Stream& stream,
                                 const std::atomic<bool>& stop, const SumRowSquares& sum) {
-  const AdapterPlan plan = layout.plan(files);
+  const AdapterPlan plan = layout.plan(files, stream, stop);
   AdapterImage image;
   image.size = plan.size;
   // Mapped memory starts as zeros, so the gaps between pieces do not disturb the digest.
@@ -249,8 +276,9 @@ AdapterImage make_adapter_image(const AdapterLayout& layout, const PeftFiles& fi
     for (const TargetUpdate& update : *updates) {
       require<EngineStopped>(!stop, "the engine has stopped");
       if (update.base != nullptr) packer.require_same_base(update, stream);
-      if (update.rank == 0) continue;
-      if (update.table_bytes == 0) packer.write_factors(update);
+      if (updates == &plan.unchanged) continue;
+      if (update.rank > 0 && update.table_bytes == 0) packer.write_factors(update);
+      packer.write_rows(update);
       if (update.magnitudes != nullptr) packer.measure_rows(update, stream, pool);
       image.entries.push_back(
           {update.target, update.expert, update.entry, update.groups, update.table_bytes});

@@ -4,19 +4,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/lora/token_rows.h"
 
 namespace tokenmill {
 namespace {
 
 constexpr std::int64_t kLongestAdapterCopy = 2 << 20;
-
-void require_peft_shape(const PeftFiles& files, const PeftTensor* tensor, const Shape& shape) {
-  if (tensor == nullptr || tensor->stored.shape == shape) return;
-  fail<CheckpointError>(
-      "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
-      "it was trained on",
-      files.origin, tensor->stored.name, comma_list(tensor->stored.shape), comma_list(shape));
-}
 
 // As `LoraConfig::modules` has it.
 std::string short_target_name(const AdapterTarget& target) {
@@ -47,8 +40,8 @@ std::vector<TargetUpdate> unstack_experts(const PeftFiles& files, const PeftModu
     swapped = *files.config.swaps_stacked_factors() != experts.transposed;
   }
   const std::int64_t a_cols = swapped ? outputs : inputs;
-  require_peft_shape(files, module.down, {ranks, a_cols});
-  require_peft_shape(files, module.up, {swapped ? inputs : outputs, ranks});
+  files.require_shape(module.down, {ranks, a_cols});
+  files.require_shape(module.up, {swapped ? inputs : outputs, ranks});
   std::vector<TargetUpdate> updates;
   for (update.expert = 0; update.expert < experts.held.count; ++update.expert) {
     const std::int64_t expert = experts.held.first + update.expert;
@@ -68,11 +61,11 @@ std::vector<TargetUpdate> held_updates(const PeftFiles& files, const PeftModule&
   if (module.stacked) return unstack_experts(files, module, target, update);
   const std::int64_t inputs = target.inputs.total;
   const std::int64_t outputs = target.outputs.front().total;
-  require_peft_shape(files, module.base,
-                     target.embedding ? Shape{inputs, outputs} : Shape{outputs, inputs});
-  require_peft_shape(files, module.down, {update.rank, inputs});
-  require_peft_shape(files, module.up, {outputs, update.rank});
-  require_peft_shape(files, module.magnitudes, {outputs});
+  files.require_shape(module.base,
+                      target.embedding ? Shape{inputs, outputs} : Shape{outputs, inputs});
+  files.require_shape(module.down, {update.rank, inputs});
+  files.require_shape(module.up, {outputs, update.rank});
+  files.require_shape(module.magnitudes, {outputs});
   update.down = {module.down, 0, inputs, 1};
   update.up = {module.up, 0, 1, update.rank};
   if (!target.experts) return {update};
@@ -103,7 +96,7 @@ AdapterLayout::AdapterLayout(const LoraConfig& config, std::vector<AdapterTarget
     names.insert(name);
     allowed_.push_back(!names_modules_ || std::ranges::count(config.modules, name) > 0);
     if (!allowed_.back()) continue;
-    std::int64_t largest = group_bytes(std::max(target.inputs.count, target.width));
+    std::int64_t largest = group_bytes(std::max(target.input_room(), target.output_room()));
     if (target.experts) {
       largest = std::max(largest, expert_table_bytes(*target.experts, max_groups()));
     }
@@ -151,11 +144,17 @@ std::int64_t AdapterLayout::place(std::vector<TargetUpdate>& updates) const {
     }
     update.groups.resize(update.entry.groups);
     for (AdapterEntry::RankGroup& group : update.groups) {
-      group.down = take(group_bytes(target.inputs.count));
-      group.up = take(group_bytes(target.width));
+      group.down = take(group_bytes(target.input_room()));
+      group.up = take(group_bytes(target.output_room()));
     }
     if (update.magnitudes != nullptr)
-      update.entry.gains = take(target.width * size_of(DType::kF32));
+      update.entry.gains = take(target.output_room() * size_of(DType::kF32));
+    if (update.rows.empty()) continue;
+    update.entry.row_groups = static_cast<int>(ceil_div(std::ssize(update.rows), kRankGroup));
+    update.entry.rows = take(update.entry.row_groups * std::int64_t{sizeof(RowGroup)});
+    update.row_places.resize(update.entry.row_groups);
+    for (std::uint32_t& values : update.row_places)
+      values = take(group_bytes(target.weight.inputs));
   }
   return ceil_div(used, page_bytes_);
 }
@@ -166,12 +165,22 @@ std::int64_t AdapterLayout::most_pages() const {
   for (int target = 0; target < std::ssize(targets_); ++target) {
     if (!allowed_[target] || targets_[target].elsewhere) continue;
     TargetUpdate update{.target = target, .rank = max_rank_, .magnitudes = &any};
+    if (const std::optional<TokenTarget>& tokens = targets_[target].tokens) {
+      update.rows.resize(
+          std::min(tokens->most_added, targets_[target].held_tokens().count + tokens->added));
+    }
     const std::optional<ExpertTarget>& experts = targets_[target].experts;
     if (!experts) all.push_back(update);
     if (!experts || !names_modules_) continue;
     while (++update.expert < experts->held.count) all.push_back(update);
   }
   return place(all);
+}
+
+void AdapterLayout::require_allowed(const PeftFiles& files, int index) const {
+  require<CheckpointError>(
+      allowed_[index], "{} changes {}, which lora_target_modules leaves out; add {}", files.origin,
+      targets_[index].module, short_target_name(targets_[index]));
 }
 
 // All but its factors and its expert.
@@ -185,13 +194,18 @@ TargetUpdate AdapterLayout::read(const PeftFiles& files, const PeftModule& modul
                            "{}: use_dora and saved weights are not implemented for a tensor of "
                            "all experts, {}",
                            origin, name);
+  for (const PeftTensor* tensor : {module.bias, module.trained}) {
+    if (tensor == nullptr || targets_[index].tokens) continue;
+    fail<CheckpointError>(
+        "{} has {}, and only an embedding and a head may be replaced; merge the adapter into the "
+        "model",
+        origin, tensor->stored.name);
+  }
   if (module.down == nullptr && module.up == nullptr && module.magnitudes == nullptr) return update;
 
   require<CheckpointError>(module.down != nullptr && module.up != nullptr,
                            "{}: {} needs both a lora_A and a lora_B", origin, name);
-  require<CheckpointError>(allowed_[index],
-                           "{} changes {}, which lora_target_modules leaves out; add {}", origin,
-                           name, short_target_name(targets_[index]));
+  require_allowed(files, index);
   require<CheckpointError>(dora == (module.magnitudes != nullptr),
                            "{}: use_dora is {}, and {} has {} lora_magnitude_vector", origin, dora,
                            name, dora ? "no" : "a");
@@ -203,23 +217,54 @@ TargetUpdate AdapterLayout::read(const PeftFiles& files, const PeftModule& modul
   return update;
 }
 
-AdapterPlan AdapterLayout::plan(const PeftFiles& files) const {
-  AdapterPlan plan;
+int AdapterLayout::vocab(const PeftFiles& files) const {
+  return AdapterVocabulary(files, index_.modules(files), targets_).size();
+}
+
+AdapterPlan AdapterLayout::plan(const PeftFiles& files, Stream& stream,
+                                const std::atomic<bool>& stop) const {
+  const std::vector<PeftModule> modules = index_.modules(files);
+  const AdapterVocabulary vocabulary(files, modules, targets_);
+  AdapterPlan plan{.size = {.vocab = vocabulary.size()}};
+  std::map<int, TargetUpdate> of_tokens;  // by target
   std::set<std::pair<int, int>> taken;
-  for (const PeftModule& module : index_.modules(files)) {
+  for (const PeftModule& module : modules) {
     for (const int index : module.targets) {
-      const TargetUpdate whole = read(files, module, index);
+      const AdapterTarget& target = targets_[index];
+      TargetUpdate whole = read(files, module, index);
+      if (target.tokens)
+        whole.resized = std::make_shared<AdapterTarget>(vocabulary.resized(target));
       plan.size.rank = std::max(plan.size.rank, whole.rank);
-      for (const TargetUpdate& update : held_updates(files, module, targets_[index], whole)) {
+      for (const TargetUpdate& update : held_updates(files, module, target_of(whole), whole)) {
         require<CheckpointError>(taken.emplace(index, update.expert).second,
                                  "{} names {} in two ways", files.origin, module.name);
         plan.size.experts |= update.expert >= 0;
-        if (targets_[index].elsewhere) continue;
-        (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
+        if (target.tokens) {
+          of_tokens[index] = update;
+        } else if (!target.elsewhere) {
+          (update.rank > 0 ? plan.updates : plan.unchanged).push_back(update);
+        }
       }
     }
   }
-  require<CheckpointError>(plan.size.rank > 0, "{} has no LoRA tensors", files.origin);
+  require<CheckpointError>(plan.size.rank > 0 || !of_tokens.empty(), "{} has no LoRA tensors",
+                           files.origin);
+
+  for (const auto& [index, table] : vocabulary.tables()) {
+    const AdapterTarget& target = targets_[index];
+    if (target.elsewhere) continue;
+    TargetUpdate& update = of_tokens[index];
+    update.target = index;
+    update.base = nullptr;  // it need not be a copy
+    update.resized = std::make_shared<AdapterTarget>(vocabulary.resized(target));
+    update.table = table;
+    update.rows = find_own_rows(table, *update.resized, dtype_, stream, stop);
+    if (!update.rows.empty()) require_allowed(files, index);
+    if (vocabulary.size() != vocabulary.model_size()) update.entry.vocab = vocabulary.size();
+    plan.size.many_rows |= std::ssize(update.rows) > target.tokens->most_added;
+    if (update.rank > 0 || !update.rows.empty() || update.entry.vocab > 0)
+      plan.updates.push_back(std::move(update));
+  }
   plan.size.pages = place(plan.updates);
   return plan;
 }

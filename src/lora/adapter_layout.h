@@ -2,7 +2,7 @@
 
 #include "kernels/lora/lora.h"
 #include "lora/adapter_store.h"
-#include "lora/peft_modules.h"
+#include "lora/token_tables.h"
 
 namespace tokenmill {
 
@@ -28,6 +28,12 @@ struct TargetUpdate {
   AdapterEntry entry{};
   std::vector<AdapterEntry::RankGroup> groups{};
   std::int64_t table_bytes = 0;  // if it places a table: see `AdaptExperts`
+
+  // These are for an embedding or a head.
+  std::shared_ptr<const AdapterTarget> resized{};
+  TokenTable table{};
+  std::vector<OwnRow> rows{};
+  std::vector<std::uint32_t> row_places{};  // of each `RowGroup`'s values
 };
 
 // It points into the files that it was made from.
@@ -44,18 +50,26 @@ class AdapterLayout {
   AdapterLayout(const LoraConfig& config, std::vector<AdapterTarget> targets, DType dtype);
 
   const std::vector<AdapterTarget>& targets() const { return targets_; }
+  // With the adapter's vocabulary.
+  const AdapterTarget& target_of(const TargetUpdate& update) const {
+    return update.resized ? *update.resized : targets_[update.target];
+  }
   DType dtype() const { return dtype_; }
   int max_groups() const { return ceil_div(max_rank_, kRankGroup); }
   std::int64_t page_bytes() const { return page_bytes_; }
-  // Of any adapter. Routed experts count only if the config names them: they can take a hundred
-  // times as much as all else.
+  // Of any adapter with no more rows of its own than it may add tokens. Routed experts count only
+  // if the config names them: they can take a hundred times as much as all else.
   std::int64_t most_pages() const;
 
   // Throws `CheckpointError` unless every tensor has a use and a shape that fits the model.
-  AdapterPlan plan(const PeftFiles& files) const;
+  // `stream` fetches the model's embedding and head if the adapter has its own.
+  AdapterPlan plan(const PeftFiles& files, Stream& stream, const std::atomic<bool>& stop) const;
+  // The size of its vocabulary, from shapes alone.
+  int vocab(const PeftFiles& files) const;
 
  private:
   TargetUpdate read(const PeftFiles& files, const PeftModule& module, int index) const;
+  void require_allowed(const PeftFiles& files, int index) const;
   std::int64_t place(std::vector<TargetUpdate>& updates) const;
   std::int64_t group_bytes(std::int64_t width) const {
     return width * kRankGroup * size_of(dtype_);

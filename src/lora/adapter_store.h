@@ -11,7 +11,9 @@ namespace tokenmill {
 struct AdapterSize {
   int rank = 0;
   std::int64_t pages = 0;  // on the rank that needs the most
+  int vocab = 0;
   bool experts = false;    // it changes routed ones
+  bool many_rows = false;  // of its own, more than `max_device_adapters` has room for
 };
 
 // An adapter in the host memory of every rank, for as long as this lives.
@@ -31,9 +33,10 @@ class AdapterStore {
   // Once, before all below.
   virtual void open(const AdapterCapacity& capacity) = 0;
 
-  // These two are for any thread. The first checks its config and shapes; a read may give up once
-  // `stop` is set.
-  virtual AdapterSize describe(const AdapterRef& ref) = 0;
+  // These three are for any thread, and may give up once `stop` is set. The first is quick. The
+  // second checks its config and shapes, and compares a saved embedding or head with the model's.
+  virtual int vocab_of(const AdapterRef& ref) = 0;
+  virtual AdapterSize describe(const AdapterRef& ref, const std::atomic<bool>& stop) = 0;
   virtual std::shared_ptr<const StoredAdapter> read(const AdapterRef& ref,
                                                     const std::atomic<bool>& stop) = 0;
   // For one thread at a time.

@@ -22,6 +22,20 @@ double sum_of_squares(const float* values, std::int64_t count) {
   return std::accumulate(sums, sums + 8, 0.0);
 }
 
+// `count` stored rows from `first` on, side by side in `wide`.
+void load_base_rows(const AdaptedRows& rows, std::int64_t first, std::int64_t count, float* wide,
+                    Stream& stream, ThreadPool& pool) {
+  const Matrix& weight = rows.weight.values();
+  if (const std::int64_t stored = std::min(count, weight.rows - rows.first - first); stored > 0) {
+    const FetchedRows fetched(rows.weight, rows.first + first, stored, stream);
+    pool.for_each(stored, [&](std::int64_t row, int /*thread*/) {
+      fetched.load(row, wide + row * weight.cols);
+    });
+  }
+  for (std::int64_t row = 0; rows.replace && row < count; ++row)
+    rows.replace(first + row, wide + row * weight.cols);
+}
+
 // left * right^T
 std::vector<float> host_product(const Matrix& left, const Matrix& right, ThreadPool& pool) {
   std::vector<float> product(left.rows * right.rows);
@@ -57,9 +71,8 @@ std::vector<double> adapted_norms(const AdaptedRows& rows, Stream& stream, Threa
   std::vector<double> norms(rows.up.rows);
   for (std::int64_t first = 0; first < rows.up.rows; first += most) {
     const std::int64_t count = std::min(most, rows.up.rows - first);
-    const FetchedRows fetched(rows.weight, rows.first + first, count, stream);
+    load_base_rows(rows, first, count, wide.data(), stream, pool);
     pool.for_each(count, [&](std::int64_t row, int /*thread*/) {
-      fetched.load(row, &wide[row * inputs]);
       norms[first + row] = sum_of_squares(&wide[row * inputs], inputs);
     });
     add_update_squares(rows, first,
@@ -76,16 +89,16 @@ std::vector<double> adapted_embedding_norms(const AdaptedRows& rows, Stream& str
   const std::int64_t rank = rows.down.rows;
   const std::int64_t width = rows.up.rows;
   const std::int64_t most = FetchedRows::most_rows(rows.weight);
-  std::vector<float> embedding(width);
+  std::vector<float> embeddings(most * width);
   std::vector<double> norms(width);
   for (std::int64_t first = 0; first < rows.down.cols; first += most) {
     const std::int64_t count = std::min(most, rows.down.cols - first);
     const std::int64_t padded = round_up(count, 8);
-    const FetchedRows fetched(rows.weight, first, count, stream);
+    load_base_rows(rows, first, count, embeddings.data(), stream, pool);
     std::vector<float> wide(width * padded);
     for (std::int64_t token = 0; token < count; ++token) {
-      fetched.load(token, embedding.data());
-      for (std::int64_t row = 0; row < width; ++row) wide[row * padded + token] = embedding[row];
+      for (std::int64_t row = 0; row < width; ++row)
+        wide[row * padded + token] = embeddings[token * width + row];
     }
     for (std::int64_t row = 0; row < width; ++row) {
       norms[row] += sum_of_squares(&wide[row * padded], padded);

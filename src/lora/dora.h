@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "device/stream.h"
@@ -15,6 +16,8 @@ struct AdaptedRows {
   Matrix down{};  // [rank, inputs] in FP32, on the host
   Matrix up{};    // [rows, rank], likewise
   float scale = 0;
+  // May overwrite a stored row, counted from `first`, and must write those past the weight's last.
+  std::function<void(std::int64_t row, float* values)> replace{};
 };
 
 // The Euclidean norm of each row with its update added, which DoRA divides by. It runs on the host,

@@ -1,6 +1,9 @@
 #include "lora/local_adapters.h"
 
 #include <cstring>
+#include <future>
+
+#include "kernels/lora/token_rows.h"
 
 namespace tokenmill {
 namespace {
@@ -35,8 +38,15 @@ void LocalAdapters::allocate() {
   tables_.directory = memory_.data() + pool_bytes;
 }
 
-AdapterSize LocalAdapters::describe(const AdapterRef& ref) {
-  return layout_.plan(open_adapter(ref)).size;
+int LocalAdapters::vocab_of(const AdapterRef& ref) { return layout_.vocab(open_adapter(ref)); }
+
+// The caller's thread may have another current device, which must stay so.
+AdapterSize LocalAdapters::describe(const AdapterRef& ref, const std::atomic<bool>& stop) {
+  const auto plan = [&] {
+    device_.bind_thread();
+    return layout_.plan(open_adapter(ref), *device_.make_stream(), stop).size;
+  };
+  return std::async(std::launch::async, plan).get();
 }
 
 std::shared_ptr<const StoredAdapter> LocalAdapters::read_part(const AdapterRef& ref,
@@ -60,23 +70,31 @@ void LocalAdapters::upload(const StoredAdapter& adapter, const AdapterPlace& pla
                                       offset % page_units);
   };
   std::vector<std::byte> directory(slot_bytes());  // zeros say that a target is unchanged
-  std::vector<std::pair<std::uint32_t, std::vector<std::byte>>> expert_tables;  // and their places
-  int table_groups = 0;  // of the last of those
+  // Of experts and of own rows, which hold addresses; and their places.
+  std::vector<std::pair<std::uint32_t, std::vector<std::byte>>> tables;
+  int table_groups = 0;  // of the last table of experts
   for (AdapterImage::Entry one : image.entries) {
     if (one.entry.gains != AdapterEntry::kNoGains) one.entry.gains = moved(one.entry.gains);
     for (AdapterEntry::RankGroup& group : one.groups) group = {moved(group.down), moved(group.up)};
     if (one.table_bytes > 0) {
-      expert_tables.emplace_back(one.groups.front().down, one.table_bytes);
+      tables.emplace_back(one.groups.front().down, one.table_bytes);
       table_groups = one.entry.groups;
+    }
+    if (one.entry.row_groups > 0) {
+      std::vector<RowGroup> groups(one.entry.row_groups);
+      const std::span bytes = std::as_writable_bytes(std::span(groups));
+      std::copy_n(image.pages.data() + std::int64_t{one.entry.rows} * kAdapterUnit, bytes.size(),
+                  bytes.begin());
+      for (RowGroup& group : groups) group.values = moved(group.values);
+      one.entry.rows = moved(one.entry.rows);
+      tables.emplace_back(one.entry.rows, std::vector(bytes.begin(), bytes.end()));
     }
     std::byte* out = &directory[std::int64_t{one.target} * AdapterEntry::bytes(tables_.max_groups)];
     if (one.expert >= 0) {
-      out = &expert_tables.back()
-                 .second[std::int64_t{one.expert} * AdapterEntry::bytes(table_groups)];
+      out = &tables.back().second[std::int64_t{one.expert} * AdapterEntry::bytes(table_groups)];
     }
     std::memcpy(out, &one.entry, sizeof(one.entry));
-    std::memcpy(out + sizeof(one.entry), one.groups.data(),
-                one.groups.size() * sizeof(AdapterEntry::RankGroup));
+    std::ranges::copy(std::as_bytes(std::span(one.groups)), out + sizeof(one.entry));
   }
   stream_->copy(tables_.directory + place.slot * slot_bytes(), directory.data(), slot_bytes());
   stream_->synchronize();  // A stage of a pipeline may have no pages of this adapter.
@@ -86,7 +104,7 @@ void LocalAdapters::upload(const StoredAdapter& adapter, const AdapterPlace& pla
     // Copies share one engine, so a step's own upload must never find many queued ahead of it.
     stream_->synchronize();
   }
-  for (const auto& [offset, table] : expert_tables) {
+  for (const auto& [offset, table] : tables) {
     stream_->copy(tables_.at(offset), table.data(), std::ssize(table));
     stream_->synchronize();
   }

@@ -16,7 +16,8 @@ class LocalAdapters final : public AdapterStore {
 
   AdapterRoom room() const override { return room_; }
   void open(const AdapterCapacity& capacity) override;
-  AdapterSize describe(const AdapterRef& ref) override;
+  int vocab_of(const AdapterRef& ref) override;
+  AdapterSize describe(const AdapterRef& ref, const std::atomic<bool>& stop) override;
   std::shared_ptr<const StoredAdapter> read(const AdapterRef& ref,
                                             const std::atomic<bool>& stop) override {
     return read_part(ref, stop, nullptr);

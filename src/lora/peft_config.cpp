@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <limits>
 #include <set>
 
 #include "base/error.h"
@@ -24,11 +25,11 @@ bool is_turned_off(const Json& value) {
 void refuse_other_peft_options(const Json& json) {
   static const std::set<std::string> kKnown{
       // These are read.
-      "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "peft_version", "r",
-      "rank_pattern", "target_parameters", "use_dora", "use_rslora",
+      "alpha_pattern", "ensure_weight_tying", "init_lora_weights", "lora_alpha", "modules_to_save",
+      "peft_type", "peft_version", "r", "rank_pattern", "target_parameters",
+      "trainable_token_indices", "use_dora", "use_rslora",
       // The tensors say what is adapted.
-      "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform",
-      "target_modules",
+      "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules",
       // These matter only to training, or to an option that must be off.
       "auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "inference_mode", "lora_dropout",
       "megatron_core", "monteclora_config", "qalora_group_size", "revision", "runtime_config",
@@ -103,6 +104,15 @@ PeftConfig::PeftConfig(const std::string& document, const std::string& origin) :
     }
   }
   for (const Json& name : json["target_parameters"].items()) parameters_.push_back(name.string());
+  for (const Json& name : json["modules_to_save"].items()) saved_modules_.push_back(name.string());
+  keeps_tie_ = json["ensure_weight_tying"].flag_or(false);
+  const Json trainable = json["trainable_token_indices"];
+  for (const std::string& key :
+       trainable.is_array() ? std::vector<std::string>(1) : trainable.keys()) {
+    for (const Json& token : (trainable.is_array() ? trainable : trainable[key]).items()) {
+      trainable_tokens_[key].push_back(token.integer(0, std::numeric_limits<std::int32_t>::max()));
+    }
+  }
   if (const std::string version = json["peft_version"].string_or(""); !version.empty()) {
     swaps_stacked_factors_ = version.starts_with("0.17.") || version.starts_with("0.18.");
   }
@@ -112,6 +122,19 @@ bool PeftConfig::targets_parameter(const std::string& name) const {
   return std::ranges::any_of(parameters_, [&](const std::string& parameter) {
     return name == parameter || name.ends_with("." + parameter);
   });
+}
+
+bool PeftConfig::saves_whole(const std::string& module) const {
+  return std::ranges::any_of(saved_modules_,
+                             [&](const std::string& key) { return module.ends_with(key); });
+}
+
+const std::vector<std::int64_t>* PeftConfig::trainable_tokens(const std::string& module,
+                                                              bool is_input) const {
+  for (const auto& [key, tokens] : trainable_tokens_) {
+    if (key.empty() ? is_input : module.ends_with(key)) return &tokens;
+  }
+  return nullptr;
 }
 
 double PeftConfig::look_up(const std::vector<Override>& overrides, const std::string& module,

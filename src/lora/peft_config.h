@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,12 @@ class PeftConfig {
   float scale(const std::string& module) const;
   // Whether `target_parameters` names a tensor, such as "model.layers.0.mlp.experts.down_proj".
   bool targets_parameter(const std::string& name) const;
+  // Whether `modules_to_save` gives the module a copy of its own.
+  bool saves_whole(const std::string& module) const;
+  // Whether a tied head then shares the embedding's copy.
+  bool keeps_tie() const { return keeps_tie_; }
+  // The module's `trainable_token_indices`, or null. A plain list is the input embedding's.
+  const std::vector<std::int64_t>* trainable_tokens(const std::string& module, bool is_input) const;
   // Before 0.19, PEFT gave a tensor of experts a lora_A on its outputs and a lora_B on its inputs.
   // Empty if the config states no version.
   std::optional<bool> swaps_stacked_factors() const { return swaps_stacked_factors_; }
@@ -46,6 +53,10 @@ class PeftConfig {
   std::vector<Override> ranks_;
   std::vector<Override> alphas_;
   std::vector<std::string> parameters_;
+  std::vector<std::string> saved_modules_;
+  bool keeps_tie_ = false;
+  std::map<std::string, std::vector<std::int64_t>>
+      trainable_tokens_;  // a plain list's key is empty
   std::optional<bool> swaps_stacked_factors_;
 };
 

@@ -2,8 +2,11 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "checkpoint/torch_file.h"
+#include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {
@@ -23,6 +26,25 @@ std::string peft_weights_path(const std::string& folder) {
 std::vector<float> PeftTensor::read(std::int64_t first, std::int64_t count) const {
   if (values != nullptr) return {values + first, values + first + count};
   return stored.read_floats(first, count);
+}
+
+bool PeftTensor::is_copy(std::span<const float> saved, std::span<const float> model,
+                         DType dtype) const {
+  const auto rounds_to = [](std::span<const float> wide, DType type, std::span<const float> other) {
+    std::vector<float> rounded(wide.begin(), wide.end());
+    round_values(rounded.data(), std::ssize(rounded), type);
+    return std::ranges::equal(rounded, other);
+  };
+  return std::ranges::equal(saved, model) || rounds_to(saved, dtype, model) ||
+         (values == nullptr && rounds_to(model, stored.dtype(), saved));
+}
+
+void PeftFiles::require_shape(const PeftTensor* tensor, const Shape& shape) const {
+  if (tensor == nullptr || tensor->stored.shape == shape) return;
+  fail<CheckpointError>(
+      "{}: {} is [{}], and the model and the adapter's config call for [{}]; use the model that "
+      "it was trained on",
+      origin, tensor->stored.name, comma_list(tensor->stored.shape), comma_list(shape));
 }
 
 PeftFiles PeftFiles::open(const std::string& folder) {

@@ -21,16 +21,40 @@ constexpr std::array kTensorRoles{
     TensorRole{".lora_embedding_B", &PeftModule::up},
     TensorRole{".lora_magnitude_vector", &PeftModule::magnitudes},
     TensorRole{".lora_magnitude_vector.weight", &PeftModule::magnitudes},
-    TensorRole{".base_layer.weight", &PeftModule::base},
+    TensorRole{".trainable_tokens_delta", &PeftModule::trained},
     TensorRole{".weight", &PeftModule::base},
+    TensorRole{".bias", &PeftModule::bias},
 };
+
+// Without the names of PEFT's wrappers around a module.
+std::string_view unwrapped(std::string_view module) {
+  for (const std::string_view wrapper : {".base_layer", ".token_adapter"}) {
+    if (module.ends_with(wrapper))
+      return unwrapped(module.substr(0, module.size() - wrapper.size()));
+  }
+  return module;
+}
+
+// Of an embedding or a head in `modules_to_save`, PEFT may also save the original, and the new one
+// a second time.
+bool is_spare_copy(const std::string& name, const PeftFiles& files) {
+  for (const std::string_view part : {".original_module.", ".modules_to_save."}) {
+    const std::size_t at = name.find(part);
+    if (at == std::string::npos) continue;
+    const std::string plain = std::string(name).erase(at, part.size() - 1);
+    return std::ranges::any_of(files.tensors,
+                               [&](const PeftTensor& one) { return one.stored.name == plain; });
+  }
+  return false;
+}
 
 // Whether generating text never reads the tensor: it is state for training, or belongs to an
 // encoder of images or sound, or to what joins that to the text model.
 bool is_unused_by_text(std::string_view name) {
   constexpr std::array kTrainingState{".lora_velora_", ".lora_monteclora_sampler."};
-  constexpr std::array kTowers{"visual.",      "vision_tower.",          "vision_model.",
-                               "audio_tower.", "multi_modal_projector.", "mm_projector."};
+  constexpr std::array kTowers{
+      "visual.",       "vision_tower.", "vision_model.", "audio_tower.", "multi_modal_projector.",
+      "mm_projector.", "embed_vision.", "embed_audio."};
   if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   const auto holds = [&](const char* part) { return name.find(part) != std::string_view::npos; };
   return std::ranges::any_of(kTrainingState, holds) ||
@@ -38,36 +62,42 @@ bool is_unused_by_text(std::string_view name) {
 }
 
 // Checkpoints and transformers' classes disagree on what the root of a text model is called, and
-// version 5 renamed some mixtures, routers and shared experts, and all of EXAONE 3.
+// version 5 renames some modules as it loads them. An adapter may have either name.
 std::string common_module_name(std::string module) {
+  using Renaming = std::pair<std::string_view, std::string_view>;
+  static constexpr Renaming kRenamings[] = {{".embed_out.", ".lm_head."},
+                                            {".wte.", ".embed_tokens."},
+                                            {".word_embeddings.", ".embed_tokens."},
+                                            {".h.", ".layers."},
+                                            {".blocks.", ".layers."},
+                                            {".attn.attention.", ".self_attn."},
+                                            {".attention.", ".self_attn."},
+                                            {".self_attn.dense.", ".self_attn.o_proj."},
+                                            {".self_attn.out_proj.", ".self_attn.o_proj."},
+                                            {".self_attn.g_proj.", ".self_attn.gate_proj."},
+                                            {".q_gate_proj.", ".q_proj."},
+                                            {".block_sparse_moe.", ".mlp."},
+                                            {".c_fc_0.", ".gate_proj."},
+                                            {".c_fc_1.", ".up_proj."},
+                                            {".mlp.c_proj.", ".mlp.down_proj."},
+                                            {".router.layer.", ".gate."},
+                                            {".router.gate.", ".gate."},
+                                            {".router.", ".gate."},
+                                            {".shared_mlp.", ".shared_experts."},
+                                            {".shared_expert.", ".shared_experts."}};
   for (const std::string_view root : {"model.language_model.", "language_model.model.",
                                       "language_model.", "model.", "backbone.", "transformer."}) {
     if (!module.starts_with(root)) continue;
     module.erase(0, root.size());
     break;
   }
-  if (module.starts_with("h.")) module.replace(0, 1, "layers");
-  if (module.starts_with("blocks.")) module.replace(0, module.find('.'), "layers");
-  if (module == "wte") return "embed_tokens";
-  for (const auto& [before, now] :
-       {std::pair<std::string_view, std::string_view>{".block_sparse_moe.", ".mlp."},
-        {".router.layer", ".router"},
-        {".mlp.router.gate", ".mlp.gate"},
-        {".mlp.router", ".mlp.gate"},
-        {".mlp.shared_mlp.", ".mlp.shared_experts."},
-        {".mlp.shared_expert.", ".mlp.shared_experts."},
-        {".q_gate_proj", ".q_proj"},
-        {".self_attn.gate_proj", ".self_attn.g_proj"},
-        {".attn.attention.", ".self_attn."},
-        {".self_attn.out_proj", ".self_attn.o_proj"},
-        {".mlp.c_fc_0", ".mlp.gate_proj"},
-        {".mlp.c_fc_1", ".mlp.up_proj"},
-        {".mlp.c_proj", ".mlp.down_proj"}}) {
+  module = text(".{}.", module);
+  for (const auto& [before, now] : kRenamings) {
     if (const std::size_t at = module.find(before); at != std::string::npos) {
       module.replace(at, before.size(), now);
     }
   }
-  return module;
+  return module.substr(1, module.size() - 2);
 }
 
 std::string parent_module(const std::string& module) { return module.substr(0, module.rfind('.')); }
@@ -100,13 +130,24 @@ TargetIndex::TargetIndex(const std::vector<AdapterTarget>& targets) {
   }
 }
 
+// A layer that reads another's keys and values has no projections for them. Some versions of
+// transformers had those modules all the same, and PEFT adapted them.
+bool TargetIndex::is_for_shared_kv(const std::string& module) const {
+  const std::string name = common_module_name(module);
+  const std::string parent = parent_module(name);
+  return (name.ends_with(".k_proj") || name.ends_with(".v_proj")) &&
+         by_module_.contains(parent + ".q_proj") && !by_module_.contains(parent + ".k_proj") &&
+         by_module_.contains("layers.0.self_attn.k_proj");
+}
+
 void TargetIndex::find_targets(const PeftFiles& files, PeftModule& module) const {
   const auto look_up = [&](const Targets& targets, const std::string& name) {
     const auto found = targets.find(name);
-    require<CheckpointError>(found != targets.end(),
-                             "{} changes {}, which is not a layer of this model that adapters can "
-                             "change; norms and convolutions never are",
-                             files.origin, module.name);
+    require<CheckpointError>(
+        found != targets.end(),
+        "{} changes {}, which is not a layer of this model that adapters can "
+        "change; norms and convolutions never are, so merge such an adapter into the model",
+        files.origin, module.name);
     module.targets = found->second;
   };
   // PEFT wraps a module once for each of its tensors in `target_parameters`, the first innermost.
@@ -141,14 +182,15 @@ std::vector<PeftModule> TargetIndex::modules(const PeftFiles& files) const {
   for (const PeftTensor& tensor : files.tensors) {
     std::string_view name = tensor.stored.name;
     if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
-    if (is_unused_by_text(name)) continue;
+    if (is_unused_by_text(name) || is_spare_copy(tensor.stored.name, files)) continue;
     const auto role = std::ranges::find_if(
         kTensorRoles, [&](const TensorRole& one) { return name.ends_with(one.suffix); });
-    require<CheckpointError>(role != kTensorRoles.end(),
+    require<CheckpointError>(role != kTensorRoles.end() && !name.ends_with(".lora_B.bias"),
                              "{}: {} is not a tensor of LoRA or DoRA, and nothing else is "
                              "implemented",
                              files.origin, tensor.stored.name);
     name.remove_suffix(role->suffix.size());
+    if (!role->suffix.starts_with(".lora_")) name = unwrapped(name);
     const PeftTensor*& member = by_name[std::string(name)].*role->member;
     require<CheckpointError>(member == nullptr, "{}: {} repeats another tensor", files.origin,
                              tensor.stored.name);
@@ -157,6 +199,7 @@ std::vector<PeftModule> TargetIndex::modules(const PeftFiles& files) const {
   std::vector<PeftModule> modules;
   modules.reserve(by_name.size());
   for (auto& [name, module] : by_name) {
+    if (is_for_shared_kv(name)) continue;
     module.name = name;
     find_targets(files, modules.emplace_back(std::move(module)));
   }

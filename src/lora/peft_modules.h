@@ -13,7 +13,9 @@ struct PeftModule {
   const PeftTensor* down = nullptr;        // lora_A
   const PeftTensor* up = nullptr;          // lora_B
   const PeftTensor* magnitudes = nullptr;  // DoRA's, [outputs]
-  const PeftTensor* base = nullptr;        // a copy of the model's own weight, if PEFT saved one
+  const PeftTensor* base = nullptr;        // the whole weight, changed or not
+  const PeftTensor* bias = nullptr;        // likewise
+  const PeftTensor* trained = nullptr;     // the rows of its trainable tokens
 
   std::vector<int> targets{};  // several if the layer is cut differently here
   int expert = -1;             // among those of all ranks, if the module is one routed expert's
@@ -31,6 +33,7 @@ class TargetIndex {
  private:
   using Targets = std::map<std::string, std::vector<int>>;
 
+  bool is_for_shared_kv(const std::string& module) const;
   void find_targets(const PeftFiles& files, PeftModule& module) const;
 
   Targets by_module_;

@@ -21,6 +21,14 @@ struct ExpertTarget {
   bool bias = false;
 };
 
+// What makes a target an embedding or a head, for whose tokens an adapter may have its own rows.
+struct TokenTarget {
+  std::int64_t most_added = 0;  // tokens, by an adapter
+  std::int64_t added = 0;       // those that follow this rank's: all on the last rank, or else none
+  bool tied = false;            // it is a head with the first embedding's weight
+  Matrix bias{};                // a head's, of all ranks' tokens; it may be absent
+};
+
 // Neighbouring outputs of a layer that come from one stored module, which an adapter may change.
 struct AdapterTarget {
   // Such as "model.layers.0.self_attn.q_proj". Of experts it lacks their number, as in
@@ -34,6 +42,14 @@ struct AdapterTarget {
   Weight weight{};               // the whole layer's, on the device
   std::int64_t first_row = 0;    // of that; of experts, the first's
   std::optional<ExpertTarget> experts{};
+  std::optional<TokenTarget> tokens{};
+
+  const Slice& held_tokens() const { return embedding ? inputs : outputs.front(); }
+  // What an update has room for, with added tokens.
+  std::int64_t input_room() const {
+    return inputs.count + (tokens && embedding ? tokens->added : 0);
+  }
+  std::int64_t output_room() const { return width + (tokens && !embedding ? tokens->added : 0); }
 };
 
 }  // namespace tokenmill

@@ -150,6 +150,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .recurrent_dtype = dtype_of(config.kv_cache.recurrent_dtype),
         .max_drafts = target.max_drafts,
         .adapter_targets = &info.adapter_targets,
+        .added_tokens = config.lora.extra_vocab_size,
         .placement = target.placement,
         .drafter_embeds = method == DraftMethod::kMtp || method == DraftMethod::kEagle3,
         .replayed_routes = config.replayed_routes};

@@ -121,7 +121,7 @@ struct StepPlan {
 
 // What a plan may hold: the scheduler keeps to it, and the runner's buffers are this large.
 struct StepLimits {
-  int vocab = 0;
+  int vocab = 0;  // with room for the tokens that adapters add
   int slots = 0;
   int rows = 0;
   int logit_rows = 0;

@@ -44,7 +44,9 @@ void AdapterServer::serve(Tag tag, Handler handler) {
 
 bool AdapterServer::check(Bytes request, AdapterReply& reply) {
   auto wanted = from_wire<AdapterRequest>(std::move(request));
-  reply.size = adapters_.describe(ref_of(wanted));
+  const AdapterRef ref = ref_of(wanted);
+  reply.size = wanted.only_vocab ? AdapterSize{.vocab = adapters_.vocab_of(ref)}
+                                 : adapters_.describe(ref, stopping_);
   return true;
 }
 

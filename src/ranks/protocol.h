@@ -52,6 +52,7 @@ struct AdapterRequest {
   std::string path{};
   std::optional<AdapterWeights> weights{};
   std::uint64_t number = 0;
+  bool only_vocab = false;  // of a check
 };
 
 // Under `Tag::kAdapterUpload`. Without a place, the image is dropped and nothing is answered.
@@ -70,7 +71,7 @@ struct AdapterReply {
 TM_WIRE_MEMBERS(RankSetup, config, least_severity)
 TM_WIRE_MEMBERS(StepPlan, totals, spans, tokens, pages, setups, lists, copies, offloads, onboards)
 TM_WIRE_MEMBERS(StepReport, records, kernel_times)
-TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number)
+TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number, only_vocab)
 TM_WIRE_MEMBERS(UploadRequest, number, place)
 TM_WIRE_MEMBERS(AdapterReply, error, size, digest)
 TM_WIRE_MEMBERS(AdapterPlace, slot, pages)

@@ -19,8 +19,8 @@ struct RemoteImage final : StoredAdapter {
   Bytes drop;
 };
 
-Bytes adapter_request(const AdapterRef& ref, std::uint64_t number) {
-  AdapterRequest request{.id = ref.id, .number = number};
+Bytes adapter_request(const AdapterRef& ref, std::uint64_t number, bool only_vocab = false) {
+  AdapterRequest request{.id = ref.id, .number = number, .only_vocab = only_vocab};
   if (ref.weights) {
     request.weights = *ref.weights;
   } else {
@@ -39,14 +39,21 @@ AdapterReply RemoteAdapters::ask(Tag tag, const Bytes& request) {
     if (!all.error) all.error = reply.error;
     all.size.rank = std::max(all.size.rank, reply.size.rank);
     all.size.pages = std::max(all.size.pages, reply.size.pages);
+    all.size.vocab = reply.size.vocab;
     all.size.experts |= reply.size.experts;
+    all.size.many_rows |= reply.size.many_rows;
     all.digest += reply.digest;
   }
   if (all.error) all.error->raise();
   return all;
 }
 
-AdapterSize RemoteAdapters::describe(const AdapterRef& ref) {
+int RemoteAdapters::vocab_of(const AdapterRef& ref) {
+  const std::lock_guard lock(describing_);
+  return ask(Tag::kAdapterCheck, adapter_request(ref, 0, /*only_vocab=*/true)).size.vocab;
+}
+
+AdapterSize RemoteAdapters::describe(const AdapterRef& ref, const std::atomic<bool>& /*stop*/) {
   const std::lock_guard lock(describing_);
   return ask(Tag::kAdapterCheck, adapter_request(ref, 0)).size;
 }

@@ -15,7 +15,8 @@ class RemoteAdapters final : public AdapterStore {
 
   AdapterRoom room() const override { return room_; }
   void open(const AdapterCapacity& capacity) override { capacity_ = capacity; }
-  AdapterSize describe(const AdapterRef& ref) override;
+  int vocab_of(const AdapterRef& ref) override;
+  AdapterSize describe(const AdapterRef& ref, const std::atomic<bool>& stop) override;
   std::shared_ptr<const StoredAdapter> read(const AdapterRef& ref,
                                             const std::atomic<bool>& stop) override;
   void upload(const StoredAdapter& adapter, const AdapterPlace& place) override;

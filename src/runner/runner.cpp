@@ -148,7 +148,9 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
   if (profiler_ != nullptr && phases != 0) profiler_->mark(nullptr);
 
   step.set_dry_run((phases & kForward) == 0);
-  step.run(PrepareStep{memory_, batch, shape.logit_rows});
+  const int vocab = model.info().vocab_size;
+  step.run(PrepareStep{memory_, batch, shape.logit_rows,
+                       samples() ? logits.col_range(vocab, logits.cols - vocab) : Matrix{}});
   if (shape.lora_rank_groups > 0) step.set_adapters(*parts_.adapters, shape.lora_rank_groups);
   // Adapters are found by a row's place in the batch, so with them no row is dropped.
   const RowChoice wanted{shape.lora_rank_groups == 0 ? memory_.logit_sources : nullptr,
@@ -181,7 +183,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
   step.set_dry_run((phases & kDraft) == 0);
   step.set_adapters({}, 0);  // drafters guess without them
   if (parts_.drafter != nullptr) {
-    parts_.drafter->propose(step, {memory_, features, logits_, shape.drafts});
+    parts_.drafter->propose(step, {memory_, features, logits_.col_range(0, vocab), shape.drafts});
     if (shape.drafts > 0) step.run(ReportDrafts{memory_, batch});
   }
   return step.arena().peak_bytes();

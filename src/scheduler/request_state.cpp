@@ -145,15 +145,14 @@ RowFormat RequestState::first_format(const Sequence& sequence) const {
   return format;
 }
 
-void RequestState::add_score(const std::int32_t* record, int vocab) {
+void RequestState::add_score(const std::int32_t* record) {
   const RowFormat format = scored_format();
   if (format.top >= 0) prompt_logprobs.push_back(read_logprobs(record, format.top));
   if (format.logits != 0) append_logits(context_logits, record + format.logits_offset(), vocab);
   ++scored;
 }
 
-void RequestState::add_details(Sequence& sequence, const std::int32_t* record, RowFormat format,
-                               int vocab) {
+void RequestState::add_details(Sequence& sequence, const std::int32_t* record, RowFormat format) {
   ChoiceOutput& news = sequence.news;
   if (news.cumulative_logprob) *news.cumulative_logprob += std::bit_cast<float>(record[1]);
   if (request.output.logprobs) news.logprobs.push_back(read_logprobs(record, format.top));
@@ -182,9 +181,9 @@ FinishReason RequestState::stop_reason(Sequence& sequence) const {
 }
 
 FinishReason RequestState::add_token(Sequence& sequence, const std::int32_t* record,
-                                     RowFormat format, int vocab) {
+                                     RowFormat format) {
   sequence.tokens.push_back(record[0]);
-  if (format.top >= 0 || format.logits != 0) add_details(sequence, record, format, vocab);
+  if (format.top >= 0 || format.logits != 0) add_details(sequence, record, format);
   if ((stop_filter & filter_bit(record[0])) != 0) {
     if (const FinishReason reason = stop_reason(sequence); reason != FinishReason::kNone) {
       return reason;

@@ -28,6 +28,7 @@ struct BackgroundMask {
   std::atomic<bool> ready = false;
   std::unique_ptr<Constraint> constraint;
   std::vector<Token> tokens;  // that the constraint must move past first
+  int vocab = 0;              // the request's
   std::vector<std::uint32_t> mask;
   std::exception_ptr error;
   std::chrono::nanoseconds time{};
@@ -102,9 +103,8 @@ struct RequestState {
   RowFormat first_format(const Sequence& sequence) const;
 
   // These take one row's record. `add_token` returns why the sequence ends there, if it does.
-  void add_score(const std::int32_t* record, int vocab);
-  FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format,
-                         int vocab);
+  void add_score(const std::int32_t* record);
+  FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format);
   // Moves all that is new into a response, the final one if no choice is open.
   Response take_response();
 
@@ -117,6 +117,7 @@ struct RequestState {
 
   RequestId id = 0;
   Request request;
+  int vocab = 0;              // the model's, or its adapter's
   SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
   std::vector<std::int32_t> lists;
   // Long lists are on the device once, while any choice has a slot.
@@ -136,7 +137,7 @@ struct RequestState {
   std::string adapter_digest;        // once the adapter is there
 
  private:
-  void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format, int vocab);
+  void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format);
   FinishReason stop_reason(Sequence& sequence) const;
 };
 

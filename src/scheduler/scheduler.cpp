@@ -127,7 +127,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   for (int row = 0; row < span.scored; ++row) {
     const std::int32_t* scores = results + span.row_record(row, vocab);
     if (scores[0] == RowFormat::kBadLogits) return fail_for_nan(state);
-    state.add_score(scores, vocab);
+    state.add_score(scores);
   }
   // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
   FinishReason reason = FinishReason::kNone;
@@ -140,7 +140,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
                                     ? "the constraint allows no token, or only banned ones"
                                     : "the request's bans leave no token");
     }
-    reason = state.add_token(sequence, row, span.sampled_format, vocab);
+    reason = state.add_token(sequence, row, span.sampled_format);
     ++added;
     ++totals_.generated_tokens;
     ++state.metrics.generated_tokens;

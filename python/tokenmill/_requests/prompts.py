@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenmill._options.settings import refuse
 from tokenmill._request_output import RequestOutput
 from tokenmill._requests.options import CallOptions, Extras, ModelFacts, RequestOptions
 from tokenmill._text.control_tokens import ChatPrompt
-from tokenmill._text.tokenizer import check_text
+from tokenmill._text.tokenizer import Tokenizer, check_text
 
 
 def make_requests(
-    model: ModelFacts, prompts: list[Any], options: CallOptions, streaming: bool
+    model_of: Callable[[Any], ModelFacts], prompts: list[Any], options: CallOptions, streaming: bool
 ) -> list[RequestOutput]:
-    """Checks and tokenises. An error starts with "request <index>: ", as the core's do."""
-    columns = [_per_prompt(name, value, len(prompts)) for name, value in options._asdict().items()]
+    """Checks and tokenises. An error starts with "request <index>: ", as the core's do.
+
+    `model_of` takes a request's adapter, or None.
+    """
+    columns = [per_prompt(name, value, len(prompts)) for name, value in options._asdict().items()]
     checked: dict[tuple[Any, ...], RequestOptions] = {}  # once for all the prompts that share them
     requests: list[RequestOutput] = []
-    untokenised: dict[bool, list[RequestOutput]] = {}  # by add_special_tokens
+    # By tokenizer and add_special_tokens.
+    untokenised: dict[tuple[Tokenizer, bool], list[RequestOutput]] = {}
     try:
         for prompt, *own in zip(prompts, *columns, strict=True):
             text, ids = _read_prompt(prompt)
@@ -28,21 +32,23 @@ def make_requests(
             template = text.template if isinstance(text, ChatPrompt) else None
             if (shared := checked.get(key := (continues, template, *map(id, own)))) is None:
                 extras = Extras(continues_prompt=continues, template=template)
-                shared = checked[key] = RequestOptions(model, CallOptions(*own), streaming, extras)
+                call = CallOptions(*own)
+                model = model_of(call.lora_request)
+                shared = checked[key] = RequestOptions(model, call, streaming, extras)
             request = RequestOutput(text, ids or [], shared)
             if text is not None and ids is None:
-                model.need_tokenizer("a text prompt")
+                how = shared.model.need_tokenizer("a text prompt"), shared.params.add_special_tokens
                 check_text(text)
                 if not text:
                     raise ValueError("the prompt is empty")
-                untokenised.setdefault(shared.params.add_special_tokens, []).append(request)
+                untokenised.setdefault(how, []).append(request)
             requests.append(request)
     except (ValueError, TypeError, NotImplementedError) as error:
         error.args = (f"request {len(requests)}: {error}",)
         raise
-    for add_special_tokens, group in untokenised.items():
+    for (tokenizer, add_special_tokens), group in untokenised.items():
         texts = [request.prompt or "" for request in group]
-        encoded = model.need_tokenizer("a text prompt")._encode_all(texts, add_special_tokens)
+        encoded = tokenizer._encode_all(texts, add_special_tokens)
         for request, tokens in zip(group, encoded, strict=True):
             request.prompt_token_ids = tokens
     for request in requests:
@@ -93,7 +99,7 @@ def _token_ids(value: Any) -> list[int]:
     return list(ids)
 
 
-def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+def per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:

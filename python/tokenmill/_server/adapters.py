@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 
 from tokenmill import LLM
+from tokenmill._files import find_tokenizer_files
 from tokenmill._options.lora import listed_adapters
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill.errors import CheckpointError
@@ -89,11 +90,16 @@ class Adapters:
 
 
 def _copy_files(original: Path, copy: Path) -> None:
-    def versions() -> dict[str, tuple[int, int, int]]:
-        found = {name: (original / name).stat() for name in _FILES if (original / name).is_file()}
+    def versions() -> dict[Path, tuple[int, int, int]]:
+        names = [
+            *map(Path, _FILES),
+            *(one.relative_to(original) for one in find_tokenizer_files(original)),
+        ]
+        found = {name: (original / name).stat() for name in names if (original / name).is_file()}
         return {name: (one.st_ino, one.st_size, one.st_mtime_ns) for name, one in found.items()}
 
     for name in (before := versions()):
+        (copy / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(original / name, copy / name)
     if versions() != before:
         raise CheckpointError(f"the files in {original} changed while they were read")

@@ -94,14 +94,17 @@ class _Routes:
 
     async def generate(self, kind: type[ChatReply | CompletionReply], request: Request) -> Response:
         caller = self._caller(request)
-        reply = await self._service.read(request, lambda sent: kind(self._model, sent, caller))
+        reply = await self._service.read(
+            request, lambda sent: kind(self._model.named_in(sent), sent, caller)
+        )
         return ReplyResponse(self._service, reply)
 
     async def tokenize(self, request: Request) -> Response:
         def answer(sent: Json) -> Response:
             body = bodies.check(bodies.TokenizeBody, sent)
             self._model.check(body)
-            tokens = self._model.tokenizer.encode(body.prompt, body.add_special_tokens)
+            tokenizer = self._model.named_in(sent).tokenizer
+            tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             limit = self._model.max_seq_len
             return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
@@ -112,11 +115,12 @@ class _Routes:
         def answer(sent: Json) -> Response:
             body = bodies.check(bodies.DetokenizeBody, sent)
             self._model.check(body)
-            if (top := max(body.tokens, default=0)) >= (size := self._model.facts.vocab_size):
+            model = self._model.named_in(sent)
+            if (top := max(body.tokens, default=0)) >= (size := model.facts.vocab_size):
                 raise invalid("tokens", f"has {top}: ids go from 0 to {size - 1}")
             if len(body.tokens) > (limit := self._model.max_seq_len):
                 raise invalid("tokens", f"has {len(body.tokens)} ids, and the limit is {limit}")
-            text = self._model.tokenizer.decode(body.tokens, body.skip_special_tokens)
+            text = model.tokenizer.decode(body.tokens, body.skip_special_tokens)
             return json_response({"prompt": text})
 
         self._caller(request)

@@ -1,5 +1,6 @@
 """The model as requests see it."""
 
+import copy
 import dataclasses
 
 from tokenmill import LLM, SamplingParams
@@ -21,7 +22,19 @@ class ServedModel:
         self.adapters = Adapters(llm, settings.model_names)
         self.max_seq_len: int = llm.info["max_seq_len"]
         self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")
-        self._longest_token = max(map(len, self.tokenizer._token_bytes))
+        self._facts_of = llm._adapters.of
+        self._adapter: LoRARequest | None = None  # whose facts these are
+
+    def named_in(self, sent: object) -> "ServedModel":
+        """With the vocabulary and tokenizer of the adapter that an unchecked body asks for."""
+        name = sent.get("model") if isinstance(sent, dict) else None
+        if not isinstance(name, str) or (adapter := self.adapters.get(name)) is None:
+            return self
+        model = copy.copy(self)
+        model._adapter = adapter
+        model.facts = self._facts_of(adapter)
+        model.tokenizer = model.facts.need_tokenizer("the server")
+        return model
 
     def find_adapter(self, name: str | None) -> LoRARequest | None:
         """None for the model itself."""
@@ -45,7 +58,10 @@ class ServedModel:
         """Its last `keep` ids. Refuses what does not fit, by the code that clients know."""
         if isinstance(given, str):
             # Spares a text that cannot fit the tokenising.
-            if keep is None and (least := len(given) // self._longest_token) >= self.max_seq_len:
+            if (
+                keep is None
+                and (least := len(given) // self.tokenizer._longest_token) >= self.max_seq_len
+            ):
                 raise self._too_long(f"at least {least}")
             given = self.tokenizer.encode(given, add_special_tokens)
         if len(ids := given[-keep:] if keep else given) >= self.max_seq_len:
@@ -55,7 +71,7 @@ class ServedModel:
     def options(
         self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
     ) -> RequestOptions:
-        salt, adapter = caller.salt(body.cache_salt), self.find_adapter(body.model)
+        salt, adapter = caller.salt(body.cache_salt), self._adapter or self.find_adapter(body.model)
         call = CallOptions(params, cache_salt=salt, priority=body.priority, lora_request=adapter)
         extras = dataclasses.replace(extras, packs_logprobs=True)
         return RequestOptions(self.facts, call, body.stream, extras)

@@ -113,6 +113,10 @@ class Tokenizer:
         return self._vocabulary.token_bytes()
 
     @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._token_bytes))
+
+    @functools.cached_property
     def _lead_in(self) -> list[int]:
         """Tokens to decode before a text's own, if the decoder drops a space that comes first."""
         letter = self._vocabulary.encode("a")

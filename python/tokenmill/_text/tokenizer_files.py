@@ -35,14 +35,17 @@ class _Loaded(NamedTuple):
     defaults: Mapping[str, Any]  # for what the config does not state
 
 
-def load_tokenizer(source: Any, revision: str | None) -> Tokenizer:
-    """From a folder, a Hub id, or a tokenizer of transformers, tokenizers or another LLM."""
+def load_tokenizer(source: Any, revision: str | None, model: Path | None = None) -> Tokenizer:
+    """From a folder, a Hub id, or a tokenizer of transformers, tokenizers or another LLM.
+
+    `model` is the folder with config.json, if an adapter's is the source.
+    """
     if isinstance(source, Tokenizer):
         return source
     if isinstance(source, str | os.PathLike):
         folder = find_model(source, revision, weights=False)
         try:
-            return _from_folder(folder)
+            return _from_folder(folder, model or folder)
         except CheckpointError:
             raise
         except Exception as error:  # tokenizers raises plain Exception.
@@ -63,13 +66,13 @@ def load_tokenizer(source: Any, revision: str | None) -> Tokenizer:
     )
 
 
-def _from_folder(folder: Path) -> Tokenizer:
+def _from_folder(folder: Path, model: Path) -> Tokenizer:
     if (path := find_vocabulary(folder)) is None:
         raise ValueError("there is no tokenizer.json, tokenizer.model or other vocabulary")
     config = read_model_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older checkpoints name their tokens separately.
         config |= read_model_json(folder / "special_tokens_map.json")
-    class_name = tokenizer_classes.choose(config, read_model_json(folder / "config.json"))
+    class_name = tokenizer_classes.choose(config, read_model_json(model / "config.json"))
     if class_name == "BioGptTokenizer":
         raise ValueError("BioGPT's is not built: set skip_tokenizer_init and send token ids")
     if path.name == "tekken.json":

@@ -25,10 +25,11 @@ from tokenmill._options.quantization import require_fp8_used
 from tokenmill._options.settings import refuse
 from tokenmill._options.speculation import user_drafter
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests.adapter_facts import AdapterFacts
 from tokenmill._requests.dispatcher import Dispatcher
 from tokenmill._requests.options import CallOptions, ModelFacts
 from tokenmill._requests.progress import progress_bar
-from tokenmill._requests.prompts import make_requests, split_inputs
+from tokenmill._requests.prompts import make_requests, per_prompt, split_inputs
 from tokenmill._requests.records import Recorder, Records
 from tokenmill._text.conversation import render_chat
 from tokenmill._text.tokenizer import Conversation, Tokenizer
@@ -88,6 +89,9 @@ class LLM:
             banned_sequences=[word for word in banned if max(word) < info["vocab_size"]],
             return_perf_metrics=args.return_perf_metrics,
             compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
+        )
+        self._adapters = AdapterFacts(
+            self._model, folder, self._dispatcher.engine, info["end_tokens"]
         )
         try:
             (args.kv_cache_config or KvCacheConfig())._refuse_sinks(info["attention_window"])
@@ -192,11 +196,12 @@ class LLM:
         **options: Any,
     ) -> Any:
         """`generate` for a conversation, or a list of them, through the model's chat template."""
-        tokenizer = self._model.need_tokenizer("chat")
+        self._model.need_tokenizer("chat")
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
 
-        def render(conversation: Any) -> Any:
+        def render(conversation: Any, adapter: Any) -> Any:
+            tokenizer = self._adapters.of(adapter).need_tokenizer("chat")
             text = render_chat(
                 tokenizer,
                 conversation,
@@ -210,24 +215,33 @@ class LLM:
             return {"prompt": text, "prompt_token_ids": ids}
 
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
-        if not isinstance(first, list | tuple):
-            return self.generate(render(messages), sampling_params, use_tqdm, **options)
+        is_list = isinstance(first, list | tuple)
+        adapters = per_prompt(
+            "lora_request", options.get("lora_request"), len(messages) if is_list else 1
+        )
+        if not is_list:
+            return self.generate(
+                render(messages, adapters[0]), sampling_params, use_tqdm, **options
+            )
         prompts = []
         for index, conversation in enumerate(messages):
             try:
-                prompts.append(render(conversation))
+                prompts.append(render(conversation, adapters[index]))
             except ValueError as error:
                 raise ValueError(f"conversation {index}: {error}") from error.__cause__
         return self.generate(prompts, sampling_params, use_tqdm, **options)
 
     def load_lora_adapter(self, lora_request: LoRARequest) -> None:
         """Reads an adapter into the host's cache now. Requests may then give its id alone."""
-        self._dispatcher.engine.load_adapter(adapter_ref(lora_request))
+        adapter = adapter_ref(lora_request)
+        self._adapters.of(lora_request)  # Its tokenizer is read now too.
+        self._dispatcher.engine.load_adapter(adapter)
 
     def unload_lora_adapter(self, lora_int_id: int) -> None:
         """Forgets an id. Requests that were accepted keep its adapter."""
         _check_id(lora_int_id)
         self._dispatcher.engine.unload_adapter(lora_int_id)
+        self._adapters.forget(lora_int_id)
 
     def list_lora_adapters(self) -> list[dict[str, Any]]:
         """Each known adapter's id, path, rank and size, and which caches hold it."""
@@ -276,8 +290,7 @@ class LLM:
         self._dispatcher.refuse_in_processor("shut the LLM down")
         _stop(self._dispatcher, self._workers)
         self._finalizer.detach()
-        if self._model.compiler:
-            self._model.compiler.close()
+        self._adapters.close()
 
     def __enter__(self) -> LLM:
         return self
@@ -301,7 +314,7 @@ class LLM:
         try:
             if pause:
                 gc.disable()
-            requests = make_requests(self._model, prompts, options, streaming)
+            requests = make_requests(self._adapters.of, prompts, options, streaming)
             self._dispatcher.submit(requests, self, on_end)
         except (ValueError, TypeError, NotImplementedError) as error:
             if found := re.match(r"request (\d+): ", str(error)):

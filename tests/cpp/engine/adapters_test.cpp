@@ -186,6 +186,11 @@ TEST_P(AdaptersTest, AListThatIsRefusedReplacesNoAdapter) {
   const Request replacing = asking(AdapterRef{.id = 1, .weights = weights(2, 16)});
   EXPECT_THROW(engine.submit({replacing, Request{}}), InvalidArgument);
   EXPECT_EQ(engine.adapters().at(0).rank, 8);
+  Request out_of_range = replacing;
+  out_of_range.prompt.push_back(kTinyVocab);
+  EXPECT_THROW(engine.submit({out_of_range}), InvalidArgument);
+  EXPECT_EQ(engine.inspect_adapter(*replacing.adapter).vocab_size, kTinyVocab);
+  EXPECT_EQ(engine.adapters().at(0).rank, 8);
   EXPECT_THROW(engine.submit({replacing, replacing, replacing}), QueueFull);
   EXPECT_EQ(engine.adapters().at(0).rank, 8);
 }

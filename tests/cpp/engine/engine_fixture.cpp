@@ -151,6 +151,39 @@ void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
   }
 }
 
+std::shared_ptr<AdapterWeights> with_trainable_rows(const AdapterWeights& adapter,
+                                                    const ModelInfo& model) {
+  auto weights = std::make_shared<AdapterWeights>(adapter);
+  const AdapterTarget& embedding = model.adapter_targets.front();
+  weights->config.insert(1, R"("trainable_token_indices": [3, 1, 0, 5, 4, 2], )");
+  weights->tensors[embedding.module + ".token_adapter.trainable_tokens_delta"] = {
+      {6, embedding.width}, random_values(6 * embedding.width, 1)};
+  return weights;
+}
+
+std::shared_ptr<AdapterWeights> with_own_tables(const AdapterWeights& adapter,
+                                                const ModelInfo& model, int added) {
+  auto weights = std::make_shared<AdapterWeights>(adapter);
+  const std::int64_t tokens = model.vocab_size + added;
+  const auto draw = [&](AdapterTensor& tensor, const Shape& shape, float deviation) {
+    const std::int64_t count = shape[0] * (shape.size() > 1 ? shape[1] : 1);
+    tensor = {shape, random_values(count, weights->tensors.size(), deviation)};
+  };
+  for (auto& [name, factor] : weights->tensors) {
+    if (name.ends_with("embed_tokens.lora_embedding_A"))
+      draw(factor, {factor.shape[0], tokens}, 0.5F);
+    if (name.ends_with("lm_head.lora_B.weight")) draw(factor, {tokens, factor.shape[1]}, 0.1F);
+  }
+  for (const AdapterTarget& target : model.adapter_targets) {
+    if (!target.tokens) continue;
+    const std::string module = "base_model.model." + target.module;
+    draw(weights->tensors[module + ".weight"], {tokens, target.weight.inputs},
+         target.embedding ? 1 : 0.2F);
+    if (target.tokens->bias.present()) draw(weights->tensors[module + ".bias"], {tokens}, 0.1F);
+  }
+  return weights;
+}
+
 void ThirdsConstraint::allow(std::span<std::uint32_t> mask) {
   for (Token token = 0; token < kTinyVocab; ++token) {
     if (allows(sums_.back(), token)) mask[token / 32] |= 1U << token % 32;

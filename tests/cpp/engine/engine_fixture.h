@@ -44,6 +44,13 @@ void spoil_token(TestHooks& hooks, Token token,
 void add_to_script(std::vector<Token>& script, const std::vector<Token>& prompt,
                    const std::vector<Token>& output, int wrong_every);
 
+// The adapter with trainable rows for the embedding's first six tokens.
+std::shared_ptr<AdapterWeights> with_trainable_rows(const AdapterWeights& adapter,
+                                                    const ModelInfo& model);
+// The adapter with whole embeddings and a whole head, which have `added` more tokens.
+std::shared_ptr<AdapterWeights> with_own_tables(const AdapterWeights& adapter,
+                                                const ModelInfo& model, int added);
+
 // Allows a third of the vocabulary; which third depends on all the tokens so far.
 class ThirdsConstraint final : public Constraint {
  public:

@@ -21,7 +21,8 @@ namespace {
 // FP16 rounding moves the tiny model's log-probabilities by thousandths; a wrong context, by
 // tenths.
 constexpr float kGpuBound = 0.03F;
-constexpr int kRequests = 16;  // in a round, before any second turns
+constexpr int kAddedTokens = 3;  // by the last adapter
+constexpr int kRequests = 16;    // in a round, before any second turns
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr bool kSanitized = true;
@@ -179,8 +180,9 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
     }
     for (std::size_t i = 0; i < choice.tokens.size(); ++i, ++checked) {
       const std::size_t position = request.prompt.size() + i;
-      const auto row = teacher.context_logits.begin() + std::ptrdiff_t(position - 1) * kTinyVocab;
-      std::vector<float> logits(row, row + kTinyVocab);
+      const std::ptrdiff_t vocab = std::ssize(teacher.context_logits) / std::ssize(forced.prompt);
+      const auto row = teacher.context_logits.begin() + std::ptrdiff_t(position - 1) * vocab;
+      std::vector<float> logits(row, row + vocab);
       if (request.logits_processor) {
         request.logits_processor({0, index, std::span(forced.prompt).first(position), logits});
       }
@@ -229,6 +231,8 @@ class MixTest : public EngineFixture {
   int adapted_preemptions_ = 0;
   int adapted_drafts_ = 0;  // accepted
   int adapters_brought_back_ = 0;
+  std::int64_t added_tokens_ = 0;  // generated
+  int read_trainable_rows_ = 0;
   int tokens_checked_ = 0;
   int routed_after_a_hit_ = 0;
   int routed_after_a_preemption_ = 0;
@@ -308,7 +312,12 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     fp8_models_.insert(model);
 
   std::vector<AdapterRef> adapters;
-  if (adapted) adapters = mix_adapters(model);
+  if (adapted) {
+    const ModelInfo about = dry_load_whole_model(plain);
+    adapters = mix_adapters(model);
+    adapters[0].weights = with_trainable_rows(*adapters[0].weights, about);
+    adapters[2].weights = with_own_tables(*adapters[2].weights, about, kAddedTokens);
+  }
   std::vector<Request> requests;
   std::vector<Answer> alone;
   std::vector<Token> script;
@@ -316,6 +325,10 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     Request& request = requests.emplace_back(random_request(dice));
     if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
     if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
+    if (request.adapter && i / 4 == 2) {
+      request.prompt.push_back(kTinyVocab + i % kAddedTokens);
+      request.sampling.bias.emplace_back(kTinyVocab + 1, 3.0F);
+    }
     if (method == DraftMethod::kNGram && i >= 11 && !spoils_)
       request = requests[i - 11];  // for its pool
     request.output.routed_experts = experts && i % 4 != 0;
@@ -402,10 +415,16 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
       adapted_after_a_hit_ += answers[i].metrics.cached_tokens > 0 ? 1 : 0;
       adapted_preemptions_ += answers[i].metrics.preemptions;
       adapted_drafts_ += answers[i].metrics.accepted_drafts;
+      const bool trainable = requests[i].adapter->id == adapters[0].id;
+      read_trainable_rows_ += trainable && std::ranges::min(requests[i].prompt) < 6 ? 1 : 0;
     }
     for (const auto& [index, choice] : answers[i].choices) {
       ++(choice.finish_reason == FinishReason::kCancelled ? cancelled_ : choices_);
       if (choice.tokens == alone[i].tokens(index)) ++choices_as_alone_;
+      const auto added =
+          std::ranges::count_if(choice.tokens, [](Token t) { return t >= kTinyVocab; });
+      EXPECT_TRUE(added == 0 || (requests[i].adapter && requests[i].adapter->id == adapters[2].id));
+      added_tokens_ += added;
       if (!requests[i].output.routed_experts || choice.tokens.empty()) continue;
       EXPECT_EQ(choice.routed_experts.size(),
                 (requests[i].prompt.size() + choice.tokens.size() - 1) *
@@ -499,6 +518,8 @@ TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
   EXPECT_GT(adapted_preemptions_, 0);
   EXPECT_GT(adapted_drafts_, 0);
   EXPECT_GT(adapters_brought_back_, 0);
+  EXPECT_GT(added_tokens_, 0);
+  EXPECT_GT(read_trainable_rows_, 0);
 }
 
 TEST_P(MixTest, NanEndsItsOwnRequestAndHarmsNoOther) {
@@ -544,6 +565,8 @@ TEST_P(MixTest, RanksChangeNoAnswer) {
   EXPECT_GT(adapted_preemptions_, 0);
   EXPECT_GT(adapted_drafts_, 0);
   EXPECT_GT(adapters_brought_back_, 0);
+  EXPECT_GT(added_tokens_, 0);
+  EXPECT_GT(read_trainable_rows_, 0);
 }
 
 }  // namespace

@@ -62,6 +62,7 @@ RequestId Simulation::submit(Request request) {
   auto state =
       std::make_unique<RequestState>(std::move(request), kSimulatedLength, std::move(outputs));
   state->id = ++last_id_;
+  state->vocab = kVocab;
   scheduler_->submit(std::move(state));
   return last_id_;
 }

@@ -46,6 +46,8 @@ UNTRIED = re.compile(
     r"|model_type|architectures|vocab_size|hidden_size|n_embd|intermediate_size"
     r"|num_hidden_layers|n_layer|num_layers|max_position_embeddings|n_positions"
 )
+# transformers overlooks what these leave to act; see docs/models.md.
+DEPARTURES = {("cohere2_vision", "without logit_scale"), ("dbrx", "without rope_theta")}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 ROPES: list[Config] = [{"rope_theta": 40.0}, {"partial_rotary_factor": 0.5}]
 
@@ -175,7 +177,7 @@ def main() -> int:
             continue
         with tempfile.TemporaryDirectory() as folder:
             for label, verdict in verdicts_on(config, Trial(Path(folder))):
-                is_wrong = verdict.startswith("WRONG")
+                is_wrong = verdict.startswith("WRONG") and (name, label) not in DEPARTURES
                 counts["wrong" if is_wrong else verdict] += 1
                 if is_wrong or (arguments.verbose and verdict != "followed"):
                     print(f"{name}, {label}: {verdict}", flush=True)

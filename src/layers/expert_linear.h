@@ -14,6 +14,7 @@ struct StackedLayout {
   // It is transposed, and transformers does not tell PEFT so. That decides how a square one's
   // adapter is read.
   bool unmarked = false;
+  bool by_shape = false;  // it is transposed if the stored shape fits only so
 };
 
 // Projections of routed experts that read the same input, fused by stacking each expert's rows.

@@ -52,6 +52,15 @@ def test_axk1_has_no_router_bias_and_a_norm_that_dense_layers_ignore(tmp_path):
     assert_matches_in_fp32(run_briefly(tmp_path), load_reference(tmp_path))
 
 
+def test_qwen3_vl_has_transposed_experts(tmp_path):
+    config = CATALOGUE["qwen3_vl_moe"]
+    tensors = make_tensors(config)
+    model = load_reference(write_checkpoint(tmp_path / "saved", config, tensors))
+    turned = {name: it.mT.contiguous() for name, it in tensors.items() if ".experts." in name}
+    assert {it.shape for it in turned.values()} == {(7, 96, 80), (7, 40, 96)}
+    assert_matches_in_fp32(run_briefly(write_checkpoint(tmp_path, config, tensors | turned)), model)
+
+
 def test_phimoe_takes_its_long_factors_and_scale_for_a_long_max_seq_len(tmp_path):
     """transformers never takes the long factors, so it gets them as the short ones."""
     config = CATALOGUE["phimoe"]

@@ -39,7 +39,7 @@ def _by_family(families: dict[str | None, str]) -> dict[str, str | None]:
 # By model_type. None is tokenizer.json as it is.
 _WHATEVER_IS_STATED = _by_family(
     {
-        None: """aria ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite
+        None: """aria ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite glm4v_moe
             gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax
             internlm3 iquestcoder jamba kimi_k25 kimi_linear llava llava_next mimo_v2_flash
             minicpm3 minimax_m2 ministral ministral3 mistral mistral3 mixtral nemotron olmo2 olmo3

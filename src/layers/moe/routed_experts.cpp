@@ -37,6 +37,10 @@ ExpertLinear expert_layer(const Scope& scope, const ExpertsSpec& spec, const Sli
       context.weights.find((scope / names.stacked_gate_up).path()) != nullptr) {
     layer.stacked = {first ? names.stacked_gate_up : names.stacked_down};
     if (first && spec.gated && !names.stacked_up.empty()) layer.stacked.push_back(names.stacked_up);
+    const StoredTensor* stored = context.weights.find((scope / layer.stacked[0]).path());
+    if (layer.layout.by_shape && stored != nullptr && !stored->shape.empty()) {
+      layer.layout.transposed = stored->shape.back() != layer.inputs.total;
+    }
   }
   if (first && spec.gated) layer.projections.push_back({names.gate, "gate_proj"});
   layer.projections.push_back({first ? names.up : names.down, first ? "up_proj" : "down_proj"});

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "models/families/decoder_config.h"
+#include "models/families/moe_config.h"
 #include "models/registry.h"
 
 namespace tokenmill::families {
@@ -69,6 +69,36 @@ ModelSpec qwen3_vl(const ModelConfig& config) {
   c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
   return beside_a_tower(c.model());
+}
+
+ModelSpec qwen3_vl_moe(const ModelConfig& config) {
+  allow_only(config, {{"norm_topk_prob", "true"}});
+  DecoderConfig c(config, {.kv_heads = 16,
+                           .max_positions = 128000,
+                           .rope = {.theta = 5e5, .sections = true},
+                           .usual = {2048, 5632, 24, 16, 151936}});
+  c.read_attention_bias(config);
+  c.attention.head_norms = c.norm;
+  MoeConfig experts(config, c, "moe_intermediate_size");
+  experts.read_qwen_layers(config);
+  experts.moe.router.normalise = true;
+  // They are published transposed, and transformers 5 saves them as they are held.
+  experts.moe.experts.gate_up_layout = experts.moe.experts.down_layout = {.by_shape = true};
+  return beside_a_tower(experts.model(c));
+}
+
+ModelSpec glm4v_moe(const ModelConfig& config) {
+  allow_only(config, {{"use_qk_norm", "false"}});
+  DecoderConfig c(config, {.kv_heads = 8,
+                           .max_positions = 65536,
+                           .epsilon = 1e-5,
+                           .rope = {.rotated_share = 0.5, .sections = true},
+                           .usual = {4096, 10944, 46, 96, 151424}});
+  c.attention.qkv_bias = config["attention_bias"].flag_or(true);
+  MoeConfig experts(config, c, "moe_intermediate_size");
+  experts.read_deepseek_keys(config, /*dense_layers=*/1, /*shared=*/1, /*scale=*/1);
+  experts.read_biased_router(config, /*groups=*/1, /*kept_groups=*/1);
+  return beside_a_tower(experts.model(c));
 }
 
 }  // namespace tokenmill::families

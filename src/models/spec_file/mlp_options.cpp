@@ -19,12 +19,13 @@ void activation_options(Options& o, Activation& activation) {
 
 void layout_section(Options& parent, const char* name, StackedLayout& layout, const char* meaning) {
   parent.section(name, {"Stacked layout"}, meaning, [&](Options& o) {
-    o.covers(layout, 4);
+    o.covers(layout, 5);
     o.flag("transposed", layout.transposed, "[experts, inputs, outputs]");
     o.flag("interleaved", layout.interleaved, "The gate's and up's outputs alternate");
     o.flag("flat", layout.flat, "The first two dimensions are stored as one");
     o.flag("unmarked", layout.unmarked,
            "It is transposed and PEFT is not told so, which decides how a square adapter is read");
+    o.flag("by_shape", layout.by_shape, "It is transposed if the stored shape fits only so");
   });
 }
 

@@ -1,6 +1,6 @@
 """The many families with experts that are each a few changes to another."""
 
-from catalogue.dense import MULTIPLIERS, wrapped
+from catalogue.dense import MULTIPLIERS, QWEN_TOWER_2_5, QWEN_TOWER_3, SECTIONS, wrapped
 from checkpoints import VOCAB, make_config
 from families import FULL, LATENT, SHORT_YARN, SLIDING, SPARSE, TOWER, without
 
@@ -129,6 +129,17 @@ CONFIGS = {
     "glm4_moe_lite": sparse(
         "glm4_moe_lite", LATENT, GROUPED, KINDS, q_lora_rank=40, rope_interleave=False
     ),
+    "glm4v_moe": wrapped(
+        "glm4v_moe",
+        sparse(
+            "glm4_moe",
+            GROUPED,
+            lacks=["model_type"],
+            head_dim=32,
+            rope_scaling={"rope_type": "default", "mrope_section": [2, 3, 3]},
+        ),
+        QWEN_TOWER_2_5 | {"image_size": 8},
+    ),
     "granitemoe_swa": sparse(
         "granitemoe_swa",
         NARROW,
@@ -219,6 +230,19 @@ CONFIGS = {
         sliding_window=50,
         attention_bias=True,
         lm_head_bias=True,
+    ),
+    "qwen3_vl_moe": wrapped(
+        "qwen3_vl_moe",
+        sparse(
+            "qwen3_moe",
+            lacks=["model_type"],
+            num_experts=7,
+            mlp_only_layers=[1],
+            head_dim=32,
+            rope_scaling=SECTIONS,
+            attention_bias=True,
+        ),
+        QWEN_TOWER_3,
     ),
     "sarvam_mla": sparse(
         "sarvam_mla",

@@ -101,7 +101,10 @@ void MoeConfig::read_biased_router(const ModelConfig& config, int groups, int ke
 }
 
 void MoeConfig::read_sigmoid_router(const ModelConfig& config, int groups, int kept_groups) {
-  allow_only(config, {{"scoring_func", R"("sigmoid")"}});
+  // dots.llm1 gives the rule's name there.
+  if (config["scoring_func"].string_or("") != "noaux_tc") {
+    allow_only(config, {{"scoring_func", R"("sigmoid")"}});
+  }
   read_groups(config, groups, kept_groups);
   const Json normalise = config["norm_topk_prob"];
   moe.router.normalise = normalise.flag_or(!normalise.stated());

@@ -95,6 +95,7 @@ CONFIGS = {
         first_k_dense_replace=1,
         sliding_window=19,
         max_window_layers=1,
+        scoring_func="noaux_tc",
         attention_bias=True,
     ),
     "ernie4_5_moe": sparse(

@@ -22,6 +22,10 @@ struct LinearPart {
   int step =
       1;  // from one of its outputs to the next, among the stored ones: 2 if gate and up alternate
   bool flat = false;  // the first two dimensions of a stacked tensor are stored as one
+  // If transformers splits the module as it loads it: the piece that adapters may name, and
+  // `outputs` within that.
+  std::string piece{};
+  Slice piece_outputs{};
 
   // Of the stored matrix, or of each of the stacked ones.
   std::int64_t stored_rows() const { return stacked > 0 ? outputs.total / stacked : outputs.total; }

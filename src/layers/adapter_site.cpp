@@ -20,14 +20,19 @@ AdapterSite::AdapterSite(const LinearSpec& spec, const Weight& weight, const Sco
   targets_.first = static_cast<int>(all->size());
   int column = 0;
   for (const LinearPart& part : spec.parts) {
-    if (targets_.count == 0 || all->back().module != part.module) {
+    if (targets_.count == 0 || all->back().module != part.module ||
+        all->back().piece != part.piece) {
       require<Error>(targets_.count < TargetRange::kMost, "{} fuses too many modules",
                      scope.path());
-      all->push_back(
-          {.module = part.module, .inputs = spec.inputs, .weight = weight, .first_row = column});
+      all->push_back({.module = part.module,
+                      .inputs = spec.inputs,
+                      .weight = weight,
+                      .first_row = column,
+                      .piece = part.piece});
       ++targets_.count;
     }
     all->back().outputs.push_back(part.outputs);
+    all->back().piece_outputs.push_back(part.piece_outputs);
     all->back().width += part.outputs.count;
     column += static_cast<int>(part.outputs.count);
     targets_.columns[targets_.count] = column;

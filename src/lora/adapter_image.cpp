@@ -209,7 +209,7 @@ class UpdatePacker {
   }
 
   void require_same_base(const TargetUpdate& update, Stream& stream) const {
-    const AdapterTarget& target = layout_.targets()[update.target];
+    const AdapterTarget& target = layout_.target_of(update);
     const std::vector<std::int64_t> outputs = module_outputs(target);
     const PeftTensor& base = *update.base;
     const std::int64_t rows = target.width;

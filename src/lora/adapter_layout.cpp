@@ -17,6 +17,11 @@ std::string short_target_name(const AdapterTarget& target) {
   return target.module.substr(target.module.rfind('.') + 1);
 }
 
+std::shared_ptr<AdapterTarget> as_piece(AdapterTarget target) {
+  target.outputs = target.piece_outputs;
+  return std::make_shared<AdapterTarget>(std::move(target));
+}
+
 std::int64_t expert_table_bytes(const ExpertTarget& experts, int groups) {
   return experts.held.count * AdapterEntry::bytes(groups);
 }
@@ -234,6 +239,7 @@ AdapterPlan AdapterLayout::plan(const PeftFiles& files, Stream& stream,
       TargetUpdate whole = read(files, module, index);
       if (target.tokens)
         whole.resized = std::make_shared<AdapterTarget>(vocabulary.resized(target));
+      if (module.is_piece) whole.resized = as_piece(target);
       plan.size.rank = std::max(plan.size.rank, whole.rank);
       for (const TargetUpdate& update : held_updates(files, module, target_of(whole), whole)) {
         require<CheckpointError>(taken.emplace(index, update.expert).second,

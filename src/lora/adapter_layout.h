@@ -28,9 +28,10 @@ struct TargetUpdate {
   AdapterEntry entry{};
   std::vector<AdapterEntry::RankGroup> groups{};
   std::int64_t table_bytes = 0;  // if it places a table: see `AdaptExperts`
+  // The target as the adapter has it: a piece of its module, or with another number of tokens.
+  std::shared_ptr<const AdapterTarget> resized{};
 
   // These are for an embedding or a head.
-  std::shared_ptr<const AdapterTarget> resized{};
   TokenTable table{};
   std::vector<OwnRow> rows{};
   std::vector<std::uint32_t> row_places{};  // of each `RowGroup`'s values

@@ -122,6 +122,7 @@ TargetIndex::TargetIndex(const std::vector<AdapterTarget>& targets) {
     const AdapterTarget& target = targets[index];
     const std::string module = common_module_name(target.module);
     (target.experts ? by_expert_module_ : by_module_)[module].push_back(index);
+    if (!target.piece.empty()) by_piece_[common_module_name(target.piece)].push_back(index);
     if (!target.experts) continue;
     const std::string& parameter = target.experts->parameter;
     std::vector<int>& parts = by_parameter_[text("{}.{}", parent_module(module), parameter)];
@@ -171,7 +172,9 @@ void TargetIndex::find_targets(const PeftFiles& files, PeftModule& module) const
   }
   std::string name = common_module_name(module.name);
   module.expert = take_expert_number(name);
-  look_up(module.expert >= 0 ? by_expert_module_ : by_module_, name);
+  module.is_piece = by_piece_.contains(name);
+  const Targets& plain = module.is_piece ? by_piece_ : by_module_;
+  look_up(module.expert >= 0 ? by_expert_module_ : plain, name);
   // A router is no linear layer in transformers 5, so PEFT adapts its tensor.
   if (files.config.targets_parameter(module.name + ".weight")) module.name += ".weight";
 }

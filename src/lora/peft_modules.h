@@ -20,6 +20,7 @@ struct PeftModule {
   std::vector<int> targets{};  // several if the layer is cut differently here
   int expert = -1;             // among those of all ranks, if the module is one routed expert's
   bool stacked = false;        // it adapts a tensor of all experts
+  bool is_piece = false;       // of its targets' stored module
 };
 
 // Finds a model's targets under the names that versions of transformers and PEFT give them.
@@ -37,6 +38,7 @@ class TargetIndex {
   void find_targets(const PeftFiles& files, PeftModule& module) const;
 
   Targets by_module_;
+  Targets by_piece_;
   Targets by_expert_module_;  // without the expert's number
   Targets by_parameter_;
   // Of each module of experts, the names of its tensors in transformers' order.

@@ -43,6 +43,8 @@ struct AdapterTarget {
   std::int64_t first_row = 0;    // of that; of experts, the first's
   std::optional<ExpertTarget> experts{};
   std::optional<TokenTarget> tokens{};
+  std::string piece{};  // these two are as in `LinearPart`
+  std::vector<Slice> piece_outputs{};
 
   const Slice& held_tokens() const { return embedding ? inputs : outputs.front(); }
   // What an update has room for, with added tokens.

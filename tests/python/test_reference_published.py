@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from catalogue import CATALOGUE
 from checkpoints import make_tensors, write_checkpoint
 from families import FULL, SLIDING, without
+from peft_adapters import assert_adapter_matches, load_adapted, write_adapter
 from reference import assert_matches_in_fp32, load_reference, open_llm, run_tiny
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import MTPDecodingConfig
@@ -69,6 +71,25 @@ def test_phimoe_takes_its_long_factors_and_scale_for_a_long_max_seq_len(tmp_path
     model = load_reference(write_checkpoint(tmp_path, config | {"rope_scaling": long}))
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_matches_in_fp32(run_briefly(tmp_path, max_seq_len=2049), model)
+
+
+def test_an_adapter_may_have_sarvams_fused_module_or_transformers_three(tmp_path):
+    base = write_checkpoint(tmp_path / "base", CATALOGUE["sarvam_moe"])
+    pieces = ["q_proj", "k_proj", "v_proj"]
+    folder = write_adapter(base, tmp_path / "adapter", r=4, target_modules=pieces, use_dora=True)
+    file = folder / "adapter_model.safetensors"
+    tensors, fused = load_file(file), {}
+    for name in [name for name in tensors if "q_proj" in name]:
+        names = [name.replace("q_proj", piece) for piece in pieces]
+        if "lora_A" in name:
+            tensors |= {one: tensors[name].clone() for one in names}
+        whole = tensors[name] if "lora_A" in name else torch.cat([tensors[one] for one in names])
+        fused[name.replace("self_attn.q_proj", "attention.query_key_value")] = whole
+    save_file(tensors, file)
+    model = load_adapted(base, folder)
+    assert_adapter_matches(base, folder, model)
+    save_file(fused, file)
+    assert_adapter_matches(base, folder, model)
 
 
 def test_a_module_for_mtp_that_cannot_run_stops_only_mtp(tmp_path):

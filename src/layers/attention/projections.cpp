@@ -16,9 +16,14 @@ struct StoredRuns {
   Slice own;  // of the projection's rows, as if they were stored together
   std::int64_t groups;
   std::vector<LinearPart>* parts;
+  std::string piece;  // see `LinearPart`
 
   std::int64_t run() const { return own.total / groups; }
 };
+
+std::string last_alternative(const std::string& names) {
+  return names.substr(names.rfind('|') + 1);
+}
 
 Slice attention_inputs(const Scope& scope, const AttentionSpec& spec) {
   const auto norms = std::max<std::int64_t>(std::ssize(spec.input_norms), 1);
@@ -31,8 +36,13 @@ QkvParts qkv_parts(const Scope& scope, const AttentionSpec& spec) {
   const AttentionShape& shape = spec.shape;
   QkvParts parts;
   std::vector<StoredRuns> stored;
+  // Under names such as "qkv|q_proj" and "qkv|k_proj", adapters may have either form.
+  const AttentionSpec::Names& names = spec.names;
+  const bool splits = (scope / names.queries).path() == (scope / names.keys).path() &&
+                      last_alternative(names.queries) != last_alternative(names.keys);
   const auto add = [&](const std::string& name, int heads, int size, int groups, auto& to) {
-    stored.push_back({(scope / name).path(), scope.share_heads(heads, size), groups, &to});
+    stored.push_back({(scope / name).path(), scope.share_heads(heads, size), groups, &to,
+                      splits ? (scope / last_alternative(name)).path() : ""});
   };
   const int groups = spec.qkv_groups;
   const bool gates = spec.gate_in_queries();
@@ -56,8 +66,11 @@ QkvParts qkv_parts(const Scope& scope, const AttentionSpec& spec) {
       const std::int64_t within = row % rows.run();
       const Slice outputs{row / rows.run() * group_rows + offset + within,
                           std::min(rows.run() - within, end - row), rows.groups * group_rows};
-      rows.parts->push_back(
-          {.module = rows.module, .outputs = outputs, .transposed = spec.transposed});
+      rows.parts->push_back({.module = rows.module,
+                             .outputs = outputs,
+                             .transposed = spec.transposed,
+                             .piece = rows.piece,
+                             .piece_outputs = {row, outputs.count, rows.own.total}});
       row += outputs.count;
     }
   }

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 from catalogue import CATALOGUE
-from checkpoints import make_config, write_checkpoint
+from checkpoints import make_config, make_tensors, write_checkpoint
 from families import SMALL
 from reference import (
     assert_matches_in_fp32,
@@ -41,7 +42,7 @@ def test_a_longer_limit_gives_transformers_result_at_that_length(tmp_path, name)
     model = load_reference(write_checkpoint(tmp_path, GROWING[name]))
     [run] = run_tiny(tmp_path, lengths=[130], max_seq_len=142)
     # The last token too, so that transformers sees all 142.
-    expected = model(model.lm_head.weight.new_tensor([run.prompt + run.generated]).long()).logits
+    expected = model(torch.tensor([run.prompt + run.generated])).logits
     assert (run.logprobs - expected[0, :-1].log_softmax(-1)).abs().max() < 1e-3
 
 
@@ -67,3 +68,21 @@ def test_a_key_that_cannot_take_effect_is_refused(tmp_path, name, settings, mess
     (tmp_path / "config.json").write_text(json.dumps(CATALOGUE[name] | settings))
     with pytest.raises(CheckpointError, match=message):
         open_llm(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_norm_of_the_results_spans_the_heads_of_all_ranks(tmp_path, ranks):
+    """BitNet has one, and only a spec file asks for it."""
+    config = make_config(**SMALL, num_hidden_layers=1)
+    tensors = make_tensors(config)
+    model = load_reference(write_checkpoint(tmp_path, config, tensors))
+    gains = torch.linspace(0.5, 2, config["hidden_size"])
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(
+        lambda _, inputs: torch.rms_norm(inputs[0], gains.shape, gains, 0.05)
+    )
+    write_checkpoint(tmp_path, config, tensors | {"model.layers.0.self_attn.inner.weight": gains})
+    norm = {"name": "inner", "epsilon": 0.05}
+    spec = {"version": 1, "base": "llama", "layers": {"attention": {"output_norm": norm}}}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    arguments = {"model_spec": tmp_path / "spec.json", "tensor_parallel_size": ranks}
+    assert_matches_in_fp32(run_tiny(tmp_path, lengths=[23], **arguments), model)

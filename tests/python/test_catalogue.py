@@ -35,8 +35,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 PROMPTS = random_prompts(110, 23)  # The first takes two steps.
 FP8_MAX = 448
-# An adapter for q_proj does not fit the one matrix in which these publish queries, keys and values.
-SPLIT_BY_TRANSFORMERS = ["param2moe", "sarvam_moe"]
 
 
 class Entry:
@@ -112,14 +110,11 @@ def with_whole_adapter(base, folder, dtype="float32"):
 
 
 def adapter(entry):
-    base = served = entry.as_written
-    if entry.exact.config.model_type in SPLIT_BY_TRANSFORMERS:
-        served = base.parent / "split"
-        entry.exact.save_pretrained(served, save_original_format=False)
+    base = entry.as_written
     # PEFT cannot run a router that is a linear layer with several results.
     targets = {"target_modules": "all-linear", "exclude_modules": ["router"]}
     folder = write_adapter(base, base.parent / "adapter", r=8, **targets)
-    with entry.open(served, lora_config={"max_lora_rank": 16}) as llm:
+    with entry.open(lora_config={"max_lora_rank": 16}) as llm:
         runs = generate(llm, PROMPTS, lora_request=LoRARequest("", 1, folder))
     adapted = with_whole_adapter(base, folder)
     if entry.device == "cpu":

@@ -12,10 +12,16 @@ namespace tokenmill {
 struct RopeAngles {
   static constexpr const char* kName = "rope_angles";
   Batch batch{};
-  const float* frequencies = nullptr;  // [rotated / 2]
-  float factor = 1;                    // multiplies cosines and sines
-  Matrix out{};                        // [rows, rotated] FP32: cosines, then sines
+  const float* frequencies = nullptr;       // [rotated / 2]
+  float factor = 1;                         // multiplies cosines and sines
+  Matrix out{};                             // [rows, rotated] FP32: cosines, then sines
+  const float* long_frequencies = nullptr;  // if set, these two serve spans with `long_rope`
+  float long_factor = 1;
 
+  // For a row of a span.
+  TM_PORTABLE bool is_long(std::int64_t row) const {
+    return long_frequencies != nullptr && batch.spans[batch.row_spans[row]].long_rope != 0;
+  }
   Cost cost() const { return {static_cast<double>(out.bytes()), 0}; }
 };
 

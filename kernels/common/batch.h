@@ -23,6 +23,7 @@ struct BatchSpan {
   // Per kind, the index in `Batch::page_tables` of the entry for block 0. Only entries for blocks
   // that the span's tokens may read or write exist: those behind a window do not.
   std::int32_t table[kMaxStateKinds] = {};
+  std::int32_t long_rope = 0;  // its sequence has outgrown LongRoPE's short context
 };
 
 // One step as kernels see it. The counts are padded bounds that a graph freezes; the truth is in

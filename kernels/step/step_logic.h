@@ -28,7 +28,8 @@ TM_PORTABLE BatchSpan resolve_span(const StepMemory& memory, const Span& planned
                  .certain = planned.tokens,
                  .slot = planned.slot,
                  .adapter = planned.adapter,
-                 .snapshot_at = planned.snapshot_at};
+                 .snapshot_at = planned.snapshot_at,
+                 .long_rope = planned.long_rope};
   for (int kind = 0; kind < kMaxStateKinds; ++kind) {
     span.table[kind] = memory.header().tables[kind] + planned.table[kind];
   }

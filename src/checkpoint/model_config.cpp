@@ -107,6 +107,10 @@ bool ModelConfig::overrides(const std::string& key) const {
   return overrides_ && ((*overrides_)[key].stated() || (*overrides_)["text_config"][key].stated());
 }
 
+void ModelConfig::refuse_if_unread(const std::string& key, const char* advice) const {
+  if (!asked_.contains(key) && !(*this)[key].keys().empty()) (*this)[key].refuse(advice);
+}
+
 void ModelConfig::require_known_overrides() const {
   if (!overrides_) return;
   const auto in_file = [&](const auto& look_up) {

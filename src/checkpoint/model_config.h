@@ -37,6 +37,8 @@ class ModelConfig {
   std::vector<Token> end_tokens(int vocab_size) const;
 
   bool overrides(const std::string& key) const;
+  // For an object that would change any family's equations, once the family has been read.
+  void refuse_if_unread(const std::string& key, const char* advice) const;
   // Once the model is built: throws `InvalidArgument` for an override that nothing has asked for
   // and that config.json does not have either, which is most likely misspelt.
   void require_known_overrides() const;

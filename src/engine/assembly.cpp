@@ -185,7 +185,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
                      .microbatches = stages > 1 ? std::min(stages, setup.depth) : 0,
                      .pace_unit = paces ? device.profile.wave_rows : 0,
                      .tile_rows = trims ? device.profile.tile_rows : 0,
-                     .fair_rows = !on_gpu && stages == 1});
+                     .fair_rows = !on_gpu && stages == 1,
+                     .short_context = about.short_context});
   clock.end("buffers");
   ranks->warm_up();
   clock.end("warm-up");

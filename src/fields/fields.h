@@ -71,8 +71,8 @@ template <std::same_as<SamplingParams> Of> inline constexpr auto kFields<Of> = s
   TM_FIELD(bad_sequences), TM_FIELD(bias), TM_FIELD(thinking_budget)};
 
 template <std::same_as<ThinkingBudget> Of> inline constexpr auto kFields<Of> = std::tuple{
-  TM_FIELD(tokens, "Tokens of reasoning, after which a logits processor writes `</think>` or "
-           "`[/THINK]`", Range{0}),
+  TM_FIELD(tokens, "Tokens of reasoning, after which a logits processor writes the "
+           "model's closing tag", Range{0}),
   TM_FIELD(open), TM_FIELD(close), TM_FIELD(starts_open)};
 
 template <std::same_as<StopParams> Of> inline constexpr auto kFields<Of> = std::tuple{

@@ -47,6 +47,7 @@ struct BuildContext {
   int layer = 0;
   ExpertOutput experts{};
   std::vector<ByteRange> written{};  // see `OutputLayout`
+  int short_context = 0;             // see `ModelInfo`
   bool reads_wide_spans = false;     // see `ModelInfo`
   std::map<std::string, std::any> shared{};
 };

@@ -114,6 +114,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   std::optional<SpecFile> file;
   if (!config.model_spec.empty()) file.emplace(config.model_spec, model);
   const ModelSpec described = file ? file->describe() : find_family(model).describe(model);
+  model.refuse_if_unread("per_layer_config", "this family's layers cannot differ in that way");
   const ModelSpec spec = with_divided_stream(described);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
@@ -158,6 +159,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     log = declare_outputs(spec, config.record_layers, info, context);
     Network network(Scope(context), spec, method == DraftMethod::kMtp);
     info.kv_dtype = context.kv_dtype;
+    info.short_context = context.short_context;
     info.reads_wide_spans = context.reads_wide_spans;
     info.outputs.written = std::move(context.written);
     return network;

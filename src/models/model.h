@@ -35,6 +35,9 @@ struct ModelInfo {
   int experts_per_token = 0;
   OutputLayout outputs{};
   std::vector<AdapterTarget> adapter_targets{};
+  // If positive, the model has LongRoPE: once a sequence has more tokens than this, all its keys
+  // change, and must be computed again.
+  int short_context = 0;
   bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
 };
 

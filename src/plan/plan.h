@@ -35,6 +35,7 @@ struct Span {
   std::int32_t draft_end = 0;  // a drafter may write its own state at positions below this
   // Per kind, the index in `StepPlan::pages` that block 0 would have.
   std::int32_t table[kMaxStateKinds] = {};
+  std::int32_t long_rope = 0;  // see `BatchSpan`
 
   constexpr int row_record(int row, int vocab) const;
   constexpr int output_record(int vocab) const { return row_record(scored + sampled, vocab); }

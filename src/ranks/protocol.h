@@ -92,10 +92,10 @@ TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, po
 inline auto wire_members(ModelInfo& info) {
   auto& [architecture, vocab, layers, joined, hidden, input_width, residual_scale, positions,
          end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers, experts, outputs,
-         adapter_targets, wide_spans] = info;
+         adapter_targets, short_context, wide_spans] = info;
   return std::tie(architecture, vocab, layers, joined, hidden, input_width, residual_scale,
                   positions, end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers,
-                  experts, outputs, wide_spans);
+                  experts, outputs, short_context, wide_spans);
 }
 
 }  // namespace tokenmill

@@ -241,9 +241,11 @@ bool Scheduler::adapter_is_ready(RequestState& state) {
 
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if
 // reuse is off.
-std::string Scheduler::cache_namespace(const RequestState& state) const {
-  if (setup_.cache.block_reuse) return state.adapter_digest + "salt " + state.request.cache.salt;
-  return state.sequences.size() > 1 ? text("request {}", state.id) : "";
+std::string Scheduler::cache_namespace(const RequestState& state, bool long_rope) const {
+  const std::string keys = long_rope ? "long " : "";
+  if (setup_.cache.block_reuse)
+    return keys + state.adapter_digest + "salt " + state.request.cache.salt;
+  return state.sequences.size() > 1 ? text("{}request {}", keys, state.id) : "";
 }
 
 Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity, TimePoint now) {
@@ -251,12 +253,18 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   // Once a request finds no room for its lists, none behind it takes any, so room will come.
   const bool needs_heap = state.has_long_lists() && state.slots == 0;
   if (needs_heap && awaits_lists_) return Admission::kAwaitsLists;
-  const CacheClient client{.scope = sequence.minimal_pages ? "" : cache_namespace(state),
-                           .params = &state.request.cache,
-                           .prompt_length = state.prompt_length(),
-                           .max_positions = sequence.max_length - 1,
-                           .minimal_pages = sequence.minimal_pages};
   const auto known = static_cast<int>(sequence.tokens.size());
+  const int short_context = setup_.short_context;
+  sequence.long_rope = short_context > 0 && known > short_context;
+  const bool may_outgrow = short_context > 0 && !sequence.long_rope;
+  sequence.slot_length =
+      may_outgrow ? std::min(sequence.max_length, short_context + 1) : sequence.max_length;
+  const CacheClient client{
+      .scope = sequence.minimal_pages ? "" : cache_namespace(state, sequence.long_rope),
+      .params = &state.request.cache,
+      .prompt_length = state.prompt_length(),
+      .max_positions = sequence.max_length - 1,
+      .minimal_pages = sequence.minimal_pages};
   int reusable = state.scores(sequence) ? state.scored : known - 1;
   const bool reports_outputs = sequence.output_backlog >= 0;
   if (reports_outputs)

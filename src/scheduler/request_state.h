@@ -59,10 +59,12 @@ struct alignas(64) Sequence {
   int planned_most = 0;
   int fed = 0;  // the host supplies the tokens below this position; then the device continues
   int max_length = 0;
+  int slot_length = 0;  // at which the device stops it: that, or where it outgrows a short context
   // Cached positions whose outputs its next span must fetch; -1 if it reports none.
   int output_backlog = -1;
-  bool spoiled = false;  // it met NaN in this slot, so the cache forgets its blocks as it leaves
-  bool retried = false;  // after that it was recomputed, and takes no drafts
+  bool spoiled = false;    // it met NaN in this slot, so the cache forgets its blocks as it leaves
+  bool retried = false;    // after that it was recomputed, and takes no drafts
+  bool long_rope = false;  // it had outgrown the model's short context when it took this slot
   std::int16_t adapter = -1;  // its slot on the device
   std::int16_t lora_rank_groups = 0;
   std::vector<Token> tokens;  // the prompt and the committed output

@@ -173,7 +173,10 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
        setup_.stream_interval == 1)) {
     report(state);
   }
-  if (reason == FinishReason::kNone) return;
+  if (reason == FinishReason::kNone) {
+    if (std::ssize(sequence.tokens) >= sequence.slot_length) recompute(sequence);
+    return;
+  }
   // The device knows these two ends, so later steps leave its state alone. It runs past the others.
   if (reason == FinishReason::kLength || state.ends_on(sequence.tokens.back())) {
     cache_.publish_final_state(span.slot, sequence.tokens, sequence.computed, added > 1);
@@ -190,6 +193,10 @@ void Scheduler::meet_nan(Sequence& sequence, const Span& span) {
     return fail_for_nan(*sequence.state);
   }
   sequence.spoiled = sequence.retried = sequence.minimal_pages = true;
+  recompute(sequence);
+}
+
+void Scheduler::recompute(Sequence& sequence) {
   if (std::exchange(sequence.status, Sequence::Status::kPreempted) == Sequence::Status::kRunning) {
     ++leaving_;
   }
@@ -226,7 +233,7 @@ void Scheduler::settle() {
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
     if (std::exchange(sequence->spoiled, false)) {
-      cache_.forget(cache_namespace(*sequence->state), sequence->tokens);
+      cache_.forget(cache_namespace(*sequence->state, sequence->long_rope), sequence->tokens);
     }
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
@@ -251,8 +258,10 @@ void Scheduler::settle() {
   if (leaving_ > 0) std::erase_if(holders_, leaves);
   for (RequestState* state : spent) {
     if (!setup_.cache.block_reuse && state->sequences.size() > 1) {
-      PrefixNode* root = cache_.store().tree().find_root(cache_namespace(*state));
-      if (root != nullptr) cache_.store().drop_unheld(root);
+      for (const bool long_rope : {false, true}) {
+        PrefixNode* root = cache_.store().tree().find_root(cache_namespace(*state, long_rope));
+        if (root != nullptr) cache_.store().drop_unheld(root);
+      }
     }
     if (state->adapter) setup_.adapters->release(std::move(state->adapter), state->holds_adapter);
     requests_.erase(RequestId{state->id});

@@ -37,6 +37,7 @@ struct SchedulerSetup {
   int pace_unit = 0;       // see `Pacing`
   int tile_rows = 0;       // see `BatchTrimming`
   bool fair_rows = false;  // see `FairShare`
+  int short_context = 0;   // see `ModelInfo`
 };
 
 // Turns requests into plans, and results into responses. It knows no tensor and no device. Plans
@@ -102,11 +103,12 @@ class Scheduler {
   void add_chunks(StepBuilder& builder);
   void preempt_for(const std::vector<Sequence*>& starved);
   void unblock();
-  std::string cache_namespace(const RequestState& state) const;
+  std::string cache_namespace(const RequestState& state, bool long_rope) const;
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
   void meet_nan(Sequence& sequence, const Span& span);
+  void recompute(Sequence& sequence);
   void fail_for_nan(RequestState& state);
   void count_drafts(Sequence& sequence, int room, int accepted, bool ended);
   void end(Sequence& sequence, FinishReason reason);

@@ -20,7 +20,7 @@ int StepBuilder::reserve(Sequence& sequence, int positions) {
 // Returns the span's `draft_end`. Where pages are short, the drafter stops early.
 int StepBuilder::reserve_for_drafter(Sequence& sequence, int span_end) {
   if (sequence.processed) return 0;
-  const int wanted = std::min(span_end + draft_reach_, sequence.max_length - 1);
+  const int wanted = std::min(span_end + draft_reach_, sequence.slot_length - 1);
   return std::min(wanted, reserve(sequence, wanted));
 }
 
@@ -55,7 +55,7 @@ bool StepBuilder::has_table_room(const Sequence& sequence) const {
 
 void StepBuilder::add_generation(Sequence& sequence, int drafts) {
   // The last token is never computed, and the device keeps a span short of it.
-  const int last = sequence.max_length - 1;
+  const int last = sequence.slot_length - 1;
   if (sequence.planned_least >= last || must_await_mask(sequence)) return;
   const RowFormat format = sequence.format;
   const bool takes_drafts = !sequence.processed && !sequence.slow_masks && !sequence.retried;
@@ -136,6 +136,7 @@ void StepBuilder::set_up(Sequence& sequence, Span& span) {
   SlotSetup setup{.settings = state.settings,
                   .uploaded = {static_cast<int>(plan_.lists.size()), words},
                   .heap = {first, words}};
+  setup.settings.max_length = sequence.slot_length;
   setup.settings.choice = sequence.news.index;
   for (ListRef* list :
        {&setup.settings.stop_tokens, &setup.settings.bad_sequences, &setup.settings.bias}) {
@@ -152,6 +153,7 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   if (std::exchange(sequence.needs_setup, false)) set_up(sequence, span);
   span.slot = sequence.slot;
   span.adapter = sequence.adapter;
+  span.long_rope = sequence.long_rope ? 1 : 0;
   totals.lora_rank_groups = std::max<int>(totals.lora_rank_groups, sequence.lora_rank_groups);
   span.first_row = std::exchange(totals.rows, totals.rows + span.tokens);
   span.first_logit = totals.logit_rows;

@@ -167,8 +167,8 @@ def test_nan_logits_end_their_own_request(tmp_path, device, temperature):
     [
         (
             "qwen3",
-            {"rope_scaling": {"rope_type": "longrope"}},
-            'rope_type is "longrope".*supported',
+            {"rope_scaling": {"rope_type": "spiral"}},
+            'rope_type is "spiral".*supported',
         ),
         ("qwen3", {"architectures": ["BertModel"]}, "BertModel.*generates text"),
         ("qwen3", {"tie_word_embeddings": False}, "has no tensor lm_head.weight"),

@@ -63,14 +63,14 @@ def test_qwen3_vl_has_transposed_experts(tmp_path):
     assert_matches_in_fp32(run_briefly(write_checkpoint(tmp_path, config, tensors | turned)), model)
 
 
-def test_phimoe_takes_its_long_factors_and_scale_for_a_long_max_seq_len(tmp_path):
+def test_phimoe_takes_its_long_factors_and_scale_for_a_long_sequence(tmp_path):
     """transformers never takes the long factors, so it gets them as the short ones."""
     config = CATALOGUE["phimoe"]
-    rope = config["rope_scaling"]
+    rope = config["rope_scaling"] | {"original_max_position_embeddings": 8}
     long = rope | {"short_factor": rope["long_factor"], "short_mscale": rope["long_mscale"]}
     model = load_reference(write_checkpoint(tmp_path, config | {"rope_scaling": long}))
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_matches_in_fp32(run_briefly(tmp_path, max_seq_len=2049), model)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": rope}))
+    assert_matches_in_fp32(run_briefly(tmp_path), model)
 
 
 def test_an_adapter_may_have_sarvams_fused_module_or_transformers_three(tmp_path):

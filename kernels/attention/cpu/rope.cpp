@@ -12,10 +12,13 @@ void run_cpu(const RopeAngles& op, ThreadPool& pool) {
     const int position = op.batch.rope_positions[row];
     if (position < 0) return;
     auto* out = op.out.at<float>(row);
+    const bool is_long = op.is_long(row);
+    const float* frequencies = is_long ? op.long_frequencies : op.frequencies;
+    const float factor = is_long ? op.long_factor : op.factor;
     for (std::int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(position) * op.frequencies[i];
-      out[i] = std::cos(angle) * op.factor;
-      out[i + half] = std::sin(angle) * op.factor;
+      const float angle = static_cast<float>(position) * frequencies[i];
+      out[i] = std::cos(angle) * factor;
+      out[i + half] = std::sin(angle) * factor;
     }
   });
 }

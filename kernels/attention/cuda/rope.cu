@@ -22,12 +22,15 @@ __global__ void rope_angles_kernel(RopeAngles op) {
   if (position < 0) return;
   const int half = static_cast<int>(op.out.cols / 2);
   auto* out = op.out.at<float>(blockIdx.x);
+  const bool is_long = op.is_long(blockIdx.x);
+  const float* frequencies = is_long ? op.long_frequencies : op.frequencies;
+  const float factor = is_long ? op.long_factor : op.factor;
   for (int i = threadIdx.x; i < half; i += blockDim.x) {
     float sine = 0;
     float cosine = 0;
-    sincosf(static_cast<float>(position) * op.frequencies[i], &sine, &cosine);
-    out[i] = cosine * op.factor;
-    out[i + half] = sine * op.factor;
+    sincosf(static_cast<float>(position) * frequencies[i], &sine, &cosine);
+    out[i] = cosine * factor;
+    out[i + half] = sine * factor;
   }
   __threadfence();
 }

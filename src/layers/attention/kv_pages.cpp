@@ -31,12 +31,13 @@ StoredNorm stored_norm(const Scope& module, const NormSpec& norm, int size) {
 KvSource kv_source(const Scope& parent, const AttentionSpec& spec) {
   const Scope scope = parent / spec.name;
   const QkvParts parts = qkv_parts(scope, spec);
-  KvSource source{.module = scope.path(),
-                  .keys = parts.keys,
-                  .values = spec.values_from_keys ? parts.keys : parts.values,
-                  .normed_values = spec.value_norm_epsilon > 0 ? spec.value_size() : 0,
-                  .bias = spec.qkv_bias,
-                  .rope_factor = spec.norms_follow_rope && spec.head_norms ? 1 : spec.rope.factor};
+  KvSource source{
+      .module = scope.path(),
+      .keys = parts.keys,
+      .values = spec.values_from_keys ? parts.keys : parts.values,
+      .normed_values = spec.value_norm_epsilon > 0 ? spec.value_size() : 0,
+      .bias = spec.qkv_bias,
+      .rope_factor = spec.norms_follow_rope && spec.head_norms ? 1 : spec.rope.largest_factor()};
   for (const NormSpec& norm : spec.input_norms) {
     source.input_norms.push_back(stored_norm(parent / norm.name, norm, scope.context().hidden));
   }

@@ -25,11 +25,13 @@ DecoderConfig gemma_config(const ModelConfig& config, const DecoderDefaults& def
 }
 
 // With a RoPE for each type of layer, which the family reads.
-DecoderConfig later_gemma_config(const ModelConfig& config, int vocab, int positions) {
+DecoderConfig later_gemma_config(const ModelConfig& config, int vocab, int positions,
+                                 int window = 4096) {
   DecoderDefaults defaults = kGemma;
   defaults.vocab = vocab;
   defaults.max_positions = positions;
   defaults.rotary = false;
+  defaults.window = window;
   return gemma_config(config, defaults);
 }
 
@@ -126,9 +128,9 @@ MoeSpec gemma4_experts(const ModelConfig& config, const DecoderConfig& c) {
           .router_norm = RouterNormSpec{.epsilon = c.norm.epsilon}};
 }
 
-// `DecoderDefaults` has no window, and the last layer is a full one whatever the config says.
+// The last layer is a full one, whatever the config says.
 DecoderConfig gemma4_config(const ModelConfig& config, int positions, int window) {
-  DecoderConfig c = later_gemma_config(config, 262144, positions);
+  DecoderConfig c = later_gemma_config(config, 262144, positions, window);
   if (const Json both_ways = config["use_bidirectional_attention"];
       both_ways.string_or("vision") != "vision") {
     both_ways.refuse("only causal attention is supported, so use another model");
@@ -141,7 +143,6 @@ DecoderConfig gemma4_config(const ModelConfig& config, int positions, int window
   c.attention.value_norm_epsilon = c.norm.epsilon;
   c.attention.softmax_scale = 1;
   c.read_windows(config, true, [](int layer) { return layer % 6 != 5; });
-  if (!config["sliding_window"].stated()) std::ranges::replace(c.windows, 4096, window);
   c.windows.back() = 0;
   return c;
 }

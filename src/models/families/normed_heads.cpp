@@ -38,6 +38,7 @@ ModelSpec nanochat(const ModelConfig& config) {
   c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
   c.attention.norms_follow_rope = true;
+  if (c.attention.rope.when_long) config["rope_scaling"].refuse("this family has no LongRoPE");
   for (float& frequency : c.attention.rope.frequencies) frequency = -frequency;
   c.mlp.names = {.gate = "", .up = "fc1", .down = "fc2"};
   ModelSpec spec = c.model();

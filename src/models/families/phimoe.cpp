@@ -5,16 +5,17 @@
 namespace tokenmill::families {
 namespace {
 
-// Any scaled RoPE has its attention factor stated twice. As in LongRoPE, `max_seq_len` chooses.
+// Any scaled RoPE has its attention factor stated twice. The length chooses, as in LongRoPE.
 void read_phimoe_mscale(DecoderConfig& c, const ModelConfig& config) {
   const Json scaling = config["rope_scaling"];
   if (scaling["rope_type"].string_or(scaling["type"].string_or("default")) == "default") return;
   const std::int64_t original =
       scaling["original_max_position_embeddings"].integer(1, kMaxPositions);
-  const bool is_long = config.max_seq_len() > original;
-  c.attention.rope.factor =
-      static_cast<float>(scaling[is_long ? "long_mscale" : "short_mscale"].positive());
-  if (!is_long) c.max_positions = std::min(c.max_positions, static_cast<int>(original));
+  RopeSpec& rope = c.attention.rope;
+  rope.factor = static_cast<float>(scaling["short_mscale"].positive());
+  rope.when_long = {static_cast<int>(original),
+                    rope.when_long ? rope.when_long->frequencies : rope.frequencies,
+                    static_cast<float>(scaling["long_mscale"].positive())};
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/log.h"
+#include "base/format.h"
 
 namespace tokenmill {
 namespace {
@@ -68,25 +68,25 @@ void scale_as_yarn(RopeConfig& read, const Json& scaling, int original, double t
 }
 
 // A factor for each pair, from one list up to the original length and from another beyond it.
-void scale_as_longrope(RopeConfig& read, const Json& scaling, int original, int length) {
-  const Json list = scaling[length > original ? "long_factor" : "short_factor"];
-  const std::vector<Json> factors = list.items();
-  std::vector<float>& frequencies = read.rope.frequencies;
-  if (factors.size() != frequencies.size()) {
-    list.refuse(text("it must have a factor for each of the {} rotated pairs", frequencies.size()));
-  }
-  for (std::size_t pair = 0; pair < factors.size(); ++pair) {
-    frequencies[pair] /= static_cast<float>(factors[pair].positive());
-  }
-  const double factor =
-      scaling["factor"].positive_or(static_cast<double>(read.max_positions) / original);
-  read.rope.factor = static_cast<float>(scaling["attention_factor"].positive_or(
+void scale_as_longrope(RopeSpec& rope, const Json& scaling, int original, int positions) {
+  const auto scaled = [&](const Json& list) {
+    const std::vector<Json> factors = list.items();
+    std::vector<float> frequencies = rope.frequencies;
+    if (factors.size() != frequencies.size()) {
+      list.refuse(
+          text("it must have a factor for each of the {} rotated pairs", frequencies.size()));
+    }
+    for (std::size_t pair = 0; pair < factors.size(); ++pair) {
+      frequencies[pair] /= static_cast<float>(factors[pair].positive());
+    }
+    return frequencies;
+  };
+  const double factor = scaling["factor"].positive_or(static_cast<double>(positions) / original);
+  rope.factor = static_cast<float>(scaling["attention_factor"].positive_or(
       factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(original)) : 1));
-  if (length == 0 && original < read.max_positions) {
-    log_line(Severity::kInfo, "max_seq_len is {}; set it up to {} to use LongRoPE's long factors",
-             original, read.max_positions);
-  }
-  if (length <= original) read.max_positions = std::min(original, read.max_positions);
+  std::vector<float> when_short = scaled(scaling["short_factor"]);
+  rope.when_long = {original, scaled(scaling["long_factor"]), rope.factor};
+  rope.frequencies = std::move(when_short);
 }
 
 // Dynamic NTK scaling raises the base for sequences beyond the config's positions. With `alpha` it
@@ -177,7 +177,7 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
         scaling[key].refuse("give attention_factor instead");
       }
     }
-    scale_as_longrope(read, scaling, original, config.max_seq_len());
+    scale_as_longrope(read.rope, scaling, original, read.max_positions);
   } else if (name == "linear") {
     const double factor = scaling["factor"].positive();
     for (float& frequency : read.rope.frequencies) frequency /= static_cast<float>(factor);
@@ -225,7 +225,6 @@ RopeSpec read_layer_rope(const ModelConfig& config, const LayerRopeKeys& keys, i
   const RopeKeys found{own_or_outer("rope_theta", keys.theta_key),
                        own_or_outer("partial_rotary_factor", "partial_rotary_factor"),
                        scales ? scaling : own};
-  if (found.is_longrope()) found.type().refuse("LongRoPE must be the same in all layers");
   return read_rope_keys(config, found, head_dim, positions, defaults).rope;
 }
 

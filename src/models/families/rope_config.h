@@ -27,9 +27,9 @@ struct RopeConfig {
 
 // Any type of RoPE, with transformers' roundings. `base` and `scaling` are the config's
 // `rope_theta` and `rope_scaling`, unless it has several. transformers changes the frequencies of
-// dynamic RoPE and LongRoPE as a sequence grows, which cached keys cannot follow. Here they are
-// those of a sequence of `config.max_seq_len()` tokens, and by default there are only as many
-// positions as leave them unchanged.
+// dynamic RoPE with every token past the config's positions, which cached keys cannot follow. Here
+// they are those of a sequence of `config.max_seq_len()` tokens, and by default there are only as
+// many positions as leave them unchanged.
 RopeConfig read_rope(const ModelConfig& config, const Json& base, const Json& scaling, int head_dim,
                      int positions, const RopeDefaults& defaults);
 

@@ -67,12 +67,14 @@ void compute_rope(Options& o, RopeSpec& rope, int head_dim) {
 
 void rope_section(Options& parent, RopeSpec& rope, int head_dim) {
   const auto fill = [&](Options& o) {
-    o.covers(rope, 3);
+    o.covers(rope, 4);
     compute_rope(o, rope, head_dim);
     o.reals("frequencies", rope.frequencies,
             "In place of those three: radians per position, for each rotated pair");
     o.flag("interleaved", rope.interleaved, "It pairs neighbours, and not the two halves");
     o.real("factor", rope.factor, kScaleOption, "Multiplies cosines and sines");
+    if (o.given("frequencies")) rope.when_long.reset();
+    if (o.given("factor") && rope.when_long) rope.when_long->factor = rope.factor;
     for (const char* other : {"theta", "fraction", "scaling"}) {
       const std::optional<Json> value = o.given(other);
       if (value && o.given("frequencies")) value->refuse("give it or frequencies, not both");

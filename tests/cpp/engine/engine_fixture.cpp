@@ -57,6 +57,7 @@ void Answer::add(const Response& response) {
     extend(choice.logprobs, news.logprobs);
     extend(choice.logits, news.logits);
     extend(choice.routed_experts, news.routed_experts);
+    extend(choice.layer_outputs, news.layer_outputs);
     choice.cumulative_logprob = news.cumulative_logprob;
     choice.finish_reason = news.finish_reason;
   }

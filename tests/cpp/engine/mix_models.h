@@ -3,6 +3,7 @@
 // The models of the mix test. There is one for each op and each form of `Block`, not each family.
 
 #include "base/format.h"
+#include "models/model.h"
 #include "support/tiny_model.h"
 
 namespace tokenmill {
@@ -50,6 +51,69 @@ inline std::string mix_overrides(MixModel model, bool exact) {
   }
 }
 
+// Between them these have the other options of attention, of experts and of `Block`.
+struct MixVariant {
+  const char* overrides;              // as above
+  const char* choices_key = nullptr;  // if it has experts
+  const char* model_spec = "";
+  bool only_exact = false;  // teacher forcing would change its results
+
+  std::string all_overrides(bool exact) const {
+    if (choices_key == nullptr) return overrides;
+    return text(R"({}, "num_experts": 6, "{}": {})", overrides, choices_key, exact ? 3 : 6);
+  }
+};
+
+constexpr MixVariant kMixVariants[] = {
+    {R"("model_type": "gemma4_text", "num_hidden_layers": 5, "sliding_window": 12,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention",
+                        "sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 2, "global_head_dim": 32, "attention_k_eq_v": true,
+        "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 211,
+        "enable_moe_block": true, "moe_intermediate_size": 32)",
+     "top_k_experts"},
+    {R"("model_type": "gpt_oss", "sliding_window": 12, "swiglu_limit": 1.5)",
+     "num_experts_per_tok"},
+    {R"("model_type": "llama4_text", "intermediate_size_mlp": 64, "attention_chunk_size": 16,
+        "no_rope_layer_interval": 2, "floor_scale": 8)",
+     "num_experts_per_tok"},
+    {R"("model_type": "lfm2", "full_attn_idxs": [1], "block_multiple_of": 16)"},
+    {R"("model_type": "gemma2", "sliding_window": 12, "query_pre_attn_scalar": 16,
+        "attn_logit_softcapping": 3)"},
+    {R"("model_type": "phi3", "partial_rotary_factor": 0.5, "original_max_position_embeddings": 30,
+        "rope_scaling": {"type": "longrope", "short_factor": [1, 1, 2, 2], "long_factor": [2, 3, 5, 9]})",
+     nullptr, "", /*only_exact=*/true},
+    {R"("model_type": "bloom")"},
+    {R"("model_type": "apertus")"},
+    {R"("model_type": "gptj", "rotary_dim": 12)"},
+    {R"("model_type": "opt", "ffn_dim": 64, "do_layer_norm_before": false,
+        "word_embed_proj_dim": 48)"},
+    {R"("model_type": "unknown")", nullptr,
+     R"({"version": 1, "base": "llama", "layers": {"attention": {"qk_norm": {"over": "all_heads"},
+         "norm_before": null, "norm_after": "last_norm"}}})"}};
+
+inline std::vector<AdapterRef> mix_adapters(const std::vector<AdaptedModule>& modules) {
+  std::vector<AdapterRef> adapters;
+  for (const int rank : {3, 8, 20}) {
+    adapters.push_back({.id = AdapterId(rank), .weights = random_adapter(modules, rank, rank)});
+  }
+  return adapters;
+}
+
+// On every other dense layer.
+inline std::vector<AdapterRef> mix_adapters(const ModelInfo& model) {
+  std::vector<AdaptedModule> modules;
+  bool taken = false;
+  for (const AdapterTarget& target : model.adapter_targets) {
+    if (target.experts || target.tokens || target.embedding) continue;
+    taken = !taken;
+    if (!taken) continue;
+    modules.push_back({target.module, static_cast<int>(target.outputs.front().total),
+                       static_cast<int>(target.inputs.total)});
+  }
+  return mix_adapters(modules);
+}
+
 // Three of different ranks, on modules that the model has.
 inline std::vector<AdapterRef> mix_adapters(MixModel model) {
   using enum MixModel;
@@ -65,11 +129,7 @@ inline std::vector<AdapterRef> mix_adapters(MixModel model) {
     modules.push_back({module + (expert % 2 == 0 ? "gate_proj" : "up_proj"), 32, 96});
     modules.push_back({module + "down_proj", 96, 32});
   }
-  std::vector<AdapterRef> adapters;
-  for (const int rank : {3, 8, 20}) {
-    adapters.push_back({.id = AdapterId(rank), .weights = random_adapter(modules, rank, rank)});
-  }
-  return adapters;
+  return mix_adapters(modules);
 }
 
 }  // namespace tokenmill

@@ -156,6 +156,7 @@ void expect_exact(const Answer& actual, const Answer& alone) {
     expect_same(flatten(choice.logprobs), flatten(expected.logprobs), cancelled);
     expect_same(choice.logits, expected.logits, cancelled);
     expect_same(choice.routed_experts, expected.routed_experts, cancelled);
+    expect_same(choice.layer_outputs, expected.layer_outputs, cancelled);
     EXPECT_TRUE(cancelled || choice.finish_reason == expected.finish_reason);
   }
   const bool unanswered = actual.tokens().empty();
@@ -209,7 +210,8 @@ class MixTest : public EngineFixture {
 
   // Without a method, half the rounds have the scripted drafter.
   void run_round(int round, DraftMethod method = DraftMethod::kNone, bool adapted = false) {
-    if (on_gpu()) run_round_as(/*exact=*/false, round, method, adapted);
+    if (on_gpu() && (variant_ == nullptr || !variant_->only_exact))
+      run_round_as(/*exact=*/false, round, method, adapted);
     if (can_be_exact_) run_round_as(/*exact=*/true, round, method, adapted);
   }
   void run_round_as(bool exact, int round, DraftMethod method, bool adapted);
@@ -218,8 +220,9 @@ class MixTest : public EngineFixture {
 
   TinyModel head_{R"({"num_hidden_layers": 1, "draft_vocab_size": 150})"};
   bool can_be_exact_ = true;
-  ParallelConfig sizes_;  // of the next round
-  bool spoils_ = false;   // every fourth request meets NaN
+  ParallelConfig sizes_;                 // of the next round
+  const MixVariant* variant_ = nullptr;  // likewise; otherwise the round's number picks the model
+  bool spoils_ = false;                  // every fourth request meets NaN
   int failed_for_nan_ = 0;
   Statistics seen_;
   Statistics hybrids_[2];               // Mamba-2, then GDN
@@ -234,6 +237,7 @@ class MixTest : public EngineFixture {
   std::int64_t added_tokens_ = 0;  // generated
   int read_trainable_rows_ = 0;
   int tokens_checked_ = 0;
+  int layers_after_a_hit_ = 0;
   int routed_after_a_hit_ = 0;
   int routed_after_a_preemption_ = 0;
   int choices_ = 0;
@@ -276,11 +280,17 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(hooks);
   if (spoils_) spoil_token(hooks, kSpoiledToken);
-  const MixModel model = mix_model(round, method == DraftMethod::kMtp);
+  MixModel model = mix_model(round, method == DraftMethod::kMtp);
+  if (variant_ != nullptr) {
+    model = variant_->choices_key != nullptr ? MixModel::kMoe : MixModel::kLlama;
+    config.model_spec = variant_->model_spec;
+    config.record_layers = exact && round % 3 == 1;
+  }
   const bool experts = model >= MixModel::kMoe;
   const bool hybrid = model == MixModel::kMamba2 || model == MixModel::kGdn;
   if (hybrid && exact && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
-  std::string overrides = mix_overrides(model, exact);
+  std::string overrides =
+      variant_ != nullptr ? variant_->all_overrides(exact) : mix_overrides(model, exact);
   const bool fp8 = exact && (round % 7 == 3 || round % 5 == 1 || round % 10 == 3);
   if (fp8) {
     if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
@@ -314,7 +324,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   std::vector<AdapterRef> adapters;
   if (adapted) {
     const ModelInfo about = dry_load_whole_model(plain);
-    adapters = mix_adapters(model);
+    adapters = variant_ != nullptr ? mix_adapters(about) : mix_adapters(model);
     adapters[0].weights = with_trainable_rows(*adapters[0].weights, about);
     adapters[2].weights = with_own_tables(*adapters[2].weights, about, kAddedTokens);
   }
@@ -336,6 +346,10 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, hooks, round, dice);
+  if (variant_ != nullptr) {  // it has too few rounds to leave these to chance
+    config.kv_cache.block_reuse = config.graphs.enabled = true;
+    if (!adapted) config.kv_cache.max_tokens = 800;
+  }
   hooks.after_commit = [this, paces = config.scheduler.pacing](const Scheduler& scheduler) {
     scheduler.audit();
     const auto [under_load, beside_streams, trimmed] = scheduler.policy_counts();
@@ -425,6 +439,8 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
           std::ranges::count_if(choice.tokens, [](Token t) { return t >= kTinyVocab; });
       EXPECT_TRUE(added == 0 || (requests[i].adapter && requests[i].adapter->id == adapters[2].id));
       added_tokens_ += added;
+      layers_after_a_hit_ +=
+          !choice.layer_outputs.empty() && answers[i].metrics.cached_tokens > 0 ? 1 : 0;
       if (!requests[i].output.routed_experts || choice.tokens.empty()) continue;
       EXPECT_EQ(choice.routed_experts.size(),
                 (requests[i].prompt.size() + choice.tokens.size() - 1) *
@@ -520,6 +536,35 @@ TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
   EXPECT_GT(adapters_brought_back_, 0);
   EXPECT_GT(added_tokens_, 0);
   EXPECT_GT(read_trainable_rows_, 0);
+}
+
+TEST_P(MixTest, EachVariantOfALayerTakesEveryFeature) {
+  constexpr std::array kMethods{DraftMethod::kNGram, DraftMethod::kEagle3,
+                                DraftMethod::kDraftModel};
+  int round = 800;
+  for (const MixVariant& variant : kMixVariants) {
+    SCOPED_TRACE(variant.overrides);
+    if (variant.only_exact && !can_be_exact_) continue;
+    variant_ = &variant;
+    seen_ = {};
+    // A sanitizer gets only the first of a variant's rounds.
+    for (const int first = round; round < first + (kSanitized ? 1 : 3) && !HasFailure(); ++round) {
+      SCOPED_TRACE(testing::Message() << "round " << round);
+      const int turn = round - first;
+      sizes_ =
+          turn == 2 && !on_gpu() ? ParallelConfig{.tensor = 2, .pipeline = 2} : ParallelConfig{};
+      run_round(round, turn == 1 ? kMethods[first / 3 % 3] : DraftMethod::kUser,
+                /*adapted=*/turn != 1);
+    }
+    if (kSanitized) continue;
+    EXPECT_GT(seen_.cached_tokens, 0);
+    EXPECT_GT(seen_.graph_steps, 0);
+    EXPECT_GT(seen_.accepted_drafts, 0);
+  }
+  if (kSanitized) return;
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(adapted_preemptions_, 0);
+  EXPECT_TRUE(!can_be_exact_ || layers_after_a_hit_ > 0);
 }
 
 TEST_P(MixTest, NanEndsItsOwnRequestAndHarmsNoOther) {

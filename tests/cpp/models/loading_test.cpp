@@ -57,6 +57,22 @@ TEST_F(Loading, WindowsFollowTheConfigAndTheCallersLimits) {
   EXPECT_TRUE(refuses<InvalidArgument>("max_attention_window", [&] { windows("{}", {0}); }));
 }
 
+TEST_F(Loading, SlidingAndChunkedLayersHoldOnlyTheirWindow) {
+  using Windows = std::vector<int>;
+  for (const char* type :
+       {"gemma2", "gemma3_text", "gemma4_unified_text", "gpt_oss", "olmo3", "cohere2", "exaone4"}) {
+    EXPECT_EQ(windows(text(R"({{"model_type": "{}", "sliding_window": 9, "global_head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"], "num_local_experts": 2,
+        "num_experts_per_tok": 1}})",
+                           type)),
+              (Windows{0, 9}))
+        << type;
+  }
+  EXPECT_EQ(windows(R"({"model_type": "llama4_text", "attention_chunk_size": 32,
+      "no_rope_layers": [1, 0], "num_local_experts": 2, "num_experts_per_tok": 1})"),
+            (Windows{0, 32}));
+}
+
 TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("architectures": ["OtherForCausalLM"])", "OtherForCausalLM\"; of the family llama"},
@@ -65,6 +81,7 @@ TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
       {R"("draft_vocab_size": 100)", "Eagle3"},
       {R"("hidden_act": "mish")", "hidden_act is \"mish\""},
       {R"("is_causal": false)", "is_causal"},
+      {R"("per_layer_config": {"1": {"intermediate_size": 8}})", "per_layer_config"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
       {R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},

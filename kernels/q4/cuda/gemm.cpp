@@ -33,15 +33,16 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
   const DeviceProfile& gpu = stream.gpu();
   const bool dense = op.routes.rows == 0;
   const std::int64_t rows = dense ? op.out.rows : op.routes.tile_rows();
-  TilePlan plan{.wgmma = gpu.wgmma, .tokens = 16, .warps = 8, .blocks = gpu.sms};
+  TilePlan plan{.hopper = gpu.wgmma, .tokens = 16, .warps = 8, .blocks = gpu.sms};
   while (plan.tokens < std::min<std::int64_t>(rows, gpu.wgmma ? 128 : 64)) plan.tokens *= 2;
   const auto tiles = [&] {
     return ceil_div(Layout(op.weight).strips, 2 * plan.warps) *
            (dense ? ceil_div(rows, plan.tokens) : op.routes.most_tiles());
   };
   if (stream.deterministic()) {
-    // Every form adds a row's products in one order, as long as no tile is split. So only smaller
-    // tiles can spread a weight over the SMs.
+    // A row's products are added in one order if one instruction takes them and no tile is split.
+    // So only smaller tiles can spread a weight over the SMs.
+    if (plan.hopper) plan.tokens = std::max(plan.tokens, 32);
     while (dense && plan.tokens > 32 && 2 * tiles() <= gpu.sms) plan.tokens /= 2;
     if (2 * tiles() <= gpu.sms) plan.warps = 4;
   } else {
@@ -49,7 +50,7 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
     plan.split_cost = plan.tokens > 32 ? 3 : 1;
     plan.spare_percent = plan.tokens > 32 ? 0 : 15;
   }
-  plan.shared_bytes = plan.wgmma && plan.tokens == 16 ? 112 * 1024 : gpu.shared_bytes;
+  plan.shared_bytes = plan.hopper && plan.tokens == 16 ? 112 * 1024 : gpu.shared_bytes;
   plan.releases_late = true;
   return plan;
 }

@@ -10,8 +10,8 @@ namespace tokenmill::q4 {
 
 // Any op, on any GPU. A tile is two strips for each warp, by some rows of x ("tokens").
 struct TilePlan {
-  bool wgmma = false;
-  int tokens = 0;  // 16, 32 or 64, and with wgmma 128
+  bool hopper = false;
+  int tokens = 0;  // 16, 32 or 64, and on Hopper 128
   int warps = 0;   // that multiply: 4 or 8
   int blocks = 0;
   int shared_bytes = 0;  // the most that a block may take

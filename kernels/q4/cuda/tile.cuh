@@ -18,11 +18,13 @@ constexpr int kMostTileTokens = 128;
 constexpr int kMostTileBuffers = 12;
 static_assert(kSliceBytes == 2 * kBlockInputs && Routes::kTallTile == kMostTileTokens);
 
-// The kernel's three forms: mma.sync and cp.async for any GPU, and two with wgmma and the copy
-// engine, of which the first leaves half an SM to the next kernel.
+// The kernel has three forms. Any GPU can run cp.async and mma.sync. Hopper loads with its copy
+// engine, and has one form for few tokens, which leaves half an SM to the next kernel, and one with
+// wgmma.
 template <bool kHopper, int kTokens>
 struct TileForm {
-  static constexpr bool kWgmma = kHopper;
+  static constexpr bool kTma = kHopper;
+  static constexpr bool kWgmma = kTokens == kMostTileTokens;
   static constexpr int kMostTokens = kTokens;
   static constexpr bool kHalfSm = kTokens == kPassTokens;
   static constexpr int kProducers = kHalfSm ? 32 : 128;
@@ -39,18 +41,20 @@ struct TileArgs {
   Layout layout;
   linear::Gate gate;
   float sum_factor;
-  int box_tokens;  // of `x`, or 0
+  int box_tokens;   // of `x`, or 0
+  int tile_tokens;  // the plan's, or fewer if the routes' tiles are shorter
   int col_tiles;
   int band;  // tiles of tokens that go through all the weight together
+  // A buffer has a chunk of each strip, and x for its two blocks as swizzled slices.
+  int slice_bytes;
+  int weight_bytes;
   int buffers;
+  int weights_at;
+  int ring_bytes;
   float4* partial_sums;  // [blocks, 2 pieces, kTileWarps, passes, 4, 32 lanes]
   unsigned* arrivals;    // [split tiles, kTileWarps]; zeros between kernels
 
   TM_PORTABLE bool dense() const { return op.routes.rows == 0; }
-  // A buffer has a chunk of each strip, and x for its two blocks as swizzled slices.
-  TM_PORTABLE int slice_bytes() const { return plan.tokens * kSliceBytes; }
-  TM_PORTABLE int weight_bytes() const { return plan.warps * kWarpStrips * layout.chunk_bytes; }
-  TM_PORTABLE int buffer_bytes() const { return 2 * slice_bytes() + weight_bytes(); }
 };
 
 struct Tile {
@@ -64,69 +68,66 @@ struct Tile {
 class Tiles {
  public:
   __device__ explicit Tiles(const TileArgs& args)
-      : args_(args),
-        token_tiles_(count_token_tiles()),
+      : token_tiles_(count_token_tiles(args)),
         schedule_(token_tiles_ * args.col_tiles, args.layout.chunks, gridDim.x, blockIdx.x,
                   {args.plan.least_chunks, args.plan.split_cost, args.plan.spare_percent}) {}
 
   __device__ const Schedule& schedule() const { return schedule_; }
 
-  __device__ Tile at(unsigned index) const {
-    const int tokens = args_.plan.tokens;
-    const int first = index / (args_.band * args_.col_tiles) * args_.band;
-    const unsigned height = min(args_.band, token_tiles_ - first);
-    const unsigned within = index - first * args_.col_tiles;
-    const int strip = within / height * args_.plan.warps * kWarpStrips;
+  __device__ Tile at(const TileArgs& args, unsigned index) const {
+    const int tokens = args.tile_tokens;
+    const int first = index / (args.band * args.col_tiles) * args.band;
+    const unsigned height = min(args.band, token_tiles_ - first);
+    const unsigned within = index - first * args.col_tiles;
+    const int strip = within / height * args.plan.warps * kWarpStrips;
     const int skipped = (first + within % height) * tokens;
-    if (args_.dense()) {
-      return {0, strip, skipped, min(tokens, static_cast<int>(args_.op.out.rows) - skipped)};
+    if (args.dense()) {
+      return {0, strip, skipped, min(tokens, static_cast<int>(args.op.out.rows) - skipped)};
     }
-    const int shift = __ffs(args_.op.routes.tile_rows()) - 1;
-    const int4 entry =
-        __ldcg(reinterpret_cast<const int4*>(args_.op.routes.tiles) + (skipped >> shift));
+    const int shift = __ffs(args.op.routes.tile_rows()) - 1;
+    const int4 entry = reinterpret_cast<const int4*>(args.op.routes.tiles)[skipped >> shift];
     const ExpertTile own{entry.x, entry.y, entry.z, entry.w};
     const int place = skipped - (own.first_tile << shift);
     return {own.expert, strip, own.first_place + place, max(min(tokens, own.places - place), 0)};
   }
 
  private:
-  __device__ int count_token_tiles() const {
-    const Routes& routes = args_.op.routes;
-    if (args_.dense()) return ceil_div(static_cast<int>(args_.op.out.rows), args_.plan.tokens);
+  __device__ static int count_token_tiles(const TileArgs& args) {
+    const Routes& routes = args.op.routes;
+    if (args.dense()) return ceil_div(static_cast<int>(args.op.out.rows), args.plan.tokens);
     int count = 0;
 #pragma unroll 4
-    for (int i = lane(); i < routes.most_tiles(); i += 32) {
-      count += __ldcg(&routes.tiles[i].places) > 0 ? 1 : 0;
-    }
-    return __reduce_add_sync(kAllLanes, count) * (routes.tile_rows() / args_.plan.tokens);
+    for (int i = lane(); i < routes.most_tiles(); i += 32)
+      count += routes.tiles[i].places > 0 ? 1 : 0;
+    return __reduce_add_sync(kAllLanes, count) * (routes.tile_rows() / args.tile_tokens);
   }
 
-  const TileArgs& args_;
   int token_tiles_;
   Schedule schedule_;
 };
 
-struct TileBarriers {
+// It follows the ring. In registers, `tiles` would leave wgmma too few.
+struct TileShared {
   ptx::Barrier full[kMostTileBuffers];
   ptx::Barrier empty[kMostTileBuffers];
+  Tiles tiles;
 };
 
-// A place in the ring. Shared memory has all buffers' x, then their weights, then the barriers.
+// A place in the ring. Shared memory has all buffers' x, and then their weights.
 class TileRing {
  public:
-  __device__ TileRing(const TileArgs& args, std::byte* shared)
-      : args_(args),
-        shared_(ptx::shared_address(shared)),
-        barriers_(*reinterpret_cast<TileBarriers*>(shared + args.buffers * args.buffer_bytes())) {}
+  __device__ explicit TileRing(const TileArgs& args) : args_(args) {}
 
-  __device__ TileBarriers& barriers() const { return barriers_; }
-  __device__ const ptx::Barrier& full() const { return barriers_.full[at.slot]; }
-  __device__ const ptx::Barrier& empty() const { return barriers_.empty[at.slot]; }
+  __device__ TileShared& shared() const {
+    return *reinterpret_cast<TileShared*>(memory() + args_.ring_bytes);
+  }
+  __device__ const ptx::Barrier& full() const { return shared().full[at.slot]; }
+  __device__ const ptx::Barrier& empty() const { return shared().empty[at.slot]; }
   __device__ std::uint32_t x(int block) const {
-    return shared_ + (2 * at.slot + block) * args_.slice_bytes();
+    return ptx::shared_address(memory()) + (2 * at.slot + block) * args_.slice_bytes;
   }
   __device__ std::uint32_t chunk(int strip) const {
-    return shared_ + 2 * args_.buffers * args_.slice_bytes() + at.slot * args_.weight_bytes() +
+    return ptx::shared_address(memory()) + args_.weights_at + at.slot * args_.weight_bytes +
            strip * args_.layout.chunk_bytes;
   }
   __device__ void advance() { at.advance(args_.buffers); }
@@ -134,9 +135,12 @@ class TileRing {
   ptx::RingCursor at;
 
  private:
+  __device__ static std::byte* memory() {
+    extern __shared__ __align__(1024) std::byte tile_shared[];
+    return tile_shared;
+  }
+
   const TileArgs& args_;
-  std::uint32_t shared_;
-  TileBarriers& barriers_;
 };
 
 }  // namespace tokenmill::q4

@@ -13,7 +13,7 @@ class TileLoader {
 
   // How many arrive for a full buffer.
   __device__ static int arrivals(const TileArgs& args) {
-    return (Form::kWgmma ? 1 : 0) + (args.box_tokens == 0 ? Form::kProducers : 0);
+    return (Form::kTma ? 1 : 0) + (args.box_tokens == 0 ? Form::kProducers : 0);
   }
 
   __device__ void run(const Tiles& tiles) {
@@ -33,7 +33,7 @@ class TileLoader {
   static constexpr int kCopies = Form::kMostTokens / kCopyRows;
 
   __device__ static int thread() { return threadIdx.x - 32 * kTileWarps; }
-  __device__ bool copies_x() const { return !Form::kWgmma || args_.box_tokens == 0; }
+  __device__ bool copies_x() const { return !Form::kTma || args_.box_tokens == 0; }
 
   __device__ void load(const Tiles& tiles, bool early) {
     const Layout& layout = args_.layout;
@@ -42,7 +42,7 @@ class TileLoader {
 #pragma unroll 1
     for (int index = 0; index < tiles.schedule().pieces(); ++index) {
       const Schedule::Piece piece = tiles.schedule().piece(index);
-      const Tile tile = tiles.at(piece.tile);
+      const Tile tile = tiles.at(args_, piece.tile);
       if (tile.tokens == 0) continue;
       const int strips = min(args_.plan.warps * kWarpStrips, layout.strips - tile.strip);
       const std::byte* weights =
@@ -79,7 +79,7 @@ class TileLoader {
                                const Tile& tile) const {
     const Layout& layout = args_.layout;
     const int bytes = layout.codes_at + blocks * kBlockBytes;
-    if constexpr (Form::kWgmma) {
+    if constexpr (Form::kTma) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
       if (thread() == 0) {
         ring_.full().arrive_expecting(strips * bytes +

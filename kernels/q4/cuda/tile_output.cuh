@@ -12,7 +12,18 @@ using PassSums = float[kWarpStrips][8];
 template <class T>
 class TileOutput {
  public:
-  // Asks for what `finish` needs from memory, and does not wait for it.
+  // Brings what the constructor reads to L1.
+  __device__ static void prefetch(const TileArgs& args, const Tile& tile, int warp) {
+    const Q4ExpertGemm& op = args.op;
+    const auto outputs = static_cast<int>(op.weight.outputs);
+    const int col = (tile.strip + warp * kWarpStrips) * kHalfRows + lane() % 16 +
+                    lane() / 16 * args.layout.half();
+    const int output = tile.expert * outputs + min(col, outputs - 1);
+    const auto line = [](const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };
+    if (op.weight.output_scales != nullptr) line(op.weight.output_scales + output);
+    if (op.bias.present()) line(static_cast<const T*>(op.bias.data) + output);
+  }
+
   __device__ TileOutput(const TileArgs& args, const Tile& tile, int warp)
       : args_(args), tile_(tile), strip_(tile.strip + warp * kWarpStrips) {
     const Q4Weight& weight = args.op.weight;

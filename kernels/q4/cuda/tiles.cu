@@ -11,10 +11,46 @@
 namespace tokenmill::q4 {
 namespace {
 
+// A lane's words of one block of each of its warp's strips.
+template <class T, Q4Codes kCodes>
+class BlockWords {
+ public:
+  __device__ BlockWords(const TileArgs& args) : unpacker_(args.op.weight.format, args.layout) {}
+
+  __device__ void fetch(const TileRing& ring, int warp, int block) {
+    block_ = block;
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) {
+      chunks_[s] = ring.chunk(warp * kWarpStrips + s);
+      words_[s] = unpacker_.block(chunks_[s], block);
+    }
+  }
+
+  // The words from `first` on, which calls must take in order.
+  template <int kWords>
+  __device__ void unpack(int first, Fragment (&fragments)[kWords][kWarpStrips]) {
+#pragma unroll
+    for (int i = 0; i < kWords * kWarpStrips; ++i) {
+      const int word = first + i / kWarpStrips;
+      const int s = i % kWarpStrips;
+      if (word % 2 == 0) scales_[s] = unpacker_.scales(chunks_[s], 2 * block_ + word / 2);
+      const std::uint32_t four[4] = {words_[s].x, words_[s].y, words_[s].z, words_[s].w};
+      unpacker_.unpack(four[word], scales_[s], word % 2, fragments[word - first][s]);
+    }
+  }
+
+ private:
+  Unpacker<T, kCodes> unpacker_;
+  int block_;
+  std::uint32_t chunks_[kWarpStrips];
+  uint4 words_[kWarpStrips];
+  typename Unpacker<T, kCodes>::Scales scales_[kWarpStrips];
+};
+
 template <class T, class Form>
 class TileWarp {
-  static constexpr int kPasses = Form::kMostTokens / kPassTokens;
-  using Sums = float[kWarpStrips][Form::kMostTokens / 2];
+  template <int kTokens>
+  using Sums = float[kWarpStrips][kTokens / 2];
 
  public:
   __device__ TileWarp(const TileArgs& args, const TileRing& ring, int warp)
@@ -23,26 +59,23 @@ class TileWarp {
   __device__ void run(const Tiles& tiles) {
     const Schedule& schedule = tiles.schedule();
 #pragma unroll 1
-    for (int index = 0; index < schedule.pieces(); ++index) {
+    for (int index = 0; index < uniform(schedule.pieces()); ++index) {
       const Schedule::Piece piece = schedule.piece(index);
-      const Tile tile = tiles.at(piece.tile);
-      if (tile.tokens == 0) continue;
-      const TileOutput<T> output(args_, tile, warp_);
-      Sums sums = {};
-      multiply(sums, tile, piece);
-      if (schedule.is_whole(piece)) {
-        for_each_pass(sums, tile, [&](PassSums& own, int pass) { output.finish(own, pass); });
-      } else {
-        const SplitTile split(args_, schedule.sharers(piece), tile, warp_);
-        for_each_pass(sums, tile, [&](PassSums& own, int pass) { split.put(own, pass); });
-        split.publish();
+      const Tile tile = tiles.at(args_, piece.tile);
+      const int tokens = uniform(tile.tokens);
+      if (tokens == 0) continue;
+      if (!Form::kWgmma || tokens > 64) {
+        run_piece<Form::kMostTokens>(schedule, piece, tile);
+      } else if constexpr (Form::kWgmma) {
+        tokens > 32 ? run_piece<64>(schedule, piece, tile) : run_piece<32>(schedule, piece, tile);
       }
     }
 #pragma unroll 1
     for (int index = 0; index < schedule.split_pieces(); ++index) {
       const Schedule::Piece piece = schedule.piece(index);
       if (schedule.is_whole(piece)) continue;
-      const Tile tile = tiles.at(piece.tile);
+      const Tile tile = tiles.at(args_, piece.tile);
+      if (is_idle(tile)) continue;
       const TileOutput<T> output(args_, tile, warp_);
       SplitTile(args_, schedule.sharers(piece), tile, warp_).add_up([&](PassSums& own, int pass) {
         output.finish(own, pass);
@@ -51,19 +84,49 @@ class TileWarp {
   }
 
  private:
+  // Tells the compiler that all lanes have the same value.
+  __device__ static int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+  template <int kTokens>
+  __device__ void run_piece(const Schedule& schedule, const Schedule::Piece& piece,
+                            const Tile& tile) {
+    if (is_idle(tile)) return pass_over(piece);
+    TileOutput<T>::prefetch(args_, tile, warp_);
+    const int first = uniform(2 * piece.first);
+    const int end = uniform(min(2 * piece.end, args_.layout.blocks));
+    Sums<kTokens> sums = {};
+    with_codes(args_.op.weight.format.codes, [&]<Q4Codes kCodes>() {
+      if constexpr (Form::kWgmma) {
+        multiply_by_group<kCodes, kTokens>(sums, first, end);
+      } else {
+        multiply_by_warp<kCodes, kTokens>(sums, uniform(tile.tokens), first, end);
+      }
+    });
+    if (uniform(schedule.is_whole(piece))) {
+      const TileOutput<T> output(args_, tile, warp_);
+      for_each_pass<kTokens>(sums, tile,
+                             [&](PassSums& own, int pass) { output.finish(own, pass); });
+    } else {
+      const SplitTile split(args_, schedule.sharers(piece), tile, warp_);
+      for_each_pass<kTokens>(sums, tile, [&](PassSums& own, int pass) { split.put(own, pass); });
+      split.publish();
+    }
+  }
+
   // The body is long, so the loop stays rolled, and only the choice of registers is spelled out.
-  template <class Body>
-  __device__ static void for_each_pass(const Sums& sums, const Tile& tile, const Body& body) {
+  template <int kTokens, class Body>
+  __device__ static void for_each_pass(const Sums<kTokens>& sums, const Tile& tile,
+                                       const Body& body) {
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses && pass * kPassTokens < tile.tokens; ++pass) {
+    for (int pass = 0; pass * kPassTokens < min(kTokens, tile.tokens); ++pass) {
       PassSums own;
-      copy_pass<0, kPasses>(own, sums, pass);
+      copy_pass<0, kTokens / kPassTokens>(own, sums, pass);
       body(own, pass);
     }
   }
 
-  template <int kFirst, int kCount>
-  __device__ static void copy_pass(PassSums& own, const Sums& sums, int pass) {
+  template <int kFirst, int kCount, class AllSums>
+  __device__ static void copy_pass(PassSums& own, const AllSums& sums, int pass) {
     if constexpr (kCount == 1) {
 #pragma unroll
       for (int i = 0; i < 8 * kWarpStrips; ++i) {
@@ -79,79 +142,33 @@ class TileWarp {
   }
 
   __device__ void release(int slot) const {
-    if (lane() == 0) ring_.barriers().empty[slot].arrive();
+    if (lane() == 0) ring_.shared().empty[slot].arrive();
   }
 
-  __device__ void multiply(Sums& sums, const Tile& tile, const Schedule::Piece& piece) {
-    // Through a shuffle, so that the compiler knows that the warp takes one side.
-    const int tokens = __shfl_sync(kAllLanes, tile.tokens, 0);
-    const int first = __shfl_sync(kAllLanes, 2 * piece.first, 0);
-    const int end = __shfl_sync(kAllLanes, min(2 * piece.end, args_.layout.blocks), 0);
-    const int group_strip = __shfl_sync(kAllLanes, tile.strip + warp_ / 4 * 4 * kWarpStrips, 0);
-    if (group_strip >= args_.layout.strips) return pass_over(piece);
-    with_codes(args_.op.weight.format.codes, [&]<Q4Codes kCodes>() {
-      if constexpr (!Form::kWgmma) {
-        multiply_by_warp<kCodes>(sums, tokens, first, end);
-      } else if constexpr (Form::kHalfSm) {
-        multiply_by_group<kCodes, kPassTokens>(sums, first, end);
-      } else if (tokens <= 32) {
-        multiply_by_group<kCodes, 32>(sums, first, end);
-      } else if (tokens <= 64) {
-        multiply_by_group<kCodes, 64>(sums, first, end);
-      } else {
-        multiply_by_group<kCodes, 128>(sums, first, end);
-      }
-    });
+  // A warpgroup past the weight's last strip leaves the tensor cores to the other.
+  __device__ bool is_idle(const Tile& tile) const {
+    return uniform(tile.strip + warp_ / 4 * 4 * kWarpStrips) >= args_.layout.strips;
   }
-
-  // For a warpgroup past the weight's last strip, which leaves the tensor cores to the other.
   __device__ void pass_over(const Schedule::Piece& piece) {
 #pragma unroll 1
-    for (int chunk = piece.first; chunk < piece.end; ++chunk, ring_.advance()) {
+    for (int left = uniform(piece.end - piece.first); left > 0; --left, ring_.advance()) {
       ring_.full().wait(ring_.at.parity);
       __syncwarp();
       release(ring_.at.slot);
     }
   }
 
-  // Calls `body(step, fragments[strip][word])` for each 32 inputs of block `index` of the buffer.
-  template <Q4Codes kCodes, class Body>
-  __device__ void unpack_block(const Unpacker<T, kCodes>& unpacker, int index,
-                               const Body& body) const {
-    uint4 words[kWarpStrips];
-    typename Unpacker<T, kCodes>::Scales scales[2][kWarpStrips];
-#pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      const std::uint32_t chunk = ring_.chunk(warp_ * kWarpStrips + s);
-      words[s] = unpacker.block(chunk, index);
-      scales[0][s] = unpacker.scales(chunk, 2 * index);
-      scales[1][s] = unpacker.scales(chunk, 2 * index + 1);
-    }
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      Fragment fragments[kWarpStrips][2];
-#pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s) {
-        unpacker.unpack(step == 0 ? words[s].x : words[s].z, scales[step][s], 0, fragments[s][0]);
-        unpacker.unpack(step == 0 ? words[s].y : words[s].w, scales[step][s], 1, fragments[s][1]);
-      }
-      body(step, fragments);
-    }
-  }
-
   // Blocks `first` to `end` of the tile's inputs, with mma.sync.
-  template <Q4Codes kCodes>
-  __device__ void multiply_by_warp(Sums& sums, int tokens, int first, int end) {
-    const Unpacker<T, kCodes> unpacker(args_.op.weight.format, args_.layout);
+  template <Q4Codes kCodes, int kTokens>
+  __device__ void multiply_by_warp(Sums<kTokens>& sums, int tokens, int first, int end) {
+    constexpr int kPasses = kTokens / kPassTokens;
+    BlockWords<T, kCodes> words(args_);
     const int row = lane() / 16 * 8 + lane() % 8;
-#pragma unroll 1
-    for (int block = first; block < end; ++block) {
-      if (block % 2 == 0) ring_.full().wait(ring_.at.parity);
-      Fragment all[2][kWarpStrips][2];
-      unpack_block(unpacker, block % 2, [&](int step, const Fragment(&fragments)[kWarpStrips][2]) {
-        memcpy(all[step], fragments, sizeof(fragments));
-      });
-      const std::uint32_t x = ring_.x(block % 2) + row * kSliceBytes;
+    const auto add_block = [&](int block) {
+      const std::uint32_t x = ring_.x(block) + row * kSliceBytes;
+      Fragment fragments[4][kWarpStrips];
+      words.fetch(ring_, warp_, block);
+      words.unpack(0, fragments);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass > 0 && pass * kPassTokens >= tokens) break;
@@ -163,57 +180,68 @@ class TileWarp {
 #pragma unroll
           for (int i = 0; i < 2 * kWarpStrips; ++i) {
             ptx::mma<T>(reinterpret_cast<float(&)[4]>(sums[i / 2][8 * pass + i % 2 * 4]),
-                        all[word / 2][i / 2][word % 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+                        fragments[word][i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
           }
         }
       }
-      if (block % 2 == 0 && block + 1 < end) continue;
+    };
+#pragma unroll 1
+    for (int left = end - first; left > 0; left -= 2, ring_.advance()) {
+      ring_.full().wait(ring_.at.parity);
+      // With one pass, the instructions around the products are a large share.
+#pragma unroll(kPasses == 1 ? 2 : 1)
+      for (int block = 0; block < 2; ++block) {
+        if (block == 0 || left > 1) add_block(block);
+      }
       __syncwarp();
       release(ring_.at.slot);
-      ring_.advance();
     }
   }
 
   // The same with wgmma. A step is unpacked while the one before it is multiplied.
   template <Q4Codes kCodes, int kTokens>
-  __device__ void multiply_by_group(Sums& totals, int first, int end) {
+  __device__ void multiply_by_group(Sums<kTokens>& sums, int first, int end) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    const Unpacker<T, kCodes> unpacker(args_.op.weight.format, args_.layout);
-    float sums[kWarpStrips][kTokens / 2] = {};
-    int previous = -1;  // a buffer whose last step is still under way
-#pragma unroll 1
-    for (int block = first; block < end; ++block) {
-      if (block % 2 == 0) {
+    constexpr int kWords = kTokens == kMostTileTokens ? 1 : 2;  // as registers allow
+    BlockWords<T, kCodes> words(args_);
+    Fragment fragments[2][kWords][kWarpStrips];
+    const auto start_block = [&](int block) {
+      if ((block & 1) == 0) {
         ring_.full().wait(ring_.at.parity);
         if (args_.box_tokens == 0) ptx::fence_async_proxy();
       }
-      const std::uint64_t x = describe_slice(ring_.x(block % 2));
-      unpack_block(unpacker, block % 2, [&](int step, Fragment(&fragments)[kWarpStrips][2]) {
+      words.fetch(ring_, warp_, block & 1);
+      words.unpack(0, fragments[0]);
+    };
+    int block = first;
+    start_block(block);
+    // ptxas serialises wgmma if the loop might have no rounds, or if any is under way between them.
+#pragma unroll 1
+    do {
+      const std::uint32_t x = ring_.x(block & 1);
 #pragma unroll
-        for (int i = 0; i < 8 * kWarpStrips; ++i) {
-          asm volatile("" : "+r"(fragments[i / 8][i / 4 % 2][i % 4]));
-        }
+      for (int word = 0; word < 4; word += kWords) {
+        auto& own = fragments[word / kWords % 2];
+        if (word > 0) words.unpack(word, own);
+#pragma unroll
+        for (int i = 0; i < 4 * kWords * kWarpStrips; ++i)
+          asm volatile("" : "+r"(own[i / 8][i / 4 % 2][i % 4]));
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-        for (int i = 0; i < 2 * kWarpStrips; ++i) {
-          wgmma<T>(sums[i % 2], fragments[i % 2][i / 2], x + 2 * (2 * step + i / 2));
+        for (int i = 0; i < kWords * kWarpStrips; ++i) {
+          wgmma<T>(sums[i % 2], own[i / 2][i % 2], describe_slice(x, word + i / 2));
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        linear::wait_for_slices<1>(sums[0]);
-        if (step == 0 && previous >= 0) release(previous);
-      });
-      previous = -1;
-      if (block % 2 == 0 && block + 1 < end) continue;
-      previous = ring_.at.slot;
-      ring_.advance();
-    }
-#pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      linear::wait_for_slices<0>(sums[s]);
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) totals[s][i] = sums[s][i];
-    }
-    release(previous);
+        if (word > 0) linear::wait_for_slices<1>(sums[0]);
+      }
+      const int slot = ring_.at.slot;
+      const bool ends_buffer = (++block & 1) == 0 || block == end;
+      if (ends_buffer) ring_.advance();
+      if (block < end) start_block(block);
+      linear::wait_for_slices<0>(sums[0]);
+      if (ends_buffer) release(slot);
+    } while (block < end);
+    linear::wait_for_slices<0>(sums[1]);
 #endif
   }
 
@@ -224,28 +252,30 @@ class TileWarp {
 
 template <class T, class Form>
 __device__ void run_block(const TileArgs& args) {
-  extern __shared__ __align__(1024) std::byte tile_shared[];
-  constexpr bool kMovesRegisters = Form::kWgmma && !Form::kHalfSm;
-  const TileRing ring(args, tile_shared);
+  const TileRing ring(args);
+  TileShared& shared = ring.shared();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (threadIdx.x < args.buffers) {
-    ring.barriers().full[threadIdx.x].init(TileLoader<Form>::arrivals(args));
-    ring.barriers().empty[threadIdx.x].init(args.plan.warps);
+    shared.full[threadIdx.x].init(TileLoader<Form>::arrivals(args));
+    shared.empty[threadIdx.x].init(args.plan.warps);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if (threadIdx.x == 0 && args.box_tokens > 0) linear::prefetch_map(args.x);
     linear::publish_barriers();
 #endif
   }
-  __syncthreads();
-  if (!args.dense() && !args.op.routes_settled) wait_for_previous_kernel();
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp >= kTileWarps) {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    TileLoader<Form>(args, ring).run(Tiles(args));
-  } else {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+  if (warp == 1) {
+    if (!args.dense() && !args.op.routes_settled) wait_for_previous_kernel();
     const Tiles tiles(args);
+    if (lane() == 0) shared.tiles = tiles;
+  }
+  __syncthreads();
+  if (warp >= kTileWarps) {
+    if constexpr (Form::kWgmma) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    TileLoader<Form>(args, ring).run(shared.tiles);
+  } else {
+    if constexpr (Form::kWgmma) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     wait_for_previous_kernel();
-    if (warp < args.plan.warps) TileWarp<T, Form>(args, ring, warp).run(tiles);
+    if (warp < args.plan.warps) TileWarp<T, Form>(args, ring, warp).run(shared.tiles);
   }
 }
 
@@ -255,7 +285,7 @@ __global__ void __launch_bounds__(Form::kThreads, Form::kHalfSm ? 2 : 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   run_block<T, Form>(args);
 #else
-  if constexpr (!Form::kWgmma) run_block<T, Form>(args);
+  if constexpr (!Form::kTma) run_block<T, Form>(args);
 #endif
 }
 
@@ -282,6 +312,11 @@ class SplitSpace {
 void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream) {
   const Layout layout(op.weight);
   const SplitSpace& space = stream.attachment<SplitSpace>();
+  constexpr int kFixedBytes = sizeof(TileShared);
+  const int slice_bytes = plan.tokens * kSliceBytes;
+  const int weight_bytes = plan.warps * kWarpStrips * layout.chunk_bytes;
+  const int buffer_bytes = 2 * slice_bytes + weight_bytes;
+  const int buffers = std::min((plan.shared_bytes - kFixedBytes) / buffer_bytes, kMostTileBuffers);
   TileArgs args{.x = {},
                 .op = op,
                 .plan = plan,
@@ -289,28 +324,31 @@ void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream)
                 .gate = linear::Gate::of(op.activation),
                 .sum_factor = sum_factor(op.weight.format.codes, op.x.dtype),
                 .box_tokens = 0,
+                .tile_tokens = op.routes.rows == 0 ? plan.tokens
+                                                   : std::min(plan.tokens, op.routes.tile_rows()),
                 .col_tiles = ceil_div(layout.strips, plan.warps * kWarpStrips),
                 .band = op.routes.rows == 0 ? 8 : 1,
-                .buffers = 0,
+                .slice_bytes = slice_bytes,
+                .weight_bytes = weight_bytes,
+                .buffers = buffers,
+                .weights_at = 2 * buffers * slice_bytes,
+                .ring_bytes = buffers * buffer_bytes,
                 .partial_sums = space.sums.data<float4>(),
                 .arrivals = space.arrivals.data<unsigned>()};
-  if (plan.wgmma && !op.gather) {
+  if (plan.hopper && !op.gather) {
     args.box_tokens = args.dense() ? plan.tokens : std::min(plan.tokens, 32);
     args.x = slice_map(op.x, args.box_tokens);
   }
-  constexpr int kBarrierBytes = sizeof(TileBarriers);
-  args.buffers =
-      std::min((plan.shared_bytes - kBarrierBytes) / args.buffer_bytes(), kMostTileBuffers);
   const auto start = [&]<class T, class Form>(T, Form) {
     launch(q4_tile_kernel<T, Form>,
            {.blocks = dim3(plan.blocks),
             .threads = Form::kThreads,
-            .shared = args.buffers * args.buffer_bytes() + kBarrierBytes,
+            .shared = args.ring_bytes + kFixedBytes,
             .pdl = true},
            stream, args);
   };
   with_half_type(op.x.dtype, Q4Gemm::kName, [&]<class T>(T) {
-    if (!plan.wgmma) return start(T{}, PortableForm{});
+    if (!plan.hopper) return start(T{}, PortableForm{});
     if (plan.tokens == NarrowForm::kMostTokens) return start(T{}, NarrowForm{});
     start(T{}, WideForm{});
   });

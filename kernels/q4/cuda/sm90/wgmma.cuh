@@ -25,14 +25,13 @@ namespace tokenmill::q4 {
     }                                                                              \
   }
 
-TM_DEFINE_Q4_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
 TM_DEFINE_Q4_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
 TM_DEFINE_Q4_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
 TM_DEFINE_Q4_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
 
-// Of a slice with the 128-byte swizzle. The next 16 inputs' is 2 more.
-__device__ inline std::uint64_t describe_slice(std::uint32_t address) {
-  return 1ULL << 62 | 64ULL << 32 | 1ULL << 16 | (address & 0x3ffff) >> 4;
+// Of the 16 inputs at `word` in a slice with the 128-byte swizzle.
+__device__ inline std::uint64_t describe_slice(std::uint32_t address, int word) {
+  return 1ULL << 62 | 64ULL << 32 | (((address & 0x3ffff) >> 4) + (1 << 16) + 2 * word);
 }
 
 #endif

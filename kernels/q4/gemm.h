@@ -75,6 +75,15 @@ struct PermuteInputs {
   }
 };
 
+namespace q4 {
+
+// Whether a GEMV can keep this many rows of x, or of a norm's weight, in shared memory.
+inline bool fit_shared(std::int64_t rows, std::int64_t inputs) {
+  return rows * round_up(inputs, kChunkInputs) <= 27 * 1024;
+}
+
+}  // namespace q4
+
 // Whether the GEMMs can have this gate as their epilogue.
 inline bool has_q4_glu(const Q4Weight& weight, const Activation& activation) {
   return weight.outputs % q4::kStripRows == 0 && activation.is_sigmoidal();

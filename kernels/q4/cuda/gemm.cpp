@@ -7,7 +7,6 @@
 
 namespace tokenmill {
 namespace q4 {
-namespace {
 
 void require_gpu_operands(const Q4Weight& weight, const Matrix& x, const Matrix& out,
                           const char* op) {
@@ -18,7 +17,11 @@ void require_gpu_operands(const Q4Weight& weight, const Matrix& x, const Matrix&
   require_aligned_rows(out, op);
 }
 
-}  // namespace
+bool runs_as_gemv(std::int64_t rows, std::int64_t inputs, bool normalises,
+                  const CudaStream& stream) {
+  return has_gemv_cuda(stream) && rows <= kMaxGemvRows &&
+         fit_shared(rows + (normalises ? 1 : 0), inputs);
+}
 
 Q4ExpertGemm as_tiled(const Q4Gemm& op) {
   return {.x = op.x.values,
@@ -47,26 +50,27 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
     if (2 * tiles() <= gpu.sms) plan.warps = 4;
   } else {
     plan.least_chunks = plan.tokens > 32 ? 4 : 2;
-    plan.split_cost = plan.tokens > 32 ? 3 : 1;
+    plan.split_cost = plan.tokens > 32 ? 3 : 2;
     plan.spare_percent = plan.tokens > 32 ? 0 : 15;
   }
-  plan.shared_bytes = plan.hopper && plan.tokens == 16 ? 112 * 1024 : gpu.shared_bytes;
-  plan.releases_late = true;
+  plan.shared_bytes = gpu.shared_bytes;
   return plan;
 }
 
 }  // namespace q4
 
 bool prefers_q4_gemv_cuda(std::int64_t rows, const Q4Weight& weight, const CudaStream& stream) {
-  return has_gemv_cuda(stream) && weight.order == nullptr &&
-         q4::fits_gemv(rows, weight.inputs, /*normalises=*/true);
+  return weight.order == nullptr &&
+         q4::runs_as_gemv(rows, weight.inputs, /*normalises=*/true, stream);
 }
 
 void run_cuda(const Q4Gemm& op, CudaStream& stream) {
   validate(op);
   q4::require_gpu_operands(op.weight, op.x.values, op.out, Q4Gemm::kName);
   if (op.out.rows == 0) return;
-  if (prefers_q4_gemv_cuda(op.out.rows, op.weight, stream)) return q4::run_gemv(op, {}, stream);
+  if (q4::runs_as_gemv(op.out.rows, op.weight.inputs, op.x.norm.present(), stream)) {
+    return q4::run_gemv(op, {}, stream);
+  }
   require(!op.x.norm.present(), "q4_gemm: no kernel normalises {} rows of {} inputs", op.out.rows,
           op.weight.inputs);
   const Q4ExpertGemm tiled = q4::as_tiled(op);

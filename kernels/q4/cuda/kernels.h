@@ -8,6 +8,9 @@
 
 namespace tokenmill::q4 {
 
+void require_gpu_operands(const Q4Weight& weight, const Matrix& x, const Matrix& out,
+                          const char* op);
+
 // Any op, on any GPU. A tile is two strips for each warp, by some rows of x ("tokens").
 struct TilePlan {
   bool hopper = false;
@@ -18,23 +21,20 @@ struct TilePlan {
   // Blocks share out the inputs of the tiles that do not fill a last round. Each gets at least this
   // many chunks, and at 0 none is split.
   int least_chunks = 0;
-  int split_cost = 0;          // of adding one partial tile to the others, in chunks' time
-  int spare_percent = 0;       // how much faster than its share of memory's rate a block can run
-  int prefetched_chunks = 0;   // that a block asks L2 for while it waits, beyond its ring
-  bool releases_late = false;  // the next kernel starts once all loads are on their way
+  int split_cost = 0;     // of adding one partial tile to the others, in chunks' time
+  int spare_percent = 0;  // how much faster than its share of memory's rate a block can run
 };
 // A dense op is one with routes of no rows.
 TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream);
 void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream);
 Q4ExpertGemm as_tiled(const Q4Gemm& op);
 
-// Hopper, for up to `kMaxGemvRows` rows that fit in shared memory.
+// Hopper, for up to `kMaxGemvRows` rows that `fit_shared`.
 struct GemvPlan {
   int shared_bytes = 109 * 1024;  // half an SM
-
-  bool releases_late = true;  // as above
+  int ring_bytes = 96 * 1024;     // at most
+  int blocks_per_sm = 1;
 };
-bool fits_gemv(std::int64_t rows, std::int64_t inputs, bool normalises);
 void run_gemv(const Q4Gemm& op, const GemvPlan& plan, CudaStream& stream);
 
 }  // namespace tokenmill::q4

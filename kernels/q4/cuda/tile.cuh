@@ -15,19 +15,19 @@ constexpr int kTileWarps = 8;  // at most
 constexpr int kWarpStrips = 2;
 constexpr int kPassTokens = 16;  // that a warp finishes at a time
 constexpr int kMostTileTokens = 128;
+constexpr int kShortBox = 32;
 constexpr int kMostTileBuffers = 12;
 static_assert(kSliceBytes == 2 * kBlockInputs && Routes::kTallTile == kMostTileTokens);
 
 // The kernel has three forms. Any GPU can run cp.async and mma.sync. Hopper loads with its copy
-// engine, and has one form for few tokens, which leaves half an SM to the next kernel, and one with
-// wgmma.
+// engine, and has one form for few tokens and one with wgmma.
 template <bool kHopper, int kTokens>
 struct TileForm {
   static constexpr bool kTma = kHopper;
   static constexpr bool kWgmma = kTokens == kMostTileTokens;
   static constexpr int kMostTokens = kTokens;
-  static constexpr bool kHalfSm = kTokens == kPassTokens;
-  static constexpr int kProducers = kHalfSm ? 32 : 128;
+  static constexpr bool kFew = kTokens == kPassTokens;
+  static constexpr int kProducers = kFew ? 32 : 128;
   static constexpr int kThreads = 32 * kTileWarps + kProducers;
 };
 using PortableForm = TileForm<false, 64>;
@@ -35,14 +35,18 @@ using NarrowForm = TileForm<true, kPassTokens>;
 using WideForm = TileForm<true, kMostTileTokens>;
 
 struct TileArgs {
-  CUtensorMap x;  // absent if threads copy x
+  // For the copy engine. Threads copy x if it is gathered.
+  CUtensorMap weight;  // a box is a chunk of a tile's strips
+  CUtensorMap x;
+  CUtensorMap short_x;  // in boxes of `kShortBox` tokens
   Q4ExpertGemm op;
   TilePlan plan;
   Layout layout;
   linear::Gate gate;
   float sum_factor;
-  int box_tokens;   // of `x`, or 0
-  int tile_tokens;  // the plan's, or fewer if the routes' tiles are shorter
+  std::uint64_t weight_policy;  // for L2
+  unsigned x_stride;            // in bytes
+  int tile_tokens;              // the plan's, or fewer if the routes' tiles are shorter
   int col_tiles;
   int band;  // tiles of tokens that go through all the weight together
   // A buffer has a chunk of each strip, and x for its two blocks as swizzled slices.
@@ -56,6 +60,12 @@ struct TileArgs {
 
   TM_PORTABLE bool dense() const { return op.routes.rows == 0; }
 };
+
+// Tells the compiler that all lanes have the same value.
+template <class T>
+__device__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 struct Tile {
   int expert;
@@ -113,34 +123,33 @@ struct TileShared {
   Tiles tiles;
 };
 
-// A place in the ring. Shared memory has all buffers' x, and then their weights.
+__device__ inline TileShared& tile_shared(const TileArgs& args) {
+  extern __shared__ __align__(1024) std::byte tile_memory[];
+  return *reinterpret_cast<TileShared*>(tile_memory + args.ring_bytes);
+}
+
+// A place in the ring. Shared memory has all buffers' x, and then their weights. A whole warp must
+// make it.
 class TileRing {
  public:
-  __device__ explicit TileRing(const TileArgs& args) : args_(args) {}
+  __device__ explicit TileRing(const TileArgs& args)
+      : args_(args), memory_(uniform(ptx::shared_address(&tile_shared(args)) - args.ring_bytes)) {}
 
-  __device__ TileShared& shared() const {
-    return *reinterpret_cast<TileShared*>(memory() + args_.ring_bytes);
-  }
-  __device__ const ptx::Barrier& full() const { return shared().full[at.slot]; }
-  __device__ const ptx::Barrier& empty() const { return shared().empty[at.slot]; }
+  __device__ BarrierAt full() const { return {memory_ + args_.ring_bytes + 8 * at.slot}; }
+  __device__ BarrierAt empty() const { return {full().at + 8 * kMostTileBuffers}; }
   __device__ std::uint32_t x(int block) const {
-    return ptx::shared_address(memory()) + (2 * at.slot + block) * args_.slice_bytes;
+    return memory_ + (2 * at.slot + block) * args_.slice_bytes;
   }
-  __device__ std::uint32_t chunk(int strip) const {
-    return ptx::shared_address(memory()) + args_.weights_at + at.slot * args_.weight_bytes +
-           strip * args_.layout.chunk_bytes;
+  __device__ std::uint32_t weights() const {
+    return memory_ + args_.weights_at + at.slot * args_.weight_bytes;
   }
   __device__ void advance() { at.advance(args_.buffers); }
 
   ptx::RingCursor at;
 
  private:
-  __device__ static std::byte* memory() {
-    extern __shared__ __align__(1024) std::byte tile_shared[];
-    return tile_shared;
-  }
-
   const TileArgs& args_;
+  std::uint32_t memory_;
 };
 
 }  // namespace tokenmill::q4

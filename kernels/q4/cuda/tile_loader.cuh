@@ -5,25 +5,42 @@
 namespace tokenmill::q4 {
 
 // The threads that fill the ring. Its first lap of weights is on its way before the kernel ahead
-// has ended, and x follows.
+// has ended, and x follows. A buffer lasts some 600 cycles, which a single warp soon spends.
 template <class Form>
 class TileLoader {
  public:
-  __device__ TileLoader(const TileArgs& args, const TileRing& ring) : args_(args), ring_(ring) {}
+  __device__ explicit TileLoader(const TileArgs& args) : args_(args), ring_(args) {}
 
   // How many arrive for a full buffer.
   __device__ static int arrivals(const TileArgs& args) {
-    return (Form::kTma ? 1 : 0) + (args.box_tokens == 0 ? Form::kProducers : 0);
+    return (Form::kTma ? 1 : 0) + (!Form::kTma || args.op.gather ? Form::kProducers : 0);
   }
 
   __device__ void run(const Tiles& tiles) {
-    if (!copies_x() && thread() >= 32) return;
+    const bool leads = uniform(thread() < 32);
+    if (!copies_x() && !leads) return;
+    for_each_piece(tiles, [&](const Tile& tile, int chunk, int end) {
+      for (; chunk < end && ring_.at.parity == 0; ++chunk, ring_.advance()) {
+        load_weights(tile, chunk, leads);
+      }
+      return ring_.at.parity == 0;
+    });
+    wait_for_previous_kernel();
+    release_next_kernel();
+    ring_.at = {};
+    int ahead = args_.buffers;  // buffers whose weights are on their way
+    for_each_piece(tiles, [&](const Tile& tile, int chunk, int end) {
+      if (copies_x()) find_rows(tile);
 #pragma unroll 1
-    for (int pass = 0; pass < 2; ++pass) {
-      load(tiles, pass == 0);
-      wait_for_previous_kernel();
-      if (pass == 1 || !args_.plan.releases_late) release_next_kernel();
-    }
+      for (; chunk < end; ++chunk, ring_.advance()) {
+        if (--ahead < 0) {
+          ring_.empty().wait(ring_.at.parity ^ 1);
+          load_weights(tile, chunk, leads);
+        }
+        copies_x() ? copy_x(tile, chunk) : load_x(tile, chunk);
+      }
+      return true;
+    });
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
@@ -32,112 +49,114 @@ class TileLoader {
   static constexpr int kCopyRows = Form::kProducers / kRowThreads;
   static constexpr int kCopies = Form::kMostTokens / kCopyRows;
 
-  __device__ static int thread() { return threadIdx.x - 32 * kTileWarps; }
-  __device__ bool copies_x() const { return !Form::kTma || args_.box_tokens == 0; }
+  __device__ static unsigned thread() { return threadIdx.x - 32 * kTileWarps; }
+  __device__ bool copies_x() const { return !Form::kTma || args_.op.gather; }
 
-  __device__ void load(const Tiles& tiles, bool early) {
-    const Layout& layout = args_.layout;
-    ring_.at = {};
-    int loaded = 0;
+  // Calls `body(tile, first chunk, end)` while it returns true.
+  template <class Body>
+  __device__ void for_each_piece(const Tiles& tiles, const Body& body) const {
 #pragma unroll 1
-    for (int index = 0; index < tiles.schedule().pieces(); ++index) {
+    for (int index = 0; index < uniform(tiles.schedule().pieces()); ++index) {
       const Schedule::Piece piece = tiles.schedule().piece(index);
-      const Tile tile = tiles.at(args_, piece.tile);
-      if (tile.tokens == 0) continue;
-      const int strips = min(args_.plan.warps * kWarpStrips, layout.strips - tile.strip);
-      const std::byte* weights =
-          args_.op.weight.data +
-          (std::int64_t{tile.expert} * layout.strips + tile.strip) * layout.strip_bytes;
-      if (copies_x() && !early) find_rows(tile);
-#pragma unroll 1
-      for (int chunk = piece.first; chunk < piece.end; ++chunk, ++loaded, ring_.advance()) {
-        const int blocks = min(layout.blocks - 2 * chunk, 2);
-        const std::byte* from = weights + chunk * layout.chunk_bytes;
-        if (early && loaded == args_.buffers) return prefetch(from, strips, piece.end - 1 - chunk);
-        if (loaded >= args_.buffers) ring_.empty().wait(ring_.at.parity ^ 1);
-        if (early || loaded >= args_.buffers) load_weights(from, strips, blocks, tile);
-        if (!early) load_x(tile, chunk, blocks);
-      }
+      const Tile own = tiles.at(args_, piece.tile);
+      const Tile tile{uniform(own.expert), uniform(own.strip), uniform(own.row),
+                      uniform(own.tokens)};
+      if (tile.tokens > 0 && !body(tile, uniform(piece.first), uniform(piece.end))) return;
     }
   }
 
-  __device__ void prefetch(const std::byte* from, int strips, int whole_chunks) const {
-#if __CUDA_ARCH__ >= 900
-    const int bytes = min(args_.plan.prefetched_chunks, whole_chunks) * args_.layout.chunk_bytes;
-    if (thread() < strips && bytes > 0) {
-      ptx::prefetch_bulk(from + thread() * args_.layout.strip_bytes, bytes);
-    }
-#endif
+  // How many short boxes the copy engine loads, or 0 for a whole tile's.
+  __device__ int short_boxes(const Tile& tile) const {
+    return Form::kWgmma && tile.tokens <= 2 * kShortBox ? ceil_div(tile.tokens, kShortBox) : 0;
   }
 
-  // Of x, which are no more than a tile's tokens need.
-  __device__ int boxes(const Tile& tile) const {
-    return copies_x() ? 0 : ((tile.tokens - 1) >> (__ffs(args_.box_tokens) - 1)) + 1;
-  }
-
-  __device__ void load_weights(const std::byte* from, int strips, int blocks,
-                               const Tile& tile) const {
+  __device__ void load_weights(const Tile& tile, int chunk, bool leads) const {
     const Layout& layout = args_.layout;
-    const int bytes = layout.codes_at + blocks * kBlockBytes;
     if constexpr (Form::kTma) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-      if (thread() == 0) {
-        ring_.full().arrive_expecting(strips * bytes +
-                                      blocks * boxes(tile) * args_.box_tokens * kSliceBytes);
-      }
-      __syncwarp();
-      const bool read_once = !args_.dense() || args_.op.out.rows <= args_.plan.tokens;
-      if (thread() < strips) {
-        ptx::copy_bulk(ring_.chunk(thread()), from + thread() * layout.strip_bytes, bytes,
-                       ring_.full(), read_once && tile.tokens < kMostTileTokens);
-      }
+      if (!leads || !elected()) return;
+      const int boxes = short_boxes(tile);
+      const int slice_bytes = boxes > 0 ? boxes * kShortBox * kSliceBytes : args_.slice_bytes;
+      ring_.full().arrive_expecting(args_.weight_bytes + (copies_x() ? 0 : 2 * slice_bytes));
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(ring_.weights()),
+          "l"(&args_.weight), "r"(chunk * (layout.chunk_bytes >> 3)), "r"(tile.strip),
+          "r"(tile.expert), "r"(ring_.full().at), "l"(args_.weight_policy)
+          : "memory");
 #endif
     } else {
+      constexpr int kWarps = Form::kProducers / 32;
+      const int bytes = min(layout.chunk_bytes, layout.strip_bytes - chunk * layout.chunk_bytes);
+      const int strips = min(args_.plan.warps * kWarpStrips, layout.strips - tile.strip);
+      const int first = thread() / 32;
+      const std::byte* from =
+          args_.op.weight.data + chunk * layout.chunk_bytes + 16 * lane() +
+          std::int64_t{tile.expert * layout.strips + tile.strip + first} * layout.strip_bytes;
+      std::uint32_t to = ring_.weights() + first * layout.chunk_bytes + 16 * lane();
 #pragma unroll 1
-      for (int strip = thread() / 32; strip < strips; strip += Form::kProducers / 32) {
+      for (int strip = first; strip < strips; strip += kWarps) {
 #pragma unroll
-        for (int i = 0; i < 3; ++i) {  // no chunk has more bytes
-          const int byte = 16 * (32 * i + lane());
-          if (byte >= bytes) continue;
-          ptx::copy_16(ring_.chunk(strip) + byte, from + strip * layout.strip_bytes + byte);
+        for (int byte = 0; byte < 3 * kBlockBytes; byte += kBlockBytes) {  // no chunk has more
+          if (byte + 16 * lane() < bytes) ptx::copy_16(to + byte, from + byte);
         }
+        from += kWarps * layout.strip_bytes;
+        to += kWarps * layout.chunk_bytes;
       }
     }
   }
 
+  __device__ void load_x(const Tile& tile, int chunk) const {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (!elected()) return;
+    const int boxes = short_boxes(tile);
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const auto load = [&](const CUtensorMap& map, int token) {
+        linear::Box{map, 2 * chunk + block, tile.row + token}.load(
+            ring_.x(block) + token * kSliceBytes, {ring_.full().at});
+      };
+      load(boxes > 0 ? args_.short_x : args_.x, 0);
+      if (boxes > 1) load(args_.short_x, kShortBox);
+    }
+#endif
+  }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // One lane. Unlike a test of its number, it lets the operands stay in uniform registers.
+  __device__ static bool elected() {
+    int chosen = 0;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(chosen));
+    return chosen != 0;
+  }
+#endif
+
+  // Rows past the tile's last token repeat it, or keep what they had, and their sums are dropped.
   __device__ void find_rows(const Tile& tile) {
+    const int first = thread() / kRowThreads;
+    const int part = thread() % kRowThreads;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int place = tile.row + min(thread() / kRowThreads + i * kCopyRows, tile.tokens - 1);
+      const int place = tile.row + min(first + i * kCopyRows, tile.tokens - 1);
       rows_[i] = args_.op.gather ? __ldcg(args_.op.routes.sources + place) : place;
     }
+    input_ = pinned(8 * part);
+    to_ = pinned(part / 8 * args_.slice_bytes + first * kSliceBytes + 16 * ((part ^ first) % 8));
   }
 
-  // Rows past the tile's last token keep what they had, and their sums are dropped.
-  __device__ void load_x(const Tile& tile, int chunk, int blocks) const {
-    if (!copies_x()) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-      const int block = thread() % 2;
-      const int token = thread() / 2 * args_.box_tokens;
-      if (block < blocks && thread() / 2 < boxes(tile)) {
-        linear::Box{args_.x, 2 * chunk + block, tile.row + token}.load(
-            ring_.x(block) + token * kSliceBytes, {ring_.full().address()});
-      }
-#endif
-      return;
-    }
+  __device__ void copy_x(const Tile& tile, int chunk) const {
     const Matrix& x = args_.op.x;
-    const int part = thread() % kRowThreads;
-    const int input = chunk * kChunkInputs + 8 * part;
-    const bool inside = input < x.cols;
+    const int input = chunk * kChunkInputs + input_;
+    const bool inside = input < static_cast<int>(x.cols);
     const std::byte* from = static_cast<const std::byte*>(x.data) + (inside ? 2 * input : 0);
-    const auto stride = static_cast<unsigned>(2 * x.stride);
+    const std::uint32_t to = ring_.x(0) + to_;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int token = thread() / kRowThreads + i * kCopyRows;
-      if (token >= tile.tokens) continue;
-      ptx::copy_16(ring_.x(part / 8) + token * kSliceBytes + 16 * ((part ^ token) % 8),
-                   from + std::uint64_t{rows_[i]} * stride, inside);
+      const int token = i * kCopyRows;
+      if (i > 0 && i % 2 == 0 && token >= tile.tokens) break;
+      ptx::copy_16((to ^ token % 8 * 16) + token * kSliceBytes,
+                   from + std::uint64_t{rows_[i]} * args_.x_stride, inside);
     }
     ring_.full().arrive_after_copies();
   }
@@ -145,6 +164,8 @@ class TileLoader {
   const TileArgs& args_;
   TileRing ring_;
   unsigned rows_[kCopies];  // of x, that this thread copies
+  int input_;               // these two are its place in a buffer
+  std::uint32_t to_;
 };
 
 }  // namespace tokenmill::q4

@@ -169,8 +169,8 @@ class SplitTile {
                  : "memory");
   }
 
-  // Calls `finish(sums, pass)` for this block's passes.
-  template <class Finish>
+  // Calls `finish(sums, pass)` for this block's passes. It reads `kAtOnce` blocks' sums at a time.
+  template <int kAtOnce, class Finish>
   __device__ void add_up(const Finish& finish) const {
     const int count = sharers_.count;
     const int first_pass = (static_cast<int>(blockIdx.x) - sharers_.first + warp_) % count;
@@ -184,14 +184,12 @@ class SplitTile {
     for (int pass = first_pass; pass < passes(); pass += count) {
       PassSums sums = {};
 #pragma unroll 1
-      for (int first = 0; first < count; first += kAtOnce) add(sums, first, pass);
+      for (int first = 0; first < count; first += kAtOnce) add<kAtOnce>(sums, first, pass);
       finish(sums, pass);
     }
   }
 
  private:
-  static constexpr int kAtOnce = 3;
-
   __device__ int passes() const { return ceil_div(tokens_, kPassTokens); }
   __device__ bool is_live(int pass, int four) const {
     return pass * kPassTokens + four % 2 * 8 + lane() % 4 * 2 < tokens_;
@@ -210,6 +208,7 @@ class SplitTile {
            lane();
   }
 
+  template <int kAtOnce>
   __device__ void add(PassSums& sums, int first, int pass) const {
     float4 parts[kAtOnce][4] = {};
 #pragma unroll

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "kernels/common/cuda/sm90/plain_map.h"
+#include "kernels/q4/cuda/chunk_product.cuh"
 #include "kernels/q4/cuda/sm90/wgmma.cuh"
 #include "kernels/q4/cuda/tile_loader.cuh"
 #include "kernels/q4/cuda/tile_output.cuh"
@@ -15,13 +17,13 @@ namespace {
 template <class T, Q4Codes kCodes>
 class BlockWords {
  public:
-  __device__ BlockWords(const TileArgs& args) : unpacker_(args.op.weight.format, args.layout) {}
+  __device__ explicit BlockWords(const LanePlaces& places) : unpacker_(places) {}
 
-  __device__ void fetch(const TileRing& ring, int warp, int block) {
+  __device__ void fetch(std::uint32_t first_chunk, int chunk_bytes, int block) {
     block_ = block;
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
-      chunks_[s] = ring.chunk(warp * kWarpStrips + s);
+      chunks_[s] = first_chunk + s * chunk_bytes;
       words_[s] = unpacker_.block(chunks_[s], block);
     }
   }
@@ -53,8 +55,8 @@ class TileWarp {
   using Sums = float[kWarpStrips][kTokens / 2];
 
  public:
-  __device__ TileWarp(const TileArgs& args, const TileRing& ring, int warp)
-      : args_(args), ring_(ring), warp_(warp) {}
+  __device__ TileWarp(const TileArgs& args, int warp)
+      : args_(args), ring_(args), places_(args.op.weight.format, args.layout), warp_(warp) {}
 
   __device__ void run(const Tiles& tiles) {
     const Schedule& schedule = tiles.schedule();
@@ -77,16 +79,13 @@ class TileWarp {
       const Tile tile = tiles.at(args_, piece.tile);
       if (is_idle(tile)) continue;
       const TileOutput<T> output(args_, tile, warp_);
-      SplitTile(args_, schedule.sharers(piece), tile, warp_).add_up([&](PassSums& own, int pass) {
-        output.finish(own, pass);
-      });
+      SplitTile(args_, schedule.sharers(piece), tile, warp_)
+          .template add_up<Form::kFew ? 7 : 3>(
+              [&](PassSums& own, int pass) { output.finish(own, pass); });
     }
   }
 
  private:
-  // Tells the compiler that all lanes have the same value.
-  __device__ static int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
   template <int kTokens>
   __device__ void run_piece(const Schedule& schedule, const Schedule::Piece& piece,
                             const Tile& tile) {
@@ -95,13 +94,17 @@ class TileWarp {
     const int first = uniform(2 * piece.first);
     const int end = uniform(min(2 * piece.end, args_.layout.blocks));
     Sums<kTokens> sums = {};
-    with_codes(args_.op.weight.format.codes, [&]<Q4Codes kCodes>() {
-      if constexpr (Form::kWgmma) {
-        multiply_by_group<kCodes, kTokens>(sums, first, end);
-      } else {
-        multiply_by_warp<kCodes, kTokens>(sums, uniform(tile.tokens), first, end);
-      }
-    });
+    if constexpr (Form::kFew) {
+      multiply_few(sums, uniform(piece.end - piece.first));
+    } else {
+      with_codes(args_.op.weight.format.codes, [&]<Q4Codes kCodes>() {
+        if constexpr (Form::kWgmma) {
+          multiply_by_group<kCodes, kTokens>(sums, first, end);
+        } else {
+          multiply_by_warp<kCodes, kTokens>(sums, uniform(tile.tokens), first, end);
+        }
+      });
+    }
     if (uniform(schedule.is_whole(piece))) {
       const TileOutput<T> output(args_, tile, warp_);
       for_each_pass<kTokens>(sums, tile,
@@ -141,8 +144,17 @@ class TileWarp {
     }
   }
 
-  __device__ void release(int slot) const {
-    if (lane() == 0) ring_.shared().empty[slot].arrive();
+  __device__ static void release(const BarrierAt& empty) {
+    if (lane() == 0) empty.arrive();
+  }
+  __device__ std::uint32_t own_chunks() const {
+    return ring_.weights() + warp_ * kWarpStrips * args_.layout.chunk_bytes;
+  }
+  // In a slice, of the lane's row of the fragments of 16 tokens and the first word. Word w's is
+  // that xor 32 * w.
+  __device__ static int fragment_place() {
+    return pinned((lane() / 16 * 8 + lane() % 8) * kSliceBytes +
+                  16 * (lane() / 8 % 2 ^ lane() % 8));
   }
 
   // A warpgroup past the weight's last strip leaves the tensor cores to the other.
@@ -154,29 +166,47 @@ class TileWarp {
     for (int left = uniform(piece.end - piece.first); left > 0; --left, ring_.advance()) {
       ring_.full().wait(ring_.at.parity);
       __syncwarp();
-      release(ring_.at.slot);
+      release(ring_.empty());
     }
+  }
+
+  __device__ void multiply_few(Sums<kPassTokens>& sums, int chunks) {
+    const int place = fragment_place();
+    with_groups(args_.op.weight.format, [&]<Q4Codes kCodes, bool kOneGroup>() {
+#pragma unroll 1
+      do {
+        const std::uint32_t x = ring_.x(0) + place;
+        ring_.full().wait(ring_.at.parity);
+        add_chunk<T, kCodes, kOneGroup, kWarpStrips, 2>(
+            sums, places_, own_chunks(), args_.layout.chunk_bytes, [&](int word, Fragment& b) {
+              ptx::load_fragments(b, (x ^ word % 4 * 32) + word / 4 * kPassTokens * kSliceBytes);
+            });
+        __syncwarp();
+        release(ring_.empty());
+        ring_.advance();
+      } while (--chunks > 0);
+    });
   }
 
   // Blocks `first` to `end` of the tile's inputs, with mma.sync.
   template <Q4Codes kCodes, int kTokens>
   __device__ void multiply_by_warp(Sums<kTokens>& sums, int tokens, int first, int end) {
-    constexpr int kPasses = kTokens / kPassTokens;
-    BlockWords<T, kCodes> words(args_);
-    const int row = lane() / 16 * 8 + lane() % 8;
-    const auto add_block = [&](int block) {
-      const std::uint32_t x = ring_.x(block) + row * kSliceBytes;
+    BlockWords<T, kCodes> words(places_);
+    const int place = fragment_place();
+#pragma unroll 1
+    for (int block = first; block < end; ++block) {
+      if ((block & 1) == 0) ring_.full().wait(ring_.at.parity);
+      const std::uint32_t x = ring_.x(block & 1) + place;
       Fragment fragments[4][kWarpStrips];
-      words.fetch(ring_, warp_, block);
+      words.fetch(own_chunks(), args_.layout.chunk_bytes, block & 1);
       words.unpack(0, fragments);
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
+      for (int pass = 0; pass < kTokens / kPassTokens; ++pass) {
         if (pass > 0 && pass * kPassTokens >= tokens) break;
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
-          std::uint32_t b[4];
-          ptx::load_fragments(b, x + pass * kPassTokens * kSliceBytes +
-                                     16 * ((2 * word + lane() / 8 % 2) ^ lane() % 8));
+          Fragment b;
+          ptx::load_fragments(b, (x ^ word * 32) + pass * kPassTokens * kSliceBytes);
 #pragma unroll
           for (int i = 0; i < 2 * kWarpStrips; ++i) {
             ptx::mma<T>(reinterpret_cast<float(&)[4]>(sums[i / 2][8 * pass + i % 2 * 4]),
@@ -184,17 +214,10 @@ class TileWarp {
           }
         }
       }
-    };
-#pragma unroll 1
-    for (int left = end - first; left > 0; left -= 2, ring_.advance()) {
-      ring_.full().wait(ring_.at.parity);
-      // With one pass, the instructions around the products are a large share.
-#pragma unroll(kPasses == 1 ? 2 : 1)
-      for (int block = 0; block < 2; ++block) {
-        if (block == 0 || left > 1) add_block(block);
-      }
+      if ((block & 1) == 0 && block + 1 < end) continue;
       __syncwarp();
-      release(ring_.at.slot);
+      release(ring_.empty());
+      ring_.advance();
     }
   }
 
@@ -203,14 +226,14 @@ class TileWarp {
   __device__ void multiply_by_group(Sums<kTokens>& sums, int first, int end) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int kWords = kTokens == kMostTileTokens ? 1 : 2;  // as registers allow
-    BlockWords<T, kCodes> words(args_);
+    BlockWords<T, kCodes> words(places_);
     Fragment fragments[2][kWords][kWarpStrips];
     const auto start_block = [&](int block) {
       if ((block & 1) == 0) {
         ring_.full().wait(ring_.at.parity);
-        if (args_.box_tokens == 0) ptx::fence_async_proxy();
+        if (args_.op.gather) ptx::fence_async_proxy();
       }
-      words.fetch(ring_, warp_, block & 1);
+      words.fetch(own_chunks(), args_.layout.chunk_bytes, block & 1);
       words.unpack(0, fragments[0]);
     };
     int block = first;
@@ -234,12 +257,12 @@ class TileWarp {
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
         if (word > 0) linear::wait_for_slices<1>(sums[0]);
       }
-      const int slot = ring_.at.slot;
+      const BarrierAt empty = ring_.empty();
       const bool ends_buffer = (++block & 1) == 0 || block == end;
       if (ends_buffer) ring_.advance();
       if (block < end) start_block(block);
       linear::wait_for_slices<0>(sums[0]);
-      if (ends_buffer) release(slot);
+      if (ends_buffer) release(empty);
     } while (block < end);
     linear::wait_for_slices<0>(sums[1]);
 #endif
@@ -247,19 +270,22 @@ class TileWarp {
 
   const TileArgs& args_;
   TileRing ring_;
+  LanePlaces places_;
   int warp_;
 };
 
 template <class T, class Form>
 __device__ void run_block(const TileArgs& args) {
-  const TileRing ring(args);
-  TileShared& shared = ring.shared();
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  TileShared& shared = tile_shared(args);
+  const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < args.buffers) {
     shared.full[threadIdx.x].init(TileLoader<Form>::arrivals(args));
     shared.empty[threadIdx.x].init(args.plan.warps);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (threadIdx.x == 0 && args.box_tokens > 0) linear::prefetch_map(args.x);
+    if (Form::kTma && threadIdx.x == 0) linear::prefetch_map(args.weight);
+    if (Form::kTma && threadIdx.x == 1)
+      linear::prefetch_map(Form::kWgmma && args.plan.tokens < kMostTileTokens ? args.short_x
+                                                                              : args.x);
     linear::publish_barriers();
 #endif
   }
@@ -271,16 +297,17 @@ __device__ void run_block(const TileArgs& args) {
   __syncthreads();
   if (warp >= kTileWarps) {
     if constexpr (Form::kWgmma) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    TileLoader<Form>(args, ring).run(shared.tiles);
+    TileLoader<Form>(args).run(shared.tiles);
   } else {
     if constexpr (Form::kWgmma) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    TileWarp<T, Form> consumer(args, warp);
     wait_for_previous_kernel();
-    if (warp < args.plan.warps) TileWarp<T, Form>(args, ring, warp).run(shared.tiles);
+    if (warp < args.plan.warps) consumer.run(shared.tiles);
   }
 }
 
 template <class T, class Form>
-__global__ void __launch_bounds__(Form::kThreads, Form::kHalfSm ? 2 : 1)
+__global__ void __launch_bounds__(Form::kThreads, 1)
     q4_tile_kernel(const __grid_constant__ TileArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   run_block<T, Form>(args);
@@ -288,6 +315,10 @@ __global__ void __launch_bounds__(Form::kThreads, Form::kHalfSm ? 2 : 1)
   if constexpr (!Form::kTma) run_block<T, Form>(args);
 #endif
 }
+
+// As in `linear::CachePolicy`, which only device code sees.
+constexpr std::uint64_t kEvictNormal = 0x1000000000000000;
+constexpr std::uint64_t kEvictFirst = 0x12f0000000000000;
 
 // Where blocks add up the tiles that they split.
 class SplitSpace {
@@ -317,13 +348,19 @@ void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream)
   const int weight_bytes = plan.warps * kWarpStrips * layout.chunk_bytes;
   const int buffer_bytes = 2 * slice_bytes + weight_bytes;
   const int buffers = std::min((plan.shared_bytes - kFixedBytes) / buffer_bytes, kMostTileBuffers);
-  TileArgs args{.x = {},
+  const Routes& routes = op.routes;
+  const bool read_once =
+      routes.rows == 0 ? op.out.rows <= plan.tokens : routes.pairs() <= 96 * routes.experts;
+  TileArgs args{.weight = {},
+                .x = {},
+                .short_x = {},
                 .op = op,
                 .plan = plan,
                 .layout = layout,
                 .gate = linear::Gate::of(op.activation),
                 .sum_factor = sum_factor(op.weight.format.codes, op.x.dtype),
-                .box_tokens = 0,
+                .weight_policy = read_once ? kEvictFirst : kEvictNormal,
+                .x_stride = static_cast<unsigned>(2 * op.x.stride),
                 .tile_tokens = op.routes.rows == 0 ? plan.tokens
                                                    : std::min(plan.tokens, op.routes.tile_rows()),
                 .col_tiles = ceil_div(layout.strips, plan.warps * kWarpStrips),
@@ -335,9 +372,11 @@ void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream)
                 .ring_bytes = buffers * buffer_bytes,
                 .partial_sums = space.sums.data<float4>(),
                 .arrivals = space.arrivals.data<unsigned>()};
-  if (plan.hopper && !op.gather) {
-    args.box_tokens = args.dense() ? plan.tokens : std::min(plan.tokens, 32);
-    args.x = slice_map(op.x, args.box_tokens);
+  if (plan.hopper) {
+    args.weight = plain_map(op.weight.data, {layout.strip_bytes, layout.strips, op.weight.experts},
+                            layout.chunk_bytes, plan.warps * kWarpStrips);
+    args.x = slice_map(op.x, plan.tokens);
+    args.short_x = slice_map(op.x, kShortBox);
   }
   const auto start = [&]<class T, class Form>(T, Form) {
     launch(q4_tile_kernel<T, Form>,

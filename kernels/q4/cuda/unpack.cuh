@@ -3,6 +3,7 @@
 // From the words of a block to the left operand of a tensor-core instruction, in registers.
 
 #include "kernels/common/cuda/values.cuh"
+#include "kernels/common/cuda/warp.cuh"
 #include "kernels/q4/layout.h"
 
 namespace tokenmill::q4 {
@@ -10,6 +11,19 @@ namespace tokenmill::q4 {
 using Fragment = std::uint32_t[4];
 
 __device__ inline int lane() { return threadIdx.x % 32; }
+
+// Keeps a value in a register. ptxas would work it out again in each round of a loop, where few
+// warps are there to hide that. The whole warp must call it.
+template <class T>
+__device__ T pinned(T value) {
+  return __shfl_sync(kAllLanes, value, lane());
+}
+
+struct BarrierPlace {
+  __device__ std::uint32_t address() const { return at; }
+  std::uint32_t at;
+};
+using BarrierAt = ptx::BarrierAt<BarrierPlace>;
 
 __device__ inline uint4 shared_words(std::uint32_t address) {
   uint4 words;
@@ -46,6 +60,20 @@ __device__ void with_codes(Q4Codes codes, const Body& body) {
   body.template operator()<Q4Codes::kNvFp4>();
 }
 
+// Where in a chunk a lane finds its part.
+struct LanePlaces {
+  __device__ LanePlaces(const Q4Format& format, const Layout& layout)
+      : codes(pinned(layout.codes_at + 16 * lane())),
+        scales(pinned(lane() / 4 * 2 * size_of(format.scales))),
+        zeros(pinned(format.zeros ? layout.zeros_at + lane() / 4 * 2 : 0)),
+        step_shift(format.group >> 6) {}
+
+  int codes;
+  int scales;
+  int zeros;  // 0 if there are none
+  int step_shift;
+};
+
 // A lane's view of chunks in shared memory. A step is 32 inputs, and so two words.
 template <class T, Q4Codes kCodes>
 class Unpacker {
@@ -59,22 +87,19 @@ class Unpacker {
     Pair zeros[2];  // for each row
   };
 
-  __device__ Unpacker(const Q4Format& format, const Layout& layout)
-      : codes_at_(layout.codes_at + 16 * lane()),
-        zeros_at_(format.zeros ? layout.zeros_at + lane() / 4 * 2 : 0),
-        step_shift_(format.group / 64) {}
+  __device__ explicit Unpacker(const LanePlaces& places) : at_(places) {}
 
   __device__ uint4 block(std::uint32_t chunk, int index) const {
-    return shared_words(chunk + codes_at_ + index * kBlockBytes);
+    return shared_words(chunk + at_.codes + index * kBlockBytes);
   }
 
   __device__ Scales scales(std::uint32_t chunk, int step) const {
     Scales scales;
     if constexpr (kCodes == Q4Codes::kInteger) {
-      const int group = step >> step_shift_;
-      scales.words[0] = scales.words[1] = pair(shared_word(chunk + 32 * group + lane() / 4 * 4));
+      const int group = step >> at_.step_shift;
+      scales.words[0] = scales.words[1] = pair(shared_word(chunk + at_.scales + 32 * group));
       std::uint32_t zeros = kSymmetricZero * 0x101;
-      if (zeros_at_ != 0) zeros = shared_byte_pair(chunk + zeros_at_ + kStripRows * group);
+      if (at_.zeros != 0) zeros = shared_byte_pair(chunk + at_.zeros + kStripRows * group);
       scales.zeros[0] = pair(__byte_perm(zeros, kInteger, 0x5050));
       scales.zeros[1] = pair(__byte_perm(zeros, kInteger, 0x5151));
     } else if constexpr (kCodes == Q4Codes::kMxFp4) {
@@ -93,7 +118,8 @@ class Unpacker {
     return scales;
   }
 
-  // Word `index` of a step.
+  // Word `index` of a step. Integers may leave their scales to the sums.
+  template <bool kScaled = true>
   __device__ static void unpack(std::uint32_t word, const Scales& scales, int index,
                                 Fragment& out) {
     const Pair both = scales.words[index];
@@ -102,11 +128,7 @@ class Unpacker {
       const int row = nibble / 2;
       Pair values;
       if constexpr (kCodes == Q4Codes::kInteger) {
-        std::uint32_t codes = 0;  // (word & mask) | kInteger
-        asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-            : "=r"(codes)
-            : "r"(word >> 4 * nibble), "r"(kInteger));
-        values = __hsub2(pair(codes), scales.zeros[row]);
+        values = __hsub2(pair(as_integers(word, nibble)), scales.zeros[row]);
       } else {
         // The sign goes to the top, and the rest to where the exponent meets the fraction. That is
         // the value times 2^-126 in BF16, and times 2^-14 in FP16.
@@ -116,9 +138,23 @@ class Unpacker {
                             : ((codes << (9 - place)) + twice(0x7000)) & twice(0x8e00));
         if (!kBf16 && kCodes == Q4Codes::kMxFp4) values = __hmul2(values, power(14));
       }
-      values = __hmul2(values, row == 0 ? Pair{both.x, both.x} : Pair{both.y, both.y});
+      if (kScaled) values = __hmul2(values, row == 0 ? Pair{both.x, both.x} : Pair{both.y, both.y});
       out[nibble % 2 * 2 + row] = reinterpret_cast<const std::uint32_t&>(values);
     }
+  }
+
+  // Integers with neither zero points nor scales: `kRawUnit` * (code + an offset).
+  static constexpr float kRawUnit = kBf16 ? 1 : 0x1p-24F;
+  __device__ static void unpack_raw(std::uint32_t word, Fragment& out) {
+#pragma unroll
+    for (int nibble = 0; nibble < 4; ++nibble) {
+      out[nibble % 2 * 2 + nibble / 2] =
+          kBf16 ? as_integers(word, nibble) : word >> 4 * nibble & twice(15);
+    }
+  }
+  // A row's zero point plus that offset.
+  __device__ static float raw_zero(const Scales& scales, int row) {
+    return static_cast<float>(scales.zeros[row].x) - (kBf16 ? 0 : 1024);
   }
 
  private:
@@ -126,18 +162,23 @@ class Unpacker {
   static constexpr std::uint32_t kInteger = kBf16 ? 0x43004300 : 0x64006400;
 
   __device__ static constexpr std::uint32_t twice(std::uint32_t half) { return half * 0x10001; }
+  __device__ static std::uint32_t as_integers(std::uint32_t word, int nibble) {
+    std::uint32_t codes = 0;  // (word & mask) | kInteger
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
+        : "=r"(codes)
+        : "r"(word >> 4 * nibble), "r"(kInteger));
+    return codes;
+  }
   __device__ static Pair pair(std::uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
   __device__ static Pair power(int exponent) {
     return pair(twice(kBf16 ? (127 + exponent) << 7 : (15 + exponent) << 10));
   }
   // The two rows' scales, one in each half.
-  __device__ static std::uint32_t spread_bytes(std::uint32_t chunk, int group) {
-    return __byte_perm(shared_byte_pair(chunk + kStripRows * group + lane() / 4 * 2), 0, 0x4140);
+  __device__ std::uint32_t spread_bytes(std::uint32_t chunk, int group) const {
+    return __byte_perm(shared_byte_pair(chunk + at_.scales + kStripRows * group), 0, 0x4140);
   }
 
-  int codes_at_;
-  int zeros_at_;  // 0 if there are none
-  int step_shift_;
+  LanePlaces at_;
 };
 
 }  // namespace tokenmill::q4

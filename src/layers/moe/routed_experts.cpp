@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/q4/expert_gemv.h"
 
 namespace tokenmill {
 namespace {
@@ -87,10 +88,15 @@ Convert RoutedExperts::static_quantisation(Step& step, const Matrix& x) const {
 }
 
 bool RoutedExperts::uses_gemv(const Step& step, const RouterRule& rule) const {
-  return !gate_up_.is_q4() && !down_.is_q4() && gated_ && activation_.is_sigmoidal() &&
-         step.lora_rank_groups() == 0 && has_gemv(step.stream()) &&
-         fits_expert_gemv(step.batch().rows, rule, gate_up_.weight().values(),
-                          down_.weight().values());
+  if (!gated_ || !activation_.is_sigmoidal() || step.lora_rank_groups() > 0 ||
+      !has_gemv(step.stream()))
+    return false;
+  const int rows = step.batch().rows;
+  const Weight& gate_up = gate_up_.weight();
+  const Weight& down = down_.weight();
+  return gate_up_.is_q4() || down_.is_q4()
+             ? fits_q4_expert_gemv(rows, rule, gate_up.q4, down.q4)
+             : fits_expert_gemv(rows, rule, gate_up.values(), down.values());
 }
 
 void RoutedExperts::run_as_gemv(Step& step, ExpertGemv op) const {
@@ -102,6 +108,7 @@ void RoutedExperts::run_as_gemv(Step& step, ExpertGemv op) const {
   op.gate_up_bias = gate_up_.bias();
   op.down_bias = down_.bias();
   op.gated = step.scratch(op.out.rows * op.rule.choices, op.down.values.cols, op.out.dtype);
+  if (down_.is_q4()) return step.run(Q4ExpertGemv{op, gate_up_.weight().q4, down_.weight().q4});
   step.run(op);
 }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/norm/norm.h"
+#include "kernels/q4/expert_gemv.h"
 #include "q4/q4_test.h"
 #include "support/bad_input.h"
 
@@ -36,15 +37,38 @@ class Q4GemmTest : public Q4Test {
     return poisoned(rows, round_up(cols, 8), dtype).col_range(0, cols);
   }
 
-  // By the plain GEMM, with weights that a GPU has rounded to x's type.
-  std::vector<float> expected_sums(Matrix x, const Q4Weight& weight, const Matrix& bias) {
+  // What a product may give: that with the exact weights, or on a GPU with each rounded to x's
+  // type.
+  struct Expected {
+    std::vector<float> exact;
+    std::vector<float> rounded;
+
+    double error(const std::vector<float>& sums, std::int64_t first = 0) const {
+      const auto against = [&](const std::vector<float>& all) {
+        return relative_error(sums, {all.begin() + first, all.begin() + first + std::ssize(sums)});
+      };
+      return std::min(against(exact), against(rounded));
+    }
+  };
+
+  // By the plain GEMM. A GPU's takes the exact weights as two 16-bit terms.
+  Expected expected_sums(Matrix x, const Q4Weight& weight, const Matrix& bias) {
     if (!on_gpu()) x = upload(download(x), x.rows, DType::kF32);
-    const Matrix out = result(x.rows, weight.experts * weight.outputs, DType::kF32);
-    run(Gemm{.x = {x}, .weight = {dequantised(weight, x.dtype)}, .out = {out}}, stream());
-    std::vector<float> sums = download(out);
-    const std::vector<float> biases = download(bias);
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += biases[i % biases.size()];
-    return sums;
+    const auto plus_product = [&](const Matrix& values, const std::vector<float>& terms) {
+      const Matrix out = result(x.rows, values.rows, DType::kF32);
+      run(Gemm{.x = {x}, .weight = {values}, .out = {out}}, stream());
+      std::vector<float> sums = download(out);
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += terms[i % terms.size()];
+      return sums;
+    };
+    const Matrix values = dequantised(weight, x.dtype);
+    const std::vector<float> sums = plus_product(values, download(bias));
+    if (!on_gpu()) return {sums, sums};
+    const Matrix rest = poisoned(values.rows, values.cols, x.dtype);
+    run(Pointwise{.formula = Formula::kScale, .in = values, .factor = -1, .out = rest}, stream());
+    run(Pointwise{.formula = Formula::kAdd, .in = dequantised(weight), .other = rest, .out = rest},
+        stream());
+    return {plus_product(rest, sums), sums};
   }
 
   static std::vector<float> rounded(std::vector<float> values, DType dtype) {
@@ -66,7 +90,7 @@ class Q4GemmTest : public Q4Test {
               .out = result(rows, outputs, DType::kF32)};
     run(op, stream());
     const std::vector<float> sums = download(op.out);
-    EXPECT_LT(relative_error(sums, expected_sums(op.x.values, op.weight, op.bias)), sum_error());
+    EXPECT_LT(expected_sums(op.x.values, op.weight, op.bias).error(sums), sum_error());
 
     // The epilogues give the bits of the separate ops.
     const Matrix stored = op.out = result(rows, outputs, dtype);
@@ -130,16 +154,15 @@ class Q4GemmTest : public Q4Test {
       op.routes_settled = true;
       run(op, stream());
       const std::vector<float> gated = download(op.out);
-      const std::vector<float> all = expected_sums(op.x, op.weight, op.bias);
+      const Expected all = expected_sums(op.x, op.weight, op.bias);
       std::vector<bool> used(routes.pairs());
       for (int pair = 0; pair < routes.pairs(); ++pair) {
         const int place = places[pair];
         if (place < 0) continue;
         used[place] = true;
-        const float* expected =
-            &all[((gather ? pair / 2 : place) * 5 + chosen[pair] - 1) * outputs];
+        const int matrix = (gather ? pair / 2 : place) * 5 + chosen[pair] - 1;
         const std::vector<float> own(&sums[place * outputs], &sums[place * outputs] + outputs);
-        ASSERT_LT(relative_error(own, {expected, expected + outputs}), sum_error()) << place;
+        ASSERT_LT(all.error(own, matrix * outputs), sum_error()) << place;
         const std::vector<float> halves = rounded(own, dtype);
         std::vector<float> activated(outputs / 2);
         for (int i = 0; i < outputs / 2; ++i) {
@@ -201,11 +224,13 @@ TEST_P(Q4GemmTest, FewRowsAreNormalisedFirst) {
     const Matrix normed = poisoned(rows, 2200, DType::kBF16);
     run(NormOp{.residual = x, .weight = op.x.norm, .epsilon = 0.1F, .out = {normed}}, stream());
     // A few inputs may round the other way.
-    EXPECT_LT(relative_error(download(op.out), expected_sums(normed, op.weight, op.bias)), 5e-4);
+    EXPECT_LT(expected_sums(normed, op.weight, op.bias).error(download(op.out)), 5e-4);
   }
 }
 
 TEST_P(Q4GemmTest, OnADeterministicStreamARowsBitsDoNotDependOnItsBatch) {
+  if (on_gpu() && !device().profile().wgmma)
+    GTEST_SKIP() << "this GPU has no deterministic streams";
   const std::unique_ptr<Device> gpu = on_gpu() ? open_cuda_device(/*deterministic=*/true) : nullptr;
   const std::unique_ptr<Stream> own = (on_gpu() ? *gpu : device()).make_stream();
   const int most = on_gpu() ? 2100 : 15;
@@ -233,6 +258,46 @@ TEST_P(Q4GemmTest, ExpertsMultiplyTheirOwnPlaces) {
   for (const int rows : {2, 33, 170, 1000}) {
     check_experts(kMxFp4, DType::kBF16, rows, 2880, 1440);
     check_experts(formats(DType::kF16)[0], DType::kF16, rows, 1536, 768);
+  }
+}
+
+TEST_P(Q4GemmTest, AWholeLayerOfExpertsEqualsThatOfItsDequantisedWeights) {
+  const int hidden = on_gpu() ? 2240 : 64;
+  const int width = on_gpu() ? 1088 : 128;
+  int rows = 0;
+  for (const Q4Format& format : formats(DType::kBF16)) {
+    rows = rows % 4 + 1;
+    const std::vector<std::int32_t> positions{0, 1, -1, 3};
+    const Matrix x = random_rows(rows, hidden, DType::kBF16);
+    Q4ExpertGemv op{
+        .layer =
+            {.batch = {.rows = rows, .cache_index = upload(positions)},
+             .rule = {.experts = 8, .choices = 3, .normalise = true, .weighs_inputs = rows == 4},
+             .logits = random_rows(rows, 8, DType::kF32),
+             .first_expert = 1,
+             .held_experts = 6,
+             .x = {x, random_rows(1, hidden, DType::kBF16), 0.1F},
+             .gated = poisoned(3 * rows, width, DType::kBF16),
+             .shared = rows == 2 ? random_rows(rows, hidden, DType::kBF16) : Matrix{},
+             .shared_gate = rows == 2 ? random_rows(rows, 1, DType::kF32) : Matrix{},
+             .out = upload(download(x), rows, DType::kBF16),
+             .adds = rows % 2 == 1,
+             .activation = kClampedGate,
+             .gate_up_bias = random_rows(1, 6 * 2 * width, DType::kBF16),
+             .down_bias = random_rows(1, 6 * hidden, DType::kBF16)},
+        .gate_up = random_weight(format, 2 * width, hidden, 6),
+        .down = random_weight(format, hidden, width, 6)};
+    if (on_gpu() && !has_gemv(stream())) GTEST_SKIP() << "this GPU has no kernels for few rows";
+    ASSERT_TRUE(fits_q4_expert_gemv(rows, op.layer.rule, op.gate_up, op.down));
+    run(op, stream());
+    ExpertGemv wide = op.layer;
+    wide.gate_up = {dequantised(op.gate_up, DType::kBF16)};
+    wide.down = {dequantised(op.down, DType::kBF16)};
+    wide.out = upload(download(x), rows, DType::kBF16);
+    run(wide, stream());
+    EXPECT_LT(relative_error(download(op.layer.out), download(wide.out)),
+              2 * rounding(DType::kBF16))
+        << rows;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "device/cuda/cuda_stream.h"
+#include "kernels/common/cuda/sm90/plain_map.h"
 
 namespace tokenmill {
 namespace {
@@ -26,6 +27,7 @@ struct MapShape {
   cuuint32_t box[3];
   CUtensorMapL2promotion promotion;
   cuuint64_t outer_stride;  // in bytes, of the third dimension
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
 };
 
 // The second dimension steps by one row of the matrix.
@@ -35,10 +37,9 @@ CUtensorMap encode_map(const Matrix& matrix, const MapShape& shape) {
   const cuuint64_t strides[] = {stride, shape.outer_stride};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, shape.type, shape.rank, matrix.data, shape.extents, strides, shape.box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, shape.promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, shape.type, shape.rank, matrix.data, shape.extents, strides,
+                                 shape.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, shape.swizzle,
+                                 shape.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(status == CUDA_SUCCESS, "the driver refused a [{}, {}] matrix: error {}",
                        matrix.rows, matrix.cols, static_cast<int>(status));
   return map;
@@ -90,6 +91,20 @@ CUtensorMap sliding_map(const void* memory, std::int64_t bytes, int line_bytes, 
                             .box = {kSliceBytes / 2, rows, 1},
                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                             .outer_stride = static_cast<cuuint64_t>(line_bytes)});
+}
+
+CUtensorMap plain_map(const void* memory, const ByteMatrices& shape, int box_bytes, int box_rows) {
+  const Matrix first{const_cast<void*>(memory), DType::kFp8, shape.rows, shape.row_bytes};
+  return encode_map(
+      first,
+      {.type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+       .rank = 3,
+       .extents = {static_cast<cuuint64_t>(shape.row_bytes / 8),
+                   static_cast<cuuint64_t>(shape.rows), static_cast<cuuint64_t>(shape.count)},
+       .box = {static_cast<cuuint32_t>(box_bytes / 8), static_cast<cuuint32_t>(box_rows), 1},
+       .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+       .outer_stride = static_cast<cuuint64_t>(first.bytes()),
+       .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
 }
 
 }  // namespace tokenmill

@@ -6,7 +6,6 @@ namespace {
 struct GemvArgs {
   Q4Gemm op;
   GemvShape shape;
-  GemvPlan plan;
   linear::Gate gate;
 };
 
@@ -19,15 +18,15 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
   const Q4Gemm& op = args.op;
   const GemvShape& shape = args.shape;
   const Layout& layout = shape.layout;
-  ring.init(shape);
+  ring.init();
   __syncthreads();
   if (threadIdx.x >= kGemvConsumers) {
     if (lane() != 0) return;
-    if (!args.plan.releases_late) release_next_kernel();
+    release_next_kernel();
     StripLoader loader(op.weight, shape, ring, gemv_shared);
 #pragma unroll 1
     for (int strip = blockIdx.x; strip < layout.strips; strip += gridDim.x) loader.load(strip);
-    return release_next_kernel();
+    return;
   }
   if (blockIdx.x >= layout.strips) return wait_for_previous_kernel();
   const GemvRows<T> rows(op.x, shape, gemv_shared);
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
     const int col = strip * kHalfRows + lane() % kHalfRows + lane() / kHalfRows % 2 * layout.half();
     const bool stores = token < shape.tokens && lane() < kStripRows && col < op.out.cols;
     const std::int64_t index = token * op.out.stride + col;
-    const OutputTerms<T> terms(op.weight, op.bias,
+    const OutputTerms<T> terms(op.weight, op.bias.data,
                                min(col, static_cast<int>(op.weight.outputs) - 1));
     T* const out = static_cast<T*>(op.out.data);
     T earlier{};
@@ -69,22 +68,17 @@ __global__ void __launch_bounds__(kGemvThreads, 2)
 
 }  // namespace
 
-bool fits_gemv(std::int64_t rows, std::int64_t inputs, bool normalises) {
-  return rows > 0 && rows <= kMaxGemvRows &&
-         (rows + (normalises ? 1 : 0)) * GemvShape::row_bytes(inputs) <= kMostGemvInputBytes;
-}
-
 void run_gemv(const Q4Gemm& op, const GemvPlan& plan, CudaStream& stream) {
   const Matrix& x = op.x.values;
   const GemvShape shape(op.weight, x.dtype, x.rows, x.rows, op.x.norm.present(), plan);
   // A block on every SM, even with no strip, keeps two of the next kernel's from sharing one.
   with_half_type(x.dtype, Q4Gemm::kName, [&]<class T>(T) {
     launch(q4_gemv_kernel<T>,
-           {.blocks = dim3(stream.gpu().sms),
+           {.blocks = dim3(plan.blocks_per_sm * stream.gpu().sms),
             .threads = kGemvThreads,
             .shared = shape.bytes,
             .pdl = true},
-           stream, GemvArgs{op, shape, plan, linear::Gate::of(op.activation)});
+           stream, GemvArgs{op, shape, linear::Gate::of(op.activation)});
   });
 }
 

@@ -11,8 +11,8 @@
 #include "kernels/common/cuda/sm90/hopper.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/pointwise/cuda/gate.cuh"
+#include "kernels/q4/cuda/chunk_product.cuh"
 #include "kernels/q4/cuda/kernels.h"
-#include "kernels/q4/cuda/unpack.cuh"
 
 namespace tokenmill::q4 {
 
@@ -20,34 +20,39 @@ constexpr int kGemvWarps = kMaxGemvRows;  // that multiply; each can also finish
 constexpr int kGemvConsumers = 32 * kGemvWarps;
 constexpr int kGemvThreads = kGemvConsumers + 32;
 constexpr int kMostGemvBuffers = 24;
-constexpr int kMostGemvInputBytes = 56 * 1024;
 constexpr int kTokenSums = kGemvWarps * kStripRows + 4;  // padded, to spread tokens over the banks
 
-// Dynamic shared memory: the ring, two sets of sums, `x_rows` rows of x, and then a norm's weight.
+// Dynamic shared memory: the ring, two sets of sums, `x_rows` rows of x, any norm's weight, and the
+// sum of x over each chunk of each row.
 struct GemvShape {
   GemvShape(const Q4Weight& weight, DType x, std::int64_t token_count, std::int64_t x_rows,
             bool normalises, const GemvPlan& plan)
       : layout(weight),
         sum_factor(q4::sum_factor(weight.format.codes, x)),
+        one_group(weight.format.group == kChunkInputs),
         tokens(static_cast<int>(token_count)),
         buffer_chunks(ceil_div(layout.chunks, ceil_div(layout.chunks, kGemvWarps))),
         buffer_bytes(buffer_chunks * layout.chunk_bytes),
         x_stride(row_bytes(weight.inputs)) {
     const int sums_bytes = 2 * 4 * tokens * kTokenSums;
-    const int rest = sums_bytes + static_cast<int>(x_rows + (normalises ? 1 : 0)) * x_stride;
-    buffers = std::min((plan.shared_bytes - rest) / buffer_bytes, kMostGemvBuffers);
+    const int x_bytes = static_cast<int>(x_rows + (normalises ? 1 : 0)) * x_stride;
+    const int rest = sums_bytes + x_bytes + 4 * static_cast<int>(x_rows) * layout.chunks;
+    buffers = std::min(std::min(plan.shared_bytes - rest, plan.ring_bytes) / buffer_bytes,
+                       kMostGemvBuffers);
     sums_at = buffers * buffer_bytes;
     x_at = sums_at + sums_bytes;
+    x_sums_at = x_at + x_bytes;
     bytes = sums_at + rest;
   }
 
-  // Whole blocks, and padding as above.
+  // Whole chunks, and padding as above.
   static int row_bytes(std::int64_t inputs) {
-    return 2 * round_up(static_cast<int>(inputs), kBlockInputs) + 16;
+    return 2 * round_up(static_cast<int>(inputs), kChunkInputs) + 16;
   }
 
   Layout layout;
   float sum_factor;
+  bool one_group;  // for each chunk
   int tokens;
   int buffer_chunks;
   int buffer_bytes;
@@ -55,6 +60,7 @@ struct GemvShape {
   int buffers;
   int sums_at;
   int x_at;
+  int x_sums_at;
   int bytes;
 };
 
@@ -65,7 +71,7 @@ __device__ inline void meet_gemv_consumers() { ptx::meet(1, kGemvConsumers); }
 
 struct GemvRing {
   // A barrier of the whole block must follow.
-  __device__ void init(const GemvShape& shape) {
+  __device__ void init() {
     if (threadIdx.x >= kMostGemvBuffers) return;
     full[threadIdx.x].init(1);
     empty[threadIdx.x].init(kGemvWarps);
@@ -116,16 +122,54 @@ class StripConsumer {
                            std::byte* shared)
       : format_(format),
         shape_(shape),
-        ring_(ring),
-        shared_(ptx::shared_address(shared)),
+        places_(format, shape.layout),
+        full_(pinned(ptx::shared_address(ring.full))),
+        chunk_(pinned(ptx::shared_address(shared) + gemv_warp() * shape.layout.chunk_bytes)),
+        x_(pinned(ptx::shared_address(shared) + shape.x_at + gemv_warp() * 2 * kChunkInputs +
+                  lane() / 8 * 16)),
+        x_sums_(pinned(ptx::shared_address(shared) + shape.x_sums_at + 4 * gemv_warp())),
+        own_chunks_(
+            pinned(gemv_warp() < shape.buffer_chunks ? shape.layout.chunks - gemv_warp() : 0)),
         sums_(reinterpret_cast<float*>(shared + shape.sums_at)) {}
 
   // The products of the next strip and of the rows of x, where lane l names row `x_row` for token
   // l % 8.
-  __device__ void multiply(Sums& sums, int x_row) {
-    const std::uint32_t x = shared_ + shape_.x_at + x_row * shape_.x_stride + lane() / 8 * 16;
-    if (format_.group == kChunkInputs) return multiply<Q4Codes::kInteger, true>(sums, x);
-    with_codes(format_.codes, [&]<Q4Codes kCodes>() { multiply<kCodes, false>(sums, x); });
+  __device__ void multiply(Sums& totals, int x_row) {
+    const std::uint32_t x = pinned(x_ + x_row * shape_.x_stride);
+    float sums[1][4] = {};
+    with_groups(format_, [&]<Q4Codes kCodes, bool kOneGroup>() {
+      std::uint32_t x_sums[2] = {};
+#pragma unroll
+      for (int e = 0; e < 2 && kOneGroup; ++e) {
+        x_sums[e] =
+            __shfl_sync(kAllLanes, x_sums_ + 4 * x_row * shape_.layout.chunks, lane() % 4 * 2 + e);
+      }
+      int chunk = 0;
+#pragma unroll 1
+      do {
+        const BarrierAt full{full_ + 8 * at_.slot};
+        full.wait(at_.parity);
+        const std::uint32_t own = chunk_ + at_.slot * shape_.buffer_bytes;
+        const auto load_x = [&](int step, Fragment& b) {
+          ptx::load_fragments(b, x + chunk * 2 * kChunkInputs + 64 * step);
+        };
+        if (chunk < own_chunks_) {
+          if constexpr (kOneGroup) {
+            const float2 both{__uint_as_float(shared_word(x_sums[0] + 4 * chunk)),
+                              __uint_as_float(shared_word(x_sums[1] + 4 * chunk))};
+            add_group<T>(sums[0], places_, own, both, load_x);
+          } else {
+            add_chunk<T, kCodes, false, 1, 1>(sums, places_, own, 0, load_x);
+          }
+        }
+        __syncwarp();
+        if (lane() == 0) BarrierAt{full.at + 8 * kMostGemvBuffers}.arrive();
+        at_.advance(shape_.buffers);
+        chunk += shape_.buffer_chunks;
+      } while (chunk < shape_.layout.chunks);
+    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[i] = sums[0][i] * shape_.sum_factor;
   }
 
   // The token that this warp gets from the next `finish`, if there are that many. Warps take turns.
@@ -147,60 +191,18 @@ class StripConsumer {
     if (own >= shape_.tokens) return 0;
     const float* from = set + own * kTokenSums + lane();
     const float sum = (from[0] + from[32]) + (from[64] + from[96]);
-    return (sum + __shfl_xor_sync(kAllLanes, sum, kStripRows)) * shape_.sum_factor;
+    return sum + __shfl_xor_sync(kAllLanes, sum, kStripRows);
   }
 
  private:
-  template <Q4Codes kCodes, bool kOneGroup>
-  __device__ void multiply(Sums& totals, std::uint32_t x) {
-    const Layout& layout = shape_.layout;
-    const Unpacker<T, kCodes> unpacker(format_, layout);
-    const int warp = gemv_warp();
-    const int own_blocks = warp < shape_.buffer_chunks ? layout.blocks - 2 * warp : 0;
-    Sums sums[2] = {};
-    x += warp * 2 * kChunkInputs;
-#pragma unroll 1
-    for (int block = 0; block < layout.blocks; block += 2 * shape_.buffer_chunks) {
-      const std::uint32_t chunk =
-          shared_ + at_.slot * shape_.buffer_bytes + warp * layout.chunk_bytes;
-      const auto add = [&]<int kBlocks>() {
-        std::uint32_t b[2 * kBlocks][4];
-        uint4 words[kBlocks];
-        typename Unpacker<T, kCodes>::Scales scales[2 * kBlocks];
-#pragma unroll
-        for (int i = 0; i < kBlocks; ++i) words[i] = unpacker.block(chunk, i);
-#pragma unroll
-        for (int step = 0; step < 2 * kBlocks; ++step) {
-          scales[step] = kOneGroup && step > 0 ? scales[0] : unpacker.scales(chunk, step);
-          ptx::load_fragments(b[step], x + block * 2 * kBlockInputs + 64 * step);
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * kBlocks; ++i) {
-          const uint4& four = words[i / 4];
-          const std::uint32_t both[4] = {four.x, four.y, four.z, four.w};
-          Fragment a;
-          unpacker.unpack(both[i % 4], scales[i / 2], i % 2, a);
-          ptx::mma<T>(sums[i % 2], a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
-        }
-      };
-      ring_.full[at_.slot].wait(at_.parity);
-      if (own_blocks - block >= 2) {
-        add.template operator()<2>();
-      } else if (own_blocks - block == 1) {
-        add.template operator()<1>();
-      }
-      __syncwarp();
-      if (lane() == 0) ring_.empty[at_.slot].arrive();
-      at_.advance(shape_.buffers);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) totals[i] = sums[0][i] + sums[1][i];
-  }
-
   const Q4Format& format_;
   const GemvShape& shape_;
-  GemvRing& ring_;
-  std::uint32_t shared_;
+  LanePlaces places_;
+  std::uint32_t full_;  // these two of the first buffer
+  std::uint32_t chunk_;
+  std::uint32_t x_;  // the lane's place in the first row
+  std::uint32_t x_sums_;
+  int own_chunks_;  // buffers that start before this chunk have one for this warp
   float* sums_;
   ptx::RingCursor at_;
   unsigned turn_ = 0;
@@ -220,7 +222,7 @@ class GemvRows {
         first_(threadIdx.x & ((32 << row_shift_) - 1)),
         parts_(static_cast<int>(x.values.cols) / 8),
         to_(shared + shape.x_at) {
-    if (!x.norm.present()) return;
+    if (!x.norm.present() || threadIdx.x >= kGemvConsumers) return;
 #pragma unroll 1
     for (int part = threadIdx.x; part < parts_; part += kGemvConsumers) {
       ptx::copy_16(ptx::shared_address(row_at(rows_) + part),
@@ -236,13 +238,14 @@ class GemvRows {
       const auto* from = reinterpret_cast<const uint4*>(static_cast<const T*>(x_.values.data) +
                                                         row * x_.values.stride);
 #pragma unroll 2
-      for (int part = first_; part < shape_.layout.blocks * 8; part += 32 << row_shift_) {
+      for (int part = first_; part < shape_.layout.chunks * 16; part += 32 << row_shift_) {
         ptx::copy_16(ptx::shared_address(row_at(row) + part), from + min(part, parts_ - 1),
                      part < parts_);
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     if (x_.norm.present()) normalise(own);
+    if (shape_.one_group) sum_chunks(own);
     meet_gemv_consumers();
   }
 
@@ -251,6 +254,23 @@ class GemvRows {
 
   __device__ Part* row_at(int row) const {
     return reinterpret_cast<Part*>(to_ + row * shape_.x_stride);
+  }
+
+  // Each thread reads only what it wrote.
+  __device__ void sum_chunks(int first_row) const {
+    const int chunks = shape_.layout.chunks;
+    auto* sums = reinterpret_cast<float*>(to_ + (shape_.x_sums_at - shape_.x_at));
+#pragma unroll 1
+    for (int row = first_row; row < rows_; row += kGemvWarps) {
+#pragma unroll 4
+      for (int part = first_; part - lane() < 16 * chunks; part += 32 << row_shift_) {
+        float v[8] = {};
+        if (part < parts_) linear::unpack(row_at(row)[part], v);
+        const float sum =
+            lane_sum<16>(((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])));
+        if (part % 16 == 0 && part < 16 * chunks) sums[row * chunks + part / 16] = sum;
+      }
+    }
   }
 
   __device__ void normalise(int row) const {
@@ -294,9 +314,9 @@ template <class T>
 class OutputTerms {
  public:
   // `output` counts those of all experts.
-  __device__ OutputTerms(const Q4Weight& weight, const Matrix& bias, int output) {
+  __device__ OutputTerms(const Q4Weight& weight, const void* biases, int output) {
     if (weight.output_scales != nullptr) scale_ = __ldg(weight.output_scales + output);
-    if (bias.present()) bias_ = __ldg(static_cast<const std::uint16_t*>(bias.data) + output);
+    if (biases != nullptr) bias_ = __ldg(static_cast<const std::uint16_t*>(biases) + output);
   }
 
   __device__ float operator()(float sum) const {

@@ -23,6 +23,12 @@ bool runs_as_gemv(std::int64_t rows, std::int64_t inputs, bool normalises,
          fit_shared(rows + (normalises ? 1 : 0), inputs);
 }
 
+// A large weight gains more from twice the warps than it loses by loading x twice.
+GemvPlan plan_gemv(const Q4Gemm& op) {
+  if (op.out.rows > 2 || q4_bytes(op.weight) < 28 << 20) return {};
+  return {.ring_bytes = 52 * 1024, .blocks_per_sm = 2};
+}
+
 Q4ExpertGemm as_tiled(const Q4Gemm& op) {
   return {.x = op.x.values,
           .weight = op.weight,
@@ -45,7 +51,7 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
   if (stream.deterministic()) {
     // A row's products are added in one order if one instruction takes them and no tile is split.
     // So only smaller tiles can spread a weight over the SMs.
-    if (plan.hopper) plan.tokens = std::max(plan.tokens, 32);
+    plan.tokens = std::max(plan.tokens, 32);
     while (dense && plan.tokens > 32 && 2 * tiles() <= gpu.sms) plan.tokens /= 2;
     if (2 * tiles() <= gpu.sms) plan.warps = 4;
   } else {
@@ -53,7 +59,9 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
     plan.split_cost = plan.tokens > 32 ? 3 : 2;
     plan.spare_percent = plan.tokens > 32 ? 0 : 15;
   }
-  plan.shared_bytes = gpu.shared_bytes;
+  // Two blocks that could share an SM get placed unevenly, but a deeper ring gains nothing.
+  plan.shared_bytes = std::min(gpu.shared_bytes, (plan.tokens > 16 ? 227 : 130) * 1024);
+  plan.early_buffers = 3;
   return plan;
 }
 
@@ -69,7 +77,7 @@ void run_cuda(const Q4Gemm& op, CudaStream& stream) {
   q4::require_gpu_operands(op.weight, op.x.values, op.out, Q4Gemm::kName);
   if (op.out.rows == 0) return;
   if (q4::runs_as_gemv(op.out.rows, op.weight.inputs, op.x.norm.present(), stream)) {
-    return q4::run_gemv(op, {}, stream);
+    return q4::run_gemv(op, q4::plan_gemv(op), stream);
   }
   require(!op.x.norm.present(), "q4_gemm: no kernel normalises {} rows of {} inputs", op.out.rows,
           op.weight.inputs);

@@ -17,7 +17,8 @@ struct TilePlan {
   int tokens = 0;  // 16, 32 or 64, and on Hopper 128
   int warps = 0;   // that multiply: 4 or 8
   int blocks = 0;
-  int shared_bytes = 0;  // the most that a block may take
+  int shared_bytes = 0;   // the most that a block may take
+  int early_buffers = 0;  // whose weights are asked for before x, which then queues behind them
   // Blocks share out the inputs of the tiles that do not fill a last round. Each gets at least this
   // many chunks, and at 0 none is split.
   int least_chunks = 0;
@@ -32,9 +33,10 @@ Q4ExpertGemm as_tiled(const Q4Gemm& op);
 // Hopper, for up to `kMaxGemvRows` rows that `fit_shared`.
 struct GemvPlan {
   int shared_bytes = 109 * 1024;  // half an SM
-  int ring_bytes = 96 * 1024;     // at most
+  int ring_bytes = 70 * 1024;     // at most
   int blocks_per_sm = 1;
 };
+GemvPlan plan_gemv(const Q4Gemm& op);
 void run_gemv(const Q4Gemm& op, const GemvPlan& plan, CudaStream& stream);
 
 }  // namespace tokenmill::q4

@@ -4,8 +4,8 @@
 
 namespace tokenmill::q4 {
 
-// The threads that fill the ring. Its first lap of weights is on its way before the kernel ahead
-// has ended, and x follows. A buffer lasts some 600 cycles, which a single warp soon spends.
+// The threads that fill the ring. The first weights are on their way before the kernel ahead has
+// ended, and x follows. A buffer lasts about a microsecond, which a single warp soon spends.
 template <class Form>
 class TileLoader {
  public:
@@ -19,16 +19,17 @@ class TileLoader {
   __device__ void run(const Tiles& tiles) {
     const bool leads = uniform(thread() < 32);
     if (!copies_x() && !leads) return;
+    int ahead = 0;  // buffers whose weights are on their way
+    const int most_ahead = min(args_.plan.early_buffers, args_.buffers);
     for_each_piece(tiles, [&](const Tile& tile, int chunk, int end) {
-      for (; chunk < end && ring_.at.parity == 0; ++chunk, ring_.advance()) {
+      for (; chunk < end && ahead < most_ahead; ++chunk, ++ahead, ring_.advance()) {
         load_weights(tile, chunk, leads);
       }
-      return ring_.at.parity == 0;
+      return ahead < most_ahead;
     });
     wait_for_previous_kernel();
     release_next_kernel();
     ring_.at = {};
-    int ahead = args_.buffers;  // buffers whose weights are on their way
     for_each_piece(tiles, [&](const Tile& tile, int chunk, int end) {
       if (copies_x()) find_rows(tile);
 #pragma unroll 1

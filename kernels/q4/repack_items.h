@@ -106,6 +106,11 @@ TM_PORTABLE void repack_codes(const RepackQ4& op, const Row& to, std::int64_t ou
   to.set_codes<Device::kKind>(run, codes);
 }
 
+TM_PORTABLE std::int64_t stored_group_of(const RepackQ4& op, int group) {
+  if (op.groups != nullptr) return op.groups[group];
+  return op.stored_group > 0 ? (op.first_input + group * op.to.format.group) / op.stored_group : 0;
+}
+
 template <class Device>
 TM_PORTABLE void run_item(const RepackQ4& op, const Row& to, std::int64_t row, int column) {
   const StoredQ4& from = op.from;
@@ -113,13 +118,7 @@ TM_PORTABLE void run_item(const RepackQ4& op, const Row& to, std::int64_t row, i
   const std::int64_t output =
       op.first_output + (row - op.first_row) * op.output_step - from.first_output;
   if (op.plane == Q4Plane::kCodes) return repack_codes<Device>(op, to, output, column);
-  std::int64_t group = 0;
-  if (op.groups != nullptr) {
-    group = op.groups[column];
-  } else if (op.stored_group > 0) {
-    group = (op.first_input + column * format.group) / op.stored_group;
-  }
-  group -= from.first_input;
+  const std::int64_t group = stored_group_of(op, column) - from.first_input;
   if (group < 0 || group >= from.inputs) return;
   if (op.plane == Q4Plane::kZeros) {
     const unsigned zero = StoredNibbles(from, output).at(group) + op.zero_offset;

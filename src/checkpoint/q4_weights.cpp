@@ -145,7 +145,10 @@ Weight load_q4_weight(const LinearSpec& spec, const std::vector<PackedModule>& m
     weight.output_scales = loader.upload(std::move(scales));
   }
   validate(weight, spec.parts.front().module.c_str());
-  weight.data = loader.allocate_zeros(q4_bytes(weight));
+  const bool padded = weight.inputs != spec.inputs.count || weight.inputs % q4::kChunkInputs != 0 ||
+                      weight.outputs % q4::kStripRows != 0;
+  weight.data = padded ? loader.allocate_zeros(q4_bytes(weight))
+                       : loader.allocate(1, q4_bytes(weight), DType::kFp8).at<std::byte>(0);
   if (loader.places() && !loader.dummy()) fill_q4_weight(spec, modules, weight, groups, loader);
   std::int64_t row = 0;
   for (std::size_t i = 0; loader.places() && loader.dummy() && i < modules.size(); ++i) {

@@ -58,7 +58,7 @@ void WeightLoader::check_unused() const {
     others.push_back(name);
     const auto [list, layer] = layer_of(name);
     // DeepSeek-V3 and GLM store their MTP modules as further layers.
-    if (!lists.contains(list) || tensors_.contains(layer + "eh_proj.weight")) continue;
+    if (!lists.contains(list) || stores(layer + "eh_proj")) continue;
     if (layers.contains(layer)) {
       require<CheckpointError>(!changes_results(tensor),
                                "{} holds {:.200}, which the config's layers have no use for; check "

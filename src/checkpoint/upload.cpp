@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/portable.h"
+#include "device/thread_pool.h"
 
 namespace tokenmill {
 
@@ -17,7 +18,12 @@ void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& str
     slot_bytes = std::max(slot_bytes, round_up(upload.bytes, 256));
     scratch_bytes = std::max(scratch_bytes, upload.bytes + upload.spare_bytes);
   }
-  const auto threads = static_cast<int>(std::min(kReaderThreads, uploads.size()));
+  // On the CPU the buffers compete with the model for memory.
+  const bool on_cpu = device.kind() == DeviceKind::kCpu;
+  const std::size_t readers_wanted =
+      on_cpu ? std::clamp<std::size_t>(ThreadPool::available_cores(), 2, kReaderThreads)
+             : kReaderThreads;
+  const auto threads = static_cast<int>(std::min(readers_wanted, uploads.size()));
   const Buffer slots = device.allocate_host(slot_bytes * threads, "reading weights");
   // The stream's order lets all readers share it.
   const Buffer scratch = device.allocate(scratch_bytes, "converting weights");
@@ -33,6 +39,10 @@ void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& str
         const Upload& upload = uploads[index];
         upload.read(slot);
         std::unique_lock lock(mutex);
+        if (on_cpu && upload.target == nullptr && upload.spare_bytes == 0) {
+          upload.convert(slot, stream);
+          continue;
+        }
         stream.copy(upload.target != nullptr ? upload.target : scratch.data(), slot, upload.bytes);
         stream.record(*copied);
         if (upload.target == nullptr) upload.convert(scratch.data(), stream);

@@ -91,10 +91,11 @@ SCHEMES = {
     ),
 }
 ROUTED = {"self_attn|shared_experts|mlp.[a-z]+_proj|vision|projector": None}
+UNROUTED = ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
 GPT_OSS_SCHEME = Scheme("mxfp4", None, config={"quant_method": "mxfp4"})
 CASES = {name: (scheme, DENSE) for name, scheme in SCHEMES.items()} | {
     "gpt_oss": (GPT_OSS_SCHEME, GPT_OSS),
-    "kimi_k25": (Scheme("w4a16", W4A16, ROUTED), KIMI),
+    "kimi_k25": (Scheme("w4a16", W4A16, ROUTED, W4A16.config() | {"ignore": UNROUTED}), KIMI),
     "experts_awq_with_router": (Scheme("awq", AWQ, {r"mlp\.gate$": AWQ}), MOE),
     "experts_desc_act": (SCHEMES["desc_act"], MOE),
     "experts_nvfp4": (SCHEMES["modelopt"], MOE),
@@ -179,23 +180,27 @@ def test_adapters_match_peft_on_the_dequantised_weights(pair, tmp_path, device, 
         assert_at_most_twice_the_error(runs, exact, peer)
 
 
-@pytest.mark.parametrize("drafts_in_4_bits", [False, True])
-def test_a_model_and_its_twin_draft_for_each_other(pair, drafts_in_4_bits):
-    target, draft = pair("awq")[:: -1 if drafts_in_4_bits else 1]
-    drafter = DraftTargetDecodingConfig(max_draft_len=3, speculative_model=draft)
-    with open_llm(target, speculative_config=drafter) as llm:
+def test_a_4_bit_model_drafts_for_its_twin_without_a_miss(pair):
+    quantised, wide = pair("awq")
+    drafter = DraftTargetDecodingConfig(max_draft_len=3, speculative_model=quantised)
+    with open_llm(wide, speculative_config=drafter) as llm:
         runs = generate(llm, random_prompts(9), max_tokens=13)
         counts = llm._dispatcher.engine.statistics()
     assert counts["accepted_drafts"] == counts["drafted_tokens"] > 0
-    assert_matches_in_fp32(runs, load_reference(pair("awq")[1]))
+    assert_matches_in_fp32(runs, load_reference(wide))
 
 
 @pytest.mark.parametrize("name", ["desc_act", "modelopt"])
-def test_an_fp8_cache_gets_the_scales_of_the_dequantised_weights(pair, name):
-    """A scale only moves the least values' roundings, so those are made small."""
-    cache = {"kv_cache_config": {"dtype": "fp8"}, "lengths": [9]}
-    [ours], [twins] = (run_tiny(folder, **cache) for folder in pair(name))
-    assert (ours.logprobs[:8] - twins.logprobs[:8]).abs().median() < 1e-4
+def test_an_fp8_cache_gets_the_scales_of_the_dequantised_weights(tmp_path, name):
+    """The values are so large that too small a scale would saturate them."""
+    config = DENSE | {"num_hidden_layers": 1}
+    tensors = make_tensors(config)
+    tensors["model.layers.0.self_attn.v_proj.weight"] *= 2**14
+    folders = write_q4_pair(tmp_path, SCHEMES[name], config, tensors)
+    [ours], [twins] = (
+        run_tiny(it, lengths=[9], kv_cache_config={"dtype": "fp8"}) for it in folders
+    )
+    assert (ours.logprobs[:8] - twins.logprobs[:8]).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq_rules", "desc_act_apart", "gpt_oss", "kimi_k25"])

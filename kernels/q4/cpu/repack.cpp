@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/q4/repack_items.h"
+#include "kernels/q4/cpu/repack_rows.h"
 
 namespace tokenmill {
 namespace {
@@ -21,7 +21,7 @@ struct CpuQ4Values {
 template <class Op>
 void run_q4_items(const Op& op, ThreadPool& pool) {
   validate(op);
-  constexpr std::int64_t kTaskRows = 128;
+  constexpr std::int64_t kTaskRows = q4::RowsRepack::kMostRows;
   const q4::Items items = q4::items_of(op);
   const q4::Layout layout(q4::weight_of(op));
   pool.for_each(ceil_div(items.rows, kTaskRows), [&](std::int64_t task, int /*thread*/) {
@@ -32,6 +32,9 @@ void run_q4_items(const Op& op, ThreadPool& pool) {
     rows.reserve(count);
     for (std::int64_t i = 0; i < count; ++i)
       rows.emplace_back(q4::weight_of(op), layout, first + i);
+    if constexpr (std::is_same_v<Op, RepackQ4>) {
+      if (q4::RowsRepack(own, layout, first, rows).run()) return;
+    }
     for (int column = 0; column < items.columns; ++column) {
       for (std::int64_t i = 0; i < count; ++i) {
         q4::run_item<CpuQ4Values>(own, rows[i], first + i, column);

@@ -66,7 +66,7 @@ class PackedReader {
         packed.format.zeros ||
         std::ranges::count(read_words(*packed.zeros.tensor, words), middle) != words;
     const std::string order = module_ + ".g_idx";
-    if (loader_.scheme().scattered_groups || loader_.find(order) != nullptr) {
+    if ((loader_.scheme().scattered_groups && groups > 1) || loader_.find(order) != nullptr) {
       packed.groups = read_groups(loader_.get(order), packed.format);
     }
     return packed;

@@ -39,6 +39,12 @@ QuantizationScheme read_quantiser_file(const ModelConfig& config) {
 
 void ModuleFormats::add(const std::string& target, const Json& origin, const WeightFormat& format) {
   formats_.insert(format);
+  // Lists and tensors differ in where they have a vision wrapper's prefix, and dummy ones lack it.
+  constexpr std::string_view kWrapper = "language_model.";
+  if (const std::size_t at = target.find(kWrapper);
+      at != std::string::npos && !target.starts_with("re:")) {
+    add(std::string(target).erase(at, kWrapper.size()), origin, format);
+  }
   if (target.starts_with("re:")) {
     patterns_[target] = {Regex(target.substr(3), origin), format};
   } else if (target.find_first_of("*?[\\") != std::string::npos) {

@@ -75,7 +75,8 @@ TEST(ModelConfig, EndTokensComeFromBothFiles) {
 
 TEST(Quantization, PatternsChooseTheLayersOfDummyWeights) {
   const TinyModel model(R"({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8",
-      "ignore": ["model.layers.1*", "re:(?!.*layers.3).*\\.o_proj$", "gate", "layers.2"]}})");
+      "ignore": ["model.layers.1*", "re:(?!.*layers.3).*\\.o_proj$", "gate",
+                 "model.language_model.layers.2"]}})");
   const QuantizationScheme scheme = read_quantization(ModelConfig(model.path(), ""));
   for (const char* module : {"0.mlp.gate_proj", "20.mlp.up_proj", "3.self_attn.o_proj"}) {
     EXPECT_TRUE(scheme.declared_format(text("model.layers.{}", module)).quantised()) << module;

@@ -114,6 +114,17 @@ inline std::vector<AdapterRef> mix_adapters(const ModelInfo& model) {
   return mix_adapters(modules);
 }
 
+// More members, for 4-bit weights. GPTQ's inputs have an order, and its k_proj stays wide.
+inline std::string mix_q4_overrides(int round) {
+  constexpr std::array kSchemes{
+      R"("quant_method": "awq", "bits": 4, "group_size": 32)", R"("quant_algo": "NVFP4")",
+      R"("quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": true, "lm_head": true,
+         "dynamic": {"-:.*k_proj": {}})",
+      R"("quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized", "config_groups":
+         {"all": {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}})"};
+  return text(R"(, "quantization_config": {{{}}})", kSchemes[round % kSchemes.size()]);
+}
+
 // Three of different ranks, on modules that the model has.
 inline std::vector<AdapterRef> mix_adapters(MixModel model) {
   using enum MixModel;

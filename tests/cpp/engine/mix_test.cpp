@@ -223,6 +223,8 @@ class MixTest : public EngineFixture {
   ParallelConfig sizes_;                 // of the next round
   const MixVariant* variant_ = nullptr;  // likewise; otherwise the round's number picks the model
   bool spoils_ = false;                  // every fourth request meets NaN
+  bool q4_ = false;                      // the model has 4-bit weights
+  std::set<std::string> q4_formats_;
   int failed_for_nan_ = 0;
   Statistics seen_;
   Statistics hybrids_[2];               // Mamba-2, then GDN
@@ -291,13 +293,16 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   if (hybrid && exact && round % 4 == 0) config.kv_cache.recurrent_dtype = Precision::kBFloat16;
   std::string overrides =
       variant_ != nullptr ? variant_->all_overrides(exact) : mix_overrides(model, exact);
-  const bool fp8 = exact && (round % 7 == 3 || round % 5 == 1 || round % 10 == 3);
+  const bool fp8 = exact && !q4_ && (round % 7 == 3 || round % 5 == 1 || round % 10 == 3);
   if (fp8) {
     if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
     if (model != MixModel::kMla) config.kv_cache.dtype = KvCacheType::kFp8;
     config.quantization = Quantization::kFp8;  // by rows, unless it has static scales
     if (round % 3 == 2)
       overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";
+  }
+  if (q4_) {
+    overrides += mix_q4_overrides(round);
   }
   config.scheduler.queue = QueuePolicy::kPriority;
   config.parallel = sizes_;
@@ -320,6 +325,13 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   // A dry run is on a plain CPU, which dequantises.
   if (fp8 && cold.info().weight_bytes < dry_load_whole_model(plain).weight_bytes)
     fp8_models_.insert(model);
+  if (q4_) {
+    EngineConfig wide = plain;
+    wide.config_overrides.insert(wide.config_overrides.size() - 1,
+                                 R"(, "quantization_config": null)");
+    EXPECT_LT(dry_load_whole_model(plain).weight_bytes, dry_load_whole_model(wide).weight_bytes);
+    q4_formats_.insert(cold.info().quantization);
+  }
 
   std::vector<AdapterRef> adapters;
   if (adapted) {
@@ -580,6 +592,24 @@ TEST_P(MixTest, NanEndsItsOwnRequestAndHarmsNoOther) {
   EXPECT_GT(failed_for_nan_, 4);
   EXPECT_GT(tokens_checked_, 100);
   EXPECT_GT(seen_.cached_tokens, 0);
+}
+
+TEST_P(MixTest, FourBitWeightsGoWithEveryFeature) {
+  constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram, DraftMethod::kEagle3,
+                                DraftMethod::kDraftModel, DraftMethod::kMtp};
+  q4_ = true;
+  for (int round = 800; round < (kSanitized ? 801 : 808) && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    sizes_ = {};
+    if (round % 3 == 0 && !on_gpu()) sizes_ = {.tensor = 2, .pipeline = 1 + round % 2};
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 3 != 1);
+  }
+  if (kSanitized) return;
+  EXPECT_THAT(q4_formats_, testing::ElementsAre("awq", "gptq", "mxfp4", "nvfp4"));
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(seen_.accepted_drafts, 0);
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(routed_after_a_hit_, 0);
 }
 
 TEST_P(MixTest, RanksChangeNoAnswer) {

@@ -24,7 +24,7 @@ CONFIG = make_config(
 
 @torch.no_grad()
 def compress(source, folder, preset, **changes):
-    """Rounds to nearest with compressed-tensors, and returns the model that it decodes from that."""
+    """Rounds to nearest with compressed-tensors, and returns the model as it decodes it."""
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -37,7 +37,8 @@ def compress(source, folder, preset, **changes):
     for module in filter(lambda it: hasattr(it, "weight_scale"), model.modules()):
         whole = getattr(module, "weight_global_scale", None)
         if whole is not None:
-            whole.copy_(generate_gparam(*module.weight.aminmax()))
+            # A power of two, because it decodes to BF16, which then holds every value.
+            whole.copy_(generate_gparam(*module.weight.aminmax()).log2().floor().exp2())
         groups = module.weight.unflatten(1, (-1, scheme.weights.group_size))
         scales, zeros = calculate_qparams(*groups.aminmax(dim=-1), scheme.weights, whole)
         module.weight_scale.copy_(scales)

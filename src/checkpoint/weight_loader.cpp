@@ -1,5 +1,7 @@
 #include "checkpoint/weight_loader.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <numbers>
 
@@ -192,6 +194,8 @@ void WeightLoader::reserve() {
              unpacked_layers_);
   }
   memory_ = device_.allocate(bytes_, "the model's weights");
+  // All of it will be touched, and page faults would take as long as reading the files.
+  if (device_.kind() == DeviceKind::kCpu) madvise(memory_.data(), bytes_, MADV_HUGEPAGE);
   bytes_ = 0;
   dry_run_ = false;
 }

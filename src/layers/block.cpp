@@ -117,13 +117,18 @@ void Block::run_normed_pair(Step& step, Residual& x, const Branch& first, const 
                 .parts = {step.scratch(x.sum_.rows, x.sum_.cols, x.sum_.dtype), x.spare_},
                 .of_sum = second.after_sum->rms(),  // NOLINT(bugprone-unchecked-optional-access)
                 .factor = second.residual_factor};
-  for (const int i : {0, 1}) {
-    const Branch& branch = i == 0 ? first : second;
-    const BranchInput input = (branch.before ? branch : first).input(step, x);
-    run_op(step, x, branch, {.input = input, .out = add.parts[i], .layer_inputs = x.layer_inputs},
-           {});
-    add.norms[i] = branch.norm_left_for_adding(step, add.parts[i]);
+  const auto call = [&](int i) -> BranchCall {
+    const Branch& reader = i == 1 && second.before ? second : first;
+    return {.input = reader.input(step, x), .out = add.parts[i], .layer_inputs = x.layer_inputs};
+  };
+  const auto* mlp = std::get_if<Mlp>(&first.op);
+  const auto* moe = std::get_if<Moe>(&second.op);
+  if (mlp == nullptr || moe == nullptr || !moe->try_beside(step, call(1), *mlp, call(0))) {
+    run_op(step, x, first, call(0), {});
+    run_op(step, x, second, call(1), {});
   }
+  add.norms[0] = first.norm_left_for_adding(step, add.parts[0]);
+  add.norms[1] = second.norm_left_for_adding(step, add.parts[1]);
   step.run(add);
 }
 

@@ -40,6 +40,9 @@ class Mlp {
   bool uses_gemv(const Step& step, std::int64_t rows) const {
     return !up_.is_q4() && up_.uses_gemv(step, rows);
   }
+  bool ends_with_gemv(const Step& step, std::int64_t rows) const {
+    return !down_.is_q4() && down_.uses_gemv(step, rows);
+  }
 
  private:
   Operand activations(Step& step, const LinearInput& x) const;

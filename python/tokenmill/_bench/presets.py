@@ -157,6 +157,30 @@ _GPT_OSS = {
     "num_experts_per_tok": 4,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+_GEMMA = _TIED | {"eos_token_id": 1, "max_position_embeddings": 131072, "sliding_window": 1024}
+_GEMMA3 = _GEMMA | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_GEMMA4_MOE = _GEMMA | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 704,
+    "num_experts": 128,
+    "top_k_experts": 8,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": _shape(2880, 2880, 24, 64, 8) | _GPT_OSS | {"num_local_experts": 32},
     "gpt-oss-120b": _shape(2880, 2880, 36, 64, 8) | _GPT_OSS | {"num_local_experts": 128},
@@ -166,6 +190,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "llama-3.2-3b": _shape(3072, 8192, 28, 24, 8) | _llama3(32.0) | _TIED,
     "mixtral-8x7b": _shape(4096, 14336, 32, 32, 8) | _MIXTRAL,
     "deepseek-v2-lite": _shape(2048, 10944, 27, 16, 16) | _DEEPSEEK_V2_LITE,
+    "gemma-3-27b": _shape(5376, 21504, 62, 32, 16) | _GEMMA3,
+    "gemma-4-26b-a4b": _shape(2816, 2112, 30, 16, 8) | _GEMMA4_MOE,
     "nemotron-nano-9b-v2": _shape(4480, 15680, 56, 40, 8) | _NEMOTRON_NANO,
     "qwen2.5-7b": _shape(3584, 18944, 28, 28, 4) | _QWEN2,
     "qwen3-0.6b": _shape(1024, 3072, 28, 16, 8) | _QWEN3 | _TIED,

@@ -160,14 +160,28 @@ void Moe::run_latent(Step& step, const Routes& routes, const Matrix& x, const Ma
 
 bool Moe::uses_gemv(const Step& step) const { return !latent_ && experts_.uses_gemv(step, rule_); }
 
+LinearInput Moe::scored_input(Step& step, const BranchCall& call, const LinearInput& input) const {
+  return router_norm_ ? call.input.under(*router_norm_).read_by(router_, step) : input;
+}
+
+void Moe::run_experts_as_gemv(Step& step, ExpertGemv op, const Matrix& logits) const {
+  op.batch = step.batch();
+  op.rule = rule_;
+  op.logits = logits.col_range(0, rule_.experts);
+  op.bias = router_bias_;
+  op.log = log_;
+  if (logits.cols > rule_.experts) op.shared_gate = logits.col_range(rule_.experts, 1);
+  op.expert_scales = expert_scales_;
+  op.shared_scale = shared_scale_;
+  experts_.run_as_gemv(step, op);
+  if (step.ranks().size() > 1) step.all_reduce(op.out);
+}
+
 BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
   const int rows = step.batch().rows;
-  const bool alone = step.ranks().size() == 1;
-  const bool adds = alone && call.add_to.present();
-  const Matrix out = adds ? call.add_to : call.out;
+  const bool adds = step.ranks().size() == 1 && call.add_to.present();
   LinearInput input = call.input.read_by(router_, step);
-  LinearInput scored =
-      router_norm_ ? call.input.under(*router_norm_).read_by(router_, step) : input;
+  LinearInput scored = scored_input(step, call, input);
   const Matrix logits = step.scratch(rows, router_.outputs(), DType::kF32);
   // The experts spread evenly over the GPU only behind a `Gemv` that settles.
   input.settles = scored.settles = true;
@@ -175,23 +189,32 @@ BranchResult Moe::run_as_gemv(Step& step, const BranchCall& call) const {
   if (shared_follows) score_experts(step, scored, logits);
   const Matrix shared = run_shared(step, input);
   if (!shared_follows) score_experts(step, scored, logits);
-  experts_.run_as_gemv(
-      step,
-      {.batch = step.batch(),
-       .rule = rule_,
-       .logits = logits.col_range(0, rule_.experts),
-       .bias = router_bias_,
-       .log = log_,
-       .logits_settled = shared_follows,
-       .x = input.for_gemv(),
-       .shared = shared,
-       .shared_gate = logits.cols > rule_.experts ? logits.col_range(rule_.experts, 1) : Matrix{},
-       .out = out,
-       .adds = adds,
-       .expert_scales = expert_scales_,
-       .shared_scale = shared_scale_});
-  if (!alone) step.all_reduce(out);
+  run_experts_as_gemv(step,
+                      {.logits_settled = shared_follows,
+                       .x = input.for_gemv(),
+                       .shared = shared,
+                       .out = adds ? call.add_to : call.out,
+                       .adds = adds},
+                      logits);
   return {.added = adds};
+}
+
+// The MLP runs between the router and the experts, whose first weights arrive meanwhile.
+bool Moe::try_beside(Step& step, const BranchCall& call, const Mlp& mlp,
+                     const BranchCall& beside) const {
+  const int rows = step.batch().rows;
+  if (shared_ || !uses_gemv(step) || !mlp.ends_with_gemv(step, rows)) return false;
+  const Step::Frame frame(step);
+  const LinearInput input = call.input.read_by(router_, step);
+  const Matrix logits = step.scratch(rows, router_.outputs(), DType::kF32);
+  score_experts(step, scored_input(step, call, input), logits);
+  const BranchResult dense = mlp(step, beside);
+  LinearInput gated(dense.in);
+  gated.settles = true;
+  (*dense.last)(step, gated, beside.out);
+  run_experts_as_gemv(step, {.logits_settled = true, .x = input.for_gemv(), .out = call.out},
+                      logits);
+  return true;
 }
 
 BranchResult Moe::operator()(Step& step, const BranchCall& call) const {

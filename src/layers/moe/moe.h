@@ -39,6 +39,10 @@ class Moe {
   Moe(const Scope& parent, const MoeSpec& spec) : Moe(spec, parent / spec.name) {}
 
   BranchResult operator()(Step& step, const BranchCall& call) const;
+  // Writes its result to `call.out`, and that of an MLP beside it to `beside.out`, if that is
+  // faster than running them in turn. Otherwise nothing runs.
+  bool try_beside(Step& step, const BranchCall& call, const Mlp& mlp,
+                  const BranchCall& beside) const;
 
  private:
   struct Latent {
@@ -49,6 +53,9 @@ class Moe {
   Moe(const MoeSpec& spec, const Scope& scope);
   bool uses_gemv(const Step& step) const;
   BranchResult run_as_gemv(Step& step, const BranchCall& call) const;
+  // Takes the rest of the op from `op`.
+  void run_experts_as_gemv(Step& step, ExpertGemv op, const Matrix& logits) const;
+  LinearInput scored_input(Step& step, const BranchCall& call, const LinearInput& input) const;
   void score_experts(Step& step, const LinearInput& x, const Matrix& logits) const;
   Routes route(Step& step, const Matrix& logits, const Convert& input) const;
   Matrix run_shared(Step& step, const LinearInput& x) const;

@@ -24,7 +24,8 @@ struct WideArgs {
   CUtensorMap out;
   ExpertGemm op;
   int slices;
-  int outputs;  // of an expert
+  std::uint32_t x_stride;  // in bytes
+  int outputs;             // of an expert
   int col_tiles;
   int tile_items;  // for each entry of the routes' tiles; an item is a tile for both of a pair
   int most_items;
@@ -33,8 +34,19 @@ struct WideArgs {
   Gate gate;
 };
 
+struct alignas(16) WideTile {
+  int place;
+  int tokens;
+  int col;         // of the output
+  int weight_row;  // the first of the first half
+  int slices;      // none ends the block's work
+  bool shares_weights;
+};
+
 struct WideShared : TiledShared {
   WorkQueueShared queue;
+  WideTile tiles[kTiledBuffers];         // that each buffer belongs to
+  float block_scales[kTiledBuffers][2];  // of each half of a buffer's weights
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -43,17 +55,11 @@ template <class T, class Out, bool kGated, bool kBlockScales>
 class WideExpertBlock {
   static constexpr int kConsumers = 256;
   static constexpr int kProducers = 128;
-  static constexpr int kProducerRegisters = kBlockScales ? 56 : 72;
+  static constexpr int kProducerRegisters = kBlockScales ? 40 : 72;
+  static constexpr int kHalfSums = kTiledRows / 2;
   static constexpr int kTileCols = kGated ? kTiledRows : 2 * kTiledRows;
 
-  struct Tile {
-    int place;
-    int tokens;
-    int col;         // of the output
-    int weight_row;  // the first of the first half
-    bool shares_weights;
-    int slices;
-  };
+  using Tile = WideTile;
 
  public:
   __device__ WideExpertBlock(const WideArgs& args, WideShared& shared)
@@ -74,13 +80,15 @@ class WideExpertBlock {
     }
     cluster_arrive();
     cluster_wait();
+    __syncwarp();
     wait_for_previous_kernel();
     release_next_kernel();
-    if (threadIdx.x >= kConsumers) {
+    if (alike(threadIdx.x / 128) == kConsumers / 128) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
       const bool leader = threadIdx.x == kConsumers && rank() == 0;
       if (all_copy() || threadIdx.x == kConsumers) {
         for_each_tile(leader, [&](const Tile& tile) { produce(tile); });
+        end_work();
       }
       asm volatile("cp.async.wait_all;" ::: "memory");
       if (threadIdx.x == kConsumers) queue_.finish(leader);
@@ -90,7 +98,7 @@ class WideExpertBlock {
       }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
-      for_each_tile(false, [&](const Tile& tile) { consume(tile); });
+      consume();
       output_.drain();
     }
   }
@@ -135,8 +143,8 @@ class WideExpertBlock {
       const bool idle = col_tile == args_.col_tiles;
       const int col = (idle ? first_col_tile : col_tile) * kTileCols;
       body(Tile{entry.first_place + skipped, idle ? 0 : min(entry.places - skipped, kTiledRows),
-                col, entry.expert * args_.outputs + col, shares,
-                idle && shares ? 1 : args_.slices});
+                col, entry.expert * args_.outputs + col, idle && shares ? 1 : args_.slices,
+                shares});
     }
   }
 
@@ -154,20 +162,25 @@ class WideExpertBlock {
     constexpr int kRowsPerCopy = kProducers / 8;  // eight lanes copy a row's slice
     const int first = threadIdx.x % kProducers / 8;
     const int chunk = threadIdx.x % 8;
-    const std::byte* rows[kTiledRows / kRowsPerCopy];
+    std::uint32_t rows[kTiledRows / kRowsPerCopy];
 #pragma unroll
     for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
-      rows[i] = op_.x.values.template at<std::byte>(row_of(tile, first + i * kRowsPerCopy));
+      rows[i] = op_.gather ? row_of(tile, first + i * kRowsPerCopy) : 0;
     }
     const float* scale = op_.x.scales + (kBlockScales ? row_of(tile, threadIdx.x % kProducers) : 0);
+    // The last two threads bring the weights' block scales.
+    const int half = static_cast<int>(threadIdx.x) - (kConsumers + kProducers - 2);
+    const int first_block_scale =
+        (tile.weight_row + half * second_half()) / kScaleBlock * round_up(args_.slices, 4);
 #pragma unroll 1
     for (int slice = 0; slice < tile.slices; ++slice, ring_.advance()) {
       const Barrier filled = ring_.filled();
       ring_.read().wait(ring_.parity ^ 1);
       if (threadIdx.x == kConsumers) {
+        shared_.tiles[ring_.buffer] = tile;
         filled.arrive_expecting((op_.gather ? 2 : 3) * kTiledBoxBytes);
-        const auto weights = [&](int half) {
-          return Box{args_.weight, slice, tile.weight_row + half * second_half()};
+        const auto weights = [&](int which) {
+          return Box{args_.weight, slice, tile.weight_row + which * second_half()};
         };
         if (tile.shares_weights) {
           weights(rank()).load_to_pair(box_at(1 + rank()), filled);
@@ -181,17 +194,34 @@ class WideExpertBlock {
       if constexpr (kBlockScales) {
         ptx::copy_4(shared_address(buffer_scales() + threadIdx.x % kProducers), scale);
         scale += round_up(op_.x.values.rows, 4);
+        if (half >= 0) {
+          ptx::copy_4(shared_address(&shared_.block_scales[ring_.buffer][half]),
+                      op_.weight.scales + first_block_scale + slice);
+        }
       }
       const int offset = slice * kSliceBytes + 16 * chunk;
       const bool inside = offset < op_.x.values.cols * sizeof(T);
+      const auto* from = static_cast<const std::byte*>(op_.x.values.data) + (inside ? offset : 0);
       const SharedAddress to = box_at(0) + first * kSliceBytes + 16 * (chunk ^ (first % 8));
 #pragma unroll
       for (int i = 0; i < kTiledRows / kRowsPerCopy && op_.gather; ++i) {
-        ptx::copy_16(to + i * kRowsPerCopy * kSliceBytes, rows[i] + (inside ? offset : 0),
+        asm volatile("" : "+r"(rows[i]));  // or whole addresses would be kept
+        ptx::copy_16(to + i * kRowsPerCopy * kSliceBytes,
+                     from + std::uint64_t{rows[i]} * args_.x_stride,
                      inside && first + i * kRowsPerCopy < tile.tokens);
       }
       if (all_copy()) filled.arrive_after_copies();
     }
+  }
+
+  // The last buffer is empty, and is never released.
+  __device__ void end_work() const {
+    ring_.read().wait(ring_.parity ^ 1);
+    if (threadIdx.x == kConsumers) {
+      shared_.tiles[ring_.buffer] = {};
+      ring_.filled().arrive();
+    }
+    if (all_copy()) ring_.filled().arrive();
   }
 
   __device__ void release(Barrier read) const {
@@ -203,8 +233,7 @@ class WideExpertBlock {
     Barrier previous{};
 #pragma unroll 1
     for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
-      ring_.filled().wait(ring_.parity);
-      if (op_.gather) ptx::fence_async_proxy();
+      if (slice > 0) wait_for_buffer();
       multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1), slice > 0);
       wait_for_slices<1>(sums);
       if (slice > 0) release(previous);
@@ -214,95 +243,179 @@ class WideExpertBlock {
     release(previous);
   }
 
-  // Each slice has scales of its own, so its sums need more registers: half the tile's at a time.
-  // One warpgroup multiplies while the other scales.
-  __device__ void multiply_blocks(float (&totals)[kTiledRows], const Tile& tile) {
-    const int group_offset = threadIdx.x / 128 * 64 * kSliceBytes;
-    const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    const int scale_stride = round_up(args_.slices, 4);
-    const float* scales = op_.weight.scales + tile.weight_row / kScaleBlock * scale_stride;
-    const int second_scales = second_half() / kScaleBlock * scale_stride;
-#pragma unroll
-    for (float& total : totals) total = 0;
-#pragma unroll 1
-    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
-      const float weight_scales[2] = {__ldg(scales + slice), __ldg(scales + second_scales + slice)};
-      ring_.filled().wait(ring_.parity);
-      if (op_.gather) ptx::fence_async_proxy();
-      const float token_scales[2] = {buffer_scales()[token], buffer_scales()[token + 8]};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float sums[kTiledRows / 2];
-        multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1 + half), false);
-        wait_for_slices<0>(sums);
-        if (half == 1) release(ring_.read());
-#pragma unroll
-        for (int i = 0; i < kTiledRows / 2; ++i) {
-          float& total = totals[half * kTiledRows / 2 + i];
-          total += sums[i] * (weight_scales[half] * token_scales[i / 2 % 2]);
-          asm volatile("" : "+f"(total));  // before the next products start
-        }
-      }
+  // Tells the compiler that all lanes have this value, so that it can use uniform registers.
+  __device__ static int alike(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+  // Whether a buffer has landed, in which case wgmma may read it.
+  template <bool kMayWait>
+  __device__ bool try_buffer(const RingCursor& ring) const {
+    int landed = 0;
+    if constexpr (kMayWait) {
+      asm volatile(
+          "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+          : "=r"(landed)
+          : "r"(ring.filled().address()), "r"(ring.parity)
+          : "memory");
+    } else {
+      asm volatile(
+          "{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+          : "=r"(landed)
+          : "r"(ring.filled().address()), "r"(ring.parity)
+          : "memory");
+    }
+    if (!__all_sync(kAllLanes, landed)) return false;
+    if (op_.gather) ptx::fence_async_proxy();
+    return true;
+  }
+
+  __device__ void wait_for_buffer() const {
+    while (!try_buffer<true>(ring_)) {
     }
   }
 
-  // A tile's outputs are one group of each row. They replace gate's sums, scaled to FP8's range.
-  __device__ void quantise_groups(float (&sums)[kTiledRows], const Tile& tile) const {
-    constexpr int kUp = kTiledRows / 2;
+  // Each slice has scales of its own, so its sums need more registers: half the tile's at a time.
+  // One warpgroup multiplies while the other scales. Each half is finished under a later product:
+  // the first under the tile's last, and the second, under the next tile's first. So until its last
+  // slice `tile` is the earlier one.
+  __device__ __forceinline__ void multiply_blocks(float (&totals)[2][kHalfSums], Tile& tile) {
+    const int group_offset = alike(threadIdx.x / 128 * 64 * kSliceBytes);
+    const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    bool landed = true;
+#pragma unroll 1
+    for (int slice = 0; slice < args_.slices; ++slice, ring_.advance()) {
+      if (!landed) wait_for_buffer();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float sums[kHalfSums];
+        multiply_slice<T>(sums, box_at(0) + group_offset, box_at(1 + half), false);
+        if (half == 1 && slice == 0) finish_second_half(totals[1], tile);
+        if (half == 1 && slice + 1 == args_.slices) {
+          tile = own_tile();
+          finish_first_half(totals[0], tile);
+        }
+        const float weight_scale = shared_.block_scales[ring_.buffer][half];
+        const float scales[2] = {weight_scale * buffer_scales()[token],
+                                 weight_scale * buffer_scales()[token + 8]};
+        if (half == 1) {
+          RingCursor next = ring_;
+          next.advance();
+          landed = try_buffer<false>(next);
+        }
+        wait_for_slices<0>(sums);
+        if (half == 1) release(ring_.read());
+#pragma unroll
+        for (int i = 0; i < kHalfSums; ++i) {
+          totals[half][i] += sums[i] * scales[i / 2 % 2];
+          asm volatile("" : "+f"(totals[half][i]));  // before the next products start
+        }
+      }
+    }
+    if constexpr (kGated) join_halves(totals[0], totals[1]);
+    if constexpr (kGated) clear(totals[0]);
+  }
+
+  __device__ void finish_first_half(float (&sums)[kHalfSums], const Tile& tile) {
+    if constexpr (!kGated) {
+      store_half(sums, tile, 0);
+    } else if (args_.plain_silu) {
+      constexpr auto kGate = std::is_same_v<Out, Fp8> ? swiglu_for_fp8 : swiglu;
+#pragma unroll
+      for (float& sum : sums) sum = kGate(sum, 1);
+    }
+  }
+
+  __device__ void join_halves(const float (&gate)[kHalfSums], float (&up)[kHalfSums]) const {
     if (args_.plain_silu) {
 #pragma unroll
-      for (int i = 0; i < kUp; ++i) sums[i] = swiglu(sums[i], sums[kUp + i]);
+      for (int i = 0; i < kHalfSums; ++i) up[i] *= gate[i];
     } else {
 #pragma unroll
-      for (int i = 0; i < kUp; ++i) sums[i] = args_.gate(sums[i], sums[kUp + i]);
+      for (int i = 0; i < kHalfSums; ++i) up[i] = args_.gate(gate[i], up[i]);
     }
+  }
+
+  __device__ __forceinline__ void finish_second_half(float (&sums)[kHalfSums], const Tile& tile) {
+    if constexpr (std::is_same_v<Out, Fp8>) quantise_groups(sums, tile);
+    store_half(sums, tile, kGated ? 0 : kTiledRows);
+  }
+
+  __device__ __forceinline__ void store_half(float (&sums)[kHalfSums], Tile tile, int first_col) {
+    tile.col += first_col;
+    store<kTiledRows>(tile, [&](int pair) {
+      return narrow_pair<Out>({sums[2 * pair], sums[2 * pair + 1]});
+    });
+    clear(sums);
+  }
+
+  // In assembly, or the zeros would be made early, in registers of their own.
+  __device__ static void clear(float (&sums)[kHalfSums]) {
+#pragma unroll
+    for (float& sum : sums) asm volatile("mov.b32 %0, 0;" : "=f"(sum)::"memory");
+  }
+
+  // A tile's outputs are one group of each row, which this scales to FP8's range.
+  __device__ __forceinline__ void quantise_groups(float (&sums)[kHalfSums],
+                                                  const Tile& tile) const {
     float largest[2] = {};
 #pragma unroll
-    for (int i = 0; i < kTiledRows / 2; ++i) {
+    for (int i = 0; i < kHalfSums; ++i) {
       largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(sums[i]));
     }
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float scale = quad_max(largest[h]) / kFp8Max;
+      // Not divisions, whose slow paths are calls, for which no product may be under way.
+      const float scale = quad_max(largest[h]) * (1 / kFp8Max);
       const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * h;
       if (token < tile.tokens && threadIdx.x % 4 == 0) {
-        op_.out.scales[tile.col / kScaleBlock * round_up(op_.out.values.rows, 4) + tile.place +
-                       token] = scale;
+        const int stride = (static_cast<int>(op_.out.values.rows) + 3) & -4;
+        op_.out
+            .scales[static_cast<unsigned>(tile.col) / kScaleBlock * stride + tile.place + token] =
+            scale;
       }
-      factors[h] = inverse_scale(scale);
+      factors[h] = scale > 1e-37F ? __fdividef(1, scale) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kTiledRows / 2; ++i) sums[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < kHalfSums; ++i) sums[i] *= factors[i / 2 % 2];
   }
 
   // For a warpgroup with no tokens, which leaves the tensor cores to the other.
   __device__ void pass_over_slices(int slices) {
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, ring_.advance()) {
-      ring_.filled().wait(ring_.parity);
-      __syncwarp();
+      wait_for_buffer();
       release(ring_.read());
     }
   }
 
-  __device__ void consume(const Tile& tile) {
-    // Through a shuffle, so that the compiler knows that the warp takes one side.
-    const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= tile.tokens;
-    if (__shfl_sync(kAllLanes, idle, 0)) return pass_over_slices(tile.slices);
-    float sums[kTiledRows];
-    if constexpr (kBlockScales) {
-      constexpr bool kQuantises = std::is_same_v<Out, Fp8>;
-      multiply_blocks(sums, tile);
-      if constexpr (kQuantises) quantise_groups(sums, tile);
-      const auto plain = [&](int pair) { return float2{sums[2 * pair], sums[2 * pair + 1]}; };
-      finish<(kGated && !kQuantises)>(tile, plain, 1);
-    } else {
-      multiply_and_store(sums, tile);
+  // Calls `body()` when the first buffer of a tile with tokens for this warpgroup has landed.
+  template <class Body>
+  __device__ void for_each_own_tile(const Body& body) {
+#pragma unroll 1
+    while (true) {
+      wait_for_buffer();
+      const int slices = alike(own_tile().slices);
+      if (slices == 0) return;
+      const bool idle = static_cast<int>(threadIdx.x) / 128 * 64 >= own_tile().tokens;
+      alike(idle) != 0 ? pass_over_slices(slices) : body();
     }
   }
 
-  __device__ void multiply_and_store(float (&sums)[kTiledRows], const Tile& tile) {
+  __device__ const Tile& own_tile() const { return shared_.tiles[ring_.buffer]; }
+
+  __device__ void consume() {
+    if constexpr (kBlockScales) {
+      float totals[2][kHalfSums] = {};
+      Tile tile{};
+      for_each_own_tile([&] { multiply_blocks(totals, tile); });
+      finish_second_half(totals[1], tile);
+    } else {
+      for_each_own_tile([&] { multiply_and_store(own_tile()); });
+    }
+  }
+
+  __device__ void multiply_and_store(const Tile tile) {
+    float sums[kTiledRows];
     constexpr bool kFp8 = std::is_same_v<T, Fp8>;
     const auto own_row = [&](int half) {
       return min(tile.weight_row + half * second_half() + static_cast<int>(threadIdx.x) % 128,
@@ -335,7 +448,7 @@ class WideExpertBlock {
       add_biases(sums, {widen_pair<T>(biases[0]).x, widen_pair<T>(biases[1]).x});
     }
     const auto scaled = [&](int pair) { return scaled_pair<T>(shared_, sums, pair, token_scales); };
-    finish<kGated>(tile, scaled, out_factor);
+    finish(tile, scaled, out_factor);
   }
 
   // They go round in the place of the scales, which 16-bit weights do not have.
@@ -351,9 +464,9 @@ class WideExpertBlock {
   }
 
   // Under plain SiLU, up's sums already include `out_factor`.
-  template <bool kGates, class Pairs>
+  template <class Pairs>
   __device__ void finish(const Tile& tile, const Pairs& scaled, float out_factor) {
-    if constexpr (kGates) {
+    if constexpr (kGated) {
       if (!args_.plain_silu) {
         return store(tile, [&](int pair) {
           const float2 gate = scaled(pair);
@@ -363,35 +476,36 @@ class WideExpertBlock {
         });
       }
     }
-    store(tile, [&](int pair) { return output_codes<Out, kGates>(scaled, pair); });
+    store(tile, [&](int pair) { return output_codes<Out, kGated>(scaled, pair); });
   }
 
-  template <class Codes>
-  __device__ void store(const Tile& tile, const Codes& outputs) {
+  template <int kCols = kTileCols, class Codes>
+  __device__ __forceinline__ void store(const Tile& tile, const Codes& outputs) {
     const int first_token = threadIdx.x / 32 * 16;
     const int lane = threadIdx.x % 32;
-    if (first_token >= tile.tokens) return;
+    const int own_tokens = alike(tile.tokens - first_token);
+    if (own_tokens <= 0) return;
     const int token = first_token + lane % kWarpBoxRows;
-    std::byte* row = token < tile.tokens
-                         ? op_.out.values.template at<std::byte>(tile.place + token, tile.col)
-                         : nullptr;
     constexpr int kBoxCols = kSliceBytes / sizeof(Out);
 #pragma unroll
-    for (int box = 0; box < kTileCols / kBoxCols; ++box) {
+    for (int box = 0; box < kCols / kBoxCols; ++box) {
       output_.buffer<Out>([&](int pair) { return outputs(box * kBoxCols / 4 + pair); });
       // The places after the tile's last are another's.
-      if (first_token + kWarpBoxRows <= tile.tokens) {
+      if (own_tokens >= kWarpBoxRows) {
         output_.send({args_.out, tile.col / kBoxCols + box, tile.place + first_token}, false);
       } else {
         const int cols = static_cast<int>(op_.out.values.cols) - tile.col - box * kBoxCols;
-        output_.scatter(row, box * kSliceBytes, cols * static_cast<int>(sizeof(Out)));
+        const Matrix& out = op_.out.values;
+        Out* row = static_cast<Out*>(out.data) + (tile.place + token) * out.stride + tile.col;
+        output_.scatter(token < tile.tokens ? reinterpret_cast<std::byte*>(row) : nullptr,
+                        box * kSliceBytes, cols * static_cast<int>(sizeof(Out)));
       }
     }
   }
 
   const WideArgs& args_;
   const ExpertGemm& op_;
-  TiledShared& shared_;
+  WideShared& shared_;
   RingCursor ring_;
   WarpOutput output_;
   WorkQueue queue_;
@@ -450,6 +564,7 @@ void run_wide_gemm(const ExpertGemm& op, CudaStream& stream) {
                       .out = slice_map(op.out.values, kWarpBoxRows),
                       .op = op,
                       .slices = static_cast<int>(ceil_div(x.cols * size_of(x.dtype), kSliceBytes)),
+                      .x_stride = static_cast<std::uint32_t>(x.stride * size_of(x.dtype)),
                       .outputs = static_cast<int>(op.outputs()),
                       .col_tiles = col_tiles,
                       .tile_items = tile_items,

@@ -23,10 +23,11 @@ bool runs_as_gemv(std::int64_t rows, std::int64_t inputs, bool normalises,
          fit_shared(rows + (normalises ? 1 : 0), inputs);
 }
 
-// A large weight gains more from twice the warps than it loses by loading x twice.
+// One row gains more from twice the warps than it loses by loading x twice. A model's weights should
+// all take one plan: where blocks of different sizes follow each other, they get placed unevenly.
 GemvPlan plan_gemv(const Q4Gemm& op) {
-  if (op.out.rows > 2 || q4_bytes(op.weight) < 28 << 20) return {};
-  return {.ring_bytes = 52 * 1024, .blocks_per_sm = 2};
+  if (op.out.rows > 1 || q4_bytes(op.weight) < 4 << 20) return {};
+  return {.ring_bytes = 35 * 1024, .blocks_per_sm = 2};
 }
 
 Q4ExpertGemm as_tiled(const Q4Gemm& op) {
@@ -61,7 +62,7 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
   }
   // Two blocks that could share an SM get placed unevenly, but a deeper ring gains nothing.
   plan.shared_bytes = std::min(gpu.shared_bytes, (plan.tokens > 16 ? 227 : 130) * 1024);
-  plan.early_buffers = 3;
+  plan.early_buffers = 6;
   return plan;
 }
 

@@ -23,8 +23,9 @@ bool runs_as_gemv(std::int64_t rows, std::int64_t inputs, bool normalises,
          fit_shared(rows + (normalises ? 1 : 0), inputs);
 }
 
-// One row gains more from twice the warps than it loses by loading x twice. A model's weights should
-// all take one plan: where blocks of different sizes follow each other, they get placed unevenly.
+// One row gains more from twice the warps than it loses by loading x twice. A model's weights
+// should all take one plan: where blocks of different sizes follow each other, they get placed
+// unevenly.
 GemvPlan plan_gemv(const Q4Gemm& op) {
   if (op.out.rows > 1 || q4_bytes(op.weight) < 4 << 20) return {};
   return {.ring_bytes = 35 * 1024, .blocks_per_sm = 2};

@@ -176,7 +176,7 @@ TEST(Q4LayoutTest, WeightsTakeWithinFivePercentOfTheirFiles) {
     EXPECT_LT(ratio({Q4Codes::kInteger, 32, false, DType::kF16}, 32, 2), 1.05);
     if (inputs % 64 == 0) {
       EXPECT_LT(ratio({Q4Codes::kInteger, 128, false, DType::kF16}, inputs, 2), 1.05);
-}
+    }
     EXPECT_LT(ratio(kNvFp4, 16, 1), 1.05);
     EXPECT_LT(ratio(kMxFp4, 32, 1), 1.05);
   }

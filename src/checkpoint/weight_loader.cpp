@@ -211,7 +211,7 @@ Buffer WeightLoader::finish(Stream& stream) {
   for (const FillRandom& fill : fills_) run(fill, stream);
   for (const Matrix& place : zeroed_) stream.fill(place.data, 0, place.bytes());
   for (const FillQ4& fill : q4_fills_) run(fill, stream);
-  run_uploads(q4_uploads_, device_, stream);
+  if (!q4_uploads_.empty()) run_uploads(q4_uploads_, device_, stream);
   run_transfers(transfers_, device_, stream);
   return std::move(memory_);
 }

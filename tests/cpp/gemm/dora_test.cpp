@@ -27,7 +27,11 @@ TEST_P(DoraTest, NormsAreThoseOfTheUpdatedRowsUnderEveryScaling) {
         random_values(scale_count(scaling, kFirst + kRows, kInputs), 4);
     if (scaled) weight.scales = upload(scales);
     const std::vector<double> norms =
-        adapted_norms({.weight = weight,
+        adapted_norms({.weight = {{weight.values.dtype, scaling},
+                                  kFirst + kRows,
+                                  kInputs,
+                                  weight.values.data,
+                                  weight.scales},
                        .first = kFirst,
                        .down = {down.data(), DType::kF32, kRank, kInputs},
                        .up = {up.data(), DType::kF32, kRows, kRank},
@@ -54,12 +58,12 @@ TEST_P(DoraTest, AnEmbeddingsNormsRunOverItsTokens) {
   std::vector<float> up = random_values(kWidth * 2, 2);
   const std::vector<float> table = random_values(kTokens * kWidth, 3, 1, DType::kBF16);
   ThreadPool pool(1);
-  const std::vector<double> norms =
-      adapted_embedding_norms({.weight = {upload(table, kTokens, DType::kBF16)},
-                               .down = {down.data(), DType::kF32, 2, kTokens},
-                               .up = {up.data(), DType::kF32, kWidth, 2},
-                               .scale = 3},
-                              stream(), pool);
+  const std::vector<double> norms = adapted_embedding_norms(
+      {.weight = {{DType::kBF16}, kTokens, kWidth, upload(table, kTokens, DType::kBF16).data},
+       .down = {down.data(), DType::kF32, 2, kTokens},
+       .up = {up.data(), DType::kF32, kWidth, 2},
+       .scale = 3},
+      stream(), pool);
   for (int col = 0; col < kWidth; col += 7) {
     double squares = 0;
     for (int token = 0; token < kTokens; ++token) {

@@ -69,7 +69,7 @@ TEST_F(Loading, SlidingAndChunkedLayersHoldOnlyTheirWindow) {
         << type;
   }
   EXPECT_EQ(windows(R"({"model_type": "llama4_text", "attention_chunk_size": 32,
-      "no_rope_layers": [1, 0], "num_local_experts": 2, "num_experts_per_tok": 1})"),
+      "intermediate_size_mlp": 8, "no_rope_layers": [1, 0], "num_local_experts": 2, "num_experts_per_tok": 1})"),
             (Windows{0, 32}));
 }
 

@@ -28,6 +28,7 @@ from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS
 
 HIDDEN, WIDTH, KV_WIDTH, VOCAB = 4096, 14336, 1024, 1024
+TOKENS = 8  # decoded in a run
 # Each layer's modules, with their names in GGUF, outputs and inputs.
 MODULES = {
     "self_attn.q_proj": ("attn_q", HIDDEN, HIDDEN),
@@ -178,20 +179,25 @@ def write_q4_0(path: Path, layers: int) -> None:
 
 def peer_rate(options: argparse.Namespace, path: Path) -> float:
     def run(tokens: int) -> tuple[float, float]:
-        flags = f"-m {path} -p 0 -n {tokens} -t {options.threads} -r 3 -o json".split()
+        flags = f"-m {path} -p 0 -n {tokens} -t {options.threads} -r 2 -o json".split()
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         output = subprocess.run([options.llama_bench, *flags], check=True, capture_output=True)
         seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
         return max(json.loads(output.stdout)[0]["samples_ts"]), seconds
 
     if not options.cpu_time:
-        return run(16)[0]
-    return 3 * 48 / (run(49)[1] - run(1)[1])  # The difference leaves out its start-up.
+        return run(TOKENS)[0]
+    return 2 * TOKENS / (run(TOKENS + 1)[1] - run(1)[1])  # The difference leaves out its start-up.
 
 
 def report_decoding(options: argparse.Namespace, clock: Callable[[], float]) -> None:
-    params = SamplingParams(max_tokens=16, ignore_eos=True, detokenize=False)
-    rates = {}
+    params = SamplingParams(max_tokens=TOKENS, ignore_eos=True, detokenize=False)
+    rates: dict[str, float] = {}
+
+    def note(name: str, rate: float) -> None:
+        rates[name] = rate
+        print(f"{name:<20} {rate:6.1f} tokens/s, {rate / rates['16 bits']:.2f} times 16 bits")
+
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for scheme in ["16 bits", *SCHEMES]:
@@ -202,19 +208,17 @@ def report_decoding(options: argparse.Namespace, clock: Callable[[], float]) -> 
                     started = clock()
                     llm.generate([2], params, use_tqdm=False)
                     seconds.append(clock() - started)
-            rates[scheme] = params.max_tokens / min(seconds)
+            note(scheme, TOKENS / min(seconds))
         if options.llama_bench:
             write_q4_0(folder / "model.gguf", options.layers)
-            rates["llama.cpp, Q4_0"] = peer_rate(options, folder / "model.gguf")
-    for scheme, rate in rates.items():
-        print(f"{scheme:<20} {rate:6.1f} tokens/s, {rate / rates['16 bits']:.2f} times 16 bits")
+            note("llama.cpp, Q4_0", peer_rate(options, folder / "model.gguf"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=["load", "decode"], help="load, decode or both")
     parser.add_argument("--llama-bench", help="the path of llama-bench")
-    parser.add_argument("--layers", type=int, default=4, help="to decode; twice as many are loaded")
+    parser.add_argument("--layers", type=int, default=2, help="to decode; three times as many load")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--cpu-time", action="store_true")
     options = parser.parse_args()
@@ -222,7 +226,7 @@ def main() -> None:
         options.threads = 1
     clock = time.process_time if options.cpu_time else time.perf_counter
     if "load" in options.parts:
-        report_loading(2 * options.layers, options.threads, clock)
+        report_loading(3 * options.layers, options.threads, clock)
     if "decode" in options.parts:
         report_decoding(options, clock)
 

@@ -11,6 +11,7 @@
 namespace tokenmill {
 
 void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
+  if (uploads.empty()) return stream.synchronize();
   constexpr std::size_t kReaderThreads = 8;
   std::int64_t slot_bytes = 0;
   std::int64_t scratch_bytes = 0;

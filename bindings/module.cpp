@@ -11,6 +11,7 @@
 
 #include "from_python.h"
 #include "grammar.h"
+#include "models/model_sizes.h"
 #include "models/registry.h"
 #include "models/spec_file/option_rows.h"
 #include "to_python.h"
@@ -301,6 +302,10 @@ void define_parallel(py::module_& module) {
   };
   module.def("check_config", checker(check_config));
   module.def("check_model", checker(check_model));
+  module.def("model_sizes", [](const py::dict& settings) {
+    const ModelSizes sizes = read_model_sizes(read_fields<EngineConfig>(settings, "the config"));
+    return py::make_tuple(sizes.vocab_size, sizes.experts, sizes.experts_per_token);
+  });
   module.def("serve_rank", [](const std::string& ticket, int rank, std::optional<int> gpu) {
     without_gil([&] { serve_rank(ticket, rank, gpu); });
   });

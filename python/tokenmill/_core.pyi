@@ -49,6 +49,9 @@ Place: TypeAlias = tuple[bool, bool, dict[str, int], int, list[int], int]
 def set_log_level(level: int, /) -> None: ...
 def check_config(config: dict[str, Any], /) -> None: ...
 def check_model(config: dict[str, Any], /) -> None: ...
+def model_sizes(config: dict[str, Any], /) -> tuple[int, int, int]:
+    """Of the vocabulary, of a layer's experts, and of a token's choice among them."""
+
 def spec_file_options() -> list[tuple[str, str, str, str, list[str]]]:
     """Table, name, type, meaning, and for a section the tables of its options."""
 

@@ -262,6 +262,22 @@ def test_every_named_shape_runs_when_shrunk(cli, name):
     assert engine["quantization"] == next((formats[key] for key in formats if key in name), None)
 
 
+def test_sizes_that_a_config_leaves_to_its_family_or_a_spec_file(cli):
+    config = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    for name, more in {"gemma2": {}, "novel": {"words": 64, "mlps": 4}}.items():
+        Path(name).mkdir()
+        Path(name, "config.json").write_text(json.dumps(config | more | {"model_type": name}))
+    keys = "{vocab_size: $words, num_local_experts: $mlps, num_experts_per_tok: 2}"
+    Path("spec.yaml").write_text(f"version: 1\nbase: mixtral\nconfig: {keys}\n")
+    flags = "-m novel --model-spec spec.yaml --load-format dummy --device cpu"
+    cli(f"bench latency {flags} --isl 20 --osl 2 --warmup 0")
+    cli(f"bench layers {flags} --context 16 --steps 2 --routing-skew 1")
+    lengths = "--num-requests 1 --input-mean 200 --output-mean 1"
+    said = cli(f"bench prepare-dataset -m gemma2 token-norm-dist {lengths}")
+    assert 240_000 < max(json.loads(said.out)["input_ids"]) < 256_000
+
+
 def test_a_typed_flag_outranks_the_file_and_sections_merge(cli):
     text = f"{SMALL}max_batch_size: 3\nmax_num_tokens: 50\nkv_cache_config:\n  max_tokens: 640\n"
     Path("small.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))

@@ -6,20 +6,21 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 from typer import Option
 
-from tokenmill import SamplingParams
+from tokenmill import SamplingParams, _core
 from tokenmill._bench import presets
 from tokenmill._bench.dataset import Task, random_tasks, read_tasks
 from tokenmill._cli.options import LogLevel, flag, set_log_level
 from tokenmill._files import find_model, find_vocabulary, read_model_json, read_yaml
+from tokenmill._options.engine_config import engine_config
+from tokenmill._options.llm_args import LlmArgs
 from tokenmill._options.settings import say_no_effect
 from tokenmill._text.tokenizer import Tokenizer
 from tokenmill._text.tokenizer_files import load_tokenizer
-from tokenmill.errors import CheckpointError
 
 _SHAPES = ", ".join(presets.CONFIGS)
 _Policy = Literal["guaranteed_no_evict", "max_utilization", "static_batch"]
@@ -27,6 +28,12 @@ Dataset = Annotated[Path | None, Option(help="JSON lines, as prepare-dataset wri
 NumRequests = Annotated[int, Option(min=0, help="0: the whole dataset, or 256 random requests.")]
 ReportJson = Annotated[Path | None, Option(help="Write the figures here.")]
 Warmup = Annotated[int, Option(min=0, help="Short requests to run first, untimed.")]
+
+
+class Sizes(NamedTuple):
+    vocabulary: int
+    experts: int  # in a layer
+    experts_per_token: int
 
 
 @dataclass
@@ -51,20 +58,11 @@ class Model:
     def config(self) -> dict[str, Any]:
         return read_model_json(self._folder / "config.json")
 
-    def vocab_size(self, overrides: Any = None) -> int:
-        return self.size(("vocab_size",), overrides)
-
-    def size(self, names: tuple[str, ...], overrides: Any = None) -> int:
-        """A count in the model's config, under any of its names."""
-        config = self.config()
-        size = None
-        for settings in (config, overrides):
-            for level in (settings, isinstance(settings, dict) and settings.get("text_config")):
-                if isinstance(level, dict):
-                    size = next((level[name] for name in names if name in level), size)
-        if not isinstance(size, int) or size < 1:
-            raise CheckpointError(f"{self._folder / 'config.json'} is missing or has no {names[0]}")
-        return size
+    def sizes(self, arguments: dict[str, Any]) -> Sizes:
+        """In an LLM with these arguments."""
+        changes = {name: arguments.get(name) for name in ("model_kwargs", "model_spec")}
+        args = LlmArgs._from_mapping({"model": self.source, **changes})
+        return Sizes(*_core.model_sizes(engine_config(args, self._folder, None)))
 
 
 @dataclass
@@ -134,7 +132,7 @@ class WorkloadFlags:
         default_osl: int,
     ) -> list[Task]:
         """For an LLM with these arguments. A `count` of 0 is the whole dataset."""
-        vocab_size = model.vocab_size(arguments.get("model_kwargs"))
+        vocab_size = model.sizes(arguments).vocabulary
         if self.dataset is None:
             lengths = (self.isl or 128, self.osl or default_osl)
             return random_tasks([lengths] * (count or default_count), vocab_size, self.random_seed)

@@ -14,11 +14,10 @@ if TYPE_CHECKING:
 
 def expert_counts(model: Model, arguments: dict[str, Any]) -> tuple[int, int]:
     """A layer's experts, and how many of them a token takes."""
-    overrides = arguments.get("model_kwargs")
-    return (
-        model.size(("num_experts", "num_local_experts", "n_routed_experts"), overrides),
-        model.size(("num_experts_per_tok",), overrides),
-    )
+    sizes = model.sizes(arguments)
+    if sizes.experts == 0:
+        raise ValueError(f"{model.name} has no experts")
+    return sizes.experts, sizes.experts_per_token
 
 
 @dataclass

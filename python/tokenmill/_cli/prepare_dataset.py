@@ -35,7 +35,13 @@ class _Settings:
 
     def write_random(self, context: typer.Context, lengths: list[tuple[int, int]]) -> None:
         with self.model.open(context) as model:
-            self.write(random_tasks(lengths, model.vocab_size(), self.seed))
+            # A dataset may be for a model that runs only from a spec file, or on another server.
+            config = model.config()
+            inner = config.get("text_config")
+            size = (config | inner if isinstance(inner, dict) else config).get("vocab_size")
+            if not isinstance(size, int) or size < 1:
+                size = model.sizes({}).vocabulary
+            self.write(random_tasks(lengths, size, self.seed))
 
     def draw_adapter_ids(self, count: int) -> list[int]:
         source, (least, greatest) = random.Random(self.seed), self.adapter_ids

@@ -9,6 +9,7 @@ import pytest
 import tokenmill._check
 from checkpoints import write_checkpoint, write_in_bf16
 from families import FAMILIES
+from test_reference_attention import LONGROPE
 from test_reference_fp8 import CONFIG, EXPERTS, FORMATS, write_pair
 from tokenmill._check.reference import Reference
 from tokenmill._check.verdict import Errors, judge, stretches
@@ -103,6 +104,14 @@ def test_the_prompt_crosses_the_window(check, in_transformers, tmp_path):
     assert "is layer 0, in the prompt beyond the window and in decode." in printed
     status, printed = check(folder, "--dtype bfloat16 --tokens 20")
     assert (status, "The window of 250 tokens was not crossed" in printed) == (0, True)
+
+
+def test_prompt_and_decode_stay_on_one_side_of_longropes_length(check, tmp_path):
+    folder = write_checkpoint(tmp_path, LONGROPE["phi3"] | {"sliding_window": 262144})
+    status, printed = check(folder, "--dtype float32 --tokens 33")
+    assert (status, "65 tokens of prompt" in printed, "crossed" in printed) == (0, True, False)
+    status, printed = check(folder, "--dtype float32 --tokens 32")
+    assert (status, "length of 64 tokens was not crossed; --tokens 80" in printed) == (0, True)
 
 
 def test_overrides_reach_both_sides(check, tmp_path):

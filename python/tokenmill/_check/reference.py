@@ -70,6 +70,12 @@ class Reference:
         values = (getattr(config, key, None) for key in keys)
         return min((value for value in values if type(value) is int and value > 0), default=0)
 
+    def short_context(self) -> int:
+        """The longest sequence that gets LongRoPE's short factors, or 0 without LongRoPE."""
+        rope = getattr(self._config.get_text_config(), "rope_scaling", None) or {}
+        key = "original_max_position_embeddings"
+        return (self.size(key) or int(rope.get(key, 0))) if "long_factor" in rope else 0
+
     def errors(self, trace: Trace) -> list[Errors]:
         """Of the embedding, each layer and the head."""
         info = trace.info

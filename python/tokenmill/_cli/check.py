@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 DIFFERS = 3  # the exit status
 _WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size", "attention_chunk_size")
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len")
 # Prompts that are made longer to cross a window stay within these.
 _MOST_RECORDED_VALUES = 2**30
 _MOST_CPU_MULTIPLICATIONS = 2e12
@@ -76,6 +77,9 @@ def check(
         source = arguments.get("tokenizer") or folder
         tokens = len(load_tokenizer(source, arguments.get("tokenizer_revision")).encode(prompt))
     length = tokens or _usual_length(peer, on_gpu, arguments.get("max_seq_len"))
+    # transformers sees all tokens at once, so it would give the prompt the long factors too.
+    if length <= (short := peer.short_context()) < length + DECODED:
+        length = short + 1
     with load(model, _sized(arguments, length, on_gpu), RecordingLLM) as llm:
         trace = record(llm, make_prompt(llm, prompt, length))
     _log.info(f"running transformers {reference.VERSION}")
@@ -92,7 +96,7 @@ def _usual_length(peer: "Reference", on_gpu: bool, max_seq_len: Any) -> int:
     is_quick = on_gpu or beyond * 12 * layers * hidden**2 <= _MOST_CPU_MULTIPLICATIONS
     if window <= 4096 and is_quick and beyond * layers * hidden <= _MOST_RECORDED_VALUES:
         length = max(length, beyond)
-    limits = [peer.size("max_position_embeddings", "max_seq_len"), max_seq_len]
+    limits = [peer.size(*_POSITION_KEYS), max_seq_len]
     room = [limit - DECODED - 1 for limit in limits if isinstance(limit, int) and limit > 0]
     return max(min([length, *room]), 1)
 
@@ -132,8 +136,11 @@ def _report(trace: Trace, peer: "Reference") -> bool:
         note = f"  differs in {' and in '.join(one.differs_in)}" if one.differs_in else ""
         print(f"{one.name.removeprefix('the '):14}{one.error:9.1e}{one.rounding:10.1e}{note}")
     print()
-    if window >= trace.prompt_length:
-        print(f"The window of {window} tokens was not crossed; --tokens {window * 5 // 4} would.")
+    positions = peer.size(*_POSITION_KEYS)
+    for name, size in {"The window": window, "LongRoPE's length": peer.short_context()}.items():
+        enough = min(size * 5 // 4, positions - DECODED - 1) if positions else size * 5 // 4
+        if trace.prompt_length <= size < enough:
+            print(f"{name} of {size} tokens was not crossed; --tokens {enough} would.")
     first = next((one for one in verdicts if one.differs_in), None)
     if first is None:
         print("tokenmill agrees with transformers, to within rounding.")

@@ -141,6 +141,11 @@ def test_kimis_vocabulary_needs_no_code(tmp_path):
     assert ours.encode(text) == pickle.loads(pickle.dumps(ours)).encode(text) == ids
     assert (ours.decode(ids, True), ours.eos_token_id) == ("ab aB1234a龜<think>", 262)
     assert ours.decode(ours.encode(long := " " * 140_000 + "a")) == long
+    whole = (tmp_path / "tiktoken.model").read_text()
+    for token in (5, 2**31):
+        (tmp_path / "tiktoken.model").write_text(f"{whole}eHl6 {token}\n")
+        with pytest.raises(CheckpointError, match="repeats or skips an id"):
+            load_tokenizer(tmp_path, None)
 
 
 def test_mistrals_own_pattern_corrects_its_tokenizer_json(tmp_path):

@@ -212,10 +212,12 @@ class _TiktokenVocabulary(_PlainTextVocabulary):
 
         if not all(bytes([byte]) in ranks for byte in range(256)):
             raise ValueError("the vocabulary lacks a token for each byte")
+        by_id = {token: data for data, token in ranks.items()}
+        if len(by_id) < len(ranks) or max(by_id) - min(by_id) >= len(ranks):
+            raise ValueError("the vocabulary repeats or skips an id")
         self._encoding = tiktoken.Encoding(
             "tokenmill", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
-        by_id = {token: data for data, token in ranks.items()}
         super().__init__([by_id.get(one, b"") for one in range(max(by_id) + 1)], added, special)
 
     def _encode_plain(self, text: str, is_first: bool) -> list[int]:

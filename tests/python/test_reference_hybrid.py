@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from catalogue import CATALOGUE
 from checkpoints import write_in_bf16
 from families import FAMILIES
 from reference import (
@@ -28,6 +29,12 @@ def test_4096_decoded_tokens_do_not_drift(tmp_path, device, name):
         assert_matches_in_fp32(runs, load_reference(tmp_path))
     else:
         assert_close_in_16_bits(runs, tmp_path)
+
+
+def test_a_short_convolution_refuses_another_type_of_state(tmp_path):
+    write_in_bf16(tmp_path, CATALOGUE["lfm2"])
+    with pytest.raises(ValueError, match="mamba_ssm_cache_dtype is set"):
+        open_llm(tmp_path, kv_cache_config={"mamba_ssm_cache_dtype": "float16"})
 
 
 def test_the_state_has_the_type_that_the_caller_or_else_the_config_names(tmp_path):

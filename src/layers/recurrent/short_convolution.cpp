@@ -1,5 +1,7 @@
 #include "layers/recurrent/short_convolution.h"
 
+#include "base/error.h"
+
 namespace tokenmill {
 
 ShortConvolution::ShortConvolution(const Scope& parent, const ShortConvolutionSpec& spec)
@@ -16,7 +18,12 @@ ShortConvolution::ShortConvolution(const Scope& scope, const ShortConvolutionSpe
                .inputs = channels,
                .bias = spec.bias},
               scope, "gemm recurrent output"),
-      convolve_(load_convolution(scope / "conv", {channels}, spec.taps, spec.bias)) {}
+      convolve_(load_convolution(scope / "conv", {channels}, spec.taps, spec.bias)) {
+  const BuildContext& context = scope.context();
+  require(context.recurrent_dtype.value_or(context.dtype) == context.dtype,
+          "mamba_ssm_cache_dtype is set, and this model's short convolutions keep their state in "
+          "its dtype; leave it at auto");
+}
 
 BranchResult ShortConvolution::operator()(Step& step, const BranchCall& call) const {
   Convolve op = convolve_;

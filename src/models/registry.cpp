@@ -38,9 +38,6 @@ struct Kinship {
 Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string& name) {
   const auto keys = static_cast<double>(unread_keys(config).size());
   config.set("model_type", Json::parse(text(R"({{"a":"{}"}})", family.model_type), "")["a"]);
-  if (config["rope_scaling"]["long_factor"].present()) {
-    config.set("rope_scaling", Json::parse("{}", ""));  // Each family would log its length.
-  }
   bool accepts = true;
   try {
     family.describe(config);

@@ -8,16 +8,6 @@
 namespace tokenmill::families {
 namespace {
 
-// Despite the key's name, 1 means that a layer rotates.
-bool llama4_rotates(const ModelConfig& config, int layer) {
-  const Json list = config["no_rope_layers"];
-  const std::vector<Json> flags = list.items();
-  const int interval = config["no_rope_layer_interval"].integer_or(4, 1, kMaxLayers);
-  if (flags.empty()) return (layer + 1) % interval != 0;
-  if (layer >= std::ssize(flags)) list.refuse("it must be empty, or name every layer");
-  return flags[layer].integer(0, 1) == 1;
-}
-
 int llama4_chunk(const ModelConfig& config, int layer, bool rotates) {
   const Json size = config["attention_chunk_size"];
   const int chunk = size.integer_or(size.stated() ? 0 : 8192, 1, kMaxPositions);
@@ -35,9 +25,9 @@ int llama4_chunk(const ModelConfig& config, int layer, bool rotates) {
   return chunk;
 }
 
-AttentionSpec llama4_attention(const ModelConfig& config, const DecoderConfig& c, int layer) {
+AttentionSpec llama4_attention(const ModelConfig& config, const DecoderConfig& c, int layer,
+                               bool rotates) {
   AttentionSpec attention = c.attention;
-  const bool rotates = llama4_rotates(config, layer);
   attention.shape.visibility.chunk = llama4_chunk(config, layer, rotates);
   const bool norms = config["use_qk_norm"].flag_or(true);
   const Json tuning = config["attn_temperature_tuning"];  // a number in the first configs
@@ -92,8 +82,10 @@ ModelSpec llama4(const ModelConfig& config) {
   c.attention.rope.interleaved = true;
   c.mlp.name = "feed_forward";
   const MoeConfig experts = llama4_experts(config, c);
+  const std::vector<bool> rotates = read_rope_layers(config, c.layers);
   ModelSpec spec = c.model([&](int layer) {
-    return c.layer(llama4_attention(config, c, layer), experts.feed_forward(c, layer));
+    return c.layer(llama4_attention(config, c, layer, rotates[layer]),
+                   experts.feed_forward(c, layer));
   });
   spec.root = "model|language_model.model";  // beside a vision tower
   spec.vocabulary.head = "lm_head|language_model.lm_head";

@@ -95,7 +95,7 @@ def test_a_long_chat_forgets_its_oldest_turns(cli):
         ("generate -m ./absent red", 1, "there is no folder absent"),
         ("generate -m DIR --config absent.yaml red", 1, "absent.yaml: No such file"),
         ("bench throughput", 1, "give --model"),
-        ("bench -m llama-9 latency", 1, "one of llama-3.1-8b"),
+        ("bench -m llama-9 latency", 1, "llama-3.1-8b, llama-3.1-70b"),
         ("bench throughput TINY --tp 3", 1, "tensor_parallel_size 3 does not divide the model"),
         ("bench throughput TINY --concurrency 0", 1, "--concurrency must be above 0"),
         ("bench throughput TINY --request-rate nan", 1, "--request-rate must be a number"),

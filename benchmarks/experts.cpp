@@ -120,6 +120,7 @@ struct MlaCase {
   int sequences;
   int tokens;
   int length;
+  bool fp8 = false;
 };
 
 std::string time_mla(Rig& rig, const MlaCase& c) {
@@ -156,13 +157,14 @@ std::string time_mla(Rig& rig, const MlaCase& c) {
   AttendAbsorbed op{.batch = batch,
                     .shape = shape,
                     .queries = queries,
+                    .cache = {.fp8_scale = c.fp8 ? 1.0F / 256 : 0},
                     .softmax_scale = 0.07F,
                     .partials = rig.random(AttendAbsorbed::kPartialRows,
                                            shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
                     .out = rig.random(batch.rows, c.heads * shape.rank, DType::kBF16),
                     .plan = plan};
   const double seconds = rig.seconds([&](int layer) {
-    op.cache.offset = layer * part_bytes;
+    op.cache.state.offset = layer * part_bytes;
     run(op, rig.stream());
   });
   return report(op.cost(), seconds);
@@ -182,20 +184,22 @@ void run_cases(const Words& words) {
     for (const NumberFormat& format : {NumberFormat{"bf16", Scaling::kNone, Scaling::kNone},
                                        {"fp8", Scaling::kTensor, Scaling::kRow},
                                        {"fp8-block", Scaling::kGroup, Scaling::kBlock}}) {
-      for (const int rows : {1, 32, 512, 8192}) {
+      for (const int rows : {1, 32, 192, 400, 1024, 8192}) {
         run_case(text("{} {} rows={}", shape.name, format.name, rows),
                  [&](Rig& rig) { return time_moe(rig, shape, format, rows); });
       }
     }
   }
   for (const MlaCase& c : {MlaCase{16, 128, 1, 4096},
+                           {16, 128, 1, 4096, true},
                            {16, 300, 1, 1250},
                            {16, 1, 1, 4096},
                            {128, 32, 1, 4096},
                            {16, 8, 1000, 1000},
                            {16, 1, 8192, 16384},
                            {128, 1, 4096, 4096}}) {
-    run_case(text("latent heads={} {}x{} at {}", c.heads, c.sequences, c.tokens, c.length),
+    run_case(text("latent{} heads={} {}x{} at {}", c.fp8 ? " fp8" : "", c.heads, c.sequences,
+                  c.tokens, c.length),
              [&](Rig& rig) { return time_mla(rig, c); });
   }
 }

@@ -9,12 +9,14 @@
 namespace tokenmill {
 namespace {
 
-void require_mla_shape(const MlaShape& shape, const char* op) {
+void require_mla_shape(const MlaShape& shape, const LatentCache& cache, const char* op) {
   require(shape.heads > 0 && shape.rank > 0 && shape.rank % 8 == 0 &&
               shape.rank <= kMaxLatentRank && shape.rope_dim > 0 && shape.rope_dim % 8 == 0 &&
               shape.rope_dim <= kMaxLatentRopeDim,
           "{}: a latent of {} with {} rotated values; they must be multiples of 8, up to {} and {}",
           op, shape.rank, shape.rope_dim, kMaxLatentRank, kMaxLatentRopeDim);
+  require(!cache.fp8() || shape.rank % 16 == 0,
+          "{}: an FP8 latent must be a multiple of 16, not {}", op, shape.rank);
 }
 
 bool has_aligned_shape(const Matrix& matrix, std::int64_t rows, std::int64_t cols, DType dtype) {
@@ -26,7 +28,7 @@ bool has_aligned_shape(const Matrix& matrix, std::int64_t rows, std::int64_t col
 
 void validate(const CacheLatent& op) {
   const MlaShape& shape = op.shape;
-  require_mla_shape(shape, CacheLatent::kName);
+  require_mla_shape(shape, op.cache, CacheLatent::kName);
   const int rows = op.batch.rows;
   const DType dtype = op.latent.dtype;
   const std::int64_t head = std::max<std::int64_t>(op.projected.cols / shape.heads, shape.rope_dim);
@@ -52,7 +54,7 @@ void validate(const HeadGemm& op) {
 
 void validate(const AttendAbsorbed& op) {
   const MlaShape& shape = op.shape;
-  require_mla_shape(shape, AttendAbsorbed::kName);
+  require_mla_shape(shape, op.cache, AttendAbsorbed::kName);
   const int rows = op.batch.rows;
   require(op.softmax_scale > 0, "absorbed_attention: the softmax scale must be positive, not {}",
           op.softmax_scale);
@@ -67,7 +69,8 @@ void validate(const AttendAbsorbed& op) {
 void validate(const GatherLatents& op) {
   const Matrix& lines = op.lines;
   require((op.first | lines.rows) % WideSpans::kAlignment == 0 && size_of(lines.dtype) == 2 &&
-              lines.cols % 8 == 0 && has_aligned_shape(lines, lines.rows, lines.cols, lines.dtype),
+              lines.cols % 16 == 0 && lines.cols > kExpandedRopeDim &&
+              has_aligned_shape(lines, lines.rows, lines.cols, lines.dtype),
           "gather_latents: {} lines from {} on must be whole tiles of {}, in a 16-bit type",
           lines.rows, op.first, WideSpans::kAlignment);
 }

@@ -24,13 +24,28 @@ struct MlaShape {
   TM_PORTABLE int line() const { return rank + rope_dim; }
 };
 
-// A layer's part of a page is [page_tokens, line], in the activations' type.
-template <class T>
-TM_PORTABLE T* latent_line(const Batch& batch, const BatchSpan& span, StateRef cache, int line,
-                           int position) {
-  return batch.page<T>(span, cache, position >> batch.page_shift) +
-         (position & (batch.page_tokens() - 1)) * line;
-}
+// A layer's part of a page is a line for each token, in the activations' type. In an FP8 cache only
+// the latent, whose rank is then a multiple of 16, is FP8: no norm bounds the key.
+struct LatentCache {
+  StateRef state{};
+  float fp8_scale = 0;  // if positive, the cache holds latent / this
+
+  TM_PORTABLE bool fp8() const { return fp8_scale > 0; }
+  TM_PORTABLE DType latent_type(DType activations) const {
+    return fp8() ? DType::kFp8 : activations;
+  }
+  TM_PORTABLE int latent_bytes(const MlaShape& shape, DType activations) const {
+    return shape.rank * size_of(latent_type(activations));
+  }
+  TM_PORTABLE int line_bytes(const MlaShape& shape, DType activations) const {
+    return latent_bytes(shape, activations) + shape.rope_dim * size_of(activations);
+  }
+  TM_PORTABLE std::byte* line(const Batch& batch, const BatchSpan& span, int line_bytes,
+                              int cache_index) const {
+    return batch.page<std::byte>(span, state, cache_index >> batch.page_shift) +
+           (cache_index & (batch.page_tokens() - 1)) * line_bytes;
+  }
+};
 
 // Normalises each live row's latent, rotates its key and caches both. It rotates the end of each
 // head of `projected` into the end of that head of `queries`.
@@ -46,7 +61,7 @@ struct CacheLatent {
   // Inputs 2i and 2i + 1 are a pair, not i and i + rope_dim / 2. Outputs are in the second order.
   bool interleaved = false;
   Matrix queries{};  // [rows, heads * line]
-  StateRef cache{};
+  LatentCache cache{};
   QueryTemperature temperature{};  // it also scales the rest of each head, where it is
 
   Cost cost() const {
@@ -105,7 +120,7 @@ struct AttendAbsorbed {
   Batch batch{};
   MlaShape shape{};
   Matrix queries{};  // [rows, heads * line]
-  StateRef cache{};
+  LatentCache cache{};
   float softmax_scale = 1;
   Matrix partials{};  // [kPartialRows, rank + kPartialExtra] FP32, in any state
   // [rows, heads * rank]. Inert rows are left unwritten. If the plan expands, so may be those of
@@ -114,7 +129,7 @@ struct AttendAbsorbed {
   void* plan = nullptr;  // as `PlanMla` left it
 
   Cost cost() const {
-    return {batch.context_tokens * shape.line() * size_of(out.dtype) +
+    return {batch.context_tokens * cache.line_bytes(shape, out.dtype) +
                 static_cast<double>(queries.bytes() + out.bytes()),
             2 * batch.attended_pairs * shape.heads * (shape.line() + shape.rank)};
   }

@@ -18,15 +18,19 @@ constexpr int kExpandedValueDim = 128;
 bool prefers_expanded(Stream& stream);
 bool prefers_expanded_cuda(const CudaStream& stream);
 
-// Copies a chunk of the wide spans' cached lines, with zeros between and after the spans.
+// Copies a chunk of the wide spans' cached lines in a 16-bit type, with zeros between and after the
+// spans.
 struct GatherLatents {
   static constexpr const char* kName = "gather_latents";
   Batch batch{};
-  StateRef cache{};
+  LatentCache cache{};
   void* plan = nullptr;  // as `PlanMla` left it, with `expands`
   int first = 0;         // of the chunk in the contexts; a multiple of `WideSpans::kAlignment`
   Matrix lines{};        // [a multiple of that too, line]
 
+  TM_PORTABLE MlaShape shape() const {
+    return {.rank = static_cast<int>(lines.cols) - kExpandedRopeDim, .rope_dim = kExpandedRopeDim};
+  }
   Cost cost() const { return {2.0 * static_cast<double>(lines.bytes()), 0}; }
 };
 

@@ -140,12 +140,10 @@ def fp8(entry):
             weight.data = rounded_to_fp8(weight.data) if weight.ndim > 1 else weight.data
         if isinstance(module, torch.nn.Linear | Conv1D):
             module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]))
-    has_latents = getattr(entry.exact.config.get_text_config(), "kv_lora_rank", None)
     try:
-        cache = {"dtype": "auto" if has_latents else "fp8"}
-        runs = entry.run(quantization="fp8", kv_cache_config=cache)
+        runs = entry.run(quantization="fp8", kv_cache_config={"dtype": "fp8"})
     except ValueError as error:
-        if "an FP8 KV cache needs a head size" not in str(error):
+        if "an FP8 KV cache needs a " not in str(error):
             raise
         runs = entry.run(quantization="fp8")
     assert_close_along_the_same_routes(runs, copy.deepcopy(entry.exact), peer)

@@ -3,10 +3,18 @@
 import os
 
 import pytest
+import torch
 
 from checkpoints import VOCAB, write_checkpoint, write_in_bf16
 from families import BLOCKS, FAMILIES
-from reference import assert_close_in_16_bits, open_llm, random_prompts, run_tiny
+from reference import (
+    assert_close_along_the_same_routes,
+    assert_close_in_16_bits,
+    load_reference,
+    open_llm,
+    random_prompts,
+    run_tiny,
+)
 from tiny import exactly
 from tokenmill._bench import presets
 
@@ -56,7 +64,18 @@ def test_routes_are_refused_for_a_dense_model(cpu_llm):
         cpu_llm.generate([7], exactly(1, return_routed_experts=True))
 
 
-def test_latent_attention_refuses_an_fp8_cache(tmp_path):
+def test_an_fp8_cache_rounds_the_latents(tmp_path, device):
     write_checkpoint(tmp_path, FAMILIES["deepseek_v2"])
-    with pytest.raises(ValueError, match="MLA has no FP8 KV cache"):
+    runs = run_tiny(tmp_path, device, "bfloat16", kv_cache_config={"dtype": "fp8"})
+    peer = load_reference(tmp_path, "bfloat16")
+    for layer in peer.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(
+            lambda _, __, latent: (16 * latent).to(torch.float8_e4m3fn).to(latent.dtype) / 16
+        )
+    assert_close_along_the_same_routes(runs, load_reference(tmp_path), peer)
+
+
+def test_an_fp8_cache_refuses_a_latent_that_it_cannot_align(tmp_path):
+    write_checkpoint(tmp_path, FAMILIES["deepseek_v2"] | {"kv_lora_rank": 40})
+    with pytest.raises(ValueError, match="kv_lora_rank that is a multiple of 16"):
         open_llm(tmp_path, "cpu", "auto", kv_cache_config={"dtype": "fp8"})

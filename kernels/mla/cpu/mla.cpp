@@ -62,19 +62,21 @@ void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   const int cache_index = batch.cache_index[row];
   if (cache_index < 0) return;
   const DType dtype = op.latent.dtype;
-  auto* line = latent_line<std::byte>(batch, batch.spans[batch.row_spans[row]], op.cache,
-                                      shape.line() * size_of(dtype), cache_index);
+  std::byte* line = op.cache.line(batch, batch.spans[batch.row_spans[row]],
+                                  op.cache.line_bytes(shape, dtype), cache_index);
   float values[kMaxLatentRank];
   float gains[kMaxLatentRank];
   simd::widen(op.latent.at(row), dtype, values, shape.rank);
   simd::widen(op.norm.data, dtype, gains, shape.rank);
   const float squares = latent_dot(values, values, shape.rank);
-  const float scale = 1 / std::sqrt(squares / static_cast<float>(shape.rank) + op.epsilon);
+  float scale = 1 / std::sqrt(squares / static_cast<float>(shape.rank) + op.epsilon);
+  if (op.cache.fp8()) scale /= op.cache.fp8_scale;
   for (int i = 0; i < shape.rank; ++i) values[i] = values[i] * scale * gains[i];
-  simd::narrow(values, line, dtype, shape.rank);
+  simd::narrow(values, line, op.cache.latent_type(dtype), shape.rank);
 
   const float* angles = op.angles.at<float>(row);
-  rotate_pairs(op, angles, op.latent.at(row, shape.rank), line + shape.rank * size_of(dtype));
+  rotate_pairs(op, angles, op.latent.at(row, shape.rank),
+               line + op.cache.latent_bytes(shape, dtype));
   const std::int64_t head_width = op.projected.cols / shape.heads;
   const float factor = op.temperature.scale != 0 ? op.temperature.at(batch.positions[row]) : 1;
   for (int head = 0; head < shape.heads; ++head) {
@@ -106,6 +108,16 @@ void multiply_head_row(const HeadGemm& op, int head, std::int64_t row) {
   store_row(sums, {op.out[head]}, row, weight.dtype);
 }
 
+// A line of an FP8 cache, in the activations' type.
+void widen_line(const LatentCache& cache, const MlaShape& shape, const std::byte* line, DType dtype,
+                void* out) {
+  float values[kMaxLatentRank + kMaxLatentRopeDim];
+  simd::widen(line, DType::kFp8, values, shape.rank);
+  for (int i = 0; i < shape.rank; ++i) values[i] *= cache.fp8_scale;
+  simd::widen(line + shape.rank, dtype, values + shape.rank, shape.rope_dim);
+  simd::narrow(values, out, dtype, shape.line());
+}
+
 template <class T>
 void attend_absorbed_head(const AttendAbsorbed& op, std::int64_t row, int head) {
   const Batch& batch = op.batch;
@@ -115,8 +127,13 @@ void attend_absorbed_head(const AttendAbsorbed& op, std::int64_t row, int head) 
   const BatchSpan& span = batch.spans[batch.row_spans[row]];
   const int first = shape.visibility.begin(cache_index);
   const int count = Visibility::end(cache_index) - first;
-  const auto line = [&](int i) {
-    return latent_line<const T>(batch, span, op.cache, shape.line(), first + i);
+  const int line_bytes = op.cache.line_bytes(shape, op.out.dtype);
+  T widened[kMaxLatentRank + kMaxLatentRopeDim];
+  const auto line = [&](int i) -> const T* {
+    const std::byte* stored = op.cache.line(batch, span, line_bytes, first + i);
+    if (!op.cache.fp8()) return reinterpret_cast<const T*>(stored);
+    widen_line(op.cache, shape, stored, op.out.dtype, widened);
+    return widened;
   };
   float query[kMaxLatentRank + kMaxLatentRopeDim];
   simd::widen(op.queries.at(row, head * shape.line()), op.out.dtype, query, shape.line());
@@ -214,13 +231,19 @@ void run_cpu(const AttendAbsorbed& op, ThreadPool& pool) {
 void run_cpu(const GatherLatents& op, ThreadPool& /*pool*/) {
   validate(op);
   const auto rows = static_cast<int>(op.lines.rows);
-  const auto bytes = static_cast<int>(op.lines.cols * size_of(op.lines.dtype));
+  const DType dtype = op.lines.dtype;
+  const std::int64_t bytes = op.lines.cols * size_of(dtype);
+  const int line_bytes = op.cache.line_bytes(op.shape(), dtype);
   for (int row = 0; row < rows; ++row) std::memset(op.lines.at(row), 0, bytes);
   for_each_wide_span(op.batch, op.first, [&](const BatchSpan& span, int offset) {
     for (int row = std::max(offset, 0); row < std::min(offset + span.start + span.tokens, rows);
          ++row) {
-      std::memcpy(op.lines.at(row),
-                  latent_line<std::byte>(op.batch, span, op.cache, bytes, row - offset), bytes);
+      const std::byte* line = op.cache.line(op.batch, span, line_bytes, row - offset);
+      if (op.cache.fp8()) {
+        widen_line(op.cache, op.shape(), line, dtype, op.lines.at(row));
+      } else {
+        std::memcpy(op.lines.at(row), line, bytes);
+      }
     }
   });
 }

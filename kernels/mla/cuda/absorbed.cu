@@ -1,12 +1,14 @@
 // A block takes 16 heads of the rows in its share (see plan.h). Lines come 32 at a time,
 // and are read from memory once for all those heads, as keys and as values. The warps share the
 // work by columns: each has a quarter of every score, and after they have added those up, a quarter
-// of the output. Narrower lines are padded with zeros.
+// of the output. Narrower lines are padded with zeros. Lines from an FP8 cache all land in the
+// second buffer, and are widened into the first.
 
 #include <numbers>
 
 #include "kernels/attention/cuda/softmax.cuh"
 #include "kernels/common/cuda/launch.cuh"
+#include "kernels/mla/cuda/fp8_line.cuh"
 #include "kernels/mla/cuda/plan.h"
 #include "kernels/mla/mla.h"
 
@@ -51,11 +53,15 @@ struct Parts {
 };
 
 // A lane holds heads lane / 4 and 8 more. Scores are in powers of 2.
-template <class T>
+template <class T, bool kFp8>
 class AttendBlock {
  public:
   __device__ AttendBlock(const AttendAbsorbed& op, AttendShared& shared, int row, int first_head)
-      : op_(op), shared_(shared), row_(row), first_head_(first_head) {}
+      : op_(op),
+        shared_(shared),
+        row_(row),
+        first_head_(first_head),
+        line_bytes_((kFp8 ? 1 : 2) * op.shape.rank + 2 * op.shape.rope_dim) {}
 
   __device__ void attend(int first, int end) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
@@ -65,7 +71,7 @@ class AttendBlock {
       wait_for_previous_kernel();
     }
     __syncthreads();  // every warp has done with the block's last row
-    load_lines(first, end, 0);
+    load_lines(first, end, kFp8 ? 1 : 0);
     find_lines(span, first + kLines, end);
     prefetch_lines();
     wait_for_previous_kernel();
@@ -73,11 +79,13 @@ class AttendBlock {
     load_queries();
 #pragma unroll 1
     for (int cache_index = first, buffer = 0; cache_index < end;
-         cache_index += kLines, buffer ^= 1) {
+         cache_index += kLines, buffer ^= kFp8 ? 0 : 1) {
       ptx::wait_for_copies<0>();
       __syncthreads();  // these lines have landed, and every warp has done with the last
+      if constexpr (kFp8) widen_lines();
       if (cache_index + kLines < end) load_lines(cache_index + kLines, end, buffer ^ 1);
       find_lines(span, cache_index + 2 * kLines, end);
+      if constexpr (kFp8) __syncthreads();
       const std::uint32_t lines = ptx::shared_address(shared_.lines[buffer]);
       float scores[kLines / 8][4];
       score(lines, scores);
@@ -118,6 +126,8 @@ class AttendBlock {
   }
 
  private:
+  static constexpr int kMostLineBytes = 2 * kLineValues - (kFp8 ? kMaxLatentRank : 0);
+
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int warp() { return threadIdx.x / 32; }
 
@@ -126,34 +136,54 @@ class AttendBlock {
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesPerCopy) {
       const int cache_index = min(first + i + static_cast<int>(threadIdx.x) / 8, end - 1);
-      next_lines_[i / kLinesPerCopy] =
-          latent_line<const T>(op_.batch, span, op_.cache, op_.shape.line(), cache_index);
+      next_lines_[i / kLinesPerCopy] = op_.cache.line(op_.batch, span, line_bytes_, cache_index);
     }
   }
 
   // Lines from `end` on are zeros, whatever the cache holds.
   __device__ void load_lines(int first, int end, int buffer) const {
-    const int width = op_.shape.line();
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesPerCopy) {
       const int line = i + threadIdx.x / 8;
-      const T* from = next_lines_[i / kLinesPerCopy];
+      const std::byte* from = next_lines_[i / kLinesPerCopy];
       const std::uint32_t to = ptx::shared_address(shared_.lines[buffer][line]);
 #pragma unroll
-      for (int j = 0; j < kLineValues; j += 64) {
-        const int col = j + threadIdx.x % 8 * 8;
-        const bool real = col < width && first + line < end;
-        ptx::copy_16(to + 2 * col, from + (real ? col : 0), real);
+      for (int j = 0; j < kMostLineBytes; j += 128) {
+        const int byte = j + threadIdx.x % 8 * 16;
+        const bool real = byte < line_bytes_ && first + line < end;
+        ptx::copy_16(to + byte, from + (real ? byte : 0), real);
       }
     }
     ptx::commit_copies();
+  }
+
+  // A thread takes the chunks that it loaded, so it may load over them at once.
+  __device__ void widen_lines() const {
+#pragma unroll
+    for (int i = 0; i < kLines; i += kLinesPerCopy) {
+      const int line = i + threadIdx.x / 8;
+      const auto* from = reinterpret_cast<const uint4*>(shared_.lines[1][line]);
+      auto* to = reinterpret_cast<uint4*>(shared_.lines[0][line]);
+      uint4 chunks[kMostLineBytes / 128];
+#pragma unroll
+      for (int j = 0; j < kMostLineBytes / 128; ++j) chunks[j] = from[8 * j + threadIdx.x % 8];
+#pragma unroll
+      for (int j = 0; j < kMostLineBytes / 128; ++j) {
+        widen_chunk<T>(chunks[j], 8 * j + threadIdx.x % 8, op_.shape.rank, op_.cache.fp8_scale, to);
+      }
+#pragma unroll 1
+      for (int j = (kMostLineBytes + op_.shape.rank) / 16 + threadIdx.x % 8; j < kLineValues / 8;
+           j += 8) {
+        to[j] = {};
+      }
+    }
   }
 
   // Shared memory has room for one turn's lines on their way, which leaves gaps in the traffic.
   __device__ void prefetch_lines() const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 8 != 0) return;
-    for (const T* line : next_lines_) ptx::prefetch_bulk(line, 2 * op_.shape.line());
+    for (const std::byte* line : next_lines_) ptx::prefetch_bulk(line, line_bytes_);
 #endif
   }
 
@@ -260,14 +290,15 @@ class AttendBlock {
   AttendShared& shared_;
   int row_;
   int first_head_;
-  const T* next_lines_[kLines / kLinesPerCopy];
+  int line_bytes_;
+  const std::byte* next_lines_[kLines / kLinesPerCopy];
   std::uint32_t queries_[kKeyCols / 16][4];
   float sums_[kValueCols / 8][4] = {};
   float largest_[2] = {-INFINITY, -INFINITY};
   float mass_[2] = {};  // until the end, only this lane's share
 };
 
-template <class T>
+template <class T, bool kFp8>
 __global__ void __launch_bounds__(kThreads, 2)
     attend_absorbed_kernel(const __grid_constant__ AttendAbsorbed op, Plan plan, bool splits) {
   extern __shared__ __align__(16) std::byte attend_shared[];
@@ -284,8 +315,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const auto position_at = [&](int at) {
       return oldest + (at * quota - parts.first_tile) * kLines;
     };
-    AttendBlock<T> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
-                         blockIdx.x * kHeads);
+    AttendBlock<T, kFp8> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
+                               blockIdx.x * kHeads);
     block.attend(part == 0 ? oldest : position_at(share),
                  part + 1 == parts.count ? Visibility::end(cache_index) : position_at(share + 1));
     block.store(parts, part);
@@ -321,7 +352,7 @@ void run_cuda(const AttendAbsorbed& op, CudaStream& stream) {
   const Plan plan(op.plan, op.batch.rows);
   const bool splits = !stream.deterministic();
   with_half_type(op.out.dtype, AttendAbsorbed::kName, [&]<class T>(T) {
-    launch(attend_absorbed_kernel<T>,
+    launch(op.cache.fp8() ? attend_absorbed_kernel<T, true> : attend_absorbed_kernel<T, false>,
            {.blocks = dim3(ceil_div(op.shape.heads, kHeads), share_count(op.shape, stream.gpu())),
             .threads = kThreads,
             .shared = sizeof(AttendShared),

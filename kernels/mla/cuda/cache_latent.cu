@@ -14,12 +14,13 @@ static_assert(kMaxLatentRopeDim <= 2 * 32);
 
 // These read all that is constant before they wait for the kernel ahead.
 template <class T>
-__device__ void normalise_latent(const CacheLatent& op, int row, T* line) {
+__device__ void normalise_latent(const CacheLatent& op, int row, std::byte* line) {
   const int rank = op.shape.rank;
   const int col = 4 * threadIdx.x;
   float values[4] = {};
   float gains[4] = {};
   if (col < rank) linear::unpack(linear::read_packed<4>(op.norm.at<T>(0, col)), gains);
+  const float to_stored = op.cache.fp8() ? 1 / op.cache.fp8_scale : 1;
   wait_for_previous_kernel();
   if (col < rank) linear::unpack(linear::read_packed<4>(op.latent.at<T>(row, col)), values);
   float squares = 0;
@@ -30,14 +31,16 @@ __device__ void normalise_latent(const CacheLatent& op, int row, T* line) {
   __syncthreads();
   squares = 0;
   for (const float part : warp_squares) squares += part;
-  const float scale = rsqrtf(squares / static_cast<float>(rank) + op.epsilon);
+  const float scale = rsqrtf(squares / static_cast<float>(rank) + op.epsilon) * to_stored;
   for (int i = 0; i < 4; ++i) values[i] = values[i] * scale * gains[i];
-  if (col < rank) linear::write_packed(linear::pack<T>(values), line + col);
+  if (col >= rank) return;
+  ptx::store_4(line, col, op.cache.latent_type(op.latent.dtype),
+               {values[0], values[1], values[2], values[3]});
 }
 
 // The key is one more head.
 template <class T>
-__device__ void rotate_heads(const CacheLatent& op, int row, T* line) {
+__device__ void rotate_heads(const CacheLatent& op, int row, T* cached_key) {
   const MlaShape& shape = op.shape;
   const int half = shape.rope_dim / 2;
   const int i = threadIdx.x % 32;
@@ -60,7 +63,7 @@ __device__ void rotate_heads(const CacheLatent& op, int row, T* line) {
     }
     if (i >= half) continue;
     const T* from = is_key ? key : projected + head * head_width;
-    T* to = (is_key ? line : queries + head * shape.line()) + shape.rank;
+    T* to = is_key ? cached_key : queries + head * shape.line() + shape.rank;
     const auto low = static_cast<float>(from[op.interleaved ? 2 * i : i]);
     const auto high = static_cast<float>(from[op.interleaved ? 2 * i + 1 : i + half]);
     to[i] = static_cast<T>((low * cosine - high * sine) * own);
@@ -76,11 +79,12 @@ __global__ void __launch_bounds__(kCacheThreads)
   const int row = blockIdx.x;
   const int cache_index = batch.cache_index[row];
   if (cache_index < 0) return wait_for_previous_kernel();
-  T* line = latent_line<T>(batch, batch.spans[batch.row_spans[row]], op.cache, op.shape.line(),
-                           cache_index);
+  std::byte* line = op.cache.line(batch, batch.spans[batch.row_spans[row]],
+                                  op.cache.line_bytes(op.shape, op.latent.dtype), cache_index);
   asm volatile("" : "+l"(line));  // ties the look-up to this side of the wait
-  if (blockIdx.y == 0) return normalise_latent(op, row, line);
-  rotate_heads(op, row, line);
+  if (blockIdx.y == 0) return normalise_latent<T>(op, row, line);
+  rotate_heads(op, row,
+               reinterpret_cast<T*>(line + op.cache.latent_bytes(op.shape, op.latent.dtype)));
 }
 
 }  // namespace

@@ -1,11 +1,13 @@
 #include "layers/attention/mla.h"
 
 #include "base/error.h"
+#include "checkpoint/kv_scales.h"
 #include "kernels/mla/prefill.h"
 
 namespace tokenmill {
 namespace {
 
+constexpr const char* kLatentNorm = "kv_a_layernorm";
 // transformers gives the inner norms this, whatever `rms_norm_eps` is.
 constexpr float kLatentEpsilon = 1e-6F;
 // Makes dummy attention sharp enough to pick out tokens, so that context and position matter.
@@ -58,11 +60,26 @@ Matrix load_expansion(const Scope& scope, const MlaSpec& spec) {
       .weight.values();
 }
 
-StateRef declare_latents(BuildContext& context, const MlaShape& shape) {
-  require(!context.kv_dtype_demanded, "MLA has no FP8 KV cache; leave the cache's dtype at auto");
-  context.kv_dtype = context.dtype;
-  return context.state.declare_paged(shape.line() * size_of(context.dtype),
-                                     shape.visibility.window);
+// A checkpoint's FP8 cache is one of expanded keys and values, so only the user chooses FP8
+// latents.
+LatentCache declare_latents(const Scope& scope, const MlaShape& shape) {
+  BuildContext& context = scope.context();
+  LatentCache cache;
+  if (context.kv_dtype_demanded) {
+    require(
+        shape.rank % 16 == 0,
+        "an FP8 KV cache needs a kv_lora_rank that is a multiple of 16, and this model's is {}; "
+        "leave the cache's dtype at auto",
+        shape.rank);
+    const std::string norm = (scope / kLatentNorm).path();
+    const KvSource source{.module = norm, .key_norms = {{norm}}, .normed_keys = shape.rank};
+    cache.fp8_scale = find_kv_scales(source, /*fp8=*/true, context.weights).key;
+  } else {
+    context.kv_dtype = context.dtype;
+  }
+  cache.state =
+      context.state.declare_paged(cache.line_bytes(shape, context.dtype), shape.visibility.window);
+  return cache;
 }
 
 }  // namespace
@@ -71,14 +88,14 @@ Mla::Mla(const MlaSpec& spec, const Scope& scope)
     : spec_(mla_spec_on_rank(scope, spec)),
       rotary_(scope, spec.rope),
       input_(mla_input_spec(scope, spec), scope, "gemm latent"),
-      latent_norm_(scope, {"kv_a_layernorm", kLatentEpsilon}, spec.shape.rank),
+      latent_norm_(scope, {kLatentNorm, kLatentEpsilon}, spec.shape.rank),
       expansion_(load_expansion(scope, spec)),
       expansion_adapters_(expansion_spec(scope, spec), plain_weight(expansion_), scope),
       output_({.parts = {{(scope / "o_proj").path(), Slice::whole(scope.context().hidden)}},
                .inputs = scope.share_heads(spec.shape.heads, spec.value_dim),
                .bias = spec.bias},
               scope, "gemm output"),
-      cache_(declare_latents(scope.context(), spec_.shape)),
+      cache_(declare_latents(scope, spec_.shape)),
       can_expand_(spec.key_dim == kExpandedKeyDim && spec.shape.rope_dim == kExpandedRopeDim &&
                   spec.value_dim == kExpandedValueDim && spec_.shape.visibility.window == 0),
       plan_keys_{text("mla {} {}", spec_.shape.heads, spec_.shape.visibility.window),

@@ -60,7 +60,7 @@ class Mla {
   // alone.
   AdapterSite expansion_adapters_;
   Linear output_;
-  StateRef cache_;
+  LatentCache cache_;
   bool can_expand_;
   std::string plan_keys_[2];  // without and with the expanded form
 };

@@ -13,15 +13,24 @@ namespace {
 
 class MlaTest : public SceneTest {
  protected:
-  // A scene whose keys and values together take one line.
+  // A scene whose keys and values together take one line of the activations' type.
   static Scene scene_for(const MlaShape& shape, DType dtype, const std::vector<TestSpan>& spans,
                          int page_shift, std::int64_t unused_bytes = 0) {
     return {{{1, 1, shape.line() / 2, shape.visibility}, dtype, false, page_shift, unused_bytes},
             spans};
   }
-  static std::int64_t line_offset(const Scene& scene, int span, int position) {
+  LatentCache cache_of(const Scene& scene) const { return {scene.cache.state, fp8_scale_}; }
+  std::byte* line_at(const MlaShape& shape, const Scene& scene, std::vector<std::byte>& pool,
+                     int span, int position) const {
     const int in_page = position % scene.counts.page_tokens();
-    return scene.offset(span, 0, position - in_page) + 2 * in_page * scene.row_bytes();
+    return &pool[scene.offset(span, 0, position - in_page) +
+                 in_page * cache_of(scene).line_bytes(shape, scene.settings.dtype)];
+  }
+  void read_line(const MlaShape& shape, DType dtype, const std::byte* stored, float* line) const {
+    const DType latent = fp8_scale_ > 0 ? DType::kFp8 : dtype;
+    widen(stored, latent, line, shape.rank);
+    for (int i = 0; i < shape.rank && fp8_scale_ > 0; ++i) line[i] *= fp8_scale_;
+    widen(stored + shape.rank * size_of(latent), dtype, line + shape.rank, shape.rope_dim);
   }
   // Of one rounding, in the Euclidean norm.
   static double rounding_of(DType dtype) {
@@ -50,7 +59,7 @@ class MlaTest : public SceneTest {
                          upload(angles, batch.rows, DType::kF32),
                          interleaved,
                          poisoned(batch.rows, shape.heads * line, dtype),
-                         scene.cache.state,
+                         cache_of(scene),
                          temperature};
     run(op, stream());
 
@@ -78,9 +87,15 @@ class MlaTest : public SceneTest {
       };
       expect_rotated(values + shape.rank);
       std::vector<float> actual(line);
-      std::byte* stored = &pool[line_offset(scene, scene.row_spans[row], scene.positions[row])];
-      widen(stored, dtype, actual.data(), line);
-      std::fill_n(stored, line * size_of(dtype), std::byte{0xff});
+      std::byte* stored = line_at(shape, scene, pool, scene.row_spans[row], scene.positions[row]);
+      read_line(shape, dtype, stored, actual.data());
+      std::fill_n(stored, op.cache.line_bytes(shape, dtype), std::byte{0xff});
+      for (int i = 0; i < shape.rank && op.cache.fp8(); ++i) {
+        // Half a step of FP8, or of its subnormals.
+        ASSERT_NEAR(actual[i], expected[i],
+                    std::max(std::abs(expected[i]) / 16, fp8_scale_ / 1024));
+        actual[i] = expected[i];
+      }
       const int rest = head - shape.rope_dim;
       for (int index = row * shape.heads; index < (row + 1) * shape.heads; ++index) {
         expected.insert(expected.end(), &projected[index * head], &projected[index * head + rest]);
@@ -99,7 +114,7 @@ class MlaTest : public SceneTest {
   }
 
   // Fills the cache. Returns its lines by span, from position 0.
-  static std::vector<std::vector<float>> cache_lines(const MlaShape& shape, Scene& scene) {
+  std::vector<std::vector<float>> cache_lines(const MlaShape& shape, Scene& scene) const {
     const DType dtype = scene.settings.dtype;
     const int line = shape.line();
     std::vector<std::vector<float>> lines;
@@ -108,7 +123,13 @@ class MlaTest : public SceneTest {
       const int end = span.tokens > 0 ? span.start + span.tokens : 0;
       lines.push_back(random_values(end * line, 10 + index, 1, dtype));
       for (int at = shape.visibility.begin(span.start); at < end; ++at) {
-        narrow(&lines[index][at * line], &scene.pool[line_offset(scene, index, at)], dtype, line);
+        float* values = &lines[index][at * line];
+        std::byte* stored = line_at(shape, scene, scene.pool, index, at);
+        for (int i = 0; i < shape.rank && fp8_scale_ > 0; ++i) values[i] /= fp8_scale_;
+        const DType latent = cache_of(scene).latent_type(dtype);
+        narrow(values, stored, latent, shape.rank);
+        narrow(values + shape.rank, stored + shape.rank * size_of(latent), dtype, shape.rope_dim);
+        read_line(shape, dtype, stored, values);
       }
     }
     return lines;
@@ -150,7 +171,7 @@ class MlaTest : public SceneTest {
       const Matrix gathered = poisoned(chunk, shape.line(), dtype);
       op.keys_values = poisoned(chunk, kHeads * kWidth, dtype);
       op.rotated_keys = gathered.col_range(kWidth, kExpandedRopeDim);
-      run(GatherLatents{batch, scene.cache.state, op.plan, op.first, gathered}, stream());
+      run(GatherLatents{batch, cache_of(scene), op.plan, op.first, gathered}, stream());
       run(
           Gemm{
               .x = {gathered.col_range(0, kWidth)}, .weight = {expansion}, .out = {op.keys_values}},
@@ -201,7 +222,7 @@ class MlaTest : public SceneTest {
     const AttendAbsorbed op{batch,
                             shape,
                             upload(queries, batch.rows, dtype),
-                            scene.cache.state,
+                            cache_of(scene),
                             2 / std::sqrt(static_cast<float>(line)),
                             poisoned(AttendAbsorbed::kPartialRows,
                                      shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
@@ -232,6 +253,8 @@ class MlaTest : public SceneTest {
           << "row " << row << ", head " << index % shape.heads;
     }
   }
+
+  float fp8_scale_ = 0;
 };
 TM_TEST_ON_EACH_DEVICE(MlaTest);
 
@@ -318,6 +341,20 @@ TEST_P(MlaTest, ExpandsWideSpansAChunkAtATime) {
   const std::vector<TestSpan> spans{{40, 1}, {0, 130}, {9, 63}, {330, 64}, {5, 0}, {100, 290}};
   check_expanded(scene_for(shape, DType::kBF16, spans, 4), 1280);
   check_expanded(scene_for(shape, DType::kF16, spans, 6), 384);
+}
+
+TEST_P(MlaTest, KeepsLatentsInFp8) {
+  fp8_scale_ = 1.0F / 16;
+  for (const DType dtype : activation_types()) {
+    check_caching({5, 512, 64}, dtype, true);
+    check_caching({3, 48, 24}, dtype, false);
+    for (const MlaShape shape : {MlaShape{16, 512, 64}, {3, 48, 8, {75}}}) {
+      check_attention(shape, scene_for(shape, dtype, {{0, 1}, {300, 1}, {9, 0}, {63, 2}}, 4));
+    }
+  }
+  if (on_gpu() && !prefers_expanded(stream())) return;
+  const MlaShape shape{1, kExpandedKeyDim + kExpandedValueDim, kExpandedRopeDim};
+  check_expanded(scene_for(shape, DType::kBF16, {{40, 1}, {100, 70}}, 4), 128);
 }
 
 TEST_P(MlaTest, KeepsToAWindowPastFourGigabytes) {

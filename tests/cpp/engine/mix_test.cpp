@@ -296,7 +296,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   const bool fp8 = exact && !q4_ && (round % 7 == 3 || round % 5 == 1 || round % 10 == 3);
   if (fp8) {
     if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
-    if (model != MixModel::kMla) config.kv_cache.dtype = KvCacheType::kFp8;
+    config.kv_cache.dtype = KvCacheType::kFp8;
     config.quantization = Quantization::kFp8;  // by rows, unless it has static scales
     if (round % 3 == 2)
       overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";

@@ -6,6 +6,7 @@
 #include "kernels/attention/cuda/sm90/flash.cuh"
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/common/cuda/sm90/tma.h"
+#include "kernels/mla/cuda/fp8_line.cuh"
 #include "kernels/mla/cuda/plan.h"
 #include "kernels/mla/prefill.h"
 
@@ -21,6 +22,7 @@ constexpr int kGatherWarps = 8;
 static_assert(kQueryTileRows == attention::kPanelRows && kKeyTile == attention::kPanelRows);
 
 // A warp for each line.
+template <class T>
 __global__ void __launch_bounds__(32 * kGatherWarps)
     gather_latents_kernel(const __grid_constant__ GatherLatents op, Plan plan) {
   release_next_kernel();
@@ -30,19 +32,21 @@ __global__ void __launch_bounds__(32 * kGatherWarps)
     const int middle = (last + high) / 2;
     (plan.tiles[middle].context <= op.first + row ? last : high) = middle;
   }
-  const int chunks = static_cast<int>(op.lines.cols) / 8;
+  const int chunks = op.cache.line_bytes(op.shape(), op.lines.dtype) / 16;
   const uint4* from = nullptr;
   if (last >= 0) {
     const QueryTile tile = plan.tiles[last];
     const int cache_index = op.first + row - tile.context;
     const BatchSpan& span = op.batch.spans[op.batch.row_spans[tile.first_row]];
     if (cache_index < tile.cache_index + tile.rows) {
-      from = latent_line<const uint4>(op.batch, span, op.cache, chunks, cache_index);
+      from = reinterpret_cast<uint4*>(op.cache.line(op.batch, span, 16 * chunks, cache_index));
     }
   }
   wait_for_previous_kernel();
   for (int i = threadIdx.x % 32; i < chunks; i += 32) {
-    op.lines.at<uint4>(row)[i] = from != nullptr ? __ldcg(from + i) : uint4{};
+    const uint4 chunk = from != nullptr ? __ldcg(from + i) : uint4{};
+    widen_chunk<T>(chunk, i, op.cache.fp8() ? op.shape().rank : 0, op.cache.fp8_scale,
+                   op.lines.at<uint4>(row));
   }
 }
 
@@ -278,7 +282,8 @@ bool prefers_expanded_cuda(const CudaStream& stream) {
 void run_cuda(const GatherLatents& op, CudaStream& stream) {
   using namespace latent;
   validate(op);
-  launch(gather_latents_kernel,
+  launch(op.lines.dtype == DType::kBF16 ? gather_latents_kernel<__nv_bfloat16>
+                                        : gather_latents_kernel<__half>,
          {.blocks = dim3(op.lines.rows / kGatherWarps), .threads = 32 * kGatherWarps, .pdl = true},
          stream, op, Plan(op.plan, op.batch.rows));
 }

@@ -352,12 +352,13 @@ void launch_tiles(const ExpertGemm& op, CudaStream& stream) {
          stream, op, col_tiles);
 }
 
-// Short tiles wait for memory, so they use Hopper's wgmma only to get the bits of tall ones.
+// Short tiles wait for memory. They use Hopper's wgmma to get the bits of tall ones, or under block
+// scales, whose sums are short enough for FP8's tensor cores.
 // Block scales need a second set of sums, which leaves registers for half as many tokens.
 template <class T, bool kBlockScales>
 void launch_for_routes(const ExpertGemm& op, CudaStream& stream) {
   if (op.routes.tile_rows() == Routes::kShortTile) {
-    if (stream.deterministic()) {
+    if (stream.deterministic() || (kBlockScales && stream.gpu().wgmma)) {
       return launch_tiles<TileShape<T, Routes::kShortTile, kBlockScales, true>>(op, stream);
     }
     return launch_tiles<TileShape<T, Routes::kShortTile, kBlockScales, false>>(op, stream);

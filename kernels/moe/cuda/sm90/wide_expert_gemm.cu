@@ -6,224 +6,32 @@
 
 #include "kernels/moe/cuda/sm90/wide_expert_gemm.h"
 
-#include "kernels/common/cuda/ptx.cuh"
 #include "kernels/common/cuda/warp.cuh"
-#include "kernels/gemm/cuda/sm90/wide_tile.cuh"
-#include "kernels/moe/cuda/sm90/work_queue.cuh"
+#include "kernels/moe/cuda/sm90/wide_expert_loader.cuh"
 
 namespace tokenmill::experts {
 namespace {
 
-using namespace linear;
-
-static_assert(Routes::kTallTile == kTiledRows);
-
-struct WideArgs {
-  CUtensorMap x;
-  CUtensorMap weight;
-  CUtensorMap out;
-  ExpertGemm op;
-  int slices;
-  std::uint32_t x_stride;  // in bytes
-  int outputs;             // of an expert
-  int col_tiles;
-  int tile_items;  // for each entry of the routes' tiles; an item is a tile for both of a pair
-  int most_items;
-  bool read_once;  // an expert can expect one tile of tokens
-  bool plain_silu;
-  Gate gate;
-};
-
-struct alignas(16) WideTile {
-  int place;
-  int tokens;
-  int col;         // of the output
-  int weight_row;  // the first of the first half
-  int slices;      // none ends the block's work
-  bool shares_weights;
-};
-
-struct WideShared : TiledShared {
-  WorkQueueShared queue;
-  WideTile tiles[kTiledBuffers];         // that each buffer belongs to
-  float block_scales[kTiledBuffers][2];  // of each half of a buffer's weights
-};
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// Tells the compiler that all lanes have this value, so that it can use uniform registers.
+__device__ inline int alike(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 template <class T, class Out, bool kGated, bool kBlockScales>
-class WideExpertBlock {
-  static constexpr int kConsumers = 256;
-  static constexpr int kProducers = 128;
-  static constexpr int kProducerRegisters = kBlockScales ? 40 : 72;
+class WideMultiplier : WideRole {
   static constexpr int kHalfSums = kTiledRows / 2;
   static constexpr int kTileCols = kGated ? kTiledRows : 2 * kTiledRows;
 
-  using Tile = WideTile;
-
  public:
-  __device__ WideExpertBlock(const WideArgs& args, WideShared& shared)
-      : args_(args),
-        op_(args.op),
-        shared_(shared),
-        ring_{shared_address(shared.barriers), kTiledBuffers},
-        output_(shared_address(shared.out[threadIdx.x / 32 % 8])),
-        queue_(shared.queue, args.op.routes.claims) {}
+  __device__ WideMultiplier(const WideArgs& args, WideShared& shared)
+      : WideRole(args, shared, kGated), output_(shared_address(shared.out[threadIdx.x / 32])) {}
 
   __device__ void run() {
-    if (threadIdx.x == 0) {
-      prefetch_map(args_.x);
-      prefetch_map(args_.weight);
-      prefetch_map(args_.out);
-      queue_.init();
-      ring_.init_all(2 * kConsumers / 32, all_copy() ? 1 + kProducers : 1);
-    }
-    cluster_arrive();
-    cluster_wait();
-    __syncwarp();
-    wait_for_previous_kernel();
-    release_next_kernel();
-    if (alike(threadIdx.x / 128) == kConsumers / 128) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      const bool leader = threadIdx.x == kConsumers && rank() == 0;
-      if (all_copy() || threadIdx.x == kConsumers) {
-        for_each_tile(leader, [&](const Tile& tile) { produce(tile); });
-        end_work();
-      }
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      if (threadIdx.x == kConsumers) queue_.finish(leader);
-      // The block must outlive the other's last signals to it.
-      for (int i = 0; i < kTiledBuffers && threadIdx.x == kConsumers; ++i, ring_.advance()) {
-        ring_.read().wait(ring_.parity ^ 1);
-      }
-    } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
-      consume();
-      output_.drain();
-    }
+    consume();
+    output_.drain();
   }
 
  private:
-  __device__ static int rank() { return blockIdx.x % 2; }
-  __device__ bool all_copy() const { return kBlockScales || op_.gather; }
-  // Block scales leave the room for rows' scales free, and it holds each buffer's for its tokens.
-  __device__ float* buffer_scales() const {
-    static_assert(sizeof(shared_.weight_scales) == kTiledBuffers * kTiledRows * sizeof(float));
-    return &shared_.weight_scales[0][0] + ring_.buffer * kTiledRows;
-  }
-  __device__ int second_half() const {
-    return kGated ? static_cast<int>(op_.out.values.cols) : kTiledRows;
-  }
-  __device__ ExpertTile entry_of(int item) const {
-    return item < args_.most_items ? op_.routes.tiles[item / args_.tile_items] : ExpertTile{};
-  }
-
-  // An expert's items go through its tokens before they move to its next weights, so that each
-  // weight comes from memory once. The next item's entry is read a turn ahead.
-  template <class Body>
-  __device__ void for_each_tile(bool leader, const Body& body) {
-    int next_item = WorkQueue::first();
-    ExpertTile next = entry_of(next_item);
-#pragma unroll 1
-    while (next.places > 0) {
-      const ExpertTile entry = next;
-      const int index = next_item - entry.first_tile * args_.tile_items;
-      next_item = queue_.next(leader);
-      next = entry_of(next_item);
-      // Two tiles of columns at a time: pairs of token tiles in each, then any odd one in both.
-      const int token_tiles = ceil_div(entry.places, kTiledRows);
-      const int turn = index % token_tiles;
-      const int pairs = token_tiles / 2;
-      const bool shares = turn < 2 * pairs;
-      const int first_col_tile = index / token_tiles * 2;
-      const int second = shares ? static_cast<int>(turn >= pairs) : rank();
-      const int col_tile = first_col_tile + second;
-      const int skipped = (shares ? 2 * (turn - second * pairs) + rank() : 2 * pairs) * kTiledRows;
-      // With no columns left, a block only keeps step with the other, and a pair with its queue.
-      const bool idle = col_tile == args_.col_tiles;
-      const int col = (idle ? first_col_tile : col_tile) * kTileCols;
-      body(Tile{entry.first_place + skipped, idle ? 0 : min(entry.places - skipped, kTiledRows),
-                col, entry.expert * args_.outputs + col, idle && shares ? 1 : args_.slices,
-                shares});
-    }
-  }
-
-  __device__ SharedAddress box_at(int box) const {
-    return shared_address(shared_.buffers[ring_.buffer][box]);
-  }
-
-  // Tokens past the tile's last repeat it, and their sums are dropped.
-  __device__ int row_of(const Tile& tile, int token) const {
-    const int place = tile.place + min(token, max(tile.tokens - 1, 0));
-    return op_.gather ? op_.routes.sources[place] : place;
-  }
-
-  __device__ void produce(const Tile& tile) {
-    constexpr int kRowsPerCopy = kProducers / 8;  // eight lanes copy a row's slice
-    const int first = threadIdx.x % kProducers / 8;
-    const int chunk = threadIdx.x % 8;
-    std::uint32_t rows[kTiledRows / kRowsPerCopy];
-#pragma unroll
-    for (int i = 0; i < kTiledRows / kRowsPerCopy; ++i) {
-      rows[i] = op_.gather ? row_of(tile, first + i * kRowsPerCopy) : 0;
-    }
-    const float* scale = op_.x.scales + (kBlockScales ? row_of(tile, threadIdx.x % kProducers) : 0);
-    // The last two threads bring the weights' block scales.
-    const int half = static_cast<int>(threadIdx.x) - (kConsumers + kProducers - 2);
-    const int first_block_scale =
-        (tile.weight_row + half * second_half()) / kScaleBlock * round_up(args_.slices, 4);
-#pragma unroll 1
-    for (int slice = 0; slice < tile.slices; ++slice, ring_.advance()) {
-      const Barrier filled = ring_.filled();
-      ring_.read().wait(ring_.parity ^ 1);
-      if (threadIdx.x == kConsumers) {
-        shared_.tiles[ring_.buffer] = tile;
-        filled.arrive_expecting((op_.gather ? 2 : 3) * kTiledBoxBytes);
-        const auto weights = [&](int which) {
-          return Box{args_.weight, slice, tile.weight_row + which * second_half()};
-        };
-        if (tile.shares_weights) {
-          weights(rank()).load_to_pair(box_at(1 + rank()), filled);
-        } else {
-          const auto policy = args_.read_once ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
-          weights(0).load(box_at(1), filled, policy);
-          weights(1).load(box_at(2), filled, policy);
-        }
-        if (!op_.gather) Box{args_.x, slice, tile.place}.load(box_at(0), filled);
-      }
-      if constexpr (kBlockScales) {
-        ptx::copy_4(shared_address(buffer_scales() + threadIdx.x % kProducers), scale);
-        scale += round_up(op_.x.values.rows, 4);
-        if (half >= 0) {
-          ptx::copy_4(shared_address(&shared_.block_scales[ring_.buffer][half]),
-                      op_.weight.scales + first_block_scale + slice);
-        }
-      }
-      const int offset = slice * kSliceBytes + 16 * chunk;
-      const bool inside = offset < op_.x.values.cols * sizeof(T);
-      const auto* from = static_cast<const std::byte*>(op_.x.values.data) + (inside ? offset : 0);
-      const SharedAddress to = box_at(0) + first * kSliceBytes + 16 * (chunk ^ (first % 8));
-#pragma unroll
-      for (int i = 0; i < kTiledRows / kRowsPerCopy && op_.gather; ++i) {
-        asm volatile("" : "+r"(rows[i]));  // or whole addresses would be kept
-        ptx::copy_16(to + i * kRowsPerCopy * kSliceBytes,
-                     from + std::uint64_t{rows[i]} * args_.x_stride,
-                     inside && first + i * kRowsPerCopy < tile.tokens);
-      }
-      if (all_copy()) filled.arrive_after_copies();
-    }
-  }
-
-  // The last buffer is empty, and is never released.
-  __device__ void end_work() const {
-    ring_.read().wait(ring_.parity ^ 1);
-    if (threadIdx.x == kConsumers) {
-      shared_.tiles[ring_.buffer] = {};
-      ring_.filled().arrive();
-    }
-    if (all_copy()) ring_.filled().arrive();
-  }
-
   __device__ void release(Barrier read) const {
     if (threadIdx.x % 32 < 2) read.arrive_in_block(threadIdx.x % 32);
   }
@@ -242,9 +50,6 @@ class WideExpertBlock {
     wait_for_slices<0>(sums);
     release(previous);
   }
-
-  // Tells the compiler that all lanes have this value, so that it can use uniform registers.
-  __device__ static int alike(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
   // Whether a buffer has landed, in which case wgmma may read it.
   template <bool kMayWait>
@@ -277,7 +82,7 @@ class WideExpertBlock {
   // One warpgroup multiplies while the other scales. Each half is finished under a later product:
   // the first under the tile's last, and the second, under the next tile's first. So until its last
   // slice `tile` is the earlier one.
-  __device__ __forceinline__ void multiply_blocks(float (&totals)[2][kHalfSums], Tile& tile) {
+  __device__ __forceinline__ void multiply_blocks(float (&totals)[2][kHalfSums], WideTile& tile) {
     const int group_offset = alike(threadIdx.x / 128 * 64 * kSliceBytes);
     const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     bool landed = true;
@@ -314,7 +119,7 @@ class WideExpertBlock {
     if constexpr (kGated) clear(totals[0]);
   }
 
-  __device__ void finish_first_half(float (&sums)[kHalfSums], const Tile& tile) {
+  __device__ void finish_first_half(float (&sums)[kHalfSums], const WideTile& tile) {
     if constexpr (!kGated) {
       store_half(sums, tile, 0);
     } else if (args_.plain_silu) {
@@ -334,12 +139,14 @@ class WideExpertBlock {
     }
   }
 
-  __device__ __forceinline__ void finish_second_half(float (&sums)[kHalfSums], const Tile& tile) {
+  __device__ __forceinline__ void finish_second_half(float (&sums)[kHalfSums],
+                                                     const WideTile& tile) {
     if constexpr (std::is_same_v<Out, Fp8>) quantise_groups(sums, tile);
     store_half(sums, tile, kGated ? 0 : kTiledRows);
   }
 
-  __device__ __forceinline__ void store_half(float (&sums)[kHalfSums], Tile tile, int first_col) {
+  __device__ __forceinline__ void store_half(float (&sums)[kHalfSums], WideTile tile,
+                                             int first_col) {
     tile.col += first_col;
     store<kTiledRows>(tile, [&](int pair) {
       return narrow_pair<Out>({sums[2 * pair], sums[2 * pair + 1]});
@@ -355,7 +162,7 @@ class WideExpertBlock {
 
   // A tile's outputs are one group of each row, which this scales to FP8's range.
   __device__ __forceinline__ void quantise_groups(float (&sums)[kHalfSums],
-                                                  const Tile& tile) const {
+                                                  const WideTile& tile) const {
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kHalfSums; ++i) {
@@ -401,12 +208,12 @@ class WideExpertBlock {
     }
   }
 
-  __device__ const Tile& own_tile() const { return shared_.tiles[ring_.buffer]; }
+  __device__ const WideTile& own_tile() const { return shared_.tiles[ring_.buffer]; }
 
   __device__ void consume() {
     if constexpr (kBlockScales) {
       float totals[2][kHalfSums] = {};
-      Tile tile{};
+      WideTile tile{};
       for_each_own_tile([&] { multiply_blocks(totals, tile); });
       finish_second_half(totals[1], tile);
     } else {
@@ -414,7 +221,7 @@ class WideExpertBlock {
     }
   }
 
-  __device__ void multiply_and_store(const Tile tile) {
+  __device__ void multiply_and_store(const WideTile tile) {
     float sums[kTiledRows];
     constexpr bool kFp8 = std::is_same_v<T, Fp8>;
     const auto own_row = [&](int half) {
@@ -465,7 +272,7 @@ class WideExpertBlock {
 
   // Under plain SiLU, up's sums already include `out_factor`.
   template <class Pairs>
-  __device__ void finish(const Tile& tile, const Pairs& scaled, float out_factor) {
+  __device__ void finish(const WideTile& tile, const Pairs& scaled, float out_factor) {
     if constexpr (kGated) {
       if (!args_.plain_silu) {
         return store(tile, [&](int pair) {
@@ -480,7 +287,7 @@ class WideExpertBlock {
   }
 
   template <int kCols = kTileCols, class Codes>
-  __device__ __forceinline__ void store(const Tile& tile, const Codes& outputs) {
+  __device__ __forceinline__ void store(const WideTile& tile, const Codes& outputs) {
     const int first_token = threadIdx.x / 32 * 16;
     const int lane = threadIdx.x % 32;
     const int own_tokens = alike(tile.tokens - first_token);
@@ -503,12 +310,7 @@ class WideExpertBlock {
     }
   }
 
-  const WideArgs& args_;
-  const ExpertGemm& op_;
-  WideShared& shared_;
-  RingCursor ring_;
   WarpOutput output_;
-  WorkQueue queue_;
 };
 
 #endif
@@ -518,8 +320,22 @@ __global__ void __launch_bounds__(384, 1)
     wide_expert_kernel(const __grid_constant__ WideArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte wide_shared[];
-  WideExpertBlock<T, Out, kGated, kBlockScales>(args, *reinterpret_cast<WideShared*>(wide_shared))
-      .run();
+  auto& shared = *reinterpret_cast<WideShared*>(wide_shared);
+  constexpr int kProducerRegisters = kBlockScales ? 40 : 72;
+  WideLoader<T, kGated, kBlockScales> loader(args, shared);
+  if (threadIdx.x == 0) loader.init();
+  cluster_arrive();
+  cluster_wait();
+  __syncwarp();
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (alike(threadIdx.x / 128) == kWideConsumers / 128) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    loader.run();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kProducerRegisters) / 2));
+    WideMultiplier<T, Out, kGated, kBlockScales>(args, shared).run();
+  }
 #endif
 }
 

@@ -42,9 +42,9 @@ bool has_gemv(Stream& stream) {
 }
 
 // Every block normalises every row, and a `Gemm` streams a large weight faster, above all in FP8.
-// A model wider than 2,048 runs its MLP as a `Gemm`, and then gains nothing from a large `Gemv`.
+// A model wider than 2,816 runs its MLP as a `Gemm`, and then gains nothing from a large `Gemv`.
 bool prefers_gemv(std::int64_t rows, const Matrix& weight, Stream& stream) {
-  const bool narrow = weight.dtype != DType::kFp8 && std::min(weight.rows, weight.cols) <= 2048;
+  const bool narrow = weight.dtype != DType::kFp8 && std::min(weight.rows, weight.cols) <= 2816;
   const int mebibytes = rows > 4 ? 4 : (rows <= 2 && narrow ? 72 : 15);
   return weight.bytes() <= mebibytes << 20 && fits_gemv(rows, weight) && has_gemv(stream);
 }

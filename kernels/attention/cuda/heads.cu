@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/attention/cuda/rope_launch.h"
 #include "kernels/attention/cuda/rotate.cuh"
 #include "kernels/common/cuda/values.cuh"
 #include "kernels/common/cuda/warp.cuh"
@@ -303,6 +304,13 @@ void run_cuda(const PrepareHeads& op, CudaStream& stream) {
   using namespace attention;
   validate(op);
   require_half_type(op.base.qkv.dtype, PrepareHeads::kName);
+  // The plain kernel is faster, and can also normalise values.
+  PrepareHeads rest = op;
+  rest.rules.value_epsilon = 0;
+  if (op.rules.value_epsilon > 0 && rest.plain() && op.base.query_norm.present() &&
+      op.queries.data == op.base.qkv.data) {
+    return launch_rope_and_cache(op.base, op.rules.value_epsilon, stream);
+  }
   const int pairs = static_cast<int>(op.base.angles.cols / 2);
   const int slots =
       std::max(ceil_div(pairs, 4) + ceil_div(op.key_dim - 2 * pairs, 8), ceil_div(op.value_dim, 8));

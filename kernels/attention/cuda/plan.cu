@@ -4,6 +4,7 @@
 #include <limits>
 #include <numbers>
 
+#include "kernels/attention/cuda/sm90/raw_heads.cuh"
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/common/cuda/warp.cuh"
 
@@ -115,7 +116,8 @@ __global__ void __launch_bounds__(kPlanThreads)
     if (const int tiles = own.items > 0 ? tiles_of(item_rows(own.items - 1)) : 0; tiles > 0) {
       // One block merges all parts of a unit, so past the square root more parts only cost time.
       const int root = tiles > plan.whole_tiles ? static_cast<int>(sqrtf(tiles)) : 0;
-      atomicMax(&least_quota, max(2, root / 2) << row_shift_of(item_rows(0)));
+      atomicMax(&least_quota, max(min(2, plan.whole_tiles), root / 2)
+                                  << row_shift_of(item_rows(0)));
       atomicAdd(&cached_tiles, std::int64_t{tiles} * own.items);
     }
     for (int item = 0; item < own.items; ++item) {
@@ -187,10 +189,8 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
           batch.max_span_tokens);
   Plan plan;
   plan.blocks = 2 * gpu.sms;
-  if (shape.head_dim > kMaxPlainHeadDim) {
-    plan.item_rows = 16;
-    plan.whole_tiles = 2;
-  }
+  if (shape.head_dim > kMaxPlainHeadDim) plan.item_rows = 16;
+  if (shape.head_dim > 128) plan.whole_tiles = 1;  // such tiles take as long as a merge
   plan.partial_rows = static_cast<int>(std::min<std::int64_t>(widest, plan.item_rows));
   if (stream.deterministic()) {
     plan.item_rows = 16;
@@ -229,7 +229,9 @@ void run_cuda(const PlanAttention& op, CudaStream& stream) {
          op.batch, op.shape, attention::group_of(op.shape), op.cache);
 }
 
-void run_cuda(const PagedAttention& op, CudaStream& stream) {
+namespace {
+
+attention::Problem checked_problem(const PagedAttention& op, CudaStream& stream) {
   check_attention(op);
   require_half_type(op.queries.dtype, PagedAttention::kName);
   require(op.batch.page_shift >= 2, "attention: a page must hold at least 4 tokens, not {}",
@@ -239,20 +241,31 @@ void run_cuda(const PagedAttention& op, CudaStream& stream) {
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const float scale = op.softmax_scale * (fp8 ? op.cache.key_scale : 1);
   const float cap = op.scores.softcap;
-  const attention::Problem problem{
-      .plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
-      .shape = op.shape,
-      .group = attention::group_of(op.shape),
-      .page_shift = op.batch.page_shift,
-      .page_tables = op.batch.page_tables,
-      .layer = op.batch.pool + op.cache.state.offset,
-      .queries = op.queries,
-      .out = op.out,
-      .score_scale = (cap > 0 ? cap : scale) * std::numbers::log2e_v<float>,
-      .value_scale = fp8 ? op.cache.value_scale : 1,
-      .rules = op.scores,
-      .cap_scale = cap > 0 ? scale / cap : 0,
-      .slope_scale = 1 / scale};
+  return {.plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
+          .shape = op.shape,
+          .group = attention::group_of(op.shape),
+          .page_shift = op.batch.page_shift,
+          .page_tables = op.batch.page_tables,
+          .layer = op.batch.pool + op.cache.state.offset,
+          .queries = op.queries,
+          .out = op.out,
+          .score_scale = (cap > 0 ? cap : scale) * std::numbers::log2e_v<float>,
+          .value_scale = fp8 ? op.cache.value_scale : 1,
+          .rules = op.scores,
+          .cap_scale = cap > 0 ? scale / cap : 0,
+          .slope_scale = 1 / scale};
+}
+
+}  // namespace
+
+void run_cuda(const RopeAndAttention& op, CudaStream& stream) {
+  require(fuses_into_attention_cuda(op.rope, stream),
+          "attention: no kernel for this shape has RoPE built in");
+  attention::launch_short_kv(checked_problem(op.attention, stream), op, stream);
+}
+
+void run_cuda(const PagedAttention& op, CudaStream& stream) {
+  const attention::Problem problem = checked_problem(op, stream);
   if (attention::suits_short_kv(op.batch, op.shape, stream))
     return attention::launch_short_kv(problem, op, stream);
   if (problem.plan.prefill_blocks > 0) attention::launch_prompts(problem, op, stream);

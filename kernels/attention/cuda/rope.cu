@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "kernels/attention/cuda/rope_launch.h"
 #include "kernels/attention/cuda/rotate.cuh"
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/common/cuda/ptx.cuh"
@@ -50,7 +51,8 @@ __device__ void load_gains(const Matrix& weights, int first, float (&gains)[4]) 
 // A block has part of one row. 1 << lane_shift lanes share a head, each with four of its pairs.
 template <int kHeads>
 __global__ void __launch_bounds__(kRopeThreads)
-    rope_and_cache_kernel(const __grid_constant__ RopeAndCache op, int lane_shift) {
+    rope_and_cache_kernel(const __grid_constant__ RopeAndCache op, int lane_shift,
+                          float value_epsilon) {
   release_next_kernel();
   const Batch& batch = op.batch;
   const int row = blockIdx.x;
@@ -122,6 +124,10 @@ __global__ void __launch_bounds__(kRopeThreads)
           for (int k = 0; k < 4; ++k)
             x[j][k] *= scale * (kHeads > 1 ? gains[k] : early_gains[j][k]);
         }
+      } else if (value_epsilon > 0 && head >= first_value) {
+        const float scale = rsqrtf(squares / static_cast<float>(size) + value_epsilon);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) x[j / 4][j % 4] *= scale;
       }
     }
     if (head >= head_count) continue;
@@ -155,6 +161,11 @@ void run_cuda(const RopeAngles& op, CudaStream& stream) {
 }
 
 void run_cuda(const RopeAndCache& op, CudaStream& stream) {
+  attention::launch_rope_and_cache(op, 0, stream);
+}
+
+void attention::launch_rope_and_cache(const RopeAndCache& op, float value_epsilon,
+                                      CudaStream& stream) {
   check_kv_cache(RopeAndCache::kName, op.shape, op.cache, op.qkv.dtype);
   require_half_type(op.qkv.dtype, RopeAndCache::kName);
   require(op.shape.head_dim <= kMaxPlainHeadDim, "rope_and_cache: heads of {} are too wide",
@@ -167,7 +178,7 @@ void run_cuda(const RopeAndCache& op, CudaStream& stream) {
   const int blocks = ceil_div(lanes, attention::kRopeThreads * (few ? 1 : kMostHeads));
   launch(few ? attention::rope_and_cache_kernel<1> : attention::rope_and_cache_kernel<kMostHeads>,
          {.blocks = dim3(op.batch.rows, blocks), .threads = attention::kRopeThreads, .pdl = true},
-         stream, op, lane_shift);
+         stream, op, lane_shift, value_epsilon);
 }
 
 }  // namespace tokenmill

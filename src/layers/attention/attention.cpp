@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/format.h"
+#include "kernels/attention/rope_attention.h"
 #include "layers/attention/projections.h"
 
 namespace tokenmill {
@@ -62,7 +63,8 @@ BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
   PagedAttention op = op_;
   op.batch = step.batch();
   op.workspace = planned_workspace(step);
-  const auto [queries, gates, fused] = inputs_(step, call.input, call.out.dtype);
+  const auto [queries, gates, fused, rope] =
+      inputs_(step, call.input, call.out.dtype, !call.unread);
   op.queries = queries;
   op.follows_gemm = fused;
   const bool scales_heads = !call.may_narrow && !op.scores.change_scores();
@@ -71,7 +73,11 @@ BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
       outputs_.needed() || step.stream().deterministic()
           ? Operand{step.scratch(queries.rows, queries.cols, queries.dtype)}
           : projection_.piecewise_input(step, queries.rows, scales_heads ? op.shape.head_dim : 0);
-  if (!call.unread) step.run(op);
+  if (rope.qkv.present()) {
+    step.run(RopeAndAttention{rope, op});
+  } else if (!call.unread) {
+    step.run(op);
+  }
   if (!outputs_.needed()) return {&projection_, op.out};
   return {&projection_, {outputs_(step, op.out.values, gates)}};
 }

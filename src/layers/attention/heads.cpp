@@ -1,5 +1,6 @@
 #include "layers/attention/heads.h"
 
+#include "kernels/attention/rope_attention.h"
 #include "layers/attention/projections.h"
 
 namespace tokenmill {
@@ -83,7 +84,8 @@ HeadInputs::HeadInputs(const Scope& scope, const AttentionSpec& spec, const KvPa
   std::tie(op_.base.key_norm, op_.key_bias) = load(spec.names.key_norm, spec.shape.kv_heads);
 }
 
-HeadInputs::Result HeadInputs::operator()(Step& step, const BranchInput& x, DType dtype) const {
+HeadInputs::Result HeadInputs::operator()(Step& step, const BranchInput& x, DType dtype,
+                                          bool attends) const {
   PrepareHeads op = op_;
   const AttentionShape& shape = op.base.shape;
   op.base.batch = step.batch();
@@ -102,6 +104,11 @@ HeadInputs::Result HeadInputs::operator()(Step& step, const BranchInput& x, DTyp
     (*gate_)(step, input, result.gates);
   } else if (gate_cols_ > 0) {
     result.gates = projected.col_range(op.base.qkv.cols, gate_cols_);
+  }
+  if (attends && op.plain() && fuses_into_attention(op.base, step.stream())) {
+    qkv_(step, input, projected);
+    result.left = op.base;
+    return result;
   }
   if (op.plain() && gate_cols_ == 0) {
     result.fused = qkv_.rope_and_cache(step, input, op.base);

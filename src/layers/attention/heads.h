@@ -10,16 +10,17 @@ namespace tokenmill {
 class HeadInputs {
  public:
   struct Result {
-    Matrix queries;      // [rows, heads * the cache's head size]
-    Matrix gates;        // or absent
-    bool fused = false;  // RoPE was part of the GEMM
+    Matrix queries;       // [rows, heads * the cache's head size]
+    Matrix gates;         // or absent
+    bool fused = false;   // RoPE was part of the GEMM
+    RopeAndCache left{};  // unless its `qkv` is absent, this is left for attention to do
   };
 
   // `scope` is attention's own module.
   HeadInputs(const Scope& scope, const AttentionSpec& spec, const KvPages& pages);
 
-  // The matrices are scratch.
-  Result operator()(Step& step, const BranchInput& x, DType dtype) const;
+  // The matrices are scratch. `attends` says that attention follows.
+  Result operator()(Step& step, const BranchInput& x, DType dtype, bool attends = false) const;
 
  private:
   Rotary rotary_;

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <random>
 
+#include "kernels/attention/rope_attention.h"
+#include "kernels/gemm/gemv.h"
 #include "scene.h"
 #include "tokenmill/error.h"
 
@@ -521,6 +523,60 @@ TEST_P(AttentionTest, RefusesWhatItCannotRun) {
 }
 
 TM_TEST_ON_EACH_DEVICE(AttentionTest);
+
+// The newest token is in a warp's first slice or a later one, and at either end of it.
+TEST_P(AttentionTest, NormalisesRotatesAndCachesAsTheSeparateOpDoes) {
+  constexpr int kDim = 128;
+  for (const auto& [dtype, shape, spans] :
+       {std::tuple{DType::kBF16, AttentionShape{16, 2, kDim},
+                   std::vector<TestSpan>{{0, 1}, {47, 1}, {528, 1}, {1100, 1}}},
+        {DType::kF16, {3, 3, kDim, {100}}, {{333, 1}, {7, 0}, {9, 1}}}}) {
+    AttentionCase test{{shape, dtype, false, 4}};
+    test.short_contexts = true;
+    const AttentionScene scene(test, spans);
+    const int rows = scene.counts.rows;
+    const auto random = [&](int count, int cols, int seed, DType type) {
+      return upload(random_values(std::int64_t{count} * cols, seed, 1, type), count, type);
+    };
+    // Of the live rows: the output, and then the keys and values in the cache.
+    const auto results = [&](bool fused) {
+      RopeAndAttention op{.attention = prepare(test, scene)};
+      PagedAttention& attention = op.attention;
+      const AttentionShape& heads = attention.shape;
+      op.rope = {.batch = attention.batch,
+                 .shape = heads,
+                 .qkv = random(rows, (heads.heads + 2 * heads.kv_heads) * kDim, 1, test.dtype),
+                 .angles = random(rows, kDim, 2, DType::kF32),
+                 .query_norm = random(1, kDim, 3, test.dtype),
+                 .key_norm = random(1, kDim, 4, test.dtype),
+                 .epsilon = 0.5F,
+                 .cache = scene.cache};
+      attention.queries = op.rope.qkv.col_range(0, scene.width());
+      run(PlanAttention{attention.batch, heads, scene.cache, attention.workspace}, stream());
+      if (fused && (!on_gpu() || has_gemv(stream()))) {
+        run(op, stream());
+      } else {
+        run(op.rope, stream());
+        run(attention, stream());
+      }
+      std::vector<std::vector<float>> all;
+      for (int row = 0; row < rows; ++row) {
+        if (scene.positions[row] < 0) continue;
+        all.push_back(download(attention.out.values.row_range(row, 1)));
+        for (int part = 0; part < 2 * heads.kv_heads; ++part) {
+          const std::int64_t at = scene.offset(scene.row_spans[row], part, scene.positions[row]);
+          all.push_back(download(Matrix{attention.batch.pool + at, test.dtype, 1, kDim}));
+        }
+      }
+      return all;
+    };
+    const auto fused = results(true);
+    const auto separate = results(false);
+    for (std::size_t i = 0; i < fused.size(); ++i) {
+      EXPECT_LT(relative_error(fused[i], separate[i]), 1.0 / 256) << i;
+    }
+  }
+}
 
 }  // namespace
 }  // namespace tokenmill

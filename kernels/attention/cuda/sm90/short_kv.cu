@@ -4,6 +4,7 @@
 // shared memory of block h, which merges them.
 
 #include "kernels/attention/cuda/output.cuh"
+#include "kernels/attention/cuda/sm90/raw_heads.cuh"
 #include "kernels/common/cuda/sm90/hopper.cuh"
 
 namespace tokenmill::attention {
@@ -30,6 +31,16 @@ class SliceWarp {
     for (int i = 0; i < kDim / 16; ++i) {
       read(keys, i % 2 * 8 + line(), i / 2 * 4 + quarter(), keys_[i / 2][i % 2]);
       read(keys + values_offset, token_of(i % 4), i / 4 * 8 + line(), values_[i / 4][i % 4]);
+    }
+  }
+
+  // Gives a token of the slice, if it has that one, the lane's chunks of a key and a value.
+  __device__ void insert(int token, const uint4 (&key)[kDim / 32],
+                         const uint4 (&value)[kDim / 64]) {
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      if (token == i % 2 * 8 + line()) keys_[i / 2][i % 2] = key[i / 2];
+      if (token == token_of(i % 4)) values_[i / 4][i % 4] = value[i / 4];
     }
   }
 
@@ -125,12 +136,58 @@ class SliceWarp {
   float total_ = 0;
 };
 
+// The key and value of a row's own token. The warp whose slices have that token prepares them from
+// the projection, and caches them.
+template <class T>
+class OwnToken {
+  using Warp = SliceWarp<T, kRawHeadDim>;
+
+ public:
+  // `cached` is the key's place.
+  __device__ OwnToken(const RopeAndCache& op, int row, int kv_head, const std::byte* cached)
+      : raw_(op.qkv.at<uint4>(row, (op.shape.heads + kv_head) * kRawHeadDim)),
+        cached_(reinterpret_cast<uint4*>(const_cast<std::byte*>(cached))),
+        to_value_(op.shape.kv_heads * kRawHeadDim / 8) {
+    asm volatile("" : "+l"(raw_), "+l"(cached_));
+  }
+
+  __device__ void load() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) key[i] = __ldcg(raw_ + 4 * i + Warp::quarter());
+#pragma unroll
+    for (int i = 0; i < 2; ++i) value[i] = __ldcg(raw_ + to_value_ + 8 * i + Warp::line());
+  }
+  __device__ void cache(int page_shift) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (Warp::line() == i) cached_[4 * i + Warp::quarter()] = key[i];
+      if (i < 2 && Warp::quarter() == i) {
+        cached_[(to_value_ << page_shift) + 8 * i + Warp::line()] = value[i];
+      }
+    }
+  }
+
+  uint4 key[4];
+  uint4 value[2];
+
+ private:
+  const uint4* raw_;
+  uint4* cached_;
+  int to_value_;
+};
+
+struct Unused {
+  template <class... Args>
+  __device__ explicit Unused(const Args&... /*args*/) {}
+};
+
 #endif
 
-template <class Stored, int kDim>
+// Under `kRaw` it also does `rope`, and every span has one token.
+template <class Stored, int kDim, bool kRaw = false>
 __global__ void __launch_bounds__(32 * kWarps)
     short_kv_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Batch batch,
-                    int kind) {
+                    int kind, const __grid_constant__ RopeAndCache rope) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Warp = SliceWarp<Stored, kDim>;
   constexpr int kRowBytes = kDim * sizeof(Stored);
@@ -180,6 +237,10 @@ __global__ void __launch_bounds__(32 * kWarps)
   if (merges && rules.sinks != nullptr) {
     sink = sink_logit(rules.sinks[problem.head(heads, blockIdx.x, kv_head)]);
   }
+  const bool owns = kRaw && (heads.start - first) % kStride / kSliceTokens == part;
+  const std::conditional_t<kRaw, RawHeads<Stored>, Unused> raw(rope, row);
+  std::conditional_t<kRaw, OwnToken<Stored>, Unused> own(rope, row, kv_head,
+                                                         owns ? keys_at(heads.start) : nullptr);
   // Ties them to this side of the wait.
   asm volatile("" : "+l"(query), "+l"(output.values), "+f"(sink));
   linear::cluster_wait();
@@ -190,9 +251,17 @@ __global__ void __launch_bounds__(32 * kWarps)
     uint4 queries[kDim / 32];
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) queries[i] = __ldcg(query + 4 * i);
+    if constexpr (kRaw) {
+      if (owns) own.load();
+      raw.template prepare<false>(queries);
+      if (owns) raw.template prepare<true>(own.key);
+    }
 #pragma unroll 1
     for (int from = fresh - at; at < end; at += kStride, from = 0) {
-      slice.load(keys, to_values, from, end - at);
+      slice.load(keys, to_values, from, end - at - (kRaw ? 1 : 0));
+      if constexpr (kRaw) {
+        if (owns) slice.insert(heads.start - at, own.key, own.value);
+      }
       keys = keys_at(at + kStride);
       if (sizeof(Stored) == 1 && problem.queries.dtype == DType::kBF16 && at < first + kStride) {
 #pragma unroll
@@ -201,6 +270,9 @@ __global__ void __launch_bounds__(32 * kWarps)
       slice.attend(queries, problem, slope, begin - at, end - at);
     }
     slice.send(shared_address(partials[part]), landed.address(), heads.count);
+    if constexpr (kRaw) {
+      if (owns) own.cache(problem.page_shift);
+    }
   }
   if (!merges) return;
 
@@ -223,6 +295,13 @@ __global__ void __launch_bounds__(32 * kWarps)
 #endif
 }
 
+LaunchShape short_kv_launch(const PagedAttention& op) {
+  return {.blocks = dim3(kBlocks, op.shape.kv_heads, op.batch.rows),
+          .threads = 32 * kWarps,
+          .cluster = kBlocks,
+          .pdl = true};
+}
+
 }  // namespace
 
 // More clusters would not all start while the kernel ahead runs.
@@ -233,12 +312,24 @@ bool suits_short_kv(const Batch& batch, const AttentionShape& shape, const CudaS
 }
 
 void launch_short_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream) {
-  const dim3 blocks(kBlocks, op.shape.kv_heads, op.batch.rows);
   with_operand_type(op.cache.dtype, PagedAttention::kName, [&]<class Stored>(Stored /*type*/) {
     launch(op.shape.head_dim == 64 ? short_kv_kernel<Stored, 64> : short_kv_kernel<Stored, 128>,
-           {.blocks = blocks, .threads = 32 * kWarps, .cluster = kBlocks, .pdl = true}, stream,
-           problem, op.batch, op.cache.state.kind);
+           short_kv_launch(op), stream, problem, op.batch, op.cache.state.kind, RopeAndCache{});
+  });
+}
+
+void launch_short_kv(const Problem& problem, const RopeAndAttention& op, CudaStream& stream) {
+  with_half_type(op.rope.cache.dtype, RopeAndAttention::kName, [&]<class T>(T /*type*/) {
+    launch(short_kv_kernel<T, kRawHeadDim, true>, short_kv_launch(op.attention), stream, problem,
+           op.rope.batch, op.rope.cache.state.kind, op.rope);
   });
 }
 
 }  // namespace tokenmill::attention
+
+bool tokenmill::fuses_into_attention_cuda(const RopeAndCache& rope, const CudaStream& stream) {
+  return attention::suits_short_kv(rope.batch, rope.shape, stream) &&
+         rope.batch.max_span_tokens == 1 && rope.shape.head_dim == attention::kRawHeadDim &&
+         rope.angles.cols == attention::kRawHeadDim && rope.cache.dtype == rope.qkv.dtype &&
+         rope.query_norm.present() && rope.key_norm.present();
+}

@@ -15,7 +15,6 @@ enum class Formula : std::uint8_t {
   kActivate,             // activation(in)
   kSoftcap,              // factor * tanh(in / factor)
   kXielu,                // xielu(in)
-  kSigmoidGate,          // in * sigmoid(other)
   kAdd,                  // in + other
   kActivateAndMultiply,  // activation(in) * other
 };
@@ -51,7 +50,7 @@ struct Pointwise {
     if (formula == Formula::kActivateAndMultiply) return activate(activation, x) * y;
     if (formula == Formula::kXielu) return xielu(x);
     if (formula == Formula::kSoftcap) return factor * tanhf(x / factor);
-    return formula == Formula::kAdd ? x + y : x / (1 + expf(-y));
+    return x + y;
   }
 };
 

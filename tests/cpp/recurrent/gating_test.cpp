@@ -103,8 +103,6 @@ TEST_P(GatingTest, EachFormulaTakesRowsOfAnyWidth) {
       return x > 0 ? x * (0.8F * x + 0.5F) : 0.8F * std::expm1(std::min(x, -1e-6F)) - 0.3F * x;
     });
     check(Formula::kSoftcap, false, [](float x, float) { return 0.3F * std::tanh(x / 0.3F); });
-    check(Formula::kSigmoidGate, true,
-          [](float x, float y) { return x * (1 + std::tanh(y / 2)) / 2; });
     check(Formula::kActivateAndMultiply, true,
           [](float x, float y) { return x / (1 + std::exp(-x)) * y; });
     check(Formula::kAdd, true, [](float x, float y) { return x + y; });

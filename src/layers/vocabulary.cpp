@@ -150,7 +150,7 @@ Matrix Embedding::operator()(Step& step) const {
 }
 
 OutputHead::OutputHead(const Scope& scope, int outputs, Linear own, const AdapterSite& adapters)
-    : own_(own), adapters_(adapters) {
+    : own_(std::move(own)), adapters_(adapters) {
   const int ranks = scope.context().ranks.size();
   for (int rank = 0; rank < ranks; ++rank) shares_.push_back(scope.share(outputs, rank, ranks));
 }

@@ -62,7 +62,7 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
   const auto bias_as = [&](RouterBias use, int expert) {
     return op.bias != nullptr && rule.bias == use ? op.bias[expert] : 0;
   };
-  float logits[kMaxExperts];
+  float logits[kMaxExperts] = {};
   float scores[kMaxExperts];
   float keys[kMaxExperts];
   for (int e = 0; e < rule.experts; ++e) {

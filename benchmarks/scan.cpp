@@ -19,7 +19,7 @@ struct TimedRecurrence {
     PlanRecurrence plan{.position = layout.declare_fixed(sizeof(std::int32_t))};
     for (int layer = 0; layer < kTimedLayers; ++layer) {
       windows[layer] =
-          layout.declare_fixed(Convolve::window_bytes(shape.channels(), DType::kBF16, 0)).offset;
+          layout.declare_fixed(Convolve{}.window_bytes(shape.channels(), DType::kBF16, 0)).offset;
       checkpoints[layer] = layout.declare_fixed(shape.state_values() * size_of(DType::kF32)).offset;
     }
     const std::int64_t page_bytes = layout.kinds().back().page_bytes;

@@ -107,6 +107,7 @@ TEST_P(TokenRowsTest, OnlyAnAdaptersOwnTokensGetItsEmbeddings) {
 
 TEST_P(TokenRowsTest, OnlyAnAdaptersOwnTokensGetItsLogits) {
   std::vector<std::pair<int, int>> many_tiles;  // more than a block looks at in one pass
+  many_tiles.reserve(270);
   for (int i = 0; i < 270; ++i) many_tiles.emplace_back(i % 2 == 0 ? 1 : i / 2 % 2 * 3, 1);
   const std::vector<std::pair<int, int>> mixed{{0, 1},  {-1, 2}, {2, 1}, {1, 1},
                                                {0, 24}, {-2, 2}, {2, 3}, {3, 1}};

@@ -87,7 +87,7 @@ constexpr MixVariant kMixVariants[] = {
     {R"("model_type": "apertus")"},
     {R"("model_type": "gptj", "rotary_dim": 12)"},
     {R"("model_type": "opt", "ffn_dim": 64, "do_layer_norm_before": false,
-        "word_embed_proj_dim": 48)"},
+        "word_embed_proj_dim": 48, "tie_word_embeddings": false)"},
     {R"("model_type": "unknown")", nullptr,
      R"({"version": 1, "base": "llama", "layers": {"attention": {"qk_norm": {"over": "all_heads"},
          "norm_before": null, "norm_after": "last_norm"}}})"}};

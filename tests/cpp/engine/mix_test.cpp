@@ -551,6 +551,9 @@ TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
 }
 
 TEST_P(MixTest, EachVariantOfALayerTakesEveryFeature) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "the variants start no threads of their own, and would take minutes";
+#endif
   constexpr std::array kMethods{DraftMethod::kNGram, DraftMethod::kEagle3,
                                 DraftMethod::kDraftModel};
   int round = 800;

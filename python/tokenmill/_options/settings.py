@@ -64,7 +64,7 @@ def largest(path: str) -> int:
 
 
 def no_effect(default: Any, why: str = "") -> Any:
-    """A field that only tunes TensorRT-LLM's internals."""
+    """A hint: a field that tunes another engine's internals, and cannot change a reply."""
     return own(default, why, no_effect=True)
 
 
@@ -168,7 +168,8 @@ def _unknown(cls: type, name: object) -> ValueError:
 
 @functools.cache
 def say_no_effect(name: str) -> None:
-    _log.info(f"{name} only tunes TensorRT-LLM's internals and has no effect")
+    """Notes a hint once. `name` is never a client's own text, so the log and cache are bounded."""
+    _log.info(f"{name} is accepted as a hint, and has no effect")
 
 
 def _checker(name: str, field: dataclasses.Field[Any], annotation: Any) -> Callable[[Any], Any]:

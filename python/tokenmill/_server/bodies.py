@@ -7,7 +7,7 @@ import pydantic
 import pydantic_core
 from pydantic import Field
 
-from tokenmill._options.settings import Use, fields_of
+from tokenmill._options.settings import Use, fields_of, say_no_effect
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.settings import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 from tokenmill.sampling_params import SamplingParams
@@ -24,6 +24,8 @@ class Part(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
     # Fields that other servers have, with the values that leave them off.
     not_built: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Fields that cannot change a reply. Any value is taken, and the log notes the name once.
+    hints: ClassVar[tuple[str, ...]] = ()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -34,9 +36,12 @@ class Part(pydantic.BaseModel):
         for name, value in given.items():
             if value is None or name in known or value in cls.not_built.get(name, ()):
                 continue
+            if name in cls.hints:
+                say_no_effect(f"a request's {name}")
+                continue
             if name in cls.not_built:
                 raise _field_error(name, "is not supported by this server")
-            close = difflib.get_close_matches(name[:100], known, n=1)
+            close = difflib.get_close_matches(name[:100], [*known, *cls.hints], n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise _field_error(name[:100], f"is not a known field{hint}")
         return {name: value for name, value in given.items() if value is not None}
@@ -123,6 +128,7 @@ class Function(Part):
 
 
 class Tool(Part):
+    hints: ClassVar = ("cache_control",)
     type: Literal["function"]
     function: Function
 
@@ -145,10 +151,15 @@ class ChatBody(GenerationBody):
         "functions": (),
         "modalities": (["text"],),
         "prediction": (),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
         "web_search_options": (),
     }
+    hints: ClassVar = (
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+        "verbosity",
+    )
     messages: Annotated[List[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -173,7 +184,10 @@ class ChatBody(GenerationBody):
     @classmethod
     def _keep_tools(cls, given: Any, validate: Any) -> Any:
         body = validate(given)
-        body._sent_tools = given.get("tools") or None
+        body._sent_tools = [
+            {name: value for name, value in tool.items() if name not in Tool.hints}
+            for tool in given.get("tools") or ()
+        ] or None
         return body
 
 

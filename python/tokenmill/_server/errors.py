@@ -31,6 +31,14 @@ class ApiError(Exception):
         return {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status, {})
 
 
+class PromptTooLongError(ApiError):
+    """Gateways and agents know an overflow by these words, or by the code."""
+
+    def __init__(self, tokens: int, maximum: int, why: str) -> None:
+        message = f"prompt is too long: {tokens} tokens > {maximum} maximum ({why})"
+        super().__init__(400, message, code="context_length_exceeded")
+
+
 class ClientLeftError(Exception):
     """There is nobody to answer."""
 

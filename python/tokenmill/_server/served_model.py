@@ -7,7 +7,7 @@ from tokenmill import LLM, SamplingParams
 from tokenmill._requests.options import CallOptions, Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
-from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.errors import ApiError, PromptTooLongError, invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.settings import ServerSettings
 from tokenmill._text.tokenizer import Tokenizer
@@ -21,6 +21,7 @@ class ServedModel:
         self.name = settings.model_names[0]
         self.adapters = Adapters(llm, settings.model_names)
         self.max_seq_len: int = llm.info["max_seq_len"]
+        self._max_prompt, self._why_no_longer = _prompt_limit(llm)
         self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")
         self._facts_of = llm._adapters.of
         self._adapter: LoRARequest | None = None  # whose facts these are
@@ -55,17 +56,15 @@ class ServedModel:
     def prompt(
         self, given: str | list[int], add_special_tokens: bool, keep: int | None
     ) -> list[int]:
-        """Its last `keep` ids. Refuses what does not fit, by the code that clients know."""
+        """Its last `keep` ids. Raises `PromptTooLongError` if they do not fit."""
+        most, why = self._max_prompt, self._why_no_longer
         if isinstance(given, str):
             # Spares a text that cannot fit the tokenising.
-            if (
-                keep is None
-                and (least := len(given) // self.tokenizer._longest_token) >= self.max_seq_len
-            ):
-                raise self._too_long(f"at least {least}")
+            if keep is None and (least := len(given) // self.tokenizer._longest_token) > most:
+                raise PromptTooLongError(least, most, f"the count is a lower bound; {why}")
             given = self.tokenizer.encode(given, add_special_tokens)
-        if len(ids := given[-keep:] if keep else given) >= self.max_seq_len:
-            raise self._too_long(str(len(ids)))
+        if len(ids := given[-keep:] if keep else given) > most:
+            raise PromptTooLongError(len(ids), most, why)
         return ids
 
     def options(
@@ -76,9 +75,13 @@ class ServedModel:
         extras = dataclasses.replace(extras, packs_logprobs=True)
         return RequestOptions(self.facts, call, body.stream, extras)
 
-    def _too_long(self, tokens: str) -> ApiError:
-        message = (
-            f"the prompt has {tokens} tokens, and the maximum context length is {self.max_seq_len} "
-            "for the prompt and the reply together"
-        )
-        return ApiError(400, message, code="context_length_exceeded")
+
+def _prompt_limit(llm: LLM) -> tuple[int, str]:
+    """The most tokens in a prompt, and the setting behind that."""
+    context, args = llm.info["max_seq_len"], llm.args
+    limits = [(context - 1, f"the maximum context length is {context}, the reply included")]
+    if args.max_input_len is not None:
+        limits.append((args.max_input_len, "the server's max_input_len"))
+    if not args.enable_chunked_prefill:
+        limits.append((llm.info["max_num_tokens"], "max_num_tokens, without chunked prefill"))
+    return min(limits)

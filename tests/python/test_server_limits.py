@@ -89,7 +89,6 @@ REFUSALS = [
     (*say(role="assistant", tool_calls=[3]), 400, "messages[0].tool_calls"),
     (*chat(chat_template="{{ 1 }}"), 400, "chat_template is not supported"),
     (*chat(chat_template_kwargs={"chat_template": "a"}), 400, "cannot set chat_template"),
-    (*chat(reasoning_effort="low"), 400, "reasoning_effort"),
     (*chat(logprobs=True, top_logprobs=20, n=128), 400, "the limit is 4194304"),
     (*chat(top_logprobs=2), 400, "needs logprobs"),
     (*chat(tools=[TOOL]), 400, "needs a --tool-parser"),

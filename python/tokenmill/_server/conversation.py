@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenmill._options.settings import say_no_effect
 from tokenmill._server.bodies import ChatBody
 from tokenmill._server.errors import invalid
 from tokenmill._text.conversation import join_parts, render_chat
@@ -21,7 +22,7 @@ def render(body: ChatBody, tokenizer: Tokenizer, template: str, written: ToolFor
         raise invalid("chat_template_kwargs", f"cannot set {min(clash)}")
     if body.reasoning_effort is not None:
         if "reasoning_effort" not in template:
-            raise invalid("reasoning_effort", "is not used by this model's chat template")
+            say_no_effect("a request's reasoning_effort")
         variables["reasoning_effort"] = body.reasoning_effort
     prompted = body.add_generation_prompt
     # Tools that a template does not show are described to the model, unless it is not to call them.

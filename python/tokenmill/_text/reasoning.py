@@ -29,6 +29,7 @@ HARMONY = Thinking(
     reopens=True,
     to_answer="<|start|>assistant<|channel|>final<|message|>",
 )
+HARMONY_EFFORTS = ("low", "medium", "high")
 _GEMMA = Thinking("<|channel>thought", "<channel|>", reopens=True)
 _GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
 _GRANITE_3_3 = THINK._replace(around_answer=("<response>", "</response>"))

@@ -45,6 +45,11 @@ def shows(template: str, roles: tuple[str, ...]) -> bool:
     return all(message["content"] in text for message in messages)
 
 
+def with_variables(template: str, **variables: Any) -> str:
+    """A question's prompt. Nothing, if the template refuses a value."""
+    return _shown(template, [_QUESTION], **variables)
+
+
 def _with_calls(template: str, count: int, after: list[Message], **reply: Any) -> str:
     """A reply with calls, rendered with the kind of arguments that the template takes."""
     arguments: Any

@@ -18,13 +18,14 @@ from tokenmill._server.replies.parser import News
 from tokenmill._server.replies.scanning import Parse, Scanner
 from tokenmill._server.replies.sections import CallDeltas, Part
 from tokenmill._text.detokenizer import TOKEN_SIGN
+from tokenmill._text.reasoning import HARMONY_EFFORTS
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = (
     f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end")
 )
 _ENDS = (_END, "<|call|>", "<|return|>")
 TAGS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
-EFFORTS = ("low", "medium", "high")
+EFFORTS = HARMONY_EFFORTS
 
 _TEXT = re.compile(f"[^{TOKEN_SIGN}]*")
 _LONGEST_HEADER = 256  # characters between two of its tokens

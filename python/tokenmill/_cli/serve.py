@@ -81,11 +81,12 @@ class ServerFlags:
 
     def settings(self, model: str) -> ServerSettings:
         folder = Path(model).expanduser()
-        names = (Path(os.path.normpath(folder.absolute())).name, model) if folder.is_dir() else ()
+        name = Path(os.path.normpath(folder.absolute())).name if folder.is_dir() else model
         if self.operator_key is not None:
             _check_key(self.operator_key, "--operator-key")
         return ServerSettings(
-            model_names=(self.served_model_name,) if self.served_model_name else names or (model,),
+            model_names=(self.served_model_name or name,),
+            unlisted_names=() if self.served_model_name else (model,),
             api_keys=self._api_keys(),
             operator_key=self.operator_key,
             chat_template=_read_template(self.chat_template) if self.chat_template else None,

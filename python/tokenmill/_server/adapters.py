@@ -13,6 +13,7 @@ from tokenmill import LLM
 from tokenmill._files import find_tokenizer_files
 from tokenmill._options.lora import listed_adapters
 from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.settings import ServerSettings
 from tokenmill.errors import CheckpointError
 from tokenmill.executor.request import LoRARequest
 
@@ -25,9 +26,9 @@ class Adapters:
     The engine reads an adapter again after an eviction, so it is given a private copy of the files.
     """
 
-    def __init__(self, llm: LLM, model_names: tuple[str, ...]) -> None:
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self._llm = llm
-        self._model_names = model_names
+        self._model_names = (*settings.model_names, *settings.unlisted_names)
         self._by_name: dict[str, LoRARequest] = {}
         self._lock = threading.Lock()
         # Ranks on other machines would not see a copy. They refuse files that have changed.
@@ -36,12 +37,17 @@ class Adapters:
         )
         self._ids = itertools.count()  # The first replace those that the LLM has loaded.
         for listed in listed_adapters(llm.args):
-            if listed.name in (*self._by_name, *model_names):
-                raise ValueError(f"lora_dir: two models would be called {listed.name!r}")
-            try:
-                self.load(listed.name, listed.path)
-            except ApiError as error:
-                raise ValueError(f"lora_dir: {error}") from None
+            self._load_at_start("lora_dir", listed.name, listed.path)
+        for name, folder in settings.adapters:
+            self._load_at_start("--lora-modules", name, folder)
+
+    def _load_at_start(self, setting: str, name: str, folder: str) -> None:
+        if name in (*self._by_name, *self._model_names):
+            raise ValueError(f"{setting}: two models would be called {name!r}")
+        try:
+            self.load(name, folder)
+        except ApiError as error:
+            raise ValueError(f"{setting}: {error}") from None
 
     def names(self) -> list[str]:
         with self._lock:

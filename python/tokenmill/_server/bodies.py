@@ -17,6 +17,7 @@ List = Annotated[list[_T], Field(fail_fast=True)]  # A million bad items make on
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Choices = Annotated[List[str], Field(min_length=1)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
@@ -72,6 +73,22 @@ class ResponseFormat(Part):
     ebnf: str | None = None
 
 
+class StructuredOutputs(Part):
+    """vLLM's form of a guide."""
+
+    not_built: ClassVar = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (False,),
+        "whitespace_pattern": (),
+    }
+    hints: ClassVar = ("disable_fallback",)
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    json_object: bool = False
+
+
 class Body(Part):
     model: str | None = None
 
@@ -93,7 +110,16 @@ class GenerationBody(_SamplingBody):
         "use_beam_search": (False,),
         "length_penalty": (0, 1),
         "early_stopping": (False,),
+        "guided_whitespace_pattern": (),
     }
+    hints: ClassVar = (
+        "guided_decoding_backend",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+        "verbosity",
+    )
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -109,6 +135,12 @@ class GenerationBody(_SamplingBody):
     stop_token_ids: Annotated[List[TokenId], Field(max_length=MAX_STOPS)] | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     priority: float = 0.5
+    return_token_ids: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
 
 
 class CompletionBody(GenerationBody):
@@ -153,13 +185,6 @@ class ChatBody(GenerationBody):
         "prediction": (),
         "web_search_options": (),
     }
-    hints: ClassVar = (
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "service_tier",
-        "store",
-        "verbosity",
-    )
     messages: Annotated[List[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -192,8 +217,13 @@ class ChatBody(GenerationBody):
 
 
 class TokenizeBody(Body):
+    not_built: ClassVar = {"return_token_strs": (False,)}
     prompt: str
     add_special_tokens: bool = True
+
+
+class TokenizeChatBody(ChatBody):
+    not_built: ClassVar = ChatBody.not_built | TokenizeBody.not_built
 
 
 class DetokenizeBody(Body):

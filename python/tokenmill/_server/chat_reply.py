@@ -14,7 +14,7 @@ from tokenmill._server.replies.layout import reply_layout
 from tokenmill._server.replies.parser import Parser
 from tokenmill._server.replies.watchers import BudgetGate, ContentStops, ReasoningCount
 from tokenmill._server.reply import Json, Reply
-from tokenmill._server.sampling import format_grammar, sampling_params
+from tokenmill._server.sampling import answer_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
 from tokenmill._text import reasoning, tool_formats
 from tokenmill._text.detokenizer import Detokenizer
@@ -39,13 +39,13 @@ class ChatReply(Reply):
         )
         tokenizer = model.tokenizer
         template = tokenizer._choose_template(model.settings.chat_template, bool(body.tools))
-        answer = format_grammar(body.response_format)
+        answer = answer_grammar(body)
         written = tool_formats.choose_format(model.settings.tool_parser, template)
         usual = reasoning.choose_thinking(model.settings.reasoning_parser, template)
         if usual is reasoning.HARMONY and body.reasoning_effort not in (None, *harmony.EFFORTS):
             raise invalid("reasoning_effort", f"must be one of {', '.join(harmony.EFFORTS)}")
         calls = _allowed_calls(body, written, answer is not None)
-        text = conversation.render(body, tokenizer, template, written)
+        text = _render(model, body)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
         continued = str(body.messages[-1]["content"]) if body.continue_final_message else None
@@ -73,6 +73,9 @@ class ChatReply(Reply):
         )
         super().__init__(body, model, model.options(body, caller, params, extras), [prompt])
         self._messages: dict[int, _Message | None] = {}
+        self._returns_ids = body.return_token_ids
+        if body.return_token_ids:
+            self._first_fields = {"prompt_token_ids": prompt}
 
     def _choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json | None:
         message: Json = {}
@@ -91,7 +94,9 @@ class ChatReply(Reply):
         if (top := self._params.logprobs) is not None:
             tokens = output.token_ids_diff
             logprobs = chat_logprobs(self._tokenizer, tokens, output.logprobs_diff, top)
-        if not (message or finish_reason or (logprobs and logprobs["content"])):
+        ids = {"token_ids": output.token_ids_diff} if self._returns_ids else {}
+        has_tokens = ids.get("token_ids") or (logprobs and logprobs["content"])
+        if not (message or finish_reason or has_tokens):
             return None
         if not self.streams:
             for call in message.get("tool_calls", ()):
@@ -104,6 +109,7 @@ class ChatReply(Reply):
             "logprobs": logprobs,
             "finish_reason": finish_reason,
             "stop_reason": output.stop_reason,
+            **ids,
         }
 
     def _usage(self) -> Json:
@@ -121,7 +127,22 @@ class _Message:
     def read(self, output: CompletionOutput) -> Json:
         thought, content, calls, _ = self.parser.feed(output.text_diff, output.finish_reason)
         self.count.add(output.token_ids_diff)
-        return {"reasoning_content": thought, "tool_calls": calls, "content": content}
+        # vLLM has renamed the first field, and clients read either.
+        thoughts = {"reasoning_content": thought, "reasoning": thought}
+        return thoughts | {"tool_calls": calls, "content": content}
+
+
+def prompt_tokens(model: ServedModel, body: bodies.ChatBody) -> list[int]:
+    """What a chat request would give the model, even if it is too long."""
+    return model.tokenizer.encode(_render(model, body), body.add_special_tokens)
+
+
+def _render(model: ServedModel, body: bodies.ChatBody) -> str:
+    settings, tokenizer = model.settings, model.tokenizer
+    template = tokenizer._choose_template(settings.chat_template, bool(body.tools))
+    written = tool_formats.choose_format(settings.tool_parser, template)
+    body.chat_template_kwargs = settings.chat_template_kwargs | (body.chat_template_kwargs or {})
+    return conversation.render(body, tokenizer, template, written)
 
 
 def _allowed_calls(

@@ -9,7 +9,7 @@ from tokenmill._server.errors import invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.logprobs import completion_logprobs
 from tokenmill._server.reply import Json, Reply
-from tokenmill._server.sampling import format_grammar, sampling_params
+from tokenmill._server.sampling import answer_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.text_offsets import TextOffsets, offsets_in_given
 from tokenmill._text.detokenizer import decode_whole
@@ -33,9 +33,10 @@ class CompletionReply(Reply):
         )
         keep = params.truncate_prompt_tokens
         prompts = [model.prompt(one, body.add_special_tokens, keep) for one in given]
-        extras = Extras(format_grammar(body.response_format), continues_prompt=True)
+        extras = Extras(answer_grammar(body), continues_prompt=True)
         super().__init__(body, model, model.options(body, caller, params, extras), prompts)
         self._echo = body.echo
+        self._returns_ids = body.return_token_ids
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]
         self._only_scores = body.max_tokens == 0
         self._framed = body.add_special_tokens
@@ -51,10 +52,13 @@ class CompletionReply(Reply):
         if self._only_scores:
             text, tokens, positions, stop_reason = "", [], [], None
             finish_reason = finish_reason and "length"
-        if not (text or positions or finish_reason):
+        ids: Json = {"token_ids": tokens} if self._returns_ids else {}
+        if not (text or positions or finish_reason or ids.get("token_ids")):
             return None
         is_first = index not in self._offsets
         prompt, scores = request.prompt_token_ids, self._params.logprobs is not None
+        if ids and is_first:
+            ids["prompt_token_ids"] = prompt
         echoes = is_first and self._echo
         echo, offsets = self._echo_of(index // self._params.n, prompt) if echoes else ("", [])
         if is_first:
@@ -77,6 +81,7 @@ class CompletionReply(Reply):
             "logprobs": logprobs,
             "finish_reason": finish_reason,
             "stop_reason": stop_reason,
+            **ids,
         }
 
     def _echo_of(self, number: int, prompt: list[int]) -> tuple[str, list[int]]:

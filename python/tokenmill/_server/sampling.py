@@ -1,5 +1,6 @@
 """A body's settings as the engine's, with OpenAI's meanings."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from tokenmill._requests.options import ModelFacts
 from tokenmill._server.bodies import SAMPLING_FIELDS, GenerationBody, ResponseFormat
 from tokenmill._server.errors import invalid
 from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
+
+_GUIDED = ("json", "regex", "choice", "grammar")
+_SPECIAL = re.compile(r"[][\\.^$|?*+(){}]")
 
 
 class _ServedParams(SamplingParams):
@@ -42,9 +46,33 @@ def _bias(by_token: dict[str, Any], vocab_size: int) -> Any:
     return bias
 
 
-def format_grammar(wanted: ResponseFormat | None) -> grammars.Grammars | None:
+def answer_grammar(body: GenerationBody) -> grammars.Grammars | None:
+    """From the one field that guides the answer: OpenAI's, vLLM's, or one of vLLM's older ones."""
+    guides = {"response_format": _format_guide(body.response_format)}
+    kinds = {f"guided_{kind}": getattr(body, f"guided_{kind}") for kind in _GUIDED}
+    if structured := body.structured_outputs:
+        given = structured.model_dump(by_alias=True, exclude_defaults=True)
+        kinds |= {f"structured_outputs.{kind}": value for kind, value in given.items()}
+    for name, value in kinds.items():
+        if value is not None:
+            kind = name.removeprefix("guided_").removeprefix("structured_outputs.")
+            guides[name] = {"regex": _any_of(value)} if kind == "choice" else {kind: value}
+    first, *others = [name for name, guide in guides.items() if guide] or ["response_format"]
+    if others:
+        raise invalid(others[0], f"does not go with {first}: a reply follows one guide")
+    return grammars.from_params(GuidedDecodingParams(**guides[first]))
+
+
+def _any_of(choices: list[str]) -> str:
+    """A pattern for exactly these texts."""
+    grammars.check_size("|".join(choices))
+    return "|".join(_SPECIAL.sub(lambda found: f"\\x{ord(found[0]):02x}", one) for one in choices)
+
+
+def _format_guide(wanted: ResponseFormat | None) -> dict[str, Any]:
+    """The arguments of `GuidedDecodingParams`; none for plain text."""
     if wanted is None:
-        return None
+        return {}
     fields = {
         "json_schema": wanted.json_schema and wanted.json_schema.schema_,
         "schema": wanted.schema_,
@@ -56,10 +84,10 @@ def format_grammar(wanted: ResponseFormat | None) -> grammars.Grammars | None:
         if (value is None) == (name == needed):
             problem = "is required with" if value is None else "does not go with"
             raise invalid(f"response_format.{name}", f"{problem} type {wanted.type!r}")
-    guide = GuidedDecodingParams(
-        json=fields[needed] if needed.endswith("schema") else None,
-        regex=wanted.regex,
-        grammar=wanted.ebnf,
-        json_object=wanted.type == "json_object",
-    )
-    return grammars.from_params(guide)
+    guide = {
+        "json": fields[needed] if needed.endswith("schema") else None,
+        "regex": wanted.regex,
+        "grammar": wanted.ebnf,
+        "json_object": wanted.type == "json_object" or None,
+    }
+    return {kind: value for kind, value in guide.items() if value is not None}

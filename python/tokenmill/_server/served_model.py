@@ -4,6 +4,8 @@ import copy
 import dataclasses
 
 from tokenmill import LLM, SamplingParams
+from tokenmill._options.llm_args import SchedulerConfig, WaitingQueuePolicy
+from tokenmill._options.settings import say_no_effect
 from tokenmill._requests.options import CallOptions, Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
 from tokenmill._server.bodies import Body, GenerationBody
@@ -11,7 +13,7 @@ from tokenmill._server.errors import ApiError, PromptTooLongError, invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.settings import ServerSettings
 from tokenmill._text.tokenizer import Tokenizer
-from tokenmill.executor.request import LoRARequest
+from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest
 
 
 class ServedModel:
@@ -19,10 +21,12 @@ class ServedModel:
         self.facts = llm._model
         self.settings = settings
         self.name = settings.model_names[0]
-        self.adapters = Adapters(llm, settings.model_names)
+        self.adapters = Adapters(llm, settings)
         self.max_seq_len: int = llm.info["max_seq_len"]
         self._max_prompt, self._why_no_longer = _prompt_limit(llm)
         self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")
+        queue = (llm.args.scheduler_config or SchedulerConfig()).waiting_queue_policy
+        self._has_priorities = queue is WaitingQueuePolicy.PRIORITY
         self._facts_of = llm._adapters.of
         self._adapter: LoRARequest | None = None  # whose facts these are
 
@@ -40,8 +44,9 @@ class ServedModel:
     def find_adapter(self, name: str | None) -> LoRARequest | None:
         """None for the model itself."""
         adapter = self.adapters.get(name)
-        if adapter is None and name is not None and name not in self.settings.model_names:
-            message = f"there is no model {name[:200]!r}: this server has {self.name!r}"
+        own = (None, *self.settings.model_names, *self.settings.unlisted_names)
+        if adapter is None and name not in own:
+            message = f"there is no model {str(name)[:200]!r}: this server has {self.name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return adapter
 
@@ -71,7 +76,11 @@ class ServedModel:
         self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
     ) -> RequestOptions:
         salt, adapter = caller.salt(body.cache_salt), self._adapter or self.find_adapter(body.model)
-        call = CallOptions(params, cache_salt=salt, priority=body.priority, lora_request=adapter)
+        priority = body.priority
+        if priority == 0 and not self._has_priorities:  # vLLM's default, which its clients send
+            say_no_effect("a request's priority of 0")
+            priority = DEFAULT_REQUEST_PRIORITY
+        call = CallOptions(params, cache_salt=salt, priority=priority, lora_request=adapter)
         extras = dataclasses.replace(extras, packs_logprobs=True)
         return RequestOptions(self.facts, call, body.stream, extras)
 

@@ -3,36 +3,23 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import threading
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any
 
 from tokenmill import _core
 from tokenmill._requests.choice import Choice, Progress, Rows
 from tokenmill._requests.logprob_entries import logprob_entry
 from tokenmill._requests.options import RequestOptions
+from tokenmill._requests.submitted import Submitted
 from tokenmill._requests.thinking_budget import BudgetLeft
-from tokenmill.errors import RequestError
 from tokenmill.executor import result
 from tokenmill.executor.result import CompletionOutput
 
-if TYPE_CHECKING:
-    import asyncio
 
-Waiter: TypeAlias = "threading.Event | asyncio.Future[None]"
-
-
-class _Dispatcher(Protocol):
-    engine: _core.Engine
-
-    def refuse_in_processor(self, action: str) -> None: ...
-
-
-class RequestOutput:
+class RequestOutput(Submitted):
     """A request, from its submission on: wait for it, await it, or iterate over its stream.
 
     The dispatcher's thread only queues responses here, and looks for stop strings. Whoever reads
@@ -40,17 +27,7 @@ class RequestOutput:
     """
 
     # Defaults live on the class, because requests are made by the ten thousand.
-    request_id = 0
-    _aborted = False
-    _cause: BaseException | None = None  # what a logits processor raised
     _budgets: dict[int, BudgetLeft] | None = None  # by choice, on the engine's thread
-
-    # The dispatcher's side. It lets go of the first three when the request ends.
-    _dispatcher: _Dispatcher | None = None
-    _llm: object = None  # An open request keeps its LLM alive.
-    _on_end: Callable[[RequestOutput], None] | None = None
-    _ended = False
-    _error: str | None = None
 
     # The reader's side, under the lock.
     _choices: Sequence[Choice] = ()
@@ -58,18 +35,15 @@ class RequestOutput:
     _shown_all = False
     _iterated = False
     _yielded_end = False
-    _metrics: _core.Metrics | None = None
     _prompt_logprobs: Sequence[Any] = ()
     _context_logits: Any = None
 
     def __init__(
         self, prompt: str | None, prompt_token_ids: list[int], options: RequestOptions
     ) -> None:
-        self.prompt = prompt
-        self.prompt_token_ids = prompt_token_ids
+        super().__init__(prompt, prompt_token_ids)
         self._options = options
         self._lock = threading.Lock()
-        self._waiters: list[Waiter] = []
         # Responses, each with the progress of its choices if the dispatcher has read it.
         self._inbox: Any = collections.deque() if options.streaming else []
 
@@ -91,10 +65,6 @@ class RequestOutput:
         return self._shown_all or (self._ended and not self._options.streaming)
 
     @property
-    def error(self) -> str | None:
-        return self._error
-
-    @property
     def context_logits(self) -> Any:
         """float32 [prompt, vocab] under `return_context_logits`."""
         self._catch_up()
@@ -114,15 +84,6 @@ class RequestOutput:
     @property
     def id(self) -> int:
         return self.request_id
-
-    def abort(self) -> None:
-        """Ends the request soon, with `finish_reason` "cancelled" unless it has ended already."""
-        self._aborted = True
-        if dispatcher := self._dispatcher:
-            dispatcher.engine.cancel([self.request_id], None)
-
-    def aborted(self) -> bool:
-        return self._aborted
 
     def result(self, timeout: float | None = None) -> RequestOutput:
         """Waits for the end. A TimeoutError leaves the request running."""
@@ -171,6 +132,10 @@ class RequestOutput:
 
     # The dispatcher's side.
 
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self._options.core
+
     def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
         progress = None
         if self._options.stops:
@@ -186,14 +151,6 @@ class RequestOutput:
         if response[1]:
             self._end(response[2])
 
-    def _end(self, error: str | None) -> None:
-        on_end = self._on_end
-        self._dispatcher = self._llm = self._on_end = None
-        self._error = error
-        self._ended = True
-        if on_end:
-            on_end(self)
-
     def _read(self, response: _core.Response) -> list[tuple[int, Progress]]:
         # The core runs a little past a stop string before it is cancelled.
         choices = [(self._choices[news[0]], news) for news in response[3]]
@@ -203,46 +160,6 @@ class RequestOutput:
 
     def _can_step(self) -> bool:
         return self._ended or (self._options.streaming and bool(self._inbox))
-
-    def _wait(self, ready: Callable[[], bool], timeout: float | None) -> None:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not ready():
-            if self._dispatcher:
-                self._dispatcher.refuse_in_processor("wait for a request")
-            waiter = threading.Event()
-            self._waiters.append(waiter)
-            try:
-                left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-                if not ready() and not waiter.wait(left):
-                    raise TimeoutError(f"request {self.request_id} did not end in {timeout} s")
-            except KeyboardInterrupt:
-                self.abort()
-                raise
-            finally:
-                self._forget(waiter)
-
-    async def _wait_async(self, ready: Callable[[], bool]) -> None:
-        import asyncio
-
-        while not ready():
-            waiter = asyncio.get_running_loop().create_future()
-            self._waiters.append(waiter)
-            try:
-                if not ready():
-                    await waiter
-            except asyncio.CancelledError:
-                self.abort()
-                raise
-            finally:
-                self._forget(waiter)
-
-    def _forget(self, waiter: Waiter) -> None:
-        with contextlib.suppress(ValueError):
-            self._waiters.remove(waiter)
-
-    def _raise_if_failed(self) -> None:
-        if self._error is not None:
-            raise RequestError(self._error) from self._cause
 
     def _finish(self) -> RequestOutput:
         if not self._shown_all and (self._iterated or self._options.streaming):

@@ -6,13 +6,14 @@ import contextlib
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import _core, _log
 from tokenmill._options.speculation import ask_drafter
-from tokenmill._request_output import RequestOutput, Waiter
+from tokenmill._request_output import RequestOutput
+from tokenmill._requests.submitted import Submitted, Waiter
 from tokenmill.errors import EngineStoppedError
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class _OpenRequests:
     """The requests by id. The engine holds and calls this, so it must not lead back to it."""
 
     def __init__(self, batched_processor: Callable[..., Any] | None, drafter: Any) -> None:
-        self.by_id: dict[int, RequestOutput] = {}
+        self.by_id: dict[int, Submitted] = {}
         # Held from submitting a request to entering it, so nobody meets an id that is not known.
         self.lock = threading.Lock()
         self.batched_processor = batched_processor
@@ -35,11 +36,15 @@ class _OpenRequests:
         self.processing_thread: int | None = None
         self.processing_since = 0.0
 
+    def _generating(self, request_id: int) -> RequestOutput | None:
+        request = self.by_id.get(request_id)
+        return request if isinstance(request, RequestOutput) else None
+
     @contextlib.contextmanager
     def _calling_user(self, ids: list[int]) -> Iterator[list[RequestOutput | None]]:
         """Gives the requests. What the user's code raises becomes the cause of their errors."""
         with self.lock:
-            requests = list(map(self.by_id.get, ids))
+            requests = list(map(self._generating, ids))
         self.processing_since, self.processing_thread = time.monotonic(), threading.get_ident()
         try:
             yield requests
@@ -75,7 +80,7 @@ class _OpenRequests:
 
     def may_end_thinking(self, request_id: int, choice: int, tokens: list[int]) -> bool:
         with self.lock:
-            request = self.by_id.get(request_id)
+            request = self._generating(request_id)
         ask = request._options.extras.may_end_thinking if request else None
         return ask is None or ask(choice, tokens)
 
@@ -124,13 +129,13 @@ class Dispatcher:
 
     def submit(
         self,
-        requests: list[RequestOutput],
+        requests: Sequence[Submitted],
         llm: object,
-        on_end: Callable[[RequestOutput], None] | None,
+        on_end: Callable[[Any], None] | None,
     ) -> None:
         """All of them or none. `on_end` runs on the dispatcher's thread."""
         prompts = [request.prompt_token_ids for request in requests]
-        settings = [request._options.core for request in requests]
+        settings = [request._settings for request in requests]
         ids: list[int] = []
         try:
             with self._open.lock:

@@ -134,13 +134,22 @@ class Reply(abc.ABC):
                 continue
             request._step(steps)
             for choice in self._news(number, request):
-                yield self._event(to_json(choice), self._options.continuous_usage_stats)
+                yield self._choice_events(choice)
             if request.finished:
                 del self._open[number]
         if self.done:
-            if self._options.include_usage:
-                yield self._event(b"", with_usage=True)
-            yield b"data: [DONE]\n\n"
+            yield self._last_events()
+
+    def failure_events(self, error: ApiError) -> bytes:
+        """What ends a stream that has failed."""
+        return b"data: %b\n\n" % to_json(error.body)
+
+    def _choice_events(self, choice: Json) -> bytes:
+        return self._event(to_json(choice), self._options.continuous_usage_stats)
+
+    def _last_events(self) -> bytes:
+        usage = self._event(b"", with_usage=True) if self._options.include_usage else b""
+        return usage + b"data: [DONE]\n\n"
 
     def _event(self, choice: bytes, with_usage: bool) -> bytes:
         usage = b',"usage":null' if self._options.include_usage else b""

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenmill import _log
+from tokenmill._server.agents.errors import error_body
 from tokenmill._server.departure import departure
 from tokenmill._server.errors import ApiError, as_api_error
 from tokenmill._server.reply import Reply
@@ -42,7 +43,7 @@ def explain(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 
-def error_response(service: Service, error: Exception) -> Response:
+def error_response(service: Service, error: Exception, scope: Scope) -> Response:
     known = explain(error)
     # Its frames hold the body, in a cycle that would wait for the garbage collector.
     link: BaseException | None = error
@@ -50,7 +51,7 @@ def error_response(service: Service, error: Exception) -> Response:
         traceback.clear_frames(link.__traceback__)
         link = link.__context__
     service.metrics.refused.labels(known.status).inc()
-    return json_response(known.body, known.status, known.headers)
+    return json_response(error_body(known, scope["path"]), known.status, known.headers)
 
 
 class ReplyResponse(Response):
@@ -67,7 +68,7 @@ class ReplyResponse(Response):
         try:
             service.begin(reply)
         except Exception as error:
-            return await error_response(service, error)(scope, receive, send)
+            return await error_response(service, error, scope)(scope, receive, send)
         watcher = asyncio.create_task(self._watch(receive))
         outcome = "abandoned"
         try:
@@ -81,10 +82,9 @@ class ReplyResponse(Response):
                 return None
             outcome = "failed"
             if reply.streams:
-                event = b"data: %b\n\n" % to_json(explain(error).body)
-                await send(_body(event, more=False))
+                await send(_body(reply.failure_events(explain(error)), more=False))
             else:
-                await error_response(service, error)(scope, receive, send)
+                await error_response(service, error, scope)(scope, receive, send)
         finally:
             watcher.cancel()
             service.end(reply, outcome)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 import tokenmill
 from tokenmill import SamplingParams
 from tokenmill._server import bodies
+from tokenmill._server.agents.routes import agent_routes
 from tokenmill._server.chat_reply import ChatReply
 from tokenmill._server.completion_reply import CompletionReply
 from tokenmill._server.departure import while_connected
@@ -152,6 +153,7 @@ def make_app(service: Service) -> FastAPI:
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatReply)),
         ("POST", "/v1/completions", functools.partial(routes.generate, CompletionReply)),
+        *agent_routes(service, routes._caller, routes.generate),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/load_lora_adapter", routes.load_adapter),
@@ -173,7 +175,7 @@ def make_app(service: Service) -> FastAPI:
             except ClientLeftError:
                 return Response(status_code=400)
             except Exception as error:
-                return error_response(service, error)
+                return error_response(service, error, request.scope)
 
         return endpoint
 
@@ -183,7 +185,7 @@ def make_app(service: Service) -> FastAPI:
         message = f"there is no route {request.method} {path}"
         if f"/v1{path}" in [route[1] for route in table]:
             message += "; a client's base URL ends in /v1"
-        response = error_response(service, ApiError(status, message))
+        response = error_response(service, ApiError(status, message), request.scope)
         response.headers.update(getattr(error, "headers", None) or {})
         return response
 

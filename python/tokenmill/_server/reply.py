@@ -53,6 +53,7 @@ class Reply(abc.ABC):
             "created": int(time.time()),
             "model": body.model if options.core["adapter"] else model.name,
         }
+        self._first_fields: Json = {}  # beside the choices: of the answer, or of its first event
         self._event_head = b"data: " + to_json(self._head)[:-1] + b',"choices":['
 
     def _check_logprobs(self, max_seq_len: int) -> None:
@@ -119,7 +120,7 @@ class Reply(abc.ABC):
 
     def whole(self) -> list[bytes]:
         """In pieces, so that only one choice at a time exists as Python's objects."""
-        pieces = [to_json(self._head)[:-1] + b',"choices":[']
+        pieces = [to_json(self._head | self._first_fields)[:-1] + b',"choices":[']
         for number, request in enumerate(self.requests):
             for choice in self._news(number, request):
                 pieces.append((b"," if len(pieces) > 1 else b"") + to_json(choice))
@@ -155,6 +156,9 @@ class Reply(abc.ABC):
         usage = b',"usage":null' if self._options.include_usage else b""
         if with_usage:
             usage = b',"usage":' + to_json(self._usage())
+        if self._first_fields:
+            usage += b"," + to_json(self._first_fields)[1:-1]
+            self._first_fields = {}
         return b"%b%b]%b}\n\n" % (self._event_head, choice, usage)
 
     def _news(self, number: int, request: RequestOutput) -> Iterator[Json]:

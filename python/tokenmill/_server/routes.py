@@ -19,6 +19,7 @@ from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._server.responses import ReplyResponse, error_response, json_response
 from tokenmill._server.service import Service
+from tokenmill._server.tokenizing import tokenize
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -61,19 +62,20 @@ class _Routes:
         name = request.path_params.get("name")
         if name is not None:
             adapter = self._model.find_adapter(name)
-            return json_response(self._card(adapter.name if adapter else None))
-        cards = [self._card(adapter) for adapter in [None, *self._model.adapters.names()]]
+            return json_response(self._card(name, is_adapter=adapter is not None))
+        cards = [self._card(name, is_adapter=False) for name in self._model.settings.model_names]
+        cards += [self._card(name, is_adapter=True) for name in self._model.adapters.names()]
         return json_response({"object": "list", "data": cards})
 
-    def _card(self, adapter: str | None) -> Json:
+    def _card(self, name: str, is_adapter: bool) -> Json:
         card = {
-            "id": adapter or self._model.name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenmill",
             "max_model_len": self._model.max_seq_len,
         }
-        return card | {"parent": self._model.name} if adapter else card
+        return card | {"parent": self._model.name} if is_adapter else card
 
     async def load_adapter(self, request: Request) -> Response:
         self._require_operator(request)
@@ -82,7 +84,7 @@ class _Routes:
         )
         load = functools.partial(self._model.adapters.load, body.lora_name, body.lora_path)
         await self._service.in_thread(load, slow=True)
-        return json_response(self._card(body.lora_name))
+        return json_response(self._card(body.lora_name, is_adapter=True))
 
     async def unload_adapter(self, request: Request) -> Response:
         def answer(sent: Json) -> Response:
@@ -101,16 +103,10 @@ class _Routes:
         return ReplyResponse(self._service, reply)
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(sent: Json) -> Response:
-            body = bodies.check(bodies.TokenizeBody, sent)
-            self._model.check(body)
-            tokenizer = self._model.named_in(sent).tokenizer
-            tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
-            limit = self._model.max_seq_len
-            return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
-
         self._caller(request)
-        return await self._service.read(request, answer)
+        return await self._service.read(
+            request, lambda sent: json_response(tokenize(self._model, sent))
+        )
 
     async def detokenize(self, request: Request) -> Response:
         def answer(sent: Json) -> Response:

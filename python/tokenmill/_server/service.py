@@ -21,6 +21,7 @@ from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
 _T = TypeVar("_T")
 _LARGE_BODY = 256 * 1024
 _HUGE_BODY = 2 * 2**20
+_GUIDES = (b'"response_format"', b'"tools"', b'"structured_outputs"', b'"guided_')
 
 
 class Service:
@@ -78,7 +79,7 @@ class Service:
     def _pool_for(self, body: bytearray) -> ThreadPoolExecutor:
         if len(body) > _LARGE_BODY:
             return self._huge if len(body) > _HUGE_BODY else self._slow
-        return self._guided if b'"response_format"' in body or b'"tools"' in body else self._quick
+        return self._guided if any(name in body for name in _GUIDES) else self._quick
 
     async def _receive(self, request: Request, data: bytearray) -> None:
         limit = self.settings.max_body_bytes

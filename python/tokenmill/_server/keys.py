@@ -3,8 +3,12 @@
 import hashlib
 from typing import NamedTuple
 
+from starlette.datastructures import Headers
+
 from tokenmill._server.errors import ApiError
 from tokenmill._server.settings import ServerSettings
+
+_NO_KEY = "send an API key: 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
 
 
 class Caller(NamedTuple):
@@ -26,27 +30,32 @@ class Keys:
         self._users = {_digest(key) for key in settings.api_keys}
         self._operator = settings.operator_key and _digest(settings.operator_key)
 
-    def identify(self, authorization: str | None) -> Caller:
-        scheme, _, key = (authorization or "").partition(" ")
-        digest = _digest(key.strip() if scheme.lower() == "bearer" else "")
-        if digest == self._operator or digest in self._users:
-            return Caller(digest, digest == self._operator)
+    def identify(self, headers: Headers) -> Caller:
+        """Anthropic's clients can send a key in each of two headers. One right key is enough."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [_digest(key.strip()) for key in sent if key.strip()]
+        if self._operator and self._operator in digests:
+            return Caller(self._operator, is_operator=True)
+        for digest in digests:
+            if digest in self._users:
+                return Caller(digest, is_operator=False)
         if not self._users:
             return Caller(b"", is_operator=False)
-        problem = "the API key is wrong" if key else "send an API key: 'Authorization: Bearer KEY'"
+        problem = "the API key is wrong" if digests else _NO_KEY
         raise ApiError(401, problem, code="invalid_api_key")
 
-    def require_operator(self, authorization: str | None) -> None:
-        if not self.identify(authorization).is_operator:
+    def require_operator(self, headers: Headers) -> None:
+        if not self.identify(headers).is_operator:
             hint = "" if self._operator else ", and the server was started without --operator-key"
             raise ApiError(403, f"this route needs the operator's key{hint}")
 
-    def require_observer(self, authorization: str | None) -> None:
+    def require_observer(self, headers: Headers) -> None:
         """For statistics, from which a key could read the sizes and times of another's requests."""
         if len({*self._users, self._operator} - {None}) > 1:
-            self.require_operator(authorization)
+            self.require_operator(headers)
         else:
-            self.identify(authorization)
+            self.identify(headers)
 
 
 def _digest(key: str) -> bytes:

@@ -6,7 +6,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenmill._server.reply import Reply
+from tokenmill._server.job import Job
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # By the engine's name for each.
@@ -70,9 +70,9 @@ class Metrics:
             "tokenmill_request_seconds", "From a prompt's arrival in the engine to its last token."
         )
 
-    def record_end(self, reply: Reply, outcome: str) -> None:
+    def record_end(self, job: Job, outcome: str) -> None:
         self._ended.labels(outcome).inc()
-        for request in reply.requests if outcome == "answered" else ():
+        for request in job.requests if outcome == "answered" else ():
             if request._metrics:
                 arrived, _, first, last, *_ = request._metrics
                 self._first_token.observe((first or arrived) - arrived)

@@ -13,6 +13,7 @@ from tokenmill._request_output import RequestOutput
 from tokenmill._requests.options import RequestOptions
 from tokenmill._server.bodies import GenerationBody, StreamOptions
 from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.job import Job
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.settings import MAX_LOGPROBS
 from tokenmill.executor.result import CompletionOutput
@@ -22,12 +23,13 @@ _VALUES_PER_EVENT = 64  # tokens, or log-probabilities
 _TOKENS_PER_ITEM = 256  # of all a prompt's choices, which are detokenised together
 
 
-class Reply(abc.ABC):
+class Reply(Job, abc.ABC):
     """Made on a worker thread, since that tokenises and compiles. It holds nothing until sent."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    requests: list[RequestOutput]
 
     def __init__(
         self,
@@ -38,9 +40,8 @@ class Reply(abc.ABC):
     ) -> None:
         if body.stream_options and not body.stream:
             raise invalid("stream_options", "needs stream: true")
-        self.requests = [RequestOutput(None, ids, options) for ids in prompts]
+        super().__init__([RequestOutput(None, ids, options) for ids in prompts])
         self.streams = body.stream
-        self.failure: ApiError | None = None  # why the server has cancelled it
         self._params = options.params
         self._tokenizer = model.tokenizer
         self._check_logprobs(model.max_seq_len)
@@ -95,11 +96,6 @@ class Reply(abc.ABC):
     @property
     def scores_prompts(self) -> bool:
         return self._params.prompt_logprobs is not None
-
-    def cancel(self, failure: ApiError | None = None) -> None:
-        self.failure = self.failure or failure
-        for request in self.requests:
-            request.abort()
 
     async def wait_for_end(self) -> None:
         for request in self.requests:

@@ -119,7 +119,7 @@ class ReplyResponse(Response):
                 if chunk or (is_last and reply.done):
                     await send(_body(chunk, more=not (is_last and reply.done)))
                 if not is_last:  # Other threads need the GIL and a core too.
-                    await asyncio.sleep(_PAUSE_SECONDS if self._service.open_replies > 1 else 0)
+                    await asyncio.sleep(_PAUSE_SECONDS if self._service.open_jobs > 1 else 0)
                 elif reply.has_news:
                     await asyncio.sleep(0)  # No wait above need have let other requests run.
 

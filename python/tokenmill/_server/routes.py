@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -15,13 +14,10 @@ from tokenmill._server.chat_reply import ChatReply
 from tokenmill._server.completion_reply import CompletionReply
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError, invalid
-from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._server.responses import ReplyResponse, error_response, json_response
-from tokenmill._server.service import Service
+from tokenmill._server.service import Handler, Route, Service
 from tokenmill._server.tokenizing import tokenize
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 
 class _Routes:
@@ -30,21 +26,12 @@ class _Routes:
         self._model = service.model
         self._started = int(time.time())
 
-    def _caller(self, request: Request) -> Caller:
-        return self._service.keys.identify(request.headers.get("authorization"))
-
-    def _require_operator(self, request: Request) -> None:
-        self._service.keys.require_operator(request.headers.get("authorization"))
-
-    def _require_observer(self, request: Request) -> None:
-        self._service.keys.require_observer(request.headers.get("authorization"))
-
     async def health(self, request: Request) -> Response:
         self._service.check_health()
         return Response()
 
     async def health_generate(self, request: Request) -> Response:
-        self._caller(request)
+        self._service.caller(request)
         self._service.check_health()
         probe = self._service.llm.generate_async([0], SamplingParams(max_tokens=1))
         try:
@@ -58,7 +45,7 @@ class _Routes:
         return json_response({"version": tokenmill.__version__})
 
     async def models(self, request: Request) -> Response:
-        self._caller(request)
+        self._service.caller(request)
         name = request.path_params.get("name")
         if name is not None:
             adapter = self._model.find_adapter(name)
@@ -78,7 +65,7 @@ class _Routes:
         return card | {"parent": self._model.name} if is_adapter else card
 
     async def load_adapter(self, request: Request) -> Response:
-        self._require_operator(request)
+        self._service.require_operator(request)
         body = await self._service.read(
             request, lambda sent: bodies.check(bodies.LoadAdapterBody, sent)
         )
@@ -92,18 +79,18 @@ class _Routes:
             self._model.adapters.unload(name)
             return json_response({"id": name, "object": "model", "deleted": True})
 
-        self._require_operator(request)
+        self._service.require_operator(request)
         return await self._service.read(request, answer)
 
     async def generate(self, kind: type[ChatReply | CompletionReply], request: Request) -> Response:
-        caller = self._caller(request)
+        caller = self._service.caller(request)
         reply = await self._service.read(
             request, lambda sent: kind(self._model.named_in(sent), sent, caller)
         )
         return ReplyResponse(self._service, reply)
 
     async def tokenize(self, request: Request) -> Response:
-        self._caller(request)
+        self._service.caller(request)
         return await self._service.read(
             request, lambda sent: json_response(tokenize(self._model, sent))
         )
@@ -120,22 +107,22 @@ class _Routes:
             text = model.tokenizer.decode(body.tokens, body.skip_special_tokens)
             return json_response({"prompt": text})
 
-        self._caller(request)
+        self._service.caller(request)
         return await self._service.read(request, answer)
 
     async def iterations(self, request: Request) -> Response:
-        self._require_observer(request)
+        self._service.keys.require_observer(request.headers)
         llm = self._service.llm
         if not (llm.args.enable_iter_perf_stats or llm.args.enable_iter_req_stats):
             raise ApiError(404, "/metrics is off: enable_iter_perf_stats is false")
         return await self._service.in_thread(lambda: json_response(llm.get_stats(0)), slow=True)
 
     async def prometheus(self, request: Request) -> Response:
-        self._require_observer(request)
+        self._service.keys.require_observer(request.headers)
         return Response(self._service.metrics.text(), media_type="text/plain; version=0.0.4")
 
     async def cache_events(self, request: Request) -> Response:
-        self._require_operator(request)
+        self._service.require_operator(request)
         llm = self._service.llm
         if not (llm.args.kv_cache_config and llm.args.kv_cache_config.event_buffer_max_size):
             raise ApiError(404, "/kv_cache_events needs kv_cache_config.event_buffer_max_size")
@@ -145,11 +132,12 @@ class _Routes:
 
 
 def make_app(service: Service) -> FastAPI:
+    """A family of routes is a function from the service to a part of the table."""
     routes = _Routes(service)
-    table: list[tuple[str, str, Handler]] = [
+    table: list[Route] = [
         ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatReply)),
         ("POST", "/v1/completions", functools.partial(routes.generate, CompletionReply)),
-        *agent_routes(service, routes._caller, routes.generate),
+        *agent_routes(service, service.caller, routes.generate),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/load_lora_adapter", routes.load_adapter),

@@ -1,22 +1,27 @@
 """Takes a request from its first byte to the engine, within the server's limits."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from tokenmill import LLM, _log
+from tokenmill._requests.submitted import Submitted
 from tokenmill._server import body_json
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError
-from tokenmill._server.keys import Keys
+from tokenmill._server.job import Job
+from tokenmill._server.keys import Caller, Keys
 from tokenmill._server.metrics import Metrics
-from tokenmill._server.reply import Json, Reply
+from tokenmill._server.reply import Json
 from tokenmill._server.served_model import ServedModel
 from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
+
+Handler = Callable[[Request], Awaitable[Response]]
+Route = tuple[str, str, Handler]  # with its method and path
 
 _T = TypeVar("_T")
 _LARGE_BODY = 256 * 1024
@@ -33,7 +38,7 @@ class Service:
         self.model = ServedModel(llm, settings)
         self.keys = Keys(settings)
         self.metrics = Metrics(llm._dispatcher.engine.statistics)
-        self._replies: set[Reply] = set()
+        self._jobs: set[Job] = set()
         self._closed = False
         self._body_bytes = 0
         # Each kind of work has threads of its own, so ordinary requests pass the others. Checking a
@@ -50,8 +55,15 @@ class Service:
         return dispatcher.why_stopped if dispatcher.stopped else None
 
     @property
-    def open_replies(self) -> int:
-        return len(self._replies)
+    def open_jobs(self) -> int:
+        return len(self._jobs)
+
+    def caller(self, request: Request) -> Caller:
+        """Raises unless the request has a key, where the server has any."""
+        return self.keys.identify(request.headers)
+
+    def require_operator(self, request: Request) -> None:
+        self.keys.require_operator(request.headers)
 
     def check_health(self) -> None:
         if self.failure:
@@ -98,24 +110,42 @@ class Service:
         pool = self._slow if slow else self._quick
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
-    def begin(self, reply: Reply) -> None:
+    async def run(self, request: Request, submitted: Sequence[Submitted]) -> None:
+        """Returns when all have ended well. They are cancelled if the client leaves."""
+        self.begin(job := Job(submitted))
+        outcome = "failed"
+        try:
+            await while_connected(request, job.wait_for_end())
+            if job.failure:
+                raise job.failure
+            self.check_health()
+            outcome = "answered"
+        except ClientLeftError:
+            outcome = "abandoned"
+            raise
+        except Exception as error:
+            raise job.failure or error from None
+        finally:
+            self.end(job, outcome)
+
+    def begin(self, job: Job) -> None:
         self.check_health()
-        self.llm._dispatcher.submit(reply.requests, self.llm, None)
-        self._replies.add(reply)
+        self.llm._dispatcher.submit(job.requests, self.llm, None)
+        self._jobs.add(job)
         self.metrics.accepted.inc()
 
-    def end(self, reply: Reply, outcome: str) -> None:
-        reply.cancel()
-        self._replies.remove(reply)
-        self.metrics.record_end(reply, outcome)
+    def end(self, job: Job, outcome: str) -> None:
+        job.cancel()
+        self._jobs.remove(job)
+        self.metrics.record_end(job, outcome)
 
     def close(self) -> None:
         """Fails the open requests, and all later ones."""
         self._closed = True
-        for reply in self._replies:
-            reply.cancel(_shutting_down())
-        if self._replies:
-            _log.warning(f"cancelling {len(self._replies)} open requests")
+        for job in self._jobs:
+            job.cancel(_shutting_down())
+        if self._jobs:
+            _log.warning(f"cancelling {len(self._jobs)} open requests")
 
     def stop_threads(self) -> None:
         for pool in (self._quick, self._slow, self._huge, self._guided):

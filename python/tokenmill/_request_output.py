@@ -217,7 +217,10 @@ class RequestOutput(Submitted):
         *_, prompt_positions, context_logits, self._metrics = response
         if prompt_positions:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
-            self._prompt_logprobs = [logprob_entry(at, count, simple) for at in prompt_positions]
+            by_rank = self._options.extras.packs_logprobs
+            self._prompt_logprobs = [
+                logprob_entry(at, count, simple, by_rank) for at in prompt_positions
+            ]
         if context_logits is not None:
             rows = Rows("float32", model.vocab_size)
             rows.append(context_logits)

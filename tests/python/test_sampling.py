@@ -234,7 +234,9 @@ def test_log_probabilities_agree_with_the_returned_logits(llm):
             (output.prompt_logprobs, result.context_logits, PROMPT[1:] + output.token_ids[:1], 1),
         ):
             for position, row, token in zip(positions, log_softmax(logits), tokens, strict=True):
-                assert token in position
+                first, *others = position
+                assert first == token
+                assert others == sorted(others, key=lambda other: position[other].rank)
                 assert len(position) in (count, count + 1)
                 assert min(entry.rank for entry in position.values()) == 1
                 for listed, entry in position.items():

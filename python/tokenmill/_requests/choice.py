@@ -158,7 +158,8 @@ class Choice:
         whole = len(entries) == self._prompt_length - 1
         if whole and self._positions and not self.output.prompt_logprobs:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
-            first = logprob_entry(self._positions[0], count, simple)
+            by_rank = self._options.extras.packs_logprobs
+            first = logprob_entry(self._positions[0], count, simple, by_rank)
             self.output.prompt_logprobs = [*entries, first]
 
 

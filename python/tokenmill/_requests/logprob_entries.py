@@ -16,11 +16,16 @@ def chosen_logprob(position: _core.Position) -> float:
     return logprob
 
 
-def logprob_entry(position: _core.Position, count: int, simple: bool) -> dict[int, Logprob] | float:
+def logprob_entry(
+    position: _core.Position, count: int, simple: bool, by_rank: bool = False
+) -> dict[int, Logprob] | float:
+    """The chosen token comes first, where trainers read it, or under `by_rank` the likeliest."""
     if simple:
         return chosen_logprob(position)
     *top, chosen = _TOKEN.iter_unpack(position)
-    return {token: Logprob(logprob, rank) for token, logprob, rank in (*top[:count], chosen)}
+    del top[count:]
+    listed = (*top, chosen) if by_rank else (chosen, *top, chosen)
+    return {token: Logprob(logprob, rank) for token, logprob, rank in listed}
 
 
 class PackedEntries:
@@ -37,9 +42,12 @@ class PackedEntries:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[dict[int, Logprob] | float]:
-        return (logprob_entry(position, self._count, False) for position in self.positions)
+        return map(self._entry, self.positions)
 
     def __getitem__(self, part: int | slice) -> PackedEntries | dict[int, Logprob] | float:
         if isinstance(part, slice):
             return PackedEntries(self.positions[part], self._count)
-        return logprob_entry(self.positions[part], self._count, False)
+        return self._entry(self.positions[part])
+
+    def _entry(self, position: _core.Position) -> dict[int, Logprob] | float:
+        return logprob_entry(position, self._count, simple=False, by_rank=True)

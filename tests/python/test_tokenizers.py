@@ -8,6 +8,7 @@ import shutil
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sentencepiece
 from tokenizers import AddedToken, Tokenizer
@@ -34,7 +35,40 @@ def assert_like_transformers(folder):
             assert ours.decode(ids, skip) == theirs.decode(ids, skip_special_tokens=skip)
     for name in ("bos_token", "eos_token", "pad_token", "bos_token_id", "eos_token_id"):
         assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.get_vocab().items() <= theirs.get_vocab().items()  # A class may add some.
+    assert (ours.vocab_size, ours.padding_side) == (theirs.vocab_size, theirs.padding_side)
     return ours, theirs
+
+
+def as_lists(encoded):
+    return {name: (type(rows), rows.tolist()) for name, rows in encoded.items()}
+
+
+@pytest.mark.parametrize("make", [BYTES, PIECES])
+def test_a_trainers_calls_give_what_those_of_transformers_do(tmp_path, make):
+    pair = assert_like_transformers(tiny.write_model(tmp_path, make()))
+    with pytest.raises(ValueError, match="no padding token"):
+        pair[0](TEXTS, padding=True)
+    for one in pair:
+        one.pad_token = one.eos_token
+    ids = pair[0].encode(TEXTS[1])
+    for use in (
+        lambda one: (one.get_vocab(), len(one)),
+        lambda one: dict(one(TEXTS[0])),
+        lambda one: one(TEXTS, add_special_tokens=False).input_ids,
+        lambda one: dict(one(TEXTS, truncation=True, max_length=3)),
+        lambda one: dict(one(TEXTS, padding="max_length", max_length=40)),
+        lambda one: as_lists(one(TEXTS, padding=True, return_tensors="np")),
+        lambda one: as_lists(one(TEXTS, padding=True, padding_side="left", return_tensors="pt")),
+        lambda one: as_lists(one.apply_chat_template(HELLO, return_dict=True, return_tensors="pt")),
+        lambda one: one.batch_decode(np.array([ids, ids[::-1]]), skip_special_tokens=True),
+        lambda one: (one.decode(ids[2]), one.pad_token_id, one.get_added_vocab()),
+        lambda one: (one.convert_ids_to_tokens(ids), one.convert_ids_to_tokens(ids[2])),
+        lambda one: one.convert_ids_to_tokens(ids[:-1], skip_special_tokens=True),
+        lambda one: one.convert_tokens_to_ids(["red", "<|eot|>", "no such token"]),
+        lambda one: one.convert_tokens_to_string(one.tokenize(TEXTS[0])),
+    ):
+        assert use(pair[0]) == use(pair[1])
 
 
 @pytest.mark.parametrize(
@@ -140,6 +174,7 @@ def test_kimis_vocabulary_needs_no_code(tmp_path):
     ids = [256, *b" aB", 258, *"34a龜".encode(), 265, 262, 263]
     assert ours.encode(text) == pickle.loads(pickle.dumps(ours)).encode(text) == ids
     assert (ours.decode(ids, True), ours.eos_token_id) == ("ab aB1234a龜<think>", 262)
+    assert (ours.tokenize(" ab\n<think>"), len(ours)) == (["Ġ", "ab", "Ċ", "<think>"], 261 + 256)
     assert ours.decode(ours.encode(long := " " * 140_000 + "a")) == long
     whole = (tmp_path / "tiktoken.model").read_text()
     for token in (5, 2**31):
@@ -169,6 +204,10 @@ def test_a_sentencepiece_model_gives_its_librarys_ids(tmp_path):
         assert ours.encode(text) == own.encode(text, add_bos=True)
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
     assert (ours.eos_token, ours.eos_token_id) == ("</s>", own.eos_id())
+    assert (ours.tokenize("red 龜"), len(ours)) == (
+        own.encode_as_pieces("red 龜"),
+        own.vocab_size(),
+    )
 
 
 @pytest.mark.parametrize(("legacy", "space"), [(False, ""), (True, " ")])

@@ -1,5 +1,6 @@
 """The bytes that each token of a tokenizer stands for."""
 
+import functools
 import json
 import re
 from typing import Any
@@ -30,6 +31,16 @@ def token_bytes(backend: Any) -> list[bytes]:
     for token, added in backend.get_added_tokens_decoder().items():
         spelled[token] = (backend.decode([token], False) or added.content).encode()
     return [spelled.get(token, b"") for token in range(max(spelled) + 1)]
+
+
+def byte_level_name(data: bytes) -> str:
+    """How a byte-level vocabulary writes the token of these bytes."""
+    return data.decode("latin-1").translate(_unprintable_bytes())
+
+
+@functools.cache
+def _unprintable_bytes() -> dict[int, int]:
+    return {byte: character for character, byte in _byte_level_characters().items()}
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:

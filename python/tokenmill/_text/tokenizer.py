@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenmill._options.settings import refuse
 from tokenmill._text.chat_template import check_is_template, mistral_template, render, variables_of
 from tokenmill._text.control_tokens import ChatPrompt, ControlTokens, without_marks
 from tokenmill._text.end_tokens import end_tokens
 from tokenmill._text.long_text import WINDOW, encode_in_windows
+from tokenmill._text.tokenizer_batches import BatchEncoding, as_tensor, padded
 from tokenmill._text.vocabulary import Vocabulary
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -27,7 +29,10 @@ class Framing(NamedTuple):
 
 
 class Tokenizer:
-    """`LLM.tokenizer`: the part of a transformers tokenizer that generation uses."""
+    """`LLM.tokenizer`: the part of a transformers tokenizer that generation and training use."""
+
+    padding_side = "right"
+    truncation_side = "right"
 
     def __init__(
         self,
@@ -46,12 +51,109 @@ class Tokenizer:
         self.bos_token = named_tokens.get("bos_token")
         self.eos_token = named_tokens.get("eos_token")
         self.pad_token = named_tokens.get("pad_token")
+        self.unk_token = named_tokens.get("unk_token")
         self.bos_token_id = self._id_of(self.bos_token)
         self.eos_token_id = self._id_of(self.eos_token)
-        self.pad_token_id = self._id_of(self.pad_token)
+        self.unk_token_id = self._id_of(self.unk_token)
+        self.vocab_size = vocabulary.base_size
         self.chat_template = chat_template
         self._controls: dict[str, ControlTokens] = {}  # by template
         self._ends: dict[str | None, list[int]] = {}  # likewise
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """It follows `pad_token`, which programs set for a model that has none."""
+        return self._id_of(self.pad_token)
+
+    @pad_token_id.setter
+    def pad_token_id(self, token: int | None) -> None:
+        self.pad_token = None if token is None else self.convert_ids_to_tokens(token)
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        return dict(self._named_tokens)
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        """Those that `skip_special_tokens` skips."""
+        return sorted(self._special_ids)
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return [self._names_by_id[token] for token in self.all_special_ids]
+
+    def __len__(self) -> int:
+        return len(self._ids_by_name)
+
+    def __bool__(self) -> bool:
+        return True  # Without listing the vocabulary for its length.
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._ids_by_name)
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return dict(self._vocabulary.added)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """A name that the vocabulary lacks gives `unk_token_id`."""
+        if isinstance(tokens, str):
+            return self._ids_by_name.get(tokens, self.unk_token_id)
+        return [self.convert_tokens_to_ids(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        """An id that the vocabulary lacks gives None."""
+        if isinstance(ids := _plain(ids), int):
+            return self._names_by_id.get(ids)
+        skipped = self._special_ids if skip_special_tokens else ()
+        return [self._names_by_id.get(token) for token in map(int, ids) if token not in skipped]
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self.decode([self._ids_by_name[token] for token in tokens])
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return [self._names_by_id[token] for token in self.encode(text, add_special_tokens)]
+
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool = False,
+        max_length: int | None = None,
+        padding_side: str | None = None,
+        return_tensors: str | None = None,
+        return_attention_mask: bool = True,
+    ) -> BatchEncoding:
+        """The `input_ids` and the `attention_mask` of a text, or of each of a list."""
+        texts: list[Any] = list(text) if isinstance(text, list | tuple) else [text]
+        if padding not in (False, True, "do_not_pad", "longest", "max_length"):
+            raise ValueError(f"padding must be a bool, 'longest' or 'max_length', not {padding!r}")
+        if max_length is None and padding == "max_length":
+            raise ValueError("padding='max_length' needs max_length")
+        for one in texts:
+            check_text(one)
+        ids = self._encode_all(texts, add_special_tokens=False)
+        if max_length is not None and (truncation or not padding):
+            added = sum(map(len, self._framing)) if add_special_tokens else 0
+            room, left = max(max_length - added, 0), self.truncation_side == "left"
+            ids = [row[max(len(row) - room, 0) :] if left else row[:room] for row in ids]
+        if add_special_tokens:
+            ids = list(map(self._frame, ids))
+        masks = [[1] * len(row) for row in ids]
+        if padding not in (False, "do_not_pad"):
+            if (filler := self.pad_token_id) is None:
+                raise ValueError("there is no padding token: set pad_token, for one to eos_token")
+            longest = max(map(len, ids), default=0)
+            width = max_length or 0 if padding == "max_length" else longest
+            side = padding_side or self.padding_side
+            ids, masks = padded(ids, width, filler, side), padded(masks, width, 0, side)
+        columns = {"input_ids": ids} | ({"attention_mask": masks} if return_attention_mask else {})
+        if return_tensors is not None:
+            return BatchEncoding({n: as_tensor(it, return_tensors) for n, it in columns.items()})
+        return BatchEncoding(
+            {n: it[0] if isinstance(text, str) else it for n, it in columns.items()}
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_text(text)
@@ -61,8 +163,20 @@ class Tokenizer:
             ids = encode_in_windows(self._vocabulary.encode, text)
         return self._frame(ids) if add_special_tokens else ids
 
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._vocabulary.decode(token_ids, skip_special_tokens)
+    def decode(
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str:
+        """Of one id, or of a list, an array or a tensor of them."""
+        if clean_up_tokenization_spaces:
+            refuse("clean_up_tokenization_spaces")
+        ids = _plain(token_ids)
+        return self._vocabulary.decode([ids] if isinstance(ids, int) else ids, skip_special_tokens)
+
+    def batch_decode(self, sequences: Iterable[Any], *args: Any, **kwargs: Any) -> list[str]:
+        return [self.decode(ids, *args, **kwargs) for ids in sequences]
 
     def apply_chat_template(
         self,
@@ -73,6 +187,8 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tokenize: bool = True,
+        return_dict: bool = False,
+        return_tensors: str | None = None,
         **variables: Any,
     ) -> Any:
         """The conversation's token ids, or its text under `tokenize=False`.
@@ -106,7 +222,18 @@ class Tokenizer:
                 raise ValueError("the chat template drops the message that is to be continued")
             text = text if rest.startswith(" ") else text.rstrip()
         prompt = ChatPrompt.of(text, source, opens_reply=not continue_final_message)
-        return self.encode(prompt, add_special_tokens=False) if tokenize else prompt
+        if not tokenize:
+            return prompt
+        encoded = self(prompt, add_special_tokens=False, return_tensors=return_tensors)
+        return encoded if return_dict else encoded.input_ids
+
+    @functools.cached_property
+    def _ids_by_name(self) -> dict[str, int]:
+        return self._vocabulary.names()
+
+    @functools.cached_property
+    def _names_by_id(self) -> dict[int, str]:
+        return {token: name for name, token in self._ids_by_name.items()}
 
     @functools.cached_property
     def _token_bytes(self) -> list[bytes]:
@@ -128,8 +255,8 @@ class Tokenizer:
         if (controls := self._controls.get(template)) is None:
             if len(self._controls) >= 16:
                 self._controls.clear()
-            unknown = self._id_of(self._named_tokens.get("unk_token"))
-            controls = self._controls[template] = ControlTokens(self._vocabulary, template, unknown)
+            controls = ControlTokens(self._vocabulary, template, self.unk_token_id)
+            self._controls[template] = controls
         return controls
 
     def _end_tokens(self, template: str | None) -> list[int]:
@@ -212,6 +339,11 @@ class Tokenizer:
         if skip_special_tokens and token in self._special_ids:
             return True
         return not self._vocabulary.has(token)
+
+
+def _plain(ids: Any) -> Any:
+    """An array, a tensor or one of their scalars, as Python's own."""
+    return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
 def check_text(text: str) -> None:

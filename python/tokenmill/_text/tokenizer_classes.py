@@ -29,6 +29,7 @@ _DEFAULT_TOKENS = {
     "Qwen3_5Tokenizer": _QWEN_TOKENS,
 }
 _OF_PIECES = ("CodeLlamaTokenizer", "GemmaTokenizer", "LlamaTokenizer")  # not byte-level
+PAD_ON_THE_LEFT = (*_OF_PIECES, "CohereTokenizer")
 _QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
 
 

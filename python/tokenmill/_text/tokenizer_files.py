@@ -96,7 +96,13 @@ def _from_folder(folder: Path, model: Path) -> Tokenizer:
     mistral_file = next(
         iter([*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")]), None
     )
-    return Tokenizer(loaded.vocabulary, framing, names, _templates(folder, config), mistral_file)
+    templates = _templates(folder, config)
+    tokenizer = Tokenizer(loaded.vocabulary, framing, names, templates, mistral_file)
+    # A class that does not fit the vocabulary has no defaults.
+    left_pads = loaded.defaults and class_name in tokenizer_classes.PAD_ON_THE_LEFT
+    tokenizer.padding_side = config.get("padding_side", "left" if left_pads else "right")
+    tokenizer.truncation_side = config.get("truncation_side", "right")
+    return tokenizer
 
 
 def _hugging_face(path: Path, config: Mapping[str, Any], class_name: str | None) -> _Loaded:

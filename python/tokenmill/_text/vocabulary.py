@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenmill._text.token_bytes import token_bytes
+from tokenmill._text.token_bytes import byte_level_name, token_bytes
 from tokenmill._text.token_patterns import any_of
 
 Encoder = Callable[[str], list[int]]
@@ -20,6 +20,7 @@ class Vocabulary(abc.ABC):
 
     added: dict[str, int]  # tokens that are looked for in a text before the rest is split
     special_ids: set[int]
+    base_size: int  # without the tokens that were added to the trained vocabulary
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -44,6 +45,10 @@ class Vocabulary(abc.ABC):
     def token_bytes(self) -> list[bytes]:
         """By id. An unused id has none."""
 
+    @abc.abstractmethod
+    def names(self) -> dict[str, int]:
+        """Every token as the vocabulary writes it, such as "Ġred" or "▁red"."""
+
 
 class HuggingFaceVocabulary(Vocabulary):
     def __init__(self, backend: Any) -> None:
@@ -51,6 +56,7 @@ class HuggingFaceVocabulary(Vocabulary):
         self._entries = backend.get_added_tokens_decoder()
         self.added = {entry.content: token for token, entry in self._entries.items()}
         self.special_ids = {token for token, entry in self._entries.items() if entry.special}
+        self.base_size = backend.get_vocab_size(with_added_tokens=False)
 
     def encode(self, text: str) -> list[int]:
         return _encode(self._backend, text)
@@ -88,6 +94,9 @@ class HuggingFaceVocabulary(Vocabulary):
     def token_bytes(self) -> list[bytes]:
         return token_bytes(self._backend)
 
+    def names(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
 
 def _encode(backend: Any, text: str) -> list[int]:
     """Only the library's batch calls release the GIL, and they start its thread pool."""
@@ -104,6 +113,7 @@ class _PlainTextVocabulary(Vocabulary):
 
     def __init__(self, spellings: list[bytes], added: dict[str, int], special: set[int]) -> None:
         self.added, self.special_ids = added, special
+        self.base_size = len(spellings)
         by_id = dict(enumerate(spellings)) | {token: text.encode() for text, token in added.items()}
         self._spellings = [by_id.get(token, b"") for token in range(max(by_id) + 1)]
 
@@ -201,6 +211,10 @@ class SentencePieceVocabulary(_PlainTextVocabulary):
         text = super().decode(tokens, skip_special_tokens)
         return text.removeprefix(" ") if self._adds_space else text
 
+    def names(self) -> dict[str, int]:
+        pieces = self.processor.id_to_piece(list(range(self.base_size)))
+        return {piece: token for token, piece in enumerate(pieces)} | self.added
+
 
 class _TiktokenVocabulary(_PlainTextVocabulary):
     """Byte-level BPE whose merges follow the order of the ids."""
@@ -222,6 +236,11 @@ class _TiktokenVocabulary(_PlainTextVocabulary):
 
     def _encode_plain(self, text: str, is_first: bool) -> list[int]:
         return self._encoding.encode_ordinary(text)
+
+    def names(self) -> dict[str, int]:
+        added = set(self.added.values())
+        plain = ((token, data) for token, data in enumerate(self._spellings) if token not in added)
+        return {byte_level_name(data): token for token, data in plain if data} | self.added
 
 
 class KimiVocabulary(_TiktokenVocabulary):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill import _core, _log
 from tokenmill._options.speculation import ask_drafter
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests.processors import with_its_tensors
 from tokenmill._requests.submitted import Submitted, Waiter
 from tokenmill.errors import EngineStoppedError
 
@@ -31,7 +31,9 @@ class _OpenRequests:
         self.by_id: dict[int, Submitted] = {}
         # Held from submitting a request to entering it, so nobody meets an id that is not known.
         self.lock = threading.Lock()
-        self.batched_processor = batched_processor
+        self.batched_processor = None
+        if batched_processor is not None:
+            self.batched_processor = with_its_tensors(batched_processor)
         self.drafter = drafter
         self.processing_thread: int | None = None
         self.processing_since = 0.0
@@ -63,14 +65,10 @@ class _OpenRequests:
         logits = [np.frombuffer(row[2], np.float32).reshape(1, 1, -1) for row in rows]
         with self._calling_user(ids) as requests:
             if batched and self.batched_processor is not None:
-                returned = self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
-                parts = returned if isinstance(returned, list | tuple) else [returned]
-                for part, row_logits in zip(parts, logits, strict=False):
-                    _check_edited_in_place(part, row_logits)
+                self.batched_processor(ids, logits, tokens, None, [None] * len(rows))
             elif request := requests[0]:
                 for processor in request._options.processors:
-                    returned = processor(ids[0], logits[0], tokens[0], None, None)
-                    _check_edited_in_place(returned, logits[0])
+                    processor(ids[0], logits[0], tokens[0], None, None)
                 if request._options.text_budget:
                     request._budget_left(rows[0][3])(rows[0][1], logits[0])
 
@@ -83,17 +81,6 @@ class _OpenRequests:
             request = self._generating(request_id)
         ask = request._options.extras.may_end_thinking if request else None
         return ask is None or ask(choice, tokens)
-
-
-def _check_edited_in_place(returned: Any, logits: Any) -> None:
-    """A processor that returns new logits, as those of transformers do, would be ignored."""
-    import numpy as np
-
-    if inspect.iscoroutine(returned):
-        returned.close()
-        raise TypeError("a logits processor must be a plain function, not an async one")
-    if hasattr(returned, "__dlpack__") and not np.may_share_memory(np.asarray(returned), logits):
-        raise TypeError("a logits processor must edit the logits in place, not return new ones")
 
 
 def _load_engine(config: dict[str, Any], requests: _OpenRequests) -> _core.Engine:

@@ -17,6 +17,7 @@ from tokenmill._guided.compiler import Compiler
 from tokenmill._options.llm_args import KvCacheRetentionConfig
 from tokenmill._options.lora import adapter_ref
 from tokenmill._options.settings import INT32_MAX, Use, to_core
+from tokenmill._requests.processors import with_its_tensors
 from tokenmill._requests.thinking_budget import TextBudget, choose_block
 from tokenmill._text.detokenizer import Stops
 from tokenmill._text.reasoning import Thinking
@@ -61,7 +62,7 @@ class Extras:
     thinking: Thinking | None = None  # in place of the block that the template suggests
     continues_prompt: bool = False  # The text keeps the space that joins it to the prompt.
     stop_matcher: Callable[[list[str], bool, int], Stops] | None = None  # in place of StopMatcher
-    packs_logprobs: bool = False  # Outputs hold `PackedEntries` in place of lists.
+    packs_logprobs: bool = False  # Outputs hold `PackedEntries`, and entries go by rank.
     starts_thinking: bool = False  # The thinking budget counts from the first token.
     # Given a choice and its new tokens: whether the spent thinking budget may close the block now.
     may_end_thinking: Callable[[int, list[int]], bool] | None = None
@@ -99,7 +100,7 @@ class RequestOptions:
                 token = tokenizer._special_id_of(text)
                 if params.skip_special_tokens and token is not None and token < model.vocab_size:
                     self.special_stops[token] = text
-        self.processors: list[Callable[..., Any]] = _as_list(params.logits_processor)
+        self.processors = list(map(with_its_tensors, _as_list(params.logits_processor)))
 
         best_of = params.best_of or params.n
         if streaming and best_of > params.n:

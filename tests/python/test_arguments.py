@@ -10,13 +10,20 @@ import pytest
 
 from tiny import exactly
 from tokenmill import LLM, LlmArgs, SamplingParams, _core, llmapi
-from tokenmill._options import llm_args, settings
+from tokenmill._options import decoding_configs, settings, tuning
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = "".join(page.read_text() for page in DOCS.glob("*.md"))
 NAMED = set(re.findall(r"\w+", " ".join(re.findall(r"(?<!`)`([^`\n]+)`", PAGES))))
 REFERENCE = runpy.run_path(DOCS.parent / "scripts/arguments.py")
 REQUIRED = {LlmArgs: {"model": "."}, llmapi.Eagle3DecodingConfig: {"speculative_model": "."}}
+OTHER_VALUES = {
+    "tokenizer_mode": "slow",
+    "postprocess_tokenizer_dir": ".",
+    "use_kv_cache_manager_v2": True,
+    "pp_partition": [1, 1],
+    "env_overrides": {"TRTLLM_ENABLE_PDL": 1},
+}
 
 
 def marked(mark, kinds=REFERENCE["CLASSES"]):
@@ -27,9 +34,9 @@ def another_value(kind, name):
     default = kind.__dataclass_fields__[name].default
     if isinstance(default, bool):
         return not default
-    return {"tokenizer_mode": "slow", "postprocess_tokenizer_dir": "."}.get(
-        name, "other" if isinstance(default, str) else 2
-    )
+    if name.endswith("_config"):
+        return {"allowed_backends": []} if name in ("nvfp4_gemm_config", "cp_config") else {}
+    return OTHER_VALUES.get(name, "other" if isinstance(default, str) else 2)
 
 
 def construct(kind, name):
@@ -40,17 +47,20 @@ def test_the_reference_is_current():
     assert REFERENCE["page"]() == (DOCS / "arguments.md").read_text(), "run scripts/arguments.py"
     exported = [kind for kind in vars(llmapi).values() if hasattr(kind, "__dataclass_fields__")]
     checked = {kind for kind in exported if issubclass(kind, settings.Settings)}
-    assert checked <= set(REFERENCE["CLASSES"])
+    for kind in checked - set(REFERENCE["CLASSES"]):
+        assert kind.__module__ == tuning.__name__
+        assert kind.__name__ in NAMED
 
 
 def test_whatever_works_has_a_meaning_and_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
     readers = [*package.glob("_[gorl]*/*.py"), package / "llmapi/llm.py"]
-    source = "".join(path.read_text() for path in readers if path.name != "llm_args.py")
+    declaring = ("llm_args.py", "decoding_configs.py")
+    source = "".join(path.read_text() for path in readers if path.name not in declaring)
     source += inspect.getsource(llmapi.RequestOutput)
     source += inspect.getsource(llmapi.KvCacheConfig._refuse_sinks)
     # An alias is read by moving it to the field that it stands for.
-    source += str(re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(llm_args)))
+    source += str(re.findall(r'_take_alias\("\w+", "(\w+)"\)', inspect.getsource(decoding_configs)))
     for kind, name in marked(None):
         about = kind.__dataclass_fields__[name].metadata
         assert about["meaning"], name
@@ -96,13 +106,10 @@ def test_the_docs_name_the_options_of_generate_and_what_else_is_not_built(cpu_ll
     options = {*inspect.signature(LLM.generate).parameters}
     options |= {*inspect.signature(LLM.generate_async).parameters}
     assert options - {"self", "not_built"} <= NAMED
-    uses = {kind.__name__: kind for kind in settings.NotBuilt.__subclasses__()}
     for name in ("prompt_adapter_request", "disaggregated_params", "scheduling_params"):
-        uses[name] = lambda name=name: cpu_llm.generate([7], **{name: object()})
-    for name, use in uses.items():
         assert name in NAMED
         with pytest.raises(NotImplementedError, match=name):
-            use()
+            cpu_llm.generate([7], **{name: object()})
 
 
 def test_the_public_modules_are_those_listed_and_export_what_they_define():

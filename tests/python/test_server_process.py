@@ -127,7 +127,7 @@ def test_a_stopped_engine_fails_health(make_llm, monkeypatch):
         ("--max_batchsize 2", 2, "--max-batch-size"),
         ("--config typo.yaml", 1, "did you mean 'max_batch_size'"),
         ("--tp_size 3", 1, "tensor_parallel_size 3 does not divide the model"),
-        ("--config dp.yaml", 1, "enable_attention_dp=True is not built"),
+        ("--config cp.yaml", 1, "cp.yaml: context_parallel_size=2 is not built"),
         ("--tool_parser other", 2, "hermes"),
         ("--api-key=", 1, "--api-key: a key is"),
         ("--api-key-file empty", 1, "holds no key"),
@@ -140,7 +140,7 @@ def test_a_mistake_takes_one_line(
     tiny_folder, tmp_path, monkeypatch, capfd, flags, status, message
 ):
     monkeypatch.chdir(tmp_path)
-    files = {"typo.yaml": "max_batchsize: 2", "dp.yaml": "enable_attention_dp: true", "empty": "\n"}
+    files = {"typo.yaml": "max_batchsize: 2", "cp.yaml": "context_parallel_size: 2", "empty": "\n"}
     for name, text in (files | {"broken.jinja": "a\n{% if %}"}).items():
         Path(name).write_text(text)
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -7,6 +7,8 @@ import typer
 
 import tokenmill
 from tokenmill._cli import bench, check, serve, text
+from tokenmill._cli.config_file import FaultsError
+from tokenmill._cli.serve_command import ServeCommand
 from tokenmill.errors import Error
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ app = typer.Typer(
 )
 app.command("generate")(text.generate)
 app.command("chat")(text.chat)
-app.command("serve")(serve.serve)
+app.command("serve", cls=ServeCommand)(serve.serve)
 app.command("check")(check.check)
 app.add_typer(bench.app, name="bench")
 
@@ -39,11 +41,15 @@ def _root(
 
 
 def run(arguments: list[str]) -> int:
-    """Runs a command line and returns its exit status. A user's mistake takes one line."""
+    """Runs a command line and returns its exit status. Each mistake takes one line."""
     try:
         return app(arguments, prog_name="tokenmill", standalone_mode=False) or 0
     except KeyboardInterrupt:
         return 130
+    except FaultsError as error:
+        for fault in error.args:
+            _fail(fault, 1)
+        return 1
     except (Error, ValueError, NotImplementedError) as error:
         return _fail(str(error), 1)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and their merging with a YAML file."""
+"""Flags that several commands share."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from typer import Option
 
 from tokenmill import LLM, LlmArgs, _log
-from tokenmill._files import read_yaml
+from tokenmill._cli.config_file import ConfigFile
 from tokenmill._options.settings import Use, fields_of
 
 _Group = TypeVar("_Group", bound=type)
@@ -61,10 +61,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return flattened
 
 
-def flag(argument: str, *names: str, of: type = LlmArgs, meaning: str = "") -> Any:
+def flag(argument: str, *names: str, of: type = LlmArgs, meaning: str = "", **more: Any) -> Any:
     """A flag that is None unless it is typed, for a setting such as "kv_cache_config.dtype".
 
     It has the setting's name and help. One that has no effect or is not built is hidden.
+    `more` goes to typer's `Option`.
     """
     *section, name = argument.split(".")
     field, _ = fields_of(get_args(fields_of(of)[section[0]][1])[0] if section else of)[name]
@@ -73,16 +74,17 @@ def flag(argument: str, *names: str, of: type = LlmArgs, meaning: str = "") -> A
         *(names or [f"--{name.replace('_', '-')}"]),
         help=meaning or f"{field.metadata['meaning']}.{usual}",
         hidden="no_effect" in field.metadata or "not_built" in field.metadata,
+        **more,
     )
     return dataclasses.field(default=None, metadata={"argument": argument, "option": option})
 
 
-def _typed_arguments(*groups: Any) -> dict[str, Any]:
+def typed_arguments(*groups: Any) -> dict[str, Any]:
     """What was typed of the groups' `flag`s, as `LLM` takes it."""
     arguments: dict[str, Any] = {}
     for group in groups:
         for part in dataclasses.fields(group):
-            if part.metadata and (value := getattr(group, part.name)) is not None:
+            if "argument" in part.metadata and (value := getattr(group, part.name)) is not None:
                 *section, name = part.metadata["argument"].split(".")
                 (arguments.setdefault(section[0], {}) if section else arguments)[name] = value
     return arguments
@@ -120,26 +122,9 @@ class EngineFlags:
 
     def llm_arguments(self, defaults: dict[str, Any], *groups: Any, **typed: Any) -> dict[str, Any]:
         """A typed flag outranks the YAML file, which outranks the command's defaults."""
-        from_file = read_yaml(self.config) if self.config else {}
-        if "model" in from_file:
-            raise ValueError(f"{self.config}: give the model on the command line, not in this file")
         typed = {name: value for name, value in typed.items() if value is not None}
-        typed |= _typed_arguments(self, *groups)
-        return _merge(defaults, _merge(from_file, typed, overridden=self.config))
-
-
-def _merge(
-    lower: dict[str, Any], higher: dict[str, Any], overridden: Path | None = None
-) -> dict[str, Any]:
-    merged = dict(lower)
-    for name, value in higher.items():
-        old = merged.get(name)
-        if isinstance(old, dict) and (value is None or isinstance(value, dict)):
-            value = _merge(old, value or {}, overridden)
-        elif overridden and old not in (None, value):
-            _log.warning(f"{name} is {old} in {overridden}; using {value} from the command line")
-        merged[name] = value
-    return merged
+        typed |= typed_arguments(self, *groups)
+        return ConfigFile.read(self.config).llm_arguments(defaults, typed)
 
 
 def load(model: str | Path, arguments: dict[str, Any], kind: type[LLM] = LLM) -> LLM:

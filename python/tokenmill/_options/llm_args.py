@@ -2,29 +2,44 @@
 
 import enum
 import os
-import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from datetime import timedelta
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
+from tokenmill._options.decoding_configs import (
+    DecodingBaseConfig,
+    DraftTargetDecodingConfig,
+    Eagle3DecodingConfig,
+    EagleDecodingConfig,
+    MTPDecodingConfig,
+    NGramDecodingConfig,
+    SADecodingConfig,
+    UserProvidedDecodingConfig,
+)
 from tokenmill._options.settings import (
-    INT32_MAX,
     NATURAL,
     POSITIVE,
-    NotBuilt,
     Settings,
     Use,
-    largest,
     no_effect,
     not_built,
     own,
     refuse,
     row,
 )
+from tokenmill._options.tuning import (
+    AttentionDpConfig,
+    DynamicBatchConfig,
+    MoeConfig,
+    TorchCompileConfig,
+    check_env_overrides,
+    warn_of_attention_dp,
+)
 from tokenmill.lora_helper import LoraConfig
 
 __all__ = [
+    "AttentionDpConfig",
     "CapacitySchedulerPolicy",
     "ContextChunkingPolicy",
     "CudaGraphConfig",
@@ -44,6 +59,7 @@ __all__ = [
     "SADecodingConfig",
     "SchedulerConfig",
     "TokenRangeRetentionConfig",
+    "TorchCompileConfig",
     "TorchLlmArgs",
     "UserProvidedDecodingConfig",
     "WaitingQueuePolicy",
@@ -67,14 +83,6 @@ class WaitingQueuePolicy(str, enum.Enum):
     PRIORITY = "priority"
 
 
-class DynamicBatchConfig(NotBuilt):
-    """Dynamic batch tuning is not built."""
-
-
-class MoeConfig(NotBuilt):
-    """Its back ends and its load balancer are not built."""
-
-
 @dataclass(kw_only=True)
 class PeftCacheConfig(Settings):
     """The memory of the two caches of adapters."""
@@ -93,176 +101,6 @@ class PeftCacheConfig(Settings):
     num_host_module_layer: int = not_built(0)
     num_device_module_layer: int = not_built(0)
     lora_prefetch_dir: str | None = not_built(None)
-
-
-@dataclass(kw_only=True)
-class DecodingBaseConfig(Settings):
-    """What every kind of speculative decoding takes. In a dict, `decoding_type` names the kind."""
-
-    decoding_type: ClassVar[str] = ""
-    _method: ClassVar[str] = "none"  # the core's name
-
-    max_draft_len: int | None = row("speculation.max_drafts", None)
-    draft_len_schedule: dict[int, int] | None = row("speculation.schedule")
-    max_concurrency: int | None = own(None, "No drafts above this batch size", range=POSITIVE)
-    speculative_model: str | os.PathLike[str] | None = own(None, "A folder or a Hub id")
-    speculative_model_dir: str | os.PathLike[str] | None = own(None, "Another name for it")
-
-    enable_penalty: bool = no_effect(False, "penalties always apply")
-
-    acceptance_rate_window_size: int | None = not_built(None)
-    acceptance_rate_threshold: float | None = not_built(None, why="the length follows acceptance")
-    use_rejection_sampling: bool = not_built(False)
-    use_dynamic_tree: bool | None = not_built(False, None, why="drafts form one chain")
-    dynamic_tree_max_topK: int | None = not_built(None)
-    max_total_draft_tokens: int | None = not_built(None)
-    eagle_choices: Any = not_built(None)
-    sa_config: Any = not_built(None)
-
-    @classmethod
-    def _from_mapping(cls, values: Mapping[str, Any]) -> Any:
-        if cls.decoding_type:
-            return super()._from_mapping(values)
-        kinds = {kind.decoding_type: kind for kind in DecodingBaseConfig.__subclasses__()}
-        kinds["Eagle"] = Eagle3DecodingConfig
-        rest = dict(values)
-        name = rest.pop("decoding_type", None)
-        for known, kind in kinds.items():
-            if known.replace("_", "").lower() == str(name).replace("_", "").lower():
-                return kind._from_mapping(rest)
-        raise ValueError(
-            f"speculative_config's decoding_type must be one of {', '.join(kinds)}, not {name!r}"
-        )
-
-    def _check_together(self) -> None:
-        name = type(self).__name__
-        self._take_alias("speculative_model", "speculative_model_dir")
-        loads = self._method in ("eagle3", "draft_model")
-        if loads != (self.speculative_model is not None):
-            raise ValueError(f"{name} {'needs a' if loads else 'takes no'} speculative_model")
-        if (schedule := self.draft_len_schedule) is None:
-            return
-        if self.max_concurrency is not None:
-            raise ValueError(f"{name} takes max_concurrency or draft_len_schedule, not both")
-        most = self.max_draft_len or largest("speculation.max_drafts")
-        if not schedule or not all(
-            type(batch) is type(length) is int and 1 <= batch <= INT32_MAX and 0 <= length <= most
-            for batch, length in schedule.items()
-        ):
-            raise ValueError(
-                f"{name}.draft_len_schedule must map batch sizes of 1 or more to lengths from 0 "
-                f"to {most}, not {reprlib.repr(schedule)}"
-            )
-        self.draft_len_schedule = dict(schedule)
-
-    def _take_alias(self, name: str, alias: str) -> None:
-        """Moves the alias's value to the field that it stands for."""
-        values = vars(self)
-        if values[alias] is None:
-            return
-        if values[name] not in (None, values[alias]):
-            raise ValueError(f"{type(self).__name__}.{alias} is another name for {name}: give one")
-        values[name], values[alias] = values[alias], None
-
-
-@dataclass(kw_only=True)
-class NGramDecodingConfig(DecodingBaseConfig):
-    """Drafts what followed an earlier occurrence of the last few tokens."""
-
-    decoding_type: ClassVar[str] = "NGram"
-    _method: ClassVar[str] = "ngram"
-
-    max_matching_ngram_size: int = row("speculation.ngram.max_size")
-    is_use_oldest: bool = row("speculation.ngram.oldest")
-    is_public_pool: bool = row("speculation.ngram.shared")
-
-    is_keep_all: bool = no_effect(True)
-
-
-@dataclass(kw_only=True)
-class SADecodingConfig(DecodingBaseConfig):
-    """NGram with other defaults. A size of -1 is the largest."""
-
-    decoding_type: ClassVar[str] = "SA"
-    _method: ClassVar[str] = "ngram"
-
-    max_matching_ngram_size: int = row("speculation.ngram.max_size", -1, unset=-1)
-    enable_global_pool: bool = row("speculation.ngram.shared", False)
-
-
-@dataclass(kw_only=True)
-class Eagle3DecodingConfig(DecodingBaseConfig):
-    """`speculative_model` is a head that was trained for the model. Also `EagleDecodingConfig`."""
-
-    decoding_type: ClassVar[str] = "Eagle3"
-    _method: ClassVar[str] = "eagle3"
-
-    eagle3_layers_to_capture: list[int] | None = row("speculation.eagle3_layers")
-
-    eagle3_one_model: bool | None = no_effect(True)
-
-
-EagleDecodingConfig = Eagle3DecodingConfig
-
-
-@dataclass(kw_only=True)
-class MTPDecodingConfig(DecodingBaseConfig):
-    """Drafts with the checkpoint's own multi-token prediction module."""
-
-    decoding_type: ClassVar[str] = "MTP"
-    _method: ClassVar[str] = "mtp"
-
-    num_nextn_predict_layers: int | None = own(
-        None, "Another name for `max_draft_len`", range=(1, largest("speculation.max_drafts"))
-    )
-
-    use_relaxed_acceptance_for_thinking: bool = own(
-        False, "Keeps near misses while the model thinks, which changes the output"
-    )
-    relaxed_topk: int = row("speculation.relaxed.top_k", 1)
-    relaxed_delta: float = row("speculation.relaxed.delta", 0.0)
-    begin_thinking_phase_token: int | None = row("speculation.relaxed.open")
-    end_thinking_phase_token: int | None = row("speculation.relaxed.close")
-
-    use_mtp_vanilla: bool = not_built(False)
-
-    def _check_together(self) -> None:
-        self._take_alias("max_draft_len", "num_nextn_predict_layers")
-        marks = (self.begin_thinking_phase_token, self.end_thinking_phase_token)
-        is_default = (self.relaxed_topk, self.relaxed_delta, *marks) == (1, 0, None, None)
-        if not (is_default or self.use_relaxed_acceptance_for_thinking):
-            raise ValueError(
-                "MTPDecodingConfig's relaxed_topk, relaxed_delta and thinking phase tokens need "
-                "use_relaxed_acceptance_for_thinking=True"
-            )
-        super()._check_together()
-
-
-@dataclass(kw_only=True)
-class DraftTargetDecodingConfig(DecodingBaseConfig):
-    """`speculative_model` is a smaller model with the same vocabulary."""
-
-    decoding_type: ClassVar[str] = "Draft_Target"
-    _method: ClassVar[str] = "draft_model"
-
-
-@dataclass(kw_only=True)
-class UserProvidedDecodingConfig(DecodingBaseConfig):
-    """Drafts come from your own code."""
-
-    decoding_type: ClassVar[str] = "User_Provided"
-    _method: ClassVar[str] = "user"
-
-    drafter: Any = own(None, "Its `prepare_draft_tokens` runs before each step")
-
-    resource_manager: Any = not_built(None)
-
-    def _check_together(self) -> None:
-        if not callable(getattr(self.drafter, "prepare_draft_tokens", None)):
-            raise ValueError(
-                "UserProvidedDecodingConfig.drafter must have a method prepare_draft_tokens"
-            )
-        super()._check_together()
 
 
 @dataclass(kw_only=True)
@@ -292,6 +130,8 @@ class KvCacheConfig(Settings):
 
     onboard_blocks: bool = no_effect(True)
     use_uvm: bool = no_effect(False)
+    use_kv_cache_manager_v2: bool | Literal["auto"] = no_effect("auto")
+    mamba_ssm_philox_rounds: int = no_effect(10, "they are for stochastic rounding")
 
     cross_kv_cache_fraction: float | None = not_built(None)
     mamba_ssm_stochastic_rounding: bool = not_built(False)
@@ -321,7 +161,7 @@ class SchedulerConfig(Settings):
     enable_pacing: bool = row("scheduler.pacing")
     enable_batch_trimming: bool = row("scheduler.batch_trimming")
 
-    dynamic_batch_config: DynamicBatchConfig | None = not_built(None)
+    dynamic_batch_config: DynamicBatchConfig | None = no_effect(None)
 
 
 @dataclass(kw_only=True)
@@ -461,14 +301,37 @@ class LlmArgs(Settings):
     garbage_collection_gen0_threshold: int = no_effect(20000)
     gather_generation_logits: bool = no_effect(False)
     print_iter_log: bool = no_effect(False)
+    moe_config: MoeConfig | None = no_effect(None)
+    enable_attention_dp: bool = no_effect(False, "attention is sharded by head")
+    attention_dp_config: AttentionDpConfig | None = no_effect(None)
+    enable_lm_head_tp_in_adp: bool = no_effect(False)
+    pp_partition: list[int] | None = no_effect(None, "stages get equal numbers of layers")
+    disable_mm_encoder: bool = no_effect(False, "none is ever loaded")
+    env_overrides: dict[str, Any] | None = no_effect(None, "of other libraries' tuning variables")
+    nvfp4_gemm_config: dict[str, Any] | None = no_effect(None)
+    use_cute_dsl_blockscaling_mm: bool = no_effect(False)
+    use_cute_dsl_blockscaling_bmm: bool = no_effect(False)
+    disable_flashinfer_sampling: bool = no_effect(False)
+    enable_min_latency: bool = no_effect(False)
+    enable_layerwise_nvtx_marker: bool = no_effect(False)
+    batch_wait_timeout_iters: int = no_effect(0)
+    batch_wait_max_tokens_ratio: float = no_effect(0)
+    iter_stats_max_iterations: int | None = no_effect(None, "see `max_stats_len`")
+    request_stats_max_iterations: int | None = no_effect(None)
+    perf_metrics_max_requests: int = no_effect(0)
 
     max_beam_width: int | None = not_built(1, None)
     context_parallel_size: int = not_built(1)
     moe_cluster_parallel_size: int | None = not_built(None, 1, -1)
-    enable_attention_dp: bool = not_built(False)
-    moe_config: MoeConfig | None = not_built(None)
+    cp_config: Any = not_built(None, {})
+    kv_connector_config: Any = not_built(None)
     cache_transceiver_config: Any = not_built(None)
     sparse_attention_config: Any = not_built(None)
+    force_dynamic_quantization: bool = not_built(False)
+    checkpoint_format: str | None = not_built(None, "HF")
+    custom_tokenizer: str | None = not_built(None)
+    mm_encoder_only: bool = not_built(False)
+    otlp_traces_endpoint: str | None = not_built(None)
 
     def _check(self) -> None:
         # torch.bfloat16 and its kind name a type too.
@@ -477,6 +340,9 @@ class LlmArgs(Settings):
         super()._check()
 
     def _check_together(self) -> None:
+        check_env_overrides(self.env_overrides or {})
+        if self.enable_attention_dp and self.tensor_parallel_size > 1:
+            warn_of_attention_dp(self.tensor_parallel_size)
         if self.orchestrator_type == "rpc":
             refuse("orchestrator_type='rpc'")
         if self.orchestrator_type != "ray" and self.ray_worker_extension_cls is not None:

@@ -77,11 +77,12 @@ def refuse(feature: str) -> typing.NoReturn:
     raise NotImplementedError(f"{feature} is not built in tokenmill")
 
 
-class NotBuilt:
-    """A class that can be imported, as in TensorRT-LLM, and that raises when it is used."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        refuse(type(self).__name__)
+def _raise_together(faults: list[Exception]) -> typing.NoReturn:
+    """One error, with a line for each fault."""
+    if len(faults) == 1:
+        raise faults[0]
+    none_built = all(isinstance(fault, NotImplementedError) for fault in faults)
+    raise (NotImplementedError if none_built else ValueError)("\n".join(map(str, faults)))
 
 
 class Settings:
@@ -97,10 +98,16 @@ class Settings:
         values = vars(self)
         kind: type = type(self)
         checkers, defaults = _checkers(kind), _defaults(kind)
+        faults: list[Exception] = []
         for name in [name for name in values if values[name] is not defaults.get(name, _MISMATCH)]:
-            if name not in checkers:
-                raise _unknown(kind, name)
-            values[name] = checkers[name](values[name])
+            try:
+                if name not in checkers:
+                    raise _unknown(kind, name)
+                values[name] = checkers[name](values[name])
+            except (ValueError, NotImplementedError) as fault:
+                faults.append(fault)
+        if faults:
+            _raise_together(faults)
         self._check_together()
 
     def _check_together(self) -> None:
@@ -108,10 +115,15 @@ class Settings:
 
     @classmethod
     def _from_mapping(cls: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
-        for name in values:
-            if name not in cls.__dataclass_fields__:
-                raise _unknown(cls, name)
-        return cls(**values)
+        known = cls.__dataclass_fields__
+        faults: list[Exception] = [_unknown(cls, name) for name in values if name not in known]
+        if not faults:
+            return cls(**values)
+        try:
+            cls(**{name: value for name, value in values.items() if name in known})
+        except (ValueError, NotImplementedError) as fault:
+            faults.append(fault)
+        _raise_together(faults)
 
 
 def to_core(*settings: Settings | None, without: Use = Use.NONE) -> dict[str, Any]:

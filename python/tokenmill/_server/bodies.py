@@ -111,12 +111,20 @@ class GenerationBody(_SamplingBody):
         "length_penalty": (0, 1),
         "early_stopping": (False,),
         "guided_whitespace_pattern": (),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "kv_transfer_params": (),
+        "logits_processors": ([],),
+        "prompt_logprobs": (),
+        "vllm_xargs": ({},),
     }
     hints: ClassVar = (
         "guided_decoding_backend",
         "prompt_cache_options",
         "prompt_cache_retention",
+        "request_id",
         "service_tier",
+        "spaces_between_special_tokens",
         "store",
         "verbosity",
     )
@@ -136,6 +144,7 @@ class GenerationBody(_SamplingBody):
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     priority: float = 0.5
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
@@ -178,13 +187,14 @@ class ChatBody(GenerationBody):
     not_built: ClassVar = GenerationBody.not_built | {
         "audio": (),
         "chat_template": (),
+        "documents": ([],),
         "echo": (False,),
         "function_call": (),
         "functions": (),
         "modalities": (["text"],),
-        "prediction": (),
         "web_search_options": (),
     }
+    hints: ClassVar = (*GenerationBody.hints, "prediction")
     messages: Annotated[List[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
@@ -193,6 +203,7 @@ class ChatBody(GenerationBody):
     tool_choice: NamedToolChoice | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None

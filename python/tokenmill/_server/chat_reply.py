@@ -20,6 +20,11 @@ from tokenmill._text import reasoning, tool_formats
 from tokenmill._text.detokenizer import Detokenizer
 from tokenmill.executor.result import CompletionOutput
 
+_REASONING_FIELDS = (
+    "reasoning_content",
+    "reasoning",
+)  # vLLM has renamed it, and clients read either.
+
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl-"
@@ -74,6 +79,8 @@ class ChatReply(Reply):
         super().__init__(body, model, model.options(body, caller, params, extras), [prompt])
         self._messages: dict[int, _Message | None] = {}
         self._returns_ids = body.return_token_ids
+        self._names_by_id = body.return_tokens_as_token_ids
+        self._hides_reasoning = not body.include_reasoning
         if body.return_token_ids:
             self._first_fields = {"prompt_token_ids": prompt}
 
@@ -85,6 +92,8 @@ class ChatReply(Reply):
             message = {"role": "assistant", "content": ""}
         parts = self._messages[index]
         fields = parts.read(output) if parts else {"content": output.text_diff}
+        if self._hides_reasoning:
+            fields |= dict.fromkeys(_REASONING_FIELDS)
         message |= {name: value for name, value in fields.items() if value}
         has_calls = parts is not None and parts.parser.has_calls
         finish_reason: str | None = output.finish_reason
@@ -93,7 +102,9 @@ class ChatReply(Reply):
         logprobs = None
         if (top := self._params.logprobs) is not None:
             tokens = output.token_ids_diff
-            logprobs = chat_logprobs(self._tokenizer, tokens, output.logprobs_diff, top)
+            logprobs = chat_logprobs(
+                self._tokenizer, tokens, output.logprobs_diff, top, self._names_by_id
+            )
         ids = {"token_ids": output.token_ids_diff} if self._returns_ids else {}
         has_tokens = ids.get("token_ids") or (logprobs and logprobs["content"])
         if not (message or finish_reason or has_tokens):
@@ -127,9 +138,7 @@ class _Message:
     def read(self, output: CompletionOutput) -> Json:
         thought, content, calls, _ = self.parser.feed(output.text_diff, output.finish_reason)
         self.count.add(output.token_ids_diff)
-        # vLLM has renamed the first field, and clients read either.
-        thoughts = {"reasoning_content": thought, "reasoning": thought}
-        return thoughts | {"tool_calls": calls, "content": content}
+        return dict.fromkeys(_REASONING_FIELDS, thought) | {"tool_calls": calls, "content": content}
 
 
 def prompt_tokens(model: ServedModel, body: bodies.ChatBody) -> list[int]:

@@ -37,6 +37,7 @@ class CompletionReply(Reply):
         super().__init__(body, model, model.options(body, caller, params, extras), prompts)
         self._echo = body.echo
         self._returns_ids = body.return_token_ids
+        self._names_by_id = body.return_tokens_as_token_ids
         self._texts = [one if isinstance(one, str) and not keep else None for one in given]
         self._only_scores = body.max_tokens == 0
         self._framed = body.add_special_tokens
@@ -74,7 +75,9 @@ class CompletionReply(Reply):
             if echoes:
                 tokens = prompt + tokens
                 positions = [None, *output.prompt_logprobs[:-1], *positions]
-            logprobs = completion_logprobs(self._tokenizer, tokens, positions, offsets)
+            logprobs = completion_logprobs(
+                self._tokenizer, tokens, positions, offsets, self._names_by_id
+            )
         return {
             "index": index,
             "text": echo + text,

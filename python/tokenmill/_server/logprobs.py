@@ -11,11 +11,16 @@ _LEAST = -9999.0  # JSON has no infinity.
 
 
 def chat_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[int], positions: Sequence[Position], top: int
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    positions: Sequence[Position],
+    top: int,
+    by_id: bool,
 ) -> dict[str, Any]:
     def entry(token: int, position: Position) -> dict[str, Any]:
         data = _spelling(tokenizer, token)
-        return {"token": _name(data), "logprob": _value(position[token]), "bytes": list(data)}
+        name = _id_name(token) if by_id else _name(data)
+        return {"token": name, "logprob": _value(position[token]), "bytes": list(data)}
 
     content = [
         entry(token, position)
@@ -30,15 +35,19 @@ def completion_logprobs(
     tokens: Sequence[int],
     positions: Sequence[Position | None],
     offsets: list[int],
+    by_id: bool,
 ) -> dict[str, Any]:
+    def name(token: int) -> str:
+        return _id_name(token) if by_id else _name(_spelling(tokenizer, token))
+
     def by_name(position: Position) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, entry in position.items():  # Of two that are spelled alike, the likelier stays.
-            named.setdefault(_name(_spelling(tokenizer, token)), _value(entry))
+            named.setdefault(name(token), _value(entry))
         return named
 
     return {
-        "tokens": [_name(_spelling(tokenizer, token)) for token in tokens],
+        "tokens": list(map(name, tokens)),
         "token_logprobs": [
             position and _value(position[token])
             for token, position in zip(tokens, positions, strict=True)
@@ -51,6 +60,10 @@ def completion_logprobs(
 def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
     known = tokenizer._token_bytes
     return known[token] if token < len(known) else b""
+
+
+def _id_name(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _name(data: bytes) -> str:

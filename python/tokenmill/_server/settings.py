@@ -28,6 +28,7 @@ class ServerSettings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # A request's outrank these.
     tool_parser: str | None = None  # None: what the chat template suggests
     reasoning_parser: str | None = None  # None: the template's, for some families
+    log_requests: bool = True
     max_body_bytes: int = 8 * 2**20
     max_choices: int = 128  # of one request, over all its prompts
     client_timeout: float = 30

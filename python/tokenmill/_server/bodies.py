@@ -118,7 +118,7 @@ class GenerationBody(_SamplingBody):
         "prompt_logprobs": (),
         "vllm_xargs": ({},),
     }
-    hints: ClassVar = (
+    hints: ClassVar[tuple[str, ...]] = (
         "guided_decoding_backend",
         "prompt_cache_options",
         "prompt_cache_retention",

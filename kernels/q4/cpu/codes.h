@@ -5,11 +5,25 @@
 // Bytes and 4-bit codes as vectors of 16 floats. For a vector type V, `Bytes<V>` has:
 //
 //   Bytes::of_codes(words, high, table)  table[n] for the low or high nibble n of each of 64 bytes
-//   bytes.place(p)                       byte p of each word, times 256^p; all are below 128
+//   bytes.place(p)                       byte p of each word, as bits 16 to 23 of a float
 //   Bytes::values(source)                16 bytes as numbers
 //   Bytes::bits(source, shift)           16 bytes, shifted left, as the bits of floats
+//
+// A byte b of 128 or more in that place is the normal float b * 2^-133. So the tables' bytes become
+// floats in one shuffle, with no conversion.
 
 namespace tokenmill::simd {
+
+// A code's byte is 8 times the sum of its value and `offset`.
+struct CodeTable {
+  std::uint8_t bytes[16];
+  float offset;
+};
+
+constexpr CodeTable kIntegers{
+    {128, 136, 144, 152, 160, 168, 176, 184, 192, 200, 208, 216, 224, 232, 240, 248}, 16};
+constexpr CodeTable kFp4{
+    {176, 180, 184, 188, 192, 200, 208, 224, 176, 172, 168, 164, 160, 152, 144, 128}, 22};
 
 template <class V>
 struct Bytes;
@@ -27,17 +41,21 @@ struct Bytes<Generic> {
     std::memcpy(bytes.part, words, sizeof(part));
     TM_UNROLL for (Ints& four : bytes.part) {
       four = (high ? four >> 4 : four) & 0x0f0f0f0f;
-      if (table[0] == 0) continue;
-      const auto code = reinterpret_cast<Lanes>(four);
-      const Lanes size = code & 7;
-      const Lanes doubled = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
-      four = reinterpret_cast<Ints>(12 + (code > 7 ? -doubled : doubled));
+      if (table[0] == kIntegers.bytes[0]) {
+        four <<= 3;
+      } else {
+        const auto code = reinterpret_cast<Lanes>(four);
+        const Lanes size = code & 7;
+        const Lanes doubled = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
+        four = reinterpret_cast<Ints>(12 + (code > 7 ? -doubled : doubled)) << 2;
+      }
+      four |= ~0x7f7f7f7f;
     }
     return bytes;
   }
   Generic place(int p) const {
     return Generic::of(
-        [&](int i) { return __builtin_convertvector(part[i] & 127 << 8 * p, Generic::Floats); });
+        [&](int i) { return reinterpret_cast<Generic::Floats>((part[i] >> 8 * p & 255) << 16); });
   }
   static Generic values(const std::uint8_t* source) {
     return Generic::of(
@@ -55,6 +73,9 @@ struct Bytes<Generic> {
 };
 
 #ifdef __x86_64__
+// The word of a byte shuffle's pattern that takes byte `index` of 16 to bits 16 to 23, among zeros.
+constexpr int pick(int index) { return ~0x7fff7f7f | index << 16; }
+
 template <>
 struct Bytes<Avx2> {
   Avx2 words;
@@ -63,11 +84,7 @@ struct Bytes<Avx2> {
     const auto* halves = static_cast<const __m256i*>(source);
     return {{look_up(halves, high, table), look_up(halves + 1, high, table)}};
   }
-  TM_AVX2 Avx2 place(int p) const {
-    const __m256i mask = _mm256_set1_epi32(127 << 8 * p);
-    return {_mm256_cvtepi32_ps(_mm256_castps_si256(words.low) & mask),
-            _mm256_cvtepi32_ps(_mm256_castps_si256(words.high) & mask)};
-  }
+  TM_AVX2 Avx2 place(int p) const { return {place(words.low, p), place(words.high, p)}; }
   TM_AVX2 static Avx2 values(const std::uint8_t* source) {
     return {_mm256_cvtepi32_ps(eight(source)), _mm256_cvtepi32_ps(eight(source + 8))};
   }
@@ -82,6 +99,13 @@ struct Bytes<Avx2> {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(
         _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
         (high ? _mm256_srli_epi32(codes, 4) : codes) & _mm256_set1_epi8(15)));
+  }
+  TM_AVX2 static __m256 place(__m256 words, int p) {
+    const __m256i bytes = _mm256_castps_si256(words);
+    if (p == 2) return _mm256_castsi256_ps(bytes & _mm256_set1_epi32(0xff0000));
+    const __m256i from = _mm256_setr_epi32(pick(p), pick(p + 4), pick(p + 8), pick(p + 12), pick(p),
+                                           pick(p + 4), pick(p + 8), pick(p + 12));
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(bytes, from));
   }
   TM_AVX2 static __m256i eight(const std::uint8_t* source) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
@@ -99,8 +123,8 @@ struct Bytes<Avx512> {
         (high ? _mm512_srli_epi32(codes, 4) : codes) & _mm512_set1_epi8(15))))};
   }
   TM_AVX512 Avx512 place(int p) const {
-    return Avx512(
-        _mm512_cvtepi32_ps(_mm512_castps_si512(words.all) & _mm512_set1_epi32(127 << 8 * p)));
+    const __m512i from = _mm512_setr4_epi32(pick(p), pick(p + 4), pick(p + 8), pick(p + 12));
+    return Avx512(_mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_castps_si512(words.all), from)));
   }
   TM_AVX512 static Avx512 values(const std::uint8_t* source) {
     return Avx512(_mm512_cvtepi32_ps(sixteen(source)));
@@ -115,11 +139,5 @@ struct Bytes<Avx512> {
   }
 };
 #endif
-
-// The tables. FP4 becomes twice its value plus `kFp4Zero`, so that it is an integer like the
-// others.
-constexpr int kFp4Zero = 12;
-constexpr std::uint8_t kIntegers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-constexpr std::uint8_t kFp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 }  // namespace tokenmill::simd

@@ -74,17 +74,15 @@ class CpuProduct {
     float* sums = values + layout_.chunks * kChunkInputs;
     load_row({op_.x.values}, sources_ != nullptr ? sources_[row] : row, values);
     std::fill(values + op_.weight.inputs, sums, 0.0F);
-    float places[simd::kLanes];
-    for (int i = 0; i < simd::kLanes; ++i) places[i] = place_factor(i);
     simd::dispatch([&]<class V>() {
       for (int group = 0; group < layout_.chunks * layout_.groups; ++group) {
         V total;
         for (int i = 0; i < op_.weight.format.group; i += simd::kLanes, values += simd::kLanes) {
           const V run = V::load(values);
           total = total + run;
-          (run * V::load(places)).store(values);
+          (run * V::splat(kInputFactor)).store(values);
         }
-        sums[group] = -sum(total);
+        sums[group] = -kSumUnit * sum(total);
       }
     });
   }
@@ -115,7 +113,7 @@ class CpuProduct {
       if (count <= 0) return;
       const std::int64_t output = expert_ * weight.outputs + first;
       float* own = values[half];
-      for (int i = 0; i < count; ++i) own[i] = sums[2 * i + half];
+      for (int i = 0; i < count; ++i) own[i] = sums[2 * i + half] / kSumUnit;
       if (weight.format.codes == Q4Codes::kNvFp4) {
         for (int i = 0; i < count; ++i) own[i] *= weight.output_scales[output + i];
       }

@@ -189,6 +189,23 @@ TEST_P(Q4GemmTest, EachFormatEqualsItsDequantisedWeights) {
   }
 }
 
+TEST_P(Q4GemmTest, HugeAndTinyActivationsLoseNoBits) {
+  for (const Q4Format& format : formats(DType::kBF16)) {
+    const Q4Weight weight = random_weight(format, 32, 256);
+    const auto sums_at = [&](float factor) {
+      std::vector<float> x = random_values(256, 1);
+      for (float& value : x) value *= factor;
+      const Matrix out = result(1, 32, DType::kF32);
+      run(Q4Gemm{.x = {upload(x, 1, DType::kBF16)}, .weight = weight, .out = out}, stream());
+      std::vector<float> sums = download(out);
+      for (float& sum : sums) sum /= factor;
+      return sums;
+    };
+    EXPECT_EQ(sums_at(0x1p45F), sums_at(1));
+    EXPECT_EQ(sums_at(0x1p-45F), sums_at(1));
+  }
+}
+
 TEST_P(Q4GemmTest, ShapesNeedNotFillAStripOrABlock) {
   for (const int rows : {2, 19}) {
     check(kNvFp4, DType::kBF16, rows, 1, 16);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/common/cpu/simd_generic.h"
 #include "kernels/q4/repack_items.h"
 
 // `RepackQ4` for many rows at a time, which is what keeps loading near the speed of a read. It
@@ -43,7 +44,7 @@ class RowsRepack {
   using Words = std::uint32_t[kMostRows + 8];  // for each row, the codes of 8 inputs
 
   template <class T>
-  static T load(const std::byte* at) {
+  static T load(const void* at) {
     T value;
     std::memcpy(&value, at, sizeof(T));
     return value;
@@ -114,11 +115,13 @@ class RowsRepack {
     const std::int64_t end =
         order != nullptr ? op_.to.inputs : std::min(op_.to.inputs, from.inputs - offset);
     const int count = count_;
+    const std::vector<std::uint32_t> stored =
+        order != nullptr ? all_words() : std::vector<std::uint32_t>();
     Words words;
     for (std::int64_t column = first; column < end; column += 8) {
       std::uint32_t found = ~0U;
       if (order != nullptr) {
-        found = gather_words(order + column, offset, words);
+        found = gather_words(stored.data(), order + column, offset, words);
       } else {
         awq ? transpose_awq_words(offset + column, words) : copy_words(offset + column, words);
       }
@@ -133,7 +136,7 @@ class RowsRepack {
   }
 
   // The stored words that hold `input`.
-  void copy_words(std::int64_t input, Words& words) const {
+  void copy_words(std::int64_t input, std::uint32_t* words) const {
     const StoredQ4& from = op_.from;
     const std::int64_t output_bytes = from.transposed ? 4 : from.stride;
     const std::int64_t step = op_.output_step * output_bytes;
@@ -147,18 +150,34 @@ class RowsRepack {
       words[r] = load<std::uint32_t>(first + r * step);
   }
 
-  // Returns the bits that the rectangle had.
-  std::uint32_t gather_words(const std::int32_t* order, std::int64_t offset, Words& words) const {
+  // [inputs / 8, kMostRows]. Each is read 8 times, and the file's stride would evict it in between.
+  std::vector<std::uint32_t> all_words() const {
+    std::vector<std::uint32_t> words(op_.from.inputs / 8 * kMostRows);
+    for (std::int64_t i = 0; i < op_.from.inputs / 8; ++i) copy_words(8 * i, &words[i * kMostRows]);
+    return words;
+  }
+
+  // `stored` is from `all_words`. Returns the bits that the rectangle had.
+  std::uint32_t gather_words(const std::uint32_t* stored, const std::int32_t* order,
+                             std::int64_t offset, Words& words) const {
     std::uint32_t found = 0;
-    std::fill_n(words, kMostRows, 0);
-    Words stored{};
+    const std::uint32_t* from[8];
+    unsigned shifts[8];
     for (int i = 0; i < 8; ++i) {
       const std::int64_t input = offset + order[i];
-      if (order[i] < 0 || input < 0 || input >= op_.from.inputs) continue;
-      found |= 15U << 4 * i;
-      copy_words(input, stored);
-      const auto shift = static_cast<unsigned>(input % 8 * 4);
-      for (int r = 0; r < kMostRows; ++r) words[r] |= (stored[r] >> shift & 15) << 4 * i;
+      const bool held = order[i] >= 0 && input >= 0 && input < op_.from.inputs;
+      if (held) found |= 15U << 4 * i;
+      from[i] = stored + (held ? input / 8 * kMostRows : 0);
+      shifts[i] = static_cast<unsigned>(input & 7) * 4;
+    }
+    using Four = std::uint32_t __attribute__((vector_size(16)));
+    for (int r = 0; r < kMostRows; r += 4) {
+      Four four{};
+      TM_UNROLL for (int i = 0; i < 8; ++i) {
+        four |= (load<Four>(from[i] + r) >> shifts[i] & 15) << 4 * i;
+      }
+      four &= found;
+      std::memcpy(words + r, &four, sizeof(four));
     }
     return found;
   }

@@ -25,25 +25,6 @@ struct BarrierPlace {
 };
 using BarrierAt = ptx::BarrierAt<BarrierPlace>;
 
-__device__ inline uint4 shared_words(std::uint32_t address) {
-  uint4 words;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
-  return words;
-}
-__device__ inline std::uint32_t shared_word(std::uint32_t address) {
-  std::uint32_t word = 0;
-  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  return word;
-}
-__device__ inline std::uint32_t shared_byte_pair(std::uint32_t address) {
-  std::uint32_t bytes = 0;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"(address) : "memory");
-  return bytes;
-}
-
 // FP4 is multiplied at a fraction of its value, which saves an instruction for each pair. This
 // makes up for it.
 inline float sum_factor(Q4Codes codes, DType x) {
@@ -90,16 +71,18 @@ class Unpacker {
   __device__ explicit Unpacker(const LanePlaces& places) : at_(places) {}
 
   __device__ uint4 block(std::uint32_t chunk, int index) const {
-    return shared_words(chunk + at_.codes + index * kBlockBytes);
+    return ptx::load_shared(chunk + at_.codes + index * kBlockBytes);
   }
 
   __device__ Scales scales(std::uint32_t chunk, int step) const {
     Scales scales;
     if constexpr (kCodes == Q4Codes::kInteger) {
       const int group = step >> at_.step_shift;
-      scales.words[0] = scales.words[1] = pair(shared_word(chunk + at_.scales + 32 * group));
+      scales.words[0] = scales.words[1] =
+          pair(ptx::load_shared_word(chunk + at_.scales + 32 * group));
       std::uint32_t zeros = kSymmetricZero * 0x101;
-      if (at_.zeros != 0) zeros = shared_byte_pair(chunk + at_.zeros + kStripRows * group);
+      if (at_.zeros != 0)
+        zeros = ptx::load_shared_byte_pair(chunk + at_.zeros + kStripRows * group);
       scales.zeros[0] = pair(__byte_perm(zeros, kInteger, 0x5050));
       scales.zeros[1] = pair(__byte_perm(zeros, kInteger, 0x5151));
     } else if constexpr (kCodes == Q4Codes::kMxFp4) {
@@ -175,7 +158,8 @@ class Unpacker {
   }
   // The two rows' scales, one in each half.
   __device__ std::uint32_t spread_bytes(std::uint32_t chunk, int group) const {
-    return __byte_perm(shared_byte_pair(chunk + at_.scales + kStripRows * group), 0, 0x4140);
+    return __byte_perm(ptx::load_shared_byte_pair(chunk + at_.scales + kStripRows * group), 0,
+                       0x4140);
   }
 
   LanePlaces at_;

@@ -122,28 +122,6 @@ __device__ inline linear::Gate held_gate(const Activation& activation) {
   return {held(gate.slope), held(gate.cubic), held(gate.limit), held(gate.up_offset)};
 }
 
-__device__ inline uint4 load_shared(std::uint32_t address) {
-  uint4 words;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
-  return words;
-}
-__device__ inline float load_shared_float(std::uint32_t address) {
-  float value = 0;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
-  return value;
-}
-__device__ inline void store_shared(std::uint32_t address, const uint4& words) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
-               "r"(words.y), "r"(words.z), "r"(words.w)
-               : "memory");
-}
-__device__ inline void store_shared(std::uint32_t address, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // A barrier of the whole block must follow.
@@ -286,7 +264,8 @@ class TileConsumer {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i % 2 < own_tokens_) {
-        store_shared(put_at_ + set_ + 4 * (i % 2 * kSumsStride + i / 2 * kHalfRows), totals_[i]);
+        ptx::store_shared(put_at_ + set_ + 4 * (i % 2 * kSumsStride + i / 2 * kHalfRows),
+                          totals_[i]);
       }
       totals_[i] = 0;
     }
@@ -294,8 +273,8 @@ class TileConsumer {
     const std::uint32_t from = get_at_ + set_;
     set_ ^= set_bytes_;
     if (!finishes()) return 0;
-    const float sum = (load_shared_float(from) + load_shared_float(from + 128)) +
-                      (load_shared_float(from + 256) + load_shared_float(from + 384));
+    const float sum = (ptx::load_shared_float(from) + ptx::load_shared_float(from + 128)) +
+                      (ptx::load_shared_float(from + 256) + ptx::load_shared_float(from + 384));
     return (sum + __shfl_xor_sync(kAllLanes, sum, kTileRows)) * tensor_scale_;
   }
 
@@ -317,21 +296,21 @@ class TileConsumer {
     uint4 runs[2 * kRuns] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; ++i) {
-      if (x != 0) runs[i] = load_shared(x + x_offset_ + slice * kSliceBytes * kRuns + 16 * i);
+      if (x != 0) runs[i] = ptx::load_shared(x + x_offset_ + slice * kSliceBytes * kRuns + 16 * i);
     }
     at_.full().wait(at_.parity());
     uint4 top[2];
     uint4 bottom[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      top[i] = load_shared((weights_ ^ 16 * i) + at_.offset());
-      bottom[i] = load_shared((weights_ ^ 16 * i) + at_.offset() + at_.half_bytes());
+      top[i] = ptx::load_shared((weights_ ^ 16 * i) + at_.offset());
+      bottom[i] = ptx::load_shared((weights_ ^ 16 * i) + at_.offset() + at_.half_bytes());
     }
     if (kFp8 && scaled_ != 0) {
       fold();
       const std::uint32_t scale = at_.scales() + scale_offset_ + 4 * (slice & scale_mask_);
-      scales_[0] = load_shared_float(scale);
-      scales_[1] = load_shared_float(scale + 4 * kBufferScales);
+      scales_[0] = ptx::load_shared_float(scale);
+      scales_[1] = ptx::load_shared_float(scale + 4 * kBufferScales);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

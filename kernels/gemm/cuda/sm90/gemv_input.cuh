@@ -74,10 +74,10 @@ class InputRows {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       if (i >= count_) break;
-      const uint4 gains = kGains ? load_shared(to_ + 16 * i * step_) : uint4{};
-      store_shared(to_ + 16 * i * step_,
-                   uint4{convert(words[i].x, gains.x), convert(words[i].y, gains.y),
-                         convert(words[i].z, gains.z), convert(words[i].w, gains.w)});
+      const uint4 gains = kGains ? ptx::load_shared(to_ + 16 * i * step_) : uint4{};
+      ptx::store_shared(to_ + 16 * i * step_,
+                        uint4{convert(words[i].x, gains.x), convert(words[i].y, gains.y),
+                              convert(words[i].z, gains.z), convert(words[i].w, gains.w)});
     }
   }
 

@@ -155,8 +155,8 @@ class StripConsumer {
         };
         if (chunk < own_chunks_) {
           if constexpr (kOneGroup) {
-            const float2 both{__uint_as_float(shared_word(x_sums[0] + 4 * chunk)),
-                              __uint_as_float(shared_word(x_sums[1] + 4 * chunk))};
+            const float2 both{__uint_as_float(ptx::load_shared_word(x_sums[0] + 4 * chunk)),
+                              __uint_as_float(ptx::load_shared_word(x_sums[1] + 4 * chunk))};
             add_group<T>(sums[0], places_, own, both, load_x);
           } else {
             add_chunk<T, kCodes, false, 1, 1>(sums, places_, own, 0, load_x);

@@ -12,7 +12,7 @@ from tokenmill.errors import CheckpointError
 
 # In the order of preference.
 _VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "tiktoken.model"]
-_VOCABULARY_FILES += ["vocab.json"]
+_VOCABULARY_FILES += ["vocab.json", "vocab.txt"]
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = [
@@ -25,6 +25,8 @@ _SMALL_FILES = [
     *_TOKENIZER_FILES,
     *("config.json", "generation_config.json", _INDEX),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    "[0-9]*_*/config.json",  # of sentence-transformers' modules
 ]
 _PICKLED = "pytorch_model.bin"
 _WEIGHTS = [_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json"]  # in the order of preference
@@ -134,17 +136,46 @@ def lacks_weights(name: str | os.PathLike[str], folder: Path) -> bool:
     if Path(name).expanduser().is_dir():
         return False
     files = weight_files(folder)
-    return not (files and all((folder / file).exists() for file in files))
+    has_own = files and all((folder / file).exists() for file in files)
+    return not (has_own and all(map(_has_weights, _dense_layers(folder))))
+
+
+def _dense_layers(folder: Path) -> list[Path]:
+    """The folders of those that sentence-transformers puts after the pooling."""
+    return [config.parent for config in sorted(folder.glob("[0-9]*_Dense/config.json"))]
 
 
 def fetch_weights(name: str | os.PathLike[str], folder: Path) -> None:
     """Completes that copy, from the same commit."""
+    for layer in _dense_layers(folder):
+        for file in (_SINGLE, _PICKLED):
+            if not _has_weights(layer):
+                _fetch(str(name), folder, [f"{layer.name}/{file}"])
     for first in _WEIGHTS:
         if not (folder / first).exists():
             _fetch(str(name), folder, [first])
         if (folder / first).exists():
             _fetch(str(name), folder, [file for file in weight_files(folder) if file != first])
             return
+
+
+def fetch_modules(name: str | os.PathLike[str], folder: Path) -> None:
+    """sentence-transformers' files, which a Hub copy lacks if transformers has made it."""
+    if Path(name).expanduser().is_dir() or (folder / "modules.json").exists():
+        return
+    import huggingface_hub
+
+    try:
+        huggingface_hub.snapshot_download(
+            str(name), revision=folder.name, allow_patterns=_SMALL_FILES
+        )
+    except Exception as error:
+        _warn_of_gap(str(name), "modules.json, which may say how to pool", error)
+
+
+def _warn_of_gap(repository: str, file: str, error: Exception) -> None:
+    why = _hub_failure(error)
+    _log.warning(f"the cached {repository} has no {file}, and the Hub cannot be asked: {why}")
 
 
 def _fetch(repository: str, folder: Path, files: list[str]) -> None:
@@ -186,11 +217,9 @@ def _small_files(repository: str, revision: str | None, is_head: bool) -> Path:
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         if cached is None:
             raise _not_supplied(repository, error) from error
-        if not (cached / "generation_config.json").exists():
-            _log.warning(
-                f"the cached {repository} has no generation_config.json, which may name more end "
-                f"tokens, and the Hub cannot be asked for it: {_hub_failure(error)}"
-            )
+        if not any((cached / file).exists() for file in ("generation_config.json", "modules.json")):
+            gap = "generation_config.json or modules.json, which may name end tokens or a pooling"
+            _warn_of_gap(repository, gap, error)
         return cached
     return Path(folder)
 
@@ -203,7 +232,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _is_whole(folder: Path) -> bool:
     """Other tools fetch only what they read. These files' absence would go unnoticed."""
-    return _has_weights(folder) and (folder / "generation_config.json").exists()
+    generates = (folder / "generation_config.json").exists()
+    return _has_weights(folder) and generates and not (folder / "modules.json").exists()
 
 
 def _has_weights(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill._files import find_model, find_vocabulary, read_model_json, read_text
-from tokenmill._text import tokenizer_classes
+from tokenmill._text import encoder_tokenizers, tokenizer_classes
 from tokenmill._text.tokenizer import Framing, Templates, Tokenizer
 from tokenmill._text.vocabulary import (
     HuggingFaceVocabulary,
@@ -72,7 +72,8 @@ def _from_folder(folder: Path, model: Path) -> Tokenizer:
     config = read_model_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older checkpoints name their tokens separately.
         config |= read_model_json(folder / "special_tokens_map.json")
-    class_name = tokenizer_classes.choose(config, read_model_json(model / "config.json"))
+    model_config = read_model_json(model / "config.json")
+    class_name = tokenizer_classes.choose(config, model_config)
     if class_name == "BioGptTokenizer":
         raise ValueError("BioGPT's is not built: set skip_tokenizer_init and send token ids")
     if path.name == "tekken.json":
@@ -81,6 +82,8 @@ def _from_folder(folder: Path, model: Path) -> Tokenizer:
         loaded = _kimi(path, config)
     elif path.name.startswith("tokenizer.model"):
         loaded = _sentencepiece(path, config, class_name)
+    elif encoder_class := encoder_tokenizers.choose(path, config, model_config):
+        loaded = _of_encoder(path, config, encoder_class)
     else:
         loaded = _hugging_face(path, config, class_name)
 
@@ -124,6 +127,17 @@ def _hugging_face(path: Path, config: Mapping[str, Any], class_name: str | None)
     backend.add_tokens([entry for entry, _ in declared])
     framing = _framing_of(backend) if path.name == "tokenizer.json" else None
     return _Loaded(HuggingFaceVocabulary(backend), framing, defaults)
+
+
+def _of_encoder(path: Path, config: Mapping[str, Any], class_name: str) -> _Loaded:
+    is_whole = path.name == "tokenizer.json"
+    backend = _parse(read_text(path)) if is_whole else encoder_tokenizers.from_list(path)
+    defaults = encoder_tokenizers.SPECIAL_TOKENS[class_name]
+    config = {**defaults, **config}
+    encoder_tokenizers.configure(backend, class_name, config, defaults | _named_tokens(config))
+    declared = _declared_tokens(path.parent, config, backend.get_added_tokens_decoder())
+    backend.add_tokens([entry for entry, _ in declared])
+    return _Loaded(HuggingFaceVocabulary(backend), _framing_of(backend), defaults)
 
 
 def _kimi(path: Path, config: Mapping[str, Any]) -> _Loaded:

@@ -72,14 +72,17 @@ class ServedModel:
             raise PromptTooLongError(len(ids), most, why)
         return ids
 
+    def priority(self, sent: float) -> float:
+        if sent == 0 and not self._has_priorities:  # vLLM's default, which its clients send
+            say_no_effect("a request's priority of 0")
+            return DEFAULT_REQUEST_PRIORITY
+        return sent
+
     def options(
         self, body: GenerationBody, caller: Caller, params: SamplingParams, extras: Extras
     ) -> RequestOptions:
         salt, adapter = caller.salt(body.cache_salt), self._adapter or self.find_adapter(body.model)
-        priority = body.priority
-        if priority == 0 and not self._has_priorities:  # vLLM's default, which its clients send
-            say_no_effect("a request's priority of 0")
-            priority = DEFAULT_REQUEST_PRIORITY
+        priority = self.priority(body.priority)
         call = CallOptions(params, cache_salt=salt, priority=priority, lora_request=adapter)
         extras = dataclasses.replace(extras, packs_logprobs=True)
         return RequestOptions(self.facts, call, body.stream, extras)

@@ -300,6 +300,13 @@ def test_a_wrong_flag_is_named(serve, line, status, message):
     assert "secret" not in said
 
 
+@pytest.mark.parametrize(
+    "config", ["api-key:", "api_key: []", "api-key: [a, ~]", "api-key: ''", "api-key-file:"]
+)
+def test_a_key_that_came_out_empty_stops_the_server(serve, config):
+    assert re.search("api-key.*(empty|one or more)", serve("m", config, status=1).log)
+
+
 def test_no_table_hides_a_declared_flag(capfd):
     assert run(["serve", "--help"]) == 0
     declared = set(re.findall(r"--([\w-]+)", capfd.readouterr().out))

@@ -25,6 +25,7 @@ HINT_SWITCHES = {
 # Hints that take a value.
 HINT_OPTIONS = {
     "all2all-backend",
+    "allowed-local-media-path",
     "api-server-count",
     "attention-backend",
     "attention-config",
@@ -54,6 +55,7 @@ HINT_OPTIONS = {
     "num-input-processor-workers",
     "num-media-load-workers",
     "num-serve-frontends",
+    "optimization-level",
     "performance-mode",
     "prefix-caching-hash-algo",
     "safetensors-load-strategy",
@@ -87,7 +89,6 @@ _PROXY = "use a proxy"
 _SPLIT = "prefill and decode run in one engine"
 # Flags that are not built, with what to do instead.
 REFUSED = {
-    "allowed-local-media-path": "models take only text",
     "allowed-origins": _PROXY,
     "download-dir": "set HF_HUB_CACHE",
     "headless": _MACHINES,

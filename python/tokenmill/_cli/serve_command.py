@@ -22,7 +22,11 @@ from tokenmill._options.settings import fields_of
 
 _LISTS = ("api-key", "cudagraph-capture-sizes", "lora-modules", "served-model-name")
 _JSON = ("default-chat-template-kwargs", "hf-overrides", "speculative-config")
+_KEYS = ("api-key", "api-key-file")
 _SHORT = {"-q": "quantization", "-cc": "compilation-config", "-ep": "enable-expert-parallel"}
+_SHORT["--tensor-parallel"] = (
+    "tensor-parallel-size"  # vLLM takes a name's start, and this is common.
+)
 
 
 def config_file(context: typer.Context) -> ConfigFile:
@@ -168,7 +172,12 @@ class _Words:
 
     def read_entry(self, name: str, value: Any) -> None:
         """Of a YAML file."""
-        if value is None:
+        if value in (None, []):
+            if name in _KEYS:  # A template that came out empty must not leave the server open.
+                self.faults.append(f"{name} is empty")
+            return
+        if None in _items(value):
+            self.faults.append(f"{name} has an empty item")
             return
         if name in foreign.REFUSED:
             self._refuse(name, name)
@@ -193,7 +202,7 @@ class _Words:
     def _add(self, name: str, value: str | None, path: str = "") -> None:
         if name not in self._options:
             if name in foreign.HINT_VALUES and value not in foreign.HINT_VALUES[name]:
-                self.faults.append(f"--{name} {value} is not built in tokenmill")
+                self.faults.append(f"--{name} {value} is not built in tokenmill (leave it out)")
             else:
                 self.hints.append(f"--{name}")
             return

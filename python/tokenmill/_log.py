@@ -29,4 +29,5 @@ def error(message: str) -> None:
 
 def _write(level: str, message: str) -> None:
     if _LEVELS.index(level) >= _LEVELS.index(_least if _least in _LEVELS else "info"):
-        print(f"[tokenmill] {level}: {message}", file=sys.stderr)
+        # In one write, since several processes can share the stream.
+        print(f"[tokenmill] {level}: {message}\n", end="", file=sys.stderr)

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from tiny import EOS
 from tokenmill._server.server import Server, bind
@@ -45,17 +46,17 @@ class Endpoint:
     def chat(self, messages=HELLO, model="tiny", **fields):
         return self.client.chat.completions.create(model=model, messages=messages, **fields)
 
-    def send(self, path, body=None, key=None):
+    def send(self, path, body=None, key=None, headers=()):
         """Posts a body, or gets without one. Returns the connection, with its answer unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        headers = {"Authorization": f"Bearer {key}"} if (key := key or self.key) else {}
+        bearer = {"Authorization": f"Bearer {key}"} if (key := key or self.key) else {}
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        connection.request("GET" if body is None else "POST", path, data, bearer | dict(headers))
         return connection
 
-    def fetch(self, path, body=None, key=None):
+    def fetch(self, path, body=None, key=None, headers=()):
         """The status and the answer, parsed if it is JSON."""
-        with contextlib.closing(self.send(path, body, key)) as connection:
+        with contextlib.closing(self.send(path, body, key, headers)) as connection:
             answer = connection.getresponse()
             text = answer.read().decode()
         is_json = answer.getheader("content-type") == "application/json"
@@ -64,6 +65,17 @@ class Endpoint:
     def metric(self, name):
         lines = self.fetch("/prometheus/metrics", key=self.operator_key)[1].splitlines()
         return float(dict(line.rsplit(" ", 1) for line in lines)[f"tokenmill_{name}"])
+
+    def samples(self):
+        """By name, and then the values of the labels other than `model_name`."""
+        families = text_string_to_metric_families(
+            self.fetch("/prometheus/metrics", key=self.operator_key)[1]
+        )
+        found = {}
+        for sample in (sample for family in families for sample in family.samples):
+            labels = [value for name, value in sample.labels.items() if name != "model_name"]
+            found[" ".join([sample.name, *labels])] = sample.value
+        return found
 
     def ended(self, outcome):
         return self.metric(f'http_ended_total{{outcome="{outcome}"}}')
@@ -79,6 +91,7 @@ class Endpoint:
 class Served(Endpoint):
     def __init__(self, llm, **settings):
         self.llm = llm
+        settings.setdefault("log_requests", False)
         [listener] = bind("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)  # Stalls show early.
         self.server = Server(llm, ServerSettings(model_names=("tiny",), **settings), [listener])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenmill._requests.submitted import Submitted
 from tokenmill._server.errors import ApiError
+from tokenmill.executor.result import CompletionOutput
 
 
 class Job:
@@ -12,6 +13,14 @@ class Job:
     def __init__(self, requests: Sequence[Submitted]) -> None:
         self.requests = requests
         self.failure: ApiError | None = None  # why the server has cancelled it
+
+    def choices(self, request: Submitted) -> Sequence[CompletionOutput]:
+        """As far as they have been read. A request that encodes has none."""
+        return ()
+
+    @property
+    def output_tokens(self) -> int:
+        return 0
 
     def cancel(self, failure: ApiError | None = None) -> None:
         self.failure = self.failure or failure

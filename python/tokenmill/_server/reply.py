@@ -79,6 +79,13 @@ class Reply(Job, abc.ABC):
     def _generated(self, output: CompletionOutput) -> int:
         return output.length
 
+    def choices(self, request: RequestOutput) -> list[CompletionOutput]:  # type: ignore[override]
+        return request._outputs or []
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(self._generated(one) for of in self.requests for one in self.choices(of))
+
     @property
     def done(self) -> bool:
         """Whether a stream has reported everything."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Response
+from prometheus_client import Counter
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
@@ -43,14 +44,14 @@ def explain(error: Exception) -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 
-def error_response(service: Service, error: Exception, scope: Scope) -> Response:
+def error_response(refused: Counter, error: Exception, scope: Scope) -> Response:
     known = explain(error)
     # Its frames hold the body, in a cycle that would wait for the garbage collector.
     link: BaseException | None = error
     while link:
         traceback.clear_frames(link.__traceback__)
         link = link.__context__
-    service.metrics.refused.labels(known.status).inc()
+    refused.labels(known.status).inc()
     return json_response(error_body(known, scope["path"]), known.status, known.headers)
 
 
@@ -65,10 +66,11 @@ class ReplyResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, reply = self._service, self._reply
+        refused = service.metrics.refused
         try:
-            service.begin(reply)
+            service.begin(reply, scope)
         except Exception as error:
-            return await error_response(service, error, scope)(scope, receive, send)
+            return await error_response(refused, error, scope)(scope, receive, send)
         watcher = asyncio.create_task(self._watch(receive))
         outcome = "abandoned"
         try:
@@ -84,10 +86,10 @@ class ReplyResponse(Response):
             if reply.streams:
                 await send(_body(reply.failure_events(explain(error)), more=False))
             else:
-                await error_response(service, error, scope)(scope, receive, send)
+                await error_response(refused, error, scope)(scope, receive, send)
         finally:
             watcher.cancel()
-            service.end(reply, outcome)
+            service.end(reply, scope, outcome)
 
     async def _answer(self, send: Send) -> None:
         reply = self._reply
@@ -118,6 +120,7 @@ class ReplyResponse(Response):
                     chunk, is_last = _take_slice(events)
                 if chunk or (is_last and reply.done):
                     await send(_body(chunk, more=not (is_last and reply.done)))
+                self._service.metrics.record_progress(reply)
                 if not is_last:  # Other threads need the GIL and a core too.
                     await asyncio.sleep(_PAUSE_SECONDS if self._service.open_jobs > 1 else 0)
                 elif reply.has_news:

@@ -4,19 +4,20 @@ import functools
 import time
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
 
 import tokenmill
 from tokenmill import SamplingParams
 from tokenmill._server import bodies
 from tokenmill._server.agents.routes import agent_routes
+from tokenmill._server.app import build_app
 from tokenmill._server.chat_reply import ChatReply
 from tokenmill._server.completion_reply import CompletionReply
 from tokenmill._server.departure import while_connected
-from tokenmill._server.errors import ApiError, ClientLeftError, invalid
+from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.metrics import MEDIA_TYPE, asks_for_text
 from tokenmill._server.reply import Json
-from tokenmill._server.responses import ReplyResponse, error_response, json_response
-from tokenmill._server.service import Handler, Route, Service
+from tokenmill._server.responses import ReplyResponse, json_response
+from tokenmill._server.service import Route, Service
 from tokenmill._server.tokenizing import tokenize
 
 
@@ -110,6 +111,13 @@ class _Routes:
         self._service.caller(request)
         return await self._service.read(request, answer)
 
+    async def metrics(self, request: Request) -> Response:
+        """TensorRT-LLM has each step's statistics here, and vLLM has Prometheus's text."""
+        answer = self.prometheus if asks_for_text(request.headers) else self.iterations
+        response = await answer(request)
+        response.headers["vary"] = "accept"
+        return response
+
     async def iterations(self, request: Request) -> Response:
         self._service.keys.require_observer(request.headers)
         llm = self._service.llm
@@ -119,7 +127,7 @@ class _Routes:
 
     async def prometheus(self, request: Request) -> Response:
         self._service.keys.require_observer(request.headers)
-        return Response(self._service.metrics.text(), media_type="text/plain; version=0.0.4")
+        return Response(self._service.metrics.text(), media_type=MEDIA_TYPE)
 
     async def cache_events(self, request: Request) -> Response:
         self._service.require_operator(request)
@@ -131,7 +139,7 @@ class _Routes:
         )
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service, replica: int | None = None) -> FastAPI:
     """A family of routes is a function from the service to a part of the table."""
     routes = _Routes(service)
     table: list[Route] = [
@@ -147,35 +155,8 @@ def make_app(service: Service) -> FastAPI:
         ("GET", "/health", routes.health),
         ("GET", "/health_generate", routes.health_generate),
         ("GET", "/version", routes.version),
-        ("GET", "/metrics", routes.iterations),
+        ("GET", "/metrics", routes.metrics),
         ("GET", "/prometheus/metrics", routes.prometheus),
         ("POST", "/kv_cache_events", routes.cache_events),
     ]
-
-    def guarded(handle: Handler) -> Handler:
-        async def endpoint(request: Request) -> Response:
-            try:
-                return await handle(request)
-            except ClientLeftError:
-                return Response(status_code=400)
-            except Exception as error:
-                return error_response(service, error, request.scope)
-
-        return endpoint
-
-    async def no_route(request: Request, error: Exception) -> Response:
-        status = error.status_code if isinstance(error, HTTPException) else 404
-        path = request.scope["path"][:200]
-        message = f"there is no route {request.method} {path}"
-        if f"/v1{path}" in [route[1] for route in table]:
-            message += "; a client's base URL ends in /v1"
-        response = error_response(service, ApiError(status, message), request.scope)
-        response.headers.update(getattr(error, "headers", None) or {})
-        return response
-
-    # FastAPI's own pages would load scripts from elsewhere, and a redirect would trust Host.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_exception_handler(HTTPException, no_route)
-    for method, path, handle in table:
-        app.add_route(path, guarded(handle), [method])
-    return app
+    return build_app(table, service.metrics.refused, service.settings, replica)

@@ -6,19 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from tokenmill import LLM, _log
 from tokenmill._requests.submitted import Submitted
 from tokenmill._server import body_json
 from tokenmill._server.departure import while_connected
 from tokenmill._server.errors import ApiError, ClientLeftError
+from tokenmill._server.intake import Intake
 from tokenmill._server.job import Job
 from tokenmill._server.keys import Caller, Keys
 from tokenmill._server.metrics import Metrics
 from tokenmill._server.reply import Json
+from tokenmill._server.request_log import entry_of
 from tokenmill._server.served_model import ServedModel
-from tokenmill._server.settings import BODIES_AT_ONCE, ServerSettings
+from tokenmill._server.settings import ServerSettings
 
 Handler = Callable[[Request], Awaitable[Response]]
 Route = tuple[str, str, Handler]  # with its method and path
@@ -37,10 +39,10 @@ class Service:
         self.settings = settings
         self.model = ServedModel(llm, settings)
         self.keys = Keys(settings)
-        self.metrics = Metrics(llm._dispatcher.engine.statistics)
+        self.metrics = Metrics(llm, self.model.name, self._adapters_in_use)
         self._jobs: set[Job] = set()
         self._closed = False
-        self._body_bytes = 0
+        self._intake = Intake(settings)
         # Each kind of work has threads of its own, so ordinary requests pass the others. Checking a
         # body takes many times its size in memory, while a new grammar mostly waits for its trial.
         self._quick = ThreadPoolExecutor(4, "tokenmill-request")
@@ -58,6 +60,12 @@ class Service:
     def open_jobs(self) -> int:
         return len(self._jobs)
 
+    def _adapters_in_use(self) -> dict[str, bool]:
+        references = (job.requests[0]._settings.get("adapter") for job in self._jobs)
+        used = {reference["id"] for reference in references if reference}
+        known = filter(None, map(self.model.adapters.get, self.model.adapters.names()))
+        return {adapter.name: adapter.lora_int_id in used for adapter in known}
+
     def caller(self, request: Request) -> Caller:
         """Raises unless the request has a key, where the server has any."""
         return self.keys.identify(request.headers)
@@ -69,42 +77,19 @@ class Service:
         if self.failure:
             raise ApiError(503, self.failure, code="engine_stopped")
         if self._closed:
-            raise _shutting_down()
+            raise shutting_down()
 
     async def read(self, request: Request, use: Callable[[Json], _T]) -> _T:
         """Gives the request's JSON to `use`, on a worker thread."""
-        data = bytearray()
-        try:
-            try:
-                await asyncio.wait_for(self._receive(request, data), self.settings.client_timeout)
-            except asyncio.TimeoutError:
-                seconds = self.settings.client_timeout
-                raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
-            except ClientDisconnect:
-                raise ClientLeftError from None
+        async with self._intake.body(request) as data:
             pool = self._pool_for(data)
             result = asyncio.wrap_future(pool.submit(lambda: use(body_json.read_json(bytes(data)))))
             return await (result if pool is self._quick else while_connected(request, result))
-        finally:
-            self._body_bytes -= len(data)
 
     def _pool_for(self, body: bytearray) -> ThreadPoolExecutor:
         if len(body) > _LARGE_BODY:
             return self._huge if len(body) > _HUGE_BODY else self._slow
         return self._guided if any(name in body for name in _GUIDES) else self._quick
-
-    async def _receive(self, request: Request, data: bytearray) -> None:
-        limit = self.settings.max_body_bytes
-        too_large = f"the body is larger than the limit of {limit} bytes"
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise ApiError(413, too_large)
-        async for piece in request.stream():
-            if len(data) + len(piece) > limit:
-                raise ApiError(413, too_large)
-            if self._body_bytes + len(piece) > BODIES_AT_ONCE * limit:
-                raise ApiError(503, "too many requests are being read", code="queue_full")
-            self._body_bytes += len(piece)
-            data += piece
 
     async def in_thread(self, work: Callable[[], _T], *, slow: bool) -> _T:
         pool = self._slow if slow else self._quick
@@ -112,7 +97,7 @@ class Service:
 
     async def run(self, request: Request, submitted: Sequence[Submitted]) -> None:
         """Returns when all have ended well. They are cancelled if the client leaves."""
-        self.begin(job := Job(submitted))
+        self.begin(job := Job(submitted), request.scope)
         outcome = "failed"
         try:
             await while_connected(request, job.wait_for_end())
@@ -126,24 +111,26 @@ class Service:
         except Exception as error:
             raise job.failure or error from None
         finally:
-            self.end(job, outcome)
+            self.end(job, request.scope, outcome)
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job, scope: Scope) -> None:
         self.check_health()
         self.llm._dispatcher.submit(job.requests, self.llm, None)
         self._jobs.add(job)
         self.metrics.accepted.inc()
+        entry_of(scope).job = job
 
-    def end(self, job: Job, outcome: str) -> None:
+    def end(self, job: Job, scope: Scope, outcome: str) -> None:
         job.cancel()
         self._jobs.remove(job)
         self.metrics.record_end(job, outcome)
+        entry_of(scope).outcome = outcome
 
     def close(self) -> None:
         """Fails the open requests, and all later ones."""
         self._closed = True
         for job in self._jobs:
-            job.cancel(_shutting_down())
+            job.cancel(shutting_down())
         if self._jobs:
             _log.warning(f"cancelling {len(self._jobs)} open requests")
 
@@ -152,5 +139,5 @@ class Service:
             pool.shutdown(cancel_futures=True)
 
 
-def _shutting_down() -> ApiError:
+def shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down", code="shutting_down")

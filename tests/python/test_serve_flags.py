@@ -140,6 +140,8 @@ def test_python_names_every_fault_too():
         ("--max_num_batched_tokens 1.5k", {"max_num_tokens": 1500}),
         ("--max-model-len -1", {}),
         ("--max-model-len auto", {}),
+        ("--runner pooling --pooling mean", {"encode_only": True, "pooling": "mean"}),
+        ("--task generate", {"encode_only": False}),
         ("--enforce-eager", {"cuda_graph_config": None}),
         ("--no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
         (

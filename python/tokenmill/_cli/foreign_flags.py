@@ -43,6 +43,7 @@ HINT_OPTIONS = {
     "max-cudagraph-capture-size",
     "max-log-len",
     "max-parallel-loading-workers",
+    "max-queue-delay",
     "max-seq-len-to-capture",
     "media-io-kwargs",
     "mm-encoder-attn-backend",

@@ -24,6 +24,7 @@ from tokenmill._cli.serve_command import config_file, hints, setting
 from tokenmill._cli.server_flags import ServerFlags
 from tokenmill._cli.vllm_flags import VllmFlags
 from tokenmill._launch.parallel import serve_if_launched
+from tokenmill._options.llm_args import PoolingName
 from tokenmill._options.settings import say_no_effect
 
 _DEFAULTS = {
@@ -56,8 +57,13 @@ class ModelFlags:
     )
     max_queued_requests: int | None = flag(
         "scheduler_config.max_queued_requests",
+        "--max-queued-requests",
+        "--max-queue-size",
         meaning="Prompts that may wait; more get status 503. Default: 4096.",
     )
+    encode_only: bool | None = flag("encode_only", "--encode-only/--no-encode-only")
+    pooling: PoolingName | None = flag("pooling")
+    auto_truncate: bool | None = flag("auto_truncate")
     backend: str | None = flag("backend")
     trust_remote_code: bool | None = flag("trust_remote_code")
     num_postprocess_workers: int | None = flag("num_postprocess_workers")

@@ -57,6 +57,9 @@ def _value(text: str) -> Any:
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # trtllm-serve has a command for each kind of encoder.
+        if len(args) > 1 and args[0] in ("embeddings", "rerank") and not Path(args[0]).is_dir():
+            args = ["--encode-only", *args[1:]]
         typed = _Words(self.get_params(ctx))
         typed.read(args)
         if typed.faults and "help" not in typed.values:

@@ -15,6 +15,9 @@ from tokenmill._cli.options import flag, typed_arguments
 JsonObjects = list[str] | None  # They merge, as each of `--flag.key value` makes one.
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _WHATEVER_FITS = -1
+_Task = Literal[
+    "auto", "none", "generate", "pooling", "embed", "embedding", "classify", "score", "reward"
+]
 
 
 def json_flag(meaning: str) -> Any:
@@ -92,6 +95,10 @@ class VllmFlags:
     distributed_executor_backend: Annotated[
         Literal["mp", "uni", "ray"] | None, Option(help="Ranks are processes, or Ray's actors.")
     ] = None
+    task: Annotated[
+        _Task | None,
+        Option("--task", "--runner", "--convert", help="As --encode-only, or its opposite."),
+    ] = None
     speculative_config: JsonObjects = json_flag("Speculative decoding, in either engine's form.")
     hf_overrides: JsonObjects = json_flag("Replaces known keys of config.json.")
 
@@ -99,6 +106,8 @@ class VllmFlags:
         arguments = typed_arguments(self)
         if self.max_model_len == _WHATEVER_FITS:
             arguments["max_seq_len"] = None
+        if self.task not in (None, "auto", "none"):
+            arguments["encode_only"] = self.task != "generate"
         if self.enforce_eager:
             arguments["cuda_graph_config"] = None
         if backend := self.distributed_executor_backend:

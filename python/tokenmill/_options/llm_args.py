@@ -65,6 +65,10 @@ __all__ = [
     "WaitingQueuePolicy",
 ]
 
+PoolingName = Literal[
+    "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "none"
+]
+
 
 class CapacitySchedulerPolicy(str, enum.Enum):
     GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"
@@ -270,6 +274,17 @@ class LlmArgs(Settings):
         None, "`mpi`, the default, starts child processes or joins `mpirun`'s. `rpc` is not built"
     )
     ray_worker_extension_cls: str | None = own(None, "A `module.Class` for `collective_rpc`")
+
+    encode_only: bool | None = own(
+        None, "Embeds or scores, and cannot generate. `None` follows the model's files"
+    )
+    pooling: PoolingName | None = own(
+        None, "How an encoder makes one vector of its tokens. `None` is the model's"
+    )
+    score_tokens: list[str] | None = own(
+        None, "Makes a reranker of a causal model: its words for a match and for none"
+    )
+    auto_truncate: bool = own(False, "An encoder cuts an input that is too long to fit")
 
     generation_config: Literal["trtllm", "auto"] = own(
         "trtllm", "`auto` fills unset sampling settings from generation_config.json"

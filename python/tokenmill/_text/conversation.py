@@ -109,25 +109,45 @@ def _place_instructions(messages: list[Message], template: str) -> list[Message]
         messages = [
             one | {"role": "system"} if one["role"] == "developer" else one for one in messages
         ]
-    shows = functools.partial(probes.shows, template)
     opening = list(itertools.takewhile(_instructs, messages))
     rest = messages[len(opening) :]
-    if len(opening) > 1 and not shows((opening[0]["role"], opening[-1]["role"], "user")):
-        opening = [_joined(opening) | {"role": opening[0]["role"]}]
-    late = {one["role"] for one in rest if _instructs(one)}
-    if not all(shows((role, "user", "assistant", role, "user")) for role in late):
-        runs = itertools.groupby(rest, lambda one: _instructs(one) or one["role"] == "user")
-        rest = []
-        for run in (list(run) for _, run in runs):
-            rest += [_joined(run) | {"role": "user"}] if any(map(_instructs, run)) else run
-    return opening + rest
+    if len(opening) > 1 and not probes.shows(
+        template, (opening[0]["role"], opening[-1]["role"], "user")
+    ):
+        opening = [_joined(opening)]
+    return opening + _in_turns(rest, template)
+
+
+def _in_turns(messages: list[Message], template: str) -> list[Message]:
+    """A message that cannot stand alone joins the user's turn, or the result before it."""
+    turns: list[tuple[str, list[Message]]] = []  # each with the role that it gets
+    for message in messages:
+        role, (before, turn) = message["role"], turns[-1] if turns else (None, [])
+        if is_folded := _instructs(message) and not probes.keeps_in_place(template, role):
+            role = "user"
+        if before == "tool" and (role == "user" or _instructs(message)):
+            # As a turn of the user's, it would drop the reasoning so far, and with that the cache.
+            joins = is_folded and probes.forgets_reasoning(template)
+            joins = joins or probes.refuses_after_results(template, role)
+        elif before == role == "user":
+            joins = is_folded or len(turn) > 1 or _instructs(turn[0])
+            joins = joins or not probes.shows(template, ("user", "user"))
+        else:
+            joins = False
+        if joins:
+            turn.append(message)
+        else:
+            turns.append((role, [message]))
+    return [(_joined(turn) if turn[1:] else turn[0]) | {"role": role} for role, turn in turns]
 
 
 def _without_system_role(messages: list[Message], template: str) -> list[Message]:
-    """Gemma 2's template has none, so the instructions begin the user's first turn."""
-    if not _instructs(messages[0]) or probes.shows(template, (messages[0]["role"], "user")):
+    """Instructions that the template drops, or refuses as Gemma 2's does, join the user's turn."""
+    if not _instructs(messages[0]):
         return messages
-    if not probes.shows(template, ("user",)):
+    is_dropped = messages[-1]["role"] != "user" and probes.moves_instructions(template)
+    is_shown = not is_dropped and probes.shows(template, (messages[0]["role"], "user"))
+    if is_shown or not probes.shows(template, ("user",)):
         return messages
     count = 2 if messages[1:] and messages[1]["role"] == "user" else 1
     return [_joined(messages[:count]) | {"role": "user"}, *messages[count:]]
@@ -138,4 +158,5 @@ def _instructs(message: Message) -> bool:
 
 
 def _joined(messages: list[Message]) -> Message:
-    return messages[-1] | {"content": "\n\n".join(str(one["content"]) for one in messages)}
+    text = "\n\n".join(str(one["content"]) for one in messages)
+    return messages[-1] | messages[0] | {"content": text}

@@ -72,6 +72,44 @@ def shows_calls(template: str, content: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
+def keeps_in_place(template: str, role: str) -> bool:
+    """Whether a message of this role can come late. DeepSeek's moves it to the prompt's start."""
+    roles = (role, "user", "assistant", role, "user")
+    messages = [{"role": role, "content": f"Message {at}."} for at, role in enumerate(roles)]
+    text = _shown(template, messages)
+    places = [text.find(message["content"]) for message in messages]
+    return places == sorted(places) and places[0] >= 0
+
+
+@functools.lru_cache(maxsize=64)
+def moves_instructions(template: str) -> bool:
+    """Mistral's earlier ones put them in the last message, or drop them if it is not the user's."""
+    roles = ("system", "user", "assistant", "user")
+    messages = [{"role": role, "content": f"Message {at}."} for at, role in enumerate(roles)]
+    text = _shown(template, messages)
+    return 0 <= text.find("Message 2.") < text.find("Message 0.")
+
+
+@functools.lru_cache(maxsize=256)
+def refuses_after_results(template: str, role: str) -> bool:
+    """Mistral's wants the assistant to speak next."""
+    then = {"role": role, "content": "Probed text."}
+    takes_results = bool(_with_calls(template, 1, [_RESULT], content=""))
+    return takes_results and not _with_calls(template, 1, [_RESULT, then], content="")
+
+
+@functools.lru_cache(maxsize=64)
+def forgets_reasoning(template: str) -> bool:
+    """Whether the user's next message takes the reasoning behind earlier calls from the prompt."""
+    thought = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Probed thought.")
+    shown = (
+        "Probed thought." in _with_calls(template, 1, after, content="", **thought)
+        for after in ([_RESULT], [_RESULT, _QUESTION])
+    )
+    return tuple(shown) == (True, False)
+
+
+@functools.lru_cache(maxsize=64)
 def drops_later_calls(template: str) -> bool:
     text = _with_calls(template, 2, [], content="")
     return bool(text) and "probed_1" not in text

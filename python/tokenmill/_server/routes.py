@@ -145,7 +145,7 @@ def make_app(service: Service, replica: int | None = None) -> FastAPI:
     table: list[Route] = [
         ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatReply)),
         ("POST", "/v1/completions", functools.partial(routes.generate, CompletionReply)),
-        *agent_routes(service, service.caller, routes.generate),
+        *agent_routes(service, routes.generate),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/load_lora_adapter", routes.load_adapter),

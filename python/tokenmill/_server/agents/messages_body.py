@@ -164,7 +164,7 @@ class _ToolChoice(Part):
 
 
 class _ThinkingOptions(Part):
-    hints: ClassVar = ("display",)
+    hints: ClassVar = ("block_binding", "display")
     type: Literal["adaptive", "enabled", "disabled"]
     budget_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
@@ -185,10 +185,13 @@ class CountBody(AgentBody):
     hints: ClassVar = (
         "cache_control",
         "context_management",
+        "diagnostics",
         "inference_geo",
         "metadata",
         "service_tier",
         "speed",
+        "user_profile_id",
+        "workspace_id",
     )
     messages: Annotated[List[_Message], Field(min_length=1)]
     system: _Texts = ""

@@ -9,7 +9,7 @@ from tokenmill._options.settings import say_no_effect
 from tokenmill._server import bodies
 from tokenmill._server.reply import Json
 from tokenmill._server.served_model import ServedModel
-from tokenmill._text import reasoning, template_switches
+from tokenmill._text import reasoning, template_probes, template_switches
 
 
 class Item(pydantic.BaseModel):
@@ -62,13 +62,18 @@ class AgentBody(_ChatFields, abc.ABC):
         # Chat reads special tokens in instructions as tokens, but agents quote users' files there.
         mark = model.tokenizer._control_tokens(template).mark
         for message in chat["messages"]:
-            if message["role"] in ("system", "developer"):
+            if message["role"] not in ("system", "developer"):
+                continue
+            if template_probes.moves_instructions(template):  # That would cost the cache each turn.
+                message["role"] = "user"
+            else:
                 message["content"] = mark(message["content"])
 
         thinking = self._thinking()
         switch = template_switches.for_thinking(template, thinking.is_on)
         chat["chat_template_kwargs"] = {
             **template_switches.for_earlier_reasoning(template),
+            **model.settings.chat_template_kwargs,
             **switch,
             **(self.chat_template_kwargs or {}),
         }

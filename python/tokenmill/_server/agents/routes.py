@@ -5,23 +5,22 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import Request, Response
 
-from tokenmill._server import bodies, conversation
+from tokenmill._server import bodies
 from tokenmill._server.agents.messages_body import CountBody
 from tokenmill._server.agents.messages_reply import MessagesReply
 from tokenmill._server.agents.reply import AgentReply
+from tokenmill._server.agents.request import AgentBody
+from tokenmill._server.agents.responses_body import ResponsesBody
 from tokenmill._server.agents.responses_reply import ResponsesReply, StreamedOverflowError
-from tokenmill._server.keys import Caller
+from tokenmill._server.chat_reply import prompt_tokens
 from tokenmill._server.reply import Json
 from tokenmill._server.responses import json_response
-from tokenmill._server.service import Service
-from tokenmill._text import tool_formats
+from tokenmill._server.service import Handler, Route, Service
 
 
 def agent_routes(
-    service: Service,
-    identify: Callable[[Request], Caller],
-    generate: Callable[[type[AgentReply], Request], Awaitable[Response]],
-) -> list[tuple[str, str, Callable[[Request], Awaitable[Response]]]]:
+    service: Service, generate: Callable[[type[AgentReply], Request], Awaitable[Response]]
+) -> list[Route]:
     """`generate` is what answers chat's requests."""
 
     async def responses(request: Request) -> Response:
@@ -31,21 +30,23 @@ def agent_routes(
             service.metrics.refused.labels(400).inc()
             return Response(overflow.events, media_type="text/event-stream")
 
-    def count(sent: Json) -> Response:
-        model, body = service.model.named_in(sent), bodies.check(CountBody, sent)
-        model.check(body)
-        chat = bodies.check(bodies.ChatBody, body.as_chat(model))
-        template = model.tokenizer._choose_template(model.settings.chat_template, bool(chat.tools))
-        written = tool_formats.choose_format(model.settings.tool_parser, template)
-        text = conversation.render(chat, model.tokenizer, template, written)
-        return json_response({"input_tokens": len(model.tokenizer.encode(text, False))})
+    def counter(kind: type[AgentBody], **head: str) -> Handler:
+        def count(sent: Json) -> Response:
+            model, body = service.model.named_in(sent), bodies.check(kind, sent)
+            model.check(body)
+            tokens = prompt_tokens(model, bodies.check(bodies.ChatBody, body.as_chat(model)))
+            return json_response({**head, "input_tokens": len(tokens)})
 
-    async def count_tokens(request: Request) -> Response:
-        identify(request)
-        return await service.read(request, count)
+        async def answer(request: Request) -> Response:
+            service.caller(request)
+            return await service.read(request, count)
 
+        return answer
+
+    input_tokens = counter(ResponsesBody, object="response.input_tokens")
     return [
         ("POST", "/v1/responses", responses),
+        ("POST", "/v1/responses/input_tokens", input_tokens),
         ("POST", "/v1/messages", functools.partial(generate, MessagesReply)),
-        ("POST", "/v1/messages/count_tokens", count_tokens),
+        ("POST", "/v1/messages/count_tokens", counter(CountBody)),
     ]

@@ -42,12 +42,14 @@ class GuidedDecodingParams(Settings):
     regex: str | None = own(None, "A regular expression")
     grammar: str | None = own(None, "EBNF (GBNF) or Lark")
     json_object: bool = own(False, "Any JSON object")
-
-    structural_tag: str | None = not_built(None)
+    structural_tag: Any = own(
+        None, "Text with tagged parts, in xgrammar's form: JSON text or a dict"
+    )
 
     @property
     def _given(self) -> list[str]:
-        names = [name for name in ("json", "regex", "grammar") if getattr(self, name) is not None]
+        kinds = ("json", "regex", "grammar", "structural_tag")
+        names = [name for name in kinds if getattr(self, name) is not None]
         return names + ["json_object"] * self.json_object
 
     def _check_together(self) -> None:

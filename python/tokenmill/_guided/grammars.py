@@ -25,12 +25,46 @@ def from_params(params: GuidedDecodingParams) -> Grammars | None:
     if params.regex is not None:
         check_size(params.regex)
         return [{"regex": params.regex}]
-    if params.grammar is None:
-        return None
-    check_size(params.grammar)
-    text = params.grammar.removeprefix("\ufeff").replace("\r\n", "\n")
+    if params.structural_tag is not None:
+        return [{"structural_tag": _structural_tag(params.structural_tag)}]
+    return None if params.grammar is None else [from_text(params.grammar)]
+
+
+def from_text(grammar: str) -> dict[str, str]:
+    """EBNF or Lark."""
+    check_size(grammar)
+    text = grammar.removeprefix("\ufeff").replace("\r\n", "\n")
     is_ebnf = re.search(r"^[ \t]*[\w-]+[ \t]*::=", text, re.MULTILINE)
-    return [{"ebnf" if is_ebnf else "lark_grammar": text}]
+    return {"ebnf" if is_ebnf else "lark_grammar": text}
+
+
+def _structural_tag(tag: Any) -> dict[str, Any]:
+    """From JSON text, a mapping or one of xgrammar's objects."""
+    if hasattr(tag, "model_dump"):
+        tag = tag.model_dump(by_alias=True)
+    elif isinstance(tag, str):
+        tag = _parsed(tag, "structural tag")
+    if not isinstance(tag, Mapping):
+        raise ValueError(f"a structural tag must be an object, not {type(tag).__name__}")
+    return dict(tag)
+
+
+def is_tagged(guide: Grammars | None) -> bool:
+    return guide is not None and "structural_tag" in guide[0]
+
+
+def has_tag(guide: Grammars | None, tag: str) -> bool:
+    """Whether it is a structural tag that has this in its fixed text."""
+    fixed = rf'"(begin|end|token|value)": \[?"[^"]*{re.escape(tag)}'
+    return bool(guide and is_tagged(guide) and re.search(fixed, to_source(guide)))
+
+
+def _parsed(text: str, what: str) -> Any:
+    check_size(text)
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the {what} is not valid JSON: {error}") from None
 
 
 def json_schema(schema: Any, **options: Any) -> dict[str, Any]:
@@ -38,11 +72,7 @@ def json_schema(schema: Any, **options: Any) -> dict[str, Any]:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     elif isinstance(schema, str):
-        check_size(schema)
-        try:
-            schema = json.loads(schema.removeprefix("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the schema is not valid JSON: {error}") from None
+        schema = _parsed(schema, "schema")
     if schema is True:
         schema = {}
     if not isinstance(schema, Mapping):

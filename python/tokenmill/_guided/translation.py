@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill import _core
-from tokenmill._guided import lookaround, schemas, unique
+from tokenmill._guided import lookaround, schemas, structural_tags, unique
 
 _MAX_EBNF_RULES = 1000  # Converting them takes quadratic time.
 # The start of a schema in Lark, or what could hide one: a string, a comment or a pattern.
 _LARK_PIECE = re.compile(r'(%json\s*)(?=\{)|"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\\n])+/')
 
 
-def translate(source: str) -> tuple[str, list[_core.Place]]:
-    """From `grammars.to_source`: llguidance's source, and where items or keys must differ."""
+def translate(source: str, special: Mapping[str, int]) -> tuple[str, list[_core.Place]]:
+    """From `grammars.to_source`: llguidance's source, and where items or keys must differ.
+
+    `special` has the ids of the special tokens.
+    """
     grammars = json.loads(source)["grammars"]
+    for grammar in [one for one in grammars if "structural_tag" in one]:
+        whole, *inner = structural_tags.expand(grammar.pop("structural_tag"), special, _terminal)
+        grammar |= whole
+        grammars += inner
     places: list[_core.Place] = []
     for grammar in grammars:
         if "regex" in grammar:

@@ -119,14 +119,20 @@ def _serve() -> None:
     from tokenmill._guided.translation import translate
 
     with sys.stdin.buffer as questions, sys.stdout.buffer as answers:
-        vocabulary = library.new_vocabulary(*marshal.load(questions))
+        tokens, end_tokens = marshal.load(questions)
+        vocabulary = library.new_vocabulary(tokens, end_tokens)
+        special = {
+            text[1:].decode(errors="replace"): token
+            for token, text in enumerate(tokens)
+            if text[:1] == library.SPECIAL and text[1:]
+        }
         _limit_process()
         _send(answers, True)
         while True:
             source = marshal.load(questions)
             signal.setitimer(signal.ITIMER_PROF, SECONDS)  # Its signal ends the process.
             try:
-                translated, places = translate(source)
+                translated, places = translate(source, special)
                 library.new_grammar(vocabulary, translated)
                 _send(answers, (translated, places))
             except ValueError as error:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tokenmill._guided.grammars import Grammars, check_size, json_schema
+from tokenmill._guided.grammars import Grammars, check_size, has_tag, json_schema
 from tokenmill._server.replies.calls import Calls
 from tokenmill._server.replies.lark import GAP, Lark, escaped
 from tokenmill._server.replies.notation_grammar import NotationGrammar
@@ -28,7 +28,7 @@ def reply_grammar(
 ) -> Grammars | None:
     """`special` has the ids of those tags that are special tokens. None leaves the reply free."""
     calls = calls if calls and calls.have_grammar else None
-    if calls is None and (answer is None or thinking is None):
+    if calls is None and (answer is None or thinking is None or has_tag(answer, thinking.close)):
         return answer
     if calls:
         check_functions(calls)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tokenmill._guided.grammars import Grammars
+from tokenmill._guided.grammars import Grammars, has_tag
 from tokenmill._server.replies.calls import Calls
 from tokenmill._server.replies.grammar import check_functions, json_arguments
 from tokenmill._server.replies.lark import Lark
@@ -202,7 +202,7 @@ def harmony_grammar(
 ) -> Grammars | None:
     """As `reply_grammar`: perhaps reasoning, and then the answer or one call."""
     calls = calls if calls and calls.have_grammar else None
-    if calls is None and (answer is None or is_in_answer):
+    if calls is None and (answer is None or is_in_answer or has_tag(answer, TAGS[1])):
         return answer
     lark = Lark(special)
     start, channel, constrain, message, end = map(lark.literal, TAGS[:5])

@@ -29,6 +29,8 @@ RUN_ELSEWHERE = {
     "cmake": "the example check",
     "pip": "the package check",
     "mpirun": "nothing, since it names two machines: test_parallel_process.py uses one",
+    "docker": "nothing: test_serve_flags.py checks the image's command line",
+    "kubectl": "nothing: test_serve_flags.py checks the manifest against the server",
     "compute-sanitizer": "a machine with a GPU",
 }
 # What an example prints, where its page promises something.
@@ -85,12 +87,13 @@ def test_python(page, smollm2, stand_in, tmp_path, tmp_path_factory, monkeypatch
     names = {}
     if "localhost:8000" in code:
         [command] = [words for words in commands(page) if words[:2] == ["tokenmill", "serve"]]
-        assert command[2:] == [SMOLLM2]
-        with started(smollm2, "--device cpu") as (_, served, _):
+        [model] = command[2:]
+        with started(smollm2 if model == SMOLLM2 else model, "--device cpu") as (_, served, _):
             exec(code.replace("http://localhost:8000/v1", served.url), names)
             names["client"].close()
     else:
         exec(code, names)
+    if "llm" in names:
         names["llm"].shutdown()
     assert PRINTS.get(page.name, "") in capfd.readouterr().out
 

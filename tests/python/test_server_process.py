@@ -189,6 +189,9 @@ def test_bench_serve(cpu_llm, tmp_path, capfd):
 
         figures = bench('--endpoint chat --isl 4 --osl 5 --num-requests 3 --extra-body {"n":2}')
         assert figures["dataset"]["osl_stats"]["average"] == 10
+        for route in ("responses", "messages"):
+            lengths = bench(f"--endpoint {route} --isl 4 --osl 5 --num-requests 2")["dataset"]
+            assert lengths["osl_stats"]["average"] == 5 < lengths["isl_stats"]["average"]
         counts = bench(f"--dataset {dataset} --request-rate 1000", status=1)["request_info"]
         assert (counts["num_requests"], counts["num_failed"]) == (1, 1)
         assert "1 of 2 requests failed, one with status 400" in capfd.readouterr().err

@@ -44,6 +44,7 @@ class Outcome:
     ended: float = 0
     choices: int = 1
     usage: dict[str, Any] | None = None
+    told: dict[str, Any] = field(default_factory=dict)  # Anthropic's usage, which comes in parts
     error: str | None = None
 
 
@@ -138,16 +139,42 @@ def _read_event(data: bytes, outcome: Outcome) -> None:
     try:
         if event.get("error"):
             raise ValueError(f"the stream failed: {event['error']}")
+        if "type" in event and "choices" not in event:
+            return _read_typed_event(event, outcome)
         for choice in event.get("choices") or ():
             outcome.choices = max(outcome.choices, choice.get("index", 0) + 1)
             if not outcome.first_token and _has_token(choice):
                 outcome.first_token = time.monotonic()
         if usage := event.get("usage"):
-            counts = {name: int(usage[name]) for name in ("prompt_tokens", "completion_tokens")}
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-            outcome.usage = counts | {"cached_tokens": cached}
+            outcome.usage = _counts(usage["prompt_tokens"], usage["completion_tokens"], cached)
     except (AttributeError, KeyError, TypeError):
         raise ValueError(f"an event is not in OpenAI's shape: {data[:200]!r}") from None
+
+
+def _read_typed_event(event: dict[str, Any], outcome: Outcome) -> None:
+    """Of /v1/responses or /v1/messages."""
+    kind = event["type"]
+    if kind == "content_block_delta" or kind.endswith(".delta"):
+        outcome.first_token = outcome.first_token or time.monotonic()
+    elif kind in ("error", "response.failed"):
+        raise ValueError(f"the stream failed: {event.get('response', {}).get('error', event)}")
+    elif kind in ("response.completed", "response.incomplete"):
+        usage = event["response"]["usage"]
+        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens") or 0
+        outcome.usage = _counts(usage["input_tokens"], usage["output_tokens"], cached)
+    elif kind in ("message_start", "message_delta"):
+        usage = event.get("message", event)["usage"]
+        outcome.told |= {name: count for name, count in usage.items() if count is not None}
+    elif kind == "message_stop":
+        told = outcome.told
+        cached = told.get("cache_read_input_tokens", 0)
+        prompt = told["input_tokens"] + cached + told.get("cache_creation_input_tokens", 0)
+        outcome.usage = _counts(prompt, told["output_tokens"], cached)
+
+
+def _counts(prompt: int, output: int, cached: int) -> dict[str, int]:
+    return {"prompt_tokens": int(prompt), "completion_tokens": int(output), "cached_tokens": cached}
 
 
 def _has_token(choice: dict[str, Any]) -> bool:

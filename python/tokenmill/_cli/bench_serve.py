@@ -22,7 +22,9 @@ _WARMUP_TOKENS = 16
 
 @dataclass
 class RequestFlags:
-    endpoint: Annotated[Literal["completions", "chat"], Option(help="The route.")] = "completions"
+    endpoint: Annotated[
+        Literal["completions", "chat", "responses", "messages"], Option(help="The route.")
+    ] = "completions"
     dataset: Dataset = None
     isl: Annotated[int | None, Option(min=1, help="Words or ids a prompt. Default: 128.")] = None
     osl: Annotated[int | None, Option(min=1, help="Tokens to generate. Default: 128.")] = None
@@ -43,8 +45,8 @@ class RequestFlags:
             raise ValueError("give either --dataset or --isl, --osl and --vocab-size")
         else:
             prompts = read_prompts(self.dataset, self.num_requests or None)
-        if self.endpoint == "chat" and any(isinstance(one.input, list) for one in prompts):
-            raise ValueError("--endpoint chat takes text, not token ids")
+        if self.endpoint != "completions" and any(isinstance(one.input, list) for one in prompts):
+            raise ValueError(f"--endpoint {self.endpoint} takes text, not token ids")
         return prompts
 
     def common_fields(self) -> dict[str, Any]:
@@ -52,14 +54,17 @@ class RequestFlags:
             extra = {**json.loads(self.extra_body)}
         except (ValueError, TypeError):
             raise ValueError(f"--extra-body must be a JSON object, not {self.extra_body}") from None
-        fields = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        fields: dict[str, Any] = {"temperature": 0, "stream": True}
+        if self.endpoint in ("completions", "chat"):
+            fields["stream_options"] = {"include_usage": True}
         return fields | {"ignore_eos": self.ignore_eos or None} | extra
 
     def body(self, prompt: Prompt, common: dict[str, Any]) -> bytes:
-        given: dict[str, Any] = {"prompt": prompt.input}
-        if self.endpoint == "chat":
-            given = {"messages": [{"role": "user", "content": prompt.input}]}
-        fields = given | {"max_tokens": prompt.output_tokens} | common
+        given: dict[str, Any] = {"messages": [{"role": "user", "content": prompt.input}]}
+        if self.endpoint in ("completions", "responses"):
+            given = {"prompt" if self.endpoint == "completions" else "input": prompt.input}
+        limit = "max_output_tokens" if self.endpoint == "responses" else "max_tokens"
+        fields = given | {limit: prompt.output_tokens} | common
         return json.dumps({name: one for name, one in fields.items() if one is not None}).encode()
 
 
@@ -103,7 +108,7 @@ def serve(
     check_can_write(report_json)
     draw = random.Random(random_seed)
     prompts, common = requests.prompts(draw), requests.common_fields()
-    route = "chat/completions" if requests.endpoint == "chat" else "completions"
+    route = "chat/completions" if requests.endpoint == "chat" else requests.endpoint
     target = http_client.Target(base_url.rstrip("/"), route, api_key, timeout)
     model = model or (context.find_object(ModelFlags) or ModelFlags()).model
     common = {"model": model or http_client.first_model(target)} | common

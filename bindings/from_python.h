@@ -41,7 +41,10 @@ void read_into(T& to, py::handle from, std::string_view name) try {
     }
   } else if constexpr (kIsA<T, std::optional>) {
     read_into(to.emplace(), from, name);
-  } else if constexpr (requires { requires HasFields<typename T::value_type>; }) {
+  } else if constexpr (requires {
+                         requires HasFields<typename T::value_type> ||
+                             std::is_enum_v<typename T::value_type>;
+                       }) {
     for (const py::handle item : from) read_into(to.emplace_back(), item, name);
   } else if constexpr (std::is_enum_v<T>) {
     const auto names = names_of(to);

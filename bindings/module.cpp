@@ -306,6 +306,9 @@ void define_parallel(py::module_& module) {
     const ModelSizes sizes = read_model_sizes(read_fields<EngineConfig>(settings, "the config"));
     return py::make_tuple(sizes.vocab_size, sizes.experts, sizes.experts_per_token);
   });
+  module.def("encoder_info", [](const py::dict& settings) {
+    return to_encoder_info(encoder_info(read_fields<EngineConfig>(settings, "the config")));
+  });
   module.def("serve_rank", [](const std::string& ticket, int rank, std::optional<int> gpu) {
     without_gil([&] { serve_rank(ticket, rank, gpu); });
   });

@@ -72,7 +72,7 @@ inline py::tuple to_response(const Response& response) {
   return py::make_tuple(
       response.request, response.is_final, response.error ? to_text(*response.error) : py::none(),
       to_list(response.choices, to_choice), to_list(response.prompt_logprobs, to_position),
-      to_buffer(response.context_logits),
+      to_buffer(response.encoding.empty() ? response.context_logits : response.encoding),
       py::make_tuple(to_seconds(metrics.arrived), to_seconds(metrics.first_scheduled),
                      to_seconds(metrics.first_token), to_seconds(metrics.last_token),
                      metrics.cached_tokens, metrics.generated_tokens, metrics.generation_steps,
@@ -97,6 +97,22 @@ inline py::object to_dict(std::initializer_list<Entry> entries) {
 
 // A member of `from`, under its own name.
 #define TM_ENTRY(name) Entry(#name, from.name)
+
+template <class Enum>
+py::object to_name(Enum value) {
+  for (const auto& [name, named] : names_of(value)) {
+    if (named == value) return py::str(name);
+  }
+  return py::none();
+}
+
+inline py::object to_encoder_info(const std::optional<EncoderInfo>& encoder) {
+  if (!encoder) return py::none();
+  const EncoderInfo& from = *encoder;
+  return to_dict({TM_ENTRY(bidirectional), TM_ENTRY(classifies), TM_ENTRY(width), TM_ENTRY(labels),
+                  Entry("pooling", to_list(from.pooling, to_name<Pooling>)), TM_ENTRY(pools_prompt),
+                  TM_ENTRY(normalizes), TM_ENTRY(token_types), TM_ENTRY(pad_token)});
+}
 
 inline py::object to_info(const EngineInfo& from) {
   py::dict startup;
@@ -131,6 +147,7 @@ inline py::object to_info(const EngineInfo& from) {
                   TM_ENTRY(pipeline_parallel),
                   TM_ENTRY(expert_parallel),
                   Entry("ranks", ranks),
+                  Entry("encoder", to_encoder_info(from.encoder)),
                   Entry("startup", py::object(std::move(startup)))});
 }
 
@@ -186,11 +203,7 @@ inline py::object to_kernel_time(const KernelTime& from) {
 // A default that is a number, a switch or an enum's name; otherwise None.
 template <class T>
 py::object to_default(const T& value) {
-  if constexpr (std::is_enum_v<T>) {
-    for (const auto& [name, named] : names_of(value)) {
-      if (named == value) return py::str(name);
-    }
-  }
+  if constexpr (std::is_enum_v<T>) return to_name(value);
   if constexpr (std::is_arithmetic_v<T>) return py::cast(value);
   return py::none();
 }

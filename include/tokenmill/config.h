@@ -138,6 +138,8 @@ struct EngineConfig {
   /// For checking a model: every request returns `ChoiceOutput::layer_outputs`, which take room in
   /// the KV cache.
   bool record_layers = false;
+
+  EncoderConfig encoder{};
 };
 
 }  // namespace tokenmill

@@ -86,6 +86,9 @@ TOKENMILL_API void check_config(const EngineConfig& config);
 /// Their folders need no weights yet.
 TOKENMILL_API void check_model(const EngineConfig& config);
 
+/// What `EngineInfo::encoder` would be. It reads only the model's configs.
+TOKENMILL_API std::optional<EncoderInfo> encoder_info(const EngineConfig& config);
+
 /// The UUIDs of the GPUs that this process may use, in CUDA's order.
 TOKENMILL_API std::vector<std::string> gpu_ids();
 

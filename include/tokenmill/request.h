@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "tokenmill/encoder.h"
 #include "tokenmill/lora.h"
 
 namespace tokenmill {
@@ -135,6 +136,8 @@ struct Request {
   /// Asked before the thinking budget closes a block, with the choice's output since it was last
   /// asked. False puts that off by one token, for instance inside a call to a tool.
   std::function<bool(const LogitsView&, std::span<const Token> news)> may_end_thinking{};
+  /// An encoder needs it, and any other engine refuses it. See `Response::encoding`.
+  std::optional<EncodingParams> encoding{};
 };
 
 }  // namespace tokenmill

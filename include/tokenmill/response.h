@@ -76,6 +76,9 @@ struct Response {
   std::vector<PositionLogprobs> prompt_logprobs{};
   std::vector<float> context_logits{};  ///< [prompt, vocab]; sent like `prompt_logprobs`.
   RequestMetrics metrics{};
+  /// An encoder's output: [width], or under `Pooling::kNone` [tokens, width]. It is empty if the
+  /// request failed or was cancelled.
+  std::vector<float> encoding{};
 };
 
 }  // namespace tokenmill

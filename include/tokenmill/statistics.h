@@ -48,7 +48,8 @@ struct EngineInfo {
     std::int64_t process = 0;
     std::int64_t weight_bytes = 0;
   };
-  std::vector<Rank> ranks{};  ///< Stage by stage.
+  std::vector<Rank> ranks{};             ///< Stage by stage.
+  std::optional<EncoderInfo> encoder{};  ///< Unset if the model generates.
 };
 
 struct KvCacheStats {

@@ -33,7 +33,8 @@ Choice: TypeAlias = tuple[
 # On time.monotonic()'s clock: arrived, first scheduled, first token, last token.
 # Then cached tokens, generated tokens, generation steps, drafted tokens, accepted drafts.
 Metrics: TypeAlias = tuple[float, float | None, float | None, float | None, int, int, int, int, int]
-# request, is final, error, choices with news, prompt positions, float32 context logits, metrics
+# request, is final, error, choices with news, prompt positions, float32 context logits or an
+# encoder's output, metrics
 Response: TypeAlias = tuple[
     int, bool, str | None, list[Choice], list[Position], bytearray | None, Metrics
 ]
@@ -51,6 +52,9 @@ def check_config(config: dict[str, Any], /) -> None: ...
 def check_model(config: dict[str, Any], /) -> None: ...
 def model_sizes(config: dict[str, Any], /) -> tuple[int, int, int]:
     """Of the vocabulary, of a layer's experts, and of a token's choice among them."""
+
+def encoder_info(config: dict[str, Any], /) -> dict[str, Any] | None:
+    """None if the model generates. It reads no weights."""
 
 def spec_file_options() -> list[tuple[str, str, str, str, list[str]]]:
     """Table, name, type, meaning, and for a section the tables of its options."""

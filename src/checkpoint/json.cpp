@@ -56,7 +56,7 @@ struct Json::Document {
   std::string origin;
 };
 
-Json Json::parse(std::string_view document, const std::string& origin) {
+Json Json::parse_any(std::string_view document, const std::string& origin) {
   check_json_size(static_cast<std::int64_t>(document.size()), origin);
   const std::string strict = strict_json(document, origin);
   nlohmann::json root;
@@ -70,9 +70,22 @@ Json Json::parse(std::string_view document, const std::string& origin) {
   } catch (const nlohmann::json::out_of_range&) {
     fail<CheckpointError>("{} holds a number that is too large; correct or replace it", origin);
   }
-  require<CheckpointError>(root.is_object(), "{} must hold a JSON object", origin);
   const auto parsed = std::make_shared<const Document>(Document{std::move(root), origin});
   return {parsed, &parsed->root, ""};
+}
+
+Json Json::parse(std::string_view document, const std::string& origin) {
+  Json root = parse_any(document, origin);
+  require<CheckpointError>(root.is_object(), "{} must hold a JSON object", origin);
+  return root;
+}
+
+Json Json::read_list(const std::string& path) {
+  const File file(path);
+  check_json_size(file.size(), path);
+  Json root = parse_any(file.read(0, file.size()), path);
+  require<CheckpointError>(root.is_array(), "{} must hold a JSON array", path);
+  return root;
 }
 
 Json Json::read(const std::string& path) {

@@ -20,6 +20,7 @@ class Json {
   // strings. `origin` names it in errors.
   static Json parse(std::string_view document, const std::string& origin);
   static Json read(const std::string& path);
+  static Json read_list(const std::string& path);  // a file that holds an array instead
 
   bool stated() const { return value_ != nullptr; }  // even as null
   bool present() const;                              // stated, and not null
@@ -53,6 +54,7 @@ class Json {
  private:
   struct Document;
 
+  static Json parse_any(std::string_view document, const std::string& origin);
   Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
       : document_(std::move(document)), value_(value), key_(std::move(key)) {}
 

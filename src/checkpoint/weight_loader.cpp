@@ -45,6 +45,14 @@ std::string WeightLoader::quantization() const {
   return joined;
 }
 
+void WeightLoader::add_folder(const std::string& name) {
+  if (options_.dummy || stores(name)) return;
+  for (auto& [own, tensor] : read_checkpoint(folder_ + "/" + name)) {
+    tensor.name = text("{}.{}", name, own);
+    tensors_.emplace(tensor.name, tensor);
+  }
+}
+
 const StoredTensor* WeightLoader::find_first(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     if (!tensors_.contains(name)) continue;

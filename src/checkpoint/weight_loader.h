@@ -39,6 +39,9 @@ class WeightLoader {
   // After the dry run: the formats' names, such as "awq" or "fp8+nvfp4". Empty for none.
   std::string quantization() const;
 
+  // Adds the tensors that a folder inside the model's holds, as those of a module of its name.
+  void add_folder(const std::string& name);
+
   // Null if the checkpoint lacks it, and always for dummy weights.
   const StoredTensor* find(const std::string& name) { return find_first({name}); }
   const StoredTensor& get(const std::string& name) { return get_first({name}); }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/encoding.h"
 #include "ranks/local_rank.h"
 #include "ranks/remote_ranks.h"
 #include "ranks/sizes.h"
@@ -66,13 +67,14 @@ std::int64_t host_slabs(const KvCacheConfig& config, const SlabLayout& layout) {
   return std::min(config.host_cache_bytes / layout.slab_bytes(), layout.max_slabs());
 }
 
-// The longest sequence, up to `wanted`, that the pool can hold. Its last token takes no room.
+// The longest sequence, up to `wanted`, that the pool can hold. Its last `uncomputed` tokens take
+// no room.
 int longest_sequence(const EngineConfig& config, const SlabLayout& layout, std::int64_t slabs,
-                     int wanted) {
-  int longest = 2;
+                     int wanted, int uncomputed) {
+  int longest = 1 + uncomputed;
   for (int too_long = wanted + 1; too_long - longest > 1;) {
     const int middle = longest + (too_long - longest) / 2;
-    (layout.least_slabs(middle - 1) <= slabs ? longest : too_long) = middle;
+    (layout.least_slabs(middle - uncomputed) <= slabs ? longest : too_long) = middle;
   }
   if (longest >= wanted) return wanted;
   const std::string shortage =
@@ -125,8 +127,6 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   DeviceReport device = ranks->device_report();
   if (hooks.adjust_profile) hooks.adjust_profile(device.profile);
   const bool on_gpu = device.on_gpu;
-  info.max_num_tokens =
-      config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("device");
 
   const ModelReport loaded = ranks->load();
@@ -138,18 +138,27 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
           "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
           "max_position_embeddings",
           wanted_length, about.max_positions);
+  const std::optional<EncoderInfo>& encoder = about.encoder;
+  const bool has_cache = !encoder || !encoder->bidirectional;
+  if (encoder) adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
+  info.max_num_tokens =
+      config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("weights");
 
   RunnerSetup setup{
-      .limits =
-          StepLimits::derive(about.vocab_size + config.lora.extra_vocab_size, config.max_batch_size,
-                             info.max_num_tokens, wanted_length, *layout),
+      .limits = StepLimits::derive(
+          encoder ? encoder->width : about.vocab_size + config.lora.extra_vocab_size,
+          config.max_batch_size, info.max_num_tokens, wanted_length, *layout),
       .graphs = config.graphs,
       .depth = config.steps_in_flight.value_or(stages + (on_gpu ? 1 : 0)),
       .readback_worker = config.force_async_readback || (on_gpu && !device.pins_host_memory),
       .profile = config.profile_kernels,
       .poison = hooks.poison,
       .aux_layers = drafting.aux_layers};
+  if (encoder) setup.limits.allow_encodings(*encoder, wanted_length);
+  if (!has_cache) {
+    config.kv_cache.max_tokens = tokens_in_flight(setup.limits, setup.depth, layout->page_tokens());
+  }
   outputs = about.outputs;
   // Results are indexed by `int`, and the logits among them need room too.
   require(std::int64_t{outputs.words()} * setup.limits.rows * setup.depth < 1 << 30,
@@ -163,7 +172,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   const PoolSizes pools{
       device_slabs(config.kv_cache, *layout, ranks->free_bytes(), on_gpu, setup.limits.slots),
       host_slabs(config.kv_cache, *layout)};
-  const int max_seq_len = longest_sequence(config, *layout, pools.device_slabs, wanted_length);
+  const int max_seq_len =
+      longest_sequence(config, *layout, pools.device_slabs, wanted_length, encoder ? 0 : 1);
   ranks->allocate_pools(pools.device_slabs, pools.host_slabs);
   const bool paces = config.scheduler.pacing && stages == 1 && config.chunked_prefill;
   // A step with experts costs what reading them does, and a profile is of the batch as it is.
@@ -197,7 +207,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
                     .max_input_len = config.max_input_len,
                     .priorities = config.scheduler.queue == QueuePolicy::kPriority,
                     .batched_processor = config.batched_logits_processor != nullptr,
-                    .experts = about.expert_layers > 0};
+                    .experts = about.expert_layers > 0,
+                    .encoder = encoder};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
@@ -224,7 +235,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.ranks = loaded.ranks;
   info.weight_bytes =
       std::ranges::max(info.ranks, {}, &EngineInfo::Rank::weight_bytes).weight_bytes;
-  info.kv_cache_bytes = pools.device_slabs * layout->slab_bytes();
+  info.encoder = encoder;
+  info.kv_cache_bytes = has_cache ? pools.device_slabs * layout->slab_bytes() : 0;
   info.kv_cache_tokens = info.kv_cache_bytes / layout->block_cost() * layout->page_tokens();
 }
 

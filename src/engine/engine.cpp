@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "engine/engine_core.h"
+#include "models/description.h"
 #include "parallel/launch/launcher.h"
 #include "ranks/sizes.h"
 
@@ -86,6 +87,11 @@ void check_config(const EngineConfig& config) {
 void check_model(const EngineConfig& config) {
   check_config(config);
   dry_load_whole_model(config);
+}
+
+std::optional<EncoderInfo> encoder_info(const EngineConfig& config) {
+  const ModelDescription model(config);
+  return model.spec.encoder ? std::optional(model.spec.encoder->info) : std::nullopt;
 }
 
 std::vector<std::string> gpu_ids() { return visible_gpus(); }

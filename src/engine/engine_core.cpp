@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "engine/encoding.h"
 #include "engine/outputs.h"
 #include "engine/step_loop.h"
 #include "engine/thinking_budget.h"
@@ -69,8 +70,14 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
     }
     enforce_thinking_budget(request);
     auto outputs = wanted_outputs(request.output, outputs_);
-    states.push_back(std::make_unique<RequestState>(std::move(request), limits_.max_seq_len,
-                                                    std::move(outputs)));
+    int longest = limits_.max_seq_len;
+    if (const std::optional<EncoderInfo>& encoder = limits_.encoder) {
+      settle_encoding(request, *encoder);
+      vocab = encoder->width;
+      ++longest;  // the output takes a token's place
+    }
+    states.push_back(
+        std::make_unique<RequestState>(std::move(request), longest, std::move(outputs)));
     states.back()->vocab = vocab;
     states.back()->adapter = std::move(adapter);
     states.back()->metrics.arrived = now;

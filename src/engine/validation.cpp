@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "engine/encoding.h"
 #include "fields/fields.h"
 #include "plan/plan.h"
 
@@ -213,7 +214,8 @@ void validate(const EngineConfig& config) {
 }
 
 void validate(const Request& request, const RequestLimits& limits) {
-  check_prompt(request, limits);
+  limits.encoder || request.encoding ? validate_encoding(request, limits)
+                                     : check_prompt(request, limits);
   check_fields(request);
   check_output(request, limits);
   check_cache(request.cache);

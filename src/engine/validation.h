@@ -15,6 +15,7 @@ struct RequestLimits {
   bool priorities = false;
   bool batched_processor = false;
   bool experts = false;
+  std::optional<EncoderInfo> encoder{};
 };
 
 // These throw `InvalidArgument`, naming the setting and its value.

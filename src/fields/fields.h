@@ -50,6 +50,9 @@ TM_NAMES(ChunkingPolicy, {"FIRST_COME_FIRST_SERVED", kFirstComeFirstServed},
 TM_NAMES(QueuePolicy, {"fcfs", kFirstComeFirstServed}, {"priority", kPriority})
 TM_NAMES(DraftMethod, {"none", kNone}, {"ngram", kNGram}, {"eagle3", kEagle3}, {"mtp", kMtp},
          {"draft_model", kDraftModel}, {"user", kUser})
+TM_NAMES(Pooling, {"cls", kCls}, {"max", kMax}, {"mean", kMean},
+         {"mean_sqrt_len_tokens", kMeanSqrtLength}, {"weightedmean", kWeightedMean},
+         {"lasttoken", kLastToken}, {"none", kNone})
 
 // clang-format off
 template <std::same_as<SamplingParams> Of> inline constexpr auto kFields<Of> = std::tuple{
@@ -107,6 +110,11 @@ template <std::same_as<CacheParams> Of> inline constexpr auto kFields<Of> = std:
 template <std::same_as<AdapterRef> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(id), TM_FIELD(path), TM_FIELD(weights)};
 
+template <std::same_as<EncodingParams> Of> inline constexpr auto kFields<Of> = std::tuple{
+  TM_FIELD(token_types, "", Range{0}), TM_FIELD(prompt_tokens, "", Range{0}),
+  TM_FIELD(dimensions, "Keeps an embedding's first values, before it is normalised", Range{1}),
+  TM_FIELD(normalize, "Scales an embedding to a length of 1. `None` follows the checkpoint")};
+
 template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(prompt), TM_FIELD(sampling), TM_FIELD(stop), TM_FIELD(output),
   TM_FIELD(n, "Choices returned. Several greedy ones need `TLLM_ALLOW_N_GREEDY_DECODING=1`",
@@ -115,7 +123,7 @@ template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tup
   TM_FIELD(priority, "", Range{0, 1}), TM_FIELD(cache), TM_FIELD(adapter),
   TM_FIELD(logits_processor),
   TM_FIELD(use_batched_logits_processor, "Also runs the LLM's `batched_logits_processor`"),
-  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking)};
+  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking), TM_FIELD(encoding)};
 
 template <std::same_as<KvCacheConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(free_memory_fraction, "The cache's share of free memory after loading", kAboveZeroToOne),
@@ -191,6 +199,13 @@ template <std::same_as<ParallelConfig> Of> inline constexpr auto kFields<Of> = s
            "own", Range{1}),
   TM_FIELD(rank_command), TM_FIELD(rendezvous)};
 
+template <std::same_as<EncoderConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
+  TM_FIELD(enabled, "The model gives embeddings or scores, and does not generate. `None` follows "
+           "the checkpoint"),
+  TM_FIELD(pooling, "How the tokens' states become one vector. `None` follows the checkpoint"),
+  TM_FIELD(score_tokens, "Makes a reranker of a causal model: its score is the first token's "
+           "logit, less the second's", Range{0})};
+
 template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(model), TM_FIELD(config_overrides), TM_FIELD(model_spec),
   TM_FIELD(device, "`auto` takes a GPU if one can be used"),
@@ -215,7 +230,7 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(request_stats, "Records each step with its `requestStats`"),
   TM_FIELD(profile_kernels), TM_FIELD(replayed_routes),
   TM_FIELD(deterministic, "A request gets the same bits whatever else is in the batch"),
-  TM_FIELD(record_layers)};
+  TM_FIELD(record_layers), TM_FIELD(encoder)};
 // clang-format on
 
 }  // namespace tokenmill

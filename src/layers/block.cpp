@@ -12,7 +12,9 @@ bool narrows(const LayerSpec& spec) {
   const auto is_plain_mlp = [](const BranchSpec& branch) {
     return std::holds_alternative<MlpSpec>(branch.op) && !branch.parallel;
   };
-  return std::holds_alternative<AttentionSpec>(spec.front().op) &&
+  const OpSpec& first = spec.front().op;
+  return (std::holds_alternative<AttentionSpec>(first) ||
+          std::holds_alternative<EncoderAttentionSpec>(first)) &&
          std::all_of(spec.begin() + 1, spec.end(), is_plain_mlp);
 }
 

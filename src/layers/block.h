@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "layers/attention/attention.h"
+#include "layers/attention/encoder_attention.h"
 #include "layers/attention/mla.h"
 #include "layers/layer_inputs.h"
 #include "layers/moe/moe.h"
@@ -12,7 +13,7 @@
 namespace tokenmill {
 
 using OpSpec = std::variant<AttentionSpec, MlaSpec, RecurrentSpec, ShortConvolutionSpec, MlpSpec,
-                            MoeSpec, LayerInputGateSpec>;
+                            MoeSpec, LayerInputGateSpec, EncoderAttentionSpec>;
 
 // x += after(op(before(x))). Names are relative to the layer.
 struct BranchSpec {
@@ -47,7 +48,9 @@ class Block {
  private:
   struct Branch {
     std::optional<Norm> before;
-    std::variant<Attention, Mla, Recurrent, ShortConvolution, Mlp, Moe, LayerInputGate> op;
+    std::variant<Attention, Mla, Recurrent, ShortConvolution, Mlp, Moe, LayerInputGate,
+                 EncoderAttention>
+        op;
     std::optional<Norm> after;
     bool parallel;
     std::optional<Norm> after_sum;

@@ -7,17 +7,21 @@ Norm::Norm(const Scope& parent, const NormSpec& spec, int size, const DummyValue
   const Scope scope = parent / spec.name;
   WeightLoader& weights = scope.context().weights;
   const auto allocate = [&] { return weights.allocate(1, size, scope.context().dtype); };
+  // The first BERTs have TensorFlow's names.
+  const auto tensor = [&](const char* name, const char* older) {
+    return scope.path() + (weights.stores(scope.path() + older) ? older : name);
+  };
   op_.weight = allocate();
   if (spec.weightless) {
     weights.upload(std::vector<float>(size, 1), op_.weight);
   } else if (spec.one_plus) {
     weights.fill_one_plus(scope.path() + ".weight", op_.weight, dummy);
   } else {
-    weights.fill_vector(scope.path() + ".weight", Slice::whole(size), op_.weight, dummy);
+    weights.fill_vector(tensor(".weight", ".gamma"), Slice::whole(size), op_.weight, dummy);
   }
   if (!spec.bias) return;
   op_.bias = allocate();
-  weights.fill_vector(scope.path() + ".bias", Slice::whole(size), op_.bias,
+  weights.fill_vector(tensor(".bias", ".beta"), Slice::whole(size), op_.bias,
                       {.deviation = dummy.deviation});
 }
 

@@ -45,6 +45,15 @@ class Arena {
 // For each weight's address, the weight that was multiplied after it when it was first seen.
 using WeightOrder = std::unordered_map<const void*, Matrix>;
 
+struct LogitRow;
+
+// What an encoder's step has beside its batch, in device memory.
+struct EncoderInputs {
+  const std::int32_t* token_types = nullptr;   // [rows]; -1 on inert rows
+  const std::int32_t* first_pooled = nullptr;  // [spans]: a position
+  const LogitRow* outputs = nullptr;           // whose each row of the result is
+};
+
 // What layers see of the step that is being launched or captured. The arena is sized by a dry run
 // of the largest step, so a smaller one must not take more from it.
 class Step {
@@ -111,6 +120,9 @@ class Step {
     lora_rank_groups_ = lora_rank_groups;
   }
 
+  const EncoderInputs& encoder_inputs() const { return encoder_inputs_; }
+  void set_encoder_inputs(const EncoderInputs& inputs) { encoder_inputs_ = inputs; }
+
   // `label` names the call in profiles.
   template <class Op>
   void run(const Op& op, const char* label = Op::kName) {
@@ -159,6 +171,7 @@ class Step {
   Context context_;
   AdapterTables adapters_;
   int lora_rank_groups_ = 0;
+  EncoderInputs encoder_inputs_;
   const void* last_weight_ = nullptr;
   Batch batch_;
   Arena arena_;

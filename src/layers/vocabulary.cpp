@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/encoder/inputs.h"
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/step/parallel.h"
 #include "lora/target.h"
@@ -23,9 +24,10 @@ bool stage_embeds(const BuildContext& context) {
 
 Embedding load_embedding(const Scope& scope, const Scope& head, const VocabularySpec& spec) {
   const BuildContext& context = scope.context();
+  const bool tied = spec.tied && !spec.head.empty();
   const bool only_head =
-      spec.tied && !context.weights.stores(scope.path()) && context.weights.stores(head.path());
-  const StagePart part(scope, stage_embeds(context) || (context.placement.is_last() && spec.tied));
+      tied && !context.weights.stores(scope.path()) && context.weights.stores(head.path());
+  const StagePart part(scope, stage_embeds(context) || (context.placement.is_last() && tied));
   const float scale = spec.rounds_embedding_scale
                           ? rounded_scale(spec.embedding_scale, context.dtype)
                           : spec.embedding_scale;
@@ -46,17 +48,22 @@ std::optional<Linear> load_projection(const Scope& scope, int inputs, int output
   return Linear(linear, scope, "gemm embedding projection");
 }
 
-Matrix load_positions(const Scope& root, const VocabularySpec& spec) {
-  if (spec.positions.empty()) return {};
+// One that is added to the embeddings.
+Matrix load_added_table(const Scope& root, const std::string& name, const Slice& rows) {
+  if (name.empty()) return {};
   const BuildContext& context = root.context();
   const StagePart part(root, context.placement.is_first());
-  const Matrix table =
-      context.weights.allocate(context.max_positions, context.hidden, context.dtype);
-  const Slice rows{spec.position_offset, table.rows, spec.position_offset + table.rows};
-  context.weights.fill((root / spec.positions / "weight").path(),
+  const Matrix table = context.weights.allocate(rows.count, context.hidden, context.dtype);
+  context.weights.fill((root / name / "weight").path(),
                        {.rows = rows, .cols = Slice::whole(table.cols), .out = {table}},
                        {.deviation = 1});
   return table;
+}
+
+Matrix load_positions(const Scope& root, const VocabularySpec& spec) {
+  const int stored = spec.position_offset + root.context().max_positions;
+  const int first = spec.counts_positions ? 0 : spec.position_offset;
+  return load_added_table(root, spec.positions, {first, stored - first, stored});
 }
 
 std::optional<Norm> load_embedding_norm(const Scope& root, const VocabularySpec& spec) {
@@ -75,8 +82,10 @@ std::optional<Norm> load_final_norm(const Scope& root, const VocabularySpec& spe
   return Norm(root, spec.norm, hidden, spec.tied ? signs : Norm::kDummyWeight);
 }
 
-OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpec& spec,
-                     const Embedding& embedding, const Matrix& bias) {
+std::optional<OutputHead> load_head(const Scope& scope, const Scope& table,
+                                    const VocabularySpec& spec, const Embedding& embedding,
+                                    const Matrix& bias) {
+  if (spec.head.empty()) return std::nullopt;
   BuildContext& context = scope.context();
   const StagePart part(scope, context.placement.is_last());
   WeightLoader& weights = context.weights;
@@ -93,12 +102,13 @@ OutputHead load_head(const Scope& scope, const Scope& table, const VocabularySpe
   const Linear linear = tied ? Linear(embedding.table(), embedding.tokens(), scope, "gemm head")
                              : Linear(own, scope, "gemm head");
   context.adapter_targets = targets;
-  return {scope, spec.size, linear, {linear.weight(), embedding.tokens(), bias, tied, scope}};
+  return OutputHead{
+      scope, spec.size, linear, {linear.weight(), embedding.tokens(), bias, tied, scope}};
 }
 
 // It is added apart, because the fast GEMMs that write FP32 take no bias.
 Matrix load_head_bias(const Scope& scope, const VocabularySpec& spec) {
-  if (!spec.head_bias) return {};
+  if (!spec.head_bias || spec.head.empty()) return {};
   const BuildContext& context = scope.context();
   const StagePart part(scope, context.placement.is_last());
   const Matrix bias = context.weights.allocate(1, spec.size, context.dtype);
@@ -185,6 +195,7 @@ Vocabulary::Vocabulary(const Scope& top, const Scope& root, const VocabularySpec
       embedding_(load_embedding(root / spec.embedding, top / spec.head, spec)),
       project_in_(load_projection(root / spec.project_in, hidden(), root.context().hidden,
                                   stage_embeds(root.context()))),
+      token_types_(load_added_table(root, spec.token_types, Slice::whole(spec.token_type_count))),
       positions_(load_positions(root, spec)),
       embedding_norm_(load_embedding_norm(root, spec)),
       norm_(load_final_norm(root, spec)),
@@ -201,34 +212,61 @@ Matrix Vocabulary::embed_tokens(Step& step) const {
   return projected;
 }
 
+const std::int32_t* Vocabulary::position_rows(Step& step) const {
+  const Batch& batch = step.batch();
+  if (!spec_.counts_positions) return batch.positions;
+  auto* rows = step.keep(1, batch.rows, DType::kF32).at<std::int32_t>(0);
+  step.run(CountPositions{batch, spec_.position_offset - 1, rows});
+  return rows;
+}
+
 Residual Vocabulary::embed(Step& step) const {
   const Matrix tokens = embed_tokens(step);
   Residual x(tokens);
-  if (positions_.present()) {
-    const Matrix places = step.keep(tokens.rows, tokens.cols, tokens.dtype);
-    step.run(Embed{.table = positions_, .ids = step.batch().positions, .out = places});
-    x = Residual(tokens, places);
-  }
+  const auto add = [&](const Matrix& table, const std::int32_t* ids) {
+    const Matrix rows = step.keep(tokens.rows, tokens.cols, tokens.dtype);
+    step.run(Embed{.table = table, .ids = ids, .out = rows});
+    x = Residual(x.settled(step), rows);
+  };
+  if (token_types_.present()) add(token_types_, step.encoder_inputs().token_types);
+  if (positions_.present()) add(positions_, position_rows(step));
   if (embedding_norm_) (*embedding_norm_)(step, x.settled(step), {tokens});
   return x;
+}
+
+Matrix Vocabulary::final_states(Step& step, const Residual& x, const std::int32_t* rows,
+                                std::int64_t count) const {
+  const DType dtype = embedding_.table().dtype;
+  const Matrix last =
+      step.scratch(count, project_out_ ? project_out_->weight().inputs : hidden(), dtype);
+  if (norm_) {
+    x.normalise_rows(step, *norm_, rows, {last});
+  } else {
+    rows != nullptr ? x.copy_rows(step, rows, last) : x.copy_to(step, last);
+  }
+  if (!project_out_) return last;
+  const Matrix projected = step.scratch(count, hidden(), dtype);
+  (*project_out_)(step, {last}, projected, rows);
+  return projected;
 }
 
 void Vocabulary::head(Step& step, const Residual& x, const std::int32_t* rows,
                       const Matrix& logits) const {
   const Step::Frame frame(step);
-  const Linear& reader = project_out_ ? *project_out_ : head_.linear();
-  const bool adapted = head_.adapters().active(step);
+  const OutputHead& head = output();
+  const Linear& reader = project_out_ ? *project_out_ : head.linear();
+  const bool adapted = head.adapters().active(step);
   Operand last =
       norm_ && !adapted ? reader.input(step, logits.rows) : reader.wide_input(step, logits.rows);
   norm_ ? x.normalise_rows(step, *norm_, rows, last) : x.copy_rows(step, rows, last.values);
   if (project_out_) {
-    const Operand projected = head_.linear().wide_input(step, logits.rows);
+    const Operand projected = head.linear().wide_input(step, logits.rows);
     (*project_out_)(step, last, projected.values, rows);
     last = projected;
   }
   const Matrix of_model = logits.col_range(0, spec_.size);
   const Matrix out = adapted ? logits : of_model;
-  head_(step, last, out, rows);
+  head(step, last, out, rows);
   if (head_bias_.present()) {
     const Matrix bias{head_bias_.data, head_bias_.dtype, logits.rows, spec_.size, /*stride=*/0};
     step.run(Pointwise{.formula = Formula::kAdd, .in = of_model, .other = bias, .out = of_model});
@@ -238,7 +276,7 @@ void Vocabulary::head(Step& step, const Residual& x, const std::int32_t* rows,
     step.run(Pointwise{
         .formula = Formula::kSoftcap, .in = out, .factor = spec_.logit_softcap, .out = out});
   }
-  if (adapted) head_.adapters().ban_absent_tokens(step, rows, spec_.size, out);
+  if (adapted) head.adapters().ban_absent_tokens(step, rows, spec_.size, out);
 }
 
 }  // namespace tokenmill

@@ -14,13 +14,17 @@ struct VocabularySpec {
   float embedding_scale = 1;
   bool rounds_embedding_scale = false;  // to the model's dtype, before it multiplies
   std::string project_in = "project_in";
+  std::string token_types{};  // a table to add, with a row for each type; empty is none
+  int token_type_count = 0;
   std::string positions{};  // a learned table to add, with a row for each; empty is none
   int position_offset = 0;  // unused rows before the first position's
+  // As in RoBERTa, the token `position_offset` - 1 is padding. It takes that row, and no position.
+  bool counts_positions = false;
   std::optional<NormSpec> embedding_norm{};
   bool has_norm = true;  // otherwise the head reads the last layer's output as it is
   NormSpec norm{};
   std::string project_out = "project_out";
-  std::string head = "lm_head";  // beside the model's root, not under it
+  std::string head = "lm_head";  // beside the model's root, not under it; empty is none
   bool tied = false;
   bool head_bias = false;  // its own, even if it is tied
   float logit_scale = 1;
@@ -79,23 +83,29 @@ class Vocabulary {
 
   int hidden() const { return static_cast<int>(embedding_.table().cols); }
   const Norm& norm() const { return norm_.value(); }
-  const OutputHead& output() const { return head_; }
+  const OutputHead& output() const { return head_.value(); }
   // Without positions and their norm.
   Matrix embed_tokens(Step& step) const;
   Residual embed(Step& step) const;
+  // What the head would read, as scratch: of `count` rows as in `head`, or of all if that is null.
+  Matrix final_states(Step& step, const Residual& x, const std::int32_t* rows,
+                      std::int64_t count) const;
   // `logits` has room for the tokens that adapters add, which only a step with adapters writes.
   void head(Step& step, const Residual& x, const std::int32_t* rows, const Matrix& logits) const;
 
  private:
+  const std::int32_t* position_rows(Step& step) const;
+
   VocabularySpec spec_;
   Embedding embedding_;
   std::optional<Linear> project_in_;  // this and all below but the head are whole on each rank
-  Matrix positions_;                  // may be absent
+  Matrix token_types_;                // these two may be absent
+  Matrix positions_;
   std::optional<Norm> embedding_norm_;
   std::optional<Norm> norm_;
   std::optional<Linear> project_out_;
   Matrix head_bias_;  // may be absent
-  OutputHead head_;
+  std::optional<OutputHead> head_;
 };
 
 }  // namespace tokenmill

@@ -66,8 +66,9 @@ AdapterVocabulary::AdapterVocabulary(const PeftFiles& files, std::span<const Pef
     if (!targets[index].embedding) head = index;
     if (targets[index].embedding && embedding < 0) embedding = index;
   }
-  model_size_ = static_cast<int>(targets[head].held_tokens().total);
-  const bool tied = targets[head].tokens->tied;
+  const AdapterTarget& last = targets[head >= 0 ? head : embedding];  // an encoder has no head
+  model_size_ = static_cast<int>(last.held_tokens().total);
+  const bool tied = last.tokens->tied;
 
   std::int64_t stated = 0;
   for (const PeftModule& module : modules) {
@@ -89,7 +90,7 @@ AdapterVocabulary::AdapterVocabulary(const PeftFiles& files, std::span<const Pef
     past_trained = std::max(past_trained, table.trained_rows.rbegin()->first + 1);
   }
   const std::int64_t size = stated > 0 ? stated : std::max<std::int64_t>(model_size_, past_trained);
-  const std::int64_t room = targets[head].tokens->most_added;
+  const std::int64_t room = last.tokens->most_added;
   require<CheckpointError>(size <= model_size_ + room,
                            "{} adds {} tokens to the model's {}, and lora_extra_vocab_size is {}; "
                            "raise it",

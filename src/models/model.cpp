@@ -1,10 +1,9 @@
 #include "models/model.h"
 
 #include "base/error.h"
+#include "models/description.h"
 #include "models/layer_log.h"
 #include "models/network.h"
-#include "models/registry.h"
-#include "models/spec_file/spec_file.h"
 
 namespace tokenmill {
 namespace {
@@ -89,11 +88,14 @@ class LoadedModel final : public Model {
     return x;
   }
   void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
-    network_.blocks[layer](step, x, log_.present() ? RowChoice{} : wanted);
+    const bool reads_all =
+        log_.present() || (network_.encoder && network_.encoder->reads_all_rows());
+    network_.blocks[layer](step, x, reads_all ? RowChoice{} : wanted);
     log_.write(step, x, layer + 1);
   }
   void head(Step& step, const Residual& x, const std::int32_t* rows,
             const Matrix& logits) const override {
+    if (network_.encoder) return (*network_.encoder)(step, network_.vocabulary, x, rows, logits);
     network_.vocabulary.head(step, x, rows, logits);
   }
 
@@ -110,12 +112,10 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   for (const int window : config.kv_cache.max_attention_window) {
     require(window > 0, "max_attention_window holds {}; each window must be positive", window);
   }
-  ModelConfig model(config.model, config.config_overrides, config.max_seq_len.value_or(0));
-  std::optional<SpecFile> file;
-  if (!config.model_spec.empty()) file.emplace(config.model_spec, model);
-  const ModelSpec described = file ? file->describe() : find_family(model).describe(model);
-  model.refuse_if_unread("per_layer_config", "this family's layers cannot differ in that way");
-  const ModelSpec spec = with_divided_stream(described);
+  const ModelDescription described(config);
+  const ModelConfig& model = described.config;
+  const std::optional<SpecFile>& file = described.file;
+  const ModelSpec spec = with_divided_stream(described.spec);
   WeightLoader weights(model,
                        {.dummy = config.load_format == LoadFormat::kDummy || !loads,
                         .quantize = config.quantization == Quantization::kFp8},
@@ -123,16 +123,17 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
   const DType dtype = choose_dtype(config.dtype, model, spec, weights);
   const bool fp8_kv_demanded = config.kv_cache.dtype == KvCacheType::kFp8;
   const bool fp8_kv = fp8_kv_demanded || (weights.scheme().fp8_kv && target.device.profile().fp8);
-  ModelInfo info{.architecture = file ? file->architecture() : find_family(model).architecture,
+  ModelInfo info{.architecture = described.architecture,
                  .vocab_size = spec.vocabulary.size,
                  .layers = static_cast<int>(spec.layers.size()),
                  .joined_layers = count_joined_layers(spec),
                  .hidden = spec.hidden,
                  .layer_input_width = spec.layer_inputs ? spec.layer_inputs->width : 0,
-                 .residual_scale = described.residual_multiplier,
+                 .residual_scale = described.spec.residual_multiplier,
                  .max_positions = spec.max_positions,
                  .dtype = dtype,
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype};
+  if (spec.encoder) info.encoder = spec.encoder->info;
 
   const DraftMethod method = config.speculation.method;
   LayerLog log;

@@ -39,6 +39,7 @@ struct ModelInfo {
   // change, and must be computed again.
   int short_context = 0;
   bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
+  std::optional<EncoderInfo> encoder{};
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its
@@ -57,7 +58,8 @@ class Model {
     for (int layer = 0; layer < info().layers; ++layer) run_layer(step, x, layer, {});
     return x;
   }
-  // logits[i], FP32, is made from row `rows[i]` of x; -1 marks padding.
+  // logits[i], FP32, is made from row `rows[i]` of x; -1 marks padding. An encoder writes its
+  // outputs there, and must be called even if there are none.
   virtual void head(Step& step, const Residual& x, const std::int32_t* rows,
                     const Matrix& logits) const = 0;
 };
@@ -73,8 +75,8 @@ struct ModelTarget {
 };
 
 // Reads `model`, `config_overrides`, `model_spec`, `record_layers`, `dtype`, `load_format`,
-// `quantization`, `kv_cache.dtype`, `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window` and
-// `speculation.method`. The stream is idle on return.
+// `quantization`, `kv_cache.dtype`, `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window`,
+// `encoder` and `speculation.method`. The stream is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
 // What that would give, from the config alone and with the same refusals.

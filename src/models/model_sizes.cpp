@@ -2,16 +2,12 @@
 
 #include <algorithm>
 
-#include "models/registry.h"
-#include "models/spec.h"
-#include "models/spec_file/spec_file.h"
+#include "models/description.h"
 
 namespace tokenmill {
 
 ModelSizes read_model_sizes(const EngineConfig& config) {
-  ModelConfig model(config.model, config.config_overrides, /*max_seq_len=*/0);
-  const ModelSpec spec = config.model_spec.empty() ? find_family(model).describe(model)
-                                                   : SpecFile(config.model_spec, model).describe();
+  const ModelSpec spec = ModelDescription(config).spec;
   ModelSizes sizes{.vocab_size = spec.vocabulary.size};
   for (const LayerSpec& layer : spec.layers) {
     for (const BranchSpec& branch : layer) {

@@ -12,7 +12,7 @@ struct ModelSizes {
   int experts_per_token = 0;
 };
 
-// Reads `model`, `config_overrides` and `model_spec`.
+// Reads what `ModelDescription` does.
 ModelSizes read_model_sizes(const EngineConfig& config);
 
 }  // namespace tokenmill

@@ -5,14 +5,17 @@
 
 namespace tokenmill {
 
+TM_WIRE_MEMBERS(EncoderInfo, bidirectional, classifies, width, labels, pooling, pools_prompt,
+                normalizes, token_types, pad_token)
+
 // Without the adapters' targets, which point into a rank's own memory.
 inline auto wire_members(ModelInfo& info) {
   auto& [architecture, vocab, layers, joined, hidden, input_width, residual_scale, positions,
          end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers, experts, outputs,
-         adapter_targets, short_context, wide_spans] = info;
+         adapter_targets, short_context, wide_spans, encoder] = info;
   return std::tie(architecture, vocab, layers, joined, hidden, input_width, residual_scale,
                   positions, end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers,
-                  experts, outputs, short_context, wide_spans);
+                  experts, outputs, short_context, wide_spans, encoder);
 }
 
 }  // namespace tokenmill

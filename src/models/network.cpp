@@ -71,6 +71,11 @@ Network::Network(const Scope& top, const ModelSpec& spec, bool wants_mtp)
       top.context().weights.find((list / layer / name).path());
     }
   }
+  if (spec.encoder) {
+    const StagePart part(top, top.context().placement.is_last());
+    encoder.emplace(top, top / spec.root / spec.vocabulary.embedding, *spec.encoder,
+                    vocabulary.hidden());
+  }
   if (!wants_mtp) return;
   if (!spec.mtp_obstacle.empty()) throw CheckpointError(spec.mtp_obstacle);
   const StagePart part(top, top.context().placement.is_last());

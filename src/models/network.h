@@ -31,7 +31,8 @@ struct Network {
   Vocabulary vocabulary;
   std::optional<LayerInputs> layer_inputs;
   std::vector<Block> blocks;
-  std::optional<MtpModule> mtp;  // if it has one, and that is wanted
+  std::optional<EncoderHead> encoder;  // in place of the vocabulary's head
+  std::optional<MtpModule> mtp;        // if it has one, and that is wanted
 };
 
 }  // namespace tokenmill

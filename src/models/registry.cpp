@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/spelling.h"
-#include "models/spec.h"
+#include "models/encoder.h"
 #include "models/unread_keys.h"
 
 namespace tokenmill {
@@ -99,13 +99,33 @@ const ModelFamily& find_family(const ModelConfig& config) {
   const bool by_type = type.present() || classes.empty();
   const ModelFamily* family = by_type ? family_named(type, &ModelFamily::model_type) : of_class;
   if (family == nullptr) refuse_unknown(config, by_type ? type : classes[0]);
-  if (of_class == nullptr && !classes.empty()) {
-    classes[0].refuse(
-        text("of the family {}, tokenmill runs {}, which generates text. If this class does too, "
-             "say how it differs in a spec file, and give that as model_spec",
-             family->model_type, family->architecture));
-  }
   return *family;
+}
+
+ClassHead head_of_class(const ModelConfig& config, const ModelFamily& family, bool bidirectional) {
+  const std::vector<Json> classes = config["architectures"].items();
+  if (classes.empty()) return ClassHead::kLanguageModel;
+  const std::string name = classes[0].string_or("");
+  if (const ClassHead head = head_by_ending(name); head != ClassHead::kUnknown) return head;
+  if (bidirectional) {
+    const bool pretrains = name.ends_with("ForMaskedLM") || name.ends_with("ForPreTraining");
+    return pretrains || name.find("For") == std::string::npos ? ClassHead::kNone
+                                                              : ClassHead::kUnknown;
+  }
+  const auto without_head = [](const std::string& full) {
+    return full.substr(0, std::min(full.rfind("For"), full.rfind("LMHead")));
+  };
+  const ModelFamily* of_class = family_named(classes[0], &ModelFamily::architecture);
+  if (of_class != nullptr && without_head(of_class->architecture) != of_class->architecture) {
+    return ClassHead::kLanguageModel;
+  }
+  const std::string stem = without_head(family.architecture);
+  if (name == stem + "Model" || name == stem + "TextModel") return ClassHead::kNone;
+  classes[0].refuse(
+      text("of the family {}, tokenmill runs {}, which generates text, the model without its head, "
+           "classifiers and reward models. If this class generates text too, say how it differs in "
+           "a spec file, and give that as model_spec",
+           family.model_type, family.architecture));
 }
 
 void require_causal_model(const ModelConfig& config) {

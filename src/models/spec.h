@@ -1,7 +1,7 @@
 #pragma once
 
 #include "layers/block.h"
-#include "layers/vocabulary.h"
+#include "layers/encoder_head.h"
 
 // A model as data. A family is a function from a config to this: it sees no weights, ranks or
 // device. Any name may list alternatives, as `Scope` describes.
@@ -20,6 +20,14 @@ struct MtpSpec {
   std::vector<std::string> unused{};  // tensors that it may store and has no use for
 };
 
+// The heads of a family's classes for classification. A last layer of no outputs gets one for each
+// label.
+struct ClassifierSpec {
+  Pooling pooling = Pooling::kLastToken;  // before `of_sequence`
+  std::vector<DenseSpec> of_sequence{{.name = "score", .bias = false}};
+  std::vector<DenseSpec> of_token{{.name = "score|classifier"}};
+};
+
 struct ModelSpec {
   std::string root = "model";  // holds the embeddings, the layers and the last norm
   int hidden = 0;
@@ -32,6 +40,8 @@ struct ModelSpec {
   std::vector<std::string> unused{};  // tensors that each layer may store and has no use for
   std::optional<MtpSpec> mtp{};
   std::string mtp_obstacle{};  // why the module that the config states cannot run, if so
+  ClassifierSpec classifier{};
+  std::optional<EncoderSpec> encoder{};  // not the family's to set: see `choose_encoder`
 };
 
 }  // namespace tokenmill

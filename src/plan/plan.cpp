@@ -5,11 +5,15 @@
 #include "base/portable.h"
 
 namespace tokenmill {
+namespace {
+
+constexpr int kReturnedWords = 1 << 23;  // 32 MiB of logits per step
+
+}  // namespace
 
 StepLimits StepLimits::derive(int vocab, int slots, int rows, int longest,
                               const SlabLayout& layout) {
-  constexpr int kLeastLogitRows = 256;     // so that scoring a prompt is not cut too fine
-  constexpr int kReturnedWords = 1 << 23;  // 32 MiB of logits per step
+  constexpr int kLeastLogitRows = 256;  // so that scoring a prompt is not cut too fine
   constexpr std::int64_t kTableEntries = 1 << 20;
   StepLimits limits{.vocab = vocab, .slots = std::min(slots, rows), .rows = rows};
   limits.logit_rows = std::min(rows, std::max(limits.slots, kLeastLogitRows));
@@ -28,6 +32,15 @@ void StepLimits::allow_outputs(int words, int longest) {
   constexpr int kBacklogWords = 1 << 22;  // 16 MiB per step
   output_words = words;
   output_backlog = words > 0 ? std::min(longest, kBacklogWords / output_words) : 0;
+}
+
+void StepLimits::allow_encodings(const EncoderInfo& encoder, int longest) {
+  encodes = true;
+  whole_inputs = encoder.bidirectional;
+  if (!encoder.is_per_token()) return;
+  logit_rows = rows;
+  returned_rows =
+      std::clamp(kReturnedWords / vocab, whole_inputs ? std::min(longest, rows) : 1, rows);
 }
 
 int StepLimits::result_words() const {

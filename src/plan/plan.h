@@ -5,6 +5,7 @@
 
 #include "plan/sampling_settings.h"
 #include "plan/slab_layout.h"
+#include "tokenmill/encoder.h"
 
 namespace tokenmill {
 
@@ -107,6 +108,7 @@ struct StepTotals {
 struct StepPlan {
   StepTotals totals{};
   std::vector<Span> spans{};
+  // An encoder has more after each span's: its first pooled position, then each token's type.
   std::vector<std::int32_t> tokens{};
   std::array<std::vector<PageId>, kMaxStateKinds> pages{};
   std::vector<SlotSetup> setups{};
@@ -122,7 +124,7 @@ struct StepPlan {
 
 // What a plan may hold: the scheduler keeps to it, and the runner's buffers are this large.
 struct StepLimits {
-  int vocab = 0;  // with room for the tokens that adapters add
+  int vocab = 0;  // with room for the tokens that adapters add; of an encoder, its output's width
   int slots = 0;
   int rows = 0;
   int logit_rows = 0;
@@ -132,10 +134,13 @@ struct StepLimits {
   int heap_words = 0;
   int output_words = 0;    // per position
   int output_backlog = 0;  // of all spans together
+  bool encodes = false;
+  bool whole_inputs = false;  // no span is a part of one
 
   // `longest` is the most tokens in a sequence.
   static StepLimits derive(int vocab, int slots, int rows, int longest, const SlabLayout& layout);
   void allow_outputs(int words, int longest);
+  void allow_encodings(const EncoderInfo& encoder, int longest);
   int result_words() const;
 };
 

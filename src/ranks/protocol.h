@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "models/model_wire.h"
 #include "parallel/channel.h"
 #include "ranks/config_wire.h"
 #include "ranks/ranks.h"
@@ -87,15 +88,5 @@ TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
 TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
                 relaxed)
 TM_WIRE_MEMBERS(RunnerSetup, limits, graphs, depth, readback_worker, profile, poison, aux_layers)
-
-// Without the adapters' targets, which point into a rank's own memory.
-inline auto wire_members(ModelInfo& info) {
-  auto& [architecture, vocab, layers, joined, hidden, input_width, residual_scale, positions,
-         end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers, experts, outputs,
-         adapter_targets, short_context, wide_spans] = info;
-  return std::tie(architecture, vocab, layers, joined, hidden, input_width, residual_scale,
-                  positions, end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers,
-                  experts, outputs, short_context, wide_spans);
-}
 
 }  // namespace tokenmill

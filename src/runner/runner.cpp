@@ -6,7 +6,9 @@
 #include <cstddef>
 
 #include "base/error.h"
+#include "kernels/encoder/inputs.h"
 #include "kernels/gemm/gemv.h"
+#include "layers/encoder_head.h"
 #include "runner/stage.h"
 #include "runner/upload.h"
 
@@ -54,7 +56,9 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   masks_ =
       allocate<std::uint32_t>(std::int64_t{sampled_rows} * ceil_div(limits.vocab, 32), purpose);
   sampler_workspace_ = allocate<std::byte>(
-      samples() ? sample_workspace_bytes(sampled_rows, limits.vocab, parts.device.kind()) : 0,
+      samples() && !limits.encodes
+          ? sample_workspace_bytes(sampled_rows, limits.vocab, parts.device.kind())
+          : 0,
       purpose);
   host_upload_ =
       parts.device.allocate_host(upload_words(limits) * kWordBytes * setup.depth, purpose);
@@ -138,6 +142,14 @@ int Runner::most_drafts() const {
   return parts_.drafter != nullptr ? parts_.drafter->traits().max_drafts : 0;
 }
 
+void Runner::read_encoder_inputs(Step& step, const EncoderInfo& encoder) const {
+  const Batch& batch = step.batch();
+  auto* types = static_cast<std::int32_t*>(step.keep_bytes(batch.rows * kWordBytes));
+  auto* first_pooled = static_cast<std::int32_t*>(step.keep_bytes(batch.span_count * kWordBytes));
+  step.run(ReadEncoderInputs{memory_, batch.rows, types, first_pooled, reads_first_row(encoder)});
+  step.set_encoder_inputs({types, first_pooled, memory_.logit_rows});
+}
+
 // The one forward path. Phases that are not asked for get a dry run, which gives those after them
 // the addresses of what they left. Returns the arena's peak.
 std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena) {
@@ -149,8 +161,11 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
 
   step.set_dry_run((phases & kForward) == 0);
   const int vocab = model.info().vocab_size;
-  step.run(PrepareStep{memory_, batch, shape.logit_rows,
-                       samples() ? logits.col_range(vocab, logits.cols - vocab) : Matrix{}});
+  const std::optional<EncoderInfo>& encoder = model.info().encoder;
+  step.run(
+      PrepareStep{memory_, batch, shape.logit_rows,
+                  samples() && !encoder ? logits.col_range(vocab, logits.cols - vocab) : Matrix{}});
+  if (encoder) read_encoder_inputs(step, *encoder);
   if (shape.lora_rank_groups > 0) step.set_adapters(*parts_.adapters, shape.lora_rank_groups);
   // Adapters are found by a row's place in the batch, so with them no row is dropped.
   const RowChoice wanted{shape.lora_rank_groups == 0 ? memory_.logit_sources : nullptr,
@@ -158,7 +173,11 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
   const auto [x, features] = run_stage(model, step, parts_.stages, setup_.aux_layers, wanted);
   const OutputLayout& outputs = model.info().outputs;
   const ReportOutputs report{memory_, batch, {outputs.state, 4 * outputs.words()}};
-  if (!samples()) {
+  if (encoder && samples()) {
+    model.head(step, x, memory_.logit_sources, logits);
+    if (logits.rows > 0) step.run(ReportEncodings{memory_.logit_rows, logits, memory_.results});
+  }
+  if (encoder || !samples()) {
     if (report.entries.present()) step.run(report);
     return step.arena().peak_bytes();
   }

@@ -67,6 +67,7 @@ class Runner final : public StepRunner {
   Batch batch_of(const StepShape& shape) const;
   int most_drafts() const;
   std::int64_t record(const StepShape& shape, unsigned phases, Arena arena);
+  void read_encoder_inputs(Step& step, const EncoderInfo& encoder) const;
   bool samples() const { return parts_.stages.rank() + 1 == parts_.stages.size(); }
   void choose_shape(const StepShape& exact);
 

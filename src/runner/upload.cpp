@@ -15,7 +15,8 @@ constexpr int kWordsOf = sizeof(T) / sizeof(std::int32_t);
 std::int64_t upload_words(const StepLimits& limits) {
   const std::int64_t per_slot = kWordsOf<SlotSetup> + kWordsOf<Span> + 1;  // 1: the next token
   return round_up(kWordsOf<UploadHeader>, 2) + limits.slots * per_slot + limits.rows +
-         limits.upload_list_words + limits.table_entries;
+         limits.upload_list_words + limits.table_entries +
+         (limits.encodes ? limits.slots + limits.rows : 0);
 }
 
 std::int64_t pack_plan(const StepPlan& plan, const SlabLayout& layout, int records,

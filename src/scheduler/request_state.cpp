@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -193,13 +194,36 @@ FinishReason RequestState::add_token(Sequence& sequence, const std::int32_t* rec
                                                             : FinishReason::kNone;
 }
 
+bool RequestState::finish_encoding(const std::int32_t* record, RowFormat format) {
+  append_logits(context_logits, record + format.logits_offset(), vocab);
+  if (!std::ranges::all_of(context_logits, [](float value) { return std::isfinite(value); })) {
+    context_logits.clear();
+    scored = 0;
+    return false;
+  }
+  const EncodingParams& params = request.encoding.value();
+  for (std::size_t first = 0; first < context_logits.size(); first += vocab) {
+    const auto kept = std::span(context_logits).subspan(first, params.dimensions.value_or(vocab));
+    double divisor = 1;
+    if (params.normalize.value_or(false)) {
+      double squares = 0;
+      for (const double value : kept) squares += value * value;
+      divisor = std::max(std::sqrt(squares), 1e-12);
+    }
+    for (const float value : kept) encoding.push_back(static_cast<float>(value / divisor));
+  }
+  return true;
+}
+
 Response RequestState::take_response() {
   Response response{.request = id, .is_final = open == 0, .error = error, .metrics = metrics};
   if (std::ssize(sequences[0].tokens) > prompt_length()) {
     response.prompt_logprobs = std::exchange(prompt_logprobs, {});
     response.context_logits = std::exchange(context_logits, {});
   }
+  response.encoding = std::exchange(encoding, {});
   for (Sequence& sequence : sequences) {
+    if (request.encoding && outputs.empty()) break;
     ChoiceOutput& news = sequence.news;
     const int told = prompt_length() + sequence.reported;
     if (told < std::ssize(sequence.tokens)) {

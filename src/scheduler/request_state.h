@@ -107,6 +107,8 @@ struct RequestState {
   // These take one row's record. `add_token` returns why the sequence ends there, if it does.
   void add_score(const std::int32_t* record);
   FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format);
+  // Takes an encoder's last row, unless its output is not finite.
+  bool finish_encoding(const std::int32_t* record, RowFormat format);
   // Moves all that is new into a response, the final one if no choice is open.
   Response take_response();
 
@@ -119,7 +121,7 @@ struct RequestState {
 
   RequestId id = 0;
   Request request;
-  int vocab = 0;              // the model's, or its adapter's
+  int vocab = 0;              // the model's, or its adapter's; or the width of an encoding
   SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
   std::vector<std::int32_t> lists;
   // Long lists are on the device once, while any choice has a slot.
@@ -133,7 +135,8 @@ struct RequestState {
   int scored = 0;     // prompt positions whose rows are committed
   std::optional<std::string> error;
   std::vector<PositionLogprobs> prompt_logprobs;
-  std::vector<float> context_logits;
+  std::vector<float> context_logits;  // or an encoder's rows so far
+  std::vector<float> encoding;
   std::shared_ptr<Adapter> adapter;  // from `AdapterCache::find`, if the request has one
   bool holds_adapter = false;        // on the device, from its first try at a slot to its end
   std::string adapter_digest;        // once the adapter is there

@@ -132,7 +132,12 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
   FinishReason reason = FinishReason::kNone;
   int added = 0;
-  while (span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
+  const bool encodes = setup_.limits.encodes;
+  if (encodes && span.sampled > 0 &&
+      !state.finish_encoding(results + span.row_record(span.scored, vocab), span.sampled_format)) {
+    return meet_nan(sequence, span);
+  }
+  while (!encodes && span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
     const std::int32_t* row = results + span.row_record(span.scored + added, vocab);
     if (row[0] == RowFormat::kBadLogits) return meet_nan(sequence, span);
     if (row[0] == RowFormat::kAllBanned) {
@@ -162,6 +167,10 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   }
   cache_.advance(span.slot, sequence.tokens, sequence.computed);
   if (span.sampled == 0) return;
+  if (encodes) {
+    state.metrics.first_token = state.metrics.last_token = now;
+    return end(sequence, FinishReason::kLength);
+  }
 
   if (setup_.drafts > 0) sequence.drafts.assign(record.drafts, record.drafts + record.draft_count);
   ++state.metrics.generation_steps;
@@ -206,8 +215,9 @@ void Scheduler::fail_for_nan(RequestState& state) {
   for (Sequence& sequence : state.sequences) sequence.spoiled = true;
   end_request(
       state,
-      "the model's logits hold NaN, or only -inf; check its weights and the adapter's, and if "
-      "the dtype is float16 try bfloat16");
+      text("{}; check its weights and the adapter's, and if the dtype is float16 try bfloat16",
+           setup_.limits.encodes ? "the model's output holds NaN or an infinity"
+                                 : "the model's logits hold NaN, or only -inf"));
 }
 
 // For a span that had rows for `room` drafts.

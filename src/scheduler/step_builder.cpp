@@ -95,9 +95,10 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
                              static_cast<std::int16_t>(span.sampled_format.logits |
                                                        (scores ? span.scored_format.logits : 0))};
   end = std::min(end, first_logit + logit_room(widest));
-  if (end <= span.start) return;
+  const int least_end = limits_.whole_inputs ? sequence.fed : span.start + 1;
+  if (end < least_end) return;
   end = std::min(end, reserve(sequence, end));
-  if (end <= span.start) return note_if_starved(sequence);
+  if (end < least_end) return note_if_starved(sequence);
   if (draft_reach_ > 0 && end == sequence.fed) span.draft_end = reserve_for_drafter(sequence, end);
   if (!has_table_room(sequence)) return;
 
@@ -113,6 +114,11 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   span.input = static_cast<int>(plan_.tokens.size());
   plan_.tokens.insert(plan_.tokens.end(), sequence.tokens.begin() + span.start,
                       sequence.tokens.begin() + end + 1 - span.sampled);
+  if (const std::optional<EncodingParams>& encoding = state.request.encoding) {
+    plan_.tokens.push_back(encoding->prompt_tokens);
+    plan_.tokens.insert(plan_.tokens.end(), encoding->token_types.begin() + span.start,
+                        encoding->token_types.begin() + end);
+  }
   append(sequence, span);
   sequence.planned_least = end;
 }

@@ -47,7 +47,8 @@ EngineConfig draft_model_config(const EngineConfig& config) {
           .dtype = config.dtype,
           .load_format = config.load_format,
           .quantization = config.quantization,
-          .kv_cache = config.kv_cache};
+          .kv_cache = config.kv_cache,
+          .encoder = {.enabled = false}};
 }
 
 std::unique_ptr<Drafter> load_draft_model(const EngineConfig& config, const Model& model,

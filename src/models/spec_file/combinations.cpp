@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "models/encoder.h"
 #include "models/spec_file/tables.h"
 
 namespace tokenmill {
@@ -22,6 +23,7 @@ struct CombinationCheck {
   }
 
   void check(const AttentionSpec& /*attention*/) const {}
+  void check(const EncoderAttentionSpec& /*attention*/) const {}
   void check(const MlaSpec& mla) const {
     need(!mla.bias || mla.query_rank > 0, "mla.bias needs q_rank");
   }
@@ -88,6 +90,13 @@ void check_edited_spec(ModelSpec& spec) {
   const CombinationCheck whole{spec, ""};
   whole.need(!spec.vocabulary.positions.empty() || spec.vocabulary.position_offset == 0,
              "embedding.position_offset needs positions");
+  const VocabularySpec& ends = spec.vocabulary;
+  whole.need(is_bidirectional(spec) || (ends.token_types.empty() && !ends.counts_positions),
+             "embedding.token_types and count_positions need a bidirectional base");
+  whole.need(ends.token_types.empty() == (ends.token_type_count == 0),
+             "embedding.token_types and token_type_count go together");
+  whole.need(!ends.counts_positions || ends.position_offset > 0,
+             "embedding.count_positions needs a position_offset");
   if (const auto& inputs = spec.layer_inputs) {
     const auto has_gate = [](const LayerSpec& layer) {
       return std::ranges::any_of(layer, [](const BranchSpec& branch) {

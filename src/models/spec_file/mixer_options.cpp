@@ -213,6 +213,29 @@ void op_options(Options& o, AttentionSpec& attention) {
   optional_norm(o, "output_norm", attention.output_norm, "An RMSNorm over all heads' results");
 }
 
+void op_options(Options& o, EncoderAttentionSpec& attention) {
+  AttentionSpec::Names& names = attention.names;
+  o.covers(attention, 11);
+  o.path("name", attention.name, "The module, under the layer", true);
+  o.path("q", names.queries, "The queries' projection. One module may hold all three in turn");
+  o.path("k", names.keys, "The keys'");
+  o.path("v", names.values, "The values'");
+  o.path("output", names.output, "The output projection");
+  o.flag("qkv_bias", attention.qkv_bias, "Queries, keys and values have biases");
+  o.flag("output_bias", attention.output_bias, "The output projection has one");
+  o.integer("heads", attention.heads, kHeadsOption, "Of queries");
+  o.integer("kv_heads", attention.kv_heads, kHeadsOption, "Of keys and values");
+  o.integer("head_dim", attention.head_dim, {8, kMaxBidirectionalHeadDim, false, 8},
+            "Of all three");
+  o.integer("window", attention.window, kWindowOption,
+            "A token sees those that are fewer than this many away");
+  rope_section(o, attention.rope, attention.head_dim);
+  o.real("scale", attention.softmax_scale, kScaleOrNoneOption,
+         "Multiplies the scores. null is one over the root of `head_dim`");
+  o.path("relative_bias", attention.relative_bias,
+         "The whole name of an embedding of T5's 32 buckets of distance", true);
+}
+
 void op_options(Options& o, MlaSpec& mla) {
   constexpr OptionRange<int> kHeadPart{8, kMaxPlainHeadDim, false, 8};
   o.covers(mla, 9);

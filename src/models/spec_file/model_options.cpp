@@ -14,13 +14,18 @@ void embedding_options(Options& o, VocabularySpec& ends) {
   o.real("scale", ends.embedding_scale, kScaleOption, "Multiplies the embeddings");
   o.flag("round_scale", ends.rounds_embedding_scale, "The scale is first rounded to `dtype`");
   o.path("projection", ends.project_in, "From `width` to the hidden size, under `root`");
+  o.path("token_types", ends.token_types, "A table that a bidirectional model adds, under `root`",
+         true);
+  o.integer("token_type_count", ends.token_type_count, {1, kMaxWidth, true}, "Its rows");
   o.path("positions", ends.positions, "A learned table that is added, under `root`", true);
   o.integer("position_offset", ends.position_offset, {0, 1024}, "Its rows before position 0");
+  o.flag("count_positions", ends.counts_positions,
+         "As in RoBERTa, the token `position_offset` - 1 is padding, and takes no position");
   optional_norm(o, "norm", ends.embedding_norm, "Before the first layer, under `root`");
 }
 
 void head_options(Options& o, VocabularySpec& ends) {
-  o.covers(ends, 17);  // with the embedding's, and `vocab_size`
+  o.covers(ends, 20);  // with the embedding's, and `vocab_size`
   o.path("name", ends.head, "The LM head, beside `root` and not under it");
   o.section(
       "norm", {"Norm"}, "After the last layer, under `root`",
@@ -67,6 +72,8 @@ void op_section(Options& o, LayerSpec& layer, const char* name, const char* tabl
 
 void layer_options(Options& o, LayerSpec& layer) {
   op_section<AttentionSpec>(o, layer, "attention", "Attention", "Attention with a KV cache");
+  op_section<EncoderAttentionSpec>(o, layer, "encoder_attention", "Encoder attention",
+                                   "Attention in both directions");
   op_section<MlaSpec>(o, layer, "mla", "MLA", "Multi-head latent attention");
   op_section<MlpSpec>(o, layer, "mlp", "MLP", "A dense MLP");
   op_section<MoeSpec>(o, layer, "moe", "MoE", "Routed experts");
@@ -211,7 +218,8 @@ void for_each_norm(ModelSpec& spec, const std::function<void(NormSpec&)>& visit)
 }
 
 void model_options(Options& o, ModelSpec& spec) {
-  o.covers(spec, 11);  // `unused` is `ignore_tensors`, and `mtp_obstacle` is only a message
+  // `unused` is `ignore_tensors`, `mtp_obstacle` is only a message, and the class chooses the head.
+  o.covers(spec, 13);
   o.path("root", spec.root, "The module that holds the embedding, the layers and the last norm",
          true);
   o.path("layer_list", spec.layers_name, "The module under `root` whose children are the layers");

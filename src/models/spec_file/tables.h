@@ -23,6 +23,7 @@ void optional_norm(Options& o, const char* name, std::optional<NormSpec>& norm,
                    const char* meaning);
 
 void op_options(Options& o, AttentionSpec& attention);
+void op_options(Options& o, EncoderAttentionSpec& attention);
 void op_options(Options& o, MlaSpec& mla);
 void op_options(Options& o, RecurrentSpec& recurrent);
 void op_options(Options& o, ShortConvolutionSpec& convolution);

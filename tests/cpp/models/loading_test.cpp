@@ -76,7 +76,7 @@ TEST_F(Loading, SlidingAndChunkedLayersHoldOnlyTheirWindow) {
 TEST_F(Loading, RefusesByNameWhatItCannotCompute) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("architectures": ["OtherForCausalLM"])", "OtherForCausalLM\"; of the family llama"},
-      {R"("architectures": ["LlamaForSequenceClassification"])", "SequenceClassification"},
+      {R"("architectures": ["LlamaForQuestionAnswering"])", "QuestionAnswering"},
       {R"("model_type": "t5")", "model_type is \"t5\""},
       {R"("draft_vocab_size": 100)", "Eagle3"},
       {R"("hidden_act": "mish")", "hidden_act is \"mish\""},

@@ -69,7 +69,8 @@ def write_tokenizer(folder: Path) -> int:
 
 def _echoed(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
-        sys.stderr.write(line)
+        if " route=" not in line:  # A line for each request would bury the results.
+            sys.stderr.write(line)
         yield line
 
 

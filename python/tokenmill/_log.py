@@ -15,6 +15,10 @@ def set_level(level: str) -> None:
     _least = level
 
 
+def level() -> str:
+    return _least if _least in _LEVELS else "info"
+
+
 def info(message: str) -> None:
     _write("info", message)
 
@@ -27,7 +31,7 @@ def error(message: str) -> None:
     _write("error", message)
 
 
-def _write(level: str, message: str) -> None:
-    if _LEVELS.index(level) >= _LEVELS.index(_least if _least in _LEVELS else "info"):
+def _write(severity: str, message: str) -> None:
+    if _LEVELS.index(severity) >= _LEVELS.index(level()):
         # In one write, since several processes can share the stream.
-        print(f"[tokenmill] {level}: {message}\n", end="", file=sys.stderr)
+        print(f"[tokenmill] {severity}: {message}\n", end="", file=sys.stderr)

@@ -135,6 +135,7 @@ def test_every_answer_has_an_id(served):
 
 
 def test_the_log_has_a_line_for_a_request_and_none_of_its_text(served, capfd):
+    served.fetch("/health")  # Earlier requests have been logged by now.
     capfd.readouterr()
     body = {"prompt": "PRIVATE", "max_tokens": 3, "ignore_eos": True, "stream": True}
     id_of(served, "/v1/completions?key=PRIVATE", body, "one")
@@ -162,6 +163,7 @@ def test_a_log_that_nobody_reads_holds_up_no_request(served, capfd):
         while os.write(write, bytes(4096)):
             pass
     os.set_blocking(write, True)
+    served.fetch("/health")  # Earlier requests have been logged by now.
     capfd.readouterr()
     usual = os.dup(2)
     try:

@@ -1,9 +1,7 @@
 """`tokenmill serve`."""
 
 import contextlib
-import gc
-import resource
-import sys
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -26,6 +24,7 @@ from tokenmill._cli.vllm_flags import VllmFlags
 from tokenmill._launch.parallel import serve_if_launched
 from tokenmill._options.llm_args import PoolingName
 from tokenmill._options.settings import say_no_effect
+from tokenmill._server.replicas.devices import divide
 
 _DEFAULTS = {
     "enable_iter_perf_stats": True,
@@ -35,8 +34,6 @@ _DEFAULTS = {
         "max_queued_requests": 4096,
     },
 }
-# A request changes threads a dozen times, and may wait this long at each for one that is busy.
-_GIL_TURN_SECONDS = 0.0002
 
 
 @dataclass
@@ -98,6 +95,17 @@ def serve(
         bool, Option("--allow-unauthenticated", help="Let other machines in without keys.")
     ] = False,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    replicas: Annotated[
+        int,
+        Option(
+            "--data-parallel-size",
+            "--dp-size",
+            "-dp",
+            min=1,
+            max=256,
+            help="Replicas behind the port.",
+        ),
+    ] = 1,
     server: ServerFlags,
     model_flags: ModelFlags,
     engine: EngineFlags,
@@ -109,7 +117,7 @@ def serve(
     for hint in hints(context):
         say_no_effect(hint)
     try:
-        from tokenmill._server.server import Server, bind
+        from tokenmill._server.server import Server, bind, tune_process
     except ModuleNotFoundError as error:
         raise ValueError(f"the server needs {error.name}: pip install 'tokenmill[serve]'") from None
 
@@ -121,19 +129,17 @@ def serve(
     if (model := named_model if model is None else model) is None:
         context.fail("Missing argument 'MODEL'.")
     settings = server.settings(model)
+    shares = divide(arguments, replicas) if replicas > 1 else None
     serve_if_launched(arguments)  # Before the port is taken.
     with contextlib.ExitStack() as stack:
         bound = bind(host, port, beyond_loopback=bool(settings.api_keys) or allow_unauthenticated)
         sockets = [stack.enter_context(one) for one in bound]
+        if shares:
+            from tokenmill._server.replicas.front import serve_replicas
+
+            serve_replicas(functools.partial(load, model), shares, settings, sockets)
+            return
         llm = stack.enter_context(load(model, arguments))
         running = Server(llm, settings, sockets)
-        _allow_many_connections()
-        gc.freeze()  # A full collection would otherwise pause every stream to walk the libraries.
-        sys.setswitchinterval(_GIL_TURN_SECONDS)
+        tune_process()
         running.serve_until_stopped()
-
-
-def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import IO
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -34,6 +35,18 @@ class Intake:
     def release(self, data: bytearray) -> None:
         self._held -= len(data)
         data.clear()
+
+    async def spool(self, request: Request, file: IO[bytes]) -> None:
+        """A body of any size, which may take as long as it keeps coming."""
+        pieces, seconds = request.stream(), self._settings.client_timeout
+        try:
+            while piece := await asyncio.wait_for(anext(pieces), seconds):
+                await asyncio.to_thread(file.write, piece)
+        except asyncio.TimeoutError:
+            raise ApiError(408, f"the body stalled for {seconds:g} s") from None
+        except ClientDisconnect:
+            raise ClientLeftError from None
+        file.flush()
 
     async def _receive(self, request: Request, data: bytearray) -> None:
         limit = self._settings.max_body_bytes

@@ -70,6 +70,10 @@ class Listener(uvicorn.Server, abc.ABC):
         self._hurried = self.should_exit
         self.should_exit = True
 
+    def stop_now(self) -> None:
+        """Without a drain. Any thread may call it."""
+        self._hurried = self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._end_drain())
         try:

@@ -10,7 +10,6 @@ import prometheus_client as prometheus
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
-    HistogramMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -25,6 +24,7 @@ MEDIA_TYPE = "text/plain; version=0.0.4"
 _MILLISECONDS = (1, 2.5, 5, 7.5, 10, 15, 25, 50, 75, 100, 150, 250, 500)
 _SECONDS = (*(bound / 1000 for bound in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 120, 300, 1200)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _UNANSWERED = {"abandoned": "abort", "failed": "error"}
 
 
@@ -48,20 +48,29 @@ def error_counter(registry: prometheus.CollectorRegistry) -> prometheus.Counter:
 
 
 class _Histogram:
-    """The library's has one name, and cannot take many equal values at once."""
+    """The library's cannot take many equal values at once.
+
+    It also needs milliseconds to write all these buckets, which a gateway reads very often.
+    """
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
         self._labels = [*(str(float(bound)) for bound in bounds), "+Inf"]
         self._counts = [0] * len(self._labels)
-        self.sum = 0.0
+        self._sum = 0.0
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect.bisect_left(self._bounds, value)] += times
-        self.sum += value * times
+        self._sum += value * times
 
-    def buckets(self) -> list[tuple[str, float]]:
-        return list(zip(self._labels, itertools.accumulate(self._counts), strict=True))
+    def text(self, name: str, meaning: str, labels: dict[str, str]) -> str:
+        pairs = "".join(f',{key}="{value.translate(_ESCAPES)}"' for key, value in labels.items())
+        plain = f"{{{pairs[1:]}}}" if pairs else ""
+        buckets = zip(self._labels, itertools.accumulate(self._counts), strict=True)
+        lines = [f"# HELP {name} {meaning}", f"# TYPE {name} histogram"]
+        lines += [f'{name}_bucket{{le="{bound}"{pairs}}} {count}.0' for bound, count in buckets]
+        lines += [f"{name}_count{plain} {sum(self._counts)}.0", f"{name}_sum{plain} {self._sum}\n"]
+        return "\n".join(lines)
 
 
 class Metrics(Collector):
@@ -146,7 +155,13 @@ class Metrics(Collector):
             self._times[key].observe(seconds)
 
     def text(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        texts = [
+            histograms[key].text(name, measure.meaning, labels)
+            for table, histograms in ((names.TIMES, self._times), (names.LENGTHS, self._lengths))
+            for key, measure in table.items()
+            for name, labels in self._spellings(measure)
+        ]
+        return prometheus.generate_latest(self._registry) + "".join(texts).encode()
 
     def collect(self) -> Iterator[Metric]:
         values: dict[str, float] = {**self._llm._dispatcher.engine.statistics(), **self._prompts}
@@ -162,8 +177,6 @@ class Metrics(Collector):
             for reason, count in self._finished.items():
                 family.add_sample(f"{name}_total", labels | {"finished_reason": reason}, count)
             yield family
-        yield from self._histograms(names.TIMES, self._times)
-        yield from self._histograms(names.LENGTHS, self._lengths)
         yield from self._for_gateways(values)
 
     def _spellings(self, measure: names.Measure) -> Iterator[tuple[str, dict[str, str]]]:
@@ -172,15 +185,6 @@ class Metrics(Collector):
             yield f"tokenmill_{measure.own}", {}
         for name in measure.foreign_names():
             yield name, {"model_name": self._model_name}
-
-    def _histograms(
-        self, table: dict[str, names.Measure], histograms: dict[str, _Histogram]
-    ) -> Iterator[Metric]:
-        for key, histogram in histograms.items():
-            for name, labels in self._spellings(table[key]):
-                family = HistogramMetricFamily(name, table[key].meaning, labels=list(labels))
-                family.add_metric(list(labels.values()), histogram.buckets(), histogram.sum)
-                yield family
 
     def _for_gateways(self, values: dict[str, float]) -> Iterator[Metric]:
         """vLLM states these facts in labels."""

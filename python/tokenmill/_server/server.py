@@ -1,8 +1,12 @@
 """The port, and the server of one engine."""
 
+import contextlib
 import errno
+import gc
 import ipaddress
+import resource
 import socket
+import sys
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._server.listener import Listener
@@ -10,6 +14,9 @@ from tokenmill._server.routes import make_app
 from tokenmill._server.service import Service
 from tokenmill._server.settings import ServerSettings
 from tokenmill.errors import EngineStoppedError
+
+# A request changes threads a dozen times, and may wait this long at each for one that is busy.
+_GIL_TURN_SECONDS = 0.0002
 
 
 def bind(host: str, port: int, *, beyond_loopback: bool = False) -> list[socket.socket]:
@@ -47,6 +54,15 @@ def _bound(family: int, kind: int, protocol: int, address: tuple[object, ...]) -
         one.close()
         raise
     return one
+
+
+def tune_process() -> None:
+    """For a process that has loaded all it needs, and from now on only serves."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()  # A full collection would otherwise pause every stream to walk the libraries.
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
 
 
 class Server(Listener):

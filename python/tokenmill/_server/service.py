@@ -28,7 +28,7 @@ Route = tuple[str, str, Handler]  # with its method and path
 _T = TypeVar("_T")
 _LARGE_BODY = 256 * 1024
 _HUGE_BODY = 2 * 2**20
-_GUIDES = (b'"response_format"', b'"tools"', b'"structured_outputs"', b'"guided_')
+_GUIDES = (b'format"', b'"tools"', b'"structured_outputs"', b'"guided_')
 
 
 class Service:

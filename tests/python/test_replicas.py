@@ -1,0 +1,248 @@
+"""`--data-parallel-size`, with real processes. The tests of one server run in order."""
+
+import contextlib
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from processes import assert_all_end, python_process
+from serving import HELLO, Endpoint, eventually, strict_json
+from test_lora import write_adapter
+from tiny import prompt_of, write_model
+from tokenmill._cli.main import run
+
+TINY = "--load-format dummy --device cpu --cpu-threads 1 --served-model-name tiny --port 0"
+ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
+
+
+class Replicas(Endpoint):
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+        eventually(lambda: "serving" in self.log or process.poll() is not None)
+        ready = re.search(r"serving .* at http://.*:(\d+)/v1", self.log)
+        assert ready, self.log
+        super().__init__(int(ready[1]), "ann")
+        self.operator_key = "root"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def replica(self, number):
+        pids = re.findall(rf"replica {number} starts as process (\d+)", self.log)
+        return psutil.Process(int(pids[-1]))
+
+    def each(self, name):
+        values = self.samples()
+        return [values[f"tokenmill_replica_{name} {number}"] for number in range(2)]
+
+    def ask(self, prompt, **fields):
+        """The replica that answered, and its reply."""
+        reply = self.complete(prompt, max_tokens=3, temperature=0, logprobs=0, **fields)
+        line = rf"id={reply._request_id} .* replica=(\d)"
+        eventually(lambda: re.search(line, self.log))
+        return int(re.search(line, self.log)[1]), reply
+
+    def scores_of_each(self, model="tiny"):
+        """Prompts too short to have a prefix take turns."""
+        replies = dict(self.ask("red", model=model) for _ in range(2))
+        return {at: reply.choices[0].logprobs.token_logprobs for at, reply in replies.items()}
+
+    def operate(self, path, body=b"", **options):
+        status, answer = self.fetch(path, body, "root", **options)
+        assert status == 200, answer
+        return answer
+
+    @contextlib.contextmanager
+    def streaming(self, path="/v1/completions", **body):
+        """Gives the answer after its first line."""
+        body = (body or ENDLESS | {"prompt": "red"}) | {"stream": True}
+        with contextlib.closing(self.send(path, body)) as connection:
+            answer = connection.getresponse()
+            assert answer.status == 200, answer.read()
+            answer.readline()
+            yield answer
+
+
+@contextlib.contextmanager
+def started(model, scratch, flags):
+    log, private = scratch / "log", scratch / "tmp"
+    private.mkdir()
+    words = f"serve {model} {TINY} --api-key ann --operator-key root -dp 2 {flags}".split()
+    options = {"env": os.environ | {"TMPDIR": str(private)}, "stdout": subprocess.DEVNULL}
+    with (
+        log.open("w") as file,
+        python_process("-m", "tokenmill", *words, stderr=file, **options) as process,
+    ):
+        served = Replicas(process, log)
+        served.private = private
+        with served.client:
+            yield served
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("long"), config={"max_position_embeddings": 32768})
+
+
+@pytest.fixture(scope="module")
+def served(model, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("r")
+    (scratch / "a.yaml").write_text(
+        "kv_cache_config: {max_tokens: 100000, event_buffer_max_size: 99, tokens_per_block: 16}"
+    )
+    first = write_adapter(scratch / "first", seed=5)
+    flags = f"--config {scratch}/a.yaml --max-body-bytes 300000 --lora-modules first={first}"
+    with started(model, scratch, flags) as running:
+        yield running
+
+
+def last_event(answer):
+    events = answer.read().decode().split("\n\n")
+    assert events.pop() == ""
+    return [strict_json(event.partition("data: ")[2]) for event in events[-2:]]
+
+
+def test_replicas_answer_alike_on_every_kind_of_route(served):
+    first, second = served.scores_of_each().values()
+    assert first == second
+    fields = {"temperature": 0, "max_tokens": 20}
+    pieces = [chunk.choices[0].delta.content or "" for chunk in served.chat(stream=True, **fields)]
+    assert "".join(pieces) == served.chat(**fields).choices[0].message.content
+    assert served.client.responses.create(model="tiny", input="red", max_output_tokens=16).usage
+    assert served.fetch("/v1/messages?beta=true", {"messages": HELLO, "max_tokens": 2})[0] == 200
+    assert served.fetch("/tokenize", {"prompt": "red " * 30000})[1]["count"] > 30000
+    assert served.client.models.retrieve("tiny").max_model_len == 32768
+    assert {served.fetch(path, key="eve")[0] for path in ("/health", "/version")} == {200}
+    assert served.fetch("/health_generate")[0] == 200
+    for path, body in ("/metrics", None), ("/kv_cache_events", {}):
+        assert {item["replica"] for item in served.fetch(path, body, "root")[1]} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "key", "status", "words"),
+    [
+        ("/v1/completions", {"prompt": "red"}, "eve", 401, "wrong"),
+        ("/v1/load_lora_adapter", {}, "ann", 403, "operator's key"),
+        ("/prometheus/metrics", None, "ann", 403, "operator's key"),
+        ("/v1/load_lora_adapter", b"[", "root", 400, "not valid JSON"),
+        ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "\0"}, "root", 400, ""),
+        ("/v1/load_lora_adapter", None, "root", 405, "no route"),
+        ("/v1/unload_lora_adapter", {"lora_name": "b"}, "root", 404, "no adapter"),
+        ("/completions", {}, "eve", 404, "ends in /v1"),
+        ("/v1/completions", b"{", "ann", 400, "not valid JSON"),
+        ("/v1/completions", {"prompt": [[], 1.5], "n": "x", "model": {}}, "ann", 400, ""),
+        ("/v1/completions", {"prompt": "red " * 50000}, "ann", 400, "too long"),
+        ("/v1/messages", {"prompt": "a" * 300000}, "ann", 413, "limit"),
+    ],
+)
+def test_refusals_are_those_of_one_server(served, path, body, key, status, words):
+    errors = f"tokenmill_http_errors_total {status}"
+    before = served.samples().get(errors, 0)
+    given, answer = served.fetch(path, body, key)
+    assert (given, words in answer["error"]["message"]) == (status, True), answer
+    assert served.samples()[errors] - before in (1, 2)  # Both refuse an operator's change.
+
+
+def test_a_prompt_goes_where_its_prefix_is_cached(served):
+    prompts = [prompt_of(65, seed) for seed in range(3)]
+    places = [served.ask(prompt)[0] for prompt in prompts]
+    assert set(places) == {0, 1}
+    for prompt, place in [*zip(prompts, places, strict=True)][::-1] * 2:
+        again, reply = served.ask([*prompt, 7, 8])
+        assert again == place
+        assert reply.usage.prompt_tokens_details.cached_tokens >= 64
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_busy_replica_is_passed_over_until_its_client_leaves(served, stream):
+    before = served.ended("abandoned")
+    body = ENDLESS | {"prompt": "red", "stream": stream}
+    with contextlib.closing(served.send("/v1/completions", body)):
+        eventually(lambda: served.samples()["vllm:num_requests_running"] == 1)
+        assert list(served.scores_of_each()) == [served.each("sequences").index(0)]
+    served.wait_until_idle()
+    assert (served.ended("abandoned"), served.each("sequences")) == (before + 1, [0, 0])
+
+
+def test_a_dead_replica_fails_only_its_own_and_returns_with_the_adapters(served, tmp_path):
+    folder = write_adapter(tmp_path / "a", seed=1)
+    served.operate("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(folder)})
+    served.operate("/v1/unload_lora_adapter", {"lora_name": "first"})
+    scores = served.scores_of_each("a")
+    assert scores[0] == scores[1] != served.scores_of_each()[0]
+    (folder / "adapter_model.safetensors").write_text("overwritten")
+    refusal = served.fetch(
+        "/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(folder)}, "root"
+    )
+    assert (refusal[0], str(folder) in refusal[1]["error"]["message"]) == (400, True)
+    shutil.rmtree(folder)
+
+    with served.streaming() as doomed:
+        victim = served.each("sequences").index(1)
+        with served.streaming() as spared:
+            tokens = served.metric("generated_tokens_total")
+            served.replica(victim).suspend()
+            body = {"prompt": "red", "max_tokens": 1}
+            with contextlib.ExitStack() as stack:  # It is sent one of these, and never reads it.
+                late = [served.send("/v1/completions", body) for _ in range(2)]
+                for connection in late:
+                    stack.callback(connection.close)
+                assert select.select([one.sock for one in late], [], [], 60)[0]
+                served.replica(victim).kill()
+                assert [one.getresponse().status for one in late] == [200, 200]
+            assert last_event(doomed)[-1]["error"]["message"] == f"replica {victim} has died"
+            assert list(served.scores_of_each("a")) == [1 - victim]
+            assert served.fetch("/health")[0] == 200
+            assert served.metric("generated_tokens_total") >= tokens
+            assert served.each("sequences")[1 - victim] == 1
+            assert b"choices" in spared.read(1000)
+    assert re.search(
+        f"route=/v1/completions status=200 outcome=failed replica={victim}", served.log
+    )
+
+    eventually(lambda: served.each("up") == [1, 1])
+    assert served.each("restarts_total")[victim] == 1
+    assert served.scores_of_each("a") == scores
+    for _ in range(2):
+        assert [card.id for card in served.client.models.list()] == ["tiny", "a"]
+
+
+def test_a_stop_drains_and_leaves_nothing(served):
+    children = psutil.Process(served.process.pid).children(recursive=True)
+    with served.streaming() as answer:
+        served.process.send_signal(signal.SIGINT)
+        eventually(lambda: "stopping" in served.log)
+        with pytest.raises(openai.APIConnectionError):
+            eventually(lambda: not served.complete(max_tokens=1))
+        assert b"choices" in answer.read(1000)
+        served.process.send_signal(signal.SIGTERM)
+        assert last_event(answer)[-1]["error"]["code"] == "shutting_down"
+    assert served.process.wait(30) == 0
+    assert not [child for child in children if child.is_running()]
+    assert not list(served.private.iterdir())
+    assert "Traceback" not in served.log
+
+
+def test_replicas_of_several_ranks_end_with_a_killed_front(model, tmp_path_factory):
+    with started(model, tmp_path_factory.mktemp("r"), "--tp-size 2") as served:
+        first, second = served.scores_of_each().values()
+        assert first == second
+        children = psutil.Process(served.process.pid).children(recursive=True)
+        assert len(children) == 2 + 2 * 2
+        served.process.kill()
+        assert_all_end(children)
+        assert not list(served.private.iterdir())
+
+
+def test_a_replica_that_cannot_start_stops_the_server(model, capfd):
+    assert run(f"serve {model} {TINY} -dp 2 --tp-size 3".split()) == 1
+    [line] = [line for line in capfd.readouterr().err.splitlines() if "starts as" not in line]
+    assert re.search(r"error: replica \d: .*tensor_parallel_size 3 does not divide", line)

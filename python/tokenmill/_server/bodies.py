@@ -66,11 +66,14 @@ class JsonSchema(Part):
 
 
 class ResponseFormat(Part):
-    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
     json_schema: JsonSchema | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     regex: str | None = None
     ebnf: str | None = None
+    format: dict[str, Any] | None = None  # of a structural tag, as are the next two
+    structures: List[dict[str, Any]] | None = None
+    triggers: List[str] | None = None
 
 
 class StructuredOutputs(Part):
@@ -87,6 +90,7 @@ class StructuredOutputs(Part):
     choice: Choices | None = None
     grammar: str | None = None
     json_object: bool = False
+    structural_tag: dict[str, Any] | str | None = None
 
 
 class Body(Part):

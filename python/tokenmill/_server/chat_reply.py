@@ -2,6 +2,7 @@
 
 import functools
 
+from tokenmill._guided.grammars import is_tagged
 from tokenmill._request_output import RequestOutput
 from tokenmill._requests.options import Extras
 from tokenmill._server import bodies, conversation
@@ -49,7 +50,13 @@ class ChatReply(Reply):
         usual = reasoning.choose_thinking(model.settings.reasoning_parser, template)
         if usual is reasoning.HARMONY and body.reasoning_effort not in (None, *harmony.EFFORTS):
             raise invalid("reasoning_effort", f"must be one of {', '.join(harmony.EFFORTS)}")
-        calls = _allowed_calls(body, written, answer is not None)
+        calls = _allowed_calls(body, written, answer is not None and not is_tagged(answer))
+        if calls and calls.have_grammar and is_tagged(answer):
+            raise invalid(
+                "structural_tag",
+                "is the grammar of the calls too, so it does not go with a forced tool_choice, "
+                "a strict function or parallel_tool_calls: false",
+            )
         text = _render(model, body)
         prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 

@@ -79,8 +79,10 @@ def _format_guide(wanted: ResponseFormat | None) -> dict[str, Any]:
         "regex": wanted.regex,
         "ebnf": wanted.ebnf,
     }
+    tag = {name: getattr(wanted, name) for name in ("format", "structures", "triggers")}
+    is_tagged = wanted.type == "structural_tag"
     needed = "schema" if wanted.type == "json" else wanted.type
-    for name, value in fields.items():
+    for name, value in (fields if is_tagged else fields | tag).items():
         if (value is None) == (name == needed):
             problem = "is required with" if value is None else "does not go with"
             raise invalid(f"response_format.{name}", f"{problem} type {wanted.type!r}")
@@ -88,6 +90,7 @@ def _format_guide(wanted: ResponseFormat | None) -> dict[str, Any]:
         "json": fields[needed] if needed.endswith("schema") else None,
         "regex": wanted.regex,
         "grammar": wanted.ebnf,
+        "structural_tag": tag if is_tagged else None,
         "json_object": wanted.type == "json_object" or None,
     }
     return {kind: value for kind, value in guide.items() if value is not None}

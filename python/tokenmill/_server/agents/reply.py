@@ -20,6 +20,11 @@ class Kind(enum.Enum):
 
 
 _FIELDS = (("reasoning_content", Kind.REASONING), ("content", Kind.TEXT))
+# For a segment of text: the field of a delta that adds to it, and those that end it.
+_GOES_ON = {
+    Kind.REASONING: ("reasoning_content", frozenset({"content", "tool_calls"})),
+    Kind.TEXT: ("content", frozenset({"reasoning_content", "tool_calls"})),
+}
 
 
 @dataclass
@@ -45,6 +50,7 @@ class AgentReply(ChatReply):
         self._segments: list[Segment] = []
         self._has_begun = False
         self._last_choice: Json = {}
+        self._goes_on: tuple[str, frozenset[str]] | None = None  # for the last segment
 
     @abc.abstractmethod
     def _answer(self) -> bytes:
@@ -73,13 +79,19 @@ class AgentReply(ChatReply):
         return [self._answer()]
 
     def _choice_events(self, choice: Json) -> bytes:
-        segments, events = self._segments, b""
+        segments, delta, events = self._segments, choice["delta"], b""
+        if self._goes_on and not choice["finish_reason"]:  # A short way for nearly every token.
+            name, others = self._goes_on
+            if others.isdisjoint(delta):
+                segments[-1].pieces.append(text := delta[name])
+                return self._delta_event(text)
         if not self._has_begun:
             self._has_begun, events = True, self._first_events()
-        for segment, text in self._split(choice["delta"]):
+        for segment, text in self._split(delta):
             if segment:
                 events += self._closing_events(segments[-1]) if segments else b""
                 segments.append(segment)
+                self._goes_on = _GOES_ON.get(segment.kind)
                 events += self._opening_events(segment)
             if text:
                 segments[-1].pieces.append(text)

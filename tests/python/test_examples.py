@@ -31,6 +31,8 @@ RUN_ELSEWHERE = {
     "mpirun": "nothing, since it names two machines: test_parallel_process.py uses one",
     "docker": "nothing: test_serve_flags.py checks the image's command line",
     "kubectl": "nothing: test_serve_flags.py checks the manifest against the server",
+    "codex": "nothing: test_agents.py sends what it sends",
+    "claude": "nothing: test_agents.py sends what it sends",
     "compute-sanitizer": "a machine with a GPU",
 }
 # What an example prints, where its page promises something.

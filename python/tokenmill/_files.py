@@ -155,7 +155,8 @@ def fetch_weights(name: str | os.PathLike[str], folder: Path) -> None:
         if not (folder / first).exists():
             _fetch(str(name), folder, [first])
         if (folder / first).exists():
-            _fetch(str(name), folder, [file for file in weight_files(folder) if file != first])
+            lacking = [file for file in weight_files(folder) if not (folder / file).exists()]
+            _fetch(str(name), folder, lacking)
             return
 
 

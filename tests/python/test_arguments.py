@@ -54,7 +54,7 @@ def test_the_reference_is_current():
 
 def test_whatever_works_has_a_meaning_and_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
-    readers = [*package.glob("_[gorl]*/*.py"), package / "llmapi/llm.py"]
+    readers = [*package.glob("_[egorl]*/*.py"), package / "llmapi/llm.py"]
     declaring = ("llm_args.py", "decoding_configs.py")
     source = "".join(path.read_text() for path in readers if path.name not in declaring)
     source += inspect.getsource(llmapi.RequestOutput)

@@ -13,6 +13,7 @@ import torch
 import tiny
 from checkpoints import make_tensors, write_checkpoint
 from conftest import open_tiny
+from encoder_records import dense, pooled, random_tensors, write_files
 from tokenmill import LLM
 from tokenmill._files import find_adapter
 from tokenmill.errors import CheckpointError
@@ -42,24 +43,30 @@ class Hub:
         snapshot.mkdir(parents=True, exist_ok=True)
         (snapshot.parents[1] / "refs").mkdir(exist_ok=True)
         (snapshot.parents[1] / "refs/main").write_text(COMMIT)
-        for file in (self.root / name).iterdir():
-            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                assert file.suffix != ".safetensors", "Ctrl-C would wait for these weights"
-                self.sent.append(file.name)
-                shutil.copy(file, snapshot)
+        for file in self.files(name):
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
+                assert not file.endswith(".safetensors"), "Ctrl-C would wait for these weights"
+                self.send(name, file)
         return str(snapshot)
+
+    def files(self, name):
+        folder = self.root / name
+        return [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+
+    def send(self, name, file):
+        self.sent.append(file)
+        (self.snapshot(name) / file).parent.mkdir(exist_ok=True)
+        shutil.copy(self.root / name / file, self.snapshot(name) / file)
 
     def list(self, repository, *, revision):
         self.download(repository, revision=revision, allow_patterns=[])
-        return [file.name for file in (self.root / repository.removeprefix("owner/")).iterdir()]
+        return self.files(repository.removeprefix("owner/"))
 
     def download_file(self, repository, file, *, revision):
         # Python waits for a pool's threads, even after Ctrl-C.
         assert threading.current_thread() is threading.main_thread()
-        self.sent.append(file)
         self.revisions.append(revision)
-        name = repository.removeprefix("owner/")
-        shutil.copy(self.root / name / file, self.snapshot(name))
+        self.send(repository.removeprefix("owner/"), file)
 
     def publish(self, name, shards=("model.safetensors",), **config):
         folder = tiny.write_model(self.root / name, generation_config={})
@@ -151,6 +158,19 @@ def test_an_adapters_weights_come_from_the_commit_of_its_config(hub):
         (hub.root / "tuned" / file).touch()
     assert find_adapter("owner/tuned") == hub.snapshot("tuned")
     assert (hub.sent, hub.revisions[-1]) == (files, COMMIT)
+
+
+def test_an_encoders_modules_come_too_even_into_a_copy_that_transformers_made(hub):
+    hub.publish("tiny")
+    generate("tiny")
+    files = pooled(dense(128, 8, "activation.Tanh")) | {
+        "2_Dense/model.safetensors": random_tensors(linear_weight=(8, 128), linear_bias=8)
+    }
+    write_files(hub.root / "tiny", files)
+    for hub.is_down in (False, True):
+        with open_tiny("owner/tiny", "cpu", load_format="auto", encode_only=True) as llm:
+            assert llm.encode("red").logits.shape == (8,)
+    assert hub.weights_sent == ["2_Dense/model.safetensors", "model.safetensors"]
 
 
 def test_a_copy_that_may_lack_end_tokens_is_completed_if_it_can_be(hub):

@@ -76,6 +76,14 @@ def read_entries(path: Path, limit: int | None) -> list[Entry]:
     return entries
 
 
+def read_prompts(path: Path) -> Iterator[str | list[int]]:
+    """For an encoder, which needs nothing else of a request."""
+    for where, fields in json_lines(path):
+        with _naming(where):
+            prompt = _prompt(fields)
+        yield prompt
+
+
 def read_tasks(path: Path, vocab_size: int, encode: Encode, limit: int | None) -> list[Task]:
     tasks = []
     for task_id, prompt, output_tokens, adapter, source in read_entries(path, limit):

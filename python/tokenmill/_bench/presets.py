@@ -21,6 +21,19 @@ def _shape(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dic
     }
 
 
+def _encoder(hidden: int, layers: int, architecture: str, model_type: str) -> dict[str, Any]:
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden // 64,
+        "hidden_act": "gelu",
+        "torch_dtype": "float16",
+    }
+
+
 def _llama3(rope_factor: float) -> dict[str, Any]:
     return {
         "architectures": ["LlamaForCausalLM"],
@@ -202,6 +215,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3.5-27b": _shape(5120, 17408, 64, 24, 4) | _QWEN3_5,
     "smollm2-135m": _shape(576, 1536, 30, 9, 3) | _SMOLLM2 | _TIED,
 }
+ENCODERS: dict[str, dict[str, Any]] = {
+    "bert-base": _encoder(768, 12, "BertModel", "bert")
+    | {"vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2}
+    | {"layer_norm_eps": 1e-12, "pad_token_id": 0},
+    "xlm-roberta-large": _encoder(1024, 24, "XLMRobertaModel", "xlm-roberta")
+    | {"vocab_size": 250002, "max_position_embeddings": 514, "type_vocab_size": 1}
+    | {"layer_norm_eps": 1e-5, "pad_token_id": 1},
+}
+SHAPES = CONFIGS | ENCODERS
 # As ModelOpt exports it: static per-tensor scales, an FP8 KV cache and a BF16 output head.
 _FP8 = {
     "producer": {"name": "modelopt"},
@@ -215,7 +237,7 @@ _FP8 = {
 
 def is_preset(name: str) -> bool:
     """A folder of the same name comes first."""
-    config = CONFIGS.get(name.lower().removesuffix("-fp8"))
+    config = SHAPES.get(name.lower().removesuffix("-fp8"))
     twice = name.lower().endswith("-fp8") and "quantization_config" in (config or {})
     return config is not None and not twice and not Path(name).exists()
 
@@ -226,7 +248,7 @@ def preset_folder(name: str) -> Iterator[Path]:
     name = name.lower()
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as temporary:
         folder = Path(temporary)
-        (folder / "config.json").write_text(json.dumps(CONFIGS[name.removesuffix("-fp8")]))
+        (folder / "config.json").write_text(json.dumps(SHAPES[name.removesuffix("-fp8")]))
         if name.endswith("-fp8"):
             (folder / "hf_quant_config.json").write_text(json.dumps(_FP8))
         yield folder

@@ -14,7 +14,7 @@ from tokenmill import LlmArgs
 from tokenmill._bench.dataset import Task
 from tokenmill._bench.driver import Load, Run, measure, warm_up
 from tokenmill._bench.writing import check_can_write, write_text
-from tokenmill._cli import bench_serve, prepare_dataset
+from tokenmill._cli import bench_encode, bench_serve, prepare_dataset
 from tokenmill._cli.bench_flags import (
     Model,
     ModelFlags,
@@ -31,6 +31,7 @@ from tokenmill.llmapi import KvCacheConfig
 app = typer.Typer(rich_markup_mode=None)
 app.add_typer(prepare_dataset.app, name="prepare-dataset")
 app.command("serve")(bench_serve.serve)
+app.command("encode")(bench_encode.encode)
 Duration = Annotated[
     float | None, Option(min=0, max=1e6, help="Send no more after this many seconds.")
 ]
@@ -82,6 +83,10 @@ class _Session:
                 raise
             raise ValueError(f"{longest.source} takes {needed} tokens: {error}") from None
         self._load_seconds = time.monotonic() - started
+        if self.llm._encoder:
+            raise ValueError(
+                f"{model.name} is an encoder: measure it with `tokenmill bench encode`"
+            )
         if (limit := self.llm.info["max_seq_len"]) < needed:
             raise ValueError(
                 f"{longest.source} takes {needed} tokens, and a sequence can have {limit}"

@@ -22,7 +22,7 @@ from tokenmill._options.settings import say_no_effect
 from tokenmill._text.tokenizer import Tokenizer
 from tokenmill._text.tokenizer_files import load_tokenizer
 
-_SHAPES = ", ".join(presets.CONFIGS)
+_SHAPES = ", ".join(presets.SHAPES)
 _Policy = Literal["guaranteed_no_evict", "max_utilization", "static_batch"]
 Dataset = Annotated[Path | None, Option(help="JSON lines, as prepare-dataset writes them.")]
 NumRequests = Annotated[int, Option(min=0, help="0: the whole dataset, or 256 random requests.")]

@@ -13,6 +13,7 @@ from tokenmill._server.app import build_app
 from tokenmill._server.chat_reply import ChatReply
 from tokenmill._server.completion_reply import CompletionReply
 from tokenmill._server.departure import while_connected
+from tokenmill._server.encoders.routes import encoder_routes, require_generator
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.metrics import MEDIA_TYPE, asks_for_text
 from tokenmill._server.reply import Json
@@ -34,6 +35,9 @@ class _Routes:
     async def health_generate(self, request: Request) -> Response:
         self._service.caller(request)
         self._service.check_health()
+        if encoder := self._service.llm._encoder:
+            await self._service.run(request, encoder.probe())
+            return Response()
         probe = self._service.llm.generate_async([0], SamplingParams(max_tokens=1))
         try:
             await while_connected(request, probe.aresult())
@@ -85,6 +89,7 @@ class _Routes:
 
     async def generate(self, kind: type[ChatReply | CompletionReply], request: Request) -> Response:
         caller = self._service.caller(request)
+        require_generator(self._service)
         reply = await self._service.read(
             request, lambda sent: kind(self._model.named_in(sent), sent, caller)
         )
@@ -146,6 +151,7 @@ def make_app(service: Service, replica: int | None = None) -> FastAPI:
         ("POST", "/v1/chat/completions", functools.partial(routes.generate, ChatReply)),
         ("POST", "/v1/completions", functools.partial(routes.generate, CompletionReply)),
         *agent_routes(service, routes.generate),
+        *encoder_routes(service),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/load_lora_adapter", routes.load_adapter),

@@ -75,9 +75,11 @@ class Server(Listener):
     ) -> None:
         self._service = Service(llm, settings)
         super().__init__(make_app(self._service, replica), settings, sockets)
-        llm.generate(
-            [0], SamplingParams(max_tokens=2, ignore_eos=True), False, cache_salt="warm-up"
-        )
+        if llm._encoder:
+            llm.encode([0], cache_salt="warm-up")
+        else:
+            params = SamplingParams(max_tokens=2, ignore_eos=True)
+            llm.generate([0], params, False, cache_salt="warm-up")
 
     @property
     def failure(self) -> str | None:

@@ -61,6 +61,10 @@ def configure(backend: Any, name: str, config: Mapping[str, Any], named: Mapping
     if name == "RobertaTokenizer":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(adds_space))
     elif name == "XLMRobertaTokenizer":
+        own = backend.normalizer
+        steps = list(own) if isinstance(own, normalizers.Sequence) else [own]
+        tables = [step for step in steps if isinstance(step, normalizers.Precompiled)]
+        backend.normalizer = tables[0] if tables else own
         scheme = "never" if adds_space is False else "always"
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace("▁", scheme)]
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)

@@ -14,6 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenmill import _core, _log
+from tokenmill._encoders.encoder import Encoder
+from tokenmill._encoders.loading import set_up_encoder
+from tokenmill._encoders.methods import EncoderMethods
+from tokenmill._encoders.outputs import EncoderOutput
 from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
 from tokenmill._guided.compiler import Compiler
 from tokenmill._launch.parallel import serve_if_launched
@@ -42,12 +46,12 @@ from tokenmill.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from tokenmill._launch.ray import RayWorkers
 
-__all__ = ["LLM", "RequestOutput"]
+__all__ = ["LLM", "EncoderOutput", "RequestOutput"]
 
 _NOT_BUILT_OPTIONS = ("prompt_adapter_request", "disaggregated_params", "scheduling_params")
 
 
-class LLM:
+class LLM(EncoderMethods):
     """A loaded model. Any thread or event loop may use it.
 
     `model` is a folder in Hugging Face's layout or a Hub id. The keywords are `LlmArgs`' fields.
@@ -63,6 +67,7 @@ class LLM:
         defaults = sampling_defaults(folder) if args.generation_config == "auto" else {}
         banned = banned_sequences(folder)
         config = engine_config(args, folder, loaded) | self._extra_config
+        encoding = set_up_encoder(args, folder, loaded, config)
         if args.load_format != "dummy":
             _fetch_weights(args, config)
         adapters = listed_adapters(args)
@@ -93,6 +98,9 @@ class LLM:
         self._adapters = AdapterFacts(
             self._model, folder, self._dispatcher.engine, info["end_tokens"]
         )
+        self._encoder = encoding and Encoder(encoding, args, info, self._adapters.of)
+        if self._encoder:
+            info["max_seq_len"] = self._encoder.limit
         try:
             (args.kv_cache_config or KvCacheConfig())._refuse_sinks(info["attention_window"])
             require_fp8_used(args, info)
@@ -196,6 +204,7 @@ class LLM:
         **options: Any,
     ) -> Any:
         """`generate` for a conversation, or a list of them, through the model's chat template."""
+        self._need_generator()
         self._model.need_tokenizer("chat")
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
@@ -308,6 +317,7 @@ class LLM:
         name_index: bool = False,
     ) -> list[RequestOutput]:
         """Submits all the prompts or none."""
+        self._need_generator()
         # The garbage collector would walk a long list's tokens again and again, and take most of
         # the time.
         pause = len(prompts) > 1000 and gc.isenabled()

@@ -1,0 +1,219 @@
+"""One HTTP request to an encoder: the engine's requests, and the JSON of their results."""
+
+import abc
+import base64
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic_core import to_json
+
+from tokenmill._encoders.encoder import Encoder, Work
+from tokenmill._encoders.options import EncodingOptions
+from tokenmill._encoders.outputs import EncoderOutput, EncodingRequest
+from tokenmill._encoders.tokens import InputTooLongError
+from tokenmill._server import bodies, conversation
+from tokenmill._server.encoders.bodies import (
+    ClassifyBody,
+    EmbeddingsBody,
+    EncoderBody,
+    InputsBody,
+    RerankBody,
+    ScoreBody,
+)
+from tokenmill._server.errors import ApiError, invalid
+from tokenmill._server.keys import Caller
+from tokenmill._server.reply import Json
+from tokenmill._server.served_model import ServedModel
+
+_BodyT = TypeVar("_BodyT", bound=EncoderBody)
+_InputsT = TypeVar("_InputsT", bound=InputsBody)
+_MAX_INPUTS = 2048  # in one request, as at OpenAI
+_MAX_TOKENS = 2**21  # of all its inputs
+_MAX_VALUES = 2**24  # in one answer
+_MANY_VALUES = 2**16  # which take over a few milliseconds to write
+
+
+class Answer(abc.ABC, Generic[_BodyT]):
+    """Made on a worker thread, since that tokenises."""
+
+    body_type: type[_BodyT]
+    id_prefix: ClassVar[str]
+    list_name: ClassVar[str] = "data"
+
+    def __init__(self, encoder: Encoder, model: ServedModel, sent: Json, caller: Caller) -> None:
+        self._body = body = bodies.check(self.body_type, sent)
+        self._encoder, self._model = encoder, model
+        adapter = model._adapter or model.find_adapter(body.model)
+        self._name = body.model if adapter else model.name
+        given = {name: value for name, value in body if value is not None}
+        options = {name: given[name] for name in given.keys() & EncodingOptions.__annotations__}
+        if body.truncate:
+            options.setdefault("truncate_prompt_tokens", -1)
+        options |= {
+            "lora_request": adapter,
+            "cache_salt": caller.salt(body.cache_salt),
+            "priority": model.priority(body.priority),
+            "chat_template": model.settings.chat_template,
+        }
+        self.requests: list[EncodingRequest] = []
+        self._tokens = 0
+        self._work = self._start(EncodingOptions(**options))
+        if self._work.size > _MAX_INPUTS:
+            raise ApiError(400, f"there are {self._work.size} inputs: send at most {_MAX_INPUTS}")
+        try:
+            for batch in self._work.batches:
+                self.requests += batch
+                self._tokens += sum(len(request.prompt_token_ids) for request in batch)
+                if self._tokens > _MAX_TOKENS:
+                    raise ApiError(400, f"the inputs have over {_MAX_TOKENS} tokens together")
+        except InputTooLongError as error:
+            raise ApiError(400, str(error), code="context_length_exceeded") from None
+        values = encoder.width * (self._tokens if encoder.per_token else len(self.requests))
+        if values > _MAX_VALUES:
+            raise ApiError(400, f"the answer has {values} values, and the limit is {_MAX_VALUES}")
+        self.is_wordy = values > _MANY_VALUES
+
+    @abc.abstractmethod
+    def _start(self, options: EncodingOptions) -> Work: ...
+
+    @abc.abstractmethod
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]: ...
+
+    def whole(self) -> bytes:
+        """Item by item, so that other threads get their turns."""
+        head = {
+            "id": self.id_prefix + secrets.token_hex(16),
+            "object": "list",
+            "created": int(time.time()),
+            "model": self._name,
+            "usage": {
+                "prompt_tokens": self._tokens,
+                "total_tokens": self._tokens,
+                "prompt_tokens_details": {
+                    "cached_tokens": sum(request.cached_tokens for request in self.requests)
+                },
+            },
+        }
+        items = self._items(self._work.results(self.requests))
+        listed = b",".join(to_json(item, inf_nan_mode="null") for item in items)
+        return b'%b,"%b":[%b]}' % (to_json(head)[:-1], self.list_name.encode(), listed)
+
+
+class _InputsAnswer(Answer[_InputsT]):
+    def _inputs(self) -> list[Any]:
+        body, model = self._body, self._model
+        if (body.input is None) == (body.messages is None):
+            raise invalid("input", "is required, or messages in its place")
+        if body.input is None:
+            sent = {"messages": body.messages, "add_generation_prompt": False}
+            template = model.tokenizer._choose_template(model.settings.chat_template, False)
+            chat = bodies.check(bodies.ChatBody, sent)
+            return [conversation.render(chat, model.tokenizer, template, None)]
+        is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
+        inputs: list[Any] = [body.input] if is_one else list(body.input)
+        return [one if isinstance(one, str) else self._framed(one) for one in inputs]
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        """LangChain sends the ids of OpenAI's tokenizer by default, which would embed as noise."""
+        before, after = self._model.tokenizer._framing
+        is_framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
+        if is_framed or self._body.add_special_tokens is False:
+            return ids
+        if self._body.add_special_tokens:
+            return before + ids + after
+        raise invalid(
+            "input",
+            "has token ids without this model's special tokens around them, so they may be another "
+            "tokenizer's: send text (in LangChain, set check_embedding_ctx_length=False), or state "
+            "add_special_tokens",
+        )
+
+
+def _vector(output: EncoderOutput, body: EmbeddingsBody) -> Any:
+    if body.encoding_format == "base64":
+        return base64.b64encode(output.logits.astype("<f4")).decode()
+    return output.logits.tolist()
+
+
+class Embeddings(_InputsAnswer[EmbeddingsBody]):
+    body_type = EmbeddingsBody
+    id_prefix = "embd-"
+
+    def _start(self, options: EncodingOptions) -> Work:
+        return self._encoder.embed(self._inputs(), options)
+
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
+        for index, output in enumerate(outputs):
+            yield {"object": "embedding", "index": index, "embedding": _vector(output, self._body)}
+
+
+class Pooling(_InputsAnswer[EmbeddingsBody]):
+    """The model's own output, such as a reward, or logits for each token."""
+
+    body_type = EmbeddingsBody
+    id_prefix = "pool-"
+
+    def _start(self, options: EncodingOptions) -> Work:
+        return self._encoder.encode(self._inputs(), options)
+
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
+        for index, output in enumerate(outputs):
+            yield {"object": "pooling", "index": index, "data": _vector(output, self._body)}
+
+
+class Classes(_InputsAnswer[ClassifyBody]):
+    body_type = ClassifyBody
+    id_prefix = "classify-"
+
+    def _start(self, options: EncodingOptions) -> Work:
+        return self._encoder.classify(self._inputs(), options)
+
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
+        import numpy as np
+
+        width = self._encoder.width
+        labels = np.array(self._encoder.labels or [f"LABEL_{index}" for index in range(width)])
+        for index, output in enumerate(outputs):
+            label = labels[output.logits.argmax(axis=-1)].tolist()
+            probs = output.outputs.probs
+            yield {"index": index, "label": label, "probs": probs, "num_classes": width}
+
+
+class Scores(Answer[ScoreBody]):
+    body_type = ScoreBody
+    id_prefix = "score-"
+
+    def _start(self, options: EncodingOptions) -> Work:
+        queries, documents = self._texts("queries", "text_1"), self._texts("documents", "text_2")
+        return self._encoder.score(queries, documents, options)
+
+    def _texts(self, name: str, alias: str) -> list[str]:
+        given = [it for one in (name, alias) if (it := getattr(self._body, one)) is not None]
+        if len(given) != 1:
+            raise invalid(name, f"is required, or {alias} in its place")
+        return given if isinstance(given[0], str) else list(given[0])
+
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
+        for index, output in enumerate(outputs):
+            yield {"object": "score", "index": index, "score": output.outputs.score}
+
+
+class Ranking(Answer[RerankBody]):
+    body_type = RerankBody
+    id_prefix = "rerank-"
+    list_name = "results"
+
+    def _start(self, options: EncodingOptions) -> Work:
+        self._texts = [one if isinstance(one, str) else one.text for one in self._body.documents]
+        return self._encoder.score([self._body.query], self._texts, options)
+
+    def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
+        # By logit, since a sigmoid rounds the best to 1.
+        order = sorted(range(len(outputs)), key=lambda index: -outputs[index].logits.item())
+        for index in order[: self._body.top_n or None]:
+            item: Json = {"index": index, "relevance_score": outputs[index].outputs.score}
+            if self._body.return_documents:
+                item["document"] = {"text": self._texts[index]}
+            yield item

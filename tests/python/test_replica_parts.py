@@ -42,6 +42,12 @@ def test_a_prefix_does_not_make_a_request_queue():
     assert places == [0, 0, 1, 1]
 
 
+def test_a_request_weighs_as_many_sequences_as_it_has():
+    bodies = [{"prompt": [1, 2], "n": 3}, {"prompt": [[1], [2]], "n": 3}, {"input": ["a", "b"]}]
+    bodies += [{"input": [{"role": "user"}] * 5}, {"n": 10**30}, {"n": -1, "documents": 7}]
+    assert [demand_of(body, b"").sequences for body in bodies] == [3, 6, 2, 1, 128, 1]
+
+
 def test_what_agents_change_between_turns_is_no_part_of_the_prefix():
     def marks(stamp, content, identity=b"", **fields):
         system = [{"type": "text", "text": f"x-anthropic-billing-header: {stamp}"}]

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenmill._server.errors import ApiError
+from tokenmill._server.request_log import new_id
 from tokenmill._server.settings import MAX_HEADER_BYTES
 
 
@@ -78,5 +79,6 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: int, message: str) -> None:
         body = to_json(ApiError(status, message).body)
         head = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\nconnection: close\r\n" % status
+        head += b"x-request-id: %b\r\nrequest-id: %b\r\n" % ((new_id(),) * 2)
         self.transport.write(b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body))
         self.transport.close()

@@ -67,12 +67,13 @@ class Listener(uvicorn.Server, abc.ABC):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the drain."""
-        self._hurried = self.should_exit
+        self._hurried |= self.should_exit
         self.should_exit = True
 
-    def stop_now(self) -> None:
-        """Without a drain. Any thread may call it."""
-        self._hurried = self.should_exit = True
+    def stop(self, *, drains: bool) -> None:
+        """Any thread may call it."""
+        self._hurried |= not drains
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._end_drain())

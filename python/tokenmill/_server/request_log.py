@@ -79,9 +79,13 @@ class RequestLog:
         _log.info(line)
 
 
+def new_id() -> bytes:
+    return b"req_" + secrets.token_hex(16).encode()
+
+
 def _request_id(scope: Scope) -> bytes:
     sent = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
-    return sent if _PLAIN_ID.fullmatch(sent) else b"req_" + secrets.token_hex(16).encode()
+    return sent if _PLAIN_ID.fullmatch(sent) else new_id()
 
 
 def _line(entry: Entry, method: str, status: int | None) -> str:

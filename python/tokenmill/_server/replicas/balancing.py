@@ -41,10 +41,14 @@ def demand_of(sent: dict[str, Any], identity: bytes) -> Demand:
         hashed.update(text[start:end])
         marks.append((hashed.digest()[:12], end))
         start = end
-    choices, prompts = sent.get("n"), sent.get("prompt")
-    count = choices if isinstance(choices, int) else 1
-    count *= len(prompts) if isinstance(prompts, list) and not _are_ids(prompts) else 1
+    count = choices if isinstance(choices := sent.get("n"), int) else 1
+    count *= max(_prompts_in(sent.get(name)) for name in ("prompt", "input", "documents"))
     return Demand(min(max(count, 1), _MOST_SEQUENCES), marks)
+
+
+def _prompts_in(value: Any) -> int:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return len(value) if is_batch else 1
 
 
 def _are_ids(values: list[Any]) -> bool:

@@ -7,7 +7,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import socket
 import sys
 import time
@@ -20,7 +19,7 @@ from yarl import URL
 
 import tokenmill
 from tokenmill._server.replicas.balancing import Load
-from tokenmill._server.replicas.worker import Facts, Orders
+from tokenmill._server.replicas.worker import DRAIN, STOP, Facts, Orders
 
 # It imports this very package.
 _PROGRAM = (
@@ -122,6 +121,7 @@ class Replica:
         return self._is_ready
 
     async def _news(self) -> dict[str, Any]:
+        """Empty once its process has gone."""
         try:
             news: dict[str, Any] = json.loads(await self._reader.readline())
         except (OSError, ValueError):
@@ -133,7 +133,8 @@ class Replica:
         """Waits for it, and tells what went wrong."""
         watching = asyncio.create_task(self._kill_if_silent()) if self._is_ready else None
         try:
-            await self._news()
+            while await self._news():
+                self.is_up = False
             self.is_up = False
             status = await self._process.wait()
         finally:
@@ -154,17 +155,18 @@ class Replica:
 
     def retire(self) -> None:
         """It finishes its open requests."""
-        self.is_up = False
-        with contextlib.suppress(ProcessLookupError):
-            self._process.send_signal(signal.SIGTERM)
+        self._order(DRAIN)
 
     def stop(self) -> None:
         """It fails its open requests."""
+        self._order(STOP)
+
+    def _order(self, order: bytes) -> None:
         self.is_up = False
         if not self._is_ready:
             self.kill()
         elif not self._writer.is_closing():
-            self._writer.write(b"!")
+            self._writer.write(order)
 
     def kill(self) -> None:
         self.is_up = False

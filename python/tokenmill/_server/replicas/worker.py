@@ -1,7 +1,7 @@
 """A replica's process: a whole server, on a Unix socket that only the front is meant to call.
 
 It has a second socket to the front. There it reads its `Orders`, and writes a line of JSON when it
-is ready or has failed. A further byte tells it to stop. If the front is gone, it exits at once.
+is ready, stops or has failed. Later bytes are `DRAIN` or `STOP`. Without a front it exits at once.
 """
 
 import contextlib
@@ -22,6 +22,8 @@ from tokenmill import LLM, _log
 from tokenmill._server.server import Server, tune_process
 from tokenmill._server.settings import ServerSettings
 from tokenmill.errors import Error
+
+DRAIN, STOP = b"d", b"s"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,10 @@ class _ReplicaServer(Server):
         )
         _tell(self._front, {"facts": dataclasses.asdict(facts)})
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _tell(self._front, {"stopping": True})
+        await super().shutdown(sockets)
+
 
 def _tell(front: socket.socket, news: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
@@ -83,9 +89,9 @@ def main(control: int, port: int) -> None:
 
     def obey() -> None:
         with contextlib.suppress(OSError):
-            while front.recv(1):
+            while order := front.recv(1):
                 if server:
-                    server.stop_now()
+                    server.stop(drains=order == DRAIN)
         shutil.rmtree(orders.folder.parent, ignore_errors=True)
         os._exit(1)  # Its ranks end with it.
 

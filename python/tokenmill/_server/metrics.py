@@ -129,9 +129,10 @@ class Metrics(Collector):
                 self._count_prompt(request)
             reasons = [one.finish_reason for one in job.choices(request)] or [None]
             for reason in reasons:
-                if reason not in ("stop", "length"):
-                    reason = None
-                self._finished[reason or _UNANSWERED.get(outcome, "stop")] += 1
+                # An answer can have cancelled choices after a pause, or none if it only encodes.
+                usual = "abort" if reason == "cancelled" else "stop"
+                is_whole = reason in ("stop", "length")
+                self._finished[str(reason) if is_whole else _UNANSWERED.get(outcome, usual)] += 1
             if outcome == "answered":
                 self._record_answer(request, [one.length for one in job.choices(request)])
 

@@ -1,9 +1,10 @@
 """What HTTP and grammars cost, on random weights and a generated tokenizer.
 
-    python benchmarks/serving.py [streams] [guided] [--model llama-3.1-8b-fp8] [--tiny]
+    python benchmarks/serving.py [streams] [guided] [agents] [--model llama-3.1-8b-fp8] [--tiny]
 
 streams  streaming clients in other processes, against the same concurrency in process
 guided   replies under a JSON schema, against free ones of the same length
+agents   streaming clients of /v1/responses and /v1/messages, against those of chat
 """
 
 import argparse
@@ -16,6 +17,8 @@ from local_server import NARROW, TOKENMILL, change_config, serving, write_tokeni
 
 from tokenmill._bench.presets import preset_folder
 
+PARTS = ("streams", "guided", "agents")
+_MOST_IN_WORDS = 1024  # tokens of a chat of 128 words
 # No reply can finish it, so all have the length that is asked for. Its fields are bounded, because
 # random weights would stay in the first string, where masks are cheapest.
 _RECORD = {
@@ -58,24 +61,25 @@ def workload(options: argparse.Namespace, concurrency: int, isl: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="streams, guided; default: both")
+    parser.add_argument("parts", nargs="*", help="streams, guided, agents; default: all")
     parser.add_argument("--model", default="llama-3.1-8b-fp8")
-    parser.add_argument("--isl", type=int, default=1000, help="for streams; guided takes 128")
+    parser.add_argument("--isl", type=int, default=1000, help="for streams; the others take 128")
     parser.add_argument("--osl", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--guided-clients", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=1, help="requests for each client")
     parser.add_argument("--tiny", action="store_true", help="one narrow layer, for a try on a CPU")
     options = parser.parse_args()
-    parts = options.parts or ["streams", "guided"]
-    if not set(parts) <= {"streams", "guided"}:
-        parser.error("the parts are streams and guided")
+    parts = options.parts or PARTS
+    if not set(parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
 
     with preset_folder(options.model) as folder:
         if options.tiny:
             change_config(folder, **NARROW)
         ids = f"--vocab-size {write_tokenizer(folder)}"
-        longest = f"--max-seq-len={max(options.isl, 128) + options.osl}"
+        prompt = max(options.isl, _MOST_IN_WORDS if "agents" in parts else 128)
+        longest = f"--max-seq-len={prompt + options.osl}"
         streams = workload(options, options.clients, options.isl)
         if "streams" in parts:
             direct = bench(
@@ -85,6 +89,11 @@ def main() -> None:
             client = f"serve --base-url {address}/v1 {ids}"
             if "streams" in parts:
                 compare("HTTP", bench(folder, f"{client} {streams}"), direct)
+            if "agents" in parts:
+                talk = f"serve --base-url {address}/v1 {workload(options, options.clients, 128)}"
+                chat = bench(folder, talk, "--endpoint", "chat")
+                for route in ("responses", "messages"):
+                    compare(f"/v1/{route}", bench(folder, talk, "--endpoint", route), chat)
             if "guided" in parts:
                 client += f" {workload(options, options.guided_clients, 128)} --extra-body"
                 fields: dict[str, Any] = {"temperature": 1}

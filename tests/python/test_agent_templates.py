@@ -96,14 +96,18 @@ def as_messages(entries):
     return bodies.check(CountBody, {"messages": [message(*one) for one in entries], "tools": tools})
 
 
-def check_growth(llm, as_body, steps, **settings):
+def prompt_of(llm, body, **settings):
     settings = ServerSettings(model_names=("tiny",), **settings)
     model = types.SimpleNamespace(tokenizer=llm.tokenizer, settings=settings)
+    chat = bodies.check(bodies.ChatBody, body.as_chat(model))
+    return llm.tokenizer.decode(prompt_tokens(model, chat))
+
+
+def check_growth(llm, as_body, steps, **settings):
     entries, before = [], ""
     for step in steps:
         entries += step
-        chat = bodies.check(bodies.ChatBody, as_body(entries).as_chat(model))
-        prompt = llm.tokenizer.decode(prompt_tokens(model, chat))
+        prompt = prompt_of(llm, as_body(entries), **settings)
         assert prompt.startswith(before)
         assert sorted(entries, key=lambda entry: prompt.index(entry[1])) == entries
         before = prompt
@@ -118,6 +122,13 @@ def test_a_prompt_begins_with_the_last_and_has_everything_in_order(cpu_llm, habi
 @pytest.mark.parametrize("as_body", [as_responses, as_messages])
 def test_only_a_question_makes_a_template_forget_reasoning(cpu_llm, as_body):
     check_growth(cpu_llm, as_body, STEPS[:-1], chat_template=FORGETFUL)
+
+
+def test_a_template_that_prints_arguments_as_they_are_prints_json(cpu_llm):
+    call = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": None}}
+    body = bodies.check(CountBody, {"messages": [{"role": "assistant", "content": [call]}]})
+    source = "{% for call in messages[0].tool_calls %}{{ call.function.arguments }}{% endfor %}"
+    assert prompt_of(cpu_llm, body, chat_template=source) == '{"a": null}'
 
 
 def test_the_operator_can_let_a_template_forget_reasoning(cpu_llm):

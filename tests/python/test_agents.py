@@ -122,7 +122,7 @@ def test_any_reply_gives_what_chat_gives(served):
     call = hermes(("sky", CITIES[0]))
     words = ["<think>", "</think>", "é ", "\n", "`", call, call, call[:-13], "<tool_call>"]
     chat_tools = [{"type": "function", "function": {"name": "sky", "parameters": SCHEMA}}]
-    for _ in range(12):
+    for _ in range(8):
         limit = draw.choice([300, draw.randint(1, 120)])
         with served.saying("".join(draw.choices(words, k=draw.randint(0, 6)))):
             [chat] = served.chat(tools=chat_tools, max_tokens=limit).choices

@@ -1,6 +1,7 @@
 """Gathers a protocol's items or blocks into chat's messages."""
 
 from tokenmill._server.reply import Json
+from tokenmill._text.chat_template import JsonObject
 
 
 class History:
@@ -19,7 +20,8 @@ class History:
         self._extend_turn("reasoning_content", text)
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
-        function = {"name": name, "arguments": arguments}
+        given = arguments if isinstance(arguments, str) else JsonObject(arguments)
+        function = {"name": name, "arguments": given}
         call = {"id": call_id, "type": "function", "function": function}
         self._turn().setdefault("tool_calls", []).append(call)
 

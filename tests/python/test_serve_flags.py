@@ -331,3 +331,18 @@ def test_the_manifest_and_the_image_agree_with_the_server(serve, monkeypatch):
     assert (seen.settings.api_keys, seen.args.device) == (("key",), "cuda")
     waits = container["lifecycle"]["preStop"]["sleep"]["seconds"] + seen.settings.drain_timeout
     assert pod["terminationGracePeriodSeconds"] > waits + 3
+
+
+@pytest.mark.parametrize(
+    ("words", "encodes"),
+    [
+        ("m", None),
+        ("embeddings m --max_queue_size 9 --max_queue_delay 0.005", True),
+        ("rerank m", True),
+        ("m --runner pooling --convert embed", True),
+        ("m --task generate", False),
+    ],
+)
+def test_each_servers_way_to_ask_for_an_encoder(serve, words, encodes):
+    args = serve(words).args
+    assert (args.model, args.encode_only) == ("m", encodes)

@@ -11,7 +11,7 @@ from encoder_records import LONG, MINILM, PAIRS, RERANKER, SHORT
 from serving import Served
 from test_cli import cli as cli
 from test_cli import read_json
-from test_encoders import EXPECTED, cosines, embed
+from test_encoders import EXPECTED, cosines, embed, open_real
 from test_encoders import minilm as minilm
 from test_encoders import reranker as reranker
 from tokenmill._bench import presets
@@ -80,6 +80,10 @@ def test_a_reranker_ranks_and_scores(reranker):
         ):
             assert [one["score"] for one in served.fetch("/v1/score", body)[1]["data"]] == scores
         assert served.fetch("/v1/embeddings", {"input": "a"})[0] == 400
+        body = {"query": query, "documents": ["berlin is big", "berlin is small"]}
+        a, b = served.fetch("/v2/rerank", body | {"max_tokens_per_doc": 2})[1]["results"]
+        assert a["relevance_score"] == b["relevance_score"]
+        assert [a["document"]["text"], b["document"]["text"]] == body["documents"]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +123,11 @@ def test_a_key_is_needed_and_a_model_that_generates_says_so(embedder, cpu_llm):
     with Served(cpu_llm) as served:
         status, reply = served.fetch("/v1/embeddings", {"input": "a"})
     assert (status, "--encode-only" in reply["error"]["message"]) == (400, True)
+
+
+def test_more_inputs_than_could_ever_wait_are_not_told_to_try_again():
+    with open_real(MINILM, scheduler_config={"max_queued_requests": 2}) as llm, Served(llm) as one:
+        assert [one.fetch("/v1/embeddings", {"input": [""] * n})[0] for n in (2, 3)] == [200, 400]
 
 
 def test_bench_encode(cli):

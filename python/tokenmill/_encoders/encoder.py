@@ -49,6 +49,7 @@ class Encoder:
         self._conventions = setup.conventions
         self._model_of = model_of
         self._auto_truncate = args.auto_truncate
+        self.max_queued = args.scheduler_config.max_queued_requests if args.scheduler_config else 0
         about = info["encoder"]
         self.classifies: bool = about["classifies"]
         self.per_token: bool = about["pooling"] == ["none"]

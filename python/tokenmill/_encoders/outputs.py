@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill import _core
@@ -34,7 +34,7 @@ class EncoderOutput:
     logits: Array  # float32 [width], or [tokens, width] without pooling: an embedding, or logits
     prompt_token_ids: list[int]
     prompt: str | None
-    outputs: PoolingOutput  # after the activation, for `classify` and `score`
+    outputs: PoolingOutput = field(repr=False)  # after the activation of `classify` and `score`
     cached_tokens: int = 0
 
 

@@ -60,8 +60,8 @@ class Answer(abc.ABC, Generic[_BodyT]):
         self.requests: list[EncodingRequest] = []
         self._tokens = 0
         self._work = self._start(EncodingOptions(**options))
-        if self._work.size > _MAX_INPUTS:
-            raise ApiError(400, f"there are {self._work.size} inputs: send at most {_MAX_INPUTS}")
+        if self._work.size > (most := min(_MAX_INPUTS, encoder.max_queued or _MAX_INPUTS)):
+            raise ApiError(400, f"there are {self._work.size} inputs: send at most {most}")
         try:
             for batch in self._work.batches:
                 self.requests += batch
@@ -207,7 +207,16 @@ class Ranking(Answer[RerankBody]):
 
     def _start(self, options: EncodingOptions) -> Work:
         self._texts = [one if isinstance(one, str) else one.text for one in self._body.documents]
-        return self._encoder.score([self._body.query], self._texts, options)
+        documents = self._texts
+        if most := self._body.max_tokens_per_doc:
+            options.truncate_prompt_tokens = options.truncate_prompt_tokens or -1
+            if most < self._encoder.limit:
+                documents = [self._start_of(text, most) for text in documents]
+        return self._encoder.score([self._body.query], documents, options)
+
+    def _start_of(self, text: str, tokens: int) -> str:
+        ids = self._model.tokenizer.encode(text, add_special_tokens=False)
+        return self._model.tokenizer.decode(ids[:tokens]) if len(ids) > tokens else text
 
     def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
         # By logit, since a sigmoid rounds the best to 1.

@@ -44,11 +44,12 @@ class Document(Part):
 
 
 class RerankBody(EncoderBody):
-    not_built: ClassVar = {"rank_fields": (), "max_chunks_per_doc": (), "max_tokens_per_doc": ()}
+    not_built: ClassVar = {"rank_fields": (), "max_chunks_per_doc": ()}
     query: str
     documents: Several[str | Document]
     top_n: Annotated[int, Field(ge=0)] = 0  # 0 is all, as in vLLM.
     return_documents: bool = True
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None  # Cohere's way to ask for a cut
     use_activation: bool = True
 
 

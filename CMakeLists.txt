@@ -7,6 +7,7 @@ set(TOKENMILL_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 option(TOKENMILL_PYTHON "Build the Python module" OFF)
 option(TOKENMILL_TESTS "Build the C++ tests" OFF)
 option(TOKENMILL_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(TOKENMILL_JOIN_CUDA "Compile several CUDA files at a time" OFF)
 option(TOKENMILL_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -48,3 +48,22 @@ string(REGEX REPLACE "([0-9]+)a" "-\\1" capabilities "${TOKENMILL_CUDA_ARCHITECT
 string(REPLACE "f" "" capabilities "${capabilities}")
 string(REPLACE ";" "," capabilities "${capabilities}")
 set(TOKENMILL_CUDA_DEFINITIONS TOKENMILL_CAPABILITIES=${capabilities})
+
+# A unity build of the .cu files in a list, which CMake has only from 3.31 on. nvcc reads the C++
+# standard headers four times for each file, which takes longer than most kernels.
+function(tokenmill_join_cuda list)
+  set(others ${${list}})
+  set(files ${others})
+  list(FILTER others EXCLUDE REGEX "\\.cu$")
+  list(FILTER files INCLUDE REGEX "\\.cu$")
+  list(TRANSFORM files REPLACE "(.+)" "#include \"\\1\"\n")
+  list(LENGTH files count)
+  math(EXPR last "${count} - 1")
+  foreach(first RANGE 0 ${last} 12)
+    list(SUBLIST files ${first} 12 lines)
+    string(CONCAT text ${lines})
+    file(CONFIGURE OUTPUT joined_${first}.cu CONTENT "${text}")
+    list(APPEND others ${PROJECT_BINARY_DIR}/joined_${first}.cu)
+  endforeach()
+  set(${list} ${others} PARENT_SCOPE)
+endfunction()

@@ -5,6 +5,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
 list(REMOVE_ITEM sources src/ranks/main.cpp)
 if(NOT TOKENMILL_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/cuda/")
+elseif(TOKENMILL_JOIN_CUDA)
+  tokenmill_join_cuda(sources)
 endif()
 
 add_library(tokenmill_core STATIC ${sources})

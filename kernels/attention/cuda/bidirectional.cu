@@ -10,7 +10,7 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kTileRows = 64;  // of queries, and of keys
+constexpr int kQueryTileRows = 64;  // of queries, and of keys
 constexpr int kBlockThreads = 128;
 constexpr int kRotateThreads = 256;
 constexpr float kLog2E = 1.44269504F;
@@ -19,7 +19,7 @@ constexpr float kLog2E = 1.44269504F;
 // banks.
 template <class T, int kDim>
 struct alignas(16) HeadTile {
-  T rows[kTileRows][kDim + 8];
+  T rows[kQueryTileRows][kDim + 8];
 
   // Starts the copy of a segment's tokens from `first` on. What lies past the end of the segment or
   // of the head becomes zeros, so no other segment's NaN can get in.
@@ -28,7 +28,7 @@ struct alignas(16) HeadTile {
     constexpr int kPieces = kDim / 8;
     const T* head = op.qkv.at<T>(span.first_row, column);
 #pragma unroll
-    for (int i = 0; i < kTileRows * kPieces / kBlockThreads; ++i) {
+    for (int i = 0; i < kQueryTileRows * kPieces / kBlockThreads; ++i) {
       const int piece = i * kBlockThreads + static_cast<int>(threadIdx.x);
       const int row = piece / kPieces;
       const int channel = piece % kPieces * 8;
@@ -52,7 +52,7 @@ struct alignas(16) HeadTile {
 // The tiles of queries are numbered without a plan: those of span i start here, which leaves room
 // for all of them, and a few numbers unused. Spans' first rows ascend, also in the padding.
 __device__ int first_tile_of(const Batch& batch, int span) {
-  return batch.spans[span].first_row / kTileRows + span;
+  return batch.spans[span].first_row / kQueryTileRows + span;
 }
 
 __device__ int span_of_tile(const Batch& batch, int tile) {
@@ -81,10 +81,10 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int head = static_cast<int>(blockIdx.y);
   const int index = span_of_tile(op.batch, tile);
   const BatchSpan span = op.batch.spans[index];
-  const int first_query = (tile - first_tile_of(op.batch, index)) * kTileRows;
+  const int first_query = (tile - first_tile_of(op.batch, index)) * kQueryTileRows;
   if (first_query < 0 || first_query >= span.tokens) return;
   const int first_key = op.first_key(first_query);
-  const int end_key = op.end_key(min(first_query + kTileRows, span.tokens) - 1, span.tokens);
+  const int end_key = op.end_key(min(first_query + kQueryTileRows, span.tokens) - 1, span.tokens);
   const int lane = static_cast<int>(threadIdx.x) % 32;
   const int warp_row = static_cast<int>(threadIdx.x) / 32 * 16;
   const int query = first_query + warp_row + lane / 4;  // and the one 8 rows below
@@ -105,14 +105,14 @@ __global__ void __launch_bounds__(kBlockThreads)
   float sums[kDim / 8][4] = {};
   float most[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  // of this thread's own columns
-  for (int at = first_key; at < end_key; at += kTileRows) {
+  for (int at = first_key; at < end_key; at += kQueryTileRows) {
     ptx::wait_for_copies<0>();
     __syncthreads();  // the keys have landed, and nobody reads `values` any more
     values.fetch(op, span, op.value_column(head), at);
 
-    float scores[kTileRows / 8][4] = {};
+    float scores[kQueryTileRows / 8][4] = {};
 #pragma unroll
-    for (int k = 0; k < kTileRows / 16; ++k) {
+    for (int k = 0; k < kQueryTileRows / 16; ++k) {
 #pragma unroll
       for (int c = 0; c < kDim / 16; ++c) {
         std::uint32_t words[4];
@@ -123,9 +123,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
     ptx::wait_for_copies<0>();
     __syncthreads();  // the values have landed, and nobody reads `keys` any more
-    if (at + kTileRows < end_key) keys.fetch(op, span, op.key_column(head), at + kTileRows);
+    if (at + kQueryTileRows < end_key) keys.fetch(op, span, op.key_column(head), at + kQueryTileRows);
 
-    const bool plain = !has_bias && op.window == 0 && at + kTileRows <= span.tokens;
+    const bool plain = !has_bias && op.window == 0 && at + kQueryTileRows <= span.tokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = query + 8 * half;
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const int end = op.end_key(own, span.tokens);
       float largest = most[half];
 #pragma unroll
-      for (int i = 0; i < kTileRows / 4; ++i) {
+      for (int i = 0; i < kQueryTileRows / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
         score *= scale;
         if (!plain) {
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
       for (int i = 0; i < kDim / 4; ++i) sums[i / 2][2 * half + i % 2] *= shrink;
 #pragma unroll
-      for (int i = 0; i < kTileRows / 4; ++i) {
+      for (int i = 0; i < kQueryTileRows / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
         score = ptx::fast_exp2(score - base);
         total[half] += score;
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
 
 #pragma unroll
-    for (int k = 0; k < kTileRows / 16; ++k) {
+    for (int k = 0; k < kQueryTileRows / 16; ++k) {
       const float(&left)[4] = scores[2 * k];
       const float(&right)[4] = scores[2 * k + 1];
       const std::uint32_t weights[4] = {
@@ -215,7 +215,7 @@ void run_cuda(const BidirectionalAttention& op, CudaStream& stream) {
     if (op.head_dim <= 80) kernel = bidirectional_kernel<T, 80>;
     if (op.head_dim <= 64) kernel = bidirectional_kernel<T, 64>;
     if (op.head_dim <= 32) kernel = bidirectional_kernel<T, 32>;
-    const dim3 blocks(op.batch.rows / kTileRows + op.batch.span_count, op.heads);
+    const dim3 blocks(op.batch.rows / kQueryTileRows + op.batch.span_count, op.heads);
     if (op.batch.span_count == 0) return;
     launch(kernel, {.blocks = blocks, .threads = kBlockThreads}, stream, op);
   });

@@ -60,6 +60,7 @@ void add_broadcast_products(float* sums, bool from_zero, const float* rows, int 
 }
 
 // For `kVectors` vectors of the tile's queries, from `lane` on.
+// It takes `kCount` keys or channels at a time.
 template <class V, int kVectors, int kCount>
 void attend_lanes(const QueryTile& tile, std::int64_t lane) {
   const std::int64_t size = tile.head_dim;
@@ -96,9 +97,16 @@ void attend_lanes(const QueryTile& tile, std::int64_t lane) {
         total[v] = total[v] + weight;
       }
     }
-    for (int channel = 0; channel < size; channel += kCount) {
-      add_broadcast_products<V, kVectors, kCount>(out(channel), first == 0, scores(first), count,
-                                                  tile.value + first * size + channel, size, 1);
+    const auto add_values = [&]<int kChannels>(int channel) {
+      add_broadcast_products<V, kVectors, kChannels>(out(channel), first == 0, scores(first), count,
+                                                     tile.value + first * size + channel, size, 1);
+      return kChannels;
+    };
+    for (int channel = 0; channel < size;) {
+      // Sixes leave one or two fours of a multiple of eight.
+      const bool ends = kCount == 6 && (size - channel == 8 || size - channel == 4);
+      channel += ends ? add_values.template operator()<4>(channel)
+                      : add_values.template operator()<kCount>(channel);
     }
   }
   TM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -112,7 +120,7 @@ void attend_lanes(const QueryTile& tile, std::int64_t lane) {
 // The lanes from `queries` on may be left out.
 void attend_tile(const QueryTile& tile, int queries) {
   simd::dispatch([&]<class V>() {
-    constexpr int kCount = std::min(V::kRegisters / 2, kMostBroadcasts);
+    constexpr int kCount = V::kRegisters >= 32 ? kMostBroadcasts : V::kRegisters >= 8 ? 6 : 2;
     if constexpr (V::kRegisters >= 32) {
       if (queries > kLanes) return attend_lanes<V, 2, kCount>(tile, 0);
     }
@@ -169,7 +177,11 @@ class SegmentTask {
   }
 
  private:
+  // Tokens are read in order, and lie too far apart for the processor to fetch them ahead.
   void read(int token, int column, float* values) const {
+    const int ahead = span_.first_row + std::min(token + kTileQueries / 2, span_.tokens - 1);
+    for (int i = 0; i < op_.head_dim; i += kLanes)
+      __builtin_prefetch(op_.qkv.at(ahead, column + i));
     simd::widen(op_.qkv.at(span_.first_row + token, column), op_.qkv.dtype, values, op_.head_dim);
   }
 

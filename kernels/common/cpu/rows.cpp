@@ -86,6 +86,34 @@ void round_values(float* values, std::int64_t count, DType dtype) {
   }
 }
 
+void add_values(float* values, const float* other, std::int64_t count) {
+  simd::dispatch([=]<class V>() {
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const std::int64_t left = count - i;
+      simd::store_first(
+          simd::load_first<V>(values + i, left) + simd::load_first<V>(other + i, left), values + i,
+          left);
+    }
+  });
+}
+
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, halved.
+void apply_gelu(float* values, std::int64_t count) {
+  simd::dispatch([=]<class V>() {
+    const V one = V::splat(1);
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      const V x = simd::load_first<V>(values + i, count - i);
+      const V t = one / fma(max(x, V() - x), V::splat(0.23164189F), one);
+      V series = fma(t, V::splat(0.5307027145F), V::splat(-0.7265760135F));
+      series = fma(series, t, V::splat(0.7107068705F));
+      series = fma(series, t, V::splat(-0.142248368F));
+      series = fma(series, t, V::splat(0.127414796F));
+      const V tail = series * t * exp(x * x * V::splat(-0.5F));
+      simd::store_first(x * if_less(x, V(), tail, one - tail), values + i, count - i);
+    }
+  });
+}
+
 void apply_swiglu(float* gate, const float* up, std::int64_t count) {
   simd::dispatch([=]<class V>() {
     for (std::int64_t i = 0; i < count; i += simd::kLanes) {

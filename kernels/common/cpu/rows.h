@@ -23,6 +23,11 @@ void store_row(float* values, const Operand& out, std::int64_t row, DType throug
 
 void round_values(float* values, std::int64_t count, DType dtype);
 
+void add_values(float* values, const float* other, std::int64_t count);
+
+// The GELU of the error function, to within 4e-7 times the value.
+void apply_gelu(float* values, std::int64_t count);
+
 // gate = silu(gate) * up
 void apply_swiglu(float* gate, const float* up, std::int64_t count);
 

@@ -1,20 +1,21 @@
 #include "kernels/norm/norm.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {
 namespace {
 
-void add_values(float* values, const float* other, std::int64_t count) {
+void subtract_mean(float* values, std::int64_t count) {
   simd::dispatch([=]<class V>() {
+    V sums;
     for (std::int64_t i = 0; i < count; i += simd::kLanes) {
-      const std::int64_t left = count - i;
-      simd::store_first(
-          simd::load_first<V>(values + i, left) + simd::load_first<V>(other + i, left), values + i,
-          left);
+      sums = sums + simd::load_first<V>(values + i, count - i);
+    }
+    const V mean = V::splat(sum(sums) / static_cast<float>(count));
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      simd::store_first(simd::load_first<V>(values + i, count - i) - mean, values + i, count - i);
     }
   });
 }
@@ -55,11 +56,7 @@ void run_cpu(const NormOp& op, ThreadPool& pool) {
       round_values(values, hidden, dtype);
       if (op.gather == nullptr) store_row(values, {op.residual}, row, dtype);
     }
-    if (op.layer_norm) {
-      const double mean =
-          std::accumulate(values, values + hidden, 0.0) / static_cast<double>(hidden);
-      for (std::int64_t i = 0; i < hidden; ++i) values[i] -= static_cast<float>(mean);
-    }
+    if (op.layer_norm) subtract_mean(values, hidden);
     load_row({op.weight}, 0, other);
     normalise_values(values, other, hidden, op.epsilon);
     if (op.bias.present()) {

@@ -30,12 +30,22 @@ float squared_fp8_error(const float* values, std::int64_t count, float scale) {
 void run_cpu(const Pointwise& op, ThreadPool& pool) {
   validate(op);
   const std::int64_t cols = op.out.cols;
+  const bool is_gelu = op.formula == Formula::kActivate && is_plain_gelu(op.activation);
   pool.for_each(op.out.rows, [&](std::int64_t row, int /*thread*/) {
+    if (is_gelu && op.out.dtype == DType::kF32 && op.in.data == op.out.data) {
+      return apply_gelu(op.out.at<float>(row), cols);
+    }
     float* values = thread_floats(ScratchUse::kRow, 2 * cols);
     float* others = op.other.present() ? values + cols : values;
     load_row({op.in}, row, values);
     if (op.other.present()) load_row({op.other}, row, others);
-    for (std::int64_t i = 0; i < cols; ++i) values[i] = op.apply(values[i], others[i]);
+    if (is_gelu) {
+      apply_gelu(values, cols);
+    } else if (op.formula == Formula::kAdd) {
+      add_values(values, others, cols);
+    } else {
+      for (std::int64_t i = 0; i < cols; ++i) values[i] = op.apply(values[i], others[i]);
+    }
     store_row(values, {op.out}, row, op.out.dtype);
   });
 }

@@ -280,24 +280,26 @@ TEST_P(GemmTest, RefusesMismatchedShapes) {
 
 TM_TEST_ON_EACH_DEVICE(GemmTest);
 
-class CpuGemmTest : public LinearOpTest {};
+class CpuGemmTest : public LinearOpTest {
+ protected:
+  void expect_the_bits_of_single_rows(std::int64_t rows, std::int64_t inputs);
+};
 
-TEST_P(CpuGemmTest, ARowHasTheSameBitsAloneOnOneThreadAndUnfused) {
-  constexpr std::int64_t kRows = 23;
+void CpuGemmTest::expect_the_bits_of_single_rows(std::int64_t rows, std::int64_t inputs) {
   ThreadPool one_thread(1);
   for (const DType dtype : activation_types()) {
-    const Operand x = random_operand(kRows, 1608, dtype, Scaling::kNone).operand;
-    const Operand weight = random_operand(150, 1608, dtype, Scaling::kNone, 0.03F).operand;
+    const Operand x = random_operand(rows, inputs, dtype, Scaling::kNone).operand;
+    const Operand weight = random_operand(150, inputs, dtype, Scaling::kNone, 0.03F).operand;
     const Matrix bias = random_operand(1, 150, dtype, Scaling::kNone).operand.values;
-    const Matrix together = poisoned(kRows, 75, dtype);
+    const Matrix together = poisoned(rows, 75, dtype);
     run(Gemm{x, weight, bias, {together}, Epilogue::kGlu}, stream());
-    const Matrix wide_together = poisoned(kRows, 150, DType::kF32);
+    const Matrix wide_together = poisoned(rows, 150, DType::kF32);
     run(Gemm{.x = x, .weight = weight, .out = {wide_together}}, stream());
 
     const Matrix gate_up = poisoned(1, 150, dtype);
-    const Matrix alone = poisoned(kRows, 75, dtype);
-    const Matrix wide_alone = poisoned(kRows, 150, DType::kF32);
-    for (std::int64_t row = 0; row < kRows; ++row) {
+    const Matrix alone = poisoned(rows, 75, dtype);
+    const Matrix wide_alone = poisoned(rows, 150, DType::kF32);
+    for (std::int64_t row = 0; row < rows; ++row) {
       const Operand one_row{x.values.row_range(row, 1)};
       run_cpu(Gemm{one_row, weight, bias, {gate_up}}, one_thread);
       run_cpu(Glu{gate_up, {alone.row_range(row, 1)}}, one_thread);
@@ -306,6 +308,11 @@ TEST_P(CpuGemmTest, ARowHasTheSameBitsAloneOnOneThreadAndUnfused) {
     EXPECT_EQ(download(together), download(alone));
     EXPECT_EQ(download(wide_together), download(wide_alone));
   }
+}
+
+TEST_P(CpuGemmTest, ARowHasTheSameBitsAloneOnOneThreadAndUnfused) {
+  expect_the_bits_of_single_rows(23, 1608);
+  expect_the_bits_of_single_rows(197, 104);  // enough to be transposed
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuGemmTest, testing::Values(DeviceKind::kCpu), device_test_name);

@@ -189,6 +189,19 @@ TEST_P(RowOpTest, OtherGatesMatchTheReferenceAndKeepNan) {
   }
 }
 
+TEST_P(RowOpTest, GeluFollowsTheErrorFunctionFarIntoBothTails) {
+  std::vector<float> in{NAN, 3e38F, -3e38F};
+  for (int i = -1200; i <= 1200; ++i) in.push_back(static_cast<float>(i) / 100);
+  const Matrix values = upload(in, 1, DType::kF32);
+  run(Pointwise{Formula::kActivate, {Activation::kGelu}, values, {}, 1, values}, stream());
+  const std::vector<float> actual = download(values);
+  EXPECT_TRUE(std::isnan(actual[0]));
+  for (std::size_t i = 1; i < in.size(); ++i) {
+    const double x = in[i];
+    EXPECT_NEAR(actual[i], x * std::erfc(-x / std::sqrt(2.0)) / 2, 4e-7 * std::abs(x)) << x;
+  }
+}
+
 TEST_P(RowOpTest, ConvertCastsAndWidensExactly) {
   for (const std::int64_t cols : {1, 203, 520}) {
     for (const DType to : {DType::kF32, DType::kF16, DType::kBF16}) {

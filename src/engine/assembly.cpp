@@ -133,14 +133,14 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   const ModelInfo& about = loaded.model;
   const DrafterTraits drafting = loaded.drafter.value_or(host_traits(config.speculation));
   layout = std::make_unique<SlabLayout>(loaded.state);
-  const int wanted_length = config.max_seq_len.value_or(about.max_positions);
+  int wanted_length = config.max_seq_len.value_or(about.max_positions);
   require(wanted_length <= about.max_positions,
           "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
           "max_position_embeddings",
           wanted_length, about.max_positions);
   const std::optional<EncoderInfo>& encoder = about.encoder;
   const bool has_cache = !encoder || !encoder->bidirectional;
-  if (encoder) adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
+  if (encoder) wanted_length = adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   clock.end("weights");

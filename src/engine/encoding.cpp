@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "fields/fields.h"
 
 namespace tokenmill {
@@ -29,7 +30,7 @@ void require_defaults(const Params& params) {
   });
 }
 
-void check_input_length(std::int64_t length, const RequestLimits& limits, bool bidirectional) {
+void check_input_length(std::int64_t length, const RequestLimits& limits) {
   require(length > 0, "the input is empty; give at least one token");
   require(length <= limits.max_seq_len || limits.max_seq_len == limits.wanted_seq_len,
           "the input has {} tokens, and the KV cache holds at most {}; shorten the input or give "
@@ -37,23 +38,29 @@ void check_input_length(std::int64_t length, const RequestLimits& limits, bool b
           length, limits.max_seq_len);
   require(length <= limits.max_seq_len,
           "the input has {} tokens, and max_seq_len is {}; shorten it", length, limits.max_seq_len);
+  require(length <= limits.unchunked_tokens.value_or(limits.max_seq_len),
+          "the input has {} tokens and max_num_tokens is {}; raise that or enable chunked prefill",
+          length, limits.unchunked_tokens.value_or(0));
   require(length <= limits.max_input_len.value_or(limits.max_seq_len),
           "the input has {} tokens; shorten it to max_input_len, {}, or raise that", length,
           limits.max_input_len.value_or(0));
-  require(length <= limits.unchunked_tokens.value_or(limits.max_seq_len),
-          "the input has {} tokens and max_num_tokens is {}; raise that{}", length,
-          limits.unchunked_tokens.value_or(0), bidirectional ? "" : " or enable chunked prefill");
 }
 
 }  // namespace
 
-void adapt_to_encoder(EngineConfig& config, const EncoderInfo& encoder, int longest, bool on_gpu) {
+int adapt_to_encoder(EngineConfig& config, const EncoderInfo& encoder, int longest, bool on_gpu) {
   config.scheduler.pacing = false;
-  if (!encoder.bidirectional) return;
+  if (!encoder.bidirectional) return longest;
   config.chunked_prefill = config.kv_cache.block_reuse = false;
-  if (config.max_num_tokens) return;
-  config.max_num_tokens = std::max(on_gpu ? kGpuEncoderRows : kCpuEncoderRows,
-                                   std::min(longest, config.max_input_len.value_or(longest)));
+  const int rows =
+      config.max_num_tokens.value_or(std::max(on_gpu ? kGpuEncoderRows : kCpuEncoderRows, longest));
+  config.max_num_tokens = rows;
+  if (rows >= longest) return longest;
+  log_line(Severity::kWarning,
+           "a bidirectional model takes each input in one step, so inputs are limited to "
+           "max_num_tokens, {}, and not to max_seq_len, {}",
+           rows, longest);
+  return rows;
 }
 
 std::int64_t tokens_in_flight(const StepLimits& limits, int depth, int page_tokens) {
@@ -69,7 +76,7 @@ void validate_encoding(const Request& request, const RequestLimits& limits) {
   const EncoderInfo& encoder = *limits.encoder;
   const EncodingParams& params = *request.encoding;
   const std::int64_t length = std::ssize(request.prompt);
-  check_input_length(length, limits, encoder.bidirectional);
+  check_input_length(length, limits);
   require_defaults(request.sampling);
   require_defaults(request.stop);
   require_defaults(request.output);

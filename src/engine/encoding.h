@@ -8,8 +8,8 @@
 
 namespace tokenmill {
 
-// Turns off what the model has no use for. `longest` is the most tokens in an input.
-void adapt_to_encoder(EngineConfig& config, const EncoderInfo& encoder, int longest, bool on_gpu);
+// Turns off what the model has no use for. Returns the most tokens in an input, up to `longest`.
+int adapt_to_encoder(EngineConfig& config, const EncoderInfo& encoder, int longest, bool on_gpu);
 
 // All the pages that a bidirectional model needs: they hold only the token ids of its steps.
 std::int64_t tokens_in_flight(const StepLimits& limits, int depth, int page_tokens);

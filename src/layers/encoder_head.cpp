@@ -8,8 +8,8 @@
 namespace tokenmill {
 namespace {
 
-const float* load_floats(WeightLoader& weights, const std::string& tensor, std::int64_t count,
-                         const DummyValues& dummy) {
+const float* load_wide_vector(WeightLoader& weights, const std::string& tensor, std::int64_t count,
+                              const DummyValues& dummy) {
   const Matrix values = weights.allocate(1, count, DType::kF32);
   weights.fill_vector(tensor, Slice::whole(count), values, dummy);
   return values.at<float>(0);
@@ -27,8 +27,8 @@ Dense load_dense(const Scope& top, const Scope& embedding, const DenseSpec& spec
   if (const std::optional<NormSpec>& norm = spec.norm) {
     const std::string module = (top / norm->name).path();
     op.epsilon = norm->epsilon;
-    op.norm_weight = load_floats(weights, module + ".weight", inputs, Norm::kDummyWeight);
-    if (norm->bias) op.norm_bias = load_floats(weights, module + ".bias", inputs, {0, 0.1F});
+    op.norm_weight = load_wide_vector(weights, module + ".weight", inputs, Norm::kDummyWeight);
+    if (norm->bias) op.norm_bias = load_wide_vector(weights, module + ".bias", inputs, {0, 0.1F});
   }
 
   std::vector<Slice> runs;

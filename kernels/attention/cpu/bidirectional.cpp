@@ -21,7 +21,7 @@ constexpr int kMostBroadcasts = 8;
 
 // One head's queries for `kTileQueries` consecutive rows. Whatever has a value for each query has
 // them side by side.
-struct QueryTile {
+struct QueryLanes {
   int head_dim;
   int keys;            // that any of the queries sees
   const float* key;    // [keys, head_dim], and readable for `kMostBroadcasts` more
@@ -62,7 +62,7 @@ void add_broadcast_products(float* sums, bool from_zero, const float* rows, int 
 // For `kVectors` vectors of the tile's queries, from `lane` on.
 // It takes `kCount` keys or channels at a time.
 template <class V, int kVectors, int kCount>
-void attend_lanes(const QueryTile& tile, std::int64_t lane) {
+void attend_lanes(const QueryLanes& tile, std::int64_t lane) {
   const std::int64_t size = tile.head_dim;
   const auto scores = [&](std::int64_t key, std::int64_t v = 0) {
     return tile.scores + key * kTileQueries + lane + v * kLanes;
@@ -97,7 +97,7 @@ void attend_lanes(const QueryTile& tile, std::int64_t lane) {
         total[v] = total[v] + weight;
       }
     }
-    const auto add_values = [&]<int kChannels>(int channel) {
+    const auto weigh_values = [&]<int kChannels>(int channel) {
       add_broadcast_products<V, kVectors, kChannels>(out(channel), first == 0, scores(first), count,
                                                      tile.value + first * size + channel, size, 1);
       return kChannels;
@@ -105,8 +105,8 @@ void attend_lanes(const QueryTile& tile, std::int64_t lane) {
     for (int channel = 0; channel < size;) {
       // Sixes leave one or two fours of a multiple of eight.
       const bool ends = kCount == 6 && (size - channel == 8 || size - channel == 4);
-      channel += ends ? add_values.template operator()<4>(channel)
-                      : add_values.template operator()<kCount>(channel);
+      channel += ends ? weigh_values.template operator()<4>(channel)
+                      : weigh_values.template operator()<kCount>(channel);
     }
   }
   TM_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -118,7 +118,7 @@ void attend_lanes(const QueryTile& tile, std::int64_t lane) {
 }
 
 // The lanes from `queries` on may be left out.
-void attend_tile(const QueryTile& tile, int queries) {
+void attend_tile(const QueryLanes& tile, int queries) {
   simd::dispatch([&]<class V>() {
     constexpr int kCount = V::kRegisters >= 32 ? kMostBroadcasts : V::kRegisters >= 8 ? 6 : 2;
     if constexpr (V::kRegisters >= 32) {

@@ -71,7 +71,9 @@ __device__ int span_of_tile(const Batch& batch, int tile) {
 // In a fragment of 16 x 8 sums, element e of lane l is at row l / 4 + e / 2 * 8 and at column
 // l % 4 * 2 + e % 2. So a thread has two queries, and `half`, e / 2, says which.
 template <class T, int kDim>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kDim <= 32   ? 4
+                                                 : kDim <= 64 ? 3
+                                                              : 2)
     bidirectional_kernel(const __grid_constant__ BidirectionalAttention op) {
   __shared__ HeadTile<T, kDim> keys;
   __shared__ HeadTile<T, kDim> values;  // at first, the queries

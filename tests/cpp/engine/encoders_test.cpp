@@ -189,7 +189,7 @@ TEST_P(EncoderTest, EachInputEqualsItsRunAloneUnderEveryFeature) {
 
 TEST_P(EncoderTest, ThePublicApiEmbedsAndRefusesWhatOnlyGenerationHas) {
   config_.config_overrides = kTinyBert;
-  config_.max_seq_len = 20;
+  config_.max_num_tokens = 20;  // which limits an input
   ASSERT_EQ(encoder_info(config_).value().width, 96);
   Engine engine(config_);
   EXPECT_EQ(engine.info().kv_cache_bytes, 0);

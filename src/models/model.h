@@ -8,6 +8,7 @@
 #include "layers/residual.h"
 #include "layers/step.h"
 #include "lora/target.h"
+#include "models/tower.h"
 #include "plan/output_layout.h"
 #include "plan/sampling_settings.h"
 #include "plan/state_layout.h"
@@ -40,6 +41,7 @@ struct ModelInfo {
   int short_context = 0;
   bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
   std::optional<EncoderInfo> encoder{};
+  std::optional<TowerInfo> tower{};  // on every stage
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its
@@ -49,6 +51,7 @@ class Model {
   virtual ~Model() = default;
   virtual const ModelInfo& info() const = 0;
   virtual const Network& network() const = 0;  // for drafters, which share parts of it
+  virtual const Tower* tower() const { return nullptr; }  // only the first stage may run it
 
   virtual Residual embed(Step& step) const = 0;
   // `wanted` is as in `Block`.

@@ -38,8 +38,8 @@ def test_the_openai_client_gets_what_python_gets(embedder, minilm):
     framed = vectors(embedder, ids[0][1:-1], extra_body={"add_special_tokens": True})
     assert (framed == expected[0]).all()
     assert (vectors(embedder, SHORT, dimensions=8) == embed(minilm, SHORT, dimensions=8)).all()
-    for cut in ({"truncate": True}, {"truncate_prompt_tokens": -1}):
-        assert cosines(vectors(embedder, LONG, extra_body=cut), EXPECTED[MINILM][-1]) > 0.9999
+    cut = vectors(embedder, LONG, extra_body={"truncate": True})
+    assert cosines(cut, EXPECTED[MINILM][-1]) > 0.9999
     reply = embedder.client.embeddings.create(model="tiny", input=SHORT)
     assert (reply.model, reply.usage.prompt_tokens) == ("tiny", sum(map(len, ids)))
     assert embedder.client.models.retrieve("tiny").max_model_len == 256

@@ -14,6 +14,7 @@
 #include "models/model_sizes.h"
 #include "models/registry.h"
 #include "models/spec_file/option_rows.h"
+#include "tensors.h"
 #include "to_python.h"
 #include "tokenmill/engine.h"
 
@@ -193,6 +194,44 @@ class PythonEngine {
     return to_list(known, to_adapter_status);
   }
 
+  void update_weights(const std::vector<std::pair<std::string, py::object>>& named, bool more) {
+    std::optional<BorrowedTensors> borrowed;
+    try {
+      borrowed.emplace(named);
+    } catch (const std::exception&) {  // the engine does not learn which tensors stay old
+      call<&Engine::abandon_update>();
+      throw;
+    }
+    without_gil([&] { engine().update_weights(borrowed->tensors(), more); });
+  }
+
+  void sleep(bool kv_cache, const std::string& weights) {
+    using enum WeightsInSleep;
+    const std::map<std::string, WeightsInSleep> names{
+        {"stay", kStay}, {"host", kHost}, {"discard", kDiscard}};
+    require(names.contains(weights), "weights cannot be {}; use stay, host or discard", weights);
+    without_gil([&] { engine().sleep({kv_cache, names.at(weights)}); });
+  }
+
+  void wake_up(bool kv_cache, bool weights) {
+    without_gil([&] { engine().wake_up({kv_cache, weights}); });
+  }
+
+  void pause(bool cancel, bool hold) {
+    without_gil([&] { engine().pause({cancel, hold}); });
+  }
+
+  py::dict readiness() const {
+    using namespace py::literals;
+    Readiness now;
+    without_gil([&] { now = engine().readiness(); });
+    return py::dict("kv_cache_asleep"_a = now.kv_cache_asleep,
+                    "weights_asleep"_a = now.weights_asleep, "updating"_a = now.updating,
+                    "paused"_a = now.paused, "missing_tensors"_a = now.missing_tensors,
+                    "first_missing"_a = now.first_missing,
+                    "weights_version"_a = now.weights_version, "ready"_a = now.ready());
+  }
+
   py::object statistics() const {
     Statistics totals;
     without_gil([&] { totals = engine().statistics(); });
@@ -217,8 +256,9 @@ class PythonEngine {
     return to_list(times, to_kernel_time);
   }
 
-  void audit() {
-    without_gil([&] { engine().audit(); });
+  template <void (Engine::*kMethod)()>
+  void call() {
+    without_gil([&] { (engine().*kMethod)(); });
   }
 
   bool shutdown(int milliseconds) {
@@ -281,6 +321,8 @@ void translate_error(std::exception_ptr thrown) {
     set_python_error("tokenmill.errors", "QueueFullError", error);
   } catch (const DeviceError& error) {
     set_python_error("tokenmill.errors", "DeviceError", error);
+  } catch (const EngineNotReady& error) {
+    set_python_error("tokenmill.errors", "EngineNotReadyError", error);
   } catch (const EngineStopped& error) {
     set_python_error("tokenmill.errors", "EngineStoppedError", error);
   } catch (const Error& error) {
@@ -376,7 +418,15 @@ void define_module(py::module_& module) {
       .def("take_iteration_stats", &PythonEngine::take_iteration_stats)
       .def("take_kv_cache_events", &PythonEngine::take_kv_cache_events)
       .def("take_kernel_times", &PythonEngine::take_kernel_times)
-      .def("audit", &PythonEngine::audit)
+      .def("update_weights", &PythonEngine::update_weights)
+      .def("abandon_update", &PythonEngine::call<&Engine::abandon_update>)
+      .def("sleep", &PythonEngine::sleep)
+      .def("wake_up", &PythonEngine::wake_up)
+      .def("reset_prefix_cache", &PythonEngine::call<&Engine::reset_prefix_cache>)
+      .def("pause", &PythonEngine::pause)
+      .def("resume", &PythonEngine::call<&Engine::resume>)
+      .def("readiness", &PythonEngine::readiness)
+      .def("audit", &PythonEngine::call<&Engine::audit>)
       .def("shutdown", &PythonEngine::shutdown);
 }
 

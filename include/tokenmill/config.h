@@ -35,6 +35,8 @@ enum class KvCacheType {
 /// The pool takes the least of the three limits. Sizes in bytes are each rank's.
 struct KvCacheConfig {
   double free_memory_fraction = 0.9;  ///< Of what is free once the model is loaded.
+  /// Only this share of the device's whole memory, less what the model has taken, counts as free.
+  std::optional<double> memory_utilization{};
   std::optional<std::int64_t> max_tokens{};
   std::optional<std::int64_t> max_bytes{};  ///< On the CPU 2 GiB, if `max_tokens` is unset too.
   int tokens_per_block = 64;                ///< A power of two, from 4 to 256.
@@ -134,6 +136,9 @@ struct EngineConfig {
   /// A request's tokens and log-probabilities have the same bits whatever else runs, and however it
   /// is cut, cached or drafted. That needs Hopper on a GPU, and always holds on the CPU.
   bool deterministic = false;
+
+  /// Lets `Engine::sleep` give back a GPU's memory. The CPU needs no such setting.
+  bool enable_sleep = false;
 
   /// For checking a model: every request returns `ChoiceOutput::layer_outputs`, which take room in
   /// the KV cache.

@@ -12,6 +12,7 @@
 #include "tokenmill/request.h"
 #include "tokenmill/response.h"
 #include "tokenmill/statistics.h"
+#include "tokenmill/weights.h"
 
 namespace tokenmill {
 
@@ -31,8 +32,9 @@ class TOKENMILL_API Engine {
 
   const EngineInfo& info() const;
 
-  /// Throws `InvalidArgument` for a request that is wrong or could never fit, `QueueFull`, or
-  /// `EngineStopped`; and `CheckpointError` for an adapter that does not suit the model.
+  /// Throws `InvalidArgument` for a request that is wrong or could never fit, `QueueFull`,
+  /// `EngineNotReady` or `EngineStopped`; and `CheckpointError` for an adapter that does not suit
+  /// the model.
   RequestId submit(Request request);
   /// Accepts all of them, together, or none. If an adapter is refused, those before it stay known.
   std::vector<RequestId> submit(std::vector<Request> requests);
@@ -53,6 +55,24 @@ class TOKENMILL_API Engine {
   /// Forgets an id. Accepted requests keep its adapter. Throws `InvalidArgument` if it is unknown.
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters() const;
+
+  /// Replaces these tensors, and empties the prefix cache. Requests that were accepted before end
+  /// first, on the old weights. With `more`, further buckets follow, and requests are refused until
+  /// a call without it. A bucket that is refused, with `InvalidArgument`, changes no weight; if
+  /// other buckets of its update do, its tensors are missing until they are given again.
+  void update_weights(const std::vector<WeightTensor>& tensors, bool more = false);
+  /// Gives up an update that has buckets to come. The tensors that it has replaced are missing.
+  void abandon_update();
+  /// Gives back the device's memory, once the requests that were accepted before have ended.
+  void sleep(const SleepOptions& options = {});
+  /// After `OutOfMemory`, from this or from `sleep`, it can be called again.
+  void wake_up(const WakeOptions& options = {});
+  /// No later request reuses what an earlier one computes. Open requests go on.
+  void reset_prefix_cache();
+  /// Returns when the open requests have ended. No later one runs before `resume`.
+  void pause(const PauseOptions& options = {});
+  void resume();
+  Readiness readiness() const;
 
   Statistics statistics() const;
   /// These two take what was recorded, waiting for the first. Once stopped, they do not wait.

@@ -36,6 +36,11 @@ struct TOKENMILL_API DeviceError : Error {
   using Error::Error;
 };
 
+/// The engine sleeps or is paused, or its weights are incomplete; the message says which.
+struct TOKENMILL_API EngineNotReady : Error {
+  using Error::Error;
+};
+
 /// The engine was shut down or has died; the message says which, and why.
 struct TOKENMILL_API EngineStopped : Error {
   using Error::Error;

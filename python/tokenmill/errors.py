@@ -3,6 +3,7 @@
 __all__ = [
     "CheckpointError",
     "DeviceError",
+    "EngineNotReadyError",
     "EngineStoppedError",
     "Error",
     "OutOfMemoryError",
@@ -29,6 +30,10 @@ class DeviceError(Error):
 
 class QueueFullError(Error):
     """`SchedulerConfig.max_queued_requests` requests already wait. Try again later."""
+
+
+class EngineNotReadyError(Error):
+    """The engine sleeps or is paused, or its weights are incomplete."""
 
 
 class EngineStoppedError(Error):

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "base/error.h"
@@ -26,9 +27,27 @@ File::File(std::string path)
   size_ = status.st_size;
 }
 
-File::~File() { close(descriptor_); }
+File::File(std::string origin, std::int64_t size, Reader reader, const void* resident)
+    : path_(std::move(origin)),
+      size_(size),
+      reader_(std::move(reader)),
+      resident_(static_cast<const std::byte*>(resident)) {}
+
+std::shared_ptr<const File> File::holding(std::string origin, std::string bytes) {
+  const std::int64_t size = std::ssize(bytes);
+  return std::make_shared<File>(
+      std::move(origin), size,
+      [held = std::move(bytes)](void* destination, std::int64_t offset, std::int64_t count) {
+        std::memcpy(destination, &held[offset], count);
+      });
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
 
 void File::read(void* destination, std::int64_t offset, std::int64_t bytes) const {
+  if (reader_ && bytes > 0) return reader_(destination, offset, bytes);
   for (std::int64_t done = 0; done < bytes;) {
     const ssize_t count =
         pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);

@@ -70,7 +70,7 @@ class ProjectionRows {
       transposed_ = stored.read_floats();
       return;
     }
-    scales_ = read_part_scales(part, spec.inputs, loader);
+    scales_ = read_weight_scales(part, spec.inputs, loader);
     const std::int64_t row_bytes = stored.bytes / rows_.total;
     bytes_ = stored.file->read(stored.offset + rows_.first * row_bytes, rows_.count * row_bytes);
     values_.data = bytes_.data();
@@ -151,25 +151,65 @@ float scale_for(float bound) {
   return std::isnormal(scale) ? scale : 1;  // any will do for weights that are zero or NaN
 }
 
-}  // namespace
+// ModelOpt's, compressed-tensors' and an older one for both.
+std::vector<std::string> kv_scale_names(const KvSource& source, char kind) {
+  return {text("{0}.{1}_proj.{1}_scale", source.module, kind),
+          text("{}.{}_scale", source.module, kind), source.module + ".kv_scale"};
+}
 
-KvScales find_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader) {
-  if (loader.dummy()) {
-    const float scale = fp8 && loader.scheme().fp8_kv ? kDummyActivationScale : 1;
-    return {scale, scale};
-  }
-  // The names are ModelOpt's, compressed-tensors' and an older one for both.
+// 0 for each that is not stored.
+KvScales stored_kv_scales(const KvSource& source, WeightLoader& loader) {
   const auto stored = [&](char kind) {
-    const StoredTensor* tensor =
-        loader.find_first({text("{0}.{1}_proj.{1}_scale", source.module, kind),
-                           text("{}.{}_scale", source.module, kind), source.module + ".kv_scale"});
+    const StoredTensor* tensor = loader.find_first(kv_scale_names(source, kind));
     return tensor != nullptr ? read_scale(*tensor) : 0;
   };
-  KvScales scales{stored('k'), stored('v')};
-  if (!fp8 || !loader.places()) return {};
-  if (scales.key == 0) scales.key = scale_for(bound_keys(source, loader));
-  if (scales.value == 0) scales.value = scale_for(bound_values(source, loader));
-  return scales;
+  return {stored('k'), stored('v')};
+}
+
+// Adds the tensors that the bounds are made from.
+void add_bounding_tensors(const KvSource& source, DerivedFrom& from) {
+  const auto add = [&](const std::string& module, const char* suffix, bool bias) {
+    from.modules.push_back(module);
+    from.needs.push_back(module + suffix);
+    if (bias) from.needs.push_back(module + ".bias");
+  };
+  const auto add_norms = [&](const std::vector<StoredNorm>& norms) {
+    for (const StoredNorm& norm : norms) {
+      if (norm.ones == 0) add(norm.module, ".weight", norm.bias);
+    }
+  };
+  const auto add_parts = [&](const std::vector<LinearPart>& parts) {
+    add_norms(source.input_norms);
+    for (const LinearPart& part : parts) add(part.module, part.suffix, source.bias);
+  };
+  source.key_norms.empty() ? add_parts(source.keys) : add_norms(source.key_norms);
+  if (source.normed_values == 0) add_parts(source.values);
+}
+
+}  // namespace
+
+Derived<KvScales> derive_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader) {
+  DerivedFrom from;
+  for (const char kind : {'k', 'v'}) {
+    std::ranges::copy(kv_scale_names(source, kind), std::back_inserter(from.modules));
+  }
+  const KvScales stored = stored_kv_scales(source, loader);
+  if (loader.scheme().fp8_kv || stored.key > 0 || stored.value > 0) {
+    for (const std::string& name : from.modules) loader.note_tensor(name, std::nullopt);
+  }
+  if (!fp8 || !loader.places()) return std::make_shared<KvScales>();
+  // Dummy weights stand for a checkpoint that has scales if its config says so.
+  const bool stands_in = loader.dummy() && loader.scheme().fp8_kv;
+  if (!stands_in && (stored.key == 0 || stored.value == 0)) add_bounding_tensors(source, from);
+  return loader.derive<KvScales>(from, [source, stands_in](WeightLoader& weights) -> KvScales {
+    const auto [key, value] = stored_kv_scales(source, weights);
+    if (stands_in) {
+      return {key > 0 ? key : kDummyActivationScale, value > 0 ? value : kDummyActivationScale};
+    }
+    if (weights.dummy()) return {};
+    return {key > 0 ? key : scale_for(bound_keys(source, weights)),
+            value > 0 ? value : scale_for(bound_values(source, weights))};
+  });
 }
 
 }  // namespace tokenmill

@@ -31,6 +31,6 @@ struct KvScales {
 
 // The checkpoint's scales for an FP8 KV cache, and 1 unless the cache is `fp8`. Where it has none,
 // each is the least power of two at which no input can saturate the cache.
-KvScales find_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader);
+Derived<KvScales> derive_kv_scales(const KvSource& source, bool fp8, WeightLoader& loader);
 
 }  // namespace tokenmill

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "checkpoint/formats/fp8_scales.h"
+#include "checkpoint/fp8_update.h"
 #include "checkpoint/q4_weights.h"
 
 namespace tokenmill {
@@ -51,10 +52,12 @@ class LinearLoad {
     std::int64_t row = 0;
     for (std::size_t i = 0; i < spec_.parts.size(); ++i) {
       const LinearPart& part = spec_.parts[i];
+      if (packed_[i].present()) loader_.note_fixed(part.module, "has 4-bit weights");
       if (!stays_packed) fill_part(i, row);
       if (spec_.bias) fill_bias(part, bias.col_range(row, part.outputs.count));
       row += part.outputs.count;
     }
+    if (!fp8_parts_.empty()) note_fp8_update();
     return {weight_, spec_.inputs.first == 0 ? bias : Matrix{}};
   }
 
@@ -122,7 +125,7 @@ class LinearLoad {
     weight_.scales = loader_.upload(one_scale ? first.weight : stacked);
   }
 
-  void fill_part(std::size_t index, std::int64_t row) const {
+  void fill_part(std::size_t index, std::int64_t row) {
     const LinearPart& part = spec_.parts[index];
     const PartScales& scales = scales_[index];
     const std::int64_t rows = part.outputs.count;
@@ -144,6 +147,25 @@ class LinearLoad {
     }
     loader_.fill(part.module + part.suffix,
                  part.stored_shape(part.stored_rows(), spec_.inputs.total), transfer, dummy_);
+    if (quantize_ || !scales.format.quantised()) return;
+    const LinearPart& first = weight_.format.scaling == Scaling::kTensor ? spec_.parts[0] : part;
+    loader_.note_fp8(part.module + part.suffix, first.module + first.suffix);
+    for (const std::string& name : input_scale_names(part)) loader_.note_tensor(name, std::nullopt);
+    const Operand placed =
+        weight_.format.quantised() ? transfer.out : Operand{{}, transfer.scaling, transfer.scales};
+    const std::int64_t count = scale_count(placed.scaling, rows, weight_.inputs);
+    fp8_parts_.push_back(
+        {part, scales.format.scaling, placed.scaling, {placed.scales, DType::kF32, 1, count}});
+  }
+
+  void note_fp8_update() {
+    auto inputs = std::make_shared<std::vector<float>>();
+    for (const PartScales& part : scales_) inputs->push_back(part.input);
+    std::vector<std::string> modules;
+    modules.reserve(fp8_parts_.size());
+    for (const Fp8Part& one : fp8_parts_) modules.push_back(one.part.module);
+    loader_.note_rule({std::move(modules), Fp8Update{std::move(fp8_parts_), spec_.inputs,
+                                                     weight_.input_scale, std::move(inputs)}});
   }
 
   void fill_bias(const LinearPart& part, const Matrix& bias) const {
@@ -167,6 +189,7 @@ class LinearLoad {
   DummyValues dummy_;
   Weight weight_;
   std::vector<PartScales> scales_;  // per part
+  std::vector<Fp8Part> fp8_parts_;
 };
 
 }  // namespace

@@ -20,14 +20,6 @@ constexpr std::int64_t kMaxTensorBytes = std::int64_t{1} << 48;
 constexpr std::size_t kMaxTensorRank = 8;
 constexpr const char* kPowersOfTwo = "F8_E8M0";
 
-// 0 for a type that is not known: such a tensor is an error only if the model needs it.
-int stored_element_bytes(const std::string& type) {
-  if (type == "F64" || type == "I64" || type == "U64") return 8;
-  if (type == "F32" || type == "I32" || type == "U32") return 4;
-  if (type == "F16" || type == "BF16" || type == "I16" || type == "U16") return 2;
-  return type == "BOOL" || type == "I8" || type == "U8" || type.starts_with("F8_") ? 1 : 0;
-}
-
 // The offset is still relative to the end of the header.
 StoredTensor parse_tensor_entry(const std::string& name, const Json& entry) {
   StoredTensor tensor{.name = name, .type = entry["dtype"].string()};
@@ -133,6 +125,13 @@ TensorIndex read_shards(const std::string& folder, const Json& weight_map,
 
 }  // namespace
 
+int stored_element_bytes(const std::string& type) {
+  if (type == "F64" || type == "I64" || type == "U64") return 8;
+  if (type == "F32" || type == "I32" || type == "U32") return 4;
+  if (type == "F16" || type == "BF16" || type == "I16" || type == "U16") return 2;
+  return type == "BOOL" || type == "I8" || type == "U8" || type.starts_with("F8_") ? 1 : 0;
+}
+
 DType StoredTensor::dtype() const {
   if (type == "F32") return DType::kF32;
   if (type == "F16") return DType::kF16;
@@ -173,6 +172,7 @@ std::vector<float> StoredTensor::read_floats(std::int64_t first, std::int64_t co
 
 bool StoredTensor::same_values(const StoredTensor& other) const {
   if (type != other.type || shape != other.shape || bytes != other.bytes) return false;
+  if (file == other.file && offset == other.offset) return true;
   constexpr std::int64_t kPiece = 1 << 18;
   for (std::int64_t done = 0; done < bytes; done += kPiece) {
     const std::int64_t count = std::min(kPiece, bytes - done);
@@ -180,6 +180,17 @@ bool StoredTensor::same_values(const StoredTensor& other) const {
       return false;
   }
   return true;
+}
+
+StoredTensor StoredTensor::copied() const {
+  return {name, type, shape, File::holding(file->path(), file->read(offset, bytes)), 0, bytes};
+}
+
+TensorIndex starting_with(const TensorIndex& tensors, const std::string& prefix) {
+  const auto first = tensors.lower_bound(prefix);
+  auto end = first;
+  while (end != tensors.end() && end->first.starts_with(prefix)) ++end;
+  return {first, end};
 }
 
 TensorIndex read_safetensors(const std::string& path) {

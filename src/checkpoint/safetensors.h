@@ -28,9 +28,17 @@ struct StoredTensor {
   std::vector<float> read_floats(std::int64_t first, std::int64_t count) const;
   std::int64_t values() const;
   bool same_values(const StoredTensor& other) const;
+  // With a copy of its bytes, in host memory.
+  StoredTensor copied() const;
 };
 
+// 0 for a type that is not known: such a tensor is an error only if the model needs it.
+int stored_element_bytes(const std::string& type);
+
 using TensorIndex = std::map<std::string, StoredTensor>;
+
+// Those whose names start so.
+TensorIndex starting_with(const TensorIndex& tensors, const std::string& prefix);
 
 // These read only headers, each at most `Json::kMaxBytes` long.
 TensorIndex read_safetensors(const std::string& path);

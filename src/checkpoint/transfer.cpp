@@ -88,6 +88,16 @@ void read_piece(const Transfer& piece, const Matrix& host) {
   }
 }
 
+// Null unless its values lie there as they would be read.
+const std::byte* resident_piece(const Transfer& piece) {
+  const StoredTensor& tensor = *piece.tensor;
+  const bool packed =
+      !piece.transposed && piece.row_step == 1 && (piece.cols.is_whole() || piece.rows.count == 1);
+  if (!packed || tensor.file->resident() == nullptr) return nullptr;
+  const std::int64_t index = piece.rows.first * piece.cols.total + piece.cols.first;
+  return tensor.file->resident() + tensor.offset + index * size_of(tensor.dtype());
+}
+
 // `scratch` has the stored values in its first slot, and room for their FP8 form in the second and
 // for its row scales after that.
 void convert_piece(const Transfer& piece, std::byte* scratch, std::int64_t slot_bytes,
@@ -125,8 +135,8 @@ void run_transfers(const std::vector<Transfer>& transfers, Device& device, Strea
          .convert = [&piece, slot_bytes](
                         std::byte* scratch,
                         Stream& on) { convert_piece(piece, scratch, slot_bytes, on); },
-         .spare_bytes =
-             piece.round_to_fp8 ? 2 * slot_bytes + 4 * stored.rows - stored.bytes() : 0});
+         .spare_bytes = piece.round_to_fp8 ? 2 * slot_bytes + 4 * stored.rows - stored.bytes() : 0,
+         .resident = resident_piece(piece)});
   }
   run_uploads(uploads, device, stream);
 }

@@ -9,9 +9,27 @@
 #include "device/thread_pool.h"
 
 namespace tokenmill {
+namespace {
 
-void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
-  if (uploads.empty()) return stream.synchronize();
+void copy_resident(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
+  std::int64_t scratch_bytes = 0;
+  for (const Upload& upload : uploads) {
+    if (upload.resident == nullptr || upload.target != nullptr) continue;
+    scratch_bytes = std::max(scratch_bytes, upload.bytes + upload.spare_bytes);
+  }
+  // Kernels read a copy, because the source may be unaligned or another GPU's.
+  const Buffer scratch =
+      scratch_bytes > 0 ? device.allocate(scratch_bytes, "converting weights") : Buffer();
+  for (const Upload& upload : uploads) {
+    if (upload.resident == nullptr) continue;
+    stream.copy(upload.target != nullptr ? upload.target : scratch.data(), upload.resident,
+                upload.bytes);
+    if (upload.target == nullptr) upload.convert(scratch.data(), stream);
+  }
+  stream.synchronize();
+}
+
+void read_and_copy(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
   constexpr std::size_t kReaderThreads = 8;
   std::int64_t slot_bytes = 0;
   std::int64_t scratch_bytes = 0;
@@ -38,6 +56,7 @@ void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& str
       const std::unique_ptr<Event> copied = device.make_event();
       for (std::size_t index = next++; index < uploads.size(); index = next++) {
         const Upload& upload = uploads[index];
+        if (upload.resident != nullptr) continue;
         upload.read(slot);
         std::unique_lock lock(mutex);
         if (on_cpu && upload.target == nullptr && upload.spare_bytes == 0) {
@@ -61,6 +80,14 @@ void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& str
   readers.clear();
   stream.synchronize();
   if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
+
+void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
+  const auto resident = std::ranges::count_if(uploads, &Upload::resident);
+  if (resident < std::ssize(uploads)) read_and_copy(uploads, device, stream);
+  if (resident > 0 || uploads.empty()) copy_resident(uploads, device, stream);
 }
 
 }  // namespace tokenmill

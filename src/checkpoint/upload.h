@@ -16,7 +16,8 @@ struct Upload {
   // Where the bytes go. If it is null they go to scratch on the device, for `convert`.
   void* target = nullptr;
   std::function<void(std::byte* scratch, Stream& stream)> convert{};
-  std::int64_t spare_bytes = 0;  // that `convert` needs behind them
+  std::int64_t spare_bytes = 0;    // that `convert` needs behind them
+  const void* resident = nullptr;  // as in `File`. If it is set, nothing is read
 };
 
 // Each of a few threads reads into an upload buffer of its own. The stream is idle afterwards, even

@@ -29,6 +29,14 @@ WeightLoader::WeightLoader(const ModelConfig& config, const Options& options, De
       scheme_(read_quantization(config)),
       tensors_(options.dummy ? TensorIndex{} : read_checkpoint(folder_)) {}
 
+WeightLoader::WeightLoader(QuantizationScheme scheme, TensorIndex tensors, Device& device)
+    : device_(device),
+      folder_("the update"),
+      cut_short_(false),
+      scheme_(std::move(scheme)),
+      tensors_(std::move(tensors)),
+      dry_run_(false) {}
+
 std::string WeightLoader::quantization() const {
   std::set<std::string> names;
   if (scheme_.has_fp8() || fp8_layers_ + dequantised_layers_ > 0) names.insert("fp8");
@@ -146,7 +154,12 @@ void WeightLoader::fill_vector(const std::string& name, const Slice& slice, cons
 
 void WeightLoader::fill_one_plus(const std::string& name, const Matrix& out,
                                  const DummyValues& dummy) {
-  if (options_.dummy) return fill_vector(name, Slice::whole(out.cols), out, dummy);
+  note_tensor(name, Shape{out.cols});
+  note_rule({{name}, [name, out](WeightLoader& update) { update.fill_one_plus(name, out, {}); }});
+  if (options_.dummy) {
+    const Slice all = Slice::whole(out.cols);
+    return fill_dummy(name, {.rows = Slice::whole(1), .cols = all, .out = {out}}, dummy);
+  }
   const StoredTensor& tensor = get(name);
   tensor.require_shape({out.cols});
   require<CheckpointError>(
@@ -159,17 +172,22 @@ void WeightLoader::fill_one_plus(const std::string& name, const Matrix& out,
   uploads_.emplace_back(out, std::move(values));
 }
 
+void WeightLoader::fill_dummy(const std::string& name, const Transfer& transfer,
+                              const DummyValues& dummy) {
+  if (!places()) return;
+  const bool to_fp8 = transfer.out.values.dtype == DType::kFp8;
+  fills_.push_back({.out = transfer.out.values,
+                    .seed = dummy_seed(name, transfer.rows, transfer.cols),
+                    .mean = dummy.mean,
+                    .spread = to_fp8 ? kFp8Max : dummy.deviation * std::numbers::sqrt3_v<float>});
+}
+
 void WeightLoader::fill(const std::string& name, const Shape& shape, Transfer transfer,
                         const DummyValues& dummy) {
+  note_tensor(name, shape);
+  if (places()) recipe_.transfers[name].push_back(transfer);
+  if (options_.dummy) return fill_dummy(name, transfer, dummy);
   const bool to_fp8 = transfer.out.values.dtype == DType::kFp8;
-  if (options_.dummy) {
-    if (!places()) return;
-    fills_.push_back({.out = transfer.out.values,
-                      .seed = dummy_seed(name, transfer.rows, transfer.cols),
-                      .mean = dummy.mean,
-                      .spread = to_fp8 ? kFp8Max : dummy.deviation * std::numbers::sqrt3_v<float>});
-    return;
-  }
   transfer.tensor = &get(name);
   require<CheckpointError>(
       transfer.tensor->dtype() != DType::kFp8 || to_fp8 || transfer.scaling != Scaling::kNone,
@@ -201,9 +219,10 @@ void WeightLoader::reserve() {
              "fused parts differ in format",
              unpacked_layers_);
   }
-  memory_ = device_.allocate(bytes_, "the model's weights");
+  memory_ = device_.allocate_releasable(bytes_, "the model's weights");
   // All of it will be touched, and page faults would take as long as reading the files.
   if (device_.kind() == DeviceKind::kCpu) madvise(memory_.data(), bytes_, MADV_HUGEPAGE);
+  recipe_.memory = {memory_.data(), static_cast<std::size_t>(bytes_)};
   bytes_ = 0;
   dry_run_ = false;
 }
@@ -221,6 +240,7 @@ Buffer WeightLoader::finish(Stream& stream) {
   for (const FillQ4& fill : q4_fills_) run(fill, stream);
   if (!q4_uploads_.empty()) run_uploads(q4_uploads_, device_, stream);
   run_transfers(transfers_, device_, stream);
+  for (const auto& change : changes_) change();
   return std::move(memory_);
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <cstring>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "checkpoint/formats/scheme.h"
-#include "checkpoint/transfer.h"
+#include "checkpoint/weight_recipe.h"
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/q4/repack.h"
 
@@ -20,6 +20,17 @@ struct DummyValues {
 // Ranks that hold the same part of a tensor draw the same values.
 std::uint64_t dummy_seed(const std::string& name, const Slice& rows, const Slice& cols);
 
+// A few floats that are computed from tensors and stay on the host. An update of the weights may
+// change them between steps, so a layer reads them whenever it runs.
+template <class T>
+using Derived = std::shared_ptr<const T>;
+
+// These are as in `WeightRecipe::Derivation`.
+struct DerivedFrom {
+  std::vector<std::string> modules{};
+  std::vector<std::string> needs{};
+};
+
 // Gives layers their weights, from a checkpoint or at random. A model is built twice over it. The
 // first time is a dry run: every tensor is checked and the memory is counted, and no pointer is
 // real. After `reserve`, the second build gets its places in one allocation, which `finish` fills.
@@ -31,6 +42,8 @@ class WeightLoader {
   };
 
   WeightLoader(const ModelConfig& config, const Options& options, Device& device);
+  // Over the tensors of an update. It allocates nothing, and `finish` fills what it is told to.
+  WeightLoader(QuantizationScheme scheme, TensorIndex tensors, Device& device);
 
   bool dummy() const { return options_.dummy; }
   bool quantizes() const { return options_.quantize && !scheme_.has_fp8(); }
@@ -74,6 +87,38 @@ class WeightLoader {
   void add(const std::vector<Upload>& uploads);
   void add(const FillQ4& fill) { q4_fills_.push_back(fill); }
 
+  template <class T, class Compute>
+  Derived<T> derive(const DerivedFrom& from, const Compute& compute) {
+    auto value = std::make_shared<T>(compute(*this));
+    const auto again = [value, compute](WeightLoader& update) {
+      const T fresh = compute(update);
+      // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): a graph has frozen the bits
+      if (std::memcmp(&fresh, value.get(), sizeof(T)) == 0) return;
+      update.changes_derived_ = true;
+      update.on_finish([value, fresh] { *value = fresh; });
+    };
+    note_derivation({{from.modules, again}, from.needs});
+    return value;
+  }
+
+  // What the recipe cannot learn from the calls above; see `WeightRecipe`.
+  void note_tensor(const std::string& name, std::optional<Shape> shape);
+  void note_fp8(const std::string& name, const std::string& scale_group);
+  void note_fixed(const std::string& module, const char* reason);
+  void note_view(const std::string& name, WeightRecipe::View view);
+  // Two names for one tensor, of which one has been filled.
+  void note_tie(const std::string& name, const std::string& other);
+  void note_rule(WeightRecipe::Rule rule);
+  // All that is built from now on only drafts.
+  void note_drafter() { drafts_ = !dry_run_; }
+
+  // For the rules of an update: adds or replaces a tensor; leaves a change on the host to `finish`.
+  void put(const StoredTensor& tensor) { tensors_[tensor.name] = tensor; }
+  void on_finish(std::function<void()> change) { changes_.push_back(std::move(change)); }
+  const TensorIndex& tensors() const { return tensors_; }
+  bool changes_derived() const { return changes_derived_; }
+  void add(const Transfer& transfer) { transfers_.push_back(transfer); }
+
   // Counts a quantised layer by how it will run.
   void count_fp8_layer(bool dequantised) { ++(dequantised ? dequantised_layers_ : fp8_layers_); }
   void count_q4_layer(bool dequantised) { unpacked_layers_ += dequantised ? 1 : 0; }
@@ -95,8 +140,13 @@ class WeightLoader {
   void reserve();
   // Fills the weights and hands over their memory. The stream is idle afterwards.
   Buffer finish(Stream& stream);
+  // After that.
+  WeightRecipe take_recipe();
 
  private:
+  void fill_dummy(const std::string& name, const Transfer& transfer, const DummyValues& dummy);
+  void note_derivation(WeightRecipe::Derivation derivation);
+
   Options options_;
   Device& device_;
   std::string folder_;
@@ -119,6 +169,10 @@ class WeightLoader {
   std::vector<FillQ4> q4_fills_;
   std::vector<Transfer> transfers_;
   std::vector<Upload> q4_uploads_;
+  std::vector<std::function<void()>> changes_;
+  bool changes_derived_ = false;
+  bool drafts_ = false;
+  WeightRecipe recipe_;
 };
 
 }  // namespace tokenmill

@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -45,6 +46,9 @@ class CpuDevice final : public Device {
         kibibytes ? *kibibytes * 1024 : std::numeric_limits<std::int64_t>::max();
     return std::min(free, control_group_free_bytes().value_or(free));
   }
+  std::int64_t total_bytes() const override {
+    return std::int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  }
 
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     return map_host_memory(bytes, purpose);
@@ -53,6 +57,13 @@ class CpuDevice final : public Device {
     return map_host_memory(bytes, purpose);
   }
   bool pins_host_memory() const override { return false; }
+  Buffer allocate_releasable(std::int64_t bytes, const char* purpose) override {
+    return map_host_memory(bytes, purpose);
+  }
+  void release(std::span<std::byte> buffer) override {
+    madvise(buffer.data(), buffer.size(), MADV_DONTNEED);
+  }
+  void restore(std::span<std::byte> /*buffer*/) override {}  // pages come back when touched
   std::unique_ptr<Stream> make_stream() override { return std::make_unique<CpuStream>(pool_); }
   std::unique_ptr<Event> make_event(bool /*timed*/) override {
     return std::make_unique<CpuEvent>();
@@ -108,11 +119,16 @@ std::unique_ptr<Device> open_cpu_device(int threads, const DeviceProfile& profil
 }
 
 #ifndef TOKENMILL_CUDA
-std::unique_ptr<Device> open_cuda_device(bool /*deterministic*/) {
+std::unique_ptr<Device> open_cuda_device(bool /*deterministic*/, bool /*sleeps*/) {
   fail<DeviceError>("this build has no CUDA support; install the CUDA toolkit and build again");
 }
 std::vector<std::string> visible_gpus() { return {}; }
 void select_gpu(int /*index*/) {}
+void synchronize_gpu(int /*index*/) { open_cuda_device(); }
+void copy_from_gpu(int /*index*/, void* /*destination*/, const void* /*source*/,
+                   std::int64_t /*bytes*/) {
+  open_cuda_device();
+}
 #endif
 
 }  // namespace tokenmill

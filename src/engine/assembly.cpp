@@ -129,7 +129,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   const bool on_gpu = device.on_gpu;
   clock.end("device");
 
-  const ModelReport loaded = ranks->load();
+  ModelReport loaded = ranks->load();
+  weights = std::make_shared<WeightIndex>(std::move(loaded.weights));
   const ModelInfo& about = loaded.model;
   const DrafterTraits drafting = loaded.drafter.value_or(host_traits(config.speculation));
   layout = std::make_unique<SlabLayout>(loaded.state);

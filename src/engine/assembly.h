@@ -20,6 +20,7 @@ struct Assembly {
   EngineInfo info;
   RequestLimits request_limits;
   OutputLayout outputs;
+  std::shared_ptr<const WeightIndex> weights;
   std::unique_ptr<Ranks> ranks;
   std::unique_ptr<SlabLayout> layout;
   std::unique_ptr<AdapterCache> adapters;

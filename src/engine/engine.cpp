@@ -61,6 +61,24 @@ void Engine::unload_adapter(AdapterId id) { impl_->unload_adapter(id); }
 
 std::vector<AdapterStatus> Engine::adapters() const { return impl_->adapters(); }
 
+void Engine::update_weights(const std::vector<WeightTensor>& tensors, bool more) {
+  impl_->update_weights(tensors, more);
+}
+
+void Engine::abandon_update() { impl_->abandon_update(); }
+
+void Engine::sleep(const SleepOptions& options) { impl_->sleep(options); }
+
+void Engine::wake_up(const WakeOptions& options) { impl_->wake_up(options); }
+
+void Engine::reset_prefix_cache() { impl_->reset_prefix_cache(); }
+
+void Engine::pause(const PauseOptions& options) { impl_->pause(options); }
+
+void Engine::resume() { impl_->resume(); }
+
+Readiness Engine::readiness() const { return impl_->mailbox().readiness(); }
+
 Statistics Engine::statistics() const { return impl_->mailbox().statistics(); }
 
 std::vector<IterationStats> Engine::take_iteration_stats(Timeout timeout) {

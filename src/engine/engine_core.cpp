@@ -15,6 +15,8 @@ EngineCore::EngineCore(const EngineConfig& config, const TestHooks& hooks) : mai
   info_ = loop->parts().info;
   limits_ = loop->parts().request_limits;
   outputs_ = loop->parts().outputs;
+  can_sleep_ = config.enable_sleep || info_.device == "cpu";
+  weights_ = loop->parts().weights;
   adapters_ = loop->parts().adapters.get();
   thread_ = std::thread([this, loop = std::move(loop)]() mutable {
     mailbox_.attend();
@@ -111,12 +113,53 @@ std::vector<AdapterStatus> EngineCore::adapters() {
   return adapters_->list();
 }
 
-void EngineCore::audit() {
-  try {
-    mailbox_.request_audit().get();
-  } catch (const std::future_error&) {
-    fail<EngineStopped>("the engine stopped before its audit");
+void EngineCore::command(When when, const std::function<void(StepLoop&)>& run) {
+  mailbox_.run({when, [&run](StepLoop& loop, RequestId /*last*/) { run(loop); }});
+}
+
+// A wrong name or shape is refused without waiting for requests, and holds none up.
+void EngineCore::update_weights(const std::vector<WeightTensor>& tensors, bool more) {
+  const Bucket bucket = weights_->sort(tensors);
+  if (bucket.refusal) {
+    command(When::kBetweenSteps,
+            [&](StepLoop& loop) { loop.weights().note_refusal(bucket, more); });
+    throw InvalidArgument(*bucket.refusal);
   }
+  command(When::kDrained, [&](StepLoop& loop) { loop.weights().update(bucket, more); });
+}
+
+void EngineCore::abandon_update() {
+  command(When::kBetweenSteps, [](StepLoop& loop) { loop.weights().abandon_update(); });
+}
+
+void EngineCore::sleep(const SleepOptions& options) {
+  require(can_sleep_, "to sleep on a GPU, the engine must be started with enable_sleep");
+  command(When::kDrained, [&](StepLoop& loop) { loop.weights().sleep(options); });
+}
+
+void EngineCore::wake_up(const WakeOptions& options) {
+  command(When::kBetweenSteps, [&](StepLoop& loop) { loop.weights().wake_up(options); });
+}
+
+void EngineCore::reset_prefix_cache() {
+  command(When::kCommitted, [](StepLoop& loop) { loop.scheduler().reset_prefix_cache(); });
+}
+
+void EngineCore::pause(const PauseOptions& options) {
+  mailbox_.run({When::kBetweenSteps, [&](StepLoop& loop, RequestId last) {
+                  loop.gate().pause(last, options.hold);
+                  if (options.cancel) loop.gate().end_all(last, std::nullopt);
+                }});
+  command(When::kDrained, [](StepLoop&) {});
+}
+
+void EngineCore::resume() {
+  command(When::kBetweenSteps, [](StepLoop& loop) { loop.gate().resume(); });
+}
+
+// The requests that have ended must have given everything back.
+void EngineCore::audit() {
+  command(When::kCommitted, [](StepLoop& loop) { loop.scheduler().audit(); });
 }
 
 bool EngineCore::shutdown(Timeout timeout) {

@@ -25,10 +25,20 @@ class EngineCore {
   AdapterSummary inspect_adapter(const AdapterRef& adapter);
   void unload_adapter(AdapterId id);
   std::vector<AdapterStatus> adapters();
+  void update_weights(const std::vector<WeightTensor>& tensors, bool more = false);
+  void abandon_update();
+  void sleep(const SleepOptions& options = {});
+  void wake_up(const WakeOptions& options = {});
+  void reset_prefix_cache();
+  void pause(const PauseOptions& options = {});
+  void resume();
   void audit();
   bool shutdown(Timeout timeout = std::nullopt);
 
  private:
+  using When = Mailbox::Command::When;
+
+  void command(When when, const std::function<void(StepLoop&)>& run);
   // Keeps `adapters_` alive, or throws `EngineStopped`.
   std::shared_lock<std::shared_mutex> use_adapters();
 
@@ -36,6 +46,8 @@ class EngineCore {
   EngineInfo info_;
   RequestLimits limits_;
   OutputLayout outputs_;
+  std::shared_ptr<const WeightIndex> weights_;
+  bool can_sleep_ = false;
   AdapterCache* adapters_ = nullptr;  // the thread's
   std::shared_mutex adapter_users_;
   std::promise<void> freeing_;  // fulfilled as the thread's last act

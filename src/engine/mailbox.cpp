@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "device/profiler.h"
+#include "engine/request_gate.h"
 
 namespace tokenmill {
 namespace {
@@ -47,6 +48,7 @@ std::int64_t Mailbox::queued() const {
 
 void Mailbox::check_room(std::size_t requests) const {
   if (closed_) throw_stopped();
+  if (refusal_) throw EngineNotReady(*refusal_);
   require<QueueFull>(queued() + static_cast<std::int64_t>(requests) <= max_queued_,
                      "{} requests wait already, and {} more would pass max_queued_requests, {}",
                      queued(), requests, max_queued_);
@@ -73,13 +75,22 @@ void Mailbox::cancel(const Cancellation& cancellation) {
   has_work_.notify_one();
 }
 
-std::future<void> Mailbox::request_audit() {
+void Mailbox::run(Command command) {
   require_other_thread();
-  const std::lock_guard lock(mutex_);
+  auto outcome = command.outcome.get_future();
+  std::unique_lock lock(mutex_);
   if (closed_) throw_stopped();
+  command.last = last_id_;
+  inbox_.commands.push_back(std::move(command));
   woken_ = true;
   has_work_.notify_one();
-  return inbox_.audits.emplace_back().get_future();
+  lock.unlock();
+  try {
+    if (const std::optional<WireError> error = outcome.get()) error->raise();
+  } catch (const std::future_error&) {
+    lock.lock();
+    throw_stopped();
+  }
 }
 
 void Mailbox::request_stop() {
@@ -147,6 +158,17 @@ std::vector<KernelTime> Mailbox::take_kernel_times() {
 std::optional<std::string> Mailbox::failure() const {
   const std::lock_guard lock(mutex_);
   return failure_;
+}
+
+Readiness Mailbox::readiness() const {
+  const std::lock_guard lock(mutex_);
+  return readiness_;
+}
+
+void Mailbox::publish(const Readiness& readiness, bool holds) {
+  const std::lock_guard lock(mutex_);
+  readiness_ = readiness;
+  refusal_ = holds ? std::nullopt : obstacle_to_requests(readiness);
 }
 
 void Mailbox::require_open() const {

@@ -9,10 +9,13 @@
 #include <thread>
 #include <unordered_set>
 
+#include "parallel/channel.h"
 #include "scheduler/request_state.h"
 #include "tokenmill/engine.h"
 
 namespace tokenmill {
+
+class StepLoop;
 
 constexpr std::chrono::hours kForever(24 * 365 * 10);  // a longer timeout would overflow the clock
 
@@ -24,10 +27,22 @@ class Mailbox {
     RequestId request = 0;
     std::optional<int> choice{};
   };
+  // Work for the engine's thread. One that stops drops it unanswered.
+  struct Command {
+    enum class When : std::uint8_t {
+      kBetweenSteps,
+      kCommitted,  // with no step in flight
+      kDrained,    // once the requests up to `last` have ended, and before any later one begins
+    };
+    When when = When::kBetweenSteps;
+    std::function<void(StepLoop&, RequestId last)> run{};
+    RequestId last = 0;  // that was accepted before it
+    std::promise<std::optional<WireError>> outcome{};
+  };
   struct Inbox {
     std::vector<std::unique_ptr<RequestState>> requests{};
     std::vector<Cancellation> cancellations{};
-    std::vector<std::promise<void>> audits{};  // dropped unanswered by an engine that stops
+    std::vector<Command> commands{};
     bool stop = false;
   };
   struct Outbox {
@@ -43,7 +58,8 @@ class Mailbox {
   // For callers. `post` numbers the requests, and leaves them with the caller if it throws.
   std::vector<RequestId> post(std::vector<std::unique_ptr<RequestState>>& requests);
   void cancel(const Cancellation& cancellation);
-  std::future<void> request_audit();
+  // Returns when it has run, and throws what it threw.
+  void run(Command command);
   void request_stop();
   std::vector<Response> await(std::optional<RequestId> request, Timeout timeout);
   Statistics statistics() const;
@@ -51,6 +67,7 @@ class Mailbox {
   std::vector<KvCacheEvent> take_events(Timeout timeout);
   std::vector<KernelTime> take_kernel_times();
   std::optional<std::string> failure() const;
+  Readiness readiness() const;
   void require_open() const;
   void require_room(std::size_t requests) const;  // throws what `post` would now
   bool on_engine_thread() const { return engine_thread_ == std::this_thread::get_id(); }
@@ -62,6 +79,8 @@ class Mailbox {
   void attend() { engine_thread_ = std::this_thread::get_id(); }
   Inbox collect(bool wait);
   void deliver(Outbox outbox);
+  // Unless it is ready or `holds` them, requests are refused.
+  void publish(const Readiness& readiness, bool holds);
   // Refuses all further requests.
   void close(const std::optional<std::string>& failure);
   // Ends, with the failure, whatever has had no final response, and wakes everyone.
@@ -92,6 +111,8 @@ class Mailbox {
   std::deque<KvCacheEvent> events_;
   std::vector<KernelTime> kernel_times_;
   std::optional<std::string> failure_;
+  Readiness readiness_;
+  std::optional<std::string> refusal_;
   bool woken_ = false;
   bool closed_ = false;
   bool finished_ = false;

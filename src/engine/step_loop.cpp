@@ -1,9 +1,16 @@
 #include "engine/step_loop.h"
 
+#include <limits>
+
 #include "base/log.h"
 #include "device/trace.h"
 
 namespace tokenmill {
+namespace {
+
+constexpr RequestId kAllRequests = std::numeric_limits<RequestId>::max();
+
+}  // namespace
 
 StepLoop::StepLoop(const EngineConfig& config, const TestHooks& hooks, Mailbox& mailbox)
     : hooks_(hooks),
@@ -15,7 +22,9 @@ StepLoop::StepLoop(const EngineConfig& config, const TestHooks& hooks, Mailbox& 
       runner_(parts_.ranks->runner()),
       host_work_(parts_.ranks->host_device(), scheduler_, runner_,
                  parts_.info.vocab_size + config.lora.extra_vocab_size, config,
-                 [&mailbox] { mailbox.wake(); }) {
+                 [&mailbox] { mailbox.wake(); }),
+      gate_(scheduler_),
+      weights_(parts_) {
   deliver();
 }
 
@@ -24,7 +33,7 @@ void StepLoop::run() {
   try {
     parts_.ranks->host_device().bind_thread();
     bool stalled = false;  // only mail, an adapter or a mask can give it work
-    while (take_mail(/*wait=*/stalled || scheduler_.idle())) {
+    while (take_mail(/*wait=*/(stalled || scheduler_.idle()) && !is_drained_for_command())) {
       parts_.ranks->require_alive();
       StepPlan plan = [&] {
         const TraceRange range("plan");
@@ -41,9 +50,10 @@ void StepLoop::run() {
     log_line(Severity::kError, "the engine has died: {}", *failure);
   }
   mailbox_.close(failure);
+  undrained_.clear();
   try {
     take_mail(/*wait=*/false);
-    scheduler_.end_all(failure);
+    gate_.end_all(kAllRequests, failure);
     deliver();
   } catch (const std::exception& error) {  // the mailbox ends the rest
     log_line(Severity::kError, "while ending the open requests: {}", error.what());
@@ -53,23 +63,44 @@ void StepLoop::run() {
 // Returns whether to go on.
 bool StepLoop::take_mail(bool wait) {
   Mailbox::Inbox inbox = mailbox_.collect(wait);
-  for (std::unique_ptr<RequestState>& state : inbox.requests) scheduler_.submit(std::move(state));
-  for (const auto& [request, choice] : inbox.cancellations) scheduler_.cancel(request, choice);
-  if (!inbox.stop && !inbox.audits.empty()) audit(inbox.audits);
-  return !inbox.stop;
-}
-
-// With no step in flight, so that the requests that have ended must have given everything back.
-void StepLoop::audit(std::vector<std::promise<void>>& askers) {
-  while (!flights_.empty()) commit_oldest();
-  for (std::promise<void>& asker : askers) {
-    try {
-      scheduler_.audit();
-      asker.set_value();
-    } catch (const Error&) {
-      asker.set_exception(std::current_exception());
+  for (std::unique_ptr<RequestState>& state : inbox.requests) gate_.add(std::move(state));
+  for (const auto& [request, choice] : inbox.cancellations) gate_.cancel(request, choice);
+  if (inbox.stop) return false;
+  const auto pass_requests = [&](RequestId last) {
+    gate_.pass(undrained_.empty() ? last : undrained_.front().last, weights_.readiness());
+  };
+  for (Mailbox::Command& command : inbox.commands) {
+    pass_requests(command.last);
+    if (command.when == Mailbox::Command::When::kDrained) {
+      undrained_.push_back(std::move(command));
+    } else {
+      obey(command);
     }
   }
+  for (pass_requests(kAllRequests); is_drained_for_command(); pass_requests(kAllRequests)) {
+    obey(undrained_.front());
+    undrained_.pop_front();
+  }
+  return true;
+}
+
+// Its caller finds all that it has brought about when it returns.
+void StepLoop::obey(Mailbox::Command& command) {
+  while (command.when == Mailbox::Command::When::kCommitted && !flights_.empty()) commit_oldest();
+  std::optional<WireError> error;
+  try {
+    command.run(*this, command.last);
+  } catch (const DeviceError&) {
+    throw;
+  } catch (const Error& refusal) {
+    parts_.ranks->require_alive();
+    error = WireError::of(refusal);
+  }
+  Readiness readiness = weights_.readiness();
+  readiness.paused = gate_.paused();
+  mailbox_.publish(readiness, gate_.holds());
+  deliver();
+  command.outcome.set_value(std::move(error));
 }
 
 void StepLoop::launch(StepPlan plan) {

@@ -5,6 +5,8 @@
 #include "engine/assembly.h"
 #include "engine/host_work.h"
 #include "engine/mailbox.h"
+#include "engine/request_gate.h"
+#include "engine/weight_keeper.h"
 
 namespace tokenmill {
 
@@ -19,6 +21,11 @@ class StepLoop {
   // Returns when it is told to stop or has died, with every request ended.
   void run();
 
+  // For commands.
+  Scheduler& scheduler() { return scheduler_; }
+  RequestGate& gate() { return gate_; }
+  WeightKeeper& weights() { return weights_; }
+
  private:
   struct Flight {
     StepPlan plan;
@@ -28,7 +35,8 @@ class StepLoop {
   };
 
   bool take_mail(bool wait);
-  void audit(std::vector<std::promise<void>>& askers);
+  void obey(Mailbox::Command& command);
+  bool is_drained_for_command() const { return !undrained_.empty() && scheduler_.idle(); }
   void launch(StepPlan plan);
   void catch_up();
   void advance_slots(const StepPlan& plan, int ticket);
@@ -44,6 +52,9 @@ class StepLoop {
   Scheduler& scheduler_;
   StepRunner& runner_;
   HostWork host_work_;
+  RequestGate gate_;
+  WeightKeeper weights_;
+  std::deque<Mailbox::Command> undrained_;  // that wait for requests to end
   std::deque<Flight> flights_;
   int next_ticket_ = 0;
   std::int64_t graph_steps_ = 0;

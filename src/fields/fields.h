@@ -127,6 +127,8 @@ template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tup
 
 template <std::same_as<KvCacheConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(free_memory_fraction, "The cache's share of free memory after loading", kAboveZeroToOne),
+  TM_FIELD(memory_utilization, "Only this share of the device's whole memory, less what the model "
+           "has taken, counts as free", kAboveZeroToOne),
   TM_FIELD(max_tokens, "A limit in tokens, rounded up to blocks", Range{1, std::int64_t{1} << 40}),
   TM_FIELD(max_bytes, "A limit in bytes for each rank. On the CPU it is 2 GiB unless this or "
            "`max_tokens` is set", kPositiveInt64),
@@ -230,6 +232,7 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(request_stats, "Records each step with its `requestStats`"),
   TM_FIELD(profile_kernels), TM_FIELD(replayed_routes),
   TM_FIELD(deterministic, "A request gets the same bits whatever else is in the batch"),
+  TM_FIELD(enable_sleep, "Lets the engine sleep on a GPU"),
   TM_FIELD(record_layers), TM_FIELD(encoder)};
 // clang-format on
 

@@ -45,6 +45,26 @@ std::vector<LinearPart> stacked_parts(const ExpertLinearSpec& spec, const Scope&
   return parts;
 }
 
+// The name of transformers 5's tensor of all experts.
+std::string expert_parameter(const ExpertLinearSpec& spec) {
+  return spec.projections.size() > 1 ? "gate_up_proj" : spec.projections.front().role;
+}
+
+// `parts` are stored one by one. Only a plain layout has them as ranges of that tensor.
+void note_stacked_view(const ExpertLinearSpec& spec, const std::vector<LinearPart>& parts,
+                       const Scope& scope) {
+  if (spec.layout.transposed || spec.layout.interleaved) return;
+  const std::int64_t projections = std::ssize(spec.projections);
+  WeightRecipe::View view{{spec.held.total, projections * spec.outputs.total, spec.inputs.total}};
+  std::int64_t matrix = spec.held.first * projections;
+  for (const LinearPart& part : parts) {
+    view.parts.emplace(part.module + part.suffix,
+                       matrix++ * spec.outputs.total * spec.inputs.total);
+  }
+  scope.context().weights.note_view((scope / spec.module / expert_parameter(spec)).path(),
+                                    std::move(view));
+}
+
 LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
   const auto [first, count, experts] = spec.held;
   LinearSpec all{.inputs = spec.inputs,
@@ -62,6 +82,7 @@ LinearWeights load_experts(const ExpertLinearSpec& spec, const Scope& scope) {
         scope.context().weights.leave_to_others(own.path() + ".");
       }
     }
+    note_stacked_view(spec, all.parts, scope);
   }
   return load_linear_weights(all, scope.context().dtype, scope.context().weights);
 }
@@ -79,7 +100,7 @@ ExpertLinear::ExpertLinear(const ExpertLinearSpec& spec, const Scope& scope, con
     scope.context().adapter_targets->at(range.first + i).experts =
         ExpertTarget{.held = spec.held,
                      .role = role,
-                     .parameter = range.count > 1 ? "gate_up_proj" : role,
+                     .parameter = expert_parameter(spec),
                      .parameter_outputs = {alternates ? i : i * width, width, range.count * width},
                      .parameter_step = alternates ? range.count : 1,
                      .transposed = spec.layout.transposed,

@@ -28,13 +28,10 @@ Linear load_down(const Scope& scope, const MlpSpec& spec, bool caller_sums) {
           "gemm down"};
 }
 
-std::optional<Xielu> load_xielu(const Scope& scope, const MlpSpec& spec) {
-  if (spec.xielu.empty()) return std::nullopt;
-  require(spec.names.gate.empty(), "{}: xielu needs an MLP without a gate", scope.path());
-  WeightLoader& weights = scope.context().weights;
-  if (weights.dummy()) return Xielu{};
+Xielu read_xielu(const std::string& module, WeightLoader& weights) {
+  if (weights.dummy()) return {};
   const auto value = [&](const char* name) {
-    const StoredTensor& tensor = weights.get((scope / spec.xielu / name).path());
+    const StoredTensor& tensor = weights.get(module + name);
     if (!tensor.shape.empty()) tensor.require_shape({1});
     return tensor.read_floats().front();
   };
@@ -42,7 +39,18 @@ std::optional<Xielu> load_xielu(const Scope& scope, const MlpSpec& spec) {
     return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)));
   };
   const float slope = value("beta");
-  return Xielu{softplus(value("alpha_p")), slope + softplus(value("alpha_n")), slope, value("eps")};
+  return {softplus(value("alpha_p")), slope + softplus(value("alpha_n")), slope, value("eps")};
+}
+
+Derived<Xielu> load_xielu(const Scope& scope, const MlpSpec& spec) {
+  if (spec.xielu.empty()) return nullptr;
+  require(spec.names.gate.empty(), "{}: xielu needs an MLP without a gate", scope.path());
+  WeightLoader& weights = scope.context().weights;
+  const std::string module = (scope / spec.xielu).path() + ".";
+  const std::vector names{module + "alpha_p", module + "alpha_n", module + "beta", module + "eps"};
+  for (const std::string& name : names) weights.note_tensor(name, std::nullopt);
+  return weights.derive<Xielu>({{module}, names},
+                               [module](WeightLoader& from) { return read_xielu(module, from); });
 }
 
 }  // namespace
@@ -67,7 +75,7 @@ Operand Mlp::activations(Step& step, const LinearInput& x) const {
                      .activation = activation_,
                      .in = out,
                      .out = out,
-                     .xielu = xielu_.value_or(Xielu{})});
+                     .xielu = xielu_ ? *xielu_ : Xielu{}});
   return {out};
 }
 

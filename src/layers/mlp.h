@@ -50,7 +50,7 @@ class Mlp {
   Linear up_;  // with the gate
   Linear down_;
   Activation activation_;
-  std::optional<Xielu> xielu_;
+  Derived<Xielu> xielu_;  // null for other activations
   bool gated_;
   DType dtype_;
 };

@@ -93,6 +93,7 @@ std::optional<OutputHead> load_head(const Scope& scope, const Scope& table,
   const bool tied =
       spec.tied && (weights.find(names[0]) == nullptr || weights.find(names[1]) == nullptr ||
                     weights.duplicates(names[0], names[1]));
+  if (tied) weights.note_tie(names[0], names[1]);
   const LinearSpec own{.parts = {{scope.path(), embedding.tokens()}},
                        .inputs = Slice::whole(embedding.table().cols),
                        .keep_wide = true,

@@ -17,13 +17,14 @@ struct Adapter : std::enable_shared_from_this<Adapter> {
   std::weak_ptr<const AdapterWeights> given;
   int rank = 0;
   int vocab = 0;
-  std::int64_t pages = 0;
+  bool reads_model = false;
+  std::int64_t pages = 0;  // but for a change of the model
 
   // It rises only under the cache's lock, so a zero seen there stays true.
   std::atomic<int> leases = 0;
 
   // Under the cache's lock.
-  std::shared_ptr<const AdapterWeights> weights;  // until they are read
+  std::shared_ptr<const AdapterWeights> weights;  // until they are read for good
   std::shared_ptr<const StoredAdapter> image;
   AdapterPlace place;
   std::string digest;  // of what is at that place; empty until it has arrived
@@ -104,6 +105,7 @@ AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::str
   adapter->given = adapter->weights = ref.weights;
   adapter->rank = plan.rank;
   adapter->vocab = plan.vocab;
+  adapter->reads_model = plan.reads_model;
   adapter->pages = plan.pages;
   return adapter;
 }
@@ -145,6 +147,7 @@ std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref,
     return leased;
   }
   lock.unlock();
+  const auto readable = use_model();
   const Owner fresh = describe(ref, stamp);
   accept(fresh->vocab);
   lock.lock();
@@ -166,9 +169,11 @@ std::shared_ptr<Adapter> AdapterCache::lease(const Owner& adapter) {
 
 void AdapterCache::load(const AdapterRef& ref) {
   const std::shared_ptr<Adapter> adapter = find(ref, [](int /*vocab*/) {});
+  auto readable = use_model();
   std::unique_lock lock(mutex_);
   const std::int64_t reads = adapter->reads;
   if (!adapter->image && !adapter->error) start_read(*adapter);
+  readable.unlock();
   was_read_.wait(
       lock, [&] { return stopped_ || adapter->image || adapter->error || adapter->reads > reads; });
   require<EngineStopped>(!stopped_, "the engine stopped while adapter {} was loading", ref.id);
@@ -198,6 +203,58 @@ std::vector<AdapterStatus> AdapterCache::list() const {
                         .uploads = adapter->uploads});
   }
   return statuses;
+}
+
+std::shared_lock<std::shared_mutex> AdapterCache::use_model() {
+  std::shared_lock lock(model_users_);
+  if (model_absence_) fail<EngineNotReady>("no adapter can be loaded now: {}", *model_absence_);
+  return lock;
+}
+
+void AdapterCache::change_model(const std::function<void()>& change,
+                                const std::function<ModelState()>& after) {
+  const std::lock_guard alone(model_users_);
+  std::unique_lock lock(mutex_);
+  was_read_.wait(lock, [&] { return std::ranges::none_of(all_, &Adapter::busy); });
+  std::vector<Owner> dependent;
+  std::ranges::copy_if(all_, std::back_inserter(dependent), &Adapter::reads_model);
+  lock.unlock();
+  const auto settle = [&] {
+    const ModelState state = after();
+    model_absence_ = state.absence;
+    if (!state.changed || state.absence) return;
+    for (const Owner& adapter : dependent) outdate(adapter);
+  };
+  try {
+    change();
+  } catch (...) {
+    settle();
+    throw;
+  }
+  settle();
+}
+
+// It keeps its id and its leases, and is read again as if it were new.
+void AdapterCache::outdate(const Owner& adapter) {
+  std::optional<std::string> error;
+  Owner fresh;
+  try {
+    fresh = describe({adapter->id, adapter->path, adapter->weights}, adapter->stamp);
+  } catch (const Error& failure) {
+    error = text("adapter {} does not suit the new weights: {}", adapter->id, failure.what());
+  }
+  const std::lock_guard lock(mutex_);
+  if (adapter->error || std::ranges::find(all_, adapter) == all_.end()) return;
+  leave_device(*adapter);
+  adapter->image.reset();
+  if (error) {
+    adapter->error = error;
+    retire(*adapter);
+  } else {
+    adapter->pages = fresh->pages;
+    if (adapter->weights) start_read(*adapter);
+  }
+  tidy();
 }
 
 bool AdapterCache::hold(const std::shared_ptr<Adapter>& lease) {
@@ -270,7 +327,8 @@ void AdapterCache::start_read(Adapter& adapter) {
 
 void AdapterCache::read(const Owner& adapter) {
   std::unique_lock lock(mutex_);
-  std::shared_ptr<const AdapterWeights> weights = std::move(adapter->weights);
+  std::shared_ptr<const AdapterWeights> weights = adapter->weights;
+  if (!adapter->reads_model) adapter->weights.reset();
   lock.unlock();
   std::shared_ptr<const StoredAdapter> image;
   std::optional<std::string> error;
@@ -333,6 +391,7 @@ void AdapterCache::upload(const Owner& adapter, const StoredAdapter& image,
     ++adapter->uploads;
   }
   tidy();
+  was_read_.notify_all();
   lock.unlock();
   wake_();
 }

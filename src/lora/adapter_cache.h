@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <shared_mutex>
 
 #include "base/task_threads.h"
 #include "lora/adapter_store.h"
@@ -39,6 +40,14 @@ class AdapterCache {
   // Makes `load` give up.
   void stop();
 
+  // Runs `change` while nothing reads the model's weights. No adapter may be held. Afterwards,
+  // also if it has thrown, `after` says how they are.
+  struct ModelState {
+    std::optional<std::string> absence{};  // why they cannot be read, if so
+    bool changed = false;                  // since they last could be
+  };
+  void change_model(const std::function<void()>& change, const std::function<ModelState()>& after);
+
   // Finds or makes its place on the device and holds that, in one act; false if there is no room.
   bool hold(const std::shared_ptr<Adapter>& lease);
   Residence residence(const Adapter& held) const;
@@ -49,6 +58,9 @@ class AdapterCache {
  private:
   using Owner = std::shared_ptr<Adapter>;
 
+  // For as long as the lock lives, reads may start. Throws `EngineNotReady`.
+  std::shared_lock<std::shared_mutex> use_model();
+  void outdate(const Owner& adapter);
   Owner describe(const AdapterRef& ref, const std::string& stamp) const;
   void read(const Owner& adapter);
   void upload(const Owner& adapter, const StoredAdapter& image, const AdapterPlace& place);
@@ -70,8 +82,11 @@ class AdapterCache {
   const std::int64_t most_host_bytes_;
   std::atomic<bool> stopped_ = false;
 
+  std::shared_mutex model_users_;             // taken before `mutex_`
+  std::optional<std::string> model_absence_;  // under that
+
   mutable std::mutex mutex_;
-  std::condition_variable was_read_;
+  std::condition_variable was_read_;  // or copied
   AdapterPlaces pool_;
   std::map<AdapterId, Owner> by_id_;
   std::vector<Owner> all_;  // those too that have lost their ids and are still in use

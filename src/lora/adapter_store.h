@@ -12,8 +12,9 @@ struct AdapterSize {
   int rank = 0;
   std::int64_t pages = 0;  // on the rank that needs the most
   int vocab = 0;
-  bool experts = false;    // it changes routed ones
-  bool many_rows = false;  // of its own, more than `max_device_adapters` has room for
+  bool experts = false;      // it changes routed ones
+  bool many_rows = false;    // of its own, more than `max_device_adapters` has room for
+  bool reads_model = false;  // what is stored of it depends on the model's weights
 };
 
 // An adapter in the host memory of every rank, for as long as this lives.

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "checkpoint/module_names.h"
 
 namespace tokenmill {
 namespace {
@@ -48,57 +49,11 @@ bool is_spare_copy(const std::string& name, const PeftFiles& files) {
   return false;
 }
 
-// Whether generating text never reads the tensor: it is state for training, or belongs to an
-// encoder of images or sound, or to what joins that to the text model.
+// Whether generating text never reads the tensor: it is state for training, or a tower's.
 bool is_unused_by_text(std::string_view name) {
   constexpr std::array kTrainingState{".lora_velora_", ".lora_monteclora_sampler."};
-  constexpr std::array kTowers{
-      "visual.",       "vision_tower.", "vision_model.", "audio_tower.", "multi_modal_projector.",
-      "mm_projector.", "embed_vision.", "embed_audio."};
-  if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   const auto holds = [&](const char* part) { return name.find(part) != std::string_view::npos; };
-  return std::ranges::any_of(kTrainingState, holds) ||
-         std::ranges::any_of(kTowers, [&](const char* root) { return name.starts_with(root); });
-}
-
-// Checkpoints and transformers' classes disagree on what the root of a text model is called, and
-// version 5 renames some modules as it loads them. An adapter may have either name.
-std::string common_module_name(std::string module) {
-  using Renaming = std::pair<std::string_view, std::string_view>;
-  static constexpr Renaming kRenamings[] = {{".embed_out.", ".lm_head."},
-                                            {".wte.", ".embed_tokens."},
-                                            {".word_embeddings.", ".embed_tokens."},
-                                            {".h.", ".layers."},
-                                            {".blocks.", ".layers."},
-                                            {".attn.attention.", ".self_attn."},
-                                            {".attention.", ".self_attn."},
-                                            {".self_attn.dense.", ".self_attn.o_proj."},
-                                            {".self_attn.out_proj.", ".self_attn.o_proj."},
-                                            {".self_attn.g_proj.", ".self_attn.gate_proj."},
-                                            {".q_gate_proj.", ".q_proj."},
-                                            {".block_sparse_moe.", ".mlp."},
-                                            {".c_fc_0.", ".gate_proj."},
-                                            {".c_fc_1.", ".up_proj."},
-                                            {".mlp.c_proj.", ".mlp.down_proj."},
-                                            {".router.layer.", ".gate."},
-                                            {".router.gate.", ".gate."},
-                                            {".router.", ".gate."},
-                                            {".shared_mlp.", ".shared_experts."},
-                                            {".shared_expert.", ".shared_experts."}};
-  for (const std::string_view root :
-       {"model.language_model.", "language_model.model.", "language_model.", "model.", "backbone.",
-        "transformer.", "bert.", "roberta.", "mpnet.", "distilbert.transformer.", "distilbert."}) {
-    if (!module.starts_with(root)) continue;
-    module.erase(0, root.size());
-    break;
-  }
-  module = text(".{}.", module);
-  for (const auto& [before, now] : kRenamings) {
-    if (const std::size_t at = module.find(before); at != std::string::npos) {
-      module.replace(at, before.size(), now);
-    }
-  }
-  return module.substr(1, module.size() - 2);
+  return std::ranges::any_of(kTrainingState, holds) || is_of_tower(name);
 }
 
 std::string parent_module(const std::string& module) { return module.substr(0, module.rfind('.')); }

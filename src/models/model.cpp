@@ -185,6 +185,7 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     weights.reserve();
     network = build(target.state);
     memory = weights.finish(target.stream);
+    if (target.recipes != nullptr) target.recipes->push_back(weights.take_recipe());
   }
   return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory), log);
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/weight_recipe.h"
 #include "device/device.h"
 #include "layers/residual.h"
 #include "layers/step.h"
@@ -75,6 +76,7 @@ struct ModelTarget {
   StateLayout& state;
   int max_drafts = kMaxDrafts;  // in one span; recurrent layers keep room for them
   Placement placement{};
+  std::vector<WeightRecipe>* recipes = nullptr;  // each checkpoint adds its own, unless it is null
 };
 
 // Reads `model`, `config_overrides`, `model_spec`, `record_layers`, `dtype`, `load_format`,

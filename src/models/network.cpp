@@ -79,6 +79,7 @@ Network::Network(const Scope& top, const ModelSpec& spec, bool wants_mtp)
   if (!wants_mtp) return;
   if (!spec.mtp_obstacle.empty()) throw CheckpointError(spec.mtp_obstacle);
   const StagePart part(top, top.context().placement.is_last());
+  top.context().weights.note_drafter();
   if (spec.mtp) mtp.emplace(top, *spec.mtp, layers - 1);
 }
 

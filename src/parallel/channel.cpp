@@ -19,8 +19,8 @@ struct ErrorKinds {
     ((index-- == 0 ? throw Kinds(message) : void()), ...);
   }
 };
-using TravellingErrors =
-    ErrorKinds<InvalidArgument, CheckpointError, OutOfMemory, DeviceError, EngineStopped, Error>;
+using TravellingErrors = ErrorKinds<InvalidArgument, CheckpointError, OutOfMemory, DeviceError,
+                                    EngineNotReady, EngineStopped, Error>;
 
 }  // namespace
 

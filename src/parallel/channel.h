@@ -26,6 +26,7 @@ enum class Tag : std::uint8_t {
   kAdapterCheck,
   kAdapterRead,
   kAdapterUpload,
+  kWeights,  // all of an update or of sleep, but the command that begins it
   kPulse,    // the engine asks, and a rank says how it is doing
   kFailure,  // the channel's own, like the next
   kGoodbye,

@@ -2,7 +2,12 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+#include <list>
+
 #include "base/error.h"
+#include "checkpoint/weight_update.h"
 #include "kernels/gemm/gemm.h"
 #include "parallel/launch/socket.h"
 #include "speculation/drafters.h"
@@ -13,7 +18,7 @@ namespace {
 std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
   if (config.device != DeviceChoice::kCpu) {
     try {
-      std::unique_ptr<Device> gpu = open_cuda_device(config.deterministic);
+      std::unique_ptr<Device> gpu = open_cuda_device(config.deterministic, config.enable_sleep);
       require<DeviceError>(config.dtype != Precision::kFloat32,
                            "float32 runs only on the CPU; use bfloat16 or float16 on a GPU");
       if constexpr (kHasCuda) require_gemm_library();
@@ -59,8 +64,8 @@ ModelReport LocalRank::load() {
   const int most_drafts = speculation.method != DraftMethod::kNone ? speculation.max_drafts : 0;
   const Placement placement{stages_->rank(), stages_->size(), config_.parallel.experts.value_or(1)};
   const ModelTarget target{
-      *device_, *stream_, *ranks_, state, hooks_.make_drafter ? kMaxDrafts : most_drafts,
-      placement};
+      *device_,  *stream_, *ranks_, state, hooks_.make_drafter ? kMaxDrafts : most_drafts,
+      placement, &recipes_};
   model_ = hooks_.load_model ? hooks_.load_model(config_, target) : load_model(config_, target);
   if (placement.is_last()) {
     drafter_ =
@@ -75,6 +80,9 @@ ModelReport LocalRank::load() {
     report.drafter = drafter_->traits();
     report.ranks.front().weight_bytes += drafter_->traits().weight_bytes;
   }
+  for (std::size_t i = 0; i < recipes_.size(); ++i) {
+    report.weights.add(WeightCatalog::of(recipes_[i]), i > 0 ? kDraftPrefix : "");
+  }
   return report;
 }
 
@@ -85,8 +93,63 @@ void LocalRank::prepare(const StateLayout& state, const RunnerSetup& setup) {
                                      setup);
 }
 
+std::int64_t LocalRank::free_bytes() {
+  const std::int64_t free = device_->free_bytes();
+  const std::optional<double> share = config_.kv_cache.memory_utilization;
+  if (!share) return free;
+  const auto allowed =
+      static_cast<std::int64_t>(static_cast<double>(device_->total_bytes()) * *share);
+  // The CPU's free memory moves with every other process, so there only the weights count.
+  const std::int64_t used =
+      device_->kind() == DeviceKind::kCuda ? free_at_start_ - free : model_->info().weight_bytes;
+  return std::clamp<std::int64_t>(allowed - used, 0, free);
+}
+
 void LocalRank::warm_up() {
   if (device_->kind() == DeviceKind::kCuda || hooks_.warms_up_on_cpu) runner_->warm_up();
+}
+
+void LocalRank::update_weights(const TensorIndex& tensors, const std::function<void()>& accepted) {
+  std::array<TensorIndex, 2> by_recipe;
+  for (const auto& [name, tensor] : tensors) {
+    const bool drafts = name.starts_with(kDraftPrefix);
+    const std::string own = name.substr(drafts ? kDraftPrefix.size() : 0);
+    by_recipe[drafts ? 1 : 0].emplace(own, tensor).first->second.name = own;
+  }
+  std::list<WeightUpdate> updates;
+  for (std::size_t i = 0; i < recipes_.size(); ++i) {
+    updates.emplace_back(recipes_[i], std::move(by_recipe.at(i)), *device_);
+  }
+  accepted();
+  for (WeightUpdate& update : updates) {
+    if (update.outdates_graphs()) runner_->drop_graphs();
+    update.write(*stream_);
+  }
+}
+
+void LocalRank::sleep(const SleepOptions& options) {
+  stream_->synchronize();
+  if (options.weights != WeightsInSleep::kStay && sleeping_.empty()) {
+    std::vector<SleepingWeights> saved;
+    saved.reserve(recipes_.size());
+    for (const WeightRecipe& recipe : recipes_) {
+      const bool discard = options.weights == WeightsInSleep::kDiscard && saved.empty();
+      saved.emplace_back(recipe, discard, *device_, *stream_);
+    }
+    sleeping_ = std::move(saved);
+    for (SleepingWeights& weights : sleeping_) weights.release();
+  }
+  if (!options.kv_cache) return;
+  for (const std::span<std::byte> buffer : runner_->releasable()) device_->release(buffer);
+}
+
+void LocalRank::wake_up(const WakeOptions& options) {
+  if (options.weights) {
+    for (SleepingWeights& weights : sleeping_) weights.restore(*stream_);
+    sleeping_.clear();
+  }
+  if (!options.kv_cache) return;
+  for (const std::span<std::byte> buffer : runner_->releasable()) device_->restore(buffer);
 }
 
 }  // namespace tokenmill

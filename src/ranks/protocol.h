@@ -33,6 +33,9 @@ enum class StepCommand : std::uint8_t {
   kWriteMasks,
   kWriteDrafts,
   kAdvanceSlots,
+  kUpdateWeights,  // these three are methods of `Ranks`; see remote_weights.h
+  kSleep,
+  kWakeUp,
   kStop,
 };
 
@@ -83,7 +86,10 @@ TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note, profile)
 TM_WIRE_MEMBERS(OutputLayout, outputs, state, written)
 TM_WIRE_MEMBERS(OutputLayout::Output, name, range)
 TM_WIRE_MEMBERS(StateLayout, page_tokens, lookahead, kinds)
-TM_WIRE_MEMBERS(ModelReport, model, drafter, state, ranks)
+TM_WIRE_MEMBERS(ModelReport, model, drafter, state, ranks, weights)
+TM_WIRE_MEMBERS(WeightCatalog, tensors, views, fixed)
+TM_WIRE_MEMBERS(WeightRecipe::Tensor, shape, read, fp8, trained, scale_group)
+TM_WIRE_MEMBERS(WeightRecipe::View, shape, parts)
 TM_WIRE_MEMBERS(EngineInfo::Rank, host, process, weight_bytes)
 TM_WIRE_MEMBERS(DrafterTraits, max_drafts, cost, aux_layers, has_state, has_pool, weight_bytes,
                 relaxed)

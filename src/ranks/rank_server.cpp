@@ -108,7 +108,7 @@ class RankServer {
     if (!local_->device_report().on_gpu) pulse_.count_processor_time();
     const int tensor = config.parallel.tensor;
     step_server_.emplace(
-        channel_, pulse_, local_->runner(), setup,
+        channel_, pulse_, *local_, setup,
         StepServer::Role{.reports = rank_ % tensor == 0,
                          .samples = rank_ + tensor >= channel_.ranks(),
                          .synchronous = !local_->device_report().on_gpu && !setup.readback_worker});

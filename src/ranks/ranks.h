@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "checkpoint/weight_catalog.h"
 #include "lora/adapter_store.h"
 #include "runner/runner.h"
 
@@ -49,6 +50,7 @@ struct ModelReport {
   std::optional<DrafterTraits> drafter{};  // if one runs on the device
   StateLayout state{};                     // with room for the needs of every rank
   std::vector<EngineInfo::Rank> ranks{};
+  WeightCatalog weights{};
 };
 
 // All that is below the plan, as the engine sees it: one rank in its own process, or several in
@@ -65,6 +67,13 @@ class Ranks {
   virtual std::int64_t free_bytes() = 0;  // that every rank can take
   virtual void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs) = 0;
   virtual void warm_up() = 0;
+
+  // These three need no step in flight. The tensors have the catalog's names and shapes.
+  // `accepted` is called once no rank refuses them, and before any is written; it may throw.
+  virtual void update_weights(const TensorIndex& tensors,
+                              const std::function<void()>& accepted) = 0;
+  virtual void sleep(const SleepOptions& options) = 0;
+  virtual void wake_up(const WakeOptions& options) = 0;
 
   virtual StepRunner& runner() = 0;
   // The device that the engine's own thread works with.

@@ -42,6 +42,7 @@ AdapterReply RemoteAdapters::ask(Tag tag, const Bytes& request) {
     all.size.vocab = reply.size.vocab;
     all.size.experts |= reply.size.experts;
     all.size.many_rows |= reply.size.many_rows;
+    all.size.reads_model |= reply.size.reads_model;
     all.digest += reply.digest;
   }
   if (all.error) all.error->raise();

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 
+#include "ranks/remote_weights.h"
+
 namespace tokenmill {
 namespace {
 
@@ -69,6 +71,7 @@ ModelReport RemoteRanks::load() {
       all->state.make_room_for(report.state);
       all->ranks.push_back(report.ranks.front());
       all->drafter = report.drafter;
+      all->weights.add(report.weights);
     } else {
       all = report;
     }
@@ -95,6 +98,19 @@ std::int64_t RemoteRanks::free_bytes() {
 void RemoteRanks::warm_up() {
   ask({});
   serving_ = true;
+}
+
+void RemoteRanks::update_weights(const TensorIndex& tensors,
+                                 const std::function<void()>& accepted) {
+  update_remote_weights(*channel_, tensors, accepted);
+}
+
+void RemoteRanks::sleep(const SleepOptions& options) {
+  command_ranks(*channel_, to_wire(StepCommand::kSleep, options));
+}
+
+void RemoteRanks::wake_up(const WakeOptions& options) {
+  command_ranks(*channel_, to_wire(StepCommand::kWakeUp, options));
 }
 
 }  // namespace tokenmill

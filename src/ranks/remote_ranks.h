@@ -26,6 +26,9 @@ class RemoteRanks final : public Ranks {
     ask(to_wire(device_slabs, host_slabs));
   }
   void warm_up() override;
+  void update_weights(const TensorIndex& tensors, const std::function<void()>& accepted) override;
+  void sleep(const SleepOptions& options) override;
+  void wake_up(const WakeOptions& options) override;
   StepRunner& runner() override { return *runner_; }
   Device& host_device() override { return *host_; }
   void require_alive() const override { channel_->require_open(); }

@@ -1,5 +1,7 @@
 #include "ranks/step_server.h"
 
+#include "ranks/remote_weights.h"
+
 namespace tokenmill {
 
 void StepServer::run() {
@@ -54,6 +56,10 @@ void StepServer::obey(StepCommand command, WireReader& message) {
       const auto ticket = message.read<int>();
       return runner_.advance_slots(message.read<std::vector<SlotProgress>>(), ticket);
     }
+    case StepCommand::kUpdateWeights:
+    case StepCommand::kSleep:
+    case StepCommand::kWakeUp:
+      return obey_weights_command(command, message, rank_, channel_, pulse_);
     case StepCommand::kStop:
       return;
   }

@@ -16,11 +16,12 @@ class StepServer {
     bool synchronous = false;
   };
 
-  StepServer(Channel& channel, PulseServer& pulse, StepRunner& runner, const RunnerSetup& setup,
+  StepServer(Channel& channel, PulseServer& pulse, Ranks& rank, const RunnerSetup& setup,
              const Role& role)
       : channel_(channel),
         pulse_(pulse),
-        runner_(runner),
+        rank_(rank),
+        runner_(rank.runner()),
         vocab_(setup.limits.vocab),
         role_(role),
         reported_words_(setup.depth) {}
@@ -34,6 +35,7 @@ class StepServer {
 
   Channel& channel_;
   PulseServer& pulse_;
+  Ranks& rank_;
   StepRunner& runner_;
   std::size_t vocab_;
   Role role_;

@@ -12,7 +12,7 @@ PageMover::PageMover(Device& device, const SlabLayout& layout, int depth)
 }
 
 void PageMover::allocate(std::int64_t device_slabs, std::int64_t host_slabs) {
-  pool_ = device_.allocate(device_slabs * layout_.slab_bytes(), "the KV cache");
+  pool_ = device_.allocate_releasable(device_slabs * layout_.slab_bytes(), "the KV cache");
   host_pool_ = device_.allocate_host(host_slabs * layout_.slab_bytes(), "the KV cache's host tier");
 }
 

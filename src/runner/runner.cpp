@@ -51,8 +51,8 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
              .vocab = limits.vocab};
   const std::int64_t stride = round_up(limits.vocab, 8);
   const int sampled_rows = samples() ? limits.logit_rows : 0;
-  logits_ = {allocate<float>(sampled_rows * stride, purpose), DType::kF32, sampled_rows,
-             limits.vocab, stride};
+  logit_memory_ = parts.device.allocate_releasable(sampled_rows * stride * kWordBytes, purpose);
+  logits_ = {logit_memory_.data(), DType::kF32, sampled_rows, limits.vocab, stride};
   masks_ =
       allocate<std::uint32_t>(std::int64_t{sampled_rows} * ceil_div(limits.vocab, 32), purpose);
   sampler_workspace_ = allocate<std::byte>(
@@ -82,7 +82,8 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
     plain_bytes = std::max(plain_bytes, record(few, 0, dry_run));
   }
   if (parts.adapters != nullptr) largest.lora_rank_groups = parts.adapters->max_groups;
-  activations_ = parts.device.allocate(std::max(plain_bytes, record(largest, 0, dry_run)), purpose);
+  activations_ =
+      parts.device.allocate_releasable(std::max(plain_bytes, record(largest, 0, dry_run)), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
 }
 

@@ -48,6 +48,12 @@ class Runner final : public StepRunner {
   void allocate_pools(std::int64_t device_slabs, std::int64_t host_slabs);
   // Runs steps of nothing but padding, so that the first request finds kernels loaded.
   void warm_up();
+  // With no step in flight. Graphs are captured again on their next use.
+  void drop_graphs() { graphs_.clear(); }
+  // The pool, and the large buffers that hold nothing from one step to the next.
+  std::vector<std::span<std::byte>> releasable() const {
+    return {pages_.pool().span(), activations_.span(), logit_memory_.span()};
+  }
 
   void begin(const StepPlan& plan, int ticket) override;
   void launch(unsigned phases) override;
@@ -76,6 +82,7 @@ class Runner final : public StepRunner {
   ShapeBuckets buckets_;
   std::vector<Buffer> buffers_;
   StepMemory memory_;
+  Buffer logit_memory_;
   Matrix logits_;
   std::uint32_t* masks_ = nullptr;
   void* sampler_workspace_ = nullptr;

@@ -242,7 +242,8 @@ bool Scheduler::adapter_is_ready(RequestState& state) {
 // The choices of a request share its prompt through the prefix cache, under a scope of their own if
 // reuse is off.
 std::string Scheduler::cache_namespace(const RequestState& state, bool long_rope) const {
-  const std::string keys = long_rope ? "long " : "";
+  std::string keys = long_rope ? "long " : "";
+  if (state.cache_epoch > 0) keys += text("epoch {} ", state.cache_epoch);
   if (setup_.cache.block_reuse)
     return keys + state.adapter_digest + "salt " + state.request.cache.salt;
   return state.sequences.size() > 1 ? text("{}request {}", keys, state.id) : "";

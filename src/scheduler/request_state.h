@@ -122,6 +122,7 @@ struct RequestState {
   RequestId id = 0;
   Request request;
   int vocab = 0;              // the model's, or its adapter's; or the width of an encoding
+  int cache_epoch = 0;        // only requests of one epoch share blocks
   SamplingSettings settings;  // of choice 0, with its lists at the start of the heap
   std::vector<std::int32_t> lists;
   // Long lists are on the device once, while any choice has a slot.

@@ -27,6 +27,7 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
 void Scheduler::submit(std::unique_ptr<RequestState> state) {
   if (setup_.draft_pool)
     state->settings.pool_scope = draft_pool_.cache_namespace(state->request.cache.salt);
+  state->cache_epoch = cache_epoch_;
   queue_.push(*state);
   fair_share_.note_prompt(*state);
   pacing_.add_request(state->prompt_length(),
@@ -58,6 +59,11 @@ void Scheduler::fail(RequestId request, const std::string& error) {
 void Scheduler::end_all(const std::optional<std::string>& error) {
   for (const auto& [id, state] : requests_) end_request(*state, error);
   settle();
+}
+
+void Scheduler::reset_prefix_cache() {
+  if (!idle()) ++cache_epoch_;
+  cache_.store().drop_unheld();
 }
 
 void Scheduler::end_request(RequestState& state, const std::optional<std::string>& error) {

@@ -47,7 +47,8 @@ class Scheduler {
  public:
   Scheduler(const SlabLayout& layout, const SchedulerSetup& setup);
 
-  // Ids ascend. One sequence of the request, alone, fits the pool.
+  // Ids ascend, but for a request that is cancelled at once. One sequence of the request, alone,
+  // fits the pool.
   void submit(std::unique_ptr<RequestState> state);
   // These do nothing to what has already ended.
   void cancel(RequestId request, std::optional<int> choice = std::nullopt);
@@ -61,6 +62,9 @@ class Scheduler {
   void commit(const StepPlan& plan, const std::int32_t* results, TimePoint now);
 
   bool idle() const { return requests_.empty() && in_flight_ == 0; }
+  // No request that is submitted from now on reuses what an earlier one computes. While it is idle,
+  // this leaves the prefix cache and the host tier empty.
+  void reset_prefix_cache();
   // For a slot named in a plan in flight.
   Sequence& sequence_in(int slot) const { return *by_slot_[slot]; }
   // Null if the choice has ended.
@@ -128,6 +132,7 @@ class Scheduler {
   std::vector<int> free_slots_;
   int leaving_ = 0;  // holders that have ended or been preempted
   int in_flight_ = 0;
+  int cache_epoch_ = 0;
   bool crowded_ = false;            // see `unblock`
   bool making_way_ = false;         // see `preempt_for`
   std::vector<RequestState*> due_;  // for a response

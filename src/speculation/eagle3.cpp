@@ -204,6 +204,8 @@ std::unique_ptr<Drafter> load_eagle3(const EngineConfig& config, const Model& mo
       target.device.allocate(std::ssize(tokens) * sizeof(Token), "the draft vocabulary");
   target.stream.copy(memory.tokens.data(), tokens.data(), memory.tokens.bytes());
   memory.weights = weights.finish(target.stream);
+  weights.note_fixed("d2t", "is the drafter's vocabulary");
+  if (target.recipes != nullptr) target.recipes->push_back(weights.take_recipe());
   return std::make_unique<Eagle3Drafter>(std::move(traits), std::move(head), std::move(layers),
                                          std::move(memory), model.network().vocabulary);
 }

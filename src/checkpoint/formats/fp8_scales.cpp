@@ -79,7 +79,7 @@ void require_whole_blocks(const LinearPart& part, const Slice& inputs) {
           "this many ranks would split the 128x128 blocks of {}", part.module);
 }
 
-PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader) {
+PartScales read_weight_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader) {
   const StoredTensor& weight = loader.get(part.module + part.suffix);
   if (weight.dtype() != DType::kFp8) return {};
   require<CheckpointError>(!part.transposed || part.stacked > 0,
@@ -111,10 +111,21 @@ PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightL
                              "{}: {} holds the scale {}; quantise the model again",
                              stored.file->path(), stored.name, scale);
   }
-  if (format->activations == Scaling::kTensor) {  // stacked experts share the largest of theirs
-    const std::string stem = module + (is_module ? "." : "_");
-    scales.input = read_scale(loader.get_first({stem + "activation_scale", stem + "input_scale"}),
-                              part.stacked);
+  return scales;
+}
+
+std::vector<std::string> input_scale_names(const LinearPart& part) {
+  const std::string weight = part.module + part.suffix;
+  const std::string stem =
+      weight.ends_with(".weight") ? weight.substr(0, weight.rfind('.') + 1) : weight + "_";
+  return {stem + "activation_scale", stem + "input_scale"};
+}
+
+PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader) {
+  PartScales scales = read_weight_scales(part, inputs, loader);
+  if (scales.format.activations ==
+      Scaling::kTensor) {  // stacked experts share the largest of theirs
+    scales.input = read_scale(loader.get_first(input_scale_names(part)), part.stacked);
   }
   return scales;
 }

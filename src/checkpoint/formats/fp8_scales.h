@@ -13,6 +13,9 @@ struct PartScales {
 
 // As the checkpoint stores them, under any quantiser's names. None unless the weight is FP8.
 PartScales read_part_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader);
+// The same without that of the input.
+PartScales read_weight_scales(const LinearPart& part, const Slice& inputs, WeightLoader& loader);
+std::vector<std::string> input_scale_names(const LinearPart& part);
 
 // A tensor of one positive number, or the largest in one that has a number for each of `stacked`.
 float read_scale(const StoredTensor& stored, int stacked = 0);

@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <array>
+#include <future>
+#include <optional>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "device/cuda/cuda_stream.h"
+#include "device/cuda/virtual_memory.h"
 #include "device/pinning.h"
 
 namespace tokenmill {
@@ -59,7 +62,7 @@ DeviceProfile profile_of(int index, const cudaDeviceProp& gpu) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(bool deterministic) : deterministic_(deterministic) {
+  CudaDevice(bool deterministic, bool sleeps) : deterministic_(deterministic) {
     int count = 0;
     const cudaError_t status = cudaGetDeviceCount(&count);
     require<DeviceError>(status != cudaErrorInsufficientDriver,
@@ -71,6 +74,7 @@ class CudaDevice final : public Device {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
     name_ = properties.name;
+    total_bytes_ = static_cast<std::int64_t>(properties.totalGlobalMem);
     const int capability = properties.major * 10 + properties.minor;
     require<DeviceError>(capability >= std::abs(kBuiltFor[0]),
                          "{} is sm_{}, and this build needs sm_{} or later", name_, capability,
@@ -80,6 +84,7 @@ class CudaDevice final : public Device {
     require(profile_.wgmma || !deterministic,
             "deterministic needs the kernels for Hopper GPUs, which cannot run on this {}", name_);
     pins_ = should_pin_host_memory();
+    if (sleeps) virtual_memory_.emplace(index_);
   }
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
@@ -93,15 +98,27 @@ class CudaDevice final : public Device {
     check_cuda(cudaMemGetInfo(&free, &total), "reading free memory");
     return static_cast<std::int64_t>(free);
   }
+  std::int64_t total_bytes() const override { return total_bytes_; }
 
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     if (bytes == 0) return {};
     void* data = nullptr;
-    if (ran_out(cudaMalloc(&data, bytes))) {
-      fail<OutOfMemory>("cannot allocate {} on {} for {}: {} is free", byte_size(bytes), name_,
-                        purpose, byte_size(free_bytes()));
-    }
+    require_memory(!ran_out(cudaMalloc(&data, bytes)), bytes, purpose);
     return {data, bytes, [](void* memory) { cudaFree(memory); }};
+  }
+
+  Buffer allocate_releasable(std::int64_t bytes, const char* purpose) override {
+    if (!virtual_memory_ || bytes == 0) return allocate(bytes, purpose);
+    Buffer buffer = virtual_memory_->reserve(bytes);
+    require_memory(virtual_memory_->map(buffer.data()), bytes, purpose);
+    return buffer;
+  }
+  void release(std::span<std::byte> buffer) override {
+    if (!buffer.empty()) virtual_memory_.value().unmap(buffer.data());
+  }
+  void restore(std::span<std::byte> buffer) override {
+    if (buffer.empty()) return;
+    require_memory(virtual_memory_.value().map(buffer.data()), std::ssize(buffer), "waking");
   }
 
   Buffer allocate_host(std::int64_t bytes, const char* purpose) override {
@@ -120,6 +137,12 @@ class CudaDevice final : public Device {
   void bind_thread() override { check_cuda(cudaSetDevice(index_), "binding a thread to the GPU"); }
 
  private:
+  void require_memory(bool got, std::int64_t bytes, const char* purpose) const {
+    if (got) return;
+    fail<OutOfMemory>("cannot allocate {} on {} for {}: {} is free", byte_size(bytes), name_,
+                      purpose, byte_size(free_bytes()));
+  }
+
   static bool ran_out(cudaError_t status) {
     if (status != cudaErrorMemoryAllocation) {
       check_cuda(status, "allocating memory");
@@ -131,15 +154,29 @@ class CudaDevice final : public Device {
 
   int index_ = 0;
   std::string name_;
+  std::int64_t total_bytes_ = 0;
   DeviceProfile profile_;
   bool deterministic_;
   bool pins_ = false;
+  std::optional<VirtualMemory> virtual_memory_;
 };
+
+// The caller's thread keeps its current GPU. Switching back would make a context there.
+void with_gpu(int index, const std::function<void()>& call) {
+  int current = 0;
+  check_cuda(cudaGetDevice(&current), "finding the current GPU");
+  if (current == index) return call();
+  const auto elsewhere = [&] {
+    select_gpu(index);
+    call();
+  };
+  std::async(std::launch::async, elsewhere).get();
+}
 
 }  // namespace
 
-std::unique_ptr<Device> open_cuda_device(bool deterministic) {
-  return std::make_unique<CudaDevice>(deterministic);
+std::unique_ptr<Device> open_cuda_device(bool deterministic, bool sleeps) {
+  return std::make_unique<CudaDevice>(deterministic, sleeps);
 }
 
 std::vector<std::string> visible_gpus() {
@@ -162,5 +199,15 @@ std::vector<std::string> visible_gpus() {
 }
 
 void select_gpu(int index) { check_cuda(cudaSetDevice(index), "choosing a GPU"); }
+
+void synchronize_gpu(int index) {
+  with_gpu(index, [] { check_cuda(cudaDeviceSynchronize(), "running queued work"); });
+}
+
+void copy_from_gpu(int index, void* destination, const void* source, std::int64_t bytes) {
+  with_gpu(index, [&] {
+    check_cuda(cudaMemcpy(destination, source, bytes, cudaMemcpyDeviceToHost), "reading a tensor");
+  });
+}
 
 }  // namespace tokenmill

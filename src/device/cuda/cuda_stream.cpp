@@ -45,6 +45,17 @@ void check_cuda(cudaError_t status, const char* what) {
   fail<DeviceError>("CUDA failed while {}: {}", what, cudaGetErrorString(status));
 }
 
+void* find_driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check_cuda(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
+  require<DeviceError>(function != nullptr, "the NVIDIA driver has no {}", name);
+  return function;
+}
+
 std::unique_ptr<Event> make_cuda_event(bool timed) { return std::make_unique<CudaEvent>(timed); }
 
 CudaStream::CudaStream(Device& device, bool deterministic)

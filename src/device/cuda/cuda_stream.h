@@ -13,6 +13,10 @@ namespace tokenmill {
 // Throws `DeviceError`, naming `what`, unless the status is success.
 void check_cuda(cudaError_t status, const char* what);
 
+// A function of the driver as CUDA 12.0 has it. It is found through the runtime, so that nothing
+// links the driver.
+void* find_driver_function(const char* name);
+
 // The shared memory that a block can have on sm_86, sm_89 and sm_120. Portable kernels fit in it.
 constexpr int kLeastSharedBytes = 99 * 1024;
 

@@ -31,9 +31,9 @@ Attention::Attention(const Scope& parent, const AttentionSpec& spec)
     : Attention(parent / spec.name, spec, declare_kv_pages(parent, spec)) {}
 
 Attention::Attention(const Scope& scope, const AttentionSpec& spec, const KvPages& pages)
-    : inputs_(scope, spec, pages),
+    : pages_(pages),
+      inputs_(scope, spec, pages),
       op_{.shape = pages.shape,
-          .cache = pages.cache,
           .softmax_scale = spec.softmax_scale > 0
                                ? spec.softmax_scale
                                : 1 / std::sqrt(static_cast<float>(spec.shape.head_dim)),
@@ -62,6 +62,7 @@ void Attention::fill_cache(Step& step, const Matrix& input) const {
 BranchResult Attention::operator()(Step& step, const BranchCall& call) const {
   PagedAttention op = op_;
   op.batch = step.batch();
+  op.cache = pages_.cache();
   op.workspace = planned_workspace(step);
   const auto [queries, gates, fused, rope] =
       inputs_(step, call.input, call.out.dtype, !call.unread);

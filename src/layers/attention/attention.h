@@ -18,6 +18,7 @@ class Attention {
   Attention(const Scope& scope, const AttentionSpec& spec, const KvPages& pages);
   void* planned_workspace(Step& step) const;
 
+  KvPages pages_;
   HeadInputs inputs_;
   PagedAttention op_;  // less its inputs and outputs
   HeadOutputs outputs_;

@@ -55,10 +55,11 @@ Matrix mean_squares_of_ranks(Step& step, const Matrix& first, const Matrix& seco
 }  // namespace
 
 HeadInputs::HeadInputs(const Scope& scope, const AttentionSpec& spec, const KvPages& pages)
-    : rotary_(scope, rope_or_zeros(spec)),
+    : pages_(pages),
+      rotary_(scope, rope_or_zeros(spec)),
       qkv_(qkv_projection(scope, spec), scope, "gemm qkv"),
       gate_cols_(spec.gate_in_queries() ? pages.shape.heads * spec.shape.head_dim : 0),
-      op_{.base = {.shape = pages.shape, .cache = pages.cache},
+      op_{.base = {.shape = pages.shape},
           .key_dim = spec.shape.head_dim,
           .value_dim = spec.value_size(),
           .rules = {.clip = spec.clip,
@@ -89,6 +90,7 @@ HeadInputs::Result HeadInputs::operator()(Step& step, const BranchInput& x, DTyp
   PrepareHeads op = op_;
   const AttentionShape& shape = op.base.shape;
   op.base.batch = step.batch();
+  op.base.cache = pages_.cache();
   op.base.angles = rotary_.angles(step);
   const int rows = op.base.batch.rows;
   const Matrix projected = step.scratch(rows, qkv_.outputs(), dtype);

@@ -23,6 +23,7 @@ class HeadInputs {
   Result operator()(Step& step, const BranchInput& x, DType dtype, bool attends = false) const;
 
  private:
+  KvPages pages_;
   Rotary rotary_;
   Linear qkv_;
   std::optional<Linear> gate_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoint/kv_scales.h"
 #include "layers/attention/projections.h"
 
 namespace tokenmill {
@@ -62,14 +61,12 @@ KvPages own_kv_pages(const Scope& parent, const AttentionSpec& spec, const Atten
             shape.head_dim);
     context.kv_dtype = context.dtype;
   }
-  const KvScales scales =
-      find_kv_scales(kv_source(parent, spec), context.kv_dtype == DType::kFp8, context.weights);
-  return {shape,
-          {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
-                                                shape.visibility.window),
-           .dtype = context.kv_dtype,
-           .key_scale = scales.key,
-           .value_scale = scales.value}};
+  return {
+      shape,
+      {.state = context.state.declare_paged(kv_bytes_per_token(shape, context.kv_dtype),
+                                            shape.visibility.window),
+       .dtype = context.kv_dtype},
+      derive_kv_scales(kv_source(parent, spec), context.kv_dtype == DType::kFp8, context.weights)};
 }
 
 std::string kv_pages_key(int layer) { return text("kv pages {}", layer); }
@@ -78,7 +75,7 @@ KvPages borrowed_kv_pages(const Scope& scope, AttentionShape shape, int layer) {
   BuildContext& context = scope.context();
   require(layer >= 0 && layer < context.layer, "{}: kv_from is {}, and must be an earlier layer",
           scope.path(), layer);
-  find_kv_scales({.module = scope.path()}, /*fp8=*/false, context.weights);  // they may be stored
+  derive_kv_scales({.module = scope.path()}, /*fp8=*/false, context.weights);  // they may be stored
   const KvPages source = scope.shared(kv_pages_key(layer), [&] {
     require(context.weights.skips(),
             "{} reads the keys and values of layer {}, which has none on the same pipeline stage; "
@@ -90,7 +87,7 @@ KvPages borrowed_kv_pages(const Scope& scope, AttentionShape shape, int layer) {
           "{}: kv_from is {}, whose KV heads differ in number or size", scope.path(), layer);
   shape.visibility.window =
       narrower_window(shape.visibility.window, source.shape.visibility.window);
-  return {shape, source.cache};
+  return {shape, source.unscaled, source.scales};
 }
 
 }  // namespace

@@ -61,25 +61,33 @@ Matrix load_expansion(const Scope& scope, const MlaSpec& spec) {
 }
 
 // A checkpoint's FP8 cache is one of expanded keys and values, so only the user chooses FP8
-// latents.
-LatentCache declare_latents(const Scope& scope, const MlaShape& shape) {
+// latents. Null without them.
+Derived<KvScales> latent_scale(const Scope& scope, const MlaShape& shape) {
   BuildContext& context = scope.context();
-  LatentCache cache;
-  if (context.kv_dtype_demanded) {
-    require(
-        shape.rank % 16 == 0,
-        "an FP8 KV cache needs a kv_lora_rank that is a multiple of 16, and this model's is {}; "
-        "leave the cache's dtype at auto",
-        shape.rank);
-    const std::string norm = (scope / kLatentNorm).path();
-    const KvSource source{.module = norm, .key_norms = {{norm}}, .normed_keys = shape.rank};
-    cache.fp8_scale = find_kv_scales(source, /*fp8=*/true, context.weights).key;
-  } else {
+  if (!context.kv_dtype_demanded) {
     context.kv_dtype = context.dtype;
+    return nullptr;
   }
-  cache.state =
-      context.state.declare_paged(cache.line_bytes(shape, context.dtype), shape.visibility.window);
+  require(shape.rank % 16 == 0,
+          "an FP8 KV cache needs a kv_lora_rank that is a multiple of 16, and this model's is {}; "
+          "leave the cache's dtype at auto",
+          shape.rank);
+  const std::string norm = (scope / kLatentNorm).path();
+  const KvSource source{.module = norm, .key_norms = {{norm}}, .normed_keys = shape.rank};
+  return derive_kv_scales(source, /*fp8=*/true, context.weights);
+}
+
+LatentCache scaled_latents(const StateRef& state, const Derived<KvScales>& scale) {
+  LatentCache cache{.state = state};
+  if (scale != nullptr) cache.fp8_scale = scale->key;
   return cache;
+}
+
+StateRef declare_latents(const Scope& scope, const MlaShape& shape,
+                         const Derived<KvScales>& scale) {
+  BuildContext& context = scope.context();
+  return context.state.declare_paged(scaled_latents({}, scale).line_bytes(shape, context.dtype),
+                                     shape.visibility.window);
 }
 
 }  // namespace
@@ -95,7 +103,8 @@ Mla::Mla(const MlaSpec& spec, const Scope& scope)
                .inputs = scope.share_heads(spec.shape.heads, spec.value_dim),
                .bias = spec.bias},
               scope, "gemm output"),
-      cache_(declare_latents(scope, spec_.shape)),
+      latent_scale_(latent_scale(scope, spec_.shape)),
+      latents_(declare_latents(scope, spec_.shape, latent_scale_)),
       can_expand_(spec.key_dim == kExpandedKeyDim && spec.shape.rope_dim == kExpandedRopeDim &&
                   spec.value_dim == kExpandedValueDim && spec_.shape.visibility.window == 0),
       plan_keys_{text("mla {} {}", spec_.shape.heads, spec_.shape.visibility.window),
@@ -157,7 +166,7 @@ Mla::Queries Mla::make_queries(Step& step, const BranchInput& x) const {
                        .angles = angles,
                        .interleaved = spec_.rope.interleaved,
                        .queries = absorbed,
-                       .cache = cache_,
+                       .cache = scaled_latents(latents_, latent_scale_),
                        .temperature = spec_.temperature});
   return {{projected.col_range(0, spec_.key_dim), projected.cols / shape.heads}, absorbed};
 }
@@ -180,7 +189,7 @@ void Mla::attend_absorbed(Step& step, void* plan, const Queries& queries,
       .batch = step.batch(),
       .shape = shape,
       .queries = queries.absorbed,
-      .cache = cache_,
+      .cache = scaled_latents(latents_, latent_scale_),
       .softmax_scale = spec_.softmax_scale,
       .partials = step.scratch(AttendAbsorbed::kPartialRows,
                                shape.rank + AttendAbsorbed::kPartialExtra, DType::kF32),
@@ -206,8 +215,11 @@ void Mla::attend_expanded(Step& step, void* plan, const Queries& queries,
     const int count = std::min(chunk, batch.wide.context - first);
     const Matrix lines = step.scratch(count, shape.line(), values.dtype);
     const Matrix keys_values = step.scratch(count, expansion_.rows, values.dtype);
-    step.run(GatherLatents{
-        .batch = batch, .cache = cache_, .plan = plan, .first = first, .lines = lines});
+    step.run(GatherLatents{.batch = batch,
+                           .cache = scaled_latents(latents_, latent_scale_),
+                           .plan = plan,
+                           .first = first,
+                           .lines = lines});
     step.run(
         Gemm{.x = {lines.col_range(0, shape.rank)}, .weight = {expansion_}, .out = {keys_values}},
         "gemm expansion");

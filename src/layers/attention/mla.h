@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "checkpoint/kv_scales.h"
 #include "kernels/lora/row_lora.h"
 #include "layers/attention/rotary.h"
 #include "layers/branch.h"
@@ -60,7 +61,8 @@ class Mla {
   // alone.
   AdapterSite expansion_adapters_;
   Linear output_;
-  LatentCache cache_;
+  Derived<KvScales> latent_scale_;
+  StateRef latents_;
   bool can_expand_;
   std::string plan_keys_[2];  // without and with the expanded form
 };

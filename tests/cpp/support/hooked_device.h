@@ -31,6 +31,7 @@ class HookedDevice final : public Device {
   DeviceKind kind() const override { return real_.kind(); }
   std::string name() const override { return real_.name(); }
   std::int64_t free_bytes() const override { return free; }
+  std::int64_t total_bytes() const override { return real_.total_bytes(); }
   const DeviceProfile& profile() const override { return pretended; }
   Buffer allocate(std::int64_t bytes, const char* purpose) override {
     before_allocate();
@@ -42,6 +43,16 @@ class HookedDevice final : public Device {
     return real_.allocate_host(bytes, purpose);
   }
   bool pins_host_memory() const override { return real_.pins_host_memory(); }
+  Buffer allocate_releasable(std::int64_t bytes, const char* purpose) override {
+    before_allocate();
+    ++allocations;
+    return real_.allocate_releasable(bytes, purpose);
+  }
+  void release(std::span<std::byte> buffer) override { real_.release(buffer); }
+  void restore(std::span<std::byte> buffer) override {
+    before_allocate();
+    real_.restore(buffer);
+  }
   std::unique_ptr<Stream> make_stream() override {
     if (!before_copy || plain_streams-- > 0) return real_.make_stream();
     return std::make_unique<HookedStream>(*this);

@@ -7,17 +7,9 @@
 namespace tokenmill {
 namespace {
 
-// Found through the runtime, so that nothing links the driver.
 decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
-  void* function = nullptr;
-  const char* name = "cuTensorMapEncodeTiled";
-#if CUDART_VERSION >= 12050
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
-#else
-  check_cuda(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
-#endif
-  require<DeviceError>(function != nullptr, "the NVIDIA driver has no {}", name);
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      find_driver_function("cuTensorMapEncodeTiled"));
 }
 
 struct MapShape {

@@ -356,6 +356,7 @@ void define_parallel(py::module_& module) {
   });
   module.def("serve_launched_rank", [] { without_gil(serve_launched_rank); });
   module.def("gpu_ids", gpu_ids);
+  module.def("cpu_cores", cpu_cores);
 }
 
 void define_module(py::module_& module) {

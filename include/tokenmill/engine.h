@@ -112,6 +112,9 @@ TOKENMILL_API std::optional<EncoderInfo> encoder_info(const EngineConfig& config
 /// The UUIDs of the GPUs that this process may use, in CUDA's order.
 TOKENMILL_API std::vector<std::string> gpu_ids();
 
+/// The cores that this process's affinity and its control group's quota leave it.
+TOKENMILL_API int cpu_cores();
+
 enum class LogLevel { kDebug, kInfo, kWarning, kError, kOff };
 
 /// The least level that is written to standard error. It starts as TOKENMILL_LOG_LEVEL says, or at

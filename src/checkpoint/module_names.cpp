@@ -30,8 +30,9 @@ std::string common_module_name(std::string module) {
                                             {".router.", ".gate."},
                                             {".shared_mlp.", ".shared_experts."},
                                             {".shared_expert.", ".shared_experts."}};
-  for (const std::string_view root : {"model.language_model.", "language_model.model.",
-                                      "language_model.", "model.", "backbone.", "transformer.", "bert.", "roberta.", "mpnet.", "distilbert.transformer.", "distilbert."}) {
+  for (const std::string_view root :
+       {"model.language_model.", "language_model.model.", "language_model.", "model.", "backbone.",
+        "transformer.", "bert.", "roberta.", "mpnet.", "distilbert.transformer.", "distilbert."}) {
     if (!module.starts_with(root)) continue;
     module.erase(0, root.size());
     break;

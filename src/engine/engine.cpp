@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "device/thread_pool.h"
 #include "engine/engine_core.h"
 #include "models/description.h"
 #include "parallel/launch/launcher.h"
@@ -113,6 +114,8 @@ std::optional<EncoderInfo> encoder_info(const EngineConfig& config) {
 }
 
 std::vector<std::string> gpu_ids() { return visible_gpus(); }
+
+int cpu_cores() { return ThreadPool::available_cores(); }
 
 void set_log_level(LogLevel level) { least_severity() = static_cast<Severity>(level); }
 

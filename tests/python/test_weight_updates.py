@@ -90,7 +90,7 @@ def test_a_tied_head_is_its_embedding(tmp_path):
     expected = bits_of_new_engine(write_checkpoint(tmp_path / "new", config, new))
     embedding = new["model.embed_tokens.weight"]
     with open_model(write_checkpoint(tmp_path / "old", config, tensors)) as llm:
-        with pytest.raises(ValueError, match="lm_head.weight are one tensor"):
+        with pytest.raises(ValueError, match=r"lm_head\.weight are one tensor"):
             update(llm, new | {"lm_head.weight": -embedding})
         update(llm, new | {"lm_head.weight": embedding.clone()})
         assert torch.equal(bits(llm), expected)
@@ -118,7 +118,7 @@ def test_fp8_tensors_come_with_their_scales_in_any_bucket(tmp_path, name, config
         update_one_by_one(llm, stored)
         assert torch.equal(bits(llm), expected)
         scale = next(name for name in stored if "o_proj.weight_scale" in name)
-        with pytest.raises(ValueError, match="o_proj.weight must come in FP8 and with its scales"):
+        with pytest.raises(ValueError, match=r"o_proj\.weight must come in FP8 and with its"):
             update(llm, {n: t for n, t in stored_in(old).items() if n != scale})
         assert torch.equal(bits(llm), expected)
         update(llm, stored_in(old))

@@ -149,7 +149,7 @@ void choose_encoder(ModelSpec& spec, ClassHead head, const ModelConfig& model,
   info.width = encoder.layers.empty() ? state_width * static_cast<int>(info.pooling.size())
                                       : encoder.layers.back().outputs;
   spec.vocabulary.head.clear();
-  spec.root += '|';  // a class without a head stores no prefix
+  spec.root += "|language_model|";  // a class without a head stores no prefix
 }
 
 }  // namespace tokenmill

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from catalogue import CATALOGUE
 from encoder_models import ENCODERS, CoreEncoder, decoder, write_class, write_modules
 from reference import random_prompts
 from tokenmill import _core
@@ -166,6 +167,12 @@ def test_the_modules_of_sentence_transformers_follow_the_model(tmp_path, device,
             encode(inputs, dimensions=5), [one[:5] / one[:5].norm() for one in raw], device
         )
         assert_close(encode(inputs, normalize=False), raw, device)
+
+
+def test_the_text_model_beside_a_vision_tower_embeds_without_its_head(tmp_path):
+    model = write_class(tmp_path, CATALOGUE["qwen3_vl"], "AutoModel")
+    with CoreEncoder(tmp_path, max_seq_len=160) as encode:
+        assert_close(encode(INPUTS), [states[-1] for states in run(model)])
 
 
 def test_the_first_berts_have_other_names_and_a_head_that_is_left_out(tmp_path):

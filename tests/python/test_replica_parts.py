@@ -93,6 +93,13 @@ def test_each_replica_has_its_own_gpus(monkeypatch, visible, arguments, expected
         assert [share.environment.get("CUDA_VISIBLE_DEVICES") for share in shares] == expected
 
 
+def test_replicas_share_the_cores(monkeypatch):
+    monkeypatch.setattr(_core, "cpu_cores", lambda: 13)
+    cases = [{}, {"tensor_parallel_size": 2}, {"tensor_parallel_size": 8}, {"cpu_threads": 5}]
+    shares = [divide({"device": "cpu"} | case, 2)[1] for case in cases]
+    assert [share.arguments["cpu_threads"] for share in shares] == [6, 3, 1, 5]
+
+
 def test_totals_add_up_and_never_fall():
     def scrape(tokens, waiting, share):
         registry = prometheus.CollectorRegistry()

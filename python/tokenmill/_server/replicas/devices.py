@@ -36,9 +36,7 @@ def divide(arguments: Mapping[str, Any], count: int) -> list[Share]:
             f"--data-parallel-size {count} needs {count * each} GPUs, {each} for each replica, "
             f"and this process sees {len(gpus)}"
         )
-    threads = arguments.get("cpu_threads") or max(
-        len(os.sched_getaffinity(0)) // (count * ranks), 1
-    )
+    threads = arguments.get("cpu_threads") or max(_core.cpu_cores() // (count * ranks), 1)
     return [Share({**arguments, "cpu_threads": threads}, {})] * count
 
 

@@ -24,6 +24,7 @@ SECTIONS: dict[str, list[type]] = {
     ],
     "Scheduler and graphs": [llmapi.SchedulerConfig, llmapi.CudaGraphConfig],
     "LoRA": [llmapi.LoraConfig, llmapi.PeftCacheConfig],
+    "Training": [llmapi.SleepConfig, llmapi.RayPlacementConfig],
     "Speculative decoding": [
         llm_args.DecodingBaseConfig,
         *llm_args.DecodingBaseConfig.__subclasses__(),

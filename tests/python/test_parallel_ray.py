@@ -1,16 +1,19 @@
 """Ranks as actors of one real local Ray cluster, which the first LLM starts."""
 
+import asyncio
 import os
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from conftest import keep_ray_local, open_tiny
 from parallel_models import LAYOUTS, Alone, write_model
 from processes import assert_all_end, processes_of, python_process
-from tiny import exactly
+from tiny import VOCAB, exactly
+from tokenmill import AsyncLLM
 from tokenmill.errors import DeviceError, EngineStoppedError, RequestError
 
 ray = pytest.importorskip("ray")
@@ -110,6 +113,27 @@ def test_collective_rpc_reaches_the_workers_while_they_serve(first):
     with pytest.raises(ValueError, match="no rank 2"):
         first.collective_rpc("describe", target_ranks=2)
     assert len(stream.result(60).outputs[0].token_ids) == 200
+
+
+def test_an_async_llm_runs_in_a_trainers_placement_group(tiny_folder):
+    group = ray.util.placement_group([{"CPU": 0.01}] * 2)
+    small = {"device": "cpu", "load_format": "dummy", "kv_cache_config": {"max_tokens": 4096}}
+
+    async def favourite(bundles):
+        placement = {"placement_groups": [group], "placement_bundle_indices": [bundles]}
+        async with AsyncLLM(tiny_folder, per_worker_gpu_share=0.5, **small, **placement) as llm:
+            assert await llm.collective_rpc("report_device_id", unique_reply_rank=0) == [None]
+            await llm.release()
+            await llm.resume()
+            await llm.update_weights({"lm_head.weight": np.zeros((VOCAB, 128))})
+            return (await llm.generate_async([7], exactly(1, logprobs=0))).outputs[0]
+
+    assert asyncio.run(favourite([1])).cumulative_logprob == pytest.approx(-np.log(VOCAB))
+    assert ray.util.placement_group_table(group)["state"] == "CREATED"  # It stays the trainer's.
+    for bundles, message in (([0, 1], "2 bundles for 1 ranks"), ([2], "no bundle 2")):
+        with pytest.raises(ValueError, match=message):
+            asyncio.run(favourite(bundles))
+    ray.util.remove_placement_group(group)
 
 
 @pytest.mark.parametrize(

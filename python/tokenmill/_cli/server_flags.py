@@ -15,7 +15,7 @@ from tokenmill._text.chat_template import check
 from tokenmill._text.reasoning import REASONING_PARSERS
 from tokenmill._text.tool_formats import TOOL_FORMATS
 
-_KEY_VARIABLES = ["TOKENMILL_API_KEY", "VLLM_API_KEY"]
+KEY_VARIABLES = ["TOKENMILL_API_KEY", "VLLM_API_KEY"]
 ToolParserName: Any = Literal[("auto", *sorted(TOOL_FORMATS))]
 ReasoningParserName: Any = Literal[("auto", "none", *sorted(REASONING_PARSERS))]
 
@@ -31,12 +31,12 @@ class ServerFlags:
     ] = None
     api_key: Annotated[
         list[str] | None,
-        Option(envvar=_KEY_VARIABLES, help="A key that clients must send; repeatable."),
+        Option(envvar=KEY_VARIABLES, help="A key that clients must send; repeatable."),
     ] = None
     api_key_file: Annotated[Path | None, Option(help="More keys, one a line.")] = None
     operator_key: Annotated[
         str | None,
-        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For adapters, metrics and cache events."),
+        Option(envvar="TOKENMILL_OPERATOR_KEY", help="For adapters, training and statistics."),
     ] = None
     chat_template: Annotated[
         str | None, Option(help="A Jinja file, or its text, in place of the model's template.")
@@ -110,7 +110,7 @@ class ServerFlags:
     def _api_keys(self) -> tuple[str, ...]:
         """A key that came out empty must not leave the server open."""
         keys = [_check_key(key, "--api-key") for key in self.api_key or ()]
-        for variable in _KEY_VARIABLES:
+        for variable in KEY_VARIABLES:
             if not keys and variable in os.environ:
                 raise ValueError(f"{variable} is empty: give it a key, or unset it")
         if self.api_key_file:

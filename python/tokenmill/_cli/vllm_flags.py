@@ -78,6 +78,7 @@ class VllmFlags:
         "kv_cache_config.mamba_ssm_cache_dtype"
     )
     stream_interval: int | None = flag("stream_interval")
+    enable_sleep_mode: bool | None = flag("enable_sleep", "--enable-sleep-mode")
     enable_lora: bool | None = flag("enable_lora")
     max_lora_rank: int | None = flag(
         "lora_config.max_lora_rank", meaning="The largest adapter's rank."

@@ -13,11 +13,13 @@ from typing import Any
 from unittest import mock
 
 from tokenmill import _core
+from tokenmill._options.training import RayPlacementConfig
 from tokenmill.errors import DeviceError, EngineStoppedError
 
 try:
     import ray
     from ray._private import node, ray_constants, services
+    from ray.util.placement_group import PlacementGroup
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ModuleNotFoundError as error:
     raise ValueError(
@@ -126,10 +128,36 @@ class _Connection:
 _connection = _Connection()
 
 
-class RayWorkers:
-    """An actor for each rank, in a placement group. It completes `config` for their engine."""
+def _given_places(
+    placement: RayPlacementConfig, ranks: int, needs: Mapping[str, float]
+) -> list[tuple[Any, int]]:
+    """Each rank's group and bundle."""
+    groups, indices = placement.placement_groups or (), placement.placement_bundle_indices or ()
+    places = [(group, one) for group, listed in zip(groups, indices, strict=True) for one in listed]
+    if len(places) != ranks:
+        raise ValueError(f"placement_bundle_indices names {len(places)} bundles for {ranks} ranks")
+    for group, index in places:
+        if not isinstance(group, PlacementGroup):
+            raise ValueError(f"placement_groups must hold Ray's placement groups, not {group!r}")
+        if not 0 <= index < group.bundle_count:
+            raise ValueError(f"there is no bundle {index} in a group of {group.bundle_count}")
+        has = group.bundle_specs[index]
+        if any(has.get(resource, 0) < amount for resource, amount in needs.items()):
+            raise ValueError(f"bundle {index} has {has}, and a rank needs {needs}")
+    return places
 
-    def __init__(self, config: dict[str, Any], extension: str | None) -> None:
+
+def _remove_group(group: Any) -> None:
+    if ray.is_initialized():
+        ray.util.remove_placement_group(group)
+
+
+class RayWorkers:
+    """An actor for each rank, in placement groups. It completes `config` for their engine."""
+
+    def __init__(
+        self, config: dict[str, Any], extension: str | None, placement: RayPlacementConfig | None
+    ) -> None:
         _core.check_config(config)
         self._class = _worker_class(extension)
         self._actors: list[Any] = []
@@ -137,13 +165,13 @@ class RayWorkers:
         _connection.acquire()
         self._resources.callback(_connection.release)
         try:
-            self._place(config)
+            self._place(config, placement or RayPlacementConfig())
             self._introduce(config, extension)
         except BaseException:
             self.stop()
             raise
 
-    def _place(self, config: dict[str, Any]) -> None:
+    def _place(self, config: dict[str, Any], placement: RayPlacementConfig) -> None:
         ranks = config["parallel"]["tensor"] * config["parallel"]["pipeline"]
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if config["device"] == "auto" and (gpus == 0 or config["dtype"] == "float32"):
@@ -151,13 +179,19 @@ class RayWorkers:
         on_gpu = config["device"] != "cpu"
         if on_gpu and gpus < ranks:
             raise DeviceError(f"{ranks} ranks need a GPU each, and Ray's cluster has {gpus}")
-        bundle = {"GPU": 1.0} if on_gpu else _CPU_BUNDLE
-        group = ray.util.placement_group([bundle] * ranks, strategy="PACK")
-        self._resources.callback(self._remove, group)
-        if not group.wait(_PLACEMENT_SECONDS):
-            raise DeviceError(f"Ray found no room for {ranks} ranks in {_PLACEMENT_SECONDS} s")
+        bundle = {"GPU": placement.per_worker_gpu_share or 1.0} if on_gpu else _CPU_BUNDLE
+        if placement.placement_groups:
+            places = _given_places(placement, ranks, bundle)
+        else:
+            # Whole GPUs, or two ranks with a small share could be given the same one.
+            own = ray.util.placement_group([{"GPU": 1.0} if on_gpu else bundle] * ranks, "PACK")
+            self._resources.callback(_remove_group, own)
+            places = [(own, index) for index in range(ranks)]
+        self._resources.callback(self._kill_actors)
         actor: Any = ray.remote(_Actor)
-        for index in range(ranks):
+        for group, index in places:
+            if not group.wait(_PLACEMENT_SECONDS):
+                raise DeviceError(f"Ray found no room for {ranks} ranks in {_PLACEMENT_SECONDS} s")
             options = actor.options(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
@@ -182,12 +216,14 @@ class RayWorkers:
             serving = actor.serve.remote(rendezvous.ticket(), rank, len(nodes))
             serving.future().add_done_callback(give_up)
 
-    def _remove(self, group: Any) -> None:
+    def _kill_actors(self) -> None:
         actors, self._actors = self._actors, []
         if ray.is_initialized():
             for actor in actors:
                 ray.kill(actor)
-            ray.util.remove_placement_group(group)
+
+    def has(self, method: str) -> bool:
+        return isinstance(method, str) and callable(getattr(self._class, method, None))
 
     def call(
         self,
@@ -202,7 +238,7 @@ class RayWorkers:
         actors = self._actors
         if not actors:
             raise EngineStoppedError("the engine has been shut down")
-        if not (isinstance(method, str) and callable(getattr(self._class, method, None))):
+        if not self.has(method):
             raise ValueError(f"the workers have no method {method!r}")
         for rank in ranks or ():
             if not (isinstance(rank, int) and 0 <= rank < len(actors)):

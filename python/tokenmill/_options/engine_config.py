@@ -27,6 +27,7 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
         "steps_in_flight": args.pipeline_parallel_size if args.disable_overlap_scheduler else None,
         "graphs": _graphs(args.cuda_graph_config),
         "speculation": speculation and speculation_config(speculation, tokenizer),
+        "enable_sleep": args.enable_sleep or args.sleep_config is not None,
         "lora": lora_config(args),
         "parallel": parallel_config(args),
         "batched_logits_processor": args.batched_logits_processor is not None,

@@ -28,6 +28,7 @@ from tokenmill._options.settings import (
     refuse,
     row,
 )
+from tokenmill._options.training import ExecutorMemoryType, RayPlacementConfig, SleepConfig
 from tokenmill._options.tuning import (
     AttentionDpConfig,
     DynamicBatchConfig,
@@ -48,6 +49,7 @@ __all__ = [
     "DynamicBatchConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
+    "ExecutorMemoryType",
     "KvCacheConfig",
     "KvCacheRetentionConfig",
     "LlmArgs",
@@ -56,8 +58,10 @@ __all__ = [
     "MoeConfig",
     "NGramDecodingConfig",
     "PeftCacheConfig",
+    "RayPlacementConfig",
     "SADecodingConfig",
     "SchedulerConfig",
+    "SleepConfig",
     "TokenRangeRetentionConfig",
     "TorchCompileConfig",
     "TorchLlmArgs",
@@ -274,6 +278,9 @@ class LlmArgs(Settings):
         None, "`mpi`, the default, starts child processes or joins `mpirun`'s. `rpc` is not built"
     )
     ray_worker_extension_cls: str | None = own(None, "A `module.Class` for `collective_rpc`")
+    ray_placement_config: RayPlacementConfig | None = own(None, "Where Ray puts the ranks")
+    enable_sleep: bool = row("enable_sleep")
+    sleep_config: SleepConfig | None = own(None, "Implies `enable_sleep`")
 
     encode_only: bool | None = own(
         None, "Embeds or scores, and cannot generate. `None` follows the model's files"
@@ -360,8 +367,9 @@ class LlmArgs(Settings):
             warn_of_attention_dp(self.tensor_parallel_size)
         if self.orchestrator_type == "rpc":
             refuse("orchestrator_type='rpc'")
-        if self.orchestrator_type != "ray" and self.ray_worker_extension_cls is not None:
-            raise ValueError("ray_worker_extension_cls needs orchestrator_type='ray'")
+        for name in ("ray_worker_extension_cls", "ray_placement_config"):
+            if self.orchestrator_type != "ray" and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs orchestrator_type='ray'")
         if self.orchestrator_type == "ray" and self.gpus_per_node is not None:
             raise ValueError("gpus_per_node cannot go with Ray, which gives each rank a GPU itself")
 

@@ -135,6 +135,10 @@ class Dispatcher:
             self.engine.cancel(ids, None)
             raise
 
+    def open_requests(self) -> list[Submitted]:
+        with self._open.lock:
+            return list(self._open.by_id.values())
+
     def refuse_in_processor(self, action: str) -> None:
         if self._open.processing_thread == threading.get_ident():
             raise RuntimeError(

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenmill.errors import EngineStoppedError, QueueFullError, RequestError
+from tokenmill.errors import EngineNotReadyError, EngineStoppedError, QueueFullError, RequestError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error"}
 _TYPES[503] = _TYPES[500]
@@ -55,6 +55,8 @@ def as_api_error(error: Exception) -> ApiError | None:
         return ApiError(400, re.sub(r"^request (\d+): ", r"prompt \1: ", str(error)))
     if isinstance(error, QueueFullError):
         return ApiError(503, str(error), code="queue_full")
+    if isinstance(error, EngineNotReadyError):
+        return ApiError(503, str(error), code="engine_not_ready")
     if isinstance(error, EngineStoppedError):
         return ApiError(503, str(error), code="engine_stopped")
     if isinstance(error, RequestError):

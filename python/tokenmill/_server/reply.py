@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import copy
 import secrets
 import time
 from collections.abc import Iterator
@@ -169,12 +170,20 @@ class Reply(Job, abc.ABC):
             index = number * self._params.n + output.index
             if index in self._closed_choices:
                 continue
-            if output.finish_reason == "cancelled":
-                raise self.failure or ApiError(503, "the engine has stopped", code="engine_stopped")
             if output.finish_reason:
                 self._closed_choices.add(index)
-            if choice := self._choice(index, request, output):
+            if output.finish_reason == "cancelled":
+                yield self._aborted_choice(index, request, output)
+            elif choice := self._choice(index, request, output):
                 yield choice
+
+    def _aborted_choice(self, index: int, request: RequestOutput, output: CompletionOutput) -> Json:
+        """A pause cuts a reply as the token limit does. Any other cancellation is a failure."""
+        if self.failure or not request.aborted():
+            raise self.failure or ApiError(503, "the engine has stopped", code="engine_stopped")
+        cut = copy.copy(output)
+        cut.finish_reason = "length"
+        return {**(self._choice(index, request, cut) or {}), "finish_reason": "abort"}
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt_token_ids) for request in self.requests)

@@ -20,6 +20,7 @@ from tokenmill._server.reply import Json
 from tokenmill._server.responses import ReplyResponse, json_response
 from tokenmill._server.service import Route, Service
 from tokenmill._server.tokenizing import tokenize
+from tokenmill._server.trainer_routes import trainer_routes
 
 
 class _Routes:
@@ -164,5 +165,6 @@ def make_app(service: Service, replica: int | None = None) -> FastAPI:
         ("GET", "/metrics", routes.metrics),
         ("GET", "/prometheus/metrics", routes.prometheus),
         ("POST", "/kv_cache_events", routes.cache_events),
+        *trainer_routes(service),
     ]
     return build_app(table, service.metrics.refused, service.settings, replica)

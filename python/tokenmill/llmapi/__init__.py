@@ -3,10 +3,11 @@
 from tokenmill._request_output import RequestOutput
 from tokenmill.executor import CompletionOutput, LoRARequest, RequestError
 from tokenmill.llmapi import llm_args
+from tokenmill.llmapi._async_llm import AsyncLLM
 from tokenmill.llmapi.llm import LLM, EncoderOutput
 from tokenmill.llmapi.llm_args import *  # noqa: F403
 from tokenmill.sampling_params import GuidedDecodingParams, SamplingParams
 
 __all__ = ["LLM", "CompletionOutput", "GuidedDecodingParams", "LoRARequest", "RequestError"]
-__all__ += ["EncoderOutput", "RequestOutput", "SamplingParams"]
+__all__ += ["AsyncLLM", "EncoderOutput", "RequestOutput", "SamplingParams"]
 __all__ += llm_args.__all__

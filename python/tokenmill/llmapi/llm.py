@@ -38,6 +38,7 @@ from tokenmill._requests.records import Recorder, Records
 from tokenmill._text.conversation import render_chat
 from tokenmill._text.tokenizer import Conversation, Tokenizer
 from tokenmill._text.tokenizer_files import load_tokenizer
+from tokenmill._training.controls import WORKER_METHODS, Controls
 from tokenmill.errors import RequestError
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
 from tokenmill.inputs import PromptInputs
@@ -51,7 +52,7 @@ __all__ = ["LLM", "EncoderOutput", "RequestOutput"]
 _NOT_BUILT_OPTIONS = ("prompt_adapter_request", "disaggregated_params", "scheduling_params")
 
 
-class LLM(EncoderMethods):
+class LLM(EncoderMethods, Controls):
     """A loaded model. Any thread or event loop may use it.
 
     `model` is a folder in Hugging Face's layout or a Hub id. The keywords are `LlmArgs`' fields.
@@ -60,6 +61,7 @@ class LLM(EncoderMethods):
     _extra_config: ClassVar[dict[str, Any]] = {}  # for the engine, beyond what arguments set
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **kwargs: Any) -> None:
+        super().__init__()
         self.args = args = LlmArgs._from_mapping({"model": model, "tokenizer": tokenizer, **kwargs})
         serve_if_launched(vars(args))
         folder = find_model(args.model, args.revision, weights=False)
@@ -282,12 +284,18 @@ class LLM(EncoderMethods):
     ) -> list[Any]:
         """Calls a method of every Ray worker, or of the ranks named, and lists the results.
 
-        With `non_block` it lists Ray's references to them at once.
+        With `non_block` it lists Ray's references to them at once. The methods that TensorRT-LLM's
+        workers have for trainers act on the whole engine, and need no Ray.
         """
-        if self._workers is None:
-            raise ValueError("collective_rpc needs orchestrator_type='ray'")
         if unique_reply_rank is not None and target_ranks is not None:
             raise ValueError("give unique_reply_rank or target_ranks, not both")
+        if method in WORKER_METHODS and not (self._workers and self._workers.has(method)):
+            if non_block or target_ranks is not None:
+                raise ValueError(f"{method} takes neither non_block nor target_ranks")
+            WORKER_METHODS[method](self, *args, **(kwargs or {}))
+            return [None] * (len(self._info["ranks"]) if unique_reply_rank is None else 1)
+        if self._workers is None:
+            raise ValueError("collective_rpc needs orchestrator_type='ray'")
         chosen = target_ranks if unique_reply_rank is None else unique_reply_rank
         ranks = [chosen] if isinstance(chosen, int) else chosen
         return self._workers.call(method, args, kwargs or {}, ranks, wait=not non_block)
@@ -358,7 +366,7 @@ def _start_workers(args: LlmArgs, config: dict[str, Any]) -> RayWorkers | None:
         return None
     from tokenmill._launch.ray import RayWorkers
 
-    return RayWorkers(config, args.ray_worker_extension_cls)
+    return RayWorkers(config, args.ray_worker_extension_cls, args.ray_placement_config)
 
 
 def _stop(dispatcher: Dispatcher | None, workers: RayWorkers | None) -> None:

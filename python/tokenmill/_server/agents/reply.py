@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json
 
 from tokenmill._server.chat_reply import ChatReply
+from tokenmill._server.errors import ApiError
 from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._server.served_model import ServedModel
@@ -116,6 +117,8 @@ class AgentReply(ChatReply):
             yield Segment(Kind.CALL, call["id"], function["name"]), function["arguments"]
 
     def _conclude(self, choice: Json) -> None:
+        if choice["finish_reason"] == "abort":  # Neither protocol has a word for it.
+            raise ApiError(503, "a pause has cancelled the request", code="engine_not_ready")
         self._last_choice = choice
         if self._segments and choice["finish_reason"] == "length":
             self._segments[-1].is_cut = True

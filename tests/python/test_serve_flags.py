@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import yaml
 
@@ -142,6 +143,7 @@ def test_python_names_every_fault_too():
         ("--max-model-len auto", {}),
         ("--runner pooling --pooling mean", {"encode_only": True, "pooling": "mean"}),
         ("--task generate", {"encode_only": False}),
+        ("--gpu-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         ("--enforce-eager", {"cuda_graph_config": None}),
         ("--no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
         (
@@ -197,6 +199,19 @@ def test_a_flag_sets_its_arguments_and_no_others(serve, flags, arguments):
     for name in ("enable_iter_perf_stats", "scheduler_config", "moe_cluster_parallel_size"):
         del found[name], expected[name]
     assert found == expected
+
+
+@pytest.mark.parametrize("fraction", [None, 0.5])
+def test_gpu_memory_utilization_counts_the_weights(make_llm, fraction):
+    allowed = 4 * 2**20
+    info = make_llm(
+        gpu_memory_utilization=allowed / psutil.virtual_memory().total,
+        kv_cache_config={"max_tokens": None, "free_gpu_memory_fraction": fraction},
+    ).info
+    page = 16 * info["kv_cache_bytes"] / info["kv_cache_tokens"]
+    left = (allowed - info["weight_bytes"]) * (fraction or 1)
+    assert info["weight_bytes"] > 10 * page
+    assert left - page <= info["kv_cache_bytes"] <= left
 
 
 def test_flags_replace_the_files_graphs_and_drafter(serve):

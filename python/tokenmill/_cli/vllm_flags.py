@@ -63,6 +63,10 @@ class VllmFlags:
     )
     max_num_batched_tokens: int | None = _count_flag("max_num_tokens", "--max-num-batched-tokens")
     max_num_seqs: int | None = flag("max_batch_size", "--max-num-seqs")
+    gpu_memory_utilization: float | None = flag(
+        "gpu_memory_utilization",
+        meaning="The share of the device's whole memory for the model and its cache.",
+    )
     kv_cache_memory_bytes: int | None = _count_flag(
         "kv_cache_config.max_gpu_total_bytes", "--kv-cache-memory-bytes"
     )

@@ -19,6 +19,11 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
     records_stats = args.enable_iter_perf_stats or args.enable_iter_req_stats
     speculation = args.speculative_config
     rows = to_core(args, args.kv_cache_config or KvCacheConfig(), args.scheduler_config)
+    if args.gpu_memory_utilization is not None:
+        cache = rows["kv_cache"]
+        cache["memory_utilization"] = args.gpu_memory_utilization
+        if cache["free_memory_fraction"] in (None, KvCacheConfig.free_gpu_memory_fraction):
+            cache["free_memory_fraction"] = 1.0
     return rows | {
         "model": os.fsencode(folder),
         "quantization": core_quantization(args, folder),

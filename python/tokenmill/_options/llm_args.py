@@ -263,6 +263,12 @@ class LlmArgs(Settings):
     disable_overlap_scheduler: bool = own(False, "Plans a step only when the last has ended")
     stream_interval: int = row("stream_interval")
     kv_cache_config: KvCacheConfig | None = own(KvCacheConfig, "The KV cache")
+    gpu_memory_utilization: float | None = own(
+        None,
+        "The share of the device's whole memory for the model and its cache. With it, "
+        "`free_gpu_memory_fraction` is of what that leaves, and its default counts as 1",
+        range=(0, 1, True),
+    )
     scheduler_config: SchedulerConfig | None = own(SchedulerConfig, "The scheduler")
     cuda_graph_config: CudaGraphConfig | None = own(CudaGraphConfig, "`None` turns graphs off")
     speculative_config: DecodingBaseConfig | None = own(None, "Speculative decoding")

@@ -48,6 +48,7 @@ Dense load_dense(const Scope& top, const Scope& embedding, const DenseSpec& spec
     if (!spec.bias) continue;
     weights.fill_vector(module + ".bias", runs[i], bias.col_range(i * each, each), {0, 0.1F});
   }
+  if (tied) weights.note_tie(embedding.path() + ".weight", module + ".weight");
   op.bias = static_cast<const float*>(bias.data);
   return op;
 }

@@ -203,6 +203,31 @@ def test_adapters_and_ranks_work_as_for_a_decoder(tmp_path):
     assert (torch.cat(plain) - torch.cat(run(model))).abs().max() > 0.01
 
 
+@pytest.mark.parametrize(
+    ("config", "auto_class", "load_format"),
+    [
+        (ENCODERS["bert"], "AutoModel", "auto"),
+        (ENCODERS["mpnet"], "AutoModelForSequenceClassification", "dummy"),
+        (decoder("qwen3", tie_word_embeddings=True), "AutoModelForCausalLM", "auto"),
+    ],
+)
+def test_new_weights_reach_the_head_and_survive_sleep(tmp_path, config, auto_class, load_format):
+    model = write_class(tmp_path, config, auto_class)
+    for values in model.parameters():
+        values *= 0.8
+    encoder, expected = {}, run(model)
+    if auto_class == "AutoModel":
+        expected = [states.mean(0) for states in expected]
+    elif auto_class == "AutoModelForCausalLM":
+        encoder, expected = {"score_tokens": [7]}, [logits[-1, 7] for logits in expected]
+    with CoreEncoder(tmp_path, load_format=load_format, encoder=encoder) as encode:
+        encode(INPUTS)
+        encode.engine.update_weights(list(model.state_dict().items()), False)
+        encode.engine.sleep(True, "host")
+        encode.engine.wake_up(True, True)
+        assert_close(encode(INPUTS), expected)
+
+
 def test_a_spec_file_changes_an_encoder(tmp_path):
     """RoBERTa is BERT with other positions."""
     model = write_class(tmp_path, ENCODERS["roberta"], "AutoModel")

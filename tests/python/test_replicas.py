@@ -8,14 +8,16 @@ import shutil
 import signal
 import subprocess
 
+import numpy as np
 import openai
 import psutil
 import pytest
+from safetensors.numpy import save
 
 from processes import assert_all_end, python_process
 from serving import HELLO, Endpoint, eventually, strict_json
 from test_lora import write_adapter
-from tiny import prompt_of, write_model
+from tiny import VOCAB, prompt_of, write_model
 from tokenmill._cli.main import run
 
 TINY = "--load-format dummy --device cpu --cpu-threads 1 --served-model-name tiny --port 0"
@@ -213,6 +215,47 @@ def test_a_dead_replica_fails_only_its_own_and_returns_with_the_adapters(served,
     assert served.scores_of_each("a") == scores
     for _ in range(2):
         assert [card.id for card in served.client.models.list()] == ["tiny", "a"]
+
+
+def test_a_restarted_replica_never_serves_older_weights(served, tmp_path):
+    def upload(tensors, query=""):
+        headers = {"Content-Type": "application/octet-stream"}
+        body = save(tensors, {"beyond the limit for bodies": " " * 400000})
+        return served.operate(f"/update_weights{query}", body, headers=headers)
+
+    def statuses():
+        return {served.fetch("/v1/completions", {"prompt": "red"})[0] for _ in range(2)}
+
+    random = np.random.default_rng(0)
+    head = {"lm_head.weight": random.normal(size=(VOCAB, 128)).astype(np.float32)}
+    norm = {"model.norm.weight": random.normal(size=128).astype(np.float32)}
+    old = served.scores_of_each()
+    upload(head, "?more=true")
+    assert statuses() == {503}
+    # An upload that breaks off at the front spoils the update on every replica.
+    broken = {"Content-Type": "application/octet-stream", "Content-Length": "99"}
+    served.send("/update_weights", b"1", "root", broken).close()
+    eventually(lambda: served.log.count("route=/update_weights status=400") == 3)
+    served.operate("/update_weights")
+    assert statuses() == {503}
+    upload(head | norm)
+    new = served.scores_of_each()
+    assert new[0] == new[1] != old[0]
+
+    assert served.operate("/pause")["is_paused"]
+    assert served.operate("/sleep?level=1")["is_sleeping"]
+    served.replica(0).kill()
+    eventually(lambda: served.each("up") == [0, 1])
+    assert not served.operate("/wake_up")["is_sleeping"]
+    eventually(lambda: "the 2 updated tensors" in served.log)
+    assert served.log.count("route=/pause status=200 replica=0") == 2
+    served.operate("/resume")
+    upload(head)
+    assert served.scores_of_each() == {1: new[1]}
+    (tmp_path / "norm").write_bytes(save(norm))
+    served.operate("/update_weights", {"path": str(tmp_path / "norm")})
+    assert served.each("up") == [1, 1]
+    assert served.scores_of_each() == new
 
 
 def test_a_stop_drains_and_leaves_nothing(served):

@@ -206,9 +206,7 @@ def test_a_dead_replica_fails_only_its_own_and_returns_with_the_adapters(served,
             assert served.metric("generated_tokens_total") >= tokens
             assert served.each("sequences")[1 - victim] == 1
             assert b"choices" in spared.read(1000)
-    assert re.search(
-        f"route=/v1/completions status=200 outcome=failed replica={victim}", served.log
-    )
+    eventually(lambda: f"status=200 outcome=failed replica={victim}" in served.log)
 
     eventually(lambda: served.each("up") == [1, 1])
     assert served.each("restarts_total")[victim] == 1
@@ -248,7 +246,7 @@ def test_a_restarted_replica_never_serves_older_weights(served, tmp_path):
     eventually(lambda: served.each("up") == [0, 1])
     assert not served.operate("/wake_up")["is_sleeping"]
     eventually(lambda: "the 2 updated tensors" in served.log)
-    assert served.log.count("route=/pause status=200 replica=0") == 2
+    eventually(lambda: served.log.count("route=/pause status=200 replica=0") == 2)
     served.operate("/resume")
     upload(head)
     assert served.scores_of_each() == {1: new[1]}

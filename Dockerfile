@@ -3,7 +3,7 @@ ARG CUDA_VERSION=13.0.2
 
 FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
-    cmake libfmt-dev libpcre2-dev ninja-build nlohmann-json3-dev python3-dev python3-venv \
+    cmake libfmt-dev libpcre2-dev libssl-dev ninja-build nlohmann-json3-dev python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
 ARG ARCHITECTURES="80;89;90a"

@@ -83,6 +83,23 @@ inline std::shared_ptr<AdapterWeights> read_adapter_weights(std::string config,
   return to;
 }
 
+inline std::shared_ptr<SegmentContent> read_segment_content(const py::str& kind,
+                                                            const py::buffer& values,
+                                                            const std::array<int, 3>& grid,
+                                                            float frame_step, std::string digest) {
+  auto to = std::make_shared<SegmentContent>();
+  read_into(to->kind, kind, "a segment's kind");
+  const py::buffer_info view = values.request();
+  require(view.format == "f" && PyBuffer_IsContiguous(view.view(), 'C') != 0,
+          "a segment's values must be float32, and C-contiguous");
+  const auto* first = static_cast<const float*>(view.ptr);
+  to->values.assign(first, first + view.size);
+  to->grid = {grid[0], grid[1], grid[2]};
+  to->frame_step = frame_step;
+  to->digest = std::move(digest);
+  return to;
+}
+
 inline std::vector<Token> read_prompt(const py::list& prompt) {
   std::vector<Token> tokens;
   tokens.reserve(prompt.size());

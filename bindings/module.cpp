@@ -405,6 +405,11 @@ void define_module(py::module_& module) {
   py::class_<AdapterWeights, std::shared_ptr<AdapterWeights>>(module, "AdapterWeights",
                                                               py::module_local())
       .def(py::init(&read_adapter_weights));
+  py::class_<SegmentContent, std::shared_ptr<SegmentContent>>(module, "SegmentContent",
+                                                              py::module_local())
+      .def(py::init(&read_segment_content), py::arg("kind"), py::arg("values"),
+           py::arg("grid") = py::make_tuple(1, 0, 0), py::arg("frame_step") = 1.0,
+           py::arg("digest") = py::bytes());
   py::class_<PythonEngine>(module, "Engine", py::module_local())
       .def(py::init<const py::dict&, py::object, py::object, py::object>())
       .def("info", &PythonEngine::info)

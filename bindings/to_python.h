@@ -114,6 +114,13 @@ inline py::object to_encoder_info(const std::optional<EncoderInfo>& encoder) {
                   TM_ENTRY(normalizes), TM_ENTRY(token_types), TM_ENTRY(pad_token)});
 }
 
+inline py::object to_tower_info(const std::optional<TowerInfo>& tower) {
+  if (!tower) return py::none();
+  const TowerInfo& from = *tower;
+  return to_dict({TM_ENTRY(patch_values), TM_ENTRY(merge), TM_ENTRY(side), TM_ENTRY(max_tokens),
+                  TM_ENTRY(width)});
+}
+
 inline py::object to_info(const EngineInfo& from) {
   py::dict startup;
   for (const EngineInfo::Phase& phase : from.startup) startup[phase.name.c_str()] = phase.seconds;
@@ -148,6 +155,8 @@ inline py::object to_info(const EngineInfo& from) {
                   TM_ENTRY(expert_parallel),
                   Entry("ranks", ranks),
                   Entry("encoder", to_encoder_info(from.encoder)),
+                  TM_ENTRY(embedding_width),
+                  Entry("tower", to_tower_info(from.tower)),
                   Entry("startup", py::object(std::move(startup)))});
 }
 
@@ -168,7 +177,8 @@ inline py::object to_statistics(const Statistics& from) {
   return to_dict({TM_ENTRY(queued_requests), TM_ENTRY(active_requests), TM_ENTRY(finished_requests),
                   TM_ENTRY(steps), TM_ENTRY(graph_steps), TM_ENTRY(prompt_tokens),
                   TM_ENTRY(cached_tokens), TM_ENTRY(generated_tokens), TM_ENTRY(drafted_tokens),
-                  TM_ENTRY(accepted_drafts), TM_ENTRY(draft_checks), TM_ENTRY(preemptions)}) |
+                  TM_ENTRY(accepted_drafts), TM_ENTRY(draft_checks), TM_ENTRY(preemptions),
+                  TM_ENTRY(tower_runs)}) |
          to_cache_stats(from.kv_cache);
 }
 

@@ -37,6 +37,12 @@ else()
   target_link_libraries(tokenmill_dependencies INTERFACE pcre2-8-static)
 endif()
 
+# For SHA-256 alone, and static for the same reason.
+set(OPENSSL_USE_STATIC_LIBS ON)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+target_link_libraries(tokenmill_dependencies INTERFACE OpenSSL::Crypto)
+target_link_options(tokenmill_dependencies INTERFACE LINKER:--exclude-libs,libcrypto.a)
+
 if(TOKENMILL_TESTS)
   find_package(GTest CONFIG QUIET)
   if(NOT TARGET GTest::gmock)

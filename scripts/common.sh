@@ -33,7 +33,7 @@ install_packages() {
 # Arguments are further packages.
 install_build_tools() {
   install_packages ca-certificates g++ cmake ninja-build libfmt-dev nlohmann-json3-dev \
-    libpcre2-dev python3-dev python3-venv "$@"
+    libpcre2-dev libssl-dev python3-dev python3-venv "$@"
   "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
     die "$python is older than Python 3.10: set PYTHON to a newer one"
 }

@@ -12,6 +12,7 @@
 
 #include "tokenmill/encoder.h"
 #include "tokenmill/lora.h"
+#include "tokenmill/segments.h"
 
 namespace tokenmill {
 
@@ -138,6 +139,7 @@ struct Request {
   std::function<bool(const LogitsView&, std::span<const Token> news)> may_end_thinking{};
   /// An encoder needs it, and any other engine refuses it. See `Response::encoding`.
   std::optional<EncodingParams> encoding{};
+  std::vector<InputSegment> segments{};  ///< In the order of the prompt, and with no overlap.
 };
 
 }  // namespace tokenmill

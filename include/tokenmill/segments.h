@@ -32,7 +32,7 @@ struct PatchGrid {
 struct SegmentContent {
   SegmentKind kind = SegmentKind::kEmbeddings;
   std::vector<float> values{};  ///< Row by row.
-  PatchGrid grid{};             ///< Patches need it, and features do if the model has M-RoPE.
+  PatchGrid grid{};             ///< Of patches, or of those that features were made from.
   float frame_step = 1;         ///< With M-RoPE, the positions from one frame to the next.
   /// If set, the caches take this in place of the values' SHA-256. Under one cache salt, contents
   /// with the same digest must have the same values.

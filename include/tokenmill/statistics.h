@@ -50,6 +50,8 @@ struct EngineInfo {
   };
   std::vector<Rank> ranks{};             ///< Stage by stage.
   std::optional<EncoderInfo> encoder{};  ///< Unset if the model generates.
+  int embedding_width = 0;               ///< Of a token's row in the embedding table.
+  std::optional<TowerInfo> tower{};      ///< Unset if the model takes no images.
 };
 
 struct KvCacheStats {
@@ -82,6 +84,7 @@ struct Statistics {
   std::int64_t draft_checks = 0;  ///< Times that a sequence had drafts in a step.
   std::int64_t preemptions = 0;
   KvCacheStats kv_cache{};
+  std::int64_t tower_runs = 0;  ///< Segments that the tower has run on.
 };
 
 /// One sequence's part in one step.

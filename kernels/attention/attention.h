@@ -43,6 +43,8 @@ struct PagedAttention {
   Operand out{};
   bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
   ScoreRules scores{};
+  // A row of an image also sees the image's later rows in its span. Only on the CPU.
+  bool bidirectional_images = false;
 
   // Over a long context in an FP8 cache, Hopper multiplies the keys as they are stored: it rounds
   // each head of a wide span's queries to FP8, scaled to its largest value. Weights and values are

@@ -17,7 +17,12 @@ struct RopeAngles {
   Matrix out{};                             // [rows, rotated] FP32: cosines, then sines
   const float* long_frequencies = nullptr;  // if set, these two serve spans with `long_rope`
   float long_factor = 1;
+  const float* axes = nullptr;  // [rotated / 2]: with M-RoPE, each frequency's, from 0 to 2
 
+  TM_PORTABLE int position(std::int64_t row, std::int64_t pair) const {
+    const bool has_axes = axes != nullptr && batch.segment_rows != nullptr;
+    return batch.rope_position(row, has_axes ? static_cast<int>(axes[pair]) : 0);
+  }
   // For a row of a span.
   TM_PORTABLE bool is_long(std::int64_t row) const {
     return long_frequencies != nullptr && batch.spans[batch.row_spans[row]].long_rope != 0;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/portable.h"
+#include "plan/segment_row.h"
 #include "plan/state_layout.h"
 #include "plan/wide_spans.h"
 
@@ -50,8 +51,14 @@ struct Batch {
   // For profiles alone: positions read, and (query, key) pairs, summed over the spans.
   double context_tokens = 0;
   double attended_pairs = 0;
+  const SegmentRow* segment_rows = nullptr;  // [rows]; null in a step without segments
 
   void set_positions(const std::int32_t* all) { positions = cache_index = rope_positions = all; }
+  // On one of M-RoPE's axes, which agree for text. It is negative only on inert rows.
+  TM_PORTABLE int rope_position(std::int64_t row, int axis) const {
+    const bool own = segment_rows != nullptr && segment_rows[row].rope[0] >= 0;
+    return own ? segment_rows[row].rope[axis] : rope_positions[row];
+  }
   TM_PORTABLE int page_tokens() const { return 1 << page_shift; }
 
   // Bytes from `pool` to a layer's part of a block. Fixed state is block 0.

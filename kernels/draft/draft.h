@@ -26,11 +26,13 @@ struct DraftRows {
   std::int32_t* token_ids = nullptr;
   std::int32_t* positions = nullptr;
   std::int32_t* row_spans = nullptr;
+  std::int32_t* rope_positions = nullptr;  // as in `StepMemory`
 
   TM_PORTABLE void clear(int index) const {
     spans[index] = BatchSpan{.first_row = index};
     token_ids[index] = 0;
     positions[index] = -1;
+    if (rope_positions != nullptr) rope_positions[index] = -1;
     row_spans[index] = -1;
   }
 
@@ -46,6 +48,9 @@ struct DraftRows {
     spans[index] = span;
     token_ids[index] = token;
     positions[index] = position;
+    if (rope_positions != nullptr) {
+      rope_positions[index] = position + memory.planned(index).rope_offset;
+    }
     row_spans[index] = index;
   }
 };

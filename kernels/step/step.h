@@ -44,6 +44,7 @@ struct StepMemory {
   std::int32_t* logit_sources = nullptr;  // the row that each is made from, or -1
   std::int32_t* results = nullptr;        // a block per step in flight
   int vocab = 0;
+  std::int32_t* rope_positions = nullptr;  // null unless they can differ from `positions`
 
   TM_PORTABLE const UploadHeader& header() const {
     return *reinterpret_cast<const UploadHeader*>(uploaded);

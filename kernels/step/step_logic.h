@@ -46,6 +46,7 @@ TM_PORTABLE BatchSpan resolve_span(const StepMemory& memory, const Span& planned
 TM_PORTABLE void clear_row(const StepMemory& memory, int row) {
   memory.token_ids[row] = 0;
   memory.positions[row] = -1;
+  if (memory.rope_positions != nullptr) memory.rope_positions[row] = -1;
   memory.row_spans[row] = -1;
 }
 
@@ -96,6 +97,9 @@ TM_PORTABLE void prepare_span(const PrepareStep& op, int index, Lane lane) {
     }
     memory.token_ids[row] = token;
     memory.positions[row] = span.start + i;
+    if (memory.rope_positions != nullptr) {
+      memory.rope_positions[row] = span.start + i + planned.rope_offset;
+    }
     memory.row_spans[row] = index;
     op.batch.history(span, span.start + i) = token;
     if (logit < 0) continue;

@@ -83,6 +83,17 @@ class AdapterWeights:
     def __init__(self, config: str, tensors: dict[str, Any], /) -> None:
         """Copies C-contiguous float32 arrays."""
 
+class SegmentContent:
+    def __init__(
+        self,
+        kind: str,
+        values: Any,
+        grid: tuple[int, int, int] = (1, 0, 0),
+        frame_step: float = 1.0,
+        digest: bytes = b"",
+    ) -> None:
+        """Copies a C-contiguous float32 array of "embeddings", "features" or "patches"."""
+
 class Engine:
     def __init__(
         self,

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,8 +55,8 @@ void write_wire(const T& value, Bytes& bytes) {
     write(value.first, value.second);
   } else if constexpr (std::is_trivially_copyable_v<T>) {
     append(&value, sizeof(value));
-  } else if constexpr (kIsA<T, std::optional>) {
-    write(value.has_value());
+  } else if constexpr (kIsA<T, std::optional> || kIsA<T, std::shared_ptr>) {
+    write(static_cast<bool>(value));
     if (value) write(*value);
   } else if constexpr (!kIsA<T, std::function>) {  // callbacks stay with the engine
     std::apply(write, wire_members(const_cast<T&>(value)));
@@ -103,6 +104,9 @@ class WireReader {
       take(&value, sizeof(value));
     } else if constexpr (kIsA<T, std::optional>) {
       if (read<bool>()) value = read<typename T::value_type>();
+    } else if constexpr (kIsA<T, std::shared_ptr>) {
+      using Item = std::remove_const_t<typename T::element_type>;
+      if (read<bool>()) value = std::make_shared<Item>(read<Item>());
     } else if constexpr (!kIsA<T, std::function>) {
       std::apply([&](auto&... members) { (read_into(members), ...); }, wire_members(value));
     }

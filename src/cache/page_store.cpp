@@ -275,7 +275,7 @@ void PageStore::report(KvCacheEvent::Kind kind, const CachedPage& cached, int ol
                      .snapshot = snapshot};
   if (kind == KvCacheEvent::Kind::kStored && !snapshot) {
     if (node.parent->parent != nullptr) event.parent_hash = node.parent->hash;
-    event.tokens.assign(node.key.begin(), node.key.end() - layout_.state().lookahead());
+    event.tokens.assign(node.tokens.begin(), node.tokens.end() - layout_.state().lookahead());
   }
   events_.push_back(std::move(event));
 }

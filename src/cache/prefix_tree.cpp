@@ -37,33 +37,37 @@ PrefixNode& PrefixTree::make_root(const std::string& scope) {
   return *root->second;
 }
 
-PrefixNode* PrefixTree::find_child(const PrefixNode& parent, std::span<const Token> key) {
+PrefixNode* PrefixTree::find_child(const PrefixNode& parent, const BlockKey& key) {
   const auto child = parent.children.find(key);
   return child == parent.children.end() ? nullptr : child->get();
 }
 
-PrefixNode& PrefixTree::make_child(PrefixNode& parent, std::span<const Token> key) {
+PrefixNode& PrefixTree::make_child(PrefixNode& parent, const BlockKey& key) {
   const auto next = parent.children.lower_bound(key);
-  if (next != parent.children.end() && std::ranges::equal((*next)->key, key)) return **next;
+  if (next != parent.children.end() && std::is_eq((*next)->key().compare(key).order)) {
+    return **next;
+  }
   auto node = std::make_unique<PrefixNode>();
   node->parent = &parent;
-  node->key.assign(key.begin(), key.end());
-  node->hash = chain_hash(parent.hash, key);
+  node->tokens.assign(key.tokens().begin(), key.tokens().end());
+  node->segments = key.segments();
+  node->hash = chain_hash(parent.hash, node->tokens);
+  for (const auto& [position, digest] : node->segments) {
+    node->hash = chain_hash(node->hash + position, digest);
+  }
   for (int kind = 0; kind < kinds_; ++kind)
     node->pages.push_back({.node = node.get(), .kind = kind});
   return **parent.children.insert(next, std::move(node));
 }
 
-PrefixTree::Overlap PrefixTree::closest_child(const PrefixNode& parent,
-                                              std::span<const Token> tokens) {
+PrefixTree::Overlap PrefixTree::closest_child(const PrefixNode& parent, const BlockKey& tokens) {
   // In key order the overlap only shrinks away from where `tokens` would stand.
   constexpr int kMostSkipped = 8;
   Overlap best;
   const auto scan = [&](auto child, auto end) {
     for (int skipped = 0; child != end && skipped < kMostSkipped; ++child, ++skipped) {
       if (!(*child)->has_pages()) continue;
-      const std::vector<Token>& key = (*child)->key;
-      const auto shared = static_cast<int>(std::ranges::mismatch(key, tokens).in1 - key.begin());
+      const int shared = (*child)->key().compare(tokens).shared;
       if (shared > best.tokens) best = {child->get(), shared};
       return;
     }
@@ -80,7 +84,7 @@ void PrefixTree::prune(PrefixNode* node) {
     if (parent == nullptr) {
       roots_.erase(roots_.find(*node->scope));
     } else {
-      parent->children.erase(parent->children.find(std::span<const Token>(node->key)));
+      parent->children.erase(parent->children.find(node->key()));
     }
     node = parent;
   }

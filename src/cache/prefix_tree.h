@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/block_key.h"
 #include "plan/slab_layout.h"
 #include "tokenmill/response.h"
 
@@ -41,16 +42,17 @@ struct CachedPage {
 struct PrefixNode {
   struct ByKey {
     using is_transparent = void;
-    static std::span<const Token> key(std::span<const Token> tokens) { return tokens; }
-    static std::span<const Token> key(const std::unique_ptr<PrefixNode>& node) { return node->key; }
+    static const BlockKey& key(const BlockKey& tokens) { return tokens; }
+    static BlockKey key(const std::unique_ptr<PrefixNode>& node) { return node->key(); }
     template <class A, class B>
     bool operator()(const A& a, const B& b) const {
-      return std::ranges::lexicographical_compare(key(a), key(b));
+      return std::is_lt(key(a).compare(key(b)).order);
     }
   };
 
   PrefixNode* parent = nullptr;
-  std::vector<Token> key{};  // its tokens and the lookahead; shorter in a sequence's last block
+  std::vector<Token> tokens{};  // its own and the lookahead; fewer in a sequence's last block
+  std::vector<SegmentKey> segments{};  // that begin among those
   std::set<std::unique_ptr<PrefixNode>, ByKey> children{};
   std::vector<CachedPage> pages{};  // per kind
   int pins = 0;                     // sequences that will publish below it
@@ -61,11 +63,12 @@ struct PrefixNode {
   std::uint64_t hash = 0;              // names it in events
   const std::string* scope = nullptr;  // of a root
 
+  BlockKey key() const { return {tokens, segments}; }
   bool has_pages() const { return std::ranges::any_of(pages, &CachedPage::present); }
 };
 
-// Finds blocks by their tokens. Keys are compared, never hashed, so no chosen input can collide. A
-// scope is everything but the tokens that shaped the values or fences them off, such as the salt.
+// Finds blocks by their keys. Those are compared, never hashed, so no chosen tokens can collide. A
+// scope is everything but the keys that shaped the values or fences them off, such as the salt.
 class PrefixTree {
  public:
   explicit PrefixTree(int kinds);
@@ -74,15 +77,15 @@ class PrefixTree {
 
   PrefixNode* find_root(const std::string& scope) const;
   PrefixNode& make_root(const std::string& scope);
-  static PrefixNode* find_child(const PrefixNode& parent, std::span<const Token> key);
-  PrefixNode& make_child(PrefixNode& parent, std::span<const Token> key);
+  static PrefixNode* find_child(const PrefixNode& parent, const BlockKey& key);
+  PrefixNode& make_child(PrefixNode& parent, const BlockKey& key);
 
   struct Overlap {
     PrefixNode* node = nullptr;
     int tokens = 0;
   };
   // The child with pages whose key shares most with the start of `tokens`.
-  static Overlap closest_child(const PrefixNode& parent, std::span<const Token> tokens);
+  static Overlap closest_child(const PrefixNode& parent, const BlockKey& tokens);
 
   // Removes the node, and then each ancestor, if nothing is left in or below it.
   void prune(PrefixNode* node);

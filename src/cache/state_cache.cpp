@@ -32,21 +32,19 @@ int StateCache::first_block_read(int kind, int position) const {
 }
 
 // Empty if the tokens that it needs are not all known.
-std::span<const Token> StateCache::key_of(std::span<const Token> tokens, int block,
-                                          int length) const {
+BlockKey StateCache::key_of(const BlockKey& tokens, int block, int length) const {
   const int begin = block * page_tokens_;
-  if (begin + length + lookahead_ > std::ssize(tokens)) return {};
+  if (begin + length + lookahead_ > tokens.size()) return {};
   return tokens.subspan(begin, length + lookahead_);
 }
 
 // The longest partial block below `parent` that has a snapshot, and whose key begins `tokens`.
-PrefixNode* StateCache::find_reply_end(const PrefixNode& parent,
-                                       std::span<const Token> tokens) const {
+PrefixNode* StateCache::find_reply_end(const PrefixNode& parent, const BlockKey& tokens) const {
   if (parent.children.empty()) return nullptr;
-  const int longest = std::min<int>(page_tokens_ - 1 + lookahead_, static_cast<int>(tokens.size()));
+  const int longest = std::min<int>(page_tokens_ - 1 + lookahead_, tokens.size());
   const bool only_child = parent.children.size() == 1;  // as nearly all are
   for (int size = longest; size > lookahead_; --size) {
-    if (only_child && size != std::ssize((*parent.children.begin())->key)) continue;
+    if (only_child && size != (*parent.children.begin())->key().size()) continue;
     PrefixNode* node = PrefixTree::find_child(parent, tokens.first(size));
     if (node == nullptr || !node->pages[fixed_kind_].present()) continue;
     if (copy_held_pages_ || node->pages[0].holders == 0) return node;
@@ -54,8 +52,7 @@ PrefixNode* StateCache::find_reply_end(const PrefixNode& parent,
   return nullptr;
 }
 
-PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> tokens,
-                             int limit) const {
+PrefixMatch StateCache::find(const std::string& scope, const BlockKey& tokens, int limit) const {
   PrefixMatch match;
   PrefixNode* parent = scope.empty() ? nullptr : store_.tree().find_root(scope);
   std::array<int, kMaxStateKinds> present_from{};  // per kind: no block is missing from here on
@@ -78,9 +75,9 @@ PrefixMatch StateCache::find(const std::string& scope, std::span<const Token> to
                            : nullptr;
     if (node != nullptr && node->promises > 0) promised_to = end;
     if (fixed_kind_ >= 0) {
-      const auto usable = tokens.first(std::min<std::size_t>(tokens.size(), limit + lookahead_));
+      const auto usable = tokens.first(std::min(tokens.size(), limit + lookahead_));
       if (PrefixNode* found = find_reply_end(*parent, usable.subspan(begin))) {
-        const int position = begin + static_cast<int>(found->key.size()) - lookahead_;
+        const int position = begin + found->key().size() - lookahead_;
         if (resumes(*found, position)) {
           match.tokens = position;
           reply_end = found;
@@ -120,11 +117,11 @@ void StateCache::move_pin(PrefixNode*& pinned, PrefixNode* node) {
   store_.tree().prune(old);
 }
 
-void StateCache::open(int slot, const CacheClient& client, std::span<const Token> tokens,
+void StateCache::open(int slot, const CacheClient& client, const BlockKey& tokens,
                       const PrefixMatch& match) {
   Holding& holding = holdings_[slot];
   holding.client = client;
-  holding.known = static_cast<int>(tokens.size());
+  holding.known = tokens.size();
   holding.hit = match.tokens;
   holding.branch = match.branch;
   holding.published = match.tokens / page_tokens_;
@@ -149,7 +146,7 @@ void StateCache::open(int slot, const CacheClient& client, std::span<const Token
   }
 }
 
-void StateCache::confirm(int slot, std::span<const Token> tokens) {
+void StateCache::confirm(int slot, const BlockKey& tokens) {
   Holding& holding = holdings_[slot];
   if (holding.last == nullptr) return;
   reused_blocks_ += ceil_div(holding.hit, page_tokens_);
@@ -162,7 +159,7 @@ void StateCache::confirm(int slot, std::span<const Token> tokens) {
   }
   node = holding.last;
   for (holding.promised_blocks = holding.published;; ++holding.promised_blocks) {
-    const std::span<const Token> key = key_of(tokens, holding.promised_blocks, page_tokens_);
+    const BlockKey key = key_of(tokens, holding.promised_blocks, page_tokens_);
     if (key.empty()) break;
     node = &store_.tree().make_child(*node, key);
     ++node->promises;
@@ -208,10 +205,10 @@ void StateCache::close(int slot) {
   holding = {};
 }
 
-void StateCache::forget(const std::string& scope, std::span<const Token> tokens) {
+void StateCache::forget(const std::string& scope, const BlockKey& tokens) {
   std::vector<PrefixNode*> path;
   PrefixNode* parent = store_.tree().find_root(scope);
-  for (int block = 0; parent != nullptr && block * page_tokens_ < std::ssize(tokens); ++block) {
+  for (int block = 0; parent != nullptr && block * page_tokens_ < tokens.size(); ++block) {
     PrefixNode* whole = PrefixTree::find_child(*parent, key_of(tokens, block, page_tokens_));
     const auto [closest, shared] =
         PrefixTree::closest_child(*parent, tokens.subspan(block * page_tokens_));
@@ -331,7 +328,7 @@ void StateCache::write_tables(int slot, Span& span, StepPlan& plan) const {
 void StateCache::publish_block(int slot, PrefixNode& node, int block) {
   Holding& holding = holdings_[slot];
   const int begin = block * page_tokens_;
-  const int end = begin + static_cast<int>(node.key.size()) - lookahead_;
+  const int end = begin + node.key().size() - lookahead_;
   store_.retain(node,
                 retention_of(*holding.client.params, holding.client.prompt_length, begin, end));
   for (int kind = 0; kind < layout_.kind_count(); ++kind) {
@@ -350,10 +347,10 @@ void StateCache::publish_block(int slot, PrefixNode& node, int block) {
   store_.release(slot, node.pages[fixed_kind_]);
 }
 
-void StateCache::advance(int slot, std::span<const Token> tokens, int computed) {
+void StateCache::advance(int slot, const BlockKey& tokens, int computed) {
   Holding& holding = holdings_[slot];
   while (holding.last != nullptr && (holding.published + 1) * page_tokens_ <= computed) {
-    const std::span<const Token> key = key_of(tokens, holding.published, page_tokens_);
+    const BlockKey key = key_of(tokens, holding.published, page_tokens_);
     if (key.empty()) break;
     PrefixNode& node = store_.tree().make_child(*holding.last, key);
     if (holding.published < holding.promised_blocks) --node.promises;
@@ -367,17 +364,17 @@ void StateCache::advance(int slot, std::span<const Token> tokens, int computed) 
   }
 }
 
-void StateCache::publish_tail(int slot, std::span<const Token> tokens, int computed) {
+void StateCache::publish_tail(int slot, const BlockKey& tokens, int computed) {
   const Holding& holding = holdings_[slot];
   const int length = computed - holding.published * page_tokens_;
   if (fixed_kind_ >= 0) return;  // of no use without a snapshot
   if (holding.last == nullptr || !partial_reuse_ || computed <= holding.hit || length <= 0) return;
-  const std::span<const Token> key = key_of(tokens, holding.published, length);
+  const BlockKey key = key_of(tokens, holding.published, length);
   if (key.empty()) return;
   publish_block(slot, store_.tree().make_child(*holding.last, key), holding.published);
 }
 
-void StateCache::publish_final_state(int slot, std::span<const Token> tokens, int computed,
+void StateCache::publish_final_state(int slot, const BlockKey& tokens, int computed,
                                      bool has_drafts) {
   Holding& holding = holdings_[slot];
   if (fixed_kind_ < 0 || holding.last == nullptr) return;

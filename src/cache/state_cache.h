@@ -44,17 +44,16 @@ class StateCache {
   const PageStore& store() const { return store_; }
 
   // Looks for at most `limit` positions, which is below the number of tokens.
-  PrefixMatch find(const std::string& scope, std::span<const Token> tokens, int limit) const;
+  PrefixMatch find(const std::string& scope, const BlockKey& tokens, int limit) const;
   // Holds the match. This takes no new page, and `close` undoes it.
-  void open(int slot, const CacheClient& client, std::span<const Token> tokens,
-            const PrefixMatch& match);
+  void open(int slot, const CacheClient& client, const BlockKey& tokens, const PrefixMatch& match);
   // Makes an opened slot's stay final: applies its retention, counts its hit, and promises the
   // blocks that it will compute, so that others wait for them.
-  void confirm(int slot, std::span<const Token> tokens);
+  void confirm(int slot, const BlockKey& tokens);
   void close(int slot);
   bool has_hit(int slot) const { return holdings_[slot].hit > 0; }
   // Drops the blocks that these tokens would reuse, unless a slot holds them.
-  void forget(const std::string& scope, std::span<const Token> tokens);
+  void forget(const std::string& scope, const BlockKey& tokens);
 
   // Brings the match to the device and gives the slot its own copy of what it will write to.
   // Returns true once its spans can run; they may be in the same plan.
@@ -71,13 +70,13 @@ class StateCache {
   void write_tables(int slot, Span& span, StepPlan& plan) const;
 
   // Publishes the whole blocks below `computed`, and lets go of those behind a window.
-  void advance(int slot, std::span<const Token> tokens, int computed);
+  void advance(int slot, const BlockKey& tokens, int computed);
   // Publishes the last, partial block of a sequence that will compute no more.
-  void publish_tail(int slot, std::span<const Token> tokens, int computed);
+  void publish_tail(int slot, const BlockKey& tokens, int computed);
 
   // Likewise, if there is fixed state and no step in flight changes it. The slot's own page becomes
   // the snapshot, so a reply's end costs no copy and no second page.
-  void publish_final_state(int slot, std::span<const Token> tokens, int computed, bool has_drafts);
+  void publish_final_state(int slot, const BlockKey& tokens, int computed, bool has_drafts);
   // Whether a span that starts here must first replay the drafts in the snapshot that it resumes.
   bool replays_at(int slot, int position) const {
     return holdings_[slot].replays && holdings_[slot].hit == position;
@@ -130,8 +129,8 @@ class StateCache {
   };
 
   int first_block_read(int kind, int position) const;
-  std::span<const Token> key_of(std::span<const Token> tokens, int block, int length) const;
-  PrefixNode* find_reply_end(const PrefixNode& parent, std::span<const Token> tokens) const;
+  BlockKey key_of(const BlockKey& tokens, int block, int length) const;
+  PrefixNode* find_reply_end(const PrefixNode& parent, const BlockKey& tokens) const;
   Claim needs_of(int slot) const;
   bool append_page(int slot, int kind, int missing, std::int64_t& budget);
   void publish_block(int slot, PrefixNode& node, int block);

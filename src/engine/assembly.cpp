@@ -133,7 +133,6 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   weights = std::make_shared<WeightIndex>(std::move(loaded.weights));
   const ModelInfo& about = loaded.model;
   const DrafterTraits drafting = loaded.drafter.value_or(host_traits(config.speculation));
-  layout = std::make_unique<SlabLayout>(loaded.state);
   int wanted_length = config.max_seq_len.value_or(about.max_positions);
   require(wanted_length <= about.max_positions,
           "max_seq_len is {}, and the model has {} positions; lower it, or override the model's "
@@ -144,6 +143,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   if (encoder) wanted_length = adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
+  loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
+  layout = std::make_unique<SlabLayout>(loaded.state);
   clock.end("weights");
 
   RunnerSetup setup{
@@ -166,6 +167,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
           "a token reports {}, which is too much for steps of {} tokens; lower max_num_tokens",
           byte_size(std::int64_t{4} * outputs.words()), setup.limits.rows);
   setup.limits.allow_outputs(outputs.words(), wanted_length);
+  allow_segments(setup.limits, about);
   make_room_for_drafts(setup.limits, config.speculation);
   setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
   adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
@@ -209,7 +211,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
                     .priorities = config.scheduler.queue == QueuePolicy::kPriority,
                     .batched_processor = config.batched_logits_processor != nullptr,
                     .experts = about.expert_layers > 0,
-                    .encoder = encoder};
+                    .encoder = encoder,
+                    .segments = {about.segments, about.tower, setup.limits, on_gpu}};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";
@@ -237,6 +240,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.weight_bytes =
       std::ranges::max(info.ranks, {}, &EngineInfo::Rank::weight_bytes).weight_bytes;
   info.encoder = encoder;
+  info.embedding_width = about.segments.embedding_width;
+  info.tower = about.tower;
   info.kv_cache_bytes = has_cache ? pools.device_slabs * layout->slab_bytes() : 0;
   info.kv_cache_tokens = info.kv_cache_bytes / layout->block_cost() * layout->page_tokens();
 }

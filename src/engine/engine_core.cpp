@@ -78,8 +78,11 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       vocab = encoder->width;
       ++longest;  // the output takes a token's place
     }
+    PromptSegments segments =
+        settle_segments(std::exchange(request.segments, {}), limits_.segments);
     states.push_back(
         std::make_unique<RequestState>(std::move(request), longest, std::move(outputs)));
+    states.back()->segments = std::move(segments);
     states.back()->vocab = vocab;
     states.back()->adapter = std::move(adapter);
     states.back()->metrics.arrived = now;

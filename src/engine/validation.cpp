@@ -219,6 +219,7 @@ void validate(const Request& request, const RequestLimits& limits) {
   check_fields(request);
   check_output(request, limits);
   check_cache(request.cache);
+  validate_segments(request, limits.segments);
   require(limits.priorities || request.priority == Request{}.priority,
           "priority is {}, but the queue is first come, first served; set the scheduler's waiting "
           "queue policy to priority",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/segments.h"
 #include "tokenmill/config.h"
 #include "tokenmill/request.h"
 
@@ -16,6 +17,7 @@ struct RequestLimits {
   bool batched_processor = false;
   bool experts = false;
   std::optional<EncoderInfo> encoder{};
+  SegmentLimits segments{};
 };
 
 // These throw `InvalidArgument`, naming the setting and its value.

@@ -50,6 +50,7 @@ TM_NAMES(ChunkingPolicy, {"FIRST_COME_FIRST_SERVED", kFirstComeFirstServed},
 TM_NAMES(QueuePolicy, {"fcfs", kFirstComeFirstServed}, {"priority", kPriority})
 TM_NAMES(DraftMethod, {"none", kNone}, {"ngram", kNGram}, {"eagle3", kEagle3}, {"mtp", kMtp},
          {"draft_model", kDraftModel}, {"user", kUser})
+TM_NAMES(SegmentKind, {"embeddings", kEmbeddings}, {"features", kFeatures}, {"patches", kPatches})
 TM_NAMES(Pooling, {"cls", kCls}, {"max", kMax}, {"mean", kMean},
          {"mean_sqrt_len_tokens", kMeanSqrtLength}, {"weightedmean", kWeightedMean},
          {"lasttoken", kLastToken}, {"none", kNone})
@@ -115,6 +116,9 @@ template <std::same_as<EncodingParams> Of> inline constexpr auto kFields<Of> = s
   TM_FIELD(dimensions, "Keeps an embedding's first values, before it is normalised", Range{1}),
   TM_FIELD(normalize, "Scales an embedding to a length of 1. `None` follows the checkpoint")};
 
+template <std::same_as<InputSegment> Of> inline constexpr auto kFields<Of> = std::tuple{
+  TM_FIELD(begin), TM_FIELD(end), TM_FIELD(content)};
+
 template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(prompt), TM_FIELD(sampling), TM_FIELD(stop), TM_FIELD(output),
   TM_FIELD(n, "Choices returned. Several greedy ones need `TLLM_ALLOW_N_GREEDY_DECODING=1`",
@@ -123,7 +127,7 @@ template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tup
   TM_FIELD(priority, "", Range{0, 1}), TM_FIELD(cache), TM_FIELD(adapter),
   TM_FIELD(logits_processor),
   TM_FIELD(use_batched_logits_processor, "Also runs the LLM's `batched_logits_processor`"),
-  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking), TM_FIELD(encoding)};
+  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking), TM_FIELD(encoding), TM_FIELD(segments)};
 
 template <std::same_as<KvCacheConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(free_memory_fraction, "The cache's share of free memory after loading", kAboveZeroToOne),

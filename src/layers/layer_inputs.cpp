@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/step/segments.h"
 
 namespace tokenmill {
 namespace {
@@ -22,15 +23,21 @@ LayerInputs::LayerInputs(const Scope& root, const LayerInputsSpec& spec, int lay
              rounded_scale(std::sqrt(static_cast<float>(spec.width)), root.context().dtype)),
       projection_(whole_linear(root, spec.projection, layers * spec.width, root.context().hidden)),
       norm_(Norm(root, spec.norm, spec.width).rms()),
-      root_of_half_(root.context().weights.upload({std::sqrt(0.5F)})) {
+      root_of_half_(root.context().weights.upload({std::sqrt(0.5F)})),
+      image_token_(spec.image_token) {
   // As good as dividing the norm's input by the root of this.
   norm_.epsilon *= static_cast<float>(root.context().hidden);
 }
 
 Matrix LayerInputs::operator()(Step& step, const Matrix& embeddings) const {
   const std::int64_t width = norm_.weight.cols;
-  const Matrix out = table_(step);
   const Step::Frame frame(step);
+  std::int32_t* ids = nullptr;
+  if (step.segment_table().present()) {
+    ids = step.scratch(1, embeddings.rows, DType::kF32).at<std::int32_t>(0);
+    step.run(ReplaceImageTokens{step.batch(), image_token_, ids});
+  }
+  const Matrix out = table_(step, ids);
   const Matrix projected = step.scratch(out.rows, out.cols, out.dtype);
   projection_(step, embeddings, projected);
   const auto by_layer = [&](const Matrix& all) -> Matrix {

@@ -15,6 +15,7 @@ struct LayerInputsSpec {
   std::string table = "embed_tokens_per_layer";
   std::string projection = "per_layer_model_projection";
   NormSpec norm{};
+  int image_token = 0;  // whose row of the table the tokens of images take
 };
 
 // (sqrt(width) * table[token] + norm(projection(embedding) / sqrt(hidden))) / sqrt(2)
@@ -30,6 +31,7 @@ class LayerInputs {
   Linear projection_;
   RmsNorm norm_;
   const float* root_of_half_;
+  int image_token_;
 };
 
 class LayerInputGate;

@@ -123,6 +123,11 @@ class Step {
   const EncoderInputs& encoder_inputs() const { return encoder_inputs_; }
   void set_encoder_inputs(const EncoderInputs& inputs) { encoder_inputs_ = inputs; }
 
+  // What `Batch::segment_rows` point into. While it is absent, all tokens are embedded by their
+  // ids.
+  const Matrix& segment_table() const { return segment_table_; }
+  void set_segment_table(const Matrix& table) { segment_table_ = table; }
+
   // `label` names the call in profiles.
   template <class Op>
   void run(const Op& op, const char* label = Op::kName) {
@@ -172,6 +177,7 @@ class Step {
   AdapterTables adapters_;
   int lora_rank_groups_ = 0;
   EncoderInputs encoder_inputs_;
+  Matrix segment_table_;
   const void* last_weight_ = nullptr;
   Batch batch_;
   Arena arena_;

@@ -7,6 +7,7 @@
 #include "kernels/encoder/inputs.h"
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/step/parallel.h"
+#include "kernels/step/segments.h"
 #include "lora/target.h"
 
 namespace tokenmill {
@@ -142,11 +143,11 @@ Embedding::Embedding(const Scope& scope, const std::string& tensor, int tokens, 
 }
 
 // Ranks give zeros for tokens that they do not hold, so the sum is exact.
-Matrix Embedding::operator()(Step& step) const {
+Matrix Embedding::operator()(Step& step, const std::int32_t* ids) const {
   const Step::Frame frame(step);
   const Batch& batch = step.batch();
   const Matrix out = step.keep(batch.rows, table_.cols, table_.dtype);
-  const std::int32_t* rows = batch.token_ids;
+  const std::int32_t* rows = ids != nullptr ? ids : batch.token_ids;
   if (!tokens_.is_whole()) {
     auto* own = step.scratch(1, batch.rows, DType::kF32).at<std::int32_t>(0);
     step.run(LocalIds{rows, batch.rows, static_cast<int>(tokens_.first),
@@ -207,6 +208,9 @@ Vocabulary::Vocabulary(const Scope& top, const Scope& root, const VocabularySpec
 
 Matrix Vocabulary::embed_tokens(Step& step) const {
   const Matrix tokens = embedding_(step);
+  if (const Matrix& table = step.segment_table(); table.present()) {
+    step.run(CopySegmentRows{step.batch().segment_rows, table.col_range(0, tokens.cols), tokens});
+  }
   if (!project_in_) return tokens;
   const Matrix projected = step.keep(tokens.rows, project_in_->outputs(), tokens.dtype);
   (*project_in_)(step, {tokens}, projected);

@@ -29,6 +29,7 @@ struct VocabularySpec {
   bool head_bias = false;  // its own, even if it is tied
   float logit_scale = 1;
   float logit_softcap = 0;  // if positive, logits are this times the tanh of themselves over this
+  float segment_scale = 1;  // multiplies the rows of segments, which `embedding_scale` does not
 };
 
 // As transformers' scaled embeddings hold their factor.
@@ -42,8 +43,8 @@ class Embedding {
 
   const Matrix& table() const { return table_; }
   const Slice& tokens() const { return tokens_; }
-  // The batch's, as kept memory.
-  Matrix operator()(Step& step) const;
+  // Those of `ids`, or else the batch's, as kept memory.
+  Matrix operator()(Step& step, const std::int32_t* ids = nullptr) const;
 
  private:
   Slice tokens_;
@@ -84,7 +85,7 @@ class Vocabulary {
   int hidden() const { return static_cast<int>(embedding_.table().cols); }
   const Norm& norm() const { return norm_.value(); }
   const OutputHead& output() const { return head_.value(); }
-  // Without positions and their norm.
+  // With the rows of segments, and without positions and their norm.
   Matrix embed_tokens(Step& step) const;
   Residual embed(Step& step) const;
   // What the head would read, as scratch: of `count` rows as in `head`, or of all if that is null.

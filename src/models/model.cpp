@@ -40,6 +40,20 @@ DType choose_dtype(Precision precision, const ModelConfig& config, const ModelSp
   return stored == DType::kF32 && !on_cpu ? DType::kBF16 : stored;
 }
 
+SegmentRules segment_rules(const ModelSpec& spec) {
+  const VocabularySpec& ends = spec.vocabulary;
+  SegmentRules rules{ends.width > 0 ? ends.width : spec.hidden, ends.segment_scale};
+  for (const LayerSpec& layer : spec.layers) {
+    for (const BranchSpec& branch : layer) {
+      if (const auto* attention = std::get_if<AttentionSpec>(&branch.op)) {
+        rules.mrope |= !attention->rope.axes.empty();
+        rules.bidirectional_images |= attention->bidirectional_images;
+      }
+    }
+  }
+  return rules;
+}
+
 // The experts that each token goes to, in each of the layers that have them.
 ExpertOutput declare_expert_output(const ModelSpec& spec, ModelInfo& info) {
   info.expert_layers = 0;
@@ -132,7 +146,8 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                  .residual_scale = described.spec.residual_multiplier,
                  .max_positions = spec.max_positions,
                  .dtype = dtype,
-                 .kv_dtype = fp8_kv ? DType::kFp8 : dtype};
+                 .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
+                 .segments = segment_rules(spec)};
   if (spec.encoder) info.encoder = spec.encoder->info;
 
   const DraftMethod method = config.speculation.method;

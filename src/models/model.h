@@ -19,6 +19,14 @@ namespace tokenmill {
 
 struct Network;
 
+// How the language model takes segments.
+struct SegmentRules {
+  int embedding_width = 0;
+  float scale = 1;  // see `VocabularySpec::segment_scale`
+  bool mrope = false;
+  bool bidirectional_images = false;  // in some layer, so no chunk may end inside one
+};
+
 struct ModelInfo {
   std::string architecture{};
   int vocab_size = 0;
@@ -42,6 +50,7 @@ struct ModelInfo {
   int short_context = 0;
   bool reads_wide_spans = false;  // a layer is faster when `Batch::wide` is known
   std::optional<EncoderInfo> encoder{};
+  SegmentRules segments{};
   std::optional<TowerInfo> tower{};  // on every stage
 };
 
@@ -51,7 +60,7 @@ class Model {
  public:
   virtual ~Model() = default;
   virtual const ModelInfo& info() const = 0;
-  virtual const Network& network() const = 0;  // for drafters, which share parts of it
+  virtual const Network& network() const = 0;             // for drafters, which share parts of it
   virtual const Tower* tower() const { return nullptr; }  // only the first stage may run it
 
   virtual Residual embed(Step& step) const = 0;

@@ -32,6 +32,7 @@ ModelSpec with_divided_stream(ModelSpec spec) {
   need(ends.positions.empty() && !ends.embedding_norm && ends.has_norm && !spec.layer_inputs &&
        !spec.mtp);
   spec.vocabulary.embedding_scale /= divisor;
+  spec.vocabulary.segment_scale /= divisor;
   spec.vocabulary.norm.epsilon /= divisor * divisor;
   for (LayerSpec& layer : spec.layers) {
     for (BranchSpec& branch : layer) {

@@ -4,8 +4,10 @@
 #include <vector>
 
 #include "plan/sampling_settings.h"
+#include "plan/segment_row.h"
 #include "plan/slab_layout.h"
 #include "tokenmill/encoder.h"
+#include "tokenmill/segments.h"
 
 namespace tokenmill {
 
@@ -36,7 +38,8 @@ struct Span {
   std::int32_t draft_end = 0;  // a drafter may write its own state at positions below this
   // Per kind, the index in `StepPlan::pages` that block 0 would have.
   std::int32_t table[kMaxStateKinds] = {};
-  std::int32_t long_rope = 0;  // see `BatchSpan`
+  std::int32_t long_rope = 0;    // see `BatchSpan`
+  std::int32_t rope_offset = 0;  // with M-RoPE, from a position to its RoPE position, at its end
 
   constexpr int row_record(int row, int vocab) const;
   constexpr int output_record(int vocab) const { return row_record(scored + sampled, vocab); }
@@ -104,6 +107,19 @@ struct StepTotals {
   std::int64_t attended_pairs = 0;
 };
 
+struct TowerRun {
+  std::shared_ptr<const SegmentContent> patches{};
+  int first_row = 0;  // where its features go in the segment table
+};
+
+// The segment table is on the device, with `StepLimits::segment_width` columns. Its first
+// `StepLimits::rows` rows are for what a step brings from the host, and the rest keep features.
+struct StepSegments {
+  std::vector<SegmentRow> rows{};      // one for each of the step's, or none if no segment is in it
+  std::vector<float> given{};          // the table's first rows
+  std::vector<TowerRun> tower_runs{};  // before the forward pass
+};
+
 // All that a rank needs to run one step: plain data that round-trips through bytes.
 struct StepPlan {
   StepTotals totals{};
@@ -116,6 +132,7 @@ struct StepPlan {
   std::vector<PageCopy> copies{};
   std::vector<PageTransfer> offloads{};
   std::vector<PageTransfer> onboards{};
+  StepSegments segments{};
 
   bool empty() const {
     return spans.empty() && copies.empty() && offloads.empty() && onboards.empty();
@@ -136,6 +153,8 @@ struct StepLimits {
   int output_backlog = 0;  // of all spans together
   bool encodes = false;
   bool whole_inputs = false;  // no span is a part of one
+  int segment_width = 0;
+  int feature_rows = 0;  // of the segment table, for the tower's features
 
   // `longest` is the most tokens in a sequence.
   static StepLimits derive(int vocab, int slots, int rows, int longest, const SlabLayout& layout);

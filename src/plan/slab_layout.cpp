@@ -42,7 +42,7 @@ int SlabLayout::least_pages(int kind_index, int positions) const {
   if (!of.paged) return 1;
   const int pages = ceil_div(positions, page_tokens());
   if (of.window == 0 || of.window >= positions) return pages;
-  return std::min(pages, ceil_div(of.window, page_tokens()) + 1);
+  return std::min(pages, ceil_div(of.window + state_.whole_span() - 1, page_tokens()) + 1);
 }
 
 std::int64_t SlabLayout::least_slabs(int positions) const {

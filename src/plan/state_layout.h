@@ -34,12 +34,15 @@ class StateLayout {
   StateRef declare_fixed(std::int64_t bytes);
   // Says that state at a position depends on this many later tokens too, as a drafter's KV does.
   void declare_lookahead(int tokens);
+  // Says that this many tokens may have to run in one span, however few pages there are.
+  void declare_whole_span(int tokens) { whole_span_ = tokens; }
   // Grows to hold another rank's needs too. Only the last stage can have kinds that others lack,
   // its drafter's, and those come last.
   void make_room_for(const StateLayout& other);
 
   int page_tokens() const { return page_tokens_; }
   int lookahead() const { return lookahead_; }
+  int whole_span() const { return whole_span_; }
   const std::vector<StateKind>& kinds() const { return kinds_; }
 
  private:
@@ -48,6 +51,7 @@ class StateLayout {
 
   int page_tokens_;
   int lookahead_ = 0;
+  int whole_span_ = 1;
   std::vector<StateKind> kinds_;
 };
 

@@ -73,7 +73,11 @@ struct AdapterReply {
 };
 
 TM_WIRE_MEMBERS(RankSetup, config, least_severity)
-TM_WIRE_MEMBERS(StepPlan, totals, spans, tokens, pages, setups, lists, copies, offloads, onboards)
+TM_WIRE_MEMBERS(StepPlan, totals, spans, tokens, pages, setups, lists, copies, offloads, onboards,
+                segments)
+TM_WIRE_MEMBERS(StepSegments, rows, given, tower_runs)
+TM_WIRE_MEMBERS(TowerRun, patches, first_row)
+TM_WIRE_MEMBERS(SegmentContent, kind, values, grid, frame_step, digest)
 TM_WIRE_MEMBERS(StepReport, records, kernel_times)
 TM_WIRE_MEMBERS(AdapterRequest, id, path, weights, number, only_vocab)
 TM_WIRE_MEMBERS(UploadRequest, number, place)
@@ -85,7 +89,7 @@ TM_WIRE_MEMBERS(KernelTime, name, calls, seconds, bytes, flops)
 TM_WIRE_MEMBERS(DeviceReport, on_gpu, pins_host_memory, name, note, profile)
 TM_WIRE_MEMBERS(OutputLayout, outputs, state, written)
 TM_WIRE_MEMBERS(OutputLayout::Output, name, range)
-TM_WIRE_MEMBERS(StateLayout, page_tokens, lookahead, kinds)
+TM_WIRE_MEMBERS(StateLayout, page_tokens, lookahead, whole_span, kinds)
 TM_WIRE_MEMBERS(ModelReport, model, drafter, state, ranks, weights)
 TM_WIRE_MEMBERS(WeightCatalog, tensors, views, fixed)
 TM_WIRE_MEMBERS(WeightRecipe::Tensor, shape, read, fp8, trained, scale_group)

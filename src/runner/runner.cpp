@@ -34,6 +34,7 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
       setup_(setup),
       buckets_(setup.graphs, setup.limits),
       pages_(parts.device, parts.layout, setup.depth),
+      segments_(parts.device, parts.model, setup.limits, parts.stages.rank() == 0),
       readback_(parts.device, parts.stream, setup.depth, setup.readback_worker) {
   const StepLimits& limits = setup.limits;
   const char* const purpose = "a step's buffers (lower max_batch_size or max_num_tokens)";
@@ -49,6 +50,10 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
              .logit_sources = allocate<std::int32_t>(limits.logit_rows, purpose),
              .results = allocate<std::int32_t>(result_words, purpose),
              .vocab = limits.vocab};
+  const ModelInfo& about = parts.model.info();
+  if (about.tower && about.segments.mrope) {
+    memory_.rope_positions = allocate<std::int32_t>(limits.rows, purpose);
+  }
   const std::int64_t stride = round_up(limits.vocab, 8);
   const int sampled_rows = samples() ? limits.logit_rows : 0;
   logit_memory_ = parts.device.allocate_releasable(sampled_rows * stride * kWordBytes, purpose);
@@ -80,6 +85,11 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
     const StepShape few{rows, std::min(rows, limits.slots), std::min(rows, limits.logit_rows), rows,
                         most_drafts()};
     plain_bytes = std::max(plain_bytes, record(few, 0, dry_run));
+  }
+  largest.segments = true;
+  plain_bytes = std::max(plain_bytes, record(largest, 0, dry_run));
+  if (about.tower && parts.stages.rank() == 0) {
+    plain_bytes = std::max(plain_bytes, parts.model.tower()->activation_bytes(parts.stream));
   }
   if (parts.adapters != nullptr) largest.lora_rank_groups = parts.adapters->max_groups;
   activations_ =
@@ -128,7 +138,8 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .token_ids = memory_.token_ids,
           .positions = memory_.positions,
           .cache_index = memory_.positions,
-          .rope_positions = memory_.positions,
+          .rope_positions =
+              memory_.rope_positions != nullptr ? memory_.rope_positions : memory_.positions,
           .row_spans = memory_.row_spans,
           .page_tables = reinterpret_cast<const std::uint32_t*>(memory_.uploaded),
           .pool = pages_.pool().data(),
@@ -136,7 +147,8 @@ Batch Runner::batch_of(const StepShape& shape) const {
           .wide = shape.wide,
           .short_contexts = shape.short_contexts,
           .context_tokens = static_cast<double>(totals_.context_tokens),
-          .attended_pairs = static_cast<double>(totals_.attended_pairs)};
+          .attended_pairs = static_cast<double>(totals_.attended_pairs),
+          .segment_rows = shape.segments ? segments_.rows() : nullptr};
 }
 
 int Runner::most_drafts() const {
@@ -168,6 +180,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
                   samples() && !encoder ? logits.col_range(vocab, logits.cols - vocab) : Matrix{}});
   if (encoder) read_encoder_inputs(step, *encoder);
   if (shape.lora_rank_groups > 0) step.set_adapters(*parts_.adapters, shape.lora_rank_groups);
+  if (shape.segments) step.set_segment_table(segments_.table());
   // Adapters are found by a row's place in the batch, so with them no row is dropped.
   const RowChoice wanted{shape.lora_rank_groups == 0 ? memory_.logit_sources : nullptr,
                          shape.logit_rows};
@@ -201,7 +214,8 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
   if (report.entries.present()) step.run(report);
 
   step.set_dry_run((phases & kDraft) == 0);
-  step.set_adapters({}, 0);  // drafters guess without them
+  step.set_adapters({}, 0);    // drafters guess without them
+  step.set_segment_table({});  // and read the token ids of segments
   if (parts_.drafter != nullptr) {
     parts_.drafter->propose(step, {memory_, features, logits_.col_range(0, vocab), shape.drafts});
     if (shape.drafts > 0) step.run(ReportDrafts{memory_, batch});
@@ -223,6 +237,7 @@ void Runner::begin(const StepPlan& plan, int ticket) {
       pack_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), upload);
   stream.copy(memory_.uploaded, upload, words * kWordBytes);
   pages_.copy_pages(plan, stream);
+  segments_.fill(plan.segments, stream, Arena(activations_.data(), activations_.bytes()));
   if (setup_.poison) {
     stream.fill(activations_.data(), 0xff, activations_.bytes());
     stream.fill(logits_.data, 0xff, logits_.bytes());

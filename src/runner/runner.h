@@ -7,6 +7,7 @@
 #include "kernels/step/step.h"
 #include "models/model.h"
 #include "runner/page_mover.h"
+#include "runner/segment_table.h"
 #include "runner/step_runner.h"
 #include "runner/step_shape.h"
 #include "speculation/drafter.h"
@@ -92,6 +93,7 @@ class Runner final : public StepRunner {
   SlotProgress* progress_ = nullptr;  // these two unless it samples
   Buffer host_progress_;
   PageMover pages_;
+  SegmentTable segments_;
   std::map<std::pair<StepShape, unsigned>, std::unique_ptr<Graph>> graphs_;
   WeightOrder weight_order_;  // learnt in the dry run
   std::unique_ptr<Profiler> profiler_;

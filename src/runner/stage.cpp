@@ -1,18 +1,37 @@
 #include "runner/stage.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/step/segments.h"
 
 namespace tokenmill {
 namespace {
 
-// Rows that cross from one stage to the next, at any boundary past `from_layer`.
+// Rows that cross from one stage to the next, at any boundary between these layers.
 // They have no gaps, as a hidden size that is a multiple of 8 gives.
 struct Carry {
   Matrix rows;
   int from_layer;
+  int to_layer = std::numeric_limits<int>::max();
+
+  bool enters(int layer) const { return from_layer < layer && layer <= to_layer; }
 };
+
+// DeepStack: what is added after each of the first layers, side by side, with zeros on the rows of
+// text. Only the first stage gets its values here. Absent if there is nothing to add.
+Matrix keep_deepstack(Step& step, const ModelInfo& about) {
+  const Matrix& table = step.segment_table();
+  const std::int64_t width = table.cols - about.segments.embedding_width;
+  if (width <= 0) return {};
+  const Matrix rows = step.keep(step.batch().rows, width, about.dtype);
+  if (table.present()) {
+    step.run(CopySegmentRows{step.batch().segment_rows, table.col_range(table.cols - width, width),
+                             rows, /*clears=*/true});
+  }
+  return rows;
+}
 
 }  // namespace
 
@@ -34,9 +53,12 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
         {place.is_first() ? Matrix{} : step.keep(step.batch().rows, input_width, about.dtype), 0});
   }
   if (features.present()) carries.push_back({features, std::ranges::min(aux_layers)});
+  const Matrix deepstack = keep_deepstack(step, about);
+  const auto deep_layers = static_cast<int>(deepstack.cols / about.hidden);
+  if (deepstack.present()) carries.push_back({deepstack, 0, deep_layers - 1});
 
   for (const Carry& carry : carries) {
-    if (carry.from_layer >= first) continue;
+    if (!carry.enters(first)) continue;
     step.communicate("receive", carry.rows.bytes(), [&](Stream& stream) {
       stages.receive(carry.rows.data, carry.rows.bytes(), stages.rank() - 1, stream);
     });
@@ -53,11 +75,19 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
       step.run(Pointwise{.in = own, .factor = about.residual_scale, .out = own});
     }
   };
-  // The last layer may drop no row that a drafter reads.
-  const bool drops = std::ranges::count(aux_layers, about.layers) == 0;
+  // The last layer may drop no row that a drafter reads, or that DeepStack adds to.
+  const bool drops =
+      std::ranges::count(aux_layers, about.layers) == 0 && deep_layers < about.layers;
   for (int layer = first; layer < end; ++layer) {
     capture(layer);
     model.run_layer(step, x, layer, drops && layer + 1 == about.layers ? wanted : RowChoice{});
+    if (layer >= deep_layers) continue;
+    const Matrix& sum = x.settled(step);
+    step.run(
+        Pointwise{.formula = Formula::kAdd,
+                  .in = sum,
+                  .other = deepstack.col_range(std::int64_t{layer} * about.hidden, about.hidden),
+                  .out = sum});
   }
   if (place.is_last()) {
     capture(end);
@@ -68,7 +98,7 @@ StageOutput run_stage(const Model& model, Step& step, Communicator& stages,
   carries.front().rows = step.scratch(step.batch().rows, about.hidden, about.dtype);
   x.copy_to(step, carries.front().rows);
   for (const Carry& carry : carries) {
-    if (carry.from_layer >= end) continue;
+    if (!carry.enters(end)) continue;
     step.communicate("send", carry.rows.bytes(), [&](Stream& stream) {
       stages.send(carry.rows.data, carry.rows.bytes(), stages.rank() + 1, stream);
     });

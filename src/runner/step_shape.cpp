@@ -33,7 +33,8 @@ StepShape exact_shape(const StepPlan& plan) {
           plan.totals.drafts,
           plan.totals.lora_rank_groups,
           wide,
-          plan.totals.rows <= 4 && plan.totals.context_tokens <= 2048};
+          plan.totals.rows <= 4 && plan.totals.context_tokens <= 2048,
+          !plan.segments.rows.empty()};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
@@ -50,6 +51,7 @@ ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
 }
 
 std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
+  if (exact.segments) return std::nullopt;
   const auto size = std::ranges::lower_bound(sizes_, exact.rows);
   if (size == sizes_.end() || (!padding_ && *size != exact.rows)) return std::nullopt;
   const int rows = *size;

@@ -20,6 +20,7 @@ struct StepShape {
   int lora_rank_groups = 0;  // of adapters
   WideSpans wide{};
   bool short_contexts = false;  // few rows over few cached tokens, for which attention has a kernel
+  bool segments = false;        // some rows are a segment's. No graph serves such a step
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -7,7 +7,7 @@
 
 namespace tokenmill {
 
-// Hands out runs of the device's list heap, first fit.
+// Hands out runs of the device's list heap, or of another range, first fit.
 class ListHeap {
  public:
   ListHeap(int first, int end) : free_{{first, end - first}} {}

@@ -39,8 +39,9 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   const StepLimits& limits = setup_.limits;
   const bool guarantee = setup_.policies.capacity != CapacityPolicy::kMaxUtilization;
   cache_.store().begin_plan(now);
+  features_.begin_plan();
   Capacity capacity(cache_, holders_, guarantee);
-  StepBuilder builder(limits, cache_, capacity, plan, setup_.draft_reach);
+  StepBuilder builder(limits, {cache_, features_, capacity}, plan, setup_.draft_reach);
   plan.spans.reserve(std::min<std::size_t>(limits.slots, holders_.size() + 64));
 
   const int demand = add_generations(builder, plan);
@@ -49,6 +50,7 @@ bool Scheduler::fill(StepPlan& plan, TimePoint now) {
   if (guarantee || builder.starved().empty()) admit(capacity, builder.rows_left() - demand, now);
   read_prompts_ = demand > 0 || holders_.size() > before;
   if (read_prompts_) add_chunks(builder);
+  if (!plan.segments.rows.empty()) plan.segments.rows.resize(plan.totals.rows);
   const bool full = free_slots_.empty() || crowded_ || making_way_;
   fair_share_.end_plan(found_no_room_ || awaits_lists_ || adapter_waits_.for_room ||
                        !builder.starved().empty() || (full && !(queue_.empty() && next_.empty())));
@@ -270,7 +272,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   const bool reports_outputs = sequence.output_backlog >= 0;
   if (reports_outputs)
     reusable = std::min(reusable, sequence.outputs_taken + setup_.limits.output_backlog);
-  PrefixMatch match = cache_.find(client.scope, sequence.tokens, reusable);
+  PrefixMatch match = cache_.find(client.scope, sequence.key(), reusable);
   if (match.promised) return Admission::kAwaitsPrefix;
   if (needs_heap) {
     const std::optional<ListRef> lists = heap_.allocate(static_cast<int>(state.lists.size()));
@@ -281,7 +283,7 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
 
   const int slot = free_slots_.back();
   for (;;) {
-    cache_.open(slot, client, sequence.tokens, match);
+    cache_.open(slot, client, sequence.key(), match);
     if (capacity.admit(slot) || (holders_.empty() && match.tokens == 0)) break;
     cache_.close(slot);
     if (!holders_.empty()) {
@@ -291,9 +293,9 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
     // Alone it fits, but not beside the page that it would copy from: take less of the match.
     const int whole_blocks = match.tokens / page_tokens_ * page_tokens_;
     match =
-        cache_.find(client.scope, sequence.tokens, whole_blocks < match.tokens ? whole_blocks : 0);
+        cache_.find(client.scope, sequence.key(), whole_blocks < match.tokens ? whole_blocks : 0);
   }
-  cache_.confirm(slot, sequence.tokens);
+  cache_.confirm(slot, sequence.key());
   free_slots_.pop_back();
   holders_.push_back(&sequence);
   by_slot_[slot] = &sequence;

@@ -9,11 +9,13 @@
 
 #include "plan/output_layout.h"
 #include "plan/plan.h"
+#include "scheduler/prompt_segments.h"
 #include "tokenmill/response.h"
 
 namespace tokenmill {
 
 struct Adapter;
+struct Features;
 struct RequestState;
 
 // One of the model's outputs, and how a token's bytes of it join a choice.
@@ -80,7 +82,9 @@ struct alignas(64) Sequence {
   int constrained = 0;                   // output tokens that the constraint has moved past
   std::chrono::nanoseconds mask_debt{};  // time that its recent masks took beyond their allowance
   std::shared_ptr<BackgroundMask> next_mask;
+  std::shared_ptr<const Features> features;  // of the image that its last chunk ended in
 
+  BlockKey key() const;
   bool awaits_mask() const { return slow_masks && !(next_mask && next_mask->ready); }
   bool feeding() const { return planned_least < fed; }
   // Takes what is new of a record that starts at position `first` and is valid up to `computed`.
@@ -118,6 +122,7 @@ struct RequestState {
   bool report_due = false;
   int unreported_steps = 0;
   RequestMetrics metrics;
+  PromptSegments segments;
 
   RequestId id = 0;
   Request request;
@@ -141,10 +146,13 @@ struct RequestState {
   std::shared_ptr<Adapter> adapter;  // from `AdapterCache::find`, if the request has one
   bool holds_adapter = false;        // on the device, from its first try at a slot to its end
   std::string adapter_digest;        // once the adapter is there
+  std::string feature_scope;         // requests share the tower's results only within one
 
  private:
   void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format);
   FinishReason stop_reason(Sequence& sequence) const;
 };
+
+inline BlockKey Sequence::key() const { return {tokens, state->segments.keys()}; }
 
 }  // namespace tokenmill

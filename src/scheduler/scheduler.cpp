@@ -13,6 +13,7 @@ Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
     : setup_(setup),
       page_tokens_(layout.page_tokens()),
       cache_(layout, setup.cache, setup.pools, setup.limits.slots),
+      features_(setup.limits),
       heap_(setup.limits.slots * kSlotListWords, setup.limits.heap_words),
       by_slot_(setup.limits.slots),
       free_slots_(setup.limits.slots),
@@ -28,6 +29,11 @@ void Scheduler::submit(std::unique_ptr<RequestState> state) {
   if (setup_.draft_pool)
     state->settings.pool_scope = draft_pool_.cache_namespace(state->request.cache.salt);
   state->cache_epoch = cache_epoch_;
+  if (!state->segments.keys().empty()) {
+    state->feature_scope = setup_.cache.block_reuse
+                               ? text("epoch {} salt {}", cache_epoch_, state->request.cache.salt)
+                               : text("request {}", state->id);
+  }
   queue_.push(*state);
   fair_share_.note_prompt(*state);
   pacing_.add_request(state->prompt_length(),
@@ -63,6 +69,7 @@ void Scheduler::end_all(const std::optional<std::string>& error) {
 
 void Scheduler::reset_prefix_cache() {
   if (!idle()) ++cache_epoch_;
+  features_.clear();
   cache_.store().drop_unheld();
 }
 
@@ -77,7 +84,7 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
   if (status == Sequence::Status::kEnded) return;
   if (status == Sequence::Status::kRunning) ++leaving_;
   if (status != Sequence::Status::kWaiting) {
-    cache_.publish_tail(sequence.slot, sequence.tokens, sequence.computed);
+    cache_.publish_tail(sequence.slot, sequence.key(), sequence.computed);
     if (setup_.draft_pool) draft_pool_.add(sequence.state->settings.pool_scope, sequence.tokens);
     const int prompt = sequence.state->prompt_length();
     pacing_.add_reply(static_cast<int>(sequence.tokens.size()) - prompt,
@@ -120,6 +127,7 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
     commit_span(plan.spans[i], results, now);
   }
   if (!plan.spans.empty()) ++totals_.steps;
+  totals_.tower_runs += std::ssize(plan.segments.tower_runs);
   settle();
 }
 
@@ -171,7 +179,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     sequence.add_outputs(results + span.output_record(vocab), start - span.output_backlog,
                          setup_.limits);
   }
-  cache_.advance(span.slot, sequence.tokens, sequence.computed);
+  cache_.advance(span.slot, sequence.key(), sequence.computed);
   if (span.sampled == 0) return;
   if (encodes) {
     state.metrics.first_token = state.metrics.last_token = now;
@@ -194,7 +202,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   }
   // The device knows these two ends, so later steps leave its state alone. It runs past the others.
   if (reason == FinishReason::kLength || state.ends_on(sequence.tokens.back())) {
-    cache_.publish_final_state(span.slot, sequence.tokens, sequence.computed, added > 1);
+    cache_.publish_final_state(span.slot, sequence.key(), sequence.computed, added > 1);
   }
   end(sequence, reason);
 }
@@ -248,8 +256,9 @@ void Scheduler::settle() {
     if (sequence->status == Sequence::Status::kRunning || sequence->in_flight > 0) return false;
     const int slot = std::exchange(sequence->slot, -1);
     cache_.close(slot);
+    sequence->features.reset();
     if (std::exchange(sequence->spoiled, false)) {
-      cache_.forget(cache_namespace(*sequence->state, sequence->long_rope), sequence->tokens);
+      cache_.forget(cache_namespace(*sequence->state, sequence->long_rope), sequence->key());
     }
     by_slot_[slot] = nullptr;
     free_slots_.push_back(slot);
@@ -314,6 +323,7 @@ void Scheduler::audit() const {
                      totals_.queued_requests == 0 && totals_.active_requests == 0,
                  "audit: sequences outlived their requests");
   require<Error>(cache_.store().available() == cache_.store().capacity(), "audit: pages leaked");
+  require<Error>(!features_.any_held(), "audit: features are still held");
   require<Error>(setup_.adapters == nullptr || setup_.adapters->holds() == 0,
                  "audit: adapters are still held");
 }

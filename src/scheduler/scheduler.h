@@ -123,6 +123,7 @@ class Scheduler {
   SchedulerSetup setup_;
   int page_tokens_;
   StateCache cache_;
+  FeatureCache features_;
   ListHeap heap_;  // for long lists
   std::unordered_map<RequestId, std::unique_ptr<RequestState>> requests_;
   WaitingQueue queue_;

@@ -86,6 +86,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
             .scored_format = state.scored_format(),
             .sampled_format = state.first_format(sequence)};
   int end = std::min(sequence.fed, span.start + std::min(tokens, rows_left()));
+  end = finish_whole_segment(sequence, span.start, end);
   // Only the token-by-token scan replays drafts, and it is slow for a whole prompt.
   if (cache_.replays_at(sequence.slot, span.start)) end = std::min(end, span.start + 1);
   // Rows from here on need logits.
@@ -96,11 +97,18 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
                                                        (scores ? span.scored_format.logits : 0))};
   end = std::min(end, first_logit + logit_room(widest));
   const int least_end = limits_.whole_inputs ? sequence.fed : span.start + 1;
+  const auto end_by = [&](int most) {
+    const PromptSegment* cut = state.segments.cut_at(most);
+    return cut != nullptr ? cut->begin : most;
+  };
+  end = end_by(end);
   if (end < least_end) return;
-  end = std::min(end, reserve(sequence, end));
+  end = end_by(std::min(end, reserve(sequence, end)));
   if (end < least_end) return note_if_starved(sequence);
   if (draft_reach_ > 0 && end == sequence.fed) span.draft_end = reserve_for_drafter(sequence, end);
   if (!has_table_room(sequence)) return;
+  end = fetch_features(sequence, span.start, end);
+  if (end < least_end) return;
 
   if (const int position = cache_.snapshot_position(sequence.slot, span.start, end)) {
     std::int64_t budget = capacity_.allowance(sequence);
@@ -119,8 +127,59 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
     plan_.tokens.insert(plan_.tokens.end(), encoding->token_types.begin() + span.start,
                         encoding->token_types.begin() + end);
   }
+  add_segment_rows(sequence, span.start, end);
   append(sequence, span);
   sequence.planned_least = end;
+}
+
+// A chunk that starts in such a segment takes all of it if the step has room, whatever its share.
+int StepBuilder::finish_whole_segment(const Sequence& sequence, int start, int end) const {
+  const PromptSegment* cut = sequence.state->segments.cut_at(end);
+  if (cut == nullptr || cut->begin > start || end == start) return end;
+  return cut->end - start <= limits_.rows - plan_.totals.rows ? cut->end : end;
+}
+
+// Returns how far the chunk can go with the features that there is room for.
+int StepBuilder::fetch_features(const Sequence& sequence, int start, int end) {
+  const RequestState& state = *sequence.state;
+  for (const PromptSegment& segment : state.segments.within(start, end)) {
+    if (segment.content->kind != SegmentKind::kPatches) continue;
+    if (features_.fetch(state.feature_scope, segment, plan_) == nullptr) return segment.begin;
+  }
+  return end;
+}
+
+// For the chunk that is appended next, whose features have been fetched.
+void StepBuilder::add_segment_rows(Sequence& sequence, int start, int end) {
+  const RequestState& state = *sequence.state;
+  const std::span<const PromptSegment> segments = state.segments.within(start, end);
+  if (segments.empty()) return;
+  plan_.segments.rows.resize(plan_.totals.rows + end - start);
+  const std::span rows = std::span(plan_.segments.rows).last(end - start);
+  state.segments.place(start, rows);
+  sequence.features.reset();
+  std::vector<float>& given = plan_.segments.given;
+  for (const PromptSegment& segment : segments) {
+    const SegmentContent& content = *segment.content;
+    std::shared_ptr<const Features> features;
+    if (content.kind == SegmentKind::kPatches) {
+      features = features_.fetch(state.feature_scope, segment, plan_);
+      if (end < segment.end) sequence.features = features;
+    }
+    const std::int64_t width = std::ssize(content.values) / (segment.end - segment.begin);
+    for (int at = std::max(start, segment.begin); at < std::min(end, segment.end); ++at) {
+      SegmentRow& row = rows[at - start];
+      if (content.kind != SegmentKind::kEmbeddings) row.image_end = segment.end;
+      if (features != nullptr) {
+        row.source = features->rows.first + at - segment.begin;
+        continue;
+      }
+      row.source = static_cast<int>(std::ssize(given) / limits_.segment_width);
+      const auto values = content.values.begin() + (at - segment.begin) * width;
+      given.insert(given.end(), values, values + width);
+      given.resize(given.size() + limits_.segment_width - width);  // text has no DeepStack parts
+    }
+  }
 }
 
 void StepBuilder::group_by_adapter() {
@@ -160,6 +219,7 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   span.slot = sequence.slot;
   span.adapter = sequence.adapter;
   span.long_rope = sequence.long_rope ? 1 : 0;
+  span.rope_offset = sequence.state->segments.rope_offset(sequence.planned_most + span.tokens);
   totals.lora_rank_groups = std::max<int>(totals.lora_rank_groups, sequence.lora_rank_groups);
   span.first_row = std::exchange(totals.rows, totals.rows + span.tokens);
   span.first_logit = totals.logit_rows;

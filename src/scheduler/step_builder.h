@@ -4,6 +4,7 @@
 
 #include "cache/state_cache.h"
 #include "scheduler/capacity.h"
+#include "scheduler/feature_cache.h"
 #include "scheduler/request_state.h"
 
 namespace tokenmill {
@@ -12,21 +13,27 @@ namespace tokenmill {
 // that does not fit is left out, or given fewer tokens.
 class StepBuilder {
  public:
-  StepBuilder(const StepLimits& limits, StateCache& cache, Capacity& capacity, StepPlan& plan,
-              int draft_reach)
+  struct Pools {
+    StateCache& cache;
+    FeatureCache& features;
+    Capacity& capacity;
+  };
+
+  StepBuilder(const StepLimits& limits, const Pools& pools, StepPlan& plan, int draft_reach)
       : limits_(limits),
-        cache_(cache),
-        capacity_(capacity),
+        cache_(pools.cache),
+        features_(pools.features),
+        capacity_(pools.capacity),
         plan_(plan),
         draft_reach_(draft_reach),
         rows_(limits.rows) {}
 
-  int rows_left() const { return rows_ - plan_.totals.rows; }
+  int rows_left() const { return std::max(rows_ - plan_.totals.rows, 0); }
   void leave_rows(int most) { rows_ = std::min(rows_, plan_.totals.rows + most); }
 
   // The device's newest token, and up to `drafts` of its drafts.
   void add_generation(Sequence& sequence, int drafts);
-  // Up to `tokens` of those that the host knows.
+  // Up to `tokens` of those that the host knows, or more to finish an image that must be whole.
   void add_chunk(Sequence& sequence, int tokens);
 
   // Puts the spans so far that have one adapter side by side, so that they share each read of it.
@@ -45,11 +52,15 @@ class StepBuilder {
   void note_if_starved(Sequence& sequence);
   int logit_room(RowFormat format) const;
   bool has_table_room(const Sequence& sequence) const;
+  int finish_whole_segment(const Sequence& sequence, int start, int end) const;
+  int fetch_features(const Sequence& sequence, int start, int end);
+  void add_segment_rows(Sequence& sequence, int start, int end);
   void set_up(Sequence& sequence, Span& span);
   void append(Sequence& sequence, Span span);
 
   const StepLimits& limits_;
   StateCache& cache_;
+  FeatureCache& features_;
   Capacity& capacity_;
   StepPlan& plan_;
   int draft_reach_;

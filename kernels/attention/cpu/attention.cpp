@@ -26,6 +26,7 @@ struct alignas(64) HeadState {
   float peak;
   float slope;  // ALiBi's
   int cache_index;
+  int end;  // of what it sees
 };
 
 struct alignas(64) AttentionScratch {
@@ -166,6 +167,12 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
     std::fill_n(head.totals, simd::kLanes, 0.0F);
     head.peak = std::numeric_limits<float>::lowest();
     head.cache_index = span.start + (task.first + index) / group;
+    head.end = Visibility::end(head.cache_index);
+    if (op.bidirectional_images && op.batch.segment_rows != nullptr) {
+      const int row = span.first_row + head.cache_index - span.start;
+      head.end =
+          std::clamp(op.batch.segment_rows[row].image_end, head.end, span.start + span.tokens);
+    }
     const int query_head = task.kv_head * group + (task.first + index) % group;
     head.slope = op.scores.slopes != nullptr ? op.scores.slopes[query_head] : 0;
     if (op.scores.sinks == nullptr) continue;
@@ -176,7 +183,7 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const float scale = op.softmax_scale * (fp8 ? op.cache.key_scale : 1);
   const int begin = op.shape.visibility.begin(scratch.heads[0].cache_index);
-  const int end = Visibility::end(scratch.heads[task.count - 1].cache_index);
+  const int end = scratch.heads[task.count - 1].end;
   for (int block = begin & -kKeyBlock; block < end; block += kKeyBlock) {
     const int from = std::max(begin, block);
     const int to = std::min(end, block + kKeyBlock);
@@ -187,7 +194,7 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
       for (int index = 0; index < task.count; ++index) {
         HeadState& head = scratch.heads[index];
         const int first = std::max(op.shape.visibility.begin(head.cache_index), from) - block;
-        const int last = std::min(Visibility::end(head.cache_index), to) - block;
+        const int last = std::min(head.end, to) - block;
         if (first < last)
           attend_block<V>(scratch, first, last, width, scale, op.scores.softcap, head);
       }

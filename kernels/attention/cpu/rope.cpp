@@ -9,14 +9,13 @@ namespace tokenmill {
 void run_cpu(const RopeAngles& op, ThreadPool& pool) {
   const std::int64_t half = op.out.cols / 2;
   pool.for_each(op.batch.rows, [&](std::int64_t row, int /*thread*/) {
-    const int position = op.batch.rope_positions[row];
-    if (position < 0) return;
+    if (op.batch.rope_position(row, 0) < 0) return;
     auto* out = op.out.at<float>(row);
     const bool is_long = op.is_long(row);
     const float* frequencies = is_long ? op.long_frequencies : op.frequencies;
     const float factor = is_long ? op.long_factor : op.factor;
     for (std::int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(position) * frequencies[i];
+      const float angle = static_cast<float>(op.position(row, i)) * frequencies[i];
       out[i] = std::cos(angle) * factor;
       out[i + half] = std::sin(angle) * factor;
     }

@@ -19,8 +19,7 @@ constexpr int kRopeThreads = 128;
 // Not a PDL launch, and it publishes its writes before it ends. So the batch and the angles
 // are final for every kernel that comes after it.
 __global__ void rope_angles_kernel(RopeAngles op) {
-  const int position = op.batch.rope_positions[blockIdx.x];
-  if (position < 0) return;
+  if (op.batch.rope_position(blockIdx.x, 0) < 0) return;
   const int half = static_cast<int>(op.out.cols / 2);
   auto* out = op.out.at<float>(blockIdx.x);
   const bool is_long = op.is_long(blockIdx.x);
@@ -29,7 +28,7 @@ __global__ void rope_angles_kernel(RopeAngles op) {
   for (int i = threadIdx.x; i < half; i += blockDim.x) {
     float sine = 0;
     float cosine = 0;
-    sincosf(static_cast<float>(position) * frequencies[i], &sine, &cosine);
+    sincosf(static_cast<float>(op.position(blockIdx.x, i)) * frequencies[i], &sine, &cosine);
     out[i] = cosine * factor;
     out[i + half] = sine * factor;
   }

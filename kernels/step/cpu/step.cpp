@@ -1,5 +1,6 @@
 #include "kernels/step/log_rows.h"
 #include "kernels/step/parallel.h"
+#include "kernels/step/segments.h"
 #include "kernels/step/step_logic.h"
 
 namespace tokenmill {
@@ -25,6 +26,14 @@ void run_cpu(const LogRows& op, ThreadPool& /*pool*/) {
 }
 
 void run_cpu(const LocalIds& op, ThreadPool& /*pool*/) {
+  for (int item = 0; item < op.items(); ++item) op.run_item(item);
+}
+
+void run_cpu(const CopySegmentRows& op, ThreadPool& /*pool*/) {
+  for (int item = 0; item < op.items(); ++item) op.run_item(item);
+}
+
+void run_cpu(const ReplaceImageTokens& op, ThreadPool& /*pool*/) {
   for (int item = 0; item < op.items(); ++item) op.run_item(item);
 }
 

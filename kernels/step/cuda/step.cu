@@ -3,6 +3,7 @@
 #include "kernels/common/cuda/items.cuh"
 #include "kernels/step/log_rows.h"
 #include "kernels/step/parallel.h"
+#include "kernels/step/segments.h"
 #include "kernels/step/step_logic.h"
 
 namespace tokenmill {
@@ -60,6 +61,8 @@ void run_cuda(const ReportOutputs& op, CudaStream& stream) {
 
 void run_cuda(const LogRows& op, CudaStream& stream) { launch_items(op, stream); }
 void run_cuda(const LocalIds& op, CudaStream& stream) { launch_items(op, stream); }
+void run_cuda(const CopySegmentRows& op, CudaStream& stream) { launch_items(op, stream); }
+void run_cuda(const ReplaceImageTokens& op, CudaStream& stream) { launch_items(op, stream); }
 void run_cuda(const AdvanceSlots& op, CudaStream& stream) { launch_items(op, stream); }
 
 }  // namespace tokenmill

@@ -37,7 +37,8 @@ Attention::Attention(const Scope& scope, const AttentionSpec& spec, const KvPage
           .softmax_scale = spec.softmax_scale > 0
                                ? spec.softmax_scale
                                : 1 / std::sqrt(static_cast<float>(spec.shape.head_dim)),
-          .scores = load_score_rules(scope, spec)},
+          .scores = load_score_rules(scope, spec),
+          .bidirectional_images = spec.bidirectional_images},
       outputs_(scope, spec, pages),
       projection_(output_projection(scope, spec), scope, "gemm output"),
       plan_key_(text("attention {} {} {} {} {} {} {}", op_.shape.heads, op_.shape.kv_heads,

@@ -72,6 +72,7 @@ struct AttentionSpec {
   bool transposed = false;    // see `LinearPart`
   // Those whose outputs it reads side by side, which bound an FP8 cache. `Block` puts its own here.
   std::vector<NormSpec> input_norms{};
+  bool bidirectional_images = false;  // an image's tokens also see its later ones
 
   int value_size() const { return value_dim > 0 ? value_dim : shape.head_dim; }
   bool gate_in_queries() const { return gate && gate->name.empty(); }

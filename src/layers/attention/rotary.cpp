@@ -16,9 +16,12 @@ Rotary::Rotary(const Scope& scope, const RopeSpec& spec)
     long_factor_ = longer->factor;
     all.insert(all.end(), longer->frequencies.begin(), longer->frequencies.end());
   }
-  std::string key = text("rope {} {} ", factor_, long_factor_.value_or(0));
+  const std::int64_t first_axis = std::ssize(all);
+  for (const int axis : spec.axes) all.push_back(static_cast<float>(axis));
+  std::string key = text("rope {} {} {} ", factor_, long_factor_.value_or(0), first_axis);
   key.append(reinterpret_cast<const char*>(all.data()), all.size() * sizeof(float));
   frequencies_ = scope.shared(key, [&] { return scope.context().weights.upload(all); });
+  if (!spec.axes.empty() && frequencies_ != nullptr) axes_ = frequencies_ + first_axis;
 }
 
 Matrix Rotary::angles(Step& step) const {
@@ -30,7 +33,8 @@ Matrix Rotary::angles(Step& step) const {
                         .factor = factor_,
                         .out = angles,
                         .long_frequencies = long_factor_ ? frequencies_ + rotated_ / 2 : nullptr,
-                        .long_factor = long_factor_.value_or(1)});
+                        .long_factor = long_factor_.value_or(1),
+                        .axes = axes_});
     return angles.data;
   });
   return angles;

@@ -23,6 +23,7 @@ struct RopeSpec {
   float factor = 1;          // multiplies cosines and sines
   bool interleaved = false;  // it pairs 2i with 2i + 1, and not the rotated part's two halves
   std::optional<LongRopeSpec> when_long{};
+  std::vector<int> axes{};  // M-RoPE: for each pair, which of an image's three positions turns it
 
   float largest_factor() const { return when_long ? std::max(factor, when_long->factor) : factor; }
 };
@@ -39,6 +40,7 @@ class Rotary {
   std::int64_t rotated_;
   float factor_;
   std::optional<float> long_factor_;
+  const float* axes_ = nullptr;  // they follow the frequencies
 };
 
 }  // namespace tokenmill

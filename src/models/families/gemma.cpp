@@ -157,6 +157,7 @@ ModelSpec gemma4_model(const ModelConfig& config, const DecoderConfig& c, bool h
         gemma4_heads(config, attention.shape, index, full, attention.values_from_keys);
     attention.rope = gemma4_rope(config, c, attention.shape.head_dim, full);
     attention.kv_from = gemma4_kv_source(config, c, index);
+    attention.bidirectional_images = !full && config["use_bidirectional_attention"].present();
     MlpSpec mlp = c.mlp;
     if (config["use_double_wide_mlp"].flag_or(false) && attention.kv_from) mlp.width *= 2;
 
@@ -219,6 +220,7 @@ ModelSpec gemma3(const ModelConfig& config) {
   refuse_if_set(config["use_bidirectional_attention"]);
   c.attention.head_norms = c.norm;
   c.attention.softmax_scale = read_gemma_scale(config);
+  c.attention.bidirectional_images = true;
   const int period = config["sliding_window_pattern"].integer_or(6, 1, kMaxPositions);
   if (config.overrides("sliding_window_pattern")) {
     refuse_if_set(config["layer_types"], "it decides, so override that and not the pattern");
@@ -248,7 +250,8 @@ ModelSpec gemma4(const ModelConfig& config) {
   spec.layer_inputs = {
       .width = width,
       .tokens = config["vocab_size_per_layer_input"].integer_or(262144, c.vocab, kMaxVocabulary),
-      .norm = c.norm.named("per_layer_projection_norm")};
+      .norm = c.norm.named("per_layer_projection_norm"),
+      .image_token = config["pad_token_id"].integer_or(0, 0, c.vocab - 1)};
   return spec;
 }
 

@@ -42,6 +42,7 @@ ModelSpec with_granite_multipliers(ModelSpec spec, const ModelConfig& config) {
   };
   spec.residual_multiplier = multiplier("residual_multiplier");
   spec.vocabulary.embedding_scale = multiplier("embedding_multiplier");
+  spec.vocabulary.segment_scale = spec.vocabulary.embedding_scale;
   spec.vocabulary.logit_scale = 1 / multiplier("logits_scaling");
   return spec;
 }

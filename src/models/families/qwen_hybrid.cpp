@@ -6,11 +6,12 @@ namespace tokenmill::families {
 namespace {
 
 DecoderConfig qwen_hybrid_config(const ModelConfig& config, int kv_heads, const char* mlp_key) {
-  DecoderConfig c(config, {.kv_heads = kv_heads,
-                           .head_dim = 256,
-                           .max_positions = 32768,
-                           .rope = {.rotated_share = 0.25, .sections = true},
-                           .mlp_key = mlp_key});
+  DecoderConfig c(config,
+                  {.kv_heads = kv_heads,
+                   .head_dim = 256,
+                   .max_positions = 32768,
+                   .rope = {.rotated_share = 0.25, .sections = RopeSections{{11, 11, 10}, true}},
+                   .mlp_key = mlp_key});
   if (!config["attn_output_gate"].flag_or(true)) {
     config["attn_output_gate"].refuse("this family's attention is gated, so use another model");
   }

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "base/format.h"
+#include "kernels/attention/kv_cache.h"
 
 namespace tokenmill {
 namespace {
@@ -135,6 +136,26 @@ void refuse_other_rotations(const ModelConfig& config, const Json& scaling, bool
   }
 }
 
+std::vector<int> read_rope_axes(const Json& stated, RopeSections sections, int pairs) {
+  if (stated.present()) {
+    const std::vector<Json> items = stated.items();
+    if (items.size() != sections.pairs.size()) stated.refuse("it must have three numbers");
+    std::ranges::transform(items, sections.pairs.begin(), [](const Json& item) {
+      return static_cast<int>(item.integer(0, kMaxHeadDim));
+    });
+  }
+  const auto [time, height, width] = sections.pairs;
+  std::vector<int> axes(pairs);
+  for (int pair = 0; pair < pairs; ++pair) {
+    if (!sections.interleaved) {
+      axes[pair] = pair < time ? 0 : pair < time + height ? 1 : 2;
+    } else if (pair / 3 < sections.pairs[pair % 3]) {
+      axes[pair] = pair % 3;
+    }
+  }
+  return axes;
+}
+
 struct RopeKeys {
   Json base;
   Json rotated_share;
@@ -158,7 +179,7 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
   const int rotated = name == "proportional"
                           ? head_dim
                           : read_rotated_width(keys.rotated_share, head_dim, defaults);
-  refuse_other_rotations(config, scaling, defaults.sections);
+  refuse_other_rotations(config, scaling, defaults.sections.has_value());
   double theta = keys.base.positive_or(defaults.theta);
   if (theta <= 1) keys.base.refuse("it must be above 1");
   RopeConfig read{{.interleaved = defaults.interleaved}, positions};
@@ -168,6 +189,9 @@ RopeConfig read_rope_keys(const ModelConfig& config, const RopeKeys& keys, int h
     read.rope.frequencies.push_back(1 / static_cast<float>(std::pow(theta, exponent)));
   }
 
+  if (defaults.sections) {
+    read.rope.axes = read_rope_axes(scaling["mrope_section"], *defaults.sections, rotated / 2);
+  }
   const char* original_key = "original_max_position_embeddings";
   const int original = config[original_key].integer_or(
       scaling[original_key].integer_or(read.max_positions, 1, kMaxPositions), 1, kMaxPositions);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "checkpoint/model_config.h"
 #include "kernels/attention/temperature.h"
 #include "layers/attention/rotary.h"
@@ -10,11 +12,17 @@ namespace tokenmill {
 
 constexpr int kMaxPositions = 1 << 30;
 
+// M-RoPE shares a head's pairs among time, height and width.
+struct RopeSections {
+  std::array<int, SegmentRow::kAxes> pairs{};  // unless the config has `mrope_section`
+  bool interleaved = false;  // they take turns, and time has the rest; otherwise each has a run
+};
+
 // What a family's class in transformers assumes.
 struct RopeDefaults {
   double theta = 10000;
   double rotated_share = 1;  // of a head. A family with 1 takes no other value, unless `partial`
-  bool sections = false;     // it may share its pairs among an image's axes, which agree for text
+  std::optional<RopeSections> sections{};
   bool partial = false;
   bool interleaved = false;    // see `RopeSpec`
   bool reads_mscales = false;  // the family itself reads `short_mscale` and `long_mscale`

@@ -51,7 +51,7 @@ ModelSpec qwen2_vl(const ModelConfig& config) {
   DecoderConfig c(config, {.kv_heads = 8,
                            .max_positions = 32768,
                            .epsilon = 1e-5,
-                           .rope = {.theta = 1e6, .sections = true},
+                           .rope = {.theta = 1e6, .sections = RopeSections{{16, 24, 24}}},
                            .usual = {8192, 29568, 80, 64, 152064}});
   const int first = config["max_window_layers"].integer_or(80, 0, kMaxPositions);
   c.read_windows(config, config["use_sliding_window"].flag_or(false),
@@ -64,7 +64,7 @@ ModelSpec qwen3_vl(const ModelConfig& config) {
   DecoderConfig c(config, {.kv_heads = 32,
                            .head_dim = 128,
                            .max_positions = 128000,
-                           .rope = {.theta = 5e5, .sections = true},
+                           .rope = {.theta = 5e5, .sections = RopeSections{{24, 20, 20}, true}},
                            .usual = {4096, 22016, 32, 32, 151936}});
   c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
@@ -75,7 +75,7 @@ ModelSpec qwen3_vl_moe(const ModelConfig& config) {
   allow_only(config, {{"norm_topk_prob", "true"}});
   DecoderConfig c(config, {.kv_heads = 16,
                            .max_positions = 128000,
-                           .rope = {.theta = 5e5, .sections = true},
+                           .rope = {.theta = 5e5, .sections = RopeSections{{24, 20, 20}, true}},
                            .usual = {2048, 5632, 24, 16, 151936}});
   c.read_attention_bias(config);
   c.attention.head_norms = c.norm;
@@ -92,7 +92,7 @@ ModelSpec glm4v_moe(const ModelConfig& config) {
   DecoderConfig c(config, {.kv_heads = 8,
                            .max_positions = 65536,
                            .epsilon = 1e-5,
-                           .rope = {.rotated_share = 0.5, .sections = true},
+                           .rope = {.rotated_share = 0.5, .sections = RopeSections{{8, 12, 12}}},
                            .usual = {4096, 10944, 46, 96, 151424}});
   c.attention.qkv_bias = config["attention_bias"].flag_or(true);
   MoeConfig experts(config, c, "moe_intermediate_size");

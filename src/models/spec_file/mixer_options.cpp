@@ -67,7 +67,7 @@ void compute_rope(Options& o, RopeSpec& rope, int head_dim) {
 
 void rope_section(Options& parent, RopeSpec& rope, int head_dim) {
   const auto fill = [&](Options& o) {
-    o.covers(rope, 4);
+    o.covers(rope, 5);  // `axes` come with a family's tower
     compute_rope(o, rope, head_dim);
     o.reals("frequencies", rope.frequencies,
             "In place of those three: radians per position, for each rotated pair");
@@ -167,7 +167,8 @@ void attention_shape_options(Options& o, AttentionSpec& attention) {
 
 void op_options(Options& o, AttentionSpec& attention) {
   AttentionSpec::Names& names = attention.names;
-  o.covers(attention, 26);  // `Block` fills in `input_norms`
+  // `Block` fills in `input_norms`, and `bidirectional_images` comes with a family's tower.
+  o.covers(attention, 27);
   o.covers(names, 7);
   o.path("name", attention.name, "The module, under the layer", true);
   std::string fused;

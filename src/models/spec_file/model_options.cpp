@@ -25,7 +25,7 @@ void embedding_options(Options& o, VocabularySpec& ends) {
 }
 
 void head_options(Options& o, VocabularySpec& ends) {
-  o.covers(ends, 20);  // with the embedding's, and `vocab_size`
+  o.covers(ends, 21);  // with the embedding's, `vocab_size`, and the family's `segment_scale`
   o.path("name", ends.head, "The LM head, beside `root` and not under it");
   o.section(
       "norm", {"Norm"}, "After the last layer, under `root`",
@@ -139,7 +139,7 @@ void norm_section(Options& o, const char* name, NormSpec& norm, const char* mean
 }
 
 void layer_inputs_options(Options& o, LayerInputsSpec& inputs) {
-  o.covers(inputs, 5);
+  o.covers(inputs, 6);  // `image_token` comes with a family's tower
   o.integer("width", inputs.width, {8, 4096, false, 8}, "Of a token's input to one layer");
   o.integer("vocab_size", inputs.tokens, {1, kMaxVocabulary}, "The table's rows");
   o.path("table", inputs.table, "Under `root`");

@@ -9,7 +9,7 @@ namespace tokenmill {
 namespace {
 
 // Another model, whose embedding goes through a callback.
-class WrappedModel final : public Model {
+class WrappedModel : public Model {
  public:
   using Callback = std::function<Residual(const Model& inner, Step&)>;
   WrappedModel(std::unique_ptr<Model> inner, Callback embed)
@@ -17,6 +17,7 @@ class WrappedModel final : public Model {
 
   const ModelInfo& info() const override { return inner_->info(); }
   const Network& network() const override { return inner_->network(); }
+  const Tower* tower() const override { return inner_->tower(); }
   Residual embed(Step& step) const override { return embed_(*inner_, step); }
   void run_layer(Step& step, Residual& x, int layer, const RowChoice& wanted) const override {
     inner_->run_layer(step, x, layer, wanted);
@@ -29,6 +30,31 @@ class WrappedModel final : public Model {
  private:
   std::unique_ptr<Model> inner_;
   Callback embed_;
+};
+
+class ModelWithStandInTower final : public WrappedModel, Tower {
+ public:
+  ModelWithStandInTower(std::unique_ptr<Model> inner, int deepstack_layers)
+      : WrappedModel(std::move(inner), &Model::embed), info_(WrappedModel::info()) {
+    const int width = info_.segments.embedding_width + deepstack_layers * info_.hidden;
+    info_.tower = {
+        .patch_values = width / 4, .merge = 2, .max_tokens = kStandInTokens, .width = width};
+  }
+
+  const ModelInfo& info() const override { return info_; }
+  const Tower* tower() const override { return this; }
+  std::int64_t activation_bytes(Stream& /*stream*/) const override { return 1 << 16; }
+  void run(const SegmentContent& content, const Matrix& out, Stream& stream,
+           Arena arena) const override {
+    std::vector<std::byte> narrowed(out.bytes());
+    narrow(content.values.data(), narrowed.data(), out.dtype, std::ssize(content.values));
+    void* scratch = arena.push_scratch(1 << 16);
+    stream.copy(scratch, narrowed.data(), out.bytes());
+    stream.copy(out.data, scratch, out.bytes());
+  }
+
+ private:
+  ModelInfo info_;
 };
 
 class CallbackDrafter final : public Drafter {
@@ -100,6 +126,24 @@ void add_recurrent_layer(TestHooks& hooks) {
       return inner.embed(step);
     });
   };
+}
+
+void add_stand_in_tower(TestHooks& hooks, int deepstack_layers) {
+  hooks.load_model = [=, load = hooks.load_model ? hooks.load_model : load_model](
+                         const EngineConfig& config, const ModelTarget& target) {
+    return std::make_unique<ModelWithStandInTower>(load(config, target), deepstack_layers);
+  };
+}
+
+InputSegment random_segment(const EngineInfo& info, SegmentKind kind, int begin, PatchGrid grid,
+                            int seed) {
+  const auto tokens = static_cast<int>(grid.patches());
+  const bool is_text = kind == SegmentKind::kEmbeddings;
+  const std::int64_t width = is_text ? info.embedding_width : info.tower.value().width;
+  SegmentContent content{kind, random_values(tokens * width, seed)};
+  if (!is_text) content.grid = {grid.frames, 2 * grid.rows, 2 * grid.columns};
+  if (grid.frames > 1) content.frame_step = 4.5F;
+  return {begin, begin + tokens, std::make_shared<SegmentContent>(std::move(content))};
 }
 
 // It adds a second embedding, which is zero but for one row of NaN.

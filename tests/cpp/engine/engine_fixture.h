@@ -37,6 +37,12 @@ void add_drafter(TestHooks& hooks, int drafts, const Propose& propose);
 // Seams that add the stand-in layer to a model, and a drafter that follows `script`.
 void add_recurrent_layer(TestHooks& hooks);
 void add_scripted_drafter(TestHooks& hooks, std::vector<Token> script, int drafts, int lookahead);
+// A tower that merges four patches by laying them side by side, so its features are its input.
+constexpr int kStandInTokens = 12;  // the most
+void add_stand_in_tower(TestHooks& hooks, int deepstack_layers = 0);
+// `grid` is in tokens.
+InputSegment random_segment(const EngineInfo& info, SegmentKind kind, int begin, PatchGrid grid,
+                            int seed);
 // Gives the token an embedding of NaN, in steps launched while `active` is null or true.
 void spoil_token(TestHooks& hooks, Token token,
                  const std::shared_ptr<std::atomic<bool>>& active = nullptr);

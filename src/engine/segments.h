@@ -1,0 +1,28 @@
+#pragma once
+
+#include "models/model.h"
+#include "plan/plan.h"
+#include "scheduler/prompt_segments.h"
+
+namespace tokenmill {
+
+// What a running engine can take of segments.
+struct SegmentLimits {
+  SegmentRules rules{};
+  std::optional<TowerInfo> tower{};
+  StepLimits step{};
+  bool on_gpu = false;
+};
+
+// Sizes the segment table.
+void allow_segments(StepLimits& limits, const ModelInfo& model);
+// The most tokens that may have to run in one span.
+int longest_whole_span(const ModelInfo& model, int step_rows);
+
+// Throws `InvalidArgument` unless the request's segments suit its prompt and the engine.
+void validate_segments(const Request& request, const SegmentLimits& limits);
+// For segments that have passed that. It hashes their contents.
+PromptSegments settle_segments(const std::vector<InputSegment>& segments,
+                               const SegmentLimits& limits);
+
+}  // namespace tokenmill

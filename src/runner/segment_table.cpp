@@ -1,0 +1,45 @@
+#include "runner/segment_table.h"
+
+#include "kernels/common/cpu/simd.h"
+#include "kernels/pointwise/pointwise.h"
+
+namespace tokenmill {
+
+SegmentTable::SegmentTable(Device& device, const Model& model, const StepLimits& limits,
+                           bool first_stage)
+    : model_(model),
+      table_{nullptr, model.info().dtype, limits.rows + limits.feature_rows, limits.segment_width} {
+  const char* const purpose = "the rows of segments (lower max_num_tokens)";
+  rows_ = device.allocate(limits.rows * std::int64_t{sizeof(SegmentRow)}, purpose);
+  if (first_stage) memory_ = device.allocate(table_.bytes(), purpose);
+  table_.data = memory_.data();
+}
+
+// A copy from pageable memory has taken its bytes by the time it returns.
+void SegmentTable::fill(const StepSegments& segments, Stream& stream, const Arena& arena) {
+  const std::span rows(segments.rows);
+  if (!rows.empty()) stream.copy(rows_.data(), rows.data(), std::ssize(std::as_bytes(rows)));
+  if (!table_.present()) return;
+  if (const std::int64_t count = std::ssize(segments.given); count > 0) {
+    const Matrix given = table_.row_range(0, count / table_.cols);
+    narrowed_.resize(given.bytes());
+    simd::narrow(segments.given.data(), narrowed_.data(), given.dtype, count);
+    stream.copy(given.data, narrowed_.data(), given.bytes());
+    scale(given, stream);
+  }
+  for (const auto& [patches, first_row] : segments.tower_runs) {
+    const Matrix features =
+        table_.row_range(first_row, model_.info().tower.value().tokens(patches->grid));
+    model_.tower()->run(*patches, features, stream, arena);
+    scale(features, stream);
+  }
+}
+
+void SegmentTable::scale(const Matrix& rows, Stream& stream) const {
+  const SegmentRules& rules = model_.info().segments;
+  if (rules.scale == 1) return;
+  const Matrix embeddings = rows.col_range(0, rules.embedding_width);
+  run(Pointwise{.in = embeddings, .factor = rules.scale, .out = embeddings}, stream);
+}
+
+}  // namespace tokenmill

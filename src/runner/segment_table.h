@@ -1,0 +1,31 @@
+#pragma once
+
+#include "models/model.h"
+#include "plan/plan.h"
+
+namespace tokenmill {
+
+// A rank's side of `StepSegments`. Only the first stage has the table itself.
+class SegmentTable {
+ public:
+  SegmentTable(Device& device, const Model& model, const StepLimits& limits, bool first_stage);
+
+  // Puts a step's rows in place, and runs the tower in `arena`. Earlier steps on the stream still
+  // read what was there before.
+  void fill(const StepSegments& segments, Stream& stream, const Arena& arena);
+
+  const SegmentRow* rows() const { return rows_.data<SegmentRow>(); }
+  // Its width is right on every stage.
+  const Matrix& table() const { return table_; }
+
+ private:
+  void scale(const Matrix& rows, Stream& stream) const;
+
+  const Model& model_;
+  Buffer rows_;
+  Buffer memory_;
+  Matrix table_;
+  std::vector<std::byte> narrowed_;
+};
+
+}  // namespace tokenmill

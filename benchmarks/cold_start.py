@@ -32,8 +32,7 @@ print(f"a request of 128/16: the first {first:.1f} ms, the tenth {tenth:.1f} ms"
 """
 
 
-def write_weights(folder: Path) -> int:
-    """Returns their bytes."""
+def llama_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     config = json.loads((folder / "config.json").read_text())
     hidden = config["hidden_size"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
@@ -42,8 +41,12 @@ def write_weights(folder: Path) -> int:
     for index in range(config["num_hidden_layers"]):
         for norm in ("input_layernorm", "post_attention_layernorm"):
             shapes[f"model.layers.{index}.{norm}"] = (hidden,)
-    named = {f"{name}.weight": one for name, one in (shapes | projection_shapes(config)).items()}
-    return write_random_tensors(folder / "model.safetensors", named)
+    return {f"{name}.weight": one for name, one in (shapes | projection_shapes(config)).items()}
+
+
+def write_weights(folder: Path) -> int:
+    """Returns their bytes."""
+    return write_random_tensors(folder / "model.safetensors", llama_shapes(folder))
 
 
 def main() -> None:

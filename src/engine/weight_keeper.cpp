@@ -43,12 +43,16 @@ void await_gpus_of(const Bucket& bucket) {
   }
 }
 
+void require_twins(bool equal, const std::string& first, const std::string& second) {
+  require(equal, "{} and {} are one tensor in this model, and are given different values; give one",
+          first, second);
+}
+
 void require_equal_twins(const Bucket& bucket) {
   for (const auto& [first, second] : bucket.twins) {
-    require((first.data == second.data && first.dtype == second.dtype) ||
-                stored_as("", first, false).same_values(stored_as("", second, false)),
-            "{} and {} are one tensor in this model, and are given different values; give one",
-            first.name, second.name);
+    require_twins((first.data == second.data && first.dtype == second.dtype) ||
+                      stored_as("", first, false).same_values(stored_as("", second, false)),
+                  first.name, second.name);
   }
 }
 
@@ -84,9 +88,31 @@ void WeightKeeper::note_refusal(const Bucket& bucket, bool more) {
   count_missing();
 }
 
+// The earlier one's memory is gone, so only a sample of rows is compared. Training moves all of a
+// head's.
+void WeightKeeper::require_same_as_earlier_twins(const Bucket& bucket) {
+  constexpr std::int64_t kRows = 16;
+  for (const auto& [name, tensor] : bucket.tensors) {
+    if (tensor.shape.size() != 2 || tensor.shape[0] != parts_.info.vocab_size) continue;
+    const StoredTensor table = stored_as(name, tensor, false);
+    const std::int64_t cols = tensor.shape[1];
+    std::vector<float> sample;
+    for (std::int64_t i = 0; i < kRows; ++i) {
+      const std::vector<float> row = table.read_floats(i * tensor.shape[0] / kRows * cols, cols);
+      sample.insert(sample.end(), row.begin(), row.end());
+    }
+    auto& [earlier, values] = table_samples_[name];
+    require_twins(earlier.empty() || earlier == tensor.name || values == sample, earlier,
+                  tensor.name);
+    earlier = tensor.name;
+    values = std::move(sample);
+  }
+}
+
 void WeightKeeper::write(const Bucket& bucket, bool more) {
   await_gpus_of(bucket);
   require_equal_twins(bucket);
+  if (more || readiness_.updating) require_same_as_earlier_twins(bucket);
   TensorIndex tensors = deferred_;
   for (const auto& [name, tensor] : bucket.tensors) {
     tensors[name] = stored_as(name, tensor, parts_.info.device == "cuda");
@@ -126,7 +152,9 @@ void WeightKeeper::update(const Bucket& bucket, bool more) {
       throw;
     }
     readiness_.updating = more;
-    if (more || written_.empty()) return;
+    if (more) return;
+    table_samples_.clear();
+    if (written_.empty()) return;
     written_.clear();
     ++readiness_.weights_version;
   });
@@ -135,6 +163,7 @@ void WeightKeeper::update(const Bucket& bucket, bool more) {
 void WeightKeeper::abandon_update() {
   refused_.clear();
   deferred_.clear();
+  table_samples_.clear();
   if (!readiness_.updating) return;
   change([&] {
     missing_.merge(std::exchange(written_, {}));

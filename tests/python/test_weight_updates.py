@@ -83,6 +83,19 @@ def test_a_state_dict_has_other_names_and_stacked_experts(tmp_path, device, load
         assert torch.equal(bits(llm), expected)
 
 
+def test_ranks_in_other_processes_fetch_their_parts(tmp_path):
+    """The MLP's tensors are fetched in several blocks, which end inside rows."""
+    config = make_config(intermediate_size=4000, num_hidden_layers=1)
+    new = trained(make_tensors(config))
+    folder = write_checkpoint(tmp_path, config, new)
+    with open_model(folder, tensor_parallel_size=2) as llm:
+        expected = bits(llm)
+        update(llm, trained(new))
+        assert not torch.equal(bits(llm), expected)
+        update(llm, new)
+        assert torch.equal(bits(llm), expected)
+
+
 def test_a_tied_head_is_its_embedding(tmp_path):
     config = make_config(tie_word_embeddings=True)
     tensors = make_tensors(config)
@@ -92,7 +105,10 @@ def test_a_tied_head_is_its_embedding(tmp_path):
     with open_model(write_checkpoint(tmp_path / "old", config, tensors)) as llm:
         with pytest.raises(ValueError, match=r"lm_head\.weight are one tensor"):
             update(llm, new | {"lm_head.weight": -embedding})
-        update(llm, new | {"lm_head.weight": embedding.clone()})
+        with pytest.raises(ValueError, match=r"lm_head\.weight are one tensor"):
+            update_one_by_one(llm, new | {"lm_head.weight": -embedding})
+        engine(llm).abandon_update()
+        update_one_by_one(llm, new | {"lm_head.weight": embedding.clone()})
         assert torch.equal(bits(llm), expected)
 
 

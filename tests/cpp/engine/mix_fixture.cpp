@@ -123,7 +123,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     if (!on_gpu()) hooks.open_device = [] { return open_cpu_device(1, {.fp8 = true}); };
     config.kv_cache.dtype = KvCacheType::kFp8;
     config.quantization = Quantization::kFp8;  // by rows, unless it has static scales
-    if (round % 3 == 2)
+    if (round % 3 == 2 && !retrains_)          // a `RandomCheckpoint` has no scales
       overrides += R"(, "quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"})";
   }
   if (q4_) {
@@ -188,7 +188,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, hooks, round, dice);
-  if (variant_ != nullptr) {  // it has too few rounds to leave these to chance
+  if (variant_ != nullptr || retrains_) {  // it has too few rounds to leave these to chance
     config.kv_cache.block_reuse = config.graphs.enabled = true;
     if (!adapted) config.kv_cache.max_tokens = 800;
   }

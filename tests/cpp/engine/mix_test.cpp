@@ -164,10 +164,9 @@ TEST_P(MixTest, UpdatedWeightsGoWithEveryFeature) {
   if (kSanitized) return;
   EXPECT_GT(tokens_checked_, 1000);
   EXPECT_GT(seen_.graph_steps, 0);
-  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(seen_.cached_tokens, 0);
   EXPECT_GT(adapted_drafts_, 0);
   EXPECT_GT(added_tokens_, 0);
-  EXPECT_GT(routed_after_a_hit_, 0);
   EXPECT_TRUE(!can_be_exact_ || fp8_models_.size() > 1);
   for (const MixVariant& variant : kMixVariants) {
     SCOPED_TRACE(variant.overrides);

@@ -23,7 +23,7 @@ RandomCheckpoint::RandomCheckpoint(EngineConfig dummy, int seed) : config_(dummy
   }
   write("model.safetensors", safetensors_bytes(tensors_));
   config_.model = path();
-  config_.load_format = LoadFormat::kAuto;
+  config_.load_format = EngineConfig().load_format;
 }
 
 std::vector<WeightTensor> RandomCheckpoint::tensors(const std::string& prefix) const {

@@ -231,8 +231,10 @@ AdapterPlan AdapterLayout::plan(const PeftFiles& files, Stream& stream,
   const std::vector<PeftModule> modules = index_.modules(files);
   const AdapterVocabulary vocabulary(files, modules, targets_);
   AdapterPlan plan{.size = {.vocab = vocabulary.size()}};
-  plan.size.reads_model = files.config.dora() || !vocabulary.tables().empty() ||
-                          std::ranges::any_of(modules, &PeftModule::base);
+  const auto replaces_values = [](const PeftModule& module) {
+    return module.base != nullptr || module.bias != nullptr || module.trained != nullptr;
+  };
+  plan.size.reads_model = files.config.dora() || std::ranges::any_of(modules, replaces_values);
   std::map<int, TargetUpdate> of_tokens;  // by target
   std::set<std::pair<int, int>> taken;
   for (const PeftModule& module : modules) {

@@ -17,6 +17,7 @@
 #include "tensors.h"
 #include "to_python.h"
 #include "tokenmill/engine.h"
+#include "tokenmill/image_encoder.h"
 
 namespace tokenmill::bindings {
 namespace {
@@ -359,6 +360,23 @@ void define_parallel(py::module_& module) {
   module.def("cpu_cores", cpu_cores);
 }
 
+void define_image_encoder(py::module_& module) {
+  py::class_<ImageEncoder>(module, "ImageEncoder", py::module_local())
+      .def(py::init([](const py::dict& settings) {
+        const auto config = read_fields<EngineConfig>(settings, "the config");
+        std::unique_ptr<ImageEncoder> encoder;
+        without_gil([&] { encoder = std::make_unique<ImageEncoder>(config); });
+        return encoder;
+      }))
+      .def("info", [](const ImageEncoder& encoder) { return to_tower_info(encoder.info()); })
+      .def("encode", [](ImageEncoder& encoder, const py::buffer& patches, std::array<int, 3> grid) {
+        const auto content = read_segment_content("patches", patches, grid, 1, "");
+        std::vector<float> features;
+        without_gil([&] { features = encoder.encode(*content); });
+        return to_buffer(features);
+      });
+}
+
 void define_module(py::module_& module) {
   py::register_local_exception_translator(translate_error);
   module.attr("VERSION") = version();
@@ -371,6 +389,11 @@ void define_module(py::module_& module) {
   module.attr("FAMILIES") = to_list(model_families(), [](const ModelFamily& family) {
     return py::make_tuple(family.model_type, family.architecture, family.models);
   });
+  module.attr("TOWERS") = std::vector<std::pair<const char*, const char*>>{
+#define TOWER(type, function, name) {type, name},
+#include "models/towers/registry.inc"
+#undef TOWER
+  };
   module.def("spec_file_options", [] {
     require_complete_spec_file_options();
     return to_list(spec_file_options(), [](const OptionRow& row) {
@@ -384,6 +407,7 @@ void define_module(py::module_& module) {
   module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
   module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
   define_parallel(module);
+  define_image_encoder(module);
   py::class_<Spellings, std::shared_ptr<Spellings>>(module, "Spellings", py::module_local())
       .def(py::init<std::vector<std::string>>());
   py::class_<Grammar, std::shared_ptr<Grammar>>(module, "Grammar", py::module_local())

@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/models.md, and docs/spec-options.md: `python scripts/models.py`."""
+"""Rewrites two tables in docs/models.md, and docs/spec-options.md: `python scripts/models.py`."""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from tokenmill import _core
 
 DOCS = Path(__file__).parents[1] / "docs"
 HEADER = "| Models | `model_type` |\n|---|---|\n"
+TOWER_HEADER = "| Models | `model_type` | Tower |\n|---|---|---|\n"
 
 
 def family_table() -> str:
@@ -18,6 +19,17 @@ def family_table() -> str:
         f"| {models} | {', '.join(types[models])} |\n" for models in sorted(types, key=str.lower)
     )
     return HEADER + "".join(rows)
+
+
+def tower_table() -> str:
+    models = {model_type: name for model_type, _, name in _core.FAMILIES}
+    rows = (f"| {models[kind]} | `{kind}` | {tower} |\n" for kind, tower in _core.TOWERS)
+    return TOWER_HEADER + "".join(rows)
+
+
+def with_table(page: str, header: str, table: str) -> str:
+    before, rest = page.split(header)
+    return before + table + re.sub(r"\A(\|.*\n)*", "", rest)
 
 
 def option_tables() -> Iterator[str]:
@@ -36,9 +48,9 @@ def option_tables() -> Iterator[str]:
 def pages() -> dict[Path, str]:
     """All else in the first is kept, and in the second what stands before the first section."""
     models, options = DOCS / "models.md", DOCS / "spec-options.md"
-    before, rest = models.read_text().split(HEADER)
+    page = with_table(models.read_text(), HEADER, family_table())
     return {
-        models: before + family_table() + re.sub(r"\A(\|.*\n)*", "", rest),
+        models: with_table(page, TOWER_HEADER, tower_table()),
         options: options.read_text().split("## ")[0] + "\n".join(option_tables()),
     }
 

@@ -145,6 +145,10 @@ struct EngineConfig {
   bool record_layers = false;
 
   EncoderConfig encoder{};
+
+  bool language_model_only = false;  ///< Leaves out the vision tower, and so refuses images.
+  /// The most that one image or video may become. It sizes the tower's memory.
+  int max_image_tokens = 16384;
 };
 
 }  // namespace tokenmill

@@ -68,11 +68,17 @@ struct RotateHeads {
   int head_dim = 0;
   Matrix angles{};           // from `RopeAngles`
   bool interleaved = false;  // see `RopeSpec`
+  bool split = false;        // each half of the rotated part has half of the pairs, within itself
 
   TM_PORTABLE int pairs() const { return static_cast<int>(angles.cols / 2); }
   // A pair's two elements, within a head.
-  TM_PORTABLE int first_of(int pair) const { return interleaved ? 2 * pair : pair; }
-  TM_PORTABLE int second_of(int pair) const { return interleaved ? 2 * pair + 1 : pair + pairs(); }
+  TM_PORTABLE int first_of(int pair) const {
+    if (split && pair >= pairs() / 2) return pair + pairs() / 2;
+    return interleaved ? 2 * pair : pair;
+  }
+  TM_PORTABLE int second_of(int pair) const {
+    return first_of(pair) + (interleaved ? 1 : split ? pairs() / 2 : pairs());
+  }
   Cost cost() const { return {2.0 * static_cast<double>(values.bytes()), 0}; }
 };
 

@@ -8,6 +8,7 @@ VERSION: str
 ROWS: dict[str, tuple[str, tuple[int, int, bool] | None, Any]]
 # The registry: model type, class in transformers, names of models.
 FAMILIES: list[tuple[str, str, str]]
+TOWERS: list[tuple[str, str]]
 # Why a choice ended.
 RUNNING: int
 END_TOKEN: int
@@ -93,6 +94,12 @@ class SegmentContent:
         digest: bytes = b"",
     ) -> None:
         """Copies a C-contiguous float32 array of "embeddings", "features" or "patches"."""
+
+class ImageEncoder:
+    def __init__(self, config: dict[str, Any], /) -> None: ...
+    def info(self) -> dict[str, int]: ...
+    def encode(self, patches: Any, grid: tuple[int, int, int], /) -> bytearray:
+        """From float32 [patches, patch_values] to float32 [tokens, width]."""
 
 class Engine:
     def __init__(

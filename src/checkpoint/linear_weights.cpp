@@ -30,7 +30,9 @@ class LinearLoad {
         has_q4_(std::ranges::any_of(packed_, &PackedModule::present)),
         quantize_(loader.quantizes() && !spec.keep_wide && !has_q4_),
         dummy_{.deviation = spec.dummy_gain / std::sqrt(static_cast<float>(spec.inputs.total))},
-        weight_{.format = {dtype}, .outputs = spec.outputs(), .inputs = spec.inputs.count},
+        weight_{.format = {dtype},
+                .outputs = spec.outputs(),
+                .inputs = spec.inputs.count + spec.padding},
         scales_(spec.parts.size()) {
     for (std::size_t i = 0; i < scales_.size(); ++i) {
       if (packed_[i].present()) continue;
@@ -139,7 +141,9 @@ class LinearLoad {
     transfer.stacked = std::max(part.stacked, 1);
     transfer.row_step = part.step;
     transfer.out.scales += scale_index(transfer.out, row, 0);
-    transfer.out.values = weight_.values().row_range(row, rows);
+    const Matrix padded = weight_.values().row_range(row, rows);
+    transfer.out.values = padded.col_range(0, spec_.inputs.count);
+    loader_.fill_padding(padded.col_range(spec_.inputs.count, spec_.padding));
     if (!weight_.format.quantised()) {
       transfer.round_to_fp8 = quantize_;
       transfer.scaling = scales.format.scaling;

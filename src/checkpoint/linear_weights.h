@@ -47,6 +47,7 @@ struct LinearSpec {
   bool caller_sums = false;         // the parts of the result, if ranks split its inputs
   float dummy_gain = 1;             // the deviation of its dummy outputs, for inputs of deviation 1
   int experts = 1;                  // that share the parts' rows equally
+  int padding = 0;  // more inputs, which it multiplies by zero; only with `always_dequantise`
 
   std::int64_t outputs() const {
     std::int64_t rows = 0;

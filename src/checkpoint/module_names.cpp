@@ -13,6 +13,7 @@ std::string common_module_name(std::string module) {
   static constexpr Renaming kRenamings[] = {{".embed_out.", ".lm_head."},
                                             {".wte.", ".embed_tokens."},
                                             {".word_embeddings.", ".embed_tokens."},
+                                            {".vision_tower.vision_model.", ".vision_tower."},
                                             {".h.", ".layers."},
                                             {".blocks.", ".layers."},
                                             {".attn.attention.", ".self_attn."},
@@ -31,8 +32,9 @@ std::string common_module_name(std::string module) {
                                             {".shared_mlp.", ".shared_experts."},
                                             {".shared_expert.", ".shared_experts."}};
   for (const std::string_view root :
-       {"model.language_model.", "language_model.model.", "language_model.", "model.", "backbone.",
-        "transformer.", "bert.", "roberta.", "mpnet.", "distilbert.transformer.", "distilbert."}) {
+       {"model.language_model.", "model.text_model.", "language_model.model.", "language_model.",
+        "model.", "backbone.", "transformer.", "bert.", "roberta.", "mpnet.",
+        "distilbert.transformer.", "distilbert."}) {
     if (!module.starts_with(root)) continue;
     module.erase(0, root.size());
     break;
@@ -47,9 +49,9 @@ std::string common_module_name(std::string module) {
 }
 
 bool is_of_tower(std::string_view name) {
-  constexpr std::array kTowers{
-      "visual.",       "vision_tower.", "vision_model.", "audio_tower.", "multi_modal_projector.",
-      "mm_projector.", "embed_vision.", "embed_audio."};
+  constexpr std::array kTowers{"visual.",      "vision_tower.",          "vision_model.",
+                               "audio_tower.", "multi_modal_projector.", "mm_projector.",
+                               "connector.",   "embed_vision.",          "embed_audio."};
   if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   return std::ranges::any_of(kTowers, [&](const char* root) { return name.starts_with(root); });
 }

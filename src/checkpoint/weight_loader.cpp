@@ -172,6 +172,10 @@ void WeightLoader::fill_one_plus(const std::string& name, const Matrix& out,
   uploads_.emplace_back(out, std::move(values));
 }
 
+void WeightLoader::fill_padding(const Matrix& out) {
+  if (out.cols > 0 && places()) fills_.push_back({.out = out});
+}
+
 void WeightLoader::fill_dummy(const std::string& name, const Transfer& transfer,
                               const DummyValues& dummy) {
   if (!places()) return;

@@ -83,6 +83,8 @@ class WeightLoader {
   // Fills one row from a slice of the named vector.
   void fill_vector(const std::string& name, const Slice& slice, const Matrix& out,
                    const DummyValues& dummy);
+  // Zeros for the columns, if any, that follow the values of a weight.
+  void fill_padding(const Matrix& out);
   // Only if it `places`. These run after the uploads of values above.
   void add(const std::vector<Upload>& uploads);
   void add(const FillQ4& fill) { q4_fills_.push_back(fill); }

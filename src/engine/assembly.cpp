@@ -204,15 +204,16 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   ranks->warm_up();
   clock.end("warm-up");
 
-  request_limits = {.vocab = about.vocab_size,
-                    .max_seq_len = max_seq_len,
-                    .wanted_seq_len = wanted_length,
-                    .max_input_len = config.max_input_len,
-                    .priorities = config.scheduler.queue == QueuePolicy::kPriority,
-                    .batched_processor = config.batched_logits_processor != nullptr,
-                    .experts = about.expert_layers > 0,
-                    .encoder = encoder,
-                    .segments = {about.segments, about.tower, setup.limits, on_gpu}};
+  request_limits = {
+      .vocab = about.vocab_size,
+      .max_seq_len = max_seq_len,
+      .wanted_seq_len = wanted_length,
+      .max_input_len = config.max_input_len,
+      .priorities = config.scheduler.queue == QueuePolicy::kPriority,
+      .batched_processor = config.batched_logits_processor != nullptr,
+      .experts = about.expert_layers > 0,
+      .encoder = encoder,
+      .segments = {about.segments, about.tower, setup.limits, on_gpu, about.tower_obstacle}};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";

@@ -25,7 +25,7 @@ void check_values(const SegmentContent& content, std::int64_t rows, int width) {
   require(largest != kExponent, "its values hold NaN or an infinity");
 }
 
-void check_grid(const PatchGrid& grid, int tokens, const TowerInfo& tower) {
+void check_grid(const PatchGrid& grid, const TowerInfo& tower) {
   const auto [frames, rows, columns] = grid;
   const std::string shape = text("its grid is {} x {} x {} patches", frames, rows, columns);
   require(
@@ -35,8 +35,6 @@ void check_grid(const PatchGrid& grid, int tokens, const TowerInfo& tower) {
           "{}; rows and columns must be multiples of {}", shape, tower.merge);
   require(tower.side == 0 || (frames == 1 && rows == tower.side && columns == tower.side),
           "{}, and the tower takes 1 x {} x {}", shape, tower.side, tower.side);
-  require(tower.tokens(grid) == tokens, "{}, which make {} tokens, and it covers {}", shape,
-          tower.tokens(grid), tokens);
 }
 
 // Its tokens see each other, so they must all run in one step.
@@ -65,17 +63,19 @@ void check_segment(const InputSegment& segment, const Request& request,
   if (content.kind == SegmentKind::kEmbeddings) {
     return check_values(content, tokens, limits.rules.embedding_width);
   }
-  require(limits.tower.has_value(), "it is an image, and the engine has loaded no vision tower");
+  require(limits.tower.has_value(), "it is an image, and the engine has loaded no vision tower: {}",
+          limits.tower_obstacle);
   const TowerInfo& tower = limits.tower.value();
-  check_grid(content.grid, tokens, tower);
+  const PatchGrid& grid = content.grid;
+  check_grid(grid, tower);
+  require(tower.tokens(grid) == tokens,
+          "its grid is {} x {} x {} patches, which make {} tokens, and it covers {}", grid.frames,
+          grid.rows, grid.columns, tower.tokens(grid), tokens);
   require(std::isfinite(content.frame_step) && content.frame_step >= 0,
           "frame_step is {}; it must be finite, and at least 0", content.frame_step);
   if (limits.rules.bidirectional_images) check_whole_image(tokens, request.output, limits);
   if (content.kind == SegmentKind::kFeatures) return check_values(content, tokens, tower.width);
-  require(tokens <= tower.max_tokens,
-          "it has {} tokens, and the tower takes at most {}; use a smaller image", tokens,
-          tower.max_tokens);
-  check_values(content, content.grid.patches(), tower.patch_values);
+  validate_patches(content, tower);
 }
 
 Sha256 digest_of_segment(const SegmentContent& content, int tokens) {
@@ -103,6 +103,16 @@ void allow_segments(StepLimits& limits, const ModelInfo& model) {
 int longest_whole_span(const ModelInfo& model, int step_rows) {
   if (!model.tower || !model.segments.bidirectional_images) return 1;
   return std::min(model.tower->max_tokens, step_rows);
+}
+
+void validate_patches(const SegmentContent& patches, const TowerInfo& tower) {
+  check_grid(patches.grid, tower);
+  const std::int64_t tokens = tower.tokens(patches.grid);
+  require(tokens <= tower.max_tokens,
+          "it has {} tokens, and the tower takes at most {}; use a smaller image, or raise "
+          "max_image_tokens",
+          tokens, tower.max_tokens);
+  check_values(patches, patches.grid.patches(), tower.patch_values);
 }
 
 void validate_segments(const Request& request, const SegmentLimits& limits) {

@@ -12,6 +12,7 @@ struct SegmentLimits {
   std::optional<TowerInfo> tower{};
   StepLimits step{};
   bool on_gpu = false;
+  std::string tower_obstacle{};  // see `ModelInfo`
 };
 
 // Sizes the segment table.
@@ -19,6 +20,8 @@ void allow_segments(StepLimits& limits, const ModelInfo& model);
 // The most tokens that may have to run in one span.
 int longest_whole_span(const ModelInfo& model, int step_rows);
 
+// Throws `InvalidArgument` unless the tower can read them.
+void validate_patches(const SegmentContent& patches, const TowerInfo& tower);
 // Throws `InvalidArgument` unless the request's segments suit its prompt and the engine.
 void validate_segments(const Request& request, const SegmentLimits& limits);
 // For segments that have passed that. It hashes their contents.

@@ -237,7 +237,11 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(profile_kernels), TM_FIELD(replayed_routes),
   TM_FIELD(deterministic, "A request gets the same bits whatever else is in the batch"),
   TM_FIELD(enable_sleep, "Lets the engine sleep on a GPU"),
-  TM_FIELD(record_layers), TM_FIELD(encoder)};
+  TM_FIELD(record_layers), TM_FIELD(encoder),
+  TM_FIELD(language_model_only, "Leaves out the vision tower, which saves its memory. Images are "
+           "then refused"),
+  TM_FIELD(max_image_tokens, "The most tokens that one image or video may become. It sizes the "
+           "vision tower's memory", Range{1, 1 << 18})};
 // clang-format on
 
 }  // namespace tokenmill

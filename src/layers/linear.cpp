@@ -2,12 +2,44 @@
 
 #include "kernels/norm/norm.h"
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/tower/tower.h"
 
 namespace tokenmill {
 namespace {
 
 bool scaled_at_run_time(Scaling scaling) {
   return scaling == Scaling::kRow || scaling == Scaling::kGroup;
+}
+
+LinearSpec in_context(LinearSpec spec, const BuildContext& context) {
+  spec.keep_wide |= context.keep_wide;
+  return spec;
+}
+
+// None if all its parts can be one weight.
+std::vector<LinearSpec> separate_runs(const LinearSpec& spec, const BuildContext& context) {
+  std::vector<LinearSpec> runs;
+  if (context.clamped_linears) {
+    for (const LinearPart& part : spec.parts) runs.emplace_back(spec).parts = {part};
+    return runs;
+  }
+  runs = split_by_format(in_context(spec, context), context.weights);
+  if (runs.size() == 1) runs.clear();
+  return runs;
+}
+
+const float* load_bounds(const std::string& module, WeightLoader& weights) {
+  const Matrix bounds = weights.allocate(1, 4, DType::kF32);
+  const std::string parent = module.substr(0, module.rfind('.') + 1);
+  int column = 0;
+  for (const char* name : {"input_min", "input_max", "output_min", "output_max"}) {
+    weights.fill(
+        parent + name, Shape{},
+        {.rows = Slice::whole(1), .cols = Slice::whole(1), .out = {bounds.col_range(column, 1)}},
+        {.mean = column % 2 == 0 ? -8.0F : 8.0F});
+    ++column;
+  }
+  return bounds.at<float>(0);
 }
 
 }  // namespace
@@ -59,19 +91,21 @@ bool LinearBase::has_glu_epilogue(Activation activation, Scaling out) const {
 }
 
 Linear::Linear(const LinearSpec& spec, const Scope& scope, const char* label)
-    : Linear(spec, split_by_format(spec, scope.context().weights), scope, label) {}
+    : Linear(spec, separate_runs(spec, scope.context()), scope, label) {}
 
 Linear::Linear(const LinearSpec& spec, const std::vector<LinearSpec>& runs, const Scope& scope,
                const char* label)
-    : LinearBase(runs.size() == 1
-                     ? load_linear_weights(spec, scope.context().dtype, scope.context().weights)
+    : LinearBase(runs.empty()
+                     ? load_linear_weights(in_context(spec, scope.context()), scope.context().dtype,
+                                           scope.context().weights)
                      : LinearWeights{{{scope.context().dtype}, spec.outputs(), spec.inputs.count}},
-                 runs.size() == 1 ? spec : LinearSpec{}, scope, label),
+                 runs.empty() ? spec : LinearSpec{}, scope, label),
       sums_ranks_(!spec.inputs.is_whole() && !spec.caller_sums) {
-  if (runs.size() == 1) return;
   for (LinearSpec run : runs) {
     run.caller_sums = true;
-    pieces_.push_back(Linear(run, {run}, scope, label));
+    pieces_.push_back(Linear(run, {}, scope, label));
+    if (!scope.context().clamped_linears) continue;
+    pieces_.back().bounds_ = load_bounds(run.parts.front().module, scope.context().weights);
   }
 }
 
@@ -137,8 +171,17 @@ void Linear::run_pieces(Step& step, const LinearInput& x, const Matrix& out,
   const Operand in = normalised(step, x);
   std::int64_t column = 0;
   for (const Linear& piece : pieces_) {
-    piece(step, in, out.col_range(column, piece.outputs()), gather);
+    const Matrix own = out.col_range(column, piece.outputs());
     column += piece.outputs();
+    if (piece.bounds_ == nullptr) {
+      piece(step, in, own, gather);
+      continue;
+    }
+    const Step::Frame frame(step);
+    const Operand clamped = wide_input(step, x.rows());
+    step.run(AdjustColumns{.in = in.values, .bounds = piece.bounds_, .out = clamped.values});
+    piece(step, clamped, own, gather);
+    step.run(AdjustColumns{.in = own, .bounds = piece.bounds_ + 2, .out = own});
   }
 }
 

@@ -100,6 +100,7 @@ class Linear : public LinearBase {
   void glu(Step& step, const LinearInput& x, Activation activation, const Operand& out) const;
 
  private:
+  // No `runs` means that it is one weight.
   Linear(const LinearSpec& spec, const std::vector<LinearSpec>& runs, const Scope& scope,
          const char* label);
 
@@ -117,6 +118,7 @@ class Linear : public LinearBase {
   bool sums_ranks_ = false;
   // If its parts cannot share a weight, these write their columns in turn, and it has none itself.
   std::vector<Linear> pieces_;
+  const float* bounds_ = nullptr;  // of a piece: its inputs' least and greatest, then its outputs'
 };
 
 }  // namespace tokenmill

@@ -7,13 +7,24 @@
 namespace tokenmill {
 namespace {
 
+// GEMMs need a multiple of 8, which Qwen2.5-VL's tower does not have. Its first rows are then
+// repeated, and the last layer has zeros for them.
+int width_padding(const MlpSpec& spec) { return (8 - spec.width % 8) % 8; }
+
 Linear load_up(const Scope& scope, const MlpSpec& spec) {
   const Slice width = scope.share(spec.width);
   std::vector<NamedOutputs> modules{{spec.names.up, width}};
   if (!spec.names.gate.empty()) modules.insert(modules.begin(), {spec.names.gate, width});
-  return {{.parts = scope.linear_parts(modules, spec.transposed),
+  const int padding = width_padding(spec);
+  std::vector<LinearPart> parts;
+  for (const LinearPart& part : scope.linear_parts(modules, spec.transposed)) {
+    parts.push_back(part);
+    if (padding > 0) parts.emplace_back(part).outputs.count = padding;
+  }
+  return {{.parts = parts,
            .inputs = Slice::whole(scope.context().hidden),
-           .bias = spec.bias},
+           .bias = spec.bias,
+           .always_dequantise = padding > 0},
           scope,
           modules.size() > 1 ? "gemm gate_up" : "gemm up"};
 }
@@ -23,7 +34,9 @@ Linear load_down(const Scope& scope, const MlpSpec& spec, bool caller_sums) {
   return {{.parts = scope.linear_parts({{spec.names.down, hidden}}, spec.transposed),
            .inputs = scope.share(spec.width),
            .bias = spec.bias,
-           .caller_sums = caller_sums},
+           .always_dequantise = width_padding(spec) > 0,
+           .caller_sums = caller_sums,
+           .padding = width_padding(spec)},
           scope,
           "gemm down"};
 }

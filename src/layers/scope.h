@@ -42,9 +42,12 @@ struct BuildContext {
   Placement placement{};
   bool drafter_embeds = false;                          // so the last stage needs the embedding too
   std::span<const std::vector<int>> replayed_routes{};  // see `EngineConfig`
+  bool keep_wide = false;                               // as in `LinearSpec`, for all its layers
 
   // These change as layers are built.
   int layer = 0;
+  // The module above a linear layer's holds bounds for its inputs and outputs, as in Gemma 4.
+  bool clamped_linears = false;
   ExpertOutput experts{};
   std::vector<ByteRange> written{};  // see `OutputLayout`
   int short_context = 0;             // see `ModelInfo`

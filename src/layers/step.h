@@ -52,6 +52,8 @@ struct EncoderInputs {
   const std::int32_t* token_types = nullptr;   // [rows]; -1 on inert rows
   const std::int32_t* first_pooled = nullptr;  // [spans]: a position
   const LogitRow* outputs = nullptr;           // whose each row of the result is
+  Matrix angles{};  // of a tower's RoPE, as `RotateHeads` takes them, or absent
+  bool split_angles = false;
 };
 
 // What layers see of the step that is being launched or captured. The arena is sized by a dry run
@@ -108,6 +110,7 @@ class Step {
       : context_(context), batch_(batch), arena_(arena) {}
 
   const Batch& batch() const { return batch_; }
+  void set_batch(const Batch& batch) { batch_ = batch; }  // with the same rows in other spans
   Stream& stream() const { return context_.stream; }
   const Arena& arena() const { return arena_; }
   void set_dry_run(bool dry_run) { context_.dry_run = dry_run; }

@@ -1,9 +1,12 @@
 #include "models/model.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "models/description.h"
 #include "models/layer_log.h"
 #include "models/network.h"
+#include "models/towers/choice.h"
+#include "models/towers/vision_tower.h"
 
 namespace tokenmill {
 namespace {
@@ -88,14 +91,17 @@ LayerLog declare_outputs(const ModelSpec& spec, bool records_layers, ModelInfo& 
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(ModelInfo info, Network network, Buffer weights, const LayerLog& log)
+  LoadedModel(ModelInfo info, Network network, std::unique_ptr<Tower> tower, Buffer weights,
+              const LayerLog& log)
       : info_(std::move(info)),
         network_(std::move(network)),
+        tower_(std::move(tower)),
         weights_(std::move(weights)),
         log_(log) {}
 
   const ModelInfo& info() const override { return info_; }
   const Network& network() const override { return network_; }
+  const Tower* tower() const override { return tower_.get(); }
   Residual embed(Step& step) const override {
     Residual x = network_.embed(step);
     log_.write(step, x, 0);
@@ -116,6 +122,7 @@ class LoadedModel final : public Model {
  private:
   ModelInfo info_;
   Network network_;
+  std::unique_ptr<Tower> tower_;
   Buffer weights_;
   LayerLog log_;
 };
@@ -149,9 +156,14 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
                  .kv_dtype = fp8_kv ? DType::kFp8 : dtype,
                  .segments = segment_rules(spec)};
   if (spec.encoder) info.encoder = spec.encoder->info;
+  const TowerChoice choice(config, described, weights, info);
+  if (loads && !choice.fault.empty()) {
+    log_line(Severity::kWarning, "the model runs without its vision tower: {}", choice.fault);
+  }
 
   const DraftMethod method = config.speculation.method;
   LayerLog log;
+  std::unique_ptr<Tower> tower;
   const auto build = [&](StateLayout& state) {
     info.adapter_targets.clear();
     BuildContext context{
@@ -173,6 +185,10 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
         .replayed_routes = config.replayed_routes};
     context.placement.joined_layers = info.joined_layers;
     log = declare_outputs(spec, config.record_layers, info, context);
+    if (choice.spec) {
+      const StagePart part(Scope(context), target.placement.is_first());
+      tower = std::make_unique<VisionTower>(context, *choice.spec, info.tower.value());
+    }
     Network network(Scope(context), spec, method == DraftMethod::kMtp);
     info.kv_dtype = context.kv_dtype;
     info.short_context = context.short_context;
@@ -202,13 +218,38 @@ std::unique_ptr<Model> build_model(const EngineConfig& config, const ModelTarget
     memory = weights.finish(target.stream);
     if (target.recipes != nullptr) target.recipes->push_back(weights.take_recipe());
   }
-  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(memory), log);
+  return std::make_unique<LoadedModel>(std::move(info), std::move(network), std::move(tower),
+                                       std::move(memory), log);
 }
 
 }  // namespace
 
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target) {
   return build_model(config, target, /*loads=*/true);
+}
+
+LoadedTower load_tower(const EngineConfig& config, Device& device, Stream& stream) {
+  const ModelDescription described(config);
+  WeightLoader weights(described.config, {.dummy = config.load_format == LoadFormat::kDummy},
+                       device);
+  ModelInfo info{.architecture = described.architecture,
+                 .hidden = described.spec.hidden,
+                 .max_positions = described.spec.max_positions,
+                 .dtype = choose_dtype(config.dtype, described.config, described.spec, weights)};
+  const TowerChoice choice(config, described, weights, info);
+  if (!choice.spec || !info.tower) {
+    fail<CheckpointError>("the model has no vision tower: {}",
+                          choice.fault.empty() ? info.tower_obstacle : choice.fault);
+  }
+  described.config.require_known_overrides();
+  const SingleRank alone;
+  StateLayout state(config.kv_cache.tokens_per_block);
+  const BuildContext context{
+      .weights = weights, .state = state, .ranks = alone, .dtype = info.dtype};
+  const VisionTower counted(context, *choice.spec, *info.tower);
+  weights.reserve();
+  auto tower = std::make_unique<VisionTower>(context, *choice.spec, *info.tower);
+  return {*info.tower, info.dtype, weights.finish(stream), std::move(tower)};
 }
 
 ModelInfo dry_load_model(const EngineConfig& config, Communicator& ranks,

@@ -52,6 +52,7 @@ struct ModelInfo {
   std::optional<EncoderInfo> encoder{};
   SegmentRules segments{};
   std::optional<TowerInfo> tower{};  // on every stage
+  std::string tower_obstacle{};      // why it has none
 };
 
 // The one forward path, in the pieces that a pipeline stage or a drafter needs. It owns its
@@ -90,10 +91,20 @@ struct ModelTarget {
 
 // Reads `model`, `config_overrides`, `model_spec`, `record_layers`, `dtype`, `load_format`,
 // `quantization`, `kv_cache.dtype`, `kv_cache.recurrent_dtype`, `kv_cache.max_attention_window`,
-// `encoder` and `speculation.method`. The stream is idle on return.
+// `encoder`, `language_model_only`, `max_image_tokens`, `max_seq_len` and `speculation.method`. The
+// stream is idle on return.
 std::unique_ptr<Model> load_model(const EngineConfig& config, const ModelTarget& target);
 
-// What that would give, from the config alone and with the same refusals.
+// A model's tower by itself.
+struct LoadedTower {
+  TowerInfo info;
+  DType dtype;
+  Buffer weights;
+  std::unique_ptr<Tower> tower;
+};
+LoadedTower load_tower(const EngineConfig& config, Device& device, Stream& stream);
+
+// What `load_model` would give, from the config alone and with the same refusals.
 ModelInfo dry_load_model(const EngineConfig& config, Communicator& ranks,
                          const Placement& placement);
 

@@ -12,10 +12,12 @@ TM_WIRE_MEMBERS(EncoderInfo, bidirectional, classifies, width, labels, pooling, 
 inline auto wire_members(ModelInfo& info) {
   auto& [architecture, vocab, layers, joined, hidden, input_width, residual_scale, positions,
          end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers, experts, outputs,
-         adapter_targets, short_context, wide_spans, encoder, segments, tower] = info;
+         adapter_targets, short_context, wide_spans, encoder, segments, tower, tower_obstacle] =
+      info;
   return std::tie(architecture, vocab, layers, joined, hidden, input_width, residual_scale,
                   positions, end_tokens, dtype, kv_dtype, quantization, bytes, expert_layers,
-                  experts, outputs, short_context, wide_spans, encoder, segments, tower);
+                  experts, outputs, short_context, wide_spans, encoder, segments, tower,
+                  tower_obstacle);
 }
 
 }  // namespace tokenmill

@@ -15,6 +15,16 @@
 namespace tokenmill {
 namespace {
 
+std::vector<CheckpointStamp> stamp_checkpoints(const EngineConfig& config) {
+  std::vector<CheckpointStamp> stamps;
+  if (config.load_format == LoadFormat::kDummy) return stamps;
+  stamps.emplace_back(config.model);
+  if (!config.speculation.model.empty()) stamps.emplace_back(config.speculation.model);
+  return stamps;
+}
+
+}  // namespace
+
 std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note) {
   if (config.device != DeviceChoice::kCpu) {
     try {
@@ -30,16 +40,6 @@ std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& n
   }
   return open_cpu_device(config.cpu_threads.value_or(0));
 }
-
-std::vector<CheckpointStamp> stamp_checkpoints(const EngineConfig& config) {
-  std::vector<CheckpointStamp> stamps;
-  if (config.load_format == LoadFormat::kDummy) return stamps;
-  stamps.emplace_back(config.model);
-  if (!config.speculation.model.empty()) stamps.emplace_back(config.speculation.model);
-  return stamps;
-}
-
-}  // namespace
 
 LocalRank::LocalRank(const EngineConfig& config, const TestHooks& hooks)
     : config_(config),

@@ -7,6 +7,9 @@
 
 namespace tokenmill {
 
+// If `kAuto` falls back to the CPU, `note` says why.
+std::unique_ptr<Device> choose_device(const EngineConfig& config, std::string& note);
+
 // A rank in this process: a device, its share of the model, and the runner over them. Each member
 // may use those above it.
 class LocalRank final : public Ranks {

@@ -48,7 +48,8 @@ EngineConfig draft_model_config(const EngineConfig& config) {
           .load_format = config.load_format,
           .quantization = config.quantization,
           .kv_cache = config.kv_cache,
-          .encoder = {.enabled = false}};
+          .encoder = {.enabled = false},
+          .language_model_only = true};
 }
 
 std::unique_ptr<Drafter> load_draft_model(const EngineConfig& config, const Model& model,

@@ -17,7 +17,6 @@ HINT_SWITCHES = {
     "enable-prompt-tokens-details",
     "enable-request-id-headers",
     "fully-sharded-loras",
-    "language-model-only",
     "skip-mm-profiling",
     "telemetry",
     "use-tqdm-on-load",

@@ -258,6 +258,8 @@ class LlmArgs(Settings):
     max_num_tokens: int | None = row("max_num_tokens", use=Use.FLAG)
     max_seq_len: int | None = row("max_seq_len", use=Use.FLAG)
     max_input_len: int | None = row("max_input_len")
+    language_model_only: bool = row("language_model_only", use=Use.FLAG)
+    max_image_tokens: int = row("max_image_tokens", use=Use.FLAG)
     fail_fast_on_attention_window_too_large: bool = row("fail_if_sequence_does_not_fit")
     enable_chunked_prefill: bool = row("chunked_prefill")
     disable_overlap_scheduler: bool = own(False, "Plans a step only when the last has ended")

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/tower/tower.h"
 #include "layers/attention/projections.h"
 
 namespace tokenmill {
@@ -51,6 +52,18 @@ RelativeBias load_relative_bias(const Scope& scope, const EncoderAttentionSpec& 
   });
 }
 
+const float* load_head_gains(const Scope& scope, const EncoderAttentionSpec& spec,
+                             const BidirectionalAttention& op) {
+  WeightLoader& weights = scope.context().weights;
+  const Matrix gains = weights.allocate(1, op.value_column(0), DType::kF32);
+  for (std::int64_t head = 0; head < op.heads + op.kv_heads; ++head) {
+    const Scope norm = scope / (head < op.heads ? spec.names.query_norm : spec.names.key_norm);
+    weights.fill_vector(norm.path() + ".weight", Slice::whole(op.head_dim),
+                        gains.col_range(head * op.head_dim, op.head_dim), Norm::kDummyWeight);
+  }
+  return gains.at<float>(0);
+}
+
 }  // namespace
 
 EncoderAttention::EncoderAttention(const Scope& parent, const EncoderAttentionSpec& spec)
@@ -71,6 +84,10 @@ EncoderAttention::EncoderAttention(const Scope& scope, const EncoderAttentionSpe
           .bias = load_relative_bias(scope, spec)},
       projection_(output_projection(scope, projections), scope, "gemm output") {
   if (!spec.rope.frequencies.empty()) rotary_.emplace(scope, spec.rope);
+  if (spec.head_norm_epsilon <= 0) return;
+  head_norm_.emplace(scope, NormSpec{.epsilon = spec.head_norm_epsilon, .weightless = true},
+                     spec.head_dim);
+  head_gains_ = load_head_gains(scope, spec, op_);
 }
 
 BranchResult EncoderAttention::operator()(Step& step, const BranchCall& call) const {
@@ -80,9 +97,17 @@ BranchResult EncoderAttention::operator()(Step& step, const BranchCall& call) co
   const Step::Frame frame(step);
   op.qkv = step.scratch(op.batch.rows, qkv_.outputs(), op.out.dtype);
   qkv_(step, call.input.read_by(qkv_, step), op.qkv);
-  if (rotary_) {
-    step.run(RotateHeads{op.batch, op.qkv.col_range(0, op.value_column(0)), op.head_dim,
-                         rotary_->angles(step), interleaved_});
+  const Matrix queries_and_keys = op.qkv.col_range(0, op.value_column(0));
+  if (head_norm_) {
+    const Matrix heads{op.qkv.data, op.qkv.dtype, op.qkv.rows * op.qkv.cols / op.head_dim,
+                       op.head_dim};
+    (*head_norm_)(step, heads, {heads});
+    step.run(AdjustColumns{.in = queries_and_keys, .scale = head_gains_, .out = queries_and_keys});
+  }
+  const EncoderInputs& given = step.encoder_inputs();
+  if (const Matrix angles = rotary_ ? rotary_->angles(step) : given.angles; angles.present()) {
+    step.run(RotateHeads{op.batch, queries_and_keys, op.head_dim, angles, interleaved_,
+                         given.split_angles});
   }
   step.run(op);
   return {&projection_, {op.out}};

@@ -24,6 +24,8 @@ struct EncoderAttentionSpec {
   AttentionSpec::Names names{};
   // The whole name of an embedding, [32, heads], of T5's buckets of distance. Empty is none.
   std::string relative_bias{};
+  // If positive, each head gets an RMSNorm. Those of the values have no weight.
+  float head_norm_epsilon = 0;
 };
 
 class EncoderAttention {
@@ -37,6 +39,8 @@ class EncoderAttention {
                    const AttentionSpec& projections);
 
   Linear qkv_;
+  std::optional<Norm> head_norm_;      // without a weight
+  const float* head_gains_ = nullptr;  // those weights, for each column of queries and keys
   std::optional<Rotary> rotary_;
   bool interleaved_;
   BidirectionalAttention op_;  // less its inputs and outputs

@@ -1,4 +1,4 @@
-// The text models of checkpoints that also hold a vision tower, which is not loaded.
+// The text models of checkpoints that also hold a vision tower.
 
 #include <algorithm>
 
@@ -38,6 +38,12 @@ ModelSpec cohere2_vision(const ModelConfig& config) {
 }
 
 ModelSpec llava(const ModelConfig& config) { return wrapped_text_model(config, "llama"); }
+
+ModelSpec idefics3(const ModelConfig& config) {
+  ModelSpec spec = wrapped_text_model(config, "llama");
+  spec.root = "model.text_model";
+  return spec;
+}
 
 ModelSpec llava_onevision(const ModelConfig& config) { return wrapped_text_model(config, "qwen2"); }
 

@@ -216,7 +216,7 @@ void op_options(Options& o, AttentionSpec& attention) {
 
 void op_options(Options& o, EncoderAttentionSpec& attention) {
   AttentionSpec::Names& names = attention.names;
-  o.covers(attention, 11);
+  o.covers(attention, 12);  // only towers have `head_norm_epsilon`
   o.path("name", attention.name, "The module, under the layer", true);
   o.path("q", names.queries, "The queries' projection. One module may hold all three in turn");
   o.path("k", names.keys, "The keys'");

@@ -45,6 +45,7 @@ MULTIPLIERS = {
     "residual_multiplier": 0.4,
     "logits_scaling": 1.5,
 }
+SQUARE_TOWER = TOWER | {"image_size": 8, "patch_size": 2}
 OPT = without(without_gqa(tiny("opt", ffn_dim=112)), "intermediate_size")
 # With the keys and the class that are published, which are not those that transformers saves.
 EXAONE = without(tiny("exaone", **SCALED, **BIASES), "num_hidden_layers", "rms_norm_eps")
@@ -99,6 +100,7 @@ CONFIGS = {
         rope_scaling={"type": "dynamic", "alpha": 50.0, "factor": 1.0},
     ),
     "hyperclovax": tiny("hyperclovax", **MULTIPLIERS, **BIASES),
+    "idefics3": wrapped("idefics3", tiny("llama"), SQUARE_TOWER),
     "internlm3": tiny("internlm3", head_dim=32, qkv_bias=True, bias=True),
     "internvl": wrapped("internvl", tiny("qwen3", head_dim=32)),
     "iquestcoder": tiny("iquestcoder", **BIASES, head_dim=32),
@@ -124,6 +126,7 @@ CONFIGS = {
         "qwen3_vl", QWEN_TEXT | {"head_dim": 32, "rope_scaling": SECTIONS}, QWEN_TOWER_3, **TIED
     ),
     "seed_oss": tiny("seed_oss", head_dim=32, attention_out_bias=True, mlp_bias=True),
+    "smolvlm": wrapped("smolvlm", tiny("llama", **TIED), SQUARE_TOWER, **TIED),
     "starcoder2": with_layer_norm("starcoder2", "norm_epsilon", sliding_window=19),
     # transformers would zero a padding token's row while it loads.
     "youtu": tiny("youtu", **LATENT, pad_token_id=None, v_head_dim=40, attention_bias=True),

@@ -1,0 +1,113 @@
+#include "models/towers/frame_layout.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace tokenmill {
+namespace {
+
+struct PatchPlace {
+  int row = 0;
+  int column = 0;
+};
+
+struct TableTap {
+  std::int32_t index = -1;
+  float weight = 0;
+};
+using TableTaps = std::array<TableTap, FrameLayout::kTaps>;
+
+// The two entries of an axis of `side` between which place `at` of `size` falls.
+std::array<TableTap, 2> stretched_taps(int at, int size, int side) {
+  const float source =
+      static_cast<float>(at) * static_cast<float>(side - 1) / std::max(size - 1, 1);
+  const int below = std::min(static_cast<int>(source), side - 1);
+  const float beyond = source - static_cast<float>(below);
+  return {{{below, 1 - beyond}, {std::min(below + 1, side - 1), beyond}}};
+}
+
+TableTaps position_taps(const TowerSpec& spec, PatchPlace place, int rows, int columns) {
+  const int side = spec.positions.side;
+  if (spec.positions.kind == PositionTableSpec::kFixed) {
+    return {{{spec.class_tokens() + place.row * side + place.column, 1}}};
+  }
+  if (spec.positions.kind == PositionTableSpec::kPerAxis) {
+    return {{{place.column, 1}, {side + place.row, 1}}};
+  }
+  TableTaps taps;
+  if (spec.positions.kind == PositionTableSpec::kNone) return taps;
+  std::size_t next = 0;
+  for (const TableTap& y : stretched_taps(place.row, rows, side)) {
+    for (const TableTap& x : stretched_taps(place.column, columns, side)) {
+      taps[next++] = {y.index * side + x.index, y.weight * x.weight};
+    }
+  }
+  return taps;
+}
+
+std::vector<float> grid_angles(const GridRopeSpec& rope, const std::vector<PatchPlace>& places,
+                               int longer_side) {
+  const std::int64_t count = std::ssize(rope.frequencies);
+  std::vector<float> cosines;
+  std::vector<float> sines;
+  for (int position = 0; position < longer_side; ++position) {
+    for (const float frequency : rope.frequencies) {
+      cosines.push_back(std::cos(static_cast<float>(position) * frequency));
+      sines.push_back(std::sin(static_cast<float>(position) * frequency));
+    }
+  }
+  std::vector<float> angles(places.size() * 4 * count);
+  auto next = angles.begin();
+  for (const auto [row, column] : places) {
+    for (const std::vector<float>* table : {&cosines, &sines}) {
+      next = std::copy_n(table->begin() + (rope.split ? column : row) * count, count, next);
+      next = std::copy_n(table->begin() + (rope.split ? row : column) * count, count, next);
+    }
+  }
+  return angles;
+}
+
+}  // namespace
+
+FrameLayout::FrameLayout(const TowerSpec& spec, int rows, int columns) {
+  const int merge = spec.merge;
+  const int square = merge * merge;
+  const int down = rows / merge;
+  const int across = columns / merge;
+  const int window = spec.window > 0 ? spec.window : std::max(down, across);
+  tokens.resize(static_cast<std::size_t>(down) * across);
+  spans.push_back({.tokens = spec.class_tokens() + rows * columns});
+
+  std::vector<PatchPlace> places;
+  const auto add_token = [&](int y, int x) {
+    tokens[y * across + x] = static_cast<int>(places.size()) / square;
+    for (int i = 0; i < square; ++i) {
+      const PatchPlace place{y * merge + i / merge, x * merge + i % merge};
+      places.push_back(place);
+      patches.push_back(spec.patches.in_squares ? (y * across + x) * square + i
+                                                : place.row * columns + place.column);
+    }
+  };
+  for (int top = 0; top < down; top += window) {
+    for (int left = 0; left < across; left += window) {
+      const auto first = static_cast<int>(places.size());
+      for (int y = top; y < std::min(top + window, down); ++y) {
+        for (int x = left; x < std::min(left + window, across); ++x) add_token(y, x);
+      }
+      spans.push_back({.first_row = first, .tokens = static_cast<int>(places.size()) - first});
+    }
+  }
+
+  const auto add_taps = [&](const TableTaps& row) {
+    for (const TableTap& tap : row) {
+      taps.push_back(tap.index);
+      tap_weights.push_back(tap.weight);
+    }
+  };
+  if (spec.class_tokens() > 0) add_taps({{{0, 1}}});
+  for (const PatchPlace place : places) add_taps(position_taps(spec, place, rows, columns));
+  angles = grid_angles(spec.rope, places, std::max(rows, columns));
+}
+
+}  // namespace tokenmill

@@ -33,6 +33,11 @@ _WEIGHTS = [_SINGLE, _INDEX, _PICKLED, f"{_PICKLED}.index.json"]  # in the order
 _ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Path's own method raises a RuntimeError for an unknown user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte order mark, with any line ends."""
     data = path.read_bytes()
@@ -99,7 +104,7 @@ def find_model(
     """
     if name == "":
         raise ValueError("the model's name is empty: give a folder or a Hugging Face Hub id")
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not _has_weights(path)):
         raise _gguf_refusal(path)
     if path.is_dir():
@@ -133,7 +138,7 @@ def find_tokenizer_files(folder: Path) -> list[Path]:
 
 def lacks_weights(name: str | os.PathLike[str], folder: Path) -> bool:
     """Whether `folder`, which `find_model` gave for `name`, is a Hub copy with weights to come."""
-    if Path(name).expanduser().is_dir():
+    if user_path(name).is_dir():
         return False
     files = weight_files(folder)
     has_own = files and all((folder / file).exists() for file in files)
@@ -162,7 +167,7 @@ def fetch_weights(name: str | os.PathLike[str], folder: Path) -> None:
 
 def fetch_modules(name: str | os.PathLike[str], folder: Path) -> None:
     """sentence-transformers' files, which a Hub copy lacks if transformers has made it."""
-    if Path(name).expanduser().is_dir() or (folder / "modules.json").exists():
+    if user_path(name).is_dir() or (folder / "modules.json").exists():
         return
     import huggingface_hub
 
@@ -252,7 +257,7 @@ def find_adapter(name: str | os.PathLike[str]) -> Path:
 
     A folder that is missing is left for the core to report, since it may have the adapter cached.
     """
-    path = Path(name).expanduser()
+    path = user_path(name)
     is_id = isinstance(name, str) and name.count("/") == 1 and not name.startswith((".", "/", "~"))
     if not is_id or path.exists():
         return path.absolute()

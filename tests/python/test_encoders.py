@@ -23,6 +23,7 @@ from encoder_records import (
     edited_copy,
 )
 from tokenmill import LLM
+from tokenmill._encoders.options import EncodingOptions
 from tokenmill.errors import CheckpointError
 
 EXPECTED = np.load(RECORDS)
@@ -68,6 +69,12 @@ def minilm():
 def reranker():
     with open_real(RERANKER) as llm:
         yield llm
+
+
+def test_a_query_and_its_documents_reach_the_engine_together(minilm):
+    """So no update of the weights can come between them."""
+    work = minilm._encoder.score(["a"], ["b"] * 40, EncodingOptions())
+    assert list(map(len, work.batches)) == [41]
 
 
 def open_copy(folder, files, source=MINILM, **arguments):

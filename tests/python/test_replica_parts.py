@@ -45,7 +45,13 @@ def test_a_prefix_does_not_make_a_request_queue():
 def test_a_request_weighs_as_many_sequences_as_it_has():
     bodies = [{"prompt": [1, 2], "n": 3}, {"prompt": [[1], [2]], "n": 3}, {"input": ["a", "b"]}]
     bodies += [{"input": [{"role": "user"}] * 5}, {"n": 10**30}, {"n": -1, "documents": 7}]
-    assert [demand_of(body, b"").sequences for body in bodies] == [3, 6, 2, 1, 128, 1]
+    bodies += [{"documents": [{"text": "a"}] * 4}, {"text_1": "a", "text_2": ["b"] * 5}]
+    assert [demand_of(body, b"").sequences for body in bodies] == [3, 6, 2, 1, 128, 1, 4, 5]
+
+
+def test_a_query_is_a_prefix_under_each_of_its_names():
+    marks = [demand_of({name: "red " * 50}, b"").marks for name in ("query", "queries", "text_1")]
+    assert marks[0] == marks[1] == marks[2] != []
 
 
 def test_what_agents_change_between_turns_is_no_part_of_the_prefix():

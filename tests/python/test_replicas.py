@@ -136,6 +136,9 @@ def test_replicas_answer_alike_on_every_kind_of_route(served):
         ("/prometheus/metrics", None, "ann", 403, "operator's key"),
         ("/v1/load_lora_adapter", b"[", "root", 400, "not valid JSON"),
         ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "\0"}, "root", 400, ""),
+        ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "~no one"}, "root", 400, "~no"),
+        ("/update_weights", {"path": "~no one/w"}, "root", 400, "~no one/w is neither"),
+        ("/is_paused", None, "ann", 403, "operator's key"),
         ("/v1/load_lora_adapter", None, "root", 405, "no route"),
         ("/v1/unload_lora_adapter", {"lora_name": "b"}, "root", 404, "no adapter"),
         ("/completions", {}, "eve", 404, "ends in /v1"),
@@ -161,6 +164,25 @@ def test_a_prompt_goes_where_its_prefix_is_cached(served):
         again, reply = served.ask([*prompt, 7, 8])
         assert again == place
         assert reply.usage.prompt_tokens_details.cached_tokens >= 64
+
+
+@pytest.mark.parametrize(
+    ("path", "history", "limit"),
+    [("/v1/messages", "messages", "max_tokens"), ("/v1/responses", "input", "max_output_tokens")],
+)
+def test_an_agents_cache_is_its_own_and_its_text_is_not_logged(served, path, history, limit):
+    def cached(key, model):
+        body = {"model": model, history: [{"role": "user", "content": "secret " * 20}]}
+        body |= {limit: 1, "cache_salt": path}
+        usage = served.fetch(path, body, "eve", {"x-api-key": key})[1]["usage"]
+        if path == "/v1/messages":
+            return usage["cache_read_input_tokens"]
+        return usage["input_tokens_details"]["cached_tokens"]
+
+    callers = [("ann", "tiny"), ("root", "tiny"), ("ann", "first")]
+    assert [bool(cached(*caller)) for caller in callers * 2] == [False] * 3 + [True] * 3
+    eventually(lambda: served.log.count(f"route={path} status=200") >= 6)
+    assert not re.search(r"secret|\b(ann|eve)\b", served.log)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -232,8 +254,9 @@ def test_a_restarted_replica_never_serves_older_weights(served, tmp_path):
     assert statuses() == {503}
     # An upload that breaks off at the front spoils the update on every replica.
     broken = {"Content-Type": "application/octet-stream", "Content-Length": "99"}
+    refused = served.log.count(refusal := "route=/update_weights status=400")
     served.send("/update_weights", b"1", "root", broken).close()
-    eventually(lambda: served.log.count("route=/update_weights status=400") == 3)
+    eventually(lambda: served.log.count(refusal) == refused + 3)
     served.operate("/update_weights")
     assert statuses() == {503}
     upload(head | norm)
@@ -254,6 +277,8 @@ def test_a_restarted_replica_never_serves_older_weights(served, tmp_path):
     served.operate("/update_weights", {"path": str(tmp_path / "norm")})
     assert served.each("up") == [1, 1]
     assert served.scores_of_each() == new
+    states = [served.operate("/is_paused", None) for _ in range(2)]
+    assert [state["weights_version"] for state in states] == [3, 3]
 
 
 def test_a_stop_drains_and_leaves_nothing(served):

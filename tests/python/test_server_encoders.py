@@ -2,13 +2,14 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from encoder_records import LONG, MINILM, PAIRS, RERANKER, SHORT
-from serving import Served
+from serving import Served, eventually
 from test_cli import cli as cli
 from test_cli import read_json
 from test_encoders import EXPECTED, cosines, embed, open_real
@@ -19,7 +20,7 @@ from tokenmill._bench import presets
 
 @pytest.fixture(scope="module")
 def embedder(minilm):
-    with Served(minilm, api_keys=("key",)) as served:
+    with Served(minilm, api_keys=("key",), operator_key="root") as served:
         yield served
         served.wait_until_idle()
 
@@ -53,6 +54,39 @@ def test_langchain(embedder, minilm):
     )
     assert (client.embed_documents(SHORT) == embed(minilm, SHORT)).all()
     assert (client.embed_query(SHORT[0]) == embed(minilm, SHORT[0])).all()
+
+
+@pytest.mark.parametrize(
+    ("framing", "ids"),
+    [
+        (([], []), [9906, 1917]),  # "Hello world" in cl100k_base
+        (([1], []), [1, 9906, 1]),  # '"Hello"'
+        (([0], [2]), [0, 356, 2]),  # "! C#"
+    ],
+)
+def test_ids_that_may_be_openais_need_a_word_from_the_client(
+    embedder, minilm, monkeypatch, framing, ids
+):
+    monkeypatch.setattr(minilm.tokenizer, "_framing", framing)
+    status, reply = embedder.fetch("/v1/embeddings", {"input": [ids]})
+    assert (status, "another tokenizer's" in reply["error"]["message"]) == (400, True)
+    expected = embed(minilm, [ids])
+    for adds in (False, True):
+        assert (vectors(embedder, [ids], extra_body={"add_special_tokens": adds}) == expected).all()
+    assert embedder.fetch("/pooling", {"input": [ids]})[1]["data"][0]["data"] == list(expected[0])
+
+
+def test_a_pause_asks_the_client_to_try_again(embedder, minilm):
+    minilm.pause_generation(hold=True)  # The request stays open until the second pause.
+    try:
+        with ThreadPoolExecutor() as pool:
+            asking = pool.submit(embedder.fetch, "/v1/embeddings", {"input": SHORT})
+            eventually(minilm._dispatcher.open_requests)
+            assert embedder.fetch("/pause", b"", "root")[0] == 200
+            status, reply = asking.result()
+    finally:
+        minilm.resume_generation()
+    assert (status, reply["error"]["code"]) == (503, "engine_not_ready")
 
 
 def test_an_embedding_model_reranks_by_cosine(embedder):
@@ -105,6 +139,8 @@ def test_a_reranker_ranks_and_scores(reranker):
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, 400, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, 400, "prompt_name"),
         ("/v1/embeddings", {"input": "a", "model": "other"}, 404, "there is no model"),
+        ("/v1/rerank", {"query": "a", "documents": [""] * 2049}, 400, "are 2049 inputs"),
+        ("/v1/score", {"text_1": "a", "text_2": [""] * 2049}, 400, "are 2049 inputs"),
         ("/v1/rerank", {"query": "a", "documents": []}, 400, "documents"),
         ("/v1/score", {"queries": ["a", "b"], "documents": "c"}, 400, "2 queries for 1"),
         ("/v1/score", {"queries": "a"}, 400, "documents is required"),

@@ -13,7 +13,7 @@ from tokenmill._check.replay import TOWER, Replay
 from tokenmill._check.stored import dequantised_fp8, is_fp8, stored_type
 from tokenmill._check.trace import Trace
 from tokenmill._check.verdict import Errors
-from tokenmill._files import read_model_json
+from tokenmill._files import read_model_json, user_path
 from tokenmill.errors import CheckpointError
 
 VERSION: str = transformers.__version__
@@ -48,7 +48,7 @@ class Reference:
             "pretrained_model_name_or_path": str(folder),
             "trust_remote_code": trust_remote_code,
         }
-        if trust_remote_code and not Path(source).expanduser().is_dir():
+        if trust_remote_code and not user_path(source).is_dir():
             self._source |= {"pretrained_model_name_or_path": source, "revision": folder.name}
         stated = read_model_json(folder / "config.json")
         kind = str(stated.get("model_type"))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from tokenmill._cli.vllm_flags import JsonObjects, json_flag, merged_objects
-from tokenmill._files import find_adapter, read_text
+from tokenmill._files import find_adapter, read_text, user_path
 from tokenmill._server.settings import RESERVED_VARIABLES, ServerSettings
 from tokenmill._text.chat_template import check
 from tokenmill._text.reasoning import REASONING_PARSERS
@@ -80,7 +80,7 @@ class ServerFlags:
     ] = ServerSettings.drain_timeout
 
     def settings(self, model: str) -> ServerSettings:
-        folder = Path(model).expanduser()
+        folder = user_path(model)
         name = Path(os.path.normpath(folder.absolute())).name if folder.is_dir() else model
         if self.operator_key is not None:
             _check_key(self.operator_key, "--operator-key")

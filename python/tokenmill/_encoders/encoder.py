@@ -143,13 +143,17 @@ class Encoder:
                 outputs.append(EncoderOutput(score, ids, None, PoolingOutput(score), cached))
             return outputs
 
+        def batches() -> Iterator[list[EncodingRequest]]:
+            """Only one, so that no update of the weights comes between a query and a document."""
+            is_given = options.instruction is not None or options.prompt_name is not None
+            parts = itertools.chain(
+                self._batches(documents, named("document", "passage", "corpus"), "document"),
+                self._batches(queries, options if is_given else named("query"), "query"),
+            )
+            yield list(itertools.chain.from_iterable(parts))
+
         count = len(documents)
-        is_given = options.instruction is not None or options.prompt_name is not None
-        batches = itertools.chain(
-            self._batches(documents, named("document", "passage", "corpus"), "document"),
-            self._batches(queries, options if is_given else named("query"), "query"),
-        )
-        return Work(count + len(queries), batches, results)
+        return Work(count + len(queries), batches(), results)
 
     def _reader(
         self, activation: Callable[[Array], Array]

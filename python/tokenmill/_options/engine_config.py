@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenmill._files import read_yaml
+from tokenmill._files import read_yaml, user_path
 from tokenmill._launch.parallel import parallel_config
 from tokenmill._options.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs
 from tokenmill._options.lora import lora_config
@@ -53,7 +53,7 @@ def _model_spec(source: str | os.PathLike[str] | dict[str, Any] | None) -> str |
         return None
     if source == "":
         raise ValueError("model_spec is empty: give a spec file's path")
-    content = source if isinstance(source, dict) else read_yaml(Path(source).expanduser())
+    content = source if isinstance(source, dict) else read_yaml(user_path(source))
     try:
         return json.dumps(content)
     except (TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 
 from tokenmill import LLM
-from tokenmill._files import find_tokenizer_files
+from tokenmill._files import find_tokenizer_files, user_path
 from tokenmill._options.lora import listed_adapters
 from tokenmill._server.errors import ApiError, invalid
 from tokenmill._server.settings import ServerSettings
@@ -66,7 +66,7 @@ class Adapters:
             raise invalid("lora_path", "must have from 1 to 4096 characters")
         with self._lock:
             adapter = LoRARequest(name, next(self._ids))
-        source = original = Path(folder).expanduser()  # never a Hub id
+        source = original = user_path(folder)  # never a Hub id
         try:
             if self._copies and original.is_dir():
                 source = Path(tempfile.mkdtemp(prefix="tokenmill-adapter-"))

@@ -47,6 +47,11 @@ def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, f"{param} {problem}", param=param)
 
 
+def cut_by_pause() -> ApiError:
+    """For a route that cannot give a part of its answer."""
+    return ApiError(503, "a pause has cancelled the request", code="engine_not_ready")
+
+
 def as_api_error(error: Exception) -> ApiError | None:
     """None for an error that is the server's own fault."""
     if isinstance(error, ApiError):

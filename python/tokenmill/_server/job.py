@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenmill._requests.submitted import Submitted
-from tokenmill._server.errors import ApiError
+from tokenmill._server.errors import ApiError, cut_by_pause
 from tokenmill.executor.result import CompletionOutput
 
 
@@ -30,4 +30,6 @@ class Job:
     async def wait_for_end(self) -> None:
         for request in self.requests:
             await request._wait_async(lambda: request._ended)  # noqa: B023
+            if request.error and request.aborted():
+                raise self.failure or cut_by_pause()
             request._raise_if_failed()

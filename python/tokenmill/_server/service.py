@@ -42,7 +42,7 @@ class Service:
         self.metrics = Metrics(llm, self.model.name, self._adapters_in_use)
         self._jobs: set[Job] = set()
         self._closed = False
-        self._intake = Intake(settings)
+        self.intake = Intake(settings)
         # Each kind of work has threads of its own, so ordinary requests pass the others. Checking a
         # body takes many times its size in memory, while a new grammar mostly waits for its trial.
         self._quick = ThreadPoolExecutor(4, "tokenmill-request")
@@ -81,7 +81,7 @@ class Service:
 
     async def read(self, request: Request, use: Callable[[Json], _T]) -> _T:
         """Gives the request's JSON to `use`, on a worker thread."""
-        async with self._intake.body(request) as data:
+        async with self.intake.body(request) as data:
             pool = self._pool_for(data)
             result = asyncio.wrap_future(pool.submit(lambda: use(body_json.read_json(bytes(data)))))
             return await (result if pool is self._quick else while_connected(request, result))

@@ -8,16 +8,15 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
 
 from tokenmill._server import bodies
-from tokenmill._server.errors import ApiError, ClientLeftError, invalid
+from tokenmill._server.errors import invalid
 from tokenmill._server.reply import Json
 from tokenmill._server.responses import json_response
 from tokenmill._server.service import Route, Service
 from tokenmill._training.controls import Controls
 
-_SAFETENSORS = "application/octet-stream"
+SAFETENSORS = "application/octet-stream"
 
 
 class _Fields(bodies.Part):
@@ -50,6 +49,10 @@ class _Update(_Upload):
 
 
 _F = TypeVar("_F", bound=_Fields)
+
+
+def is_upload(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith(SAFETENSORS)
 
 
 def _in_query(request: Request) -> Json:
@@ -99,9 +102,8 @@ class _TrainerRoutes:
         await self._call(Controls.resume_generation)
 
     async def update_weights(self, request: Request) -> None:
-        is_upload = request.headers.get("content-type", "").lower().startswith(_SAFETENSORS)
         try:
-            await (self._upload(request) if is_upload else self._update_from_path(request))
+            await (self._upload(request) if is_upload(request) else self._update_from_path(request))
         except Exception:
             await self._call(Controls._abandon_update)
             raise
@@ -112,7 +114,7 @@ class _TrainerRoutes:
             raise invalid(
                 "weights",
                 "is not taken, because unpickling CUDA IPC handles runs code: give a `path`, or "
-                f"send safetensors as {_SAFETENSORS}",
+                f"send safetensors as {SAFETENSORS}",
             )
         try:
             await self._call(Controls.update_weights, fields.path, more=fields.more)
@@ -122,16 +124,8 @@ class _TrainerRoutes:
     async def _upload(self, request: Request) -> None:
         """Through a file, since one tensor can be far beyond the limit for bodies in memory."""
         more = bodies.check(_Upload, _in_query(request)).more
-        pieces, patience = request.stream(), self._service.settings.client_timeout
         with tempfile.TemporaryFile() as file:
-            try:
-                while piece := await asyncio.wait_for(anext(pieces), patience):
-                    await asyncio.to_thread(file.write, piece)
-            except asyncio.TimeoutError:
-                raise ApiError(408, f"the body stalled for {patience:g} s") from None
-            except ClientDisconnect:
-                raise ClientLeftError from None
-            file.flush()
+            await self._service.intake.spool(request, file)
             await self._call(Controls._update_from, file, "the body", more)
 
     async def answer(

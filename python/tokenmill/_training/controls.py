@@ -6,10 +6,10 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from tokenmill import _core
+from tokenmill._files import user_path
 from tokenmill._options.llm_args import LlmArgs
 from tokenmill._options.settings import refuse
 from tokenmill._options.training import memory_of
@@ -39,7 +39,7 @@ class Controls:
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         with self._update() as engine:
             if isinstance(pairs, str | os.PathLike):
-                engine.update_weights(stored_at(Path(pairs).expanduser()), more)
+                engine.update_weights(stored_at(user_path(pairs)), more)
             elif pairs is None or isinstance(pairs, Collection):
                 engine.update_weights(list(map(as_named, () if pairs is None else pairs)), more)
             elif isinstance(pairs, Iterable):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json
 
 from tokenmill._server.chat_reply import ChatReply
-from tokenmill._server.errors import ApiError
+from tokenmill._server.errors import cut_by_pause
 from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._server.served_model import ServedModel
@@ -118,7 +118,7 @@ class AgentReply(ChatReply):
 
     def _conclude(self, choice: Json) -> None:
         if choice["finish_reason"] == "abort":  # Neither protocol has a word for it.
-            raise ApiError(503, "a pause has cancelled the request", code="engine_not_ready")
+            raise cut_by_pause()
         self._last_choice = choice
         if self._segments and choice["finish_reason"] == "length":
             self._segments[-1].is_cut = True

@@ -33,6 +33,14 @@ _MAX_INPUTS = 2048  # in one request, as at OpenAI
 _MAX_TOKENS = 2**21  # of all its inputs
 _MAX_VALUES = 2**24  # in one answer
 _MANY_VALUES = 2**16  # which take over a few milliseconds to write
+# Of cl100k_base, the vocabulary in which LangChain sends a text by default.
+_OPENAI_SIZE = 100_277
+_OPENAI_CONTINUATIONS = range(94, 124)  # bytes of UTF-8 with which no text can begin
+
+
+def _check_count(inputs: int, most: int = _MAX_INPUTS) -> None:
+    if inputs > most:
+        raise ApiError(400, f"there are {inputs} inputs: send at most {most}")
 
 
 class Answer(abc.ABC, Generic[_BodyT]):
@@ -60,8 +68,7 @@ class Answer(abc.ABC, Generic[_BodyT]):
         self.requests: list[EncodingRequest] = []
         self._tokens = 0
         self._work = self._start(EncodingOptions(**options))
-        if self._work.size > (most := min(_MAX_INPUTS, encoder.max_queued or _MAX_INPUTS)):
-            raise ApiError(400, f"there are {self._work.size} inputs: send at most {most}")
+        _check_count(self._work.size, encoder.max_queued or self._work.size)
         try:
             for batch in self._work.batches:
                 self.requests += batch
@@ -113,22 +120,25 @@ class _InputsAnswer(Answer[_InputsT]):
             return [conversation.render(chat, model.tokenizer, template, None)]
         is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
         inputs: list[Any] = [body.input] if is_one else list(body.input)
+        _check_count(len(inputs))
         return [one if isinstance(one, str) else self._framed(one) for one in inputs]
 
     def _framed(self, ids: list[int]) -> list[int]:
-        """LangChain sends the ids of OpenAI's tokenizer by default, which would embed as noise."""
         before, after = self._model.tokenizer._framing
         is_framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
-        if is_framed or self._body.add_special_tokens is False:
-            return ids
-        if self._body.add_special_tokens:
-            return before + ids + after
-        raise invalid(
-            "input",
-            "has token ids without this model's special tokens around them, so they may be another "
-            "tokenizer's: send text (in LangChain, set check_embedding_ctx_length=False), or state "
-            "add_special_tokens",
-        )
+        adds = self._body.add_special_tokens
+        if adds is None and not (is_framed and self._trusts(before, after)):
+            raise invalid(
+                "input",
+                "has token ids that may be another tokenizer's: send text (in LangChain, set "
+                "check_embedding_ctx_length=False), or state add_special_tokens if they are this "
+                "model's",
+            )
+        return before + ids + after if adds and not is_framed else ids
+
+    def _trusts(self, before: list[int], after: list[int]) -> bool:
+        """Whether ids between these special tokens are taken for the model's own."""
+        return True
 
 
 def _vector(output: EncoderOutput, body: EmbeddingsBody) -> Any:
@@ -143,6 +153,11 @@ class Embeddings(_InputsAnswer[EmbeddingsBody]):
 
     def _start(self, options: EncodingOptions) -> Work:
         return self._encoder.embed(self._inputs(), options)
+
+    def _trusts(self, before: list[int], after: list[int]) -> bool:
+        """OpenAI's ids would embed as noise. Its 1, which is Llama 2's <s>, is a quotation mark."""
+        begins_no_text = bool(before) and before[0] in _OPENAI_CONTINUATIONS
+        return begins_no_text or any(token >= _OPENAI_SIZE for token in before + after)
 
     def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
         for index, output in enumerate(outputs):
@@ -193,7 +208,9 @@ class Scores(Answer[ScoreBody]):
         given = [it for one in (name, alias) if (it := getattr(self._body, one)) is not None]
         if len(given) != 1:
             raise invalid(name, f"is required, or {alias} in its place")
-        return given if isinstance(given[0], str) else list(given[0])
+        texts = given if isinstance(given[0], str) else list(given[0])
+        _check_count(len(texts))
+        return texts
 
     def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
         for index, output in enumerate(outputs):
@@ -206,6 +223,7 @@ class Ranking(Answer[RerankBody]):
     list_name = "results"
 
     def _start(self, options: EncodingOptions) -> Work:
+        _check_count(len(self._body.documents))
         self._texts = [one if isinstance(one, str) else one.text for one in self._body.documents]
         documents = self._texts
         if most := self._body.max_tokens_per_doc:

@@ -20,7 +20,8 @@ _MOST_VALUES = 2**15
 _MOST_REMEMBERED = 2**24  # bytes, for each replica
 _MOST_SEQUENCES = 128
 # In the order in which templates show them.
-_PROMPT_FIELDS = ("tools", "instructions", "system", "messages", "query", "input", "prompt")
+_PROMPT_FIELDS = ("tools", "instructions", "instruction", "system", "messages", "input", "prompt")
+_QUERY_FIELDS = ("query", "queries", "text_1")  # which a causal reranker computes once
 # These do not reach the model, and clients change them from turn to turn.
 _UNSEEN_KEYS = {"cache_control", "id", "signature", "status", "type"}
 _BILLING = "x-anthropic-billing-header:"
@@ -33,7 +34,8 @@ class Demand(NamedTuple):
 
 def demand_of(sent: dict[str, Any], identity: bytes) -> Demand:
     """For a body that nobody has checked."""
-    pieces = itertools.islice(_pieces([sent.get(name) for name in _PROMPT_FIELDS]), _MOST_VALUES)
+    shown = [sent.get(name) for name in (*_PROMPT_FIELDS, *_QUERY_FIELDS)]
+    pieces = itertools.islice(_pieces(shown), _MOST_VALUES)
     text = memoryview(b"".join(pieces))[:_MOST_BYTES]
     scope = to_json([identity.hex(), sent.get("model"), sent.get("cache_salt")])
     hashed, marks, start = hashlib.sha256(scope), [], 0
@@ -42,13 +44,17 @@ def demand_of(sent: dict[str, Any], identity: bytes) -> Demand:
         marks.append((hashed.digest()[:12], end))
         start = end
     count = choices if isinstance(choices := sent.get("n"), int) else 1
-    count *= max(_prompts_in(sent.get(name)) for name in ("prompt", "input", "documents"))
+    count *= _prompts_in(sent)
     return Demand(min(max(count, 1), _MOST_SEQUENCES), marks)
 
 
-def _prompts_in(value: Any) -> int:
-    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
-    return len(value) if is_batch else 1
+def _prompts_in(sent: dict[str, Any]) -> int:
+    """Objects in `input` are the items of one conversation."""
+    for name in ("prompt", "input", "documents", "text_2"):
+        if isinstance(value := sent.get(name), list) and value:
+            is_batch = name == "documents" or isinstance(value[0], str | list)
+            return len(value) if is_batch else 1
+    return 1
 
 
 def _are_ids(values: list[Any]) -> bool:

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -14,14 +14,15 @@ from urllib.parse import parse_qsl
 from pydantic_core import to_json
 
 from tokenmill import _log
+from tokenmill._files import user_path
 from tokenmill._server import body_json
 from tokenmill._server.adapters import _copy_files
 from tokenmill._server.errors import ApiError
 from tokenmill._server.replicas.replica import Answer, Call, Replica
+from tokenmill._server.trainer_routes import SAFETENSORS
 from tokenmill._training.tensors import stored_at, stored_in
 from tokenmill.errors import CheckpointError, Error
 
-SAFETENSORS = "application/octet-stream"
 _Sent = tuple[Call, bytes]
 
 
@@ -44,6 +45,7 @@ class Changes:
         self._adapters: dict[str, tuple[_Sent, Path | None]] = {}  # a load, or an unload
         self._modes: dict[str, list[_Sent]] = {"pause": [], "sleep": []}  # since it was last off
         self._updated: set[str] = set()  # the names of tensors
+        self._weights_version = 0
 
     @property
     def is_asleep(self) -> bool:
@@ -63,18 +65,32 @@ class Changes:
             replica.is_up = True
         return None
 
-    async def _to_all(self, call: Call, body: Callable[[], Any]) -> tuple[Answer, list[Replica]]:
-        """The eldest's answer, whose counts are whole, and the replicas that took the change."""
-        replicas = sorted(self._up(), key=lambda replica: replica.born)
+    def with_version(self, answer: Answer) -> Answer:
+        """A replica's `weights_version` counts only the updates since its own start."""
+        if "weights_version" not in (state := _fields(answer.body)):
+            return answer
+        return answer._replace(body=to_json(state | {"weights_version": self._weights_version}))
+
+    async def read_state(self, call: Call, body: bytes) -> Answer:
+        for replica in self._up():
+            if answer := await replica.ask(call, body):
+                return answer
+        raise no_replica()
+
+    async def _to_all(
+        self, call: Call, body: Callable[[], Any]
+    ) -> tuple[Answer, dict[Replica, Answer]]:
+        """One answer for all, and that of each replica that took the change."""
+        replicas = self._up()
         answers = await asyncio.gather(*(replica.ask(call, body()) for replica in replicas))
         given = [answer for answer in answers if answer]
         if not given:
             raise no_replica()
         best = next((answer for answer in given if answer.status == 200), given[0])
-        took = []
+        took = {}
         for replica, answer in zip(replicas, answers, strict=True):
             if answer and answer.status == 200:
-                took.append(replica)
+                took[replica] = answer
             elif replica.is_up and (best.status == 200 or not answer):
                 _log.warning(f"replica {replica.number} missed a change: {_why(answer)}")
                 replica.retire()
@@ -98,7 +114,7 @@ class Changes:
         path = (dict(parse_qsl(call.target.partition("?")[2])) | _fields(body)).get("path")
 
         def names() -> Sequence[tuple[str, Any]]:
-            return stored_at(Path(path).expanduser()) if isinstance(path, str) and path else ()
+            return stored_at(user_path(path)) if isinstance(path, str) and path else ()
 
         return await self._update(call, lambda: body, names)
 
@@ -122,12 +138,15 @@ class Changes:
         """Tensors are not kept. A restarted replica serves once each has been sent again."""
         async with self._turns["weights"]:
             names: set[str] = set()
-            with contextlib.suppress(ValueError, OSError, RuntimeError, Error):  # Replicas say why.
+            with contextlib.suppress(ValueError, OSError, Error):  # Replicas say why.
                 names = {name for name, _ in await asyncio.to_thread(read)}
             answer, took = await self._to_all(call, body)
             self._updated |= names if took else set()
             _forget_prefixes(took)
+            versions = {one: _fields(own.body)["weights_version"] for one, own in took.items()}
+            self._weights_version += any(versions[one] > one.weights_version for one in took)
             for replica in took:
+                replica.weights_version = versions[replica]
                 if replica.lacks and replica.lacks <= names:
                     _log.info(f"replica {replica.number} has the current weights")
                 replica.lacks -= names
@@ -160,7 +179,7 @@ class Changes:
             if took:
                 name = _fields(body)["lora_name"]
                 _remove(self._adapters.pop(name, (None, None))[1])
-                if name in took[0].facts.adapters:  # A replica starts with it.
+                if name in next(iter(took)).facts.adapters:  # A replica starts with it.
                     self._adapters[name] = (call, body), None
         return answer
 
@@ -174,13 +193,13 @@ def _fields(body: bytes) -> dict[str, Any]:
 
 
 def _is_folder(path: str) -> bool:
-    """Path's methods would raise for a name that is too long, or an unknown user."""
-    return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112
+    """Path's method would raise for a name that is too long."""
+    return os.path.isdir(user_path(path))  # noqa: PTH112
 
 
 def _copy_adapter(original: str, copy: Path) -> None:
     try:
-        _copy_files(Path(original).expanduser(), copy)
+        _copy_files(user_path(original), copy)
     except (CheckpointError, OSError) as error:
         raise ApiError(400, str(error), param="lora_path") from None
 
@@ -190,7 +209,7 @@ def _remove(copy: Path | None) -> None:
         shutil.rmtree(copy, ignore_errors=True)
 
 
-def _forget_prefixes(replicas: Sequence[Replica]) -> None:
+def _forget_prefixes(replicas: Iterable[Replica]) -> None:
     for replica in replicas:
         replica.load.forget()
 

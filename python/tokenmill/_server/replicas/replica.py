@@ -9,7 +9,6 @@ import pickle
 import shutil
 import socket
 import sys
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,9 +68,9 @@ class Replica:
 
     def __init__(self, orders: Orders, session: aiohttp.ClientSession) -> None:
         self.number = orders.number
-        self.born = time.monotonic()
         self.is_up = False  # It has caught up with the others, and gets the operator's changes.
         self.lacks: set[str] = set()  # the names of tensors that the others have newer
+        self.weights_version = 0  # by its own count
         self.error: str | None = None  # what it said of its failure
         self._orders = orders
         self._session = session

@@ -23,7 +23,7 @@ from tokenmill._server.intake import Intake
 from tokenmill._server.keys import Keys
 from tokenmill._server.metrics import MEDIA_TYPE, asks_for_text, error_counter
 from tokenmill._server.replicas.balancing import Demand, choose, demand_of
-from tokenmill._server.replicas.changes import SAFETENSORS, no_replica
+from tokenmill._server.replicas.changes import no_replica
 from tokenmill._server.replicas.relay import Relay, call_of, died
 from tokenmill._server.replicas.replica import Answer, Call, Replica, was_unread
 from tokenmill._server.replicas.supervisor import Supervisor
@@ -32,12 +32,18 @@ from tokenmill._server.request_log import entry_of
 from tokenmill._server.responses import json_response
 from tokenmill._server.service import Handler, Route, shutting_down
 from tokenmill._server.settings import ServerSettings
+from tokenmill._server.trainer_routes import is_upload
 
 _SMALL_BODY = 16 * 1024  # It is read on the event loop.
 _SOCKET_BUFFER = 256 * 1024  # A larger body cannot all be sent without being read.
 _HUGE_BODY = 2 * 2**20
 _SCRAPE_SECONDS = 2
-_NOT_PROMPTS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+_NOT_PROMPTS = (
+    "/tokenize",
+    "/detokenize",
+    "/v1/messages/count_tokens",
+    "/v1/responses/input_tokens",
+)
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
@@ -210,13 +216,16 @@ class _Routes:
     ) -> Response:
         async with self._intake.body(request) as data:
             answer = await apply(call_of(request), bytes(data))
+        return self._changed(request, answer)
+
+    def _changed(self, request: Request, answer: Answer) -> Response:
         entry_of(request.scope).is_logged = False
-        return _response(answer)
+        return _response(self._supervisor.changes.with_version(answer))
 
     async def update_weights(self, request: Request) -> Response:
         changes = self._supervisor.changes
         try:
-            if request.headers.get("content-type", "").lower().startswith(SAFETENSORS):
+            if is_upload(request):
                 return await self._upload(request)
             return await self.change(changes.update_weights, request)
         except Exception:
@@ -229,8 +238,7 @@ class _Routes:
             answer = await self._supervisor.changes.upload_weights(
                 call_of(request), Path(file.name)
             )
-        entry_of(request.scope).is_logged = False
-        return _response(answer)
+        return self._changed(request, answer)
 
 
 def _demand(body: bytearray, identity: bytes) -> Demand:
@@ -271,6 +279,10 @@ def make_front_app(supervisor: Supervisor, settings: ServerSettings, folder: Pat
         ("GET", "/metrics", observer(routes.metrics)),
         ("GET", "/prometheus/metrics", observer(routes.prometheus)),
         ("POST", "/kv_cache_events", operator(routes.lists)),
+        *(
+            ("GET", path, operator(functools.partial(routes.change, changes.read_state)))
+            for path in ("/is_sleeping", "/is_paused")
+        ),
         ("POST", "/update_weights", operator(routes.update_weights)),
         *(
             ("POST", path, operator(functools.partial(routes.change, apply)))

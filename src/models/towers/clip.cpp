@@ -22,7 +22,7 @@ struct ClipDefaults {
 TowerSpec siglip_tower(const Json& vision, const ClipDefaults& usual) {
   const int hidden = read_tower_width(vision["hidden_size"], usual.hidden);
   const int patch = vision["patch_size"].integer_or(usual.patch_size, 1, kMaxPatchSide);
-  const int side = vision["image_size"].integer_or(usual.image_size, patch, kMaxGridSide) / patch;
+  const int side = vision["image_size"].integer_or(usual.image_size, patch, kMaxTowerSide) / patch;
   const NormSpec norm = tower_layer_norm(vision["layer_norm_eps"].positive_or(usual.epsilon));
   EncoderAttentionSpec attention =
       read_tower_attention(vision["num_attention_heads"], usual.heads, hidden);

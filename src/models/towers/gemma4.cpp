@@ -27,7 +27,7 @@ TowerSpec gemma4(const ModelConfig& config) {
   const LayerSpec layer{
       {norm.named("input_layernorm"), attention, norm.named("post_attention_layernorm")},
       {norm.named("pre_feedforward_layernorm"), mlp, norm.named("post_feedforward_layernorm")}};
-  const int side = vision["position_embedding_size"].integer_or(10240, merge, kMaxGridSide);
+  const int side = vision["position_embedding_size"].integer_or(10240, merge, kMaxTowerSide);
   const bool standardises = vision["standardize"].flag_or(false);
   return {
       .root = "model.vision_tower",

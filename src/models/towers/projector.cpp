@@ -15,7 +15,7 @@ const float* load_tower_vector(const Scope& root, const std::string& name, float
   return values.at<float>(0);
 }
 
-Linear load_projection(const Scope& scope, int inputs, int outputs, bool bias, bool bare) {
+Linear load_projector_layer(const Scope& scope, int inputs, int outputs, bool bias, bool bare) {
   const LinearPart part{.module = scope.path(),
                         .outputs = Slice::whole(outputs),
                         .suffix = bare ? "" : ".weight",
@@ -32,14 +32,15 @@ Projector::Projector(const Scope& top, const TowerSpec& tower, const ProjectorSp
       shift_(load_tower_vector(top / tower.root, spec.shift, 0)),
       scale_(load_tower_vector(top / tower.root, spec.scale, 1)),
       activation_(spec.activation),
-      output_(load_projection(top / spec.name / spec.output,
-                              spec.inner.empty() ? merged_width_ : spec.inner_width, width,
-                              spec.bias, spec.bare_output)) {
+      output_(load_projector_layer(top / spec.name / spec.output,
+                                   spec.inner.empty() ? merged_width_ : spec.inner_width, width,
+                                   spec.bias, spec.bare_output)) {
   const Scope scope = top / spec.name;
   if (spec.patch_norm) patch_norm_.emplace(scope, *spec.patch_norm, tower.hidden);
   if (spec.norm) norm_.emplace(scope, *spec.norm, merged_width_);
   if (spec.inner.empty()) return;
-  inner_ = load_projection(scope / spec.inner, merged_width_, spec.inner_width, spec.bias, false);
+  inner_ =
+      load_projector_layer(scope / spec.inner, merged_width_, spec.inner_width, spec.bias, false);
 }
 
 Matrix Projector::merged(Step& step, const Matrix& patches) const {

@@ -8,7 +8,7 @@
 namespace tokenmill {
 
 constexpr int kMaxPatchSide = 256;  // in pixels
-constexpr int kMaxGridSide = 1 << 14;
+constexpr int kMaxTowerSide = 1 << 14;
 constexpr int kMaxMerge = 16;
 
 // A multiple of 8.

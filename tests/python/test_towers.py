@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from checkpoints import write_checkpoint
+from q4_checkpoints import Integers, Scheme, static_fp8, write_q4_pair
 from reference import generate, open_llm
 from tokenmill import _core
 from tokenmill.errors import CheckpointError, EngineNotReadyError
@@ -62,6 +63,24 @@ def test_in_bf16_and_with_the_names_of_transformers_5(saved, name, device):
     theirs = reference_features(copy.deepcopy(model).bfloat16(), image)
     ours = encode(open_tower(folder, device, "bfloat16"), image)
     assert error_of(ours, exact) < 1.5 * error_of(theirs, exact)
+
+
+AWQ = Integers("awq", 16)
+FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
+QUANTISED = {
+    "only_text": Scheme("awq", AWQ, {"visual": None}),
+    "awq": Scheme("awq", AWQ, {r"attn\.(qkv|proj)|merger\.mlp": AWQ, "visual": None}),
+    "fp8": Scheme("fp8", static_fp8, {r"attn\.(qkv|proj)": static_fp8}, FP8),
+}
+
+
+@pytest.mark.parametrize("scheme", QUANTISED)
+def test_a_quantised_checkpoint_gives_the_features_of_its_values(saved, tmp_path, scheme):
+    folder, model = saved("qwen2_5_vl")
+    tensors = load_file(folder / "model.safetensors")
+    pair = write_q4_pair(tmp_path, QUANTISED[scheme], TOWERS["qwen2_5_vl"], tensors)
+    ours, twins = (encode(open_tower(one), random_image(model)) for one in pair)
+    assert error_of(ours, twins) < 1e-5
 
 
 def test_the_largest_image_fits_though_it_takes_several_uploads(saved):

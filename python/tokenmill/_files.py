@@ -24,6 +24,7 @@ _TOKENIZER_FILES = [
 _SMALL_FILES = [
     *_TOKENIZER_FILES,
     *("config.json", "generation_config.json", _INDEX),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
     "[0-9]*_*/config.json",  # of sentence-transformers' modules

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from tokenmill import _core
+from tokenmill._images.layout import Expanded
 from tokenmill._requests.choice import Choice, Progress, Rows
 from tokenmill._requests.logprob_entries import logprob_entry
 from tokenmill._requests.options import RequestOptions
@@ -28,6 +29,7 @@ class RequestOutput(Submitted):
 
     # Defaults live on the class, because requests are made by the ten thousand.
     _budgets: dict[int, BudgetLeft] | None = None  # by choice, on the engine's thread
+    _expanded: Expanded | None = None  # of a prompt with segments, until the request ends
 
     # The reader's side, under the lock.
     _choices: Sequence[Choice] = ()
@@ -134,7 +136,12 @@ class RequestOutput(Submitted):
 
     @property
     def _settings(self) -> dict[str, Any]:
-        return self._options.core
+        core, expanded = self._options.core, self._expanded
+        return core if expanded is None else core | {"segments": expanded.segments}
+
+    def _end(self, error: str | None) -> None:
+        self._expanded = None
+        super()._end(error)
 
     def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
         progress = None

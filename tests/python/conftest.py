@@ -92,6 +92,19 @@ def cpu_llm(tiny_folder):
         yield opened
 
 
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    """Gives a tiny family's folder and transformers' model, which are made once."""
+    from image_models import write_image_model
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, write_image_model(folder, name)
+
+    return make
+
+
 @pytest.fixture
 def make_llm(tiny_folder):
     """Opens tiny models with the given arguments, and shuts them down after the test."""

@@ -275,7 +275,7 @@ def test_instructions_cannot_forge_a_turn(served):
 
 # Errors
 
-IMAGE = {"type": "input_image", "image_url": "data:,"}
+FILE = {"type": "input_file", "file_data": "data:,"}
 
 
 @pytest.mark.parametrize(
@@ -285,8 +285,8 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         ({"instruction": "a"}, "did you mean 'instructions'"),
         ({"input": None}, "input is required"),
         (
-            {"input": [{"role": "user", "content": [IMAGE]}]},
-            r"input\[0\]\.content\[0\].*input_image",
+            {"input": [{"role": "user", "content": [FILE]}]},
+            r"input\[0\]\.content\[0\].*input_file",
         ),
         ({"input": [{"type": "function_call", "name": "f"}]}, r"input\[0\]\.call_id is required"),
         ({"tools": [{"type": "file_search"}]}, r"tools\[0\].*file_search"),
@@ -304,7 +304,10 @@ def test_a_bad_response_request_names_its_fault(served, fields, problem):
     ("fields", "problem"),
     [
         ({"max_tokens": None}, "max_tokens is required"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, r"content\[0\].*image"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
+            r"content\[0\].*document",
+        ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, r"tools\[0\].*bash_20250124"),
         ({"tool_choice": {"type": "tool"}}, r"tool_choice\.name is required"),
         ({"system": "a" * MAX_SEQ_LEN}, r"prompt is too long: \d+ tokens > 2047 maximum"),

@@ -54,7 +54,7 @@ def test_the_reference_is_current():
 
 def test_whatever_works_has_a_meaning_and_is_read_somewhere():
     package = Path(inspect.getfile(LLM)).parents[1]
-    readers = [*package.glob("_[egorl]*/*.py"), package / "llmapi/llm.py"]
+    readers = [*package.glob("_[egiorl]*/*.py"), package / "llmapi/llm.py"]
     declaring = ("llm_args.py", "decoding_configs.py")
     source = "".join(path.read_text() for path in readers if path.name not in declaring)
     source += inspect.getsource(llmapi.RequestOutput)
@@ -106,10 +106,13 @@ def test_the_docs_name_the_options_of_generate_and_what_else_is_not_built(cpu_ll
     options = {*inspect.signature(LLM.generate).parameters}
     options |= {*inspect.signature(LLM.generate_async).parameters}
     assert options - {"self", "not_built"} <= NAMED
-    for name in ("prompt_adapter_request", "disaggregated_params", "scheduling_params"):
-        assert name in NAMED
-        with pytest.raises(NotImplementedError, match=name):
-            cpu_llm.generate([7], **{name: object()})
+    assert "scheduling_params" in NAMED
+    with pytest.raises(NotImplementedError, match="scheduling_params"):
+        cpu_llm.generate([7], scheduling_params=object())
+    with pytest.raises(NotImplementedError, match="context_only"):
+        cpu_llm.generate(
+            [7], disaggregated_params=llmapi.DisaggregatedParams(request_type="context_only")
+        )
 
 
 def test_the_public_modules_are_those_listed_and_export_what_they_define():

@@ -13,6 +13,7 @@ import pytest
 import tiny
 from checkpoints import save_adapter, write_checkpoint
 from conftest import SMOLLM2, keep_ray_local
+from image_models import photo
 from serving import Served
 from test_lora import CONFIG, A, B, write_adapter
 from test_server_process import started
@@ -77,11 +78,21 @@ def test_every_link_leads_to_a_file_and_its_heading():
                 assert anchor in anchors, (page.name, file)
 
 
+@pytest.fixture
+def large_model(page, stand_in, image_model, tmp_path, monkeypatch):
+    """What stands in for this page's, beside the files that the page names."""
+    if page.name != "images.md":
+        return stand_in
+    monkeypatch.chdir(tmp_path)
+    photo().save("photo.jpg")
+    return image_model("qwen3_vl")[0]
+
+
 @pages_with("python")
-def test_python(page, smollm2, stand_in, tmp_path, tmp_path_factory, monkeypatch, capfd):
+def test_python(page, smollm2, large_model, tmp_path, tmp_path_factory, monkeypatch, capfd):
     code = "\n".join(blocks(page, "python"))
     code = code.replace(f'"{SMOLLM2}"', f'"{smollm2}", device="cpu"')
-    code = re.sub(f'"({LARGE_MODEL})"', f'"{stand_in}", device="cpu"', code)
+    code = re.sub(f'"({LARGE_MODEL})"', f'"{large_model}", device="cpu"', code)
     code = code.replace("/adapters/sql", str(write_adapter(tmp_path)))
     (tmp_path / "my_package.py").write_text("class Probe: ...")
     monkeypatch.syspath_prepend(tmp_path)
@@ -111,7 +122,7 @@ def commands(page):
 
 
 @pages_with("sh")
-def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
+def test_shell(page, smollm2, stand_in, large_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
     write_adapter(tmp_path / "sql")
@@ -123,7 +134,7 @@ def test_shell(page, smollm2, stand_in, tmp_path, monkeypatch):
                 continue
             line = shlex.join(words).replace("/adapters", str(tmp_path))
             line = line.replace("localhost:8000", f"127.0.0.1:{served.port}")
-            line = re.sub(SMALL_COUNTS, r"--\1 4", re.sub(LARGE_MODEL, str(stand_in), line))
+            line = re.sub(SMALL_COUNTS, r"--\1 4", re.sub(LARGE_MODEL, str(large_model), line))
             program, *rest = shlex.split(line.replace("1,8,64,512", "1,2").replace("0 499", "0 1"))
             if program == "echo":
                 text, _, file = rest

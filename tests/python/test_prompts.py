@@ -62,7 +62,7 @@ def test_truncation_keeps_the_end_and_leaves_the_callers_list(cpu_llm):
         (b"red", TypeError, "not bytes"),
         ({"prompt": 3}, TypeError, "expected text"),
         (HELLO[0], ValueError, "use chat"),
-        ({"prompt": "a", "multi_modal_data": {}}, NotImplementedError, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": b""}}, ValueError, "takes only text"),
     ],
 )
 def test_a_bad_prompt_is_named_by_its_index(cpu_llm, prompt, error, message):
@@ -174,7 +174,7 @@ def test_content_in_parts_is_joined_if_all_are_text(cpu_llm):
     messages = [{"role": "user", "content": parts}]
     assert cpu_llm.chat(messages, ONE).prompt == "<s>[user]red\npie<|eot|>[assistant]"
     parts.append({"type": "image_url", "image_url": {"url": "a.png"}})
-    with pytest.raises(ValueError, match="one has type 'image_url'"):
+    with pytest.raises(ValueError, match="takes only text"):
         cpu_llm.chat(messages)
 
 

@@ -220,11 +220,21 @@ def test_flags_replace_the_files_graphs_and_drafter(serve):
     assert (args.cuda_graph_config, args.speculative_config) == (None, llmapi.NGramDecodingConfig())
 
 
+def test_the_flags_for_images(serve, tmp_path):
+    args = serve(
+        f"m --allowed-media-domains a.test b.test:81 --allowed-local-media-path {tmp_path} "
+        "--limit-mm-per-prompt.image 2 --mm-processor-kwargs.max_pixels 9 --language-model-only"
+    ).args
+    assert args.allowed_media_domains == ["a.test", "b.test:81"]
+    assert (args.allowed_local_media_path, args.language_model_only) == (str(tmp_path), True)
+    assert (args.limit_mm_per_prompt, args.mm_processor_kwargs) == ({"image": 2}, {"max_pixels": 9})
+
+
 def test_hints_among_the_flags_are_noted_and_take_only_their_values(serve):
     plain = serve("m")
     seen = serve(
         "--enable-auto-tool-choice --moe-backend triton --no-async-scheduling m "
-        "--limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 -cc.mode=3"
+        "--media-io-kwargs.video.fps 1 --cudagraph-capture-sizes 1 2 4 -cc.mode=3"
     )
     assert (seen.args, seen.settings) == (plain.args, plain.settings)
     assert len(re.findall(r"--[\w-]+ is accepted as a hint", seen.log)) == 6

@@ -85,7 +85,7 @@ REFUSALS = [
     (*chat(messages=[]), 400, "messages"),
     (*say(role="robot", content="a"), 400, "messages[0].role"),
     (*say(content=3), 400, "messages[0].content"),
-    (*say(content=[{"type": "image_url", "image_url": {"url": "a.png"}}]), 400, "'image_url'"),
+    (*say(content=[{"type": "image_url", "image_url": {"url": "a.png"}}]), 400, "takes only text"),
     (*say(role="assistant", tool_calls=[3]), 400, "messages[0].tool_calls"),
     (*chat(chat_template="{{ 1 }}"), 400, "chat_template is not supported"),
     (*chat(chat_template_kwargs={"chat_template": "a"}), 400, "cannot set chat_template"),

@@ -24,7 +24,6 @@ HINT_SWITCHES = {
 # Hints that take a value.
 HINT_OPTIONS = {
     "all2all-backend",
-    "allowed-local-media-path",
     "api-server-count",
     "attention-backend",
     "attention-config",
@@ -34,7 +33,6 @@ HINT_OPTIONS = {
     "gdn-prefill-backend",
     "guided-decoding-backend",
     "kernel-config",
-    "limit-mm-per-prompt",
     "linear-backend",
     "long-prefill-token-threshold",
     "mamba-backend",
@@ -49,7 +47,6 @@ HINT_OPTIONS = {
     "mm-encoder-tp-mode",
     "mm-processor-cache-gb",
     "mm-processor-cache-type",
-    "mm-processor-kwargs",
     "model-loader-extra-config",
     "moe-backend",
     "num-input-processor-workers",

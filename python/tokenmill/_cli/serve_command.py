@@ -20,8 +20,20 @@ from tokenmill._cli import foreign_flags as foreign
 from tokenmill._cli.config_file import ConfigFile, nested
 from tokenmill._options.settings import fields_of
 
-_LISTS = ("api-key", "cudagraph-capture-sizes", "lora-modules", "served-model-name")
-_JSON = ("default-chat-template-kwargs", "hf-overrides", "speculative-config")
+_LISTS = (
+    "allowed-media-domains",
+    "api-key",
+    "cudagraph-capture-sizes",
+    "lora-modules",
+    "served-model-name",
+)
+_JSON = (
+    "default-chat-template-kwargs",
+    "hf-overrides",
+    "limit-mm-per-prompt",
+    "mm-processor-kwargs",
+    "speculative-config",
+)
 _KEYS = ("api-key", "api-key-file")
 _SHORT = {"-q": "quantization", "-cc": "compilation-config", "-ep": "enable-expert-parallel"}
 _SHORT["--tensor-parallel"] = (

@@ -69,6 +69,9 @@ class ServerFlags:
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = (
         ServerSettings.max_body_bytes
     )
+    max_image_bytes: Annotated[
+        int, Option(min=1, help="Host memory for the scaled images of open requests.")
+    ] = ServerSettings.max_image_bytes
     max_choices: Annotated[int, Option(min=1, help="A request's prompts times its n.")] = (
         ServerSettings.max_choices
     )
@@ -102,6 +105,7 @@ class ServerFlags:
             reasoning_parser=self.reasoning_parser,
             log_requests=self.log_requests,
             max_body_bytes=self.max_body_bytes,
+            max_image_bytes=self.max_image_bytes,
             max_choices=self.max_choices,
             client_timeout=self.client_timeout,
             drain_timeout=self.drain_timeout,

@@ -18,6 +18,7 @@ from tokenmill._cli.options import (
     with_flag_groups,
     with_flags_of,
 )
+from tokenmill._images.media import MediaPrompt
 from tokenmill._server.replies.layout import reply_layout
 from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.conversation import render_chat
@@ -25,8 +26,12 @@ from tokenmill._text.detokenizer import Detokenizer
 from tokenmill._text.reasoning import choose_thinking
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 System = Annotated[str | None, Option(help="The system message.")]
+Images = Annotated[
+    list[str] | None,
+    Option("--image", metavar="FILE", help="A file or a URL to ask about; repeatable."),
+]
 
 
 @dataclass
@@ -62,10 +67,12 @@ def generate(
         bool, Option("--chat", help="Answer each prompt through the model's chat template.")
     ] = False,
     system: System = None,
+    images: Images = None,
     sampling: SamplingFlags,
     engine: EngineFlags,
 ) -> None:
-    """Continue a prompt, or answer it with --chat."""
+    """Continue a prompt, or answer it with --chat. --image implies --chat."""
+    chat = chat or bool(images)
     if system is not None and not chat:
         raise ValueError("--system needs --chat")
     if not prompts and sys.stdin.isatty():
@@ -73,9 +80,11 @@ def generate(
     prompts = prompts or [_as_typed(sys.stdin.read())]
     if "" in prompts:
         raise ValueError("a prompt is empty")
-    params = sampling.params()
+    params, shown = sampling.params(), _image_parts(images)
     with model.load(engine, len(prompts)) as llm:
-        inputs = [_render(llm, _turn(_opening(system), text)) if chat else text for text in prompts]
+        inputs = [
+            _render(llm, _turn(_opening(system), text, shown)) if chat else text for text in prompts
+        ]
         streams = [llm.generate_async(prompt, params, streaming=True) for prompt in inputs]
         for index, stream in enumerate(streams):
             if index:
@@ -85,17 +94,23 @@ def generate(
 
 @with_flag_groups
 def chat(
-    *, model: ModelFlags, system: System = None, sampling: SamplingFlags, engine: EngineFlags
+    *,
+    model: ModelFlags,
+    system: System = None,
+    images: Images = None,
+    sampling: SamplingFlags,
+    engine: EngineFlags,
 ) -> None:
     """Talk with a model. /reset forgets the conversation; /exit or Ctrl-D leaves."""
-    params = sampling.params()
+    params, shown = sampling.params(), _image_parts(images)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Gives input() editing and history.
     with model.load(engine, 1) as llm:
         history = _opening(system)
-        _render(llm, _turn(history, "Hello"))  # A model that cannot chat says so before any typing.
+        # A model that cannot chat, or an image that it cannot read, shows before any typing.
+        _render(llm, _turn(history, "Hello", shown))
         if interactive:
             print("/reset forgets the conversation, Ctrl-C stops a reply, Ctrl-D leaves.")
         while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
@@ -103,7 +118,7 @@ def chat(
                 history = _opening(system)
             elif line:
                 try:
-                    history = _reply(llm, _turn(history, line), params, interactive)
+                    history = _reply(llm, _turn(history, line, shown), params, interactive)
                 except ValueError as error:
                     if not interactive:
                         raise
@@ -127,13 +142,29 @@ def _opening(system: str | None) -> Messages:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _turn(history: Messages, text: str) -> Messages:
-    return [*history, {"role": "user", "content": text}]
+def _image_parts(sources: list[str] | None) -> Messages:
+    if not sources:
+        return []
+    from tokenmill._images.urls import read_url
+
+    return [{"type": "image", "image": read_url(source, None)} for source in sources]
+
+
+def _turn(history: Messages, text: str, images: Messages) -> Messages:
+    """The images go with a conversation's first question."""
+    shows = images and all(message["role"] == "system" for message in history)
+    content = [*images, {"type": "text", "text": text}] if shows else text
+    return [*history, {"role": "user", "content": content}]
 
 
 def _render(llm: LLM, messages: Messages) -> Any:
     tokenizer = llm._model.need_tokenizer("chat")
-    text = render_chat(tokenizer, messages, add_generation_prompt=True)
+    text = render_chat(
+        tokenizer, messages, None, llm._model.placeholder, add_generation_prompt=True
+    )
+    if text.media:
+        ids = llm._model.media.expand(MediaPrompt(text, text.media), llm._model.need_tokenizer).ids
+        return {"prompt": text, "prompt_token_ids": ids}
     return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
 
 

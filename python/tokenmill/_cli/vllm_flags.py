@@ -106,6 +106,11 @@ class VllmFlags:
     ] = None
     speculative_config: JsonObjects = json_flag("Speculative decoding, in either engine's form.")
     hf_overrides: JsonObjects = json_flag("Replaces known keys of config.json.")
+    mm_processor_kwargs: JsonObjects = json_flag("How images are scaled, unless a request says.")
+    limit_mm_per_prompt: JsonObjects = json_flag("The most of image and of video in a request.")
+    allowed_media_domains: list[str] | None = flag("allowed_media_domains", metavar="HOST[:PORT]")
+    allowed_local_media_path: str | None = flag("allowed_local_media_path", metavar="FOLDER")
+    max_image_pixels: int | None = _count_flag("max_image_pixels", "--max-image-pixels")
 
     def llm_arguments(self) -> dict[str, Any]:
         arguments = typed_arguments(self)
@@ -120,6 +125,12 @@ class VllmFlags:
         sections = {
             "speculative_config": merged_objects(self.speculative_config, "--speculative-config"),
             "model_kwargs": merged_objects(self.hf_overrides, "--hf-overrides"),
+            "mm_processor_kwargs": merged_objects(
+                self.mm_processor_kwargs, "--mm-processor-kwargs"
+            ),
+            "limit_mm_per_prompt": merged_objects(
+                self.limit_mm_per_prompt, "--limit-mm-per-prompt"
+            ),
         }
         return arguments | {name: section for name, section in sections.items() if section}
 

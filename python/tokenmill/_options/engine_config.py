@@ -26,6 +26,7 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
             cache["free_memory_fraction"] = 1.0
     return rows | {
         "model": os.fsencode(folder),
+        "language_model_only": args.language_model_only or args.disable_mm_encoder,
         "quantization": core_quantization(args, folder),
         "config_overrides": _overrides(args.model_kwargs),
         "model_spec": _model_spec(args.model_spec),

@@ -73,6 +73,8 @@ PoolingName = Literal[
     "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "none"
 ]
 
+MAX_IMAGE_PIXELS = 2**26
+
 
 class CapacitySchedulerPolicy(str, enum.Enum):
     GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"
@@ -258,8 +260,6 @@ class LlmArgs(Settings):
     max_num_tokens: int | None = row("max_num_tokens", use=Use.FLAG)
     max_seq_len: int | None = row("max_seq_len", use=Use.FLAG)
     max_input_len: int | None = row("max_input_len")
-    language_model_only: bool = row("language_model_only", use=Use.FLAG)
-    max_image_tokens: int = row("max_image_tokens", use=Use.FLAG)
     fail_fast_on_attention_window_too_large: bool = row("fail_if_sequence_does_not_fit")
     enable_chunked_prefill: bool = row("chunked_prefill")
     disable_overlap_scheduler: bool = own(False, "Plans a step only when the last has ended")
@@ -301,6 +301,23 @@ class LlmArgs(Settings):
     )
     auto_truncate: bool = own(False, "An encoder cuts an input that is too long to fit")
 
+    language_model_only: bool = row("language_model_only", use=Use.FLAG)
+    disable_mm_encoder: bool = own(False, "TensorRT-LLM's name for `language_model_only`")
+    max_image_tokens: int = row("max_image_tokens", use=Use.FLAG)
+    max_image_pixels: int = own(
+        MAX_IMAGE_PIXELS, "An image with more is refused unread", range=POSITIVE
+    )
+    mm_processor_kwargs: dict[str, Any] | None = own(
+        None, "How images are scaled, unless a prompt says"
+    )
+    limit_mm_per_prompt: dict[str, Any] | None = own(None, "The most of `image` and of `video`")
+    allowed_media_domains: list[str] | None = own(
+        None, "Hosts that a message's image may be fetched from"
+    )
+    allowed_local_media_path: str | os.PathLike[str] | None = own(
+        None, "A folder that a message's image may be read from"
+    )
+
     generation_config: Literal["trtllm", "auto"] = own(
         "trtllm", "`auto` fills unset sampling settings from generation_config.json"
     )
@@ -336,7 +353,6 @@ class LlmArgs(Settings):
     attention_dp_config: AttentionDpConfig | None = no_effect(None)
     enable_lm_head_tp_in_adp: bool = no_effect(False)
     pp_partition: list[int] | None = no_effect(None, "stages get equal numbers of layers")
-    disable_mm_encoder: bool = no_effect(False, "none is ever loaded")
     env_overrides: dict[str, Any] | None = no_effect(None, "of other libraries' tuning variables")
     nvfp4_gemm_config: dict[str, Any] | None = no_effect(None)
     use_cute_dsl_blockscaling_mm: bool = no_effect(False)
@@ -360,7 +376,7 @@ class LlmArgs(Settings):
     force_dynamic_quantization: bool = not_built(False)
     checkpoint_format: str | None = not_built(None, "HF")
     custom_tokenizer: str | None = not_built(None)
-    mm_encoder_only: bool = not_built(False)
+    mm_encoder_only: bool = not_built(False, why="use `MultimodalEncoder`")
     otlp_traces_endpoint: str | None = not_built(None)
 
     def _check(self) -> None:

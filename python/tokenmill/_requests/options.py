@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from tokenmill._guided import grammars
 from tokenmill._guided.compiler import Compiler
+from tokenmill._images.media import Media
 from tokenmill._options.llm_args import KvCacheRetentionConfig
 from tokenmill._options.lora import adapter_ref
 from tokenmill._options.settings import INT32_MAX, Use, to_core
@@ -39,6 +40,11 @@ class ModelFacts:
     banned_sequences: list[list[int]]  # by the checkpoint, for every request
     return_perf_metrics: bool
     compiler: Compiler | None  # None without a tokenizer
+    media: Media
+
+    def placeholder(self, modality: str) -> str:
+        """What stands for an image or a video in a chat. Raises unless the model takes it."""
+        return self.media.placeholder(self.need_tokenizer("chat"), modality)
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -76,6 +82,8 @@ class CallOptions(NamedTuple):
     cache_salt: Any = None
     priority: Any = DEFAULT_REQUEST_PRIORITY
     lora_request: Any = None
+    prompt_adapter_request: Any = None
+    disaggregated_params: Any = None
 
 
 class RequestOptions:
@@ -84,9 +92,10 @@ class RequestOptions:
     def __init__(
         self, model: ModelFacts, call: CallOptions, streaming: bool, extras: Extras
     ) -> None:
-        params, retention, salt, _, lora = call
+        params, retention, salt, _, lora, *_ = call
         priority: float = call.priority
         self.model = model
+        self.call = call
         self.extras = extras
         self.lora = lora  # The server's copy of an adapter's files lasts as long as this.
         self.params = params = _resolve(params, model.sampling_defaults)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill._options.settings import refuse
 from tokenmill._request_output import RequestOutput
+from tokenmill._requests import segments
 from tokenmill._requests.options import CallOptions, Extras, ModelFacts, RequestOptions
 from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.tokenizer import Tokenizer, check_text
@@ -27,7 +28,7 @@ def make_requests(
     untokenised: dict[tuple[Tokenizer, bool], list[RequestOutput]] = {}
     try:
         for prompt, *own in zip(prompts, *columns, strict=True):
-            text, ids = _read_prompt(prompt)
+            text, ids = _read_prompt(prompt, segments.KEYS)
             continues = not (isinstance(text, ChatPrompt) and text.opens_reply)
             template = text.template if isinstance(text, ChatPrompt) else None
             if (shared := checked.get(key := (continues, template, *map(id, own)))) is None:
@@ -36,7 +37,10 @@ def make_requests(
                 model = model_of(call.lora_request)
                 shared = checked[key] = RequestOptions(model, call, streaming, extras)
             request = RequestOutput(text, ids or [], shared)
-            if text is not None and ids is None:
+            if segments.has_any(prompt, shared.call):
+                request._expanded = segments.expand(prompt, text, ids, shared)
+                request.prompt_token_ids = request._expanded.ids
+            elif text is not None and ids is None:
                 how = shared.model.need_tokenizer("a text prompt"), shared.params.add_special_tokens
                 check_text(text)
                 if not text:
@@ -52,7 +56,7 @@ def make_requests(
         for request, tokens in zip(group, encoded, strict=True):
             request.prompt_token_ids = tokens
     for request in requests:
-        if keep := request._options.params.truncate_prompt_tokens:
+        if (keep := request._options.params.truncate_prompt_tokens) and not request._expanded:
             del request.prompt_token_ids[:-keep]
     return requests
 
@@ -69,8 +73,11 @@ def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
     return items, True
 
 
-def _read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
-    """A prompt's text and a copy of its ids; at least one is there."""
+def _read_prompt(prompt: Any, also: Sequence[str] = ()) -> tuple[str | None, list[int] | None]:
+    """A prompt's text and a copy of its ids. One is there, unless it has `prompt_embeds`.
+
+    The caller reads the keys in `also`.
+    """
     if type(prompt) is list:
         return None, prompt.copy()
     if isinstance(prompt, str):
@@ -78,14 +85,14 @@ def _read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
     if not isinstance(prompt, Mapping):
         return None, _token_ids(prompt)
     for key, value in prompt.items():
-        if key in ("prompt", "prompt_token_ids") or value is None:
+        if key in ("prompt", "prompt_token_ids", *also) or value is None:
             continue
-        if str(key).startswith(("multi_modal", "mm_", "query", "encoder")):
+        if str(key).startswith(("multi_modal", "mm_", "prompt_embeds", "query", "encoder")):
             refuse(f"the prompt's {key}")
         hint = "; use chat() for messages" if key in ("role", "content") else ""
         raise ValueError(f"a prompt dict has 'prompt' or 'prompt_token_ids', not {key!r}{hint}")
     text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-    if text is None and ids is None:
+    if text is None and ids is None and prompt.get("prompt_embeds") is None:
         raise ValueError("a prompt dict needs 'prompt' or 'prompt_token_ids'")
     return text, None if ids is None else _token_ids(ids)
 

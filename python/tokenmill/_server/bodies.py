@@ -216,6 +216,7 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     # The template sees tools as they were sent, with their keys in that order.
     _sent_tools: list[dict[str, Any]] | None = None

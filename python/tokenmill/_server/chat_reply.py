@@ -18,6 +18,7 @@ from tokenmill._server.reply import Json, Reply
 from tokenmill._server.sampling import answer_grammar, sampling_params
 from tokenmill._server.served_model import ServedModel
 from tokenmill._text import reasoning, tool_formats
+from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.detokenizer import Detokenizer
 from tokenmill.executor.result import CompletionOutput
 
@@ -58,7 +59,13 @@ class ChatReply(Reply):
                 "a strict function or parallel_tool_calls: false",
             )
         text = _render(model, body)
-        prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
+        expanded = None
+        if text.media:
+            expanded = model.with_images(text, body, caller.salt(body.cache_salt), must_fit=True)
+            expanded.refuse_cut(params.truncate_prompt_tokens)
+            prompt = expanded.ids
+        else:
+            prompt = model.prompt(text, body.add_special_tokens, params.truncate_prompt_tokens)
 
         continued = str(body.messages[-1]["content"]) if body.continue_final_message else None
         layout = reply_layout(tokenizer, usual, calls, text, continued)
@@ -84,6 +91,7 @@ class ChatReply(Reply):
             stop_matcher=new_parser and functools.partial(ContentStops, new_parser, call_tags),
         )
         super().__init__(body, model, model.options(body, caller, params, extras), [prompt])
+        self.requests[0]._expanded = expanded
         self._messages: dict[int, _Message | None] = {}
         self._returns_ids = body.return_token_ids
         self._names_by_id = body.return_tokens_as_token_ids
@@ -148,17 +156,19 @@ class _Message:
         return dict.fromkeys(_REASONING_FIELDS, thought) | {"tool_calls": calls, "content": content}
 
 
-def prompt_tokens(model: ServedModel, body: bodies.ChatBody) -> list[int]:
+def prompt_tokens(model: ServedModel, body: bodies.ChatBody, caller: Caller) -> list[int]:
     """What a chat request would give the model, even if it is too long."""
-    return model.tokenizer.encode(_render(model, body), body.add_special_tokens)
+    if (text := _render(model, body)).media:
+        return model.with_images(text, body, caller.salt(body.cache_salt), must_fit=False).ids
+    return model.tokenizer.encode(text, body.add_special_tokens)
 
 
-def _render(model: ServedModel, body: bodies.ChatBody) -> str:
+def _render(model: ServedModel, body: bodies.ChatBody) -> ChatPrompt:
     settings, tokenizer = model.settings, model.tokenizer
     template = tokenizer._choose_template(settings.chat_template, bool(body.tools))
     written = tool_formats.choose_format(settings.tool_parser, template)
     body.chat_template_kwargs = settings.chat_template_kwargs | (body.chat_template_kwargs or {})
-    return conversation.render(body, tokenizer, template, written)
+    return conversation.render(body, model.facts, template, written)
 
 
 def _allowed_calls(

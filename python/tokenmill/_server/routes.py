@@ -97,9 +97,9 @@ class _Routes:
         return ReplyResponse(self._service, reply)
 
     async def tokenize(self, request: Request) -> Response:
-        self._service.caller(request)
+        caller = self._service.caller(request)
         return await self._service.read(
-            request, lambda sent: json_response(tokenize(self._model, sent))
+            request, lambda sent: json_response(tokenize(self._model, sent, caller))
         )
 
     async def detokenize(self, request: Request) -> Response:

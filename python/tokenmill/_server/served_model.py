@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import sys
 
 from tokenmill import LLM, SamplingParams
+from tokenmill._images.layout import Expanded, TooManyTokensError
+from tokenmill._images.media import MediaPrompt
 from tokenmill._options.llm_args import SchedulerConfig, WaitingQueuePolicy
 from tokenmill._options.settings import say_no_effect
 from tokenmill._requests.options import CallOptions, Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
-from tokenmill._server.bodies import Body, GenerationBody
+from tokenmill._server.bodies import Body, ChatBody, GenerationBody
 from tokenmill._server.errors import ApiError, PromptTooLongError, invalid
 from tokenmill._server.keys import Caller
 from tokenmill._server.settings import ServerSettings
+from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.tokenizer import Tokenizer
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest
 
@@ -71,6 +75,26 @@ class ServedModel:
         if len(ids := given[-keep:] if keep else given) > most:
             raise PromptTooLongError(len(ids), most, why)
         return ids
+
+    def with_images(
+        self, text: ChatPrompt, body: ChatBody, salt: str | None, *, must_fit: bool
+    ) -> Expanded:
+        """It is never cut, and it gets a BOS if it lacks one, as in transformers' processors."""
+        most, why, media = self._max_prompt, self._why_no_longer, self.facts.media
+        if must_fit and (least := len(text) // self.tokenizer._longest_token) > most:
+            raise PromptTooLongError(least, most, f"the count is a lower bound; {why}")
+        given = MediaPrompt(text, text.media or {}, body.mm_processor_kwargs, salt=salt)
+        text.media = None  # The reply keeps the text, and should not keep the files.
+        limits = media.limits(most if must_fit else sys.maxsize, self.settings.max_image_bytes)
+        try:
+            expanded = media.expand(given, self.facts.need_tokenizer, limits)
+        except TooManyTokensError as error:
+            raise PromptTooLongError(
+                error.tokens, most, f"the count is a lower bound; {why}"
+            ) from None
+        if must_fit:
+            self.prompt(expanded.ids, False, None)
+        return expanded
 
     def priority(self, sent: float) -> float:
         if sent == 0 and not self._has_priorities:  # vLLM's default, which its clients send

@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 _LARGE_BODY = 256 * 1024
 _HUGE_BODY = 2 * 2**20
 _GUIDES = (b'format"', b'"tools"', b'"structured_outputs"', b'"guided_')
+_IMAGES = (b'"image_url"', b'"image"', b'"video"')
 
 
 class Service:
@@ -49,6 +50,7 @@ class Service:
         self._slow = ThreadPoolExecutor(4, "tokenmill-slow-request")
         self._huge = ThreadPoolExecutor(1, "tokenmill-huge-request")
         self._guided = ThreadPoolExecutor(32, "tokenmill-guided-request")
+        self._images = ThreadPoolExecutor(4, "tokenmill-image-request")
 
     @property
     def failure(self) -> str | None:
@@ -87,6 +89,8 @@ class Service:
             return await (result if pool is self._quick else while_connected(request, result))
 
     def _pool_for(self, body: bytearray) -> ThreadPoolExecutor:
+        if self.model.facts.media.has_tower and any(name in body for name in _IMAGES):
+            return self._images
         if len(body) > _LARGE_BODY:
             return self._huge if len(body) > _HUGE_BODY else self._slow
         return self._guided if any(name in body for name in _GUIDES) else self._quick
@@ -135,7 +139,7 @@ class Service:
             _log.warning(f"cancelling {len(self._jobs)} open requests")
 
     def stop_threads(self) -> None:
-        for pool in (self._quick, self._slow, self._huge, self._guided):
+        for pool in (self._quick, self._slow, self._huge, self._guided, self._images):
             pool.shutdown(cancel_futures=True)
 
 

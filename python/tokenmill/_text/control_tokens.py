@@ -29,6 +29,7 @@ class ChatPrompt(str):
     template: str
     pieces: list[str]  # the text, cut at the marks
     opens_reply: bool  # False if it ends inside a message
+    media: Mapping[str, Sequence[Any]] | None = None  # by modality, in their placeholders' order
 
     @classmethod
     def of(cls, marked: str, template: str, opens_reply: bool) -> ChatPrompt:
@@ -36,6 +37,9 @@ class ChatPrompt(str):
         prompt.template, prompt.opens_reply = template, opens_reply
         prompt.pieces = marked.split(_MARK)
         return prompt
+
+    def with_pieces(self, pieces: list[str]) -> ChatPrompt:
+        return ChatPrompt.of(_MARK.join(pieces), self.template, self.opens_reply)
 
 
 class Marked(str):

@@ -6,12 +6,13 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenmill._text import template_probes as probes
 from tokenmill._text.control_tokens import ChatPrompt
 from tokenmill._text.earlier_calls import calls_as_text, with_fitting_calls
+from tokenmill._text.image_parts import Attachments, is_media
 from tokenmill._text.reasoning import MISTRAL
 from tokenmill._text.template_probes import Message
 from tokenmill._text.tokenizer import Conversation, Tokenizer, check_conversation
@@ -23,12 +24,14 @@ def render_chat(
     tokenizer: Tokenizer,
     conversation: Conversation,
     written: ToolFormat | None = None,
+    placeholder: Callable[[str], str] | None = None,
     /,
     **options: Any,
 ) -> ChatPrompt:
     """`options` are those of `Tokenizer.apply_chat_template`.
 
     Where the template does not show tools or calls, they are `written` so, or else as it suggests.
+    With a `placeholder` for each modality, messages may hold images: see `ChatPrompt.media`.
     """
     check_conversation(conversation)
     tools = options.pop("tools", None)
@@ -36,7 +39,9 @@ def render_chat(
     form = (written or choose_format(None, template) or PLAIN_JSON).own[0]
     mark = tokenizer._control_tokens(template).mark
 
-    def render(tools: Any, messages: list[Message]) -> ChatPrompt:
+    attached = placeholder and Attachments(placeholder)
+
+    def apply(tools: Any, messages: list[Message]) -> ChatPrompt:
         variables = tool_variables(template, tools, mark) if tools else {"tools": tools}
         prompt: ChatPrompt = tokenizer.apply_chat_template(
             list(map(probes.in_parts, messages)) if probes.needs_parts(template) else messages,
@@ -46,7 +51,12 @@ def render_chat(
         )
         return prompt
 
-    messages = _place_instructions([_plain(one, template) for one in conversation], template)
+    def render(tools: Any, messages: list[Message]) -> ChatPrompt:
+        run = functools.partial(apply, tools)
+        return attached.render(messages, template, run) if attached else run(messages)
+
+    messages = [_plain(one, template, attached) for one in conversation]
+    messages = _place_instructions(messages, template)
     if tools:
         messages = with_declarations(messages, template, tools, form, mark)
     messages = _without_system_role(messages, template)
@@ -65,14 +75,22 @@ def render_chat(
         raise
 
 
-def join_parts(parts: Sequence[Any], template: str) -> str:
+def join_parts(
+    parts: Sequence[Any], template: str, attached: Attachments | None = None, role: str = "user"
+) -> str:
     """A message's content from its parts, in OpenAI's form. Mistral's may also be reasoning."""
     kinds = ("text", "thinking") if MISTRAL.open in template else ("text",)
     text, last = [], None
     for part in parts:
+        if attached and is_media(part):
+            text.append(attached.take(role, part))
+            last = None
+            continue
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in kinds or not isinstance(part.get(kind), str):
-            raise ValueError(f'a part needs type "text" and a text, and one has type {kind!r}')
+            raise ValueError(
+                f'a part needs type "text" and a text, or "image_url", and one has type {kind!r}'
+            )
         gap = "\n" * (kind == last)
         text.append(gap + part[kind] if kind == "text" else _as_thought(part[kind]))
         last = kind
@@ -83,14 +101,14 @@ def _as_thought(text: str) -> str:
     return MISTRAL.open + text + MISTRAL.close
 
 
-def _plain(given: Mapping[str, Any], template: str) -> Message:
+def _plain(given: Mapping[str, Any], template: str, attached: Attachments | None) -> Message:
     """Without nulls or parts, which a template would print as Python does."""
     message = {name: value for name, value in given.items() if value is not None}
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     content = message.setdefault("content", None if "tool_calls" in message else "")
     if isinstance(content, list):
-        message["content"] = join_parts(content, template)
+        message["content"] = join_parts(content, template, attached, message["role"])
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         message["reasoning"] = message["reasoning_content"] = reasoning
         if MISTRAL.open in template and "reasoning_content" not in template:

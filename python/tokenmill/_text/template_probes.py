@@ -21,7 +21,8 @@ def probe(template: str, messages: list[Message], **variables: Any) -> str:
 
 def in_parts(message: Message) -> Message:
     text = message.get("content")
-    return message | {"content": [{"type": "text", "text": text}]} if text else message
+    is_text = text and isinstance(text, str)
+    return message | {"content": [{"type": "text", "text": text}]} if is_text else message
 
 
 @functools.lru_cache(maxsize=64)

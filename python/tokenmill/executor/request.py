@@ -7,9 +7,10 @@ from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
 from tokenmill import _core
+from tokenmill._files import find_adapter
 from tokenmill._options.settings import refuse
 
-__all__ = ["DEFAULT_REQUEST_PRIORITY", "LoRARequest"]
+__all__ = ["DEFAULT_REQUEST_PRIORITY", "LoRARequest", "PromptAdapterRequest"]
 
 DEFAULT_REQUEST_PRIORITY = 0.5
 
@@ -58,6 +59,32 @@ class LoRARequest:
     @property
     def path(self) -> str:
         return os.fspath(self.lora_path)
+
+
+@dataclass(frozen=True)
+class PromptAdapterRequest:
+    """A prompt table: the folder or Hub id of PEFT's prompt tuning. The name and id are labels."""
+
+    prompt_adapter_name: str
+    prompt_adapter_id: int
+    prompt_adapter_local_path: str | os.PathLike[str] = ""
+
+    def __post_init__(self) -> None:
+        path = self.prompt_adapter_local_path
+        if not (path and isinstance(path, str | os.PathLike) and find_adapter(path).is_dir()):
+            raise ValueError(f"prompt_adapter_local_path must be a PEFT folder, not {path!r}")
+
+    @property
+    def adapter_id(self) -> int:
+        return self.prompt_adapter_id
+
+    @property
+    def name(self) -> str:
+        return self.prompt_adapter_name
+
+    @property
+    def local_path(self) -> str:
+        return os.fspath(self.prompt_adapter_local_path)
 
 
 def _check_id(value: Any) -> None:

@@ -20,6 +20,7 @@ from tokenmill._encoders.methods import EncoderMethods
 from tokenmill._encoders.outputs import EncoderOutput
 from tokenmill._files import fetch_weights, find_model, find_vocabulary, lacks_weights
 from tokenmill._guided.compiler import Compiler
+from tokenmill._images.media import Media
 from tokenmill._launch.parallel import serve_if_launched
 from tokenmill._options.engine_config import engine_config
 from tokenmill._options.generation_config import banned_sequences, sampling_defaults
@@ -39,8 +40,14 @@ from tokenmill._text.conversation import render_chat
 from tokenmill._text.tokenizer import Conversation, Tokenizer
 from tokenmill._text.tokenizer_files import load_tokenizer
 from tokenmill._training.controls import WORKER_METHODS, Controls
+from tokenmill.disaggregated_params import DisaggregatedParams
 from tokenmill.errors import RequestError
-from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY, LoRARequest, _check_id
+from tokenmill.executor.request import (
+    DEFAULT_REQUEST_PRIORITY,
+    LoRARequest,
+    PromptAdapterRequest,
+    _check_id,
+)
 from tokenmill.inputs import PromptInputs
 from tokenmill.sampling_params import SamplingParams
 
@@ -49,7 +56,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "EncoderOutput", "RequestOutput"]
 
-_NOT_BUILT_OPTIONS = ("prompt_adapter_request", "disaggregated_params", "scheduling_params")
+_NOT_BUILT_OPTIONS = ("scheduling_params",)
 
 
 class LLM(EncoderMethods, Controls):
@@ -96,6 +103,7 @@ class LLM(EncoderMethods, Controls):
             banned_sequences=[word for word in banned if max(word) < info["vocab_size"]],
             return_perf_metrics=args.return_perf_metrics,
             compiler=Compiler(loaded, info["vocab_size"], info["end_tokens"]) if loaded else None,
+            media=Media(folder, args, info),
         )
         self._adapters = AdapterFacts(
             self._model, folder, self._dispatcher.engine, info["end_tokens"]
@@ -106,6 +114,7 @@ class LLM(EncoderMethods, Controls):
         try:
             (args.kv_cache_config or KvCacheConfig())._refuse_sinks(info["attention_window"])
             require_fp8_used(args, info)
+            self._model.media.check_settings()
             if args.guided_decoding_backend is not None:
                 self._model.need_compiler("guided_decoding_backend").prepare()
             for adapter in adapters:
@@ -142,6 +151,12 @@ class LLM(EncoderMethods, Controls):
         | None = None,
         cache_salt: str | Sequence[str | None] | None = None,
         priority: float | Sequence[float] = DEFAULT_REQUEST_PRIORITY,
+        prompt_adapter_request: PromptAdapterRequest
+        | Sequence[PromptAdapterRequest | None]
+        | None = None,
+        disaggregated_params: DisaggregatedParams
+        | Sequence[DisaggregatedParams | None]
+        | None = None,
         **not_built: None,
     ) -> Any:
         """One `RequestOutput` for one prompt, or a list of them, in order, for a list.
@@ -154,7 +169,13 @@ class LLM(EncoderMethods, Controls):
         self._dispatcher.refuse_in_processor("call generate")
         prompts, is_list = split_inputs(inputs)
         options = CallOptions(
-            sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
+            sampling_params,
+            kv_cache_retention_config,
+            cache_salt,
+            priority,
+            lora_request,
+            prompt_adapter_request,
+            disaggregated_params,
         )
         ended: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
         requests = self._start(prompts, options, on_end=ended.put, name_index=is_list)
@@ -180,6 +201,8 @@ class LLM(EncoderMethods, Controls):
         kv_cache_retention_config: KvCacheRetentionConfig | None = None,
         cache_salt: str | None = None,
         priority: float = DEFAULT_REQUEST_PRIORITY,
+        prompt_adapter_request: PromptAdapterRequest | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         **not_built: None,
     ) -> RequestOutput:
         """Submits one prompt and returns at once."""
@@ -188,7 +211,13 @@ class LLM(EncoderMethods, Controls):
         if is_list and prompts:
             raise TypeError("generate_async takes one prompt: call it for each, or use generate")
         options = CallOptions(
-            sampling_params, kv_cache_retention_config, cache_salt, priority, lora_request
+            sampling_params,
+            kv_cache_retention_config,
+            cache_salt,
+            priority,
+            lora_request,
+            prompt_adapter_request,
+            disaggregated_params,
         )
         return self._start(prompts or [[]], options, streaming=streaming)[0]
 
@@ -203,6 +232,7 @@ class LLM(EncoderMethods, Controls):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """`generate` for a conversation, or a list of them, through the model's chat template."""
@@ -212,16 +242,21 @@ class LLM(EncoderMethods, Controls):
             add_generation_prompt = not continue_final_message
 
         def render(conversation: Any, adapter: Any) -> Any:
-            tokenizer = self._adapters.of(adapter).need_tokenizer("chat")
+            model = self._adapters.of(adapter)
+            tokenizer = model.need_tokenizer("chat")
             text = render_chat(
                 tokenizer,
                 conversation,
+                None,
+                model.placeholder,
                 tools=tools,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 **(chat_template_kwargs or {}),
             )
+            if text.media:
+                return {"prompt": text, "mm_processor_kwargs": mm_processor_kwargs}
             ids = tokenizer.encode(text, add_special_tokens=False)
             return {"prompt": text, "prompt_token_ids": ids}
 
@@ -308,6 +343,7 @@ class LLM(EncoderMethods, Controls):
         _stop(self._dispatcher, self._workers)
         self._finalizer.detach()
         self._adapters.close()
+        self._model.media.close()
 
     def __enter__(self) -> LLM:
         return self

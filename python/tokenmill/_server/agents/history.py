@@ -1,7 +1,22 @@
 """Gathers a protocol's items or blocks into chat's messages."""
 
+from collections.abc import Sequence
+
 from tokenmill._server.reply import Json
 from tokenmill._text.chat_template import JsonObject
+
+Content = str | list[Json]  # Chat's parts, where there are images.
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def joined(pieces: Sequence[str | Json]) -> Content:
+    """Texts and images, with a line end between two texts."""
+    if len(texts := [one for one in pieces if isinstance(one, str)]) == len(pieces):
+        return "\n".join(texts)
+    return [{"type": "text", "text": one} if isinstance(one, str) else one for one in pieces]
 
 
 class History:
@@ -10,8 +25,10 @@ class History:
     def __init__(self) -> None:
         self._messages: list[Json] = []
 
-    def add_text(self, role: str, text: str) -> None:
-        if role == "assistant":
+    def add_text(self, role: str, text: Content) -> None:
+        if role != "user" and not isinstance(text, str):
+            raise ValueError("only a user's message or a tool's result may hold images")
+        if role == "assistant" and isinstance(text, str):
             self._extend_turn("content", text)
         else:
             self._messages.append({"role": role, "content": text})
@@ -25,7 +42,7 @@ class History:
         call = {"id": call_id, "type": "function", "function": function}
         self._turn().setdefault("tool_calls", []).append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
+    def add_result(self, call_id: str, text: Content) -> None:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
     def messages(self) -> list[Json]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tokenmill._server.agents.history import History
+from tokenmill._server.agents.history import Content, History, image_part, joined
 from tokenmill._server.agents.request import AgentBody, Item, Thinking, chat_tool, named_choice
 from tokenmill._server.bodies import FunctionName, List, Part, Stop
 from tokenmill._server.errors import invalid
@@ -41,6 +41,29 @@ def _texts(content: _Texts) -> list[str]:
     return [content] if isinstance(content, str) else [block.text for block in content]
 
 
+class _Base64(Item):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"  # The bytes tell their own format.
+
+
+class _Link(Item):
+    type: Literal["url"]
+    url: str
+
+
+class _Image(Item):
+    type: Literal["image"]
+    source: Annotated[_Base64 | _Link, Field(discriminator="type")]
+
+
+def _piece(block: _Text | _ToolReference | _Image) -> str | Json:
+    return image_part(block.source.url) if isinstance(block, _Image) else block.text
+
+
 class _Thought(Item):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -56,12 +79,18 @@ class _ToolUse(Item):
 class _ToolResult(Item):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts | None = None
+    content: (
+        str | List[Annotated[_Text | _ToolReference | _Image, Field(discriminator="type")]] | None
+    ) = None
     is_error: bool | None = None
 
-    @property
-    def text(self) -> str:
-        return "Error: " * bool(self.is_error) + "\n".join(_texts(self.content or ""))
+    def with_notes(self, notes: list[str]) -> Content:
+        blocks = self.content or ""
+        pieces = [blocks] if isinstance(blocks, str) else list(map(_piece, blocks))
+        if self.is_error:
+            first = pieces.pop(0) if isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {first}")
+        return joined([*pieces, *(f"\n{note}" for note in notes)])
 
 
 class _SystemMessage(Item):
@@ -80,21 +109,22 @@ def _add_instructions(history: History, content: _Texts) -> None:
 
 class _UserMessage(Item):
     role: Literal["user"]
-    content: str | List[Annotated[_Text | _ToolResult, Field(discriminator="type")]]
+    content: str | List[Annotated[_Text | _Image | _ToolResult, Field(discriminator="type")]]
 
     def add_to(self, history: History) -> None:
         if isinstance(self.content, str):
             history.add_text("user", self.content)
             return
         results = [block for block in self.content if isinstance(block, _ToolResult)]
-        texts = [block.text for block in self.content if isinstance(block, _Text)]
+        said = [_piece(block) for block in self.content if not isinstance(block, _ToolResult)]
+        texts = [piece for piece in said if isinstance(piece, str)]
         # Claude Code's notes are not the user's next question, at which templates drop reasoning.
-        notes = texts if results and all(map(_REMINDER.match, texts)) else []
+        notes = texts if results and texts == said and all(map(_REMINDER.match, texts)) else []
         for result in results:
-            text = "\n\n".join([result.text, *notes]) if result is results[-1] else result.text
-            history.add_result(result.tool_use_id, text)
-        if not results or texts != notes:
-            history.add_text("user", "\n".join(texts))
+            content = result.with_notes(notes if result is results[-1] else [])
+            history.add_result(result.tool_use_id, content)
+        if not results or said != notes:
+            history.add_text("user", joined(said))
 
 
 class _AssistantMessage(Item):

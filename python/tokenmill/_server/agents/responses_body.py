@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from tokenmill._options.settings import say_no_effect
-from tokenmill._server.agents.history import History
+from tokenmill._server.agents.history import Content, History, image_part, joined
 from tokenmill._server.agents.request import AgentBody, Item, Thinking, chat_tool, named_choice
 from tokenmill._server.bodies import FunctionName, List, Part
 from tokenmill._server.errors import invalid
@@ -29,11 +29,21 @@ class _Refusal(Item):
     text: str = Field(alias="refusal")
 
 
-_Content = str | List[Annotated[_Text | _Refusal, Field(discriminator="type")]]
+class _Image(Item):
+    type: Literal["input_image"]
+    image_url: str
 
 
-def _joined(content: _Content) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+_Content = str | List[Annotated[_Text | _Refusal | _Image, Field(discriminator="type")]]
+_Texts = str | List[Annotated[_Text | _Refusal, Field(discriminator="type")]]
+
+
+def _joined(content: _Content) -> Content:
+    if isinstance(content, str):
+        return content
+    return joined(
+        [image_part(one.image_url) if isinstance(one, _Image) else one.text for one in content]
+    )
 
 
 class _Message(Item):
@@ -47,11 +57,14 @@ class _Message(Item):
 
 class _Reasoning(Item):
     type: Literal["reasoning"]
-    content: _Content | None = None
-    summary: _Content | None = None
+    content: _Texts | None = None
+    summary: _Texts | None = None
 
     def add_to(self, history: History) -> None:
-        history.add_reasoning(_joined(self.content or self.summary or ""))
+        parts = self.content or self.summary or ""
+        history.add_reasoning(
+            parts if isinstance(parts, str) else "\n".join(one.text for one in parts)
+        )
 
 
 class _Call(Item):

@@ -13,6 +13,7 @@ from tokenmill._server.agents.request import AgentBody
 from tokenmill._server.agents.responses_body import ResponsesBody
 from tokenmill._server.agents.responses_reply import ResponsesReply, StreamedOverflowError
 from tokenmill._server.chat_reply import prompt_tokens
+from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._server.responses import json_response
 from tokenmill._server.service import Handler, Route, Service
@@ -31,15 +32,16 @@ def agent_routes(
             return Response(overflow.events, media_type="text/event-stream")
 
     def counter(kind: type[AgentBody], **head: str) -> Handler:
-        def count(sent: Json) -> Response:
+        def count(caller: Caller, sent: Json) -> Response:
             model, body = service.model.named_in(sent), bodies.check(kind, sent)
             model.check(body)
-            tokens = prompt_tokens(model, bodies.check(bodies.ChatBody, body.as_chat(model)))
+            tokens = prompt_tokens(
+                model, bodies.check(bodies.ChatBody, body.as_chat(model)), caller
+            )
             return json_response({**head, "input_tokens": len(tokens)})
 
         async def answer(request: Request) -> Response:
-            service.caller(request)
-            return await service.read(request, count)
+            return await service.read(request, functools.partial(count, service.caller(request)))
 
         return answer
 

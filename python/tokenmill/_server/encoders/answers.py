@@ -117,7 +117,9 @@ class _InputsAnswer(Answer[_InputsT]):
             sent = {"messages": body.messages, "add_generation_prompt": False}
             template = model.tokenizer._choose_template(model.settings.chat_template, False)
             chat = bodies.check(bodies.ChatBody, sent)
-            return [conversation.render(chat, model.tokenizer, template, None)]
+            if (text := conversation.render(chat, model.facts, template, None)).media:
+                raise invalid("messages", "cannot hold images here: encoders take only text")
+            return [text]
         is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
         inputs: list[Any] = [body.input] if is_one else list(body.input)
         _check_count(len(inputs))

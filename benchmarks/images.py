@@ -1,0 +1,150 @@
+"""Images on Qwen3-VL-8B's shape, with random weights: the tower, first tokens, and text alone.
+
+    python benchmarks/images.py                 # on a GPU
+    python benchmarks/images.py --device cpu --layers 3 --side 128 --runs 2   # only to try it
+
+It needs torch and transformers, and downloads nothing. Both towers' times run from patches in host
+memory to features in host memory.
+"""
+
+import argparse
+import io
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
+
+from tokenmill import LLM, MultimodalEncoder, SamplingParams
+
+TEXT = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
+TEXT |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
+ROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
+TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
+TOWER |= {"num_position_embeddings": 2304, "out_hidden_size": 4096}
+PIXELS = {"size": {"shortest_edge": 2**12, "longest_edge": 2**24}, "image_mean": [0.5] * 3}
+PIXELS |= {"image_std": [0.5] * 3}
+PLACEHOLDER = [151652, 151655, 151653]
+QUESTION_TOKENS = 130  # about 100 words
+
+
+def write_models(folder: Path, layers: int | None) -> dict[str, Any]:
+    """Into `vision` and `text`. Returns the tower's config."""
+    text = TEXT | {"num_hidden_layers": layers or 36, "max_position_embeddings": 8192}
+    text |= {"rope_theta": 5e6, "rms_norm_eps": 1e-6}
+    tower = TOWER | {"depth": layers or 27}
+    tower["deepstack_visual_indexes"] = [0] if layers else [8, 16, 24]
+    configs = {
+        "text": {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], **text},
+        "vision": {
+            "model_type": "qwen3_vl",
+            "architectures": ["Qwen3VLForConditionalGeneration"],
+            "text_config": text | {"model_type": "qwen3_vl_text", "rope_scaling": ROPE},
+            "vision_config": tower,
+        },
+    }
+    for name, config in configs.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    (folder / "vision/preprocessor_config.json").write_text(json.dumps(PIXELS))
+    return tower
+
+
+def jpeg(side: int, seed: int) -> bytes:
+    """Smooth with a little grain, so that its size is a photo's."""
+    random = np.random.default_rng(seed)
+    coarse = Image.fromarray(random.integers(0, 240, (32, 32, 3), np.uint8)).resize((side, side))
+    grain = random.integers(0, 8, (side, side, 3), np.uint8)
+    Image.fromarray(np.minimum(coarse, 247) + grain).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def milliseconds(work: Callable[[int], object], runs: int) -> float:
+    """The median, after one run to warm up."""
+    times = []
+    for run in range(runs + 1):
+        start = time.perf_counter()
+        work(run)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:])
+
+
+def tower_flops(tower: dict[str, Any], patches: int) -> int:
+    width, merged = tower["hidden_size"], 4 * tower["hidden_size"]
+    block = 4 * width**2 + 2 * width * tower["intermediate_size"] + 2 * patches * width
+    mergers = 1 + len(tower["deepstack_visual_indexes"])
+    merger = merged * (merged + tower["out_hidden_size"]) // 4
+    return 2 * patches * (1536 * width + tower["depth"] * block + mergers * merger)
+
+
+def time_towers(folder: Path, tower: dict[str, Any], common: dict[str, Any], options: Any) -> None:
+    grid = (1, options.side // 16, options.side // 16)
+    patches = np.random.default_rng(0).normal(size=(grid[1] * grid[2], 1536)).astype(np.float32)
+    with MultimodalEncoder(folder, **common) as encoder:
+        ours = milliseconds(lambda _: encoder._tower.encode(patches, grid), options.runs)
+    with torch.device(options.device), torch.no_grad():
+        peer = Qwen3VLVisionModel(Qwen3VLVisionConfig(**tower)).to(torch.bfloat16).eval()
+
+        def run_peer(_: int) -> object:
+            made = peer(torch.from_numpy(patches).to(options.device), torch.tensor([grid]))
+            return torch.cat([made.pooler_output, *made.deepstack_features], 1).float().cpu()
+
+        theirs = milliseconds(run_peer, options.runs)
+    rate = tower_flops(tower, len(patches)) / ours / 1e9
+    print(f"The tower: {ours:.1f} ms, {rate:.0f} TFLOP/s, {theirs / ours:.2f} times transformers")
+
+
+def time_first_tokens(llm: LLM, options: Any) -> None:
+    files = [jpeg(options.side, seed) for seed in range(options.runs + 1)]
+    random = np.random.default_rng(0)
+
+    def ask(file: bytes) -> object:
+        ids = PLACEHOLDER + random.integers(100_000, size=QUESTION_TOKENS).tolist()
+        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": [file]}}
+        return llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
+
+    new = milliseconds(lambda run: ask(files[run]), options.runs)
+    print(f"A new JPEG and a question, to the first token: {new:.1f} ms")
+    again = milliseconds(lambda _: ask(files[-1]), options.runs)
+    print(f"A second question about it: {again:.1f} ms")
+
+
+def time_text(llm: LLM, options: Any) -> float:
+    count, length = (256, 128) if options.device == "cuda" else (2, 4)
+    params = SamplingParams(max_tokens=length, ignore_eos=True)
+
+    def generate(run: int) -> object:
+        prompts = np.random.default_rng(run).integers(100_000, size=(count, length))
+        return llm.generate(prompts, params, use_tqdm=False)
+
+    return milliseconds(generate, min(options.runs, 5))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--side", type=int, default=1024, help="in pixels, a multiple of 32")
+    parser.add_argument("--layers", type=int, help="of the tower and of the text model")
+    parser.add_argument("--runs", type=int, default=20)
+    options = parser.parse_args()
+    common = {"device": options.device, "dtype": "bfloat16", "load_format": "dummy"}
+    common |= {"skip_tokenizer_init": True, "max_image_tokens": (options.side // 32) ** 2}
+    with tempfile.TemporaryDirectory() as name:
+        tower = write_models(folder := Path(name), options.layers)
+        with LLM(folder / "vision", **common) as llm:
+            time_first_tokens(llm, options)
+            beside_tower = time_text(llm, options)
+        with LLM(folder / "text", **common) as llm:
+            print(f"Text alone takes {beside_tower / time_text(llm, options):.1%} of Qwen3's time")
+        time_towers(folder / "vision", tower, common, options)
+
+
+if __name__ == "__main__":
+    main()

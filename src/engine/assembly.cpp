@@ -143,7 +143,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   if (encoder) wanted_length = adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
-  loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
+  // A GPU refuses the images that would need it.
+  if (!on_gpu) loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
   layout = std::make_unique<SlabLayout>(loaded.state);
   clock.end("weights");
 

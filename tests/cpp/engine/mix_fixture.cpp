@@ -106,6 +106,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   if (dice.one_in(3)) config.kv_cache.max_attention_window = {dice.between(3, 20)};
   if (dice.one_in(4)) config.kv_cache.max_attention_window = {2048, dice.between(3, 20)};
   if (round % 3 == 0) add_recurrent_layer(hooks);
+  if (has_segments_) add_stand_in_tower(hooks, /*deepstack_layers=*/round % 3);
   if (spoils_) spoil_token(hooks, kSpoiledToken);
   MixModel model = mix_model(round, method == DraftMethod::kMtp);
   if (variant_ != nullptr) {
@@ -175,6 +176,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   std::vector<Token> script;
   for (int i = 0; i < kRequests; ++i) {
     Request& request = requests.emplace_back(random_request(dice));
+    if (has_segments_) add_random_segments(request, cold.info(), dice);
     if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
     if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
     if (request.adapter && i / 4 == 2) {
@@ -188,6 +190,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     add_to_script(script, request.prompt, alone.emplace_back(answer_of(cold, request)).tokens(), 4);
   }
   turn_on_speed_features(config, hooks, round, dice);
+  if (has_segments_) config.max_num_tokens = std::max(*config.max_num_tokens, kStandInTokens);
   if (variant_ != nullptr || retrains_) {  // it has too few rounds to leave these to chance
     config.kv_cache.block_reuse = config.graphs.enabled = true;
     if (!adapted) config.kv_cache.max_tokens = 800;
@@ -306,6 +309,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   seen_.graph_steps += stats.graph_steps;
   seen_.cached_tokens += stats.cached_tokens;
   seen_.preemptions += stats.preemptions;
+  seen_.tower_runs += stats.tower_runs;
   seen_.drafted_tokens += stats.drafted_tokens;
   seen_.accepted_drafts += stats.accepted_drafts;
   seen_.kv_cache.evicted_blocks += stats.kv_cache.evicted_blocks;

@@ -36,7 +36,8 @@ class MixTest : public EngineFixture {
   const MixVariant* variant_ = nullptr;  // likewise; otherwise the round's number picks the model
   bool spoils_ = false;                  // every fourth request meets NaN
   bool q4_ = false;                      // the model has 4-bit weights
-  bool retrains_ = false;  // the engine starts on other weights, and sleeps and pauses
+  bool retrains_ = false;      // the engine starts on other weights, and sleeps and pauses
+  bool has_segments_ = false;  // prompts have embeddings and images
   std::set<std::string> q4_formats_;
   int failed_for_nan_ = 0;
   Statistics seen_;

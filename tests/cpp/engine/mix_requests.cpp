@@ -74,6 +74,19 @@ Request random_request(Dice& dice) {
   return request;
 }
 
+void add_random_segments(Request& request, const EngineInfo& info, Dice& dice) {
+  using enum SegmentKind;
+  for (const InputSegment& segment :
+       {random_segment(info, kEmbeddings, 0, {1, 1, 2}, dice.one_in(4) ? 1 : 2),
+        random_segment(info, kPatches, 3, {1, 2, 3}, dice.one_in(4) ? 3 : 4),
+        random_segment(info, kFeatures, 9, {1, 3, 2}, dice.between(5, 6)),
+        random_segment(info, kPatches, 17, {2, 2, 3}, dice.between(7, 16)),
+        random_segment(info, kPatches, 30, {1, 2, 2}, dice.between(17, 18))}) {
+    if (segment.end > std::ssize(request.prompt) || dice.one_in(6)) continue;
+    request.segments.push_back(segment);
+  }
+}
+
 void set_spoiling(Request& request, bool spoils, Dice& dice) {
   std::ranges::replace(request.prompt, kSpoiledToken, 0);
   if (!spoils) return request.sampling.bad_sequences.push_back({kSpoiledToken});
@@ -111,7 +124,8 @@ int expect_close(const Answer& actual, const Request& request, EngineCore& cold)
     Request forced{.prompt = request.prompt,
                    .stop = {.max_tokens = 1},
                    .output = {.prompt_logprobs = 0, .context_logits = true},
-                   .adapter = request.adapter};
+                   .adapter = request.adapter,
+                   .segments = request.segments};
     forced.prompt.insert(forced.prompt.end(), choice.tokens.begin(), choice.tokens.end());
     const Answer teacher = answer_of(cold, forced);
     for (std::size_t i = 0; i < actual.prompt_logprobs.size(); ++i) {

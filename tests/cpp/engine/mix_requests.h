@@ -23,6 +23,8 @@ class Dice {
 };
 
 Request random_request(Dice& dice);
+// They are few, so that prompts share some, and differ in others behind the same tokens.
+void add_random_segments(Request& request, const EngineInfo& info, Dice& dice);
 // A request that reads the spoiled token, in its prompt or as its first output, or else never does.
 void set_spoiling(Request& request, bool spoils, Dice& dice);
 

@@ -179,6 +179,44 @@ TEST_P(MixTest, UpdatedWeightsGoWithEveryFeature) {
   }
 }
 
+TEST_P(MixTest, SegmentsGoWithEveryFeature) {
+  constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram,      DraftMethod::kEagle3,
+                                DraftMethod::kMtp,  DraftMethod::kDraftModel, DraftMethod::kUser};
+  has_segments_ = true;
+  // Three of these have M-RoPE, beside a recurrent layer.
+  for (const int round : {1017, 1024, 1003, 1004, 1006, 1013}) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    sizes_ = {};
+    if (round % 10 == 4 && !on_gpu()) sizes_ = {.tensor = 2, .pipeline = 2};
+    q4_ = round == 1013;
+    retrains_ = round == 1006;
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/round % 2 == 0);
+    if (kSanitized || HasFailure()) return;
+  }
+  q4_ = false;
+  const std::string gemma4 =
+      kMixVariants[0].overrides + std::string(R"(, "use_bidirectional_attention": "vision")");
+  int round = 1100;
+  for (const MixVariant& variant :
+       {MixVariant{R"("model_type": "qwen2_vl", "rope_scaling": {"mrope_section": [2, 3, 3]})"},
+        MixVariant{R"("model_type": "gemma3_text", "sliding_window": 5,
+                       "sliding_window_pattern": 2)"},
+        MixVariant{gemma4.c_str(), "top_k_experts"}}) {
+    SCOPED_TRACE(variant.overrides);
+    variant_ = &variant;
+    sizes_ = {.pipeline = round % 2 == 1 && !on_gpu() ? 2 : 1};
+    run_round(round, kMethods[round % kMethods.size()], /*adapted=*/true);
+    if (on_gpu()) break;  // where images cannot be bidirectional
+    round += 3;
+  }
+  EXPECT_GT(seen_.tower_runs, 0);
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(seen_.accepted_drafts, 0);
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(adapted_preemptions_, 0);
+  EXPECT_TRUE(!can_be_exact_ || !fp8_models_.empty());
+}
+
 TEST_P(MixTest, RanksChangeNoAnswer) {
   if (on_gpu()) GTEST_SKIP() << "on a GPU each rank is a process: see test_parallel.py";
   constexpr std::array kMethods{DraftMethod::kNone,  DraftMethod::kMtp,

@@ -115,7 +115,7 @@ TEST_P(SegmentsTest, FeaturesGiveWhatTheirPatchesDoAndEachDeepStackPartCounts) {
   const auto with = [&](const auto& change) {
     return logits_of(engine, request_with({changed(image, change)}));
   };
-  EXPECT_EQ(with([](auto& own) { own.kind = kFeatures; }), logits);
+  EXPECT_EQ(with([](auto& own) { own.kind = SegmentKind::kFeatures; }), logits);
   for (int part = 0; part < 3; ++part) {
     const int from_end = 1 + part * engine.info().embedding_width;
     EXPECT_NE(with([&](auto& own) { own.values.end()[-from_end] += 1; }), logits);

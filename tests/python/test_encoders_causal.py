@@ -156,6 +156,10 @@ def test_a_classifier_takes_a_conversation(tmp_path):
         [raw] = served.fetch("/pooling", {"messages": messages})[1]["data"]
         [classes] = served.fetch("/classify", {"messages": messages})[1]["data"]
         status, refusal = served.fetch("/v1/score", {"queries": "a", "documents": "b"})
+        variables = {"chat_template": "{{ task }}", "chat_template_kwargs": {"task": "red"}}
+        with Served(llm, **variables) as other:
+            [told] = other.fetch("/pooling", {"messages": messages})[1]["data"]
+        assert told["data"] == llm.encode("red", add_special_tokens=False).logits.tolist()
     [logits] = model(torch.tensor([ids])).logits
     assert (output.prompt_token_ids, output.logits.tolist()) == (ids, raw["data"])
     np.testing.assert_allclose(raw["data"], logits, atol=1e-4)

@@ -365,6 +365,7 @@ def test_the_manifest_and_the_image_agree_with_the_server(serve, monkeypatch):
         ("embeddings m --max_queue_size 9 --max_queue_delay 0.005", True),
         ("rerank m", True),
         ("m --runner pooling --convert embed", True),
+        ("m --runner pooling --convert none", True),
         ("m --task generate", False),
     ],
 )

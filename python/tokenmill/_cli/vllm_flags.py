@@ -100,10 +100,8 @@ class VllmFlags:
     distributed_executor_backend: Annotated[
         Literal["mp", "uni", "ray"] | None, Option(help="Ranks are processes, or Ray's actors.")
     ] = None
-    task: Annotated[
-        _Task | None,
-        Option("--task", "--runner", "--convert", help="As --encode-only, or its opposite."),
-    ] = None
+    runner: Annotated[_Task | None, Option(help="As --encode-only, or its opposite.")] = None
+    task: Annotated[_Task | None, Option("--task", "--convert", help="As --runner.")] = None
     speculative_config: JsonObjects = json_flag("Speculative decoding, in either engine's form.")
     hf_overrides: JsonObjects = json_flag("Replaces known keys of config.json.")
     mm_processor_kwargs: JsonObjects = json_flag("How images are scaled, unless a request says.")
@@ -116,8 +114,10 @@ class VllmFlags:
         arguments = typed_arguments(self)
         if self.max_model_len == _WHATEVER_FITS:
             arguments["max_seq_len"] = None
-        if self.task not in (None, "auto", "none"):
-            arguments["encode_only"] = self.task != "generate"
+        for task in {self.runner, self.task} - {None, "auto", "none"}:
+            encodes = task != "generate"
+            if arguments.setdefault("encode_only", encodes) != encodes:
+                raise ValueError(f"--runner {self.runner} does not go with the task {self.task}")
         if self.enforce_eager:
             arguments["cuda_graph_config"] = None
         if backend := self.distributed_executor_backend:

@@ -114,7 +114,8 @@ class _InputsAnswer(Answer[_InputsT]):
         if (body.input is None) == (body.messages is None):
             raise invalid("input", "is required, or messages in its place")
         if body.input is None:
-            sent = {"messages": body.messages, "add_generation_prompt": False}
+            sent: Json = {"messages": body.messages, "add_generation_prompt": False}
+            sent["chat_template_kwargs"] = model.settings.chat_template_kwargs
             template = model.tokenizer._choose_template(model.settings.chat_template, False)
             chat = bodies.check(bodies.ChatBody, sent)
             if (text := conversation.render(chat, model.facts, template, None)).media:

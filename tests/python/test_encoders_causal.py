@@ -79,6 +79,8 @@ def test_qwen3_reranker_gets_its_prompt_and_computes_a_query_once(qwen3, tmp_pat
         [cut] = llm.score("a", "b" * 10**6, truncate_prompt_tokens=400)
         head, ids = plain.prompt_token_ids[: -len(suffix)], cut.prompt_token_ids
         assert (len(ids), ids[: len(head)], ids[-len(suffix) :]) == (400, head, suffix)
+        with pytest.raises(ValueError, match="no room for a document"):  # All would score alike.
+            llm.score("a" * 400, "b", truncate_prompt_tokens=400)
         with pytest.raises(ValueError, match="at least"):
             llm.score("a", "b" * 10**6)
         with pytest.raises(ValueError, match="send it plain"):

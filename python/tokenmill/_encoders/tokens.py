@@ -181,6 +181,9 @@ class Framer:
         ids = self._render([part.text for part in parts])
         if len(ids) <= self.limit:
             return ids
+        is_cut_pair = self.truncates and len(parts) == 2
+        if is_cut_pair and len(self._render([parts[0].text, ""])) >= self.limit:
+            raise ValueError(f"the query leaves no room for a document in {self.limit} tokens")
         start = len(_shared_start(before, ids))
         body = _Piece(ids[start : len(ids) - len(after)], all(part.is_whole for part in parts))
         return self._frame(ids[:start], body, after)

@@ -9,7 +9,7 @@ COPY . /source
 ARG ARCHITECTURES="80;89;90a"
 RUN python3 -m venv /opt/tokenmill && /opt/tokenmill/bin/pip install --no-cache-dir \
     -C cmake.define.TOKENMILL_CUDA=ON \
-    -C "cmake.define.TOKENMILL_CUDA_ARCHITECTURES=${ARCHITECTURES}" "/source[serve,cuda]"
+    -C "cmake.define.TOKENMILL_CUDA_ARCHITECTURES=${ARCHITECTURES}" "/source[serve,cuda,vision]"
 
 FROM nvidia/cuda:${CUDA_VERSION}-base-ubuntu24.04
 # tini passes signals on, which a first process would ignore while the model loads.

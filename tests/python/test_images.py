@@ -207,12 +207,13 @@ def test_a_message_names_no_file_unless_that_is_allowed(qwen, tmp_path):
         ({"disable_mm_encoder": True}, "without its vision tower"),
         ({"limit_mm_per_prompt": {"image": 0}}, "limit_mm_per_prompt's image is 0"),
         ({"max_image_pixels": 99}, "the limit is 99"),
+        ({"max_image_pixels": 1550}, "image 16: .* 24800 pixels together"),
     ],
 )
 def test_the_limits_are_arguments(image_model, arguments, message):
     folder = image_model("llava")[0]
     with open_llm(folder, **arguments) as llm, pytest.raises(ValueError, match=message):
-        llm.chat(question(photo(), "red"), LOGITS, False)
+        llm.chat(question(*(photo(seed=seed) for seed in range(17))), LOGITS, False)
 
 
 def test_the_command_line_takes_images(image_model, tmp_path, capfd):
@@ -225,7 +226,9 @@ def test_the_command_line_takes_images(image_model, tmp_path, capfd):
     assert capfd.readouterr().out == expected.outputs[0].text + "\n"
 
 
-@pytest.mark.skipif(not os.environ.get("TOKENMILL_TEST_SMOLVLM"), reason="takes half a minute")
+@pytest.mark.skipif(
+    not os.environ.get("TOKENMILL_TEST_SMOLVLM"), reason="slow: set TOKENMILL_TEST_SMOLVLM=1"
+)
 def test_smolvlm_reads_a_picture_as_transformers_does():
     folder = hub_model("HuggingFaceTB/SmolVLM-256M-Instruct")
     image = Image.new("RGB", (640, 300), "white")

@@ -17,13 +17,14 @@ from tokenmill._images.layout import Grid, Item, Layout, Run, TooManyTokensError
 from tokenmill._images.pictures import Picture
 from tokenmill._images.processor import Floats, Processor
 from tokenmill._images.qwen import Qwen2
-from tokenmill._images.urls import Allowed, read_file, read_url
+from tokenmill._images.urls import MAX_FILE_BYTES, Allowed, read_file, read_url
 from tokenmill._requests.embeddings import as_rows
 from tokenmill._text.image_parts import Url
 from tokenmill.errors import QueueFullError
 
 _CACHE_BYTES = 2**30
-_PIXELS_PER_PROMPT = 16  # times one image's limit: a small file can take a second to decode
+# Times one image's limits. A small file can take a second to decode, and a video holds all of its.
+_LARGEST_PER_PROMPT = 16
 
 
 class Limits(NamedTuple):
@@ -86,7 +87,7 @@ class ItemMaker:
         self._limits = limits
         # With the salt, no client can tell by the time what another has sent.
         self._context = repr((salt, processor.adjusted)).encode(errors="replace")
-        self._tokens = self._pixels = self._bytes = 0
+        self._tokens = self._pixels = self._bytes = self._file_bytes = 0
 
     def make(self, modality: str, given: Sequence[Any]) -> list[Item]:
         items = []
@@ -104,7 +105,7 @@ class ItemMaker:
         picture = open_picture(given, self._limits)
         if item := self._cached(key := self._key(picture.digest())):
             return item
-        self._count_pixels([picture])
+        self._count_source(picture)
         with picture.rgb() as image:
             layout = self._processor.layout(self._processor.extent(image.size))
             return self._new(key, layout, lambda: self._processor.patches(image))
@@ -116,7 +117,7 @@ class ItemMaker:
         pictures = []
         for one in sources:
             pictures.append(open_picture(one, self._limits))
-            self._count_pixels(pictures[-1:])
+            self._count_source(pictures[-1])
         times = [metadata.get(name) for name in ("fps", "total_num_frames")]
         indices = metadata.get("frames_indices")
         times += [] if indices is None else list(indices)
@@ -187,10 +188,13 @@ class ItemMaker:
         if self._limits.memory is not None and self._bytes > self._limits.memory:
             raise ValueError(f"the images take more than the limit of {self._limits.memory} bytes")
 
-    def _count_pixels(self, pictures: Sequence[Picture]) -> None:
-        self._pixels += sum(one.pixels for one in pictures)
-        if self._pixels > (most := _PIXELS_PER_PROMPT * self._limits.pixels):
+    def _count_source(self, picture: Picture) -> None:
+        self._pixels += picture.pixels
+        self._file_bytes += picture.file_bytes
+        if self._pixels > (most := _LARGEST_PER_PROMPT * self._limits.pixels):
             raise ValueError(f"a prompt's new images may have {most} pixels together")
+        if self._file_bytes > (most := _LARGEST_PER_PROMPT * MAX_FILE_BYTES):
+            raise ValueError(f"a prompt's new files may have {most} bytes together")
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ class Picture:
         self._image = None if self._file is not None else _as_image(source)
         width, height = (self._image or self._open(max_pixels)).size
         self.pixels = width * height
+        self.file_bytes = len(self._file or b"")
         self._max_pixels = max_pixels
         if self.pixels > max_pixels:
             raise ValueError(f"it has {width} x {height} pixels, {_over(max_pixels)}")

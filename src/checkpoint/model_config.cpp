@@ -73,11 +73,14 @@ void ModelConfig::apply(const Json& settings) {
     alias(key, settings["rope_parameters"][key]);
     alias(key, settings["rope_scaling"][key]);
   }
-  if (!settings["text_config"].is_object()) return;
+  const bool is_nemotron = settings["llm_config"].is_object() &&
+                           settings["model_type"].string_or("") == "nemotron_h_omni";
+  const Json inner = settings[is_nemotron ? "llm_config" : "text_config"];
+  if (!inner.is_object()) return;
   // The outer names say which family this is.
   const Json type = (*this)["model_type"];
   const Json architectures = (*this)["architectures"];
-  apply(settings["text_config"]);
+  apply(inner);
   if (const Json tied = settings["tie_word_embeddings"]; tied.flag_or(false)) {
     alias("tie_word_embeddings", tied);  // either may tie them
   }

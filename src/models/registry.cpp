@@ -50,7 +50,9 @@ Kinship kinship(const ModelFamily& family, ModelConfig config, const std::string
   // Of equals the plainest wins: Llama, and then, as a rule, the shortest name. A family with a
   // vision tower may take any text model.
   const bool is_llama = family.model_type == std::string_view("llama");
-  const bool has_tower = std::string_view(family.architecture).ends_with("ConditionalGeneration");
+  const std::string_view architecture = family.architecture;
+  const bool has_tower = architecture.ends_with("ConditionalGeneration") ||
+                         architecture.find("_Omni_") != std::string_view::npos;
   const double plainness =
       (is_llama ? 0.02 : 0) - (has_tower ? 0.1 : 0) - 0.001 * std::strlen(family.model_type);
   result.score = by_name + by_keys + (accepts ? 0.1 : 0) + plainness;
@@ -116,7 +118,7 @@ ClassHead head_of_class(const ModelConfig& config, const ModelFamily& family, bo
     return full.substr(0, std::min(full.rfind("For"), full.rfind("LMHead")));
   };
   const ModelFamily* of_class = family_named(classes[0], &ModelFamily::architecture);
-  if (of_class != nullptr && without_head(of_class->architecture) != of_class->architecture) {
+  if (of_class != nullptr && (without_head(name) != name || !name.ends_with("Model"))) {
     return ClassHead::kLanguageModel;
   }
   const std::string stem = without_head(family.architecture);

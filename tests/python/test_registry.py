@@ -9,6 +9,7 @@ from catalogue import CATALOGUE
 from encoder_models import ENCODERS
 from families import FAMILIES, VARIANTS
 from tokenmill import _core
+from tower_models import TOWERS
 
 TYPES = [model_type for model_type, _, _ in _core.FAMILIES]
 
@@ -23,6 +24,7 @@ def test_at_least_90_of_transformers_causal_types_are_known():
 
 def test_every_row_has_a_config_that_is_compared_with_transformers():
     configs = [*FAMILIES.values(), *VARIANTS.values(), *CATALOGUE.values(), *ENCODERS.values()]
+    configs += TOWERS.values()
     configs += [config["text_config"] for config in configs if "text_config" in config]
     assert set(TYPES) - {config.get("model_type") for config in configs} == set()
 

@@ -55,7 +55,9 @@ def test_features_are_those_of_transformers(saved, name):
         assert error_of(encode(tower, image), reference_features(model, image)) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3", "gemma4_clamped", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "name", ["llava", "gemma3", "gemma4_clamped", "qwen2_5_vl", "qwen3_vl", "nemotron_h_omni"]
+)
 def test_in_bf16_and_with_the_names_of_transformers_5(saved, name, device):
     folder, model = saved(name, published_names=False)
     image = random_image(model)

@@ -25,6 +25,8 @@ QWEN_TEXT = without(tiny("qwen2"), "model_type", "architectures")
 QWEN_TEXT |= {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 QWEN_3_TEXT = QWEN_TEXT | {"head_dim": 32, "rope_scaling": SECTIONS}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+RADIO = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 3}
+RADIO |= {"max_img_size": 39, "mlp_ratio": 1.5, "video_temporal_patch_size": 2}
 GEMMA_4_TEXT = make_config("gemma4_text", **GEMMA_4, hidden_size_per_layer_input=0)
 GEMMA_4_TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "head_dim": 24}
 GEMMA_4_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "patch_size": 3}
@@ -60,6 +62,13 @@ TOWERS = {
         GEMMA_4_TEXT,
         GEMMA_4_TOWER | {"use_clipped_linears": True, "pooling_kernel_size": 2},
     ),
+    "nemotron_h_omni": with_tower(
+        "nemotron_h_omni",
+        FAMILIES["nemotron_h"],
+        RADIO,
+        vision_hidden_size=48,
+        projector_hidden_size=56,
+    ),
     "qwen2_vl": with_tower(
         "qwen2_vl", QWEN_TEXT, QWEN | {"embed_dim": 48, "hidden_size": HIDDEN, "mlp_ratio": 2}
     ),
@@ -78,6 +87,8 @@ def tower_distribution(name, initial):
         return (1.5 if name.endswith("max") else -1.5), 0.2
     if name.endswith(("std_bias", "std_scale", "class_embedding")):
         return 0.5, 0.5
+    if name.endswith(("lambda1", "summary_idxs")):
+        return initial, 0
     if initial.ndim > 3:  # a convolution
         return 0, initial[0].numel() ** -0.5
     return (0, 0.5) if "pos" in name and initial.ndim > 1 else distribution(name, initial)
@@ -109,6 +120,9 @@ def random_image(model, grid=(1, 6, 12), seed=0):
     if kind.startswith("qwen"):
         patches = torch.randn(frames * rows * columns, 6 * size**2, generator=random)
         inputs = {"pixel_values": patches, "image_grid_thw": torch.tensor([grid])}
+    elif kind == "nemotron_h_omni":
+        patches = torch.randn(frames * rows * columns, 3 * size**2, generator=random)
+        inputs = {"pixel_values": patches, "image_grid_hw": torch.tensor([grid[1:]] * frames)}
     elif kind == "gemma4":
         pixels = torch.rand(frames, rows * columns, 3 * size**2, generator=random)
         places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)

@@ -47,6 +47,12 @@ ModelSpec idefics3(const ModelConfig& config) {
 
 ModelSpec llava_onevision(const ModelConfig& config) { return wrapped_text_model(config, "qwen2"); }
 
+ModelSpec nemotron_h_omni(const ModelConfig& config) {
+  ModelSpec spec = wrapped_text_model(config, "nemotron_h");
+  spec.root = "language_model.backbone|language_model.model";
+  return spec;
+}
+
 ModelSpec internvl(const ModelConfig& config) {
   ModelSpec spec = wrapped_text_model(config, "qwen2");
   spec.vocabulary.tied = config["tie_word_embeddings"].flag_or(true);

@@ -18,10 +18,13 @@ struct TableTap {
 };
 using TableTaps = std::array<TableTap, FrameLayout::kTaps>;
 
-// The two entries of an axis of `side` between which place `at` of `size` falls.
-std::array<TableTap, 2> stretched_taps(int at, int size, int side) {
-  const float source =
-      static_cast<float>(at) * static_cast<float>(side - 1) / std::max(size - 1, 1);
+// The two entries of the table's axis between which place `at` falls, on an axis of `size`.
+std::array<TableTap, 2> bilinear_taps(const PositionTableSpec& table, int at, int size) {
+  const int side = table.side;
+  const auto place = static_cast<float>(at);
+  const float source = table.kind == PositionTableSpec::kCropped
+                           ? std::max((place + 0.5F) * side / size - 0.5F, 0.0F)
+                           : place * (side - 1) / std::max(size - 1, 1);
   const int below = std::min(static_cast<int>(source), side - 1);
   const float beyond = source - static_cast<float>(below);
   return {{{below, 1 - beyond}, {std::min(below + 1, side - 1), beyond}}};
@@ -37,9 +40,10 @@ TableTaps position_taps(const TowerSpec& spec, PatchPlace place, int rows, int c
   }
   TableTaps taps;
   if (spec.positions.kind == PositionTableSpec::kNone) return taps;
+  if (spec.positions.kind == PositionTableSpec::kCropped) rows = columns = std::max(rows, columns);
   std::size_t next = 0;
-  for (const TableTap& y : stretched_taps(place.row, rows, side)) {
-    for (const TableTap& x : stretched_taps(place.column, columns, side)) {
+  for (const TableTap& y : bilinear_taps(spec.positions, place.row, rows)) {
+    for (const TableTap& x : bilinear_taps(spec.positions, place.column, columns)) {
       taps[next++] = {y.index * side + x.index, y.weight * x.weight};
     }
   }
@@ -105,7 +109,9 @@ FrameLayout::FrameLayout(const TowerSpec& spec, int rows, int columns) {
       tap_weights.push_back(tap.weight);
     }
   };
-  if (spec.class_tokens() > 0) add_taps({{{0, 1}}});
+  for (int row = 0; row < spec.class_tokens(); ++row) {
+    add_taps({{{spec.positions.kind == PositionTableSpec::kFixed ? row : -1, 1}}});
+  }
   for (const PatchPlace place : places) add_taps(position_taps(spec, place, rows, columns));
   angles = grid_angles(spec.rope, places, std::max(rows, columns));
 }

@@ -21,6 +21,7 @@ struct PositionTableSpec {
     kNone,
     kFixed,      // [class tokens + side * side]; a frame must have that side
     kStretched,  // [side * side], bilinear from corner to corner of the frame
+    kCropped,    // [1, side * side], bilinear over a square of which the frame is the top left
     kPerAxis,    // [2, side]: one for the column, plus one for the row
   };
 
@@ -64,19 +65,21 @@ struct TowerSpec {
   int max_tokens = 0;  // if the family has a limit that its positions do not set
   PatchEmbeddingSpec patches{};
   std::string class_token{};  // a tensor, [hidden], that leads the patches through the layers
+  int class_rows = 0;         // if positive, it is [class_rows, hidden] instead
   PositionTableSpec positions{};
   std::optional<NormSpec> first_norm{};
   GridRopeSpec rope{};
   std::string layers_name{};
   std::vector<LayerSpec> layers{};
-  bool clamped_linears = false;  // of the layers: see `BuildContext`
+  std::vector<std::string> unit_scales{};  // tensors that a layer may store, if they are all 1
+  bool clamped_linears = false;            // of the layers: see `BuildContext`
   // Layers for which `windowed` holds attend within squares of `window` tokens a side.
   int window = 0;
   std::vector<bool> windowed{};
   std::optional<NormSpec> last_norm{};      // before each projector
   std::vector<ProjectorSpec> projectors{};  // one for each part of `TowerInfo::width`
 
-  int class_tokens() const { return class_token.empty() ? 0 : 1; }
+  int class_tokens() const { return class_token.empty() ? 0 : std::max(class_rows, 1); }
 };
 
 // Unset if the family has none that tokenmill knows, or the config states none. Throws

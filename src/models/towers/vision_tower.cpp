@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/error.h"
 #include "kernels/tower/tower.h"
 #include "models/towers/frame_layout.h"
 
@@ -22,15 +23,30 @@ void upload_array(const std::vector<T>& values, void* place, Stream& stream) {
   stream.copy(place, values.data(), std::ssize(values) * std::int64_t{sizeof(T)});
 }
 
+std::int64_t product_of(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+Shape table_shape_of(const TowerSpec& spec) {
+  const std::int64_t side = spec.positions.side;
+  if (spec.positions.kind == PositionTableSpec::kPerAxis) return {2, side};
+  if (spec.positions.kind == PositionTableSpec::kCropped) return {1, side * side};
+  return {spec.class_tokens() + side * side};
+}
+
+void require_unit_scale(const Scope& scale) {
+  const StoredTensor* stored = scale.context().weights.find(scale.path());
+  const auto is_one = [](float value) { return value == 1; };
+  require<CheckpointError>(stored == nullptr || std::ranges::all_of(stored->read_floats(), is_one),
+                           "{} is not all 1, and layer scales are not supported", scale.path());
+}
+
 }  // namespace
 
 TowerInfo tower_info(const TowerSpec& spec, int width, int max_tokens) {
-  const Shape& patch = spec.patches.shape;
-  const std::int64_t values =
-      std::accumulate(patch.begin(), patch.end(), std::int64_t{1}, std::multiplies<>());
   const int side = spec.positions.kind == PositionTableSpec::kFixed ? spec.positions.side : 0;
   const int most = side > 0 ? side / spec.merge * (side / spec.merge) : spec.max_tokens;
-  return {.patch_values = static_cast<int>(values),
+  return {.patch_values = static_cast<int>(product_of(spec.patches.shape)),
           .merge = spec.merge,
           .side = side,
           .max_tokens = most > 0 ? std::min(most, max_tokens) : max_tokens,
@@ -89,7 +105,9 @@ VisionTower::VisionTower(const BuildContext& model, TowerSpec spec, const TowerI
   if (spec_.first_norm) first_norm_.emplace(root, *spec_.first_norm, spec_.hidden);
   context.clamped_linears = spec_.clamped_linears;
   for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-    blocks_.emplace_back(root / spec_.layers_name / layer, spec_.layers[layer], layer);
+    const Scope scope = root / spec_.layers_name / layer;
+    blocks_.emplace_back(scope, spec_.layers[layer], layer);
+    for (const std::string& name : spec_.unit_scales) require_unit_scale(scope / name);
   }
   context.clamped_linears = false;
   if (spec_.last_norm) last_norm_.emplace(root, *spec_.last_norm, spec_.hidden);
@@ -101,10 +119,14 @@ VisionTower::VisionTower(const BuildContext& model, TowerSpec spec, const TowerI
 void VisionTower::load_embeddings(const Scope& root) {
   WeightLoader& weights = root.context().weights;
   const Slice hidden = Slice::whole(spec_.hidden);
-  const auto load_row = [&](const std::string& tensor) {
-    const Matrix row = weights.allocate(1, hidden.count, dtype_);
-    weights.fill_vector(tensor, hidden, row, {.deviation = 0.1F});
-    return row;
+  // All of a tensor's dimensions but the last make its rows.
+  const auto load = [&](const std::string& tensor, Shape shape, float dummy_deviation) {
+    const std::int64_t rows = product_of(shape);
+    const Matrix values = weights.allocate(rows, hidden.count, dtype_);
+    shape.push_back(hidden.count);
+    weights.fill(tensor, shape, {.rows = Slice::whole(rows), .cols = hidden, .out = {values}},
+                 {.deviation = dummy_deviation});
+    return values;
   };
 
   const std::string module = (root / spec_.patches.name).path();
@@ -117,18 +139,13 @@ void VisionTower::load_embeddings(const Scope& root) {
       {.rows = hidden, .cols = Slice::whole(values), .out = {patch_weight_.col_range(0, values)}},
       {.deviation = 1 / std::sqrt(static_cast<float>(values))});
   weights.fill_padding(patch_weight_.col_range(values, patch_weight_.cols - values));
-  if (spec_.patches.bias) patch_bias_ = load_row(module + ".bias");
-  if (!spec_.class_token.empty()) class_token_ = load_row((root / spec_.class_token).path());
-
-  const PositionTableSpec& table = spec_.positions;
-  if (table.kind == PositionTableSpec::kNone) return;
-  const bool per_axis = table.kind == PositionTableSpec::kPerAxis;
-  const int rows = per_axis ? 2 * table.side : spec_.class_tokens() + table.side * table.side;
-  positions_ = weights.allocate(rows, hidden.count, dtype_);
-  weights.fill((root / table.tensor).path(),
-               per_axis ? Shape{2, table.side, hidden.count} : Shape{rows, hidden.count},
-               {.rows = Slice::whole(rows), .cols = hidden, .out = {positions_}},
-               {.deviation = 0.5F});
+  if (spec_.patches.bias) patch_bias_ = load(module + ".bias", {}, 0.1F);
+  if (!spec_.class_token.empty()) {
+    class_token_ = load((root / spec_.class_token).path(),
+                        spec_.class_rows > 0 ? Shape{spec_.class_rows} : Shape{}, 0.1F);
+  }
+  if (spec_.positions.kind == PositionTableSpec::kNone) return;
+  positions_ = load((root / spec_.positions.tensor).path(), table_shape_of(spec_), 0.5F);
 }
 
 // Its size depends only on the number of patches, and grows with it.
@@ -178,7 +195,8 @@ Residual VisionTower::embed(Step& step, const Frame& frame, const float* patches
                   .out = {products.row_range(first, wide.rows)},
                   .activations = dtype_});
   }
-  if (class_token_.present()) step.run(Convert{.in = {class_token_}, .out = {x.row_range(0, 1)}});
+  if (class_token_.present())
+    step.run(Convert{.in = {class_token_}, .out = {x.row_range(0, class_token_.rows)}});
   step.run(Embed{products, frame.patch_order, x.row_range(spec_.class_tokens(), frame.patches)});
   if (positions_.present()) {
     step.run(BlendRows{.table = positions_,

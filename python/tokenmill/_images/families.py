@@ -9,12 +9,14 @@ from tokenmill._images.gemma4 import Gemma4
 from tokenmill._images.layout import Placeholder
 from tokenmill._images.processor import Processor, Source
 from tokenmill._images.qwen import Qwen2, Qwen3
+from tokenmill._images.radio import Radio
 from tokenmill._images.squares import Gemma3, Llava, SmolVlm
 
 _PROCESSORS: dict[str, type[Processor]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "llava": Llava,
+    "nemotron_h_omni": Radio,
     **dict.fromkeys(("idefics3", "smolvlm"), SmolVlm),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Qwen2),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen3),

@@ -44,7 +44,7 @@ _WHATEVER_IS_STATED = _by_family(
             gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax
             internlm3 iquestcoder jamba kimi_k25 kimi_linear llava llava_next mimo_v2_flash
             minicpm3 minimax_m2 ministral ministral3 mistral mistral3 mixtral nemotron olmo2 olmo3
-            olmo_hybrid persimmon phi3 phimoe stablelm""",
+            olmo_hybrid persimmon phi3 phimoe smolvlm stablelm""",
         "Qwen2Tokenizer": "qwen2",
         "Qwen3_5Tokenizer": "qwen3_5 qwen3_5_moe qwen3_5_moe_text",
     }

@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kBlockThreads, kDim <= 32   ? 4
     }
     ptx::wait_for_copies<0>();
     __syncthreads();  // the values have landed, and nobody reads `keys` any more
-    if (at + kQueryTileRows < end_key) keys.fetch(op, span, op.key_column(head), at + kQueryTileRows);
+    if (at + kQueryTileRows < end_key)
+      keys.fetch(op, span, op.key_column(head), at + kQueryTileRows);
 
     const bool plain = !has_bias && op.window == 0 && at + kQueryTileRows <= span.tokens;
 #pragma unroll

@@ -98,7 +98,7 @@ def as_messages(entries):
 
 def prompt_of(llm, body, **settings):
     settings = ServerSettings(model_names=("tiny",), **settings)
-    model = types.SimpleNamespace(tokenizer=llm.tokenizer, settings=settings)
+    model = types.SimpleNamespace(facts=llm._model, tokenizer=llm.tokenizer, settings=settings)
     chat = bodies.check(bodies.ChatBody, body.as_chat(model))
     return llm.tokenizer.decode(prompt_tokens(model, chat))
 

@@ -42,7 +42,7 @@ class Media:
         self._max_tokens: int = info["max_seq_len"]
         self.embedding_width: int = info.get("embedding_width", 0)  # A tower alone has none.
         # Beside a count, vLLM takes sizes for its profiling run.
-        self._counts = {
+        self._counts: dict[str, Any] = {
             name: most.get("count") if isinstance(most, Mapping) else most
             for name, most in (args.limit_mm_per_prompt or {}).items()
         }

@@ -45,9 +45,6 @@ class Llava(_Squares):
     def __init__(self, source: Source, adjusted: Mapping[str, Any]) -> None:
         super().__init__(source, adjusted)
         self._kind = self.settings.get("image_processor_type", "")
-        tower = source.config.get("vision_config", {}).get("model_type", "clip")
-        if "clip" in tower and source.config.get("vision_feature_select_strategy") == "full":
-            self.run = self.run._replace(length=self.run.length + 1)  # the class token
 
     def layout(self, extent: Grid) -> Layout:
         return [self.run]

@@ -156,10 +156,13 @@ class _Message:
         return dict.fromkeys(_REASONING_FIELDS, thought) | {"tool_calls": calls, "content": content}
 
 
-def prompt_tokens(model: ServedModel, body: bodies.ChatBody, caller: Caller) -> list[int]:
+def prompt_tokens(
+    model: ServedModel, body: bodies.ChatBody, caller: Caller | None = None
+) -> list[int]:
     """What a chat request would give the model, even if it is too long."""
     if (text := _render(model, body)).media:
-        return model.with_images(text, body, caller.salt(body.cache_salt), must_fit=False).ids
+        salt = caller.salt(body.cache_salt) if caller else None
+        return model.with_images(text, body, salt, must_fit=False).ids
     return model.tokenizer.encode(text, body.add_special_tokens)
 
 

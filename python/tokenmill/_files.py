@@ -239,6 +239,11 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _is_whole(folder: Path) -> bool:
     """Other tools fetch only what they read. These files' absence would go unnoticed."""
+    scales_images = (folder / "preprocessor_config.json").exists() or (
+        "image_processor" in read_model_json(folder / "processor_config.json")
+    )
+    if not scales_images and "vision_config" in read_model_json(folder / "config.json"):
+        return False
     generates = (folder / "generation_config.json").exists()
     return _has_weights(folder) and generates and not (folder / "modules.json").exists()
 

@@ -15,7 +15,7 @@ from checkpoints import make_tensors, write_checkpoint
 from conftest import open_tiny
 from encoder_records import dense, pooled, random_tensors, write_files
 from tokenmill import LLM
-from tokenmill._files import find_adapter
+from tokenmill._files import find_adapter, find_model
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import DraftTargetDecodingConfig
 
@@ -158,6 +158,17 @@ def test_an_adapters_weights_come_from_the_commit_of_its_config(hub):
         (hub.root / "tuned" / file).touch()
     assert find_adapter("owner/tuned") == hub.snapshot("tuned")
     assert (hub.sent, hub.revisions[-1]) == (files, COMMIT)
+
+
+def test_image_settings_come_into_a_copy_that_was_made_for_text(hub):
+    hub.publish("tiny", vision_config={})
+    folder = find_model("owner/tiny", None, weights=True)
+    (hub.root / "tiny" / "preprocessor_config.json").write_text("{}")
+    assert find_model("owner/tiny", None, weights=True) == folder
+    assert (folder / "preprocessor_config.json").exists()
+    hub.revisions.clear()
+    find_model("owner/tiny", None, weights=True)
+    assert hub.revisions == []
 
 
 def test_an_encoders_modules_come_too_even_into_a_copy_that_transformers_made(hub):

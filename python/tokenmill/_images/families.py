@@ -30,7 +30,7 @@ def read_source(folder: Path, tower: Mapping[str, int]) -> Source:
     if not image:
         raise ValueError(
             "the model lacks preprocessor_config.json, which says how to scale images: copy it "
-            "from its base model, or for a Hub id load with revision='main' once"
+            "from its base model"
         )
     video = nested.get("video_processor")
     video = video or read_model_json(folder / "video_preprocessor_config.json")

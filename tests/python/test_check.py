@@ -8,6 +8,7 @@ import pytest
 
 import tokenmill._check
 from checkpoints import write_checkpoint, write_in_bf16
+from encoder_models import decoder, write_class
 from families import FAMILIES
 from test_reference_attention import LONGROPE
 from test_reference_fp8 import CONFIG, EXPERTS, FORMATS, write_pair
@@ -171,6 +172,13 @@ def test_an_unknown_type_is_checked_with_its_own_code_and_a_spec(check, tmp_path
     flags = f"--trust-remote-code --model-spec {tmp_path}/spec.yaml --tokens 20"
     status, printed = check(folder, flags)
     assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
+
+
+def test_an_encoder_is_refused(check, tmp_path):
+    write_class(tmp_path, decoder("qwen3"), "AutoModelForSequenceClassification")
+    status, error = check(tmp_path)
+    assert status == 1
+    assert "check compares only models that generate" in error
 
 
 def test_without_torch_it_says_what_to_install(check, tmp_path, monkeypatch):

@@ -81,6 +81,8 @@ def check(
     if length <= (short := peer.short_context()) < length + DECODED:
         length = short + 1
     with load(model, _sized(arguments, length, on_gpu), RecordingLLM) as llm:
+        if llm.info["encoder"]:
+            raise ValueError(f"check compares only models that generate, and {model} is an encoder")
         trace = record(llm, make_prompt(llm, prompt, length))
     _log.info(f"running transformers {reference.VERSION}")
     if not _report(trace, peer):
@@ -106,7 +108,7 @@ def _sized(arguments: dict[str, Any], length: int, on_gpu: bool) -> dict[str, An
     total = length + DECODED + 1
     cache = {"max_tokens": total + 512, "enable_block_reuse": False}
     return (
-        {"max_num_tokens": 640 if on_gpu else 128}
+        {"max_num_tokens": 640 if on_gpu else 128, "language_model_only": True}
         | arguments
         | {
             # Some kinds of RoPE depend on the length, which transformers takes from the input.

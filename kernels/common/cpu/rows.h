@@ -25,6 +25,18 @@ void round_values(float* values, std::int64_t count, DType dtype);
 
 void add_values(float* values, const float* other, std::int64_t count);
 
+template <class T>
+float dot_product(const float* a, const T* b, std::int64_t count) {
+  return simd::dispatch([=]<class V>() {
+    V sums;
+    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
+      sums =
+          fma(simd::load_first<V>(a + i, count - i), simd::load_first<V>(b + i, count - i), sums);
+    }
+    return sum(sums);
+  });
+}
+
 // The GELU of the error function, to within 4e-7 times the value.
 void apply_gelu(float* values, std::int64_t count);
 

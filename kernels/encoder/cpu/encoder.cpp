@@ -8,17 +8,6 @@
 namespace tokenmill {
 namespace {
 
-float dot_of_floats(const float* a, const float* b, std::int64_t count) {
-  return simd::dispatch([=]<class V>() {
-    V sums;
-    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
-      sums =
-          fma(simd::load_first<V>(a + i, count - i), simd::load_first<V>(b + i, count - i), sums);
-    }
-    return sum(sums);
-  });
-}
-
 const float* dense_input(const Dense& op, std::int64_t row) {
   const float* x = op.x.at<float>(row);
   if (op.norm_weight == nullptr) return x;
@@ -69,7 +58,7 @@ void run_cpu(const Dense& op, ThreadPool& pool) {
     const float* x = dense_input(op, row);
     for (std::int64_t output = 0; output < op.out.cols; ++output) {
       *op.out.at<float>(row, output) =
-          op.finish(dot_of_floats(x, op.weight.at<float>(output), op.x.cols), output);
+          op.finish(dot_product(x, op.weight.at<float>(output), op.x.cols), output);
     }
   });
 }

@@ -15,18 +15,6 @@
 namespace tokenmill {
 namespace {
 
-template <class T>
-float latent_dot(const float* a, const T* b, std::int64_t count) {
-  return simd::dispatch([=]<class V>() {
-    V sums;
-    for (std::int64_t i = 0; i < count; i += simd::kLanes) {
-      sums =
-          fma(simd::load_first<V>(a + i, count - i), simd::load_first<V>(b + i, count - i), sums);
-    }
-    return sum(sums);
-  });
-}
-
 // sums += factor * values
 template <class T>
 void add_multiple(float* sums, float factor, const T* values, std::int64_t count) {
@@ -68,7 +56,7 @@ void cache_latent_row(const CacheLatent& op, std::int64_t row) {
   float gains[kMaxLatentRank];
   simd::widen(op.latent.at(row), dtype, values, shape.rank);
   simd::widen(op.norm.data, dtype, gains, shape.rank);
-  const float squares = latent_dot(values, values, shape.rank);
+  const float squares = dot_product(values, values, shape.rank);
   float scale = 1 / std::sqrt(squares / static_cast<float>(shape.rank) + op.epsilon);
   if (op.cache.fp8()) scale /= op.cache.fp8_scale;
   for (int i = 0; i < shape.rank; ++i) values[i] = values[i] * scale * gains[i];
@@ -103,7 +91,7 @@ void multiply_head_row(const HeadGemm& op, int head, std::int64_t row) {
     std::fill_n(sums, outputs, 0.0F);
     for (std::int64_t i = 0; i < inputs; ++i) add_multiple(sums, x[i], weight.at<T>(i), outputs);
   } else {
-    for (std::int64_t i = 0; i < outputs; ++i) sums[i] = latent_dot(x, weight.at<T>(i), inputs);
+    for (std::int64_t i = 0; i < outputs; ++i) sums[i] = dot_product(x, weight.at<T>(i), inputs);
   }
   store_row(sums, {op.out[head]}, row, weight.dtype);
 }
@@ -138,7 +126,7 @@ void attend_absorbed_head(const AttendAbsorbed& op, std::int64_t row, int head) 
   float query[kMaxLatentRank + kMaxLatentRopeDim];
   simd::widen(op.queries.at(row, head * shape.line()), op.out.dtype, query, shape.line());
   float* scores = thread_floats(ScratchUse::kRow, round_up(count, 1024));
-  for (int i = 0; i < count; ++i) scores[i] = latent_dot(query, line(i), shape.line());
+  for (int i = 0; i < count; ++i) scores[i] = dot_product(query, line(i), shape.line());
   const float largest = *std::max_element(scores, scores + count);
   float sums[kMaxLatentRank] = {};
   float mass = 0;
@@ -176,8 +164,8 @@ void attend_expanded_head(const AttendExpanded& op, std::int64_t row, int head, 
   const int column = head * (kExpandedKeyDim + kExpandedValueDim);
   float* scores = thread_floats(ScratchUse::kRow, end);
   for (int i = begin; i < end; ++i) {
-    scores[i] = (latent_dot(query, op.keys_values.at<T>(i, column), kExpandedKeyDim) +
-                 latent_dot(rotated, op.rotated_keys.at<T>(i), kExpandedRopeDim)) *
+    scores[i] = (dot_product(query, op.keys_values.at<T>(i, column), kExpandedKeyDim) +
+                 dot_product(rotated, op.rotated_keys.at<T>(i), kExpandedRopeDim)) *
                 op.softmax_scale * std::numbers::log2e_v<float>;
   }
   float& log_sum = *op.log_sums.at<float>(row, head);

@@ -112,10 +112,10 @@ def test_huge_bodies_are_checked_one_at_a_time_and_others_pass_them(served, monk
     huge = json.dumps({"prompt": "red"}).ljust(3 * 2**20)
     with holding(monkeypatch, body_json, "read_json", lambda data: len(data) > 2**21) as held:
         first, abandoned = served.send("/tokenize", huge), served.send("/tokenize", huge)
-        eventually(lambda: held and served.server._service._intake. == 2 * len(huge))
+        eventually(lambda: held and served.server._service.intake._held == 2 * len(huge))
         assert served.fetch("/tokenize", huge[: 2**20])[0] == 200
         abandoned.close()
-        eventually(lambda: served.server._service._intake. == len(huge))
+        eventually(lambda: served.server._service.intake._held == len(huge))
     with contextlib.closing(first):
         assert first.getresponse().status == 200
     assert len(held) == 1

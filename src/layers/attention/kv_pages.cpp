@@ -96,8 +96,8 @@ KvPages declare_kv_pages(const Scope& parent, const AttentionSpec& spec) {
   const Scope scope = parent / spec.name;
   check_attention_spec(spec, scope.path());
   const AttentionShape shape = cached_shape(scope, spec);
-  const KvPages pages = spec.kv_from ? borrowed_kv_pages(scope, shape, *spec.kv_from)
-                                     : own_kv_pages(parent, spec, shape);
+  KvPages pages = spec.kv_from ? borrowed_kv_pages(scope, shape, *spec.kv_from)
+                               : own_kv_pages(parent, spec, shape);
   scope.shared(kv_pages_key(scope.context().layer), [&] { return pages; });
   return pages;
 }

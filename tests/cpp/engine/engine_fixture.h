@@ -31,7 +31,7 @@ Answer await_answer(EngineCore& engine, RequestId request);
 Answer answer_of(EngineCore& engine, Request request);
 std::vector<Token> tiny_prompt(int length, int seed = 0);
 
-// Each rank's drafter calls a copy of `propose`. Its first two calls size the step's buffers.
+// Each rank's drafter calls a copy of `propose`. Its first calls size the step's buffers.
 using Propose = std::function<void(Step&, const DraftInputs&)>;
 void add_drafter(TestHooks& hooks, int drafts, const Propose& propose);
 // Seams that add the stand-in layer to a model, and a drafter that follows `script`.

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <poll.h>
 
+#include <atomic>
 #include <barrier>
 #include <future>
 #include <sstream>
@@ -219,9 +220,12 @@ TEST(RankFault, ARankThatIsStuckInAStepIsNamedAndNotTheOneThatWaitsForIt) {
   const TinyModel model;
   std::promise<void> let_go;
   TestHooks hooks{.rank_patience = {std::chrono::milliseconds(10), 6000, 100}};
-  add_faulty_drafter(hooks, 2,
-                     [until = let_go.get_future().share()] { until.wait_for(kDeadline); });
+  std::atomic<bool> started = false;
+  add_faulty_drafter(hooks, 0, [&started, until = let_go.get_future().share()] {
+    if (started) until.wait_for(kDeadline);
+  });
   ThreadedEngine engine(config_for_ranks(model, {.tensor = 2}), hooks);
+  started = true;
   EXPECT_EQ(answer_of(engine.core(), {.prompt = {1}}).error,
             "rank 1 hung: no progress in a step for 1 s");
   let_go.set_value();

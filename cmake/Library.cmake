@@ -27,9 +27,9 @@ if(TOKENMILL_WITH_CUDA)
                TOKENMILL_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   target_link_libraries(tokenmill_core PUBLIC CUDA::cudart_static)
 endif()
-# Watching the GEMM reread its operands would take most of the engine tests' time. It touches only
-# constant weights and a step's activations, which the ops around it are watched on.
+# Watching the GEMMs reread their operands would take most of the engine tests' time. They touch only
+# constant weights and a step's activations, which the ops around them are watched on.
 if(TOKENMILL_SANITIZE STREQUAL "thread")
-  set_source_files_properties(kernels/gemm/cpu/gemm.cpp PROPERTIES
+  set_source_files_properties(kernels/gemm/cpu/gemm.cpp kernels/q4/cpu/gemm.cpp PROPERTIES
                               COMPILE_OPTIONS -fno-sanitize=thread SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

@@ -12,7 +12,7 @@ std::int64_t attention_workspace_bytes(const Batch& batch, const AttentionShape&
       return cuda_attention_workspace_bytes(batch, shape, as_cuda(stream));
     }
   }
-  return kStateAlignment;  // the CPU makes no plan
+  return kStateAlignment;  // the CPU only notes what was planned for
 }
 
 void check_attention(const PagedAttention& op) {

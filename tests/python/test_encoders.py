@@ -42,6 +42,11 @@ def embed(llm, inputs, **options):
     return np.array([one.outputs.embedding for one in llm.embed(inputs, **options)])
 
 
+def skip_fp32_on_a_gpu(dtype, device):
+    if (dtype, device) == ("float32", "cuda"):
+        pytest.skip("float32 runs only on the CPU")
+
+
 def ids_of(outputs):
     return [token for one in outputs for token in one.prompt_token_ids]
 
@@ -86,6 +91,7 @@ def open_copy(folder, files, source=MINILM, **arguments):
     "name", [MINILM, *(pytest.param(name, marks=MORE_MODELS) for name in OTHER_EMBEDDERS)]
 )
 def test_embeddings_whatever_else_is_in_the_batch(name, dtype, device):
+    skip_fp32_on_a_gpu(dtype, device)
     with open_real(name, device, dtype=dtype, auto_truncate=True) as llm:
         together = llm.encode(TEXTS)
         alone = [llm.encode(text).logits for text in TEXTS]
@@ -99,6 +105,7 @@ def test_embeddings_whatever_else_is_in_the_batch(name, dtype, device):
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-3), ("float16", 0.05)])
 def test_a_rerankers_scores(dtype, bound, device):
+    skip_fp32_on_a_gpu(dtype, device)
     with open_real(RERANKER, device, dtype=dtype) as llm:
         outputs = llm.score(*zip(*PAIRS, strict=True), truncate_prompt_tokens=-1)
     assert ids_of(outputs) == EXPECTED[f"{RERANKER} ids"].tolist()

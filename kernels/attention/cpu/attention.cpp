@@ -5,6 +5,7 @@
 #include "kernels/attention/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <vector>
@@ -221,12 +222,25 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
   }
 }
 
+// The CPU needs no plan. It notes what one was made for, so that a layer which would take the wrong
+// plan on a GPU fails here too.
+using PlannedFor = std::array<int, 3>;
+
+template <class Op>
+PlannedFor planned_for(const Op& op) {
+  return {op.cache.state.kind, static_cast<int>(op.cache.dtype), op.shape.visibility.window};
+}
+
 }  // namespace
 
-void run_cpu(const PlanAttention& /*op*/, ThreadPool& /*pool*/) {}
+void run_cpu(const PlanAttention& op, ThreadPool& /*pool*/) {
+  *static_cast<PlannedFor*>(op.workspace) = planned_for(op);
+}
 
 void run_cpu(const PagedAttention& op, ThreadPool& pool) {
   check_attention(op);
+  require(*static_cast<const PlannedFor*>(op.workspace) == planned_for(op),
+          "attention was planned for another kind of cache");
   // Kept by the calling thread, so that a call allocates nothing and a worker cannot fail to.
   thread_local std::vector<AttentionTask> kept_tasks;
   thread_local std::vector<AttentionScratch> kept_scratch;

@@ -43,14 +43,14 @@ Attention::Attention(const Scope& scope, const AttentionSpec& spec, const KvPage
       projection_(output_projection(scope, spec), scope, "gemm output"),
       plan_key_(text("attention {} {} {} {} {} {} {}", op_.shape.heads, op_.shape.kv_heads,
                      op_.shape.head_dim, op_.shape.visibility.window, op_.shape.visibility.chunk,
-                     op_.cache.state.kind, name_of(op_.cache.dtype))) {}
+                     pages.unscaled.state.kind, name_of(pages.unscaled.dtype))) {}
 
 void* Attention::planned_workspace(Step& step) const {
   return step.once(plan_key_, [&] {
     const Batch& batch = step.batch();
     void* workspace = step.keep_bytes(attention_workspace_bytes(batch, op_.shape, step.stream()));
     step.run(PlanAttention{
-        .batch = batch, .shape = op_.shape, .cache = op_.cache, .workspace = workspace});
+        .batch = batch, .shape = op_.shape, .cache = pages_.cache(), .workspace = workspace});
     return workspace;
   });
 }

@@ -10,6 +10,8 @@
 namespace tokenmill {
 namespace {
 
+// A sanitizer makes a round five to ten times as slow. It gets the first rounds of each test, which
+// are too few to expect every kind of event of them.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr bool kSanitized = true;
 #else
@@ -19,10 +21,11 @@ constexpr bool kSanitized = false;
 TM_TEST_ON_EACH_DEVICE(MixTest);
 
 TEST_P(MixTest, EachRequestEqualsItsRunAlone) {
-  for (int round = 0; round < 30 && !HasFailure(); ++round) {
+  for (int round = 0; round < (kSanitized ? 10 : 30) && !HasFailure(); ++round) {
     SCOPED_TRACE(testing::Message() << "round " << round);
     run_round(round);
   }
+  if (kSanitized) return;
   EXPECT_GT(tokens_checked_, 3000);
   // Log-probabilities cannot show a wrong draw. On a GPU a near-tie may change a few.
   EXPECT_GE(choices_as_alone_, choices_ * 9 / 10);
@@ -55,26 +58,28 @@ TEST_P(MixTest, NoDrafterChangesAnAnswer) {
     SCOPED_TRACE(testing::Message() << "method " << static_cast<int>(method));
     seen_ = {.preemptions = seen_.preemptions};  // too few rounds have any to expect them of each
     const int first = 100 * static_cast<int>(method);
-    for (int round = first; round < first + 5 && !HasFailure(); ++round) {
+    for (int round = first; round < first + (kSanitized ? 2 : 5) && !HasFailure(); ++round) {
       SCOPED_TRACE(testing::Message() << "round " << round);
       run_round(round, method);
     }
+    if (kSanitized) continue;
     EXPECT_GT(seen_.accepted_drafts, 0);
     EXPECT_LT(seen_.accepted_drafts, seen_.drafted_tokens);
     EXPECT_GT(seen_.cached_tokens, 0);
     EXPECT_GT(seen_.graph_steps, 0);
   }
-  EXPECT_GT(seen_.preemptions, 0);
+  EXPECT_TRUE(kSanitized || seen_.preemptions > 0);
   EXPECT_GE(choices_as_alone_, choices_ * 9 / 10);
 }
 
 TEST_P(MixTest, EachRequestKeepsItsAdapterWithRoomForOneOrTwo) {
   constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram,      DraftMethod::kEagle3,
                                 DraftMethod::kMtp,  DraftMethod::kDraftModel, DraftMethod::kUser};
-  for (int round = 200; round < 218 && !HasFailure(); ++round) {
+  for (int round = 200; round < (kSanitized ? 206 : 218) && !HasFailure(); ++round) {
     SCOPED_TRACE(testing::Message() << "round " << round);
     run_round(round, kMethods[round % kMethods.size()], /*adapted=*/true);
   }
+  if (kSanitized) return;
   EXPECT_GT(cancelled_, 0);
   EXPECT_GT(seen_.graph_steps, 0);
   EXPECT_GT(adapted_after_a_hit_, 0);
@@ -97,7 +102,6 @@ TEST_P(MixTest, EachVariantOfALayerTakesEveryFeature) {
     if (variant.only_exact && !can_be_exact_) continue;
     variant_ = &variant;
     seen_ = {};
-    // A sanitizer gets only the first of a variant's rounds.
     for (const int first = round; round < first + (kSanitized ? 1 : 3) && !HasFailure(); ++round) {
       SCOPED_TRACE(testing::Message() << "round " << round);
       const int turn = round - first;
@@ -227,7 +231,7 @@ TEST_P(MixTest, RanksChangeNoAnswer) {
                                              {.pipeline = 2},
                                              {.tensor = 2, .pipeline = 2, .experts = 2},
                                              {.tensor = 2, .pipeline = 3}}};
-  // A sanitizer makes a round twenty times as slow, so it gets two, both with four ranks.
+  // A sanitizer's two rounds both have four ranks.
   for (int round = kSanitized ? 708 : 700; round < 710 && !HasFailure(); ++round) {
     SCOPED_TRACE(testing::Message() << "round " << round);
     sizes_ = sizes[round % sizes.size()];

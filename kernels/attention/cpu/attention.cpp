@@ -10,6 +10,7 @@
 #include <limits>
 #include <vector>
 
+#include "base/error.h"
 #include "kernels/common/cpu/rows.h"
 
 namespace tokenmill {

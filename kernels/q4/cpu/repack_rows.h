@@ -41,7 +41,11 @@ class RowsRepack {
   }
 
  private:
-  using Words = std::uint32_t[kMostRows + 8];  // for each row, the codes of 8 inputs
+  static constexpr int kChunkWords = kChunkInputs / 8;
+  static constexpr int kLineBytes = 4 * kStripRows;  // a word of each of a strip's rows
+  static constexpr int kSquares = kMostRows / 8;
+  using Words = std::uint32_t[kMostRows];  // for each row, the codes of 8 inputs
+  using Four = std::uint32_t __attribute__((vector_size(16)));
 
   template <class T>
   static T load(const void* at) {
@@ -97,42 +101,80 @@ class RowsRepack {
     return true;
   }
 
+  // It goes a chunk at a time. Neither side is contiguous for longer, so it prefetches the next.
   bool codes() const {
     const StoredQ4& from = op_.from;
     const std::int32_t* order = rows_.front().order();
     const std::int64_t offset = op_.first_input - from.first_input;
     const bool awq = from.packing == Q4Packing::kAwqOutputs && from.transposed &&
-                     op_.output_step == 1 && order == nullptr;
+                     op_.output_step == 1 && output_ % 8 == 0 && order == nullptr;
     if (!awq && from.packing != Q4Packing::kInputs) return false;
     if (offset % 8 != 0 || from.inputs % 8 != 0 || order != rows_.back().order()) return false;
+    const bool staged = from.transposed || order != nullptr;
     std::byte* to[kMostRows];
+    std::int64_t sources[kMostRows];  // of each row's word, in bytes from the first row's
     for (int r = 0; r < count_; ++r) {
       const std::int64_t output = (first_row_ + r) % op_.to.outputs;
       const std::int64_t slot = output % kHalfRows * 2 + output / layout_.half();
       to[r] = rows_[r].scale(0) + layout_.codes_at + slot * (4 - size_of(op_.to.format.scales));
+      sources[r] = !staged ? r * op_.output_step * from.stride
+                   : awq   ? 4 * ((r % 8 / 2 + r % 2 * 4) * kSquares + r / 8)
+                           : 4 * r;
     }
     const std::int64_t first = order != nullptr ? 0 : std::max<std::int64_t>(-offset, 0);
     const std::int64_t end =
         order != nullptr ? op_.to.inputs : std::min(op_.to.inputs, from.inputs - offset);
-    const int count = count_;
     const std::vector<std::uint32_t> stored =
         order != nullptr ? all_words() : std::vector<std::uint32_t>();
-    Words words;
-    for (std::int64_t column = first; column < end; column += 8) {
-      std::uint32_t found = ~0U;
-      if (order != nullptr) {
-        found = gather_words(stored.data(), order + column, offset, words);
-      } else {
-        awq ? transpose_awq_words(offset + column, words) : copy_words(offset + column, words);
-      }
+    Words words[kChunkWords] = {};
+    for (std::int64_t column = first; column < end;) {
+      const std::int64_t stop = std::min(end, round_up(column + 1, kChunkInputs));
+      const auto count = static_cast<int>(ceil_div(stop - column, 8));
       const std::int64_t place =
-          column / kChunkInputs * layout_.chunk_bytes + column % kChunkInputs / 8 * 4 * kStripRows;
-      for (int r = 0; found != ~0U && r < count; ++r) {
-        words[r] |= load<std::uint32_t>(to[r] + place) & ~found;
+          column / kChunkInputs * layout_.chunk_bytes + column % kChunkInputs / 8 * kLineBytes;
+      const std::int64_t input = offset + column;
+      for (int w = 0; staged && w < count; ++w) {
+        if (order == nullptr) {
+          awq ? transpose_awq_words(input + 8 * w, words[w]) : copy_words(input + 8 * w, words[w]);
+          continue;
+        }
+        const std::uint32_t found =
+            gather_words(stored.data(), order + column + 8 * w, offset, words[w]);
+        for (int r = 0; found != ~0U && r < count_; ++r) {
+          words[w][r] |= load<std::uint32_t>(to[r] + place + w * kLineBytes) & ~found;
+        }
       }
-      for (int r = 0; r < count; ++r) std::memcpy(to[r] + place, &words[r], 4);
+      if (staged) {
+        store_words<sizeof(Words)>(reinterpret_cast<std::byte*>(words), sources, to, place, count);
+      } else {
+        store_words<4>(data_ + output_ * from.stride + input / 2, sources, to, place, count);
+      }
+      column = stop;
     }
     return true;
+  }
+
+  // `count` words of each row, which lie `kStep` bytes apart from `from + sources[r]` on.
+  template <int kStep>
+  void store_words(const std::byte* from, const std::int64_t* sources, std::byte* const* to,
+                   std::int64_t place, int count) const {
+    for (int r = 0, rows = count_, chunk_bytes = layout_.chunk_bytes; r < rows; ++r) {
+      const std::byte* source = from + sources[r];
+      std::byte* target = to[r] + place;
+      const std::byte* next = target + chunk_bytes + r % kHalfRows * 2 * kLineBytes;
+      __builtin_prefetch(next, 1, 2);
+      __builtin_prefetch(next + kLineBytes, 1, 2);
+      if (kStep == 4) __builtin_prefetch(source + 8 * kChunkWords, 0, 2);
+      int w = 0;
+      for (; w + 8 <= count; w += 8) {  // Loads between the stores would wait for them.
+        std::uint32_t eight[8];
+        TM_UNROLL for (int i = 0; i < 8; ++i) eight[i] =
+            load<std::uint32_t>(source + (w + i) * kStep);
+        TM_UNROLL for (int i = 0; i < 8; ++i)
+            std::memcpy(target + (w + i) * kLineBytes, &eight[i], 4);
+      }
+      for (; w < count; ++w) std::memcpy(target + w * kLineBytes, source + w * kStep, 4);
+    }
   }
 
   // The stored words that hold `input`.
@@ -143,6 +185,9 @@ class RowsRepack {
     const std::byte* first =
         data_ + output_ * output_bytes + input / 8 * (from.transposed ? from.stride : 4);
     if (step == 4) {
+      for (int line = 0; line < count_ * 4; line += kLineBytes) {
+        __builtin_prefetch(first + kChunkWords * from.stride + line, 0, 2);
+      }
       std::memcpy(words, first, count_ * step);
       return;
     }
@@ -170,7 +215,6 @@ class RowsRepack {
       from[i] = stored + (held ? input / 8 * kMostRows : 0);
       shifts[i] = static_cast<unsigned>(input & 7) * 4;
     }
-    using Four = std::uint32_t __attribute__((vector_size(16)));
     for (int r = 0; r < kMostRows; r += 4) {
       Four four{};
       TM_UNROLL for (int i = 0; i < 8; ++i) {
@@ -182,38 +226,38 @@ class RowsRepack {
     return found;
   }
 
-  // Transposes squares of 8 x 8 nibbles, by swapping the corners of ever smaller ones.
+  // Transposes squares of 8 x 8 nibbles, by swapping the corners of ever smaller ones. The result
+  // is [stored nibble, square].
   void transpose_awq_words(std::int64_t input, Words& words) const {
-    constexpr int kSquares = kMostRows / 8;
-    if (output_ % 8 != 0) {
-      for (int r = 0; r < count_; ++r) words[r] = StoredNibbles(op_.from, output_ + r).word(input);
-      return;
+    std::int64_t stride = op_.from.stride;
+    const std::byte* first = data_ + input * stride + output_ / 2;
+    for (int i = 0; i < 8; ++i) __builtin_prefetch(first + (kChunkInputs + i) * stride, 0, 2);
+    if (count_ < kMostRows) {  // whole vectors might pass the rectangle's end
+      for (int i = 0; i < 8; ++i) {
+        std::memcpy(words + i * kSquares, first + i * stride, 4 * ceil_div(count_, 8));
+      }
+      first = reinterpret_cast<const std::byte*>(words);
+      stride = 4 * kSquares;
     }
-    std::uint32_t lines[8][kSquares] = {};
-    for (int i = 0; i < 8; ++i) {
-      const std::byte* line = data_ + (input + i) * op_.from.stride + output_ / 2;
-      count_ == kMostRows
-          ? std::memcpy(lines[i], line, sizeof(lines[i]))
-          : std::memcpy(lines[i], line, ceil_div(count_, 8) * sizeof(std::uint32_t));
-    }
-    swap_corners<4, 0x0000ffff>(lines);
-    swap_corners<2, 0x00ff00ff>(lines);
-    swap_corners<1, 0x0f0f0f0f>(lines);
-    for (int square = 0; square < kSquares; ++square) {
-      for (int i = 0; i < 8; ++i) words[square * 8 + i] = lines[i / 2 + i % 2 * 4][square];
+    for (int square = 0; square < kSquares; square += 4) {
+      Four lines[8];
+      TM_UNROLL for (int i = 0; i < 8; ++i) lines[i] = load<Four>(first + i * stride + 4 * square);
+      swap_corners<4, 0x0000ffff>(lines);
+      swap_corners<2, 0x00ff00ff>(lines);
+      swap_corners<1, 0x0f0f0f0f>(lines);
+      TM_UNROLL for (int i = 0; i < 8; ++i) {
+        std::memcpy(words + i * kSquares + square, &lines[i], sizeof(Four));
+      }
     }
   }
 
   template <int kSide, std::uint32_t kLow>
-  static void swap_corners(std::uint32_t (&lines)[8][kMostRows / 8]) {
-    for (int pair = 0; pair < 4; ++pair) {
+  [[gnu::always_inline]] static void swap_corners(Four (&lines)[8]) {
+    TM_UNROLL for (int pair = 0; pair < 4; ++pair) {
       const int i = pair / kSide * 2 * kSide + pair % kSide;
-      for (int square = 0; square < kMostRows / 8; ++square) {
-        const std::uint32_t change =
-            (lines[i][square] >> 4 * kSide ^ lines[i + kSide][square]) & kLow;
-        lines[i + kSide][square] ^= change;
-        lines[i][square] ^= change << 4 * kSide;
-      }
+      const Four change = (lines[i] >> 4 * kSide ^ lines[i + kSide]) & kLow;
+      lines[i + kSide] ^= change;
+      lines[i] ^= change << 4 * kSide;
     }
   }
 

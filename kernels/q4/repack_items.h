@@ -55,14 +55,21 @@ class StoredNibbles {
       return;
     }
     const auto place = static_cast<int>(output % 8);
-    const int nibble = from.packing == Q4Packing::kAwqOutputs ? place / 2 + place % 2 * 4 : place;
-    bytes_ += output / 8 * output_step + nibble / 2;
-    shift_ = nibble % 2 * 4;
+    shift_ = 4 * (from.packing == Q4Packing::kAwqOutputs ? place / 2 + place % 2 * 4 : place);
+    bytes_ += output / 8 * output_step;
   }
 
   TM_PORTABLE unsigned at(std::uint64_t input) const {
-    if (!along_inputs_) return bytes_[input * step_] >> shift_ & 15;
+    if (!along_inputs_) return bytes_[input * step_ + shift_ / 8] >> shift_ % 8 & 15;
     return bytes_[input / 8 * step_ + input % 8 / 2] >> input % 2 * 4 & 15;
+  }
+
+  // Zero points are packed along the outputs. GPTQModel takes `RepackQ4::zero_offset` from whole
+  // words, where a 0 borrows from its neighbour, so it is added back with a carry.
+  TM_PORTABLE std::byte zero_point(std::uint64_t group, int offset) const {
+    std::uint32_t word = 0;
+    std::memcpy(&word, bytes_ + group * step_, 4);
+    return static_cast<std::byte>((word + 0x11111111U * offset) >> shift_ & 15);
   }
 
   // Of 8 inputs.
@@ -121,8 +128,7 @@ TM_PORTABLE void run_item(const RepackQ4& op, const Row& to, std::int64_t row, i
   const std::int64_t group = stored_group_of(op, column) - from.first_input;
   if (group < 0 || group >= from.inputs) return;
   if (op.plane == Q4Plane::kZeros) {
-    const unsigned zero = StoredNibbles(from, output).at(group) + op.zero_offset;
-    *to.zero(column) = static_cast<std::byte>(zero & 15);
+    *to.zero(column) = StoredNibbles(from, output).zero_point(group, op.zero_offset);
     return;
   }
   const std::byte* scale = static_cast<const std::byte*>(from.data) +

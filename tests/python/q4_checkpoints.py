@@ -50,8 +50,11 @@ class Integers:
         above, below = largest_in_groups(weight, groups), largest_in_groups(-weight, groups)
         span = 2 * torch.maximum(above, below) if self.symmetric else above + below
         scales = (span / 15).clamp(min=1e-4).to(self.scale_dtype)
-        # GPTQ's first version cannot store 0.
-        zeros = (below / scales).round().clamp(int(self.writer == "gptq"), 15).long()
+        zeros = (below / scales).round().clamp(0, 15).long()
+        if self.writer == "gptq":
+            zeros[2::37, 0] = (
+                0  # GPTQModel stores one less, which borrows from the next in its word.
+            )
         zeros = torch.full_like(zeros, 8) if self.symmetric else zeros
         each, middle = scales.float()[..., groups], zeros[..., groups]
         codes = ((weight / each).round() + middle).clamp(0, 15).long()
@@ -65,7 +68,7 @@ class Integers:
             }
         if self.writer != "compressed":
             stored = {"qweight": pack_words(codes).T, "scales": scales.T, "g_idx": groups}
-            return stored | {"qzeros": pack_words(zeros.T - int(self.writer == "gptq"))}
+            return stored | {"qzeros": pack_words(zeros.T) - 0x11111111 * (self.writer == "gptq")}
         stored = {"weight_packed": pack_words(codes), "weight_scale": scales}
         stored |= {"weight_shape": torch.tensor(codes.shape)}
         stored |= {} if self.symmetric else {"weight_zero_point": pack_words(zeros.mT).mT}

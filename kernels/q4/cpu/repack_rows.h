@@ -95,7 +95,7 @@ class RowsRepack {
     for_groups(
         [&, count = count_, offset = op_.zero_offset](std::int64_t group, int chunk, int place) {
           for (int r = 0; r < count; ++r) {
-            to[r][chunk + place] = static_cast<std::byte>((from[r].at(group) + offset) & 15);
+            to[r][chunk + place] = from[r].zero_point(group, offset);
           }
         });
     return true;

@@ -97,7 +97,12 @@ TEST_P(Q4RepackTest, ARanksSliceOfFusedPartsComesFromPiecesInAnyStoredOrder) {
                         .stored_group = stored_group,
                         .zero_offset = order.zero_offset};
       std::vector<int> zeros = part.zeros;
-      for (int& zero : zeros) zero = (zero - order.zero_offset) & 15;
+      const int groups = static_cast<int>(zeros.size()) / part.outputs;
+      for (int at = 0; at < std::ssize(zeros); ++at) {
+        zeros[at] -= order.zero_offset;
+        if (zeros[at] < 0 && at / groups % 8 < 7) --zeros[at + groups];  // within a word
+        zeros[at] &= 15;
+      }
       repack_in_pieces(op, Q4Plane::kCodes,
                        stored(part.codes, part.outputs, order.transposed, order.codes));
       repack_in_pieces(op, Q4Plane::kScales, stored_scales(part, order.transposed, DType::kBF16));

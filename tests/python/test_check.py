@@ -10,8 +10,10 @@ import tokenmill._check
 from checkpoints import write_checkpoint, write_in_bf16
 from encoder_models import decoder, write_class
 from families import FAMILIES
+from q4_checkpoints import write_q4_pair
 from test_reference_attention import LONGROPE
 from test_reference_fp8 import CONFIG, EXPERTS, FORMATS, write_pair
+from test_reference_q4 import CASES
 from tokenmill._check.reference import Reference
 from tokenmill._check.verdict import Errors, judge, stretches
 from tokenmill._cli.main import run
@@ -65,6 +67,13 @@ def test_a_right_model_passes(check, tmp_path, device, name, flags):
 @pytest.mark.parametrize("form", ["modelopt", "compressed_dynamic", "block"])
 def test_an_fp8_checkpoint_passes(check, tmp_path, device, form):
     folder, _ = write_pair(tmp_path, FORMATS[form], EXPERTS.get(form, CONFIG))
+    status, printed = check(folder, "--dtype bfloat16 --tokens 40", device)
+    assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
+
+
+@pytest.mark.parametrize("name", ["modelopt_mixed", "conv1d"])
+def test_a_4_bit_checkpoint_passes(check, tmp_path, device, name):
+    folder, _ = write_q4_pair(tmp_path, *CASES[name])
     status, printed = check(folder, "--dtype bfloat16 --tokens 40", device)
     assert (status, printed.splitlines()[-1]) == (0, AGREES), printed
 

@@ -22,6 +22,7 @@ from reference import (
     run_tiny,
     teacher_forced,
 )
+from tokenmill._check.stored import dequantised
 from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import DraftTargetDecodingConfig
 
@@ -254,6 +255,14 @@ def test_other_formats_are_refused_by_name(tmp_path, settings, message):
     (tmp_path / "config.json").write_text(json.dumps(DENSE | {"quantization_config": settings}))
     with pytest.raises(CheckpointError, match=message):
         open_llm(tmp_path)
+
+
+@pytest.mark.parametrize("name", [*SCHEMES, "stacked_experts"])
+def test_check_decodes_each_format(pair, name):
+    quantised, wide = pair(name)
+    decoded = dequantised(quantised, torch.float32, conv1d=False)
+    for key, values in load_file(wide / "model.safetensors").items():
+        torch.testing.assert_close(decoded[key], values)
 
 
 def test_gguf_is_refused_by_name(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tokenmill._check.replay import TOWER, Replay
-from tokenmill._check.stored import dequantised_fp8, is_fp8, stored_type
+from tokenmill._check.stored import dequantised, has_fp8, needs_dequantising, stored_type
 from tokenmill._check.trace import Trace
 from tokenmill._check.verdict import Errors
 from tokenmill._files import read_model_json, user_path
@@ -80,14 +80,14 @@ class Reference:
         """Of the embedding, each layer and the head."""
         info = trace.info
         dtype = getattr(torch, info["dtype"])
-        stores_fp8 = is_fp8(self._folder)
-        stored = dtype if dtype == torch.float32 or stores_fp8 else stored_type(self._folder)
+        converts = dtype == torch.float32 or needs_dequantising(self._folder)
+        stored = dtype if converts else stored_type(self._folder)
         with _blaming_transformers("load the model"):
             model = self._load(stored)
         on_gpu = info["device"] == "cuda" and torch.cuda.is_available()
         replay = Replay(model, trace, stored, torch.device("cuda" if on_gpu else "cpu"))
-        dequantised = stores_fp8 and info["device"] == "cpu"
-        fp8 = ("fp8" in info["quantization"] and not dequantised) or info["kv_cache_dtype"] == "fp8"
+        widened = info["device"] == "cpu" and has_fp8(self._folder)
+        fp8 = ("fp8" in info["quantization"] and not widened) or info["kv_cache_dtype"] == "fp8"
         share = _FP32_SHARE if dtype == torch.float32 and not fp8 else 1
         with _blaming_transformers("run the model"), torch.no_grad():
             exact = replay.run(torch.float32)
@@ -111,16 +111,17 @@ class Reference:
         ):
             kind = transformers.AutoModelForImageTextToText
         source = self._source
-        if is_fp8(self._folder):
+        if needs_dequantising(self._folder):
             for config in (self._config, self._config.get_text_config()):
                 vars(config).pop("quantization_config", None)
             with torch.device("meta"):  # Only a model's own class takes tensors without a folder.
                 trusted = source["trust_remote_code"]
-                kind = type(kind.from_config(self._config, trust_remote_code=trusted))
-            tensors = dequantised_fp8(self._folder, dtype)
+                empty = kind.from_config(self._config, trust_remote_code=trusted)
+            conv1d = any(isinstance(module, transformers.Conv1D) for module in empty.modules())
+            kind, tensors = type(empty), dequantised(self._folder, dtype, conv1d)
             source = {"pretrained_model_name_or_path": None, "state_dict": tensors}
         elif isinstance(scheme := getattr(self._config, "quantization_config", None), dict):
-            scheme |= {"dequantize": True, "run_compressed": False}
+            scheme |= {"dequantize": True}
         # Only the plain implementations have every option, such as soft caps and sinks.
         model, report = kind.from_pretrained(
             **source,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from tokenmill._check.four_bits import MARKS, FourBits
 from tokenmill._files import weight_files
 
 _BLOCK = 128
@@ -34,15 +35,26 @@ def stored_type(folder: Path) -> torch.dtype:
     return torch.float16 if counts["F16"] > counts["BF16"] else torch.bfloat16
 
 
-def is_fp8(folder: Path) -> bool:
-    """Whether it has FP8 weights, and no packed ones."""
-    counts = _types(folder)
-    return bool(counts["F8_E4M3"]) and not counts["U8"] and not counts["I32"]
+def needs_dequantising(folder: Path) -> bool:
+    """Whether it has FP8 or 4-bit weights. gpt-oss's are left to transformers."""
+    return "F8_E4M3" in _types(folder) or any(name.endswith(MARKS) for name, _ in _tensors(folder))
 
 
-def dequantised_fp8(folder: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """All its tensors. transformers would read ModelOpt's without their scales."""
+def has_fp8(folder: Path) -> bool:
+    """Weights, as opposed to NVFP4's scales."""
+    types = {name: file.get_slice(name).get_dtype() for name, file in _tensors(folder)}
+    return any(kind == "F8_E4M3" and not name.endswith(_SCALES) for name, kind in types.items())
+
+
+def dequantised(folder: Path, dtype: torch.dtype, conv1d: bool) -> dict[str, torch.Tensor]:
+    """All its tensors. transformers would read ModelOpt's without their scales.
+
+    With `conv1d`, the layers' weights are [inputs, outputs], as GPT-2's.
+    """
     tensors = {name: file.get_tensor(name) for name, file in _tensors(folder)}
+    four_bits = FourBits(folder, tensors)
+    for name, values in map(four_bits.weight, [it for it in tensors if it.endswith(MARKS)]):
+        tensors[name] = (values.T if conv1d and "lm_head" not in name else values).to(dtype)
     for name in [name for name, values in tensors.items() if values.dtype == torch.float8_e4m3fn]:
         for scales in (tensors.pop(name + end) for end in _SCALES if name + end in tensors):
             tensors[name] = _scaled(tensors[name], scales.float()).to(dtype)

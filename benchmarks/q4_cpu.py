@@ -1,8 +1,8 @@
-"""4-bit weights on the CPU: memory, start-up, and decoding beside 16 bits and llama.cpp's Q4_0.
+"""Decoding with 4-bit weights on the CPU, beside 16 bits and llama.cpp's Q4_0.
 
     micromamba create -p /tmp/llama -c conda-forge 'llama.cpp=*=cpu*'
-    pip install gguf safetensors
-    python benchmarks/q4_cpu.py [load] [decode] [--llama-bench /tmp/llama/bin/llama-bench]
+    pip install gguf
+    python benchmarks/q4_cpu.py [--llama-bench /tmp/llama/bin/llama-bench]
 
 The model is Llama-3.1-8B cut to a few layers and a small vocabulary, with random codes. Each figure
 is the best of its runs, because other work on a machine only slows one down. On a busy machine
@@ -10,7 +10,6 @@ is the best of its runs, because other work on a machine only slows one down. On
 """
 
 import argparse
-import concurrent.futures
 import json
 import os
 import resource
@@ -22,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from q4_load import SCHEMES
 
 from tokenmill import LLM, SamplingParams
 from tokenmill._bench.presets import CONFIGS
@@ -40,18 +39,6 @@ MODULES = {
     "mlp.down_proj": ("ffn_down", HIDDEN, WIDTH),
 }
 NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
-SCHEMES: dict[str, Any] = {
-    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
-    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128},
-    "gptq desc_act": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
-    "w4a16, groups of 32": {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"all": W4A16},
-    },
-    "nvfp4": {"quant_algo": "NVFP4"},
-}
 RANDOM = np.random.default_rng(0)
 NOISE = RANDOM.integers(-(2**31), 2**31, WIDTH * HIDDEN // 8, np.int32)
 
@@ -62,87 +49,11 @@ def model_config(layers: int, scheme: str) -> dict[str, Any]:
     return CONFIGS["llama-3.1-8b"] | own | {"max_position_embeddings": 256, "rope_scaling": None}
 
 
-def module_tensors(scheme: str, outputs: int, inputs: int) -> dict[str, Any]:
-    def words(rows: int, cols: int) -> Any:
-        return NOISE[: rows * cols].reshape(rows, cols)
-
-    def scales(rows: int, cols: int) -> Any:
-        return np.full((rows, cols), 2**-9, np.float16)
-
-    if scheme.startswith("w4a16"):
-        return {
-            "weight_packed": words(outputs, inputs // 8),
-            "weight_scale": scales(outputs, inputs // 32),
-        }
-    groups = inputs // 128
-    tensors = {"scales": scales(groups, outputs), "qzeros": words(groups, outputs // 8)}
-    if scheme == "awq":
-        return tensors | {"qweight": words(inputs, outputs // 8)}
-    order = (
-        np.random.default_rng(0).permutation(inputs) if "desc_act" in scheme else np.arange(inputs)
-    )
-    return tensors | {
-        "qweight": words(inputs // 8, outputs),
-        "g_idx": (order // 128).astype(np.int32),
-    }
-
-
-def write_checkpoint(folder: Path, layers: int, scheme: str) -> None:
-    table, ones = np.ones((VOCAB, HIDDEN), np.float16), np.ones(HIDDEN, np.float16)
-    tensors = {
-        "model.embed_tokens.weight": table,
-        "lm_head.weight": table,
-        "model.norm.weight": ones,
-    }
-    for layer in range(layers):
-        tensors |= {f"model.layers.{layer}.{norm}.weight": ones for norm in NORMS}
-        for module, (_, outputs, inputs) in MODULES.items():
-            own = module_tensors(scheme, outputs, inputs).items()
-            tensors |= {f"model.layers.{layer}.{module}.{name}": it for name, it in own}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(model_config(layers, scheme)))
-
-
 def open_llm(folder: Path, threads: int, **arguments: Any) -> LLM:
     limits = {"max_batch_size": 1, "max_num_tokens": 16, "kv_cache_config": {"max_tokens": 256}}
     return LLM(
         folder, device="cpu", cpu_threads=threads, skip_tokenizer_init=True, **limits, **arguments
     )
-
-
-def resident_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def load_once(folder: Path, threads: int, clock: Callable[[], float]) -> tuple[float, ...]:
-    """The seconds of a read into new memory and of a start; then its lasting and its peak bytes."""
-    started = clock()
-    (folder / "model.safetensors").read_bytes()
-    read = clock() - started
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before, started = resident_bytes("VmRSS"), clock()
-    with open_llm(folder, threads):
-        seconds = clock() - started
-        return read, seconds, resident_bytes("VmRSS") - before, resident_bytes("VmHWM") - before
-
-
-def report_loading(layers: int, threads: int, clock: Callable[[], float]) -> None:
-    for scheme in list(SCHEMES)[:4]:
-        with (
-            tempfile.TemporaryDirectory() as name,
-            concurrent.futures.ProcessPoolExecutor(1) as pool,
-        ):
-            folder = Path(name)
-            write_checkpoint(folder, layers, scheme)
-            size = (folder / "model.safetensors").stat().st_size
-            runs = [pool.submit(load_once, folder, threads, clock).result() for _ in range(2)]
-        read, start = (min(run[i] for run in runs) for i in (0, 1))
-        print(
-            f"{scheme:<20} {size / 1e6:.0f} MB: memory {runs[0][2] / size:.3f} and peak "
-            f"{runs[0][3] / size:.3f} times that; start {start:.2f} s, {start / read:.2f} times a "
-            "read from the page cache"
-        )
 
 
 def write_q4_0(path: Path, layers: int) -> None:
@@ -200,7 +111,7 @@ def report_decoding(options: argparse.Namespace, clock: Callable[[], float]) -> 
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for scheme in ["16 bits", *SCHEMES]:
+        for scheme in ["16 bits", *(it for it in SCHEMES if it != "mxfp4")]:
             (folder / "config.json").write_text(json.dumps(model_config(options.layers, scheme)))
             with open_llm(folder, options.threads, load_format="dummy") as llm:
                 seconds = []
@@ -216,19 +127,15 @@ def report_decoding(options: argparse.Namespace, clock: Callable[[], float]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["load", "decode"], help="load, decode or both")
     parser.add_argument("--llama-bench", help="the path of llama-bench")
-    parser.add_argument("--layers", type=int, default=2, help="to decode; three times as many load")
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--cpu-time", action="store_true")
     options = parser.parse_args()
     if options.cpu_time:
         options.threads = 1
     clock = time.process_time if options.cpu_time else time.perf_counter
-    if "load" in options.parts:
-        report_loading(3 * options.layers, options.threads, clock)
-    if "decode" in options.parts:
-        report_decoding(options, clock)
+    report_decoding(options, clock)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from catalogue import CATALOGUE
@@ -130,9 +131,20 @@ def rounded_to_fp8(values):
     return (values / scales).to(torch.float8_e4m3fn).to(values.dtype) * scales
 
 
-def fp8(entry):
-    """The peer rounds the weights of its layers, and what its linear layers read."""
-    peer = copy.deepcopy(entry.peer)
+class Fp8Cache(DynamicCache):
+    """The engine's scales are powers of two, so which one fits the values changes no rounding."""
+
+    def update(self, keys, values, *rest, **options):
+        def rounded(states):
+            scale = (states.float().abs().max().clamp(min=1e-9) / FP8_MAX).log2().ceil().exp2()
+            return (states / scale).to(torch.float8_e4m3fn).to(states.dtype) * scale
+
+        return super().update(rounded(keys), rounded(values), *rest, **options)
+
+
+def fp8_peer(model, rounds_cache):
+    """It rounds the weights of its layers, what its linear layers read, and perhaps its cache."""
+    peer = copy.deepcopy(model)
     for name, module in peer.named_modules():
         if not any(part.isdigit() for part in name.split(".")):
             continue
@@ -140,12 +152,23 @@ def fp8(entry):
             weight.data = rounded_to_fp8(weight.data) if weight.ndim > 1 else weight.data
         if isinstance(module, torch.nn.Linear | Conv1D):
             module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0]))
+
+    def add_cache(_model, inputs, options):
+        return inputs, options | {"use_cache": True, "cache": Fp8Cache(config=peer.config)}
+
+    if rounds_cache:
+        peer.register_forward_pre_hook(add_cache, with_kwargs=True)
+    return peer
+
+
+def fp8(entry):
     try:
-        runs = entry.run(quantization="fp8", kv_cache_config={"dtype": "fp8"})
+        runs, rounds_cache = entry.run(quantization="fp8", kv_cache_config={"dtype": "fp8"}), True
     except ValueError as error:
         if "an FP8 KV cache needs a " not in str(error):
             raise
-        runs = entry.run(quantization="fp8")
+        runs, rounds_cache = entry.run(quantization="fp8"), False
+    peer = fp8_peer(entry.peer, rounds_cache)
     assert_close_along_the_same_routes(runs, copy.deepcopy(entry.exact), peer)
 
 

@@ -3,11 +3,12 @@
     python benchmarks/images.py                 # on a GPU
     python benchmarks/images.py --device cpu --layers 3 --side 128 --runs 2   # only to try it
 
-It needs torch and transformers, and downloads nothing. Both towers' times run from patches in host
-memory to features in host memory.
+It downloads nothing, and only `--parts tower` needs torch and transformers.
+Both towers' times run from patches in host memory to features in host memory.
 """
 
 import argparse
+import functools
 import io
 import json
 import statistics
@@ -15,14 +16,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-from tokenmill import LLM, MultimodalEncoder, SamplingParams
+from tokenmill import LLM, MultimodalEncoder, SamplingParams, _core
 
 TEXT = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
 TEXT |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
@@ -32,6 +32,7 @@ TOWER |= {"num_position_embeddings": 2304, "out_hidden_size": 4096}
 PIXELS = {"size": {"shortest_edge": 2**12, "longest_edge": 2**24}, "image_mean": [0.5] * 3}
 PIXELS |= {"image_std": [0.5] * 3}
 PLACEHOLDER = [151652, 151655, 151653]
+PARTS = ["first-token", "text", "tower"]
 QUESTION_TOKENS = 130  # about 100 words
 
 
@@ -85,10 +86,14 @@ def tower_flops(tower: dict[str, Any], patches: int) -> int:
 
 
 def time_towers(folder: Path, tower: dict[str, Any], common: dict[str, Any], options: Any) -> None:
+    import torch
+    from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
+
     grid = (1, options.side // 16, options.side // 16)
     patches = np.random.default_rng(0).normal(size=(grid[1] * grid[2], 1536)).astype(np.float32)
+    content = _core.SegmentContent("patches", patches, grid)
     with MultimodalEncoder(folder, **common) as encoder:
-        ours = milliseconds(lambda _: encoder._tower.encode(patches, grid), options.runs)
+        ours = milliseconds(lambda _: encoder._tower.encode(content), options.runs)
     with torch.device(options.device), torch.no_grad():
         peer = Qwen3VLVisionModel(Qwen3VLVisionConfig(**tower)).to(torch.bfloat16).eval()
 
@@ -102,29 +107,40 @@ def time_towers(folder: Path, tower: dict[str, Any], common: dict[str, Any], opt
 
 
 def time_first_tokens(llm: LLM, options: Any) -> None:
-    files = [jpeg(options.side, seed) for seed in range(options.runs + 1)]
+    files = [jpeg(options.side, seed) for seed in range(options.runs + 2)]
     random = np.random.default_rng(0)
 
-    def ask(file: bytes) -> object:
+    def ask(image: object) -> object:
         ids = PLACEHOLDER + random.integers(100_000, size=QUESTION_TOKENS).tolist()
-        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": [file]}}
+        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": [image]}}
         return llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
 
-    new = milliseconds(lambda run: ask(files[run]), options.runs)
-    print(f"A new JPEG and a question, to the first token: {new:.1f} ms")
-    again = milliseconds(lambda _: ask(files[-1]), options.runs)
-    print(f"A second question about it: {again:.1f} ms")
+    print(f"The engine's first request: {1000 * timeit(lambda: ask(files.pop()), number=1):.1f} ms")
+    for form, read in [
+        ("bytes", bytes),
+        ("a PIL image", lambda file: Image.open(io.BytesIO(file))),
+    ]:
+        new = milliseconds(lambda run, read=read: ask(read(files[run])), options.runs)
+        known = read(files[-1])
+        again = milliseconds(lambda _, known=known: ask(known), options.runs)
+        print(f"A new JPEG as {form} and a question, to the first token: {new:.1f} ms")
+        print(f"A second question about it: {again:.1f} ms")
 
 
-def time_text(llm: LLM, options: Any) -> float:
-    count, length = (256, 128) if options.device == "cuda" else (2, 4)
+def time_text(beside_tower: LLM, alone: LLM, options: Any) -> None:
+    """The two take turns, so that the GPU's clock drifts alike for both."""
+    length = 64 if options.device == "cuda" else 4
     params = SamplingParams(max_tokens=length, ignore_eos=True)
-
-    def generate(run: int) -> object:
-        prompts = np.random.default_rng(run).integers(100_000, size=(count, length))
-        return llm.generate(prompts, params, use_tqdm=False)
-
-    return milliseconds(generate, min(options.runs, 5))
+    random = np.random.default_rng(0)
+    for count in (1, length):
+        times: dict[LLM, list[float]] = {beside_tower: [], alone: []}
+        for run in range(1 + min(options.runs, 3)):
+            prompts = random.integers(100_000, size=(count, length))
+            for llm in list(times)[:: 1 if run % 2 else -1]:
+                work = functools.partial(llm.generate, prompts, params, use_tqdm=False)
+                times[llm].append(1000 * timeit(work, number=1))
+        ours, plain = (statistics.median(one[1:]) for one in times.values())
+        print(f"Text at batch {count}: {ours:.1f} ms, {ours / plain:.1%} of Qwen3's {plain:.1f} ms")
 
 
 def main() -> None:
@@ -133,17 +149,22 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=1024, help="in pixels, a multiple of 32")
     parser.add_argument("--layers", type=int, help="of the tower and of the text model")
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     common = {"device": options.device, "dtype": "bfloat16", "load_format": "dummy"}
-    common |= {"skip_tokenizer_init": True, "max_image_tokens": (options.side // 32) ** 2}
+    common |= {"skip_tokenizer_init": True}
+    cache = {"max_tokens": 80_000 if options.device == "cuda" else 4096}  # so that two models fit
     with tempfile.TemporaryDirectory() as name:
         tower = write_models(folder := Path(name), options.layers)
-        with LLM(folder / "vision", **common) as llm:
-            time_first_tokens(llm, options)
-            beside_tower = time_text(llm, options)
-        with LLM(folder / "text", **common) as llm:
-            print(f"Text alone takes {beside_tower / time_text(llm, options):.1%} of Qwen3's time")
-        time_towers(folder / "vision", tower, common, options)
+        if {"first-token", "text"} & set(options.parts):
+            with LLM(folder / "vision", kv_cache_config=cache, **common) as llm:
+                if "first-token" in options.parts:
+                    time_first_tokens(llm, options)
+                if "text" in options.parts:
+                    with LLM(folder / "text", kv_cache_config=cache, **common) as alone:
+                        time_text(llm, alone, options)
+        if "tower" in options.parts:
+            time_towers(folder / "vision", tower, common, options)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,26 @@ inline std::shared_ptr<SegmentContent> read_segment_content(const py::str& kind,
   return to;
 }
 
+// `pictures` holds the RGB bytes of each.
+inline std::shared_ptr<SegmentContent> read_pixels(const std::vector<py::bytes>& pictures,
+                                                   const std::array<float, 3>& scale,
+                                                   const std::array<float, 3>& shift,
+                                                   const std::array<int, 3>& grid, float frame_step,
+                                                   std::string digest) {
+  Pixels pixels{.scale = scale, .shift = shift};
+  if (!pictures.empty()) pixels.bytes.reserve(pictures.size() * py::len(pictures.front()));
+  for (const py::bytes& one : pictures) {
+    const auto picture = static_cast<std::string_view>(one);
+    const auto* first = reinterpret_cast<const std::uint8_t*>(picture.data());
+    pixels.bytes.insert(pixels.bytes.end(), first, first + picture.size());
+  }
+  return std::make_shared<SegmentContent>(SegmentContent{.kind = SegmentKind::kPixels,
+                                                         .grid = {grid[0], grid[1], grid[2]},
+                                                         .frame_step = frame_step,
+                                                         .digest = std::move(digest),
+                                                         .pixels = std::move(pixels)});
+}
+
 inline std::vector<Token> read_prompt(const py::list& prompt) {
   std::vector<Token> tokens;
   tokens.reserve(prompt.size());

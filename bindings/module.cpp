@@ -369,10 +369,9 @@ void define_image_encoder(py::module_& module) {
         return encoder;
       }))
       .def("info", [](const ImageEncoder& encoder) { return to_tower_info(encoder.info()); })
-      .def("encode", [](ImageEncoder& encoder, const py::buffer& patches, std::array<int, 3> grid) {
-        const auto content = read_segment_content("patches", patches, grid, 1, "");
+      .def("encode", [](ImageEncoder& encoder, const SegmentContent& image) {
         std::vector<float> features;
-        without_gil([&] { features = encoder.encode(*content); });
+        without_gil([&] { features = encoder.encode(image); });
         return to_buffer(features);
       });
 }
@@ -433,7 +432,10 @@ void define_module(py::module_& module) {
                                                               py::module_local())
       .def(py::init(&read_segment_content), py::arg("kind"), py::arg("values"),
            py::arg("grid") = py::make_tuple(1, 0, 0), py::arg("frame_step") = 1.0,
-           py::arg("digest") = py::bytes());
+           py::arg("digest") = py::bytes())
+      .def_static("of_pixels", &read_pixels, py::arg("pictures"), py::arg("scale"),
+                  py::arg("shift"), py::arg("grid"), py::arg("frame_step") = 1.0,
+                  py::arg("digest") = py::bytes());
   py::class_<PythonEngine>(module, "Engine", py::module_local())
       .def(py::init<const py::dict&, py::object, py::object, py::object>())
       .def("info", &PythonEngine::info)

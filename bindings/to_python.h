@@ -118,7 +118,7 @@ inline py::object to_tower_info(const std::optional<TowerInfo>& tower) {
   if (!tower) return py::none();
   const TowerInfo& from = *tower;
   return to_dict({TM_ENTRY(patch_values), TM_ENTRY(merge), TM_ENTRY(side), TM_ENTRY(max_tokens),
-                  TM_ENTRY(width)});
+                  TM_ENTRY(width), TM_ENTRY(patch_side), TM_ENTRY(patch_depth)});
 }
 
 inline py::object to_info(const EngineInfo& from) {

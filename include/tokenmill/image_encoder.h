@@ -20,8 +20,8 @@ class TOKENMILL_API ImageEncoder {
   ~ImageEncoder();
 
   const TowerInfo& info() const;
-  /// From content of `SegmentKind::kPatches` to the values of `SegmentKind::kFeatures`.
-  std::vector<float> encode(const SegmentContent& patches);
+  /// From content of `SegmentKind::kPixels` or `kPatches` to the values of `kFeatures`.
+  std::vector<float> encode(const SegmentContent& image);
 
  private:
   struct Parts;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -17,6 +18,8 @@ enum class SegmentKind : std::uint8_t {
   kFeatures,
   /// What the tower reads. [patches, `TowerInfo::patch_values`]
   kPatches,
+  /// A resized image or video, of which the device makes the patches. See `Pixels`.
+  kPixels,
 };
 
 /// The extent of an image or a video in patches, as in transformers' `image_grid_thw`.
@@ -28,6 +31,16 @@ struct PatchGrid {
   std::int64_t patches() const { return std::int64_t{frames} * rows * columns; }
 };
 
+struct Pixels {
+  /// RGB, [pictures, grid.rows * `TowerInfo::patch_side`, grid.columns * `patch_side`, 3]. Each
+  /// frame of the grid takes `TowerInfo::patch_depth` pictures. The last may have fewer, and then
+  /// its last picture is repeated: so a still image is one picture.
+  std::vector<std::uint8_t> bytes{};
+  /// By channel. The tower reads byte * scale + shift.
+  std::array<float, 3> scale{1, 1, 1};
+  std::array<float, 3> shift{};
+};
+
 /// Requests may share one. It must not change while any of them is open.
 struct SegmentContent {
   SegmentKind kind = SegmentKind::kEmbeddings;
@@ -37,6 +50,9 @@ struct SegmentContent {
   /// If set, the caches take this in place of the values' SHA-256. Under one cache salt, contents
   /// with the same digest must have the same values.
   std::string digest{};
+  Pixels pixels{};  ///< For `kPixels`, in place of `values`.
+
+  bool needs_tower() const { return kind == SegmentKind::kPatches || kind == SegmentKind::kPixels; }
 };
 
 struct InputSegment {
@@ -56,6 +72,8 @@ struct TowerInfo {
   /// Of a token's features: its embedding, and with DeepStack one more such part for each of the
   /// first layers, which is added after that layer.
   int width = 0;
+  int patch_side = 0;   ///< In pixels.
+  int patch_depth = 1;  ///< The pictures of a video that one patch spans.
 
   std::int64_t tokens(const PatchGrid& grid) const { return grid.patches() / merge / merge; }
 };

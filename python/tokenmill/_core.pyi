@@ -94,12 +94,22 @@ class SegmentContent:
         digest: bytes = b"",
     ) -> None:
         """Copies a C-contiguous float32 array of "embeddings", "features" or "patches"."""
+    @staticmethod
+    def of_pixels(
+        pictures: list[bytes],
+        scale: list[float],
+        shift: list[float],
+        grid: tuple[int, int, int],
+        frame_step: float = 1.0,
+        digest: bytes = b"",
+    ) -> SegmentContent:
+        """Copies each picture's RGB bytes."""
 
 class ImageEncoder:
     def __init__(self, config: dict[str, Any], /) -> None: ...
     def info(self) -> dict[str, int]: ...
-    def encode(self, patches: Any, grid: tuple[int, int, int], /) -> bytearray:
-        """From float32 [patches, patch_values] to float32 [tokens, width]."""
+    def encode(self, image: SegmentContent, /) -> bytearray:
+        """From pixels or patches to float32 [tokens, width]."""
 
 class Engine:
     def __init__(

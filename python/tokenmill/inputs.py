@@ -54,7 +54,7 @@ def load_image(image: Any, format: str = "pil", device: str = "cpu") -> Any:
     from tokenmill._images.urls import Allowed
 
     with open_picture(image, Limits(0, MAX_IMAGE_PIXELS, Allowed())).rgb() as loaded:
-        return loaded
+        return loaded.copy()  # of no file, and not the caller's own
 
 
 def default_multimodal_input_loader(

@@ -73,8 +73,16 @@ void ModelConfig::apply(const Json& settings) {
     alias(key, settings["rope_parameters"][key]);
     alias(key, settings["rope_scaling"][key]);
   }
-  const bool is_nemotron = settings["llm_config"].is_object() &&
-                           settings["model_type"].string_or("") == "nemotron_h_omni";
+  // NVIDIA gives each release of transformers' `nemotron_h_omni` a type and a class of its own.
+  const std::string stated =
+      settings["llm_config"].is_object() ? settings["model_type"].string_or("") : "";
+  const bool is_nemotron = stated == "nemotron_h_omni" || stated.starts_with("NemotronH_");
+  if (is_nemotron) {
+    const Json names = Json::parse(
+        R"({"model_type": "nemotron_h_omni", "architectures": ["NemotronH_Omni_Reasoning_V3"]})",
+        "");
+    for (const std::string& key : names.keys()) alias(key.c_str(), names[key]);
+  }
   const Json inner = settings[is_nemotron ? "llm_config" : "text_config"];
   if (!inner.is_object()) return;
   // The outer names say which family this is.

@@ -49,9 +49,9 @@ std::string common_module_name(std::string module) {
 }
 
 bool is_of_tower(std::string_view name) {
-  constexpr std::array kTowers{"visual.",      "vision_tower.",          "vision_model.",
-                               "audio_tower.", "multi_modal_projector.", "mm_projector.",
-                               "connector.",   "embed_vision.",          "embed_audio."};
+  constexpr std::array kTowers{
+      "visual.",       "vision_tower.", "vision_model.", "audio_tower.", "multi_modal_projector.",
+      "mm_projector.", "connector.",    "embed_vision.", "embed_audio.", "mlp1."};
   if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
   return std::ranges::any_of(kTowers, [&](const char* root) { return name.starts_with(root); });
 }

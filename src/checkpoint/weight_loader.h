@@ -121,9 +121,11 @@ class WeightLoader {
   bool changes_derived() const { return changes_derived_; }
   void add(const Transfer& transfer) { transfers_.push_back(transfer); }
 
-  // Counts a quantised layer by how it will run.
-  void count_fp8_layer(bool dequantised) { ++(dequantised ? dequantised_layers_ : fp8_layers_); }
-  void count_q4_layer(bool dequantised) { unpacked_layers_ += dequantised ? 1 : 0; }
+  // Counts a quantised layer by how it will run. One that is skipped will not.
+  void count_fp8_layer(bool dequantised) {
+    (dequantised ? dequantised_layers_ : fp8_layers_) += skips_ ? 0 : 1;
+  }
+  void count_q4_layer(bool dequantised) { unpacked_layers_ += dequantised && !skips_ ? 1 : 0; }
 
   // While it skips, layers are checked as in a dry run, and take no memory.
   bool skips() const { return skips_; }

@@ -62,11 +62,14 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
   for_each_request([&](Request& request) {
     std::shared_ptr<Adapter> adapter;
     int vocab = limits_.vocab;
+    bool adapts_tower = false;
     if (request.adapter) {
       const auto alive = use_adapters();
-      adapter = adapters_->find(*request.adapter, [&](int own) {
+      adapter = adapters_->find(*request.adapter, [&](int own, TowerChange tower) {
         vocab = own;
         check_tokens(request, vocab);
+        if (tower == TowerChange::kUnsupported) refuse_images_for_adapter(request);
+        adapts_tower = tower == TowerChange::kApplied;
       });
       request.adapter.reset();
     }
@@ -85,6 +88,7 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
     states.back()->segments = std::move(segments);
     states.back()->vocab = vocab;
     states.back()->adapter = std::move(adapter);
+    states.back()->adapts_tower = adapts_tower;
     states.back()->metrics.arrived = now;
   });
   return mailbox_.post(states);

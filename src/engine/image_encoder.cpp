@@ -15,7 +15,7 @@ struct ImageEncoder::Parts {
       : device(choose_device(config, device_note)),
         stream(device->make_stream()),
         loaded(load_tower(config, *device, *stream)),
-        activations(device->allocate(loaded.tower->activation_bytes(*stream), kPurpose)),
+        activations(device->allocate(loaded.tower->activation_bytes(*stream, 0), kPurpose)),
         features(device->allocate(
             std::int64_t{loaded.info.max_tokens} * loaded.info.width * size_of(loaded.dtype),
             kPurpose)) {}
@@ -40,21 +40,21 @@ ImageEncoder::~ImageEncoder() = default;
 
 const TowerInfo& ImageEncoder::info() const { return parts_->loaded.info; }
 
-std::vector<float> ImageEncoder::encode(const SegmentContent& patches) {
+std::vector<float> ImageEncoder::encode(const SegmentContent& image) {
   try {
-    require(patches.kind == SegmentKind::kPatches, "it must be given as patches");
-    validate_patches(patches, info());
+    require(image.needs_tower(), "it must be given as pixels or patches");
+    validate_image(image, info());
   } catch (const InvalidArgument& error) {
     fail("the image: {}", error.what());
   }
   Parts& parts = *parts_;
-  const Matrix out{parts.features.data(), parts.loaded.dtype, info().tokens(patches.grid),
+  const Matrix out{parts.features.data(), parts.loaded.dtype, info().tokens(image.grid),
                    info().width};
   std::vector<std::byte> narrow(out.bytes());
   {
     const std::scoped_lock lock(parts.turn);
     parts.device->bind_thread();
-    parts.loaded.tower->run(patches, out, *parts.stream,
+    parts.loaded.tower->run(std::array{TowerInput{&image, out}}, {}, *parts.stream,
                             Arena(parts.activations.data(), parts.activations.bytes()));
     parts.stream->copy(narrow.data(), out.data, out.bytes());
     parts.stream->synchronize();

@@ -25,6 +25,23 @@ void check_values(const SegmentContent& content, std::int64_t rows, int width) {
   require(largest != kExponent, "its values hold NaN or an infinity");
 }
 
+void check_pixels(const SegmentContent& content, const TowerInfo& tower) {
+  const auto& [bytes, scale, shift] = content.pixels;
+  const int side = tower.patch_side;
+  const int depth = tower.patch_depth;
+  require(tower.patch_values == 3 * depth * side * side, "the tower does not read RGB pixels");
+  const std::int64_t height = std::int64_t{content.grid.rows} * side;
+  const std::int64_t width = std::int64_t{content.grid.columns} * side;
+  const std::int64_t pictures = std::ssize(bytes) / (height * width * 3);
+  require(pictures * height * width * 3 == std::ssize(bytes) &&
+              ceil_div(pictures, depth) == content.grid.frames,
+          "it has {} bytes of pixels, and needs pictures of {} x {} x 3, {} to a frame",
+          bytes.size(), height, width, depth);
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  require(std::ranges::all_of(scale, is_finite) && std::ranges::all_of(shift, is_finite),
+          "its scale or shift holds NaN or an infinity");
+}
+
 void check_grid(const PatchGrid& grid, const TowerInfo& tower) {
   const auto [frames, rows, columns] = grid;
   const std::string shape = text("its grid is {} x {} x {} patches", frames, rows, columns);
@@ -75,7 +92,7 @@ void check_segment(const InputSegment& segment, const Request& request,
           "frame_step is {}; it must be finite, and at least 0", content.frame_step);
   if (limits.rules.bidirectional_images) check_whole_image(tokens, request.output, limits);
   if (content.kind == SegmentKind::kFeatures) return check_values(content, tokens, tower.width);
-  validate_patches(content, tower);
+  validate_image(content, tower);
 }
 
 Sha256 digest_of_segment(const SegmentContent& content, int tokens) {
@@ -87,9 +104,14 @@ Sha256 digest_of_segment(const SegmentContent& content, int tokens) {
                           content.grid.columns,
                           std::bit_cast<int>(content.frame_step),
                           is_named ? 1 : 0};
-  return sha256({std::as_bytes(std::span(header)), is_named
-                                                       ? std::as_bytes(std::span(content.digest))
-                                                       : std::as_bytes(std::span(content.values))});
+  const auto head = std::as_bytes(std::span(header));
+  if (is_named) return sha256({head, std::as_bytes(std::span(content.digest))});
+  if (content.kind != SegmentKind::kPixels) {
+    return sha256({head, std::as_bytes(std::span(content.values))});
+  }
+  const auto& [bytes, scale, shift] = content.pixels;
+  return sha256({head, std::as_bytes(std::span(scale)), std::as_bytes(std::span(shift)),
+                 std::as_bytes(std::span(bytes))});
 }
 
 }  // namespace
@@ -105,14 +127,15 @@ int longest_whole_span(const ModelInfo& model, int step_rows) {
   return std::min(model.tower->max_tokens, step_rows);
 }
 
-void validate_patches(const SegmentContent& patches, const TowerInfo& tower) {
-  check_grid(patches.grid, tower);
-  const std::int64_t tokens = tower.tokens(patches.grid);
+void validate_image(const SegmentContent& image, const TowerInfo& tower) {
+  check_grid(image.grid, tower);
+  const std::int64_t tokens = tower.tokens(image.grid);
   require(tokens <= tower.max_tokens,
           "it has {} tokens, and the tower takes at most {}; use a smaller image, or raise "
           "max_image_tokens",
           tokens, tower.max_tokens);
-  check_values(patches, patches.grid.patches(), tower.patch_values);
+  if (image.kind == SegmentKind::kPixels) return check_pixels(image, tower);
+  check_values(image, image.grid.patches(), tower.patch_values);
 }
 
 void validate_segments(const Request& request, const SegmentLimits& limits) {
@@ -139,6 +162,15 @@ void validate_segments(const Request& request, const SegmentLimits& limits) {
     }
     covered = segment.end;
   }
+}
+
+void refuse_images_for_adapter(const Request& request) {
+  const auto needs_tower = [](const InputSegment& one) { return one.content->needs_tower(); };
+  require(
+      std::ranges::none_of(request.segments, needs_tower),
+      "the adapter takes only text, since it changes the vision tower by more than LoRA or DoRA "
+      "on the linear layers of its blocks and projectors, or beyond max_lora_rank or "
+      "lora_target_modules; merge it into the model");
 }
 
 PromptSegments settle_segments(const std::vector<InputSegment>& segments,

@@ -50,7 +50,8 @@ TM_NAMES(ChunkingPolicy, {"FIRST_COME_FIRST_SERVED", kFirstComeFirstServed},
 TM_NAMES(QueuePolicy, {"fcfs", kFirstComeFirstServed}, {"priority", kPriority})
 TM_NAMES(DraftMethod, {"none", kNone}, {"ngram", kNGram}, {"eagle3", kEagle3}, {"mtp", kMtp},
          {"draft_model", kDraftModel}, {"user", kUser})
-TM_NAMES(SegmentKind, {"embeddings", kEmbeddings}, {"features", kFeatures}, {"patches", kPatches})
+TM_NAMES(SegmentKind, {"embeddings", kEmbeddings}, {"features", kFeatures}, {"patches", kPatches},
+         {"pixels", kPixels})
 TM_NAMES(Pooling, {"cls", kCls}, {"max", kMax}, {"mean", kMean},
          {"mean_sqrt_len_tokens", kMeanSqrtLength}, {"weightedmean", kWeightedMean},
          {"lasttoken", kLastToken}, {"none", kNone})

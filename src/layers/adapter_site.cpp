@@ -28,7 +28,8 @@ AdapterSite::AdapterSite(const LinearSpec& spec, const Weight& weight, const Sco
                       .inputs = spec.inputs,
                       .weight = weight,
                       .first_row = column,
-                      .piece = part.piece});
+                      .piece = part.piece,
+                      .padding = spec.padding});
       ++targets_.count;
     }
     all->back().outputs.push_back(part.outputs);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/pointwise/pointwise.h"
+#include "kernels/tower/tower.h"
 
 namespace tokenmill {
 namespace {
@@ -32,11 +33,11 @@ void check_branches(const Scope& scope, const LayerSpec& spec) {
   }
 }
 
-const float* load_residual_factor(const Scope& scope, const std::string& name) {
+const float* load_branch_factors(const Scope& scope, const std::string& name, int count) {
   if (name.empty()) return nullptr;
   WeightLoader& weights = scope.context().weights;
-  const Matrix factor = weights.allocate(1, 1, DType::kF32);
-  weights.fill_vector((scope / name).path(), Slice::whole(1), factor, {0.9F, 0.05F});
+  const Matrix factor = weights.allocate(1, count, DType::kF32);
+  weights.fill_vector((scope / name).path(), Slice::whole(count), factor, {0.9F, 0.05F});
   return factor.at<float>(0);
 }
 
@@ -61,8 +62,9 @@ Block::Block(const Scope& scope, const LayerSpec& spec, int index) : can_narrow_
     };
     branches_.push_back({load_norm(branch.before), std::visit(load_op, branch.op),
                          load_norm(branch.after), branch.parallel, load_norm(branch.after_sum),
-                         load_residual_factor(scope, branch.residual_factor),
-                         load_norm(branch.after_add)});
+                         load_branch_factors(scope, branch.residual_factor, 1),
+                         load_norm(branch.after_add),
+                         load_branch_factors(scope, branch.layer_scale, context.hidden)});
   }
 }
 
@@ -135,6 +137,9 @@ void Block::run_normed_pair(Step& step, Residual& x, const Branch& first, const 
 }
 
 RmsNorm Block::Branch::norm_left_for_adding(Step& step, const Matrix& result) const {
+  if (layer_scale != nullptr) {
+    step.run(AdjustColumns{.in = result, .scale = layer_scale, .out = result});
+  }
   if (!after) return {};
   if (!after->op().layer_norm) return after->rms();
   (*after)(step, result, {result});
@@ -144,9 +149,11 @@ RmsNorm Block::Branch::norm_left_for_adding(Step& step, const Matrix& result) co
 // Nothing is pending once the op has its input.
 void Block::run_branch(Step& step, Residual& x, const Branch& branch, const BranchInput& input,
                        const RowChoice& wanted) {
+  const bool adds_as_it_is =
+      !branch.after && !branch.adds_normed() && branch.layer_scale == nullptr;
   const BranchCall call{.input = input,
                         .out = x.spare_,
-                        .add_to = branch.after || branch.adds_normed() ? Matrix{} : x.sum_,
+                        .add_to = adds_as_it_is ? x.sum_ : Matrix{},
                         .unread = wanted.rows != nullptr && wanted.count == 0,
                         .may_narrow = wanted.rows != nullptr,
                         .layer_inputs = x.layer_inputs};

@@ -27,6 +27,7 @@ struct BranchSpec {
   // These two then change x itself, so of parallel branches only the last can have them.
   std::string residual_factor{};  // a tensor of one value that multiplies it; empty is none
   std::optional<NormSpec> after_add{};
+  std::string layer_scale{};  // a tensor, [hidden], that multiplies the op's result; empty is none
 };
 
 using LayerSpec = std::vector<BranchSpec>;
@@ -56,6 +57,7 @@ class Block {
     std::optional<Norm> after_sum;
     const float* residual_factor;
     std::optional<Norm> after_add;
+    const float* layer_scale;
 
     // Whether its result is added by `AddNormed`.
     bool adds_normed() const {
@@ -64,7 +66,7 @@ class Block {
     BranchInput input(Step& step, Residual& x) const {
       return before ? BranchInput(x, *before) : BranchInput(x.settled(step));
     }
-    // Applies a norm that `AddNormed` cannot, and returns one that it can.
+    // Applies a scale or a norm that `AddNormed` cannot, and returns a norm that it can.
     RmsNorm norm_left_for_adding(Step& step, const Matrix& result) const;
   };
 

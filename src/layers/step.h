@@ -30,6 +30,7 @@ class Arena {
     scratch_ = earlier.scratch_;
     kept_ = earlier.kept_;
   }
+  std::int64_t bytes() const { return bytes_; }
   std::int64_t peak_bytes() const { return peak_; }
 
  private:

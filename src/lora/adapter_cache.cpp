@@ -18,6 +18,7 @@ struct Adapter : std::enable_shared_from_this<Adapter> {
   int rank = 0;
   int vocab = 0;
   bool reads_model = false;
+  TowerChange tower = TowerChange::kNone;
   std::int64_t pages = 0;  // but for a change of the model
 
   // It rises only under the cache's lock, so a zero seen there stays true.
@@ -106,6 +107,7 @@ AdapterCache::Owner AdapterCache::describe(const AdapterRef& ref, const std::str
   adapter->rank = plan.rank;
   adapter->vocab = plan.vocab;
   adapter->reads_model = plan.reads_model;
+  adapter->tower = plan.tower;
   adapter->pages = plan.pages;
   return adapter;
 }
@@ -137,19 +139,19 @@ AdapterSummary AdapterCache::inspect(const AdapterRef& ref) const {
 }
 
 std::shared_ptr<Adapter> AdapterCache::find(const AdapterRef& ref,
-                                            const std::function<void(int)>& accept) {
+                                            const std::function<void(int, TowerChange)>& accept) {
   const std::string stamp = checked_stamp(ref);
   std::unique_lock lock(mutex_);
   if (const Owner known = current(ref, stamp)) {
     std::shared_ptr<Adapter> leased = lease(known);
     lock.unlock();
-    accept(known->vocab);
+    accept(known->vocab, known->tower);
     return leased;
   }
   lock.unlock();
   const auto readable = use_model();
   const Owner fresh = describe(ref, stamp);
-  accept(fresh->vocab);
+  accept(fresh->vocab, fresh->tower);
   lock.lock();
   if (const Owner known = current(ref, stamp)) return lease(known);
   if (const auto old = by_id_.find(ref.id); old != by_id_.end()) retire(*old->second);
@@ -168,7 +170,7 @@ std::shared_ptr<Adapter> AdapterCache::lease(const Owner& adapter) {
 }
 
 void AdapterCache::load(const AdapterRef& ref) {
-  const std::shared_ptr<Adapter> adapter = find(ref, [](int /*vocab*/) {});
+  const std::shared_ptr<Adapter> adapter = find(ref, [](int /*vocab*/, TowerChange /*tower*/) {});
   auto readable = use_model();
   std::unique_lock lock(mutex_);
   const std::int64_t reads = adapter->reads;

@@ -31,8 +31,9 @@ class AdapterCache {
 
   // Checks a new adapter's config and shapes. The result is a lease: while it lives, nothing that
   // the adapter could not be loaded again without is dropped. `accept` gets the size of its
-  // vocabulary, and may throw, before it replaces another.
-  std::shared_ptr<Adapter> find(const AdapterRef& ref, const std::function<void(int)>& accept);
+  // vocabulary and what it does to the tower, and may throw, before it replaces another.
+  std::shared_ptr<Adapter> find(const AdapterRef& ref,
+                                const std::function<void(int, TowerChange)>& accept);
   AdapterSummary inspect(const AdapterRef& ref) const;
   void load(const AdapterRef& ref);
   void unload(AdapterId id);

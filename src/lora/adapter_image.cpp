@@ -123,7 +123,8 @@ class UpdatePacker {
       piece_.assign(kRankGroup * room.input_room(), 0);
       for (int i = 0; i < ranks; ++i) {
         copy_strided(down + (first + i) * update.down.rank_step, update.down.index_step, inputs,
-                     &piece_[target.embedding ? i : i * inputs], target.embedding ? kRankGroup : 1);
+                     &piece_[target.embedding ? i : i * room.input_room()],
+                     target.embedding ? kRankGroup : 1);
       }
       store(*update.down.tensor, layout_.dtype(), group.down);
 
@@ -170,10 +171,11 @@ class UpdatePacker {
     const Slice& inputs = target.inputs;
     const std::vector<std::int64_t> outputs = module_outputs(target);
     const int rank = update.rank;
-    std::vector<float> down(rank * inputs.count);
+    const std::int64_t padded = inputs.count + target.padding;
+    std::vector<float> down(rank * padded);
     for (int i = 0; i < rank; ++i) {
       std::copy_n(down_.of(update.down) + i * inputs.total + inputs.first, inputs.count,
-                  down.data() + i * inputs.count);
+                  down.data() + i * padded);
     }
     std::vector<float> up(target.width * rank);
     for (std::int64_t out = 0; out < target.width; ++out) {
@@ -181,7 +183,7 @@ class UpdatePacker {
     }
     AdaptedRows rows{.weight = target.weight,
                      .first = first_weight_row(target, update),
-                     .down = {down.data(), DType::kF32, rank, inputs.count},
+                     .down = {down.data(), DType::kF32, rank, padded},
                      .up = {up.data(), DType::kF32, target.width, rank},
                      .scale = update.entry.scale};
     rows.replace = [&](std::int64_t row, float* values) {

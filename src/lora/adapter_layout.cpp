@@ -226,11 +226,24 @@ int AdapterLayout::vocab(const PeftFiles& files) const {
   return AdapterVocabulary(files, index_.modules(files), targets_).size();
 }
 
+// All of them or none. One that does not suit the engine keeps only images from the adapter.
+TowerChange AdapterLayout::add_tower_modules(const PeftFiles& files,
+                                             std::vector<PeftModule>& modules) const {
+  const auto suits = [&](const PeftModule& module) {
+    return allowed_[module.targets.front()] && files.config.rank(module.name) <= max_rank_;
+  };
+  const std::optional<std::vector<PeftModule>> own = index_.tower_modules(files);
+  if (!own || !std::ranges::all_of(*own, suits)) return TowerChange::kUnsupported;
+  modules.insert(modules.end(), own->begin(), own->end());
+  return own->empty() ? TowerChange::kNone : TowerChange::kApplied;
+}
+
 AdapterPlan AdapterLayout::plan(const PeftFiles& files, Stream& stream,
                                 const std::atomic<bool>& stop) const {
-  const std::vector<PeftModule> modules = index_.modules(files);
+  std::vector<PeftModule> modules = index_.modules(files);
   const AdapterVocabulary vocabulary(files, modules, targets_);
-  AdapterPlan plan{.size = {.vocab = vocabulary.size()}};
+  AdapterPlan plan{
+      .size = {.vocab = vocabulary.size(), .tower = add_tower_modules(files, modules)}};
   const auto replaces_values = [](const PeftModule& module) {
     return module.base != nullptr || module.bias != nullptr || module.trained != nullptr;
   };

@@ -70,6 +70,7 @@ class AdapterLayout {
 
  private:
   TargetUpdate read(const PeftFiles& files, const PeftModule& module, int index) const;
+  TowerChange add_tower_modules(const PeftFiles& files, std::vector<PeftModule>& modules) const;
   void require_allowed(const PeftFiles& files, int index) const;
   std::int64_t place(std::vector<TargetUpdate>& updates) const;
   std::int64_t group_bytes(std::int64_t width) const {

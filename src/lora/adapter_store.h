@@ -8,6 +8,9 @@
 
 namespace tokenmill {
 
+// What an adapter does to the vision tower. Text never depends on that.
+enum class TowerChange : std::uint8_t { kNone, kApplied, kUnsupported };
+
 struct AdapterSize {
   int rank = 0;
   std::int64_t pages = 0;  // on the rank that needs the most
@@ -15,6 +18,7 @@ struct AdapterSize {
   bool experts = false;      // it changes routed ones
   bool many_rows = false;    // of its own, more than `max_device_adapters` has room for
   bool reads_model = false;  // what is stored of it depends on the model's weights
+  TowerChange tower = TowerChange::kNone;
 };
 
 // An adapter in the host memory of every rank, for as long as this lives.

@@ -49,11 +49,23 @@ bool is_spare_copy(const std::string& name, const PeftFiles& files) {
   return false;
 }
 
-// Whether generating text never reads the tensor: it is state for training, or a tower's.
-bool is_unused_by_text(std::string_view name) {
-  constexpr std::array kTrainingState{".lora_velora_", ".lora_monteclora_sampler."};
-  const auto holds = [&](const char* part) { return name.find(part) != std::string_view::npos; };
-  return std::ranges::any_of(kTrainingState, holds) || is_of_tower(name);
+bool is_training_state(std::string_view name) {
+  return name.find(".lora_velora_") != std::string_view::npos ||
+         name.find(".lora_monteclora_sampler.") != std::string_view::npos;
+}
+
+// As the model has it.
+std::string_view name_in_model(const PeftTensor& tensor) {
+  constexpr std::string_view kPrefix = "base_model.model.";
+  const std::string_view name = tensor.stored.name;
+  return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name;
+}
+
+// Null if it has none.
+const TensorRole* role_of(std::string_view name) {
+  const auto role = std::ranges::find_if(
+      kTensorRoles, [&](const TensorRole& one) { return name.ends_with(one.suffix); });
+  return role == kTensorRoles.end() || name.ends_with(".lora_B.bias") ? nullptr : &*role;
 }
 
 std::string parent_module(const std::string& module) { return module.substr(0, module.rfind('.')); }
@@ -136,15 +148,14 @@ void TargetIndex::find_targets(const PeftFiles& files, PeftModule& module) const
 }
 
 std::vector<PeftModule> TargetIndex::modules(const PeftFiles& files) const {
-  constexpr std::string_view kPrefix = "base_model.model.";
   std::map<std::string, PeftModule> by_name;
   for (const PeftTensor& tensor : files.tensors) {
-    std::string_view name = tensor.stored.name;
-    if (name.starts_with(kPrefix)) name.remove_prefix(kPrefix.size());
-    if (is_unused_by_text(name) || is_spare_copy(tensor.stored.name, files)) continue;
-    const auto role = std::ranges::find_if(
-        kTensorRoles, [&](const TensorRole& one) { return name.ends_with(one.suffix); });
-    require<CheckpointError>(role != kTensorRoles.end() && !name.ends_with(".lora_B.bias"),
+    std::string_view name = name_in_model(tensor);
+    if (is_training_state(name) || is_of_tower(name) || is_spare_copy(tensor.stored.name, files)) {
+      continue;
+    }
+    const TensorRole* role = role_of(name);
+    require<CheckpointError>(role != nullptr,
                              "{}: {} is not a tensor of LoRA or DoRA, and nothing else is "
                              "implemented",
                              files.origin, tensor.stored.name);
@@ -162,6 +173,44 @@ std::vector<PeftModule> TargetIndex::modules(const PeftFiles& files) const {
     module.name = name;
     find_targets(files, modules.emplace_back(std::move(module)));
   }
+  return modules;
+}
+
+// A tower often stores layers beyond the one that is projected, a pooling head, and parts for other
+// modalities.
+bool TargetIndex::is_unread_by_tower(const std::string& module) const {
+  const auto holds = [&](const char* part) { return module.find(part) != std::string::npos; };
+  if (holds("audio") || holds(".video_") || holds(".head.")) return true;
+  const auto has_targets_under = [&](std::size_t dot) {
+    const std::string prefix = module.substr(0, dot + 1);
+    const auto next = by_module_.lower_bound(prefix);
+    return next != by_module_.end() && next->first.starts_with(prefix);
+  };
+  constexpr std::string_view kLayers = ".layers";
+  const std::size_t list = module.find(".layers.");
+  return list != std::string::npos && has_targets_under(list + kLayers.size()) &&
+         !has_targets_under(module.find('.', list + kLayers.size() + 1));
+}
+
+std::optional<std::vector<PeftModule>> TargetIndex::tower_modules(const PeftFiles& files) const {
+  std::map<std::string, PeftModule> by_name;
+  for (const PeftTensor& tensor : files.tensors) {
+    std::string name(name_in_model(tensor));
+    if (!is_of_tower(name) || is_training_state(name)) continue;
+    if (is_unread_by_tower(common_module_name(name))) continue;
+    const TensorRole* role = role_of(name);
+    if (role == nullptr || !role->suffix.starts_with(".lora_")) return std::nullopt;
+    name.resize(name.size() - role->suffix.size());
+    const auto targets = by_module_.find(common_module_name(name));
+    if (targets == by_module_.end()) return std::nullopt;
+    PeftModule& module = by_name[name];
+    module.name = name;
+    module.targets = targets->second;
+    module.*role->member = &tensor;
+  }
+  std::vector<PeftModule> modules;
+  modules.reserve(by_name.size());
+  for (auto& [name, module] : by_name) modules.push_back(std::move(module));
   return modules;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "lora/peft_files.h"
 #include "lora/target.h"
@@ -29,12 +30,16 @@ class TargetIndex {
   explicit TargetIndex(const std::vector<AdapterTarget>& targets);
 
   // Throws `CheckpointError` for a tensor that belongs to no target. They point into `files`.
+  // Those of towers are left out.
   std::vector<PeftModule> modules(const PeftFiles& files) const;
+  // Of those that the vision tower runs. Unset if any is not the LoRA or DoRA of a target.
+  std::optional<std::vector<PeftModule>> tower_modules(const PeftFiles& files) const;
 
  private:
   using Targets = std::map<std::string, std::vector<int>>;
 
   bool is_for_shared_kv(const std::string& module) const;
+  bool is_unread_by_tower(const std::string& module) const;
   void find_targets(const PeftFiles& files, PeftModule& module) const;
 
   Targets by_module_;

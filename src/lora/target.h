@@ -45,11 +45,12 @@ struct AdapterTarget {
   std::optional<TokenTarget> tokens{};
   std::string piece{};  // these two are as in `LinearPart`
   std::vector<Slice> piece_outputs{};
+  int padding = 0;  // as in `LinearSpec`
 
   const Slice& held_tokens() const { return embedding ? inputs : outputs.front(); }
   // What an update has room for, with added tokens.
   std::int64_t input_room() const {
-    return inputs.count + (tokens && embedding ? tokens->added : 0);
+    return inputs.count + padding + (tokens && embedding ? tokens->added : 0);
   }
   std::int64_t output_room() const { return width + (tokens && !embedding ? tokens->added : 0); }
 };

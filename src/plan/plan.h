@@ -107,9 +107,15 @@ struct StepTotals {
   std::int64_t attended_pairs = 0;
 };
 
+struct TowerAdapter {
+  int slot = -1;
+  int rank_groups = 0;  // 0 if there is none
+};
+
 struct TowerRun {
-  std::shared_ptr<const SegmentContent> patches{};
+  std::shared_ptr<const SegmentContent> image{};
   int first_row = 0;  // where its features go in the segment table
+  TowerAdapter adapter{};
 };
 
 // The segment table is on the device, with `StepLimits::segment_width` columns. Its first

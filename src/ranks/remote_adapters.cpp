@@ -43,6 +43,7 @@ AdapterReply RemoteAdapters::ask(Tag tag, const Bytes& request) {
     all.size.experts |= reply.size.experts;
     all.size.many_rows |= reply.size.many_rows;
     all.size.reads_model |= reply.size.reads_model;
+    all.size.tower = std::max(all.size.tower, reply.size.tower);
     all.digest += reply.digest;
   }
   if (all.error) all.error->raise();

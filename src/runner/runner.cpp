@@ -88,10 +88,13 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   }
   largest.segments = true;
   plain_bytes = std::max(plain_bytes, record(largest, 0, dry_run));
-  if (about.tower && parts.stages.rank() == 0) {
-    plain_bytes = std::max(plain_bytes, parts.model.tower()->activation_bytes(parts.stream));
-  }
   if (parts.adapters != nullptr) largest.lora_rank_groups = parts.adapters->max_groups;
+  if (about.tower && parts.stages.rank() == 0) {
+    for (const int groups : {0, largest.lora_rank_groups}) {
+      plain_bytes =
+          std::max(plain_bytes, parts.model.tower()->activation_bytes(parts.stream, groups));
+    }
+  }
   activations_ =
       parts.device.allocate_releasable(std::max(plain_bytes, record(largest, 0, dry_run)), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
@@ -124,6 +127,7 @@ void Runner::warm_up() {
     if (tokens <= limits.slots) run_shape({tokens, tokens, tokens, 1});
     if (tokens > 1) run_shape({tokens, 1, 1, tokens, 0, 0, {WideSpans::context_of(0, tokens)}});
   }
+  segments_.warm_up(parts_.stream, Arena(activations_.data(), activations_.bytes()));
   parts_.stream.synchronize();
   std::vector<KernelTime> discarded;
   collect_kernel_times(discarded);
@@ -237,7 +241,8 @@ void Runner::begin(const StepPlan& plan, int ticket) {
       pack_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), upload);
   stream.copy(memory_.uploaded, upload, words * kWordBytes);
   pages_.copy_pages(plan, stream);
-  segments_.fill(plan.segments, stream, Arena(activations_.data(), activations_.bytes()));
+  segments_.fill(plan.segments, parts_.adapters != nullptr ? *parts_.adapters : AdapterTables{},
+                 stream, Arena(activations_.data(), activations_.bytes()));
   if (setup_.poison) {
     stream.fill(activations_.data(), 0xff, activations_.bytes());
     stream.fill(logits_.data, 0xff, logits_.bytes());

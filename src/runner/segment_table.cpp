@@ -1,5 +1,7 @@
 #include "runner/segment_table.h"
 
+#include <cmath>
+
 #include "kernels/common/cpu/simd.h"
 #include "kernels/pointwise/pointwise.h"
 
@@ -16,7 +18,8 @@ SegmentTable::SegmentTable(Device& device, const Model& model, const StepLimits&
 }
 
 // A copy from pageable memory has taken its bytes by the time it returns.
-void SegmentTable::fill(const StepSegments& segments, Stream& stream, const Arena& arena) {
+void SegmentTable::fill(const StepSegments& segments, const AdapterTables& adapters, Stream& stream,
+                        const Arena& arena) {
   const std::span rows(segments.rows);
   if (!rows.empty()) stream.copy(rows_.data(), rows.data(), std::ssize(std::as_bytes(rows)));
   if (!table_.present()) return;
@@ -27,12 +30,28 @@ void SegmentTable::fill(const StepSegments& segments, Stream& stream, const Aren
     stream.copy(given.data, narrowed_.data(), given.bytes());
     scale(given, stream);
   }
-  for (const auto& [patches, first_row] : segments.tower_runs) {
-    const Matrix features =
-        table_.row_range(first_row, model_.info().tower.value().tokens(patches->grid));
-    model_.tower()->run(*patches, features, stream, arena);
-    scale(features, stream);
+  if (segments.tower_runs.empty()) return;
+  const TowerInfo& tower = model_.info().tower.value();
+  std::vector<TowerInput> inputs;
+  inputs.reserve(segments.tower_runs.size());
+  for (const auto& [image, first_row, adapter] : segments.tower_runs) {
+    inputs.push_back({image.get(), table_.row_range(first_row, tower.tokens(image->grid)),
+                      adapter.slot, adapter.rank_groups});
   }
+  model_.tower()->run(inputs, adapters, stream, arena);
+  for (const TowerInput& input : inputs) scale(input.out, stream);
+}
+
+void SegmentTable::warm_up(Stream& stream, const Arena& arena) const {
+  constexpr int kUsualTokens = 1024;
+  const std::optional<TowerInfo>& tower = model_.info().tower;
+  if (!tower || !table_.present()) return;
+  const auto across = static_cast<int>(std::sqrt(std::min(tower->max_tokens, kUsualTokens)));
+  const int side = across * tower->merge;
+  SegmentContent blank{.kind = SegmentKind::kPatches, .grid = {1, side, side}};
+  blank.values.resize(blank.grid.patches() * tower->patch_values);
+  const TowerInput input{&blank, table_.row_range(0, tower->tokens(blank.grid))};
+  model_.tower()->run({&input, 1}, {}, stream, arena);
 }
 
 void SegmentTable::scale(const Matrix& rows, Stream& stream) const {

@@ -12,7 +12,10 @@ class SegmentTable {
 
   // Puts a step's rows in place, and runs the tower in `arena`. Earlier steps on the stream still
   // read what was there before.
-  void fill(const StepSegments& segments, Stream& stream, const Arena& arena);
+  void fill(const StepSegments& segments, const AdapterTables& adapters, Stream& stream,
+            const Arena& arena);
+  // Runs the tower on a blank image, so that the first real one finds kernels loaded.
+  void warm_up(Stream& stream, const Arena& arena) const;
 
   const SegmentRow* rows() const { return rows_.data<SegmentRow>(); }
   // Its width is right on every stage.

@@ -3,12 +3,13 @@
 namespace tokenmill {
 
 std::shared_ptr<const Features> FeatureCache::fetch(const std::string& scope,
-                                                    const PromptSegment& segment, StepPlan& plan) {
+                                                    const PromptSegment& segment,
+                                                    TowerAdapter adapter, StepPlan& plan) {
   auto entry = entries_.find({scope, segment.digest});
   while (entry == entries_.end()) {
     if (full_) return nullptr;
     if (const std::optional<ListRef> rows = free_.allocate(segment.end - segment.begin)) {
-      plan.segments.tower_runs.push_back({segment.content, rows->first});
+      plan.segments.tower_runs.push_back({segment.content, rows->first, adapter});
       entry = entries_.try_emplace({scope, segment.digest}, std::make_shared<Features>()).first;
       entry->second->rows = *rows;
     } else {

@@ -30,7 +30,7 @@ class FeatureCache {
   // Adds a run of the tower to the plan, which must then be launched, unless the same content is
   // there under this scope. Null if there is no room before a later plan.
   std::shared_ptr<const Features> fetch(const std::string& scope, const PromptSegment& segment,
-                                        StepPlan& plan);
+                                        TowerAdapter adapter, StepPlan& plan);
   // Drops all that nobody holds.
   void clear();
   bool any_held() const;

@@ -234,6 +234,7 @@ bool Scheduler::adapter_is_ready(RequestState& state) {
     return false;
   }
   state.adapter_digest = std::move(found.digest);
+  if (state.adapts_tower) state.feature_scope.insert(0, state.adapter_digest);
   for (Sequence& sequence : state.sequences) {
     sequence.adapter = static_cast<std::int16_t>(found.slot);
     sequence.lora_rank_groups = static_cast<std::int16_t>(found.lora_rank_groups);

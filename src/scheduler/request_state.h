@@ -145,8 +145,9 @@ struct RequestState {
   std::vector<float> encoding;
   std::shared_ptr<Adapter> adapter;  // from `AdapterCache::find`, if the request has one
   bool holds_adapter = false;        // on the device, from its first try at a slot to its end
-  std::string adapter_digest;        // once the adapter is there
-  std::string feature_scope;         // requests share the tower's results only within one
+  bool adapts_tower = false;
+  std::string adapter_digest;  // once the adapter is there
+  std::string feature_scope;   // requests share the tower's results only within one
 
  private:
   void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format);

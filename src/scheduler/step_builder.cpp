@@ -7,6 +7,11 @@ int words_to_upload(const RequestState& state) {
   return state.long_lists_uploaded ? 0 : static_cast<int>(state.lists.size());
 }
 
+TowerAdapter tower_adapter_of(const Sequence& sequence) {
+  if (!sequence.state->adapts_tower) return {};
+  return {sequence.adapter, sequence.lora_rank_groups};
+}
+
 }  // namespace
 
 // Returns how many positions have pages: at least `positions` if it could get them.
@@ -143,8 +148,11 @@ int StepBuilder::finish_whole_segment(const Sequence& sequence, int start, int e
 int StepBuilder::fetch_features(const Sequence& sequence, int start, int end) {
   const RequestState& state = *sequence.state;
   for (const PromptSegment& segment : state.segments.within(start, end)) {
-    if (segment.content->kind != SegmentKind::kPatches) continue;
-    if (features_.fetch(state.feature_scope, segment, plan_) == nullptr) return segment.begin;
+    if (!segment.content->needs_tower()) continue;
+    if (features_.fetch(state.feature_scope, segment, tower_adapter_of(sequence), plan_) ==
+        nullptr) {
+      return segment.begin;
+    }
   }
   return end;
 }
@@ -162,8 +170,8 @@ void StepBuilder::add_segment_rows(Sequence& sequence, int start, int end) {
   for (const PromptSegment& segment : segments) {
     const SegmentContent& content = *segment.content;
     std::shared_ptr<const Features> features;
-    if (content.kind == SegmentKind::kPatches) {
-      features = features_.fetch(state.feature_scope, segment, plan_);
+    if (content.needs_tower()) {
+      features = features_.fetch(state.feature_scope, segment, tower_adapter_of(sequence), plan_);
       if (end < segment.end) sequence.features = features;
     }
     const std::int64_t width = std::ssize(content.values) / (segment.end - segment.begin);

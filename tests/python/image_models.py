@@ -1,9 +1,12 @@
 """Tiny models with towers, tokenizers and image settings, and transformers' processors for them."""
 
+import ast
 import base64
+import contextlib
 import functools
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import transformers
@@ -28,6 +31,8 @@ QWEN_3 |= {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.6, 0.7]}
 CROP = {"size": {"shortest_edge": 20}, "crop_size": {"height": 18, "width": 18}}
 SQUARE = {"size": {"height": 18, "width": 18}}
 IN_TILES = {"size": {"longest_edge": 54}, "max_image_size": {"longest_edge": 18}}
+PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 9}
+PAN_AND_SCAN |= {"pan_and_scan_max_num_crops": 3, "pan_and_scan_min_ratio_to_activate": 1.3}
 # The template's placeholder, the tokens in config.json, the image processor and its settings.
 FAMILIES = {
     "idefics3": ("<image>", {"image": "<image>"}, "Idefics3", IN_TILES),
@@ -109,6 +114,19 @@ def reference_processor(folder, name):
     return Processor(
         image_processor=image, tokenizer=text, chat_template=text.chat_template, **more
     )
+
+
+def from_module(path, **names):
+    """What a module of transformers' models defines, without its imports of torchvision."""
+    file = Path(transformers.__file__).parent / f"models/{path}.py"
+    names["__package__"] = f"transformers.models.{file.parent.name}"
+    given = dict(names)
+    for node in ast.parse(file.read_text()).body:
+        node.decorator_list = []
+        with contextlib.suppress(ImportError, NameError):
+            exec(compile(ast.Module([node], []), file, "exec"), names)
+        names |= given
+    return names
 
 
 def photo(width=50, height=31, seed=0):

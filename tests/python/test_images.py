@@ -1,9 +1,11 @@
 """Images and videos through the Python API and the command line, against transformers."""
 
+import copy
 import os
 import pickle
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +14,7 @@ from PIL import Image, ImageDraw
 from conftest import hub_model
 from image_models import (
     FAMILIES,
+    PAN_AND_SCAN,
     QWEN_IMAGE,
     QWEN_VIDEO,
     data_url,
@@ -26,6 +29,7 @@ from tiny import exactly
 from tokenmill import LLM, MultimodalEncoder, SamplingParams
 from tokenmill._cli.main import run
 from tokenmill.inputs import default_multimodal_input_loader
+from tokenmill.llmapi import LoRARequest
 
 LOGITS = exactly(3, return_generation_logits=True)
 ASKED = f"{QWEN_IMAGE} and red"
@@ -46,20 +50,38 @@ def with_image(image, **more):
 
 
 @torch.no_grad()
-def assert_matches(output, model, inputs):
-    """The ids, and the log-probabilities of each generated token."""
+def reference_logprobs(output, model, inputs):
+    """Of each generated token."""
     assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
     inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
     generated = torch.tensor([output.outputs[0].token_ids[:-1]])
     for name in inputs.keys() & {"input_ids", "mm_token_type_ids", "token_type_ids"}:
         inputs[name] = torch.cat([inputs[name], generated * (name == "input_ids")], dim=1)
-    expected = model(**inputs, use_cache=False).logits[0, -len(logits(output)) :]
-    assert (logits(output).log_softmax(-1) - expected.log_softmax(-1)).abs().max() < FP32_BOUND
+    return (
+        model(**inputs, use_cache=False).logits[0, -len(logits(output)) :].float().log_softmax(-1)
+    )
 
 
-def reference_inputs(processor, messages):
+def assert_matches(output, model, inputs):
+    expected = reference_logprobs(output, model, inputs)
+    assert (logits(output).log_softmax(-1) - expected).abs().max() < FP32_BOUND
+
+
+def assert_close_in_bf16(output, model, inputs):
+    """At most twice the error of transformers in that type."""
+    exact = reference_logprobs(output, model, inputs)
+    theirs = reference_logprobs(output, copy.deepcopy(model).bfloat16(), inputs)
+    assert (logits(output).log_softmax(-1) - exact).norm() < 2 * (theirs - exact).norm()
+
+
+def reference_inputs(processor, messages, **settings):
     return processor.apply_chat_template(
-        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        messages,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=settings,
     )
 
 
@@ -84,6 +106,81 @@ def test_a_chat_with_two_images_matches_transformers(image_model, name):
         assert [len(one) for one in handed.multimodal_hashes] == [8, 8]
         again = llm.generate(prompt["prompt"], LOGITS, False, disaggregated_params=handed)
         assert_matches(again, model, inputs)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_chat_on_a_gpu_is_close_to_transformers(image_model, name, device):
+    folder, model = image_model(name)
+    messages = question(photo(), "\nred", photo(17, 40, seed=1), "Which?")
+    with open_llm(folder, device, "bfloat16", max_image_tokens=128) as llm:
+        output = llm.chat(messages, exactly(12, return_generation_logits=True), use_tqdm=False)
+    assert_close_in_bf16(
+        output, model, reference_inputs(reference_processor(folder, name), messages)
+    )
+
+
+def test_pan_and_scan_matches_transformers(image_model):
+    folder, model = image_model("gemma3")
+    messages = question(photo(), "red", photo(17, 20), photo(17, 61, seed=1))
+    inputs = reference_inputs(reference_processor(folder, "gemma3"), messages, **PAN_AND_SCAN)
+    assert len(inputs["pixel_values"]) == 3 + 1 + 4
+    with open_llm(folder) as llm:
+        assert_matches(
+            llm.chat(messages, LOGITS, False, mm_processor_kwargs=PAN_AND_SCAN), model, inputs
+        )
+
+
+def adapted(model, folder, **options):
+    """PEFT's model, and a request for it."""
+    tuned = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=4, **options))
+    random = torch.Generator().manual_seed(3)
+    for values in tuned.parameters():
+        if values.requires_grad:
+            values.data += 0.1 * torch.randn(values.shape, generator=random)
+    tuned.save_pretrained(folder)
+    return tuned.eval(), LoRARequest("", sum(folder.name.encode()), folder)
+
+
+# LLaVA has a layer that is not run, and class tokens. Qwen2.5-VL has windows, and a padded MLP.
+@pytest.mark.parametrize(
+    ("name", "dora"), [("llava", False), ("qwen2_5_vl", True), ("qwen3_vl", False)]
+)
+def test_adapters_change_the_tower_as_in_peft(image_model, tmp_path, name, dora, device):
+    folder, model = image_model(name)
+    messages = question(photo(), "red", photo(seed=1))
+    inputs = reference_inputs(reference_processor(folder, name), messages)
+    whole = adapted(model, tmp_path / "all", target_modules="all-linear", use_dora=dora)
+    text = adapted(model, tmp_path / "text", target_modules=r".*language_model.*(q|down)_proj")
+    models, requests = zip((model, None), text, whole, strict=True)
+    dtype, check = (
+        ("float32", assert_matches) if device == "cpu" else ("bfloat16", assert_close_in_bf16)
+    )
+    with open_llm(folder, device, dtype, max_image_tokens=128, max_num_tokens=256) as llm:
+        params = exactly(8, return_generation_logits=True)
+        outputs = llm.chat([messages] * 3, params, False, lora_request=list(requests))
+        assert llm._dispatcher.engine.statistics()["tower_runs"] == 4  # The first two share theirs.
+    for output, expected in zip(outputs, models, strict=True):
+        check(output, expected, inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "modules_to_save": ["merger"]},
+        {"target_modules": ["q_proj", "patch_embed.proj"]},
+        {"target_modules": ["q_proj", "qkv"], "rank_pattern": {"qkv": 65}},
+    ],
+    ids=["saved_module", "convolution", "rank"],
+)
+def test_an_adapter_that_the_tower_cannot_take_serves_only_text(
+    qwen, image_model, tmp_path, options
+):
+    tuned, request = adapted(image_model("qwen3_vl")[1], tmp_path, **options)
+    output = qwen.generate([5, 6, 7], LOGITS, False, request)
+    assert_matches(output, tuned, {"input_ids": torch.tensor([[5, 6, 7]])})
+    with pytest.raises(ValueError, match="the adapter takes only text"):
+        qwen.generate(with_image(photo()), LOGITS, False, request)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])

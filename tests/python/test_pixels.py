@@ -10,29 +10,43 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 from transformers.image_transforms import convert_to_rgb
+from transformers.image_utils import SizeDict
 
-from image_models import FAMILIES, data_url, photo, saved
+from image_models import FAMILIES, PAN_AND_SCAN, data_url, from_module, photo, saved
 from tokenmill._images.families import make_processor
 from tokenmill._images.layout import Run
 from tokenmill._images.processor import Source
 from tokenmill.inputs import load_image
 
-SQUARE = {"patch_values": 27, "side": 6, "merge": 3, "max_tokens": 4}
-QWEN = {"patch_values": 54, "merge": 2, "max_tokens": 99}
+SQUARE = {"patch_side": 3, "side": 6, "merge": 3, "max_tokens": 4}
+QWEN = {"patch_side": 3, "patch_depth": 2, "merge": 2, "max_tokens": 99}
 TOWERS = {
     **dict.fromkeys(("idefics3", "llava", "llava_siglip", "gemma3"), SQUARE),
-    "gemma4": {"patch_values": 27, "side": 0, "merge": 3, "max_tokens": 280},
+    "gemma4": {"patch_side": 3, "side": 0, "merge": 3, "max_tokens": 280},
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl"), QWEN),
 }
 SIZES = [(1, 1), (18, 18), (15, 9), (9, 21), (54, 54), (400, 3), (2, 390), (37, 36)]
 SIZES += np.random.default_rng(0).integers(4, 160, (12, 2)).tolist()
 
 
-def processor_of(name, tower=(), **adjusted):
+def processor_of(name, tower=(), video=(), **adjusted):
     *_, kind, settings = FAMILIES[name]
     settings = settings | {"image_processor_type": kind}
     config = {"model_type": name.removesuffix("_siglip")}
-    return make_processor(Source(config, settings, {}, TOWERS[name] | dict(tower)), adjusted)
+    return make_processor(
+        Source(config, settings, dict(video), TOWERS[name] | dict(tower)), adjusted
+    )
+
+
+def patches_of(name, picture, colours):
+    """As the engine cuts them, which the tests of whole models check."""
+    values = np.asarray(picture) * np.array(colours.scale) + colours.shift
+    merge = 2 if name.startswith("qwen") else 1
+    cut = values.reshape(-1, merge, 3, picture.width // 3 // merge, merge, 3, 3)
+    if name == "gemma4":
+        return cut.transpose(0, 3, 1, 4, 2, 5, 6).reshape(-1, 27)
+    planes = cut.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, 9)
+    return planes.repeat(merge, 2).reshape(len(planes), -1)  # Qwen's are doubled in time too.
 
 
 def reference_patches(name, image, **adjusted):
@@ -54,6 +68,7 @@ def reference_patches(name, image, **adjusted):
         ("idefics3", {"do_image_splitting": False}),
         ("idefics3", {"size": {"longest_edge": 17}}),
         ("qwen2_5_vl", {"min_pixels": 700, "max_pixels": 900}),
+        ("gemma3", PAN_AND_SCAN),
         ("gemma4", {"max_soft_tokens": 140}),
     ],
 )
@@ -61,7 +76,7 @@ def test_patches_are_those_of_transformers(name, adjusted):
     processor = processor_of(name, **adjusted)
     for size in SIZES:
         image = photo(*size)
-        patches = processor.patches(image)
+        patches = [patches_of(name, one, processor.colours) for one in processor.scaled(image)]
         runs = [one for one in processor.layout(processor.extent(size)) if isinstance(one, Run)]
         assert [len(one) for one in patches] == [np.prod(run.grid) for run in runs]
         expected = reference_patches(name, image, **adjusted).numpy()
@@ -74,6 +89,33 @@ def test_an_image_is_scaled_down_to_what_the_tower_has_room_for(name):
     for size in SIZES:
         [run] = [one for one in processor.layout(processor.extent(size)) if isinstance(one, Run)]
         assert 1 <= run.length <= 3, size
+
+
+@pytest.mark.parametrize("capped", [False, True])
+@pytest.mark.parametrize(("name", "module"), [("qwen2_5_vl", "qwen2_vl"), ("qwen3_vl", "qwen3_vl")])
+def test_a_video_is_resized_as_transformers_does(name, module, capped):
+    """Its video processors need torchvision, whose resizing is this interpolation."""
+
+    class Base:
+        def resize(self, image, size, resample):
+            return size.height, size.width
+
+    own = f"Qwen{module[4]}VLVideoProcessor"
+    names = from_module(f"{module}/video_processing_{module}", BaseVideoProcessor=Base)
+    reference, areas = object.__new__(names[own]), {"shortest_edge": 300, "longest_edge": 9000}
+    video = {"size": areas, "cap_pixels_per_frame": capped, "max_video_tokens": 50}
+    processor = processor_of(name, {"max_tokens": 10**6}, video)
+    for frames, *size in np.random.default_rng(0).integers(2, [40, 99, 99], (400, 3)).tolist():
+        if name == "qwen2_5_vl" and min(size) < 4:
+            continue  # transformers rounds such a side to nothing.
+        shape = torch.empty(1, frames, 3, *size[::-1], device="meta")
+        expected = reference.resize(shape, SizeDict(**areas), 3, 6, 2, capped, 50)
+        assert processor.video_size(tuple(size), frames) == expected[::-1], (frames, size)
+    frame = photo(8, 6).resize((90, 70))
+    planes = torch.tensor(np.asarray(frame)).permute(2, 0, 1)[None]
+    expected = torch.nn.functional.interpolate(planes, (30, 42), mode="bicubic", antialias=True)
+    ours = np.asarray(processor.scaled_frame(frame, (42, 30)))
+    np.testing.assert_allclose(ours, expected[0].permute(1, 2, 0).int(), atol=1)
 
 
 def test_a_video_in_one_run_is_scaled_down_as_a_whole():

@@ -64,7 +64,7 @@ def served(image_model):
     folder = image_model("qwen3_vl")[0]
     with (
         open_llm(folder, max_image_tokens=64) as llm,
-        Served(llm, max_image_bytes=100_000) as server,  # two of these photos, or about
+        Served(llm, max_image_bytes=10_000) as server,  # two of these photos, or about
     ):
         yield server
 
@@ -144,7 +144,7 @@ def test_bad_images_are_refused(served):
         (question(one), {"mm_processor_kwargs": {"size": 3}}, "size must have"),
         (question(one), {"truncate_prompt_tokens": 9}, "cannot cut"),
         (question(one, "x" * 2030), {}, "prompt is too long"),
-        (question(*[one] * 3), {}, "more than the limit of 100000 bytes"),
+        (question(*[one] * 3), {}, "more than the limit of 10000 bytes"),
     ]:
         assert message in refusal(served, messages, **fields)
     served.wait_until_idle()

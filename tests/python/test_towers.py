@@ -32,7 +32,8 @@ def open_tower(folder, device="cpu", dtype="float32", **settings):
 
 
 def encode(tower, image):
-    values = np.frombuffer(tower.encode(image.patches, image.grid), np.float32)
+    content = _core.SegmentContent("patches", image.patches, image.grid)
+    values = np.frombuffer(tower.encode(content), np.float32)
     return values.reshape(-1, tower.info()["width"])
 
 
@@ -85,12 +86,26 @@ def test_a_quantised_checkpoint_gives_the_features_of_its_values(saved, tmp_path
     assert error_of(ours, twins) < 1e-5
 
 
+def test_each_dequantised_layer_is_counted_once(saved, tmp_path, capfd):
+    tensors = load_file(saved("qwen2_5_vl")[0] / "model.safetensors")
+    scheme = Scheme("fp8", None, {r"attn\.qkv": static_fp8}, FP8)
+    weight_bytes(write_q4_pair(tmp_path, scheme, TOWERS["qwen2_5_vl"], tensors)[0])
+    assert " 3 FP8 layers run dequantised" in capfd.readouterr().err
+
+
 def test_the_largest_image_fits_though_it_takes_several_uploads(saved):
     folder, model = saved("qwen2_5_vl")
     windows = {"vision_config": TOWERS["qwen2_5_vl"]["vision_config"] | {"depth": 1}}
     tower = open_tower(folder, max_image_tokens=1056, config_overrides=json.dumps(windows))
     image = random_image(model, (1, 66, 64))
+    pixels = np.random.default_rng(0).integers(256, size=(33, 2, 3, 32, 2, 3, 3), dtype=np.uint8)
+    planes = pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, 1, 9)
+    image.patches = planes.repeat(2, 2).reshape(-1, 54) / np.float32(128) - 1
     whole = encode(tower, image)
+    content = _core.SegmentContent.of_pixels(
+        [pixels.tobytes()], [1 / 128] * 3, [-1] * 3, image.grid
+    )
+    assert tower.encode(content) == whole.tobytes()
     # Its one layer has windows, so the last row of tokens sees only itself.
     image.patches, image.grid = image.patches[-128:], (1, 2, 64)
     assert error_of(whole[-32:], encode(tower, image)) < 1e-5
@@ -110,9 +125,22 @@ def test_the_largest_image_fits_though_it_takes_several_uploads(saved):
 )
 def test_patches_that_do_not_suit_are_refused(saved, name, grid, change, message):
     folder, model = saved(name)
-    patches = random_image(model).patches
+    image = random_image(model)
+    image.patches, image.grid = change(image.patches) if change else image.patches, grid
     with pytest.raises(ValueError, match=message):
-        open_tower(folder, max_image_tokens=40).encode(change(patches) if change else patches, grid)
+        encode(open_tower(folder, max_image_tokens=40), image)
+
+
+def test_pixels_that_do_not_suit_are_refused(saved):
+    tower, picture = open_tower(saved("qwen3_vl")[0]), bytes(6 * 12 * 3)
+    for pictures, scale, message in [
+        ([picture[1:]], 1, "215 bytes of pixels, and needs pictures of 6 x 12 x 3, 2 to a frame"),
+        ([picture] * 3, 1, "648 bytes"),
+        ([], 1, "0 bytes"),
+        ([picture], np.inf, "NaN or an infinity"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tower.encode(_core.SegmentContent.of_pixels(pictures, [scale] * 3, [0] * 3, (1, 2, 4)))
 
 
 def weight_bytes(folder, **arguments):

@@ -85,9 +85,9 @@ TOWERS = {
 def tower_distribution(name, initial):
     if name.endswith(("put_min", "put_max")):
         return (1.5 if name.endswith("max") else -1.5), 0.2
-    if name.endswith(("std_bias", "std_scale", "class_embedding")):
+    if name.endswith(("std_bias", "std_scale", "class_embedding", "lambda1")):
         return 0.5, 0.5
-    if name.endswith(("lambda1", "summary_idxs")):
+    if name.endswith("summary_idxs"):
         return initial, 0
     if initial.ndim > 3:  # a convolution
         return 0, initial[0].numel() ** -0.5

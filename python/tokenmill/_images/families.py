@@ -9,14 +9,14 @@ from tokenmill._images.gemma4 import Gemma4
 from tokenmill._images.layout import Placeholder
 from tokenmill._images.processor import Processor, Source
 from tokenmill._images.qwen import Qwen2, Qwen3
-from tokenmill._images.radio import Radio
+from tokenmill._images.radio import RadioWhole, radio_processor
 from tokenmill._images.squares import Gemma3, Llava, SmolVlm
 
 _PROCESSORS: dict[str, type[Processor]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "llava": Llava,
-    "nemotron_h_omni": Radio,
+    "nemotron_h_omni": RadioWhole,
     **dict.fromkeys(("idefics3", "smolvlm"), SmolVlm),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Qwen2),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen3),
@@ -38,7 +38,8 @@ def read_source(folder: Path, tower: Mapping[str, int]) -> Source:
 
 
 def make_processor(source: Source, adjusted: Mapping[str, Any]) -> Processor:
-    return _family(source.config)(source, adjusted)
+    family = _family(source.config)
+    return (radio_processor(source) if family is RadioWhole else family)(source, adjusted)
 
 
 def placeholders_of(config: Mapping[str, Any]) -> dict[str, Placeholder]:
@@ -47,6 +48,8 @@ def placeholders_of(config: Mapping[str, Any]) -> dict[str, Placeholder]:
 
 
 def _family(config: Mapping[str, Any]) -> type[Processor]:
-    if (kind := config.get("model_type")) not in _PROCESSORS:
+    if str(kind := config.get("model_type")).startswith("NemotronH_"):  # as NVIDIA publishes it
+        kind = "nemotron_h_omni"
+    if kind not in _PROCESSORS:
         raise ValueError(f"images are not built for the model type {kind!r}")
     return _PROCESSORS[kind]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from tokenmill._images.layout import Grid, Layout, Run
-from tokenmill._images.processor import Floats, Processor, Size, Source
+from tokenmill._images.processor import Colours, Processor, Size, Source
 
 _BUDGETS = (70, 140, 280, 560, 1120)
 
@@ -23,25 +23,22 @@ class Gemma4(Processor):
         if budget not in _BUDGETS:
             raise ValueError(f"max_soft_tokens must be one of {_BUDGETS}, not {budget!r:.100}")
         self._budget = min(int(budget), self.tower["max_tokens"])
-        self._patch = math.isqrt(self.tower["patch_values"] // 3)
-        self._merge = self.tower["merge"]
-        self._scale, self._shift = 2 * self._scale, 2 * self._shift - 1  # The tower reads 2x - 1.
+        scale, shift = self.colours  # The tower reads 2x - 1.
+        self.colours = Colours([2 * one for one in scale], [2 * one - 1 for one in shift])
 
     def extent(self, size: Size) -> Grid:
-        unit = self._patch * self._merge
+        unit = self.patch * self.merge
         factor = math.sqrt(self._budget * unit**2 / math.prod(size))
         columns, rows = (math.floor(factor * length / unit) for length in size)
         if not (rows and columns):
             long = min(max(size) // min(size), self._budget)
             columns, rows = (long, 1) if size[0] > size[1] else (1, long)
-        return 1, rows * self._merge, columns * self._merge
+        return 1, rows * self.merge, columns * self.merge
 
     def layout(self, extent: Grid) -> Layout:
-        run = Run(self.ids["image"], math.prod(extent) // self._merge**2, extent)
+        run = Run(self.ids["image"], math.prod(extent) // self.merge**2, extent)
         return [self.ids["boi"], run, self.ids["eoi"]]
 
-    def patches(self, image: Image.Image) -> list[Floats]:
+    def scaled(self, image: Image.Image) -> list[Image.Image]:
         _, rows, columns = self.extent(image.size)
-        image = self.resized(image, (columns * self._patch, rows * self._patch))
-        planes = self.raster_patches(image, self._patch)
-        return [planes.transpose(0, 2, 1).reshape(len(planes), -1)]
+        return [self.resized(image, (columns * self.patch, rows * self.patch))]

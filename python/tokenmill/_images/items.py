@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import hashlib
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from tokenmill import _core
-from tokenmill._images.layout import Grid, Item, Layout, Run, TooManyTokensError
+from tokenmill._images.layout import Grid, Item, TooManyTokensError
 from tokenmill._images.pictures import Picture
-from tokenmill._images.processor import Floats, Processor
+from tokenmill._images.processor import Processor
 from tokenmill._images.qwen import Qwen2
 from tokenmill._images.urls import MAX_FILE_BYTES, Allowed, read_file, read_url
 from tokenmill._requests.embeddings import as_rows
@@ -33,7 +37,7 @@ class Limits(NamedTuple):
     tokens: int
     pixels: int  # of one image
     allowed: Allowed
-    memory: int | None = None  # bytes of patches, with those of all open requests
+    memory: int | None = None  # bytes of pixels, with those of all open requests
 
 
 class ItemCache:
@@ -106,9 +110,15 @@ class ItemMaker:
         if item := self._cached(key := self._key(picture.digest())):
             return item
         self._count_source(picture)
+        processor = self._processor
         with picture.rgb() as image:
-            layout = self._processor.layout(self._processor.extent(image.size))
-            return self._new(key, layout, lambda: self._processor.patches(image))
+            item = Item(processor.layout(processor.extent(image.size)), [], 0)
+            item.size = sum(map(processor.content_bytes, item.runs))
+            return self._new(
+                key,
+                item,
+                lambda digests: map(processor.content, processor.scaled(image), item.runs, digests),
+            )
 
     def _video(self, given: Any) -> Item:
         processor = self._processor
@@ -127,14 +137,14 @@ class ItemMaker:
         with pictures[0].rgb() as first:
             size = processor.video_size(first.size, len(pictures))
 
-        def patches() -> list[Floats]:
-            frames = []
-            for picture in pictures:
-                with picture.rgb() as frame:
-                    frames.append(processor.resized(frame, size))
-            return processor.video_patches(frames)
+        def scaled(picture: Picture) -> Image.Image:
+            with picture.rgb() as frame:
+                return processor.scaled_frame(frame, size)
 
-        return self._new(key, processor.video_layout(size, len(pictures), metadata), patches)
+        content = functools.partial(processor.video_content, map(scaled, pictures))
+        layout = processor.video_layout(size, len(pictures), metadata)
+        item = Item(layout, [], 3 * math.prod(size) * len(pictures))
+        return self._new(key, item, lambda digests: map(content, item.runs, digests))
 
     def _features(self, given: Mapping[str, Any]) -> Item:
         if unknown := given.keys() - {"image_embeds", "image_grid_thw"}:
@@ -165,17 +175,16 @@ class ItemMaker:
             self._count(item)
         return item
 
-    def _new(self, key: bytes, layout: Layout, patches: Callable[[], list[Floats]]) -> Item:
-        grids = [one.grid for one in layout if isinstance(one, Run)]
-        values = self._processor.tower["patch_values"]
-        item = Item(layout, [], sum(4 * t * h * w * values for t, h, w in grids))
+    def _new(
+        self, key: bytes, item: Item, contents: Callable[[list[bytes]], Iterable[Any]]
+    ) -> Item:
+        """`contents` takes a digest for each run, and is called once there is room for them."""
         self._count(item)
 
         def fill() -> Item:
-            for at, (run, one) in enumerate(zip(item.runs, patches(), strict=True)):
-                digest = key + at.to_bytes(4, "little")
-                content = _core.SegmentContent("patches", one, run.grid, run.frame_step, digest)
-                item.contents.append(content)
+            item.contents += contents(
+                [key + at.to_bytes(4, "little") for at in range(len(item.runs))]
+            )
             return item
 
         return self._cache.make(key, item.size, self._limits.memory, fill)

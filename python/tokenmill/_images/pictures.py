@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 # Pillow knows more, and starts other programs for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _MAX_ASPECT_RATIO = 200  # Scaling the short side up would take any amount of memory.
 _LARGE = 2**24  # pixels
+_STRIP = 2**14  # pixels hashed at a time, whose copies stay in the cache and touch no new pages
 _one_large_picture = threading.Lock()
 
 
@@ -37,9 +38,16 @@ class Picture:
 
     def digest(self) -> bytes:
         if self._file is not None:
-            return hashlib.sha256(b"file" + self._file).digest()
+            digest = hashlib.sha256(b"file")
+            digest.update(self._file)
+            return digest.digest()
         with self.rgb() as image:
-            return hashlib.sha256(b"%d %d " % image.size + image.tobytes()).digest()
+            digest = hashlib.sha256(b"%d %d " % image.size)
+            width, height = image.size
+            lines = max(_STRIP // width, 1)
+            for top in range(0, height, lines):
+                digest.update(image.crop((0, top, width, min(top + lines, height))).tobytes())
+            return digest.digest()
 
     @contextlib.contextmanager
     def rgb(self) -> Iterator[Image.Image]:
@@ -66,8 +74,10 @@ def _over(limit: int) -> str:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """Turned as its EXIF data say, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
+    """Turned as its EXIF data say, and on white where it is transparent. It may be `image`."""
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")

@@ -1,18 +1,18 @@
-"""What the families' ways from pixels to patches share."""
+"""What the families' ways from an image to the tower's input share."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from tokenmill._images.layout import Grid, Layout, Placeholder
+from tokenmill import _core
+from tokenmill._images.layout import Grid, Layout, Placeholder, Run
 
-Floats: TypeAlias = NDArray[np.float32]
 Size: TypeAlias = tuple[int, int]  # width, height
 CLIP_COLOURS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
@@ -36,6 +36,22 @@ class Source(NamedTuple):
     tower: Mapping[str, int]  # TowerInfo
 
 
+class Colours(NamedTuple):
+    """By channel. The tower reads byte * scale + shift."""
+
+    scale: list[float]
+    shift: list[float]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Colours:
+        mean, deviation = (settings[name] for name in ("image_mean", "image_std"))
+        mean, deviation = (mean, deviation) if settings["do_normalize"] else (0, 1)
+        factor = settings["rescale_factor"] if settings["do_rescale"] else 1
+        return cls(
+            (np.full(3, factor) / deviation).tolist(), (-np.ones(3) * mean / deviation).tolist()
+        )
+
+
 class Processor(abc.ABC):
     """Never changed, so that any thread may use it.
 
@@ -51,8 +67,9 @@ class Processor(abc.ABC):
         self.tower = source.tower
         self.ids = self.ids_in(source.config)
         self.placeholders = self.placeholders_of(self.ids)  # by modality
-        stated = {name: value for name, value in source.image.items() if value is not None}
-        self.settings = settings = {**_USUAL, **self.defaults, **stated}
+        self.patch = source.tower["patch_side"]
+        self.merge = source.tower["merge"]
+        self.settings = settings = {**_USUAL, **self.defaults, **stated(source.image)}
         for name, value in adjusted.items():
             if name not in self.adjustable and value != settings.get(name):
                 takes = ", ".join(self.adjustable) or "nothing"
@@ -60,12 +77,8 @@ class Processor(abc.ABC):
         self.adjusted = adjusted
         if not settings["do_resize"]:
             raise ValueError("the image processor's do_resize: false is not supported")
-        self._resample = Image.Resampling(settings["resample"])
-        mean, deviation = (settings[name] for name in ("image_mean", "image_std"))
-        mean, deviation = (mean, deviation) if settings["do_normalize"] else (0, 1)
-        factor = settings["rescale_factor"] if settings["do_rescale"] else 1
-        self._scale = (np.full(3, factor) / deviation).astype(np.float32)
-        self._shift = (-np.ones(3) * mean / deviation).astype(np.float32)
+        self.resample = Image.Resampling(settings["resample"])
+        self.colours = Colours.of(settings)
 
     @abc.abstractmethod
     def extent(self, size: Size) -> Grid: ...
@@ -74,8 +87,14 @@ class Processor(abc.ABC):
     def layout(self, extent: Grid) -> Layout: ...
 
     @abc.abstractmethod
-    def patches(self, image: Image.Image) -> list[Floats]:
-        """For each run of its layout, [patches, values]."""
+    def scaled(self, image: Image.Image) -> list[Any]:
+        """For each run of its layout, what `content` takes: an RGB image of the grid's size."""
+
+    def content(self, scaled: Any, run: Run, digest: bytes = b"") -> _core.SegmentContent:
+        return pixel_content([scaled], self.colours, run, digest)
+
+    def content_bytes(self, run: Run) -> int:
+        return 3 * math.prod(run.grid) * self.patch**2
 
     def only_extent(self) -> Grid | None:
         """That of ready features which come without one."""
@@ -94,20 +113,40 @@ class Processor(abc.ABC):
         return {"image": Placeholder(ids["image"])}
 
     def resized(self, image: Image.Image, size: Size) -> Image.Image:
-        return image if image.size == size else image.resize(size, self._resample)
+        return image if image.size == size else image.resize(size, self.resample)
 
-    def normalised(self, planes: NDArray[np.uint8]) -> Floats:
-        """[patches, channel, values], from and to."""
-        values: Floats = np.ascontiguousarray(planes) * self._scale[:, None]
-        values += self._shift[:, None]
-        return values
 
-    def raster_patches(self, image: Image.Image, patch: int) -> Floats:
-        """[patches row by row, channel, y * x]"""
-        rows, columns = image.height // patch, image.width // patch
-        pixels = np.asarray(image)[: rows * patch, : columns * patch]
-        cut = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
-        return self.normalised(cut.reshape(rows * columns, 3, -1))
+def pixel_content(
+    pictures: Iterable[Image.Image], colours: Colours, run: Run, digest: bytes
+) -> _core.SegmentContent:
+    return _core.SegmentContent.of_pixels(
+        [one.tobytes() for one in pictures], *colours, run.grid, run.frame_step, digest
+    )
+
+
+def stated(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def tiles_of(image: Image.Image, size: Size) -> list[Image.Image]:
+    """Row by row. Those at the edges may be smaller."""
+    return [
+        image.crop((x, y, min(x + size[0], image.width), min(y + size[1], image.height)))
+        for y in range(0, image.height, size[1])
+        for x in range(0, image.width, size[0])
+    ]
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be a bool, not {value!r:.100}")
+    return value
+
+
+def whole(name: str, value: Any, most: int) -> int:
+    if type(value) is not int or not 0 < value <= most:
+        raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r:.100}")
+    return value
 
 
 def positive(name: str, value: Any, most: float = 2**40) -> Any:

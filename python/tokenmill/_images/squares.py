@@ -7,7 +7,17 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from tokenmill._images.layout import Grid, Layout, Placeholder, Run
-from tokenmill._images.processor import CLIP_COLOURS, Floats, Processor, Size, Source, positive
+from tokenmill._images.processor import (
+    CLIP_COLOURS,
+    Processor,
+    Size,
+    Source,
+    flag,
+    positive,
+    stated,
+    tiles_of,
+    whole,
+)
 
 _MAX_PADDED_SIDE = 8192
 
@@ -16,7 +26,6 @@ class _Squares(Processor):
     def __init__(self, source: Source, adjusted: Mapping[str, Any]) -> None:
         super().__init__(source, adjusted)
         side = self.tower["side"]
-        self.patch = math.isqrt(self.tower["patch_values"] // 3)
         self.side: int = source.config.get("vision_config", {}).get("image_size", side * self.patch)
         tokens = (side // self.tower["merge"]) ** 2
         self.run = Run(self.ids["image"], tokens, (1, side, side))
@@ -27,13 +36,14 @@ class _Squares(Processor):
     def only_extent(self) -> Grid:
         return self.run.grid
 
-    def square_patches(self, image: Image.Image) -> Floats:
+    def in_whole_patches(self, image: Image.Image) -> Image.Image:
         if image.size != (self.side, self.side):
             raise ValueError(
                 f"the image processor's settings give {image.width} x {image.height} pixels, and "
                 f"the tower reads {self.side} x {self.side}"
             )
-        return self.raster_patches(image, self.patch).reshape(-1, self.tower["patch_values"])
+        side = self.tower["side"] * self.patch
+        return image if side == self.side else image.crop((0, 0, side, side))
 
 
 class Llava(_Squares):
@@ -49,14 +59,14 @@ class Llava(_Squares):
     def layout(self, extent: Grid) -> Layout:
         return [self.run]
 
-    def patches(self, image: Image.Image) -> list[Floats]:
+    def scaled(self, image: Image.Image) -> list[Image.Image]:
         if self._kind.startswith("Llava") and self.settings.get("do_pad"):
             image = self._padded(image)
         image = self.resized(image, self._scaled_size(*image.size))
         if self.settings["do_center_crop"]:
             left, top = ((length - self.side) // 2 for length in image.size)
             image = image.crop((left, top, left + self.side, top + self.side))
-        return [self.square_patches(image)]
+        return [self.in_whole_patches(image)]
 
     def _scaled_size(self, width: int, height: int) -> Size:
         size = self.settings.get("size", self.side)
@@ -76,25 +86,60 @@ class Llava(_Squares):
 
 
 class Gemma3(_Squares):
-    """Squashed to a square."""
+    """Squashed to a square. With pan and scan, the extent counts a row or a column of crops."""
 
-    defaults: ClassVar = {"resample": Image.Resampling.BILINEAR, "do_pan_and_scan": False}
+    _PAN_AND_SCAN: ClassVar = {
+        "do_pan_and_scan": False,
+        "pan_and_scan_min_crop_size": 256,
+        "pan_and_scan_max_num_crops": 4,
+        "pan_and_scan_min_ratio_to_activate": 1.2,
+    }
+    defaults: ClassVar = {"resample": Image.Resampling.BILINEAR, **_PAN_AND_SCAN}
+    adjustable = tuple(_PAN_AND_SCAN)
     tokens: ClassVar = {"image": 262144, "boi": 255999, "eoi": 256000}
 
     def __init__(self, source: Source, adjusted: Mapping[str, Any]) -> None:
         super().__init__(source, adjusted)
-        if self.settings["do_pan_and_scan"]:
-            raise ValueError("the image processor's do_pan_and_scan is not supported")
+        pans, crop, crops, ratio = (
+            (name, {**self.settings, **stated(adjusted)}[name]) for name in self.adjustable
+        )
+        self._pans, self._least_crop = flag(*pans), positive(*crop)
+        self._most_crops, self._least_ratio = whole(*crops, 256), positive(*ratio)
 
     @staticmethod
     def placeholders_of(ids: Mapping[str, int]) -> dict[str, Placeholder]:
         return {"image": Placeholder(ids["boi"])}
 
-    def layout(self, extent: Grid) -> Layout:
-        return ["\n\n", self.ids["boi"], self.run, self.ids["eoi"], "\n\n"]
+    def extent(self, size: Size) -> Grid:
+        short, long = sorted(size)
+        if not self._pans or long / short < self._least_ratio:
+            return self.only_extent()
+        crops = min(math.floor(long / short + 0.5), math.floor(long / self._least_crop))
+        crops = min(max(crops, 2), self._most_crops)
+        length = math.ceil(long / crops)
+        if min(short, length) < self._least_crop:
+            return self.only_extent()
+        if (crops - 1) * length >= long:
+            raise ValueError(f"it is too small for {crops} crops: raise pan_and_scan_min_crop_size")
+        return (1, 1, crops) if size[0] >= size[1] else (1, crops, 1)
 
-    def patches(self, image: Image.Image) -> list[Floats]:
-        return [self.square_patches(self.resized(image, (self.side, self.side)))]
+    def layout(self, extent: Grid) -> Layout:
+        square: Layout = [self.ids["boi"], self.run, self.ids["eoi"]]
+        if not (crops := self._crops(extent)):
+            return ["\n\n", *square, "\n\n"]
+        layout: Layout = ["Here is the original image \n\n", *square]
+        for words in [" and here are some crops to help you see better "] + [" "] * (crops - 1):
+            layout += [f"\n\n{words}\n\n", *square]
+        return [*layout, "\n\n"]
+
+    def scaled(self, image: Image.Image) -> list[Image.Image]:
+        _, rows, columns = extent = self.extent(image.size)
+        crop = math.ceil(image.width / columns), math.ceil(image.height / rows)
+        parts = [image, *(tiles_of(image, crop) if self._crops(extent) else ())]
+        return [self.in_whole_patches(self.resized(one, (self.side, self.side))) for one in parts]
+
+    def _crops(self, extent: Grid) -> int:
+        return math.prod(extent) if min(extent[1:]) == 1 else 0
 
 
 class SmolVlm(_Squares):
@@ -107,11 +152,10 @@ class SmolVlm(_Squares):
     def __init__(self, source: Source, adjusted: Mapping[str, Any]) -> None:
         super().__init__(source, adjusted)
         settings = {"size": {"longest_edge": 4 * self.side}, **self.settings, **adjusted}
-        size, self._splits = settings["size"], settings["do_image_splitting"]
+        size = settings["size"]
         if not (isinstance(size, Mapping) and set(size) == {"longest_edge"}):
             raise ValueError(f"size must be {{'longest_edge': pixels}}, not {size!r:.100}")
-        if not isinstance(self._splits, bool):
-            raise ValueError(f"do_image_splitting must be a bool, not {self._splits!r:.100}")
+        self._splits = flag("do_image_splitting", settings["do_image_splitting"])
         self._longest = math.ceil(positive("size's longest_edge", size["longest_edge"], 4096))
 
     def extent(self, size: Size) -> Grid:
@@ -132,13 +176,12 @@ class SmolVlm(_Squares):
                 line_end = "\n" * (column == columns)
         return [*layout, f"{line_end * 2}{edge}<global-img>", self.run, edge]
 
-    def patches(self, image: Image.Image) -> list[Floats]:
-        side, (_, rows, columns) = self.side, self.extent(image.size)
+    def scaled(self, image: Image.Image) -> list[Image.Image]:
+        square, (_, rows, _) = (self.side, self.side), self.extent(image.size)
         for size in self._sizes(image.size):
             image = self.resized(image, size)
-        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
-        return list(map(self.square_patches, [*tiles, self.resized(image, (side, side))]))
+        parts = [*(tiles_of(image, square) if rows else ()), self.resized(image, square)]
+        return list(map(self.in_whole_patches, parts))
 
     def _sizes(self, size: Size) -> tuple[Size, Size]:
         """With the longest edge as set, and then in whole tiles."""

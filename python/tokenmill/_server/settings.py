@@ -30,7 +30,7 @@ class ServerSettings:
     reasoning_parser: str | None = None  # None: the template's, for some families
     log_requests: bool = True
     max_body_bytes: int = 8 * 2**20
-    max_image_bytes: int = 4 * 2**30  # of all open requests' patches
+    max_image_bytes: int = 4 * 2**30  # of all open requests' scaled images
     max_choices: int = 128  # of one request, over all its prompts
     client_timeout: float = 30
     drain_timeout: float = 30

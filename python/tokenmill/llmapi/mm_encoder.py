@@ -87,17 +87,18 @@ class MultimodalEncoder:
             with naming(f"image {index}"):
                 picture = open_picture(given, self._media.limits())
                 with picture.rgb() as image:
-                    extent, patches = processor.extent(image.size), processor.patches(image)
+                    extent, scaled = processor.extent(image.size), processor.scaled(image)
             runs = [one for one in processor.layout(extent) if isinstance(one, Run)]
-            values = bytearray().join(map(self._run, patches, runs))
+            parts = list(map(self._run, map(processor.content, scaled, runs)))
+            values = parts[0] if len(parts) == 1 else bytearray().join(parts)
             rows = np.frombuffer(values, np.float32).reshape(-1, processor.tower["width"])
             handles.append({"image_embeds": rows, "image_grid_thw": extent})
             hashes.append(list(struct.unpack(">8i", picture.digest())))
         params = DisaggregatedParams(multimodal_embedding_handles=handles, multimodal_hashes=hashes)
         return MultimodalEncoderOutput(fields.get("prompt"), params)
 
-    def _run(self, patches: Any, run: Run) -> bytearray:
+    def _run(self, image: _core.SegmentContent) -> bytearray:
         with self._lock:
             if self._tower is None:
                 raise EngineStoppedError("the encoder has been shut down")
-            return self._tower.encode(patches, run.grid)
+            return self._tower.encode(image)

@@ -42,7 +42,7 @@ void head_options(Options& o, VocabularySpec& ends) {
 }
 
 void branch_options(Options o, BranchSpec& branch) {
-  o.covers(branch, 7);
+  o.covers(branch, 8);
   optional_norm(o, "norm_before", branch.before, "Of the op's input");
   optional_norm(o, "norm_after", branch.after, "Of the op's result, before that is added");
   o.flag("parallel", branch.parallel,
@@ -53,6 +53,8 @@ void branch_options(Options o, BranchSpec& branch) {
   o.path("residual_factor", branch.residual_factor,
          "A tensor of one value, which multiplies the residual after the addition", true);
   optional_norm(o, "norm_after_add", branch.after_add, "Of the residual, after that");
+  o.path("layer_scale", branch.layer_scale,
+         "A tensor with a value for each channel, which multiplies the op's result first", true);
 }
 
 template <class Op>

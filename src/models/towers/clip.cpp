@@ -39,6 +39,7 @@ TowerSpec siglip_tower(const Json& vision, const ClipDefaults& usual) {
           .hidden = hidden,
           .patches = {.name = "embeddings.patch_embedding",
                       .shape = {vision["num_channels"].integer_or(3, 1, 16), patch, patch},
+                      .side = patch,
                       .bias = true},
           .positions = {PositionTableSpec::kFixed, "embeddings.position_embedding.weight", side},
           .layers_name = "encoder.layers",

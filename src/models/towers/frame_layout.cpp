@@ -50,26 +50,17 @@ TableTaps position_taps(const TowerSpec& spec, PatchPlace place, int rows, int c
   return taps;
 }
 
-std::vector<float> grid_angles(const GridRopeSpec& rope, const std::vector<PatchPlace>& places,
-                               int longer_side) {
-  const std::int64_t count = std::ssize(rope.frequencies);
+std::vector<float> angles_of_axis(const GridRopeSpec& rope, int length) {
   std::vector<float> cosines;
   std::vector<float> sines;
-  for (int position = 0; position < longer_side; ++position) {
+  for (int position = 0; position < length; ++position) {
     for (const float frequency : rope.frequencies) {
       cosines.push_back(std::cos(static_cast<float>(position) * frequency));
       sines.push_back(std::sin(static_cast<float>(position) * frequency));
     }
   }
-  std::vector<float> angles(places.size() * 4 * count);
-  auto next = angles.begin();
-  for (const auto [row, column] : places) {
-    for (const std::vector<float>* table : {&cosines, &sines}) {
-      next = std::copy_n(table->begin() + (rope.split ? column : row) * count, count, next);
-      next = std::copy_n(table->begin() + (rope.split ? row : column) * count, count, next);
-    }
-  }
-  return angles;
+  cosines.insert(cosines.end(), sines.begin(), sines.end());
+  return cosines;
 }
 
 }  // namespace
@@ -113,7 +104,14 @@ FrameLayout::FrameLayout(const TowerSpec& spec, int rows, int columns) {
     add_taps({{{spec.positions.kind == PositionTableSpec::kFixed ? row : -1, 1}}});
   }
   for (const PatchPlace place : places) add_taps(position_taps(spec, place, rows, columns));
-  angles = grid_angles(spec.rope, places, std::max(rows, columns));
+
+  if (spec.rope.frequencies.empty()) return;
+  const int length = std::max(rows, columns);
+  axis_angles = angles_of_axis(spec.rope, length);
+  for (auto [first, second] : places) {
+    if (spec.rope.split) std::swap(first, second);
+    angle_rows.insert(angle_rows.end(), {first, second, length + first, length + second});
+  }
 }
 
 }  // namespace tokenmill

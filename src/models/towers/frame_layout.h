@@ -17,7 +17,9 @@ struct FrameLayout {
   std::vector<BatchSpan> spans;       // the whole frame, and then each window
   std::vector<std::int32_t> taps;     // [rows, kTaps] of the position table, as in `BlendRows`
   std::vector<float> tap_weights;
-  std::vector<float> angles;  // as `RopeAngles` writes them
+  // [2 * the longer side, frequencies]: the cosines at each position of an axis, then the sines.
+  std::vector<float> axis_angles;
+  std::vector<std::int32_t> angle_rows;  // [rows, 4] of those, in the order of `RopeAngles`
 };
 
 }  // namespace tokenmill

@@ -34,7 +34,10 @@ TowerSpec gemma4(const ModelConfig& config) {
       .hidden = hidden,
       .merge = merge,
       .max_tokens = std::min(kMostSoftTokens, side / merge),  // so no side outgrows its table
-      .patches = {.name = "patch_embedder.input_proj", .shape = {std::int64_t{3} * patch * patch}},
+      .patches = {.name = "patch_embedder.input_proj",
+                  .shape = {std::int64_t{3} * patch * patch},
+                  .side = patch,
+                  .channels_last = true},
       .positions = {PositionTableSpec::kPerAxis, "patch_embedder.position_embedding_table", side},
       .rope = {read_grid_frequencies(vision, attention.head_dim, 100), /*split=*/true},
       .layers_name = "encoder.layers",

@@ -13,6 +13,7 @@ constexpr double kQwenTowerEpsilon = 1e-6;
 TowerSpec qwen_tower(const Json& vision, int hidden, int usual_depth, int usual_patch,
                      const NormSpec& norm, const MlpSpec& mlp) {
   const int patch = vision["patch_size"].integer_or(usual_patch, 1, kMaxPatchSide);
+  const int pictures = vision["temporal_patch_size"].integer_or(2, 1, 16);
   const int merge = vision["spatial_merge_size"].integer_or(2, 1, kMaxMerge);
   const int depth = vision["depth"].integer_or(usual_depth, 1, kMaxLayers);
   EncoderAttentionSpec attention = read_tower_attention(vision["num_heads"], 16, hidden);
@@ -23,8 +24,9 @@ TowerSpec qwen_tower(const Json& vision, int hidden, int usual_depth, int usual_
           .hidden = hidden,
           .merge = merge,
           .patches = {.name = "patch_embed.proj",
-                      .shape = {vision["in_channels"].integer_or(3, 1, 16),
-                                vision["temporal_patch_size"].integer_or(2, 1, 16), patch, patch},
+                      .shape = {vision["in_channels"].integer_or(3, 1, 16), pictures, patch, patch},
+                      .side = patch,
+                      .depth = pictures,
                       .in_squares = true},
           .rope = {read_grid_frequencies(vision, attention.head_dim, 1e4)},
           .layers_name = "blocks",

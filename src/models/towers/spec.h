@@ -11,8 +11,11 @@ namespace tokenmill {
 struct PatchEmbeddingSpec {
   std::string name{};
   Shape shape{};  // of a patch, as the stored weight has it after its first dimension
+  int side = 0;   // in pixels
+  int depth = 1;  // pictures of a video
   bool bias = false;
-  bool in_squares = false;  // patches arrive square by square of `merge`, and not row by row
+  bool channels_last = false;  // a patch's values are by row, column and channel
+  bool in_squares = false;     // patches arrive square by square of `merge`, and not row by row
 };
 
 // A learned table, whose rows are added to the patches'.
@@ -71,8 +74,8 @@ struct TowerSpec {
   GridRopeSpec rope{};
   std::string layers_name{};
   std::vector<LayerSpec> layers{};
-  std::vector<std::string> unit_scales{};  // tensors that a layer may store, if they are all 1
-  bool clamped_linears = false;            // of the layers: see `BuildContext`
+  bool optional_scales = false;  // a layer scale that is not stored is all 1
+  bool clamped_linears = false;  // of the layers: see `BuildContext`
   // Layers for which `windowed` holds attend within squares of `window` tokens a side.
   int window = 0;
   std::vector<bool> windowed{};

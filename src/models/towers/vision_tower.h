@@ -9,24 +9,28 @@ namespace tokenmill {
 TowerInfo tower_info(const TowerSpec& spec, int width, int max_tokens);
 
 // A vision tower and its projectors. Each rank that has it has all of it, so it exchanges nothing.
-// It takes no adapters, and is quantised only where it is stored so.
+// It is quantised only where it is stored so.
 class VisionTower final : public Tower {
  public:
-  // Only the loader and the type of `model` are used.
+  // Only the loader, the type and the adapters' targets of `model` are used.
   VisionTower(const BuildContext& model, TowerSpec spec, const TowerInfo& info);
 
-  std::int64_t activation_bytes(Stream& stream) const override;
-  void run(const SegmentContent& content, const Matrix& out, Stream& stream,
+  std::int64_t activation_bytes(Stream& stream, int lora_rank_groups) const override;
+  void run(std::span<const TowerInput> inputs, const AdapterTables& adapters, Stream& stream,
            Arena arena) const override;
 
  private:
   struct Frame;
+  struct Pass;
 
   void load_embeddings(const Scope& root);
-  Frame allocate_frame(Step& step, int patches) const;
-  Residual embed(Step& step, const Frame& frame, const float* patches) const;
-  void project(Step& step, const Frame& frame, Residual& x, int plane, const Matrix& out) const;
-  void run_frame(Step& step, const Frame& frame, const float* patches, const Matrix& out) const;
+  Pass allocate_pass(Step& step, std::span<const Frame> frames) const;
+  void upload_layout(Step& step, Pass& pass) const;
+  void multiply_patches(Step& step, const Frame& frame, const Matrix& products) const;
+  Residual embed(Step& step, const Pass& pass) const;
+  void project(Step& step, const Pass& pass, Residual& x, int plane) const;
+  void run_pass(Step& step, const Pass& pass) const;
+  std::int64_t pass_bytes(std::span<const Frame> frames, Stream& stream) const;
 
   TowerSpec spec_;
   TowerInfo info_;

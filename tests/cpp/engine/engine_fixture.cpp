@@ -43,14 +43,20 @@ class ModelWithStandInTower final : public WrappedModel, Tower {
 
   const ModelInfo& info() const override { return info_; }
   const Tower* tower() const override { return this; }
-  std::int64_t activation_bytes(Stream& /*stream*/) const override { return 1 << 16; }
-  void run(const SegmentContent& content, const Matrix& out, Stream& stream,
+  std::int64_t activation_bytes(Stream& /*stream*/, int /*lora_rank_groups*/) const override {
+    return 1 << 16;
+  }
+  void run(std::span<const TowerInput> inputs, const AdapterTables& /*adapters*/, Stream& stream,
            Arena arena) const override {
-    std::vector<std::byte> narrowed(out.bytes());
-    narrow(content.values.data(), narrowed.data(), out.dtype, std::ssize(content.values));
     void* scratch = arena.push_scratch(1 << 16);
-    stream.copy(scratch, narrowed.data(), out.bytes());
-    stream.copy(out.data, scratch, out.bytes());
+    for (const TowerInput& input : inputs) {
+      const Matrix& out = input.out;
+      const std::vector<float>& values = input.image->values;
+      std::vector<std::byte> narrowed(out.bytes());
+      narrow(values.data(), narrowed.data(), out.dtype, std::ssize(values));
+      stream.copy(scratch, narrowed.data(), out.bytes());
+      stream.copy(out.data, scratch, out.bytes());
+    }
   }
 
  private:

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/tower/cut_patches.h"
 #include "kernels/tower/tower.h"
 #include "support/device_test.h"
 
@@ -45,6 +46,39 @@ TEST_P(TowerOpsTest, ColumnsAreClampedThenShiftedThenScaled) {
     expected[i] = (std::clamp(table_[i], -0.5F, 1.0F) - shift[i % kCols]) * scale[i % kCols];
   }
   EXPECT_LT(relative_error(download(out), expected), 1e-6);
+}
+
+// Two pictures of 4 x 12 pixels, in patches of 2 x 2 and three pictures deep.
+TEST_P(TowerOpsTest, PixelsAreCutInEitherOrderAndNormalised) {
+  std::vector<std::uint8_t> bytes(std::size_t{2} * 4 * 12 * 3);
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::uint8_t>(i * 7 % 251);
+  CutPatches op{.pixels = upload(bytes),
+                .pictures = 2,
+                .rows = 2,
+                .columns = 6,
+                .side = 2,
+                .depth = 3,
+                .square = 2,
+                .scale = {1, 2, 3},
+                .shift = {0, -1, -2},
+                .first = 6,
+                .out = poisoned(1, 40, DType::kF32)};
+  const auto at = [&](int picture, int y, int x, int channel) {
+    return static_cast<float>(bytes[((picture * 4 + y) * 12 + x) * 3 + channel] * (channel + 1) -
+                              channel);
+  };
+  run(op, stream());  // the third patch of the second square
+  std::vector<float> expected(40);
+  for (int i = 0; i < 36; ++i)
+    expected[i] = at(std::min(i / 4 % 3, 1), 2 + i / 2 % 2, 4 + i % 2, i / 12);
+  EXPECT_EQ(download(op.out), expected);
+
+  op.pictures = op.depth = op.square = 1;
+  op.channels_last = true;
+  run(op, stream());  // the first patch of the second row
+  expected.assign(40, 0);
+  for (int i = 0; i < 12; ++i) expected[i] = at(0, 2 + i / 6, i / 3 % 2, i % 3);
+  EXPECT_EQ(download(op.out), expected);
 }
 
 }  // namespace

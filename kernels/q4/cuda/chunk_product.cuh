@@ -2,6 +2,7 @@
 
 // The core of the kernels for few tokens, whose limit is the number of instructions for each word.
 
+#include "kernels/common/cuda/sm90/tma.h"
 #include "kernels/q4/cuda/unpack.cuh"
 
 namespace tokenmill::q4 {
@@ -62,7 +63,23 @@ __device__ void add_chunk(float (&sums)[kStrips][4 * kOctets], const LanePlaces&
   }
 }
 
-// The same for one strip of integers in one group, and 8 tokens. Given the sums of x over the
+// In a swizzled slice of x, of the lane's row of the fragments of 16 tokens and the first word.
+// Word w's is that xor 32 * w.
+__device__ inline int fragment_place() {
+  return pinned((lane() / 16 * 8 + lane() % 8) * kSliceBytes + 16 * (lane() / 8 % 2 ^ lane() % 8));
+}
+
+// `add_chunk` for 16 tokens, whose two slices follow each other. `x` is at the `fragment_place`.
+template <class T, Q4Codes kCodes, bool kOneGroup, int kStrips>
+__device__ void add_sliced_chunk(float (&sums)[kStrips][8], const LanePlaces& places,
+                                 std::uint32_t first_chunk, int chunk_bytes, std::uint32_t x) {
+  add_chunk<T, kCodes, kOneGroup, kStrips, 2>(
+      sums, places, first_chunk, chunk_bytes, [&](int word, Fragment& b) {
+        ptx::load_fragments(b, (x ^ word % 4 * 32) + word / 4 * 16 * kSliceBytes);
+      });
+}
+
+// `add_chunk` for one strip of integers in one group, and 8 tokens. Given the sums of x over the
 // chunk, for the lane's two tokens, it leaves the zero points to the end too.
 template <class T, class LoadX>
 __device__ void add_group(float (&sums)[4], const LanePlaces& places, std::uint32_t chunk,

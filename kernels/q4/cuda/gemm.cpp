@@ -17,10 +17,12 @@ void require_gpu_operands(const Q4Weight& weight, const Matrix& x, const Matrix&
   require_aligned_rows(out, op);
 }
 
-bool runs_as_gemv(std::int64_t rows, std::int64_t inputs, bool normalises,
+bool runs_as_gemv(std::int64_t rows, const Q4Weight& weight, bool normalises,
                   const CudaStream& stream) {
+  // With a large weight, a separate norm and the skinny GEMM are faster.
+  if (rows >= 4 && q4_bytes(weight) >= 24 << 20) return false;
   return has_gemv_cuda(stream) && rows <= kMaxGemvRows &&
-         fit_shared(rows + (normalises ? 1 : 0), inputs);
+         fit_shared(rows + (normalises ? 1 : 0), weight.inputs);
 }
 
 // One row gains more from twice the warps than it loses by loading x twice. A model's weights
@@ -70,19 +72,21 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream) {
 }  // namespace q4
 
 bool prefers_q4_gemv_cuda(std::int64_t rows, const Q4Weight& weight, const CudaStream& stream) {
-  return weight.order == nullptr &&
-         q4::runs_as_gemv(rows, weight.inputs, /*normalises=*/true, stream);
+  return weight.order == nullptr && q4::runs_as_gemv(rows, weight, /*normalises=*/true, stream);
 }
 
 void run_cuda(const Q4Gemm& op, CudaStream& stream) {
   validate(op);
   q4::require_gpu_operands(op.weight, op.x.values, op.out, Q4Gemm::kName);
   if (op.out.rows == 0) return;
-  if (q4::runs_as_gemv(op.out.rows, op.weight.inputs, op.x.norm.present(), stream)) {
+  if (q4::runs_as_gemv(op.out.rows, op.weight, op.x.norm.present(), stream)) {
     return q4::run_gemv(op, q4::plan_gemv(op), stream);
   }
   require(!op.x.norm.present(), "q4_gemm: no kernel normalises {} rows of {} inputs", op.out.rows,
           op.weight.inputs);
+  if (stream.gpu().wgmma && !stream.deterministic() && op.out.rows <= q4::kMaxSkinnyRows) {
+    return q4::run_skinny(op, stream);
+  }
   const Q4ExpertGemm tiled = q4::as_tiled(op);
   q4::run_tiles(tiled, q4::plan_tiles(tiled, stream), stream);
 }

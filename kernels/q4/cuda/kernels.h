@@ -30,6 +30,10 @@ TilePlan plan_tiles(const Q4ExpertGemm& op, const CudaStream& stream);
 void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream);
 Q4ExpertGemm as_tiled(const Q4Gemm& op);
 
+// Hopper, for a dense op of up to this many rows.
+constexpr int kMaxSkinnyRows = 16;
+void run_skinny(const Q4Gemm& op, CudaStream& stream);
+
 // Hopper, for up to `kMaxGemvRows` rows that `fit_shared`.
 struct GemvPlan {
   int shared_bytes = 109 * 1024;  // half an SM

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/q4/cuda/sm90/chunk_load.cuh"
 #include "kernels/q4/cuda/tile.cuh"
 
 namespace tokenmill::q4 {
@@ -79,12 +80,8 @@ class TileLoader {
       const int boxes = short_boxes(tile);
       const int slice_bytes = boxes > 0 ? boxes * kShortBox * kSliceBytes : args_.slice_bytes;
       ring_.full().arrive_expecting(args_.weight_bytes + (copies_x() ? 0 : 2 * slice_bytes));
-      asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(ring_.weights()),
-          "l"(&args_.weight), "r"(chunk * (layout.chunk_bytes >> 3)), "r"(tile.strip),
-          "r"(tile.expert), "r"(ring_.full().at), "l"(args_.weight_policy)
-          : "memory");
+      ChunkBox{args_.weight, chunk * layout.chunk_bytes, tile.strip, tile.expert}.load(
+          ring_.weights(), ring_.full(), args_.weight_policy);
 #endif
     } else {
       constexpr int kWarps = Form::kProducers / 32;
@@ -122,16 +119,6 @@ class TileLoader {
     }
 #endif
   }
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // One lane. Unlike a test of its number, it lets the operands stay in uniform registers.
-  __device__ static bool elected() {
-    int chosen = 0;
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}"
-                 : "=r"(chosen));
-    return chosen != 0;
-  }
-#endif
 
   // Rows past the tile's last token repeat it, or keep what they had, and their sums are dropped.
   __device__ void find_rows(const Tile& tile) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "kernels/common/cuda/sm90/plain_map.h"
 #include "kernels/q4/cuda/chunk_product.cuh"
 #include "kernels/q4/cuda/sm90/wgmma.cuh"
 #include "kernels/q4/cuda/tile_loader.cuh"
@@ -150,12 +149,6 @@ class TileWarp {
   __device__ std::uint32_t own_chunks() const {
     return ring_.weights() + warp_ * kWarpStrips * args_.layout.chunk_bytes;
   }
-  // In a slice, of the lane's row of the fragments of 16 tokens and the first word. Word w's is
-  // that xor 32 * w.
-  __device__ static int fragment_place() {
-    return pinned((lane() / 16 * 8 + lane() % 8) * kSliceBytes +
-                  16 * (lane() / 8 % 2 ^ lane() % 8));
-  }
 
   // A warpgroup past the weight's last strip leaves the tensor cores to the other.
   __device__ bool is_idle(const Tile& tile) const {
@@ -177,10 +170,8 @@ class TileWarp {
       do {
         const std::uint32_t x = ring_.x(0) + place;
         ring_.full().wait(ring_.at.parity);
-        add_chunk<T, kCodes, kOneGroup, kWarpStrips, 2>(
-            sums, places_, own_chunks(), args_.layout.chunk_bytes, [&](int word, Fragment& b) {
-              ptx::load_fragments(b, (x ^ word % 4 * 32) + word / 4 * kPassTokens * kSliceBytes);
-            });
+        add_sliced_chunk<T, kCodes, kOneGroup>(sums, places_, own_chunks(),
+                                               args_.layout.chunk_bytes, x);
         __syncwarp();
         release(ring_.empty());
         ring_.advance();
@@ -316,10 +307,6 @@ __global__ void __launch_bounds__(Form::kThreads, 1)
 #endif
 }
 
-// As in `linear::CachePolicy`, which only device code sees.
-constexpr std::uint64_t kEvictNormal = 0x1000000000000000;
-constexpr std::uint64_t kEvictFirst = 0x12f0000000000000;
-
 // Where blocks add up the tiles that they split.
 class SplitSpace {
  public:
@@ -373,8 +360,7 @@ void run_tiles(const Q4ExpertGemm& op, const TilePlan& plan, CudaStream& stream)
                 .partial_sums = space.sums.data<float4>(),
                 .arrivals = space.arrivals.data<unsigned>()};
   if (plan.hopper) {
-    args.weight = plain_map(op.weight.data, {layout.strip_bytes, layout.strips, op.weight.experts},
-                            layout.chunk_bytes, plan.warps * kWarpStrips);
+    args.weight = chunk_map(op.weight, plan.warps * kWarpStrips);
     args.x = slice_map(op.x, plan.tokens);
     args.short_x = slice_map(op.x, kShortBox);
   }

@@ -220,6 +220,10 @@ TEST_P(Q4GemmTest, BlocksShareOutLargeWeights) {
   for (const int rows : {1, 3, 16, 24, 64, 130, 1100}) {
     check(formats(DType::kBF16)[0], DType::kBF16, rows, 5120, 2880);
   }
+  // Tiles are shared by 2, by 3 or 4, and by 5 or 6 blocks, most of which have two pieces.
+  for (const int outputs : {25600, 11520, 6800}) {
+    check(formats(DType::kF16)[0], DType::kF16, 13, outputs, 1664);
+  }
   for (const int rows : {1, 9, 200}) {
     check(kMxFp4, DType::kBF16, rows, 48, 25600);
     check(kNvFp4, DType::kF16, rows, 51200, 1024);

@@ -32,8 +32,8 @@ from tokenmill._bench.report import table
 from tokenmill._files import find_model
 
 COMPARISONS = {
-    "gpu": {"models": [*ENCODERS], "device": "cuda", "dtype": "float16", "count": 8192},
-    "query": {"models": ["bert-base"], "device": "cuda", "dtype": "float16", "count": 1000},
+    "gpu": {"models": [*ENCODERS], "device": "cuda", "dtype": "float16", "count": 4096},
+    "query": {"models": ["bert-base"], "device": "cuda", "dtype": "float16", "count": 200},
     "cpu": {
         "models": ["sentence-transformers/all-MiniLM-L6-v2"],
         "device": "cpu",
@@ -43,14 +43,19 @@ COMPARISONS = {
 }
 BATCH_SIZES = {"cuda": [32, 64, 128, 256, 512], "cpu": [1, 2, 4, 8, 16, 32]}
 QUERY_LENGTH = 16
+VOCABULARY = 30_000  # made-up words; the embedding table keeps its own size
+COMPARED = 512  # texts whose embeddings are compared, which also warms up
 
 
-def write_shape(name: str, folder: Path) -> Path:
+def write_shape(name: str, folder: Path, options: argparse.Namespace) -> Path:
     """With mean pooling, which both libraries give a bare encoder."""
     config = ENCODERS[name]
     random = np.random.default_rng(0)
-    letters = random.choice(list(string.ascii_lowercase), (config["vocab_size"], 8))
-    words = list(dict.fromkeys("".join(row[: random.integers(4, 9)]) for row in letters))[:-5]
+    letters = random.choice(list(string.ascii_lowercase), (VOCABULARY, 8))
+    spelt = zip(
+        letters.view("U8").ravel().tolist(), random.integers(4, 9, len(letters)), strict=True
+    )
+    words = list(dict.fromkeys(word[:length] for word, length in spelt))[:-5]
     if config["model_type"] == "bert":
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
         tokenizer = transformers.BertTokenizer({token: at for at, token in enumerate(tokens)})
@@ -59,7 +64,9 @@ def write_shape(name: str, folder: Path) -> Path:
         tokenizer = transformers.XLMRobertaTokenizer([(token, -1.0) for token in tokens])
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
+    with torch.device(options.device):
+        shape = transformers.AutoConfig.for_model(**config)
+        model = transformers.AutoModel.from_config(shape, dtype=getattr(torch, options.dtype))
     model.save_pretrained(folder)
     return folder
 
@@ -88,7 +95,7 @@ def best_peer(folder: Path, texts: list[str], options: argparse.Namespace) -> tu
     is_query = options.comparison == "query"
     trials = []
     for name, model in peers(folder, options):
-        for size in [1] if is_query else BATCH_SIZES[options.device]:
+        for size in [1] if is_query else options.batch_sizes or BATCH_SIZES[options.device]:
 
             def embed(given: list[str], model: Any = model, size: int = size) -> Any:
                 return model.encode(given, batch_size=size, show_progress_bar=False)
@@ -114,7 +121,7 @@ def compare(name: str, folder: Path, options: argparse.Namespace) -> dict[str, A
         def ours(given: list[str]) -> Any:
             return llm.encode(given, return_raw_logits=True, use_tqdm=False)
 
-        a, b = (np.asarray(embed(texts), np.float64) for embed in (ours, theirs))
+        a, b = (np.asarray(embed(texts[:COMPARED]), np.float64) for embed in (ours, theirs))
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         calls = [[text] for text in texts] if is_query else [texts]
         times: dict[Any, list[float]] = {ours: [], theirs: []}
@@ -141,6 +148,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--count", type=int, help="Texts")
     parser.add_argument("--max-length", type=int, default=512, help="Lengths go from 16 to this")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", help="For the peer to try")
     parser.add_argument("--rounds", type=int, default=3, help="The median counts")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--compile", action="store_true", help="Also try torch.compile")
@@ -155,7 +163,7 @@ def main() -> None:
     for name in options.models:
         with tempfile.TemporaryDirectory() as temporary:
             if name in ENCODERS:
-                folder = write_shape(name, Path(temporary))
+                folder = write_shape(name, Path(temporary), options)
             else:
                 folder = find_model(name, None, weights=True)
             results.append(compare(name, folder, options))

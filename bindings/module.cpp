@@ -18,6 +18,7 @@
 #include "to_python.h"
 #include "tokenmill/engine.h"
 #include "tokenmill/image_encoder.h"
+#include "word_cache.h"
 
 namespace tokenmill::bindings {
 namespace {
@@ -409,6 +410,10 @@ void define_module(py::module_& module) {
   define_image_encoder(module);
   py::class_<Spellings, std::shared_ptr<Spellings>>(module, "Spellings", py::module_local())
       .def(py::init<std::vector<std::string>>());
+  py::class_<WordCache>(module, "WordCache", py::module_local())
+      .def(py::init<>())
+      .def("add", &WordCache::add)
+      .def("look_up", &WordCache::look_up);
   py::class_<Grammar, std::shared_ptr<Grammar>>(module, "Grammar", py::module_local())
       .def(py::init([](const py::int_& library, const py::int_& matcher) {
         return std::make_shared<Grammar>(PyLong_AsVoidPtr(library.ptr()),

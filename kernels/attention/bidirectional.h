@@ -25,8 +25,8 @@ struct RelativeBias {
   }
 };
 
-// Each span of the batch is a segment, whose rows attend to one another and to no others. A row's
-// bits depend only on its segment. Inert rows of `out` are left as they were.
+// Each span of the batch is a segment, whose rows attend to one another and to no others. No value
+// of another segment changes a row's bits. Inert rows of `out` are left as they were.
 struct BidirectionalAttention {
   static constexpr const char* kName = "bidirectional_attention";
   Batch batch{};

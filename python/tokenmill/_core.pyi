@@ -80,6 +80,13 @@ class Spellings:
     def __init__(self, tokens: list[bytes], /) -> None:
         """Each token's bytes; none for a special token."""
 
+class WordCache:
+    """A text's first word has a space before it in its key, and no other word has."""
+
+    def add(self, words: list[str], ids: list[list[int]], /) -> None: ...
+    def look_up(self, texts: list[str], unknown: set[str], /) -> list[list[int] | None]:
+        """None for a text with words that are not known. Those go into `unknown`."""
+
 class AdapterWeights:
     def __init__(self, config: str, tensors: dict[str, Any], /) -> None:
         """Copies C-contiguous float32 arrays."""

@@ -11,7 +11,8 @@ namespace {
 
 // Larger steps are no faster on the CPU, and fall out of its caches.
 constexpr int kCpuEncoderRows = 1024;
-constexpr int kGpuEncoderRows = 8192;
+// A GEMM tile for each SM of an H100, so that no layer of any width ends on a partial round.
+constexpr int kGpuEncoderRows = 132 * 128;
 
 void refuse_for_encoder(bool is_set, std::string_view name) {
   require(!is_set, "{} is for generation, and this model only encodes; leave it out", name);

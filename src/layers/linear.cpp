@@ -1,5 +1,6 @@
 #include "layers/linear.h"
 
+#include "kernels/gemm/gemm_activation.h"
 #include "kernels/norm/norm.h"
 #include "kernels/pointwise/pointwise.h"
 #include "kernels/tower/tower.h"
@@ -263,6 +264,19 @@ bool Linear::rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache
   }
   step.run(rope);
   return false;
+}
+
+void Linear::activated(Step& step, const LinearInput& x, Activation activation,
+                       const Matrix& out) const {
+  if (adapters_.active(step) || runs_as_gemv(step, x) || !is_plain() || sums_ranks_) {
+    (*this)(step, x, out);
+    return step.run(
+        Pointwise{.formula = Formula::kActivate, .activation = activation, .in = out, .out = out});
+  }
+  const Step::Frame frame(step);
+  GemmAndActivation both{gemm(step, x, {out})};
+  both.gemm.activation = activation;
+  step.run(both, label_);
 }
 
 void Linear::glu(Step& step, const LinearInput& x, Activation activation,

@@ -96,6 +96,8 @@ class Linear : public LinearBase {
   bool try_add(Step& step, const Operand& x, const Matrix& sum) const;
   // Writes `rope.qkv` and runs `rope`. Returns whether one kernel did both.
   bool rope_and_cache(Step& step, const LinearInput& x, const RopeAndCache& rope) const;
+  // out = activate(the result).
+  void activated(Step& step, const LinearInput& x, Activation activation, const Matrix& out) const;
   // out = activate(gate, up), for a layer whose parts are those two.
   void glu(Step& step, const LinearInput& x, Activation activation, const Operand& out) const;
 

@@ -83,12 +83,12 @@ Operand Mlp::activations(Step& step, const LinearInput& x) const {
     return out;
   }
   const Matrix out = step.scratch(x.rows(), up_.outputs(), dtype_);
-  up_(step, x, out);
-  step.run(Pointwise{.formula = xielu_ ? Formula::kXielu : Formula::kActivate,
-                     .activation = activation_,
-                     .in = out,
-                     .out = out,
-                     .xielu = xielu_ ? *xielu_ : Xielu{}});
+  if (xielu_) {
+    up_(step, x, out);
+    step.run(Pointwise{.formula = Formula::kXielu, .in = out, .out = out, .xielu = *xielu_});
+  } else {
+    up_.activated(step, x, activation_, out);
+  }
   return {out};
 }
 

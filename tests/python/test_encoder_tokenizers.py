@@ -106,7 +106,7 @@ def test_the_cache_of_words_changes_no_id(name, monkeypatch):
 
     check()
     assert encode([LONG]) == [tokenizer.encode(LONG, False)]
-    assert words._CACHES[tokenizer]._ids
+    assert words._CACHES[tokenizer]._bytes
 
 
 def test_a_token_that_spans_words_turns_the_cache_off(tmp_path):

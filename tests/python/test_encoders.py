@@ -61,6 +61,8 @@ folder_of = functools.cache(hub_model)  # which asks the Hub about an encoder ea
 
 
 def open_real(name, device="cpu", **arguments):
+    if device == "cuda" and arguments.get("dtype") == "float32":
+        pytest.skip("FP32 runs only on the CPU")
     return LLM(folder_of(name), device=device, cpu_threads=1, **arguments)
 
 
@@ -80,6 +82,14 @@ def test_a_query_and_its_documents_reach_the_engine_together(minilm):
     """So no update of the weights can come between them."""
     work = minilm._encoder.score(["a"], ["b"] * 40, EncodingOptions())
     assert list(map(len, work.batches)) == [41]
+
+
+def test_raw_logits_are_the_outputs_in_one_array(minilm):
+    for dimensions in (None, 5):
+        rows = [one.logits for one in minilm.encode(["a", "b c"], dimensions=dimensions)]
+        raw = minilm.encode(["a", "b c"], return_raw_logits=True, dimensions=dimensions)
+        np.testing.assert_array_equal(raw, rows, strict=True)
+    assert minilm.encode([], return_raw_logits=True).shape == (0, 384)
 
 
 def open_copy(folder, files, source=MINILM, **arguments):

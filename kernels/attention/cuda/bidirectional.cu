@@ -3,8 +3,11 @@
 // tile's keys it fetches that tile's values, and while it multiplies those, the next keys.
 
 #include "kernels/attention/bidirectional.h"
-#include "kernels/common/cuda/launch.cuh"
-#include "kernels/common/cuda/ptx.cuh"
+
+#include <algorithm>
+
+#include "kernels/attention/cuda/bidirectional_launch.h"
+#include "kernels/common/cuda/values.cuh"
 #include "kernels/common/cuda/warp.cuh"
 
 namespace tokenmill {
@@ -12,7 +15,7 @@ namespace {
 
 constexpr int kQueryTileRows = 64;  // of queries, and of keys
 constexpr int kBlockThreads = 128;
-constexpr int kRotateThreads = 256;
+constexpr int kMostRotateThreads = 512;
 constexpr float kLog2E = 1.44269504F;
 
 // 64 rows of a head in shared memory. The 16 bytes after each put any eight rows in different
@@ -49,13 +52,18 @@ struct alignas(16) HeadTile {
   }
 };
 
+TM_PORTABLE bool has_single_tiles(const Batch& batch) {
+  return batch.max_span_tokens <= kQueryTileRows;
+}
+
 // The tiles of queries are numbered without a plan: those of span i start here, which leaves room
 // for all of them, and a few numbers unused. Spans' first rows ascend, also in the padding.
 __device__ int first_tile_of(const Batch& batch, int span) {
-  return batch.spans[span].first_row / kQueryTileRows + span;
+  return has_single_tiles(batch) ? span : batch.spans[span].first_row / kQueryTileRows + span;
 }
 
 __device__ int span_of_tile(const Batch& batch, int tile) {
+  if (has_single_tiles(batch)) return tile;
   int span = 0;
   for (int beyond = batch.span_count; beyond - span > 1;) {
     const int middle = (span + beyond) / 2;
@@ -79,6 +87,8 @@ __global__ void __launch_bounds__(kBlockThreads, kDim <= 32   ? 4
   __shared__ HeadTile<T, kDim> values;  // at first, the queries
   __shared__ float bias[2 * RelativeBias::kReach + 1];
 
+  release_next_kernel();
+  wait_for_previous_kernel();
   const int tile = static_cast<int>(blockIdx.x);
   const int head = static_cast<int>(blockIdx.y);
   const int index = span_of_tile(op.batch, tile);
@@ -127,6 +137,8 @@ __global__ void __launch_bounds__(kBlockThreads, kDim <= 32   ? 4
     __syncthreads();  // the values have landed, and nobody reads `keys` any more
     if (at + kQueryTileRows < end_key)
       keys.fetch(op, span, op.key_column(head), at + kQueryTileRows);
+
+    if (first_query + warp_row >= span.tokens) continue;  // the warp only helps to fetch
 
     const bool plain = !has_bias && op.window == 0 && at + kQueryTileRows <= span.tokens;
 #pragma unroll
@@ -191,21 +203,43 @@ __global__ void __launch_bounds__(kBlockThreads, kDim <= 32   ? 4
   }
 }
 
-// A block per row.
-template <class T>
-__global__ void rotate_heads_kernel(const __grid_constant__ RotateHeads op) {
+// A thread has `kPairs` pairs of a head that follow one another, and a block has part of a row. If
+// there are several, their first elements are neighbours, and so are their second ones.
+template <class T, int kPairs>
+__global__ void __launch_bounds__(kMostRotateThreads)
+    rotate_heads_kernel(const __grid_constant__ RotateHeads op) {
+  release_next_kernel();
   const int row = static_cast<int>(blockIdx.x);
-  if (op.batch.row_spans[row] < 0) return;
-  const float* cosines = op.angles.at<float>(row);
-  const float* sines = cosines + op.pairs();
-  const int count = static_cast<int>(op.values.cols) / op.head_dim * op.pairs();
-  for (int i = threadIdx.x; i < count; i += kRotateThreads) {
-    T* head = op.values.at<T>(row, i / op.pairs() * op.head_dim);
-    const int pair = i % op.pairs();
-    const auto x = static_cast<float>(head[op.first_of(pair)]);
-    const auto y = static_cast<float>(head[op.second_of(pair)]);
-    head[op.first_of(pair)] = static_cast<T>(x * cosines[pair] - y * sines[pair]);
-    head[op.second_of(pair)] = static_cast<T>(y * cosines[pair] + x * sines[pair]);
+  const int index = static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x) * kPairs;
+  const int column = index / op.pairs() * op.head_dim;
+  const int pair = index % op.pairs();
+  T* first = op.values.at<T>(row, column + op.first_of(pair));
+  T* second = op.values.at<T>(row, column + op.second_of(pair));
+  const float* angles = op.angles.at<float>(row, pair);
+  wait_for_previous_kernel();
+  if (column >= op.values.cols) return;
+  const bool live = op.batch.row_spans[row] >= 0;
+  if constexpr (kPairs == 1) {
+    const float x = *first;
+    const float y = *second;
+    if (!live) return;
+    *first = x * angles[0] - y * angles[op.pairs()];
+    *second = y * angles[0] + x * angles[op.pairs()];
+  } else {
+    float x[kPairs], y[kPairs], cosines[kPairs], sines[kPairs];
+    linear::unpack(linear::read_packed<kPairs>(first), x);
+    linear::unpack(linear::read_packed<kPairs>(second), y);
+    linear::unpack(linear::read_packed<kPairs>(angles), cosines);
+    linear::unpack(linear::read_packed<kPairs>(angles + op.pairs()), sines);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float turned = x[i] * cosines[i] - y[i] * sines[i];
+      y[i] = y[i] * cosines[i] + x[i] * sines[i];
+      x[i] = turned;
+    }
+    if (!live) return;
+    linear::write_packed(linear::pack<T>(x), first);
+    linear::write_packed(linear::pack<T>(y), second);
   }
 }
 
@@ -213,21 +247,35 @@ __global__ void rotate_heads_kernel(const __grid_constant__ RotateHeads op) {
 
 void run_cuda(const BidirectionalAttention& op, CudaStream& stream) {
   validate(op);
+  if (op.batch.span_count == 0) return;
+  // Short segments would leave most of Hopper's larger tiles empty.
+  const bool short_segments = has_single_tiles(op.batch) && !stream.deterministic();
+  if (stream.gpu().wgmma && !op.bias.table.present() && !short_segments) {
+    return attention::launch_segments(op, stream);
+  }
   with_half_type(op.qkv.dtype, BidirectionalAttention::kName, [&]<class T>(T) {
     auto* kernel = bidirectional_kernel<T, kMaxBidirectionalHeadDim>;
     if (op.head_dim <= 80) kernel = bidirectional_kernel<T, 80>;
     if (op.head_dim <= 64) kernel = bidirectional_kernel<T, 64>;
     if (op.head_dim <= 32) kernel = bidirectional_kernel<T, 32>;
-    const dim3 blocks(op.batch.rows / kQueryTileRows + op.batch.span_count, op.heads);
-    if (op.batch.span_count == 0) return;
-    launch(kernel, {.blocks = blocks, .threads = kBlockThreads}, stream, op);
+    const int further_tiles = has_single_tiles(op.batch) ? 0 : op.batch.rows / kQueryTileRows;
+    const dim3 blocks(op.batch.span_count + further_tiles, op.heads);
+    launch(kernel, {.blocks = blocks, .threads = kBlockThreads, .pdl = true}, stream, op);
   });
 }
 
 void run_cuda(const RotateHeads& op, CudaStream& stream) {
+  const bool in_fours = !op.interleaved && op.pairs() % (op.split ? 8 : 4) == 0 &&
+                        op.head_dim % 4 == 0 && has_aligned_rows(op.values) &&
+                        has_aligned_rows(op.angles);
+  const int count =
+      static_cast<int>(op.values.cols) / op.head_dim * op.pairs() / (in_fours ? 4 : 1);
+  const int threads = std::clamp(round_up(count, 32), 32, kMostRotateThreads);
   with_half_type(op.values.dtype, RotateHeads::kName, [&]<class T>(T) {
-    launch(rotate_heads_kernel<T>, {.blocks = dim3(op.batch.rows), .threads = kRotateThreads},
-           stream, op);
+    launch(
+        in_fours ? rotate_heads_kernel<T, 4> : rotate_heads_kernel<T, 1>,
+        {.blocks = dim3(op.batch.rows, ceil_div(count, threads)), .threads = threads, .pdl = true},
+        stream, op);
   });
 }
 

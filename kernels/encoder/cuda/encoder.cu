@@ -6,28 +6,40 @@
 namespace tokenmill {
 namespace {
 
-constexpr int kPoolThreads = 64;
+constexpr int kPoolWarps = 8;
+constexpr int kPoolLoads = 8;  // that a thread has in flight
 constexpr int kDenseWarps = 8;
 
-// A thread per channel, and a row of `out` along x.
+// A row of `out` along x. A lane has a channel, and the warps take its positions in turns.
 template <class T>
-__global__ void pool_kernel(const __grid_constant__ Pool op) {
-  const int channel = static_cast<int>(blockIdx.y * kPoolThreads + threadIdx.x);
-  if (channel >= op.out.cols) return;
+__global__ void __launch_bounds__(32 * kPoolWarps) pool_kernel(const __grid_constant__ Pool op) {
+  __shared__ float parts[kPoolWarps][32];
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int warp = static_cast<int>(threadIdx.x / 32);
+  const int channel = static_cast<int>(blockIdx.y * 32) + lane;
   const LogitRow row = op.rows[blockIdx.x];
-  float pooled = 0;
-  if (row.span >= 0) {
-    const BatchSpan span = op.batch.spans[row.span];
-    const Pool::Positions range = op.positions_of(row);
-    pooled = op.start();
-#pragma unroll 8
-    for (int position = range.begin; position < range.end; ++position) {
-      const T value = static_cast<const T*>(op.state_at(span, position))[channel];
-      pooled = op.fold(pooled, static_cast<float>(value), position);
+  const bool live = row.span >= 0 && channel < op.out.cols;
+  const Pool::Positions range = live ? op.positions_of(row) : Pool::Positions{};
+  const BatchSpan& span = op.batch.spans[max(row.span, 0)];
+  float pooled = op.start();
+  for (int first = range.begin + warp; first < range.end; first += kPoolLoads * kPoolWarps) {
+    T values[kPoolLoads];
+#pragma unroll
+    for (int i = 0; i < kPoolLoads; ++i) {
+      const int position = min(first + i * kPoolWarps, range.end - 1);
+      values[i] = static_cast<const T*>(op.state_at(span, position))[channel];
     }
-    pooled /= op.divisor(range);
+#pragma unroll
+    for (int i = 0; i < kPoolLoads; ++i) {
+      const int position = first + i * kPoolWarps;
+      if (position < range.end) pooled = op.fold(pooled, static_cast<float>(values[i]), position);
+    }
   }
-  *op.out.at<float>(blockIdx.x, channel) = pooled;
+  parts[warp][lane] = pooled;
+  __syncthreads();
+  if (warp != 0 || channel >= op.out.cols) return;
+  for (int i = 1; i < kPoolWarps; ++i) pooled = op.fold(pooled, parts[i][lane], 0);  // of weight 1
+  *op.out.at<float>(blockIdx.x, channel) = live ? pooled / op.divisor(range) : 0;
 }
 
 // A warp per output, and a row along x.
@@ -61,9 +73,9 @@ void run_cuda(const CountPositions& op, CudaStream& stream) { launch_items(op, s
 void run_cuda(const ReportEncodings& op, CudaStream& stream) { launch_items(op, stream); }
 
 void run_cuda(const Pool& op, CudaStream& stream) {
-  const dim3 blocks(op.out.rows, ceil_div(op.out.cols, kPoolThreads));
+  const dim3 blocks(op.out.rows, ceil_div(op.out.cols, 32));
   with_half_type(op.states.dtype, Pool::kName, [&]<class T>(T) {
-    launch(pool_kernel<T>, {.blocks = blocks, .threads = kPoolThreads}, stream, op);
+    launch(pool_kernel<T>, {.blocks = blocks, .threads = 32 * kPoolWarps}, stream, op);
   });
 }
 

@@ -10,6 +10,9 @@ enum class GemmKernel : std::uint8_t { kLibrary, kSkinny, kTiled };
 
 // Below this, cuBLASLt's choice of tile sizes gains more than our epilogues do.
 constexpr double kLeastTiledOccupancy = 0.8;
+constexpr double kLeastBiasedOccupancy = 0.9;
+// The same, where cuBLASLt needs a second pass for the activation.
+constexpr double kLeastActivatedOccupancy = 0.6;
 // Below this, the skinny kernel's smaller tiles do.
 constexpr double kLeastDeterministicOccupancy = 0.5;
 
@@ -28,9 +31,9 @@ GemmKernel fastest_gemm_kernel(const Gemm& op, const CudaStream& stream) {
   if (y.dtype == DType::kF32 && y.cols <= 512 && y.bytes() <= 512 << 10) return GemmKernel::kSkinny;
   const bool gated = op.epilogue == Epilogue::kGlu;
   if (!linear::suits_tiled_gemm(op)) return GemmKernel::kLibrary;
-  return gated || linear::tiled_gemm_occupancy(op, gpu) >= kLeastTiledOccupancy
-             ? GemmKernel::kTiled
-             : GemmKernel::kLibrary;
+  const double least = op.bias.present() ? kLeastBiasedOccupancy : kLeastTiledOccupancy;
+  return gated || linear::tiled_gemm_occupancy(op, gpu) >= least ? GemmKernel::kTiled
+                                                                 : GemmKernel::kLibrary;
 }
 
 void require_gpu_layout(const Gemm& op) {
@@ -74,6 +77,21 @@ void run_cuda(const GemmAndRope& op, CudaStream& stream) {
   require(can_fuse_cuda(op, stream), "gemm: no kernel for this shape has RoPE built in");
   if (linear::suits_skinny_gemm(op)) return linear::run_skinny_gemm(op, stream);
   linear::run_tiled_gemm(op, stream);
+}
+
+void run_cuda(const GemmAndActivation& op, CudaStream& stream) {
+  validate(op.gemm);
+  require_gpu_layout(op.gemm);
+  const GemmKernel kernel = fastest_gemm_kernel(op.gemm, stream);
+  if (!stream.deterministic() && stream.gpu().wgmma && kernel != GemmKernel::kSkinny) {
+    if (kernel == GemmKernel::kLibrary && linear::try_library_gemm(op, stream)) return;
+    if (linear::suits_tiled_gemm(op) &&
+        linear::tiled_gemm_occupancy(op.gemm, stream.gpu()) >= kLeastActivatedOccupancy) {
+      return linear::run_tiled_gemm(op, stream);
+    }
+  }
+  run_cuda(op.gemm, stream);
+  run_cuda(op.second(), stream);
 }
 
 void run_cuda(const Gemm& op, CudaStream& stream) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cuda/cuda_stream.h"
+#include "kernels/gemm/gemm_activation.h"
 #include "kernels/gemm/gemm_rope.h"
 
 // The ways to run a GEMM on a GPU. gemm.cpp chooses among them; benchmarks compare them.
@@ -10,6 +11,8 @@ namespace tokenmill::linear {
 // cuBLASLt, for `kStore` and `kAdd`. Returns false, having run nothing, if it has no kernel for the
 // op.
 bool try_library_gemm(const Gemm& op, CudaStream& stream);
+// Of the activations it has tanh-GELU, in 16 bits.
+bool try_library_gemm(const GemmAndActivation& op, CudaStream& stream);
 
 // Any FP8 op with `kStore`, on any GPU, at a fraction of the speed of the others.
 void run_portable_fp8_gemm(const Gemm& op, CudaStream& stream);
@@ -41,13 +44,16 @@ void run_skinny_gemm(const Gemm& op, const SkinnyPlan& plan, CudaStream& stream)
 bool suits_skinny_gemm(const GemmAndRope& op);
 void run_skinny_gemm(const GemmAndRope& op, CudaStream& stream);
 
-// Hopper, for many rows: tiles of 128 x 256. It takes no bias or block scales, stores FP32 only
-// from 16-bit operands, and rotates only heads of 128 that have no norm.
+// Hopper, for many rows: tiles of 128 x 256. It takes no block scales, stores FP32 only from 16-bit
+// operands, and rotates only heads of 128 that have no norm. A bias or an activation needs 16 bits
+// throughout, and no gate or RoPE.
 bool suits_tiled_gemm(const Gemm& op);
 bool suits_tiled_gemm(const GemmAndRope& op);
+bool suits_tiled_gemm(const GemmAndActivation& op);
 // The share of the SMs' time that the tiles fill, counting the last round as a whole one.
 double tiled_gemm_occupancy(const Gemm& op, const DeviceProfile& gpu);
 void run_tiled_gemm(const Gemm& op, CudaStream& stream);
 void run_tiled_gemm(const GemmAndRope& op, CudaStream& stream);
+void run_tiled_gemm(const GemmAndActivation& op, CudaStream& stream);
 
 }  // namespace tokenmill::linear

@@ -120,18 +120,20 @@ class LtState {
 
   float* scratch() const { return reinterpret_cast<float*>(memory_.data() + kWorkspaceBytes); }
 
-  LtPlan& plan(const Gemm& op) {
+  // With `gelu`, tanh-GELU is applied to the result.
+  LtPlan& plan(const Gemm& op, bool gelu = false) {
     const auto number = [](auto value) { return static_cast<std::int64_t>(value); };
-    const auto [entry, added] = plans_.try_emplace(
-        {op.x.values.rows, op.weight.values.rows, op.x.values.cols, op.x.values.stride,
-         op.weight.values.stride, op.out.values.stride, number(op.x.values.dtype),
-         number(op.out.values.dtype), number(op.x.scaling), number(op.bias.present())});
-    if (added) entry->second.supported = describe(op, entry->second) && choose(entry->second);
+    const auto [entry, added] =
+        plans_.try_emplace({op.x.values.rows, op.weight.values.rows, op.x.values.cols,
+                            op.x.values.stride, op.weight.values.stride, op.out.values.stride,
+                            number(op.x.values.dtype), number(op.out.values.dtype),
+                            number(op.x.scaling), number(op.bias.present()), number(gelu)});
+    if (added) entry->second.supported = describe(op, gelu, entry->second) && choose(entry->second);
     return entry->second;
   }
 
-  void multiply(const Gemm& op) {
-    LtPlan& found = plan(op);
+  void multiply(const Gemm& op, bool gelu = false) {
+    LtPlan& found = plan(op, gelu);
     found.point_at(op);
     const float one = 1;
     const float kept = op.epilogue == Epilogue::kAdd ? 1 : 0;
@@ -143,7 +145,7 @@ class LtState {
   }
 
  private:
-  bool describe(const Gemm& op, LtPlan& plan) const {
+  bool describe(const Gemm& op, bool gelu, LtPlan& plan) const {
     const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix) {
       check_lt(lt_.init_layout(&layout, sizeof(layout), lt_type(matrix.dtype), matrix.cols,
                                matrix.rows, matrix.stride),
@@ -160,6 +162,11 @@ class LtState {
     if (op.bias.present()) {
       check_lt(plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS), what);
       check_lt(plan.set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, lt_type(op.bias.dtype)), what);
+    }
+    if (gelu) {
+      const auto epilogue =
+          op.bias.present() ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+      check_lt(plan.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue), what);
     }
     if (op.x.values.dtype == DType::kFp8 && op.x.scaling != Scaling::kGroup) {
       check_lt(plan.set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1}), what);
@@ -200,7 +207,7 @@ class LtState {
   cudaStream_t stream_;
   Buffer memory_;
   cublasLtHandle_t handle_ = nullptr;
-  std::map<std::array<std::int64_t, 10>, LtPlan> plans_;
+  std::map<std::array<std::int64_t, 11>, LtPlan> plans_;
 };
 
 // For GPUs whose cuBLASLt takes one scale per matrix: multiplies without scales into FP32, some
@@ -265,6 +272,17 @@ bool try_library_gemm(const Gemm& op, CudaStream& stream) {
   }
   if (single != nullptr) run_broadcast(single, other.scales, other.values.rows, stream);
   state.multiply(matched);
+  return true;
+}
+
+bool try_library_gemm(const GemmAndActivation& op, CudaStream& stream) {
+  const Gemm& gemm = op.gemm;
+  auto& state = stream.attachment<LtState>();
+  if (gemm.activation.kind != Activation::kGeluTanh || gemm.activation.limit > 0 ||
+      gemm.x.values.dtype != gemm.out.values.dtype || !state.plan(gemm, true).supported) {
+    return false;
+  }
+  state.multiply(gemm, true);
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "kernels/common/cuda/rows.cuh"
+#include "kernels/norm/cuda/narrow_layer_norm.cuh"
 
 namespace tokenmill {
 namespace linear {
@@ -113,6 +114,7 @@ void run_cuda(const NormOp& op, CudaStream& stream) {
   for (const Matrix& matrix : {op.residual, op.delta, op.weight, op.bias}) {
     require_whole_chunks(matrix, NormOp::kName);
   }
+  if (try_narrow_layer_norm(op, stream)) return;
   const std::int64_t hidden = op.residual.cols;
   constexpr int kWidest = 6 * kChunk * kMostNormThreads;
   require(hidden <= kWidest, "norm: the GPU takes up to {} columns, not {}", kWidest, hidden);

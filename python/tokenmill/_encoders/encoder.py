@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenmill._encoders.loading import EncoderSetup
 from tokenmill._encoders.options import EncodingOptions
@@ -26,12 +26,16 @@ _FIRST_BATCH = 32  # inputs
 _BATCH_TOKENS = 2**17  # at which they stop growing
 
 
+# From all requests in their order, each of which has ended when it is taken.
+Results: TypeAlias = Callable[[Iterable[EncodingRequest]], Iterable[EncoderOutput]]
+
+
 class Work(NamedTuple):
     """The fault of one input starts with its name, such as "input 3: "."""
 
     size: int  # requests
     batches: Iterator[list[EncodingRequest]]  # tokenised as they are taken
-    results: Callable[[list[EncodingRequest]], list[EncoderOutput]]  # once all have ended
+    results: Results
 
 
 class Encoder:
@@ -132,9 +136,10 @@ class Encoder:
             name = next((one for one in names if one in self._conventions.instructions), None)
             return dataclasses.replace(options, instruction=None, prompt_name=name)
 
-        def results(requests: list[EncodingRequest]) -> list[EncoderOutput]:
+        def results(ended: Iterable[EncodingRequest]) -> list[EncoderOutput]:
             import numpy as np
 
+            requests = list(ended)
             outputs = []
             for document, query in zip(requests[:count], itertools.cycle(requests[count:])):
                 score = np.array([similarity(query.values(False), document.values(False))], "f4")
@@ -155,16 +160,14 @@ class Encoder:
         count = len(documents)
         return Work(count + len(queries), batches(), results)
 
-    def _reader(
-        self, activation: Callable[[Array], Array]
-    ) -> Callable[[list[EncodingRequest]], list[EncoderOutput]]:
+    def _reader(self, activation: Callable[[Array], Array]) -> Results:
         def read(request: EncodingRequest) -> EncoderOutput:
             values = request.values(self.per_token)
             outputs = PoolingOutput(activation(values))
             ids, cached = request.prompt_token_ids, request.cached_tokens
             return EncoderOutput(values, ids, request.prompt, outputs, cached)
 
-        return lambda requests: list(map(read, requests))
+        return lambda requests: map(read, requests)
 
     def _batches(
         self, inputs: Sequence[Any], options: EncodingOptions, name: str = "input"

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import queue
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from tokenmill._encoders.encoder import Encoder, Work
 from tokenmill._encoders.options import EncodingOptions
 from tokenmill._encoders.outputs import EncoderOutput, EncodingRequest
+from tokenmill._encoders.scores import Array
 from tokenmill._requests.dispatcher import Dispatcher
 from tokenmill._requests.progress import progress_bar
 from tokenmill._requests.prompts import split_inputs
 from tokenmill.errors import Error, RequestError
 
 _FEW = 32  # requests, which end before a progress bar could be read
+_Result = TypeVar("_Result")
 
 
 class EncoderMethods:
@@ -46,10 +48,10 @@ class EncoderMethods:
         items, is_list = split_inputs(inputs)
         checked = _options(options | {"add_special_tokens": add_special_tokens})
         types = None if token_type_ids is None else np.hstack(list(token_type_ids)).tolist()
-        outputs = self._run(encoder.encode(items, checked, types), use_tqdm)
+        work = encoder.encode(items, checked, types)
         if return_raw_logits:
-            rows = [one.logits for one in outputs]
-            return np.vstack(rows) if rows else np.empty((0, encoder.width), np.float32)
+            return self._collect(work, use_tqdm, lambda outputs: _stacked(outputs, encoder.width))
+        outputs = self._run(work, use_tqdm)
         return outputs if is_list else outputs[0]
 
     def embed(self, inputs: Any, *, use_tqdm: bool = True, **options: Any) -> list[EncoderOutput]:
@@ -89,6 +91,11 @@ class EncoderMethods:
             )
 
     def _run(self, work: Work, use_tqdm: bool) -> list[EncoderOutput]:
+        return self._collect(work, use_tqdm, list)
+
+    def _collect(
+        self, work: Work, use_tqdm: bool, collect: Callable[[Iterable[EncoderOutput]], _Result]
+    ) -> _Result:
         requests: list[EncodingRequest] = []
         ended: queue.SimpleQueue[EncodingRequest] = queue.SimpleQueue()
         try:
@@ -100,15 +107,38 @@ class EncoderMethods:
                         _name_input(error, first=len(requests))
                         raise
                     requests += batch
-                for _ in requests:
-                    if (request := ended.get()).error is not None:
-                        raise RequestError(f"input {requests.index(request)}: {request.error}")
-                    count()
+                return collect(work.results(_in_order(requests, ended, count)))
         except BaseException:
             if ids := [request.request_id for request in requests if request._dispatcher]:
                 self._dispatcher.engine.cancel(ids, None)
             raise
-        return work.results(requests)
+
+
+def _in_order(
+    requests: list[EncodingRequest],
+    ended: queue.SimpleQueue[EncodingRequest],
+    count: Callable[[], object],
+) -> Iterator[EncodingRequest]:
+    """Each once it has ended, so that results are read while the engine works on the rest."""
+    seen: set[EncodingRequest] = set()
+    for request in requests:
+        while request not in seen:
+            if (one := ended.get()).error is not None:
+                raise RequestError(f"input {requests.index(one)}: {one.error}")
+            seen.add(one)
+            count()
+        yield request
+
+
+def _stacked(outputs: Iterable[EncoderOutput], width: int) -> Array:
+    """`width` is for no outputs at all."""
+    import numpy as np
+
+    values = bytearray()
+    for output in outputs:
+        values += output.logits.data
+        width = output.logits.shape[-1]
+    return np.frombuffer(values, np.float32).reshape(-1, width)
 
 
 def _name_input(error: Exception, first: int) -> None:

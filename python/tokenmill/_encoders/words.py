@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
+from tokenmill import _core
 from tokenmill._text.tokenizer import Tokenizer
 from tokenmill._text.vocabulary import HuggingFaceVocabulary
 
@@ -51,31 +51,18 @@ class _Words:
     """Any thread may use it: a full cache is replaced, and never emptied under a reader."""
 
     def __init__(self) -> None:
-        self._ids: dict[str, tuple[int, ...]] = {}
+        self._known = _core.WordCache()
         self._bytes = 0
 
     def encode_all(self, encode: EncodeAll, texts: list[str]) -> list[list[int]]:
         if self._bytes > _MOST_BYTES:
-            self._ids, self._bytes = {}, 0
-        known = self._ids
-        rows: list[list[int]] = []
-        unfinished: dict[int, list[str]] = {}  # the words of texts that have new ones
-        for text in texts:
-            words = text.split(" ")
-            words[0] = f" {words[0]}"  # A key with a space is a word that has none before it.
-            try:
-                rows.append(_joined(known, words))
-            except KeyError:
-                unfinished[len(rows)] = words
-                rows.append([])
-        if new := list(set().union(*unfinished.values()).difference(known)):
+            self._known, self._bytes = _core.WordCache(), 0
+        known = self._known
+        unknown: set[str] = set()
+        rows = known.look_up(texts, unknown)
+        if new := list(unknown):
             in_place = [word[1:] if word.startswith(" ") else f" {word}" for word in new]
-            known.update(zip(new, map(tuple, encode(in_place)), strict=True))
+            known.add(new, encode(in_place))
             self._bytes += _BYTES_PER_WORD * len(new) + _BYTES_PER_CHARACTER * sum(map(len, new))
-        for index, words in unfinished.items():
-            rows[index] = _joined(known, words)
-        return rows
-
-
-def _joined(known: dict[str, tuple[int, ...]], words: list[str]) -> list[int]:
-    return functools.reduce(operator.iadd, map(known.__getitem__, words), [])
+            rows = known.look_up(texts, unknown)
+        return cast("list[list[int]]", rows)

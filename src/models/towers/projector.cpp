@@ -1,6 +1,5 @@
 #include "models/towers/projector.h"
 
-#include "kernels/pointwise/pointwise.h"
 #include "kernels/tower/tower.h"
 
 namespace tokenmill {
@@ -61,9 +60,7 @@ void Projector::operator()(Step& step, const Matrix& patches, const Matrix& out)
   if (norm_) (*norm_)(step, x, {x});
   if (inner_) {
     const Matrix wide = step.scratch(x.rows, inner_->outputs(), x.dtype);
-    (*inner_)(step, x, wide);
-    step.run(Pointwise{
-        .formula = Formula::kActivate, .activation = activation_, .in = wide, .out = wide});
+    inner_->activated(step, x, activation_, wide);
     x = wide;
   }
   output_(step, x, out);

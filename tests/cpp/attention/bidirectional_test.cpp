@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "scene.h"
 
@@ -99,7 +100,50 @@ TM_TEST_ON_EACH_DEVICE(BidirectionalTest);
 TEST_P(BidirectionalTest, TakesEachHeadSizeAndType) {
   const std::vector<DType> types = activation_types();
   for (const int size : {8, 32, 64, 72, 80, 128}) {
-    expect_matches({.heads = 4, .head_dim = size}, types[size / 8 % types.size()]);
+    const DType dtype = types[size / 8 % types.size()];
+    expect_matches({.heads = 4, .head_dim = size}, dtype);
+    // Hopper has another kernel for short segments.
+    if (on_gpu()) expect_matches({.head_dim = size, .segments = {{0, 64}, {0, 5}}}, dtype);
+  }
+}
+
+// More segments than a warp has lanes, and several tasks for each SM of an H100.
+TEST_P(BidirectionalTest, SharesManySegmentsAmongBlocks) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
+  std::vector<TestSpan> segments{{0, 700}, {0, 128}, {0, 0}, {0, 129}};
+  for (int i = 0; i < 70; ++i) segments.push_back({0, i * 37 % 150});
+  expect_matches({.heads = 6, .head_dim = 32, .segments = segments}, DType::kF16);
+  expect_matches({.heads = 4, .head_dim = 72, .window = 70, .segments = segments}, DType::kBF16);
+}
+
+TEST_P(BidirectionalTest, RotatesEachLayoutOfPairsInLiveRows) {
+  struct Layout {
+    int pairs;
+    bool interleaved;
+    bool split;
+  };
+  const DType dtype = activation_types().back();
+  for (const auto [pairs, interleaved, split] :
+       {Layout{36, false, false}, {36, false, true}, {16, false, true}, {8, true, false}}) {
+    set_up({.head_dim = 72}, dtype);
+    const int rows = op_.batch.rows;
+    std::vector<float> expected = random_values(rows * width_, 4, 1, dtype);
+    const std::vector<float> angles = random_values(rows * 2 * pairs, 5);
+    const Matrix qkv = upload(expected, rows, dtype);
+    run(RotateHeads{op_.batch, qkv.col_range(0, op_.value_column(0)), 72,
+                    upload(angles, rows, DType::kF32), interleaved, split},
+        stream());
+    const int gap = interleaved ? 1 : split ? pairs / 2 : pairs;
+    for (int i = 0; i < rows * 4 * pairs; ++i) {
+      const int row = i / (4 * pairs);
+      const int pair = i % pairs;
+      if (scene_->row_spans[row] < 0) continue;
+      float* x = &expected[row * width_ + i / pairs % 4 * 72 + pair / gap * 2 * gap + pair % gap];
+      const float cosine = angles[row * 2 * pairs + pair];
+      const float sine = angles[(row * 2 + 1) * pairs + pair];
+      x[gap] = std::exchange(*x, *x * cosine - x[gap] * sine) * sine + x[gap] * cosine;
+    }
+    EXPECT_LT(relative_error(download(qkv), expected), rounding(dtype)) << pairs << " pairs";
   }
 }
 

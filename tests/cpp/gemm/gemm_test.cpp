@@ -203,6 +203,9 @@ TEST_P(GemmTest, FillsTheGpu) {
     // One slice, or so many that a tile goes out between the next one's.
     if (epilogue == Epilogue::kAdd) c.inputs = 336;
     c.dtype = epilogue == Epilogue::kAdd ? DType::kF16 : DType::kBF16;
+    c.bias = true;
+    check(c);
+    c.bias = false;
     check(c);
     if (!device().profile().fp8) continue;
     c.dtype = DType::kBF16;

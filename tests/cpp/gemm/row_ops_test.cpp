@@ -88,6 +88,31 @@ TEST_P(RowOpTest, NormAddsToTheResidualAndNormalises) {
   }
 }
 
+// A GPU has a kernel for these. Its rows must be as those of the other, which takes a few.
+TEST_P(RowOpTest, LayerNormTakesManyNarrowRowsInPlace) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one way for all sizes";
+  for (const std::int64_t hidden : {8, 1152, 1280}) {
+    const DType dtype = hidden == 1152 ? DType::kBF16 : DType::kF16;
+    const auto random = [&](std::int64_t rows) {
+      return random_operand(rows, hidden, dtype, Scaling::kNone).operand.values;
+    };
+    const Matrix values = random(1026);
+    NormOp op{.weight = random(1),
+              .epsilon = 0.5F,
+              .layer_norm = true,
+              .bias = hidden == 1280 ? Matrix{} : random(1)};
+    const Matrix expected = poisoned(values.rows, hidden, dtype);
+    for (const std::int64_t first : {0, 513}) {
+      op.residual = values.row_range(first, 513);
+      op.out = {expected.row_range(first, 513)};
+      run(op, stream());
+    }
+    op.residual = op.out.values = values;
+    run(op, stream());
+    EXPECT_LT(relative_error(download(values), download(expected)), rounding(dtype));
+  }
+}
+
 TEST_P(RowOpTest, AddNormedTakesEachChoiceOfPartsNormsAndFactor) {
   constexpr std::int64_t kRows = 3;
   for (const DType dtype : activation_types()) {

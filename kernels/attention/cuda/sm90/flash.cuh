@@ -41,8 +41,9 @@ struct KvRing {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // A warpgroup's rows. Queries and keys are of type `Key`, and values of type `Value`. A thread has
-// the rows `row(0)` and `row(1)` of the block's 128.
-template <class Key, class Value, class Ring>
+// the rows `row(0)` and `row(1)` of the block's 128. Without `kOverlaps` there are no turns, and
+// each product is waited for. That takes fewer registers, for blocks that share an SM.
+template <class Key, class Value, class Ring, bool kOverlaps = true>
 class FlashRows {
  public:
   static constexpr int kTokens = Ring::kTileTokens;
@@ -76,6 +77,21 @@ class FlashRows {
       softmax.exponentiate(scores_, scales);
     };
     const std::uint32_t own_queries = describe(queries + warpgroup_ * 64 * 128, kPanelBytes);
+    if constexpr (!kOverlaps) {
+#pragma unroll 1
+      for (int tile = 0; tile < tiles; ++tile) {
+        ring_.full[0][at_.slot].wait(at_.parity);
+        start_scores(own_queries, at_.slot);
+        wait_for_products<0>();
+        pin(scores_);
+        release(ring_.empty[0][at_.slot]);
+        scored(tile);
+        weigh([&] { softmax.rescale(outputs); });
+        pack_weights();
+        add_last_values();
+      }
+      return;
+    }
     ring_.full[0][at_.slot].wait(at_.parity);
     start_scores(own_queries, at_.slot);
     wait_for_products<0>();
@@ -110,13 +126,22 @@ class FlashRows {
       if (moved) softmax.rescale(outputs);
       pack_weights();
     }
+    add_last_values();
+  }
 
-    ring_.full[1][at_.slot].wait(at_.parity);
-    start_outputs(at_.slot);
-    wait_for_products<0>();
-    pin(outputs);
-    release(ring_.empty[1][at_.slot]);
-    at_.advance(Ring::kBuffers);
+  // In place of `attend`, for a warpgroup that has no rows while the other has.
+  __device__ void skip(int tiles) {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, at_.advance(Ring::kBuffers)) {
+      if (tile > 0) {
+        begin_turn();
+        end_turn();
+      }
+      for (int half = 0; half < 2; ++half) {
+        ring_.full[half][at_.slot].wait(at_.parity);
+        release(ring_.empty[half][at_.slot]);
+      }
+    }
   }
 
   // Leaves a row only the tile's keys `oldest` to `newest`. Either may lie outside the tile.
@@ -144,8 +169,12 @@ class FlashRows {
   float outputs[Ring::kValueDim / 8][4];  // not yet divided by the softmax's totals
 
  private:
-  __device__ void begin_turn() const { meet(kTurnBarrier + warpgroup_, 2 * kWarpgroup); }
-  __device__ void end_turn() const { pass(kTurnBarrier + 1 - warpgroup_, 2 * kWarpgroup); }
+  __device__ void begin_turn() const {
+    if (kOverlaps) meet(kTurnBarrier + warpgroup_, 2 * kWarpgroup);
+  }
+  __device__ void end_turn() const {
+    if (kOverlaps) pass(kTurnBarrier + 1 - warpgroup_, 2 * kWarpgroup);
+  }
 
   __device__ void start_scores(std::uint32_t queries, int slot) {
     const std::uint32_t keys = describe(ring_.keys[slot], Ring::kTilePanelBytes);
@@ -170,6 +199,16 @@ class FlashRows {
       multiply_add<Value>(outputs, weights_[k], values + k * 128, Ring::kTilePanelBytes);
     }
     commit_products();
+  }
+
+  // Of the tile whose weights were packed last.
+  __device__ void add_last_values() {
+    ring_.full[1][at_.slot].wait(at_.parity);
+    start_outputs(at_.slot);
+    wait_for_products<0>();
+    pin(outputs);
+    release(ring_.empty[1][at_.slot]);
+    at_.advance(Ring::kBuffers);
   }
 
   __device__ void pack_weights() {

@@ -83,9 +83,16 @@ __device__ void multiply_add(float (&c)[kFragments][4], const std::uint32_t (&a)
                "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                     \
                : TM_SUMS_32(0)                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
+#define TM_WG_80(types)                                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n80k16" types " {" TM_NAMES_32             \
+               ",%32,%33,%34,%35,%36,%37,%38,%39}, {%40, %41, %42, %43}, %44, 1, 1, 1, 1;" \
+               : TM_SUMS_32(0), TM_SUMS_8(32)                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(full_descriptor(b)))
   auto& sums = reinterpret_cast<float(&)[4 * kFragments]>(c);
   if constexpr (kFragments == 8) {
     TM_WG_TYPED(TM_WG_NARROW)
+  } else if constexpr (kFragments == 10) {
+    TM_WG_TYPED(TM_WG_80)
   } else {
 #pragma unroll
     for (int first = 0; first < kFragments; first += 16, b += 2 * panel_bytes / 16) {
@@ -97,6 +104,7 @@ __device__ void multiply_add(float (&c)[kFragments][4], const std::uint32_t (&a)
 #undef TM_WG_TYPED
 #undef TM_WG_WIDE
 #undef TM_WG_NARROW
+#undef TM_WG_80
 
 #endif
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "device/cuda/cuda_stream.h"
+#include "kernels/common/cuda/sm90/head_map.h"
 #include "kernels/common/cuda/sm90/plain_map.h"
 
 namespace tokenmill {
@@ -83,6 +84,17 @@ CUtensorMap sliding_map(const void* memory, std::int64_t bytes, int line_bytes, 
                             .box = {kSliceBytes / 2, rows, 1},
                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                             .outer_stride = static_cast<cuuint64_t>(line_bytes)});
+}
+
+CUtensorMap head_map(const Matrix& heads, int head_dim, int box_rows, int box_cols) {
+  const auto rows = static_cast<cuuint32_t>(box_rows);
+  const auto lines = static_cast<cuuint64_t>(heads.rows * heads.stride / kHeadLineValues);
+  return encode_map(heads, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                            .rank = 3,
+                            .extents = {static_cast<cuuint64_t>(head_dim), rows, lines},
+                            .box = {static_cast<cuuint32_t>(box_cols), rows, 1},
+                            .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                            .outer_stride = 2 * cuuint64_t{kHeadLineValues}});
 }
 
 CUtensorMap plain_map(const void* memory, const ByteMatrices& shape, int box_bytes, int box_rows) {

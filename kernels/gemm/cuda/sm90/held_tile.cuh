@@ -35,6 +35,15 @@ class HeldTile {
       codes_[pair] = narrow_pair<Out>(pairs(pair));
   }
 
+  template <class Function>
+  __device__ void apply(int box, const Function& function) {
+#pragma unroll
+    for (int pair = box * kBoxPairs; pair < (box + 1) * kBoxPairs; ++pair) {
+      const float2 values = widen_pair<Out>(codes_[pair]);
+      codes_[pair] = narrow_pair<Out>({function(values.x), function(values.y)});
+    }
+  }
+
   __device__ void write(int box, WarpOutput& output, const CUtensorMap& map, bool add) const {
     buffer<Out>(box, output);
     output.send({map, col_ / kBoxCols + box, row_}, add);

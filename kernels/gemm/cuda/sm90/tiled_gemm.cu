@@ -1,17 +1,19 @@
 // Hopper's GEMM for many rows. A resident block per SM takes tiles of 128 rows of x by 256 of the
 // weight: one warp feeds a ring of buffers, and two warpgroups multiply 64 rows each. The two
-// blocks of a cluster take the same weights, and each loads half of them for both. Scales, gates,
-// RoPE and quantisation are applied in registers.
+// blocks of a cluster take the same weights, and each loads half of them for both. Scales, bias,
+// activations, RoPE and quantisation are applied in registers.
 
 #include <algorithm>
 
 #include "kernels/gemm/cuda/gemm_kernels.h"
 #include "kernels/gemm/cuda/sm90/held_tile.cuh"
+#include "kernels/pointwise/cuda/activator.cuh"
 
 namespace tokenmill::linear {
 namespace {
 
-enum class TiledMode : std::uint8_t { kPlain, kGated, kRope };  // under kRope a half is a head
+// kBiased has a bias, an activation or both. Under kRope a half is a head.
+enum class TiledMode : std::uint8_t { kPlain, kBiased, kGated, kRope };
 
 // A GLU's tiles may have halves of this many weights instead, where that evens out the last round.
 constexpr int kNarrowHalfRows = 112;
@@ -30,6 +32,7 @@ struct TiledArgs {
   int items;
   bool rounds;  // kGlu gives the bits of the separate ops; otherwise its gate is plain SiLU
   Gate gate;
+  Activator activator;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -41,6 +44,7 @@ class TiledBlock {
   static constexpr int kTileCols = kGated ? kHalfRows : 2 * kHalfRows;  // of the output
   static constexpr int kBandPairs = 8;
   static constexpr bool kRotates = kMode == TiledMode::kRope;
+  static constexpr bool kBiased = kMode == TiledMode::kBiased;
   using Held = std::conditional_t<kRotates, HeldHeads<Out>, HeldTile<Out>>;
   // A GLU's outputs are few enough to wait in shared memory, and FP32 is too wide for registers.
   static constexpr int kHeldSteps = kGated || sizeof(Out) == 4 ? 0 : Held::kSteps;
@@ -166,8 +170,17 @@ class TiledBlock {
       if constexpr (kRotates) {
         held_.write(step, loaded, output_, args_.out, args_.rope);
       } else if constexpr (kHeldSteps > 0) {
+        if constexpr (kBiased) activate(step);
         held_.write(step, output_, args_.out, op_.epilogue == Epilogue::kAdd);
       }
+    }
+  }
+
+  __device__ void activate(int box) {
+    if (args_.activator.form == Activator::kGelu) {
+      held_.apply(box, [](float x) { return Activator::gelu(x); });
+    } else if (args_.activator.form == Activator::kSigmoidal) {
+      held_.apply(box, [&](float x) { return args_.activator.sigmoidal(x); });
     }
   }
 
@@ -175,7 +188,10 @@ class TiledBlock {
     // All but the sums' own arithmetic is done between slices, while the tensor cores work.
     constexpr int kParts = kHeldSteps + 2;
     Product product;
-    write_held([&](int step) { multiply(product, args_.slices * (step + 1) / kParts); });
+    // An activation takes long, so the warpgroups take turns, and one of them keeps multiplying.
+    const int early = kBiased && threadIdx.x < 128 ? 1 : 0;
+    write_held(
+        [&](int step) { multiply(product, args_.slices * (2 * step + 2 - early) / (2 * kParts)); });
     const int warp_row = tile.row + threadIdx.x / 32 * 16;
     float weight_scales[2] = {};
     float token_scales[2] = {};
@@ -191,11 +207,23 @@ class TiledBlock {
       }
       out_scale = row_scale(op_.out, 0);
     }
+    Out bias[2] = {};
+    if constexpr (kBiased) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int col = tile.col + h * kHalfRows + threadIdx.x % 128;
+        if (col < op_.bias.cols) bias[h] = static_cast<const Out*>(op_.bias.data)[col];
+      }
+    }
     multiply(product, args_.slices * (kParts - 1) / kParts);
     const float out_factor = inverse_scale(out_scale);  // other than 1 only under kGlu
     if constexpr (std::is_same_v<T, Fp8>) {
       if (!args_.rounds) weight_scales[1] *= out_factor;
       share_weight_scales<kHalfRows>(shared_, weight_scales);
+    }
+    if constexpr (kBiased) {  // 16-bit weights have no scales, so the bias takes their place
+      const float wide[2] = {static_cast<float>(bias[0]), static_cast<float>(bias[1])};
+      share_weight_scales(shared_, wide);
     }
     multiply(product, args_.slices);
     wait_for_slices<0>(product.sums);
@@ -204,7 +232,14 @@ class TiledBlock {
     const auto scaled = [&](int pair) {
       return scaled_pair<T>(shared_, product.sums, pair, token_scales);
     };
-    if constexpr (kHeldSteps > 0) {
+    if constexpr (kBiased) {
+      const auto* biases =
+          reinterpret_cast<const float2*>(shared_.weight_scales[threadIdx.x / 128]);
+      held_.take(warp_row, tile.col, [&](int pair) {
+        const float2 own = biases[pair / 2 * 4 + threadIdx.x % 4];
+        return float2{scaled(pair).x + own.x, scaled(pair).y + own.y};
+      });
+    } else if constexpr (kHeldSteps > 0) {
       held_.take(warp_row, tile.col, scaled);
     } else if constexpr (!kGated) {
       write(warp_row, tile.col, scaled);
@@ -268,7 +303,7 @@ __global__ void __launch_bounds__(384, 1)
 }
 
 template <class T>
-auto tiled_kernel_for(const Gemm& op, bool rotates, int half_rows) {
+auto tiled_kernel_for(const Gemm& op, bool rotates, bool activates, int half_rows) {
   using enum TiledMode;
   if (half_rows == kNarrowHalfRows) return tiled_gemm_kernel<T, T, kGated, kNarrowHalfRows>;
   const auto writing = [&]<class Out>(Out) {
@@ -280,6 +315,7 @@ auto tiled_kernel_for(const Gemm& op, bool rotates, int half_rows) {
     if (op.out.values.dtype == DType::kFp8) return tiled_gemm_kernel<T, Fp8, kGated>;
     return op.out.values.dtype == DType::kF16 ? writing(__half{}) : writing(__nv_bfloat16{});
   } else {
+    if (activates || op.bias.present()) return tiled_gemm_kernel<T, T, kBiased>;
     return op.out.values.dtype == DType::kF32 ? tiled_gemm_kernel<T, float, kPlain> : writing(T{});
   }
 }
@@ -308,7 +344,8 @@ Tiling choose_tiling(const Gemm& op, const DeviceProfile& gpu) {
 }
 
 // `rope` has no `qkv` unless it is to be done.
-void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) {
+void launch_tiled(const Gemm& op, const RopeAndCache& rope, const Activator& activator,
+                  CudaStream& stream) {
   const Matrix& x = op.x.values;
   const Tiling tiling = choose_tiling(op, stream.gpu());
   const auto out_map = op.epilogue == Epilogue::kAdd ? typed_slice_map : slice_map;
@@ -322,10 +359,12 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
                        .row_tiles = tiling.row_tiles,
                        .items = tiling.items,
                        .rounds = stream.deterministic() || !op.activation.is_plain_silu(),
-                       .gate = Gate::of(op.activation)};
+                       .gate = Gate::of(op.activation),
+                       .activator = activator};
   const int clusters = std::min(args.items, stream.gpu().sms / 2);
   with_operand_type(x.dtype, Gemm::kName, [&]<class T>(T) {
-    launch(tiled_kernel_for<T>(op, rope.qkv.present(), tiling.half_rows),
+    launch(tiled_kernel_for<T>(op, rope.qkv.present(), activator.form != Activator::kNone,
+                               tiling.half_rows),
            {.blocks = dim3(2 * clusters),
             .threads = 384,
             .shared = sizeof(TiledShared),
@@ -335,6 +374,11 @@ void launch_tiled(const Gemm& op, const RopeAndCache& rope, CudaStream& stream) 
   });
 }
 
+bool can_be_biased(const Gemm& op) {
+  const DType dtype = op.x.values.dtype;
+  return dtype != DType::kFp8 && op.out.values.dtype == dtype && op.epilogue != Epilogue::kGlu;
+}
+
 }  // namespace
 
 bool suits_tiled_gemm(const Gemm& op) {
@@ -342,14 +386,21 @@ bool suits_tiled_gemm(const Gemm& op) {
   const bool fp8 = op.x.values.dtype == DType::kFp8;
   const bool types = out.dtype == DType::kF32 ? !fp8 && op.epilogue == Epilogue::kStore
                                               : fp8 || out.dtype == op.x.values.dtype;
-  return !op.bias.present() && op.x.scaling != Scaling::kGroup && types &&
+  return (!op.bias.present() || can_be_biased(op)) && op.x.scaling != Scaling::kGroup && types &&
          out.cols * size_of(out.dtype) % 16 == 0;
 }
 
 bool suits_tiled_gemm(const GemmAndRope& op) {
-  return suits_tiled_gemm(op.gemm) && op.gemm.out.values.dtype != DType::kF32 &&
-         op.rope.shape.head_dim == kTiledRows && op.rope.angles.cols == kTiledRows &&
-         !op.rope.query_norm.present() && !op.rope.key_norm.present();
+  return suits_tiled_gemm(op.gemm) && !op.gemm.bias.present() &&
+         op.gemm.out.values.dtype != DType::kF32 && op.rope.shape.head_dim == kTiledRows &&
+         op.rope.angles.cols == kTiledRows && !op.rope.query_norm.present() &&
+         !op.rope.key_norm.present();
+}
+
+bool suits_tiled_gemm(const GemmAndActivation& op) {
+  const Activation& activation = op.gemm.activation;
+  return suits_tiled_gemm(op.gemm) && can_be_biased(op.gemm) && activation.limit <= 0 &&
+         (activation.is_sigmoidal() || activation.kind == Activation::kGelu);
 }
 
 double tiled_gemm_occupancy(const Gemm& op, const DeviceProfile& gpu) {
@@ -357,9 +408,12 @@ double tiled_gemm_occupancy(const Gemm& op, const DeviceProfile& gpu) {
   return static_cast<double>(items) / round_up(items, gpu.sms / 2);
 }
 
-void run_tiled_gemm(const Gemm& op, CudaStream& stream) { launch_tiled(op, {}, stream); }
+void run_tiled_gemm(const Gemm& op, CudaStream& stream) { launch_tiled(op, {}, {}, stream); }
 void run_tiled_gemm(const GemmAndRope& op, CudaStream& stream) {
-  launch_tiled(op.gemm, op.rope, stream);
+  launch_tiled(op.gemm, op.rope, {}, stream);
+}
+void run_tiled_gemm(const GemmAndActivation& op, CudaStream& stream) {
+  launch_tiled(op.gemm, {}, Activator::of(op.gemm.activation), stream);
 }
 
 }  // namespace tokenmill::linear

@@ -103,7 +103,7 @@ class Answer(abc.ABC, Generic[_BodyT]):
                 },
             },
         }
-        items = self._items(self._work.results(self.requests))
+        items = self._items(list(self._work.results(self.requests)))
         listed = b",".join(to_json(item, inf_nan_mode="null") for item in items)
         return b'%b,"%b":[%b]}' % (to_json(head)[:-1], self.list_name.encode(), listed)
 

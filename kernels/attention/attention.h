@@ -13,9 +13,19 @@ struct PlanAttention {
   static constexpr const char* kName = "plan_attention";
   Batch batch{};
   AttentionShape shape{};
-  KvCache cache{};            // of any of those layers
-  void* workspace = nullptr;  // `attention_workspace_bytes`, in any state
+  KvCache cache{};                    // of any of those layers
+  void* workspace = nullptr;          // `attention_workspace_bytes`, in any state
+  bool bidirectional_images = false;  // as in those layers' `PagedAttention`
 };
+
+// The cache index after the last that a row of a span sees, if images are bidirectional. It never
+// falls from one row to the next.
+TM_PORTABLE int bidirectional_end(const Batch& batch, const BatchSpan& span, int token) {
+  const int own = Visibility::end(span.start + token);
+  const int image = batch.segment_rows[span.first_row + token].image_end;
+  const int last = span.start + span.tokens;
+  return image < own ? own : (image < last ? image : last);
+}
 
 // What happens to scores between `softmax_scale` and the softmax.
 struct ScoreRules {
@@ -43,8 +53,10 @@ struct PagedAttention {
   Operand out{};
   bool follows_gemm = false;  // RoPE had no kernel of its own. It changes no result
   ScoreRules scores{};
-  // A row of an image also sees the image's later rows in its span. Only on the CPU.
+  // A row of an image also sees the image's later rows in its span.
   bool bidirectional_images = false;
+
+  PlanAttention plan() const { return {batch, shape, cache, workspace, bidirectional_images}; }
 
   // Over a long context in an FP8 cache, Hopper multiplies the keys as they are stored: it rounds
   // each head of a wide span's queries to FP8, scaled to its largest value. Weights and values are

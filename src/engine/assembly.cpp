@@ -144,7 +144,7 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   info.max_num_tokens =
       config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
   // A GPU refuses the images that would need it.
-  if (!on_gpu) loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
+  loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
   layout = std::make_unique<SlabLayout>(loaded.state);
   clock.end("weights");
 
@@ -205,16 +205,15 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   ranks->warm_up();
   clock.end("warm-up");
 
-  request_limits = {
-      .vocab = about.vocab_size,
-      .max_seq_len = max_seq_len,
-      .wanted_seq_len = wanted_length,
-      .max_input_len = config.max_input_len,
-      .priorities = config.scheduler.queue == QueuePolicy::kPriority,
-      .batched_processor = config.batched_logits_processor != nullptr,
-      .experts = about.expert_layers > 0,
-      .encoder = encoder,
-      .segments = {about.segments, about.tower, setup.limits, on_gpu, about.tower_obstacle}};
+  request_limits = {.vocab = about.vocab_size,
+                    .max_seq_len = max_seq_len,
+                    .wanted_seq_len = wanted_length,
+                    .max_input_len = config.max_input_len,
+                    .priorities = config.scheduler.queue == QueuePolicy::kPriority,
+                    .batched_processor = config.batched_logits_processor != nullptr,
+                    .experts = about.expert_layers > 0,
+                    .encoder = encoder,
+                    .segments = {about.segments, about.tower, setup.limits, about.tower_obstacle}};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";

@@ -56,8 +56,6 @@ void check_grid(const PatchGrid& grid, const TowerInfo& tower) {
 
 // Its tokens see each other, so they must all run in one step.
 void check_whole_image(int tokens, const OutputParams& output, const SegmentLimits& limits) {
-  require(!limits.on_gpu,
-          "this model's attention is bidirectional within an image, which runs only on the CPU");
   const int most = std::min(limits.step.rows, limits.tower.value().max_tokens);
   require(tokens <= most,
           "it has {} tokens, and this model runs an image in one step, of at most {}; raise "

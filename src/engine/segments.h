@@ -11,7 +11,6 @@ struct SegmentLimits {
   SegmentRules rules{};
   std::optional<TowerInfo> tower{};
   StepLimits step{};
-  bool on_gpu = false;
   std::string tower_obstacle{};  // see `ModelInfo`
 };
 

@@ -1,5 +1,7 @@
 """The language model's side of segments against transformers, through the bindings alone."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -21,10 +23,11 @@ MODELS["gemma4"] = with_tower("gemma4", BOTH_WAYS, GEMMA_4_TOWER)
 
 
 def run_twice(folder, prompt, segments, **settings):
-    """In small chunks, and then from the cache. Gives all tokens read, and the output's logits."""
+    """In small chunks, and then from the cache. Each gives all tokens read, and the logits."""
     config = {"model": str(folder), "device": "cpu", "dtype": "float32", "cpu_threads": 1}
     config |= {"max_num_tokens": 9, "max_seq_len": 128, "batched_logits_processor": False}
-    engine = _core.Engine(config | settings, None, None, None)
+    config |= {"max_batch_size": 4, "kv_cache": {"max_tokens": 1024}} | settings
+    engine = _core.Engine(config, None, None, None)
     request = {"logits_processor": False, "may_end_thinking": False, "make_constraint": None}
     request |= {"stop": {"max_tokens": 4, "ignore_eos": True}, "segments": segments}
     choices = []
@@ -33,20 +36,20 @@ def run_twice(folder, prompt, segments, **settings):
         [(_, _, error, [choice], *_)] = engine.await_responses()
         assert error is None
         choices.append(choice)
-    assert choices[0] == choices[1]
-    _, tokens, _, logits, *_ = choices[0]
-    return torch.tensor([prompt + tokens[:-1]]), torch.frombuffer(logits, dtype=torch.float32)
+    if config["device"] == "cpu" or config["deterministic"]:
+        assert choices[0] == choices[1]
+    return [
+        (torch.tensor([prompt + tokens[:-1]]), torch.frombuffer(logits, dtype=torch.float32))
+        for _, tokens, _, logits, *_ in choices
+    ]
 
 
-def assert_matches(logits, output):
-    expected = output.logits[0, -4:].log_softmax(-1)
-    assert (logits.view(4, -1).log_softmax(-1) - expected).abs().max() < FP32_BOUND
+def error_of(logits, output):
+    return logits.view(4, -1).float().log_softmax(-1) - output.logits[0, -4:].log_softmax(-1)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@torch.no_grad()
-def test_two_images_among_text(tmp_path, name):
-    model = write_model(tmp_path, MODELS[name])
+def two_images_among_text(model, name):
+    """The prompt, its segments, and a function that runs a transformers model on such tokens."""
     grids = [(1, 6, 12)] * 2 if name == "gemma4" else [(1, 4, 10), (1, 8, 6)]
     images = [random_image(model, grid, seed) for seed, grid in enumerate(grids)]
     prompt, segments = [11, 12, 13], []
@@ -55,11 +58,38 @@ def test_two_images_among_text(tmp_path, name):
         content = _core.SegmentContent("patches", image.patches, image.grid)
         segments.append({"begin": len(prompt), "end": len(prompt) + tokens, "content": content})
         prompt += [IMAGE_TOKEN] * tokens + [14, 15]
-    ids, logits = run_twice(tmp_path, prompt, segments, max_image_tokens=16)
     inputs = {key: torch.cat([one.inputs[key] for one in images]) for key in images[0].inputs}
     types = "token_type_ids" if name == "gemma3" else "mm_token_type_ids"
-    inputs[types] = (ids == IMAGE_TOKEN).long()
-    assert_matches(logits, model(ids, **inputs, use_cache=False))
+
+    def forward(model, ids):
+        return model(ids, **inputs, **{types: (ids == IMAGE_TOKEN).long()}, use_cache=False)
+
+    return prompt, segments, forward
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_two_images_among_text(tmp_path, name):
+    model = write_model(tmp_path, MODELS[name])
+    prompt, segments, forward = two_images_among_text(model, name)
+    (ids, logits), _ = run_twice(tmp_path, prompt, segments, max_image_tokens=16)
+    assert error_of(logits, forward(model, ids)).abs().max() < FP32_BOUND
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+@torch.no_grad()
+def test_bidirectional_images_in_fp16(tmp_path, name, device):
+    model = write_model(tmp_path, MODELS[name])
+    peer = copy.deepcopy(model).half()
+    prompt, segments, forward = two_images_among_text(model, name)
+    settings = {"device": device, "dtype": "float16", "max_image_tokens": 16}
+    for deterministic in [False, True] if device == "cuda" else [False]:
+        for ids, logits in run_twice(
+            tmp_path, prompt, segments, deterministic=deterministic, **settings
+        ):
+            exact = forward(model, ids)
+            theirs = error_of(forward(peer, ids).logits[0, -4:], exact)
+            assert error_of(logits, exact).norm() < 2 * theirs.norm()
 
 
 @pytest.mark.parametrize("name", ["granite", "gemma2", "gpt2", "opt_350m"])
@@ -69,7 +99,9 @@ def test_embeddings_are_scaled_and_placed_as_inputs_embeds_are(tmp_path, name):
     table = model.get_input_embeddings()
     rows = np.random.default_rng(0).normal(size=(12, table.embedding_dim)).astype(np.float32)
     segment = {"begin": 2, "end": 14, "content": _core.SegmentContent("embeddings", rows)}
-    ids, logits = run_twice(tmp_path, *random_prompts(16), [segment])
+    (ids, logits), _ = run_twice(tmp_path, *random_prompts(16), [segment])
     embeddings = table(ids)
     embeddings[0, 2:14] = torch.from_numpy(rows)
-    assert_matches(logits, model(inputs_embeds=embeddings, use_cache=False))
+    assert (
+        error_of(logits, model(inputs_embeds=embeddings, use_cache=False)).abs().max() < FP32_BOUND
+    )

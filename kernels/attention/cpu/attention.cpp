@@ -171,9 +171,7 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
     head.cache_index = span.start + (task.first + index) / group;
     head.end = Visibility::end(head.cache_index);
     if (op.bidirectional_images && op.batch.segment_rows != nullptr) {
-      const int row = span.first_row + head.cache_index - span.start;
-      head.end =
-          std::clamp(op.batch.segment_rows[row].image_end, head.end, span.start + span.tokens);
+      head.end = bidirectional_end(op.batch, span, head.cache_index - span.start);
     }
     const int query_head = task.kv_head * group + (task.first + index) % group;
     head.slope = op.scores.slopes != nullptr ? op.scores.slopes[query_head] : 0;

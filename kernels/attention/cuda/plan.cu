@@ -79,6 +79,14 @@ __global__ void __launch_bounds__(kPlanThreads)
     prefill_tiles = 0;
     cached_tiles = 0;
   }
+  if (plan.ends != nullptr) {
+    for (int row = threadIdx.x; row < batch.rows; row += kPlanThreads) {
+      if (batch.row_spans[row] < 0) continue;
+      const BatchSpan& span = batch.spans[batch.row_spans[row]];
+      plan.ends[row] = bidirectional_end(batch, span, row - span.first_row);
+    }
+    __syncthreads();
+  }
   const int tasks_per_item = shape.kv_heads * value_parts(shape.head_dim);
   WorkCount total{};
   for (int base = 0; base < batch.span_count; base += kPlanThreads) {
@@ -95,7 +103,7 @@ __global__ void __launch_bounds__(kPlanThreads)
                       min(plan.item_rows, all.count - item * plan.item_rows)};
     };
     const auto tiles_of = [&](const RowRange& rows) {
-      return ((rows.end(group) - 1) >> kTileShift) -
+      return ((plan.end(rows, group) - 1) >> kTileShift) -
              (rows.begin(group, shape.visibility) >> kTileShift) + 1;
     };
     const auto length_of = [&](int item) {
@@ -179,8 +187,9 @@ Group group_of(const AttentionShape& shape) {
   return {size, static_cast<std::uint32_t>(ceil_div(std::int64_t{1} << 31, size))};
 }
 
-Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape, DType cache,
-                  const CudaStream& stream) {
+Plan lay_out_plan(const PlanAttention& op, const CudaStream& stream) {
+  const Batch& batch = op.batch;
+  const AttentionShape& shape = op.shape;
   const DeviceProfile& gpu = stream.gpu();
   const int group = shape.heads / shape.kv_heads;
   const std::int64_t widest = std::int64_t{batch.max_span_tokens} * group;
@@ -195,12 +204,13 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   if (stream.deterministic()) {
     plan.item_rows = 16;
     plan.whole_tiles = std::numeric_limits<int>::max();
-  } else if (gpu.wgmma && widest > kItemRows && suits_prefill(batch, shape.head_dim, cache)) {
+  } else if (gpu.wgmma && widest > kItemRows &&
+             suits_prefill(batch, shape.head_dim, op.cache.dtype)) {
     plan.prefill_blocks = gpu.sms;
   }
   const auto take = [&]<class T>(T*& array, std::int64_t count) {
-    if (workspace != nullptr) {
-      array = reinterpret_cast<T*>(static_cast<std::byte*>(workspace) + plan.bytes);
+    if (op.workspace != nullptr) {
+      array = reinterpret_cast<T*>(static_cast<std::byte*>(op.workspace) + plan.bytes);
     }
     plan.bytes += round_up(count * std::int64_t{sizeof(T)}, 256);
   };
@@ -210,6 +220,8 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
   take(plan.arrivals, plan.blocks);
   take(plan.items, rows / plan.item_rows + batch.span_count + 1);
   take(plan.prefill_items, rows / kPrefillRows + batch.span_count);
+  take(plan.ends, batch.rows);
+  if (!op.bidirectional_images || batch.segment_rows == nullptr) plan.ends = nullptr;
   take(plan.partials, std::int64_t{2} * plan.blocks * plan.partial_rows * (shape.head_dim + 4));
   return plan;
 }
@@ -218,15 +230,15 @@ Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& sha
 
 std::int64_t cuda_attention_workspace_bytes(const Batch& batch, const AttentionShape& shape,
                                             CudaStream& stream) {
-  return attention::lay_out_plan(nullptr, batch, shape, KvCache{}.dtype, stream).bytes;
+  return attention::lay_out_plan({batch, shape}, stream).bytes;
 }
 
 void run_cuda(const PlanAttention& op, CudaStream& stream) {
   check_kv_cache(PlanAttention::kName, op.shape, op.cache, op.cache.dtype);
   if (attention::suits_short_kv(op.batch, op.shape, stream)) return;
   launch(attention::plan_kernel, {.blocks = 1, .threads = attention::kPlanThreads}, stream,
-         attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
-         op.batch, op.shape, attention::group_of(op.shape), op.cache);
+         attention::lay_out_plan(op, stream), op.batch, op.shape, attention::group_of(op.shape),
+         op.cache);
 }
 
 namespace {
@@ -241,7 +253,7 @@ attention::Problem checked_problem(const PagedAttention& op, CudaStream& stream)
   const bool fp8 = op.cache.dtype == DType::kFp8;
   const float scale = op.softmax_scale * (fp8 ? op.cache.key_scale : 1);
   const float cap = op.scores.softcap;
-  return {.plan = attention::lay_out_plan(op.workspace, op.batch, op.shape, op.cache.dtype, stream),
+  return {.plan = attention::lay_out_plan(op.plan(), stream),
           .shape = op.shape,
           .group = attention::group_of(op.shape),
           .page_shift = op.batch.page_shift,

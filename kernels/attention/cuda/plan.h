@@ -58,12 +58,12 @@ struct alignas(16) RowRange {
   int first = 0;
   int count = 0;
 
-  // The cache indices that any of the rows attends to.
-  TM_PORTABLE int begin(const Group& group, Visibility visibility) const {
-    return visibility.begin(start + group.token(first));
+  TM_PORTABLE int cache_index(const Group& group, int row) const {
+    return start + group.token(first + row);
   }
-  TM_PORTABLE int end(const Group& group) const {
-    return Visibility::end(start + group.token(first + count - 1));
+  // The first cache index that any of the rows attends to.
+  TM_PORTABLE int begin(const Group& group, Visibility visibility) const {
+    return visibility.begin(cache_index(group, 0));
   }
 };
 
@@ -108,6 +108,7 @@ struct Plan {
   unsigned* arrivals = nullptr;  // [blocks]: finished parts of the unit that a block begins
   WorkItem* items = nullptr;
   PrefillWorkItem* prefill_items = nullptr;
+  int* ends = nullptr;        // [batch rows]: `bidirectional_end`; null if all rows are causal
   float* partials = nullptr;  // [blocks, 2, partial_rows, head_dim + 4]: outputs, peak, total
   std::int64_t bytes = 0;
   int blocks = 0;
@@ -115,10 +116,19 @@ struct Plan {
   int prefill_blocks = 0;  // 0 if the prefill kernel takes no span
   int item_rows = kItemRows;
   int whole_tiles = kWholeTiles;
+
+  // The cache index after the last that a row attends to. `row` may lie past the range.
+  TM_PORTABLE int end(const RowRange& rows, const Group& group, int row) const {
+    if (ends == nullptr) return Visibility::end(rows.cache_index(group, row));
+    return ends[rows.batch_row + group.token(rows.first + (row < rows.count ? row : 0))];
+  }
+  // The same for any of the rows.
+  TM_PORTABLE int end(const RowRange& rows, const Group& group) const {
+    return end(rows, group, rows.count - 1);
+  }
 };
 
-Plan lay_out_plan(void* workspace, const Batch& batch, const AttentionShape& shape, DType cache,
-                  const CudaStream& stream);
+Plan lay_out_plan(const PlanAttention& op, const CudaStream& stream);
 Group group_of(const AttentionShape& shape);
 
 // What all the kernels are given.

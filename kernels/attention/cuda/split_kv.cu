@@ -109,9 +109,9 @@ class SplitKvConsumer {
     const RowRange& rows = segment_->rows;
     row_shift_ = kSharesHead ? 0 : row_shift_of(rows);
     plain_from_ =
-        max(problem_.shape.visibility.begin(rows.end(problem_.group) - 1), segment_->begin);
-    plain_to_ = min(Visibility::end(rows.start + problem_.group.token(rows.first)), segment_->end) -
-                kTokens;
+        max(problem_.shape.visibility.begin(rows.cache_index(problem_.group, rows.count - 1)),
+            segment_->begin);
+    plain_to_ = min(problem_.plan.end(rows, problem_.group, 0), segment_->end) - kTokens;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Word by word: from wider loads, ptxas would move each fragment together at every use.
@@ -237,9 +237,10 @@ class SplitKvConsumer {
     const RowRange rows = segment_->rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int cache_index = rows.start + problem_.group.token(rows.first + own_row(half));
+      const int cache_index = rows.cache_index(problem_.group, own_row(half));
       const int first = max(problem_.shape.visibility.begin(cache_index), segment_->begin);
-      const int last = min(Visibility::end(cache_index), segment_->end) - 1;
+      const int last =
+          min(problem_.plan.end(rows, problem_.group, own_row(half)), segment_->end) - 1;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const int at = tile_begin + token_of(slice, quarter(), index);

@@ -94,7 +94,7 @@ class SplitKvProducer {
     for (WorkItem item = *next; item.first_tile < line_begin + quota;) {
       const WorkItem following = *++next;
       const int begin = item.rows.begin(problem_.group, problem_.shape.visibility);
-      const int end = item.rows.end(problem_.group);
+      const int end = problem_.plan.end(item.rows, problem_.group);
       const int tile = begin >> kTileShift;
       const int tiles = ((end - 1) >> kTileShift) - tile + 1;
       const bool whole = tiles <= problem_.plan.whole_tiles;

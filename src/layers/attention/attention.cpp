@@ -41,16 +41,20 @@ Attention::Attention(const Scope& scope, const AttentionSpec& spec, const KvPage
           .bidirectional_images = spec.bidirectional_images},
       outputs_(scope, spec, pages),
       projection_(output_projection(scope, spec), scope, "gemm output"),
-      plan_key_(text("attention {} {} {} {} {} {} {}", op_.shape.heads, op_.shape.kv_heads,
+      plan_key_(text("attention {} {} {} {} {} {} {} {}", op_.shape.heads, op_.shape.kv_heads,
                      op_.shape.head_dim, op_.shape.visibility.window, op_.shape.visibility.chunk,
-                     pages.unscaled.state.kind, name_of(pages.unscaled.dtype))) {}
+                     pages.unscaled.state.kind, name_of(pages.unscaled.dtype),
+                     op_.bidirectional_images ? "images" : "causal")) {}
 
 void* Attention::planned_workspace(Step& step) const {
   return step.once(plan_key_, [&] {
     const Batch& batch = step.batch();
     void* workspace = step.keep_bytes(attention_workspace_bytes(batch, op_.shape, step.stream()));
-    step.run(PlanAttention{
-        .batch = batch, .shape = op_.shape, .cache = pages_.cache(), .workspace = workspace});
+    step.run(PlanAttention{.batch = batch,
+                           .shape = op_.shape,
+                           .cache = pages_.cache(),
+                           .workspace = workspace,
+                           .bidirectional_images = op_.bidirectional_images});
     return workspace;
   });
 }

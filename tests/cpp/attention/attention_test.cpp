@@ -51,6 +51,14 @@ struct AttentionCase : SceneSettings {
   float softcap = 0;
   bool alibi = false;
   bool sinks = false;
+  // If positive, each sequence repeats five tokens of text and a bidirectional image of this many.
+  int image_tokens = 0;
+
+  // As in `SegmentRow`.
+  int image_end(int position) const {
+    const int period = 5 + image_tokens;
+    return position % period < 5 ? 0 : (position / period + 1) * period;
+  }
 };
 
 float slope_of(int head) { return std::exp2(-1.3F * static_cast<float>(head % 8 + 1)); }
@@ -124,13 +132,16 @@ class AttentionScene : public Scene {
     const AttentionShape& shape = settings.shape;
     const int sequence = sequences[row_spans[row]];
     const int first = shape.visibility.begin(positions[row]);
+    const BatchSpan& span = spans[row_spans[row]];
+    const int end =
+        std::clamp(test_.image_end(positions[row]), positions[row] + 1, span.start + span.tokens);
     std::vector<float> out;
     for (int head = 0; head < shape.heads; ++head) {
       const int kv_head = head / (shape.heads / shape.kv_heads);
       const float* own = query(row, head);
       std::vector<double> sums(shape.head_dim);
       double total = test_.sinks ? std::exp(sink_of(head)) : 0;
-      for (int at = first; at <= positions[row]; ++at) {
+      for (int at = first; at < end; ++at) {
         const float* key = kv_.at(sequence, kv_head, at);
         const float* value = kv_.at(sequence, shape.kv_heads + kv_head, at);
         double score = 0;
@@ -159,6 +170,12 @@ class AttentionTest : public SceneTest {
   PagedAttention prepare(const AttentionCase& test, const AttentionScene& scene) {
     Batch batch = place(scene);
     batch.short_contexts = test.short_contexts;
+    if (test.image_tokens > 0) {
+      std::vector<SegmentRow> rows;
+      for (const int position : scene.positions)
+        rows.push_back({.image_end = test.image_end(position)});
+      batch.segment_rows = upload(rows);
+    }
     const Scaling scaling = test.fp8_out ? test.fp8_scaling : Scaling::kNone;
     const auto per_head = [&](bool wanted, float (*value_of)(int)) -> const float* {
       std::vector<float> values(test.shape.heads);
@@ -173,12 +190,13 @@ class AttentionTest : public SceneTest {
             poisoned(attention_workspace_bytes(batch, test.shape, stream())),
             output(batch.rows, scene.width(), test.dtype, scaling, kOutScale),
             false,
-            {test.softcap, per_head(test.alibi, slope_of), per_head(test.sinks, sink_of)}};
+            {test.softcap, per_head(test.alibi, slope_of), per_head(test.sinks, sink_of)},
+            test.image_tokens > 0};
   }
 
   // As two layers do: the second finds the workspace as the first left it.
   void launch(const PagedAttention& op) {
-    run(PlanAttention{op.batch, op.shape, op.cache, op.workspace}, stream());
+    run(op.plan(), stream());
     for (int layer = on_gpu() ? 0 : 1; layer < 2; ++layer) {
       if (layer == 1) {
         const Matrix& out = op.out.values;
@@ -347,6 +365,44 @@ TEST_P(AttentionTest, AddsAlibi) {
     test.sinks = size == 64;
     check_everywhere(test);
   }
+}
+
+// Spans begin and end inside images, which are shorter and longer than a tile and than a window.
+TEST_P(AttentionTest, SeesImagesWhole) {
+  for (const int size : {64, 96, 128, 256, 512}) {
+    if (!on_gpu() && size > 64) break;
+    for (const bool fp8 : {false, true}) {
+      for (const auto& [image_tokens, window] : {std::pair{9, 0}, {280, 0}, {280, 100}}) {
+        AttentionCase test{
+            {{size == 128 ? 6 : 4, 2, size, window}, DType::kBF16, fp8, fp8 ? 4 : 6}};
+        test.image_tokens = image_tokens;
+        test.softcap = window > 0 ? 30 : 0;
+        check_everywhere(test);
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, SeesImagesWholeInALongFp8Context) {
+  AttentionCase test{{{8, 2, 128}, DType::kBF16, true}, true};
+  test.fp8_queries = true;
+  test.fp8_scaling = Scaling::kGroup;
+  test.image_tokens = 256;
+  const AttentionScene scene(test, {{5000, 3}, {4100, on_gpu() ? 900 : 2}});
+  PagedAttention op = prepare(test, scene);
+  op.batch.wide.longest = 5000;
+  launch(op);
+  EXPECT_LT(error_of(op, scene), tolerance(test));
+}
+
+TEST_P(AttentionTest, KeepsImagesCausalUnlessAsked) {
+  AttentionCase test;
+  test.image_tokens = 40;
+  const AttentionScene causal({}, mixed());
+  PagedAttention op = prepare(test, causal);
+  op.bidirectional_images = false;
+  launch(op);
+  EXPECT_LT(error_of(op, causal), tolerance(test));
 }
 
 TEST_P(AttentionTest, FollowsScoresThatKeepRising) {
@@ -552,7 +608,7 @@ TEST_P(AttentionTest, NormalisesRotatesAndCachesAsTheSeparateOpDoes) {
                  .epsilon = 0.5F,
                  .cache = scene.cache};
       attention.queries = op.rope.qkv.col_range(0, scene.width());
-      run(PlanAttention{attention.batch, heads, scene.cache, attention.workspace}, stream());
+      run(attention.plan(), stream());
       if (fused && (!on_gpu() || has_gemv(stream()))) {
         run(op, stream());
       } else {

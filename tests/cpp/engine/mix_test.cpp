@@ -210,7 +210,6 @@ TEST_P(MixTest, SegmentsGoWithEveryFeature) {
     variant_ = &variant;
     sizes_ = {.pipeline = round % 2 == 1 && !on_gpu() ? 2 : 1};
     run_round(round, kMethods[round % kMethods.size()], /*adapted=*/true);
-    if (on_gpu()) break;  // where images cannot be bidirectional
     round += 3;
   }
   EXPECT_GT(seen_.tower_runs, 0);

@@ -133,11 +133,6 @@ TEST_P(SegmentsTest, GemmasImagesRunWholeInThePoolsLeastPages) {
   const InputSegment image = random_segment(engine.info(), kFeatures, 3, {1, 3, 4}, 1);
   Request request = request_with({image});
   request.output.context_logits = true;
-  if (on_gpu()) {
-    EXPECT_THAT([&] { engine.submit({request}); },
-                testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("only on the CPU")));
-    return;
-  }
   const std::vector<float> before = answer_of(engine, request).context_logits;
   request.segments = {changed(image, [](auto& own) { own.values.back() += 1; })};
   const std::vector<float> after = answer_of(engine, request).context_logits;

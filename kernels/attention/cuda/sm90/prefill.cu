@@ -92,10 +92,9 @@ class PrefillConsumer {
   __device__ void attend() {
     const int tiles = task().tiles;
     // Tiles that start within these bounds need no mask.
-    const int plain_from = problem_.shape.visibility.begin(task().end - 1);
-    const int plain_to =
-        Visibility::end(task().rows.start + problem_.group.token(task().rows.first)) -
-        Shape::kTokens;
+    const int plain_from = problem_.shape.visibility.begin(
+        task().rows.cache_index(problem_.group, task().rows.count - 1));
+    const int plain_to = problem_.plan.end(task().rows, problem_.group, 0) - Shape::kTokens;
     const int begin = task().begin;
     rows_.clear();
     if (problem_.rules.sinks != nullptr) {
@@ -128,7 +127,7 @@ class PrefillConsumer {
     const RowRange rows = task().rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int cache_index = rows.start + problem_.group.token(rows.first + Rows::row(half));
+      const int cache_index = rows.cache_index(problem_.group, Rows::row(half));
       rows_.add_slope(half, problem_.slope(rows, Rows::row(half), task().kv_head),
                       cache_index - tile_begin);
     }
@@ -138,9 +137,9 @@ class PrefillConsumer {
     const RowRange rows = task().rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int cache_index = rows.start + problem_.group.token(rows.first + Rows::row(half));
+      const int cache_index = rows.cache_index(problem_.group, Rows::row(half));
       rows_.mask(half, problem_.shape.visibility.begin(cache_index) - tile_begin,
-                 Visibility::end(cache_index) - 1 - tile_begin);
+                 problem_.plan.end(rows, problem_.group, Rows::row(half)) - 1 - tile_begin);
     }
   }
 

@@ -147,7 +147,7 @@ class PrefillProducer {
                         min(kPrefillRows, item.rows.count - first)};
     const int begin = rows.begin(problem_.group, problem_.shape.visibility) &
                       -(1 << Shape::box_shift(problem_.page_shift));
-    const int end = rows.end(problem_.group);
+    const int end = problem_.plan.end(rows, problem_.group);
     return {rows,
             rank / items * item.heads_together + local % item.heads_together,
             item.table,

@@ -304,11 +304,12 @@ LaunchShape short_kv_launch(const PagedAttention& op) {
 
 }  // namespace
 
-// More clusters would not all start while the kernel ahead runs.
+// More clusters would not all start while the kernel ahead runs. The kernel is only causal.
 bool suits_short_kv(const Batch& batch, const AttentionShape& shape, const CudaStream& stream) {
-  return batch.short_contexts && stream.gpu().wgmma && !stream.deterministic() &&
-         batch.rows * shape.kv_heads <= 16 && shape.heads <= kBlocks * shape.kv_heads &&
-         batch.page_tokens() >= kSliceTokens && (shape.head_dim == 64 || shape.head_dim == 128);
+  return batch.short_contexts && batch.segment_rows == nullptr && stream.gpu().wgmma &&
+         !stream.deterministic() && batch.rows * shape.kv_heads <= 16 &&
+         shape.heads <= kBlocks * shape.kv_heads && batch.page_tokens() >= kSliceTokens &&
+         (shape.head_dim == 64 || shape.head_dim == 128);
 }
 
 void launch_short_kv(const Problem& problem, const PagedAttention& op, CudaStream& stream) {

@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "kernels/attention/heads.h"
+#include "kernels/attention/rope_attention.h"
 #include "rig.h"
 
 namespace tokenmill {
@@ -27,6 +28,7 @@ struct Workload {
   AttentionShape shape{32, 8, 128};  // Llama-3.1-8B
   float softcap = 0;
   bool sinks = false;
+  bool head_norms = false;
 };
 
 // Device memory that repeats a table of normal values, which the host can look up.
@@ -77,6 +79,7 @@ class Benchmark {
         workspace_(
             device.allocate(attention_workspace_bytes(batch_, shape_, stream_), "the plan")) {
     batch_.pool = pool_.data();
+    if (workload.head_norms) gains_ = rig_.random(1, shape_.head_dim, DType::kBF16);
     scores_.softcap = workload.softcap;
     if (workload.sinks) scores_.sinks = rig_.upload(std::vector(shape_.heads, kSink));
   }
@@ -88,9 +91,8 @@ class Benchmark {
     const auto seconds_per_layer = [&](const auto& layer) {
       return rig_.seconds(layer, kLayers, 1);
     };
-    const double plan = seconds_per_layer([&](int /*layer*/) {
-      run(PlanAttention{batch_, shape_, attention(0).cache, workspace_.data()}, stream_);
-    });
+    const double plan =
+        seconds_per_layer([&](int /*layer*/) { run(attention(0).plan(), stream_); });
     const double alone = seconds_per_layer([&](int layer) { run(attention(layer), stream_); });
     const double error = sampled_error(kLayers - 1);
 
@@ -101,10 +103,13 @@ class Benchmark {
         stream_);
     const double with_rope = seconds_per_layer([&](int layer) {
       const PagedAttention op = attention(layer);
-      const PrepareHeads heads{{batch_, shape_, qkv(layer), angles, {}, {}, 0, op.cache},
-                               shape_.head_dim,
-                               shape_.head_dim,
-                               op.queries};
+      const PrepareHeads heads{
+          {batch_, shape_, qkv(layer), angles, gains_, gains_, 1e-6F, op.cache},
+          shape_.head_dim,
+          shape_.head_dim,
+          op.queries};
+      if (fuses_into_attention(heads.base, stream_))
+        return run(RopeAndAttention{heads.base, op}, stream_);
       heads.plain() ? run(heads.base, stream_) : run(heads, stream_);
       run(op, stream_);
     });
@@ -205,6 +210,7 @@ class Benchmark {
   Stream& stream_;
   AttentionShape shape_;
   ScoreRules scores_;
+  Matrix gains_;
   DType cache_;
   std::int64_t part_bytes_;  // of a page, for one layer
   PagedSpans layout_;
@@ -225,6 +231,10 @@ void run_workloads(const Words& words) {
       {"prompt-1x8192-head256", {{1, 0, 8192}}, {24, 4, 256}},
       {"prompt-16x128", {{16, 0, 128}}},
       {"prompt-4x2048-head64", {{4, 0, 2048}}, kLlama1B},
+      {.name = "prompt-2x4096-qwen3",
+       .groups = {{2, 0, 4096}},
+       .shape = {32, 4, 128},
+       .head_norms = true},
       {"decode-128x2048", {{128, 2047, 1}}},
       {"decode-1024x128..256", {{1024, 128, 1, 128}}},
       {"decode-32x256", {{32, 255, 1}}},

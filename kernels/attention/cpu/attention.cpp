@@ -223,11 +223,12 @@ void run_attention_task(const PagedAttention& op, const AttentionTask& task,
 
 // The CPU needs no plan. It notes what one was made for, so that a layer which would take the wrong
 // plan on a GPU fails here too.
-using PlannedFor = std::array<int, 3>;
+using PlannedFor = std::array<int, 4>;
 
 template <class Op>
 PlannedFor planned_for(const Op& op) {
-  return {op.cache.state.kind, static_cast<int>(op.cache.dtype), op.shape.visibility.window};
+  return {op.cache.state.kind, static_cast<int>(op.cache.dtype), op.shape.visibility.window,
+          op.bidirectional_images ? 1 : 0};
 }
 
 }  // namespace

@@ -369,17 +369,20 @@ TEST_P(AttentionTest, AddsAlibi) {
 
 // Spans begin and end inside images, which are shorter and longer than a tile and than a window.
 TEST_P(AttentionTest, SeesImagesWhole) {
-  for (const int size : {64, 96, 128, 256, 512}) {
-    if (!on_gpu() && size > 64) break;
-    for (const bool fp8 : {false, true}) {
-      for (const auto& [image_tokens, window] : {std::pair{9, 0}, {280, 0}, {280, 100}}) {
-        AttentionCase test{
-            {{size == 128 ? 6 : 4, 2, size, window}, DType::kBF16, fp8, fp8 ? 4 : 6}};
-        test.image_tokens = image_tokens;
-        test.softcap = window > 0 ? 30 : 0;
-        check_everywhere(test);
-      }
-    }
+  for (const auto& [shape, fp8, image_tokens] : {std::tuple{AttentionShape{2, 1, 64}, false, 9},
+                                                 {{2, 1, 96, {100}}, true, 280},
+                                                 {{3, 1, 128}, false, 280},
+                                                 {{2, 1, 256, {100}}, false, 280},
+                                                 {{2, 1, 256}, true, 70},
+                                                 {{2, 1, 512}, false, 280},
+                                                 {{2, 1, 512, {30}}, true, 70}}) {
+    AttentionCase test{{shape, DType::kBF16, fp8, fp8 ? 4 : 6}};
+    test.image_tokens = image_tokens;
+    test.softcap = shape.head_dim == 96 ? 30 : 0;
+    check(test, mixed());
+    if (on_gpu()) check(test, {{3000, 20}, {280, 300}});
+    test.short_contexts = true;
+    check(test, {{0, 1}, {300, 4}});
   }
 }
 

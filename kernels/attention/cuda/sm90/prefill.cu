@@ -104,23 +104,19 @@ class PrefillConsumer {
         rows_.softmax.start_with(half, __ldg(problem_.rules.sinks + head));
       }
     }
-    const bool fixed_peaks = has_fixed_peaks();
-    if (fixed_peaks) rows_.softmax.peak[0] = rows_.softmax.peak[1] = 0;
+    constexpr bool kCapsLate = Shape::kGeneral && kDim == 128;  // wider heads have time to spare
     const auto scored = [&](int tile) {
       const int cache_index = begin + tile * Shape::kTokens;
-      if (Shape::kGeneral && problem_.cap_scale > 0) rows_.cap_scores(problem_.cap_scale);
+      const bool masks = cache_index < plain_from || cache_index > plain_to;
+      const bool caps = Shape::kGeneral && problem_.cap_scale > 0;
+      if (caps && (masks || !kCapsLate)) rows_.cap_scores(problem_.cap_scale);
       if (Shape::kGeneral && problem_.rules.slopes != nullptr) add_slopes(cache_index);
-      if (cache_index < plain_from || cache_index > plain_to) mask(cache_index);
+      if (masks) mask(cache_index);
+      return caps && !masks;  // a later cap would bring masked scores back
     };
-    rows_.attend(queries(), tiles, score_scales_, scored, fixed_peaks);
-  }
-
-  // A soft cap bounds the logits, and BF16 holds their powers as they are. Not looking for the
-  // largest pays for half of the cap.
-  __device__ bool has_fixed_peaks() const {
-    constexpr float kLargestLogit = 80;  // leaves FP32 room for sums of weights times values
-    return Shape::kGeneral && std::is_same_v<Math, __nv_bfloat16> && problem_.cap_scale > 0 &&
-           problem_.score_scale <= kLargestLogit && problem_.rules.sinks == nullptr;
+    constexpr int kByFma = sizeof(Stored) == 2 ? 2 : 0;  // widening keeps the FMA units busy
+    rows_.template attend<false, kCapsLate, kByFma>(queries(), tiles, score_scales_, scored,
+                                                    problem_.cap_scale);
   }
 
   __device__ void add_slopes(int tile_begin) {
@@ -183,17 +179,24 @@ class PrefillConsumer {
     }
     __syncwarp();
     const RowRange rows = task().rows;
-    const int kv_head = task().kv_head;
     const int chunk = lane() % kOutChunks;
     const int column = (value_parts(kDim) > 1 ? task().first_value : 0) + chunk * 16 / sizeof(Out);
     const int count = !Shape::kGeneral || column < Shape::head_dim(problem_) ? rows.count : 0;
+    // Lane r finds the warp's row r for all.
+    const std::int64_t found =
+        problem_.element(problem_.out.values, rows, first_row() + lane() % 16, task().kv_head);
+    Out* out = static_cast<Out*>(problem_.out.values.data) + column;
+    uint4 words[kOutChunks / 2];
+    const auto row_of = [&](int i) { return i * (32 / kOutChunks) + lane() / kOutChunks; };
 #pragma unroll
     for (int i = 0; i < kOutChunks / 2; ++i) {
-      const int row = first_row() + i * (32 / kOutChunks) + lane() / kOutChunks;
-      const uint4 words = *reinterpret_cast<const uint4*>(results + swizzled(row, chunk));
-      Out* out = static_cast<Out*>(problem_.out.values.data) +
-                 problem_.element(problem_.out.values, rows, row, kv_head);
-      if (row < count) *reinterpret_cast<uint4*>(out + column) = words;
+      words[i] =
+          *reinterpret_cast<const uint4*>(results + swizzled(first_row() + row_of(i), chunk));
+    }
+#pragma unroll
+    for (int i = 0; i < kOutChunks / 2; ++i) {
+      auto* to = reinterpret_cast<uint4*>(out + __shfl_sync(kAllLanes, found, row_of(i)));
+      if (first_row() + row_of(i) < count) *to = words[i];
     }
   }
 
@@ -219,7 +222,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   // releases it.
   if (blockIdx.x >= problem.plan.header->prefill_sms) return wait_for_previous_kernel();
   if (threadIdx.x < 2) {
-    shared.task_full[threadIdx.x].init(kWarpgroup + 1);
+    shared.task_full[threadIdx.x].init(Shape::kQueryThreads + 1);
     shared.task_empty[threadIdx.x].init(kConsumerWarps);
     shared.codes_full[threadIdx.x].init(1);
     if (threadIdx.x == 0) {
@@ -230,10 +233,10 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1)
   __syncthreads();
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape::kProducerRegisters));
     PrefillProducer<Shape>(problem, pool, shared).run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shape::kConsumerRegisters));
     wait_for_previous_kernel();
     release_next_kernel();
     PrefillConsumer<Shape>(problem, shared, warpgroup - 1).run();

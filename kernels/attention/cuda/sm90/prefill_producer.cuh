@@ -46,6 +46,11 @@ struct PrefillShape {
   static constexpr bool kWidensValues = sizeof(Stored) == 1;
   static constexpr bool kWidensKeys = kWidensValues && !kFp8Scores;
   static constexpr int kCodes = kTokens * kDim / 16 / kWarpgroup;  // a thread's chunks of a tile
+  // Where the first warp alone loads KV, the others fetch the next task's queries meanwhile.
+  static constexpr int kFirstQueryThread = kWidensValues ? 0 : 32;
+  static constexpr int kQueryThreads = kWarpgroup - kFirstQueryThread;
+  static constexpr int kProducerRegisters = kWidensValues || kDim > 128 ? 72 : 56;
+  static constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
   using Ring = KvRing<kTokens, kDim * sizeof(Key), kValueDim * sizeof(Value), kBuffers>;
 
   static TM_PORTABLE int head_dim(const Problem& problem) {
@@ -98,6 +103,10 @@ class PrefillProducer {
       // Keys run one tile ahead of values, as the consumers use them.
       const int tiles = task.tiles;
       unsigned claim = 0;
+      const auto share_claim = [&] {
+        if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prefill_sms + claim;
+        meet(kProducerBarrier, kWarpgroup);
+      };
       for (int tile = 0; tile <= tiles && (kFp8 || threadIdx.x < 32); ++tile) {
         if (tile < tiles) load<0>(task, tile);
         // Late, so that work goes to the block that will be free first.
@@ -107,9 +116,9 @@ class PrefillProducer {
         if constexpr (Shape::kWidensKeys) fetch_codes(task, 0, tile + 1);
         if (tile > 0) load<1>(task, tile - 1);
         if constexpr (Shape::kWidensKeys) fetch_codes(task, 1, tile);
+        if (!loads_queries() && tile == tiles - 1) share_claim();
       }
-      if (threadIdx.x == 0) shared_.claimed[turn] = problem_.plan.header->prefill_sms + claim;
-      meet(kProducerBarrier, kWarpgroup);
+      if (loads_queries()) share_claim();
       const unsigned next = shared_.claimed[turn];
       tasks.advance(Shape::kTasks);
       if (next >= task_count) break;
@@ -130,6 +139,9 @@ class PrefillProducer {
   static constexpr int kCopiedBytes = (kHalf == 0 ? kDim : Shape::kValueDim) *
                                       sizeof(typename Shape::Stored);
 
+  static __device__ bool loads_queries() {
+    return static_cast<int>(threadIdx.x) >= Shape::kFirstQueryThread;
+  }
   __device__ int row_bytes() const {
     return Shape::head_dim(problem_) * sizeof(typename Shape::Stored);
   }
@@ -158,22 +170,26 @@ class PrefillProducer {
   }
 
   __device__ void announce(const PrefillTask& task, const RingCursor& tasks) {
-    constexpr int kChunks = kDim / 8;
+    if (!loads_queries()) return;
     shared_.task_empty[tasks.slot].wait(tasks.parity ^ 1);
-    const auto* queries = static_cast<const std::uint16_t*>(problem_.queries.data);
-    const int chunk = threadIdx.x % kChunks;
-    const bool padding = 8 * chunk >= Shape::head_dim(problem_);
-#pragma unroll 2
-    for (int row = threadIdx.x / kChunks; row < kPrefillRows && task.rows.count > 0;
-         row += kWarpgroup / kChunks) {
+    int thread = threadIdx.x - Shape::kFirstQueryThread;
+    asm volatile("" : "+r"(thread));  // no registers are free to keep what follows from it
+#pragma unroll 1
+    for (int row = thread / 4; row < kPrefillRows && task.rows.count > 0;
+         row += Shape::kQueryThreads / 4) {
       const int real_row = min(row, task.rows.count - 1);
-      copy_16(shared_address(shared_.queries[tasks.slot]) + swizzled(row, chunk),
-              queries + problem_.element(problem_.queries, task.rows, real_row, task.kv_head) +
-                  (padding ? 0 : 8 * chunk),
-              row == real_row && !padding);
+      const auto* from = static_cast<const std::uint16_t*>(problem_.queries.data) +
+                         problem_.element(problem_.queries, task.rows, real_row, task.kv_head);
+#pragma unroll
+      for (int first = 0; first < kDim / 8; first += 4) {
+        const int chunk = first + thread % 4;
+        const bool padding = 8 * chunk >= Shape::head_dim(problem_);
+        copy_16(shared_address(shared_.queries[tasks.slot]) + swizzled(row, chunk),
+                from + (padding ? 0 : 8 * chunk), row == real_row && !padding);
+      }
     }
     shared_.task_full[tasks.slot].arrive_after_copies();
-    if (threadIdx.x == 0) {
+    if (thread == 0) {
       shared_.tasks[tasks.slot] = task;
       shared_.task_full[tasks.slot].arrive();
     }

@@ -9,6 +9,7 @@ agents   streaming clients of /v1/responses and /v1/messages, against those of c
 
 import argparse
 import json
+import statistics
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,20 @@ def workload(options: argparse.Namespace, concurrency: int, isl: int) -> str:
     return f"--isl {isl} --osl {options.osl} --concurrency {concurrency} --num-requests {count}"
 
 
+def compare_agents(folder: Path, address: str, options: argparse.Namespace) -> None:
+    """The routes take turns, and each one's median counts."""
+    talk = f"serve --base-url {address}/v1 {workload(options, options.clients, 128)} --endpoint"
+    bench(folder, talk, "chat", "--osl", "16")  # This captures the graphs.
+    routes = ("chat", "responses", "messages")
+    turns = [[bench(folder, talk, route) for route in routes] for _ in range(options.repeats)]
+    chat, *others = (
+        (statistics.median(speed for speed, _ in runs), runs[0][1])
+        for runs in zip(*turns, strict=True)
+    )
+    for route, measured in zip(routes[1:], others, strict=True):
+        compare(f"/v1/{route}", measured, chat)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="streams, guided, agents; default: all")
@@ -68,6 +83,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--guided-clients", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=1, help="requests for each client")
+    parser.add_argument("--repeats", type=int, default=3, help="of each run of agents")
     parser.add_argument("--tiny", action="store_true", help="one narrow layer, for a try on a CPU")
     options = parser.parse_args()
     parts = options.parts or PARTS
@@ -90,10 +106,7 @@ def main() -> None:
             if "streams" in parts:
                 compare("HTTP", bench(folder, f"{client} {streams}"), direct)
             if "agents" in parts:
-                talk = f"serve --base-url {address}/v1 {workload(options, options.clients, 128)}"
-                chat = bench(folder, talk, "--endpoint", "chat")
-                for route in ("responses", "messages"):
-                    compare(f"/v1/{route}", bench(folder, talk, "--endpoint", route), chat)
+                compare_agents(folder, address, options)
             if "guided" in parts:
                 client += f" {workload(options, options.guided_clients, 128)} --extra-body"
                 fields: dict[str, Any] = {"temperature": 1}

@@ -24,7 +24,7 @@ enum class WeightsInSleep {
 };
 
 struct SleepOptions {
-  bool kv_cache = true;  ///< Its content is dropped. The buffers of a step go with it.
+  bool kv_cache = true;  ///< Its content is dropped. A step's buffers and the adapters go with it.
   WeightsInSleep weights = WeightsInSleep::kHost;
 };
 

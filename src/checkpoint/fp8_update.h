@@ -15,8 +15,8 @@ struct Fp8Part {
   Matrix scales{};  // one row. Parts that had one scale for all of them have the same
 };
 
-// A `WeightRecipe::Rule` for such a layer. It quantises tensors that are not FP8 as the checkpoint
-// did, with each scale the largest magnitude over 448, and places the scales.
+// A `WeightRecipe::Rule` for such a layer. It checks that the tensors have their scales, and places
+// those.
 struct Fp8Update {
   void operator()(WeightLoader& update) const;
 

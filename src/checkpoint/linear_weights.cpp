@@ -140,6 +140,7 @@ class LinearLoad {
     transfer.transposed = part.transposed;
     transfer.stacked = std::max(part.stacked, 1);
     transfer.row_step = part.step;
+    if (!quantize_) transfer.stored_scaling = scales.format.scaling;
     transfer.out.scales += scale_index(transfer.out, row, 0);
     const Matrix padded = weight_.values().row_range(row, rows);
     transfer.out.values = padded.col_range(0, spec_.inputs.count);

@@ -8,6 +8,8 @@
 
 namespace tokenmill {
 
+struct ScaleGrid;
+
 // The part of one dimension of a tensor that this rank holds.
 struct Slice {
   std::int64_t first = 0;
@@ -34,6 +36,10 @@ struct Transfer {
   // within one of those matrices.
   int stacked = 1;
   int row_step = 1;  // it takes `rows.count` rows that lie so far apart
+  // What shares a scale, if the checkpoint stores the tensor in FP8. An update may give it in a
+  // wider type: `divisors`, in host memory, are then the whole tensor's new scales.
+  Scaling stored_scaling = Scaling::kNone;
+  const ScaleGrid* divisors = nullptr;
 };
 
 // Streams the rectangles to the device; see `run_uploads`.

@@ -14,16 +14,16 @@ namespace {
 void copy_resident(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
   std::int64_t scratch_bytes = 0;
   for (const Upload& upload : uploads) {
-    if (upload.resident == nullptr || upload.target != nullptr) continue;
+    if (!upload.fetch || upload.target != nullptr) continue;
     scratch_bytes = std::max(scratch_bytes, upload.bytes + upload.spare_bytes);
   }
   // Kernels read a copy, because the source may be unaligned or another GPU's.
   const Buffer scratch =
       scratch_bytes > 0 ? device.allocate(scratch_bytes, "converting weights") : Buffer();
   for (const Upload& upload : uploads) {
-    if (upload.resident == nullptr) continue;
-    stream.copy(upload.target != nullptr ? upload.target : scratch.data(), upload.resident,
-                upload.bytes);
+    if (!upload.fetch) continue;
+    upload.fetch(upload.target != nullptr ? static_cast<std::byte*>(upload.target) : scratch.data(),
+                 stream);
     if (upload.target == nullptr) upload.convert(scratch.data(), stream);
   }
   stream.synchronize();
@@ -56,7 +56,7 @@ void read_and_copy(const std::vector<Upload>& uploads, Device& device, Stream& s
       const std::unique_ptr<Event> copied = device.make_event();
       for (std::size_t index = next++; index < uploads.size(); index = next++) {
         const Upload& upload = uploads[index];
-        if (upload.resident != nullptr) continue;
+        if (upload.fetch) continue;
         upload.read(slot);
         std::unique_lock lock(mutex);
         if (on_cpu && upload.target == nullptr && upload.spare_bytes == 0) {
@@ -85,7 +85,8 @@ void read_and_copy(const std::vector<Upload>& uploads, Device& device, Stream& s
 }  // namespace
 
 void run_uploads(const std::vector<Upload>& uploads, Device& device, Stream& stream) {
-  const auto resident = std::ranges::count_if(uploads, &Upload::resident);
+  const auto resident =
+      std::ranges::count_if(uploads, [](const Upload& one) { return one.fetch != nullptr; });
   if (resident < std::ssize(uploads)) read_and_copy(uploads, device, stream);
   if (resident > 0 || uploads.empty()) copy_resident(uploads, device, stream);
 }

@@ -16,8 +16,10 @@ struct Upload {
   // Where the bytes go. If it is null they go to scratch on the device, for `convert`.
   void* target = nullptr;
   std::function<void(std::byte* scratch, Stream& stream)> convert{};
-  std::int64_t spare_bytes = 0;    // that `convert` needs behind them
-  const void* resident = nullptr;  // as in `File`. If it is set, nothing is read
+  std::int64_t spare_bytes = 0;  // that `convert` needs behind them
+  // For bytes that are resident, as in `File`. It takes the place of `read`, and puts them at
+  // `target` or in the scratch.
+  std::function<void(std::byte* to, Stream& stream)> fetch{};
 };
 
 // Each of a few threads reads into an upload buffer of its own. The stream is idle afterwards, even

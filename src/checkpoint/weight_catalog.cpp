@@ -68,7 +68,10 @@ WeightIndex::WeightIndex(WeightCatalog catalog) : catalog_(std::move(catalog)) {
     list(name);
     if (tensor.fp8) ++scale_group_sizes_[tensor.scale_group];
   }
-  for (const auto& [name, view] : catalog_.views) list(name);
+  for (const auto& [name, view] : catalog_.views) {
+    list(name);
+    if (view.parts.size() == 1) tied_.insert(view.parts.begin()->first);
+  }
   for (const auto& [module, reason] : catalog_.fixed) fixed_[common_tensor_name(module)] = reason;
 }
 

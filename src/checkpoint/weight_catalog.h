@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/weight_recipe.h"
 #include "tokenmill/weights.h"
 
@@ -34,6 +36,8 @@ class WeightIndex {
   // Reads no values.
   Bucket sort(const std::vector<WeightTensor>& given) const;
   bool is_weight_scale(const std::string& name) const { return find_scales(name).has_value(); }
+  // Whether the tensor has a second name, as the embedding of a tied head has.
+  bool is_tied(const std::string& name) const { return tied_.contains(name); }
   // Takes out the FP8 weights and scales that cannot be written without others yet to come.
   TensorIndex take_incomplete(TensorIndex& tensors) const;
   // The model's own that a trainer sends.
@@ -49,6 +53,7 @@ class WeightIndex {
   WeightCatalog catalog_;
   std::map<std::string, std::optional<std::string>> by_common_name_;  // unset if two share it
   std::map<std::string, int> scale_group_sizes_;
+  std::set<std::string> tied_;
   std::map<std::string, std::string> fixed_;  // by common name
 };
 

@@ -16,6 +16,7 @@ bool reads_any(const WeightRecipe::Rule& rule, const TensorIndex& tensors) {
 WeightUpdate::WeightUpdate(WeightRecipe& recipe, TensorIndex tensors, Device& device)
     : recipe_(recipe),
       given_(recipe.scheme, std::move(tensors), device),
+      requantised_(recipe, given_, device),
       derived_(recipe.scheme, {}, device) {
   for (const WeightRecipe::Rule& rule : recipe.rules) {
     if (reads_any(rule, given_.tensors())) rule.run(given_);
@@ -25,6 +26,7 @@ WeightUpdate::WeightUpdate(WeightRecipe& recipe, TensorIndex tensors, Device& de
     if (found == recipe.transfers.end()) continue;
     for (Transfer transfer : found->second) {
       transfer.tensor = &tensor;
+      requantised_.redirect(transfer);
       given_.add(transfer);
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/requantised.h"
 #include "checkpoint/weight_loader.h"
 
 namespace tokenmill {
@@ -21,6 +22,7 @@ class WeightUpdate {
 
   WeightRecipe& recipe_;
   WeightLoader given_;
+  Requantised requantised_;
   WeightLoader derived_;      // over the tensors that derivations read, old and new
   TensorIndex derived_from_;  // copies of the new ones among those
 };

@@ -1,6 +1,7 @@
 #include "engine/weight_keeper.h"
 
 #include <cstring>
+#include <future>
 #include <numeric>
 
 #include "base/error.h"
@@ -56,6 +57,27 @@ void require_equal_twins(const Bucket& bucket) {
   }
 }
 
+// Of each band of its values, whatever their type.
+std::vector<std::size_t> hash_values(const StoredTensor& tensor) {
+  constexpr std::int64_t kBand = 1 << 19;
+  constexpr std::int64_t kMostThreads = 8;
+  std::vector<std::size_t> hashes(ceil_div(tensor.values(), kBand));
+  const std::int64_t threads = std::min(kMostThreads, std::ssize(hashes));
+  const auto hash_from = [&](std::int64_t first) {
+    for (std::int64_t i = first; i < std::ssize(hashes); i += threads) {
+      const std::vector<float> values =
+          tensor.read_floats(i * kBand, std::min(kBand, tensor.values() - i * kBand));
+      hashes[i] = std::hash<std::string_view>()(
+          {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+    }
+  };
+  std::vector<std::future<void>> workers(threads);
+  for (std::int64_t i = 0; i < threads; ++i)
+    workers[i] = std::async(std::launch::async, hash_from, i);
+  for (std::future<void>& worker : workers) worker.get();
+  return hashes;
+}
+
 }  // namespace
 
 void WeightKeeper::count_missing() {
@@ -88,31 +110,23 @@ void WeightKeeper::note_refusal(const Bucket& bucket, bool more) {
   count_missing();
 }
 
-// The earlier one's memory is gone, so only a sample of rows is compared. Training moves all of a
-// head's.
-void WeightKeeper::require_same_as_earlier_twins(const Bucket& bucket) {
-  constexpr std::int64_t kRows = 16;
+// The earlier one's memory is gone, so hashes are compared.
+void WeightKeeper::require_same_as_earlier_twins(const Bucket& bucket, bool more) {
   for (const auto& [name, tensor] : bucket.tensors) {
-    if (tensor.shape.size() != 2 || tensor.shape[0] != parts_.info.vocab_size) continue;
-    const StoredTensor table = stored_as(name, tensor, false);
-    const std::int64_t cols = tensor.shape[1];
-    std::vector<float> sample;
-    for (std::int64_t i = 0; i < kRows; ++i) {
-      const std::vector<float> row = table.read_floats(i * tensor.shape[0] / kRows * cols, cols);
-      sample.insert(sample.end(), row.begin(), row.end());
-    }
-    auto& [earlier, values] = table_samples_[name];
-    require_twins(earlier.empty() || earlier == tensor.name || values == sample, earlier,
+    if (!parts_.weights->is_tied(name) || !(more || tied_hashes_.contains(name))) continue;
+    std::vector<std::size_t> hashes = hash_values(stored_as(name, tensor, false));
+    auto& [earlier, earlier_hashes] = tied_hashes_[name];
+    require_twins(earlier.empty() || earlier == tensor.name || hashes == earlier_hashes, earlier,
                   tensor.name);
     earlier = tensor.name;
-    values = std::move(sample);
+    earlier_hashes = std::move(hashes);
   }
 }
 
 void WeightKeeper::write(const Bucket& bucket, bool more) {
   await_gpus_of(bucket);
   require_equal_twins(bucket);
-  if (more || readiness_.updating) require_same_as_earlier_twins(bucket);
+  if (more || readiness_.updating) require_same_as_earlier_twins(bucket, more);
   TensorIndex tensors = deferred_;
   for (const auto& [name, tensor] : bucket.tensors) {
     tensors[name] = stored_as(name, tensor, parts_.info.device == "cuda");
@@ -153,7 +167,7 @@ void WeightKeeper::update(const Bucket& bucket, bool more) {
     }
     readiness_.updating = more;
     if (more) return;
-    table_samples_.clear();
+    tied_hashes_.clear();
     if (written_.empty()) return;
     written_.clear();
     ++readiness_.weights_version;
@@ -163,7 +177,7 @@ void WeightKeeper::update(const Bucket& bucket, bool more) {
 void WeightKeeper::abandon_update() {
   refused_.clear();
   deferred_.clear();
-  table_samples_.clear();
+  tied_hashes_.clear();
   if (!readiness_.updating) return;
   change([&] {
     missing_.merge(std::exchange(written_, {}));
@@ -174,7 +188,10 @@ void WeightKeeper::abandon_update() {
 // The state changes first: if only some ranks fall asleep, it takes `wake_up` to go on.
 void WeightKeeper::sleep(const SleepOptions& options) {
   change([&] {
-    if (options.kv_cache) parts_.scheduler->reset_prefix_cache();
+    if (options.kv_cache) {
+      parts_.scheduler->reset_prefix_cache();
+      parts_.adapters->empty_device();
+    }
     readiness_.kv_cache_asleep |= options.kv_cache;
     readiness_.weights_asleep |= options.weights != WeightsInSleep::kStay;
     if (options.weights == WeightsInSleep::kDiscard) {

@@ -22,7 +22,7 @@ class WeightKeeper {
 
  private:
   void change(const std::function<void()>& work);
-  void require_same_as_earlier_twins(const Bucket& bucket);
+  void require_same_as_earlier_twins(const Bucket& bucket, bool more);
   void write(const Bucket& bucket, bool more);
   void write_to_ranks(const TensorIndex& tensors);
   template <class Tensors>
@@ -35,8 +35,8 @@ class WeightKeeper {
   std::set<std::string> written_;  // by the open update
   std::set<std::string> refused_;  // in a first bucket; missing if its update goes on
   TensorIndex deferred_;           // copies of its FP8 tensors that wait for others
-  // Of its embedding and head: the trainer's name for each, and some of its values.
-  std::map<std::string, std::pair<std::string, std::vector<float>>> table_samples_;
+  // Of its tied tensors: the trainer's name for each, and hashes of its values.
+  std::map<std::string, std::pair<std::string, std::vector<std::size_t>>> tied_hashes_;
   bool adapters_outdated_ = false;
 };
 

@@ -236,6 +236,11 @@ void AdapterCache::change_model(const std::function<void()>& change,
   settle();
 }
 
+void AdapterCache::empty_device() {
+  const std::lock_guard lock(mutex_);
+  for (const Owner& adapter : all_) leave_device(*adapter);
+}
+
 // It keeps its id and its leases, and is read again as if it were new.
 void AdapterCache::outdate(const Owner& adapter) {
   std::optional<std::string> error;

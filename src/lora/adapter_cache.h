@@ -48,6 +48,8 @@ class AdapterCache {
     bool changed = false;                  // since they last could be
   };
   void change_model(const std::function<void()>& change, const std::function<ModelState()>& after);
+  // Within such a change: forgets what is on the device, whose memory may then be taken away.
+  void empty_device();
 
   // Finds or makes its place on the device and holds that, in one act; false if there is no room.
   bool hold(const std::shared_ptr<Adapter>& lease);

@@ -31,9 +31,10 @@ void LocalAdapters::open(const AdapterCapacity& capacity) {
 
 void LocalAdapters::allocate() {
   const std::int64_t pool_bytes = capacity_.pages * layout_.page_bytes();
-  memory_ = device_.allocate(pool_bytes + capacity_.slots * slot_bytes(),
-                             "adapters (set enable_lora, so that the KV cache leaves room for "
-                             "them, or lower max_loras or max_lora_rank)");
+  memory_ =
+      device_.allocate_releasable(pool_bytes + capacity_.slots * slot_bytes(),
+                                  "adapters (set enable_lora, so that the KV cache leaves room for "
+                                  "them, or lower max_loras or max_lora_rank)");
   tables_.pool = memory_.data();
   tables_.directory = memory_.data() + pool_bytes;
 }

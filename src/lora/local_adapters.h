@@ -13,6 +13,8 @@ class LocalAdapters final : public AdapterStore {
 
   // Its addresses are set once, by `open` or before the first `upload` returns.
   const AdapterTables& tables() const { return tables_; }
+  // Of those; empty until then.
+  std::span<std::byte> memory() const { return memory_.span(); }
 
   AdapterRoom room() const override { return room_; }
   void open(const AdapterCapacity& capacity) override;

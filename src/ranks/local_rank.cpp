@@ -141,6 +141,7 @@ void LocalRank::sleep(const SleepOptions& options) {
   }
   if (!options.kv_cache) return;
   for (const std::span<std::byte> buffer : runner_->releasable()) device_->release(buffer);
+  device_->release(adapters_->memory());
 }
 
 void LocalRank::wake_up(const WakeOptions& options) {
@@ -150,6 +151,7 @@ void LocalRank::wake_up(const WakeOptions& options) {
   }
   if (!options.kv_cache) return;
   for (const std::span<std::byte> buffer : runner_->releasable()) device_->restore(buffer);
+  device_->restore(adapters_->memory());
 }
 
 }  // namespace tokenmill

@@ -102,7 +102,7 @@ void RemoteRanks::warm_up() {
 
 void RemoteRanks::update_weights(const TensorIndex& tensors,
                                  const std::function<void()>& accepted) {
-  update_remote_weights(*channel_, tensors, accepted);
+  update_remote_weights(*channel_, tensors, device_.on_gpu, accepted);
 }
 
 void RemoteRanks::sleep(const SleepOptions& options) {

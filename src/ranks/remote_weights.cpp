@@ -2,6 +2,9 @@
 
 #include <future>
 
+#include "device/shared_gpu_memory.h"
+#include "parallel/launch/socket.h"
+
 namespace tokenmill {
 namespace {
 
@@ -10,8 +13,23 @@ struct TensorHead {
   std::string type{};
   Shape shape{};
   std::int64_t bytes = 0;
+  // As in `SharedGpuAddress`, if it is in a GPU's memory.
+  std::string handle{};
+  std::int64_t handle_offset = 0;
 };
-TM_WIRE_MEMBERS(TensorHead, name, type, shape, bytes)
+TM_WIRE_MEMBERS(TensorHead, name, type, shape, bytes, handle, handle_offset)
+
+TensorHead head_of(const StoredTensor& tensor, [[maybe_unused]] bool on_gpu) {
+  TensorHead head{tensor.name, tensor.type, tensor.shape, tensor.bytes};
+  if constexpr (kHasCuda) {
+    if (!on_gpu || tensor.file->resident() == nullptr) return head;
+    if (const auto shared = share_gpu_address(tensor.file->resident() + tensor.offset)) {
+      head.handle = shared->handle;
+      head.handle_offset = shared->offset;
+    }
+  }
+  return head;
+}
 
 // From a rank: a request for bytes, or without a tensor its report.
 struct WeightsMessage {
@@ -76,15 +94,18 @@ class FetchedTensors {
   FetchedTensors(std::vector<TensorHead> heads, Channel& channel, PulseServer& pulse)
       : heads_(std::move(heads)), channel_(channel), pulse_(pulse) {}
 
-  TensorIndex index() {
+  // `maps` says whether it may map the engine's GPU memory.
+  TensorIndex index(bool maps) {
     TensorIndex tensors;
     for (std::size_t i = 0; i < heads_.size(); ++i) {
-      const auto& [name, type, shape, bytes] = heads_[i];
+      const auto& [name, type, shape, bytes, handle, handle_offset] = heads_[i];
       const auto reader = [this, i](void* to, std::int64_t offset, std::int64_t count) {
         read(i, static_cast<std::byte*>(to), offset, count);
       };
-      tensors[name] = {name, type, shape, std::make_shared<File>("the update", bytes, reader),
-                       0,    bytes};
+      const std::byte* mapped = maps && !handle.empty() ? map(handle) : nullptr;
+      const auto file = std::make_shared<File>(
+          "the update", bytes, reader, mapped != nullptr ? mapped + handle_offset : nullptr);
+      tensors[name] = {name, type, shape, file, 0, bytes};
     }
     return tensors;
   }
@@ -97,6 +118,14 @@ class FetchedTensors {
     std::pair<std::size_t, std::int64_t> place{};  // the tensor, and the offset in it
     Bytes values{};
   };
+
+  const std::byte* map(const std::string& handle) {
+    if constexpr (kHasCuda) {
+      if (!mapped_.contains(handle)) mapped_[handle] = map_shared_gpu_memory(handle);
+      pulse_.note(RankActivity::kWorks);
+    }
+    return mapped_[handle].data();
+  }
 
   void read(std::size_t tensor, std::byte* to, std::int64_t offset, std::int64_t bytes) {
     const std::lock_guard lock(mutex_);
@@ -127,6 +156,7 @@ class FetchedTensors {
   PulseServer& pulse_;
   std::mutex mutex_;
   std::deque<Block> blocks_;
+  std::map<std::string, Buffer> mapped_;  // by handle
 };
 
 std::optional<WireError> error_of(const std::function<void()>& work) {
@@ -145,7 +175,7 @@ void report_to_engine(Channel& channel, const std::optional<WireError>& error) {
 }
 
 void obey_update(WireReader& message, Ranks& rank, Channel& channel, PulseServer& pulse) {
-  FetchedTensors tensors(message.read<std::vector<TensorHead>>(), channel, pulse);
+  const bool beside_engine = message.read<std::string>() == this_host_name();
   bool voted = false;
   const auto vote = [&](const std::optional<WireError>& refusal) {
     voted = true;
@@ -156,7 +186,10 @@ void obey_update(WireReader& message, Ranks& rank, Channel& channel, PulseServer
     return all_accept;
   };
   const std::optional<WireError> error = error_of([&] {
-    rank.update_weights(tensors.index(), [&] { require(vote({}), "the update was refused"); });
+    // What it maps is given back before the report, after which the caller may free it.
+    FetchedTensors tensors(message.read<std::vector<TensorHead>>(), channel, pulse);
+    rank.update_weights(tensors.index(beside_engine),
+                        [&] { require(vote({}), "the update was refused"); });
   });
   if (!voted) vote(error);
   report_to_engine(channel, error);
@@ -164,15 +197,15 @@ void obey_update(WireReader& message, Ranks& rank, Channel& channel, PulseServer
 
 }  // namespace
 
-void update_remote_weights(Channel& channel, const TensorIndex& tensors,
+void update_remote_weights(Channel& channel, const TensorIndex& tensors, bool on_gpu,
                            const std::function<void()>& accepted) {
   std::vector<StoredTensor> listed;
   std::vector<TensorHead> heads;
   for (const auto& [name, tensor] : tensors) {
     listed.push_back(tensor);
-    heads.push_back({name, tensor.type, tensor.shape, tensor.bytes});
+    heads.push_back(head_of(tensor, on_gpu));
   }
-  send_command(channel, to_wire(StepCommand::kUpdateWeights, heads));
+  send_command(channel, to_wire(StepCommand::kUpdateWeights, this_host_name(), heads));
   const std::optional<WireError> refusal = error_of([&] {
     raise_first(await_reports(channel, listed));
     accepted();

@@ -53,7 +53,7 @@ class Runner final : public StepRunner {
   void drop_graphs() { graphs_.clear(); }
   // The pool, and the large buffers that hold nothing from one step to the next.
   std::vector<std::span<std::byte>> releasable() const {
-    return {pages_.pool().span(), activations_.span(), logit_memory_.span()};
+    return {pages_.pool().span(), activations_.span(), logit_memory_.span(), segments_.memory()};
   }
 
   void begin(const StepPlan& plan, int ticket) override;

@@ -13,7 +13,7 @@ SegmentTable::SegmentTable(Device& device, const Model& model, const StepLimits&
       table_{nullptr, model.info().dtype, limits.rows + limits.feature_rows, limits.segment_width} {
   const char* const purpose = "the rows of segments (lower max_num_tokens)";
   rows_ = device.allocate(limits.rows * std::int64_t{sizeof(SegmentRow)}, purpose);
-  if (first_stage) memory_ = device.allocate(table_.bytes(), purpose);
+  if (first_stage) memory_ = device.allocate_releasable(table_.bytes(), purpose);
   table_.data = memory_.data();
 }
 

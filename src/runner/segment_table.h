@@ -20,6 +20,7 @@ class SegmentTable {
   const SegmentRow* rows() const { return rows_.data<SegmentRow>(); }
   // Its width is right on every stage.
   const Matrix& table() const { return table_; }
+  std::span<std::byte> memory() const { return memory_.span(); }
 
  private:
   void scale(const Matrix& rows, Stream& stream) const;

@@ -83,16 +83,32 @@ def test_a_state_dict_has_other_names_and_stacked_experts(tmp_path, device, load
         assert torch.equal(bits(llm), expected)
 
 
-def test_ranks_in_other_processes_fetch_their_parts(tmp_path):
-    """The MLP's tensors are fetched in several blocks, which end inside rows."""
+def test_graphs_and_adapters_outlast_sleep(tmp_path, device):
+    config = make_config()
+    tensors = make_tensors(config)
+    folder = write_checkpoint(tmp_path / "model", config, tensors)
+    adapter = LoRARequest("", 1, write_adapter(folder, tmp_path / "lora"))
+    with open_model(folder, device, enable_sleep=True, enable_lora=True) as llm:
+        expected = [bits(llm, lora_request=one) for one in (None, adapter)]
+        for level in (1, 2):
+            llm.sleep(level)
+            llm.wake_up()
+            if level == 2:
+                llm.update_weights({name: tensor.to(device) for name, tensor in tensors.items()})
+            for one, before in zip((None, adapter), expected, strict=True):
+                assert torch.equal(bits(llm, lora_request=one), before)
+
+
+def test_ranks_in_other_processes_fetch_their_parts(tmp_path, device):
+    """The host's tensors are fetched in blocks, which end inside rows. A GPU's are mapped."""
     config = make_config(intermediate_size=4000, num_hidden_layers=1)
     new = trained(make_tensors(config))
     folder = write_checkpoint(tmp_path, config, new)
-    with open_model(folder, tensor_parallel_size=2) as llm:
+    with open_model(folder, device, tensor_parallel_size=2, gpus_per_node=1) as llm:
         expected = bits(llm)
         update(llm, trained(new))
         assert not torch.equal(bits(llm), expected)
-        update(llm, new)
+        update(llm, {name: tensor.to(device) for name, tensor in new.items()})
         assert torch.equal(bits(llm), expected)
 
 
@@ -105,8 +121,10 @@ def test_a_tied_head_is_its_embedding(tmp_path):
     with open_model(write_checkpoint(tmp_path / "old", config, tensors)) as llm:
         with pytest.raises(ValueError, match=r"lm_head\.weight are one tensor"):
             update(llm, new | {"lm_head.weight": -embedding})
+        nudged = embedding.clone()
+        nudged[-1, -1] += 1
         with pytest.raises(ValueError, match=r"lm_head\.weight are one tensor"):
-            update_one_by_one(llm, new | {"lm_head.weight": -embedding})
+            update_one_by_one(llm, new | {"lm_head.weight": nudged})
         engine(llm).abandon_update()
         update_one_by_one(llm, new | {"lm_head.weight": embedding.clone()})
         assert torch.equal(bits(llm), expected)
@@ -141,8 +159,16 @@ def test_fp8_tensors_come_with_their_scales_in_any_bucket(tmp_path, name, config
         assert torch.equal(bits(llm), before)
 
 
-@pytest.mark.parametrize("name", ["modelopt", "compressed_dynamic", "block"])
-def test_wide_tensors_are_quantised_as_the_checkpoint_was(tmp_path, device, name):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("modelopt", {}),
+        ("compressed_dynamic", FP8_CACHE),
+        ("block", {}),
+        ("compressed_dynamic", {"tensor_parallel_size": 2, "gpus_per_node": 1}),
+    ],
+)
+def test_wide_tensors_are_quantised_as_the_checkpoint_was(tmp_path, device, name, arguments):
     form, tensors = FORMATS[name], make_tensors(CONFIG)
     old, _ = write_pair(tmp_path, form, CONFIG, dict(tensors))
     wide = trained(tensors)
@@ -155,8 +181,8 @@ def test_wide_tensors_are_quantised_as_the_checkpoint_was(tmp_path, device, name
         scales = largest_over_448(weight, *tiles[form.weights])
         stored[key] = to_fp8(weight, spread(scales, *tiles[form.weights], like=weight))
         stored[key.removesuffix("weight") + form.scale_name] = scales
-    expected = bits_of_new_engine(with_tensors(tmp_path / "new", old, stored), device)
-    with open_model(old, device) as llm:
+    expected = bits_of_new_engine(with_tensors(tmp_path / "new", old, stored), device, **arguments)
+    with open_model(old, device, **arguments) as llm:
         update(llm, {key: tensor.to(device) for key, tensor in wide.items()})
         assert torch.equal(bits(llm), expected)
 

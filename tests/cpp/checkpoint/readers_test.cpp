@@ -205,8 +205,22 @@ class TransferTest : public DeviceTest {
     tensors_ = read_safetensors(path_);
     return &tensors_.at("w");
   }
-  // With buffers this small, every reader takes several pieces.
-  void send(const Transfer& transfer) { run_transfers({transfer}, device(), stream(), 3000); }
+  // With buffers this small, every reader takes several pieces. It then sends the same from the
+  // device's own memory, as an update does, which must give the same and read nothing.
+  void send(Transfer transfer) {
+    run_transfers({transfer}, device(), stream(), 3000);
+    const Matrix& out = transfer.out.values;
+    const Floats from_file = download(out);
+    stream().fill(out.data, 0xff, out.bytes());
+    StoredTensor resident = *transfer.tensor;
+    const std::string bytes = resident.file->read(0, resident.file->size());
+    resident.file = std::make_shared<File>(
+        "w", std::ssize(bytes), [](void*, std::int64_t, std::int64_t) { ADD_FAILURE(); },
+        upload(std::vector(bytes.begin(), bytes.end())));
+    transfer.tensor = &resident;
+    run_transfers({transfer}, device(), stream(), 3000);
+    EXPECT_EQ(download(out), from_file);
+  }
 
   TemporaryFolder folder_;
   std::string path_;

@@ -300,4 +300,6 @@ def test_reasoning_in_plain_think_tags_is_parsed_for_some_families_or_when_asked
     assert choose_thinking(None, "<think></think>") is None
     assert choose_thinking("auto", "<think></think>") == think
     assert choose_thinking(None, "</think><minimax:tool_call>") == think
+    assert choose_thinking("hy_v3", "<think>") == think
+    assert choose_thinking("hy_v3", "<think:opensource>").close == "</think:opensource>"
     assert choose_thinking("none", "</think><minimax:tool_call>") is None

@@ -61,6 +61,37 @@ def glm4(*calls, gap="\n"):
     )
 
 
+def hy_v3_preview(*calls, end=""):
+    run = "".join(
+        f"<tool_call{end}>{name}<tool_sep{end}>\n"
+        + "".join(
+            f"<arg_key{end}>{key}</arg_key{end}>\n<arg_value{end}>{_plain(one)}</arg_value{end}>\n"
+            for key, one in given.items()
+        )
+        + f"</tool_call{end}>\n"
+        for name, given in calls
+    )
+    return f"<tool_calls{end}>\n{run}</tool_calls{end}>"
+
+
+def hy_v3(*calls):
+    return hy_v3_preview(*calls, end=":opensource")
+
+
+def seed_oss(*calls):
+    return "\n".join(
+        f"<seed:tool_call>\n<function={name}>\n"
+        + "".join(f"<parameter={key}>{_plain(one)}</parameter>\n" for key, one in given.items())
+        + "</function>\n</seed:tool_call>"
+        for name, given in calls
+    )
+
+
+def internlm(*calls):
+    objects = _objects(calls, "parameters")
+    return "".join(f"<|action_start|><|plugin|>\n{one}<|action_end|>" for one in objects)
+
+
 def llama3(*calls):
     return "; ".join(_objects(calls, "parameters"))
 
@@ -167,6 +198,9 @@ WRITERS = {
     "glm4": [glm4, lambda *calls: glm4(*calls, gap="")],
     "granite": [granite],
     "hermes": [hermes],
+    "hy_v3": [hy_v3],
+    "hy_v3_preview": [hy_v3_preview],
+    "internlm": [internlm],
     "kimi_k2": [kimi],
     "lfm2": [lfm2],
     "llama3": [llama3, lambda *calls: "<|python_tag|>" + llama3(*calls)],
@@ -178,5 +212,6 @@ WRITERS = {
     "olmo3": [olmo3],
     "phi4_mini_json": [phi4],
     "qwen3_coder": [qwen3_coder],
+    "seed_oss": [seed_oss],
 }
 WAYS = [(parser, write) for parser, writers in WRITERS.items() for write in writers]

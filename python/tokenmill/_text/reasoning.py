@@ -31,6 +31,8 @@ HARMONY = Thinking(
 )
 HARMONY_EFFORTS = ("low", "medium", "high")
 _GEMMA = Thinking("<|channel>thought", "<channel|>", reopens=True)
+_HY_V3 = Thinking("<think:opensource>", "</think:opensource>")
+_SEED = Thinking("<seed:think>", "</seed:think>")
 _GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
 _GRANITE_3_3 = THINK._replace(around_answer=("<response>", "</response>"))
 
@@ -42,17 +44,23 @@ REASONING_PARSERS = {
     ),
     **dict.fromkeys(["qwen3", "glm45", "glm47", "kimi_k2", "kimi_k25", "olmo3"], THINK),
     **dict.fromkeys(["granite_thinking_parser", "nano-v3", "nemotron_v3"], THINK),
+    **dict.fromkeys(["deepseek_v3", "hy_v3", "mimo", "poolside_v1"], THINK),
     "gemma4": _GEMMA,
     "granite": _GRANITE_3_2,
     "mistral": MISTRAL,
     "openai_gptoss": HARMONY,
+    "seed_oss": _SEED,
 }
+# A name also stands for the tags of its family's later models, if the template has those.
+_LATER = {"granite": _GRANITE_3_3, "hy_v3": _HY_V3}
 
 # What the chat template holds, for the families whose reasoning is parsed without being asked.
 _SIGNS = [
     (HARMONY, ("<|channel|>", "<|message|>")),
     (_GEMMA, ("<|channel>", "<channel|>")),
     (MISTRAL, ("[THINK]",)),
+    (_HY_V3, ("<think", ":opensource")),
+    (_SEED, ("<seed:think>",)),
     (_GRANITE_3_2, (_GRANITE_3_2.open,)),
     (_GRANITE_3_3, ("<think>", "<response></response>")),
     (THINK, ("</think>", "<minimax:tool_call>")),
@@ -70,7 +78,7 @@ def choose_thinking(name: str | None, template: str) -> Thinking | None:
     """The named format, or the template's. "auto" also takes any template that has <think>."""
     fitting = (one for one, signs in _SIGNS if all(sign in template for sign in signs))
     suggested = next(fitting, THINK if name == "auto" and "think>" in template else None)
-    if name in (None, "auto") or (name == "granite" and suggested is _GRANITE_3_3):
+    if name in (None, "auto") or (suggested and suggested is _LATER.get(str(name))):
         return suggested
     return None if name == "none" else REASONING_PARSERS[str(name)]
 

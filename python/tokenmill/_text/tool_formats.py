@@ -182,6 +182,15 @@ _GLM = Form(
     "<tool_call>NAME\nARGUMENTS</tool_call>",
     argument="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>",
 )
+_HY_V3, _HY_V3_PREVIEW = (
+    Form(
+        f"<tool_call{end}>NAME<tool_sep{end}>\nARGUMENTS</tool_call{end}>\n",
+        first=f"<tool_calls{end}>\n",
+        last=f"</tool_calls{end}>",
+        argument=f"<arg_key{end}>KEY</arg_key{end}>\n<arg_value{end}>VALUE</arg_value{end}>",
+    )
+    for end in (":opensource", "")
+)
 
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
@@ -224,6 +233,11 @@ TOOL_FORMATS = {
     "glm4": ToolFormat((_GLM,), (_HERMES,)),
     "granite": ToolFormat((_json_list("<|tool_call|>"),), (_json_list("<tool_call>"), _JSON_LIST)),
     "hermes": ToolFormat((_HERMES,), (_QWEN_CODER, _HERMES_LIST)),
+    "hy_v3": ToolFormat((_HY_V3,), (_HY_V3_PREVIEW,)),
+    "hy_v3_preview": ToolFormat((_HY_V3_PREVIEW,), (_HY_V3,)),
+    "internlm": ToolFormat(
+        (Form("<|action_start|><|plugin|>\nOBJECT<|action_end|>", key="parameters"),)
+    ),
     "kimi_k2": ToolFormat(
         (
             Form(
@@ -275,13 +289,22 @@ TOOL_FORMATS = {
     "phi4_mini_json": ToolFormat((_PHI,), (_FUNCTOOLS, _JSON_LIST)),
     "pythonic": ToolFormat((_PYTHON_LIST,), (_python_list("<|python_tag|>"),)),
     "qwen3_coder": ToolFormat((_QWEN_CODER,), (_HERMES, _HERMES_LIST)),
+    "seed_oss": ToolFormat(
+        (
+            Form(
+                "<seed:tool_call>\n<function=NAME>\nARGUMENTS</function>\n</seed:tool_call>",
+                argument="<parameter=KEY>VALUE</parameter>",
+            ),
+        )
+    ),
 }
 # Other names that vLLM and TensorRT-LLM use.
 _ALIASES = {
-    "glm4": ("glm45", "glm47"),
+    "glm4": ("glm45", "glm47", "poolside_v1"),
     "hermes": ("granite4", "qwen3", "qwen3_json"),
     "llama3": ("llama3_json",),
-    "qwen3_coder": ("granite_toolcall_parser", "qwen3_xml"),
+    "nemotron": ("nemotron_json",),
+    "qwen3_coder": ("granite_toolcall_parser", "mimo", "qwen3_xml"),
 }
 TOOL_FORMATS |= {alias: TOOL_FORMATS[name] for name in _ALIASES for alias in _ALIASES[name]}
 
@@ -294,6 +317,10 @@ _SIGNS = [
     ("olmo3", ("<function_calls>", "<functions>")),
     ("lfm2", ("<|tool_call_start|>",)),
     ("lfm2", ("<|im_start|>", "List of tools: ")),
+    ("hy_v3", ("<tool_sep", ":opensource")),
+    ("hy_v3_preview", ("<tool_sep>",)),
+    ("internlm", ("<|action_start|>", "<|plugin|>")),
+    ("seed_oss", ("<seed:tool_call>",)),
     ("glm4", ("<tool_call>", "<arg_key>")),
     ("qwen3_coder", ("<tool_call>", "<function=")),
     ("hermes", ("<tool_call>", '"arguments"')),

@@ -171,7 +171,10 @@ class CallReader:
             has_grammar = head.is_forced and self._calls.several
             if not (head := following and self._allowed(following, has_grammar)):
                 scanner.rewind(start)
-        tags += (yield from self._markup.take(form.last)).tags
+        last = yield from self._markup.take(form.last)
+        tags += last.tags
+        if form.last and form.argument and not last.tags:  # as </tool_call> for </tool_calls>
+            yield from self._markup.follow(form.tail, most=0)
         if scanner.missed_text and self._rest_is_markup(form):
             scanner.skip_rest()
         for other in () if form.mark else self._calls.format.forms:

@@ -166,13 +166,15 @@ class Markup:
                 reading.tags += 1
                 reading.slips += lost
                 if step.slot:
-                    yield from self._rest_of_tag(step, reading)
+                    yield from self._rest_of_tag(step, reading, known)
                 return True
         tag = yield from self.next_tag()
         if tag is None:
             return False
         word = _letters(step.text)
-        if tag.meant == word and not tag.is_whole and not step.slot:
+        letters = _letters(tag.word)
+        runs_on = letters.startswith(word) and letters not in self._words and tag.meant != ""
+        if (tag.meant == word or runs_on) and not tag.is_whole and not step.slot:
             # Without its last bracket, a tag runs into what follows.
             if not (yield from scanner.accept(step.text[:-1])):
                 scanner.at = tag.end
@@ -188,8 +190,12 @@ class Markup:
         reading.slips += 1
         return True
 
-    def _rest_of_tag(self, step: Step, reading: Reading) -> Parse[None]:
-        text = yield from self.scanner.run(_QUOTED if '"' in step.end else _SLOTS["KEY"], _LONGEST)
+    def _rest_of_tag(self, step: Step, reading: Reading, known: Collection[str]) -> Parse[None]:
+        scanner, start = self.scanner, self.scanner.at
+        text = yield from scanner.run(_QUOTED if '"' in step.end else _SLOTS["KEY"], _LONGEST)
+        if text not in known and (yield from scanner.peek()) == "<":  # A key ran into its value.
+            text = max(filter(text.startswith, known), key=len, default=text)
+            scanner.at = start + len(text)
         reading.slot = text.strip(" \r\"'")
         for character in step.end:
             reading.slips += not (yield from self.scanner.accept(character))

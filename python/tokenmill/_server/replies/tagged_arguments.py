@@ -263,7 +263,9 @@ class TaggedArguments:
         # A model that misspelt this value's head may do so throughout.
         if head := (yield from self.head(most=1 + value.slips * 2 - closing.slips)):
             markup = scanner.slice(start, scanner.at) + (yield from scanner.peek())
-            if (is_amid_line or (head.slips and self._is_one_to_a_line)) and "\n" not in markup:
+            is_shown = not closing.tags and scanner.slice(start - 1, start) != "\n"
+            is_doubtful = self._is_one_to_a_line and (head.slips or is_shown)
+            if (is_amid_line or is_doubtful) and "\n" not in markup:
                 return _End.NO
             return self._end_before(head, value, is_closed=bool(closing.tags))
         tag = yield from self._markup.next_tag()

@@ -115,7 +115,8 @@ void TargetIndex::find_targets(const PeftFiles& files, PeftModule& module) const
     require<CheckpointError>(
         found != targets.end(),
         "{} changes {}, which is not a layer of this model that adapters can "
-        "change; norms and convolutions never are, so merge such an adapter into the model",
+        "change; norms, convolutions and an encoder's head never are, so merge such an adapter "
+        "into the model",
         files.origin, module.name);
     module.targets = found->second;
   };

@@ -80,6 +80,20 @@ void refuse_unused_settings(const EngineConfig& config, bool bidirectional) {
             "the chunking policy");
 }
 
+// Decoders are often retrained to attend in both directions, and run causally they give noise.
+void require_causal_attention(const ModelConfig& model, bool is_made_to_embed) {
+  if (const Json both_ways = model["use_bidirectional_attention"];
+      both_ways.is_flag() && both_ways.flag_or(false)) {
+    both_ways.refuse("a decoder that attends in both directions is not supported");
+  }
+  if (const Json code = model["auto_map"]["AutoModel"];
+      is_made_to_embed && code.present() && !model["is_causal"].present()) {
+    code.refuse(
+        "a checkpoint's own code never runs, and that of an embedding model often attends in both "
+        "directions, which is not supported. If this one is causal, override is_causal with true");
+  }
+}
+
 }  // namespace
 
 ClassHead head_by_ending(const std::string& name) {
@@ -114,6 +128,9 @@ void choose_encoder(ModelSpec& spec, ClassHead head, const ModelConfig& model,
     return;
   }
   refuse_unused_settings(config, bidirectional);
+  if (!bidirectional) {
+    require_causal_attention(model, !modules.pooling.empty() || head == ClassHead::kNone);
+  }
 
   EncoderSpec& encoder = spec.encoder.emplace();
   EncoderInfo& info = encoder.info;

@@ -77,6 +77,9 @@ SentenceModules read_sentence_modules(const std::string& folder) {
   if (!path_exists(folder + "/modules.json")) return modules;
   for (const Json& module : Json::read_list(folder + "/modules.json").items()) {
     const std::string kind = class_in(module["type"].string());
+    if (!module["type"].string().starts_with("sentence_transformers.")) {
+      module["type"].refuse("a checkpoint's own code never runs, and this module is such code");
+    }
     const std::string path = module["path"].string_or("");
     if (path.find("..") != std::string::npos) {
       module["path"].refuse("it must be a folder inside the model's");

@@ -203,6 +203,14 @@ def test_adapters_and_ranks_work_as_for_a_decoder(tmp_path):
     assert (torch.cat(plain) - torch.cat(run(model))).abs().max() > 0.01
 
 
+@pytest.mark.parametrize("config", [ENCODERS["bert"], decoder("qwen3")])
+def test_an_adapter_with_a_head_of_its_own_is_refused(tmp_path, config):
+    model = write_class(tmp_path, config, "AutoModelForSequenceClassification")
+    get_peft_model(model, LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "lora")
+    with CoreEncoder(tmp_path) as encode, pytest.raises(CheckpointError, match="encoder's head"):
+        encode(INPUTS, adapter={"id": 1, "path": str(tmp_path / "lora")})
+
+
 @pytest.mark.parametrize(
     ("config", "auto_class", "load_format"),
     [

@@ -14,6 +14,7 @@ from conftest import open_tiny
 from encoder_records import edited_copy
 from serving import Served
 from test_lora import CONFIG, make_tensors
+from tokenmill.errors import CheckpointError
 from tokenmill.llmapi import LoRARequest
 
 QUERY, DOCUMENTS = "red apple " * 8, ["an apple pie", "red", "x" * 50]
@@ -51,6 +52,28 @@ def open_copy(qwen3, folder, files=None, **arguments):
     return open_tiny(
         edited_copy(qwen3[0], folder, files or {}), "cpu", load_format="auto", **arguments
     )
+
+
+OWN_CODE = {"auto_map": {"AutoModel": "own.Qwen3Model"}}
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"config.json": {"is_causal": False}}, "is_causal"),
+        ({"config.json": {"use_bidirectional_attention": True}}, "use_bidirectional_attention"),
+        ({"config.json": OWN_CODE | {"architectures": ["Qwen3Model"]}}, "own.Qwen3Model"),
+        ({"sentence_bert_config.json": {"config_kwargs": {"is_causal": False}}}, "is_causal"),
+        ({"modules.json": [{"type": "own.Transformer", "path": ""}]}, "own.Transformer"),
+    ],
+)
+def test_a_decoder_that_may_attend_both_ways_is_refused(qwen3, tmp_path, files, named):
+    config = json.loads((qwen3[0] / "config.json").read_text())
+    files = files | {"config.json": config | files.get("config.json", {})}
+    with pytest.raises(CheckpointError, match=named):
+        open_copy(qwen3, tmp_path / "copy", files, encode_only=True)
+    if named == "own.Qwen3Model":
+        open_copy(qwen3, tmp_path / "causal", files, model_kwargs={"is_causal": True}).shutdown()
 
 
 def yes_less_no(model, tokenizer, ids):

@@ -86,6 +86,11 @@ def read_conventions(folder: Path, model_config: Mapping[str, Any]) -> Conventio
     files = [*folder.glob("sentence_bert_config.json"), *folder.glob("sentence_*_config.json")]
     transformer = _Section(files[0]) if files else _Section(folder, {})
     processing = transformer.section("processing_kwargs")
+    for name in ("config_args", "config_kwargs"):
+        changes = transformer.section(name)
+        for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+            if changes.get(key, bool, causal) != causal:
+                raise changes.fault(key, f"{str(causal).lower()}, since decoders are causal here")
 
     prompts = model.section("prompts")
     instructions = {name: prompts.get(name, str, "") for name in prompts.values}

@@ -9,6 +9,7 @@
 #include <memory>
 #include <utility>
 
+#include "engine/validation.h"
 #include "from_python.h"
 #include "grammar.h"
 #include "models/model_sizes.h"
@@ -344,6 +345,7 @@ void define_parallel(py::module_& module) {
       without_gil([&] { check(config); });
     };
   };
+  module.def("check_settings", checker(static_cast<void (*)(const EngineConfig&)>(validate)));
   module.def("check_config", checker(check_config));
   module.def("check_model", checker(check_model));
   module.def("model_sizes", [](const py::dict& settings) {

@@ -76,7 +76,8 @@ inline py::tuple to_response(const Response& response) {
       py::make_tuple(to_seconds(metrics.arrived), to_seconds(metrics.first_scheduled),
                      to_seconds(metrics.first_token), to_seconds(metrics.last_token),
                      metrics.cached_tokens, metrics.generated_tokens, metrics.generation_steps,
-                     metrics.drafted_tokens, metrics.accepted_drafts));
+                     metrics.drafted_tokens, metrics.accepted_drafts),
+      response.not_ready);
 }
 
 struct Entry {

@@ -79,6 +79,9 @@ struct Response {
   /// An encoder's output: [width], or under `Pooling::kNone` [tokens, width]. It is empty if the
   /// request failed or was cancelled.
   std::vector<float> encoding{};
+  /// The `error` is one of `EngineNotReady`: its turn came while the engine slept or lacked
+  /// weights.
+  bool not_ready = false;
 };
 
 }  // namespace tokenmill

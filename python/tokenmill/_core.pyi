@@ -35,9 +35,9 @@ Choice: TypeAlias = tuple[
 # Then cached tokens, generated tokens, generation steps, drafted tokens, accepted drafts.
 Metrics: TypeAlias = tuple[float, float | None, float | None, float | None, int, int, int, int, int]
 # request, is final, error, choices with news, prompt positions, float32 context logits or an
-# encoder's output, metrics
+# encoder's output, metrics, whether the error is that the engine was not ready
 Response: TypeAlias = tuple[
-    int, bool, str | None, list[Choice], list[Position], bytearray | None, Metrics
+    int, bool, str | None, list[Choice], list[Position], bytearray | None, Metrics, bool
 ]
 # request, the prompt and the output so far, float32 logits to edit in place, choice
 LogitsRow: TypeAlias = tuple[int, list[int], bytearray, int]
@@ -49,6 +49,9 @@ DraftRow: TypeAlias = tuple[int, int, list[int], int]
 Place: TypeAlias = tuple[bool, bool, dict[str, int], int, list[int], int]
 
 def set_log_level(level: int, /) -> None: ...
+def check_settings(config: dict[str, Any], /) -> None:
+    """It reads no file. The error has a line for each fault."""
+
 def check_config(config: dict[str, Any], /) -> None: ...
 def check_model(config: dict[str, Any], /) -> None: ...
 def model_sizes(config: dict[str, Any], /) -> tuple[int, int, int]:

@@ -221,7 +221,7 @@ class RequestOutput(Submitted):
 
     def _apply(self, response: _core.Response, progress: list[tuple[int, Progress]]) -> None:
         params, model = self._options.params, self._options.model
-        *_, prompt_positions, context_logits, self._metrics = response
+        *_, prompt_positions, context_logits, self._metrics = response[:7]
         if prompt_positions:
             count, simple = params.prompt_logprobs or 0, params.prompt_logprobs_simple_format
             by_rank = self._options.extras.packs_logprobs

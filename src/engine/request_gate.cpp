@@ -50,8 +50,10 @@ void RequestGate::pass(RequestId last, Readiness readiness) {
   while (!waiting_.empty() && waiting_.front()->id <= last) {
     readiness.paused = paused_after_ && waiting_.front()->id > *paused_after_;
     if (readiness.paused && holds_) return;
+    const std::optional<std::string> obstacle = obstacle_to_requests(readiness);
+    waiting_.front()->not_ready = obstacle.has_value();
     const RequestId id = submit_first();
-    if (const auto obstacle = obstacle_to_requests(readiness)) scheduler_.fail(id, *obstacle);
+    if (obstacle) scheduler_.fail(id, *obstacle);
   }
 }
 

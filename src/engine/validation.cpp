@@ -160,32 +160,59 @@ void check_cache(const CacheParams& cache) {
   }
 }
 
-void check_speculation(const SpeculationConfig& config) {
+// Gathers what is wrong with a config, for one error with a line for each fault.
+class ConfigFaults {
+ public:
+  template <class... Args>
+  void require(bool condition, fmt::format_string<const Args&...> pattern, const Args&... args) {
+    if (!condition) add(vtext(pattern, fmt::make_format_args(args...)));
+  }
+  void check_range(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
+    try {
+      tokenmill::check_range(name, value, least, most);
+    } catch (const InvalidArgument& fault) {
+      add(fault.what());
+    }
+  }
+  void raise() const {
+    if (!lines_.empty()) throw InvalidArgument(lines_);
+  }
+
+ private:
+  void add(const std::string& fault) { lines_ += (lines_.empty() ? "" : "\n") + fault; }
+
+  std::string lines_;
+};
+
+void check_speculation(const SpeculationConfig& config, ConfigFaults& faults) {
   const DraftMethod method = config.method;
   const bool loads = method == DraftMethod::kEagle3 || method == DraftMethod::kDraftModel;
-  require(loads || config.model.empty(), "only Eagle3 and a draft model take a speculative model");
-  require(!loads || !config.model.empty(), "the speculative model is empty; name its folder");
-  require((method == DraftMethod::kUser) == (config.drafter != nullptr),
-          "a drafter of your own goes with DraftMethod::kUser, and neither works alone");
-  require(method == DraftMethod::kEagle3 || config.eagle3_layers.empty(),
-          "eagle3_layers needs the draft method to be Eagle3");
-  require(method == DraftMethod::kMtp || !config.relaxed,
-          "relaxed acceptance needs the draft method to be MTP");
-  require(method != DraftMethod::kNone || config.schedule.empty(),
-          "a draft length schedule needs a draft method");
+  faults.require(loads || config.model.empty(),
+                 "only Eagle3 and a draft model take a speculative model");
+  faults.require(!loads || !config.model.empty(),
+                 "the speculative model is empty; name its folder");
+  faults.require((method == DraftMethod::kUser) == (config.drafter != nullptr),
+                 "a drafter of your own goes with DraftMethod::kUser, and neither works alone");
+  faults.require(method == DraftMethod::kEagle3 || config.eagle3_layers.empty(),
+                 "eagle3_layers needs the draft method to be Eagle3");
+  faults.require(method == DraftMethod::kMtp || !config.relaxed,
+                 "relaxed acceptance needs the draft method to be MTP");
+  faults.require(method != DraftMethod::kNone || config.schedule.empty(),
+                 "a draft length schedule needs a draft method");
   for (const auto& [sequences, drafts] : config.schedule) {
-    check_range("a batch size in the draft length schedule", sequences, 1, Range::kInt32Max);
-    check_range("a length in the draft length schedule", drafts, 0, config.max_drafts);
+    faults.check_range("a batch size in the draft length schedule", sequences, 1, Range::kInt32Max);
+    faults.check_range("a length in the draft length schedule", drafts, 0, config.max_drafts);
   }
 }
 
-void check_parallel(const ParallelConfig& config) {
-  check_range("pipeline_parallel_size", config.pipeline, 1, kMaxRanks / config.tensor);
-  require(config.tensor % config.experts.value_or(1) == 0,
-          "moe_expert_parallel_size is {}; it must divide tensor_parallel_size, {}",
-          config.experts.value_or(1), config.tensor);
-  require(config.rendezvous == nullptr || config.rank_command.empty(),
-          "rank_command is for ranks that the engine starts, and a rendezvous for others; set one");
+void check_parallel(const ParallelConfig& config, ConfigFaults& faults) {
+  faults.check_range("pipeline_parallel_size", config.pipeline, 1, kMaxRanks / config.tensor);
+  faults.require(config.tensor % config.experts.value_or(1) == 0,
+                 "moe_expert_parallel_size is {}; it must divide tensor_parallel_size, {}",
+                 config.experts.value_or(1), config.tensor);
+  faults.require(
+      config.rendezvous == nullptr || config.rank_command.empty(),
+      "rank_command is for ranks that the engine starts, and a rendezvous for others; set one");
 }
 
 }  // namespace
@@ -193,24 +220,27 @@ void check_parallel(const ParallelConfig& config) {
 void validate(const EngineConfig& config) {
   require(!config.model.empty(), "model is empty; name a folder in Hugging Face's layout");
   check_fields(config);
-  check_parallel(config.parallel);
-  require(!config.deterministic || !config.speculation.relaxed,
-          "deterministic cannot go with relaxed acceptance, whose output depends on the drafts "
-          "that each step has room for; turn one of them off");
-  check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1,
-              std::max(8, config.parallel.pipeline + 1));
-  require(!config.request_stats || config.iteration_stats_size > 0,
-          "request_stats needs iteration statistics to be on");
-  require(
+  ConfigFaults faults;
+  check_parallel(config.parallel, faults);
+  faults.require(
+      !config.deterministic || !config.speculation.relaxed,
+      "deterministic cannot go with relaxed acceptance, whose output depends on the drafts "
+      "that each step has room for; turn one of them off");
+  faults.check_range("steps_in_flight", config.steps_in_flight.value_or(1), 1,
+                     std::max(8, config.parallel.pipeline + 1));
+  faults.require(!config.request_stats || config.iteration_stats_size > 0,
+                 "request_stats needs iteration statistics to be on");
+  faults.require(
       config.chunked_prefill || config.scheduler.chunking == ChunkingPolicy::kFirstComeFirstServed,
       "a chunking policy needs chunked prefill to be on");
-  check_speculation(config.speculation);
+  check_speculation(config.speculation, faults);
 
   const KvCacheConfig& cache = config.kv_cache;
-  require(std::has_single_bit(static_cast<unsigned>(cache.tokens_per_block)),
-          "tokens_per_block is {}; it must be a power of two", cache.tokens_per_block);
-  require(cache.host_cache_bytes == 0 || cache.block_reuse,
-          "a host cache keeps pages for reuse, so it needs block reuse to be on");
+  faults.require(std::has_single_bit(static_cast<unsigned>(cache.tokens_per_block)),
+                 "tokens_per_block is {}; it must be a power of two", cache.tokens_per_block);
+  faults.require(cache.host_cache_bytes == 0 || cache.block_reuse,
+                 "a host cache keeps pages for reuse, so it needs block reuse to be on");
+  faults.raise();
 }
 
 void validate(const Request& request, const RequestLimits& limits) {

@@ -217,6 +217,7 @@ bool RequestState::finish_encoding(const std::int32_t* record, RowFormat format)
 
 Response RequestState::take_response() {
   Response response{.request = id, .is_final = open == 0, .error = error, .metrics = metrics};
+  response.not_ready = not_ready;
   if (std::ssize(sequences[0].tokens) > prompt_length()) {
     response.prompt_logprobs = std::exchange(prompt_logprobs, {});
     response.context_logits = std::exchange(context_logits, {});

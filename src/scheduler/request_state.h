@@ -140,6 +140,7 @@ struct RequestState {
   int overtaken = 0;  // times, by requests of a higher priority
   int scored = 0;     // prompt positions whose rows are committed
   std::optional<std::string> error;
+  bool not_ready = false;  // as in `Response`
   std::vector<PositionLogprobs> prompt_logprobs;
   std::vector<float> context_logits;  // or an encoder's rows so far
   std::vector<float> encoding;

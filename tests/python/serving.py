@@ -84,7 +84,7 @@ class Endpoint:
         """Every accepted request has ended once, and holds nothing."""
         held = ("queued_requests", "active_requests", "used_blocks")
         outcomes = ("answered", "failed", "abandoned")
-        eventually(lambda: not any(map(self.metric, held)))
+        eventually(lambda: not any(self.samples().get(f"tokenmill_{name}") for name in held))
         eventually(lambda: sum(map(self.ended, outcomes)) == self.metric("http_accepted_total"))
 
 

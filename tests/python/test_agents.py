@@ -67,6 +67,33 @@ def prompt(served, path, body):
     return served.llm.tokenizer.decode(prompt_ids(served, path, body), skip_special_tokens=False)
 
 
+def test_a_stored_response_continues_for_its_own_key(cpu_llm):
+    settings = {"tool_parser": "hermes", "reasoning_parser": "qwen3", "api_keys": ("ann", "bob")}
+    with Served(cpu_llm, chat_template=TEMPLATE, max_stored_response_bytes=2500, **settings) as one:
+
+        def answer(**fields):
+            body = {"model": "tiny", "input": "Sky?", "tools": [FUNCTION]} | fields
+            with one.saying(ACTING), one.client.responses.stream(**body) as stream:
+                return stream.get_final_response()
+
+        def status(response, key=None):
+            body = {"previous_response_id": response.id, "input": "And?"}
+            return one.fetch("/v1/responses/input_tokens", body, key)[0]
+
+        first = answer(instructions="Not kept.")
+        output = [item.model_dump(exclude_none=True) for item in first.output]
+        results = [
+            {"type": "function_call_output", "call_id": call["call_id"], "output": "Rain"}
+            for call in output[2:]
+        ]
+        whole = {"input": [{"role": "user", "content": "Sky?"}, *output, *results]}
+        continued = {"input": results, "previous_response_id": first.id, "store": False}
+        assert prompt(one, "responses", continued) == prompt(one, "responses", whole)
+        assert (status(first), status(first, "bob"), status(answer(store=False))) == (200, 400, 400)
+        later = [answer(), answer()]
+        assert [status(response) for response in (first, later[1])] == [400, 200]
+
+
 def without_ids(items):
     return [{key: one[key] for key in one.keys() - {"id", "call_id"}} for one in items]
 

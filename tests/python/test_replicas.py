@@ -102,6 +102,7 @@ def served(model, tmp_path_factory):
     )
     first = write_adapter(scratch / "first", seed=5)
     flags = f"--config {scratch}/a.yaml --max-body-bytes 300000 --lora-modules first={first}"
+    flags += " --max-stored-response-bytes 99999"
     with started(model, scratch, flags) as running:
         yield running
 
@@ -118,7 +119,9 @@ def test_replicas_answer_alike_on_every_kind_of_route(served):
     fields = {"temperature": 0, "max_tokens": 20}
     pieces = [chunk.choices[0].delta.content or "" for chunk in served.chat(stream=True, **fields)]
     assert "".join(pieces) == served.chat(**fields).choices[0].message.content
-    assert served.client.responses.create(model="tiny", input="red", max_output_tokens=16).usage
+    asked, previous = {"model": "tiny", "input": "red", "max_output_tokens": 16}, None
+    for _ in range(3):  # Replicas would otherwise take turns.
+        previous = served.client.responses.create(**asked, previous_response_id=previous).id
     assert served.fetch("/v1/messages?beta=true", {"messages": HELLO, "max_tokens": 2})[0] == 200
     assert served.fetch("/tokenize", {"prompt": "red " * 30000})[1]["count"] > 30000
     assert served.client.models.retrieve("tiny").max_model_len == 32768

@@ -18,6 +18,7 @@ from tokenmill._cli.main import run
 from tokenmill._cli.server_flags import ServerFlags
 from tokenmill._options.settings import say_no_effect
 from tokenmill._options.tuning import warn_of_attention_dp
+from tokenmill._server.replicas.devices import divide
 
 ROOT = Path(__file__).parents[2]
 # Every kind of hint that NVIDIA's recipes have.
@@ -109,19 +110,27 @@ def test_every_fault_of_a_file_gets_a_line(serve):
     config = """
         max_bach_size: 4
         stream_interval: often
-        kv_cache_config: {enable_blok_reuse: true, mamba_ssm_stochastic_rounding: true}
+        kv_cache_config:
+          {enable_blok_reuse: true, mamba_ssm_stochastic_rounding: true, tokens_per_block: 48}
         moe_config: {bakend: CUTLASS}
         speculative_config: {decoding_type: Medusa}
         sparse_attention_config: {algorithm: dsa}
         port: eighty
         api-key: 0123
-        seed: 1
+        root-path: /a
         enforce-eager: 2
+        env_overrides: {HF_HOME: a}
+        ray_worker_extension_cls: a.B
+        moe_expert_parallel_size: 3
+        tensor_parallel_size: 2
     """
-    *lines, flag = sorted(serve("m --max-num-seqs 0", config, status=1).log.splitlines())
+    *lines, flag = sorted(
+        re.findall(".*error.*", serve("m --max-num-seqs 0", config, status=1).log)
+    )
     assert flag == "tokenmill: error: max_batch_size must be at least 1, not 0"
     names = "max_bach_size often enable_blok_reuse stochastic_rounding bakend Medusa"
-    names += " sparse_attention_config port: api-key seed enforce-eager"
+    names += " sparse_attention_config port: api-key root-path enforce-eager HF_HOME"
+    names += " ray_worker moe_expert_parallel_size tokens_per_block"
     assert sorted(next(line for line in lines if name in line) for name in names.split()) == lines
     assert all(line.startswith("tokenmill: error: c.yaml: ") for line in lines)
 
@@ -164,6 +173,20 @@ def test_python_names_every_fault_too():
         ("--distributed-executor-backend ray", {"orchestrator_type": "ray"}),
         ("--dtype half -q fp8", {"dtype": "float16", "quantization": "fp8"}),
         ("--generation-config vllm --load-format safetensors --tokenizer-mode auto", {}),
+        (
+            "--tokenizer_mode mistral --config_format mistral --load_format mistral --seed 3",
+            {"tokenizer_mode": "mistral", "seed": 3},
+        ),
+        ("--reasoning-parser-plugin ./nano_v3_reasoning_parser.py --reasoning-parser nano_v3", {}),
+        (
+            """--speculative-config '{"method": "ernie_mtp", "model": "m"}'""",
+            {"speculative_config": {"decoding_type": "MTP"}},
+        ),
+        (
+            "--speculative-config.method mtp "
+            "--speculative-config.use_relaxed_acceptance_for_thinking true",
+            {"speculative_config": {"method": "mtp", "use_relaxed_acceptance_for_thinking": True}},
+        ),
         ("--generation-config auto", {"generation_config": "auto"}),
         (
             "--enable-lora --max-lora-rank 8 --max-loras 2",
@@ -212,6 +235,19 @@ def test_gpu_memory_utilization_counts_the_weights(make_llm, fraction):
     left = (allowed - info["weight_bytes"]) * (fraction or 1)
     assert info["weight_bytes"] > 10 * page
     assert left - page <= info["kv_cache_bytes"] <= left
+
+
+def test_a_seed_repeats_a_run_of_requests_and_no_request(make_llm, cpu_llm):
+    def samples(llm, **own):
+        outputs = llm.generate([[1, 2]] * 2, exactly(8, temperature=5, **own), use_tqdm=False)
+        return [tuple(one.outputs[0].token_ids) for one in outputs]
+
+    first, again, other = (make_llm(seed=seed) for seed in (1, 1, -1))
+    run = samples(first) + samples(first)
+    assert samples(again) + samples(again) == run
+    assert len({*run, *samples(other)}) == 6
+    assert samples(first, seed=7) == samples(cpu_llm, seed=7)
+    assert len({one.arguments["seed"] for one in divide({"seed": 0, "device": "cpu"}, 3)}) == 3
 
 
 def test_flags_replace_the_files_graphs_and_drafter(serve):
@@ -304,9 +340,10 @@ def test_a_file_may_hold_flags_which_typed_ones_outrank(serve):
     ("line", "status", "message"),
     [
         ("", 2, "Missing argument 'MODEL'"),
-        ("m --hf-token=secret --seed 1 --bogus", 2, r"--hf-token .*HF_TOKEN.*--seed .*--bogus \("),
+        ("m --hf-token=secret --nnodes 2 --bogus", 2, r"HF_TOKEN.*--nnodes .*--bogus \("),
         ("m --max-model-length 9", 2, r"did you mean --max-model-len\?"),
-        ("m --tokenizer-mode mistral", 2, "--tokenizer-mode mistral is not built"),
+        ("m --cpu-offload-gb 9", 2, "--cpu-offload-gb 9 is not built"),
+        ("m --reasoning-parser-plugin own.py", 2, "--reasoning-parser-plugin is not built"),
         ("m --max-model-len 1.5", 2, "not a whole number"),
         ("m --moe-backend --port 1", 2, "--moe-backend needs a value"),
         ("m --enforce-eager=false", 2, "--enforce-eager takes no value"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiktoken
 
 from encoder_records import LONG, MINILM, PAIRS, RERANKER, SHORT
 from serving import Served, eventually
@@ -47,13 +48,33 @@ def test_the_openai_client_gets_what_python_gets(embedder, minilm):
     assert embedder.fetch("/health_generate")[0] == 200
 
 
-def test_langchain(embedder, minilm):
-    langchain = pytest.importorskip("langchain_openai", reason="pip install langchain-openai")
-    client = langchain.OpenAIEmbeddings(
+def test_langchain_sends_text_or_openais_ids(embedder, minilm, monkeypatch):
+    from langchain_openai import OpenAIEmbeddings
+
+    # A stand-in for both sides, since tiktoken would download the vocabulary.
+    ranks = {bytes([byte]): byte + 200 for byte in range(256)}
+    stand_in = tiktoken.Encoding("bytes", pat_str="(?s).", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setitem(tiktoken.registry.ENCODINGS, "cl100k_base", stand_in)
+    expected = embed(minilm, SHORT)
+    client = OpenAIEmbeddings(
         model="tiny", base_url=embedder.url, api_key="key", check_embedding_ctx_length=False
     )
-    assert (client.embed_documents(SHORT) == embed(minilm, SHORT)).all()
-    assert (client.embed_query(SHORT[0]) == embed(minilm, SHORT[0])).all()
+    assert (client.embed_documents(SHORT) == expected).all()
+    with Served(minilm, openai_token_ids=True) as served:
+        client = OpenAIEmbeddings(model="tiny", base_url=served.url, api_key="none")
+        assert (client.embed_documents(SHORT) == expected).all()
+        assert (client.embed_query(SHORT[0]) == expected[0]).all()
+        assert (vectors(served, minilm.tokenizer.encode(SHORT[0])) == expected[0]).all()
+        assert served.fetch("/v1/embeddings", {"input": [999]})[0] == 400
+
+
+def test_a_bidirectional_model_shows_no_kv_cache(embedder):
+    vectors(embedder, "a")
+    assert "kvCacheStats" not in str(embedder.fetch("/metrics", key="root"))
+    text = embedder.fetch("/prometheus/metrics", key="root")[1]
+    assert "vllm:num_requests_running" in text
+    assert not re.search("_block|cache_config", text)
+    assert re.search(r"(?m)^vllm:kv_cache_usage_perc\S* 0.0$", text)
 
 
 @pytest.mark.parametrize(

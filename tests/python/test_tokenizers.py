@@ -237,6 +237,8 @@ def test_tekken_gives_its_librarys_ids_for_text_and_chat(tmp_path):
     messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
     expected = own.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
     assert ours.apply_chat_template(messages, add_generation_prompt=True) == expected
+    chosen = load_tokenizer(tiny.write_model(tmp_path), None, mistral=True)  # beside other files
+    assert chosen.apply_chat_template(messages, add_generation_prompt=True) == expected
 
 
 @pytest.mark.parametrize(

@@ -324,6 +324,11 @@ def test_the_routes(llm, old, new, tmp_path):
         assert tokens(served) == old.reply[0]
         assert post("/pause")["is_paused"]
         assert post("/release_memory")["is_sleeping"]  # The server can stop in this state.
+        with ThreadPoolExecutor() as pool:
+            held = pool.submit(tokens, served)
+            eventually(llm._dispatcher.open_requests)
+            post("/resume")
+            assert held.result() == NOT_READY
 
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions", "messages"])

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenmill import LlmArgs, _log
+from tokenmill import _log
 from tokenmill._files import read_yaml
+from tokenmill._options.faults import all_faults
 
 _FLAT_FRACTION = "kv_cache_free_gpu_memory_fraction"  # as TensorRT-LLM's recipes give it
 
@@ -31,23 +32,15 @@ class ConfigFile:
     def llm_arguments(self, defaults: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
         """A typed flag outranks the file, which outranks the defaults. Raises for all faults."""
         arguments = merge(defaults, merge(self.values, typed, overridden=self.path))
-        faults = self.faults + _faults(arguments)
+        faults = self.faults + all_faults(arguments)
         if "model" in self.values:
             faults.append("give the model on the command line, not in this file")
         if faults:
-            of_flags = _faults(typed) if self.path else faults
+            of_flags = all_faults(typed) if self.path else faults
             raise FaultsError(
                 *(one if one in of_flags else f"{self.path}: {one}" for one in faults)
             )
         return arguments
-
-
-def _faults(arguments: dict[str, Any]) -> list[str]:
-    try:
-        LlmArgs._from_mapping(arguments | {"model": "."})
-    except (ValueError, NotImplementedError) as error:
-        return str(error).splitlines()
-    return []
 
 
 def merge(

@@ -29,6 +29,7 @@ HINT_OPTIONS = {
     "attention-config",
     "compilation-config",
     "cudagraph-capture-sizes",
+    "decode-context-parallel-size",
     "eplb-config",
     "gdn-prefill-backend",
     "guided-decoding-backend",
@@ -62,14 +63,17 @@ HINT_OPTIONS = {
 }
 # Options that are hints at these values, and are refused at any other.
 HINT_VALUES = {
-    "chat-template-content-format": ("auto",),
-    "config-format": ("auto", "hf"),
+    "chat-template-content-format": ("auto", "string"),
+    "config-format": ("auto", "hf", "mistral"),  # Mistral publishes each model in both forms.
     "cpu-offload-gb": ("0",),
-    "decode-context-parallel-size": ("1",),
     "lora-dtype": ("auto",),
     "model-impl": ("auto", "vllm"),
     "scheduling-policy": ("fcfs",),
-    "tokenizer-mode": ("auto", "hf", "slow"),
+}
+# Plugins that NVIDIA's model cards name, which are hints because their formats are built in.
+BUILT_IN_PLUGINS = {
+    "nano_v3_reasoning_parser.py",
+    "nemotron_toolcall_parser_no_streaming.py",
 }
 # Values that mean one of tokenmill's. A loader only changes how the same weights are read.
 SYNONYMS = {
@@ -77,9 +81,19 @@ SYNONYMS = {
     "generation-config": {"vllm": "trtllm"},
     "kv-cache-dtype": {"fp8_e4m3": "fp8"},
     "load-format": dict.fromkeys(
-        ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf", "pt"), "auto"
+        (
+            "safetensors",
+            "fastsafetensors",
+            "instanttensor",
+            "runai_streamer",
+            "hf",
+            "pt",
+            "mistral",
+        ),
+        "auto",
     ),
     "log-level": {"trace": "debug", "internal_error": "error"},
+    "tokenizer-mode": {"hf": "auto"},
 }
 _MACHINES = "start one process for each rank with mpirun, or use Ray"
 _PROXY = "use a proxy"
@@ -100,9 +114,9 @@ REFUSED = {
     "reasoning-parser-plugin": "name a built-in format with --reasoning-parser",
     "root-path": _PROXY,
     "rope-scaling": "use --hf-overrides",
-    "seed": "give each request a seed",
     "server-role": _SPLIT,
     "ssl-certfile": _PROXY,
     "ssl-keyfile": _PROXY,
+    "tool-call-parser-plugin": "name a built-in format with --tool-parser",
     "tool-parser-plugin": "name a built-in format with --tool-parser",
 }

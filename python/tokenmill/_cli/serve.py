@@ -42,6 +42,8 @@ class ModelFlags:
 
     tokenizer: str | None = flag("tokenizer", meaning="A folder or a Hub id. Default: MODEL.")
     revision: str | None = flag("revision", "--revision", "--hf-revision")
+    tokenizer_mode: Literal["auto", "slow", "mistral"] | None = flag("tokenizer_mode")
+    seed: int | None = flag("seed")
     tokenizer_revision: str | None = flag(
         "tokenizer_revision", meaning="The tokenizer's branch, tag or commit."
     )
@@ -121,12 +123,13 @@ def serve(
     except ModuleNotFoundError as error:
         raise ValueError(f"the server needs {error.name}: pip install 'tokenmill[serve]'") from None
 
-    typed = merge(vllm.llm_arguments(), typed_arguments(engine, model_flags))
+    model = named_model if model is None else model
+    typed = merge(vllm.llm_arguments(model), typed_arguments(engine, model_flags))
     for override in model_flags.overrides or ():
         typed = merge(typed, setting(override, "--set"))
     arguments = config_file(context).llm_arguments(_DEFAULTS, typed)
     vllm.complete(arguments)
-    if (model := named_model if model is None else model) is None:
+    if model is None:
         context.fail("Missing argument 'MODEL'.")
     settings = server.settings(model)
     shares = divide(arguments, replicas) if replicas > 1 else None

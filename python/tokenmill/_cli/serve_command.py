@@ -36,9 +36,9 @@ _JSON = (
 )
 _KEYS = ("api-key", "api-key-file")
 _SHORT = {"-q": "quantization", "-cc": "compilation-config", "-ep": "enable-expert-parallel"}
-_SHORT["--tensor-parallel"] = (
-    "tensor-parallel-size"  # vLLM takes a name's start, and this is common.
-)
+_SHORT["-dcp"] = "decode-context-parallel-size"
+# vLLM takes a name's start, and this is common.
+_SHORT["--tensor-parallel"] = "tensor-parallel-size"
 
 
 def config_file(context: typer.Context) -> ConfigFile:
@@ -170,7 +170,11 @@ class _Words:
             spelling, equals, value = word.partition("=")
             spelling, _, path = spelling.partition(".")
             name = _name(spelling)
-            if not self.knows(name) or name in foreign.REFUSED:
+            if _is_built_in(name, value if equals else next(iter(rest), "")):
+                self.hints.append(f"--{name}")
+                if not equals:
+                    rest.popleft()
+            elif not self.knows(name) or name in foreign.REFUSED:
                 self._refuse(name, spelling)
             elif self._is_switch(name) and (equals or path):
                 self.faults.append(f"{spelling} takes no value")
@@ -194,7 +198,9 @@ class _Words:
         if None in _items(value):
             self.faults.append(f"{name} has an empty item")
             return
-        if name in foreign.REFUSED:
+        if _is_built_in(name, str(value)):
+            self.hints.append(f"--{name}")
+        elif name in foreign.REFUSED:
             self._refuse(name, name)
         elif not self._is_switch(name):
             if isinstance(value, list) and name not in (*_LISTS, "set", *foreign.HINT_OPTIONS):
@@ -235,7 +241,8 @@ class _Words:
         if advice := foreign.REFUSED.get(name):
             self.faults.append(f"{spelling} is not built in tokenmill ({advice})")
             return
-        known = [*self._options, *foreign.HINT_SWITCHES, *foreign.HINT_OPTIONS]
+        known = [one for one in self._options if not one.startswith("-")]
+        known += [*foreign.HINT_SWITCHES, *foreign.HINT_OPTIONS]
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
         self.faults.append(
             f"there is no flag {spelling}" + (f" (did you mean --{close[0]}?)" if close else "")
@@ -244,6 +251,10 @@ class _Words:
 
 def _name(spelling: str) -> str:
     return _SHORT.get(spelling) or spelling.removeprefix("--").replace("_", "-")
+
+
+def _is_built_in(name: str, value: str) -> bool:
+    return name.endswith("parser-plugin") and Path(value).name in foreign.BUILT_IN_PLUGINS
 
 
 def _take_values(rest: collections.deque[str]) -> Iterator[str]:

@@ -57,6 +57,10 @@ class ServerFlags:
         ReasoningParserName | None,
         Option(metavar="NAME", help="Gives reasoning a field of its own: auto, none or a format."),
     ] = None
+    openai_token_ids: Annotated[
+        bool,
+        Option("--openai-token-ids", help="/v1/embeddings takes OpenAI's ids, as from LangChain."),
+    ] = False
     log_requests: Annotated[
         bool,
         Option(
@@ -72,6 +76,9 @@ class ServerFlags:
     max_image_bytes: Annotated[
         int, Option(min=1, help="Host memory for the scaled images of open requests.")
     ] = ServerSettings.max_image_bytes
+    max_stored_response_bytes: Annotated[
+        int, Option(min=0, help="Memory for the conversations that previous_response_id names.")
+    ] = ServerSettings.max_stored_response_bytes
     max_choices: Annotated[int, Option(min=1, help="A request's prompts times its n.")] = (
         ServerSettings.max_choices
     )
@@ -103,9 +110,11 @@ class ServerFlags:
             chat_template_kwargs=variables,
             tool_parser=self.tool_parser,
             reasoning_parser=self.reasoning_parser,
+            openai_token_ids=self.openai_token_ids,
             log_requests=self.log_requests,
             max_body_bytes=self.max_body_bytes,
             max_image_bytes=self.max_image_bytes,
+            max_stored_response_bytes=self.max_stored_response_bytes,
             max_choices=self.max_choices,
             client_timeout=self.client_timeout,
             drain_timeout=self.drain_timeout,

@@ -110,7 +110,7 @@ class VllmFlags:
     allowed_local_media_path: str | None = flag("allowed_local_media_path", metavar="FOLDER")
     max_image_pixels: int | None = _count_flag("max_image_pixels", "--max-image-pixels")
 
-    def llm_arguments(self) -> dict[str, Any]:
+    def llm_arguments(self, model: str | None) -> dict[str, Any]:
         arguments = typed_arguments(self)
         if self.max_model_len == _WHATEVER_FITS:
             arguments["max_seq_len"] = None
@@ -132,6 +132,9 @@ class VllmFlags:
                 self.limit_mm_per_prompt, "--limit-mm-per-prompt"
             ),
         }
+        drafting = sections["speculative_config"]
+        if str(drafting.get("method")).endswith("mtp") and drafting.get("model") == model:
+            drafting.pop("model", None)  # It only says where the module is.
         return arguments | {name: section for name, section in sections.items() if section}
 
     def complete(self, arguments: dict[str, Any]) -> None:

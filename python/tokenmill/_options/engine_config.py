@@ -11,11 +11,22 @@ from tokenmill._options.llm_args import CudaGraphConfig, KvCacheConfig, LlmArgs
 from tokenmill._options.lora import lora_config
 from tokenmill._options.quantization import core_quantization
 from tokenmill._options.settings import to_core
-from tokenmill._options.speculation import speculation_config
+from tokenmill._options.speculation import plain_speculation, speculation_config
 from tokenmill._text.tokenizer import Tokenizer
 
 
 def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    speculation = args.speculative_config
+    return plain_config(args) | {
+        "model": os.fsencode(folder),
+        "quantization": core_quantization(args, folder),
+        "model_spec": _model_spec(args.model_spec),
+        "speculation": speculation and speculation_config(speculation, tokenizer),
+    }
+
+
+def plain_config(args: LlmArgs) -> dict[str, Any]:
+    """All that needs no file."""
     records_stats = args.enable_iter_perf_stats or args.enable_iter_req_stats
     speculation = args.speculative_config
     rows = to_core(args, args.kv_cache_config or KvCacheConfig(), args.scheduler_config)
@@ -25,14 +36,11 @@ def engine_config(args: LlmArgs, folder: Path, tokenizer: Tokenizer | None) -> d
         if cache["free_memory_fraction"] in (None, KvCacheConfig.free_gpu_memory_fraction):
             cache["free_memory_fraction"] = 1.0
     return rows | {
-        "model": os.fsencode(folder),
         "language_model_only": args.language_model_only or args.disable_mm_encoder,
-        "quantization": core_quantization(args, folder),
         "config_overrides": _overrides(args.model_kwargs),
-        "model_spec": _model_spec(args.model_spec),
         "steps_in_flight": args.pipeline_parallel_size if args.disable_overlap_scheduler else None,
         "graphs": _graphs(args.cuda_graph_config),
-        "speculation": speculation and speculation_config(speculation, tokenizer),
+        "speculation": speculation and plain_speculation(speculation),
         "enable_sleep": args.enable_sleep or args.sleep_config is not None,
         "lora": lora_config(args),
         "parallel": parallel_config(args),

@@ -25,6 +25,7 @@ from tokenmill._options.settings import (
     no_effect,
     not_built,
     own,
+    raise_together,
     refuse,
     row,
 )
@@ -34,7 +35,7 @@ from tokenmill._options.tuning import (
     DynamicBatchConfig,
     MoeConfig,
     TorchCompileConfig,
-    check_env_overrides,
+    untunable_variables,
     warn_of_attention_dp,
 )
 from tokenmill.lora_helper import LoraConfig
@@ -224,6 +225,9 @@ class LlmArgs(Settings):
     model: str | os.PathLike[str] = own(MISSING, "A Hugging Face folder or a Hub id")
     tokenizer: Any = own(None, "A folder, a Hub id or a fast tokenizer. `None` is the model's")
     skip_tokenizer_init: bool = own(False, "Prompts are token ids, and outputs have no text")
+    tokenizer_mode: Literal["auto", "slow", "mistral"] = own(
+        "auto", "`mistral` takes Mistral's own vocabulary file and chat format. `slow` is `auto`"
+    )
     revision: str | None = own(None, "The Hub's branch, tag or commit")
     tokenizer_revision: str | None = own(None, "The same for the tokenizer")
     model_kwargs: dict[str, Any] | None = own(None, "Replace known keys of config.json")
@@ -255,6 +259,9 @@ class LlmArgs(Settings):
     )
     cpu_threads: int | None = row("cpu_threads", use=Use.FLAG)
     deterministic: bool = row("deterministic", use=Use.FLAG)
+    seed: int | None = own(
+        None, "Requests without a seed draw theirs from it, in the order of their arrival"
+    )
 
     max_batch_size: int | None = row("max_batch_size", use=Use.FLAG)
     max_num_tokens: int | None = row("max_num_tokens", use=Use.FLAG)
@@ -334,7 +341,6 @@ class LlmArgs(Settings):
     return_perf_metrics: bool = own(False, "Fills every output's `request_perf_metrics`")
     max_stats_len: int = own(1000, "Unread records that are kept", range=POSITIVE)
 
-    tokenizer_mode: Literal["auto", "slow"] = no_effect("auto")
     trust_remote_code: bool = no_effect(False, "a checkpoint's own code never runs")
     backend: str | None = no_effect("pytorch")
     attn_backend: str = no_effect("TRTLLM")
@@ -379,23 +385,32 @@ class LlmArgs(Settings):
     mm_encoder_only: bool = not_built(False, why="use `MultimodalEncoder`")
     otlp_traces_endpoint: str | None = not_built(None)
 
-    def _check(self) -> None:
-        # torch.bfloat16 and its kind name a type too.
-        name = str(self.dtype).removeprefix("torch.")
-        vars(self)["dtype"] = {"half": "float16", "float": "float32"}.get(name, name)
-        super()._check()
+    @classmethod
+    def _checked(cls, name: str, value: Any) -> Any:
+        if name == "dtype":  # torch.bfloat16 and its kind name a type too.
+            value = str(value).removeprefix("torch.")
+            value = {"half": "float16", "float": "float32"}.get(value, value)
+        return super()._checked(name, value)
 
     def _check_together(self) -> None:
-        check_env_overrides(self.env_overrides or {})
         if self.enable_attention_dp and self.tensor_parallel_size > 1:
             warn_of_attention_dp(self.tensor_parallel_size)
+        faults: list[Exception] = []
+        if others := untunable_variables(self.env_overrides or {}):
+            faults.append(
+                ValueError(f"env_overrides cannot set {', '.join(others)}: use the environment")
+            )
         if self.orchestrator_type == "rpc":
-            refuse("orchestrator_type='rpc'")
+            faults.append(NotImplementedError("orchestrator_type='rpc' is not built in tokenmill"))
         for name in ("ray_worker_extension_cls", "ray_placement_config"):
             if self.orchestrator_type != "ray" and getattr(self, name) is not None:
-                raise ValueError(f"{name} needs orchestrator_type='ray'")
+                faults.append(ValueError(f"{name} needs orchestrator_type='ray'"))
         if self.orchestrator_type == "ray" and self.gpus_per_node is not None:
-            raise ValueError("gpus_per_node cannot go with Ray, which gives each rank a GPU itself")
+            faults.append(
+                ValueError("gpus_per_node cannot go with Ray, which gives each rank a GPU itself")
+            )
+        if faults:
+            raise_together(faults)
 
 
 TorchLlmArgs = LlmArgs

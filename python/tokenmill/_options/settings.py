@@ -77,7 +77,7 @@ def refuse(feature: str) -> typing.NoReturn:
     raise NotImplementedError(f"{feature} is not built in tokenmill")
 
 
-def _raise_together(faults: list[Exception]) -> typing.NoReturn:
+def raise_together(faults: list[Exception]) -> typing.NoReturn:
     """One error, with a line for each fault."""
     if len(faults) == 1:
         raise faults[0]
@@ -97,18 +97,24 @@ class Settings:
         """Checks and normalises every field. Fields can be assigned, so it runs again on use."""
         values = vars(self)
         kind: type = type(self)
-        checkers, defaults = _checkers(kind), _defaults(kind)
+        defaults = _defaults(kind)
         faults: list[Exception] = []
         for name in [name for name in values if values[name] is not defaults.get(name, _MISMATCH)]:
             try:
-                if name not in checkers:
-                    raise _unknown(kind, name)
-                values[name] = checkers[name](values[name])
+                values[name] = self._checked(name, values[name])
             except (ValueError, NotImplementedError) as fault:
                 faults.append(fault)
         if faults:
-            _raise_together(faults)
+            raise_together(faults)
         self._check_together()
+
+    @classmethod
+    def _checked(cls, name: str, value: Any) -> Any:
+        """One field's value in its type. Raises for its own faults."""
+        kind: type = cls
+        if (check := _checkers(kind).get(name)) is None:
+            raise _unknown(kind, name)
+        return check(value)
 
     def _check_together(self) -> None:
         """Rules that span fields."""
@@ -123,7 +129,7 @@ class Settings:
             cls(**{name: value for name, value in values.items() if name in known})
         except (ValueError, NotImplementedError) as fault:
             faults.append(fault)
-        _raise_together(faults)
+        raise_together(faults)
 
 
 def to_core(*settings: Settings | None, without: Use = Use.NONE) -> dict[str, Any]:

@@ -14,9 +14,8 @@ from tokenmill._options.settings import INT32_MAX, largest, to_core
 from tokenmill._text.tokenizer import Tokenizer
 
 
-def speculation_config(
-    config: llm_args.DecodingBaseConfig, tokenizer: Tokenizer | None
-) -> dict[str, Any]:
+def plain_speculation(config: llm_args.DecodingBaseConfig) -> dict[str, Any]:
+    """With the model as it was named, and any thinking tokens that were left out still unset."""
     core: dict[str, Any] = to_core(config)["speculation"] | {"method": config._method}
     schedule = config.draft_len_schedule
     usual = max(1, *schedule.values()) if schedule else _core.ROWS["speculation.max_drafts"][2]
@@ -24,8 +23,7 @@ def speculation_config(
     if config.max_concurrency is not None:
         core["schedule"] = {config.max_concurrency: core["max_drafts"]}
     if (name := config.speculative_model) is not None:
-        is_head = config._method == "eagle3"
-        core["model"] = os.fsencode(find_model(name, None, weights=False, is_head=is_head))
+        core["model"] = os.fsencode(name)
     if ngram := core.get("ngram"):
         ngram["max_size"] = ngram["max_size"] or largest("speculation.ngram.max_size")
     if layers := core.get("eagle3_layers"):
@@ -35,10 +33,20 @@ def speculation_config(
         isinstance(config, llm_args.MTPDecodingConfig)
         and config.use_relaxed_acceptance_for_thinking
     ):
-        for key, tag, which in (("open", "<think>", "begin"), ("close", "</think>", "end")):
-            if relaxed[key] is None:
-                relaxed[key] = _thinking_token(tokenizer, tag, which)
         core["relaxed"] = relaxed
+    return core
+
+
+def speculation_config(
+    config: llm_args.DecodingBaseConfig, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    core = plain_speculation(config)
+    if (name := config.speculative_model) is not None:
+        is_head = config._method == "eagle3"
+        core["model"] = os.fsencode(find_model(name, None, weights=False, is_head=is_head))
+    for key, tag, which in (("open", "<think>", "begin"), ("close", "</think>", "end")):
+        if "relaxed" in core and core["relaxed"][key] is None:
+            core["relaxed"][key] = _thinking_token(tokenizer, tag, which)
     return core
 
 

@@ -46,15 +46,13 @@ class DynamicBatchConfig(Settings):
     dynamic_batch_moving_average_window: int = 128
 
 
-def check_env_overrides(variables: dict[str, Any]) -> None:
-    """Any other variable could matter here, and may have been read already."""
-    others = [
+def untunable_variables(variables: dict[str, Any]) -> list[str]:
+    """Those that could matter here, and may have been read already."""
+    return [
         name
         for name in map(str, variables)
         if name == _READ_HERE or not name.startswith(_TUNING_PREFIXES)
     ]
-    if others:
-        raise ValueError(f"env_overrides cannot set {', '.join(others)}: use the environment")
 
 
 @functools.cache

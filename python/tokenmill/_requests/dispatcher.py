@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from tokenmill._options.speculation import ask_drafter
 from tokenmill._request_output import RequestOutput
 from tokenmill._requests.processors import with_its_tensors
 from tokenmill._requests.submitted import Submitted, Waiter
-from tokenmill.errors import EngineStoppedError
+from tokenmill.errors import EngineNotReadyError, EngineStoppedError
 
 if TYPE_CHECKING:
     import asyncio
@@ -100,10 +101,22 @@ def _load_engine(config: dict[str, Any], requests: _OpenRequests) -> _core.Engin
     return loaded.result()
 
 
+def _with_seed(settings: dict[str, Any], seeds: random.Random) -> dict[str, Any]:
+    if "sampling" not in settings or settings["sampling"]["seed"] is not None:
+        return settings
+    return settings | {"sampling": settings["sampling"] | {"seed": seeds.getrandbits(64)}}
+
+
 class Dispatcher:
     def __init__(
-        self, config: dict[str, Any], batched_processor: Callable[..., Any] | None, drafter: Any
+        self,
+        config: dict[str, Any],
+        batched_processor: Callable[..., Any] | None,
+        drafter: Any,
+        seed: int | None = None,
     ) -> None:
+        # As text, since Random takes a number and its negative for the same.
+        self._seeds = None if seed is None else random.Random(str(seed))
         self._open = _OpenRequests(batched_processor, drafter)
         self.engine = _load_engine(config, self._open)
         self._abandoned = False
@@ -126,6 +139,8 @@ class Dispatcher:
         ids: list[int] = []
         try:
             with self._open.lock:
+                if self._seeds:
+                    settings = [_with_seed(one, self._seeds) for one in settings]
                 self.engine.submit(prompts, settings, ids)
                 for request_id, request in zip(ids, requests, strict=True):
                     request.request_id = request_id
@@ -201,6 +216,8 @@ class Dispatcher:
             for response, request in zip(responses, requests, strict=True):
                 if request is None:  # Its submission was interrupted.
                     continue
+                if response[7]:
+                    request._cause = EngineNotReadyError(response[2])
                 request._deliver(response, self.engine)
                 if response[1]:
                     by_id.pop(response[0], None)

@@ -52,10 +52,11 @@ class Records:
 
 
 class Recorder:
-    def __init__(self, dispatcher: Dispatcher, config: dict[str, Any], max_seq_len: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, config: dict[str, Any], info: Record) -> None:
         self._dispatcher = dispatcher
         self._config = config
-        self._max_seq_len = max_seq_len
+        self._max_seq_len = info["max_seq_len"]
+        self._has_cache = info["kv_cache_bytes"] > 0
         self._lock = threading.Lock()
         self._finished_requests = 0
 
@@ -106,8 +107,9 @@ class Recorder:
                 "numCtxTokens": step["prompt_tokens"],
                 "numGenTokens": step["generated_tokens"],
             },
-            "kvCacheStats": _kv_cache_stats(totals),
         }
+        if self._has_cache:
+            record["kvCacheStats"] = _kv_cache_stats(totals)
         if self._config["speculation"]:
             record["specDecodingStats"] = {
                 "numDraftTokens": step["drafted_tokens"],

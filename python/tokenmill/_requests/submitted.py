@@ -29,7 +29,7 @@ class Submitted(abc.ABC):
     # Defaults live on the class, because requests are made by the ten thousand.
     request_id = 0
     _aborted = False
-    _cause: BaseException | None = None  # what a logits processor raised
+    _cause: BaseException | None = None  # what a logits processor raised, or why it never ran
     _metrics: _core.Metrics | None = None
 
     # The dispatcher's side. It lets go of the first three when the request ends.

@@ -60,7 +60,7 @@ def as_api_error(error: Exception) -> ApiError | None:
         return ApiError(400, re.sub(r"^request (\d+): ", r"prompt \1: ", str(error)))
     if isinstance(error, QueueFullError):
         return ApiError(503, str(error), code="queue_full")
-    if isinstance(error, EngineNotReadyError):
+    if isinstance(error, EngineNotReadyError) or isinstance(error.__cause__, EngineNotReadyError):
         return ApiError(503, str(error), code="engine_not_ready")
     if isinstance(error, EngineStoppedError):
         return ApiError(503, str(error), code="engine_stopped")

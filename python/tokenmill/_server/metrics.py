@@ -78,6 +78,7 @@ class Metrics(Collector):
         """`adapters` tells for each whether it has open requests."""
         self._llm = llm
         self._model_name = model_name
+        self._has_cache = llm.info["kv_cache_bytes"] > 0
         self._adapters = adapters
         self._times = {key: _Histogram(_SECONDS) for key in names.TIMES}
         self._lengths = {key: _Histogram(_TOKENS) for key in names.LENGTHS}
@@ -166,10 +167,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         values: dict[str, float] = {**self._llm._dispatcher.engine.statistics(), **self._prompts}
-        values["used_share"] = values["used_blocks"] / max(values["max_blocks"], 1)
+        if self._has_cache:
+            values["used_share"] = values["used_blocks"] / max(values["max_blocks"], 1)
+        else:  # A gateway wants the share of every server.
+            values = {key: values[key] for key in values if "block" not in key} | {"used_share": 0}
         for kind, table in (GaugeMetricFamily, names.GAUGES), (CounterMetricFamily, names.COUNTERS):
             for key, measure in table.items():
-                for name, labels in self._spellings(measure):
+                for name, labels in self._spellings(measure) if key in values else ():
                     family = kind(name, measure.meaning, labels=list(labels))
                     family.add_metric(list(labels.values()), values[key])
                     yield family
@@ -189,10 +193,14 @@ class Metrics(Collector):
 
     def _for_gateways(self, values: dict[str, float]) -> Iterator[Metric]:
         """vLLM states these facts in labels."""
-        cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.")
-        shape = {"block_size": values["tokens_per_block"], "num_gpu_blocks": values["max_blocks"]}
-        cache.add_sample(cache.name, {name: str(size) for name, size in shape.items()}, 1)
-        yield cache
+        if self._has_cache:
+            cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.")
+            shape = {
+                "block_size": values["tokens_per_block"],
+                "num_gpu_blocks": values["max_blocks"],
+            }
+            cache.add_sample(cache.name, {name: str(size) for name, size in shape.items()}, 1)
+            yield cache
         if adapters := self._adapters():
             config = self._llm.args.lora_config
             labels = {

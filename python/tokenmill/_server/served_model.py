@@ -11,6 +11,7 @@ from tokenmill._options.llm_args import SchedulerConfig, WaitingQueuePolicy
 from tokenmill._options.settings import say_no_effect
 from tokenmill._requests.options import CallOptions, Extras, RequestOptions
 from tokenmill._server.adapters import Adapters
+from tokenmill._server.agents.store import ResponseStore
 from tokenmill._server.bodies import Body, ChatBody, GenerationBody
 from tokenmill._server.errors import ApiError, PromptTooLongError, invalid
 from tokenmill._server.keys import Caller
@@ -26,6 +27,7 @@ class ServedModel:
         self.settings = settings
         self.name = settings.model_names[0]
         self.adapters = Adapters(llm, settings)
+        self.responses = ResponseStore(settings.max_stored_response_bytes)
         self.max_seq_len: int = llm.info["max_seq_len"]
         self._max_prompt, self._why_no_longer = _prompt_limit(llm)
         self.tokenizer: Tokenizer = self.facts.need_tokenizer("the server")

@@ -28,9 +28,12 @@ class ServerSettings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # A request's outrank these.
     tool_parser: str | None = None  # None: what the chat template suggests
     reasoning_parser: str | None = None  # None: the template's, for some families
+    openai_token_ids: bool = False  # /v1/embeddings reads ids as OpenAI's.
     log_requests: bool = True
     max_body_bytes: int = 8 * 2**20
     max_image_bytes: int = 4 * 2**30  # of all open requests' scaled images
+    max_stored_response_bytes: int = 0  # for previous_response_id
     max_choices: int = 128  # of one request, over all its prompts
     client_timeout: float = 30
     drain_timeout: float = 30
+    replica: int = 0  # which of them this server is

@@ -35,17 +35,20 @@ class _Loaded(NamedTuple):
     defaults: Mapping[str, Any]  # for what the config does not state
 
 
-def load_tokenizer(source: Any, revision: str | None, model: Path | None = None) -> Tokenizer:
+def load_tokenizer(
+    source: Any, revision: str | None, model: Path | None = None, *, mistral: bool = False
+) -> Tokenizer:
     """From a folder, a Hub id, or a tokenizer of transformers, tokenizers or another LLM.
 
-    `model` is the folder with config.json, if an adapter's is the source.
+    `model` is the folder with config.json, if an adapter's is the source. With `mistral`, only
+    Mistral's own file and chat format count.
     """
     if isinstance(source, Tokenizer):
         return source
     if isinstance(source, str | os.PathLike):
         folder = find_model(source, revision, weights=False)
         try:
-            return _from_folder(folder, model or folder)
+            return _from_folder(folder, model or folder, mistral)
         except CheckpointError:
             raise
         except Exception as error:  # tokenizers raises plain Exception.
@@ -66,11 +69,17 @@ def load_tokenizer(source: Any, revision: str | None, model: Path | None = None)
     )
 
 
-def _from_folder(folder: Path, model: Path) -> Tokenizer:
-    if (path := find_vocabulary(folder)) is None:
+def _from_folder(folder: Path, model: Path, mistral: bool) -> Tokenizer:
+    mistral_file = next(
+        iter([*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")]), None
+    )
+    if mistral and mistral_file is None:
+        raise ValueError("tokenizer_mode 'mistral' needs a tekken.json or a tokenizer.model.vN")
+    if (path := mistral_file if mistral else find_vocabulary(folder)) is None:
         raise ValueError("there is no tokenizer.json, tokenizer.model or other vocabulary")
-    config = read_model_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # Older checkpoints name their tokens separately.
+    config = {} if mistral else read_model_json(folder / "tokenizer_config.json")
+    # Older checkpoints name their tokens separately.
+    if "added_tokens_decoder" not in config and not mistral:
         config |= read_model_json(folder / "special_tokens_map.json")
     model_config = read_model_json(model / "config.json")
     class_name = tokenizer_classes.choose(config, model_config)
@@ -96,10 +105,7 @@ def _from_folder(folder: Path, model: Path) -> Tokenizer:
         return [] if token is None else [token]
 
     framing = loaded.framing or Framing(stated("bos_token"), stated("eos_token"))
-    mistral_file = next(
-        iter([*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")]), None
-    )
-    templates = _templates(folder, config)
+    templates = None if mistral else _templates(folder, config)
     tokenizer = Tokenizer(loaded.vocabulary, framing, names, templates, mistral_file)
     # A class that does not fit the vocabulary has no defaults.
     left_pads = loaded.defaults and class_name in tokenizer_classes.PAD_ON_THE_LEFT

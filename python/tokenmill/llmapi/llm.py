@@ -83,7 +83,9 @@ class LLM(EncoderMethods, Controls):
 
         self._workers = workers = _start_workers(args, config)
         try:
-            self._dispatcher = Dispatcher(config, args.batched_logits_processor, user_drafter(args))
+            self._dispatcher = Dispatcher(
+                config, args.batched_logits_processor, user_drafter(args), args.seed
+            )
         except BaseException:
             _stop(None, workers)
             raise
@@ -92,7 +94,7 @@ class LLM(EncoderMethods, Controls):
         if workers is not None:
             atexit.register(self._finalizer)  # After Ray's own handler, so that it runs before.
         self._info = info = self._dispatcher.engine.info()
-        self._recorder = Recorder(self._dispatcher, config, info["max_seq_len"])
+        self._recorder = Recorder(self._dispatcher, config, info)
         self._model = ModelFacts(
             tokenizer=loaded,
             why_no_tokenizer=why_no_tokenizer,
@@ -427,9 +429,10 @@ def _find_tokenizer(args: LlmArgs, folder: Path) -> tuple[Tokenizer | None, str]
     """The tokenizer, or why there is none."""
     if args.skip_tokenizer_init:
         return None, "skip_tokenizer_init is set"
+    mistral = args.tokenizer_mode == "mistral"
     if args.tokenizer is not None or args.tokenizer_revision is not None:
         source = args.model if args.tokenizer is None else args.tokenizer
-        return load_tokenizer(source, args.tokenizer_revision), ""
-    if find_vocabulary(folder):
-        return load_tokenizer(folder, None), ""
+        return load_tokenizer(source, args.tokenizer_revision, mistral=mistral), ""
+    if mistral or find_vocabulary(folder):
+        return load_tokenizer(folder, None, mistral=mistral), ""
     return None, f"{folder} has no tokenizer.json, tokenizer.model or tekken.json"

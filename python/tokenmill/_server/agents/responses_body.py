@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field
 from tokenmill._options.settings import say_no_effect
 from tokenmill._server.agents.history import Content, History, image_part, joined
 from tokenmill._server.agents.request import AgentBody, Item, Thinking, chat_tool, named_choice
-from tokenmill._server.bodies import FunctionName, List, Part
+from tokenmill._server.agents.store import ResponseStore
+from tokenmill._server.bodies import FunctionName, List, Part, check
 from tokenmill._server.errors import invalid
+from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
 from tokenmill._text.template_switches import Effort
 
@@ -205,7 +207,6 @@ class ResponsesBody(AgentBody):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
-        "previous_response_id": (),
         "prompt": (),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
@@ -218,12 +219,13 @@ class ResponsesBody(AgentBody):
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
-        "store",
         "stream_options",
         "user",
     )
     input: str | List[_InputItem] = ""
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: List[
         Annotated[_Function | _Custom | _Namespace | _Hosted, Field(discriminator="type")]
@@ -234,6 +236,15 @@ class ResponsesBody(AgentBody):
     reasoning: _ReasoningOptions | None = None
     include: List[str] | None = None
     metadata: dict[str, Any] | None = None
+
+    def recall(self, store: ResponseStore, caller: Caller, sent: Json) -> list[Json]:
+        """Puts any earlier conversation before `input`. Returns all the items, as sent."""
+        own = sent.get("input")
+        items = [{"role": "user", "content": own}] if isinstance(own, str) else own or []
+        if self.previous_response_id is not None:
+            items = store.items(caller, self.previous_response_id) + items
+            self.input = check(ResponsesBody, {"input": items}).input
+        return items
 
     @functools.cached_property
     def offered(self) -> dict[str, OfferedTool]:

@@ -1,7 +1,7 @@
 """/v1/responses."""
 
+import functools
 import itertools
-import secrets
 import time
 from typing import Any
 
@@ -11,6 +11,7 @@ from tokenmill._server import bodies
 from tokenmill._server.agents.custom_input import InputStream, input_of
 from tokenmill._server.agents.reply import AgentReply, Kind, Segment
 from tokenmill._server.agents.responses_body import ResponsesBody
+from tokenmill._server.agents.store import new_key
 from tokenmill._server.errors import ApiError, PromptTooLongError
 from tokenmill._server.keys import Caller
 from tokenmill._server.reply import Json
@@ -23,7 +24,14 @@ _NAMES = {
     "function_call": ("fc", "function_call_arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "previous_response_id",
+    "temperature",
+    "top_p",
+)
 
 
 class StreamedOverflowError(Exception):
@@ -36,17 +44,19 @@ class StreamedOverflowError(Exception):
 class _Response:
     """The response object, and the numbered events about it."""
 
-    def __init__(self, body: ResponsesBody, sent: Json, model: str) -> None:
-        self.key = secrets.token_hex(16)
+    def __init__(self, body: ResponsesBody, sent: Json, model: ServedModel) -> None:
+        self.key = new_key(model.settings.replica)
+        self.id = f"resp_{self.key}"
+        self.is_stored = body.store and model.responses.is_on
         self.numbers = itertools.count()
         # Written once and on the worker's thread, since tools and instructions can be long.
         self._head = to_json(
             {
-                "id": f"resp_{self.key}",
+                "id": self.id,
                 "object": "response",
                 "created_at": int(time.time()),
-                "model": model,
-                "store": False,
+                "model": body.model or model.name,
+                "store": self.is_stored,
                 "tools": sent.get("tools") or [],
                 "tool_choice": sent.get("tool_choice") or "auto",
                 "parallel_tool_calls": body.parallel_tool_calls,
@@ -85,7 +95,10 @@ class ResponsesReply(AgentReply):
     def __init__(self, model: ServedModel, sent: Json, caller: Caller) -> None:
         body = bodies.check(ResponsesBody, sent)
         model.check(body)
-        self._response = _Response(body, sent, body.model or model.name)
+        items = body.recall(model.responses, caller, sent)
+        self._response = _Response(body, sent, model)
+        self._input_items = items if self._response.is_stored else None
+        self._keep = functools.partial(model.responses.keep, caller, self._response.id)
         try:
             super().__init__(model, body.as_chat(model), caller)
         except PromptTooLongError as error:
@@ -103,9 +116,12 @@ class ResponsesReply(AgentReply):
     def _answer(self) -> bytes:
         usage, is_cut = self._usage(), self._status == "incomplete"
         cached = usage["prompt_tokens_details"]["cached_tokens"]
+        output = [self._item(at, one) for at, one in enumerate(self._segments)]
+        if self._input_items is not None:
+            self._keep(self._input_items + output)
         return self._response.json(
             self._status,
-            output=[self._item(at, one) for at, one in enumerate(self._segments)],
+            output=output,
             incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
             usage={
                 "input_tokens": usage["prompt_tokens"],

@@ -35,6 +35,8 @@ def agent_routes(
         def count(caller: Caller, sent: Json) -> Response:
             model, body = service.model.named_in(sent), bodies.check(kind, sent)
             model.check(body)
+            if isinstance(body, ResponsesBody):
+                body.recall(model.responses, caller, sent)
             tokens = prompt_tokens(
                 model, bodies.check(bodies.ChatBody, body.as_chat(model)), caller
             )

@@ -14,6 +14,7 @@ from tokenmill._encoders.options import EncodingOptions
 from tokenmill._encoders.outputs import EncoderOutput, EncodingRequest
 from tokenmill._encoders.tokens import InputTooLongError
 from tokenmill._server import bodies, conversation
+from tokenmill._server.encoders import openai_ids
 from tokenmill._server.encoders.bodies import (
     ClassifyBody,
     EmbeddingsBody,
@@ -33,9 +34,6 @@ _MAX_INPUTS = 2048  # in one request, as at OpenAI
 _MAX_TOKENS = 2**21  # of all its inputs
 _MAX_VALUES = 2**24  # in one answer
 _MANY_VALUES = 2**16  # which take over a few milliseconds to write
-# Of cl100k_base, the vocabulary in which LangChain sends a text by default.
-_OPENAI_SIZE = 100_277
-_OPENAI_CONTINUATIONS = range(94, 124)  # bytes of UTF-8 with which no text can begin
 
 
 def _check_count(inputs: int, most: int = _MAX_INPUTS) -> None:
@@ -124,24 +122,19 @@ class _InputsAnswer(Answer[_InputsT]):
         is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
         inputs: list[Any] = [body.input] if is_one else list(body.input)
         _check_count(len(inputs))
-        return [one if isinstance(one, str) else self._framed(one) for one in inputs]
+        return [one if isinstance(one, str) else self._from_ids(one) for one in inputs]
 
-    def _framed(self, ids: list[int]) -> list[int]:
+    def _from_ids(self, ids: list[int]) -> list[int] | str:
         before, after = self._model.tokenizer._framing
         is_framed = ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
-        adds = self._body.add_special_tokens
-        if adds is None and not (is_framed and self._trusts(before, after)):
-            raise invalid(
-                "input",
-                "has token ids that may be another tokenizer's: send text (in LangChain, set "
-                "check_embedding_ctx_length=False), or state add_special_tokens if they are this "
-                "model's",
-            )
+        if (adds := self._body.add_special_tokens) is None:
+            return self._from_unstated_ids(ids, is_framed)
         return before + ids + after if adds and not is_framed else ids
 
-    def _trusts(self, before: list[int], after: list[int]) -> bool:
-        """Whether ids between these special tokens are taken for the model's own."""
-        return True
+    def _from_unstated_ids(self, ids: list[int], is_framed: bool) -> list[int] | str:
+        if not is_framed:
+            raise invalid("input", "has token ids without special tokens: state add_special_tokens")
+        return ids
 
 
 def _vector(output: EncoderOutput, body: EmbeddingsBody) -> Any:
@@ -157,10 +150,18 @@ class Embeddings(_InputsAnswer[EmbeddingsBody]):
     def _start(self, options: EncodingOptions) -> Work:
         return self._encoder.embed(self._inputs(), options)
 
-    def _trusts(self, before: list[int], after: list[int]) -> bool:
-        """OpenAI's ids would embed as noise. Its 1, which is Llama 2's <s>, is a quotation mark."""
-        begins_no_text = bool(before) and before[0] in _OPENAI_CONTINUATIONS
-        return begins_no_text or any(token >= _OPENAI_SIZE for token in before + after)
+    def _from_unstated_ids(self, ids: list[int], is_framed: bool) -> list[int] | str:
+        """Either vocabulary's ids would embed as noise if they were taken for the other's."""
+        if is_framed and openai_ids.frame_no_text(*self._model.tokenizer._framing):
+            return ids
+        if self._model.settings.openai_token_ids:
+            return openai_ids.text_of(ids)
+        raise invalid(
+            "input",
+            "has token ids that may be another tokenizer's. If they are OpenAI's, start the server "
+            "with --openai-token-ids, or send text (in LangChain, set "
+            "check_embedding_ctx_length=False). If they are this model's, state add_special_tokens",
+        )
 
     def _items(self, outputs: list[EncoderOutput]) -> Iterator[Json]:
         for index, output in enumerate(outputs):

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from tokenmill._server.encoders import answers
+from tokenmill._server.encoders import answers, openai_ids
 from tokenmill._server.errors import ApiError
 from tokenmill._server.service import Route, Service
 
@@ -19,6 +19,11 @@ _PATHS: dict[str, type[answers.Answer[Any]]] = {
 
 
 def encoder_routes(service: Service) -> list[Route]:
+    if service.settings.openai_token_ids:
+        if service.llm._encoder is None:
+            raise ValueError("--openai-token-ids is for /v1/embeddings, and this model generates")
+        openai_ids.load_vocabulary()
+
     async def encode(kind: type[answers.Answer[Any]], request: Request) -> Response:
         caller, model = service.caller(request), service.model
         if (encoder := service.llm._encoder) is None:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from tokenmill._server.agents.store import replica_of
+
 _BYTES_PER_TOKEN = 4
 _BLOCK = 64  # bytes between two marks, or a 32nd of the prefix if that is more
 _MOST_BYTES = 2**22  # of a prompt that are marked
@@ -30,6 +32,7 @@ _BILLING = "x-anthropic-billing-header:"
 class Demand(NamedTuple):
     sequences: int  # 0 if the model does not run
     marks: Sequence[tuple[bytes, int]] = ()  # Each is a prefix's hash, and its length.
+    replica: int | None = None  # the only one that can answer
 
 
 def demand_of(sent: dict[str, Any], identity: bytes) -> Demand:
@@ -45,7 +48,7 @@ def demand_of(sent: dict[str, Any], identity: bytes) -> Demand:
         start = end
     count = choices if isinstance(choices := sent.get("n"), int) else 1
     count *= _prompts_in(sent)
-    return Demand(min(max(count, 1), _MOST_SEQUENCES), marks)
+    return Demand(min(max(count, 1), _MOST_SEQUENCES), marks, replica_of(sent))
 
 
 def _prompts_in(sent: dict[str, Any]) -> int:

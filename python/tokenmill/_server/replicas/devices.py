@@ -14,6 +14,17 @@ class Share(NamedTuple):
 
 
 def divide(arguments: Mapping[str, Any], count: int) -> list[Share]:
+    shares = _divide_devices(arguments, count)
+    if (seed := arguments.get("seed")) is None:
+        return shares
+    # Replicas with one seed would answer equal prompts alike.
+    return [
+        share._replace(arguments=share.arguments | {"seed": seed * count + number})
+        for number, share in enumerate(shares)
+    ]
+
+
+def _divide_devices(arguments: Mapping[str, Any], count: int) -> list[Share]:
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         raise ValueError(
             "--data-parallel-size starts its own processes, and cannot run under mpirun: "

@@ -96,7 +96,8 @@ class _Routes:
     async def forward(self, request: Request) -> Response:
         self._name_route(request)
         async with self._intake.body(request) as data:
-            if not data or request.scope["path"] in _NOT_PROMPTS:
+            path = request.scope["path"]
+            if not data or (path in _NOT_PROMPTS and b'"previous_response_id"' not in data):
                 return await self._to_one(request, data, Demand(0))
             weigh = functools.partial(_demand, data, self.keys.identify(request.headers).identity)
             if len(data) <= _SMALL_BODY:
@@ -126,6 +127,7 @@ class _Routes:
         call = call._replace(headers=[*call.headers, ("content-length", str(length))])
         # One that waits for weights can answer whatever needs no model.
         left = self._supervisor.serving() or ([] if demand.sequences else self._supervisor.up())
+        left = [one for one in left if one.number == demand.replica] or left
         while left:
             replica = left.pop(choose([one.load for one in left], demand))
             entry.replica, relay = replica.number, None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -113,7 +114,8 @@ class Supervisor:
         """One process's life. Returns what went wrong."""
         share, folder = self._shares[number], self._folder / str(number)
         open_llm = functools.partial(self._open_llm, share.arguments)
-        orders = Orders(number, open_llm, self._settings, _log.level(), folder)
+        settings = dataclasses.replace(self._settings, replica=number)
+        orders = Orders(number, open_llm, settings, _log.level(), folder)
         replica = Replica(orders, self._sessions[number])
         async with replica.running(share.environment):
             self.replicas[number] = replica

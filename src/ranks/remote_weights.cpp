@@ -1,7 +1,9 @@
 #include "ranks/remote_weights.h"
 
+#include <atomic>
 #include <future>
 
+#include "base/log.h"
 #include "device/shared_gpu_memory.h"
 #include "parallel/launch/socket.h"
 
@@ -13,16 +15,18 @@ struct TensorHead {
   std::string type{};
   Shape shape{};
   std::int64_t bytes = 0;
-  // As in `SharedGpuAddress`, if it is in a GPU's memory.
+  bool on_gpu = false;
+  // As in `SharedGpuAddress`, if that memory can be shared.
   std::string handle{};
   std::int64_t handle_offset = 0;
 };
-TM_WIRE_MEMBERS(TensorHead, name, type, shape, bytes, handle, handle_offset)
+TM_WIRE_MEMBERS(TensorHead, name, type, shape, bytes, on_gpu, handle, handle_offset)
 
 TensorHead head_of(const StoredTensor& tensor, [[maybe_unused]] bool on_gpu) {
   TensorHead head{tensor.name, tensor.type, tensor.shape, tensor.bytes};
   if constexpr (kHasCuda) {
     if (!on_gpu || tensor.file->resident() == nullptr) return head;
+    head.on_gpu = true;
     if (const auto shared = share_gpu_address(tensor.file->resident() + tensor.offset)) {
       head.handle = shared->handle;
       head.handle_offset = shared->offset;
@@ -87,6 +91,16 @@ void send_command(Channel& channel, const Bytes& command) {
   for (int rank = 0; rank < channel.ranks(); ++rank) channel.send(rank, Tag::kStep, command);
 }
 
+void warn_of_detour(const std::string& name) {
+  static std::atomic_flag has_warned;  // An update may come a tensor at a time.
+  if (has_warned.test_and_set()) return;
+  log_line(
+      Severity::kWarning,
+      "{} and any tensors like it pass through the host, because a rank cannot map their GPU's "
+      "memory: it is on another machine, or torch has expandable_segments",
+      name);
+}
+
 // The engine's tensors, as a rank reads them. A slice of columns is read a row at a time, so it
 // fetches blocks and keeps the latest.
 class FetchedTensors {
@@ -98,11 +112,12 @@ class FetchedTensors {
   TensorIndex index(bool maps) {
     TensorIndex tensors;
     for (std::size_t i = 0; i < heads_.size(); ++i) {
-      const auto& [name, type, shape, bytes, handle, handle_offset] = heads_[i];
+      const auto& [name, type, shape, bytes, on_gpu, handle, handle_offset] = heads_[i];
       const auto reader = [this, i](void* to, std::int64_t offset, std::int64_t count) {
         read(i, static_cast<std::byte*>(to), offset, count);
       };
       const std::byte* mapped = maps && !handle.empty() ? map(handle) : nullptr;
+      if (on_gpu && mapped == nullptr) warn_of_detour(name);
       const auto file = std::make_shared<File>(
           "the update", bytes, reader, mapped != nullptr ? mapped + handle_offset : nullptr);
       tensors[name] = {name, type, shape, file, 0, bytes};

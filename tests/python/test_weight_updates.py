@@ -99,7 +99,7 @@ def test_graphs_and_adapters_outlast_sleep(tmp_path, device):
                 assert torch.equal(bits(llm, lora_request=one), before)
 
 
-def test_ranks_in_other_processes_fetch_their_parts(tmp_path, device):
+def test_ranks_in_other_processes_fetch_their_parts(tmp_path, device, capfd):
     """The host's tensors are fetched in blocks, which end inside rows. A GPU's are mapped."""
     config = make_config(intermediate_size=4000, num_hidden_layers=1)
     new = trained(make_tensors(config))
@@ -110,6 +110,7 @@ def test_ranks_in_other_processes_fetch_their_parts(tmp_path, device):
         assert not torch.equal(bits(llm), expected)
         update(llm, {name: tensor.to(device) for name, tensor in new.items()})
         assert torch.equal(bits(llm), expected)
+    assert "through the host" not in capfd.readouterr().err
 
 
 def test_a_tied_head_is_its_embedding(tmp_path):

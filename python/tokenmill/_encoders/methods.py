@@ -124,7 +124,7 @@ def _in_order(
     for request in requests:
         while request not in seen:
             if (one := ended.get()).error is not None:
-                raise RequestError(f"input {requests.index(one)}: {one.error}") from request._cause
+                raise RequestError(f"input {requests.index(one)}: {one.error}") from one._cause
             seen.add(one)
             count()
         yield request

@@ -27,7 +27,7 @@ def all_faults(arguments: Mapping[str, Any]) -> list[str]:
             vars(args).update(zip(_SIZES, (1, None, None), strict=True))
             raise
     with _noting(faults):
-        config = plain_config(args) | {"model": b"."}
+        config: dict[str, Any] = plain_config(args) | {"model": b"."}
         if relaxed := (config["speculation"] or {}).get("relaxed"):  # The tokenizer has the rest.
             relaxed |= {key: relaxed[key] or 0 for key in ("open", "close")}
         _core.check_settings(config)

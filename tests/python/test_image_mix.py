@@ -92,7 +92,8 @@ def test_a_reply_about_images_has_the_same_bits_in_any_company(tmp_path, round_n
         cache |= arguments.get("kv_cache_config", {})
         return open_tiny(tmp_path, device, **common | more | {"kv_cache_config": cache})
 
-    with open_llm({"enable_block_reuse": False}) as llm:
+    one_stage = {"pipeline_parallel_size": 1} if device == "cpu" else {}  # It starts sooner.
+    with open_llm({"enable_block_reuse": False}, **one_stage) as llm:
         alone = [
             bits(llm.generate(prompt, params, False, **own)) for prompt, params, own in requests
         ]

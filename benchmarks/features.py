@@ -6,6 +6,8 @@ prefix    time to the first token of a long prompt: cold, cached, and from the h
 sampling  a decode step with top-k, top-p and penalties, against a greedy one
 readback  a decode step with no pinned memory and the read-back worker, against the default
 step      a decode step, around the given context
+beams     a step of --batch beams, four to a request, against as many ordinary sequences, and the
+          blocks that each holds at its peak
 experts   a decode step against the time to read the weights that it touches; give it a --model
           with experts in every layer, such as qwen3-30b-a3b, and a --batch
 memory    resident memory over many requests, on a tiny model
@@ -107,6 +109,19 @@ def compare(options: argparse.Namespace, label: str, base: float, other: float) 
     show(options, f"{base:.3f} ms; {label} {other:.3f} ms ({other / base - 1:+.1%})")
 
 
+def beams(options: argparse.Namespace) -> None:
+    width = 4
+    search = {"use_beam_search": True, "best_of": width}
+    with open_batch(options, max_beam_width=width) as llm:
+        prompts = random_prompts(llm, options.batch, options.context)
+        cases = [(prompts, GREEDY), (prompts[::width], search)]
+        times = [step_ms(llm, options, [params], given)[0] for given, params in cases]
+        runs = [steps_of(llm, given, options.steps, **params) for given, params in cases]
+    compare(options, f"with {width} beams to a request", *times)
+    plain, shared = (max(step["kvCacheStats"]["usedNumBlocks"] for step in run) for run in runs)
+    print(f"blocks: {plain:,}; with beams {shared:,} ({shared / plain:.1%})")
+
+
 def sampling(options: argparse.Namespace) -> None:
     with open_batch(options) as llm:
         greedy, sampled = step_ms(llm, options, [GREEDY, SAMPLED])
@@ -182,11 +197,11 @@ def memory(options: argparse.Namespace) -> None:
 def main() -> None:
     measures = {one.__name__: one for one in (prefix, sampling, readback, memory)}
     usual = list(measures)
-    measures |= {"step": step, "experts": experts}
+    measures |= {"step": step, "beams": beams, "experts": experts}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measures", nargs="*", help="default: all but step and experts")
+    parser.add_argument("measures", nargs="*", help="default: all but step, beams and experts")
     parser.add_argument("--model", default="llama-3.1-8b", help="a shape of tokenmill bench")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=3, help="figures are medians")

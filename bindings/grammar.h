@@ -24,7 +24,7 @@ class Grammar final : public Constraint {
   Grammar(void* library, void* matcher) : calls_(library), matcher_(matcher, calls_.free) {}
 
   // An independent copy in the same state.
-  std::unique_ptr<Constraint> clone() const {
+  std::unique_ptr<Constraint> clone() const override {
     return std::make_unique<Grammar>(*this,
                                      watch_->run([&] { return calls_.clone(matcher_.get()); }));
   }

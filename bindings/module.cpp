@@ -91,6 +91,19 @@ bool ask_may_end_thinking(const py::object& ask, const LogitsView& view,
   }
 }
 
+std::vector<Token> ask_beam_endings(const py::object& ask, RequestId request,
+                                    std::span<const Token> output) {
+  const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
+  try {
+    const py::buffer endings = call_python(ask, py::make_tuple(request, to_tokens(output)));
+    const py::buffer_info view = endings.request();
+    const auto* first = static_cast<const Token*>(view.ptr);
+    return {first, first + view.size * view.itemsize / sizeof(Token)};
+  } catch (const py::error_already_set& error) {
+    throw Error(describe(error));
+  }
+}
+
 void run_drafter(const py::object& draft, std::span<DraftView> views) {
   const auto gil = unless_exiting([] { return py::gil_scoped_acquire(); });
   try {
@@ -109,10 +122,11 @@ void run_drafter(const py::object& draft, std::span<DraftView> views) {
 class PythonEngine {
  public:
   PythonEngine(const py::dict& settings, py::object process, py::object draft,
-               py::object may_end_thinking)
+               py::object may_end_thinking, py::object beam_endings)
       : process_(std::move(process)),
         draft_(std::move(draft)),
-        may_end_thinking_(std::move(may_end_thinking)) {
+        may_end_thinking_(std::move(may_end_thinking)),
+        beam_endings_(std::move(beam_endings)) {
     auto config = read_fields<EngineConfig>(settings, "the config");
     if (settings["batched_logits_processor"].cast<bool>()) {
       config.batched_logits_processor = [this](std::span<const LogitsView> views) {
@@ -292,6 +306,11 @@ class PythonEngine {
         return ask_may_end_thinking(may_end_thinking_, view, news);
       };
     }
+    if (request.beam_search && settings["beam_endings"].cast<bool>()) {
+      request.beam_endings = [this](RequestId id, std::span<const Token> output) {
+        return ask_beam_endings(beam_endings_, id, output);
+      };
+    }
     std::shared_ptr<Grammar> grammar;
     read_into(grammar, settings["make_constraint"], "the grammar");
     if (grammar) request.make_constraint = [grammar] { return grammar->clone(); };
@@ -302,6 +321,7 @@ class PythonEngine {
   py::object process_;
   py::object draft_;
   py::object may_end_thinking_;
+  py::object beam_endings_;
   pid_t process_id_ = getpid();
   std::unique_ptr<Engine> engine_;
 };
@@ -405,6 +425,7 @@ void define_module(py::module_& module) {
   module.attr("RUNNING") = static_cast<int>(FinishReason::kNone);
   module.attr("END_TOKEN") = static_cast<int>(FinishReason::kEndToken);
   module.attr("STOP_TOKEN") = static_cast<int>(FinishReason::kStopToken);
+  module.attr("STOP_SEQUENCE") = static_cast<int>(FinishReason::kStopSequence);
   module.attr("LENGTH") = static_cast<int>(FinishReason::kLength);
   module.attr("CANCELLED") = static_cast<int>(FinishReason::kCancelled);
   module.def("set_log_level", [](int level) { set_log_level(static_cast<LogLevel>(level)); });
@@ -444,7 +465,7 @@ void define_module(py::module_& module) {
                   py::arg("shift"), py::arg("grid"), py::arg("frame_step") = 1.0,
                   py::arg("digest") = py::bytes());
   py::class_<PythonEngine>(module, "Engine", py::module_local())
-      .def(py::init<const py::dict&, py::object, py::object, py::object>())
+      .def(py::init<const py::dict&, py::object, py::object, py::object, py::object>())
       .def("info", &PythonEngine::info)
       .def("submit", &PythonEngine::submit)
       .def("await_responses", &PythonEngine::await_responses)

@@ -149,6 +149,8 @@ struct EngineConfig {
   bool language_model_only = false;  ///< Leaves out the vision tower, and so refuses images.
   /// The most that one image or video may become. It sizes the tower's memory.
   int max_image_tokens = 16384;
+
+  int max_beam_width = 1;  ///< Each of a request's beams counts towards `max_batch_size`.
 };
 
 }  // namespace tokenmill

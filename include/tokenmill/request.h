@@ -53,6 +53,19 @@ struct SamplingParams {
   std::optional<ThinkingBudget> thinking_budget{};
 };
 
+/// Searches for the likeliest outputs, as transformers does, with `Request::best_of` beams. Bias,
+/// penalties and bans apply to log-probabilities, and a beam's score is the sum of what they leave.
+struct BeamSearchParams {
+  /// Beams that have ended are ranked by their score over their length to this power.
+  float length_penalty = 0;
+  /// When as many beams have ended as there are: 1 stops. 0 goes on while the best live beam, at
+  /// its present length, beats the worst of those. 2 takes that at the longest length instead, if
+  /// the penalty is positive.
+  int early_stopping = 1;
+  float diversity_rate = 0;   ///< Times the parent's rank, it is added to a candidate's score.
+  std::vector<int> widths{};  ///< By step, and none below an earlier one. The last goes on holding.
+};
+
 /// When a choice ends. The tokens that end it are part of its output.
 struct StopParams {
   int max_tokens = 32;      ///< Also cut to what the engine's `max_seq_len` leaves.
@@ -99,6 +112,9 @@ class Constraint {
   /// True if it shares nothing that changes with other constraints. Such constraints make their
   /// masks at the same time, each on any of several threads, and must not call the engine.
   virtual bool is_independent() const { return false; }
+  /// A copy in the same state, for a beam that forks. Without one, a new constraint is moved past
+  /// all of the beam's tokens.
+  virtual std::unique_ptr<Constraint> clone() const { return nullptr; }
 };
 
 /// How long cached pages are worth keeping. Lower priorities, from 0 to 100, are evicted first.
@@ -140,6 +156,11 @@ struct Request {
   /// An encoder needs it, and any other engine refuses it. See `Response::encoding`.
   std::optional<EncodingParams> encoding{};
   std::vector<InputSegment> segments{};  ///< In the order of the prompt, and with no overlap.
+  /// The request then has one response, with its `n` best beams, or all if there are fewer.
+  std::optional<BeamSearchParams> beam_search{};
+  /// Given a beam's output so far, the tokens that would end it under `kStopSequence`, for instance
+  /// by completing a stop string. It runs on the engine's thread, beside the forward pass.
+  std::function<std::vector<Token>(RequestId, std::span<const Token>)> beam_endings{};
 };
 
 }  // namespace tokenmill

@@ -39,7 +39,8 @@ struct ChoiceOutput {
   std::vector<Token> tokens{};
   std::vector<PositionLogprobs> logprobs{};  ///< One per token, if asked for.
   std::vector<float> logits{};               ///< [tokens, vocab], if asked for.
-  /// Of all its tokens so far; set under `logprobs`, or `best_of` above `n`.
+  /// Of all its tokens so far; set under `logprobs`, or `best_of` above `n`. A beam always has
+  /// it: its score, with any bias and penalties but the length penalty.
   std::optional<double> cumulative_logprob{};
   FinishReason finish_reason = FinishReason::kNone;  ///< Set once, in the choice's last output.
   int stop_sequence = -1;                            ///< Under `kStopSequence`, which one matched.

@@ -29,6 +29,10 @@ struct UploadHeader {
   std::int32_t tables[kMaxStateKinds] = {};
   std::int32_t records = 0;  // where this step's records start in the results
   PoolUpdate pool{};
+  std::int32_t beam_group_count = 0;
+  std::int32_t beam_count = 0;
+  std::int32_t beam_groups = 0;
+  std::int32_t beams = 0;
 };
 
 // Device memory that every step uses at the same addresses.

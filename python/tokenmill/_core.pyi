@@ -1,5 +1,6 @@
 """The C++ engine. Dictionaries are keyed by the member names in include/tokenmill."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,7 @@ TOWERS: list[tuple[str, str]]
 RUNNING: int
 END_TOKEN: int
 STOP_TOKEN: int
+STOP_SEQUENCE: int
 LENGTH: int
 CANCELLED: int
 
@@ -128,10 +130,11 @@ class Engine:
         process: Callable[[list[LogitsRow], bool], None],
         draft: Callable[[list[DraftRow]], list[list[int]]],
         may_end_thinking: Callable[[int, int, list[int]], bool],
+        beam_endings: Callable[[int, list[int]], array[int]],
         /,
     ) -> None:
-        """The engine's thread calls `process(rows, batched)`, `draft(rows)` and
-        `may_end_thinking(request, choice, new_tokens)`."""
+        """The engine's thread calls `process(rows, batched)`, `draft(rows)`,
+        `may_end_thinking(request, choice, new_tokens)` and `beam_endings(request, output)`."""
     def info(self) -> dict[str, Any]: ...
     def submit(
         self, prompts: list[list[int]], settings: list[dict[str, Any]], ids: list[int], /

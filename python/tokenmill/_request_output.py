@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import math
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from tokenmill import _core
 from tokenmill._images.layout import Expanded
+from tokenmill._requests.beam_endings import BeamEndings
 from tokenmill._requests.choice import Choice, Progress, Rows
 from tokenmill._requests.logprob_entries import logprob_entry
 from tokenmill._requests.options import RequestOptions
@@ -29,6 +31,7 @@ class RequestOutput(Submitted):
 
     # Defaults live on the class, because requests are made by the ten thousand.
     _budgets: dict[int, BudgetLeft] | None = None  # by choice, on the engine's thread
+    _endings: BeamEndings | None = None  # likewise, until the request ends
     _expanded: Expanded | None = None  # of a prompt with segments, until the request ends
 
     # The reader's side, under the lock.
@@ -55,9 +58,13 @@ class RequestOutput(Submitted):
             budgets[choice] = BudgetLeft(budget, choice, self.prompt_token_ids)
         return budgets[choice]
 
+    def _endings_of(self, beam: list[int]) -> array.array[int]:
+        self._endings = self._endings or self._options.new_beam_endings(self.prompt_token_ids)
+        return self._endings(beam)
+
     @property
     def outputs(self) -> list[CompletionOutput]:
-        """The `n` choices; the likeliest first under `best_of`."""
+        """The `n` choices; the likeliest first under `best_of`. A beam search may find fewer."""
         self._catch_up()
         return self._outputs or []
 
@@ -140,7 +147,7 @@ class RequestOutput(Submitted):
         return core if expanded is None else core | {"segments": expanded.segments}
 
     def _end(self, error: str | None) -> None:
-        self._expanded = None
+        self._expanded = self._endings = None
         super()._end(error)
 
     def _deliver(self, response: _core.Response, engine: _core.Engine) -> None:
@@ -248,6 +255,8 @@ class RequestOutput(Submitted):
             ranked = [choice.output for choice in self._choices]
             ranked.sort(key=lambda output: -(output.cumulative_logprob or 0))
             self._outputs = ranked[: self._options.params.n]
+        elif self._options.params.use_beam_search:
+            self._outputs = [one.output for one in self._choices if one.ended] or self._outputs
         for index, output in enumerate(self._outputs or ()):
             output.index = index
             output.finish_reason = output.finish_reason or "cancelled"

@@ -27,6 +27,15 @@ __all__ = [
 ]
 
 _PENALTY = Use.SERVER | Use.CHECKPOINT
+# Settings by name, each with the value that leaves it off.
+_OF_SEARCH = {
+    "length_penalty": 0,
+    "early_stopping": 1,
+    "beam_search_diversity_rate": 0,
+    "beam_width_array": [],
+}
+_OF_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "top_p_decay": 1, "min_p": 0}
+_EARLY_STOPPING: dict[Any, int] = {False: 0, True: 1, "never": 2}
 
 
 class LogprobMode(str, enum.Enum):
@@ -99,6 +108,14 @@ class SamplingParams(Settings):
     n: int = row("n", use=Use.SERVER)
     best_of: int | None = row("best_of", None, Use.SERVER)
 
+    use_beam_search: bool = own(
+        False, "Searches with `best_of` beams, up to the LLM's `max_beam_width`", Use.SERVER
+    )
+    length_penalty: float | None = row("beam_search.length_penalty", None, Use.SERVER)
+    early_stopping: int | None = row("beam_search.early_stopping", None, Use.SERVER)
+    beam_search_diversity_rate: float | None = row("beam_search.diversity_rate", None, Use.SERVER)
+    beam_width_array: list[int] | None = row("beam_search.widths", None, Use.SERVER)
+
     temperature: float | None = row("sampling.temperature", None, Use.FILTER | Use.EVERYWHERE)
     top_k: int | None = row("sampling.top_k", None, Use.FILTER | Use.EVERYWHERE)
     top_p: float | None = row("sampling.top_p", None, Use.FILTER | Use.EVERYWHERE)
@@ -161,11 +178,6 @@ class SamplingParams(Settings):
     pad_id: int | None = no_effect(None, "nothing is padded")
     spaces_between_special_tokens: bool = no_effect(True, "fast tokenizers add none")
 
-    use_beam_search: bool = not_built(False)
-    length_penalty: float | None = not_built(None, 0)
-    early_stopping: int | None = not_built(None, 1)
-    beam_search_diversity_rate: float | None = not_built(None, 0)
-    beam_width_array: list[int] | None = not_built(None)
     additional_model_outputs: list[str] | None = not_built(None, [])
     return_encoder_output: bool = not_built(False)
 
@@ -179,7 +191,17 @@ class SamplingParams(Settings):
         return f"SamplingParams({', '.join(changed)})"
 
     @property
+    def _sequences(self) -> int:
+        """How many run at once."""
+        widths = self.beam_width_array
+        return widths[-1] if widths else self.best_of or self.n
+
+    @property
     def _greedy(self) -> bool:
+        return self.use_beam_search or self._takes_likeliest
+
+    @property
+    def _takes_likeliest(self) -> bool:
         if self.temperature == 0 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1:
             return True
         filters = (self.temperature, self.top_k, self.top_p, self.min_p)
@@ -192,13 +214,35 @@ class SamplingParams(Settings):
         for name in ("logprobs", "prompt_logprobs"):
             if isinstance(value := getattr(self, name), bool):
                 setattr(self, name, 0 if value else None)
+        if isinstance(self.early_stopping, bool | str):  # as transformers spells it
+            self.early_stopping = _EARLY_STOPPING.get(self.early_stopping, self.early_stopping)
         super()._check()
+
+    def _turned_on(self, settings: dict[str, Any]) -> list[str]:
+        return [name for name, off in settings.items() if getattr(self, name) not in (None, off)]
+
+    def _check_search(self) -> None:
+        names = [] if self._takes_likeliest else self._turned_on(_OF_SAMPLING)
+        names += self._turned_on({"thinking_token_budget": -1, "logprobs_mode": LogprobMode.RAW})
+        if names:
+            raise ValueError(f"{names[0]} cannot go with use_beam_search; leave it unset")
+        widths = self.beam_width_array
+        if widths and widths != sorted(widths):
+            raise ValueError("beam_width_array must not fall from one step to the next")
+        if widths and widths[-1] < self.n:
+            raise ValueError(f"beam_width_array must reach n ({self.n}), not {widths[-1]}")
+        if widths and widths[-1] > (self.best_of or widths[-1]):
+            raise ValueError(f"beam_width_array must not exceed best_of ({self.best_of})")
 
     def _check_together(self) -> None:
         choices = self.best_of or self.n
         if choices < self.n:
             raise ValueError(f"best_of ({choices}) must be at least n ({self.n})")
-        if choices > 1 and self._greedy and not self._allows_equal_choices():
+        if self.use_beam_search:
+            self._check_search()
+        elif names := self._turned_on(_OF_SEARCH):
+            raise ValueError(f"{names[0]} needs use_beam_search")
+        elif choices > 1 and self._greedy and not self._allows_equal_choices():
             raise ValueError(
                 f"greedy decoding would give {choices} equal choices: set a temperature above 0, "
                 "or leave n and best_of at 1"

@@ -125,6 +125,10 @@ void StateCache::open(int slot, const CacheClient& client, const BlockKey& token
   holding.hit = match.tokens;
   holding.branch = match.branch;
   holding.published = match.tokens / page_tokens_;
+  if (client.beams > 1) {
+    holding.beam_pages =
+        std::make_unique<BeamPages>(layout_, store_, slot, client.beams, holding.known);
+  }
   if (client.scope.empty()) return;
   holding.replays = match.tokens > 0 && match.blocks.back()->has_drafts;
   move_pin(holding.last, holding.published > 0 ? match.blocks[holding.published - 1]
@@ -366,6 +370,7 @@ void StateCache::advance(int slot, const BlockKey& tokens, int computed) {
 
 void StateCache::publish_tail(int slot, const BlockKey& tokens, int computed) {
   const Holding& holding = holdings_[slot];
+  computed = std::min(computed, tokens.size() - lookahead_);  // beams agree on fewer tokens
   const int length = computed - holding.published * page_tokens_;
   if (fixed_kind_ >= 0) return;  // of no use without a snapshot
   if (holding.last == nullptr || !partial_reuse_ || computed <= holding.hit || length <= 0) return;
@@ -397,7 +402,8 @@ void StateCache::publish_final_state(int slot, const BlockKey& tokens, int compu
 Claim StateCache::claim(int slot) const {
   const Holding& holding = holdings_[slot];
   Claim claim = holding.claim ? *holding.claim : needs_of(slot);
-  if (!holding.claim && holding.resumed && !has_windows_) holding.claim = claim;
+  if (!holding.claim && holding.resumed && !has_windows_ && !holding.beam_pages)
+    holding.claim = claim;
   for (int kind = 0; kind < layout_.kind_count(); ++kind) {
     claim.own += store_.own_pages(slot, kind) * layout_.page_cost(kind);
   }
@@ -407,7 +413,8 @@ Claim StateCache::claim(int slot) const {
 Claim StateCache::needs_of(int slot) const {
   const Holding& holding = holdings_[slot];
   const int last_position = holding.client.max_positions;
-  Claim claim;
+  const int beams = holding.client.beams;
+  Claim claim{.sequences = beams};
   const int soon_blocks =
       std::max(ceil_div(holding.known, page_tokens_), holding.covered / page_tokens_);
   claim.rounds = std::max(ceil_div(last_position, page_tokens_) - soon_blocks, 0);
@@ -418,11 +425,15 @@ Claim StateCache::needs_of(int slot) const {
     int pages = 0;
     if (kind == fixed_kind_ || layout_.kind(kind).window == 0) {
       pages = (kind == fixed_kind_ ? 1 : soon_blocks) - blocks;
+      if (beams > 1) {
+        pages = std::max(pages, 0) + holding.beam_pages->missing(kind, soon_blocks * page_tokens_);
+      }
     } else {
       // Only its own pages come back to it as the window moves on.
       const int recycled = store_.own_pages(slot, kind) - (table.source != nullptr ? 1 : 0);
-      pages =
-          std::min(least - std::max(recycled, 0), ceil_div(last_position, page_tokens_) - blocks);
+      int to_come = ceil_div(last_position, page_tokens_) - blocks;
+      if (beams > 1) to_come += holding.beam_pages->missing(kind, last_position);
+      pages = std::min(beams * least - std::max(recycled, 0), to_come);
     }
     pages = std::max(pages, 0);
     if (!holding.resumed) {
@@ -435,6 +446,10 @@ Claim StateCache::needs_of(int slot) const {
     claim.soon += pages * layout_.page_cost(kind);
   }
   return claim;
+}
+
+std::int64_t StateCache::largest_page_cost() const {
+  return std::max(block_cost(), fixed_kind_ < 0 ? 0 : layout_.page_cost(fixed_kind_));
 }
 
 KvCacheStats StateCache::stats() const {
@@ -469,6 +484,12 @@ void StateCache::audit() const {
     for (const Snapshot& snapshot : holding.snapshots) {
       note(fixed_kind_, snapshot.page);
       private_cost += layout_.page_cost(fixed_kind_);
+    }
+    if (holding.beam_pages) {
+      holding.beam_pages->for_each([&](int kind, PageId page) {
+        note(kind, page);
+        private_cost += layout_.page_cost(kind);
+      });
     }
     pins += (holding.last != nullptr ? 1 : 0) + (holding.promised != nullptr ? 1 : 0);
     promises += std::max(holding.promised_blocks - holding.published, 0);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <span>
 
+#include "cache/beam_pages.h"
 #include "cache/page_store.h"
 
 namespace tokenmill {
@@ -15,6 +17,7 @@ struct CacheClient {
   // It never holds more than `SlabLayout::least_pages` of a kind, so a window's pages cannot spread
   // over slabs that another kind needs. Its chunks are then about a page long.
   bool minimal_pages = false;
+  int beams = 1;  // that fork after its known tokens
 };
 
 // How much of a sequence is cached. It is valid until the cache next changes.
@@ -30,6 +33,7 @@ struct Claim {
   std::int64_t soon = 0;  // for its known tokens, its windows and its fixed state
   int rounds = 0;         // after that, the blocks of unwindowed state that generating adds
   std::int64_t own = 0;
+  int sequences = 1;  // that each add a block in a round
 };
 
 // The state of the running sequences, by slot: which pages they use, reuse and publish. It sees
@@ -69,6 +73,9 @@ class StateCache {
   int table_entries(int slot) const;
   void write_tables(int slot, Span& span, StepPlan& plan) const;
 
+  // Of a slot whose client has several beams.
+  BeamPages& beam_pages(int slot) { return *holdings_[slot].beam_pages; }
+
   // Publishes the whole blocks below `computed`, and lets go of those behind a window.
   void advance(int slot, const BlockKey& tokens, int computed);
   // Publishes the last, partial block of a sequence that will compute no more.
@@ -94,6 +101,9 @@ class StateCache {
   Claim claim(int slot) const;
   // The cost of one of a claim's rounds.
   std::int64_t round_cost() const { return round_cost_; }
+  std::int64_t largest_page_cost() const;
+  int page_tokens() const { return page_tokens_; }
+  int lookahead() const { return lookahead_; }
   std::int64_t block_cost() const { return layout_.block_cost(); }
   KvCacheStats stats() const;
   void audit() const;
@@ -126,6 +136,7 @@ class StateCache {
     PrefixNode* promised = nullptr;  // pinned: the last block that it has promised
     int promised_blocks = 0;
     std::vector<Snapshot> snapshots;  // private until their steps commit
+    std::unique_ptr<BeamPages> beam_pages;
   };
 
   int first_block_read(int kind, int position) const;

@@ -170,6 +170,11 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   setup.limits.allow_outputs(outputs.words(), wanted_length);
   allow_segments(setup.limits, about);
   make_room_for_drafts(setup.limits, config.speculation);
+  require(config.max_beam_width <= setup.limits.slots,
+          "max_beam_width is {}, and a step runs at most {} sequences; raise max_batch_size and "
+          "max_num_tokens to at least that",
+          config.max_beam_width, setup.limits.slots);
+  setup.limits.allow_beams(config.max_beam_width, wanted_length, *layout);
   setup.graphs.enabled &= (on_gpu || hooks.graphs_on_cpu) && !config.profile_kernels;
   adapters = std::make_unique<AdapterCache>(config.lora, ranks->adapters(), std::move(wake));
   ranks->prepare(loaded.state, setup);
@@ -213,7 +218,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
                     .batched_processor = config.batched_logits_processor != nullptr,
                     .experts = about.expert_layers > 0,
                     .encoder = encoder,
-                    .segments = {about.segments, about.tower, setup.limits, about.tower_obstacle}};
+                    .segments = {about.segments, about.tower, setup.limits, about.tower_obstacle},
+                    .beams = {config.max_beam_width, *layout, pools.device_slabs}};
   if (!config.chunked_prefill) request_limits.unchunked_tokens = info.max_num_tokens;
   info.architecture = about.architecture;
   info.device = on_gpu ? "cuda" : "cpu";

@@ -73,6 +73,7 @@ std::vector<RequestId> EngineCore::submit(std::vector<Request> requests) {
       });
       request.adapter.reset();
     }
+    settle_beams(request, limits_.beams, limits_.max_seq_len);
     enforce_thinking_budget(request);
     auto outputs = wanted_outputs(request.output, outputs_);
     int longest = limits_.max_seq_len;

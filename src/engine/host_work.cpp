@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "device/trace.h"
+#include "scheduler/beam_search.h"
 
 namespace tokenmill {
 namespace {
@@ -15,6 +16,12 @@ namespace {
 constexpr int kLeastMaskRows = 64;
 
 bool has_ended(const Sequence& sequence) { return sequence.status == Sequence::Status::kEnded; }
+
+// A slot without a beam has an inert span.
+bool is_sampled(const Sequence& sequence) {
+  return !has_ended(sequence) &&
+         (!sequence.is_beam || sequence.state->search->is_live(sequence.news.index));
+}
 
 bool checks_drafts(const Span& span) { return span.start == Span::kOnDevice && span.tokens > 1; }
 
@@ -112,10 +119,11 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
   const auto rows_of = [&](const Span& span) {
     return masks.subspan(span.first_mask * words, span.sampled * words);
   };
+  prepare_beams(plan, masks);
   std::vector<Task> independent;
   for (const Span& span : plan.spans) {
     Sequence& sequence = scheduler_.sequence_in(span.slot);
-    if (span.first_mask < 0 || has_ended(sequence)) continue;
+    if (span.first_mask < 0 || !is_sampled(sequence)) continue;
     guard({&sequence.state->id, 1}, "the constraint", [&] {
       if (sequence.slow_masks) return slow_masks_.take(sequence, rows_of(span), ticket);
       std::unique_ptr<Constraint>& constraint = sequence.constraint;
@@ -139,12 +147,33 @@ void HostWork::make_masks(const StepPlan& plan, int ticket) {
     });
   }
   for (const Task& task : independent) {
-    slow_masks_.charge(*task.sequence, task.time, ticket);
+    // Beams cannot sit out a step one by one.
+    if (!task.sequence->is_beam) slow_masks_.charge(*task.sequence, task.time, ticket);
     if (task.error == nullptr) continue;
     guard({&task.sequence->state->id, 1}, "the constraint",
           [&] { std::rethrow_exception(task.error); });
   }
   runner_.write_masks(masks);
+}
+
+// Constraints fork before any of them moves on.
+void HostWork::prepare_beams(const StepPlan& plan, std::span<std::uint32_t> masks) {
+  const std::size_t words = ceil_div(vocab_, 32);
+  for (const PlannedBeam& planned : plan.beams) {
+    Sequence& beam = scheduler_.sequence_in(planned.slot);
+    if (!is_sampled(beam)) continue;
+    const Sequence* parent = std::exchange(beam.forked_from, nullptr);
+    if (parent != nullptr && parent->constraint != nullptr) {
+      guard({&beam.state->id, 1}, "the constraint", [&] {
+        beam.constraint = parent->constraint->clone();
+        if (beam.constraint != nullptr) beam.constrained = parent->constrained;
+      });
+    }
+    if (planned.endings < 0) continue;
+    guard({&beam.state->id, 1}, "the search for a beam's endings", [&] {
+      beam.state->search->mark_endings(beam, masks.subspan(planned.endings * words, words));
+    });
+  }
 }
 
 // Row j's mask is for the state after j drafts. Rows past a draft that cannot be accepted keep all
@@ -174,7 +203,7 @@ void HostWork::process_logits(const StepPlan& plan) {
   std::vector<const Sequence*> sequences;
   for (const Span& span : plan.spans) {
     const Sequence& sequence = scheduler_.sequence_in(span.slot);
-    if (span.sampled == 0 || !sequence.processed || has_ended(sequence)) continue;
+    if (span.sampled == 0 || !sequence.processed || !is_sampled(sequence)) continue;
     rows.push_back(span.first_logit + span.scored);
     sequences.push_back(&sequence);
   }

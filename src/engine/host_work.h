@@ -39,6 +39,7 @@ class HostWork {
   template <class Callback>
   void guard(std::span<const RequestId> requests, const char* what, const Callback& callback);
   void make_masks(const StepPlan& plan, int ticket);
+  void prepare_beams(const StepPlan& plan, std::span<std::uint32_t> masks);
   std::span<std::uint32_t> mask_memory(int rows, int ticket);
   void make_span_masks(Sequence& sequence, const Span& span, std::span<std::uint32_t> masks) const;
   void process_logits(const StepPlan& plan);

@@ -139,7 +139,7 @@ void StepLoop::catch_up() {
 void StepLoop::advance_slots(const StepPlan& plan, int ticket) {
   std::vector<SlotProgress> progress;
   for (const Span& span : plan.spans) {
-    if (span.start != Span::kOnDevice) continue;
+    if (span.start != Span::kOnDevice || span.beam >= 0) continue;  // the plan gives beams
     const Sequence& sequence = scheduler_.sequence_in(span.slot);
     progress.push_back({span.slot, sequence.computed, sequence.tokens.back(),
                         static_cast<int>(sequence.drafts.size())});
@@ -184,7 +184,7 @@ IterationStats StepLoop::describe(const Flight& flight, TimePoint now) const {
     if (!generating) stats.prompt_tokens += span.tokens;
     if (!request_stats_) continue;
     const int generated =
-        static_cast<int>(sequence.tokens.size()) - sequence.state->prompt_length();
+        std::max(static_cast<int>(sequence.tokens.size()) - sequence.state->prompt_length(), 0);
     stats.requests.push_back({sequence.state->id, sequence.news.index, generating, span.tokens,
                               sequence.computed, generated});
     const int drafts = generating ? std::min<int>(span.tokens - 1, sequence.drafts.size()) : 0;

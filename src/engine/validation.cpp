@@ -9,6 +9,7 @@
 #include "engine/encoding.h"
 #include "fields/fields.h"
 #include "plan/plan.h"
+#include "scheduler/beam_search.h"
 
 namespace tokenmill {
 namespace {
@@ -132,10 +133,11 @@ void check_output(const Request& request, const RequestLimits& limits) {
   const OutputParams& output = request.output;
   require(!output.routed_experts || limits.experts,
           "routed experts were asked for, and this model has no mixture of experts");
-  const int choices = request.best_of.value_or(request.n);
+  const int choices =
+      request.beam_search ? beam_width(request) : request.best_of.value_or(request.n);
   check_range("best_of", choices, request.n, kMaxChoices);
   require(
-      choices == request.n || !output.streaming,
+      choices == request.n || !output.streaming || request.beam_search,
       "best_of {} is above n {}, so the best choices are known only at the end: it cannot stream",
       choices, request.n);
   const std::int64_t prompt = std::ssize(request.prompt);
@@ -247,6 +249,7 @@ void validate(const Request& request, const RequestLimits& limits) {
   limits.encoder || request.encoding ? validate_encoding(request, limits)
                                      : check_prompt(request, limits);
   check_fields(request);
+  validate_beams(request, limits.beams, limits.max_seq_len);
   check_output(request, limits);
   check_cache(request.cache);
   validate_segments(request, limits.segments);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/beams.h"
 #include "engine/segments.h"
 #include "tokenmill/config.h"
 #include "tokenmill/request.h"
@@ -18,6 +19,7 @@ struct RequestLimits {
   bool experts = false;
   std::optional<EncoderInfo> encoder{};
   SegmentLimits segments{};
+  BeamLimits beams{};
 };
 
 // These throw `InvalidArgument`, naming the setting and its value.

@@ -11,6 +11,7 @@
 #include "fields/field.h"
 #include "kernels/lora/lora.h"
 #include "parallel/launch/rendezvous.h"
+#include "plan/beams.h"
 #include "plan/sampling_settings.h"
 #include "tokenmill/config.h"
 
@@ -80,6 +81,14 @@ template <std::same_as<ThinkingBudget> Of> inline constexpr auto kFields<Of> = s
            "model's closing tag", Range{0}),
   TM_FIELD(open), TM_FIELD(close), TM_FIELD(starts_open)};
 
+template <std::same_as<BeamSearchParams> Of> inline constexpr auto kFields<Of> = std::tuple{
+  TM_FIELD(length_penalty, "Ended beams rank by their sum over their length to this power. "
+           "`None` is 0", Range{-32, 32}),
+  TM_FIELD(early_stopping, "Once `best_of` beams have ended, 1 or `None` stops. 0 goes on while a "
+           "live beam scores higher, and 2 while one still could", Range{0, 2}),
+  TM_FIELD(diversity_rate, "Times its parent's rank, it is added to a candidate's score", Range{}),
+  TM_FIELD(widths, "The number of beams at each step. It may not fall", Range{1, kMaxBeamWidth})};
+
 template <std::same_as<StopParams> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(max_tokens, "The longest output. `None` runs to `max_seq_len`", Range{1}),
   TM_FIELD(min_tokens, "Until this many, end tokens are banned and nothing stops", Range{0}),
@@ -124,11 +133,13 @@ template <std::same_as<Request> Of> inline constexpr auto kFields<Of> = std::tup
   TM_FIELD(prompt), TM_FIELD(sampling), TM_FIELD(stop), TM_FIELD(output),
   TM_FIELD(n, "Choices returned. Several greedy ones need `TLLM_ALLOW_N_GREEDY_DECODING=1`",
            Range{1, kMaxChoices}),
-  TM_FIELD(best_of, "Choices generated; the `n` likeliest are returned", Range{1, kMaxChoices}),
+  TM_FIELD(best_of, "Choices generated, or beams; the `n` likeliest are returned",
+           Range{1, kMaxChoices}),
   TM_FIELD(priority, "", Range{0, 1}), TM_FIELD(cache), TM_FIELD(adapter),
   TM_FIELD(logits_processor),
   TM_FIELD(use_batched_logits_processor, "Also runs the LLM's `batched_logits_processor`"),
-  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking), TM_FIELD(encoding), TM_FIELD(segments)};
+  TM_FIELD(make_constraint), TM_FIELD(may_end_thinking), TM_FIELD(encoding), TM_FIELD(segments),
+  TM_FIELD(beam_search), TM_FIELD(beam_endings)};
 
 template <std::same_as<KvCacheConfig> Of> inline constexpr auto kFields<Of> = std::tuple{
   TM_FIELD(free_memory_fraction, "The cache's share of free memory after loading", kAboveZeroToOne),
@@ -242,7 +253,9 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(language_model_only, "Leaves out the vision tower, which saves its memory. Images are "
            "then refused"),
   TM_FIELD(max_image_tokens, "The most tokens that one image or video may become. It sizes the "
-           "vision tower's memory", Range{1, 1 << 18})};
+           "vision tower's memory", Range{1, 1 << 18}),
+  TM_FIELD(max_beam_width, "The most beams of a request. Each counts towards `max_batch_size`",
+           Range{1, kMaxBeamWidth})};
 // clang-format on
 
 }  // namespace tokenmill

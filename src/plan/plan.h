@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "plan/beams.h"
 #include "plan/sampling_settings.h"
 #include "plan/segment_row.h"
 #include "plan/slab_layout.h"
@@ -40,6 +41,7 @@ struct Span {
   std::int32_t table[kMaxStateKinds] = {};
   std::int32_t long_rope = 0;    // see `BatchSpan`
   std::int32_t rope_offset = 0;  // with M-RoPE, from a position to its RoPE position, at its end
+  std::int32_t beam = -1;        // in `StepPlan::beams`, if it is one of a `BeamGroup`'s spans
 
   constexpr int row_record(int row, int vocab) const;
   constexpr int output_record(int vocab) const { return row_record(scored + sampled, vocab); }
@@ -139,6 +141,8 @@ struct StepPlan {
   std::vector<PageTransfer> offloads{};
   std::vector<PageTransfer> onboards{};
   StepSegments segments{};
+  std::vector<BeamGroup> beam_groups{};
+  std::vector<PlannedBeam> beams{};
 
   bool empty() const {
     return spans.empty() && copies.empty() && offloads.empty() && onboards.empty();
@@ -161,11 +165,15 @@ struct StepLimits {
   bool whole_inputs = false;  // no span is a part of one
   int segment_width = 0;
   int feature_rows = 0;  // of the segment table, for the tower's features
+  int beam_width = 1;
 
   // `longest` is the most tokens in a sequence.
   static StepLimits derive(int vocab, int slots, int rows, int longest, const SlabLayout& layout);
   void allow_outputs(int words, int longest);
   void allow_encodings(const EncoderInfo& encoder, int longest);
+  void allow_beams(int width, int longest, const SlabLayout& layout);
+  // A beam may have one of allowed tokens and one of endings.
+  int mask_rows() const { return beam_width > 1 ? 2 * logit_rows : logit_rows; }
   int result_words() const;
 };
 

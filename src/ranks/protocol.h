@@ -74,7 +74,7 @@ struct AdapterReply {
 
 TM_WIRE_MEMBERS(RankSetup, config, least_severity)
 TM_WIRE_MEMBERS(StepPlan, totals, spans, tokens, pages, setups, lists, copies, offloads, onboards,
-                segments)
+                segments, beam_groups, beams)
 TM_WIRE_MEMBERS(StepSegments, rows, given, tower_runs)
 TM_WIRE_MEMBERS(TowerRun, image, first_row, adapter)
 TM_WIRE_MEMBERS(Pixels, bytes, scale, shift)

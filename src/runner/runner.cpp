@@ -58,8 +58,9 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   const int sampled_rows = samples() ? limits.logit_rows : 0;
   logit_memory_ = parts.device.allocate_releasable(sampled_rows * stride * kWordBytes, purpose);
   logits_ = {logit_memory_.data(), DType::kF32, sampled_rows, limits.vocab, stride};
-  masks_ =
-      allocate<std::uint32_t>(std::int64_t{sampled_rows} * ceil_div(limits.vocab, 32), purpose);
+  const std::int64_t mask_rows = samples() ? limits.mask_rows() : 0;
+  masks_ = allocate<std::uint32_t>(mask_rows * ceil_div(limits.vocab, 32), purpose);
+  if (limits.beam_width > 1) allocate_for_beams(purpose);
   sampler_workspace_ = allocate<std::byte>(
       samples() && !limits.encodes
           ? sample_workspace_bytes(sampled_rows, limits.vocab, parts.device.kind())
@@ -98,6 +99,17 @@ Runner::Runner(const RunnerParts& parts, const RunnerSetup& setup)
   activations_ =
       parts.device.allocate_releasable(std::max(plain_bytes, record(largest, 0, dry_run)), purpose);
   if (setup.profile) profiler_ = std::make_unique<Profiler>(parts.device, parts.stream);
+}
+
+void Runner::allocate_for_beams(const char* purpose) {
+  const StepLimits& limits = setup_.limits;
+  beams_ = {.memory = {memory_, allocate<Beam>(limits.slots, purpose)},
+            .max_width = limits.beam_width};
+  if (!samples()) return;
+  beams_.candidates =
+      allocate<BeamCandidate>(std::int64_t{2} * limits.slots * limits.beam_width, purpose);
+  beams_.shifts = allocate<float>(limits.slots, purpose);
+  beams_.bitmaps = allocate<std::uint32_t>(ChooseBeams::bitmap_words(limits.vocab), purpose);
 }
 
 Runner::~Runner() {
@@ -203,7 +215,7 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
 
   step.set_dry_run((phases & kSample) == 0);
   if (shape.logit_rows > 0) {
-    step.run(Sample{
+    const Sample sample{
         .batch = batch,
         .logits = logits,
         .rows = memory_.logit_rows,
@@ -212,7 +224,13 @@ std::int64_t Runner::record(const StepShape& shape, unsigned phases, Arena arena
         .masks = masks_,
         .results = memory_.results,
         .workspace = sampler_workspace_,
-        .relaxed = parts_.drafter != nullptr ? parts_.drafter->traits().relaxed : RelaxedRule{}});
+        .relaxed = parts_.drafter != nullptr ? parts_.drafter->traits().relaxed : RelaxedRule{}};
+    step.run(sample);
+    if (shape.beams) {
+      ChooseBeams choose = beams_;
+      choose.sample = sample;
+      step.run(choose);
+    }
   }
   step.run(AcceptTokens{memory_, batch});
   if (report.entries.present()) step.run(report);
@@ -241,6 +259,7 @@ void Runner::begin(const StepPlan& plan, int ticket) {
       pack_plan(plan, parts_.layout, ticket * setup_.limits.result_words(), upload);
   stream.copy(memory_.uploaded, upload, words * kWordBytes);
   pages_.copy_pages(plan, stream);
+  if (!plan.beams.empty()) fork_beams(plan);
   segments_.fill(plan.segments, parts_.adapters != nullptr ? *parts_.adapters : AdapterTables{},
                  stream, Arena(activations_.data(), activations_.bytes()));
   if (setup_.poison) {
@@ -249,6 +268,17 @@ void Runner::begin(const StepPlan& plan, int ticket) {
   }
   totals_ = plan.totals;
   choose_shape(exact_shape(plan));
+}
+
+void Runner::fork_beams(const StepPlan& plan) {
+  const SlabLayout& layout = parts_.layout;
+  ForkBeams fork{.memory = beams_.memory,
+                 .beams = static_cast<int>(plan.beams.size()),
+                 .pool = pages_.pool().data(),
+                 .page_tokens = layout.page_tokens(),
+                 .kind_count = layout.kind_count()};
+  std::ranges::copy(layout.state().kinds(), fork.kinds);
+  run(fork, parts_.stream);
 }
 
 void Runner::launch(unsigned phases) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "device/readback.h"
+#include "kernels/sampling/choose_beams.h"
 #include "kernels/step/step.h"
 #include "models/model.h"
 #include "runner/page_mover.h"
@@ -71,6 +72,8 @@ class Runner final : public StepRunner {
  private:
   template <class T>
   T* allocate(std::int64_t count, const char* purpose);
+  void allocate_for_beams(const char* purpose);
+  void fork_beams(const StepPlan& plan);
   Batch batch_of(const StepShape& shape) const;
   int most_drafts() const;
   std::int64_t record(const StepShape& shape, unsigned phases, Arena arena);
@@ -87,6 +90,7 @@ class Runner final : public StepRunner {
   Matrix logits_;
   std::uint32_t* masks_ = nullptr;
   void* sampler_workspace_ = nullptr;
+  ChooseBeams beams_;  // all but its `sample`
   Buffer activations_;
   Buffer host_upload_;
   Buffer host_results_;

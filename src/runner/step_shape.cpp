@@ -34,7 +34,8 @@ StepShape exact_shape(const StepPlan& plan) {
           plan.totals.lora_rank_groups,
           wide,
           plan.totals.rows <= 4 && plan.totals.context_tokens <= 2048,
-          !plan.segments.rows.empty()};
+          !plan.segments.rows.empty(),
+          !plan.beam_groups.empty()};
 }
 
 ShapeBuckets::ShapeBuckets(const GraphConfig& config, const StepLimits& limits)
@@ -70,7 +71,9 @@ std::optional<StepShape> ShapeBuckets::bucket(const StepShape& exact) const {
                    exact.drafts,
                    exact.lora_rank_groups,
                    {},
-                   exact.short_contexts};
+                   exact.short_contexts,
+                   /*segments=*/false,
+                   exact.beams};
 }
 
 }  // namespace tokenmill

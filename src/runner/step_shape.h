@@ -21,6 +21,7 @@ struct StepShape {
   WideSpans wide{};
   bool short_contexts = false;  // few rows over few cached tokens, for which attention has a kernel
   bool segments = false;        // some rows are a segment's. No graph serves such a step
+  bool beams = false;
 
   auto operator<=>(const StepShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -10,13 +10,13 @@ Claim Capacity::claim_of(const Sequence& sequence) const {
 }
 
 std::int64_t Capacity::need_of(const Claim& claim) const {
-  return claim.soon + claim.rounds * cache_.round_cost();
+  return claim.soon + claim.rounds * cache_.round_cost() * claim.sequences;
 }
 
 void Capacity::project(const Claim& claim) {
   const std::size_t last = guarantee_ ? claim.rounds : 0;
   if (last >= rounds_.size()) rounds_.resize(last + 1);
-  ++rounds_[last].sequences;
+  rounds_[last].sequences += claim.sequences;
   rounds_[last].soon += claim.soon;
   rounds_[last].own += claim.own;
 }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/portable.h"
 #include "lora/adapter_cache.h"
+#include "scheduler/beam_search.h"
 #include "scheduler/scheduler.h"
 
 namespace tokenmill {
@@ -72,10 +73,11 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
   const bool pipelined = setup_.microbatches > 0;
   const int room = pipelined ? generation_room() : 0;
   // Otherwise the number of sequences is not that of the rows.
-  const bool row_each = drafts <= 0 && !pipelined && !read_prompts_;
+  const bool row_each = drafts <= 0 && !pipelined && !read_prompts_ && followers_ == 0;
   trimming_.turn(row_each ? static_cast<int>(holders_.size()) - leaving_ : 0, holders_.size());
   std::vector<Sequence*> skipping;
   std::vector<Sequence*> wide;
+  std::vector<Sequence*> leaders;
   int demand = 0;
   const auto ahead = [&](std::size_t i) { return holders_[std::min(i, holders_.size() - 1)]; };
   for (std::size_t i = 0; i < holders_.size(); ++i) {
@@ -87,6 +89,8 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
     if (sequence->feeding()) {
       demand += demand_of(*sequence);
       fair_share_.note_prompt(*sequence->state);
+    } else if (sequence->is_beam) {
+      if (!pipelined || sequence->in_flight == 0) leaders.push_back(sequence);
     } else if (fair_share_.limits(*sequence->state)) {
       wide.push_back(sequence);
     } else if (trimming_.skips(i)) {
@@ -106,6 +110,7 @@ int Scheduler::add_generations(StepBuilder& builder, const StepPlan& plan) {
     return plan.totals.rows > rows;
   });
   builder.group_by_adapter();
+  for (Sequence* leader : leaders) builder.add_beams(*leader);
   return demand;
 }
 
@@ -133,11 +138,15 @@ int Scheduler::generation_room() const {
 
 // Drafts take only the rows that are left when every sequence has had one.
 int Scheduler::draft_room() const {
-  return setup_.limits.logit_rows / std::max(static_cast<int>(holders_.size()), 1) - 1;
+  return setup_.limits.logit_rows / std::max(static_cast<int>(holders_.size()) + followers_, 1) - 1;
 }
 
 void Scheduler::plan_drafting(StepPlan& plan) {
-  proposed_ = draft_policy_.next_length(static_cast<int>(holders_.size()) - leaving_, draft_room());
+  const auto is_beam = [&](const Span& span) { return by_slot_[span.slot]->is_beam; };
+  proposed_ = std::ranges::all_of(plan.spans, is_beam)
+                  ? 0
+                  : draft_policy_.next_length(
+                        static_cast<int>(holders_.size()) - leaving_ + followers_, draft_room());
   plan.totals.drafts = proposed_;
   if (setup_.draft_pool) draft_pool_.send(plan, setup_.limits.upload_list_words);
 }
@@ -257,9 +266,12 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
   // Once a request finds no room for its lists, none behind it takes any, so room will come.
   const bool needs_heap = state.has_long_lists() && state.slots == 0;
   if (needs_heap && awaits_lists_) return Admission::kAwaitsLists;
-  const auto known = static_cast<int>(sequence.tokens.size());
+  const int beams = state.search ? state.search->beams() : 1;
+  if (std::ssize(free_slots_) < beams) return Admission::kNoRoom;
+  if (state.search) sequence.key_length = state.search->trunk();
+  const int known = sequence.key().size();
   const int short_context = setup_.short_context;
-  sequence.long_rope = short_context > 0 && known > short_context;
+  sequence.long_rope = short_context > 0 && std::ssize(sequence.tokens) > short_context;
   const bool may_outgrow = short_context > 0 && !sequence.long_rope;
   sequence.slot_length =
       may_outgrow ? std::min(sequence.max_length, short_context + 1) : sequence.max_length;
@@ -268,7 +280,8 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
       .params = &state.request.cache,
       .prompt_length = state.prompt_length(),
       .max_positions = sequence.max_length - 1,
-      .minimal_pages = sequence.minimal_pages};
+      .minimal_pages = sequence.minimal_pages,
+      .beams = beams};
   int reusable = state.scores(sequence) ? state.scored : known - 1;
   const bool reports_outputs = sequence.output_backlog >= 0;
   if (reports_outputs)
@@ -297,12 +310,15 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
         cache_.find(client.scope, sequence.key(), whole_blocks < match.tokens ? whole_blocks : 0);
   }
   cache_.confirm(slot, sequence.key());
-  free_slots_.pop_back();
+  take_slot(sequence);
   holders_.push_back(&sequence);
-  by_slot_[slot] = &sequence;
+  if (state.search) {
+    for (Sequence& follower : state.search->followers()) take_slot(follower);
+    followers_ += beams - 1;
+    state.search->restart();
+  }
   ++state.slots;
   sequence.status = Sequence::Status::kRunning;
-  sequence.slot = slot;
   sequence.needs_setup = true;
   sequence.fed = known;
   sequence.computed = sequence.planned_least = sequence.planned_most = match.tokens;
@@ -315,6 +331,12 @@ Scheduler::Admission Scheduler::try_admit(Sequence& sequence, Capacity& capacity
     ++totals_.active_requests;
   }
   return Admission::kAdmitted;
+}
+
+void Scheduler::take_slot(Sequence& sequence) {
+  sequence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  by_slot_[sequence.slot] = &sequence;
 }
 
 void Scheduler::add_chunks(StepBuilder& builder) {

@@ -8,6 +8,7 @@
 
 #include "base/random.h"
 #include "fields/fields.h"
+#include "scheduler/beam_search.h"
 
 namespace tokenmill {
 namespace {
@@ -93,13 +94,13 @@ void Sequence::add_outputs(const std::int32_t* record, int first, const StepLimi
 }
 
 RequestState::RequestState(Request valid, int max_seq_len, std::vector<WantedOutput> wanted)
-    : streaming(valid.output.streaming),
+    : streaming(valid.output.streaming && !valid.beam_search),
       wants_scores(valid.output.prompt_logprobs || valid.output.context_logits),
       request(std::move(valid)),
       settings(settings_of(request, max_seq_len)),
       lists(lists_of(request, settings)),
       outputs(std::move(wanted)),
-      sequences(request.best_of.value_or(request.n)),
+      sequences(request.beam_search ? 1 : request.best_of.value_or(request.n)),
       open(static_cast<int>(sequences.size())) {
   request.sampling = SamplingParams{};  // all in `settings` and `lists` now
   for (int i = 0; i < settings.stop_tokens.words; ++i) stop_filter |= filter_bit(lists[i]);
@@ -118,7 +119,10 @@ RequestState::RequestState(Request valid, int max_seq_len, std::vector<WantedOut
     if (!outputs.empty()) sequence.output_backlog = 0;
     if (sums_logprobs) sequence.news.cumulative_logprob = 0;
   }
+  if (request.beam_search) search = std::make_unique<BeamSearch>(*this);
 }
+
+RequestState::~RequestState() = default;
 
 bool RequestState::ends_on(Token token) const {
   return has_token(request.stop.stop_tokens, token) ||
@@ -159,22 +163,40 @@ void RequestState::add_details(Sequence& sequence, const std::int32_t* record, R
   if (request.output.logprobs) news.logprobs.push_back(read_logprobs(record, format.top));
   const std::int32_t* logits = record + format.logits_offset();
   if (request.output.generation_logits) append_logits(news.logits, logits, vocab);
-  if (request.output.context_logits && news.index == 0 &&
-      std::ssize(sequence.tokens) == prompt_length() + 1) {
-    append_logits(context_logits, logits, vocab);
+  if (news.index == 0 && std::ssize(sequence.tokens) == prompt_length() + 1) {
+    add_last_context_logits(record, format);
   }
 }
 
-FinishReason RequestState::stop_reason(Sequence& sequence) const {
+void RequestState::add_last_context_logits(const std::int32_t* record, RowFormat format) {
+  if (!request.output.context_logits) return;
+  append_logits(context_logits, record + format.logits_offset(), vocab);
+}
+
+void RequestState::add_beam_details(ChoiceOutput& output, const BeamChoice& choice,
+                                    const std::int32_t* record, RowFormat format) const {
+  output.cumulative_logprob = choice.sum;
+  if (request.output.logprobs) {
+    PositionLogprobs& position = output.logprobs.emplace_back(read_logprobs(record, format.top));
+    const auto listed = std::ranges::find(position.top, choice.token, &TokenLogprob::token);
+    position.chosen = listed != position.top.end()
+                          ? *listed
+                          : TokenLogprob{choice.token, choice.logprob, choice.token_rank};
+  }
+  if (request.output.generation_logits) {
+    append_logits(output.logits, record + format.logits_offset(), vocab);
+  }
+}
+
+FinishReason RequestState::stop_reason(std::span<const Token> output, ChoiceOutput& news) const {
   const StopParams& stop = request.stop;
-  const std::span output = std::span(sequence.tokens).subspan(prompt_length());
   if (std::ssize(output) <= stop.min_tokens) return FinishReason::kNone;
   if (has_token(stop.stop_tokens, output.back())) return FinishReason::kStopToken;
   if (ends_on(output.back())) return FinishReason::kEndToken;
   for (std::size_t i = 0; i < stop.stop_sequences.size(); ++i) {
     const std::vector<Token>& ending = stop.stop_sequences[i];
     if (ending.size() <= output.size() && std::ranges::equal(ending, output.last(ending.size()))) {
-      sequence.news.stop_sequence = static_cast<int>(i);
+      news.stop_sequence = static_cast<int>(i);
       return FinishReason::kStopSequence;
     }
   }
@@ -186,9 +208,9 @@ FinishReason RequestState::add_token(Sequence& sequence, const std::int32_t* rec
   sequence.tokens.push_back(record[0]);
   if (format.top >= 0 || format.logits != 0) add_details(sequence, record, format);
   if ((stop_filter & filter_bit(record[0])) != 0) {
-    if (const FinishReason reason = stop_reason(sequence); reason != FinishReason::kNone) {
-      return reason;
-    }
+    const FinishReason reason =
+        stop_reason(std::span(sequence.tokens).subspan(prompt_length()), sequence.news);
+    if (reason != FinishReason::kNone) return reason;
   }
   return std::ssize(sequence.tokens) >= sequence.max_length ? FinishReason::kLength
                                                             : FinishReason::kNone;
@@ -218,13 +240,17 @@ bool RequestState::finish_encoding(const std::int32_t* record, RowFormat format)
 Response RequestState::take_response() {
   Response response{.request = id, .is_final = open == 0, .error = error, .metrics = metrics};
   response.not_ready = not_ready;
-  if (std::ssize(sequences[0].tokens) > prompt_length()) {
+  if (search ? search->has_begun() : std::ssize(sequences[0].tokens) > prompt_length()) {
     response.prompt_logprobs = std::exchange(prompt_logprobs, {});
     response.context_logits = std::exchange(context_logits, {});
   }
   response.encoding = std::exchange(encoding, {});
+  if (search) {
+    response.choices =
+        search->take_best(sequences[0].news.finish_reason == FinishReason::kCancelled);
+  }
   for (Sequence& sequence : sequences) {
-    if (request.encoding && outputs.empty()) break;
+    if (search || (request.encoding && outputs.empty())) break;
     ChoiceOutput& news = sequence.news;
     const int told = prompt_length() + sequence.reported;
     if (told < std::ssize(sequence.tokens)) {

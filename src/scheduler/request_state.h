@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <limits>
 #include <memory>
 #include <span>
 #include <vector>
@@ -15,6 +17,7 @@
 namespace tokenmill {
 
 struct Adapter;
+class BeamSearch;
 struct Features;
 struct RequestState;
 
@@ -53,7 +56,8 @@ struct alignas(64) Sequence {
   bool masked = false;      // it has a constraint
   bool processed = false;   // it has a logits processor
   bool slow_masks = false;  // it sits out steps while each is made, and checks no drafts
-  RowFormat format{};       // of its generated tokens
+  bool is_beam = false;
+  RowFormat format{};  // of its generated tokens
   int slot = -1;
   int in_flight = 0;      // spans and copies that are planned and not committed
   int computed = 0;       // positions whose state is committed
@@ -69,6 +73,8 @@ struct alignas(64) Sequence {
   bool long_rope = false;  // it had outgrown the model's short context when it took this slot
   std::int16_t adapter = -1;  // its slot on the device
   std::int16_t lora_rank_groups = 0;
+  // The cache knows it by no more tokens than these: a leader's, on which its beams agree.
+  int key_length = std::numeric_limits<int>::max();
   std::vector<Token> tokens;  // the prompt and the committed output
   std::vector<Token> drafts;  // the device's guesses after the last of those
 
@@ -79,8 +85,9 @@ struct alignas(64) Sequence {
   int outputs_taken = 0;       // positions whose outputs it has reported, or holds as news
   ChoiceOutput news;           // all else since the last response
   std::unique_ptr<Constraint> constraint;
-  int constrained = 0;                   // output tokens that the constraint has moved past
-  std::chrono::nanoseconds mask_debt{};  // time that its recent masks took beyond their allowance
+  int constrained = 0;                    // output tokens that the constraint has moved past
+  const Sequence* forked_from = nullptr;  // the beam whose constraint it is yet to copy
+  std::chrono::nanoseconds mask_debt{};   // time that its recent masks took beyond their allowance
   std::shared_ptr<BackgroundMask> next_mask;
   std::shared_ptr<const Features> features;  // of the image that its last chunk ended in
 
@@ -96,6 +103,7 @@ struct RequestState {
   // The request's end tokens include the checkpoint's.
   RequestState(Request valid, int max_seq_len, std::vector<WantedOutput> wanted = {});
   RequestState(const RequestState&) = delete;
+  ~RequestState();
 
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
   bool has_long_lists() const { return std::ssize(lists) > kSlotListWords; }
@@ -111,6 +119,13 @@ struct RequestState {
   // These take one row's record. `add_token` returns why the sequence ends there, if it does.
   void add_score(const std::int32_t* record);
   FinishReason add_token(Sequence& sequence, const std::int32_t* record, RowFormat format);
+  // `record` is that of the choice's parent.
+  void add_beam_details(ChoiceOutput& output, const BeamChoice& choice, const std::int32_t* record,
+                        RowFormat format) const;
+  // Of the row that gives the first token, which is also the prompt's last.
+  void add_last_context_logits(const std::int32_t* record, RowFormat format);
+  // Why this output ends at its last token, its length aside.
+  FinishReason stop_reason(std::span<const Token> output, ChoiceOutput& news) const;
   // Takes an encoder's last row, unless its output is not finite.
   bool finish_encoding(const std::int32_t* record, RowFormat format);
   // Moves all that is new into a response, the final one if no choice is open.
@@ -135,10 +150,11 @@ struct RequestState {
   bool long_lists_uploaded = false;
   std::vector<WantedOutput> outputs;
   std::vector<Sequence> sequences;
-  int open;           // sequences that have not ended
-  int slots = 0;      // that its sequences hold
-  int overtaken = 0;  // times, by requests of a higher priority
-  int scored = 0;     // prompt positions whose rows are committed
+  std::unique_ptr<BeamSearch> search;  // if it has beams; its one sequence is then their leader
+  int open;                            // sequences that have not ended
+  int slots = 0;                       // that its sequences hold
+  int overtaken = 0;                   // times, by requests of a higher priority
+  int scored = 0;                      // prompt positions whose rows are committed
   std::optional<std::string> error;
   bool not_ready = false;  // as in `Response`
   std::vector<PositionLogprobs> prompt_logprobs;
@@ -152,9 +168,11 @@ struct RequestState {
 
  private:
   void add_details(Sequence& sequence, const std::int32_t* record, RowFormat format);
-  FinishReason stop_reason(Sequence& sequence) const;
 };
 
-inline BlockKey Sequence::key() const { return {tokens, state->segments.keys()}; }
+inline BlockKey Sequence::key() const {
+  return {std::span(tokens).first(std::min<std::size_t>(tokens.size(), key_length)),
+          state->segments.keys()};
+}
 
 }  // namespace tokenmill

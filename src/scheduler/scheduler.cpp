@@ -6,8 +6,17 @@
 
 #include "base/error.h"
 #include "lora/adapter_cache.h"
+#include "scheduler/beam_search.h"
 
 namespace tokenmill {
+namespace {
+
+const char* no_token_error(const Sequence& sequence) {
+  return sequence.masked ? "the constraint allows no token, or only banned ones"
+                         : "the request's bans leave no token";
+}
+
+}  // namespace
 
 Scheduler::Scheduler(const SlabLayout& layout, const SchedulerSetup& setup)
     : setup_(setup),
@@ -47,7 +56,7 @@ void Scheduler::cancel(RequestId request, std::optional<int> choice) {
   const auto found = requests_.find(request);
   if (found == requests_.end()) return;
   RequestState& state = *found->second;
-  if (!choice) {
+  if (!choice || state.search) {
     end_request(state, std::nullopt);
   } else if (*choice >= 0 && *choice < std::ssize(state.sequences)) {
     end(state.sequences[*choice], FinishReason::kCancelled);
@@ -94,6 +103,9 @@ void Scheduler::end(Sequence& sequence, FinishReason reason) {
   }
   sequence.news.finish_reason = reason;
   RequestState& state = *sequence.state;
+  if (state.search) {
+    for (Sequence& follower : state.search->followers()) follower.status = sequence.status;
+  }
   if (--state.open == 0) {
     if (!state.metrics.first_scheduled) queue_.erase(state);
     --(state.metrics.first_scheduled ? totals_.active_requests : totals_.queued_requests);
@@ -126,6 +138,7 @@ void Scheduler::commit(const StepPlan& plan, const std::int32_t* results, TimePo
     cache_.prefetch(soon.slot);
     commit_span(plan.spans[i], results, now);
   }
+  for (const BeamGroup& group : plan.beam_groups) commit_beams(plan, group, results, now);
   if (!plan.spans.empty()) ++totals_.steps;
   totals_.tower_runs += std::ssize(plan.segments.tower_runs);
   settle();
@@ -143,6 +156,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
     if (scores[0] == RowFormat::kBadLogits) return fail_for_nan(state);
     state.add_score(scores);
   }
+  if (span.beam >= 0) return;  // its group follows
   // Token by token, so that a stop inside accepted drafts ends the sequence exactly there.
   FinishReason reason = FinishReason::kNone;
   int added = 0;
@@ -154,11 +168,7 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   while (!encodes && span.sampled > 0 && added < record.accepted && reason == FinishReason::kNone) {
     const std::int32_t* row = results + span.row_record(span.scored + added, vocab);
     if (row[0] == RowFormat::kBadLogits) return meet_nan(sequence, span);
-    if (row[0] == RowFormat::kAllBanned) {
-      return end_request(state, sequence.masked
-                                    ? "the constraint allows no token, or only banned ones"
-                                    : "the request's bans leave no token");
-    }
+    if (row[0] == RowFormat::kAllBanned) return end_request(state, no_token_error(sequence));
     reason = state.add_token(sequence, row, span.sampled_format);
     ++added;
     ++totals_.generated_tokens;
@@ -207,6 +217,59 @@ void Scheduler::commit_span(const Span& span, const std::int32_t* results, TimeP
   end(sequence, reason);
 }
 
+void Scheduler::commit_beams(const StepPlan& plan, const BeamGroup& group,
+                             const std::int32_t* results, TimePoint now) {
+  const std::span spans = std::span(plan.spans).subspan(group.first_span, group.spans);
+  const Span& first = spans.front();
+  Sequence& leader = *by_slot_[first.slot];
+  if (leader.status == Sequence::Status::kEnded || leader.spoiled) return;
+  RequestState& state = *leader.state;
+  BeamSearch& search = *state.search;
+  const int vocab = setup_.limits.vocab;
+  std::vector<const std::int32_t*> rows(group.spans);
+  for (int number = 0; number < group.spans && group.width > 0; ++number) {
+    if (!search.is_live(number)) continue;
+    rows[number] = results + spans[number].row_record(spans[number].scored, vocab);
+    if (rows[number][0] == RowFormat::kBadLogits) return meet_nan(leader, first);
+  }
+  const int computed = group.position + first.tokens;
+  for (int number = 0; number < group.spans; ++number) {
+    const Span& span = spans[number];
+    Sequence& beam = search.beam(number);
+    beam.computed = computed;
+    if (span.start != Span::kOnDevice) totals_.prompt_tokens += span.tokens;
+    if (span.output_backlog < 0 || !search.is_live(number)) continue;
+    beam.add_outputs(results + span.output_record(vocab), group.position - span.output_backlog,
+                     setup_.limits);
+  }
+  // Before the choices, whose forks only a later step carries out.
+  BeamPages& pages = cache_.beam_pages(leader.slot);
+  if (group.width > 0) {
+    pages.share(search.agree(), leader.planned_least);
+    // A drafter's state that looks ahead is not that of a beam's own tokens.
+    if (cache_.lookahead() == 0) leader.key_length = search.trunk();
+  }
+  pages.advance(computed);
+  cache_.advance(leader.slot, leader.key(), computed);
+  if (group.width == 0) return;
+
+  --search.choosing;
+  if (!search.has_begun()) {
+    state.add_last_context_logits(rows.front(), first.sampled_format);
+    state.metrics.first_token = now;
+  }
+  state.metrics.last_token = now;
+  const bool over = search.follow(reinterpret_cast<const BeamRecord*>(results + group.record), rows,
+                                  first.sampled_format);
+  const int live = search.live_beams();
+  totals_.generated_tokens += live;
+  state.metrics.generated_tokens += live;
+  state.metrics.generation_steps += live;
+  if (over && !search.found_any()) return end_request(state, no_token_error(leader));
+  if (over) return end(leader, FinishReason::kLength);
+  if (std::ssize(leader.tokens) >= leader.slot_length) recompute(leader);
+}
+
 // Tensor cores multiply masked values by zero, so NaN at one token also reaches earlier tokens of
 // its tile. It may thus have come from a rejected draft, or from another request through the
 // prefix cache. The sequence is then recomputed once, with neither.
@@ -245,6 +308,11 @@ void Scheduler::count_drafts(Sequence& sequence, int room, int accepted, bool en
   draft_policy_.observe(ended ? accepted : room, accepted);
 }
 
+void Scheduler::free_slot(Sequence& sequence) {
+  by_slot_[sequence.slot] = nullptr;
+  free_slots_.push_back(std::exchange(sequence.slot, -1));
+}
+
 // Writes the responses that are due, and frees whatever no step in flight can touch any more.
 void Scheduler::settle() {
   std::vector<RequestState*> spent;
@@ -254,16 +322,18 @@ void Scheduler::settle() {
   }
   const auto leaves = [&](Sequence* sequence) {
     if (sequence->status == Sequence::Status::kRunning || sequence->in_flight > 0) return false;
-    const int slot = std::exchange(sequence->slot, -1);
-    cache_.close(slot);
+    cache_.close(sequence->slot);
     sequence->features.reset();
     if (std::exchange(sequence->spoiled, false)) {
       cache_.forget(cache_namespace(*sequence->state, sequence->long_rope), sequence->key());
     }
-    by_slot_[slot] = nullptr;
-    free_slots_.push_back(slot);
+    free_slot(*sequence);
     --leaving_;
     RequestState& state = *sequence->state;
+    if (state.search) {
+      for (Sequence& follower : state.search->followers()) free_slot(follower);
+      followers_ -= state.search->beams() - 1;
+    }
     if (--state.slots == 0 && state.open == 0) spent.push_back(&state);
     if (state.slots == 0 && state.has_long_lists()) {
       heap_.free(std::exchange(state.long_lists, {}));
@@ -316,7 +386,7 @@ void Scheduler::audit() const {
   int heap_words = setup_.limits.slots * kSlotListWords + heap_.free_words();
   for (const auto& [id, state] : requests_) heap_words += state->long_lists.words;
   require<Error>(heap_words == setup_.limits.heap_words, "audit: lists leaked");
-  require<Error>(std::ssize(holders_) + std::ssize(free_slots_) == setup_.limits.slots,
+  require<Error>(std::ssize(holders_) + followers_ + std::ssize(free_slots_) == setup_.limits.slots,
                  "audit: slots leaked");
   if (!idle()) return;
   require<Error>(holders_.empty() && next_.empty() && queue_.empty() &&

@@ -99,6 +99,7 @@ class Scheduler {
   bool may_overtake_next() const;
   Admission try_admit(Sequence& sequence, Capacity& capacity, TimePoint now);
   bool adapter_is_ready(RequestState& state);
+  void take_slot(Sequence& sequence);
   int generation_room() const;
   void limit_prompt_rows(StepBuilder& builder, const StepPlan& plan);
   int demand_of(const Sequence& sequence) const;
@@ -111,6 +112,8 @@ class Scheduler {
 
   // scheduler.cpp
   void commit_span(const Span& span, const std::int32_t* results, TimePoint now);
+  void commit_beams(const StepPlan& plan, const BeamGroup& group, const std::int32_t* results,
+                    TimePoint now);
   void meet_nan(Sequence& sequence, const Span& span);
   void recompute(Sequence& sequence);
   void fail_for_nan(RequestState& state);
@@ -118,6 +121,7 @@ class Scheduler {
   void end(Sequence& sequence, FinishReason reason);
   void end_request(RequestState& state, const std::optional<std::string>& error);
   void report(RequestState& state);
+  void free_slot(Sequence& sequence);
   void settle();
 
   SchedulerSetup setup_;
@@ -131,7 +135,8 @@ class Scheduler {
   std::vector<Sequence*> holders_;  // of slots, in the order of admission
   std::vector<Sequence*> by_slot_;
   std::vector<int> free_slots_;
-  int leaving_ = 0;  // holders that have ended or been preempted
+  int leaving_ = 0;    // holders that have ended or been preempted
+  int followers_ = 0;  // beams that have slots, and whose leaders are the holders
   int in_flight_ = 0;
   int cache_epoch_ = 0;
   bool crowded_ = false;            // see `unblock`

@@ -1,5 +1,7 @@
 #include "scheduler/step_builder.h"
 
+#include "scheduler/beam_search.h"
+
 namespace tokenmill {
 namespace {
 
@@ -24,7 +26,7 @@ int StepBuilder::reserve(Sequence& sequence, int positions) {
 
 // Returns the span's `draft_end`. Where pages are short, the drafter stops early.
 int StepBuilder::reserve_for_drafter(Sequence& sequence, int span_end) {
-  if (sequence.processed) return 0;
+  if (sequence.processed || sequence.is_beam) return 0;
   const int wanted = std::min(span_end + draft_reach_, sequence.slot_length - 1);
   return std::min(wanted, reserve(sequence, wanted));
 }
@@ -96,7 +98,9 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
   if (cache_.replays_at(sequence.slot, span.start)) end = std::min(end, span.start + 1);
   // Rows from here on need logits.
   const bool scores = state.scores(sequence);
-  const int first_logit = std::max(span.start, scores ? state.scored : sequence.fed - 1);
+  const bool samples = !sequence.is_beam || !state.search->has_begun();
+  const int first_logit =
+      std::max(span.start, scores ? state.scored : sequence.fed - (samples ? 1 : 0));
   const RowFormat widest{.logits =
                              static_cast<std::int16_t>(span.sampled_format.logits |
                                                        (scores ? span.scored_format.logits : 0))};
@@ -122,7 +126,7 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
     if (cache_.snapshot_position(sequence.slot, position, end) > 0) end = position;
   }
   span.tokens = end - span.start;
-  span.sampled = end == sequence.fed ? 1 : 0;
+  span.sampled = samples && end == sequence.fed ? 1 : 0;
   span.scored = std::max(end - span.sampled - first_logit, 0);
   span.input = static_cast<int>(plan_.tokens.size());
   plan_.tokens.insert(plan_.tokens.end(), sequence.tokens.begin() + span.start,
@@ -133,8 +137,92 @@ void StepBuilder::add_chunk(Sequence& sequence, int tokens) {
                         encoding->token_types.begin() + end);
   }
   add_segment_rows(sequence, span.start, end);
+  if (sequence.is_beam && span.sampled > 0) {
+    span.beam = static_cast<int>(plan_.beams.size());
+    begin_beam_group(sequence, 1, state.search->width_at(end));
+  }
   append(sequence, span);
   sequence.planned_least = end;
+}
+
+// Like `reserve`, for all of the beams.
+int StepBuilder::reserve_for_beams(Sequence& leader, int positions) {
+  positions = std::min(positions, reserve(leader, positions));
+  if (positions <= leader.planned_least) return positions;
+  BeamPages& pages = cache_.beam_pages(leader.slot);
+  std::int64_t budget = 0;
+  if (pages.grow(positions, budget)) return positions;
+  budget = capacity_.allowance(leader);
+  return pages.grow(positions, budget) ? positions : 0;
+}
+
+// For the spans that are appended next.
+void StepBuilder::begin_beam_group(Sequence& leader, int spans, int width) {
+  BeamSearch& search = *leader.state->search;
+  StepTotals& totals = plan_.totals;
+  const bool given = search.choosing == 0;
+  const auto group = static_cast<int>(plan_.beam_groups.size());
+  plan_.beam_groups.push_back({.first_beam = static_cast<int>(plan_.beams.size()),
+                               .beams = search.beams(),
+                               .first_span = static_cast<int>(plan_.spans.size()),
+                               .spans = spans,
+                               .given = given ? 1 : 0,
+                               .position = leader.planned_least,
+                               .shared = cache_.beam_pages(leader.slot).shared(),
+                               .width = width,
+                               .diversity_rate = search.diversity_rate(),
+                               .record = totals.result_words});
+  const bool has_endings = width > 0 && search.has_endings();
+  for (int number = 0; number < search.beams(); ++number) {
+    plan_.beams.push_back({.slot = search.beam(number).slot,
+                           .group = group,
+                           .endings = has_endings && number < spans ? totals.mask_rows++ : -1,
+                           .given = given ? search.give(number) : Beam{}});
+  }
+  if (has_endings) ++totals.host_work;
+  if (width == 0) return;
+  ++search.choosing;
+  totals.result_words += search.beams() * static_cast<int>(sizeof(BeamRecord) / 4);
+}
+
+void StepBuilder::add_beams(Sequence& leader) {
+  BeamSearch& search = *leader.state->search;
+  const int beams = search.beams();
+  const int start = leader.planned_least;
+  const int behind = static_cast<int>(leader.tokens.size()) - 1 - start;
+  const bool chooses = behind <= 0;
+  int tokens = std::min(std::max(behind, 1), rows_left() / beams);
+  if (tokens == 0 || start >= leader.slot_length - 1) return;
+  if (chooses && logit_room(leader.format) < beams) return;
+  // Within one block, so that recomputing takes no more pages than searching did.
+  tokens = std::min(tokens, cache_.page_tokens() - start % cache_.page_tokens());
+  if (reserve_for_beams(leader, start + tokens) < start + tokens) {
+    if (cache_.store().available() < cache_.largest_page_cost()) starved_.push_back(&leader);
+    return;
+  }
+  if (table_entries_ + beams * cache_.table_entries(leader.slot) > limits_.table_entries) return;
+
+  const auto first_beam = static_cast<int>(plan_.beams.size());
+  begin_beam_group(leader, beams, chooses ? search.width_at(start + 1) : 0);
+  for (int number = 0; number < beams; ++number) {
+    Sequence& beam = search.beam(number);
+    Span span{.tokens = tokens,
+              .sampled = chooses ? 1 : 0,
+              .sampled_format = leader.format,
+              .beam = first_beam + number};
+    if (!chooses && search.is_live(number)) {
+      span.start = start;
+      span.input = static_cast<int>(plan_.tokens.size());
+      plan_.tokens.insert(plan_.tokens.end(), beam.tokens.begin() + start,
+                          beam.tokens.begin() + start + tokens + 1);
+    } else if (!chooses) {
+      span.tokens = 1;  // which the device leaves inert
+    }
+    beam.planned_most = start;
+    append(beam, span);
+    if (number > 0) cache_.beam_pages(leader.slot).write_tables(number, plan_.spans.back(), plan_);
+  }
+  leader.planned_least += tokens;
 }
 
 // A chunk that starts in such a segment takes all of it if the step has room, whatever its share.
@@ -245,8 +333,9 @@ void StepBuilder::append(Sequence& sequence, Span span) {
   if (span.first_mask >= 0 || (span.sampled > 0 && sequence.processed)) ++totals.host_work;
   returned_rows_ +=
       span.scored * span.scored_format.logits + span.sampled * span.sampled_format.logits;
-  table_entries_ += cache_.table_entries(span.slot);
-  cache_.write_tables(span.slot, span, plan_);
+  const int holder = sequence.is_beam ? sequence.state->sequences.front().slot : span.slot;
+  table_entries_ += cache_.table_entries(holder);
+  cache_.write_tables(holder, span, plan_);
 
   totals.max_span_tokens = std::max(totals.max_span_tokens, span.tokens);
   totals.context_tokens += sequence.planned_most + span.tokens;

@@ -36,6 +36,10 @@ class StepBuilder {
   // Up to `tokens` of those that the host knows, or more to finish an image that must be whole.
   void add_chunk(Sequence& sequence, int tokens);
 
+  // One span for each of the leader's beams, or none: their newest tokens, or after a preemption
+  // some of those before. No span that comes earlier may be moved afterwards.
+  void add_beams(Sequence& leader);
+
   // Puts the spans so far that have one adapter side by side, so that they share each read of it.
   void group_by_adapter();
 
@@ -56,6 +60,8 @@ class StepBuilder {
   int fetch_features(const Sequence& sequence, int start, int end);
   void add_segment_rows(Sequence& sequence, int start, int end);
   void set_up(Sequence& sequence, Span& span);
+  int reserve_for_beams(Sequence& leader, int positions);
+  void begin_beam_group(Sequence& leader, int spans, int width);
   void append(Sequence& sequence, Span span);
 
   const StepLimits& limits_;

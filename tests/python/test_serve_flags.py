@@ -136,10 +136,10 @@ def test_every_fault_of_a_file_gets_a_line(serve):
 
 
 def test_python_names_every_fault_too():
-    with pytest.raises(ValueError, match=r"(?s)'max_bach_size'.*max_tokens.*max_beam_width"):
+    with pytest.raises(ValueError, match=r"(?s)'max_bach_size'.*max_tokens.*context_parallel_size"):
         LlmArgs._from_mapping(
             {"model": ".", "max_bach_size": 4, "kv_cache_config": {"max_tokens": 0}}
-            | {"max_beam_width": 2}
+            | {"context_parallel_size": 2}
         )
 
 

@@ -1,24 +1,14 @@
 #include "kernels/sampling/sample.h"
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
 #include <span>
 
-#include "kernels/sampling/sample_rules.h"
+#include "kernels/sampling/cpu/row.h"
 
 namespace tokenmill {
 namespace sampling {
 namespace {
-
-using Logits = std::span<const float>;  // not yet clean
-
-// One lane's scratch, each [vocab].
-struct CpuScratch {
-  float* edited;
-  float* ordered;
-  std::int32_t* counts;
-};
 
 using Quad = float __attribute__((vector_size(16)));
 
@@ -74,28 +64,6 @@ int likeliest(Logits logits) {
     }
   }
   return token;
-}
-
-Logits edit(Logits raw, const RowContext& context, int mask, const CpuScratch& scratch) {
-  float* logits = scratch.edited;
-  std::int32_t* counts = scratch.counts;
-  std::copy(raw.begin(), raw.end(), logits);
-  context.each_bias(0, 1, [&](int token, float bias) { logits[token] = clean(raw[token]) + bias; });
-  context.each_penalised(0, 1, [&](int token, bool /*counted*/) { counts[token] = 0; });
-  context.each_penalised(0, 1, [&](int token, bool counted) { counts[token] += counted ? 1 : 0; });
-  context.each_penalised(0, 1, [&](int token, bool /*counted*/) {
-    if (counts[token] < 0) return;
-    logits[token] = penalised(clean(logits[token]), counts[token], context.settings);
-    counts[token] = -1;
-  });
-  context.each_ban(0, 1, [&](int token) { logits[token] = kBanned; });
-  if (mask >= 0) {
-    const std::uint32_t* allowed = context.op.masks + mask * ceil_div(raw.size(), 32);
-    for (std::size_t token = 0; token < raw.size(); ++token) {
-      if ((allowed[token / 32] >> token % 32 & 1) == 0) logits[token] = kBanned;
-    }
-  }
-  return {logits, raw.size()};
 }
 
 std::uint64_t mass_of(const float* first, const float* last, const Distribution& distribution) {
@@ -244,19 +212,8 @@ void sample_cpu_row(const Sample& op, std::int64_t index, const CpuScratch& scra
 }  // namespace sampling
 
 void run_cpu(const Sample& op, ThreadPool& pool) {
-  const std::int64_t words = sampling::scratch_words(op.logits.cols);
-  const std::int64_t lanes =
-      std::min<std::int64_t>(op.logits.rows, std::min(pool.size(), sampling::kMaxCpuLanes));
-  std::atomic<std::int64_t> next = 0;
-  pool.for_each(lanes, [&](std::int64_t lane, int /*thread*/) {
-    const std::int64_t first = lane * 3 * words;
-    const sampling::CpuScratch scratch = {
-        static_cast<float*>(op.workspace) + first,
-        static_cast<float*>(op.workspace) + first + words,
-        static_cast<std::int32_t*>(op.workspace) + first + 2 * words};
-    for (std::int64_t row = next++; row < op.logits.rows; row = next++) {
-      sampling::sample_cpu_row(op, row, scratch);
-    }
+  sampling::for_each_row(op, pool, [&](std::int64_t row, const sampling::CpuScratch& scratch) {
+    sampling::sample_cpu_row(op, row, scratch);
   });
 }
 

@@ -66,11 +66,18 @@ class _Session:
     """A warm LLM, sized for a workload."""
 
     def __init__(
-        self, model: Model, arguments: dict[str, Any], workload: WorkloadFlags, tasks: list[Task]
+        self,
+        model: Model,
+        arguments: dict[str, Any],
+        workload: WorkloadFlags,
+        scheduling: SchedulingFlags,
+        tasks: list[Task],
     ) -> None:
         from tokenmill._bench import report
 
-        self._params = params = workload.params()
+        self._params = params = workload.params(scheduling.beam_width)
+        if params.use_beam_search:
+            arguments = {"max_beam_width": params._sequences} | arguments
         self._dataset = str(workload.dataset or "random token ids")
         longest = max(tasks, key=lambda task: len(task.input_ids) + task.output_tokens)
         needed = len(longest.input_ids) + longest.output_tokens
@@ -167,7 +174,9 @@ def throughput(
     with model_flags.open(context) as model:
         arguments = _llm_arguments(model, engine, scheduling, files)
         tasks = workload.tasks(model, arguments, num_requests, default_count=256, default_osl=128)
-        _Session(model, arguments, workload, tasks).run_and_report(tasks, sending, files)
+        _Session(model, arguments, workload, scheduling, tasks).run_and_report(
+            tasks, sending, files
+        )
 
 
 @app.command()
@@ -189,13 +198,14 @@ def latency(
     """Time to the first token, and the speed of one stream."""
     sending = Load(concurrency, duration=duration, streaming=True, seed=workload.random_seed)
     with model_flags.open(context) as model:
-        params = workload.params()
-        batch = concurrency * (params.best_of or params.n)
+        batch = concurrency * workload.params(scheduling.beam_width)._sequences
         arguments = _llm_arguments(model, engine, scheduling, files, max_batch_size=batch)
         tasks = workload.tasks(
             model, arguments, num_requests, default_count=3 * concurrency, default_osl=256
         )
-        _Session(model, arguments, workload, tasks).run_and_report(tasks, sending, files)
+        _Session(model, arguments, workload, scheduling, tasks).run_and_report(
+            tasks, sending, files
+        )
 
 
 @app.command()
@@ -231,7 +241,7 @@ def sweep(
             drafter.setdefault("is_public_pool", False)
         count = rounds * levels[-1]
         tasks = workload.tasks(model, arguments, count, default_count=count, default_osl=128)
-        session = _Session(model, arguments, workload, tasks)
+        session = _Session(model, arguments, workload, scheduling, tasks)
         with session.llm:
             loads = {level: Load(level, seed=workload.random_seed) for level in levels}
             figures = [session.measure(tasks[: rounds * n], loads[n])[1] for n in levels]

@@ -144,7 +144,7 @@ class WorkloadFlags:
             self.dataset, vocab_size, lambda text: tokenizer().encode(text), count or None
         )
 
-    def params(self) -> SamplingParams:
+    def params(self, beam_width: int | None) -> SamplingParams:
         options = read_yaml(self.sampler_options) if self.sampler_options else {}
         if "max_tokens" in options:
             raise ValueError(f"{self.sampler_options}: max_tokens comes from --osl or --dataset")
@@ -154,6 +154,8 @@ class WorkloadFlags:
                 "count as output"
             )
         defaults = {"end_id": self.eos_id, "detokenize": False, "max_tokens": None}
+        if (beam_width or 1) > 1:
+            defaults |= {"use_beam_search": True, "best_of": beam_width}
         return SamplingParams._from_mapping(defaults | options)
 
 

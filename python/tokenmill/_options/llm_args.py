@@ -264,6 +264,7 @@ class LlmArgs(Settings):
     )
 
     max_batch_size: int | None = row("max_batch_size", use=Use.FLAG)
+    max_beam_width: int | None = row("max_beam_width")
     max_num_tokens: int | None = row("max_num_tokens", use=Use.FLAG)
     max_seq_len: int | None = row("max_seq_len", use=Use.FLAG)
     max_input_len: int | None = row("max_input_len")
@@ -372,7 +373,6 @@ class LlmArgs(Settings):
     request_stats_max_iterations: int | None = no_effect(None)
     perf_metrics_max_requests: int = no_effect(0)
 
-    max_beam_width: int | None = not_built(1, None)
     context_parallel_size: int = not_built(1)
     moe_cluster_parallel_size: int | None = not_built(None, 1, -1)
     cp_config: Any = not_built(None, {})

@@ -14,6 +14,7 @@ from tokenmill.executor.result import CompletionOutput
 _REASONS: dict[int, Literal["stop", "length", "cancelled"]] = {
     _core.END_TOKEN: "stop",
     _core.STOP_TOKEN: "stop",
+    _core.STOP_SEQUENCE: "stop",
     _core.LENGTH: "length",
     _core.CANCELLED: "cancelled",
 }
@@ -55,9 +56,7 @@ class Choice:
         self._matcher: Stops | None = None
         self._echo_text = ""
         self._follows = prompt[-1:] if options.extras.continues_prompt and not self._echo else []
-        shown, signed = options.extras.shown_tokens, options.extras.signed_tokens
-        if params.include_stop_str_in_output:
-            shown = shown.union(options.special_stops)
+        shown, signed = options.shown_tokens, options.extras.signed_tokens
         if self._tokenizer and (options.streaming or options.stops or self._echo or shown):
             skips = params.skip_special_tokens
             self._detokenizer = Detokenizer(self._tokenizer, skips, shown, signed)
@@ -139,7 +138,9 @@ class Choice:
         elif params.logprobs is not None:
             simple = params.logprobs_simple_format
             output.logprobs += [logprob_entry(at, params.logprobs, simple) for at in positions]
-        if params.logprobs is not None or self._options.selects:
+        if self._options.searches:
+            output.cumulative_logprob = self._cumulative_logprob
+        elif params.logprobs is not None or self._options.selects:
             total = output.cumulative_logprob or 0.0
             for position in positions:
                 total += chosen_logprob(position)

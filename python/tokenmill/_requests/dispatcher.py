@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import random
 import threading
@@ -83,6 +84,11 @@ class _OpenRequests:
         ask = request._options.extras.may_end_thinking if request else None
         return ask is None or ask(choice, tokens)
 
+    def beam_endings(self, request_id: int, output: list[int]) -> array.array[int]:
+        with self.lock:
+            request = self._generating(request_id)
+        return request._endings_of(output) if request else array.array("i")
+
 
 def _load_engine(config: dict[str, Any], requests: _OpenRequests) -> _core.Engine:
     """On a daemon thread, so that Ctrl-C interrupts this one and the program need not wait."""
@@ -91,7 +97,7 @@ def _load_engine(config: dict[str, Any], requests: _OpenRequests) -> _core.Engin
     def load() -> None:
         try:
             callbacks = requests.process_logits, requests.draft, requests.may_end_thinking
-            loaded.set_result(_core.Engine(config, *callbacks))
+            loaded.set_result(_core.Engine(config, *callbacks, requests.beam_endings))
         except BaseException as error:
             loaded.set_exception(error)
 

@@ -17,10 +17,11 @@ from tokenmill._guided.compiler import Compiler
 from tokenmill._images.media import Media
 from tokenmill._options.llm_args import KvCacheRetentionConfig
 from tokenmill._options.lora import adapter_ref
-from tokenmill._options.settings import INT32_MAX, Use, to_core
+from tokenmill._options.settings import INT32_MAX, Use, fields_of, to_core
+from tokenmill._requests.beam_endings import BeamEndings, StopTokens
 from tokenmill._requests.processors import with_its_tensors
 from tokenmill._requests.thinking_budget import TextBudget, choose_block
-from tokenmill._text.detokenizer import Stops
+from tokenmill._text.detokenizer import Detokenizer, Stops
 from tokenmill._text.reasoning import Thinking
 from tokenmill._text.tokenizer import Tokenizer, check_text
 from tokenmill.executor.request import DEFAULT_REQUEST_PRIORITY
@@ -89,6 +90,8 @@ class CallOptions(NamedTuple):
 class RequestOptions:
     """Shared by all the requests of one call that have the same settings; never changed."""
 
+    _stop_tokens: StopTokens  # of a beam search with stop strings
+
     def __init__(
         self, model: ModelFacts, call: CallOptions, streaming: bool, extras: Extras
     ) -> None:
@@ -109,13 +112,18 @@ class RequestOptions:
                 token = tokenizer._special_id_of(text)
                 if params.skip_special_tokens and token is not None and token < model.vocab_size:
                     self.special_stops[token] = text
+        self.shown_tokens = extras.shown_tokens
+        if params.include_stop_str_in_output:
+            self.shown_tokens = self.shown_tokens.union(self.special_stops)
         self.processors = list(map(with_its_tensors, _as_list(params.logits_processor)))
 
-        best_of = params.best_of or params.n
-        if streaming and best_of > params.n:
+        best_of = params._sequences
+        self.searches = params.use_beam_search and best_of > 1
+        if streaming and best_of > params.n and not self.searches:
             raise ValueError("best_of above n cannot stream: the best are known only at the end")
         # The core cannot rank choices whose ends Python cuts off.
-        self.selects = best_of > params.n and bool(self.stops or params.stop_token_ids)
+        cuts_ends = bool(self.stops or params.stop_token_ids)
+        self.selects = best_of > params.n and cuts_ends and not self.searches
         self.choices = best_of if self.selects else params.n
         if not isinstance(priority, numbers.Real) or not 0 <= priority <= 1:
             raise ValueError(f"priority must be a number from 0 to 1, not {priority!r}")
@@ -134,10 +142,31 @@ class RequestOptions:
             "adapter": None if lora is None else adapter_ref(lora),
             "logits_processor": bool(self.processors or self.text_budget),
             "make_constraint": None,
+            "beam_search": rows["beam_search"] if self.searches else None,
+            "beam_endings": bool(self.stops),
         }
+        if self.searches and self.stops:
+            self._stop_tokens = StopTokens(
+                model.need_tokenizer("stop"), self.stops, self._is_silent
+            )
         guide = params.guided_decoding
         if grammar := extras.grammar or (guide and grammars.from_params(guide)):
             self._constrain(grammar)
+
+    def _is_silent(self, token: int) -> bool:
+        skips = self.params.skip_special_tokens and token not in self.shown_tokens
+        return self.model.need_tokenizer("stop")._is_silent(token, skips)
+
+    def new_beam_endings(self, prompt: list[int]) -> BeamEndings:
+        """For a beam search with stop strings."""
+        params, extras = self.params, self.extras
+        tokenizer, skips = self.model.need_tokenizer("stop"), params.skip_special_tokens
+        detokenizer = Detokenizer(tokenizer, skips, self.shown_tokens, extras.signed_tokens)
+        if extras.continues_prompt or not params.exclude_input_from_output:
+            detokenizer.follow(prompt)
+        matcher = extras.stop_matcher
+        new_matcher = (lambda stop: matcher([stop], False, 0)) if matcher else None
+        return BeamEndings(self._stop_tokens, params.min_tokens or 0, detokenizer, new_matcher)
 
     def _thinking_budget(self) -> dict[str, Any] | None:
         """The core's, if each tag is one token. For other tags this sets `text_budget`."""
@@ -187,8 +216,9 @@ def _resolve(given: SamplingParams | None, defaults: Mapping[str, Any]) -> Sampl
     given = given or SamplingParams()
     params = object.__new__(type(given))  # a copy, checked below
     vars(params).update(vars(given))
+    unwanted = fields_of(SamplingParams, Use.FILTER) if params.use_beam_search else ()
     for name, value in defaults.items():
-        if getattr(params, name) is None:
+        if getattr(params, name) is None and name not in unwanted:
             setattr(params, name, value)
     params._check()
     return params

@@ -111,9 +111,6 @@ class GenerationBody(_SamplingBody):
     not_built: ClassVar = {
         "lora_request": (),
         "disaggregated_params": (),
-        "use_beam_search": (False,),
-        "length_penalty": (0, 1),
-        "early_stopping": (False,),
         "guided_whitespace_pattern": (),
         "allowed_token_ids": (),
         "bad_words": ([],),
@@ -137,6 +134,9 @@ class GenerationBody(_SamplingBody):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     n: int = Field(1, ge=1)
     best_of: int | None = None
+    use_beam_search: bool = False
+    early_stopping: bool | Literal["never"] | None = None
+    beam_width_array: List[int] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Any] | None = None  # pydantic would make an error for each bad value.

@@ -66,7 +66,7 @@ class Reply(Job, abc.ABC):
             prompt = len(request.prompt_token_ids)
             positions += min(params.max_tokens or max_seq_len, max_seq_len - prompt)
             positions += prompt if self.scores_prompts else 0
-        count = positions * (params.best_of or params.n) * (params.logprobs + 1)
+        count = positions * params._sequences * (params.logprobs + 1)
         if count > MAX_LOGPROBS:
             raise invalid(
                 "logprobs",

@@ -23,7 +23,10 @@ class _ServedParams(SamplingParams):
 
 def sampling_params(body: GenerationBody, model: ModelFacts, **others: Any) -> SamplingParams:
     settings = {name: getattr(body, name) for name in SAMPLING_FIELDS}
-    if settings["temperature"] is None:
+    if not body.use_beam_search:  # Some clients always send transformers' defaults.
+        for name, usual in (("length_penalty", 1), ("early_stopping", False)):
+            settings[name] = None if settings[name] == usual else settings[name]
+    if settings["temperature"] is None and not body.use_beam_search:
         settings["temperature"] = model.sampling_defaults.get("temperature", 1.0)
     if settings["top_k"] == -1:
         settings["top_k"] = 0

@@ -36,6 +36,11 @@ class Detokenizer:
         self._open_text = ""
         self._given = 0  # characters of `_open_text` already returned
 
+    def __copy__(self) -> Detokenizer:
+        twin = object.__new__(Detokenizer)
+        vars(twin).update(vars(self), _open=list(self._open))
+        return twin
+
     def follow(self, prompt: Sequence[int]) -> None:
         """Continues the prompt's text, where a decoder would drop a space that comes first."""
         self._context = _lead_in(self._tokenizer, prompt)

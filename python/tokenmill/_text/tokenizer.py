@@ -240,6 +240,10 @@ class Tokenizer:
         return self._vocabulary.token_bytes()
 
     @functools.cached_property
+    def _tokens_by_bytes(self) -> list[int]:
+        return sorted(range(len(self._token_bytes)), key=self._token_bytes.__getitem__)
+
+    @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self._token_bytes))
 

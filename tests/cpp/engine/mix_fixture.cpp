@@ -60,6 +60,15 @@ RequestId retrain(EngineCore& engine, std::vector<Request> requests,
   return ids.back();
 }
 
+// A search that is cancelled gives the best that it had, which may all have ended.
+bool was_cancelled(const Answer& search, const Answer& alone, bool asked) {
+  const auto is_cut = [](const auto& choice) {
+    return choice.second.finish_reason == FinishReason::kCancelled;
+  };
+  return asked && (std::ranges::any_of(search.choices, is_cut) ||
+                   search.metrics.generated_tokens < alone.metrics.generated_tokens);
+}
+
 // What a trainer may do while requests are open. None of it changes an answer.
 void disturb(EngineCore& engine, Dice& dice) {
   if (dice.one_in(3)) engine.reset_prefix_cache();
@@ -142,7 +151,8 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   // Sharing a layer changes the order of its sums, and a pipeline changes nothing.
   EngineConfig plain = config;
   plain.parallel.pipeline = 1;
-  plain.max_batch_size = 1;
+  if (has_beams_) plain.max_beam_width = config.max_beam_width = kMixBeams;
+  plain.max_batch_size = plain.max_beam_width;
   plain.steps_in_flight = 1;
   plain.graphs.enabled = false;
   plain.kv_cache.block_reuse = false;
@@ -177,6 +187,7 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   for (int i = 0; i < kRequests; ++i) {
     Request& request = requests.emplace_back(random_request(dice));
     if (has_segments_) add_random_segments(request, cold.info(), dice);
+    if (has_beams_ && i % 3 != 1) add_random_beams(request, dice);
     if (adapted) request.stop.max_tokens = 24;  // long enough to outgrow the pool
     if (adapted && i % 4 != 1) request.adapter = adapters[i / 4 % 3];
     if (request.adapter && i / 4 == 2) {
@@ -214,6 +225,11 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
     config.max_batch_size = 8;
     config.kv_cache.max_tokens = 80;
   }
+  if (has_beams_) {  // just room for the longest search
+    config.max_batch_size += kMixBeams;
+    config.kv_cache.max_tokens = 80 + (kMixBeams - 1) * (24 + 2 * config.kv_cache.tokens_per_block);
+    config.max_num_tokens = std::max(*config.max_num_tokens, 2 * kMixBeams);
+  }
   ThreadedEngine ranks(config, hooks);
   EngineCore& engine = ranks.core();
   const RequestId first_id = 1 + (retrains_ ? retrain(engine, requests, *checkpoint, dice) : 0);
@@ -221,13 +237,18 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
   std::vector<Answer> answers(requests.size());
   const bool recurrent = hybrid || round % 3 == 0;
   std::map<std::size_t, int> reply_ends;  // by second turn
+  std::set<std::size_t> cancellations;
   std::size_t submitted = 0;
   for (std::size_t ended = 0; ended < requests.size();) {
     if (submitted < requests.size() && (submitted == ended || dice.one_in(2))) {
       const std::size_t last = std::min(submitted + dice.between(1, 6), requests.size());
       engine.submit({&requests[submitted], &requests[last - 1] + 1});
       submitted = last;
-      if (dice.one_in(2)) engine.mailbox().cancel({first_id + dice.between(0, int(submitted) - 1)});
+      if (dice.one_in(2)) {
+        const std::size_t victim = dice.between(0, int(submitted) - 1);
+        cancellations.insert(victim);
+        engine.mailbox().cancel({first_id + victim});
+      }
       if (retrains_) disturb(engine, dice);
     }
     const std::vector<Response> responses = engine.mailbox().await(std::nullopt, kDeadline);
@@ -266,7 +287,17 @@ void MixTest::run_round_as(bool exact, int round, DraftMethod method, bool adapt
       continue;
     }
     ASSERT_EQ(answers[i].error, std::nullopt);
-    ASSERT_EQ(answers[i].choices.size(), requests[i].n);
+    if (!requests[i].beam_search) {
+      ASSERT_EQ(answers[i].choices.size(), requests[i].n);
+    } else if (was_cancelled(answers[i], alone[i], retrains_ || cancellations.contains(i))) {
+      ++cancelled_;
+      continue;
+    } else {
+      ASSERT_EQ(answers[i].choices.size(), alone[i].choices.size());
+      ++searches_;
+      searches_after_a_hit_ += answers[i].metrics.cached_tokens > 0 ? 1 : 0;
+      preempted_searches_ += answers[i].metrics.preemptions;
+    }
     if (!exact) {
       tokens_checked_ += expect_close(answers[i], requests[i], cold);
     } else {

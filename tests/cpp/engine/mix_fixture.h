@@ -38,6 +38,7 @@ class MixTest : public EngineFixture {
   bool q4_ = false;                      // the model has 4-bit weights
   bool retrains_ = false;      // the engine starts on other weights, and sleeps and pauses
   bool has_segments_ = false;  // prompts have embeddings and images
+  bool has_beams_ = false;     // most requests are beam searches
   std::set<std::string> q4_formats_;
   int failed_for_nan_ = 0;
   Statistics seen_;
@@ -56,6 +57,9 @@ class MixTest : public EngineFixture {
   int layers_after_a_hit_ = 0;
   int routed_after_a_hit_ = 0;
   int routed_after_a_preemption_ = 0;
+  int searches_ = 0;  // that ran to their end
+  int searches_after_a_hit_ = 0;
+  int preempted_searches_ = 0;
   int choices_ = 0;
   int choices_as_alone_ = 0;
 };

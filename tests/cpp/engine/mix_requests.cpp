@@ -74,6 +74,20 @@ Request random_request(Dice& dice) {
   return request;
 }
 
+void add_random_beams(Request& request, Dice& dice) {
+  SamplingParams& sampling = request.sampling;
+  sampling.temperature = sampling.min_p = 0;
+  sampling.top_k = 0;
+  sampling.top_p = sampling.top_p_decay = 1;
+  const int width = dice.between(2, kMixBeams);
+  request.best_of = width;
+  request.n = dice.between(1, width);
+  request.beam_search = {.length_penalty = static_cast<float>(dice.between(-1, 3)) / 2,
+                         .early_stopping = dice.between(0, 2),
+                         .diversity_rate = dice.one_in(3) ? 0.3F : 0};
+  if (dice.one_in(4)) request.beam_search->widths = {1, 1, 2, 2, 2, 2, width};
+}
+
 void add_random_segments(Request& request, const EngineInfo& info, Dice& dice) {
   using enum SegmentKind;
   for (const InputSegment& segment :
@@ -107,6 +121,7 @@ void expect_exact(const Answer& actual, const Answer& alone) {
     const bool cancelled = choice.finish_reason == FinishReason::kCancelled;
     expect_same(choice.tokens, expected.tokens, cancelled);
     expect_same(flatten(choice.logprobs), flatten(expected.logprobs), cancelled);
+    EXPECT_TRUE(cancelled || choice.cumulative_logprob == expected.cumulative_logprob);
     expect_same(choice.logits, expected.logits, cancelled);
     expect_same(choice.routed_experts, expected.routed_experts, cancelled);
     expect_same(choice.layer_outputs, expected.layer_outputs, cancelled);

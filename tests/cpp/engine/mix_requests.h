@@ -9,6 +9,7 @@
 namespace tokenmill {
 
 constexpr Token kSpoiledToken = kTinyVocab - 1;
+constexpr int kMixBeams = 4;
 
 class Dice {
  public:
@@ -23,6 +24,8 @@ class Dice {
 };
 
 Request random_request(Dice& dice);
+// Of up to `kMixBeams`, in place of its sampling.
+void add_random_beams(Request& request, Dice& dice);
 // They are few, so that prompts share some, and differ in others behind the same tokens.
 void add_random_segments(Request& request, const EngineInfo& info, Dice& dice);
 // A request that reads the spoiled token, in its prompt or as its first output, or else never does.

@@ -220,6 +220,33 @@ TEST_P(MixTest, SegmentsGoWithEveryFeature) {
   EXPECT_TRUE(!can_be_exact_ || !fp8_models_.empty());
 }
 
+TEST_P(MixTest, BeamsGoWithEveryFeature) {
+  constexpr std::array kMethods{DraftMethod::kNone, DraftMethod::kNGram,      DraftMethod::kEagle3,
+                                DraftMethod::kMtp,  DraftMethod::kDraftModel, DraftMethod::kUser};
+  has_beams_ = true;
+  for (int round = 1200; round < (kSanitized ? 1202 : 1214) && !HasFailure(); ++round) {
+    SCOPED_TRACE(testing::Message() << "round " << round);
+    sizes_ = {};
+    if (round % 4 == 1 && !on_gpu()) sizes_ = {.tensor = 1 + round / 4 % 2, .pipeline = 2};
+    has_segments_ = round % 5 == 2;
+    spoils_ = round % 13 == 8;
+    retrains_ = round % 13 == 9;
+    run_round(round, kMethods[round / 2 % kMethods.size()], /*adapted=*/round % 3 == 1);
+  }
+  if (kSanitized) return;
+  EXPECT_GT(searches_, 80);
+  EXPECT_GT(searches_after_a_hit_, 0);
+  EXPECT_GT(preempted_searches_, 0);
+  EXPECT_GT(cancelled_, 0);
+  EXPECT_GT(failed_for_nan_, 0);
+  EXPECT_GT(seen_.graph_steps, 0);
+  EXPECT_GT(seen_.tower_runs, 0);
+  EXPECT_GT(seen_.accepted_drafts, 0);
+  EXPECT_GT(adapted_after_a_hit_, 0);
+  EXPECT_GT(routed_after_a_hit_, 0);
+  for (const Statistics& hybrid : hybrids_) EXPECT_GT(hybrid.cached_tokens, 0);
+}
+
 TEST_P(MixTest, RanksChangeNoAnswer) {
   if (on_gpu()) GTEST_SKIP() << "on a GPU each rank is a process: see test_parallel.py";
   constexpr std::array kMethods{DraftMethod::kNone,  DraftMethod::kMtp,

@@ -79,7 +79,7 @@ class CoreEncoder(contextlib.AbstractContextManager):
         usual = {"model": str(folder), "device": device, "dtype": dtype, "cpu_threads": 1}
         usual |= {"max_batch_size": 8, "kv_cache": {"max_tokens": 1024, "tokens_per_block": 16}}
         usual |= {"batched_logits_processor": False}
-        self.engine = _core.Engine(usual | config, None, None, None)
+        self.engine = _core.Engine(usual | config, None, None, None, None)
         self.info = self.engine.info()["encoder"]
 
     def __exit__(self, *_):

@@ -27,7 +27,7 @@ def run_twice(folder, prompt, segments, **settings):
     config = {"model": str(folder), "device": "cpu", "dtype": "float32", "cpu_threads": 1}
     config |= {"max_num_tokens": 9, "max_seq_len": 128, "batched_logits_processor": False}
     config |= {"max_batch_size": 4, "kv_cache": {"max_tokens": 1024}} | settings
-    engine = _core.Engine(config, None, None, None)
+    engine = _core.Engine(config, None, None, None, None)
     request = {"logits_processor": False, "may_end_thinking": False, "make_constraint": None}
     request |= {"stop": {"max_tokens": 4, "ignore_eos": True}, "segments": segments}
     choices = []

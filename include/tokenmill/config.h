@@ -100,8 +100,8 @@ struct EngineConfig {
   Quantization quantization = Quantization::kNone;
 
   int max_batch_size = 2048;  ///< Sequences that run at once.
-  /// Tokens in one step. Unset: 8192, or on the CPU with chunked prefill 512, because cancelling
-  /// waits for the step.
+  /// Tokens in one step. Unset: 8192; 16384 for a model with experts that leaves 32 GiB of its one
+  /// GPU free; or on the CPU with chunked prefill 512, because cancelling waits for the step.
   std::optional<int> max_num_tokens{};
   std::optional<int> max_seq_len{};  ///< Prompt and output together; unset is the model's.
   std::optional<int> max_input_len{};

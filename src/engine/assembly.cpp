@@ -15,6 +15,7 @@ namespace {
 constexpr std::int64_t kDefaultCpuPoolBytes = std::int64_t{2} << 30;
 // Left free on a GPU for what is loaded on first use: kernels, graphs and library workspaces.
 constexpr std::int64_t kGpuReserveBytes = std::int64_t{512} << 20;
+constexpr std::int64_t kRoomyBytes = std::int64_t{32} << 30;  // free beside the weights
 
 class PhaseClock {
  public:
@@ -115,6 +116,16 @@ DraftRule draft_rule(const SpeculationConfig& config, const DrafterTraits& draft
                              .draft = drafter.cost}};
 }
 
+// Each expert gets only a share of a step's rows, so larger steps fill its tiles better and read
+// its weights less often. They take about 0.5 GiB more, which the KV cache must not miss.
+int default_step_rows(const EngineConfig& config, const ModelInfo& model, bool on_gpu,
+                      Ranks& ranks) {
+  if (!on_gpu) return config.chunked_prefill ? 512 : 8192;
+  const bool alone = config.parallel.tensor * config.parallel.pipeline == 1 &&
+                     config.parallel.rendezvous == nullptr;
+  return model.expert_layers > 0 && alone && ranks.free_bytes() >= kRoomyBytes ? 16384 : 8192;
+}
+
 }  // namespace
 
 Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::function<void()> wake) {
@@ -141,8 +152,8 @@ Assembly::Assembly(const EngineConfig& wanted, const TestHooks& hooks, std::func
   const std::optional<EncoderInfo>& encoder = about.encoder;
   const bool has_cache = !encoder || !encoder->bidirectional;
   if (encoder) wanted_length = adapt_to_encoder(config, *encoder, wanted_length, on_gpu);
-  info.max_num_tokens =
-      config.max_num_tokens.value_or(on_gpu || !config.chunked_prefill ? 8192 : 512);
+  info.max_num_tokens = config.max_num_tokens ? *config.max_num_tokens
+                                              : default_step_rows(config, about, on_gpu, *ranks);
   // A GPU refuses the images that would need it.
   loaded.state.declare_whole_span(longest_whole_span(about, info.max_num_tokens));
   layout = std::make_unique<SlabLayout>(loaded.state);

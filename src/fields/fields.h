@@ -231,8 +231,8 @@ template <std::same_as<EngineConfig> Of> inline constexpr auto kFields<Of> = std
   TM_FIELD(load_format, "`dummy` makes random weights, and needs only config.json"),
   TM_FIELD(quantization, "Quantises the weights while loading"),
   TM_FIELD(max_batch_size, "Sequences that run at once", Range{1, 1 << 16}),
-  TM_FIELD(max_num_tokens, "The most tokens in a step. Unset is 8192, or 512 on the CPU with "
-           "chunked prefill", Range{1, 1 << 20}),
+  TM_FIELD(max_num_tokens, "The most tokens in a step. Unset is 8192; 16384 for a model with "
+           "experts that leaves 32 GiB of its one GPU free; or 512 on the CPU with chunked prefill", Range{1, 1 << 20}),
   TM_FIELD(max_seq_len, "Prompt and output together. Unset is the model's", Range{2, 1 << 28}),
   TM_FIELD(max_input_len, "The longest prompt", Range{1}),
   TM_FIELD(fail_if_sequence_does_not_fit, "Raises if the KV cache cannot hold `max_seq_len`, "

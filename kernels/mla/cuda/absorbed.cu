@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "kernels/attention/cuda/softmax.cuh"
+#include "kernels/common/cuda/discard.cuh"
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/mla/cuda/fp8_line.cuh"
 #include "kernels/mla/cuda/plan.h"
@@ -56,24 +57,22 @@ struct Parts {
 template <class T, bool kFp8>
 class AttendBlock {
  public:
-  __device__ AttendBlock(const AttendAbsorbed& op, AttendShared& shared, int row, int first_head)
+  __device__ AttendBlock(const AttendAbsorbed& op, AttendShared& shared, int row, int first_head,
+                         bool read_once)
       : op_(op),
         shared_(shared),
         row_(row),
         first_head_(first_head),
-        line_bytes_((kFp8 ? 1 : 2) * op.shape.rank + 2 * op.shape.rope_dim) {}
+        line_bytes_((kFp8 ? 1 : 2) * op.shape.rank + 2 * op.shape.rope_dim),
+        policy_(ptx::cache_policy(read_once)) {}
 
   __device__ void attend(int first, int end) {
     const BatchSpan& span = op_.batch.spans[op_.batch.row_spans[row_]];
     find_lines(span, first, end);
-    if (first + kLines > span.start) {
-      prefetch_lines();  // L2 is coherent, so the kernel ahead may still write the newest
-      wait_for_previous_kernel();
-    }
+    if (first + kLines > span.start) wait_for_previous_kernel();  // which writes the newest
     __syncthreads();  // every warp has done with the block's last row
     load_lines(first, end, kFp8 ? 1 : 0);
     find_lines(span, first + kLines, end);
-    prefetch_lines();
     wait_for_previous_kernel();
     release_next_kernel();
     load_queries();
@@ -90,7 +89,6 @@ class AttendBlock {
       float scores[kLines / 8][4];
       score(lines, scores);
       soften(scores, end - cache_index);
-      prefetch_lines();
       add_values(lines, scores);
     }
     for (float& mass : mass_) mass = quad_sum(mass);
@@ -151,7 +149,10 @@ class AttendBlock {
       for (int j = 0; j < kMostLineBytes; j += 128) {
         const int byte = j + threadIdx.x % 8 * 16;
         const bool real = byte < line_bytes_ && first + line < end;
-        ptx::copy_16(to + byte, from + (real ? byte : 0), real);
+        asm volatile(
+            "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to + byte),
+            "l"(from + (real ? byte : 0)), "r"(real ? 16 : 0), "l"(policy_)
+            : "memory");
       }
     }
     ptx::commit_copies();
@@ -177,14 +178,6 @@ class AttendBlock {
         to[j] = {};
       }
     }
-  }
-
-  // Shared memory has room for one turn's lines on their way, which leaves gaps in the traffic.
-  __device__ void prefetch_lines() const {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x % 8 != 0) return;
-    for (const std::byte* line : next_lines_) ptx::prefetch_bulk(line, line_bytes_);
-#endif
   }
 
   __device__ void load_queries() {
@@ -291,6 +284,7 @@ class AttendBlock {
   int row_;
   int first_head_;
   int line_bytes_;
+  std::uint64_t policy_;
   const std::byte* next_lines_[kLines / kLinesPerCopy];
   std::uint32_t queries_[kKeyCols / 16][4];
   float sums_[kValueCols / 8][4] = {};
@@ -316,7 +310,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       return oldest + (at * quota - parts.first_tile) * kLines;
     };
     AttendBlock<T, kFp8> block(op, *reinterpret_cast<AttendShared*>(attend_shared), row,
-                               blockIdx.x * kHeads);
+                               blockIdx.x * kHeads, /*read_once=*/splits && gridDim.x == 1);
     block.attend(part == 0 ? oldest : position_at(share),
                  part + 1 == parts.count ? Visibility::end(cache_index) : position_at(share + 1));
     block.store(parts, part);
@@ -325,21 +319,42 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (share == 0) wait_for_previous_kernel();
 }
 
-// A block per row and head; a thread sums four columns over the parts, in their order.
-template <int kInFlight>
+// A block has some heads of a row; a thread sums four columns of each over the parts, in their
+// order.
+template <int kInFlight, int kBlockHeads>
 __global__ void __launch_bounds__(kThreads)
     merge_parts_kernel(const __grid_constant__ AttendAbsorbed op, Plan plan) {
   release_next_kernel();
   const int row = blockIdx.x;
-  const int head = blockIdx.y;
   const int rank = op.shape.rank;
   const Parts parts(plan, row, plan.header->quota, true);
-  const int col = 4 * threadIdx.x;
+  const int col = min(4 * static_cast<int>(threadIdx.x), rank - 4);
   if (parts.count > 1 || row == 0) wait_for_previous_kernel();
-  if (parts.count == 1 || col >= rank) return;
-  const auto row_of = [&](int part) { return parts.partial(op, part, head); };
-  ptx::store_4(op.out.at(row, head * rank), col, op.out.dtype,
-               attention::merge_parts<kInFlight>(parts.count, rank, col, row_of).finish(1));
+  if (parts.count == 1) return;
+  const auto head_of = [&](int i) { return min(blockIdx.y * kBlockHeads + i, op.shape.heads - 1); };
+  float4 merged[kBlockHeads];
+  const auto merge = [&](int count) {
+#pragma unroll
+    for (int i = 0; i < kBlockHeads; ++i) {
+      const auto row_of = [&](int part) { return parts.partial(op, part, head_of(i)); };
+      merged[i] = attention::merge_parts<kInFlight>(count, rank, col, row_of).finish(1);
+    }
+  };
+  // A constant count leaves no loop, so the loads of all heads are on their way at once.
+  kBlockHeads > 1 && parts.count == kInFlight ? merge(kInFlight) : merge(parts.count);
+#pragma unroll
+  for (int i = 0; i < kBlockHeads; ++i) {
+    ptx::store_4(op.out.at(row, head_of(i) * rank), col, op.out.dtype, merged[i]);
+  }
+  if (kBlockHeads == 1) return;  // with few rows, discarding takes longer than it saves
+  __syncthreads();
+  const int first_head = blockIdx.y * kBlockHeads;
+  for (int i = threadIdx.x / 32; i < parts.count * kBlockHeads; i += kWarps) {
+    const int head = first_head + i % kBlockHeads;
+    if (head < op.shape.heads)
+      discard_bytes(parts.partial(op, i / kBlockHeads, head),
+                    4 * static_cast<int>(op.partials.cols));
+  }
 }
 
 }  // namespace
@@ -360,10 +375,17 @@ void run_cuda(const AttendAbsorbed& op, CudaStream& stream) {
            stream, op, plan, splits);
   });
   if (!splits) return;
-  // Many rows have few parts each, and need many blocks on an SM.
-  launch(op.out.rows <= 16 ? merge_parts_kernel<12> : merge_parts_kernel<3>,
-         {.blocks = dim3(op.out.rows, op.shape.heads), .threads = kThreads, .pdl = true}, stream,
-         op, plan);
+  const auto merge = [&](auto kernel, int block_heads) {
+    launch(kernel,
+           {.blocks = dim3(op.out.rows, ceil_div(op.shape.heads, block_heads)),
+            .threads = kThreads,
+            .pdl = true},
+           stream, op, plan);
+  };
+  // The more rows, the fewer parts each has, and the more of them an SM must have in hand.
+  if (op.out.rows <= 16) return merge(merge_parts_kernel<12, 1>, 1);
+  if (op.out.rows < share_count(op.shape, stream.gpu())) return merge(merge_parts_kernel<3, 1>, 1);
+  merge(merge_parts_kernel<2, 4>, 4);
 }
 
 }  // namespace tokenmill

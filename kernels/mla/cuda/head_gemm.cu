@@ -2,6 +2,7 @@
 
 #include "kernels/common/cuda/launch.cuh"
 #include "kernels/common/cuda/ptx.cuh"
+#include "kernels/common/cuda/warp.cuh"
 #include "kernels/mla/mla.h"
 
 namespace tokenmill {
@@ -88,16 +89,21 @@ __global__ void __launch_bounds__(kHeadThreads)
     }
   }
 
+  // Neighbouring lanes swap pairs, so that each store fills whole sectors of 32 bytes.
   const Matrix out = op.out[blockIdx.z];
+  const bool odd = lane % 2 != 0;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int row = first_row + warp_row + lane / 4 + 8 * h;
 #pragma unroll
-    for (int j = 0; j < kSide / 8; ++j) {
-      const int col = first_col + 8 * j + lane % 4 * 2;
+    for (int j = 0; j < kSide / 8; j += 2) {
+      const std::uint32_t low = ptx::pack<T>(sums[j][2 * h], sums[j][2 * h + 1]);
+      const std::uint32_t high = ptx::pack<T>(sums[j + 1][2 * h], sums[j + 1][2 * h + 1]);
+      const std::uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      const int col = first_col + 8 * j + lane % 2 * 8 + lane % 4 / 2 * 4;
       if (row >= out.rows || col >= out.cols) continue;
-      *reinterpret_cast<std::uint32_t*>(static_cast<T*>(out.data) + row * out.stride + col) =
-          ptx::pack<T>(sums[j][2 * h], sums[j][2 * h + 1]);
+      *reinterpret_cast<uint2*>(static_cast<T*>(out.data) + row * out.stride + col) =
+          odd ? uint2{other, high} : uint2{low, other};
     }
   }
 }

@@ -1,6 +1,6 @@
 // Times an MoE layer from router to combine, and MLA, as a step runs them: one
 // graph over several layers, so that none finds its weights or its cache in L2. Rows are random,
-// and a random router chooses their experts.
+// and a random router chooses their experts. Quantising them is left out, since the norm does it.
 //
 //   bench_experts [word...]    runs the cases whose names hold any of the words
 
@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "kernels/mla/prefill.h"
+#include "kernels/moe/expert_mlp.h"
 #include "kernels/pointwise/pointwise.h"
 #include "rig.h"
 
@@ -22,6 +23,7 @@ struct MoeShape {
   int width;
   int experts;
   int choices;
+  int shared_width = 0;  // timed only where the routed experts' kernel runs it
 };
 
 struct NumberFormat {
@@ -59,9 +61,16 @@ struct TimedMoe {
         weight(2 * shape.experts * shape.width, shape.hidden, format.weights),
         down.x,
         Epilogue::kGlu};
+    mlp = {gate_up, down};
+    if (shape.shared_width > 0) {
+      mlp.shared = {weight(2 * shape.shared_width, shape.hidden, format.weights),
+                    weight(shape.hidden, shape.shared_width, format.weights),
+                    input(rows, shape.shared_width, format.inputs),
+                    rig.random(rows, shape.hidden, DType::kBF16)};
+    }
+    if (!can_fuse(mlp, rig.stream())) mlp.shared = {};
     if (!can_fuse(gate_up, rig.stream()))
       gate_up.out = input(routes.pairs(), shape.width, Scaling::kNone);
-    if (format.inputs == Scaling::kTensor) route.input = {router.x, gate_up.x};
     combine = {.routes = routes,
                .values = down.out.values,
                .out = rig.random(rows, shape.hidden, DType::kBF16)};
@@ -70,11 +79,15 @@ struct TimedMoe {
   void run_all(Stream& stream) const {
     run(router, stream);
     run(route, stream);
-    if (gate_up.x.scaling == Scaling::kGroup) run(Convert{router.x, gate_up.x}, stream);
+    run_experts(stream);
+    run(combine, stream);
+  }
+
+  void run_experts(Stream& stream) const {
+    if (can_fuse(mlp, stream)) return run(mlp, stream);
     run(gate_up, stream);
     if (gate_up.out.scaling != down.x.scaling) run(Convert{gate_up.out, down.x}, stream);
     run(down, stream);
-    run(combine, stream);
   }
 
   std::size_t distinct_experts(Stream& stream) const {
@@ -88,6 +101,7 @@ struct TimedMoe {
   RouteTokens route;
   ExpertGemm gate_up;
   ExpertGemm down;
+  ExpertMlp mlp;
   CombineExperts combine;
 };
 
@@ -106,10 +120,11 @@ std::string time_moe(Rig& rig, const MoeShape& shape, const NumberFormat& format
   const double values = 3.0 * shape.hidden * shape.width;  // of one expert
   return text(
       "{:8.1f} us {:5.0f} TFLOP/s {:5.2f} TB/s of weights, {:5.1f} experts; alone: router {:.1f}, "
-      "route {:.1f}, gate_up {:.1f}, down {:.1f}, combine {:.1f} us",
+      "route {:.1f}, experts {:.1f}, gate_up {:.1f}, down {:.1f}, combine {:.1f} us",
       1e6 * seconds, 2 * values * rows * shape.choices / seconds / 1e12,
       distinct * values * size_of(layers[0].down.weight.values.dtype) / seconds / 1e12, distinct,
       microseconds(&TimedMoe::router), microseconds(&TimedMoe::route),
+      1e6 * rig.seconds([&](int i) { layers[i].run_experts(rig.stream()); }),
       microseconds(&TimedMoe::gate_up), microseconds(&TimedMoe::down),
       microseconds(&TimedMoe::combine));
 }
@@ -179,12 +194,13 @@ void run_cases(const Words& words) {
     std::printf("%-36s %s\n", name.c_str(), time(rig).c_str());
     std::fflush(stdout);
   };
-  for (const MoeShape& shape :
-       {MoeShape{"qwen3-30b-a3b", 2048, 768, 128, 8}, {"mixtral-8x7b", 4096, 14336, 8, 2}}) {
+  for (const MoeShape& shape : {MoeShape{"qwen3-30b-a3b", 2048, 768, 128, 8},
+                                {"deepseek-v2-lite", 2048, 1408, 64, 6, 2816},
+                                {"mixtral-8x7b", 4096, 14336, 8, 2}}) {
     for (const NumberFormat& format : {NumberFormat{"bf16", Scaling::kNone, Scaling::kNone},
                                        {"fp8", Scaling::kTensor, Scaling::kRow},
                                        {"fp8-block", Scaling::kGroup, Scaling::kBlock}}) {
-      for (const int rows : {1, 32, 192, 400, 1024, 8192}) {
+      for (const int rows : {1, 16, 32, 192, 400, 1024, 8192}) {
         run_case(text("{} {} rows={}", shape.name, format.name, rows),
                  [&](Rig& rig) { return time_moe(rig, shape, format, rows); });
       }

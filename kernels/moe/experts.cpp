@@ -73,12 +73,6 @@ void validate(const RouteTokens& op) {
               routes.experts == rule.experts && routes.held_experts > 0 &&
               routes.first_expert + routes.held_experts <= rule.experts,
           "route: the routes were made for another batch or rule");
-  if (!op.input.in.values.present()) return;
-  validate(op.input);
-  const Matrix& in = op.input.in.values;
-  require(op.input.in.scaling == Scaling::kNone && op.input.out.scaling == Scaling::kTensor &&
-              in.rows == routes.rows && in.cols % 16 == 0,
-          "route: cannot quantise [{}, {}] inputs that way", in.rows, in.cols);
 }
 
 void validate(const WeighInputs& op) {

@@ -103,11 +103,11 @@ struct RouteTokens {
   Matrix logits{};              // [rows, experts] FP32
   const float* bias = nullptr;  // [experts] or null: see `RouterBias`
   Routes routes{};
-  TokenLog log{};  // if present, it also gets the choices, as 16-bit ids
-  // Absent, or the experts' 16-bit input to FP8 with a static scale, in rows of a multiple of 16.
-  // Choosing leaves a GPU's memory idle, so there this takes almost no time.
-  Convert input{};
+  TokenLog log{};                        // if present, it also gets the choices, as 16-bit ids
   const float* expert_scales = nullptr;  // [experts] or null: they multiply the final weights
+  // If set, [wanted_count]: the rows whose results are read. Others are logged, and then are inert.
+  const std::int32_t* wanted = nullptr;
+  int wanted_count = 0;
 
   Cost cost() const { return {static_cast<double>(logits.bytes() + routes.bytes()), 0}; }
 };

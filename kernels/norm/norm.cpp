@@ -9,6 +9,10 @@ void validate(const NormOp& op) {
   require_activation(op.out, op.gather != nullptr ? op.out.values.rows : in.rows, in.cols, in.dtype,
                      NormOp::kName);
   require_matrix(op.weight, 1, in.cols, in.dtype, NormOp::kName, "the weight");
+  if (op.quantised.values.present()) {
+    require(op.out.scaling == Scaling::kNone, "norm: only one of its outputs can be quantised");
+    require_activation(op.quantised, op.out.values.rows, in.cols, in.dtype, NormOp::kName);
+  }
   if (op.bias.present()) {
     require(op.layer_norm, "norm: only LayerNorm has a bias");
     require_matrix(op.bias, 1, in.cols, in.dtype, NormOp::kName, "the bias");

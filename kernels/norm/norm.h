@@ -19,10 +19,12 @@ struct NormOp {
   const std::int32_t* gather = nullptr;
   bool layer_norm = false;
   Matrix bias{};  // [1, hidden], or absent; only for LayerNorm
+  // Absent, or what `Convert` would make of a 16-bit `out`, for a second reader.
+  Operand quantised{};
 
   Cost cost() const {
     const std::int64_t passes = delta.present() ? 3 : 1;
-    return {static_cast<double>(out.values.bytes() +
+    return {static_cast<double>(out.values.bytes() + quantised.values.bytes() +
                                 passes * residual.row_range(0, out.values.rows).bytes()),
             0};
   }

@@ -83,8 +83,9 @@ void Block::operator()(Step& step, Residual& x, const RowChoice& wanted,
       x.settled(step);
       run_branch(step, x, *branch, BranchInput(input), {});
     } else {
+      const bool ends_in_experts = end == branches_.end() && std::holds_alternative<Moe>(last.op);
       run_branch(step, x, *branch, branch->input(step, x),
-                 first && can_narrow_ ? wanted : RowChoice{});
+                 (first && can_narrow_) || ends_in_experts ? wanted : RowChoice{});
     }
     if (last.after_add) x.normalise(step, *last.after_add, {x.sum_});
     branch = end;
@@ -156,7 +157,8 @@ void Block::run_branch(Step& step, Residual& x, const Branch& branch, const Bran
                         .add_to = adds_as_it_is ? x.sum_ : Matrix{},
                         .unread = wanted.rows != nullptr && wanted.count == 0,
                         .may_narrow = wanted.rows != nullptr,
-                        .layer_inputs = x.layer_inputs};
+                        .layer_inputs = x.layer_inputs,
+                        .wanted = wanted};
   if (run_op(step, x, branch, call, wanted)) return;
   const RmsNorm norm = branch.norm_left_for_adding(step, x.spare_);
   if (!branch.adds_normed()) {
@@ -168,11 +170,17 @@ void Block::run_branch(Step& step, Residual& x, const Branch& branch, const Bran
 }
 
 // Returns whether the result has been added. If not, it is in `call.out`, or in the spare rows if
-// some are `wanted`.
+// some are `wanted`. A result that is only to be added may be left for the residual to write there.
 bool Block::run_op(Step& step, Residual& x, const Branch& branch, const BranchCall& call,
                    const RowChoice& wanted) {
   const Step::Frame frame(step);
-  auto [last, in, added] = std::visit([&](const auto& op) { return op(step, call); }, branch.op);
+  auto [last, in, added, combine] =
+      std::visit([&](const auto& op) { return op(step, call); }, branch.op);
+  if (combine && call.add_to.present()) {
+    x.combine_ = combine;
+  } else if (combine) {
+    step.run(*combine);
+  }
   if (last == nullptr) return added;
   if (wanted.rows != nullptr) in = narrow(step, x, in, wanted);
   if (call.add_to.present() && last->try_add(step, in, x.sum_)) return true;

@@ -15,11 +15,15 @@ class BranchInput {
   explicit BranchInput(const Matrix& values) : values_(values) {}
   BranchInput(Residual& x, const Norm& norm) : x_(&x), norm_(&norm) {}
 
-  // As scratch in the form that `reader` multiplies.
-  Operand computed_for(const Linear& reader, Step& step) const {
-    if (x_ == nullptr) return {values_};
+  // As scratch in the form that `reader` multiplies. If that is 16-bit, it can also fill
+  // `quantised`.
+  Operand computed_for(const Linear& reader, Step& step, const Operand& quantised = {}) const {
+    if (x_ == nullptr) {
+      if (quantised.values.present()) step.run(Convert{{values_}, quantised});
+      return {values_};
+    }
     const Operand out = reader.input(step, x_->sum_.rows);
-    x_->normalise(step, *norm_, out);
+    x_->normalise(step, *norm_, out, quantised);
     return out;
   }
   // The same, but a reader that can compute the norm is left to.
@@ -51,6 +55,7 @@ struct BranchCall {
   bool unread = false;      // no row of the result is wanted: it only has to write its state
   bool may_narrow = false;  // rows of `BranchResult::in` may be gathered, without their scales
   Matrix layer_inputs{};    // see `Residual`
+  RowChoice wanted{};       // if set, other rows of the result may be left wrong
 };
 
 struct BranchResult {
@@ -58,6 +63,9 @@ struct BranchResult {
   const Linear* last = nullptr;
   Operand in{};
   bool added = false;  // otherwise it is in `out`, unless it has been added to `add_to`
+  // If set, this has yet to write `out`, and is left to `Block` likewise. It reads kept memory,
+  // which the next MoE layer reuses.
+  std::optional<CombineExperts> combine{};
 };
 
 }  // namespace tokenmill

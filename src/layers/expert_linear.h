@@ -51,9 +51,14 @@ class ExpertLinear : public LinearBase {
                   bool routes_settled = false) const;
   void glu(Step& step, const Routes& routes, const Operand& x, Activation activation,
            const Operand& out) const;
+  // Whether the op below is all that multiplying `x` takes.
+  bool is_one_gemm(const Step& step, const Operand& x) const {
+    return !is_q4() && !runs_unfused(step) && x.scaling == weight().format.activations;
+  }
+  // It first quantises `x`, if need be.
+  ExpertGemm gemm(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
 
  private:
-  ExpertGemm gemm(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
   Q4ExpertGemm q4_gemm(Step& step, const Routes& routes, const Operand& x, const Matrix& out) const;
 
   bool gathers_;

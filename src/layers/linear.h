@@ -83,6 +83,11 @@ class Linear : public LinearBase {
   // them.
   bool uses_gemv(const Step& step, std::int64_t rows) const;
 
+  // Whether in this step it is a product with `weight().operand()`, and nothing more.
+  bool is_bare(const Step& step) const {
+    return is_plain() && !bias().present() && !sums_ranks_ && !adapters_.active(step);
+  }
+
   // Scratch in the form that this layer multiplies, so that the op which fills it also quantises.
   // Adapters read it unquantised.
   Operand input(Step& step, std::int64_t rows) const;

@@ -1,6 +1,7 @@
 #include "layers/mlp.h"
 
 #include <cmath>
+#include <tuple>
 
 #include "base/error.h"
 
@@ -90,6 +91,18 @@ Operand Mlp::activations(Step& step, const LinearInput& x) const {
     up_.activated(step, x, activation_, out);
   }
   return {out};
+}
+
+SharedExpert Mlp::as_expert(Step& step, const Activation& activation, const Matrix& out) const {
+  const auto fields = [](const Activation& a) {
+    return std::tuple{a.kind, a.alpha, a.limit, a.up_offset};
+  };
+  if (!gated_ || fields(activation) != fields(activation_) || !up_.is_bare(step) ||
+      !down_.is_bare(step)) {
+    return {};
+  }
+  return {up_.weight().operand(), down_.weight().operand(), down_.multiplied_input(step, out.rows),
+          out};
 }
 
 void Mlp::operator()(Step& step, const LinearInput& x, const Matrix& out) const {

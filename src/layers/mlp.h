@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/moe/expert_mlp.h"
 #include "kernels/pointwise/pointwise.h"
 #include "layers/branch.h"
 
@@ -36,6 +37,9 @@ class Mlp {
     return {&down_, activations(step, call.input.read_by(up_, step))};
   }
   void operator()(Step& step, const LinearInput& x, const Matrix& out) const;
+  // For the kernel of routed experts with this activation, with its scratch. Absent if it takes
+  // more than two products and that gate.
+  SharedExpert as_expert(Step& step, const Activation& activation, const Matrix& out) const;
   // Whether it starts with a `Gemv`, which can settle.
   bool uses_gemv(const Step& step, std::int64_t rows) const {
     return !up_.is_q4() && up_.uses_gemv(step, rows);

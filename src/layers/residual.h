@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "kernels/moe/experts.h"
 #include "layers/norm.h"
 
 namespace tokenmill {
@@ -20,8 +23,8 @@ class Residual {
   const Matrix& settled(Step& step);
   // Rounded as the next norm will round it.
   void copy_to(Step& step, const Matrix& out) const;
-  // Also settles it.
-  void normalise(Step& step, const Norm& norm, const Operand& out);
+  // Also settles it. `quantised` is as in `NormOp`.
+  void normalise(Step& step, const Norm& norm, const Operand& out, const Operand& quantised = {});
   // Row i of `out` is from the batch's row `rows[i]`, or zeros for -1. If `Block` has dropped rows,
   // these are the ones that it was told to keep.
   void normalise_rows(Step& step, const Norm& norm, const std::int32_t* rows,
@@ -37,10 +40,13 @@ class Residual {
   friend class BranchInput;
 
   NormOp norm_op(const Norm& norm, const Operand& out) const;
+  void write_pending(Step& step) const;
 
   Matrix sum_;
   Matrix pending_;  // absent if nothing waits
-  Matrix spare_;    // where branches take turns to write what will be pending
+  // If set, this has yet to write what is pending. The next norm can do that in its pass too.
+  mutable std::optional<CombineExperts> combine_;
+  Matrix spare_;  // where branches take turns to write what will be pending
   bool narrowed_ = false;
 };
 

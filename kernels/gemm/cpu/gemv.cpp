@@ -100,7 +100,7 @@ void run_cpu(const ExpertGemv& op, ThreadPool& pool) {
   Routes routes{op.batch.rows, op.rule.choices, op.rule.experts, op.first_expert, op.held_experts};
   std::vector<ExpertTile> memory(ceil_div(routes.bytes(), std::int64_t{sizeof(ExpertTile)}));
   routes.place_at(memory.data());
-  run_cpu(RouteTokens{op.batch, op.rule, op.logits, op.bias, routes, op.log, {}, op.expert_scales},
+  run_cpu(RouteTokens{op.batch, op.rule, op.logits, op.bias, routes, op.log, op.expert_scales},
           pool);
   pool.for_each(routes.rows, [&](std::int64_t row, int /*thread*/) {
     mix_experts_row(op, routes, static_cast<int>(row));

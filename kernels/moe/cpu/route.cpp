@@ -92,11 +92,13 @@ void choose_experts(const RouteTokens& op, std::int64_t row) {
     weights[i] *= factor;
     if (op.expert_scales != nullptr) weights[i] *= op.expert_scales[chosen[i]];
   }
-  if (!op.log.present()) return;
-  std::int16_t* entry =
-      op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
-  for (int i = 0; i < rule.choices; ++i) {
-    entry[i] = static_cast<std::int16_t>(chosen[i]);
+  if (op.log.present()) {
+    std::int16_t* entry =
+        op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
+    for (int i = 0; i < rule.choices; ++i) entry[i] = static_cast<std::int16_t>(chosen[i]);
+  }
+  if (op.wanted != nullptr && std::count(op.wanted, op.wanted + op.wanted_count, row) == 0) {
+    std::fill_n(chosen, rule.choices, -1);
   }
 }
 
@@ -130,7 +132,6 @@ void run_cpu(const RouteTokens& op, ThreadPool& pool) {
   validate(op);
   pool.for_each(op.routes.rows, [&](std::int64_t row, int /*thread*/) { choose_experts(op, row); });
   place_pairs(op.routes);
-  if (op.input.in.values.present()) run_cpu(op.input, pool);
 }
 
 }  // namespace tokenmill

@@ -1,11 +1,11 @@
 // A warp chooses a row's experts. Then blocks count their shares of the pairs, and from all those
-// counts each knows where its own go. One block needs no kernel boundary between these phases.
+// counts each knows where its own go. Few rows need no kernel boundary between these phases:
+// one cluster chooses, and its first block places.
 // A block has a thread for each expert: `kUsualExperts`, or `kMaxExperts` if those are too few.
 
 #include <algorithm>
 
 #include "kernels/common/cuda/launch.cuh"
-#include "kernels/common/cuda/ptx.cuh"
 #include "kernels/common/cuda/warp.cuh"
 #include "kernels/moe/cuda/choose.cuh"
 #include "kernels/moe/experts.h"
@@ -15,34 +15,18 @@ namespace experts {
 namespace {
 
 constexpr int kPairsPerBlock = 2048;
+constexpr int kMostClusterBlocks = 8;
 #if __CUDA_ARCH__ >= 900
 constexpr int kRouteBlocksPerSm = 4;  // so that 8,192 rows need one round
 #else
 constexpr int kRouteBlocksPerSm = 1;
 #endif
 
-__device__ void quantise_row(const Convert& op, int row) {
-  constexpr int kLoads = 4;  // on their way at once
-  const DType dtype = op.in.values.dtype;
-  const uint4* in = op.in.values.at<uint4>(row);
-  void* out = op.out.values.at(row);
-  const int pieces = static_cast<int>(op.in.values.cols / 8);
-  const float factor = inverse_scale(*op.out.scales);
-  const auto codes = [&](std::uint32_t word) {
-    const float2 pair = ptx::unpack(word, dtype);
-    return ptx::pack<__nv_fp8_e4m3>(pair.x * factor, pair.y * factor);
-  };
-  for (int first = threadIdx.x % 32; first < pieces; first += 32 * kLoads) {
-    uint4 words[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) words[i] = in[min(first + 32 * i, pieces - 1)];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (first + 32 * i >= pieces) break;
-      static_cast<uint2*>(out)[first + 32 * i] = {codes(words[i].x) | codes(words[i].y) << 16,
-                                                  codes(words[i].z) | codes(words[i].w) << 16};
-    }
-  }
+__device__ bool is_wanted(const RouteTokens& op, int row) {
+  bool found = op.wanted == nullptr;
+#pragma unroll 4
+  for (int i = threadIdx.x % 32; i < op.wanted_count; i += 32) found |= op.wanted[i] == row;
+  return __any_sync(kAllLanes, found);
 }
 
 template <int kRouteThreads>
@@ -59,14 +43,10 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
     entry =
         op.log.entry<std::int16_t>(op.batch, op.batch.spans[op.batch.row_spans[row]], cache_index);
   }
+  const bool wanted = is_wanted(op, row);
   // The look-ups above need only the batch, which is final before any layer starts.
   asm volatile("" : "+l"(entry));
   wait_for_previous_kernel();
-#if __CUDA_ARCH__ >= 900
-  if (const Matrix& in = op.input.in.values; in.present() && lane == 0) {
-    ptx::prefetch_bulk(in.at(row), 2 * static_cast<int>(in.cols));
-  }
-#endif
   if (cache_index < 0) {
     if (lane < rule.choices) {
       op.routes.chosen[pair] = -1;
@@ -77,16 +57,16 @@ __device__ void choose_experts(const RouteTokens& op, int row) {
 
   const auto [own, weight] = choose<kRouteThreads>(rule, logits, op.bias, keys);
   if (lane >= rule.choices) return;
-  op.routes.chosen[pair] = own;
+  op.routes.chosen[pair] = wanted ? own : -1;
   op.routes.weights[pair] = op.expert_scales != nullptr ? weight * op.expert_scales[own] : weight;
   if (entry != nullptr) entry[lane] = static_cast<std::int16_t>(own);
 }
 
 // Calls `body(pair, held expert or -1)` for the block's share of the pairs.
 template <int kRouteThreads, class Body>
-__device__ void for_each_pair(const Routes& routes, const Body& body) {
+__device__ void for_each_pair(const Routes& routes, int shares, const Body& body) {
   constexpr int kLoads = kPairsPerBlock / kRouteThreads;  // on their way at once
-  const int share = ceil_div(routes.pairs(), static_cast<int>(gridDim.x));
+  const int share = ceil_div(routes.pairs(), shares);
   const int end = min(static_cast<int>(blockIdx.x + 1) * share, routes.pairs());
   for (int first = blockIdx.x * share + threadIdx.x; first < end; first += kPairsPerBlock) {
     int experts[kLoads];
@@ -105,11 +85,11 @@ __device__ void for_each_pair(const Routes& routes, const Body& body) {
 // Returns how many pairs of the share the thread's expert has. It starts with a barrier, so it may
 // follow the block's own writes to `routes.chosen`.
 template <int kRouteThreads>
-__device__ int count_pairs(const Routes& routes) {
+__device__ int count_pairs(const Routes& routes, int shares) {
   __shared__ int counts[kRouteThreads];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  for_each_pair<kRouteThreads>(routes, [&](int /*pair*/, int expert) {
+  for_each_pair<kRouteThreads>(routes, shares, [&](int /*pair*/, int expert) {
     if (expert >= 0) atomicAdd(&counts[expert], 1);
   });
   __syncthreads();
@@ -118,7 +98,7 @@ __device__ int count_pairs(const Routes& routes) {
 
 // The thread's expert has `places` pairs, of which `earlier` come before the block's share.
 template <int kRouteThreads>
-__device__ void place_pairs(const Routes& routes, int places, int earlier) {
+__device__ void place_pairs(const Routes& routes, int shares, int places, int earlier) {
   __shared__ int next_places[kRouteThreads];
   const int thread = threadIdx.x;
   // One sum serves both: tiles in the high half, places in the low.
@@ -136,14 +116,14 @@ __device__ void place_pairs(const Routes& routes, int places, int earlier) {
     }
   }
   __syncthreads();
-  for_each_pair<kRouteThreads>(routes, [&](int pair, int expert) {
+  for_each_pair<kRouteThreads>(routes, shares, [&](int pair, int expert) {
     const int place = expert < 0 ? -1 : atomicAdd(&next_places[expert], 1);
     routes.places[pair] = place;
     if (place >= 0) routes.sources[place] = pair / routes.choices;
   });
 }
 
-enum Phase : int { kChoose = 1, kCount = 2, kPlace = 4 };
+enum Phase : int { kChoose = 1, kCount = 2, kPlace = 4, kAllPhases = 7 };
 
 template <int kRouteThreads>
 __global__ void __launch_bounds__(kRouteThreads,
@@ -154,12 +134,20 @@ __global__ void __launch_bounds__(kRouteThreads,
   const int row = static_cast<int>(blockIdx.x * (kRouteThreads / 32) + threadIdx.x / 32);
   if ((phases & kChoose) != 0 && row < routes.rows) {
     choose_experts<kRouteThreads>(op, row);
-    if (op.input.in.values.present()) quantise_row(op.input, row);
   } else {
     wait_for_previous_kernel();
   }
+  const int shares = phases == kAllPhases ? 1 : static_cast<int>(gridDim.x);
+#if __CUDA_ARCH__ >= 900
+  if (shares < gridDim.x) {
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+    if (blockIdx.x > 0) return;
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+  }
+#endif
   const bool held = threadIdx.x < routes.held_experts;
-  int places = (phases & kCount) != 0 ? count_pairs<kRouteThreads>(routes) : 0;
+  int places = (phases & kCount) != 0 ? count_pairs<kRouteThreads>(routes, shares) : 0;
   int earlier = 0;
   if (phases == kCount && held)
     routes.counts[blockIdx.x * routes.held_experts + threadIdx.x] = places;
@@ -170,7 +158,7 @@ __global__ void __launch_bounds__(kRouteThreads,
       places += routes.counts[share * routes.held_experts + threadIdx.x];
     }
   }
-  if ((phases & kPlace) != 0) place_pairs<kRouteThreads>(routes, places, earlier);
+  if ((phases & kPlace) != 0) place_pairs<kRouteThreads>(routes, shares, places, earlier);
 }
 
 }  // namespace
@@ -179,15 +167,19 @@ __global__ void __launch_bounds__(kRouteThreads,
 void run_cuda(const RouteTokens& op, CudaStream& stream) {
   using namespace experts;
   validate(op);
-  if (op.input.in.values.present()) require_half_type(op.input.in.values.dtype, RouteTokens::kName);
   const bool usual = op.rule.experts <= kUsualExperts;
   const int threads = usual ? kUsualExperts : kMaxExperts;
   const auto run_phases = [&](int blocks, int phases) {
     launch(usual ? route_kernel<kUsualExperts> : route_kernel<kMaxExperts>,
-           {.blocks = dim3(blocks), .threads = threads, .pdl = true}, stream, op, phases);
+           {.blocks = dim3(blocks),
+            .threads = threads,
+            .cluster = phases == kAllPhases ? blocks : 1,
+            .pdl = true},
+           stream, op, phases);
   };
   const int blocks = ceil_div(op.routes.rows, threads / 32);
-  if (blocks <= 1) return run_phases(blocks, kChoose | kCount | kPlace);
+  if (blocks <= (stream.gpu().wgmma ? kMostClusterBlocks : 1))
+    return run_phases(blocks, kAllPhases);
   run_phases(blocks, kChoose);
   const int shares = std::min(ceil_div(op.routes.pairs(), kPairsPerBlock), Routes::kMostShares);
   if (shares == 1) return run_phases(1, kCount | kPlace);

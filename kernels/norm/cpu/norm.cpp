@@ -44,9 +44,13 @@ void run_cpu(const NormOp& op, ThreadPool& pool) {
   const DType dtype = op.residual.dtype;
   for_each_matrix_row(op.out.values, pool, [&](std::int64_t row, float* values) {
     const std::int64_t source = op.gather != nullptr ? op.gather[row] : row;
+    const auto store = [&] {
+      store_row(values, op.out, row, dtype);
+      if (op.quantised.values.present()) store_row(values, op.quantised, row, dtype);
+    };
     if (source < 0) {
       std::fill_n(values, hidden, 0.0F);
-      return store_row(values, op.out, row, dtype);
+      return store();
     }
     float* other = values + hidden;
     load_row({op.residual}, source, values);
@@ -63,7 +67,7 @@ void run_cpu(const NormOp& op, ThreadPool& pool) {
       load_row({op.bias}, 0, other);
       add_values(values, other, hidden);
     }
-    store_row(values, op.out, row, dtype);
+    store();
   });
 }
 

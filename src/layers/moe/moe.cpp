@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/format.h"
 #include "kernels/moe/replay_routes.h"
 #include "kernels/pointwise/pointwise.h"
 
@@ -107,6 +108,10 @@ Moe::Moe(const MoeSpec& spec, const Scope& scope)
   }
   if (spec.router_norm) router_norm_ = load_router_norm(scope, *spec.router_norm);
   if (spec.shared) shared_.emplace(scope, *spec.shared, /*caller_sums=*/spec.latent == 0);
+  for (int which = 0; which < kResults; ++which) {
+    result_keys_[which] = text("moe result {} {} {} {}", which, rule_.choices,
+                               experts_.held().count, router_.outputs());
+  }
 }
 
 void Moe::score_experts(Step& step, const LinearInput& x, const Matrix& logits) const {
@@ -118,21 +123,31 @@ void Moe::score_experts(Step& step, const LinearInput& x, const Matrix& logits) 
   if (replayed_.present()) step.run(ReplayRoutes{step.batch(), replayed_, own});
 }
 
-Routes Moe::route(Step& step, const Matrix& logits, const Convert& input) const {
+// Every layer with these shapes gets the same memory.
+Matrix Moe::result(Step& step, Result which, std::int64_t rows, std::int64_t cols,
+                   DType dtype) const {
+  if (!leaves_combining(step)) return step.scratch(rows, cols, dtype);
+  void* data = step.once(result_keys_[which], [&] { return step.keep(rows, cols, dtype).data; });
+  return {data, dtype, rows, cols, round_up(cols, 16 / size_of(dtype))};
+}
+
+Routes Moe::route(Step& step, const Matrix& logits, RowChoice wanted) const {
+  if (4 * wanted.count > 3 * logits.rows) wanted = {};  // too few to save any reading
   Routes routes{.rows = step.batch().rows,
                 .choices = rule_.choices,
                 .experts = rule_.experts,
                 .first_expert = static_cast<int>(experts_.held().first),
                 .held_experts = static_cast<int>(experts_.held().count)};
-  routes.place_at(step.scratch(1, routes.bytes(), DType::kFp8).data);
+  routes.place_at(result(step, kRoutes, 1, routes.bytes(), DType::kFp8).data);
   step.run(RouteTokens{.batch = step.batch(),
                        .rule = rule_,
                        .logits = logits,
                        .bias = router_bias_,
                        .routes = routes,
                        .log = log_,
-                       .input = input,
-                       .expert_scales = expert_scales_});
+                       .expert_scales = expert_scales_,
+                       .wanted = wanted.rows,
+                       .wanted_count = static_cast<int>(wanted.count)});
   return routes;
 }
 
@@ -147,10 +162,10 @@ Matrix Moe::run_shared(Step& step, const LinearInput& x) const {
 void Moe::run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const {
   const Matrix narrow = step.scratch(x.rows, latent_->in.outputs(), x.dtype);
   latent_->in(step, {x}, narrow);
-  step.run(CombineExperts{.routes = routes,
-                          .values = experts_(step, routes, narrow),
-                          .out = narrow,
-                          .weighs = !rule_.weighs_inputs});
+  const Matrix values = step.scratch(routes.pairs(), narrow.cols, x.dtype);
+  experts_(step, routes, {narrow}, values);
+  step.run(CombineExperts{
+      .routes = routes, .values = values, .out = narrow, .weighs = !rule_.weighs_inputs});
   if (step.ranks().size() > 1) step.all_reduce(narrow);
   latent_->out(step, {narrow}, out);
   if (const Matrix shared = run_shared(step, x); shared.present()) {
@@ -220,16 +235,16 @@ bool Moe::try_beside(Step& step, const BranchCall& call, const Mlp& mlp,
 BranchResult Moe::operator()(Step& step, const BranchCall& call) const {
   if (uses_gemv(step)) return run_as_gemv(step, call);
   const Matrix& out = call.out;
-  const Matrix input = call.input.computed_for(router_, step).values;
-  const Matrix logits = step.scratch(out.rows, router_.outputs(), DType::kF32);
+  const Operand quantised = latent_ ? Operand{} : experts_.quantised_input(step, out.rows);
+  const Matrix input = call.input.computed_for(router_, step, quantised).values;
+  const Matrix logits = result(step, kLogits, out.rows, router_.outputs(), DType::kF32);
   if (router_norm_) {
     const Step::Frame frame(step);
     score_experts(step, call.input.under(*router_norm_).computed_for(router_, step), logits);
   } else {
     score_experts(step, input, logits);
   }
-  const Convert quantise = latent_ ? Convert{} : experts_.static_quantisation(step, input);
-  CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts), quantise),
+  CombineExperts combine{.routes = route(step, logits.col_range(0, rule_.experts), call.wanted),
                          .out = out,
                          .shared_scale = shared_scale_,
                          .weighs = !rule_.weighs_inputs};
@@ -237,12 +252,27 @@ BranchResult Moe::operator()(Step& step, const BranchCall& call) const {
     run_latent(step, combine.routes, input, out);
     return {};
   }
-  combine.values = experts_(step, combine.routes, input, quantise.out);
-  combine.shared = run_shared(step, input);  // this rank's part, so that one sum serves both
+  combine.values = result(step, kValues, combine.routes.pairs(), out.cols, out.dtype);
+  // This rank's part, so that one sum serves both.
+  if (shared_) combine.shared = result(step, kShared, out.rows, out.cols, out.dtype);
   if (logits.cols > rule_.experts) combine.shared_gate = logits.col_range(rule_.experts, 1);
+  run_experts(step, input, quantised, combine);
+  if (leaves_combining(step)) return {.combine = combine};
   step.run(combine);
   if (step.ranks().size() > 1) step.all_reduce(out);
   return {};
+}
+
+void Moe::run_experts(Step& step, const Matrix& x, const Operand& quantised,
+                      const CombineExperts& results) const {
+  {
+    const Step::Frame frame(step);
+    const SharedExpert shared =
+        shared_ ? shared_->as_expert(step, experts_.activation(), results.shared) : SharedExpert{};
+    const Operand in = quantised.values.present() ? quantised : Operand{x};
+    if (experts_(step, results.routes, in, results.values, shared)) return;
+  }
+  if (shared_) (*shared_)(step, x, results.shared);
 }
 
 }  // namespace tokenmill

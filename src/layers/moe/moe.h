@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "layers/mlp.h"
@@ -50,14 +51,23 @@ class Moe {
     Linear out;
   };
 
+  // What `CombineExperts` reads.
+  enum Result : std::uint8_t { kLogits, kRoutes, kValues, kShared, kResults };
+
   Moe(const MoeSpec& spec, const Scope& scope);
+  // Whether `Block` runs `CombineExperts`, which it can then fuse with the next norm.
+  bool leaves_combining(const Step& step) const { return !latent_ && step.ranks().size() == 1; }
+  Matrix result(Step& step, Result which, std::int64_t rows, std::int64_t cols, DType dtype) const;
   bool uses_gemv(const Step& step) const;
   BranchResult run_as_gemv(Step& step, const BranchCall& call) const;
   // Takes the rest of the op from `op`.
   void run_experts_as_gemv(Step& step, ExpertGemv op, const Matrix& logits) const;
   LinearInput scored_input(Step& step, const BranchCall& call, const LinearInput& input) const;
   void score_experts(Step& step, const LinearInput& x, const Matrix& logits) const;
-  Routes route(Step& step, const Matrix& logits, const Convert& input) const;
+  Routes route(Step& step, const Matrix& logits, RowChoice wanted) const;
+  // Writes the inputs of `results`. `quantised` is x for the routed experts, or absent.
+  void run_experts(Step& step, const Matrix& x, const Operand& quantised,
+                   const CombineExperts& results) const;
   Matrix run_shared(Step& step, const LinearInput& x) const;
   void run_latent(Step& step, const Routes& routes, const Matrix& x, const Matrix& out) const;
 
@@ -73,6 +83,7 @@ class Moe {
   std::optional<Latent> latent_;
   std::optional<Mlp> shared_;
   TokenLog log_;
+  std::array<std::string, kResults> result_keys_;
 };
 
 }  // namespace tokenmill

@@ -58,18 +58,28 @@ RoutedExperts::RoutedExperts(const Scope& scope, const ExpertsSpec& spec, bool w
       gate_up_(expert_layer(scope, spec, held_, /*first=*/true, /*gathers=*/!weighs_inputs)),
       down_(expert_layer(scope, spec, held_, /*first=*/false, /*gathers=*/false)) {}
 
-Matrix RoutedExperts::operator()(Step& step, const Routes& routes, const Matrix& x,
-                                 const Operand& quantised) const {
-  const Matrix out = step.scratch(routes.pairs(), x.cols, x.dtype);
+bool RoutedExperts::operator()(Step& step, const Routes& routes, const Operand& x,
+                               const Matrix& out, const SharedExpert& shared) const {
   const Step::Frame frame(step);
-  const bool ready = quantised.values.present() && !gate_up_.runs_unfused(step);
-  Operand in = ready ? quantised : Operand{x};
+  Operand in = x;
   if (weighs_inputs_) {
-    step.run(WeighInputs{routes, x, out});  // which is free until the last product
+    step.run(WeighInputs{routes, x.values, out});  // which is free until the last product
     in = {out};
   }
   const Operand hidden =
       gated_ ? down_.input(step, routes.pairs()) : down_.wide_input(step, routes.pairs());
+  if (gated_ && gate_up_.is_one_gemm(step, in) && down_.is_one_gemm(step, hidden)) {
+    ExpertMlp both{gate_up_.gemm(step, routes, in, {}), down_.gemm(step, routes, hidden, out),
+                   shared};
+    both.gate_up.out = hidden;
+    both.gate_up.epilogue = Epilogue::kGlu;
+    both.gate_up.activation = activation_;
+    if (shared.present() && !can_fuse(both, step.stream())) both.shared = {};
+    if (can_fuse(both, step.stream())) {
+      step.run(both, "experts");
+      return both.shared.present();
+    }
+  }
   if (gated_) {
     gate_up_.glu(step, routes, in, activation_, hidden);
   } else {
@@ -79,12 +89,13 @@ Matrix RoutedExperts::operator()(Step& step, const Routes& routes, const Matrix&
         Pointwise{.formula = Formula::kActivate, .activation = activation_, .in = up, .out = up});
   }
   down_(step, routes, hidden, out, /*routes_settled=*/gate_up_.is_q4());
-  return out;
+  return false;
 }
 
-Convert RoutedExperts::static_quantisation(Step& step, const Matrix& x) const {
-  if (weighs_inputs_ || gate_up_.weight().format.activations != Scaling::kTensor) return {};
-  return {.in = {x}, .out = gate_up_.multiplied_input(step, x.rows)};
+Operand RoutedExperts::quantised_input(Step& step, std::int64_t rows) const {
+  const bool quantises = gate_up_.weight().format.activations != Scaling::kNone;
+  if (!quantises || weighs_inputs_ || gate_up_.runs_unfused(step)) return {};
+  return gate_up_.multiplied_input(step, rows);
 }
 
 bool RoutedExperts::uses_gemv(const Step& step, const RouterRule& rule) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/moe/expert_gemv.h"
+#include "kernels/moe/expert_mlp.h"
 #include "layers/expert_linear.h"
 
 namespace tokenmill {
@@ -44,11 +45,13 @@ class RoutedExperts {
   RoutedExperts(const Scope& scope, const ExpertsSpec& spec, bool weighs_inputs = false);
 
   const Slice& held() const { return held_; }
-  // What quantises `x` for them, if a static scale lets the routing kernel do that. Else empty.
-  Convert static_quantisation(Step& step, const Matrix& x) const;
-  // [routes.pairs(), inputs] as scratch. `quantised` is absent, or the result of the above.
-  Matrix operator()(Step& step, const Routes& routes, const Matrix& x,
-                    const Operand& quantised = {}) const;
+  const Activation& activation() const { return activation_; }
+  // Scratch for their input, if the op that makes it may also quantise it. Otherwise absent.
+  Operand quantised_input(Step& step, std::int64_t rows) const;
+  // x is unquantised or the above, and `out` is [routes.pairs(), inputs]. Returns whether their
+  // kernel ran `shared` too.
+  bool operator()(Step& step, const Routes& routes, const Operand& x, const Matrix& out,
+                  const SharedExpert& shared = {}) const;
 
   bool uses_gemv(const Step& step, const RouterRule& rule) const;
   // Fills in the experts' part of `op`, and runs it.

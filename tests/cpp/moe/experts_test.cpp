@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "gemm/linear_test.h"
+#include "kernels/moe/combine_norm.h"
 #include "kernels/moe/expert_gemv.h"
+#include "kernels/moe/expert_mlp.h"
 #include "kernels/pointwise/pointwise.h"
 #include "support/bad_input.h"
 
@@ -282,34 +284,90 @@ class ExpertsTest : public LinearOpTest {
       return;
     }
     run(op, stream());
+    expect_products(op, x.values, weight.values, bias.values);
+  }
 
-    std::vector<float> actual = scaled_values(out);
+  // Of an op that has run, given the values of its inputs.
+  void expect_products(const ExpertGemm& op, const std::vector<float>& x,
+                       const std::vector<float>& weight, const std::vector<float>& bias = {}) {
+    const Routes& routes = op.routes;
+    const std::int64_t inputs = op.x.values.cols;
+    const std::int64_t cols = op.out.values.cols;
+    const bool gated = op.epilogue == Epilogue::kGlu;
+    std::vector<float> actual = scaled_values(op.out);
     const auto chosen = download(routes.chosen, routes.pairs());
     const auto places = download(routes.places, routes.pairs());
     const auto used = std::ranges::count_if(places, [](int place) { return place >= 0; });
-    std::vector<float> expected(used * c.cols);
+    std::vector<float> expected(used * cols);
     for (int pair = 0; pair < routes.pairs(); ++pair) {
       if (places[pair] < 0) continue;
-      const float* row = &x.values[(c.gated ? pair / routes.choices : places[pair]) * c.inputs];
-      const auto dot = [&](int output) {
-        const float* weights = &weight.values[(chosen[pair] * outputs + output) * c.inputs];
-        return std::inner_product(row, row + c.inputs, weights,
-                                  double{bias.values[chosen[pair] * outputs + output]});
+      const float* row = &x[(op.gather ? pair / routes.choices : places[pair]) * inputs];
+      const auto dot = [&](std::int64_t output) {
+        const float* weights =
+            &weight[((chosen[pair] - routes.first_expert) * op.outputs() + output) * inputs];
+        return std::inner_product(
+            row, row + inputs, weights,
+            bias.empty() ? 0.0
+                         : bias[(chosen[pair] - routes.first_expert) * op.outputs() + output]);
       };
-      for (int col = 0; col < c.cols; ++col) {
+      for (int col = 0; col < cols; ++col) {
         const double sum = dot(col);
-        expected[places[pair] * c.cols + col] =
-            c.gated ? expected_glu(c.activation, sum, dot(c.cols + col)) : sum;
+        expected[places[pair] * cols + col] =
+            gated ? expected_glu(op.activation, sum, dot(cols + col)) : sum;
       }
     }
-    EXPECT_TRUE(std::all_of(actual.begin() + used * c.cols, actual.end(), [](float value) {
+    EXPECT_TRUE(std::all_of(actual.begin() + used * cols, actual.end(), [](float value) {
       return std::isnan(value);
     })) << "a place that is not in use was written";
     actual.resize(expected.size());
     // The CPU also rounds gate and up, as the unfused ops do.
-    const bool rounds_thrice = c.gated && c.out == Scaling::kNone;
+    const bool rounds_thrice = gated && op.out.scaling == Scaling::kNone;
     EXPECT_LT(relative_error(actual, expected),
-              rounding(out.values.dtype) * (rounds_thrice ? 2 : 1));
+              rounding(op.out.values.dtype) * (rounds_thrice ? 2 : 1));
+  }
+
+  // A shared expert is checked as the only one of a second routing.
+  void check_mlp(const Routes& routes, bool fp8, int hidden, int width, int shared_width = 0,
+                 const Activation& activation = {}) {
+    SCOPED_TRACE(testing::Message() << routes.rows << " rows, FP8 " << fp8);
+    const Scaling groups = fp8 ? Scaling::kGroup : Scaling::kNone;
+    const KnownOperand x = random_operand(routes.rows, hidden, DType::kBF16, groups);
+    struct KnownMlp {
+      ExpertMlp op;
+      std::vector<float> gate_up;
+      std::vector<float> down;
+    };
+    const auto make = [&](const Routes& own, int cols) {
+      const auto weight = [&](int outputs, int inputs) {
+        return random_operand(own.held_experts * outputs, inputs, DType::kBF16,
+                              fp8 ? Scaling::kBlock : Scaling::kNone, 1 / std::sqrt(float(inputs)));
+      };
+      const KnownOperand gate_up = weight(2 * cols, hidden);
+      const KnownOperand down = weight(hidden, cols);
+      const Operand between = output(own.pairs(), cols, DType::kBF16, groups);
+      const Operand out{poisoned(own.pairs(), hidden, DType::kBF16)};
+      return KnownMlp{{{own, x.operand, true, gate_up.operand, between, Epilogue::kGlu, activation},
+                       {own, between, false, down.operand, out}},
+                      gate_up.values,
+                      down.values};
+    };
+    std::vector mlps{make(routes, width)};
+    ExpertMlp op = mlps[0].op;
+    if (shared_width > 0) {
+      Routes all{routes.rows, 1, 1, 0, 1};
+      std::vector<std::int32_t> rows(routes.rows);
+      all.chosen = upload(rows);
+      std::iota(rows.begin(), rows.end(), 0);
+      all.places = upload(rows);
+      const ExpertMlp& shared = mlps.emplace_back(make(all, shared_width)).op;
+      op.shared = {shared.gate_up.weight, shared.down.weight, shared.down.x,
+                   shared.down.out.values};
+    }
+    run(op, stream());
+    for (const auto& [own, gate_up, down] : mlps) {
+      expect_products(own.gate_up, x.values, gate_up);
+      expect_products(own.down, scaled_values(own.down.x), down);
+    }
   }
 };
 TM_TEST_ON_EACH_DEVICE(ExpertsTest);
@@ -376,18 +434,24 @@ TEST_P(ExpertsTest, WeighsInputsInPlaceOfResults) {
   }
 }
 
-TEST_P(ExpertsTest, QuantisesTheExpertsInputAsConvertDoes) {
-  for (const DType dtype : activation_types()) {
-    for (const auto& [rows, cols] : {std::pair{3, 48}, {40, 1072}}) {
-      RouteTokens op = prepare({.experts = 6, .choices = 2}, random_values(rows * 6, 1));
-      const Operand in = random_operand(rows, cols, dtype, Scaling::kNone).operand;
-      op.input = {in, output(rows, cols, dtype, Scaling::kTensor)};
-      const Convert alone{in, output(rows, cols, dtype, Scaling::kTensor)};
-      run(op, stream());
-      run(alone, stream());
-      EXPECT_EQ(download(op.input.out.values), download(alone.out.values));
-      check_places(op.routes);
+TEST_P(ExpertsTest, PlacesOnlyTheRowsThatAreWanted) {
+  constexpr int kRows = 90;
+  RouteTokens op = prepare({.experts = 6, .choices = 2}, random_values(kRows * 6, 1));
+  run(op, stream());
+  const auto all = download(op.routes.chosen, op.routes.pairs());
+  std::vector<std::int32_t> wanted(40, -1);
+  wanted[0] = 88;
+  wanted[35] = 3;
+  op.wanted = upload(wanted);
+  for (const int count : {40, 0}) {
+    op.wanted_count = count;
+    run(op, stream());
+    auto expected = all;
+    for (int pair = 0; pair < 2 * kRows; ++pair) {
+      if (count == 0 || (pair / 2 != 3 && pair / 2 != 88)) expected[pair] = -1;
     }
+    EXPECT_EQ(download(op.routes.chosen, op.routes.pairs()), expected);
+    check_places(op.routes);
   }
 }
 
@@ -475,6 +539,55 @@ TEST_P(ExpertsTest, MultipliesEveryFormOfFp8) {
     check_gemm(routes, {DType::kBF16, kRow, kRow, kNone, 48, 136});
     check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 272, 256, true});
     check_gemm(routes, {DType::kBF16, kGroup, kBlock, kNone, 912, 128});
+  }
+}
+
+// The busy expert's tokens fill each width of tile, and then need several.
+TEST_P(ExpertsTest, RunsBothGemmsAndASharedExpertAsOneOp) {
+  if (on_gpu() && !device().profile().wgmma) GTEST_SKIP() << "it needs a Hopper GPU";
+  const RouteTokens few = prepare({.experts = 4, .choices = 2}, random_values(3 * 4, 1), 1, 2);
+  run(few, stream());
+  check_mlp(few.routes, false, 256, 128, 128);
+  if (!on_gpu()) return;
+  for (const bool fp8 : {false, true}) {
+    for (const int rows : {1, 30, 70, 110, 210})
+      check_mlp(uneven_routes(rows), fp8, rows == 30 ? 768 : 256, 256, 128);
+    check_mlp(uneven_routes(40), fp8, 256, 128, 0, kOtherGates[1]);
+    // A block takes many tiles, and some experts are another rank's.
+    const RouteTokens route =
+        prepare({.experts = 90, .choices = 4}, random_values(300 * 90, 1), 10, 75);
+    run(route, stream());
+    check_mlp(route.routes, fp8, 256, 128);
+  }
+}
+
+TEST_P(ExpertsTest, CombinesAndNormalisesAsTheTwoOpsDo) {
+  constexpr int kRows = 7;
+  const RouteTokens route =
+      prepare({.experts = 16, .choices = 10}, random_values(kRows * 16, 1), 2, 12);
+  run(route, stream());
+  for (const auto& [dtype, hidden] :
+       {std::pair{DType::kBF16, 1040}, {DType::kF16, 16}, {DType::kBF16, 8208}}) {
+    const auto random = [&, dtype = dtype, hidden = hidden](int rows) {
+      return random_operand(rows, hidden, dtype, Scaling::kNone).operand.values;
+    };
+    const CombineExperts combine{route.routes, random(route.routes.pairs()), random(kRows),
+                                 upload(random_values(kRows, 2), kRows, DType::kF32),
+                                 random(kRows)};
+    const NormOp alone{random(kRows), combine.out, random(1), 1e-5F, {random(kRows)}};
+    const Convert convert{alone.out, output(kRows, hidden, dtype, Scaling::kGroup)};
+    NormOp fused = alone;
+    fused.residual = upload(download(alone.residual), kRows, dtype);
+    fused.out = {random(kRows)};
+    fused.quantised = output(kRows, hidden, dtype, Scaling::kGroup);
+    run(combine, stream());
+    run(alone, stream());
+    run(convert, stream());
+    stream().fill(combine.out.data, 0xff, combine.out.bytes());
+    run(CombineAndNorm{combine, fused}, stream());
+    EXPECT_EQ(download(fused.residual), download(alone.residual));
+    EXPECT_EQ(download(fused.out.values), download(alone.out.values));
+    EXPECT_EQ(scaled_values(fused.quantised), scaled_values(convert.out));
   }
 }
 

@@ -4,6 +4,7 @@
 #include "device/cuda/cuda_stream.h"
 #include "kernels/common/cuda/sm90/head_map.h"
 #include "kernels/common/cuda/sm90/plain_map.h"
+#include "kernels/common/cuda/sm90/run_map.h"
 
 namespace tokenmill {
 namespace {
@@ -38,14 +39,15 @@ CUtensorMap encode_map(const Matrix& matrix, const MapShape& shape) {
   return map;
 }
 
-CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataType type, int unit) {
+CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataType type, int unit,
+                          CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   const auto units = static_cast<cuuint64_t>(matrix.cols * size_of(matrix.dtype) / unit);
   return encode_map(matrix, {.type = type,
                              .rank = 2,
                              .extents = {units, static_cast<cuuint64_t>(matrix.rows)},
                              .box = {static_cast<cuuint32_t>(kSliceBytes / unit),
                                      static_cast<cuuint32_t>(box_rows)},
-                             .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             .promotion = promotion,
                              .outer_stride = 0});
 }
 
@@ -53,6 +55,11 @@ CUtensorMap encode_slices(const Matrix& matrix, int box_rows, CUtensorMapDataTyp
 
 CUtensorMap slice_map(const Matrix& matrix, int box_rows) {
   return encode_slices(matrix, box_rows, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1);
+}
+
+CUtensorMap run_map(const Matrix& matrix, int box_rows) {
+  return encode_slices(matrix, box_rows, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1,
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 CUtensorMap typed_slice_map(const Matrix& matrix, int box_rows) {

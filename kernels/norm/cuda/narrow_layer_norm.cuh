@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(32 * kNarrowNormWarps, 8)
 inline bool try_narrow_layer_norm(const NormOp& op, CudaStream& stream) {
   const Matrix& out = op.out.values;
   if (!op.layer_norm || op.delta.present() || op.gather != nullptr || stream.deterministic() ||
-      out.dtype != op.residual.dtype || !has_whole_chunks(out) || out.rows < 1024 ||
-      out.cols > 32 * kChunk * kNarrowNormChunks) {
+      op.quantised.values.present() || out.dtype != op.residual.dtype || !has_whole_chunks(out) ||
+      out.rows < 1024 || out.cols > 32 * kChunk * kNarrowNormChunks) {
     return false;
   }
   with_half_type(out.dtype, NormOp::kName, [&]<class T>(T) {

@@ -234,8 +234,9 @@ TEST_F(Loading, ExpertsApplyTheirActivationWithOrWithoutAGate) {
                         .held_experts = 1,
                         .tiles = &tile,
                         .sources = &source};
-    const float* out = experts(step, routes, row(x)).at<float>(0);
-    EXPECT_LT(relative_error({out, out + kSize}, expected), 1e-5);
+    std::vector<float> out(kSize);
+    experts(step, routes, {row(x)}, row(out));
+    EXPECT_LT(relative_error(out, expected), 1e-5);
   };
   for (const Storage storage :
        {Storage::kWide, Storage::kFp8Tensor, Storage::kFp8Channel, Storage::kFp8Block}) {

@@ -96,7 +96,7 @@ class CoreEncoder(contextlib.AbstractContextManager):
         ids, outputs = [], {}
         self.engine.submit(inputs, settings, ids)
         while len(outputs) < len(ids):
-            for request, is_final, error, choices, _, values, _ in self.engine.await_responses():
+            for request, is_final, error, choices, _, values, *_ in self.engine.await_responses():
                 assert (is_final, error, choices) == (True, None, [])
                 outputs[request] = torch.frombuffer(values, dtype=torch.float32)
         return [outputs[request] for request in ids]

@@ -23,7 +23,8 @@ constexpr int kRouteBlocksPerSm = 1;
 #endif
 
 __device__ bool is_wanted(const RouteTokens& op, int row) {
-  bool found = op.wanted == nullptr;
+  if (op.wanted == nullptr) return true;
+  bool found = false;
 #pragma unroll 4
   for (int i = threadIdx.x % 32; i < op.wanted_count; i += 32) found |= op.wanted[i] == row;
   return __any_sync(kAllLanes, found);

@@ -437,6 +437,7 @@ TEST_P(ExpertsTest, WeighsInputsInPlaceOfResults) {
 TEST_P(ExpertsTest, PlacesOnlyTheRowsThatAreWanted) {
   constexpr int kRows = 90;
   RouteTokens op = prepare({.experts = 6, .choices = 2}, random_values(kRows * 6, 1));
+  op.wanted_count = 40;  // which means nothing without the rows
   run(op, stream());
   const auto all = download(op.routes.chosen, op.routes.pairs());
   std::vector<std::int32_t> wanted(40, -1);

@@ -260,8 +260,11 @@ void Runner::begin(const StepPlan& plan, int ticket) {
   stream.copy(memory_.uploaded, upload, words * kWordBytes);
   pages_.copy_pages(plan, stream);
   if (!plan.beams.empty()) fork_beams(plan);
-  segments_.fill(plan.segments, parts_.adapters != nullptr ? *parts_.adapters : AdapterTables{},
-                 stream, Arena(activations_.data(), activations_.bytes()));
+  // Until an adapter is on the device, another thread may be setting the tables' addresses.
+  const bool adapted = std::ranges::any_of(
+      plan.segments.tower_runs, [](const auto& run) { return run.adapter.rank_groups > 0; });
+  segments_.fill(plan.segments, adapted ? *parts_.adapters : AdapterTables{}, stream,
+                 Arena(activations_.data(), activations_.bytes()));
   if (setup_.poison) {
     stream.fill(activations_.data(), 0xff, activations_.bytes());
     stream.fill(logits_.data, 0xff, logits_.bytes());
